@@ -1,0 +1,1 @@
+"""The Kubernetes operator: it turns each `InferenceModel` into three Deployments, and scales them."""

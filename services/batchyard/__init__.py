@@ -1,0 +1,6 @@
+"""Batched model serving. These names are all that a model's author needs."""
+
+from batchyard.authoring import Context, Item, Model, Processor, Request, TensorSpec
+from batchyard.errors import InvalidInput
+
+__all__ = ["Context", "InvalidInput", "Item", "Model", "Processor", "Request", "TensorSpec"]

@@ -1,0 +1,159 @@
+"""Everything that passes between processes: typed, versioned by its tag, and never pickled.
+
+A field with a default may be added under the same tag. Any other change takes a new tag.
+"""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from batchyard.errors import BatchyardError, ModelError, describe
+
+ANYWHERE = "any"
+"""The place of a queue that every replica reads. Any other place is a shared-memory folder's id."""
+
+
+class Stage(StrEnum):
+    PREPROCESS = "preprocess"
+    INFER = "infer"
+    POSTPROCESS = "postprocess"
+
+    @property
+    def following(self) -> "Stage | None":
+        return {Stage.PREPROCESS: Stage.INFER, Stage.INFER: Stage.POSTPROCESS}.get(self)
+
+
+class CustomCode(Struct, frozen=True):
+    model: str
+    processor: str
+    options: dict[str, Any]
+
+
+class Revision(Struct, frozen=True, tag="revision.1"):
+    """All that the stages need in order to run one version of a model. It never changes."""
+
+    id: str
+    model: str
+    pool: str
+    source: str
+    task: str | None
+    engine: str
+    precision: str
+    max_batch: int
+    custom: CustomCode | None
+
+
+class ServedModel(Struct, frozen=True, tag="model.1"):
+    """A registry entry. It has an `error` instead of a `revision` until its source is resolved."""
+
+    name: str
+    aliases: list[str]
+    pool: str
+    parameters: dict[str, Any]
+    timeout: float
+    revision: Revision | None
+    error: str | None = None
+
+
+class TensorLayout(Struct, array_like=True):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+class Parcel(Struct, array_like=True):
+    """One item's tensors. Without `data`, they lie in the item's shared-memory file."""
+
+    layout: list[TensorLayout]
+    data: bytes | None
+
+
+class Timing(Struct, array_like=True):
+    """What one stage spent on an item, in milliseconds."""
+
+    stage: Stage
+    wait: float
+    work: float
+    group: int
+    shared_memory: bool
+
+
+class Payload(Struct, tag="payload.1", omit_defaults=True):
+    """What an item carries from stage to stage. `parameters`, `json` and `state` are JSON text."""
+
+    parameters: bytes
+    json: bytes | None = None
+    media: bytes | None = None
+    state: bytes = b"{}"
+    tensors: Parcel | None = None
+    timings: list[Timing] = field(default_factory=list)
+
+
+class Failure(Struct, frozen=True):
+    status: int
+    code: str
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        kind = error if isinstance(error, BatchyardError) else ModelError
+        return cls(kind.status, kind.code, describe(error))
+
+    def as_error(self, prefix: str = "") -> BatchyardError:
+        error = BatchyardError(prefix + self.message)
+        error.status, error.code = self.status, self.code
+        return error
+
+
+class Reply(Struct, tag="reply.1", omit_defaults=True):
+    """The end of an item: its answer as JSON text, or its failure."""
+
+    item: str
+    answer: bytes = b""
+    failure: Failure | None = None
+    timings: list[Timing] = field(default_factory=list)
+
+
+class Ticket(Struct, frozen=True):
+    """An item's entry in a queue. `size` is bytes before preprocess, and tensor elements after."""
+
+    item: str
+    size: int
+
+
+class Queue(Struct, frozen=True):
+    """One sorted set of a stage: items of one revision and one kind, that one place can read."""
+
+    place: str
+    revision: str
+    kind: str
+
+
+class ModelState(Struct, frozen=True, omit_defaults=True):
+    """How one revision stands in one process."""
+
+    state: Literal["cold", "loading", "loaded", "failed"]
+    error: str | None = None
+    loads: int = 0
+    task: str | None = None
+    embeds: tuple[str, ...] = ()
+    engine: str | None = None
+    optimizing: bool = False
+    memory_bytes: int | None = None
+
+
+class Report(Struct, tag="report.1"):
+    """A stage process's heartbeat. `template` tells the pods of one rollout from those of the last."""
+
+    stage: Stage
+    template: str
+    models: dict[str, ModelState]
+
+
+class Count(Struct, frozen=True):
+    """The items of one stage: those in its queues, and those that a process has claimed."""
+
+    waiting: int = 0
+    held: int = 0

@@ -1,0 +1,38 @@
+"""Which model a name or an alias means."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+from batchyard.errors import UnknownModel
+from batchyard.messages import ServedModel
+
+
+def clashes(oldest_first: Iterable[tuple[str, Sequence[str]]]) -> dict[str, str]:
+    """Given each model's name and aliases, says why by name for those that want what an older one has."""
+    owners: dict[str, str] = {}
+    refused = {}
+    for name, aliases in oldest_first:
+        if taken := [each for each in (name, *aliases) if each in owners]:
+            refused[name] = f"the name {taken[0]!r} is taken by the older model {owners[taken[0]]!r}"
+        else:
+            owners |= dict.fromkeys((name, *aliases), name)
+    return refused
+
+
+class Catalog:
+    """One version of the registry."""
+
+    def __init__(self, version: str, models: Iterable[ServedModel]) -> None:
+        self.version = version
+        self.models = sorted(models, key=lambda model: model.name)
+        self._by_name = {name: model for model in self.models for name in (model.name, *model.aliases)}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._by_name
+
+    def find(self, name: str) -> ServedModel:
+        if name in self._by_name:
+            return self._by_name[name]
+        close = difflib.get_close_matches(name[:253], self._by_name, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else "GET /models lists those that are served"
+        raise UnknownModel(f"there is no model {name[:253]!r}: {hint}")

@@ -1,0 +1,51 @@
+"""The `BATCHYARD_*` variables. They are read once, at the entry point, and passed down."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, PositiveInt, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from batchyard.errors import SetupError
+
+PREFIX = "BATCHYARD_"
+
+
+def _cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "batchyard"
+
+
+def _shm_dir() -> Path:
+    return Path("/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir())
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
+
+    redis_url: str = "redis://127.0.0.1:6379/0"
+    redis_password: SecretStr | None = None
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=1, le=65535)
+    max_body_bytes: PositiveInt = 64 * 2**20
+    max_items: PositiveInt = 10_000
+
+    pool: str | None = None
+    template: str = ""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    threads: PositiveInt | None = None
+    max_models: PositiveInt = 8
+    shm_dir: Path = Field(default_factory=_shm_dir)
+    cache_dir: Path = Field(default_factory=_cache_dir)
+    claims_dir: Path | None = None
+
+    @classmethod
+    def read(cls) -> Self:
+        try:
+            return cls()
+        except ValidationError as error:
+            faults = (f"{PREFIX}{str(fault['loc'][0]).upper()}: {fault['msg']}" for fault in error.errors())
+            raise SetupError("; ".join(faults)) from None

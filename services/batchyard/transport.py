@@ -1,0 +1,84 @@
+"""Moves an item's tensors to the next stage: in shared memory where that works, else through Redis."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchyard.errors import BatchyardError, ModelError
+from batchyard.messages import ANYWHERE, Parcel, Stage, TensorLayout
+from batchyard.shm import SharedFolder
+
+log = logging.getLogger(__name__)
+
+Tensors = dict[str, NDArray[Any]]
+
+INLINE_BYTES = 2048
+"""Up to here, a ride in the message costs less than a file."""
+ALIGNMENT = 16
+
+
+def as_tensors(value: object, origin: str) -> Tensors:
+    """Checks what an author's code returned. `origin` names that code in the error."""
+    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
+        raise ModelError(f"{origin} must give a mapping of names to arrays, not {type(value).__name__}")
+    tensors = {name: np.asarray(array) for name, array in value.items()}
+    for name, array in tensors.items():
+        if array.dtype.kind not in "biufcSU":
+            raise ModelError(f"{origin} gave {name!r} as {array.dtype}: use numbers, booleans or strings")
+    return tensors
+
+
+class Transport:
+    def __init__(self, folder: SharedFolder) -> None:
+        self._folder = folder
+        self._spilling = False
+        self.place = folder.id
+
+    def send(self, item: str, to: Stage, tensors: Tensors, neighbour: bool) -> tuple[Parcel, str]:
+        """Returns the parcel, and the place that can open it. `neighbour`: a reader shares our folder."""
+        layout, chunks, size = [], [], 0
+        for name, array in tensors.items():
+            layout.append(TensorLayout(name, array.dtype.str, array.shape, size))
+            padding = -array.nbytes % ALIGNMENT
+            chunks += [array.tobytes(), bytes(padding)]
+            size += array.nbytes + padding
+        if neighbour and size > INLINE_BYTES and self._write(f"{item}.{to}", chunks):
+            return Parcel(layout, None), self.place
+        return Parcel(layout, b"".join(chunks)), ANYWHERE
+
+    def receive(self, item: str, at: Stage, parcel: Parcel) -> Tensors:
+        """Opens a parcel, once. The arrays are read-only, and their memory is freed with them."""
+        try:
+            data = self._folder.take(f"{item}.{at}") if parcel.data is None else parcel.data
+        except FileNotFoundError:
+            raise BatchyardError("the tensors were deleted from shared memory: send it again") from None
+        return {
+            each.name: np.frombuffer(data, each.dtype, math.prod(each.shape), each.offset).reshape(each.shape)
+            for each in parcel.layout
+        }
+
+    def discard(self, item: str, at: Stage) -> None:
+        self._folder.remove(f"{item}.{at}")
+
+    def sweep(self, ended: Callable[[list[str]], set[str]]) -> None:
+        """Removes the files of items that `ended` picks out, such as those whose deadline has passed."""
+        owners = {name: name.partition(".")[0] for name in self._folder.names()}
+        gone = ended(list(owners.values())) if owners else set()
+        for name, item in owners.items():
+            if item in gone:
+                self._folder.remove(name)
+
+    def _write(self, name: str, chunks: list[bytes]) -> bool:
+        try:
+            self._folder.write(name, chunks)
+        except OSError as error:
+            if not self._spilling:
+                log.warning("cannot write to shared memory (%s): tensors go through Redis", error.strerror)
+            self._spilling = True
+        else:
+            self._spilling = False
+        return not self._spilling
