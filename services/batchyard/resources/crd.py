@@ -126,7 +126,9 @@ def render() -> str:
             "versions": [version],
         },
     }
-    return "# Generated from the typed specs by `make crds`.\n" + yaml.dump(crd, Dumper=_Dumper, sort_keys=False, width=110)
+    return "# Generated from the typed specs by `make crds`.\n" + yaml.dump(
+        crd, Dumper=_Dumper, sort_keys=False, width=110
+    )
 
 
 class _Dumper(yaml.SafeDumper):

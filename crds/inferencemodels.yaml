@@ -1,0 +1,280 @@
+# Generated from the typed specs by `make crds`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: inferencemodels.batchyard.dev
+spec:
+  group: batchyard.dev
+  scope: Namespaced
+  names:
+    kind: InferenceModel
+    plural: inferencemodels
+    singular: inferencemodel
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    subresources:
+      status: {}
+    additionalPrinterColumns:
+    - name: Source
+      type: string
+      jsonPath: .spec.source
+    - name: Task
+      type: string
+      jsonPath: .status.task
+    - name: Ready
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Status
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].message
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    schema:
+      openAPIV3Schema:
+        type: object
+        description: A model that Batchyard serves at /models/NAME.
+        required:
+        - spec
+        properties:
+          spec:
+            description: The model, and how to run it.
+            type: object
+            required:
+            - source
+            properties:
+              source:
+                type: string
+                description: hf://ORG/NAME[@REF], pvc://CLAIM/PATH or file://PATH.
+                maxLength: 1024
+                x-kubernetes-validations:
+                - rule: self.matches(r'^(hf://[\w.-]+/[\w.-]+(@[\w./-]+)?|pvc://[a-z0-9][-a-z0-9.]*(/.*)?|file://.+)$')
+                  message: must be hf://ORG/NAME[@REF], pvc://CLAIM/PATH or file://PATH
+              revision:
+                type: string
+                description: Any text. Changing it reads the source again.
+              task:
+                type: string
+                description: Hugging Face's name for the task. Detected from the checkpoint if left out.
+                enum:
+                - feature-extraction
+                - image-classification
+              aliases:
+                type: array
+                description: Other names that callers may use.
+                items:
+                  type: string
+                  pattern: ^[A-Za-z0-9][\w.:/-]*$
+                  maxLength: 253
+              parameters:
+                type: object
+                description: Defaults for each request's parameters, which callers may override.
+                x-kubernetes-preserve-unknown-fields: true
+              engine:
+                type: string
+                description: auto answers from torch at once, and on a CPU moves to ONNX Runtime if that is faster.
+                enum:
+                - auto
+                - torch
+                - onnx
+              precision:
+                type: string
+                description: auto is float16 on CUDA, and float32 elsewhere.
+                enum:
+                - auto
+                - float32
+                - float16
+              batching:
+                type: object
+                description: How items are put together.
+                properties:
+                  maxSize:
+                    type: integer
+                    description: The most items in one batch. A batch never waits to fill.
+                    minimum: 1
+                    maximum: 1024
+              timeoutSeconds:
+                type: integer
+                description: The limit for a whole request, cold start included.
+                minimum: 1
+                maximum: 86400
+              custom:
+                type: object
+                description: Your own classes, in place of a built-in task.
+                required:
+                - model
+                - processor
+                properties:
+                  model:
+                    type: string
+                    description: module:Class of a batchyard.Model, in the source folder or importable in the image.
+                    pattern: ^[A-Za-z_][\w.]*:[A-Za-z_]\w*$
+                  processor:
+                    type: string
+                    description: module:Class of a batchyard.Processor, found in the same way.
+                    pattern: ^[A-Za-z_][\w.]*:[A-Za-z_]\w*$
+                  options:
+                    type: object
+                    description: Given to both classes as context.options. Callers cannot set these.
+                    x-kubernetes-preserve-unknown-fields: true
+              dedicatedPool:
+                type: object
+                description: The model's own pods. The chart's values give the defaults.
+                properties:
+                  image:
+                    type: string
+                    description: An image built FROM Batchyard's, for CUDA or extra packages.
+                  env:
+                    type: array
+                    description: Environment variables of all the pool's containers, as in a pod spec.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                  idleSeconds:
+                    type: integer
+                    description: How long a stage must need fewer workers before it loses them.
+                    minimum: 0
+                  preprocess:
+                    type: object
+                    description: The workers that turn requests into tensors.
+                    properties:
+                      minReplicas:
+                        type: integer
+                        description: The fewest workers.
+                        minimum: 1
+                      maxReplicas:
+                        type: integer
+                        description: The most workers. Left out, it is never below minReplicas.
+                        minimum: 1
+                      targetRequests:
+                        type: integer
+                        description: A worker is added for each this many items that wait for the stage or are in
+                          it.
+                        minimum: 1
+                      resources:
+                        type: object
+                        description: Requests and limits of each worker's container.
+                        x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-validations:
+                    - rule: '!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
+                      message: minReplicas must not exceed maxReplicas
+                  infer:
+                    type: object
+                    description: The pod that holds the weights and runs batches.
+                    properties:
+                      gpus:
+                        type: integer
+                        description: 1 asks for an nvidia.com/gpu, and the model then refuses to run without one.
+                        minimum: 0
+                        maximum: 1
+                      resources:
+                        type: object
+                        description: Requests and limits of the infer container. Its threads follow the CPU limit.
+                        x-kubernetes-preserve-unknown-fields: true
+                      nodeSelector:
+                        type: object
+                        description: Labels of the nodes that the infer pod may run on. The workers follow it.
+                        additionalProperties:
+                          type: string
+                      tolerations:
+                        type: array
+                        description: Tolerations of all the pool's pods.
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                      runtimeClassName:
+                        type: string
+                        description: The infer pod's RuntimeClass, where the GPU needs one.
+                  postprocess:
+                    type: object
+                    description: The workers that turn tensors into answers.
+                    properties:
+                      minReplicas:
+                        type: integer
+                        description: The fewest workers.
+                        minimum: 1
+                      maxReplicas:
+                        type: integer
+                        description: The most workers. Left out, it is never below minReplicas.
+                        minimum: 1
+                      targetRequests:
+                        type: integer
+                        description: A worker is added for each this many items that wait for the stage or are in
+                          it.
+                        minimum: 1
+                      resources:
+                        type: object
+                        description: Requests and limits of each worker's container.
+                        x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-validations:
+                    - rule: '!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
+                      message: minReplicas must not exceed maxReplicas
+            x-kubernetes-validations:
+            - rule: '!has(self.custom) || ((!has(self.engine) || self.engine == ''auto'') && (!has(self.precision)
+                || self.precision == ''auto''))'
+              message: 'engine and precision apply to built-in tasks: a custom model chooses its own'
+            - rule: '!has(self.engine) || self.engine != ''onnx'' || ((!has(self.precision) || self.precision !=
+                ''float16'') && self.?dedicatedPool.?infer.?gpus.orValue(0) == 0)'
+              message: 'the onnx engine runs float32 on a CPU: with a GPU or float16, use engine auto or torch'
+          status:
+            type: object
+            description: What the operator last saw.
+            properties:
+              observedGeneration:
+                type: integer
+                description: The generation that this describes.
+              servingRevision:
+                type: string
+                description: 'The revision that requests go to: a commit, for an hf:// source.'
+              task:
+                type: string
+                description: The task, as given or detected.
+              resolved:
+                type: object
+                description: The source as it was resolved, kept so that a restart serves the same files.
+                properties:
+                  source:
+                    type: string
+                    description: spec.source at that time.
+                  revision:
+                    type: string
+                    description: spec.revision at that time.
+                  pinned:
+                    type: string
+                    description: The source, fixed to one commit.
+              conditions:
+                type: array
+                description: Ready, Reconciling and Stalled.
+                x-kubernetes-list-type: map
+                x-kubernetes-list-map-keys:
+                - type
+                items:
+                  type: object
+                  required:
+                  - type
+                  - status
+                  properties:
+                    type:
+                      type: string
+                      description: Ready, Reconciling or Stalled.
+                    status:
+                      type: string
+                      description: True or False.
+                    reason:
+                      type: string
+                      description: The cause, in one word.
+                    message:
+                      type: string
+                      description: The cause, in a sentence.
+                    observedGeneration:
+                      type: integer
+                      description: The generation judged.
+                    lastTransitionTime:
+                      type: string
+                      description: When status last changed.
+                      format: date-time
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?$') && size(self.metadata.name) <= 51
+          message: metadata.name must be at most 51 lower-case letters, digits and inner dashes
