@@ -131,6 +131,14 @@ class Queue(Struct, frozen=True):
     kind: str
 
 
+class Waiting(Struct, frozen=True):
+    """The front of a queue, oldest first, and when its first item was admitted."""
+
+    queue: Queue
+    oldest: float
+    tickets: list[Ticket]
+
+
 class ModelState(Struct, frozen=True, omit_defaults=True):
     """How one revision stands in one process."""
 

@@ -42,6 +42,11 @@ class Settings(BaseSettings):
     cache_dir: Path = Field(default_factory=_cache_dir)
     claims_dir: Path | None = None
 
+    @property
+    def redis(self) -> tuple[str, str | None]:
+        """The URL, and the password unless that is in the URL."""
+        return self.redis_url, self.redis_password.get_secret_value() if self.redis_password else None
+
     @classmethod
     def read(cls) -> Self:
         try:

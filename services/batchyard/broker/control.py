@@ -1,20 +1,40 @@
 """What the operator and the supervisor ask of Redis."""
 
+import hashlib
 from collections.abc import Sequence
 
+import msgspec
+import redis
+
+from batchyard.broker import wire
 from batchyard.messages import Count, Report, ServedModel, Stage
 
 
 class Control:
     """Every method raises BrokerUnavailable when Redis cannot be reached."""
 
-    def __init__(self, url: str, password: str | None = None) -> None: ...
+    def __init__(self, url: str, password: str | None = None) -> None:
+        self._redis = wire.connect(redis.Redis, url, password)
+        self._publish = self._redis.register_script(wire.script("publish"))
+        self._survey = self._redis.register_script(wire.script("survey"))
 
+    @wire.reaching_redis()
     def publish(self, models: Sequence[ServedModel]) -> None:
         """Replaces the whole registry. Writes nothing when Redis holds the same one."""
+        body = msgspec.msgpack.encode(sorted(models, key=lambda model: model.name), order="deterministic")
+        version = hashlib.sha256(body).hexdigest()[:16].encode()
+        if self._redis.hget(wire.REGISTRY, "version") == version:
+            return
+        revisions = [model.revision for model in models if model.revision]
+        pairs = [part for each in revisions for part in (each.id.encode(), wire.encode(each))]
+        self._publish(args=[version, body, *pairs])
 
+    @wire.reaching_redis()
     def counts(self, pool: str) -> dict[Stage, Count]:
         """Read from the queues and claims themselves, so they cannot drift."""
+        return wire.read_survey(self._survey(args=[pool, *Stage])).counts
 
+    @wire.reaching_redis()
     def reports(self, pool: str) -> list[Report]:
         """The last heartbeat of each live process."""
+        return wire.read_survey(self._survey(args=[pool, *Stage])).reports

@@ -1,0 +1,83 @@
+"""What the three clients share: the connection, the scripts, and how their answers are read."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import redis
+import redis.asyncio
+
+from batchyard.errors import BrokerUnavailable, SetupError
+from batchyard.messages import Count, Queue, Report, ServedModel, Stage
+
+Client = TypeVar("Client", redis.Redis, redis.asyncio.Redis)
+
+# The keys that are read without a script. scripts/prelude.lua names them all.
+REGISTRY = "batchyard:registry"
+REVISION = "batchyard:revision:{id}"
+ITEM = "batchyard:item:{id}"
+REPLIES = "batchyard:replies:{gateway}"
+BELL = "batchyard:{pool}:{stage}:bell:{place}"
+
+BLOCK_SECONDS = 1
+"""The longest blocking read, and so how soon a reader notices that it should stop."""
+
+encode = msgspec.msgpack.encode
+
+
+class Registry(NamedTuple):
+    version: str
+    models: list[ServedModel]
+
+
+class Survey(NamedTuple):
+    counts: dict[Stage, Count]
+    reports: list[Report]
+
+
+def connect(kind: type[Client], url: str, password: str | None) -> Client:
+    """A client that never repeats a command on its own, as `from_url` makes them."""
+    try:
+        client: Client = kind.from_url(url, password=password, socket_timeout=30, socket_connect_timeout=3)
+    except ValueError as error:
+        raise SetupError(f"the Redis URL cannot be used: {error}") from None
+    return client
+
+
+@cache
+def script(name: str) -> str:
+    folder = files(__package__) / "scripts"
+    return (folder / "prelude.lua").read_text() + (folder / f"{name}.lua").read_text()
+
+
+@contextmanager
+def reaching_redis() -> Iterator[None]:
+    try:
+        yield
+    except redis.OutOfMemoryError:
+        raise BrokerUnavailable("Redis is out of memory: try again when the queues have drained") from None
+    except redis.RedisError as error:
+        raise BrokerUnavailable(f"Redis cannot be used: {error}") from None
+
+
+def queue_name(queue: Queue) -> str:
+    return f"{queue.place}/{queue.revision}/{queue.kind}"
+
+
+def read_registry(fields: list[Any]) -> Registry | None:
+    """Reads the `version` and `models` fields. None: no registry has been published."""
+    version, models = fields
+    if version is None:
+        return None
+    return Registry(version.decode(), msgspec.msgpack.decode(models, type=list[ServedModel]))
+
+
+def read_survey(answer: list[Any]) -> Survey:
+    counts, reports = answer
+    return Survey(
+        {stage: Count(*count) for stage, count in zip(Stage, counts, strict=True)},
+        [msgspec.msgpack.decode(report, type=Report) for report in reports],
+    )
