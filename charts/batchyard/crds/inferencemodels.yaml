@@ -40,8 +40,8 @@ spec:
         - spec
         properties:
           spec:
-            description: The model, and how to run it.
             type: object
+            description: The model, and how to run it.
             required:
             - source
             properties:

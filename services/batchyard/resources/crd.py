@@ -92,7 +92,7 @@ def _structural(node: Schema, definitions: Schema) -> Schema:
 
 def _schema() -> Schema:
     source = specs.ModelSpec.model_json_schema()
-    spec = {"description": "The model, and how to run it."} | _structural(source, source["$defs"])
+    spec = _structural(source | {"description": "The model, and how to run it."}, source["$defs"])
     spec |= _rules(specs.ModelSpec.rules)
     spec["properties"]["source"] |= _rules({f"self.matches(r'{specs.SOURCE_PATTERN}')": specs.SOURCE_RULE})
     name = "self.metadata.name"

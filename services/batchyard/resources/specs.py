@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -34,6 +34,8 @@ Task = Literal["feature-extraction", "image-classification"]
 Object = dict[str, JsonValue]
 ClassName = Annotated[str, Field(pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$")]
 Alias = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.:/-]*$", max_length=253)]
+
+_S = TypeVar("_S", bound="Spec")
 
 
 class Spec(BaseModel):
@@ -110,7 +112,7 @@ class PoolSpec(Spec):
     def over(self, defaults: "PoolSpec") -> "PoolSpec":
         """This spec with the fields that it leaves out taken from `defaults`, and their `env` first."""
         base, own = (spec.model_dump(by_alias=True, exclude_unset=True) for spec in (defaults, self))
-        merged = base | own | {"env": defaults.env + self.env}
+        merged = base | own | {"image": self.image or defaults.image, "env": defaults.env + self.env}
         for stage in ("preprocess", "infer", "postprocess"):
             merged[stage] = _stage_over(own.get(stage, {}), base.get(stage, {}))
         return PoolSpec.model_validate(merged)
@@ -191,15 +193,24 @@ def parse_model(name: object, spec: object) -> ModelSpec:
     """Checks one resource, or raises a SetupError that names each field at fault."""
     if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name) or len(name) > NAME_LENGTH:
         raise SetupError(f"metadata.name {NAME_RULE}" if name else "metadata.name is required")
+    return _parse(ModelSpec, spec, "spec")
+
+
+def parse_pool(spec: object) -> PoolSpec:
+    """Checks a pool's spec alone, in the same way."""
+    return _parse(PoolSpec, spec, "pool")
+
+
+def _parse(kind: type[_S], data: object, root: str) -> _S:
     try:
-        return ModelSpec.model_validate(spec)
+        return kind.model_validate(data)
     except ValidationError as error:
-        raise SetupError("; ".join(map(_describe_fault, error.errors()))) from None
+        raise SetupError("; ".join(_describe_fault(root, fault) for fault in error.errors())) from None
 
 
-def _describe_fault(fault: Mapping[str, Any]) -> str:
+def _describe_fault(root: str, fault: Mapping[str, Any]) -> str:
     message = "must be a mapping" if fault["type"] == "model_type" else fault["msg"]
-    return f"{'.'.join(map(str, ('spec', *fault['loc'])))}: {message.removeprefix('Value error, ')}"
+    return f"{'.'.join(map(str, (root, *fault['loc'])))}: {message.removeprefix('Value error, ')}"
 
 
 def _stage_over(own: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:

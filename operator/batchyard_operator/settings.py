@@ -1,0 +1,32 @@
+"""The operator's `BATCHYARD_*` variables. The chart sets them."""
+
+import json
+from typing import Annotated, Literal
+
+from pydantic import field_validator
+from pydantic_settings import NoDecode
+
+from batchyard.errors import SetupError
+from batchyard.resources.specs import PoolSpec, parse_pool
+from batchyard.settings import Settings
+
+
+class OperatorSettings(Settings):
+    namespace: str
+    redis_secret: str
+    """The Secret whose `password` the pools' pods get."""
+    shm_claim: str
+    """The PersistentVolumeClaim of the nodes' shared memory."""
+    pool_defaults: Annotated[PoolSpec, NoDecode]
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
+
+    @field_validator("pool_defaults", mode="before")
+    @classmethod
+    def _parse_pool_defaults(cls, text: str) -> PoolSpec:
+        try:
+            pool = parse_pool(json.loads(text))
+        except SetupError as error:
+            raise ValueError(str(error)) from None
+        if not pool.image:
+            raise ValueError("image is required")
+        return pool
