@@ -1,0 +1,41 @@
+# One image for the operator, the gateway and the three stages. `make image` builds it.
+
+# Any Debian-like image with Python 3.11 or newer. CUDA needs no other base: torch's wheels bring
+# the libraries, and the node brings the driver.
+ARG BASE_IMAGE=python:3.11-slim
+FROM ${BASE_IMAGE}
+
+# cpu or cuda
+ARG TORCH=cpu
+ARG PIP_NO_CACHE_DIR=1
+ARG PIP_DISABLE_PIP_VERSION_CHECK=1
+ENV PATH=/opt/batchyard/bin:$PATH
+
+# The dependencies come first, so that a change to the source rebuilds only the last, small layers.
+COPY pyproject.toml requirements.lock /usr/src/batchyard/
+COPY scripts/install-torch /usr/src/batchyard/scripts/
+RUN case "$TORCH" in cpu | cuda) ;; *) echo "TORCH must be cpu or cuda, not $TORCH" >&2; exit 1 ;; esac \
+    && cd /usr/src/batchyard \
+    && python3 -m venv /opt/batchyard \
+    && scripts/install-torch /opt/batchyard/bin/python "$TORCH" \
+    && /opt/batchyard/bin/python -c 'import tomllib; \
+        project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+        print(*project["dependencies"], *project["optional-dependencies"]["operator"], sep="\n")' \
+        >requirements.txt \
+    && /opt/batchyard/bin/pip install --quiet --constraint requirements.lock --requirement requirements.txt
+
+COPY README.md LICENSE /usr/src/batchyard/
+COPY operator /usr/src/batchyard/operator
+COPY services /usr/src/batchyard/services
+# Not UID 1000: systemd deletes a user's files in /dev/shm when that user logs out of the node.
+RUN cd /usr/src/batchyard \
+    && /opt/batchyard/bin/pip install --quiet --constraint requirements.lock '.[operator]' \
+    && groupadd --gid 10001 batchyard \
+    && useradd --uid 10001 --gid 10001 --home-dir /cache --no-create-home --no-log-init batchyard \
+    && install -d -o 10001 -g 10001 /cache
+
+# Only /cache, /tmp and /dev/shm are written to, so the root may be read-only.
+ENV HOME=/cache PYTHONUNBUFFERED=1
+USER 10001:10001
+EXPOSE 8000
+CMD ["batchyard", "--help"]

@@ -1,0 +1,17 @@
+# The cluster of `make kind-up`, and of `make e2e` where Docker works.
+kind: Cluster
+apiVersion: kind.x-k8s.io/v1alpha4
+nodes:
+  - role: control-plane
+    # Both nodes take pods, so that the scheduler has a choice to make.
+    kubeadmConfigPatches:
+      - |
+        kind: InitConfiguration
+        nodeRegistration:
+          taints: []
+    # The gateway's NodePort, as http://127.0.0.1:30080.
+    extraPortMappings:
+      - containerPort: 30080
+        hostPort: 30080
+        listenAddress: 127.0.0.1
+  - role: worker
