@@ -1,0 +1,21 @@
+{{- if and .Values.service.nodePort (eq .Values.service.type "ClusterIP") }}
+{{- fail "service.nodePort needs service.type NodePort or LoadBalancer" }}
+{{- end }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: batchyard
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "batchyard.labels" (list $ "gateway") | nindent 4 }}
+spec:
+  type: {{ .Values.service.type }}
+  selector:
+    {{- include "batchyard.selector" "gateway" | nindent 4 }}
+  ports:
+    - name: http
+      port: 80
+      targetPort: http
+      {{- with .Values.service.nodePort }}
+      nodePort: {{ . }}
+      {{- end }}

@@ -1,0 +1,61 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: batchyard-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "batchyard.labels" (list $ "operator") | nindent 4 }}
+spec:
+  # There is no leader election, so two must never run at once.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels:
+      {{- include "batchyard.selector" "operator" | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "batchyard.selector" "operator" | nindent 8 }}
+    spec:
+      {{- include "batchyard.podSettings" . | nindent 6 }}
+      serviceAccountName: batchyard-operator
+      containers:
+        - name: operator
+          image: {{ include "batchyard.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [batchyard-operator]
+          env:
+            {{- include "batchyard.commonEnv" . | nindent 12 }}
+            - name: POD_ID
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - name: BATCHYARD_NAMESPACE
+              value: {{ .Release.Namespace | quote }}
+            - name: BATCHYARD_REDIS_SECRET
+              value: {{ include "batchyard.redisSecret" . | quote }}
+            - name: BATCHYARD_SHM_CLAIM
+              value: batchyard-shm
+            - name: BATCHYARD_IMAGE_PULL_POLICY
+              value: {{ .Values.image.pullPolicy }}
+            - name: BATCHYARD_POOL_DEFAULTS
+              # $$ keeps any $(NAME) from being expanded here: it is meant for the pools' pods.
+              value: {{ include "batchyard.poolDefaults" . | replace "$" "$$" | quote }}
+            {{- with .Values.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: health, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /healthz, port: health}
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            {{- toYaml .Values.operator.resources | nindent 12 }}
+          {{- include "batchyard.containerSecurity" . | nindent 10 }}
+          {{- include "batchyard.scratchMounts" . | nindent 10 }}
+      {{- include "batchyard.scratchVolumes" . | nindent 6 }}

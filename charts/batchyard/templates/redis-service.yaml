@@ -1,0 +1,12 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: batchyard-redis
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "batchyard.labels" (list $ "redis") | nindent 4 }}
+spec:
+  selector:
+    {{- include "batchyard.selector" "redis" | nindent 4 }}
+  ports:
+    - {name: redis, port: 6379, targetPort: redis}

@@ -1,0 +1,55 @@
+# The image of the operator, the gateway and, unless they name another, the pools. `make image` builds it.
+image:
+  repository: batchyard
+  # Left empty, the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+
+# Environment of the operator and of every pool, as in a pod spec: HF_TOKEN, HF_ENDPOINT, proxies.
+env: []
+#  - name: HF_TOKEN
+#    valueFrom: {secretKeyRef: {name: hugging-face, key: token}}
+
+# Of the operator and the gateway: debug, info, warning or error.
+logLevel: info
+
+# Defaults for each InferenceModel's spec.dedicatedPool. All its fields are allowed:
+# see `kubectl explain inferencemodel.spec.dedicatedPool`.
+poolDefaults:
+  preprocess:
+    resources:
+      requests: {cpu: 100m, memory: 256Mi}
+  infer:
+    resources:
+      requests: {cpu: 250m, memory: 1Gi}
+  postprocess:
+    resources:
+      requests: {cpu: 50m, memory: 256Mi}
+
+service:
+  # ClusterIP, NodePort or LoadBalancer. The gateway asks for no key, so mind who can reach it.
+  type: ClusterIP
+  # For NodePort and LoadBalancer. Left null, Kubernetes picks one.
+  nodePort: null
+
+gateway:
+  replicas: 1
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+
+operator:
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
+
+redis:
+  # Any image with redis-server and redis-cli, version 7 or newer.
+  image: redis:7.2-alpine
+  # A Secret with the key `password`. Left empty, a password is generated and kept across upgrades.
+  # Name one if the chart is rendered by `helm template`, as Argo CD does: that generates a new one each time.
+  existingSecret: ""
+  # At this size Redis refuses writes. Keep it well below the memory limit.
+  maxMemory: 1gb
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 1536Mi}
