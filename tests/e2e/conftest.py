@@ -1,0 +1,83 @@
+"""One release of the chart, in a namespace that enforces the restricted Pod Security level."""
+
+import io
+import os
+from pathlib import Path
+from string import Template
+
+import httpx
+import pytest
+import skimage.data
+from PIL import Image
+
+from tests.e2e import cluster
+
+
+def pytest_runtestloop():
+    # Otherwise the suite would install itself into whatever cluster kubectl points at.
+    if "E2E_URL" not in os.environ:
+        pytest.exit("run these tests with `make e2e`, which starts a cluster for them", returncode=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    result = yield
+    if result.failed:
+        result.sections.append(("The cluster", cluster.report()))
+    return result
+
+
+@pytest.fixture(scope="session")
+def values():
+    repository, tag = os.environ["E2E_IMAGE"].split(":")
+    redis_image = os.environ.get("E2E_REDIS_IMAGE")
+    return {
+        "image": {"repository": repository, "tag": tag},
+        "redis": {"image": redis_image} if redis_image else {},
+        "service": {"type": "NodePort", "nodePort": httpx.URL(os.environ["E2E_URL"]).port},
+        "env": [{"name": "HF_ENDPOINT", "value": "http://hub"}],
+    }
+
+
+@pytest.fixture(scope="session", autouse=True)
+def release(values):
+    """Nothing is undone: the cluster goes when the run ends."""
+    for name in ("namespace.yaml", "hub.yaml"):
+        manifest = Template((Path(__file__).with_name("manifests") / name).read_text()).substitute(
+            namespace=cluster.NAMESPACE,
+            image=os.environ["E2E_IMAGE"],
+            claim_path=os.environ["E2E_CLAIM_PATH"],
+        )
+        cluster.kubectl("apply", "--filename=-", stdin=manifest)
+    cluster.install_chart(values)
+    cluster.kubectl("rollout", "status", "deployment/hub", "--timeout=1m")
+
+
+@pytest.fixture
+def gateway():
+    with httpx.Client(base_url=os.environ["E2E_URL"], timeout=130, trust_env=False) as client:
+        yield client
+
+
+@pytest.fixture
+def post_cat(gateway):
+    """Posts a photo of a tabby to a model, as raw JPEG."""
+    photo = io.BytesIO()
+    Image.fromarray(skimage.data.chelsea()).save(photo, "JPEG")
+    return lambda model: gateway.post(
+        f"/models/{model}", content=photo.getvalue(), headers={"Content-Type": "image/jpeg"}
+    )
+
+
+@pytest.fixture
+def apply():
+    """Applies a model. It is deleted only after a failure has been reported, with its pods' logs."""
+    names = set()
+
+    def apply(name, spec):
+        names.add(name)
+        cluster.apply_model(name, spec)
+
+    yield apply
+    for name in names:
+        cluster.delete_model(name)
