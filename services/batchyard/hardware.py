@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 
 
-
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     """The cores that we may use. Libraries count the host's, and so overrun a container's limit."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,106 @@
+"""Exports networks to ONNX, and judges the result against eager torch."""
+
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from batchyard.engines.eager import EagerEngine
+from batchyard.engines.interface import Engine, Recipe, Tensors
+from batchyard.engines.runtime import OnnxEngine
+from batchyard.engines.store import Slot, Verdict
+from batchyard.errors import describe
+
+TOLERANCE = 2e-4
+"""The largest difference allowed, as a share of the largest output."""
+TIMING_ROUNDS = 5
+TIMING_SECONDS = 3.0
+
+Calls = Sequence[tuple[str, Tensors]]
+
+
+def build(recipe: Recipe, draft: Slot) -> Verdict:
+    networks, samples = recipe.load(), recipe.samples()
+    eager = EagerEngine(networks, "cpu", "float32", threads=1)
+    for name, network in networks.items():
+        outputs = list(eager.run(name, samples[name][0]))
+        _export(network, samples[name], outputs, draft.graph(name))
+    exported = OnnxEngine(draft.graphs(), threads=1)
+    # A trace can bake in a size or a branch, which shows only on shapes that it did not see.
+    calls = [(name, sample) for name in networks for sample in samples[name][1:]]
+    if fault := _find_fault(eager, exported, calls):
+        return Verdict(fault=fault)
+    return Verdict(speedup=_speedup(eager, exported, calls))
+
+
+class _Positional(torch.nn.Module):
+    """The tracer passes and takes tensors by position."""
+
+    def __init__(self, network: torch.nn.Module, inputs: Sequence[str]) -> None:
+        super().__init__()
+        self.network = network
+        self.inputs = inputs
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(self.network(**dict(zip(self.inputs, tensors, strict=True))).values())
+
+
+def _export(network: torch.nn.Module, samples: Sequence[Tensors], outputs: list[str], graph: Path) -> None:
+    traced = samples[0]
+    graph.parent.mkdir(parents=True)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(
+            _Positional(network, list(traced)).eval(),
+            tuple(map(torch.from_numpy, traced.values())),
+            str(graph),
+            input_names=list(traced),
+            output_names=outputs,
+            dynamic_axes={**_varying_axes(samples), **{name: {0: "items"} for name in outputs}},
+            opset_version=18,
+            dynamo=False,  # the tracer exports several times sooner, and its graph runs faster
+        )
+
+
+def _varying_axes(samples: Sequence[Tensors]) -> Mapping[str, Mapping[int, str]]:
+    """Axes whose sizes agree in every sample get one name, which lets the runtime simplify the graph."""
+    labels: dict[tuple[int, ...], str] = {}
+    axes: dict[str, dict[int, str]] = {}
+    for name in samples[0]:
+        axes[name] = {0: "items"}
+        for axis, sizes in enumerate(zip(*(sample[name].shape for sample in samples), strict=True)):
+            if axis and len(set(sizes)) > 1:
+                axes[name][axis] = labels.setdefault(sizes, f"size_{len(labels)}")
+    return axes
+
+
+def _find_fault(eager: Engine, exported: Engine, calls: Calls) -> str | None:
+    for network, inputs in calls:
+        expected = eager.run(network, inputs)
+        try:
+            found = exported.run(network, inputs)
+        except Exception as error:
+            return f"the exported {network} network fails on other shapes: {describe(error)}"
+        for name, right in expected.items():
+            slack = TOLERANCE * np.abs(right).max()
+            if found[name].shape != right.shape or not np.allclose(found[name], right, rtol=0, atol=slack):
+                return f"the exported {network} network gives other values for {name!r} than torch does"
+    return None
+
+
+def _speedup(eager: Engine, exported: Engine, calls: Calls) -> float:
+    """Compares CPU time, which holds steady while the machine is busy serving."""
+    rounds: list[list[float]] = []
+    while len(rounds) < TIMING_ROUNDS and np.sum(rounds) < TIMING_SECONDS:
+        rounds.append([_cpu_seconds(engine, calls) for engine in (eager, exported)])
+    before, after = np.min(rounds, axis=0)
+    return float(before / after)
+
+
+def _cpu_seconds(engine: Engine, calls: Calls) -> float:
+    start = time.process_time()
+    for network, inputs in calls:
+        engine.run(network, inputs)
+    return time.process_time() - start

@@ -1,0 +1,43 @@
+"""What an engine is made from, and what it does."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import torch
+
+Tensors = dict[str, NDArray[Any]]
+"""One call's inputs or outputs. The first dimension of each counts items."""
+
+
+class Engine(Protocol):
+    name: str
+    lanes: int
+    """How many calls of `run` may be made at once."""
+    memory_bytes: int
+
+    def run(self, network: str, inputs: Tensors) -> Tensors: ...
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to build a checkpoint's networks, in a form that can be handed to another process."""
+
+    module: str
+    """The import name of a module with `load(path)` and `samples(path)`."""
+    path: Path
+
+    def load(self) -> Mapping[str, torch.nn.Module]:
+        """The networks by name, in float32. Each takes tensors by keyword, and returns a dict of them."""
+        return dict(importlib.import_module(self.module).load(self.path))
+
+    def samples(self) -> Mapping[str, list[Tensors]]:
+        """Inputs for each network: one to trace, then others that differ in every size that can vary."""
+        return dict(importlib.import_module(self.module).samples(self.path))

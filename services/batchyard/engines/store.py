@@ -1,0 +1,95 @@
+"""Where built engines are kept, so that a checkpoint is exported once."""
+
+import fcntl
+import hashlib
+import importlib.metadata
+import importlib.util
+import platform
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from batchyard.engines.interface import Recipe
+
+_LIBRARIES = ("batchyard", "onnxruntime", "torch", "transformers")
+
+
+class Verdict(msgspec.Struct, frozen=True, tag="verdict.1"):
+    """How the exported graphs compared with eager torch."""
+
+    fault: str | None = None
+    """Why they must not be used."""
+    speedup: float = 0.0
+
+    @property
+    def objection(self) -> str | None:
+        """Why `engine: auto` should stay with torch."""
+        if self.fault or self.speedup > 1:
+            return self.fault
+        return f"ONNX Runtime is no faster ({self.speedup:.2f}x)"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The folder of one build. It appears whole, by a rename, or not at all."""
+
+    folder: Path
+
+    @classmethod
+    def of(cls, recipe: Recipe, cache_dir: Path) -> Self:
+        return cls(cache_dir / "engines" / fingerprint(recipe))
+
+    @property
+    def draft(self) -> "Slot":
+        return Slot(self.folder.with_suffix(".draft"))
+
+    def graph(self, network: str) -> Path:
+        return self.folder / network / "graph.onnx"
+
+    def graphs(self) -> dict[str, Path]:
+        return {each.name: self.graph(each.name) for each in self.folder.iterdir() if each.is_dir()}
+
+    def verdict(self) -> Verdict | None:
+        try:
+            return msgspec.json.decode((self.folder / "verdict.json").read_bytes(), type=Verdict)
+        except (OSError, msgspec.DecodeError):
+            return None
+
+    def publish(self, verdict: Verdict) -> None:
+        """Makes the draft the build. Call it while `locked`."""
+        if verdict.fault:
+            self.draft.clear()
+        self.draft.folder.mkdir(exist_ok=True)
+        (self.draft.folder / "verdict.json").write_bytes(msgspec.json.encode(verdict))
+        self.clear()
+        self.draft.folder.rename(self.folder)
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Lets one process build at a time, so that replicas which share a cache share the work."""
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        with self.folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+
+def fingerprint(recipe: Recipe) -> str:
+    """Changes with anything that could change the graphs: the files, our networks and the libraries."""
+    facts: list[object] = [recipe.module, platform.machine(), *map(importlib.metadata.version, _LIBRARIES)]
+    for file in sorted(recipe.path.rglob("*")):
+        name = file.relative_to(recipe.path)
+        if file.is_file() and not any(part.startswith(".") for part in name.parts):
+            stat = file.stat()  # hashing the weights would take longer than loading them
+            facts.append((str(name), str(file.resolve()), stat.st_size, stat.st_mtime_ns))
+    spec = importlib.util.find_spec(recipe.module)
+    if spec and spec.origin:
+        facts += [file.read_bytes() for file in sorted(Path(spec.origin).parent.glob("*.py"))]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]

@@ -1,0 +1,66 @@
+"""Cuts a batch into the calls that waste least, and lays each call's items side by side."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchyard.engines.interface import Tensors
+
+Items = Sequence[Mapping[str, NDArray[Any]]]
+
+
+@dataclass(frozen=True)
+class Limits:
+    padding: int
+    """The most padding tokens in one call: about what it costs to make another call instead."""
+    tokens: int
+    images: int
+
+
+LIMITS = {
+    # A CPU pays for every padding token, and gains nothing from calls that outgrow its caches.
+    "cpu": Limits(padding=24, tokens=1024, images=4),
+    "cuda": Limits(padding=4096, tokens=65536, images=256),
+}
+
+
+def network_for(item: Mapping[str, NDArray[Any]]) -> str:
+    return "text" if "input_ids" in item else "image"
+
+
+def plan_calls(items: Items, limits: Limits) -> list[list[int]]:
+    """The positions of the items in each call."""
+    if network_for(items[0]) == "text":
+        return cut_by_length([len(item["input_ids"]) for item in items], limits)
+    alike: dict[tuple[int, ...], list[int]] = {}
+    for at, item in enumerate(items):
+        alike.setdefault(item["pixel_values"].shape, []).append(at)
+    step = limits.images
+    return [group[start : start + step] for group in alike.values() for start in range(0, len(group), step)]
+
+
+def cut_by_length(lengths: Sequence[int], limits: Limits) -> list[list[int]]:
+    calls: list[list[int]] = []
+    width = padding = 0
+    for at in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        padding += width - lengths[at]
+        if not calls or padding > limits.padding or (len(calls[-1]) + 1) * width > limits.tokens:
+            calls.append([])
+            width, padding = lengths[at], 0
+        calls[-1].append(at)
+    return calls
+
+
+def collate(items: Items) -> Tensors:
+    """Stacks tensors. Token ids are padded on the right, and gain an `attention_mask`."""
+    inputs = {name: np.stack([item[name] for item in items]) for name in items[0] if name != "input_ids"}
+    if "input_ids" in items[0]:
+        lengths = np.array([len(item["input_ids"]) for item in items])
+        real = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.zeros(real.shape, np.int64)
+        ids[real] = np.concatenate([item["input_ids"] for item in items])
+        inputs |= {"input_ids": ids, "attention_mask": real.astype(np.int64)}
+    return inputs

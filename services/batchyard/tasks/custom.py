@@ -1,0 +1,100 @@
+"""Imports a user's classes.
+
+Each revision's folder becomes a package of its own. So two models may both have a `model.py` and a
+`helpers.py`, and a new revision reads its code afresh.
+"""
+
+import builtins
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, TypeVar
+
+from batchyard.errors import LoadError
+
+T = TypeVar("T")
+
+_PREFIX = "batchyard_source_"
+
+
+def find_class(reference: str, base: type[T], folder: Path, revision: str) -> type[T]:
+    """The class that `module:Class` names, in the folder or else among the installed packages."""
+    module_name, _, class_name = reference.partition(":")
+    name = module_name
+    if _holds(folder, module_name):
+        name = f"{_package(folder, revision)}.{module_name}"
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise LoadError(f"{reference} imports {error.name}, which is not installed") from error
+        file = f"{module_name.replace('.', '/')}.py"
+        raise LoadError(f"{reference}: the source has no {file}, and no such module is installed") from None
+    found = getattr(module, class_name, None)
+    if found is None:
+        raise LoadError(f"{reference}: the module {module_name} has no class {class_name}")
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise LoadError(f"{reference} must be a subclass of batchyard.{base.__name__}")
+    return found
+
+
+def _holds(folder: Path, module: str) -> bool:
+    top = module.partition(".")[0]
+    if (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file():
+        return True
+    # As in Python itself, a plain folder (a checkpoint's onnx/, say) hides no installed package.
+    return (folder / top).is_dir() and top not in sys.modules and not importlib.util.find_spec(top)
+
+
+def _package(folder: Path, revision: str) -> str:
+    name = _PREFIX + hashlib.sha256(f"{revision} {folder}".encode()).hexdigest()[:12]
+    spec = ModuleSpec(name, None, is_package=True)
+    spec.submodule_search_locations = [str(folder)]
+    sys.modules.setdefault(name, importlib.util.module_from_spec(spec))
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    importlib.invalidate_caches()
+    return name
+
+
+class _Finder:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith(_PREFIX) else None
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _Loader(name, spec.loader.path)
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        """Never uses bytecode: writing it would change the source, and it can hide a quick edit."""
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Gives the module an `import` that looks among its siblings first, leaving `sys.path` alone."""
+        package = self.name.partition(".")[0]
+        folder = Path(sys.modules[package].__path__[0])
+        is_sibling: dict[str, bool] = {}  # an import inside `predict` runs on every batch
+
+        def import_(
+            name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> Any:
+            if not level and name not in is_sibling:
+                is_sibling[name] = _holds(folder, name)
+            if level or not is_sibling[name]:
+                return builtins.__import__(name, globals, locals, fromlist, level)
+            found = builtins.__import__(f"{package}.{name}", globals, locals, fromlist)
+            return found if fromlist else sys.modules[f"{package}.{name.partition('.')[0]}"]
+
+        vars(module)["__builtins__"] = {**vars(builtins), "__import__": import_}
+        super().exec_module(module)
+
+
+_FINDER = _Finder()

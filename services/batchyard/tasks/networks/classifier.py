@@ -1,0 +1,27 @@
+"""An image classifier."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForImageClassification
+
+from batchyard.engines.interface import Tensors
+from batchyard.tasks.networks.pretrained import load_pretrained
+from batchyard.tasks.networks.samples import image_samples
+
+
+class Classifier(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"logits": self.model(pixel_values=pixel_values, return_dict=True).logits}
+
+
+def load(path: Path) -> dict[str, torch.nn.Module]:
+    return {"image": Classifier(load_pretrained(AutoModelForImageClassification, path))}
+
+
+def samples(path: Path) -> dict[str, list[Tensors]]:
+    return {"image": image_samples(path)}

@@ -1,0 +1,34 @@
+"""Made-up inputs, on which a network is traced, checked and timed."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from batchyard.engines.interface import Tensors
+from batchyard.tasks.batching import collate
+from batchyard.tasks.images import ImageProcessor
+
+# The first is padded, so that the trace holds the masking. The last is past any short attention window.
+_TEXT_LENGTHS = ((12, 7), (3,), (40,), (30, 28, 21), (300,))
+_IMAGE_SIZES = ((2, 300, 400), (1, 500, 260), (3, 256, 256))
+
+
+def text_samples(vocabulary: int, limit: int, *, fixed: bool = False) -> list[Tensors]:
+    random = np.random.default_rng(0)
+
+    def text(length: int) -> Tensors:
+        return {"input_ids": random.integers(vocabulary, size=limit if fixed else min(length, limit))}
+
+    return [collate([text(length) for length in lengths]) for lengths in _TEXT_LENGTHS]
+
+
+def image_samples(folder: Path) -> list[Tensors]:
+    """They go through the checkpoint's processor, which alone knows whether sizes vary."""
+    random, pixels = np.random.default_rng(0), ImageProcessor(folder)
+
+    def image(width: int, height: int) -> Tensors:
+        blots = Image.fromarray(random.integers(256, size=(12, 12, 3), dtype=np.uint8))
+        return {"pixel_values": pixels(blots.resize((width, height)))}
+
+    return [collate([image(width, height) for _ in range(count)]) for count, width, height in _IMAGE_SIZES]
