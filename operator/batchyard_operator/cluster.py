@@ -43,7 +43,7 @@ class Cluster:
                 config.load_kube_config(client_configuration=configuration)
         except config.ConfigException as error:
             raise SetupError(f"there is no service account, and no kubeconfig: {error}") from None
-        configuration.retries = 1  # The loop tries again, and must not be kept waiting.
+        configuration.retries = 0  # The loop tries again at its next tick, and logs the error once.
         return cls(client.ApiClient(configuration), namespace)
 
     def resources(self) -> list[Resource]:

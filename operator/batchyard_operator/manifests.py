@@ -133,7 +133,7 @@ def _env(pool: str, pool_spec: PoolSpec, stage: Stage, settings: OperatorSetting
         *pool_spec.env,
     ]
     # Server-side apply refuses a name that comes twice. The last one wins, as it would in a pod.
-    last = {variable["name"]: variable for variable in reversed(variables)}
+    last = {variable["name"]: variable for variable in variables}
     return [variable for variable in variables if last[variable["name"]] is variable]
 
 
