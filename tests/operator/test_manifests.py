@@ -1,0 +1,153 @@
+import pytest
+
+from batchyard.errors import SetupError
+from batchyard.messages import Stage
+from batchyard_operator import manifests
+from tests.operator.standins import make_resource, make_settings
+
+WORKERS = (Stage.PREPROCESS, Stage.POSTPROCESS)
+
+
+def build(stage, defaults=None, replicas=1, **spec):
+    settings, resource = make_settings(**defaults or {}), make_resource(**spec)
+    return manifests.deployment(resource, resource.parse(settings.pool_defaults), stage, replicas, settings)
+
+
+def pod(stage, **options):
+    return build(stage, **options)["spec"]["template"]["spec"]
+
+
+def container(stage, **options):
+    (only,) = pod(stage, **options)["containers"]
+    return only
+
+
+def env(stage, **options):
+    return {
+        each["name"]: each.get("value", each.get("valueFrom")) for each in container(stage, **options)["env"]
+    }
+
+
+def hashes(**options):
+    return {stage: env(stage, **options)["BATCHYARD_TEMPLATE"] for stage in Stage}
+
+
+@pytest.mark.parametrize("stage", Stage)
+def test_a_stage_is_a_deployment_owned_by_its_model(stage):
+    deployment = build(stage, replicas=3)
+    labels = {"batchyard.dev/pool": "minilm", "app.kubernetes.io/component": stage}
+    assert deployment["metadata"]["name"] == f"minilm-{stage}"
+    assert deployment["spec"]["replicas"] == 3
+    assert deployment["spec"]["selector"] == {"matchLabels": labels}
+    assert labels.items() <= deployment["metadata"]["labels"].items()
+    assert labels.items() <= deployment["spec"]["template"]["metadata"]["labels"].items()
+    (owner,) = deployment["metadata"]["ownerReferences"]
+    assert (owner["uid"], owner["controller"]) == ("uid-1", True)
+    assert "blockOwnerDeletion" not in owner  # it would need a right that the Role lacks
+    assert container(stage)["command"] == ["batchyard", stage]
+
+
+@pytest.mark.parametrize("stage", Stage)
+def test_pods_pass_the_restricted_level(stage):
+    spec = pod(stage, source="pvc://models/a")
+    assert spec["securityContext"] == {
+        "runAsNonRoot": True,
+        "runAsUser": 10001,
+        "runAsGroup": 10001,
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
+    assert container(stage)["securityContext"] == {
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": True,
+        "capabilities": {"drop": ["ALL"]},
+    }
+    assert {kind for volume in spec["volumes"] for kind in volume} == {
+        "name",
+        "persistentVolumeClaim",
+        "emptyDir",
+    }
+    assert spec["enableServiceLinks"] is spec["automountServiceAccountToken"] is False
+
+
+@pytest.mark.parametrize("stage", Stage)
+def test_a_pod_sees_its_own_shared_memory_and_its_source(stage):
+    mounts = {each["mountPath"]: each for each in container(stage, source="pvc://models/a/b")["volumeMounts"]}
+    assert mounts.keys() == {"/dev/shm", "/cache", "/tmp", "/claims/models"}
+    assert mounts["/dev/shm"]["subPath"] == "batchyard/team/minilm"
+    assert mounts["/claims/models"]["readOnly"]
+
+
+def test_the_password_comes_from_the_secret():
+    reference = {"secretKeyRef": {"name": "batchyard-redis", "key": "password"}}
+    assert env(Stage.INFER)["BATCHYARD_REDIS_PASSWORD"] == reference
+
+
+def test_a_later_variable_replaces_an_earlier_one():
+    defaults = {"env": [{"name": "A", "value": "chart"}, {"name": "B", "value": "chart"}]}
+    own = [{"name": "A", "value": "model"}, {"name": "HOME", "value": "/tmp"}]
+    variables = container(Stage.INFER, defaults=defaults, dedicatedPool={"env": own})["env"]
+    assert variables[-3:] == [{"name": "B", "value": "chart"}, *own]
+    assert len({each["name"] for each in variables}) == len(variables)
+
+
+@pytest.mark.parametrize(
+    ("variable", "message"),
+    [({"value": "x"}, "needs a name"), ({"name": "BATCHYARD_POOL", "value": "x"}, "set by the operator")],
+)
+def test_unusable_variables_are_refused(variable, message):
+    with pytest.raises(SetupError, match=message):
+        build(Stage.INFER, dedicatedPool={"env": [variable]})
+
+
+def test_a_default_gpu_is_held_to_the_rules_of_the_spec():
+    with pytest.raises(SetupError, match="onnx engine runs float32 on a CPU"):
+        build(Stage.INFER, defaults={"infer": {"gpus": 1}}, engine="onnx")
+
+
+def test_workers_follow_infer_and_infer_prefers_them():
+    infer = {"nodeSelector": {"gpu": "yes"}, "tolerations": [{"key": "gpu"}], "runtimeClassName": "nvidia"}
+    pods = {stage: pod(stage, dedicatedPool={"infer": infer}) for stage in Stage}
+    for stage in WORKERS:
+        (term,) = pods[stage]["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+        assert term["labelSelector"] == build(Stage.INFER)["spec"]["selector"]
+        assert term["topologyKey"] == "kubernetes.io/hostname"
+        assert pods[stage].keys() & infer.keys() == {"tolerations"}
+    assert list(pods[Stage.INFER]["affinity"]["podAffinity"]) == [
+        "preferredDuringSchedulingIgnoredDuringExecution"
+    ]
+    assert {key: pods[Stage.INFER][key] for key in infer} == infer
+
+
+def test_only_the_infer_pod_takes_the_gpu_and_it_rolls_without_surge():
+    gpu = {"dedicatedPool": {"infer": {"gpus": 1, "resources": {"limits": {"memory": "4Gi"}}}}}
+    assert container(Stage.INFER, **gpu)["resources"] == {"limits": {"memory": "4Gi", "nvidia.com/gpu": 1}}
+    assert env(Stage.INFER, **gpu)["BATCHYARD_DEVICE"] == "cuda"
+    assert build(Stage.INFER, **gpu)["spec"]["strategy"]["rollingUpdate"] == {
+        "maxSurge": 0,
+        "maxUnavailable": 1,
+    }
+    for stage in WORKERS:
+        assert build(stage, **gpu) == build(stage)
+        assert env(stage)["BATCHYARD_DEVICE"] == "cpu"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"aliases": ["other"]},
+        {"parameters": {"top_k": 3}},
+        {"timeoutSeconds": 5},
+        {"source": "hf://org/other@v2", "revision": "2"},
+        {"dedicatedPool": {"idleSeconds": 1, "preprocess": {"maxReplicas": 9}}},
+        {"replicas": 3},
+    ],
+)
+def test_what_the_registry_carries_restarts_no_pod(edit):
+    for stage in Stage:
+        assert build(stage, **edit)["spec"]["template"] == build(stage)["spec"]["template"]
+
+
+def test_the_hash_changes_for_the_stages_whose_pods_change():
+    before, resized = hashes(), hashes(dedicatedPool={"infer": {"resources": {"limits": {"cpu": 2}}}})
+    assert [stage for stage in Stage if resized[stage] != before[stage]] == [Stage.INFER]
+    assert not set(hashes(dedicatedPool={"image": "mine:2"}).values()) & set(before.values())

@@ -1,0 +1,98 @@
+import pytest
+
+from batchyard.errors import SetupError
+from batchyard.resources.specs import parse_model, parse_pool
+
+CUSTOM = {"model": "model:Scale", "processor": "model:Numbers"}
+
+
+def parse(**spec):
+    return parse_model("minilm", {"source": "hf://org/model"} | spec)
+
+
+def test_only_the_source_is_required():
+    spec = parse(task=None, aliases=None)
+    assert (spec.engine, spec.batching.max_size, spec.timeout_seconds, spec.aliases) == ("auto", 32, 120, [])
+
+
+@pytest.mark.parametrize(
+    ("source", "claim"),
+    [
+        ("hf://org/a.b-c@refs/pr/1", None),
+        ("file://../models/a", None),
+        ("pvc://models", "models"),
+        ("pvc://models/a/b", "models"),
+    ],
+)
+def test_each_kind_of_source_is_taken(source, claim):
+    assert parse(source=source).claim == claim
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"source": None}, "spec.source: Field required"),
+        (
+            {"source": "org/model"},
+            "spec.source: must be hf://ORG/NAME[@REF], pvc://CLAIM/PATH or file://PATH",
+        ),
+        ({"source": "s3://bucket/a"}, "spec.source: must be hf://"),
+        ({"alias": ["a"]}, "spec: unknown field 'alias': did you mean 'aliases'?"),
+        ({"timeout_seconds": 1}, "did you mean 'timeoutSeconds'?"),
+        ({"batching": {"zzz": 1}}, "spec.batching: unknown field 'zzz': the fields are maxSize"),
+        ({"batching": 32}, "spec.batching: must be a mapping"),
+        ({"batching": {"maxSize": 0}}, "spec.batching.maxSize: Input should be greater than or equal to 1"),
+        ({"timeoutSeconds": "60"}, "spec.timeoutSeconds: Input should be a valid integer"),
+        (
+            {"task": "translation"},
+            "spec.task: Input should be 'feature-extraction' or 'image-classification'",
+        ),
+        ({"aliases": ["a", "b c"]}, "spec.aliases.1: String should match pattern"),
+        ({"custom": {"model": "model:Scale"}}, "spec.custom.processor: Field required"),
+        ({"custom": CUSTOM, "engine": "onnx"}, "a custom model chooses its own"),
+        ({"engine": "onnx", "precision": "float16"}, "the onnx engine runs float32 on a CPU"),
+        (
+            {"engine": "onnx", "dedicatedPool": {"infer": {"gpus": 1}}},
+            "the onnx engine runs float32 on a CPU",
+        ),
+        (
+            {"dedicatedPool": {"preprocess": {"minReplicas": 3, "maxReplicas": 2}}},
+            "spec.dedicatedPool.preprocess: minReplicas must not exceed maxReplicas",
+        ),
+    ],
+)
+def test_a_fault_is_named_with_its_field(spec, message):
+    with pytest.raises(SetupError) as caught:
+        parse(**spec)
+    assert message in str(caught.value)
+
+
+def test_several_faults_are_named_together():
+    with pytest.raises(SetupError, match=r"spec\.engine: .*; spec\.timeoutSeconds: "):
+        parse(engine="fast", timeoutSeconds=0)
+
+
+@pytest.mark.parametrize("name", [None, "", 7, "MiniLM", "a.b", "-a", "a" * 52])
+def test_a_name_must_suit_the_names_made_from_it(name):
+    with pytest.raises(SetupError, match=r"metadata\.name"):
+        parse_model(name, {"source": "hf://org/model"})
+
+
+def test_a_pool_takes_what_it_leaves_out_from_the_defaults():
+    defaults = {
+        "image": "a:1",
+        "idleSeconds": 5,
+        "env": [{"name": "A"}],
+        "infer": {"resources": {"limits": {}}},
+    }
+    own = {"image": "", "idleSeconds": 300, "env": [{"name": "B"}], "infer": {"gpus": 1}}
+    pool = parse_pool(own).over(parse_pool(defaults))
+    assert (pool.image, pool.idle_seconds, pool.env) == ("a:1", 300, [{"name": "A"}, {"name": "B"}])
+    assert (pool.infer.gpus, pool.infer.resources) == (1, {"limits": {}})
+
+
+@pytest.mark.parametrize(("own", "bounds"), [({"minReplicas": 6}, (6, 6)), ({"maxReplicas": 1}, (1, 1))])
+def test_a_default_bound_gives_way_to_the_resource(own, bounds):
+    defaults = parse_pool({"preprocess": {"minReplicas": 2, "maxReplicas": 4}})
+    stage = parse_pool({"preprocess": own}).over(defaults).preprocess
+    assert (stage.min_replicas, stage.max_replicas) == bounds
