@@ -11,6 +11,9 @@ import redis.asyncio
 from batchyard.broker import wire
 from batchyard.messages import Payload, Queue, Reply, Stage
 
+SPARE_MS = 1000
+"""An item outlives its deadline by this much, so that its gateway can still ask where it was."""
+
 _replies = msgspec.msgpack.Decoder(Reply)
 
 
@@ -48,7 +51,7 @@ class Intake:
         """Says for each whether it was admitted. It is not if the registry has changed since."""
         fields: list[object] = []
         for version, pool, queue, seconds, items in submissions:
-            fields += [version, pool, wire.queue_name(queue), max(1, int(seconds * 1000)), len(items)]
+            fields += [version, pool, wire.queue_name(queue), int(seconds * 1000) + SPARE_MS, len(items)]
             for item, payload in items.items():
                 body = wire.encode(payload)
                 fields += [item, len(body), body]

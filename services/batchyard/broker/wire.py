@@ -1,5 +1,6 @@
 """What the three clients share: the connection, the scripts, and how their answers are read."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -35,6 +36,8 @@ class Registry(NamedTuple):
 
 class Survey(NamedTuple):
     counts: dict[Stage, Count]
+    queued: Counter[str]
+    """By revision: the items that wait in any stage."""
     reports: list[Report]
 
 
@@ -76,8 +79,12 @@ def read_registry(fields: list[Any]) -> Registry | None:
 
 
 def read_survey(answer: list[Any]) -> Survey:
-    counts, reports = answer
+    counts, queues, reports = answer
+    queued = Counter[str]()
+    for revision, length in queues:
+        queued[revision.decode()] += length
     return Survey(
         {stage: Count(*count) for stage, count in zip(Stage, counts, strict=True)},
+        queued,
         [msgspec.msgpack.decode(report, type=Report) for report in reports],
     )

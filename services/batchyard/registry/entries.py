@@ -5,12 +5,13 @@ import hashlib
 import msgspec
 
 from batchyard.messages import CustomCode, Revision, ServedModel
+from batchyard.registry.pins import Pin
 from batchyard.resources.specs import ModelSpec
 
 
 def resolved(name: str, spec: ModelSpec, pinned: str) -> ServedModel:
     """The entry of a model whose source has been fixed to `pinned`. Its pool has its name."""
-    custom = spec.custom and CustomCode(spec.custom.model, spec.custom.processor, dict(spec.custom.options))
+    code = spec.custom
     draft = Revision(
         id="",
         model=name,
@@ -20,7 +21,7 @@ def resolved(name: str, spec: ModelSpec, pinned: str) -> ServedModel:
         engine=spec.engine,
         precision=spec.precision,
         max_batch=spec.batching.max_size,
-        custom=custom,
+        custom=CustomCode(code.model, code.processor, dict(code.options)) if code else None,
     )
     digest = hashlib.sha256(msgspec.json.encode([draft, spec.revision], order="sorted")).hexdigest()
     return _entry(name, spec, msgspec.structs.replace(draft, id=digest[:12]), None)
@@ -29,6 +30,10 @@ def resolved(name: str, spec: ModelSpec, pinned: str) -> ServedModel:
 def unresolved(name: str, spec: ModelSpec, error: str | None) -> ServedModel:
     """The entry of a model whose source failed with `error`. With no error yet, its requests wait."""
     return _entry(name, spec, None, error)
+
+
+def entry(name: str, spec: ModelSpec, pin: Pin) -> ServedModel:
+    return resolved(name, spec, pin.source) if pin.source else unresolved(name, spec, pin.error)
 
 
 def _entry(name: str, spec: ModelSpec, revision: Revision | None, error: str | None) -> ServedModel:

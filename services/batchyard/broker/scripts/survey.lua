@@ -1,12 +1,14 @@
 -- How a pool stands.
 -- ARGV: pool, stages...
--- Returns {waiting, held} of each stage, and the report of each live process.
+-- Returns {waiting, held} of each stage, {revision, waiting} of each queue, and each live process's report.
 
-local counts, reports = {}, {}
+local counts, queues, reports = {}, {}, {}
 for i = 2, #ARGV do
   local keys, waiting = stage_keys(ARGV[1], ARGV[i]), 0
   for _, name in ipairs(redis.call('SMEMBERS', keys.queues)) do
-    waiting = waiting + redis.call('ZCARD', keys.queue(name))
+    local length = redis.call('ZCARD', keys.queue(name))
+    waiting = waiting + length
+    queues[#queues + 1] = {string.match(name, '/([^/]+)'), length}
   end
   counts[#counts + 1] = {waiting, redis.call('ZCOUNT', keys.held, now, '+inf')}
 end
@@ -14,4 +16,4 @@ for _, id in ipairs(redis.call('SMEMBERS', processes_key(ARGV[1]))) do
   local report = redis.call('GET', process_key(id))
   if report then reports[#reports + 1] = report else redis.call('SREM', processes_key(ARGV[1]), id) end
 end
-return {counts, reports}
+return {counts, queues, reports}

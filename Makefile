@@ -1,0 +1,49 @@
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+CRD := crds/inferencemodels.yaml
+
+.PHONY: help run test lint format e2e bench image kind-up crds redis
+
+help: ## List these
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
+
+run: $(INSTALLED) redis ## Serve an example on this machine (ARGS='--port 8080')
+	@$(BIN)/batchyard serve examples/minilm.yaml $(ARGS)
+
+test: $(INSTALLED) redis ## Run the tests (ARGS go to pytest)
+	$(BIN)/pytest $(ARGS)
+
+lint: $(INSTALLED) ## Check style, types, layers, the chart and the workflow
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	scripts/lint-deploy
+
+format: $(INSTALLED) ## Format the code
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+e2e: $(INSTALLED) ## Run the tests that need a cluster
+	scripts/e2e $(ARGS)
+
+bench: $(INSTALLED) redis ## Measure against Mosec
+	$(BIN)/pip install --quiet --constraint requirements.lock --group bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+image: ## Build the image (TORCH=cuda for GPUs)
+	scripts/image
+
+kind-up: ## Start kind, with the image loaded and the chart installed
+	scripts/kind-up
+
+crds: $(INSTALLED) ## Generate the CRD from the typed specs
+	$(BIN)/python -m batchyard.resources.crd > $(CRD)
+	cp $(CRD) charts/batchyard/$(CRD)
+
+redis:
+	@scripts/install-redis
+
+$(INSTALLED): pyproject.toml requirements.lock
+	@scripts/install-python
+	@touch $@

@@ -1,0 +1,97 @@
+"""The `batchyard` command. Each role imports its own libraries, and no other's."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from batchyard import logs
+from batchyard.errors import SetupError
+
+if TYPE_CHECKING:
+    from batchyard.settings import Settings
+
+app = typer.Typer(
+    help="Batched model serving on Kubernetes or a laptop.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Host = Annotated[str | None, typer.Option(help="The address to listen on.", show_default="127.0.0.1")]
+Port = Annotated[
+    int | None, typer.Option(min=1, max=65535, help="The port to listen on.", show_default="8000")
+]
+ROLES = "One role, as pods run it"
+
+
+@app.command()
+def serve(
+    models: Annotated[list[str], typer.Argument(help="YAML files, folders of them, or hf://ORG/NAME.")],
+    host: Host = None,
+    port: Port = None,
+    redis_url: Annotated[str | None, typer.Option(help="A Redis to use in place of a private one.")] = None,
+    shm_dir: Annotated[
+        Path | None, typer.Option(help="Where tensors cross.", show_default="/dev/shm")
+    ] = None,
+) -> None:
+    """Run the whole stack on this machine, and follow changes to the files."""
+    from batchyard.local import supervisor
+
+    supervisor.serve(models, _begin("serve", host=host, port=port, redis_url=redis_url, shm_dir=shm_dir))
+
+
+@app.command(rich_help_panel=ROLES)
+def gateway(host: Host = None, port: Port = None) -> None:
+    """Take HTTP requests."""
+    from batchyard.gateway import program
+    from batchyard.listening import listen
+
+    settings = _begin("gateway", host=host, port=port)
+    program.run(settings, listen(settings.host, settings.port))
+
+
+@app.command(rich_help_panel=ROLES)
+def preprocess() -> None:
+    """Turn requests into tensors."""
+    _work("preprocess")
+
+
+@app.command(rich_help_panel=ROLES)
+def infer() -> None:
+    """Hold the weights, and run batches."""
+    from batchyard.infer import program
+
+    program.run(_begin("infer"))
+
+
+@app.command(rich_help_panel=ROLES)
+def postprocess() -> None:
+    """Turn tensors into answers."""
+    _work("postprocess")
+
+
+def _work(stage: str) -> None:
+    from batchyard.messages import Stage
+    from batchyard.workers import program
+
+    program.run(Stage(stage), _begin(stage))
+
+
+def _begin(role: str, **flags: object) -> "Settings":
+    """Reads the settings, with the flags that were given over them, and starts the log."""
+    from batchyard.settings import Settings
+
+    settings = Settings.read().model_copy(
+        update={name: flag for name, flag in flags.items() if flag is not None}
+    )
+    logs.configure(f"{settings.pool}-{role}" if settings.pool else role, settings.log_level)
+    return settings
+
+
+def main() -> None:
+    try:
+        app(prog_name="batchyard")
+    except SetupError as error:
+        sys.exit(f"batchyard: {error}")

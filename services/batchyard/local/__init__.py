@@ -1,0 +1,1 @@
+"""`batchyard serve`: the stage programs as local processes, with a supervisor in the operator's place."""

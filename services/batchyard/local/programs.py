@@ -1,0 +1,62 @@
+"""The processes of a local stack: what `manifests` is to the operator."""
+
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from batchyard.errors import SetupError
+from batchyard.local.children import Program
+from batchyard.local.documents import Declared
+from batchyard.messages import Stage
+from batchyard.settings import Settings
+
+GET_REDIS = (
+    "Install it with `apt install redis-server`, `dnf install valkey`, `brew install redis` or "
+    "`conda install -c conda-forge redis-server`, or name a running one with --redis-url"
+)
+
+
+def redis(socket: Path) -> Program:
+    """A Redis that only this user can reach, and that keeps nothing on disk."""
+    server = shutil.which("redis-server") or shutil.which("valkey-server")
+    if server is None:
+        raise SetupError(f"neither redis-server nor valkey-server is on PATH. {GET_REDIS}")
+    banner = subprocess.run([server, "--version"], capture_output=True, text=True, check=False).stdout
+    if old := re.search(r"v=([1-6]\.[\d.]+)", banner):
+        raise SetupError(f"{server} is version {old[1]}, and Batchyard needs 7 or newer. {GET_REDIS}")
+    options = {"port": 0, "unixsocket": socket, "save": "", "dir": socket.parent, "logfile": "redis.log"}
+    return Program([server, *(str(word) for name in options for word in (f"--{name}", options[name]))], {})
+
+
+def gateway(settings: Settings, scratch: Path) -> Program:
+    return _role(
+        "gateway", settings, scratch, {"BATCHYARD_HOST": settings.host, "BATCHYARD_PORT": str(settings.port)}
+    )
+
+
+def stages(models: Sequence[Declared], settings: Settings, scratch: Path) -> dict[str, Program]:
+    """`minReplicas` of each stage for each model. What only a cluster has, such as resources, has no part."""
+    programs = {}
+    for model in models:
+        pool = model.spec.dedicated_pool
+        env = {str(each.get("name")): str(each["value"]) for each in pool.env if "value" in each}
+        env |= {"BATCHYARD_POOL": model.name, "BATCHYARD_SHM_DIR": str(settings.shm_dir / model.name)}
+        replicas = {
+            Stage.PREPROCESS: pool.preprocess.min_replicas,
+            Stage.INFER: 1,
+            Stage.POSTPROCESS: pool.postprocess.min_replicas,
+        }
+        for stage, count in replicas.items():
+            for number in range(count):
+                programs[f"{model.name}-{stage}-{number}"] = _role(stage, settings, scratch, env)
+    return programs
+
+
+def _role(role: str, settings: Settings, scratch: Path, env: dict[str, str]) -> Program:
+    # Libraries leave files in the temporary folder, so it is one that goes when we do.
+    common = {"BATCHYARD_REDIS_URL": settings.redis_url, "TMPDIR": str(scratch)}
+    # -P: a file in the working folder must not stand in for a module of the same name.
+    return Program([sys.executable, "-P", "-m", "batchyard", role], env | common)

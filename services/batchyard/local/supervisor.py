@@ -1,0 +1,112 @@
+"""Runs the whole stack on this machine, and leaves nothing behind."""
+
+import contextlib
+import logging
+import signal
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from batchyard.broker.control import Control
+from batchyard.errors import BrokerUnavailable, SetupError
+from batchyard.listening import listen
+from batchyard.local import programs
+from batchyard.local.announcer import Announcer
+from batchyard.local.children import Children, Program
+from batchyard.local.declarations import Declarations
+from batchyard.registry import entries
+from batchyard.registry.pins import Pins
+from batchyard.settings import Settings
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.25
+
+
+def serve(targets: Sequence[str], settings: Settings) -> None:
+    declarations = Declarations(targets, settings.claims_dir)
+    listen(settings.host, settings.port).close()
+    with _folder(None) as scratch, _folder(settings.shm_dir) as shm:
+        services = {}
+        if "redis_url" not in settings.model_fields_set:
+            services["redis"] = programs.redis(scratch / "redis.sock")
+            settings = settings.model_copy(update={"redis_url": f"unix://{scratch / 'redis.sock'}"})
+        Supervisor(declarations, settings.model_copy(update={"shm_dir": shm}), scratch, services).run()
+
+
+class Supervisor:
+    def __init__(
+        self, declarations: Declarations, settings: Settings, scratch: Path, services: dict[str, Program]
+    ) -> None:
+        self._declarations, self._settings, self._scratch = declarations, settings, scratch
+        self._services = services
+        self._control = Control(*settings.redis)
+        self._children, self._pins = Children(), Pins()
+        self._announcer = Announcer(self._control, settings.host, settings.port)
+        self._signals = 0
+
+    def run(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self._count_signal)
+        try:
+            self._reach_redis()
+            while not self._signals:
+                self._tick()
+                time.sleep(TICK_SECONDS)
+            log.info("stopping")
+        finally:
+            self._stop()
+
+    def _tick(self) -> None:
+        self._declarations.refresh()
+        gateway = programs.gateway(self._settings, self._scratch)
+        self._children.keep({**self._services, "gateway": gateway, **self._stages()})
+        with contextlib.suppress(BrokerUnavailable):  # the stages say so
+            self._publish()
+
+    def _stages(self) -> dict[str, Program]:
+        return programs.stages(self._declarations.models, self._settings, self._scratch)
+
+    def _publish(self) -> None:
+        models = self._declarations.models
+        self._pins.keep([model.name for model in models])
+        served = [
+            entries.entry(model.name, model.spec, self._pins.get(model.name, model.spec, time.monotonic()))
+            for model in models
+        ]
+        self._control.publish(served)
+        self._announcer.announce(served)
+
+    def _reach_redis(self) -> None:
+        """Our own gets a while to start. One that we were given must answer at once."""
+        deadline = time.monotonic() + (10 if self._services else 0)
+        while True:
+            self._children.keep(self._services)
+            try:
+                return self._publish()
+            except BrokerUnavailable as error:
+                if time.monotonic() >= deadline:
+                    raise SetupError(str(error)) from None
+            time.sleep(0.02)
+
+    def _stop(self) -> None:
+        """The gateway goes first and Redis last, so open requests are answered. A second signal kills."""
+        for remaining in ({**self._services, **self._stages()}, self._services, {}):
+            while not self._children.stop_all_but(remaining, hurry=self._signals > 1):
+                time.sleep(0.02)
+
+    def _count_signal(self, *_: object) -> None:
+        self._signals += 1
+
+
+@contextlib.contextmanager
+def _folder(parent: Path | None) -> Iterator[Path]:
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="batchyard-", dir=parent)
+    except OSError as error:
+        raise SetupError(
+            f"cannot make a folder in {parent or tempfile.gettempdir()}: {error.strerror}"
+        ) from None
+    with folder:
+        yield Path(folder.name).absolute()

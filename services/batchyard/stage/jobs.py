@@ -1,0 +1,90 @@
+"""A claimed item, and the three ways that it can leave a stage."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from batchyard.broker.work import Claimed, Onward
+from batchyard.errors import BatchyardError, MalformedRequest, ModelError
+from batchyard.messages import Failure, Payload, Queue, Reply, Stage, Ticket, Timing
+from batchyard.transport import Tensors, Transport
+
+log = logging.getLogger(__name__)
+
+Outcome = Onward | Reply
+
+AUTHOR_ERRORS = (Exception, SystemExit)
+"""What a model's code may raise without ending the process."""
+
+
+class Job:
+    def __init__(self, claimed: Claimed, stage: Stage, queue: Queue, transport: Transport, neighbour: bool):
+        self._item, self._payload, self._waited = claimed
+        self._stage, self._queue, self._transport, self._neighbour = stage, queue, transport, neighbour
+
+    def inputs(self) -> Any:
+        return self._payload.media if self._payload.json is None else _from_json(self._payload.json)
+
+    def parameters(self) -> Any:
+        return _from_json(self._payload.parameters)
+
+    def state(self) -> Any:
+        return _from_json(self._payload.state)
+
+    def tensors(self) -> Tensors:
+        """Call once: it takes them out of shared memory."""
+        assert self._payload.tensors, "only preprocess gets an item without tensors"
+        return self._transport.receive(self._item, self._stage, self._payload.tensors)
+
+    def forward(self, tensors: Tensors, seconds: float, group: int, state: object = None) -> Onward:
+        following = self._stage.following
+        assert following, "postprocess answers"
+        text = self._payload.state if state is None else _to_json(state, "request.state")
+        parcel, place = self._transport.send(self._item, following, tensors, self._neighbour)
+        payload = Payload(self._payload.parameters, None, None, text, parcel, self._timings(seconds, group))
+        # Items can share a batch when their tensors have the same names: a model's texts, or its images.
+        queue = Queue(place, self._queue.revision, ",".join(sorted(tensors)))
+        return Onward(Ticket(self._item, sum(tensor.size for tensor in tensors.values())), queue, payload)
+
+    def answer(self, value: object, seconds: float, group: int) -> Reply:
+        text = _to_json(value, "what postprocess returns")
+        return Reply(self._item, text, timings=self._timings(seconds, group))
+
+    def fail(self, error: BaseException) -> Reply:
+        if not isinstance(error, BatchyardError):
+            log.error("the model raised", exc_info=error)
+        self._transport.discard(self._item, self._stage)
+        return Reply(self._item, failure=Failure.of(error), timings=self._payload.timings)
+
+    def attempt(self, step: Callable[["Job"], Outcome]) -> Outcome:
+        """Whatever the step raises fails this item alone."""
+        try:
+            return step(self)
+        except AUTHOR_ERRORS as error:
+            return self.fail(error)
+
+    def _timings(self, seconds: float, group: int) -> list[Timing]:
+        shared = self._payload.tensors is not None and self._payload.tensors.data is None
+        return [*self._payload.timings, Timing(self._stage, self._waited, seconds * 1000, group, shared)]
+
+
+def _from_json(text: bytes) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise MalformedRequest(f"the body is not valid JSON: {error}") from None
+
+
+def _to_json(value: object, origin: str) -> bytes:
+    try:
+        return msgspec.json.encode(value, enc_hook=_from_numpy)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ModelError(f"{origin} must be JSON: {error}") from None
+
+
+def _from_numpy(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return value.tolist()

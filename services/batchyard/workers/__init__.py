@@ -1,0 +1,1 @@
+"""The preprocess and postprocess programs: Celery workers that run processors."""

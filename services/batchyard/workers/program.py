@@ -1,0 +1,64 @@
+"""Runs a worker under Celery.
+
+A task carries no work: it says that some waits, and is sent again while any does. So a flood of one model
+cannot stand in front of another in Celery's list, and a lost task loses nothing.
+"""
+
+import contextlib
+import signal
+import threading
+
+from celery import Celery
+
+from batchyard.errors import BrokerUnavailable
+from batchyard.messages import Stage
+from batchyard.settings import Settings
+from batchyard.workers.steps import Worker
+
+TASK = "batchyard.drain"
+
+
+def run(stage: Stage, settings: Settings) -> None:
+    worker = Worker(stage, settings)
+    stopping = threading.Event()
+    app = _celery(settings)
+
+    @app.task(name=TASK)  # type: ignore[untyped-decorator]
+    def drain() -> None:
+        with contextlib.suppress(BrokerUnavailable):  # the heartbeat logs it, and rings when Redis is back
+            worker.drain(stopping.is_set)
+
+    consumer = app.WorkController(
+        pool_cls="solo",  # one process a pod: the operator scales by pods
+        concurrency=1,
+        queues=worker.station.bells,
+        without_gossip=True,
+        without_mingle=True,
+        without_heartbeat=True,
+    )
+
+    def stop(*_: object) -> None:
+        from celery.worker import state
+
+        stopping.set()
+        state.should_stop = 0  # Celery's own way to leave its loop between tasks, with this exit code
+
+    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, stop)
+    with worker.station:
+        consumer.start()
+
+
+def _celery(settings: Settings) -> Celery:
+    url, password = settings.redis
+    app = Celery("batchyard", broker=url.replace("unix://", "redis+socket://", 1))
+    app.conf.update(
+        broker_password=password,
+        broker_connection_retry_on_startup=True,
+        broker_connection_max_retries=None,
+        broker_transport_options={"ack_emulation": False},  # the heartbeat rings again, and sooner
+        task_ignore_result=True,
+        worker_prefetch_multiplier=1,
+        # Remote control stays on: without it, a worker takes no more tasks after Redis has restarted.
+    )
+    return app
