@@ -2,15 +2,14 @@
 
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 from batchyard import logs
 from batchyard.broker.control import Control
 from batchyard.errors import SetupError
+from batchyard.registry.pins import Pins
 from batchyard_operator import handlers
 from batchyard_operator.cluster import Cluster
 from batchyard_operator.loop import Loop
-from batchyard_operator.pins import Pins
 from batchyard_operator.reconcile import Reconciler
 from batchyard_operator.settings import OperatorSettings
 
@@ -27,8 +26,7 @@ def main() -> None:
 def _run(settings: OperatorSettings) -> None:
     cluster = Cluster.connect(settings.namespace)
     password = settings.redis_password.get_secret_value() if settings.redis_password else None
-    lookups = ThreadPoolExecutor(max_workers=4, thread_name_prefix="pin")
-    loop = Loop(Reconciler(settings, cluster, Control(settings.redis_url, password), Pins(lookups)))
+    loop = Loop(Reconciler(settings, cluster, Control(settings.redis_url, password), Pins()))
     stop = threading.Event()
     # A daemon, since each write is atomic and the next operator starts from what it observes.
     threading.Thread(target=loop.run, args=(stop,), name="loop", daemon=True).start()
@@ -36,4 +34,3 @@ def _run(settings: OperatorSettings) -> None:
         handlers.watch(loop, settings.namespace)
     finally:
         stop.set()
-        lookups.shutdown(wait=False, cancel_futures=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from batchyard.errors import SetupError
+from batchyard.registry.pins import Pin
 from batchyard.resources import specs
 from batchyard.resources.specs import ModelSpec, PoolSpec
 
@@ -37,6 +38,12 @@ class Resource:
             spec=body.get("spec", {}),
             status=body.get("status", {}),
         )
+
+    def stored_pin(self, spec: ModelSpec) -> Pin | None:
+        """How this source was resolved before, so that a restart serves the same files."""
+        stored = self.status.get("resolved", {})
+        same = (stored.get("source"), stored.get("revision")) == (spec.source, spec.revision)
+        return Pin(stored["pinned"]) if same and stored.get("pinned") else None
 
     def parse(self, defaults: PoolSpec) -> ModelSpec:
         """The spec with the chart's defaults in its pool, or a SetupError."""
@@ -77,11 +84,3 @@ class Deployment:
             replicas=body["spec"]["replicas"],
             model=next(models, None),
         )
-
-
-@dataclass(frozen=True)
-class Pin:
-    """A source fixed to one set of files, or why it could not be. It has neither while we find out."""
-
-    source: str | None = None
-    error: str | None = None

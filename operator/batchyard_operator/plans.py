@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from batchyard.errors import SetupError, describe
 from batchyard.messages import Revision, ServedModel, Stage
 from batchyard.registry import entries, naming
+from batchyard.registry.pins import Pin
 from batchyard.resources.specs import ModelSpec, PoolSpec
 from batchyard_operator import manifests, status
 from batchyard_operator.deployments import Deployments
-from batchyard_operator.objects import Pin, Resource
+from batchyard_operator.objects import Resource
 from batchyard_operator.status import Verdict
 
 
@@ -29,11 +30,7 @@ class Plan:
         name = self.resource.name
         if self.spec is None or self.outranked:
             return None
-        if self.obstacle:
-            return entries.unresolved(name, self.spec, self.obstacle.message)
-        if self.pin.source:
-            return entries.resolved(name, self.spec, self.pin.source)
-        return entries.unresolved(name, self.spec, self.pin.error)
+        return entries.entry(name, self.spec, Pin(error=self.obstacle.message) if self.obstacle else self.pin)
 
     @property
     def revision(self) -> Revision | None:

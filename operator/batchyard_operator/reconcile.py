@@ -9,12 +9,12 @@ from typing import TypeVar
 from batchyard.broker.control import Control
 from batchyard.errors import BrokerUnavailable, describe
 from batchyard.messages import Count, Stage
+from batchyard.registry.pins import Pins
 from batchyard.resources.specs import ModelSpec, PoolSpec
 from batchyard_operator import autoscaling, manifests, plans, status
 from batchyard_operator.cluster import Cluster
 from batchyard_operator.deployments import Deployments
 from batchyard_operator.objects import Resource
-from batchyard_operator.pins import Pins
 from batchyard_operator.plans import Plan
 from batchyard_operator.settings import OperatorSettings
 from batchyard_operator.status import Verdict
@@ -58,7 +58,9 @@ class Reconciler:
             return  # Until the first listing, an empty registry would take every model away.
         for plan in self._plans:
             if plan.spec and not plan.obstacle:
-                plan.pin = self._pins.get(plan.resource, plan.spec, now)
+                plan.pin = plan.resource.stored_pin(plan.spec) or self._pins.get(
+                    plan.resource.uid, plan.spec, now
+                )
         try:
             self._control.publish([entry for plan in self._plans if (entry := plan.entry)])
         except BrokerUnavailable as error:

@@ -10,8 +10,9 @@ from datetime import UTC, datetime
 from enum import StrEnum
 
 from batchyard.messages import ModelState, Report, Revision, Stage
+from batchyard.registry.pins import Pin
 from batchyard.resources.specs import ModelSpec
-from batchyard_operator.objects import Json, Pin, Resource
+from batchyard_operator.objects import Json, Resource
 
 
 class Phase(StrEnum):

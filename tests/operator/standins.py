@@ -3,7 +3,6 @@
 import copy
 import itertools
 import json
-from concurrent.futures import Executor, Future
 
 from batchyard_operator.cluster import ClusterError, Refused
 from batchyard_operator.objects import Deployment, Resource
@@ -40,21 +39,6 @@ def phase_of(status, generation):
     true = next(condition for condition in conditions if condition["status"] == "True")
     assert true["type"] != "Ready" or status["servingRevision"]
     return true["type"], true["reason"]
-
-
-class Inline(Executor):
-    """Runs each call at once, or while `paused`, never."""
-
-    paused = False
-
-    def submit(self, function, /, *arguments):
-        future = Future()
-        if not self.paused:
-            try:
-                future.set_result(function(*arguments))
-            except Exception as error:
-                future.set_exception(error)
-        return future
 
 
 class MemoryCluster:

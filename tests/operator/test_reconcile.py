@@ -11,11 +11,11 @@ from batchyard.broker.intake import Intake, Submission
 from batchyard.broker.work import Work
 from batchyard.errors import LoadError
 from batchyard.messages import ANYWHERE, ModelState, Payload, Queue, Report, Stage
+from batchyard.registry.pins import Pins
 from batchyard_operator.cluster import ClusterError
 from batchyard_operator.loop import Loop
-from batchyard_operator.pins import Pins
 from batchyard_operator.reconcile import Reconciler
-from tests.operator.standins import COMMIT, Inline, MemoryCluster, make_settings, phase_of
+from tests.operator.standins import COMMIT, MemoryCluster, make_settings, phase_of
 from tests.servers import free_port, running_redis
 
 LOADED = ModelState("loaded", task="feature-extraction")
@@ -24,12 +24,12 @@ LOADED = ModelState("loaded", task="feature-extraction")
 class World:
     def __init__(self, url):
         self.url, self.now = url, 0.0
-        self.cluster, self.threads = MemoryCluster(), Inline()
+        self.cluster, self.hub_hangs = MemoryCluster(), False
         self.hub = {"hf://org/model": COMMIT}
         self.restart()
 
     def restart(self):
-        pins = Pins(self.threads, self._resolve)
+        pins = Pins(self._resolve, lambda lookup: self.hub_hangs or lookup())
         reconciler = Reconciler(make_settings(idleSeconds=10), self.cluster, Control(self.url), pins)
         self.loop = Loop(reconciler, lambda: self.now)
         self.cluster.on_change = self.loop.mark_dirty
@@ -172,7 +172,7 @@ def test_a_new_operator_keeps_the_commit_and_the_replicas(world):
 
 
 def test_a_source_that_is_being_resolved_holds_its_requests(world):
-    world.threads.paused = True
+    world.hub_hangs = True
     world.declare("minilm", source="hf://org/model")
     entry = world.registry()["minilm"]
     assert (entry.revision, entry.error) == (None, None)

@@ -4,15 +4,15 @@ import pytest
 
 from batchyard.messages import ModelState, Report, Stage
 from batchyard.registry import entries
+from batchyard.registry.pins import Pin
 from batchyard.resources.specs import parse_model
 from batchyard_operator import status
-from batchyard_operator.objects import Pin
 from tests.operator.standins import COMMIT, make_resource, phase_of
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 PINNED = Pin(f"hf://org/model@{COMMIT}")
 SPEC = parse_model("minilm", {"source": "hf://org/model"})
-REVISION = entries.resolved("minilm", SPEC, PINNED.source).revision
+REVISION = entries.entry("minilm", SPEC, PINNED).revision
 LOADED = ModelState("loaded", task="feature-extraction")
 FAILED = ModelState("failed", error="config.json is missing")
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 from batchyard import sources
 from batchyard.errors import describe
@@ -24,15 +25,23 @@ class Pin:
 class _Lookup:
     wanted: tuple[str, str]
     """The spec's source and revision."""
-    pin: Pin = Pin()
-    running: threading.Thread | None = None
-    due: float = 0.0
+    due: float
     delay: float = FIRST_DELAY
+    pin: Pin = Pin()
+    running: bool = False
+
+
+def _in_background(work: Callable[[], None]) -> None:
+    threading.Thread(target=work, name="pin", daemon=True).start()  # a silent hub must not hold up an exit
 
 
 class Pins:
-    def __init__(self, resolve: Callable[[str], str] = sources.pin) -> None:
-        self._resolve = resolve
+    def __init__(
+        self,
+        resolve: Callable[[str], str] = sources.pin,
+        start: Callable[[Callable[[], None]], None] = _in_background,
+    ) -> None:
+        self._resolve, self._start = resolve, start
         self._lookups: dict[str, _Lookup] = {}
 
     def get(self, key: str, spec: ModelSpec, now: float) -> Pin:
@@ -42,13 +51,10 @@ class Pins:
         lookup = self._lookups.get(key)
         if lookup is None or lookup.wanted != (spec.source, spec.revision):
             lookup = self._lookups[key] = _Lookup((spec.source, spec.revision), due=now)
-        if lookup.running and not lookup.running.is_alive():
-            lookup.running = None
-            lookup.due, lookup.delay = now + lookup.delay, min(2 * lookup.delay, LONGEST_DELAY)
         if not lookup.running and not lookup.pin.source and now >= lookup.due:
-            # A daemon, so that a hub that never answers cannot hold up an exit.
-            lookup.running = threading.Thread(target=self._look_up, args=[lookup], name="pin", daemon=True)
-            lookup.running.start()
+            lookup.running = True
+            lookup.due, lookup.delay = now + lookup.delay, min(2 * lookup.delay, LONGEST_DELAY)
+            self._start(partial(self._look_up, lookup))
         return lookup.pin
 
     def keep(self, keys: Collection[str]) -> None:
@@ -60,3 +66,4 @@ class Pins:
             lookup.pin = Pin(self._resolve(lookup.wanted[0]))
         except Exception as error:
             lookup.pin = Pin(error=describe(error))
+        lookup.running = False
