@@ -15,10 +15,10 @@ BACKGROUND_NICENESS = 5
 
 
 class Build:
-    def __init__(self, recipe: Recipe, slot: Slot, *, background: bool) -> None:
+    def __init__(self, recipe: Recipe, slot: Slot, threads: int, *, background: bool) -> None:
         self._slot = slot
         niceness = BACKGROUND_NICENESS if background else 0
-        arguments = map(str, (recipe.module, recipe.path, slot.folder, niceness))
+        arguments = map(str, (recipe.module, recipe.path, slot.folder, threads, niceness))
         # The builder exits when this pipe closes, which it does however this process ends.
         reader, writer = os.pipe()
         self._lifeline = os.fdopen(writer, "wb")
@@ -48,7 +48,7 @@ class Build:
             self._process.kill()
 
 
-def _main(module: str, path: str, folder: str, niceness: str) -> None:
+def _main(module: str, path: str, folder: str, threads: str, niceness: str) -> None:
     os.nice(int(niceness))
     slot, building = Slot(Path(folder)), threading.Event()
     threading.Thread(target=_exit_with_parent, args=(slot, building), daemon=True).start()
@@ -60,7 +60,7 @@ def _main(module: str, path: str, folder: str, niceness: str) -> None:
         try:
             from batchyard.engines import export
 
-            slot.publish(export.build(Recipe(module, Path(path)), slot.draft))
+            slot.publish(export.build(Recipe(module, Path(path)), slot.draft, int(threads)))
         finally:
             slot.draft.clear()
             building.clear()

@@ -2,8 +2,10 @@
 
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,18 +24,20 @@ TIMING_SECONDS = 3.0
 Calls = Sequence[tuple[str, Tensors]]
 
 
-def build(recipe: Recipe, draft: Slot) -> Verdict:
+def build(recipe: Recipe, draft: Slot, threads: int) -> Verdict:
     networks, samples = recipe.load(), recipe.samples()
     eager = EagerEngine(networks, "cpu", "float32", threads=1)
     for name, network in networks.items():
         outputs = list(eager.run(name, samples[name][0]))
         _export(network, samples[name], outputs, draft.graph(name))
-    exported = OnnxEngine(draft.graphs(), threads=1)
+    exported = OnnxEngine(draft.graphs(networks), threads=1)
     # A trace can bake in a size or a branch, which shows only on shapes that it did not see.
     calls = [(name, sample) for name in networks for sample in samples[name][1:]]
     if fault := _find_fault(eager, exported, calls):
         return Verdict(fault=fault)
-    return Verdict(speedup=_speedup(eager, exported, calls))
+    # Each is timed as it runs under load: torch on all the threads, ONNX Runtime in one-thread lanes.
+    torch.set_num_threads(threads)
+    return Verdict(networks=tuple(networks), speedup=_speedup(eager, exported, calls))
 
 
 class _Positional(torch.nn.Module):
@@ -51,7 +55,7 @@ class _Positional(torch.nn.Module):
 def _export(network: torch.nn.Module, samples: Sequence[Tensors], outputs: list[str], graph: Path) -> None:
     traced = samples[0]
     graph.parent.mkdir(parents=True)
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    with warnings.catch_warnings(action="ignore"), torch.no_grad(), _plain_attention(network):
         torch.onnx.export(
             _Positional(network, list(traced)).eval(),
             tuple(map(torch.from_numpy, traced.values())),
@@ -62,6 +66,19 @@ def _export(network: torch.nn.Module, samples: Sequence[Tensors], outputs: list[
             opset_version=18,
             dynamo=False,  # the tracer exports several times sooner, and its graph runs faster
         )
+
+
+@contextmanager
+def _plain_attention(network: torch.nn.Module) -> Iterator[None]:
+    """torch's fused attention is exported with a search for NaN in every layer, which slows long texts."""
+    children: list[Any] = list(network.children())
+    models = [child for child in children if hasattr(child, "set_attn_implementation")]
+    before = [model.config._attn_implementation for model in models]
+    for model in models:
+        model.set_attn_implementation("eager")
+    yield
+    for model, implementation in zip(models, before, strict=True):
+        model.set_attn_implementation(implementation)
 
 
 def _varying_axes(samples: Sequence[Tensors]) -> Mapping[str, Mapping[int, str]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from batchyard.engines.builder import Build
 from batchyard.engines.interface import Engine, Recipe
-from batchyard.engines.store import Slot
+from batchyard.engines.store import Slot, Verdict
 from batchyard.errors import LoadError, describe
 
 log = logging.getLogger(__name__)
@@ -59,23 +59,23 @@ class Selection:
 
     def _start_on_onnx(self, slot: Slot) -> None:
         verdict = slot.verdict()
-        if verdict and not verdict.fault and self._reopen(slot):
+        if verdict and not verdict.fault and self._reopen(slot, verdict):
             return
-        verdict = slot.verdict() or Build(self._recipe, slot, background=False).wait()
+        verdict = slot.verdict() or Build(self._recipe, slot, self._options.threads, background=False).wait()
         if verdict.fault:
             raise LoadError(f"{verdict.fault}: use engine auto or torch")
-        self.engine = self._onnx(slot)
+        self.engine = self._onnx(slot, verdict)
 
     def _start_on_the_best(self, slot: Slot) -> None:
         verdict = slot.verdict()
-        if verdict and not verdict.objection and self._reopen(slot):
+        if verdict and not verdict.objection and self._reopen(slot, verdict):
             return
         self.engine = self._eager()
         if verdict and verdict.objection:
             log.info("%s stays on torch: %s", self._options.name, verdict.objection)
             return
         try:
-            build = Build(self._recipe, slot, background=True)
+            build = Build(self._recipe, slot, self._options.threads, background=True)
         except OSError as error:
             log.warning("%s stays on torch: the export cannot start: %s", self._options.name, error)
             return
@@ -92,7 +92,7 @@ class Selection:
                 level = logging.WARNING if verdict.fault else logging.INFO
                 log.log(level, "%s stays on torch: %s", name, verdict.objection)
             elif not self._closed:
-                self.engine = self._onnx(slot)
+                self.engine = self._onnx(slot, verdict)
                 gc.collect()  # torch modules can lie in cycles, and an idle process seldom collects
                 log.info("%s now runs on ONNX Runtime, %.1fx as fast as torch", name, verdict.speedup)
         except Exception as error:
@@ -101,10 +101,10 @@ class Selection:
         finally:
             self.optimizing = False
 
-    def _reopen(self, slot: Slot) -> bool:
+    def _reopen(self, slot: Slot, verdict: Verdict) -> bool:
         """Takes up an earlier build, or throws it away if it has been damaged."""
         try:
-            self.engine = self._onnx(slot)
+            self.engine = self._onnx(slot, verdict)
         except Exception as error:
             log.warning("%s: cannot read %s, so rebuilding: %s", self._options.name, slot.folder, error)
             slot.clear()
@@ -118,7 +118,7 @@ class Selection:
 
         return EagerEngine(self._recipe.load(), self._device, self._precision, self._options.threads)
 
-    def _onnx(self, slot: Slot) -> Engine:
+    def _onnx(self, slot: Slot, verdict: Verdict) -> Engine:
         from batchyard.engines.runtime import OnnxEngine
 
-        return OnnxEngine(slot.graphs(), self._options.threads)
+        return OnnxEngine(slot.graphs(verdict.networks), self._options.threads)

@@ -6,7 +6,7 @@ import importlib.metadata
 import importlib.util
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,8 @@ import msgspec
 
 from batchyard.engines.interface import Recipe
 
+_FORMAT = 1
+"""Raise it when the export changes, so that earlier builds are left behind."""
 _LIBRARIES = ("batchyard", "onnxruntime", "torch", "transformers")
 
 
@@ -24,6 +26,7 @@ class Verdict(msgspec.Struct, frozen=True, tag="verdict.1"):
 
     fault: str | None = None
     """Why they must not be used."""
+    networks: tuple[str, ...] = ()
     speedup: float = 0.0
 
     @property
@@ -51,8 +54,8 @@ class Slot:
     def graph(self, network: str) -> Path:
         return self.folder / network / "graph.onnx"
 
-    def graphs(self) -> dict[str, Path]:
-        return {each.name: self.graph(each.name) for each in self.folder.iterdir() if each.is_dir()}
+    def graphs(self, networks: Iterable[str]) -> dict[str, Path]:
+        return {network: self.graph(network) for network in networks}
 
     def verdict(self) -> Verdict | None:
         try:
@@ -83,7 +86,12 @@ class Slot:
 
 def fingerprint(recipe: Recipe) -> str:
     """Changes with anything that could change the graphs: the files, our networks and the libraries."""
-    facts: list[object] = [recipe.module, platform.machine(), *map(importlib.metadata.version, _LIBRARIES)]
+    facts: list[object] = [
+        _FORMAT,
+        recipe.module,
+        platform.machine(),
+        *map(importlib.metadata.version, _LIBRARIES),
+    ]
     for file in sorted(recipe.path.rglob("*")):
         name = file.relative_to(recipe.path)
         if file.is_file() and not any(part.startswith(".") for part in name.parts):

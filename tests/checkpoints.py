@@ -1,0 +1,153 @@
+"""Photos, tiny random checkpoints, and a model's three steps in one process.
+
+torch and transformers are imported only by the helpers that need them.
+"""
+
+import io
+import json
+import string
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from batchyard import Item, Request
+from batchyard.messages import Revision
+from batchyard.settings import Settings
+from batchyard.tasks.loading import load_model, load_processor, warm
+
+WORDS = ["the", "cat", "dog", "sat", "on", "a", "mat", "query", "passage", ":", "The", "Cat"]
+TEXTS = [
+    "the cat sat on the mat",
+    "a",
+    "",
+    "The Cat sat on a dog",
+    "the dog sat " * 9,
+    "a cat on a mat " * 200,
+]
+_TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def picture(name: str = "chelsea") -> Image.Image:
+    """One of scikit-image's photos: `chelsea` (a cat), `coffee`, `rocket`, `astronaut` or `camera`."""
+    import skimage.data
+
+    return Image.fromarray(getattr(skimage.data, name)())
+
+
+def encoded(image: Image.Image, format: str = "PNG", **options) -> bytes:
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
+
+
+def photo(name: str = "chelsea", format: str = "JPEG") -> bytes:
+    return encoded(picture(name), format)
+
+
+def write_json(file: Path, value) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(value))
+
+
+def tiny_encoder(folder: Path, architecture: str = "BertModel", seed: int = 0) -> Path:
+    """A cased BERT of 16 dimensions that knows `WORDS` and takes 48 tokens."""
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    config = transformers.BertConfig(
+        vocab_size=len(tokens), max_position_embeddings=48, initializer_range=0.5, **_TOWER
+    )
+    getattr(transformers, architecture)(config).save_pretrained(folder)
+    vocabulary = {token: at for at, token in enumerate(tokens)}
+    transformers.BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained(folder)
+    return folder
+
+
+def tiny_classifier(folder: Path, labels: int = 7, **config) -> Path:
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    names = {at: f"class {at}" for at in range(labels)}
+    vit = transformers.ViTConfig(image_size=32, id2label=names, initializer_range=0.3, **_TOWER, **config)
+    transformers.ViTForImageClassification(vit).save_pretrained(folder)
+    write_json(folder / "preprocessor_config.json", {"image_processor_type": "ViTImageProcessor", "size": 32})
+    return folder
+
+
+def tiny_clip(folder: Path) -> Path:
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    letters = string.ascii_lowercase
+    tokens = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
+    ends = {"bos_token_id": len(tokens) - 2, "eos_token_id": len(tokens) - 1}
+    config = transformers.CLIPConfig(
+        text_config={"vocab_size": len(tokens), **ends, **_TOWER},
+        vision_config={"image_size": 32, "patch_size": 16, **_TOWER},
+        projection_dim=8,
+    )
+    transformers.CLIPModel(config).save_pretrained(folder)
+    vocabulary = {token: at for at, token in enumerate(tokens)}
+    transformers.CLIPTokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    resizing = {"image_processor_type": "CLIPImageProcessor", "size": 32, "crop_size": 32}
+    write_json(folder / "preprocessor_config.json", resizing)
+    return folder
+
+
+def revision_of(source: Path | str, **fields) -> Revision:
+    source = f"file://{source}" if isinstance(source, Path) else source
+    usual = {"id": "first", "task": None, "engine": "torch", "precision": "auto", "custom": None}
+    return Revision(model="tested", pool="tested", source=source, max_batch=32, **usual | fields)
+
+
+class Pipeline:
+    """Calls a revision's processor and model as the stages do."""
+
+    def __init__(self, source: Path | str, settings: Settings, **fields) -> None:
+        revision = revision_of(source, **fields)
+        self.loaded = load_model(revision, settings)
+        self.model = self.loaded.instance
+        self.before = load_processor(revision, settings).instance
+        self.after = load_processor(revision, settings).instance
+        warm(self.before)
+
+    def batch(self, inputs, **parameters) -> list:
+        requests = [Request(each, parameters) for each in inputs]
+        items = [Item(_read_only(self.before.preprocess(request)), parameters) for request in requests]
+        return [
+            self.after.postprocess(Request(None, parameters, request.state), _read_only(outputs))
+            for request, outputs in zip(requests, self.model.predict(items), strict=True)
+        ]
+
+    def one(self, sent, **parameters):
+        return self.batch([sent], **parameters)[0]
+
+    def alone_and_together(self, inputs, **parameters) -> list[list]:
+        return [[self.one(each, **parameters) for each in inputs], self.batch(inputs, **parameters)]
+
+
+def _read_only(tensors):
+    arrays = {name: np.array(tensor) for name, tensor in tensors.items()}
+    for array in arrays.values():
+        array.flags.writeable = False
+    return arrays
+
+
+def least_cosine(found, expected) -> float:
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    assert found.shape == expected.shape
+    lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(expected, axis=1)
+    return float(((found * expected).sum(axis=1) / lengths).min())
+
+
+def wait_until(condition, seconds: float = 300) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)

@@ -1,0 +1,36 @@
+"""A network whose checkpoint is one word, which says how it behaves when exported."""
+
+import time
+
+import numpy as np
+import torch
+
+
+class Toy(torch.nn.Module):
+    def __init__(self, behaviour):
+        super().__init__()
+        self.behaviour = behaviour
+        self.weight = torch.nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x):
+        tracing = torch.jit.is_tracing()
+        if tracing and self.behaviour == "unexportable":
+            raise RuntimeError("this operator has no ONNX form")
+        while tracing and self.behaviour == "endless":
+            time.sleep(0.05)
+        y = x.sum(1) * self.weight
+        if self.behaviour == "size-bound":
+            y = y / int(x.shape[1])  # a trace keeps the size that it saw
+        if self.behaviour == "slower" and tracing:
+            y = y + (torch.ones(500_000) * y.sum()).cumsum(0).sin().sum() * 1e-20
+        if self.behaviour == "faster" and not tracing:
+            sum(range(200_000))
+        return {"y": y}
+
+
+def load(path):
+    return {"toy": Toy((path / "behaviour").read_text())}
+
+
+def samples(path):
+    return {"toy": [{"x": np.ones(shape, np.float32)} for shape in [(2, 3), (1, 5), (4, 2)]]}

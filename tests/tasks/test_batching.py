@@ -1,0 +1,32 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from batchyard.tasks.batching import Limits, collate, cut_by_length, plan_calls
+
+LIMITS = Limits(padding=10, tokens=200, images=2)
+
+
+@given(st.lists(st.integers(1, 300), min_size=1))
+def test_every_text_is_in_one_call_and_no_call_passes_the_limits(lengths):
+    calls = cut_by_length(lengths, LIMITS)
+    assert sorted(at for call in calls for at in call) == list(range(len(lengths)))
+    for call in calls:
+        padded = len(call) * max(lengths[at] for at in call)
+        assert padded - sum(lengths[at] for at in call) <= LIMITS.padding
+        assert padded <= LIMITS.tokens or len(call) == 1
+
+
+def test_like_lengths_share_a_call():
+    assert cut_by_length([5, 60, 6, 58, 5], LIMITS) == [[1, 3], [2, 0, 4]]
+
+
+def test_only_images_of_one_shape_share_a_call():
+    items = [{"pixel_values": np.zeros((3, 4, width))} for width in (4, 5, 4, 4)]
+    assert plan_calls(items, LIMITS) == [[0, 2], [3], [1]]
+
+
+def test_texts_are_padded_on_the_right():
+    inputs = collate([{"input_ids": np.array([7])}, {"input_ids": np.array([8, 9])}])
+    assert inputs["input_ids"].tolist() == [[7, 0], [8, 9]]
+    assert inputs["attention_mask"].tolist() == [[1, 0], [1, 1]]

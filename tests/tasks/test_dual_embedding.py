@@ -1,0 +1,55 @@
+import base64
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from batchyard.errors import InvalidInput
+from tests.checkpoints import TEXTS, Pipeline, photo, picture, tiny_clip
+
+NAMES = ["chelsea", "coffee", "rocket"]
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    return tiny_clip(tmp_path_factory.mktemp("clip"))
+
+
+@pytest.mark.parametrize("engine", ["torch", "onnx"])
+def test_clip_embeddings_equal_those_of_transformers(engine, clip, settings):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(clip)
+    texts = tokenizer(TEXTS, padding=True, truncation=True, max_length=77, return_tensors="pt")
+    processor = transformers.AutoImageProcessor.from_pretrained(clip, backend="pil")
+    images = processor([picture(name) for name in NAMES], return_tensors="pt")
+    with torch.inference_mode():
+        expected = transformers.CLIPModel.from_pretrained(clip)(**texts, **images)
+
+    pipeline = Pipeline(clip, settings, engine=engine)
+    for found in pipeline.alone_and_together(TEXTS):
+        np.testing.assert_allclose(found, expected.text_embeds, atol=1e-5)
+    for found in pipeline.alone_and_together([photo(name, "PNG") for name in NAMES]):
+        np.testing.assert_allclose(found, expected.image_embeds, atol=1e-5)
+
+
+def test_a_data_url_is_an_image_and_any_other_string_is_text(clip, settings):
+    pipeline = Pipeline(clip, settings)
+    url = f"data:image/jpeg;base64,{base64.b64encode(photo()).decode()}"
+    assert pipeline.one(url) == pipeline.one(photo())
+    assert pipeline.one("data: the new oil, they say") == pipeline.one("DATA: the new oil, they say")
+
+
+def test_vectors_have_unit_length_unless_told_otherwise(clip, settings):
+    pipeline = Pipeline(clip, settings)
+    assert np.linalg.norm(pipeline.one("cat")) == pytest.approx(1)
+    assert np.linalg.norm(pipeline.one("cat", normalize=False)) != pytest.approx(1)
+
+
+def test_bad_requests_are_told_why(clip, settings):
+    pipeline = Pipeline(clip, settings)
+    with pytest.raises(InvalidInput, match="takes text or an image, not a number"):
+        pipeline.one(1.5)
+    with pytest.raises(InvalidInput, match="unknown parameter 'candidate_labels'"):
+        pipeline.one(photo(), candidate_labels=["cat"])
+    with pytest.raises(InvalidInput, match="77 tokens"):
+        pipeline.one("cat " * 80, truncate=False)

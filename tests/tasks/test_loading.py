@@ -1,0 +1,119 @@
+import subprocess
+import sys
+
+import pytest
+
+from batchyard import hardware
+from batchyard.errors import LoadError
+from batchyard.tasks.loading import load_model, load_processor, warm
+from tests.checkpoints import Pipeline, revision_of, tiny_classifier, tiny_clip, tiny_encoder, write_json
+
+
+def config(architecture, **more):
+    return {"architectures": [architecture], **more}
+
+
+@pytest.mark.parametrize(
+    ("stated", "asked", "task", "embeds"),
+    [
+        (config("BertModel", vocab_size=9), None, "feature-extraction", ("text",)),
+        (config("RobertaForMaskedLM", vocab_size=9), None, "feature-extraction", ("text",)),
+        (config("GPT2LMHeadModel", vocab_size=9), "feature-extraction", "feature-extraction", ("text",)),
+        (config("SiglipModel", model_type="siglip"), None, "feature-extraction", ("text", "image")),
+        (config("CLIPForImageClassification", model_type="clip"), None, "image-classification", ()),
+        (config("DeiTForImageClassificationWithTeacher"), None, "image-classification", ()),
+        ({"model_type": "vit"}, "image-classification", "image-classification", ()),
+    ],
+)
+def test_the_task_comes_from_the_checkpoint_unless_given(stated, asked, task, embeds, tmp_path, settings):
+    write_json(tmp_path / "config.json", stated)
+    loaded = load_processor(revision_of(tmp_path, task=asked), settings)
+    assert (loaded.task, loaded.embeds) == (task, embeds)
+
+
+@pytest.mark.parametrize(
+    ("stated", "asked"),
+    [
+        (config("GPT2LMHeadModel", vocab_size=9), None),
+        (config("BertForSequenceClassification", vocab_size=9), None),
+        (config("WhisperModel", vocab_size=9, is_encoder_decoder=True), None),
+        (config("Dinov2Model"), None),
+        ({}, None),
+        (config("BertModel", vocab_size=9), "image-classification"),
+        (config("ResNetForImageClassification"), "feature-extraction"),
+    ],
+)
+def test_an_unsupported_checkpoint_is_told_what_is_supported(stated, asked, tmp_path, settings):
+    write_json(tmp_path / "config.json", stated)
+    for load in (load_processor, load_model):
+        with pytest.raises(LoadError, match=r"feature-extraction .* image-classification.* custom model"):
+            load(revision_of(tmp_path, task=asked), settings)
+
+
+@pytest.mark.parametrize(
+    ("make", "file", "content", "message"),
+    [
+        (tiny_encoder, "config.json", None, "has no config.json"),
+        (tiny_encoder, "config.json", "{", "config.json cannot be read"),
+        (tiny_encoder, "config.json", "[]", "must hold a JSON object"),
+        (tiny_encoder, "model.safetensors", None, "has no weights"),
+        (tiny_encoder, "model.safetensors", "cut short", "weights cannot be loaded"),
+        (tiny_encoder, "tokenizer.json", None, "no tokenizer files"),
+        (tiny_encoder, "tokenizer.json", "{", "tokenizer cannot be loaded"),
+        (tiny_classifier, "preprocessor_config.json", None, "has no preprocessor_config.json"),
+    ],
+)
+def test_a_missing_or_damaged_file_is_named(make, file, content, message, tmp_path, settings):
+    folder = make(tmp_path / "model")
+    if content is None:
+        (folder / file).unlink()
+    else:
+        (folder / file).write_text(content)
+    with pytest.raises(LoadError, match=message):
+        Pipeline(folder, settings)
+
+
+def test_a_head_that_would_be_random_is_refused(tmp_path, settings):
+    with pytest.raises(LoadError, match="lacks weights that this task needs: classifier"):
+        load_model(revision_of(tiny_clip(tmp_path), task="image-classification"), settings)
+
+
+def test_a_checkpoints_own_code_is_not_run(tmp_path, settings):
+    folder = tiny_encoder(tmp_path)
+    own = {"model_type": "novel", "vocab_size": 9, "auto_map": {"AutoConfig": "novel.Config"}}
+    write_json(folder / "config.json", config("NovelModel", **own))
+    with pytest.raises(LoadError, match="needs its own code"):
+        load_model(revision_of(folder), settings)
+
+
+def test_processors_need_no_weights(tmp_path, settings):
+    (tiny_clip(tmp_path) / "model.safetensors").unlink()
+    warm(load_processor(revision_of(tmp_path), settings).instance)
+
+
+def test_cuda_is_refused_where_there_is_none_and_auto_takes_the_cpu(tmp_path, settings, monkeypatch):
+    monkeypatch.setattr(hardware, "has_cuda_driver", lambda: False)
+    revision = revision_of(tiny_encoder(tmp_path))
+    with pytest.raises(LoadError, match="set to cuda, but there is no NVIDIA driver"):
+        load_model(revision, settings.model_copy(update={"device": "cuda"}))
+    assert (
+        load_model(revision, settings.model_copy(update={"device": "auto"})).instance.context.device == "cpu"
+    )
+
+
+def test_postprocessing_imports_no_model_library(tmp_path):
+    folders = [make(tmp_path / make.__name__) for make in (tiny_encoder, tiny_clip, tiny_classifier)]
+    script = """
+import sys, numpy as np
+from batchyard import Request
+from batchyard.messages import Revision
+from batchyard.settings import Settings
+from batchyard.tasks.loading import load_processor
+
+for folder in sys.argv[1:]:
+    revision = Revision("a", "m", "m", f"file://{folder}", None, "auto", "auto", 32, None)
+    outputs = {"embedding": np.ones(7, np.float32), "logits": np.ones(7, np.float32)}
+    assert load_processor(revision, Settings()).instance.postprocess(Request(None), outputs)
+assert not {"torch", "transformers", "onnxruntime"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script, *folders], check=True)

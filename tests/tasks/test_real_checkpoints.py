@@ -1,0 +1,123 @@
+"""Our answers against the reference library's, on published weights. `pytest -s` prints the margins."""
+
+import functools
+import io
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+from sentence_transformers import SentenceTransformer
+
+from batchyard import sources
+from tests.checkpoints import Pipeline, least_cosine, photo
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+E5 = "intfloat/e5-small-v2"
+SIGLIP = "google/siglip-base-patch16-224"
+RESNET = "microsoft/resnet-50"
+VIT = "google/vit-base-patch16-224"
+
+TEXTS = [
+    "a photo of a cat",
+    "",
+    "  A cup of COFFEE, on a saucer!\n",
+    "Ünïcödé, 日本語 and 🚀 in one line",
+    "A rocket stands on its launch pad at dusk, lit from below by floodlights. " * 3,
+    "Seventy thousand characters are cut to fit. " * 1600,
+]
+PHOTOS = [photo("chelsea"), photo("coffee", "PNG"), photo("camera")]
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@functools.cache
+def pinned(name):
+    return sources.pin(f"hf://{name}")
+
+
+def folder(name):
+    return str(sources.fetch(pinned(name), None, weights=True, custom=False))
+
+
+def opened():
+    return [Image.open(io.BytesIO(each)).convert("RGB") for each in PHOTOS]
+
+
+@functools.cache
+def reference_sentences(name):
+    return SentenceTransformer(folder(name), device="cpu").encode(TEXTS, batch_size=1)
+
+
+@functools.cache
+def reference_siglip():
+    path = folder(SIGLIP)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path)
+    texts = tokenizer(TEXTS, padding="max_length", truncation=True, return_tensors="pt")
+    images = transformers.AutoImageProcessor.from_pretrained(path, backend="pil")(
+        opened(), return_tensors="pt"
+    )
+    with torch.inference_mode():
+        outputs = transformers.AutoModel.from_pretrained(path)(**texts, **images)
+    return outputs.text_embeds.numpy(), outputs.image_embeds.numpy()
+
+
+@functools.cache
+def reference_labels(name):
+    processor = transformers.AutoImageProcessor.from_pretrained(folder(name), backend="pil")
+    classify = transformers.pipeline(
+        "image-classification", folder(name), image_processor=processor, device="cpu"
+    )
+    return classify(opened())
+
+
+def assert_same_vectors(pipeline, inputs, expected, least=0.9999):
+    cosine = min(least_cosine(found, expected) for found in pipeline.alone_and_together(inputs))
+    print(f"1 - cosine: {1 - cosine:.1e}")
+    assert cosine >= least
+
+
+@pytest.mark.parametrize(("name", "engine"), [(MINILM, "torch"), (MINILM, "onnx"), (E5, "torch")])
+def test_text_embeddings_equal_those_of_sentence_transformers(name, engine, settings):
+    pipeline = Pipeline(pinned(name), settings, engine=engine)
+    assert (pipeline.model.engine, pipeline.loaded.embeds) == (engine, ("text",))
+    assert_same_vectors(pipeline, TEXTS, reference_sentences(name))
+    assert pipeline.one(TEXTS[0]) == pytest.approx(reference_sentences(name)[0], abs=1e-5)
+
+
+@pytest.mark.parametrize("engine", ["torch", "onnx"])
+def test_siglip_embeddings_equal_those_of_transformers(engine, settings):
+    texts, images = reference_siglip()
+    pipeline = Pipeline(pinned(SIGLIP), settings, engine=engine)
+    assert (pipeline.model.engine, pipeline.loaded.embeds) == (engine, ("text", "image"))
+    assert_same_vectors(pipeline, TEXTS, texts)
+    assert_same_vectors(pipeline, PHOTOS, images)
+
+
+@pytest.mark.parametrize(("name", "engine"), [(RESNET, "torch"), (RESNET, "onnx"), (VIT, "torch")])
+def test_the_top_five_labels_equal_those_of_transformers(name, engine, settings):
+    pipeline = Pipeline(pinned(name), settings, engine=engine)
+    assert (pipeline.model.engine, pipeline.loaded.task) == (engine, "image-classification")
+    pairs = [
+        pair
+        for answers in pipeline.alone_and_together(PHOTOS)
+        for found, expected in zip(answers, reference_labels(name), strict=True)
+        for pair in zip(found, expected, strict=True)
+    ]
+    assert [found["label"] for found, _ in pairs] == [expected["label"] for _, expected in pairs]
+    difference = max(abs(found["score"] - expected["score"]) for found, expected in pairs)
+    print(f"score difference: {difference:.1e}")
+    assert difference <= 0.001
+
+
+@cuda
+def test_half_precision_on_cuda_stays_close(settings):
+    settings = settings.model_copy(update={"device": "auto"})
+    minilm = Pipeline(pinned(MINILM), settings, engine="auto")
+    assert (minilm.model.context.device, minilm.model.optimizing) == ("cuda", False)
+    assert_same_vectors(minilm, TEXTS, reference_sentences(MINILM), least=0.999)
+    siglip = Pipeline(pinned(SIGLIP), settings)
+    for inputs, expected in zip((TEXTS, PHOTOS), reference_siglip(), strict=True):
+        assert_same_vectors(siglip, inputs, expected, least=0.999)
+    found = Pipeline(pinned(RESNET), settings).batch(PHOTOS)
+    assert [each[0]["label"] for each in found] == [each[0]["label"] for each in reference_labels(RESNET)]
