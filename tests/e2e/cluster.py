@@ -3,8 +3,7 @@
 import json
 import subprocess
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -67,15 +66,6 @@ def apply_model(name: str, spec: Object) -> None:
 
 def delete_model(name: str) -> None:
     kubectl("delete", "inferencemodel", name, "--ignore-not-found")
-
-
-@contextmanager
-def applied(name: str, spec: Object) -> Iterator[None]:
-    apply_model(name, spec)
-    try:
-        yield
-    finally:
-        delete_model(name)
 
 
 def wait_for(name: str, condition: str) -> Object:

@@ -23,7 +23,11 @@ def pytest_runtestloop():
 def pytest_runtest_makereport():
     result = yield
     if result.failed:
-        result.sections.append(("The cluster", cluster.report()))
+        try:
+            state = cluster.report()
+        except cluster.CommandFailed as error:
+            state = f"could not be read: {error}"
+        result.sections.append(("The cluster", state))
     return result
 
 

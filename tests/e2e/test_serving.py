@@ -6,6 +6,7 @@ import pytest
 
 from tests.e2e import cluster
 
+RESNET = {"source": "pvc://models/microsoft/resnet-50"}
 CATS = {"Egyptian cat", "tabby, tabby cat", "tiger cat"}
 TENSOR_BYTES = 3 * 224 * 224 * 4
 
@@ -15,16 +16,26 @@ def redis_bytes_received():
     return int(re.search(r"total_net_input_bytes:(\d+)", stats)[1])
 
 
+def classify_ten(post_cat, model):
+    """How the infer stage says that it got its tensors, and the bytes that Redis received for each photo."""
+    before = redis_bytes_received()
+    responses = [post_cat(model) for _ in range(10)]
+    received = (redis_bytes_received() - before) / len(responses)
+    assert {cluster.answer(response)[0]["label"] for response in responses} <= CATS
+    timings = [response.headers["Server-Timing"] for response in responses]
+    return {re.search(r'infer;dur=[\d.]+;desc="[^"]*, ([^"]+)"', each)[1] for each in timings}, received
+
+
+@pytest.fixture(scope="class")
+def resnet():
+    cluster.apply_model("resnet", RESNET)
+    cluster.wait_for("resnet", "Ready")
+    yield
+    cluster.delete_model("resnet")
+
+
+@pytest.mark.usefixtures("resnet")
 class TestFromAClaim:
-    @pytest.fixture(scope="class", autouse=True)
-    def resnet(self):
-        with cluster.applied("resnet", {"source": "pvc://models/microsoft/resnet-50"}):
-            yield
-
-    @pytest.fixture(autouse=True)
-    def ready(self, resnet):
-        cluster.wait_for("resnet", "Ready")
-
     def test_a_photo_gets_the_right_label(self, post_cat):
         best = cluster.answer(post_cat("resnet"))[0]
         assert best["label"] in CATS
@@ -38,21 +49,24 @@ class TestFromAClaim:
         assert len({pod["spec"]["nodeName"] for pod in pods}) == 1
 
     def test_the_tensor_crosses_pods_in_shared_memory(self, post_cat):
-        before = redis_bytes_received()
-        responses = [post_cat("resnet") for _ in range(10)]
-        received = redis_bytes_received() - before
-
-        for response in responses:
-            assert cluster.answer(response)[0]["label"] in CATS
-            assert re.search(r'infer;dur=[\d.]+;desc="[^"]*shared memory"', response.headers["Server-Timing"])
-        # The header is the product's own word. Redis's count shows that it saw the photos, and no tensors.
-        photos = sum(len(response.request.content) for response in responses)
-        assert photos < received < len(responses) * TENSOR_BYTES / 4
+        routes, received = classify_ten(post_cat, "resnet")
+        assert routes == {"shared memory"}
+        # The header is the product's own word, and Redis's count is not.
+        assert received < TENSOR_BYTES / 4
 
     def test_a_pool_sees_none_of_the_nodes_other_shared_memory(self):
         mounts = cluster.kubectl("exec", "deployment/resnet-infer", "--", "cat", "/proc/self/mountinfo")
         roots = {fields[4]: fields[3] for fields in map(str.split, mounts.splitlines())}
         assert roots["/dev/shm"] == f"/batchyard/{cluster.NAMESPACE}/resnet"
+
+
+def test_pods_that_share_no_memory_pass_the_tensor_through_redis(apply, post_cat):
+    private = {"env": [{"name": "BATCHYARD_SHM_DIR", "value": "/tmp"}]}
+    apply("apart", RESNET | {"engine": "torch", "dedicatedPool": private})
+    cluster.wait_for("apart", "Ready")
+    routes, received = classify_ten(post_cat, "apart")
+    assert routes == {"Redis"}
+    assert received > TENSOR_BYTES
 
 
 def test_the_example_downloads_its_checkpoint_from_a_hub(post_cat, request):
