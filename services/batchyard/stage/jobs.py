@@ -86,5 +86,5 @@ def _to_json(value: object, origin: str) -> bytes:
 
 def _from_numpy(value: Any) -> Any:
     if not hasattr(value, "tolist"):
-        raise TypeError(f"it holds a {type(value).__name__}")
+        raise TypeError(f"it holds an instance of {type(value).__name__}")
     return value.tolist()

@@ -1,0 +1,1 @@
+"""Batchyard against a peer, in one run on one machine: `make bench`."""

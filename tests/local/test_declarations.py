@@ -1,0 +1,117 @@
+import codecs
+
+import pytest
+
+from batchyard.errors import SetupError
+from batchyard.local.declarations import Declarations
+from tests.stacks import resource, save
+
+YAML = """\
+apiVersion: batchyard.dev/v1alpha1
+kind: InferenceModel
+metadata: {name: a}
+spec:
+  source: hf://org/model
+  revision: 2026-03-01
+"""
+
+
+def declare(*targets, claims=None):
+    return Declarations(list(map(str, targets)), claims)
+
+
+def names(declarations):
+    return [model.name for model in declarations.models]
+
+
+def settle(declarations):
+    declarations.refresh()
+    declarations.refresh()
+    return names(declarations)
+
+
+def model(name, **spec):
+    return resource(name, **{"source": "hf://org/model"} | spec)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        codecs.BOM_UTF8 + YAML.encode(),
+        YAML.replace("\n", "\r\n").encode("utf-16"),
+        f"---\n# nothing\n---\napiVersion: v1\nkind: Secret\ndata: {{}}\n---\n{YAML}---\n".encode(),
+    ],
+    ids=["byte order mark", "windows", "among other documents"],
+)
+def test_yaml_is_read_as_people_save_it(tmp_path, content):
+    (tmp_path / "a.yaml").write_bytes(content)
+    (only,) = declare(tmp_path / "a.yaml").models
+    assert (only.name, only.spec.revision) == ("a", "2026-03-01")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("source", "sorce", "a: spec: unknown field 'sorce': did you mean 'source'?"),
+        ("spec:", "specs:", "unknown field 'specs'"),
+        ("InferenceModel", "InferenceModle", "kind must be InferenceModel, not InferenceModle"),
+        ("v1alpha1", "v1", "apiVersion must be batchyard.dev/v1alpha1, not batchyard.dev/v1"),
+        ("{name: a}", "{}", "metadata.name is required"),
+        ("  revision", "\trevision", "line 6: not valid YAML"),
+        ("revision", "source", "line 6: not valid YAML: 'source' is given twice"),
+        ("2026", "\x00", "not YAML text"),
+        (YAML, "- a list", "each document must be a Kubernetes object"),
+    ],
+)
+def test_a_mistake_names_the_file_and_the_cause(tmp_path, old, new, message):
+    (tmp_path / "a.yaml").write_text(YAML.replace(old, new))
+    with pytest.raises(SetupError) as raised:
+        declare(tmp_path / "a.yaml")
+    assert str(raised.value).startswith(f"{tmp_path / 'a.yaml'}: {message}")
+
+
+def test_folders_of_sources_lie_beside_the_file_unless_claims_have_their_own(tmp_path):
+    file = save(tmp_path / "a.yaml", model("a", source="file://../x"), model("b", source="pvc://claim/x"))
+    sources = [each.spec.source for each in declare(file).models]
+    assert sources == [f"file://{tmp_path.parent}/x", f"file://{tmp_path}/claim/x"]
+    assert declare(file, claims=tmp_path / "all").models[1].spec.source == f"file://{tmp_path}/all/claim/x"
+
+
+def test_a_hub_id_is_served_under_a_plain_name_and_its_own():
+    (only,) = declare("hf://Org/all-MiniLM_L6.v2@main").models
+    assert (only.name, only.spec.aliases) == (
+        "all-minilm-l6-v2",
+        ["Org/all-MiniLM_L6.v2", "all-MiniLM_L6.v2"],
+    )
+    with pytest.raises(SetupError, match="hf://gpt2: must be hf://ORG/NAME"):
+        declare("hf://gpt2")
+
+
+def test_files_come_and_go_in_a_folder(tmp_path):
+    first = save(tmp_path / "a.yaml", model("a"))
+    declarations = declare(tmp_path)
+    save(tmp_path / "b.yml", model("b"))
+    assert settle(declarations) == ["a", "b"]
+    first.unlink()
+    assert settle(declarations) == ["b"]
+
+
+def test_a_file_caught_half_saved_or_broken_changes_nothing(tmp_path, caplog):
+    file = save(tmp_path / "a.yaml", model("a"))
+    declarations = declare(file)
+    file.write_text("")
+    declarations.refresh()
+    assert names(declarations) == ["a"]
+    save(file, model("a", sorce=""))
+    assert settle(declarations) == settle(declarations) == ["a"]
+    assert caplog.text.count("unknown field 'sorce'") == 1
+
+
+def test_the_model_declared_first_keeps_a_name(tmp_path, caplog):
+    save(tmp_path / "z.yaml", model("old", aliases=["shared"]))
+    declarations = declare(tmp_path)
+    save(tmp_path / "a.yaml", model("new", aliases=["shared"]), model("old"))
+    assert settle(declarations) == ["old"]
+    assert declarations.models[0].spec.aliases == ["shared"]
+    assert "new is not served: the name 'shared' is taken by the older model 'old'" in caplog.text
+    assert "old is not served: another model has that name" in caplog.text

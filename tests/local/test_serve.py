@@ -1,0 +1,144 @@
+"""`batchyard serve` from start to stop."""
+
+import os
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.servers import eventually, free_port
+from tests.stacks import BATCHYARD, Gate, probe, refusal, resource, save, serving
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def file(tmp_path):
+    return save(tmp_path / "models.yaml", probe())
+
+
+def have_ended(processes):
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(has_ended, processes))
+
+
+def complaint(*arguments, **env):
+    command = [BATCHYARD, "serve", "--port", free_port(), *arguments]
+    done = subprocess.run(
+        list(map(str, command)), env=os.environ | env, capture_output=True, text=True, timeout=60
+    )
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1), done.stderr
+    return done.stderr.removeprefix("batchyard: ")
+
+
+def test_the_custom_example_answers_and_says_how_to_call_it():
+    with serving(EXAMPLES / "scale") as stack:
+        assert stack.answer("1 2", "scale", parameters={"offset": 1}) == {"sent": "1 2", "y": [4, 7]}
+        eventually(lambda: f"curl http://127.0.0.1:{stack.port}/models/scale" in stack.log())
+        (gateway,) = stack.children("gateway")
+        assert not [each for each in gateway.memory_maps() if "torch" in each.path or "numpy" in each.path]
+
+
+def test_ctrl_c_answers_open_requests_and_leaves_no_process_or_file(file, tmp_path):
+    gate = Gate(tmp_path)
+    with serving(file) as stack, ThreadPoolExecutor() as callers:
+        held = callers.submit(stack.answer, {"infer": gate.path, "size": 100_000, "say": "kept"})
+        gate.reached()
+        processes = stack.children()
+        stack.process.send_signal(signal.SIGINT)
+        eventually(lambda: "stopping" in stack.log())
+        gate.open()
+        assert held.result()["say"] == "kept"
+        assert stack.process.wait(60) == 0
+        assert len(processes) == 5 and have_ended(processes)
+        assert [*stack.shm.iterdir(), *stack.tmp.iterdir()] == []
+        assert "Traceback" not in stack.log()
+
+
+def test_killing_the_supervisor_leaves_no_process(file):
+    with serving(file) as stack:
+        stack.answer(1)
+        processes = stack.children()
+        stack.process.kill()
+        eventually(lambda: have_ended(processes))
+
+
+def test_any_process_that_dies_is_started_again(file):
+    with serving(file) as stack:
+        stack.answer(1)
+        for role in ("preprocess", "infer", "postprocess", "redis.sock"):
+            (victim,) = stack.children(role)
+            victim.kill()
+            eventually(lambda victim=victim: have_ended([victim]))
+            assert eventually(lambda: stack.ask("again").json().get("say")) == "again"
+
+
+def test_edits_are_followed_and_mistakes_leave_the_rest_serving(file):
+    with serving(file) as stack:
+        pid = stack.answer({"size": 2})["pid"]
+        save(file, probe(sorce=""))
+        eventually(lambda: "unknown field 'sorce': did you mean 'source'?" in stack.log())
+        assert stack.answer({"size": 2})["sum"] == 1
+
+        more_workers = {"preprocess": {"minReplicas": 2}}
+        save(
+            file,
+            probe(options={"factor": 5}, dedicatedPool=more_workers),
+            resource("lost", source="file://gone"),
+        )
+        eventually(lambda: stack.answer({"size": 2})["sum"] == 5)
+        status, code, message = refusal(stack.ask("a", "lost"))
+        assert (status, code) == (503, "model_unavailable")
+        assert message == f"the model cannot be loaded: file://{file.parent}/gone does not exist"
+        eventually(lambda: stack.info("lost")["state"] == "failed")
+        assert stack.answer(1)["pid"] == pid
+        assert len(stack.children("preprocess")) == 3
+
+        save(file, probe())
+        eventually(lambda: len(stack.children()) == 5)
+        assert stack.ask("a", "lost").status_code == 404
+
+
+def test_a_source_that_the_hub_cannot_give_is_a_503_with_the_cause(file, tmp_path):
+    no_hub = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path)}
+    with serving(file, "hf://org/Lost", env=no_hub) as stack:
+        status, _, message = refusal(stack.ask("a", "org/Lost"))
+        assert (status, "hf://org/Lost" in message) == (503, True)
+        eventually(lambda: "lost cannot be loaded: hf://org/Lost" in stack.log())
+        assert stack.answer("next")["say"] == "next"
+
+
+def test_a_given_redis_is_used_and_none_is_started(file, redis_url):
+    with serving(file, "--redis-url", redis_url) as stack:
+        assert stack.answer("a")["say"] == "a"
+        assert len(stack.children()) == 4
+
+
+def test_a_port_in_use_is_named(file):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert complaint(file, "--port", port).startswith(f"port {port} is in use")
+
+
+def test_with_no_redis_program_it_says_how_to_get_one(file, tmp_path):
+    assert "`apt install redis-server`" in complaint(file, PATH=str(tmp_path))
+
+
+def test_other_mistakes_at_the_start_get_one_line(file, tmp_path):
+    assert complaint("nowhere.yaml").startswith("nowhere.yaml does not exist")
+    assert complaint(file, "--redis-url", f"redis://127.0.0.1:{free_port()}").startswith(
+        "Redis cannot be used"
+    )
+    assert complaint(file, "--redis-url", "localhost").startswith("the Redis URL cannot be used")
+    assert complaint(file, "--shm-dir", tmp_path / "gone").startswith("cannot make a folder in")
+    assert complaint(file, BATCHYARD_MAX_ITEMS="many").startswith("BATCHYARD_MAX_ITEMS: ")
+    assert "did you mean 'source'?" in complaint(save(file, resource("a", sorce="hf://org/model")))

@@ -1,0 +1,119 @@
+"""Bodies as clients send them, refusals, and the routes that run no model."""
+
+import codecs
+import hashlib
+
+import pytest
+
+from tests.stacks import refusal
+
+PHOTO = b"\xff\xd8\xff" + bytes(range(256)) * 300
+DIGEST = hashlib.sha256(PHOTO).hexdigest()
+FORM = "application/x-www-form-urlencoded"
+
+
+def post(stack, body, kind):
+    return stack.post("/models/probe", content=body, headers={"content-type": kind} if kind else {})
+
+
+@pytest.mark.parametrize(
+    "kind", ["application/json", "Application/JSON; charset=utf-8", "text/plain", FORM, None]
+)
+@pytest.mark.parametrize("start", [b"", b" \r\n", codecs.BOM_UTF8])
+def test_json_is_read_whatever_its_label(stack, kind, start):
+    assert post(stack, start + b'{"inputs" : [ "a" ], "parameters": null}', kind).json()[0]["say"] == "a"
+
+
+@pytest.mark.parametrize("kind", ["image/jpeg", "image/x-image", "application/octet-stream", FORM, None])
+def test_raw_bytes_arrive_unchanged(stack, kind):
+    assert post(stack, PHOTO, kind).json()["say"] == DIGEST
+
+
+def test_a_form_holds_one_file_or_a_list_of_them(stack):
+    one = stack.post("/models/probe", files={"file": PHOTO}, data={"parameters": '{"b": 5}'}).json()
+    assert (one["say"], one["parameters"]["b"]) == (DIGEST, 5)
+    two = stack.post("/models/probe", files=[("file", b"first"), ("file", PHOTO)]).json()
+    assert [each["say"] == DIGEST for each in two] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "cause"),
+    [
+        (b'{"inputs": "a"', "application/json", "not valid JSON: Input data was truncated"),
+        (b"{'inputs': 'a'}", FORM, "not valid JSON: object keys must be strings (byte 1)"),
+        (b'{"inputs": "caf\xe9"}', "application/json", "not valid JSON"),
+        ('{"inputs": "a"}'.encode("utf-16"), "application/json", "UTF-16"),
+        (b"", "application/json", "the body is empty"),
+        (b'["a"]', "application/json", "Expected `object`, got `array`"),
+        (b"{}", "application/json", "missing required field `inputs`"),
+        (b'{"inputs": "a", "stream": true}', "application/json", "unknown field `stream`"),
+        (b'{"inputs": "a", "parameters": 1}', "application/json", "$.parameters"),
+        (b'{"inputs": ' + b"[" * 100_000, "application/json", "nested too deeply"),
+        (b"rubbish", "multipart/form-data", "the form cannot be read"),
+        (b"rubbish", "multipart/form-data; boundary=b", "the form cannot be read"),
+        (b"--b--\r\n", "multipart/form-data; boundary=b", "the form holds no file"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_malformed_body_is_refused_with_the_cause(stack, body, kind, cause):
+    status, code, message = refusal(post(stack, body, kind))
+    assert (status, code) == (400, "malformed_request")
+    assert cause in message
+    assert stack.answer("next")["say"] == "next"
+
+
+def test_a_files_name_in_place_of_the_file_is_refused(stack):
+    assert "-F file=@PATH" in refusal(stack.post("/models/probe", files={"file": (None, "cat.jpg")}))[2]
+
+
+def test_limits_are_named(stack):
+    too_long = (413, "too_large", "a body may have 2000000 bytes: send fewer or smaller inputs")
+    assert refusal(post(stack, bytes(2_000_001), None)) == too_long
+    assert refusal(post(stack, iter([bytes(1_000_001)] * 2), None)) == too_long
+    assert post(stack, bytes(2_000_000), None).status_code == 200
+    assert refusal(stack.ask([1] * 1001))[2] == "a request may hold 1000 inputs, and this has 1001"
+
+
+def test_an_unknown_model_is_a_404_with_a_hint(stack):
+    expected = (404, "unknown_model", "there is no model 'probes': did you mean 'probe'?")
+    assert refusal(stack.ask(1, "probes")) == refusal(stack.get("/models/probes")) == expected
+
+
+def test_other_mistakes_have_the_same_shape(stack):
+    assert refusal(stack.get("/nowhere"))[:2] == (404, "not_found")
+    assert refusal(stack.get("/embed-text"))[:2] == (405, "method_not_allowed")
+    assert refusal(stack.post("/embed-text"))[2] == "the query parameter 'text': Field required"
+    assert refusal(stack.post("/embed-text?text=a"))[:2] == (404, "unknown_model")
+    assert refusal(stack.post("/embed-text?text=a&model=probe"))[2] == "the model 'probe' does not embed text"
+
+
+def test_models_are_listed_with_their_state(stack):
+    hasty, probe = stack.get("/models").json()["models"]
+    assert hasty["name"] == "hasty"
+    assert probe == stack.info("org/Probe")
+    assert probe == {
+        "name": "probe",
+        "aliases": ["org/Probe"],
+        "task": None,
+        "pool": "probe",
+        "state": "loaded",
+        "error": None,
+        "engine": None,
+        "optimizing": False,
+        "memory_bytes": None,
+        "queued": 0,
+        "loads": 1,
+    }
+
+
+@pytest.mark.parametrize("path", ["/healthz", "/readyz", "/docs", "/openapi.json", "/nowhere"])
+def test_every_answer_has_an_id_and_timing(stack, path):
+    first, second = stack.get(path), stack.get(path)
+    assert first.status_code == (404 if path == "/nowhere" else 200)
+    assert first.headers["x-request-id"] != second.headers["x-request-id"]
+    assert first.headers["server-timing"].startswith("total;dur=")
+
+
+def test_a_callers_request_id_is_kept_only_if_it_is_plain(stack):
+    assert stack.get("/healthz", headers={"x-request-id": "trace-1"}).headers["x-request-id"] == "trace-1"
+    assert stack.get("/healthz", headers={"x-request-id": "a <b>"}).headers["x-request-id"].isalnum()

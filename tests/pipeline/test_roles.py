@@ -1,0 +1,152 @@
+"""The role programs started one by one, as pods start them, on a Redis with a password."""
+
+import os
+import signal
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+from msgspec.structs import replace
+
+from batchyard.broker.control import Control
+from batchyard.messages import Count, Stage
+from batchyard.registry.entries import entry
+from batchyard.registry.pins import Pin
+from batchyard.resources.specs import parse_model
+from tests.servers import eventually, free_port, is_listening, running, running_redis
+from tests.stacks import BATCHYARD, Client, probe, refusal
+
+PASSWORD = "p@ss/word"
+LARGE = 100_000
+
+
+class Pool(Client):
+    def __init__(self, folder, exits):
+        super().__init__(free_port())
+        self._folder, self._exits, self._redis_port = folder, exits, free_port()
+        self.redis = exits.enter_context(ExitStack())
+        self.control = Control(self.start_redis(), PASSWORD)
+
+    def start_redis(self):
+        self.url = self.redis.enter_context(running_redis("--requirepass", PASSWORD, port=self._redis_port))
+        return self.url
+
+    def start(self, *roles, **settings):
+        settings = {"redis_url": self.url, "redis_password": PASSWORD, "pool": "shared"} | settings
+        settings = {"port": self.port, "shm_dir": self._folder / "shm"} | settings
+        env = os.environ | {f"BATCHYARD_{name.upper()}": str(value) for name, value in settings.items()}
+        processes = [self._exits.enter_context(running([BATCHYARD, role], env=env)) for role in roles]
+        eventually(lambda: "gateway" not in roles or is_listening(self.port))
+        return processes
+
+    def publish(self, **options_by_name):
+        served = []
+        for name, options in options_by_name.items():
+            spec = parse_model(name, probe(name, options)["spec"])
+            served.append(replace(entry(name, spec, Pin(spec.source)), pool="shared"))
+        self.control.publish(served)
+
+    def wait_for_processes(self, count):
+        eventually(lambda: len(self.control.reports("shared")) == count)
+
+
+@pytest.fixture
+def pool(tmp_path, gate):
+    with ExitStack() as exits, Pool(tmp_path, exits) as pool:
+        yield pool
+        gate.open()
+
+
+def test_one_infer_process_serves_more_models_than_it_can_hold(pool, callers):
+    pool.publish(**{f"m{factor}": {"factor": factor} for factor in range(5)})
+    pool.start("gateway", *Stage, max_models=2)
+    factors = [number % 5 for number in range(60)]
+    answers = list(callers.map(lambda factor: pool.answer({"size": 2}, f"m{factor}"), factors))
+    assert [answer["sum"] for answer in answers] == factors
+    assert len({answer["pid"] for answer in answers}) == 1
+    for name in ("m0", "m1", "m2", "m1", "m3"):
+        pool.answer({}, name)
+
+    def in_infer():
+        (report,) = [report for report in pool.control.reports("shared") if report.stage is Stage.INFER]
+        return [state for state in report.models.values() if state.state == "loaded"]
+
+    eventually(lambda: len(in_infer()) == 2)
+    eventually(
+        lambda: [pool.info(name)["state"] for name in ("m1", "m2", "m3")] == ["loaded", "cold", "loaded"]
+    )
+
+
+def test_a_model_that_loads_slowly_or_not_at_all_holds_up_no_other(pool, gate, callers):
+    pool.publish(good={}, broken={"load": "raise"})
+    pool.start("gateway", *Stage)
+    expected = (503, "model_unavailable", "the model cannot be loaded: RuntimeError: load broke")
+    assert refusal(pool.ask({"size": LARGE}, "broken")) == expected
+    pool.answer(1, "good")
+    pool.publish(good={}, slow={"load": gate.path})
+    slow = callers.submit(pool.answer, "late", "slow")
+    gate.reached()
+    assert pool.answer("soon", "good")["say"] == "soon"
+    eventually(lambda: pool.info("slow")["state"] == "loading")
+    gate.open()
+    assert slow.result()["say"] == "late"
+
+
+def test_an_item_is_run_by_the_revision_that_admitted_it(pool, gate, callers):
+    pool.publish(probe={"factor": 2})
+    pool.start("gateway", *Stage)
+    old = callers.submit(pool.answer, {"size": 2, "preprocess": gate.path})
+    gate.reached()
+    pool.publish(probe={"factor": 3})
+    new = callers.submit(pool.answer, {"size": 2})
+    gate.open()
+    assert (old.result()["sum"], new.result()["sum"]) == (2, 3)
+
+
+def test_stages_that_share_no_memory_send_tensors_through_redis(pool, tmp_path):
+    pool.publish(probe={})
+    pool.start("gateway", "preprocess", "postprocess")
+    pool.start("infer", shm_dir=tmp_path / "another-node")
+    pool.wait_for_processes(3)
+    response = pool.ask({"size": LARGE})
+    assert response.json()["sum"] == LARGE * (LARGE - 1) / 2
+    assert response.headers["server-timing"].count(", Redis") == 2
+
+
+def test_a_second_worker_takes_what_a_busy_one_leaves(pool, gate, callers):
+    pool.publish(probe={})
+    pool.start("gateway", "preprocess", *Stage)
+    stuck = callers.submit(pool.answer, {"preprocess": gate.path})
+    gate.reached()
+    assert [pool.answer(number)["say"] for number in range(5)] == list(range(5))
+    assert pool.control.counts("shared")[Stage.PREPROCESS] == Count(waiting=0, held=1)
+    gate.open()
+    assert stuck.result()["sum"] == 3
+
+
+@pytest.mark.parametrize("role", ["gateway", *Stage])
+def test_on_sigterm_a_role_finishes_what_it_holds(pool, gate, callers, role):
+    pool.publish(probe={})
+    processes = dict(zip(["gateway", *Stage], pool.start("gateway", *Stage), strict=True))
+    held = callers.submit(pool.answer, {"infer" if role == "gateway" else role: gate.path, "say": "kept"})
+    gate.reached()
+    processes[role].terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        processes[role].wait(0.5)
+    gate.open()
+    assert held.result()["say"] == "kept"
+    assert processes[role].wait(30) in (0, -signal.SIGTERM if role == "gateway" else 0)
+    assert role not in [report.stage for report in pool.control.reports("shared")]
+
+
+def test_every_role_outlives_a_restart_of_redis(pool):
+    pool.start("gateway", *Stage)
+    assert refusal(pool.get("/readyz"))[:2] == refusal(pool.ask(1))[:2] == (503, "broker_unavailable")
+    pool.publish(probe={})
+    before = pool.answer(1)
+    pool.redis.close()
+    assert refusal(pool.ask(1))[:2] == (503, "broker_unavailable")
+    assert pool.get("/readyz").status_code == 200
+    pool.start_redis()
+    pool.publish(probe={})
+    assert pool.answer(1) == before

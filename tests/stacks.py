@@ -1,0 +1,123 @@
+"""`batchyard serve` as a user runs it, and the resources that tests give it."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+
+from tests.servers import eventually, free_port, is_listening, running
+
+BATCHYARD = Path(sys.executable).with_name("batchyard")
+PROBE = Path(__file__).parent / "probe"
+
+
+def resource(name, **spec):
+    return {
+        "apiVersion": "batchyard.dev/v1alpha1",
+        "kind": "InferenceModel",
+        "metadata": {"name": name},
+        "spec": spec,
+    }
+
+
+def probe(name="probe", options=None, **spec):
+    custom = {"model": "probe:Scale", "processor": "probe:Steps", "options": options or {}}
+    return resource(name, **{"source": f"file://{PROBE}", "custom": custom} | spec)
+
+
+def save(path, *resources):
+    path.write_text(yaml.safe_dump_all(resources))
+    return path
+
+
+class Gate:
+    """Holds a stage of the probe model until it is opened."""
+
+    def __init__(self, folder):
+        self.path = str(folder / "gate")
+
+    def reached(self):
+        eventually(Path(f"{self.path}.reached").exists)
+
+    def open(self):
+        Path(self.path).touch()
+
+
+class Client(httpx.Client):
+    def __init__(self, port):
+        super().__init__(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False)
+        self.port = port
+
+    def ask(self, inputs, model="probe", **body):
+        return self.post(f"/models/{model}", json={"inputs": inputs, **body})
+
+    def answer(self, inputs, model="probe", **body):
+        response = self.ask(inputs, model, **body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def info(self, model="probe"):
+        return self.get(f"/models/{model}").json()
+
+    def wait_until_loaded(self, *models):
+        for model in models:
+            state = eventually(
+                lambda model=model: {self.info(model).get("state")} & {"loaded", "failed"}, 500
+            )
+            assert state == {"loaded"}, self.info(model)
+
+
+def refusal(response):
+    body = response.json()
+    assert body.keys() == {"error", "code"}
+    assert "\n" not in body["error"] and len(body["error"]) < 400
+    return response.status_code, body["code"], body["error"]
+
+
+class Stack(Client):
+    def __init__(self, port, process, folder):
+        super().__init__(port)
+        self.process, self.shm, self.tmp, self._log = process, folder / "shm", folder / "tmp", folder / "log"
+
+    def log(self):
+        return self._log.read_text()
+
+    def children(self, role=""):
+        found = psutil.Process(self.process.pid).children()
+        return [each for each in found if each.status() != "zombie" and role in " ".join(each.cmdline())]
+
+    def tensor_files(self):
+        return list(self.shm.rglob("*.tensors"))
+
+
+@contextmanager
+def serving(*arguments, env=None, program=BATCHYARD, cwd=None):
+    port = free_port()
+    # Not pytest's folder, whose name may be too long for a Unix socket.
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "shm").mkdir()
+        (folder / "tmp").mkdir()
+        command = [program, "serve", *arguments, "--port", port, "--shm-dir", folder / "shm"]
+        env = (
+            os.environ
+            | {"TMPDIR": str(folder / "tmp"), "BATCHYARD_CACHE_DIR": str(folder / "cache")}
+            | (env or {})
+        )
+        with (
+            (folder / "log").open("w") as log,
+            running(command, env=env, cwd=cwd, stdout=log, stderr=subprocess.STDOUT) as process,
+            Stack(port, process, folder) as stack,
+        ):
+            try:
+                eventually(lambda: is_listening(port) or process.poll() is not None)
+                assert process.poll() is None
+                yield stack
+            finally:
+                print(stack.log())

@@ -1,0 +1,72 @@
+"""The project as a user installs it: outside the checkout, with no extras named."""
+
+import importlib.metadata
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import batchyard
+from tests.stacks import serving
+
+ROOT = Path(__file__).parents[1]
+UV = Path(sys.executable).with_name("uv")
+
+
+def run(*command, cwd=None):
+    subprocess.run(list(map(str, command)), check=True, cwd=cwd)
+
+
+def wheel(folder):
+    run(UV, "build", "--quiet", "--python", sys.executable, "--out-dir", folder, ROOT)  # by way of the sdist
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    for name in ("operator", "services"):
+        shutil.copytree(ROOT / name, folder / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for arguments in (["init", "--quiet"], ["add", "."], ["commit", "--quiet", "--message", "Copy"]):
+        run(*git, *arguments, cwd=folder)
+    return f"git+file://{folder}"
+
+
+def lend_torch(venv):
+    """Links our torch into the new environment, which would else download gigabytes for CUDA."""
+    torch = importlib.metadata.distribution("torch")
+    target = Path(sysconfig.get_path("purelib", "venv", {"base": venv}))
+    for top in {file.parts[0] for file in torch.files} - {"..", "__pycache__"}:
+        (target / top).symlink_to(torch.locate_file(top))
+
+
+@pytest.mark.parametrize("package", [wheel, git_url])
+def test_a_plain_install_serves_a_model_from_the_hub(package, tmp_path):
+    venv, folder = tmp_path / "venv", tmp_path / "package"
+    folder.mkdir()
+    run(UV, "venv", "--quiet", "--python", sys.executable, venv)
+    lend_torch(venv)
+    run(UV, "pip", "install", "-q", "--python", venv, "-c", ROOT / "requirements.lock", package(folder))
+    assert not list(venv.glob("lib/*/site-packages/kopf"))
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    with serving(f"hf://{model}", program=venv / "bin/batchyard", cwd=tmp_path) as stack:
+        cat, kitten, tax = np.array(stack.answer(["a cat", "a kitten", "income tax"], model))
+    assert cat.shape == (384,)
+    assert cat @ kitten > 0.7 > 0.3 > cat @ tax
+
+
+def test_the_public_names_are_these():
+    assert batchyard.__all__ == [
+        "Context",
+        "InvalidInput",
+        "Item",
+        "Model",
+        "Processor",
+        "Request",
+        "TensorSpec",
+    ]

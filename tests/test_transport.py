@@ -1,0 +1,77 @@
+import resource
+import signal
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from batchyard.errors import BatchyardError
+from batchyard.messages import ANYWHERE, Stage
+from batchyard.shm import SharedFolder
+from batchyard.transport import Transport
+
+LARGE = {"x": np.arange(10_000)}
+TENSORS = arrays.arrays(
+    arrays.integer_dtypes()
+    | arrays.floating_dtypes()
+    | arrays.boolean_dtypes()
+    | arrays.byte_string_dtypes(),
+    arrays.array_shapes(min_dims=0, min_side=0, max_side=12),
+)
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    return Transport(SharedFolder(tmp_path_factory.mktemp("shm")))
+
+
+@pytest.fixture
+def transport(tmp_path):
+    return Transport(SharedFolder(tmp_path))
+
+
+@given(st.dictionaries(st.text(max_size=3), TENSORS.map(np.transpose), max_size=3), st.booleans())
+def test_any_tensors_arrive_as_they_were_sent(shared, tensors, neighbour):
+    parcel, _ = shared.send("item", Stage.INFER, tensors, neighbour)
+    received = shared.receive("item", Stage.INFER, parcel)
+    assert received.keys() == tensors.keys()
+    for name, array in received.items():
+        np.testing.assert_array_equal(array, tensors[name], strict=True)
+        assert not array.flags.writeable
+
+
+def test_a_file_is_opened_once_and_its_tensors_outlive_it(transport, tmp_path):
+    parcel, place = transport.send("item", Stage.INFER, LARGE, neighbour=True)
+    assert (parcel.data, place) == (None, SharedFolder(tmp_path).id)
+    received = transport.receive("item", Stage.INFER, parcel)
+    assert list(tmp_path.glob("*.tensors")) == []
+    assert received["x"].sum() == LARGE["x"].sum()
+    with pytest.raises(BatchyardError, match="deleted from shared memory"):
+        transport.receive("item", Stage.INFER, parcel)
+
+
+def test_tensors_that_the_folder_has_no_room_for_go_through_redis(transport, tmp_path):
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        parcel, place = transport.send("item", Stage.INFER, LARGE, neighbour=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert place == ANYWHERE
+    assert list(tmp_path.glob("*.tensors")) == []
+    np.testing.assert_array_equal(transport.receive("item", Stage.INFER, parcel)["x"], LARGE["x"])
+
+
+def test_the_sweep_takes_only_the_files_of_ended_items(transport, tmp_path):
+    for item in ("ended", "live"):
+        transport.send(item, Stage.INFER, LARGE, neighbour=True)
+    transport.sweep(lambda items: set(items) - {"live"})
+    assert [file.name for file in tmp_path.glob("*.tensors")] == ["live.infer.tensors"]
+
+
+def test_an_id_is_never_taken_for_a_path(transport):
+    with pytest.raises(ValueError, match="not the name of a tensor file"):
+        transport.discard("../item", Stage.INFER)
