@@ -94,7 +94,7 @@ class Selection:
             elif not self._closed:
                 self.engine = self._onnx(slot, verdict)
                 gc.collect()  # torch modules can lie in cycles, and an idle process seldom collects
-                log.info("%s now runs on ONNX Runtime, %.1fx as fast as torch", name, verdict.speedup)
+                log.info("%s now runs on ONNX Runtime, in %d%% of the CPU time", name, 100 / verdict.speedup)
         except Exception as error:
             if not self._closed:
                 log.warning("%s stays on torch: %s", name, describe(error))
