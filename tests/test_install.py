@@ -37,20 +37,23 @@ def git_url(folder):
     return f"git+file://{folder}"
 
 
-def lend_torch(venv):
-    """Links our torch into the new environment, which would else download gigabytes for CUDA."""
+@pytest.fixture
+def venv(tmp_path):
+    """A new environment with a copy of our torch. Without one it would download gigabytes for CUDA."""
+    venv = tmp_path / "venv"
+    run(UV, "venv", "--quiet", "--python", sys.executable, venv)
     torch = importlib.metadata.distribution("torch")
     target = Path(sysconfig.get_path("purelib", "venv", {"base": venv}))
     for top in {file.parts[0] for file in torch.files} - {"..", "__pycache__"}:
-        (target / top).symlink_to(torch.locate_file(top))
+        shutil.copytree(torch.locate_file(top), target / top)
+    yield venv
+    shutil.rmtree(venv)
 
 
 @pytest.mark.parametrize("package", [wheel, git_url])
-def test_a_plain_install_serves_a_model_from_the_hub(package, tmp_path):
-    venv, folder = tmp_path / "venv", tmp_path / "package"
+def test_a_plain_install_serves_a_model_from_the_hub(package, venv, tmp_path):
+    folder = tmp_path / "package"
     folder.mkdir()
-    run(UV, "venv", "--quiet", "--python", sys.executable, venv)
-    lend_torch(venv)
     run(UV, "pip", "install", "-q", "--python", venv, "-c", ROOT / "requirements.lock", package(folder))
     assert not list(venv.glob("lib/*/site-packages/kopf"))
     model = "sentence-transformers/all-MiniLM-L6-v2"

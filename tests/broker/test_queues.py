@@ -90,7 +90,7 @@ def test_counts_follow_an_item_and_nothing_of_it_is_left(broker):
     claim_front(second)
     second.advance([Reply(item, b"2")])
     assert broker.run(broker.intake.replies()) == [Reply(item, b"2")]
-    left = {key for key in redis.Redis.from_url(broker.url).keys() if b":bell:" not in key}
+    left = {key for key in redis.Redis.from_url(broker.url).scan_iter() if b":bell:" not in key}
     assert left == {b"batchyard:registry"}
 
 

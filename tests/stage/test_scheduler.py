@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from batchyard.messages import Queue, Ticket, Waiting
 from batchyard.stage import scheduler
-from batchyard.stage.scheduler import Pace, cut_batch, cut_group, line_of, next_queue, trim_for_cpu
+from batchyard.stage.scheduler import Pace, cut_batch, cut_group, line_of, next_queue, trim_to_time
 
 
 def tickets(*sizes):
@@ -39,14 +39,13 @@ def test_items_of_one_size_go_in_the_order_they_came():
     assert cut_batch(tickets(*[7] * 10), 4) == tickets(7, 7, 7, 7)
 
 
-def test_a_cpu_batch_stops_short_of_padding_and_of_a_long_run():
-    assert sizes(trim_for_cpu(tickets(100, 98, 104, 30, 250), 1e-6)) == [100, 98, 104]
-    assert len(trim_for_cpu(tickets(*[100] * 32), scheduler.BATCH_SECONDS / 450)) == 4
+def test_a_batch_stops_short_of_a_long_run():
+    assert len(trim_to_time(tickets(*[100] * 32), scheduler.BATCH_SECONDS / 450)) == 4
 
 
 def test_work_of_unknown_or_great_cost_goes_one_item_at_a_time():
     queue = tickets(5, 5, 5)
-    assert trim_for_cpu(queue, None) == trim_for_cpu(queue, 10) == queue[:1]
+    assert trim_to_time(queue, None) == trim_to_time(queue, 10) == queue[:1]
     assert cut_group(queue, None) == cut_group(queue, 10) == queue[:1]
 
 
@@ -59,12 +58,10 @@ def test_a_group_is_capped_by_time_count_and_size():
 @given(st.lists(st.integers(0, 5000), min_size=1, max_size=80), st.integers(1, 64), st.floats(0, 1e-3))
 def test_every_batch_holds_the_oldest_item_and_keeps_its_limits(lengths, max_size, pace):
     queue = tickets(*lengths)
-    batch = trim_for_cpu(cut_batch(queue, max_size), pace)
+    batch = trim_to_time(cut_batch(queue, max_size), pace)
     assert batch[0] == queue[0]
     assert len(set(batch)) == len(batch) <= max_size
-    padded = len(batch) * max(sizes(batch))
-    assert sum(sizes(batch)) >= padded * (1 - scheduler.PADDING)
-    assert len(batch) == 1 or padded * pace <= scheduler.BATCH_SECONDS
+    assert len(batch) == 1 or sum(sizes(batch)) * pace <= scheduler.BATCH_SECONDS + 1e-9
 
 
 def test_pace_follows_a_change_and_is_kept_for_each_line():

@@ -47,15 +47,15 @@ class Infer:
 
     def _cut(self, turn: Turn[ResidentModel]) -> list[Ticket]:
         batch = scheduler.cut_batch(turn.waiting.tickets, turn.resident.max_batch)
-        if turn.resident.pads_on_cpu:
-            return scheduler.trim_for_cpu(batch, self._pace.of(turn.waiting.queue))
+        if turn.resident.costs_by_size:
+            return scheduler.trim_to_time(batch, self._pace.of(turn.waiting.queue))
         return batch
 
     def _compute(self, turn: Turn[ResidentModel], tickets: list[Ticket], jobs: list[Job]) -> list[Outcome]:
         started = time.perf_counter()
         outcomes = turn.resident.run(jobs)
         if jobs:
-            elements = len(jobs) * max(ticket.size for ticket in tickets)
+            elements = sum(ticket.size for ticket in tickets) * len(jobs) // len(tickets)
             self._pace.record(turn.waiting.queue, time.perf_counter() - started, elements)
         return outcomes
 

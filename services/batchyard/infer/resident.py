@@ -23,7 +23,8 @@ class ResidentModel:
         self._model = self._loaded.instance
         self._network = self._model if isinstance(self._model, NetworkModel) else None
         self.max_batch = revision.max_batch
-        self.pads_on_cpu = self._network is not None and self._network.context.device == "cpu"
+        self.costs_by_size = self._network is not None
+        """A custom model may take as long for one item as for many, and then small batches would ruin it."""
         log.info("loaded %s in %.1f s", revision.model, time.monotonic() - started)
 
     @property

@@ -1,5 +1,6 @@
 """Which items run next. Pure: it sees tickets, and never a tensor, a clock or Redis."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -12,8 +13,6 @@ GROUP_SECONDS = 0.05
 GROUP_ITEMS = 256
 GROUP_SIZE = 16 * 2**20
 BATCH_SECONDS = 0.2
-PADDING = 0.1
-"""The share of a CPU batch that may be padding. Beyond it, smaller batches are faster."""
 
 
 def line_of(queue: Queue) -> Line:
@@ -43,22 +42,12 @@ def cut_batch(tickets: Sequence[Ticket], max_size: int) -> list[Ticket]:
     return sorted(tickets, key=lambda ticket: abs(math.log(max(ticket.size, 1) / oldest)))[:max_size]
 
 
-def trim_for_cpu(batch: Sequence[Ticket], element_seconds: float | None) -> list[Ticket]:
-    """The longest start of a batch that is little padding and is over soon.
-
-    A CPU pays for padding as for real input, and a large batch makes it no faster than a small one.
-    """
+def trim_to_time(batch: Sequence[Ticket], element_seconds: float | None) -> list[Ticket]:
+    """The start of a batch that is over soon enough for those who wait behind it."""
     if element_seconds is None:
         return [batch[0]]
-    count, useful, longest = 1, 0, 0
-    for number, ticket in enumerate(batch, 1):
-        useful, longest = useful + ticket.size, max(longest, ticket.size)
-        padded = number * longest
-        if padded * element_seconds > BATCH_SECONDS:
-            break
-        if useful >= padded * (1 - PADDING):
-            count = number
-    return list(batch[:count])
+    totals = itertools.accumulate(ticket.size * element_seconds for ticket in batch)
+    return list(batch[: max(1, sum(total <= BATCH_SECONDS for total in totals))])
 
 
 class Pace:
