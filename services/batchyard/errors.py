@@ -59,7 +59,7 @@ class SetupError(BatchyardError):
 
 def describe(error: BaseException) -> str:
     """One short line about any exception, fit for a response or a status."""
-    text = " ".join(str(error).split())
+    text = " ".join(str(error).encode(errors="replace").decode().split())  # no message can hold a surrogate
     if not isinstance(error, BatchyardError):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
     return text if len(text) <= 600 else f"{text[:600]}…"

@@ -72,6 +72,7 @@ def test_limits_are_named(stack):
     assert refusal(post(stack, iter([bytes(1_000_001)] * 2), None)) == too_long
     assert post(stack, bytes(2_000_000), None).status_code == 200
     assert refusal(stack.ask([1] * 1001))[2] == "a request may hold 1000 inputs, and this has 1001"
+    assert "carries the parameters" in refusal(stack.ask([1] * 1000, parameters={"a": "a" * 2000}))[2]
 
 
 def test_an_unknown_model_is_a_404_with_a_hint(stack):
@@ -100,7 +101,7 @@ def test_models_are_listed_with_their_state(stack):
         "error": None,
         "engine": None,
         "optimizing": False,
-        "memory_bytes": None,
+        "memory_bytes": 1024,
         "queued": 0,
         "loads": 1,
     }

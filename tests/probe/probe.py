@@ -62,6 +62,7 @@ class Scale(Model):
 
     def __init__(self, context):
         act(context.options, "load")
+        self.memory_bytes = np.int64(1024)
         self.factor = context.options.get("factor", 1)
 
     def predict(self, batch):

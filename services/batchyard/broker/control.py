@@ -21,12 +21,12 @@ class Control:
     @wire.reaching_redis()
     def publish(self, models: Sequence[ServedModel]) -> None:
         """Replaces the whole registry. Writes nothing when Redis holds the same one."""
-        body = msgspec.msgpack.encode(sorted(models, key=lambda model: model.name), order="deterministic")
+        body = msgspec.json.encode(sorted(models, key=lambda model: model.name), order="deterministic")
         version = hashlib.sha256(body).hexdigest()[:16].encode()
         if self._redis.hget(wire.REGISTRY, "version") == version:
             return
         revisions = [model.revision for model in models if model.revision]
-        pairs = [part for each in revisions for part in (each.id.encode(), wire.encode(each))]
+        pairs = [part for each in revisions for part in (each.id.encode(), msgspec.json.encode(each))]
         self._publish(args=[version, body, *pairs])
 
     @wire.reaching_redis()

@@ -27,6 +27,7 @@ BLOCK_SECONDS = 1
 """The longest blocking read, and so how soon a reader notices that it should stop."""
 
 encode = msgspec.msgpack.encode
+"""For all but the registry, which holds users' JSON and so is JSON itself."""
 
 
 class Registry(NamedTuple):
@@ -75,7 +76,7 @@ def read_registry(fields: list[Any]) -> Registry | None:
     version, models = fields
     if version is None:
         return None
-    return Registry(version.decode(), msgspec.msgpack.decode(models, type=list[ServedModel]))
+    return Registry(version.decode(), msgspec.json.decode(models, type=list[ServedModel]))
 
 
 def read_survey(answer: list[Any]) -> Survey:

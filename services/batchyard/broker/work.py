@@ -94,7 +94,7 @@ class Work:
         body: Any = self._redis.get(wire.REVISION.format(id=id))
         if body is None:
             raise LoadError(f"revision {id} is no longer in the registry")
-        return msgspec.msgpack.decode(body, type=Revision)
+        return msgspec.json.decode(body, type=Revision)
 
     @wire.reaching_redis()
     def ended(self, items: list[str]) -> set[str]:

@@ -32,13 +32,20 @@ async def read_call(request: Request, settings: Settings) -> Call:
     if kind == "multipart/form-data":
         call = await _from_form(MultiPartParser(request.headers, stream, max_files=settings.max_items))
     else:
-        call = from_bytes(b"".join([chunk async for chunk in stream]), kind)
+        call = _from_bytes(b"".join([chunk async for chunk in stream]), kind)
     if len(call.inputs) > settings.max_items:
         raise TooLarge(f"a request may hold {settings.max_items} inputs, and this has {len(call.inputs)}")
+    if (
+        call.is_list
+        and len(call.inputs) * len(msgspec.json.encode(call.parameters)) > settings.max_body_bytes
+    ):
+        raise TooLarge(
+            f"each input carries the parameters, and all copies may have {settings.max_body_bytes} bytes"
+        )
     return call
 
 
-def from_bytes(body: bytes, kind: str) -> Call:
+def _from_bytes(body: bytes, kind: str) -> Call:
     """Clients label bodies carelessly: `curl -d` calls everything a form. So the content decides too."""
     if not body:
         raise MalformedRequest(f"the body is empty: {SHAPE}, or a file's bytes")

@@ -50,10 +50,10 @@ class Exchange:
             group = [pending for pending in group if not pending.done.done()]
             try:
                 admitted = await self._intake.submit([pending.submission for pending in group])
-            except BrokerUnavailable as error:
+            except Exception as error:
                 for pending in group:
                     if not pending.done.done():
-                        pending.done.set_exception(BrokerUnavailable(str(error)))
+                        pending.done.set_exception(error)
                 continue
             for pending, was_admitted in zip(group, admitted, strict=True):
                 if not was_admitted and not pending.done.done():
@@ -66,9 +66,9 @@ class Exchange:
                 for reply in await self._intake.replies():
                     self._deliver(reply)
                 trouble = None
-            except BrokerUnavailable as error:
+            except Exception as error:
                 if str(error) != trouble:
-                    log.warning("%s", error)
+                    log.warning("%s", error, exc_info=not isinstance(error, BrokerUnavailable))
                 trouble = str(error)
                 await asyncio.sleep(0.5)
 

@@ -22,6 +22,8 @@ class ResidentModel:
         self._loaded = loading.load_model(revision, settings)
         self._model = self._loaded.instance
         self._network = self._model if isinstance(self._model, NetworkModel) else None
+        reported = getattr(self._model, "memory_bytes", None)
+        self._memory_bytes = None if reported is None else int(reported)
         self.max_batch = revision.max_batch
         self.costs_by_size = self._network is not None
         """A custom model may take as long for one item as for many, and then small batches would ruin it."""
@@ -51,7 +53,7 @@ class ResidentModel:
             embeds=self._loaded.embeds,
             engine=self._network.engine if self._network else None,
             optimizing=self._network.optimizing if self._network else False,
-            memory_bytes=getattr(self._model, "memory_bytes", None),
+            memory_bytes=self._network.memory_bytes if self._network else self._memory_bytes,
         )
 
     def close(self) -> None:

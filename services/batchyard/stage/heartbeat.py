@@ -58,9 +58,9 @@ class Heartbeat:
             try:
                 self._beat()
                 trouble = None
-            except (BrokerUnavailable, OSError) as error:
+            except Exception as error:
                 if str(error) != trouble:
-                    log.warning("%s", error)
+                    log.warning("%s", error, exc_info=not isinstance(error, BrokerUnavailable))
                 trouble = str(error)
             self._due.wait(BEAT_SECONDS)
 
