@@ -11,6 +11,8 @@ class Numbers(Processor):
             numbers = np.array(request.inputs.split(), np.float32)
         except (AttributeError, ValueError):
             raise InvalidInput('send a string of numbers, such as "1 2 3"') from None
+        if not isinstance(request.parameters.get("offset", 0), int | float):
+            raise InvalidInput("offset must be a number")
         request.state["sent"] = request.inputs
         return {"x": numbers}
 
