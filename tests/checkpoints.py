@@ -6,7 +6,6 @@ torch and transformers are imported only by the helpers that need them.
 import io
 import json
 import string
-import time
 from pathlib import Path
 
 import numpy as np
@@ -144,10 +143,3 @@ def least_cosine(found, expected) -> float:
     assert found.shape == expected.shape
     lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(expected, axis=1)
     return float(((found * expected).sum(axis=1) / lengths).min())
-
-
-def wait_until(condition, seconds: float = 300) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)

@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=120):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -14,7 +14,7 @@ from batchyard.engines.interface import Recipe
 from batchyard.engines.selection import EngineOptions, Selection
 from batchyard.engines.store import Slot, fingerprint
 from batchyard.errors import LoadError
-from tests.checkpoints import wait_until
+from tests.servers import eventually
 
 TOY = "tests.engines.toy"
 
@@ -41,7 +41,7 @@ def answer(selection, value=1):
 
 
 def settled(selection):
-    wait_until(lambda: not selection.optimizing)
+    eventually(lambda: not selection.optimizing)
     return selection.engine.name
 
 
@@ -112,7 +112,7 @@ def test_a_cache_that_cannot_be_written_leaves_torch_serving(tmp_path, caplog):
 def test_closing_stops_the_build(tmp_path, caplog):
     checkpoint = Checkpoint(tmp_path, "endless")
     selection = checkpoint.start()
-    wait_until(checkpoint.slot.draft.folder.exists)
+    eventually(checkpoint.slot.draft.folder.exists)
     (builder,) = builders(psutil.Process())
     selection.close()
     assert not builder.is_running()
@@ -129,7 +129,7 @@ Build({checkpoint.recipe!r}, {checkpoint.slot!r}, 1, background=False).wait()
 """
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
         try:
-            wait_until(checkpoint.slot.draft.folder.exists)
+            eventually(checkpoint.slot.draft.folder.exists)
             (builder,) = builders(psutil.Process(parent.pid))
         finally:
             parent.kill()
@@ -140,7 +140,7 @@ Build({checkpoint.recipe!r}, {checkpoint.slot!r}, 1, background=False).wait()
         except psutil.NoSuchProcess:
             return True
 
-    wait_until(has_ended)
+    eventually(has_ended)
     assert not checkpoint.slot.draft.folder.exists()
 
 

@@ -1,13 +1,10 @@
 """Items out and replies back, in groups: whatever has gathered while the last group travelled."""
 
 import asyncio
-import logging
 
 from batchyard.broker.intake import Intake, Submission
-from batchyard.errors import BrokerUnavailable
+from batchyard.logs import Trouble
 from batchyard.messages import Reply
-
-log = logging.getLogger(__name__)
 
 
 class Pending:
@@ -60,16 +57,12 @@ class Exchange:
                     pending.done.set_result(None)
 
     async def _keep_receiving(self) -> None:
-        trouble = None
+        trouble = Trouble("reading replies")
         while True:
-            try:
+            with trouble:
                 for reply in await self._intake.replies():
                     self._deliver(reply)
-                trouble = None
-            except Exception as error:
-                if str(error) != trouble:
-                    log.warning("%s", error, exc_info=not isinstance(error, BrokerUnavailable))
-                trouble = str(error)
+            if trouble.error:
                 await asyncio.sleep(0.5)
 
     def _deliver(self, reply: Reply) -> None:

@@ -1,17 +1,15 @@
 """The thread that keeps a stage process known to the others, however long its work takes."""
 
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable
 
 from batchyard.broker.work import Work
 from batchyard.errors import BrokerUnavailable
+from batchyard.logs import Trouble
 from batchyard.messages import Report
 from batchyard.transport import Transport
-
-log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 1
 SWEEP_SECONDS = 5
@@ -52,16 +50,11 @@ class Heartbeat:
             self._work.leave()
 
     def _keep_beating(self) -> None:
-        trouble = None
+        trouble = Trouble("the heartbeat")
         while not self._stopping:
             self._due.clear()
-            try:
+            with trouble:
                 self._beat()
-                trouble = None
-            except Exception as error:
-                if str(error) != trouble:
-                    log.warning("%s", error, exc_info=not isinstance(error, BrokerUnavailable))
-                trouble = str(error)
             self._due.wait(BEAT_SECONDS)
 
     def _beat(self) -> None:
