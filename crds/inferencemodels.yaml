@@ -131,7 +131,22 @@ spec:
                     description: Environment variables of all the pool's containers, as in a pod spec.
                     items:
                       type: object
-                      x-kubernetes-preserve-unknown-fields: true
+                      required:
+                      - name
+                      properties:
+                        name:
+                          type: string
+                          description: The variable's name.
+                          pattern: ^[-._a-zA-Z][-._a-zA-Z0-9]*$
+                        value:
+                          type: string
+                          description: Its value.
+                          pattern: ^[^\x00]*$
+                        valueFrom:
+                          type: object
+                          description: 'In place of a value: a secretKeyRef, configMapKeyRef or the like, as in
+                            a pod spec.'
+                          x-kubernetes-preserve-unknown-fields: true
                   idleSeconds:
                     type: integer
                     description: How long a stage must need fewer workers before it loses them.
@@ -156,7 +171,15 @@ spec:
                       resources:
                         type: object
                         description: Requests and limits of each worker's container.
-                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          requests:
+                            type: object
+                            description: What the container is sure to get, as in a pod spec.
+                            x-kubernetes-preserve-unknown-fields: true
+                          limits:
+                            type: object
+                            description: The most that it may use, as in a pod spec.
+                            x-kubernetes-preserve-unknown-fields: true
                     x-kubernetes-validations:
                     - rule: '!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
                       message: minReplicas must not exceed maxReplicas
@@ -172,7 +195,15 @@ spec:
                       resources:
                         type: object
                         description: Requests and limits of the infer container. Its threads follow the CPU limit.
-                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          requests:
+                            type: object
+                            description: What the container is sure to get, as in a pod spec.
+                            x-kubernetes-preserve-unknown-fields: true
+                          limits:
+                            type: object
+                            description: The most that it may use, as in a pod spec.
+                            x-kubernetes-preserve-unknown-fields: true
                       nodeSelector:
                         type: object
                         description: Labels of the nodes that the infer pod may run on. The workers follow it.
@@ -207,7 +238,15 @@ spec:
                       resources:
                         type: object
                         description: Requests and limits of each worker's container.
-                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          requests:
+                            type: object
+                            description: What the container is sure to get, as in a pod spec.
+                            x-kubernetes-preserve-unknown-fields: true
+                          limits:
+                            type: object
+                            description: The most that it may use, as in a pod spec.
+                            x-kubernetes-preserve-unknown-fields: true
                     x-kubernetes-validations:
                     - rule: '!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
                       message: minReplicas must not exceed maxReplicas

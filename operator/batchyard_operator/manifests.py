@@ -130,7 +130,7 @@ def _env(pool: str, pool_spec: PoolSpec, stage: Stage, settings: OperatorSetting
     variables: list[Json] = [
         *({"name": key, "value": value} for key, value in values.items()),
         {"name": "BATCHYARD_REDIS_PASSWORD", "valueFrom": password},
-        *pool_spec.env,
+        *(variable.as_written() for variable in pool_spec.env),
     ]
     # Server-side apply refuses a name that comes twice. The last one wins, as it would in a pod.
     last = {variable["name"]: variable for variable in variables}
@@ -138,11 +138,9 @@ def _env(pool: str, pool_spec: PoolSpec, stage: Stage, settings: OperatorSetting
 
 
 def _resources(pool_spec: PoolSpec, stage: Stage) -> Json:
-    resources: Json = getattr(pool_spec, stage).resources
-    limits = resources.get("limits") or {}
-    # Limits of any other shape go as they are, for the API server to refuse in its own words.
-    if _has_gpu(pool_spec, stage) and isinstance(limits, dict):
-        return resources | {"limits": limits | {_GPU: pool_spec.infer.gpus}}
+    resources: Json = getattr(pool_spec, stage).resources.as_written()
+    if _has_gpu(pool_spec, stage):
+        return resources | {"limits": resources.get("limits", {}) | {_GPU: pool_spec.infer.gpus}}
     return resources
 
 

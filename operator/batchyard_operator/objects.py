@@ -49,13 +49,10 @@ class Resource:
         """The spec with the chart's defaults in its pool, or a SetupError."""
         pool = specs.parse_model(self.name, self.spec).dedicated_pool.over(defaults)
         for variable in pool.env:
-            if not isinstance(name := variable.get("name"), str):
-                raise SetupError("spec.dedicatedPool.env: each variable needs a name")
-            if name in _RESERVED_ENV:
-                raise SetupError(f"spec.dedicatedPool.env: {name} is set by the operator")
+            if variable.name in _RESERVED_ENV:
+                raise SetupError(f"spec.dedicatedPool.env: {variable.name} is set by the operator")
         # Checked again, since a default can break a rule: a GPU with the onnx engine, say.
-        merged = pool.model_dump(by_alias=True, exclude_unset=True)
-        return specs.parse_model(self.name, self.spec | {"dedicatedPool": merged})
+        return specs.parse_model(self.name, self.spec | {"dedicatedPool": pool.as_written()})
 
 
 @dataclass(frozen=True)

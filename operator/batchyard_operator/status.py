@@ -54,7 +54,8 @@ def judge(
 def _judge_stages(states: Mapping[Stage, Sequence[ModelState]]) -> Verdict:
     # Infer comes first: it reads the most of a checkpoint, and its error does not vary with the workers'.
     for stage in (Stage.INFER, Stage.PREPROCESS, Stage.POSTPROCESS):
-        if errors := [state.error or "no cause given" for state in states[stage] if state.state == "failed"]:
+        errors = [state.error or "no cause given" for state in states[stage] if state.state == "failed"]
+        if errors and all(state.state != "loaded" for state in states[stage]):  # else the others serve
             return stalled("LoadFailed", f"{stage}: {min(errors)}")
     task = next((state.task for stage in Stage for state in states[stage] if state.task), None)
     if absent := [stage for stage in Stage if not states[stage]]:

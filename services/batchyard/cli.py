@@ -1,12 +1,13 @@
 """The `batchyard` command. Each role imports its own libraries, and no other's."""
 
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from batchyard import logs
+from batchyard import hardware, logs
 from batchyard.errors import SetupError
 
 if TYPE_CHECKING:
@@ -86,6 +87,8 @@ def _begin(role: str, **flags: object) -> "Settings":
     settings = Settings.read().model_copy(
         update={name: flag for name, flag in flags.items() if flag is not None}
     )
+    if settings.pool:  # for a custom model's libraries, which would count the host's cores
+        os.environ.setdefault("OMP_NUM_THREADS", str(settings.threads or hardware.usable_cpus()))
     logs.configure(f"{settings.pool}-{role}" if settings.pool else role, settings.log_level)
     return settings
 

@@ -158,6 +158,7 @@ class Report(Struct, tag="report.1"):
     stage: Stage
     template: str
     models: dict[str, ModelState]
+    place: str = ANYWHERE
 
 
 class Count(Struct, frozen=True):

@@ -1,4 +1,5 @@
 import codecs
+import json
 
 import pytest
 
@@ -60,6 +61,18 @@ def test_yaml_is_read_as_people_save_it(tmp_path, content):
         ("  revision", "\trevision", "line 6: not valid YAML"),
         ("revision", "source", "line 6: not valid YAML: 'source' is given twice"),
         ("2026", "\x00", "not YAML text"),
+        ("2026-03-01", '"\\ud83d"', "not valid YAML"),
+        (
+            "revision: 2026-03-01",
+            "dedicatedPool: {env: [{nme: A}]}",
+            "a: spec.dedicatedPool.env.0: unknown field",
+        ),
+        ("revision: 2026-03-01", "dedicatedPool: {env: [{name: A=B}]}", "a: spec.dedicatedPool.env.0.name: "),
+        (
+            "revision: 2026-03-01",
+            "dedicatedPool: {infer: {resources: {limts: 3}}}",
+            "a: spec.dedicatedPool.infer",
+        ),
         (YAML, "- a list", "each document must be a Kubernetes object"),
     ],
 )
@@ -68,6 +81,11 @@ def test_a_mistake_names_the_file_and_the_cause(tmp_path, old, new, message):
     with pytest.raises(SetupError) as raised:
         declare(tmp_path / "a.yaml")
     assert str(raised.value).startswith(f"{tmp_path / 'a.yaml'}: {message}")
+
+
+def test_json_is_yaml_too(tmp_path):
+    (tmp_path / "a.yaml").write_text(json.dumps(model("a", parameters={"face": "😀"})))
+    assert declare(tmp_path).models[0].spec.parameters == {"face": "😀"}
 
 
 def test_folders_of_sources_lie_beside_the_file_unless_claims_have_their_own(tmp_path):

@@ -4,14 +4,15 @@ import os
 import signal
 import socket
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.servers import eventually, free_port
-from tests.stacks import BATCHYARD, Gate, probe, refusal, resource, save, serving
+from tests.servers import eventually, free_port, running_redis
+from tests.stacks import BATCHYARD, PROBE, Gate, probe, refusal, resource, save, serving
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -117,10 +118,35 @@ def test_a_source_that_the_hub_cannot_give_is_a_503_with_the_cause(file, tmp_pat
         assert stack.answer("next")["say"] == "next"
 
 
-def test_a_given_redis_is_used_and_none_is_started(file, redis_url):
-    with serving(file, "--redis-url", redis_url) as stack:
-        assert stack.answer("a")["say"] == "a"
-        assert len(stack.children()) == 4
+@pytest.mark.parametrize("form", ["redis://user:p%40ss@127.0.0.1:{port}/2", "unix://user:p%40ss@{path}?db=2"])
+def test_every_role_uses_a_given_redis_whatever_celerys_own_variables_say(file, form):
+    port, other = free_port(), {"CELERY_BROKER_URL": "memory://"}
+    users = ["--requirepass", "unused", "--user", "user", "on", ">p@ss", "~*", "&*", "+@all"]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running_redis(*users, "--unixsocket", f"{folder}/s", port=port),
+    ):
+        url = form.format(port=port, path=f"{folder}/s")
+        with serving(file, "--redis-url", url, env=other) as stack:
+            assert stack.answer("a")["say"] == "a"
+            assert len(stack.children()) == 4
+
+
+def test_mended_code_is_read_again_and_replaced_code_is_let_go(tmp_path):
+    code = (PROBE / "probe.py").read_text()
+    (tmp_path / "probe.py").write_text(code.replace("class Scale", "class Scael"))
+    file = save(tmp_path / "models.yaml", probe(source="file://."))
+    with serving(file) as stack:
+        assert "has no class Scale" in refusal(stack.ask(1))[2]
+        (tmp_path / "probe.py").write_text(f"{code}\nHELD = open(__file__)\n")
+        eventually(lambda: stack.ask(1).status_code == 200)
+
+        def holders():
+            return [each for each in stack.children() if any("probe.py" in f.path for f in each.open_files())]
+
+        assert holders()
+        save(file, probe())
+        eventually(lambda: not holders())
 
 
 def test_a_port_in_use_is_named(file):
@@ -139,6 +165,7 @@ def test_other_mistakes_at_the_start_get_one_line(file, tmp_path):
         "Redis cannot be used"
     )
     assert complaint(file, "--redis-url", "localhost").startswith("the Redis URL cannot be used")
+    assert "'protocol' is not supported" in complaint(file, "--redis-url", "redis://127.0.0.1:1?protocol=3")
     assert complaint(file, "--shm-dir", tmp_path / "gone").startswith("cannot make a folder in")
     assert complaint(file, BATCHYARD_MAX_ITEMS="many").startswith("BATCHYARD_MAX_ITEMS: ")
     assert "did you mean 'source'?" in complaint(save(file, resource("a", sorce="hf://org/model")))

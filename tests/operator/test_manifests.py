@@ -92,7 +92,10 @@ def test_a_later_variable_replaces_an_earlier_one():
 
 @pytest.mark.parametrize(
     ("variable", "message"),
-    [({"value": "x"}, "needs a name"), ({"name": "BATCHYARD_POOL", "value": "x"}, "set by the operator")],
+    [
+        ({"value": "x"}, "env.0.name: Field required"),
+        ({"name": "BATCHYARD_POOL", "value": "x"}, "set by the operator"),
+    ],
 )
 def test_unusable_variables_are_refused(variable, message):
     with pytest.raises(SetupError, match=message):

@@ -56,8 +56,9 @@ def derive(reports, pin=PINNED, old=None, generation=1, now=NOW):
         ),
         (None, "Reconciling", "RedisUnavailable", "the operator cannot reach Redis"),
         ([report(Stage.INFER, FAILED)], "Stalled", "LoadFailed", "infer: config.json is missing"),
+        ([*ALL, report(Stage.PREPROCESS, FAILED)], "Ready", "Loaded", "serving"),
         (
-            [*ALL, report(Stage.PREPROCESS, FAILED)],
+            [report(Stage.PREPROCESS, FAILED), report(Stage.PREPROCESS, ModelState("loading"))],
             "Stalled",
             "LoadFailed",
             "preprocess: config.json is missing",

@@ -1,8 +1,10 @@
 """Bodies as clients send them, refusals, and the routes that run no model."""
 
+import asyncio
 import codecs
 import hashlib
 
+import aiohttp
 import pytest
 
 from tests.stacks import refusal
@@ -118,3 +120,24 @@ def test_every_answer_has_an_id_and_timing(stack, path):
 def test_a_callers_request_id_is_kept_only_if_it_is_plain(stack):
     assert stack.get("/healthz", headers={"x-request-id": "trace-1"}).headers["x-request-id"] == "trace-1"
     assert stack.get("/healthz", headers={"x-request-id": "a <b>"}).headers["x-request-id"].isalnum()
+
+
+def test_what_would_have_no_effect_is_refused(stack):
+    assert "unknown query parameter 'top_k'" in refusal(stack.post("/models/probe?top_k=1", content=PHOTO))[2]
+    assert "takes text and model" in refusal(stack.post("/embed-text?text=a&modle=probe"))[2]
+    assert "takes no body" in refusal(stack.post("/embed-text?text=a", json={}))[2]
+    hurried = stack.post("/models/probe", content=PHOTO, headers={"Batchyard-Timeout": "1"})
+    assert refusal(hurried) == (400, "malformed_request", "the header batchyard-timeout is not supported")
+
+
+def test_hundreds_of_callers_of_an_unknown_model_share_few_connections_to_redis(stack):
+    async def statuses():
+        async with aiohttp.ClientSession(
+            str(stack.base_url), connector=aiohttp.TCPConnector(limit=0)
+        ) as session:
+            calls = (session.post(f"/models/{name}", json={"inputs": 1}) for name in ["typo", "probe"] * 300)
+            return [response.status for response in await asyncio.gather(*calls)]
+
+    assert asyncio.run(statuses()) == [404, 200] * 300
+    (gateway,) = stack.children("gateway")
+    assert len(gateway.net_connections("unix")) < 40

@@ -31,10 +31,14 @@ class Pool(Client):
         self.url = self.redis.enter_context(running_redis("--requirepass", PASSWORD, port=self._redis_port))
         return self.url
 
-    def start(self, *roles, **settings):
+    def start(self, *roles, env=None, **settings):
         settings = {"redis_url": self.url, "redis_password": PASSWORD, "pool": "shared"} | settings
         settings = {"port": self.port, "shm_dir": self._folder / "shm"} | settings
-        env = os.environ | {f"BATCHYARD_{name.upper()}": str(value) for name, value in settings.items()}
+        env = (
+            os.environ
+            | (env or {})
+            | {f"BATCHYARD_{name.upper()}": str(value) for name, value in settings.items()}
+        )
         processes = [self._exits.enter_context(running([BATCHYARD, role], env=env)) for role in roles]
         eventually(lambda: "gateway" not in roles or is_listening(self.port))
         return processes
@@ -122,6 +126,33 @@ def test_a_second_worker_takes_what_a_busy_one_leaves(pool, gate, callers):
     assert pool.control.counts("shared")[Stage.PREPROCESS] == Count(waiting=0, held=1)
     gate.open()
     assert stuck.result()["sum"] == 3
+
+
+def test_a_worker_that_cannot_load_leaves_the_items_to_one_that_can(pool):
+    pool.publish(probe={})
+    pool.start("gateway", *Stage)
+    pool.wait_until_loaded("probe")
+    pool.start("preprocess", env={"PROBE_WORKER": "raise"})
+    eventually(lambda: any(s.error for each in pool.control.reports("shared") for s in each.models.values()))
+    assert [pool.answer(number)["say"] for number in range(30)] == list(range(30))
+    assert pool.info()["state"] == "loaded"
+
+
+def test_removing_a_model_answers_its_callers_and_frees_its_memory(pool, gate, callers, tmp_path):
+    pool.publish(probe={"load": gate.path})
+    _, preprocess, _ = pool.start("gateway", "preprocess", "infer")
+    pool.wait_for_processes(2)
+    waiting = callers.submit(pool.ask, [{"size": LARGE}] * 3)
+    eventually(lambda: len(list(tmp_path.rglob("*.tensors"))) == 3)
+    pool.publish()
+    preprocess.terminate()
+    preprocess.wait(30)
+    assert list(tmp_path.rglob("*.tensors")) == []
+    assert refusal(waiting.result()) == (
+        404,
+        "unknown_model",
+        "the model 'probe' was removed before it answered",
+    )
 
 
 @pytest.mark.parametrize("role", ["gateway", *Stage])

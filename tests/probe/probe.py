@@ -31,6 +31,9 @@ def act(orders, stage):
 
 
 class Steps(Processor):
+    def __init__(self, context):
+        act(os.environ, "PROBE_WORKER")
+
     def preprocess(self, request):
         orders = request.inputs
         if isinstance(orders, bytes):

@@ -87,8 +87,12 @@ def test_a_pool_takes_what_it_leaves_out_from_the_defaults():
     }
     own = {"image": "", "idleSeconds": 300, "env": [{"name": "B"}], "infer": {"gpus": 1}}
     pool = parse_pool(own).over(parse_pool(defaults))
-    assert (pool.image, pool.idle_seconds, pool.env) == ("a:1", 300, [{"name": "A"}, {"name": "B"}])
-    assert (pool.infer.gpus, pool.infer.resources) == (1, {"limits": {}})
+    assert (pool.image, pool.idle_seconds, pool.as_written()["env"]) == (
+        "a:1",
+        300,
+        [{"name": "A"}, {"name": "B"}],
+    )
+    assert (pool.infer.gpus, pool.infer.resources.as_written()) == (1, {"limits": {}})
 
 
 @pytest.mark.parametrize(("own", "bounds"), [({"minReplicas": 6}, (6, 6)), ({"maxReplicas": 1}, (1, 1))])

@@ -26,8 +26,8 @@ class Shelf:
         return Resident(name, self.closed)
 
     def hold(self, name):
-        eventually(lambda: self.cache.want(name))
-        return self.cache.acquire(name)
+        eventually(lambda: self.cache.want(name).state == "loaded")
+        assert self.cache.acquire(name)
 
     def use(self, *names):
         for name in names:
@@ -61,8 +61,7 @@ def test_the_least_recently_used_is_closed_and_can_come_back(shelf):
 
 def test_many_who_want_a_model_cause_one_load_and_none_waits(shelf):
     shelf.may_load.clear()
-    assert not any(shelf.cache.want("a") for _ in range(50))
-    assert shelf.cache.states()["a"].state == "loading"
+    assert {shelf.cache.want("a").state for _ in range(50)} == {"loading"}
     shelf.may_load.set()
     shelf.use("a")
     assert shelf.loads == ["a"]
@@ -77,7 +76,7 @@ def test_a_model_is_not_closed_while_it_runs(shelf):
 
 
 def test_a_model_is_not_evicted_before_it_has_had_its_chance(shelf):
-    eventually(lambda: shelf.cache.want("a"))
+    eventually(lambda: shelf.cache.want("a").state == "loaded")
     shelf.use("b", "c")
     assert "a" in shelf.loaded()
     shelf.now += rules.FIRST_USE_SECONDS
@@ -89,12 +88,11 @@ def test_a_failed_load_evicts_nothing_and_is_tried_again_later(shelf):
     shelf.use("a", "b")
     shelf.broken.add("c")
     for _ in range(3):
-        with pytest.raises(LoadError, match="no weights"):
-            shelf.hold("c")
+        assert eventually(lambda: shelf.cache.want("c").error) == "no weights"
     assert (shelf.loaded(), shelf.loads) == ({"a", "b"}, ["a", "b", "c"])
     shelf.broken.clear()
     shelf.now += 1
-    eventually(lambda: shelf.cache.want("c") and "c" in shelf.loaded())
+    eventually(lambda: shelf.cache.want("c").state == "loaded")
 
 
 def test_the_registry_is_loaded_while_there_is_room_and_what_left_it_is_dropped(shelf):

@@ -1,5 +1,6 @@
 """What a gateway asks of Redis."""
 
+import asyncio
 import itertools
 import secrets
 from collections.abc import Sequence
@@ -42,6 +43,8 @@ class Intake:
         }
         self._id = secrets.token_hex(6)
         self._numbers = itertools.count()
+        self._few = asyncio.Semaphore(16)
+        """Around the calls that any request may make: each in flight takes a connection."""
 
     def new_item(self) -> str:
         """An id that names this gateway, and sorts after its earlier ones within a millisecond."""
@@ -68,15 +71,18 @@ class Intake:
 
     async def cancel(self, items: Sequence[str]) -> Whereabouts | None:
         """Withdraws items, and says where the first of them was."""
-        found = await self._run("cancel", *items)
+        async with self._few:
+            found = await self._run("cancel", *items)
         return Whereabouts(Stage(found[0].decode()), bool(found[1])) if found else None
 
     async def survey(self, pool: str) -> wire.Survey:
-        return wire.read_survey(await self._run("survey", pool, *Stage))
+        async with self._few:
+            return wire.read_survey(await self._run("survey", pool, *Stage))
 
     async def registry(self) -> wire.Registry | None:
-        with wire.reaching_redis():
-            return wire.read_registry(await self._redis.hmget(wire.REGISTRY, ["version", "models"]))
+        async with self._few:
+            with wire.reaching_redis():
+                return wire.read_registry(await self._redis.hmget(wire.REGISTRY, ["version", "models"]))
 
     async def close(self) -> None:
         await self._redis.aclose()

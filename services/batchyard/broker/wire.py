@@ -11,7 +11,8 @@ import msgspec
 import redis
 import redis.asyncio
 
-from batchyard.errors import BrokerUnavailable, SetupError
+from batchyard.broker.address import Address
+from batchyard.errors import BrokerUnavailable
 from batchyard.messages import Count, Queue, Report, ServedModel, Stage
 
 Client = TypeVar("Client", redis.Redis, redis.asyncio.Redis)
@@ -44,10 +45,10 @@ class Survey(NamedTuple):
 
 def connect(kind: type[Client], url: str, password: str | None) -> Client:
     """A client that never repeats a command on its own, as `from_url` makes them."""
-    try:
-        client: Client = kind.from_url(url, password=password, socket_timeout=30, socket_connect_timeout=3)
-    except ValueError as error:
-        raise SetupError(f"the Redis URL cannot be used: {error}") from None
+    Address.of(url, password)  # refuses, in every role, a URL that the workers could not follow
+    client: Client = kind.from_url(
+        url, password=password, socket_timeout=30, socket_connect_timeout=3, max_connections=1024
+    )
     return client
 
 

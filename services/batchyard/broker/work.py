@@ -44,7 +44,7 @@ class Work:
         self._redis = wire.connect(redis.Redis, url, password)
         self._scripts = {
             name: self._redis.register_script(wire.script(name))
-            for name in ("snapshot", "claim", "advance", "beat")
+            for name in ("snapshot", "claim", "advance", "beat", "survey")
         }
         self._pool, self._stage, self._following, self._place = pool, stage, stage.following or "", place
         self._id = secrets.token_hex(6)
@@ -76,6 +76,12 @@ class Work:
         """Says that this process is alive, and returns the registry's version."""
         version = self._run("beat", self._place, self._id, wire.encode(report), ALIVE_MS)
         return version.decode() if version else None
+
+    @wire.reaching_redis()
+    def colleagues(self) -> list[Report]:
+        """The reports of this stage's live processes, this one among them."""
+        survey = wire.read_survey(self._scripts["survey"](args=[self._pool, *Stage]))
+        return [report for report in survey.reports if report.stage is self._stage]
 
     def leave(self) -> None:
         self._run("beat", self._place, self._id, "", 0)

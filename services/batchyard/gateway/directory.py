@@ -1,6 +1,8 @@
 """What the gateway knows of the models: the registry, and how each stands."""
 
 import asyncio
+import math
+import time
 from collections.abc import Sequence
 from typing import Literal
 
@@ -35,6 +37,7 @@ class Directory:
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
         self.catalog: Catalog | None = None
+        self._read_at = 0.0
         self._embeds: dict[str, tuple[str, ...]] = {}
         """By revision, which never changes."""
 
@@ -42,13 +45,13 @@ class Directory:
         registry = await self._intake.registry()
         if registry is None:
             raise BrokerUnavailable("the list of models has not been published yet: is the operator running?")
-        self.catalog = Catalog(*registry)
+        self.catalog, self._read_at = Catalog(*registry), time.monotonic()
         return self.catalog
 
-    async def find(self, name: str, *, fresh: bool = False) -> tuple[ServedModel, str]:
+    async def find(self, name: str, *, max_age: float = math.inf) -> tuple[ServedModel, str]:
         """The model, and the version of the registry that says so."""
-        catalog = self.catalog
-        if fresh or catalog is None or name not in catalog or catalog.find(name).revision is None:
+        catalog, stale = self.catalog, time.monotonic() - self._read_at >= max_age
+        if stale or catalog is None or name not in catalog or catalog.find(name).revision is None:
             catalog = await self.refresh()
         return catalog.find(name), catalog.version
 
@@ -85,6 +88,8 @@ class Directory:
         """None until a stage has read its checkpoint."""
         if model.revision is None:
             return None
+        if model.revision.custom:
+            return ()
         if model.revision.id not in self._embeds:
             for _, state in _states(model, await self._intake.survey(model.pool)):
                 if state.state == "loaded":

@@ -37,6 +37,7 @@ class Exchange:
         return pending
 
     def forget(self, pending: Pending) -> None:
+        pending.done.cancel()
         for item in pending.submission.items:
             del self._awaited[item]
 

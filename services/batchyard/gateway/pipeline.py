@@ -8,10 +8,12 @@ from typing import Any
 import msgspec
 
 from batchyard.broker.intake import Intake, Submission, Whereabouts
-from batchyard.errors import BrokerUnavailable, DeadlineExceeded, LoadError
+from batchyard.errors import BrokerUnavailable, DeadlineExceeded, LoadError, UnknownModel
 from batchyard.gateway.directory import Directory
 from batchyard.gateway.exchange import Exchange, Pending
 from batchyard.messages import ANYWHERE, Payload, Queue, Reply, ServedModel, Timing
+
+WATCH_SECONDS = 2
 
 Input = msgspec.Raw | bytes
 """One item: a JSON value, still as text, or media."""
@@ -48,9 +50,11 @@ class Pipeline:
                 )
             if model.revision is None:
                 await asyncio.sleep(0.2)
-            elif answer := await self._ask(self._address(model, version, call, deadline - clock()), call):
+            elif answer := await self._ask(
+                model, self._address(model, version, call, deadline - clock()), call
+            ):
                 return answer
-            model, version = await self._directory.find(name, fresh=True)
+            model, version = await self._directory.find(name, max_age=0)
         return Answer(b"[]", [])
 
     def _address(self, model: ServedModel, version: str, call: Call, seconds: float) -> Submission:
@@ -67,12 +71,15 @@ class Pipeline:
         queue = Queue(ANYWHERE, model.revision.id, "media" if isinstance(call.inputs[0], bytes) else "json")
         return Submission(version, model.pool, queue, seconds, items)
 
-    async def _ask(self, submission: Submission, call: Call) -> Answer | None:
+    async def _ask(self, model: ServedModel, submission: Submission, call: Call) -> Answer | None:
         """None when the registry has changed, so that the items must be addressed again."""
         pending = self._exchange.send(submission)
         try:
             async with asyncio.timeout(submission.seconds):
-                last = await pending.done
+                last = await self._watch(model, pending)
+        except UnknownModel:
+            await self._withdraw(pending)
+            raise UnknownModel(f"the model {model.name!r} was removed before it answered") from None
         except TimeoutError:
             where = _in_words(await self._withdraw(pending))
             raise DeadlineExceeded(f"no answer in {round(submission.seconds)} s{where}") from None
@@ -85,6 +92,13 @@ class Pipeline:
             place = f"inputs[{list(submission.items).index(last.item)}]: " if call.is_list else ""
             raise last.failure.as_error(place if last.failure.status != LoadError.status else "")
         return _joined([pending.replies[item] for item in submission.items], last, call.is_list)
+
+    async def _watch(self, model: ServedModel, pending: Pending) -> Reply | None:
+        """Waits for the end, and makes sure now and then that it can still come."""
+        while not (await asyncio.wait([pending.done], timeout=WATCH_SECONDS))[0]:
+            with contextlib.suppress(BrokerUnavailable):
+                await self._directory.find(model.name, max_age=WATCH_SECONDS)
+        return pending.done.result()
 
     async def _withdraw(self, pending: Pending) -> Whereabouts | None:
         with contextlib.suppress(BrokerUnavailable):  # then they expire

@@ -32,6 +32,17 @@ def _taking(content: dict[str, Any]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": content}}
 
 
+def _refuse_extras(request: Request, *query: str) -> None:
+    """What would have no effect is refused, lest its sender think that it had."""
+    for name in request.query_params:
+        if name not in query:
+            advice = f"this route takes {' and '.join(query)}" if query else 'put it in "parameters"'
+            raise MalformedRequest(f"unknown query parameter {name[:80]!r}: {advice}")
+    for header, _ in request.headers.raw:
+        if header.startswith(b"batchyard-"):
+            raise MalformedRequest(f"the header {header[:80].decode('latin-1')} is not supported")
+
+
 def routes(settings: Settings, directory: Directory, pipeline: Pipeline) -> APIRouter:
     router = APIRouter()
 
@@ -47,6 +58,7 @@ def routes(settings: Settings, directory: Directory, pipeline: Pipeline) -> APIR
     @router.post("/models/{name:path}", openapi_extra=_taking(_JSON | _MEDIA | _FORM))
     async def predict(name: str, request: Request) -> Response:
         """Runs a model. A list of inputs gets a list of answers, in order."""
+        _refuse_extras(request)
         return await answer(request, name, await read_call(request, settings))
 
     @router.get("/models")
@@ -55,17 +67,21 @@ def routes(settings: Settings, directory: Directory, pipeline: Pipeline) -> APIR
 
     @router.get("/models/{name:path}")
     async def get_model(name: str) -> ModelInfo:
-        model, _ = await directory.find(name, fresh=True)
+        model, _ = await directory.find(name, max_age=0)
         return (await directory.describe([model]))[0]
 
     @router.post("/embed-text", response_model=Embedding)
     async def embed_text(request: Request, text: str, model: str | None = None) -> Response:
         """A vector of unit length. `model` may be left out when only one model embeds text."""
+        _refuse_extras(request, "text", "model")
+        if await anext(request.stream()):
+            raise MalformedRequest("this route takes no body: send JSON to /models/NAME")
         return await embed(request, "text", model, Call([msgspec.Raw(msgspec.json.encode(text))], False, {}))
 
     @router.post("/embed-image", response_model=Embedding, openapi_extra=_taking(_FORM | _MEDIA))
     async def embed_image(request: Request, model: str | None = None) -> Response:
         """A vector of unit length. `model` may be left out when only one model embeds images."""
+        _refuse_extras(request, "model")
         call = await read_call(request, settings)
         if call.is_list or not isinstance(call.inputs[0], bytes):
             raise MalformedRequest("send one image: with curl, write -F file=@PATH")

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 class ResidentModel:
     def __init__(self, settings: Settings, revision: Revision) -> None:
         started = time.monotonic()
+        self._revision = revision
         self._loaded = loading.load_model(revision, settings)
         self._model = self._loaded.instance
         self._network = self._model if isinstance(self._model, NetworkModel) else None
@@ -57,7 +58,10 @@ class ResidentModel:
         )
 
     def close(self) -> None:
-        self._model.close()
+        try:
+            self._model.close()
+        finally:
+            loading.unload(self._revision)
 
     def _predict(self, batch: list[tuple[Job, Item]]) -> list[Outcome]:
         started = time.perf_counter()

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from batchyard.errors import SetupError
+from batchyard.errors import SetupError, describe
 from batchyard.local import documents
 from batchyard.local.documents import Declared
 from batchyard.registry.naming import clashes
@@ -64,8 +64,8 @@ class Declarations:
                     if isinstance(content, str):
                         raise SetupError(content)
                     self._declared[file] = documents.from_yaml(content, file.parent, self._claims)
-                except SetupError as error:
-                    faults.append(f"{file}: {error}")
+                except Exception as error:  # no file may bring the other models down
+                    faults.append(f"{file}: {describe(error)}")
         self._applied = contents
         return faults + self._settle_names()
 

@@ -72,7 +72,7 @@ def _declared(document: dict[str, Any], folder: Path, claims: Path | None) -> De
     scheme, _, location = spec.source.partition("://")
     if scheme != "hf":
         base = claims if scheme == "pvc" and claims else folder
-        spec = spec.model_copy(update={"source": f"file://{(base / location).resolve()}"})
+        spec = spec.model_copy(update={"source": f"file://{(base / Path(location).expanduser()).resolve()}"})
     return Declared(name, spec)
 
 
@@ -91,4 +91,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+def _text(_: _Loader, node: yaml.Node) -> str:
+    """Joins the two escapes in which JSON writes an emoji."""
+    return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
+
+
+_Loader.add_constructor("tag:yaml.org,2002:str", _text)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _text)

@@ -42,7 +42,7 @@ def stages(models: Sequence[Declared], settings: Settings, scratch: Path) -> dic
     programs = {}
     for model in models:
         pool = model.spec.dedicated_pool
-        env = {str(each.get("name")): str(each["value"]) for each in pool.env if "value" in each}
+        env = {each.name: each.value for each in pool.env if not each.value_from}
         env |= {"BATCHYARD_POOL": model.name, "BATCHYARD_SHM_DIR": str(settings.shm_dir / model.name)}
         replicas = {
             Stage.PREPROCESS: pool.preprocess.min_replicas,

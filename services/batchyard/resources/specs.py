@@ -45,6 +45,10 @@ class Spec(BaseModel):
     rules: ClassVar[dict[str, str]] = {}
     """Messages by CEL rule: the API server's copy of this class's validators."""
 
+    def as_written(self) -> dict[str, Any]:
+        """The fields that were given, under their names in YAML."""
+        return self.model_dump(by_alias=True, exclude_unset=True)
+
     @model_validator(mode="before")
     @classmethod
     def _check_field_names(cls, data: Any) -> Any:
@@ -59,6 +63,22 @@ class Spec(BaseModel):
         return {key: value for key, value in data.items() if value is not None}  # as the API server does
 
 
+class Variable(Spec):
+    name: str = Field(pattern=r"^[-._a-zA-Z][-._a-zA-Z0-9]*$")
+    """The variable's name."""
+    value: str = Field("", pattern=r"^[^\x00]*$")
+    """Its value."""
+    value_from: Object | None = None
+    """In place of a value: a secretKeyRef, configMapKeyRef or the like, as in a pod spec."""
+
+
+class Resources(Spec):
+    requests: Object = {}
+    """What the container is sure to get, as in a pod spec."""
+    limits: Object = {}
+    """The most that it may use, as in a pod spec."""
+
+
 class WorkerSpec(Spec):
     min_replicas: int = Field(1, ge=1)
     """The fewest workers."""
@@ -66,7 +86,7 @@ class WorkerSpec(Spec):
     """The most workers. Left out, it is never below minReplicas."""
     target_requests: int = Field(32, ge=1)
     """A worker is added for each this many items that wait for the stage or are in it."""
-    resources: Object = {}
+    resources: Resources = Resources()
     """Requests and limits of each worker's container."""
 
     rules: ClassVar[dict[str, str]] = {
@@ -85,7 +105,7 @@ class WorkerSpec(Spec):
 class InferSpec(Spec):
     gpus: int = Field(0, ge=0, le=1)
     """1 asks for an nvidia.com/gpu, and the model then refuses to run without one."""
-    resources: Object = {}
+    resources: Resources = Resources()
     """Requests and limits of the infer container. Its threads follow the CPU limit."""
     node_selector: dict[str, str] = {}
     """Labels of the nodes that the infer pod may run on. The workers follow it."""
@@ -98,7 +118,7 @@ class InferSpec(Spec):
 class PoolSpec(Spec):
     image: str = ""
     """An image built FROM Batchyard's, for CUDA or extra packages."""
-    env: list[Object] = []
+    env: list[Variable] = []
     """Environment variables of all the pool's containers, as in a pod spec."""
     idle_seconds: int = Field(300, ge=0)
     """How long a stage must need fewer workers before it loses them."""
@@ -111,8 +131,12 @@ class PoolSpec(Spec):
 
     def over(self, defaults: "PoolSpec") -> "PoolSpec":
         """This spec with the fields that it leaves out taken from `defaults`, and their `env` first."""
-        base, own = (spec.model_dump(by_alias=True, exclude_unset=True) for spec in (defaults, self))
-        merged = base | own | {"image": self.image or defaults.image, "env": defaults.env + self.env}
+        base, own = defaults.as_written(), self.as_written()
+        merged = (
+            base
+            | own
+            | {"image": self.image or defaults.image, "env": base.get("env", []) + own.get("env", [])}
+        )
         for stage in ("preprocess", "infer", "postprocess"):
             merged[stage] = _stage_over(own.get(stage, {}), base.get(stage, {}))
         return PoolSpec.model_validate(merged)

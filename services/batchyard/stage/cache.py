@@ -1,5 +1,6 @@
 """The models or processors that a process holds: least recently used first out, loaded in the background."""
 
+import gc
 import logging
 import queue
 import threading
@@ -11,7 +12,7 @@ from typing import Generic, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from batchyard.errors import BatchyardError, LoadError, describe
+from batchyard.errors import BatchyardError, describe
 from batchyard.messages import ModelState
 
 log = logging.getLogger(__name__)
@@ -61,22 +62,20 @@ class Cache(Generic[R]):
         # One thread: imports and `from_pretrained` are not safe side by side. It must not delay an exit.
         threading.Thread(target=self._keep_loading, name="loader", daemon=True).start()
 
-    def want(self, revision: str) -> bool:
-        """Starts a load if one is due. True when `acquire` has an answer: the resident, or why it failed."""
+    def want(self, revision: str) -> ModelState:
+        """How the revision stands, after starting a load if one is due."""
         with self._lock:
             slot = self._slots.setdefault(revision, _Slot(self._clock()))
             if slot.resident is None and not slot.loading and self._clock() >= slot.retry_at:
                 slot.loading = True
                 self._wanted.put(revision)
                 self._on_change()
-            return slot.resident is not None or slot.error is not None
+            return _state(slot)
 
     def acquire(self, revision: str) -> R | None:
         """The resident, which stays until `release`. None if it has just been evicted."""
         with self._lock:
             slot = self._slots.get(revision)
-            if slot and slot.error:
-                raise LoadError(slot.error)
             if slot is None or slot.resident is None:
                 return None
             slot.users += 1
@@ -151,12 +150,16 @@ class Cache(Generic[R]):
         self._close(residents)
 
     def _close(self, residents: list[R | None]) -> None:
-        for resident in filter(None, residents):
-            try:
-                resident.close()
-            except Exception:
-                log.exception("close() raised")
-            self._on_change()
+        """Empties the list, so that their memory can go."""
+        while residents:
+            if resident := residents.pop():
+                try:
+                    resident.close()
+                except Exception:
+                    log.exception("close() raised")
+                del resident
+                gc.collect()  # classes and modules lie in cycles, and an idle process seldom collects
+                self._on_change()
 
 
 def _state(slot: _Slot[R]) -> ModelState:

@@ -48,6 +48,9 @@ class Heartbeat:
         self._thread.join()
         with contextlib.suppress(BrokerUnavailable):
             self._work.leave()
+            registry = self._work.registry()
+            if registry and all(model.pool != self._pool for model in registry.models):
+                self._transport.sweep(set)  # the pool has been deleted, so no later process will
 
     def _keep_beating(self) -> None:
         trouble = Trouble("the heartbeat")

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-from batchyard.messages import Queue, Ticket, Waiting
+from batchyard.messages import ANYWHERE, Queue, Report, Ticket, Waiting
 
 Line = tuple[str, str]
 """A revision and a kind: what takes turns. Its items may wait in more than one place."""
@@ -17,6 +17,11 @@ BATCH_SECONDS = 0.2
 
 def line_of(queue: Queue) -> Line:
     return queue.revision, queue.kind
+
+
+def can_run(report: Report, queue: Queue) -> bool:
+    state = report.models.get(queue.revision)
+    return state is not None and state.state == "loaded" and queue.place in (ANYWHERE, report.place)
 
 
 def next_queue(queues: Sequence[Waiting], last_turn: Mapping[Line, int]) -> Waiting:

@@ -2,8 +2,10 @@
 
 import itertools
 import logging
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, Self
 
 from batchyard.broker.work import Work
@@ -15,9 +17,12 @@ from batchyard.stage import scheduler
 from batchyard.stage.cache import Cache, R
 from batchyard.stage.heartbeat import Heartbeat
 from batchyard.stage.jobs import Job, Outcome
+from batchyard.tasks import loading
 from batchyard.transport import Transport
 
 log = logging.getLogger(__name__)
+
+STAND_BACK_SECONDS = 0.02
 
 
 @dataclass
@@ -43,12 +48,10 @@ class Station(Generic[R]):
             self._work,
             self._transport,
             settings.pool,
-            report=lambda: Report(stage, settings.template, self._cache.states()),
+            report=lambda: Report(stage, settings.template, self._cache.states(), self._transport.place),
             follow=lambda current: self._cache.follow(current),
         )
-        self._cache: Cache[R] = Cache(
-            lambda id: load(self._work.revision(id)), settings.max_models, self._heartbeat.hurry
-        )
+        self._cache: Cache[R] = Cache(partial(self._load, load), settings.max_models, self._heartbeat.hurry)
         self._turns = itertools.count()
         self._last_turn: dict[scheduler.Line, int] = {}
         self.bells, self.wait = self._work.bells, self._work.wait
@@ -62,18 +65,23 @@ class Station(Generic[R]):
         self._cache.close()
 
     def next_turn(self, depth: int) -> Turn[R] | None:
-        """None when nothing can run. On the way it starts loads, and refuses the items of failed ones."""
+        """None when nothing can run here. It starts the loads that waiting items need."""
         while True:
             queues, neighbour = self._work.snapshot(depth)
-            if not (ready := [each for each in queues if self._cache.want(each.queue.revision)]):
+            ready, unready = [], []
+            for each in queues:
+                state = self._cache.want(each.queue.revision)
+                if state.state == "loaded":
+                    ready.append(each)
+                else:
+                    unready.append((each, state.error))
+            if unready:
+                self._pass_over(unready, idle=not ready)
+            if not ready:
                 return None
             waiting = scheduler.next_queue(ready, self._last_turn)
-            try:
-                if resident := self._cache.acquire(waiting.queue.revision):
-                    return Turn(waiting, resident, neighbour)
-            except LoadError as error:
-                refusal = LoadError(f"the model cannot be loaded: {error}")
-                self._hand_on([job.fail(refusal) for job in self._claim(waiting, waiting.tickets, False)])
+            if resident := self._cache.acquire(waiting.queue.revision):
+                return Turn(waiting, resident, neighbour)
 
     def claim(self, turn: Turn[R], tickets: Sequence[Ticket]) -> list[Job]:
         """May win fewer than it asks for, or none."""
@@ -89,6 +97,26 @@ class Station(Generic[R]):
             log.warning("%d results could not be handed on: %s", len(outcomes), error)
         finally:
             self._cache.release(turn.waiting.queue.revision)
+
+    def _load(self, load: Callable[[Revision], R], id: str) -> R:
+        revision = self._work.revision(id)
+        try:
+            return load(revision)
+        except BaseException:
+            loading.unload(revision)  # so that the next try reads the code that its author has mended
+            raise
+
+    def _pass_over(self, unready: list[tuple[Waiting, str | None]], idle: bool) -> None:
+        """Leaves items to a process that has their model. With none, those whose load failed are refused."""
+        colleagues = self._work.colleagues()
+        for waiting, error in unready:
+            if any(scheduler.can_run(report, waiting.queue) for report in colleagues):
+                if idle:  # we may have taken the call that was meant for it: ring again, and stand back
+                    self._heartbeat.hurry()
+                    time.sleep(STAND_BACK_SECONDS)
+            elif error:
+                refusal = LoadError(f"the model cannot be loaded: {error}")
+                self._hand_on([job.fail(refusal) for job in self._claim(waiting, waiting.tickets, False)])
 
     def _claim(self, waiting: Waiting, tickets: Sequence[Ticket], neighbour: bool) -> list[Job]:
         self._last_turn[scheduler.line_of(waiting.queue)] = next(self._turns)

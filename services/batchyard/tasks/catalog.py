@@ -28,8 +28,8 @@ IMAGE_CLASSIFICATION = Task(
 )
 
 _ADVICE = (
-    "The built-in tasks are feature-extraction (text encoders, CLIP, SigLIP) and image-classification."
-    " Serve anything else as a custom model (spec.custom)"
+    "The built-in tasks are feature-extraction (text encoders, CLIP, SigLIP) and image-classification,"
+    " on transformers. Serve anything else as a custom model (spec.custom)"
 )
 
 
@@ -45,8 +45,9 @@ def detect(path: Path, asked: str | None) -> Task:
     ]
     if fitting:
         return fitting[0]
-    what = _architecture(config) or config.get("model_type") or "this"
-    raise LoadError(f"a {what} checkpoint {f'cannot do {asked}' if asked else 'is not supported'}. {_ADVICE}")
+    kind = "timm" if "pretrained_cfg" in config else _architecture(config) or config.get("model_type")
+    what = f"a {kind} checkpoint" if kind else "a checkpoint that names no architecture"
+    raise LoadError(f"{what} {f'cannot do {asked}' if asked else 'is not supported'}. {_ADVICE}")
 
 
 def _possible(config: dict[str, Any], has_modules: bool) -> list[Task]:

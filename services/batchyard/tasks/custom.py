@@ -43,6 +43,12 @@ def find_class(reference: str, base: type[T], folder: Path, revision: str) -> ty
     return found
 
 
+def forget(revision: str) -> None:
+    """Lets the revision's modules go, with whatever they hold. They are read anew if needed again."""
+    for name in [name for name in list(sys.modules) if name.startswith(f"{_PREFIX}{revision}_")]:
+        del sys.modules[name]
+
+
 def _holds(folder: Path, module: str) -> bool:
     top = module.partition(".")[0]
     if (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file():
@@ -52,7 +58,7 @@ def _holds(folder: Path, module: str) -> bool:
 
 
 def _package(folder: Path, revision: str) -> str:
-    name = _PREFIX + hashlib.sha256(f"{revision} {folder}".encode()).hexdigest()[:12]
+    name = f"{_PREFIX}{revision}_{hashlib.sha256(bytes(folder)).hexdigest()[:8]}"
     spec = ModuleSpec(name, None, is_package=True)
     spec.submodule_search_locations = [str(folder)]
     sys.modules.setdefault(name, importlib.util.module_from_spec(spec))

@@ -13,7 +13,7 @@ from batchyard.messages import Revision
 from batchyard.settings import Settings
 from batchyard.tasks.builtin import BuiltinProcessor
 from batchyard.tasks.catalog import detect
-from batchyard.tasks.custom import find_class
+from batchyard.tasks.custom import find_class, forget
 
 T = TypeVar("T")
 
@@ -55,6 +55,11 @@ def load_model(revision: Revision, settings: Settings) -> Loaded[Model]:
     options = EngineOptions(revision.model, revision.engine, revision.precision, threads, settings.cache_dir)
     context = Context(_fetch(revision, settings, weights=True), device, asdict(options))
     return Loaded(task.model(context), task.name, task.embeds)
+
+
+def unload(revision: Revision) -> None:
+    """Call when the process is done with a revision, or has failed to load it."""
+    forget(revision.id)
 
 
 def _fetch(revision: Revision, settings: Settings, *, weights: bool) -> Path:

@@ -5,11 +5,14 @@ cannot stand in front of another in Celery's list, and a lost task loses nothing
 """
 
 import contextlib
+import os
 import signal
 import threading
 
 from celery import Celery
+from celery.worker import state
 
+from batchyard.broker.address import Address
 from batchyard.errors import BrokerUnavailable
 from batchyard.messages import Stage
 from batchyard.settings import Settings
@@ -38,8 +41,6 @@ def run(stage: Stage, settings: Settings) -> None:
     )
 
     def stop(*_: object) -> None:
-        from celery.worker import state
-
         stopping.set()
         state.should_stop = 0  # Celery's own way to leave its loop between tasks, with this exit code
 
@@ -50,10 +51,10 @@ def run(stage: Stage, settings: Settings) -> None:
 
 
 def _celery(settings: Settings) -> Celery:
-    url, password = settings.redis
-    app = Celery("batchyard", broker=url.replace("unix://", "redis+socket://", 1))
+    for name in [name for name in os.environ if name.startswith("CELERY_")]:
+        del os.environ[name]  # those of the user's own project, which Celery would put above ours
+    app = Celery("batchyard", broker=Address.of(*settings.redis).celery_url)
     app.conf.update(
-        broker_password=password,
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
         broker_transport_options={"ack_emulation": False},  # the heartbeat rings again, and sooner

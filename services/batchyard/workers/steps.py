@@ -16,6 +16,7 @@ from batchyard.transport import as_tensors
 
 class ResidentProcessor:
     def __init__(self, stage: Stage, settings: Settings, revision: Revision) -> None:
+        self._revision = revision
         self._loaded = loading.load_processor(revision, settings)
         self._processor = self._loaded.instance
         if stage is Stage.PREPROCESS:
@@ -36,7 +37,7 @@ class ResidentProcessor:
         return ModelState("loaded", task=self._loaded.task, embeds=self._loaded.embeds)
 
     def close(self) -> None:
-        """A processor holds nothing but memory."""
+        loading.unload(self._revision)
 
 
 class Worker:
