@@ -55,7 +55,8 @@ def test_a_plain_install_serves_a_model_from_the_hub(package, venv, tmp_path):
     folder = tmp_path / "package"
     folder.mkdir()
     run(UV, "pip", "install", "-q", "--python", venv, "-c", ROOT / "requirements.lock", package(folder))
-    assert not list(venv.glob("lib/*/site-packages/kopf"))
+    operator = subprocess.run([venv / "bin/batchyard-operator"], capture_output=True, text=True)
+    assert operator.stderr.startswith("batchyard-operator: install Batchyard with its operator extra")
     model = "sentence-transformers/all-MiniLM-L6-v2"
     with serving(f"hf://{model}", program=venv / "bin/batchyard", cwd=tmp_path) as stack:
         cat, kitten, tax = np.array(stack.answer(["a cat", "a kitten", "income tax"], model))

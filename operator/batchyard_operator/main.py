@@ -2,20 +2,19 @@
 
 import sys
 import threading
+from importlib.util import find_spec
 
 from batchyard import logs
 from batchyard.broker.control import Control
 from batchyard.errors import SetupError
 from batchyard.registry.pins import Pins
-from batchyard_operator import handlers
-from batchyard_operator.cluster import Cluster
-from batchyard_operator.loop import Loop
-from batchyard_operator.reconcile import Reconciler
 from batchyard_operator.settings import OperatorSettings
 
 
 def main() -> None:
     try:
+        if not all(map(find_spec, ("kopf", "kubernetes"))):
+            raise SetupError("install Batchyard with its operator extra: pip install '.[operator]'")
         settings = OperatorSettings.read()
         logs.configure("operator", settings.log_level)
         _run(settings)
@@ -24,6 +23,11 @@ def main() -> None:
 
 
 def _run(settings: OperatorSettings) -> None:
+    from batchyard_operator import handlers  # these need the extra
+    from batchyard_operator.cluster import Cluster
+    from batchyard_operator.loop import Loop
+    from batchyard_operator.reconcile import Reconciler
+
     cluster = Cluster.connect(settings.namespace)
     password = settings.redis_password.get_secret_value() if settings.redis_password else None
     loop = Loop(Reconciler(settings, cluster, Control(settings.redis_url, password), Pins()))
