@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -89,8 +89,12 @@ class Stack(Client):
         return self._log.read_text()
 
     def children(self, role=""):
-        found = psutil.Process(self.process.pid).children()
-        return [each for each in found if each.status() != "zombie" and role in " ".join(each.cmdline())]
+        found = []
+        for each in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):  # it ended as we looked
+                if each.status() != psutil.STATUS_ZOMBIE and role in " ".join(each.cmdline()):
+                    found.append(each)
+        return found
 
     def tensor_files(self):
         return list(self.shm.rglob("*.tensors"))

@@ -82,7 +82,7 @@ class Pipeline:
             raise UnknownModel(f"the model {model.name!r} was removed before it answered") from None
         except TimeoutError:
             where = _in_words(await self._withdraw(pending))
-            raise DeadlineExceeded(f"no answer in {round(submission.seconds)} s{where}") from None
+            raise DeadlineExceeded(f"no answer in {model.timeout:g} s{where}") from None
         finally:
             self._exchange.forget(pending)
         if last is None:
