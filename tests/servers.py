@@ -6,6 +6,8 @@ import subprocess
 import time
 from contextlib import contextmanager
 
+import psutil
+
 
 def eventually(condition, seconds=120):
     """Returns the condition's first true value."""
@@ -14,6 +16,13 @@ def eventually(condition, seconds=120):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.02)
     return value
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def free_port():

@@ -1,15 +1,12 @@
 """The one loop that does all the work. It decides when to list, and tries again after any error."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
 from functools import partial
 
-from batchyard.errors import BatchyardError, describe
+from batchyard.logs import Trouble
 from batchyard_operator.reconcile import Reconciler
-
-log = logging.getLogger(__name__)
 
 TICK_SECONDS = 1.0
 RESYNC_SECONDS = 30.0
@@ -23,7 +20,8 @@ class Loop:
         self._clock = clock
         self._dirty = threading.Event()
         self._resync_at = self._last_step = clock()
-        self._errors: dict[str, str] = {}
+        self._troubles: dict[str, Trouble] = {}
+        """The steps that failed at the last tick."""
 
     def mark_dirty(self) -> None:
         """Makes the next tick list the cluster. Any thread may call this."""
@@ -41,26 +39,25 @@ class Loop:
 
     def tick(self) -> None:
         reconciler, now = self._reconciler, self._clock()
-        errors: dict[str, str] = {}
+        failed: dict[str, Trouble] = {}
         current = True
         if self._dirty.is_set() or now >= self._resync_at:
             self._dirty.clear()  # First, so that a change during the listing is not lost.
             self._resync_at = now + RESYNC_SECONDS
-            current = self._step("listing the namespace", reconciler.observe, errors)
+            current = self._step("listing the namespace", reconciler.observe, failed)
         # The last listing is still good for a Redis that restarts while the API server is away.
-        self._step("publishing the registry", partial(reconciler.publish, now), errors)
+        self._step("publishing the registry", partial(reconciler.publish, now), failed)
         for plan in reconciler.plans if current else ():
-            self._step(f"reconciling {plan.resource.name}", partial(reconciler.reconcile, plan, now), errors)
-        self._errors = errors
+            self._step(f"reconciling {plan.resource.name}", partial(reconciler.reconcile, plan, now), failed)
+        self._troubles = failed
 
-    def _step(self, what: str, step: Callable[[], None], errors: dict[str, str]) -> bool:
-        """Says whether the step worked. An error that comes every tick is logged once."""
-        try:
+    def _step(self, what: str, step: Callable[[], None], failed: dict[str, Trouble]) -> bool:
+        """Says whether the step worked."""
+        trouble = self._troubles.get(what) or Trouble(what)
+        with trouble:
             step()
-        except Exception as error:
-            errors[what] = describe(error)
-            if errors[what] != self._errors.get(what):
-                log.warning("%s: %s", what, errors[what], exc_info=not isinstance(error, BatchyardError))
+        if trouble.error is not None:
+            failed[what] = trouble
             self._dirty.set()
         self._last_step = self._clock()
-        return what not in errors
+        return what not in failed

@@ -29,8 +29,7 @@ def _run(settings: OperatorSettings) -> None:
     from batchyard_operator.reconcile import Reconciler
 
     cluster = Cluster.connect(settings.namespace)
-    password = settings.redis_password.get_secret_value() if settings.redis_password else None
-    loop = Loop(Reconciler(settings, cluster, Control(settings.redis_url, password), Pins()))
+    loop = Loop(Reconciler(settings, cluster, Control(*settings.redis), Pins()))
     stop = threading.Event()
     # A daemon, since each write is atomic and the next operator starts from what it observes.
     threading.Thread(target=loop.run, args=(stop,), name="loop", daemon=True).start()

@@ -1,12 +1,12 @@
 """One pass over the namespace: observe, decide, then write what differs."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import TypeVar
 
 from batchyard.broker.control import Control
+from batchyard.broker.wire import Survey
 from batchyard.errors import BrokerUnavailable, describe
 from batchyard.messages import Count, Stage
 from batchyard.registry.pins import Pins
@@ -20,8 +20,6 @@ from batchyard_operator.settings import OperatorSettings
 from batchyard_operator.status import Verdict
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 
 class Reconciler:
@@ -77,28 +75,26 @@ class Reconciler:
             for stage in Stage:
                 self._deployments.remove(manifests.name(resource.name, stage), resource.name)
         if spec and not verdict:
-            verdict = self._deploy(resource, spec, now) or self._judge(plan, spec)
+            survey = self._survey(resource.name)
+            verdict = self._deploy(resource, spec, survey, now) or self._judge(plan, spec, survey)
         assert verdict, "a plan without a spec has an obstacle"
         self._report(plan, verdict)
 
-    def _deploy(self, resource: Resource, spec: ModelSpec, now: float) -> Verdict | None:
+    def _deploy(
+        self, resource: Resource, spec: ModelSpec, survey: Survey | None, now: float
+    ) -> Verdict | None:
         """Returns a verdict only if a Deployment is refused."""
-        counts = self._read(self._control.counts, resource.name)
         refusals = []
         for stage in Stage:
-            replicas = self._replicas(resource, spec.dedicated_pool, stage, counts, now)
+            count = survey.counts[stage] if survey else None
+            replicas = self._replicas(resource, spec.dedicated_pool, stage, count, now)
             manifest = manifests.deployment(resource, spec, stage, replicas, self._settings)
             if refusal := self._deployments.ensure(manifest, now):
                 refusals.append(refusal)
         return status.stalled("DeploymentRefused", refusals[0]) if refusals else None
 
     def _replicas(
-        self,
-        resource: Resource,
-        pool: PoolSpec,
-        stage: Stage,
-        counts: Mapping[Stage, Count] | None,
-        now: float,
+        self, resource: Resource, pool: PoolSpec, stage: Stage, count: Count | None, now: float
     ) -> int:
         if stage is Stage.INFER:
             return 1
@@ -106,16 +102,16 @@ class Reconciler:
             getattr(pool, stage),
             pool.idle_seconds,
             current=self._deployments.replicas(manifests.name(resource.name, stage)),
-            count=None if counts is None else counts.get(stage, Count()),
+            count=count,
             history=self._histories.get((resource.uid, stage), {}),
             now=now,
         )
         return replicas
 
-    def _judge(self, plan: Plan, spec: ModelSpec) -> Verdict:
+    def _judge(self, plan: Plan, spec: ModelSpec, survey: Survey | None) -> Verdict:
         pool = plan.resource.name
         templates = {stage: manifests.template_hash(pool, spec, stage, self._settings) for stage in Stage}
-        return status.judge(plan.pin, plan.revision, templates, self._read(self._control.reports, pool))
+        return status.judge(plan.pin, plan.revision, templates, survey.reports if survey else None)
 
     def _report(self, plan: Plan, verdict: Verdict) -> None:
         resource = plan.resource
@@ -125,10 +121,10 @@ class Reconciler:
             plan.resource = replace(resource, status=new)
             log.info("%s is %s: %s", resource.name, verdict.phase, verdict.message)
 
-    def _read(self, read: Callable[[str], T], pool: str) -> T | None:
+    def _survey(self, pool: str) -> Survey | None:
         """None while Redis is away. One failure stands for the tick, lest every model wait out a timeout."""
         try:
-            return read(pool) if self._redis_answers else None
+            return self._control.survey(pool) if self._redis_answers else None
         except BrokerUnavailable as error:
             self._lose_redis(error)
             return None

@@ -1,5 +1,8 @@
 """The one exception tree. Each message is written for the person who will read it."""
 
+AUTHOR_ERRORS = (Exception, SystemExit)
+"""What a model's code may raise without ending the process."""
+
 
 class BatchyardError(Exception):
     """An error that reaches a caller as `{"error": message, "code": code}` with this HTTP status."""

@@ -13,6 +13,8 @@ from batchyard.errors import BatchyardError, ModelError, describe
 ANYWHERE = "any"
 """The place of a queue that every replica reads. Any other place is a shared-memory folder's id."""
 
+State = Literal["cold", "loading", "loaded", "failed"]
+
 
 class Stage(StrEnum):
     PREPROCESS = "preprocess"
@@ -142,7 +144,7 @@ class Waiting(Struct, frozen=True):
 class ModelState(Struct, frozen=True, omit_defaults=True):
     """How one revision stands in one process."""
 
-    state: Literal["cold", "loading", "loaded", "failed"]
+    state: State
     error: str | None = None
     loads: int = 0
     task: str | None = None

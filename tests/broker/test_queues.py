@@ -38,7 +38,7 @@ class Broker:
         return Work(self.url, None, "pool", stage, place)
 
     def counts(self, stage=Stage.PREPROCESS):
-        return self.control.counts("pool")[stage]
+        return self.control.survey("pool").counts[stage]
 
 
 def claim_front(work, depth=100):

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import httpx
 
+from tests.stacks import resource
+
 NAMESPACE = "batchyard-e2e"
 REPOSITORY = Path(__file__).parents[2]
 STAGES = ("preprocess", "infer", "postprocess")
@@ -60,8 +62,7 @@ def until(what: str, look: Callable[[], T | None], seconds: float = 90) -> T:
 
 
 def apply_model(name: str, spec: Object) -> None:
-    resource = {"apiVersion": "batchyard.dev/v1alpha1", "kind": "InferenceModel", "metadata": {"name": name}}
-    kubectl("apply", "--filename=-", stdin=json.dumps(resource | {"spec": spec}))
+    kubectl("apply", "--filename=-", stdin=json.dumps(resource(name, **spec)))
 
 
 def delete_model(name: str) -> None:

@@ -1,15 +1,13 @@
 """One release of the chart, in a namespace that enforces the restricted Pod Security level."""
 
-import io
 import os
 from pathlib import Path
 from string import Template
 
 import httpx
 import pytest
-import skimage.data
-from PIL import Image
 
+from tests.checkpoints import photo
 from tests.e2e import cluster
 
 
@@ -66,10 +64,9 @@ def gateway():
 @pytest.fixture
 def post_cat(gateway):
     """Posts a photo of a tabby to a model, as raw JPEG."""
-    photo = io.BytesIO()
-    Image.fromarray(skimage.data.chelsea()).save(photo, "JPEG")
+    jpeg = photo("chelsea")
     return lambda model: gateway.post(
-        f"/models/{model}", content=photo.getvalue(), headers={"Content-Type": "image/jpeg"}
+        f"/models/{model}", content=jpeg, headers={"Content-Type": "image/jpeg"}
     )
 
 

@@ -14,7 +14,7 @@ from batchyard.engines.interface import Recipe
 from batchyard.engines.selection import EngineOptions, Selection
 from batchyard.engines.store import Slot, fingerprint
 from batchyard.errors import LoadError
-from tests.servers import eventually
+from tests.servers import eventually, has_ended
 
 TOY = "tests.engines.toy"
 
@@ -134,13 +134,7 @@ Build({checkpoint.recipe!r}, {checkpoint.slot!r}, 1, background=False).wait()
         finally:
             parent.kill()
 
-    def has_ended():
-        try:
-            return builder.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    eventually(has_ended)
+    eventually(lambda: has_ended(builder))
     assert not checkpoint.slot.draft.folder.exists()
 
 

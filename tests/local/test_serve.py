@@ -8,10 +8,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import pytest
 
-from tests.servers import eventually, free_port, running_redis
+from tests.servers import eventually, free_port, has_ended, running_redis
 from tests.stacks import BATCHYARD, PROBE, Gate, probe, refusal, resource, save, serving
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -23,12 +22,6 @@ def file(tmp_path):
 
 
 def have_ended(processes):
-    def has_ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     return all(map(has_ended, processes))
 
 

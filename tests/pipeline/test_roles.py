@@ -51,7 +51,7 @@ class Pool(Client):
         self.control.publish(served)
 
     def wait_for_processes(self, count):
-        eventually(lambda: len(self.control.reports("shared")) == count)
+        eventually(lambda: len(self.control.survey("shared").reports) == count)
 
 
 @pytest.fixture
@@ -72,7 +72,9 @@ def test_one_infer_process_serves_more_models_than_it_can_hold(pool, callers):
         pool.answer({}, name)
 
     def in_infer():
-        (report,) = [report for report in pool.control.reports("shared") if report.stage is Stage.INFER]
+        (report,) = [
+            report for report in pool.control.survey("shared").reports if report.stage is Stage.INFER
+        ]
         return [state for state in report.models.values() if state.state == "loaded"]
 
     eventually(lambda: len(in_infer()) == 2)
@@ -123,7 +125,7 @@ def test_a_second_worker_takes_what_a_busy_one_leaves(pool, gate, callers):
     stuck = callers.submit(pool.answer, {"preprocess": gate.path})
     gate.reached()
     assert [pool.answer(number)["say"] for number in range(5)] == list(range(5))
-    assert pool.control.counts("shared")[Stage.PREPROCESS] == Count(waiting=0, held=1)
+    assert pool.control.survey("shared").counts[Stage.PREPROCESS] == Count(waiting=0, held=1)
     gate.open()
     assert stuck.result()["sum"] == 3
 
@@ -133,7 +135,9 @@ def test_a_worker_that_cannot_load_leaves_the_items_to_one_that_can(pool):
     pool.start("gateway", *Stage)
     pool.wait_until_loaded("probe")
     pool.start("preprocess", env={"PROBE_WORKER": "raise"})
-    eventually(lambda: any(s.error for each in pool.control.reports("shared") for s in each.models.values()))
+    eventually(
+        lambda: any(s.error for each in pool.control.survey("shared").reports for s in each.models.values())
+    )
     assert [pool.answer(number)["say"] for number in range(30)] == list(range(30))
     assert pool.info()["state"] == "loaded"
 
@@ -167,7 +171,7 @@ def test_on_sigterm_a_role_finishes_what_it_holds(pool, gate, callers, role):
     gate.open()
     assert held.result()["say"] == "kept"
     assert processes[role].wait(30) in (0, -signal.SIGTERM if role == "gateway" else 0)
-    assert role not in [report.stage for report in pool.control.reports("shared")]
+    assert role not in [report.stage for report in pool.control.survey("shared").reports]
 
 
 def test_every_role_outlives_a_restart_of_redis(pool):

@@ -7,7 +7,7 @@ import msgspec
 import redis
 
 from batchyard.broker import wire
-from batchyard.messages import Count, Report, ServedModel, Stage
+from batchyard.messages import ServedModel, Stage
 
 
 class Control:
@@ -30,11 +30,5 @@ class Control:
         self._publish(args=[version, body, *pairs])
 
     @wire.reaching_redis()
-    def counts(self, pool: str) -> dict[Stage, Count]:
-        """Read from the queues and claims themselves, so they cannot drift."""
-        return wire.read_survey(self._survey(args=[pool, *Stage])).counts
-
-    @wire.reaching_redis()
-    def reports(self, pool: str) -> list[Report]:
-        """The last heartbeat of each live process."""
-        return wire.read_survey(self._survey(args=[pool, *Stage])).reports
+    def survey(self, pool: str) -> wire.Survey:
+        return wire.read_survey(self._survey(args=[pool, *Stage]))

@@ -4,14 +4,13 @@ import asyncio
 import math
 import time
 from collections.abc import Sequence
-from typing import Literal
 
 from pydantic import BaseModel
 
 from batchyard.broker.intake import Intake
 from batchyard.broker.wire import Survey
 from batchyard.errors import BrokerUnavailable, InvalidInput, LoadError, MalformedRequest, UnknownModel
-from batchyard.messages import ModelState, ServedModel, Stage
+from batchyard.messages import ModelState, ServedModel, Stage, State
 from batchyard.registry.naming import Catalog
 
 _NOUNS = {"text": "text", "image": "images"}
@@ -22,7 +21,7 @@ class ModelInfo(BaseModel):
     aliases: list[str]
     task: str | None
     pool: str
-    state: Literal["cold", "loading", "loaded", "failed"]
+    state: State
     error: str | None
     engine: str | None
     optimizing: bool
@@ -32,7 +31,7 @@ class ModelInfo(BaseModel):
 
 
 class Directory:
-    """Keeps a copy of the registry. Redis refuses items addressed from a stale one, so nothing polls."""
+    """Keeps a copy of the registry. Redis refuses items addressed from a stale one, so it may lag."""
 
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
@@ -91,39 +90,31 @@ class Directory:
         if model.revision.custom:
             return ()
         if model.revision.id not in self._embeds:
-            for _, state in _states(model, await self._intake.survey(model.pool)):
-                if state.state == "loaded":
-                    self._embeds[model.revision.id] = state.embeds
+            for state in (await self._intake.survey(model.pool)).loaded(model.revision.id).values():
+                self._embeds[model.revision.id] = state.embeds
         return self._embeds.get(model.revision.id)
 
 
-def _states(model: ServedModel, survey: Survey) -> list[tuple[Stage, ModelState]]:
-    id = model.revision.id if model.revision else ""
-    return [(report.stage, report.models[id]) for report in survey.reports if id in report.models]
-
-
 def _info(model: ServedModel, survey: Survey) -> ModelInfo:
-    states = _states(model, survey)
-    loaded = {stage: state for stage, state in states if state.state == "loaded"}
+    revision = model.revision.id if model.revision else ""
+    states, loaded = survey.states(revision), survey.loaded(revision)
     error = model.error or next((s.error for stage, s in states if s.error and stage not in loaded), None)
     infer = loaded.get(Stage.INFER, ModelState("cold"))
-    loading = any(state.state == "loading" for _, state in states)
+    overall: State = "loading" if any(state.state == "loading" for _, state in states) else "cold"
+    if error:
+        overall = "failed"
+    elif len(loaded) == len(Stage):
+        overall = "loaded"
     return ModelInfo(
         name=model.name,
         aliases=model.aliases,
         task=next((state.task for state in loaded.values()), model.revision.task if model.revision else None),
         pool=model.pool,
-        state="failed"
-        if error
-        else "loaded"
-        if len(loaded) == len(Stage)
-        else "loading"
-        if loading
-        else "cold",
+        state=overall,
         error=error,
         engine=infer.engine,
         optimizing=infer.optimizing,
         memory_bytes=infer.memory_bytes,
-        queued=survey.queued.get(model.revision.id, 0) if model.revision else 0,
+        queued=survey.queued[revision],
         loads=sum(state.loads for stage, state in states if stage is Stage.INFER),
     )

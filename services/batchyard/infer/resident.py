@@ -3,12 +3,13 @@
 import logging
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from batchyard.authoring import Item, TensorSpec
-from batchyard.errors import BatchyardError, InvalidInput, ModelError
+from batchyard.errors import AUTHOR_ERRORS, BatchyardError, InvalidInput, ModelError
 from batchyard.messages import ModelState, Revision
 from batchyard.settings import Settings
-from batchyard.stage.jobs import AUTHOR_ERRORS, Job, Outcome
+from batchyard.stage.jobs import Job, Outcome
 from batchyard.tasks import loading
 from batchyard.tasks.network_model import NetworkModel
 from batchyard.transport import Tensors, as_tensors
@@ -75,14 +76,14 @@ class ResidentModel:
         seconds = time.perf_counter() - started
 
         def forward(job: Job, result: object) -> Outcome:
-            try:
-                tensors = as_tensors(result, "predict")
-                _check(tensors, self._model.outputs, "output", ModelError)
-                return job.forward(tensors, seconds, len(batch))
-            except AUTHOR_ERRORS as error:
-                return job.fail(error)
+            tensors = as_tensors(result, "predict")
+            _check(tensors, self._model.outputs, "output", ModelError)
+            return job.forward(tensors, seconds, len(batch))
 
-        return [forward(job, result) for (job, _), result in zip(batch, results, strict=True)]
+        return [
+            job.attempt(partial(forward, result=result))
+            for (job, _), result in zip(batch, results, strict=True)
+        ]
 
 
 def _one_each(results: object, count: int) -> Sequence[object]:

@@ -32,8 +32,7 @@ class Announcer:
                 self._announce_if_ready(model, model.revision.id)
 
     def _announce_if_ready(self, model: ServedModel, revision: str) -> None:
-        states = [(report.stage, report.models.get(revision)) for report in self._control.reports(model.pool)]
-        loaded = {stage: state for stage, state in states if state and state.state == "loaded"}
+        loaded = self._control.survey(model.pool).loaded(revision)
         if len(loaded) == len(Stage) and self._gateway_listens():
             host, port = self._address
             url = f"http://{f'[{host}]' if ':' in host else host}:{port}/models/{model.name}"

@@ -12,7 +12,7 @@ from typing import Generic, Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from batchyard.errors import BatchyardError, describe
+from batchyard.errors import AUTHOR_ERRORS, BatchyardError, describe
 from batchyard.messages import ModelState
 
 log = logging.getLogger(__name__)
@@ -123,7 +123,7 @@ class Cache(Generic[R]):
         slot = self._slots[revision]
         try:
             resident = self._load(revision)
-        except (Exception, SystemExit) as error:
+        except AUTHOR_ERRORS as error:
             if describe(error) != slot.error:
                 trace = not isinstance(error, BatchyardError)
                 log.error("cannot load the model: %s", describe(error), exc_info=trace)

@@ -7,16 +7,13 @@ from typing import Any
 import msgspec
 
 from batchyard.broker.work import Claimed, Onward
-from batchyard.errors import BatchyardError, MalformedRequest, ModelError
+from batchyard.errors import AUTHOR_ERRORS, BatchyardError, MalformedRequest, ModelError
 from batchyard.messages import Failure, Payload, Queue, Reply, Stage, Ticket, Timing
 from batchyard.transport import Tensors, Transport
 
 log = logging.getLogger(__name__)
 
 Outcome = Onward | Reply
-
-AUTHOR_ERRORS = (Exception, SystemExit)
-"""What a model's code may raise without ending the process."""
 
 
 class Job:
@@ -56,7 +53,7 @@ class Job:
         if not isinstance(error, BatchyardError):
             log.error("the model raised", exc_info=error)
         self._transport.discard(self._item, self._stage)
-        return Reply(self._item, failure=Failure.of(error), timings=self._payload.timings)
+        return Reply(self._item, failure=Failure.of(error))
 
     def attempt(self, step: Callable[["Job"], Outcome]) -> Outcome:
         """Whatever the step raises fails this item alone."""
