@@ -3,7 +3,7 @@
 A field with a default may be added under the same tag. Any other change takes a new tag.
 """
 
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -26,6 +26,14 @@ class Stage(StrEnum):
         return {Stage.PREPROCESS: Stage.INFER, Stage.INFER: Stage.POSTPROCESS}.get(self)
 
 
+class Priority(IntEnum):
+    """In the order of service."""
+
+    HIGH = 0
+    NORMAL = 1
+    LOW = 2
+
+
 class CustomCode(Struct, frozen=True):
     model: str
     processor: str
@@ -44,10 +52,24 @@ class Revision(Struct, frozen=True, tag="revision.1"):
     precision: str
     max_batch: int
     custom: CustomCode | None
+    max_wait: float = 0
+    """How many seconds a batch may wait to fill."""
+    fixed_size: bool = False
+    trust_remote_code: bool = False
 
 
-class ServedModel(Struct, frozen=True, tag="model.1"):
-    """A registry entry. It has an `error` instead of a `revision` until its source is resolved."""
+class Checked(Struct, frozen=True, omit_defaults=True):
+    """What a pool found at a source: its name fixed to those very files, or why it cannot be served."""
+
+    source: str = ""
+    task: str | None = None
+    embeds: tuple[str, ...] = ()
+    """What it turns into vectors: `text`, `image`, both or neither."""
+    error: str | None = None
+
+
+class ServedModel(Struct, frozen=True, tag="model.1", omit_defaults=True):
+    """A registry entry. Requests go to `revision`. While there is none they wait, or get the `error`."""
 
     name: str
     aliases: list[str]
@@ -56,6 +78,18 @@ class ServedModel(Struct, frozen=True, tag="model.1"):
     timeout: float
     revision: Revision | None
     error: str | None = None
+    """Why the latest spec is not served."""
+    pinned: bool = False
+    task: str | None = None
+    embeds: tuple[str, ...] = ()
+    draft: Revision | None = None
+    """A revision whose source its pool is asked to check."""
+    successor: Revision | None = None
+    """A revision that its pool is asked to load, and that takes over once it has."""
+
+    @property
+    def revisions(self) -> list[Revision]:
+        return [each for each in (self.revision, self.draft, self.successor) if each]
 
 
 class TensorLayout(Struct, array_like=True):
@@ -147,8 +181,6 @@ class ModelState(Struct, frozen=True, omit_defaults=True):
     state: State
     error: str | None = None
     loads: int = 0
-    task: str | None = None
-    embeds: tuple[str, ...] = ()
     engine: str | None = None
     optimizing: bool = False
     memory_bytes: int | None = None
@@ -161,6 +193,9 @@ class Report(Struct, tag="report.1"):
     template: str
     models: dict[str, ModelState]
     place: str = ANYWHERE
+    process: str = ""
+    checked: dict[str, Checked] = field(default_factory=dict)
+    """By the id of the draft."""
 
 
 class Count(Struct, frozen=True):

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, PositiveInt, SecretStr, ValidationError
+from pydantic import ByteSize, Field, PositiveInt, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from batchyard.errors import SetupError
@@ -37,9 +37,12 @@ class Settings(BaseSettings):
     template: str = ""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: PositiveInt | None = None
-    max_models: PositiveInt = 8
+    max_models: PositiveInt | None = None
+    max_memory: ByteSize | None = None
     shm_dir: Path = Field(default_factory=_shm_dir)
+    shm_size: ByteSize = ByteSize(2**30)
     cache_dir: Path = Field(default_factory=_cache_dir)
+    max_downloads: ByteSize | None = None
     claims_dir: Path | None = None
 
     @property

@@ -1,13 +1,15 @@
 """What the operator and the supervisor ask of Redis."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import redis
 
 from batchyard.broker import wire
 from batchyard.messages import ServedModel, Stage
+
+Files = Mapping[str, bytes]
 
 
 class Control:
@@ -17,17 +19,34 @@ class Control:
         self._redis = wire.connect(redis.Redis, url, password)
         self._publish = self._redis.register_script(wire.script("publish"))
         self._survey = self._redis.register_script(wire.script("survey"))
+        self._models: list[ServedModel] | None = None
+        self._files: dict[str, Files] = {}
 
     @wire.reaching_redis()
-    def publish(self, models: Sequence[ServedModel]) -> None:
-        """Replaces the whole registry. Writes nothing when Redis holds the same one."""
-        body = msgspec.json.encode(sorted(models, key=lambda model: model.name), order="deterministic")
-        version = hashlib.sha256(body).hexdigest()[:16].encode()
-        if self._redis.hget(wire.REGISTRY, "version") == version:
+    def publish(self, models: Sequence[ServedModel], files: Mapping[str, Files] | None = None) -> None:
+        """Replaces the whole registry. Writes nothing when Redis holds the same one.
+
+        `files` has those of ConfigMaps, by pinned source. They are remembered while any entry names them.
+        """
+        self._files |= files or {}
+        if self._models != list(models):
+            self._models = list(models)
+            self._body = msgspec.json.encode(
+                sorted(models, key=lambda each: each.name), order="deterministic"
+            )
+            self._version = hashlib.sha256(self._body).hexdigest()[:16].encode()
+        if self._redis.hget(wire.REGISTRY, "version") == self._version:
             return
-        revisions = [model.revision for model in models if model.revision]
-        pairs = [part for each in revisions for part in (each.id.encode(), msgspec.json.encode(each))]
-        self._publish(args=[version, body, *pairs])
+        revisions = [revision for model in models for revision in model.revisions]
+        sources = {each.source for each in revisions if each.source.startswith("configmap://")}
+        self._files = {source: each for source, each in self._files.items() if source in sources}
+        values = {wire.REVISION.format(id=each.id): msgspec.json.encode(each) for each in revisions}
+        for source in sources:
+            values[wire.FILES.format(source=source)] = (
+                wire.encode(dict(self._files[source])) if source in self._files else b""
+            )
+        pools = " ".join({each.pool for each in revisions})
+        self._publish(args=[self._version, self._body, pools, *(p for pair in values.items() for p in pair)])
 
     @wire.reaching_redis()
     def survey(self, pool: str) -> wire.Survey:

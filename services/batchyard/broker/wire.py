@@ -20,6 +20,7 @@ Client = TypeVar("Client", redis.Redis, redis.asyncio.Redis)
 # The keys that are read without a script. scripts/prelude.lua names them all.
 REGISTRY = "batchyard:registry"
 REVISION = "batchyard:revision:{id}"
+FILES = "batchyard:files:{source}"
 ITEM = "batchyard:item:{id}"
 REPLIES = "batchyard:replies:{gateway}"
 BELL = "batchyard:{pool}:{stage}:bell:{place}"

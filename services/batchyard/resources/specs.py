@@ -1,4 +1,4 @@
-"""`InferenceModel`, field by field. The descriptions are what `kubectl explain` prints."""
+"""`InferenceModel` and `ModelPool`, field by field. The descriptions are what `kubectl explain` prints."""
 
 import difflib
 import re
@@ -17,18 +17,26 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 
 from batchyard.errors import SetupError
+from batchyard.resources.quantities import Quantity, to_bytes
 
 GROUP = "batchyard.dev"
 VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 KIND = "InferenceModel"
 PLURAL = "inferencemodels"
+POOL_KIND = "ModelPool"
+POOL_PLURAL = "modelpools"
 
 NAME_PATTERN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
 NAME_LENGTH = 63 - len("-postprocess")
 NAME_RULE = f"must be at most {NAME_LENGTH} lower-case letters, digits and inner dashes"
-SOURCE_PATTERN = r"^(hf://[\w.-]+/[\w.-]+(@[\w./-]+)?|pvc://[a-z0-9][-a-z0-9.]*(/.*)?|file://.+)$"
-SOURCE_RULE = "must be hf://ORG/NAME[@REF], pvc://CLAIM/PATH or file://PATH"
+SOURCE_PATTERN = (
+    r"^(hf://[\w.-]+/[\w.-]+(@[\w./-]+)?|(s3|pvc)://[a-z0-9][-a-z0-9.]*(/.*)?"
+    r"|configmap://[a-z0-9][-a-z0-9.]*|file://.+)$"
+)
+SOURCE_RULE = (
+    "must be hf://ORG/NAME[@REF], s3://BUCKET/PATH, pvc://CLAIM/PATH, configmap://NAME or file://PATH"
+)
 
 Task = Literal["feature-extraction", "image-classification"]
 Object = dict[str, JsonValue]
@@ -102,7 +110,13 @@ class WorkerSpec(Spec):
         return self
 
 
-class InferSpec(Spec):
+class InferSpec(WorkerSpec):
+    min_replicas: int = Field(1, ge=1)
+    """The fewest infer pods."""
+    max_replicas: int = Field(1, ge=1)
+    """The most infer pods. Left out, it is never below minReplicas."""
+    target_requests: int = Field(64, ge=1)
+    """A pod is added for each this many items that wait for the stage or are in it."""
     gpus: int = Field(0, ge=0, le=1)
     """1 asks for an nvidia.com/gpu, and the model then refuses to run without one."""
     resources: Resources = Resources()
@@ -115,11 +129,46 @@ class InferSpec(Spec):
     """The infer pod's RuntimeClass, where the GPU needs one."""
 
 
+class CacheSpec(Spec):
+    max_models: int | None = Field(None, ge=1)
+    """The most models that an infer pod holds. By default, any number."""
+    max_memory: Quantity | None = None
+    """The most memory that their weights take on its device, such as 8Gi. By default, 70% of it."""
+
+
+class SharedMemorySpec(Spec):
+    size: Quantity | None = None
+    """The most that tensors take on one node while they wait for a stage. By default, 1Gi."""
+
+
+class DownloadsSpec(Spec):
+    claim_name: str = ""
+    """A PersistentVolumeClaim that keeps downloads and built engines across pods."""
+    max_size: Quantity | None = None
+    """The most that they take. Those not in use are deleted, least recently used first."""
+
+
 class PoolSpec(Spec):
     image: str = ""
     """An image built FROM Batchyard's, for CUDA or extra packages."""
     env: list[Variable] = []
     """Environment variables of all the pool's containers, as in a pod spec."""
+    env_from: list[Object] = []
+    """Secrets and ConfigMaps whose keys become variables of all the pool's containers, as in a pod spec."""
+    service_account_name: str = ""
+    """The ServiceAccount of the pool's pods, for a cloud's workload identity."""
+    pod_labels: dict[str, str] = {}
+    """Labels of the pool's pods."""
+    pod_annotations: dict[str, str] = {}
+    """Annotations of the pool's pods."""
+    priority_class_name: str = ""
+    """The PriorityClass of the pool's pods."""
+    cache: CacheSpec = CacheSpec()
+    """How many models each infer pod keeps loaded."""
+    shared_memory: SharedMemorySpec = SharedMemorySpec()
+    """Where tensors cross between stages."""
+    downloads: DownloadsSpec = DownloadsSpec()
+    """Where sources and built engines are kept."""
     idle_seconds: int = Field(300, ge=0)
     """How long a stage must need fewer workers before it loses them."""
     preprocess: WorkerSpec = WorkerSpec()
@@ -132,19 +181,30 @@ class PoolSpec(Spec):
     def over(self, defaults: "PoolSpec") -> "PoolSpec":
         """This spec with the fields that it leaves out taken from `defaults`, and their `env` first."""
         base, own = defaults.as_written(), self.as_written()
-        merged = (
-            base
-            | own
-            | {"image": self.image or defaults.image, "env": base.get("env", []) + own.get("env", [])}
-        )
+        merged = base | own | {"image": self.image or defaults.image}
+        for name in ("env", "envFrom"):
+            merged[name] = base.get(name, []) + own.get(name, [])
+        for name in ("podLabels", "podAnnotations", "cache", "sharedMemory", "downloads"):
+            merged[name] = base.get(name, {}) | own.get(name, {})
         for stage in ("preprocess", "infer", "postprocess"):
             merged[stage] = _stage_over(own.get(stage, {}), base.get(stage, {}))
         return PoolSpec.model_validate(merged)
 
+    def settings(self, stage: str) -> dict[str, str]:
+        """The limits that this spec gives a stage's processes, as variables."""
+        sizes = {"SHM_SIZE": self.shared_memory.size, "MAX_DOWNLOADS": self.downloads.max_size}
+        if stage == "infer":
+            sizes |= {"MAX_MODELS": self.cache.max_models, "MAX_MEMORY": self.cache.max_memory}
+        return {f"BATCHYARD_{name}": str(to_bytes(size)) for name, size in sizes.items() if size}
+
 
 class Batching(Spec):
     max_size: int = Field(32, ge=1, le=1024)
-    """The most items in one batch. A batch never waits to fill."""
+    """The most items in one batch."""
+    max_wait_milliseconds: int = Field(0, ge=0, le=60_000)
+    """How long a batch that is not full may wait for more items."""
+    fixed_size: bool = False
+    """Pads every batch to maxSize, for a model that takes one shape only."""
 
 
 class Custom(Spec):
@@ -158,7 +218,7 @@ class Custom(Spec):
 
 class ModelSpec(Spec):
     source: str = Field(max_length=1024)
-    """hf://ORG/NAME[@REF], pvc://CLAIM/PATH or file://PATH."""
+    """hf://ORG/NAME[@REF], s3://BUCKET/PATH, pvc://CLAIM/PATH, configmap://NAME or file://PATH."""
     revision: str = ""
     """Any text. Changing it reads the source again."""
     task: Task | None = None
@@ -167,6 +227,8 @@ class ModelSpec(Spec):
     """Other names that callers may use."""
     parameters: Object = {}
     """Defaults for each request's parameters, which callers may override."""
+    trust_remote_code: bool = False
+    """Lets a checkpoint run the Python code that comes with it, with all the rights of the pool's pods."""
     engine: Literal["auto", "torch", "onnx"] = "auto"
     """auto answers from torch at once, and on a CPU moves to ONNX Runtime if that is faster."""
     precision: Literal["auto", "float32", "float16"] = "auto"
@@ -175,10 +237,14 @@ class ModelSpec(Spec):
     """How items are put together."""
     timeout_seconds: int = Field(120, ge=1, le=86_400)
     """The limit for a whole request, cold start included."""
+    pinned: bool = False
+    """Loads the model at the start and never evicts it. One with a pool of its own always is."""
     custom: Custom | None = None
     """Your own classes, in place of a built-in task."""
+    pool: str | None = Field(None, pattern=NAME_PATTERN, max_length=NAME_LENGTH)
+    """The ModelPool whose pods this model shares with others."""
     dedicated_pool: PoolSpec = PoolSpec()
-    """The model's own pods. The chart's values give the defaults."""
+    """The model's own pods, if it names no pool. The chart's values give the defaults."""
 
     rules: ClassVar[dict[str, str]] = {
         "!has(self.custom) || ((!has(self.engine) || self.engine == 'auto')"
@@ -189,6 +255,7 @@ class ModelSpec(Spec):
         " && self.?dedicatedPool.?infer.?gpus.orValue(0) == 0)": (
             "the onnx engine runs float32 on a CPU: with a GPU or float16, use engine auto or torch"
         ),
+        "!has(self.pool) || !has(self.dedicatedPool)": "give either pool or dedicatedPool, not both",
     }
 
     @field_validator("source")
@@ -199,8 +266,10 @@ class ModelSpec(Spec):
         return source
 
     @model_validator(mode="after")
-    def _check_engine(self) -> Self:
-        on_custom, on_onnx = self.rules.values()
+    def _check_rules(self) -> Self:
+        on_custom, on_onnx, on_pools = self.rules.values()
+        if self.pool and "dedicated_pool" in self.model_fields_set:
+            raise ValueError(on_pools)
         if self.custom and (self.engine, self.precision) != ("auto", "auto"):
             raise ValueError(on_custom)
         if self.engine == "onnx" and (self.precision == "float16" or self.dedicated_pool.infer.gpus):
@@ -212,17 +281,32 @@ class ModelSpec(Spec):
         """The PersistentVolumeClaim that holds the source, if one does."""
         return self.source.split("/")[2] if self.source.startswith("pvc://") else None
 
+    @property
+    def config_map(self) -> str | None:
+        """The ConfigMap that holds the source, if one does."""
+        return self.source.split("/")[2] if self.source.startswith("configmap://") else None
+
 
 def parse_model(name: object, spec: object) -> ModelSpec:
     """Checks one resource, or raises a SetupError that names each field at fault."""
-    if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name) or len(name) > NAME_LENGTH:
-        raise SetupError(f"metadata.name {NAME_RULE}" if name else "metadata.name is required")
+    _check_name(name)
     return _parse(ModelSpec, spec, "spec")
+
+
+def parse_model_pool(name: object, spec: object) -> PoolSpec:
+    """Checks a `ModelPool` in the same way. It needs no spec."""
+    _check_name(name)
+    return _parse(PoolSpec, {} if spec is None else spec, "spec")
 
 
 def parse_pool(spec: object) -> PoolSpec:
     """Checks a pool's spec alone, in the same way."""
     return _parse(PoolSpec, spec, "pool")
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch(NAME_PATTERN, name) or len(name) > NAME_LENGTH:
+        raise SetupError(f"metadata.name {NAME_RULE}" if name else "metadata.name is required")
 
 
 def _parse(kind: type[_S], data: object, root: str) -> _S:

@@ -1,0 +1,141 @@
+"""Takes a model from its spec to the revision that serves it, with no gap. No I/O lives here.
+
+The pool checks a draft, since only it has the credentials and the volumes. The first revision then serves
+at once. A later one is loaded beside the one that serves, and takes over when every stage has loaded it.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from batchyard.messages import Report, Revision, ServedModel, Stage
+from batchyard.registry.revisions import revision_of
+from batchyard.resources.specs import ModelSpec
+
+
+class Resolved(Struct, frozen=True):
+    """A spec's `source` and `revision`, and the files that they were found to mean."""
+
+    source: str
+    revision: str
+    pinned: str
+
+
+class Release(Struct, frozen=True):
+    """A revision whose source has been checked, with what takes effect along with it."""
+
+    resolved: Resolved
+    revision: Revision
+    parameters: dict[str, Any]
+    task: str | None
+    embeds: tuple[str, ...]
+
+
+class Rollout:
+    """Store `resolved` and `serving`, and give them back after a restart, to serve the same files."""
+
+    entry: ServedModel
+    """What the registry should say. It is there once `declare` has been called."""
+
+    def __init__(self, name: str, resolved: Resolved | None = None, serving: Release | None = None) -> None:
+        self._name, self.resolved, self.serving = name, resolved, serving
+        self._declared: tuple[ModelSpec, str, str | None] | None = None
+        self._draft: Revision | None = None
+        self._successor: Release | None = None
+        self._error: str | None = None
+
+    def declare(self, spec: ModelSpec, *, source: str | None = None, obstacle: str | None = None) -> None:
+        """`source` is a ConfigMap's pinned one. An `obstacle` says why this spec cannot even be tried."""
+        declared = spec, source or spec.source, obstacle
+        if declared == self._declared:
+            return
+        self._declared = declared
+        self._spec, self._source, self._error = declared
+        self._successor = None
+        pins = [self.serving and self.serving.resolved, self.resolved]
+        known = next((p for p in pins if p and (p.source, p.revision) == (self._source, spec.revision)), None)
+        draft = revision_of(self._name, spec, known.pinned if known else self._source)
+        self._draft = None if obstacle else draft
+        if self._draft and self.serving and self.serving.revision.id == draft.id:
+            self.serving = replace(self.serving, parameters=dict(spec.parameters))
+            self._draft, self.resolved = None, self.serving.resolved
+        self._write_entry()
+
+    def observe(self, reports: Callable[[str], Sequence[Report]]) -> None:
+        """Moves on as far as the reports of each pool allow. It asks for none once the spec is served."""
+        if self._draft:
+            self._take_check(self._draft, reports(self._draft.pool))
+        elif self._successor is None:
+            return
+        if self._successor:
+            self._take_over(self._successor, reports)
+        self._write_entry()
+
+    def abandon(self) -> None:
+        """Gives up the revision that serves, because its pool is gone. Call `declare` next."""
+        self.serving = self._declared = None
+
+    def _take_check(self, draft: Revision, reports: Sequence[Report]) -> None:
+        results = [report.checked[draft.id] for report in reports if draft.id in report.checked]
+        checked = min(results, key=lambda each: each.error or "", default=None)
+        if checked is None:
+            return
+        self._error = checked.error
+        if not checked.error:
+            spec = self._spec
+            self._draft, self.resolved = None, Resolved(self._source, spec.revision, checked.source)
+            revision = revision_of(self._name, spec, checked.source)
+            self._successor = Release(
+                self.resolved, revision, dict(spec.parameters), checked.task, checked.embeds
+            )
+
+    def _take_over(self, successor: Release, reports: Callable[[str], Sequence[Report]]) -> None:
+        old, new = self.serving and self.serving.revision, successor.revision
+        if old is None or _has_loaded(new, reports(new.pool)) or _never_served(old, reports(old.pool)):
+            self.serving, self._successor, self._error = successor, None, None
+        else:
+            self._error = load_failure(new, reports(new.pool))
+
+    def _write_entry(self) -> None:
+        spec, serving = self._spec, self.serving
+        self.entry = ServedModel(
+            name=self._name,
+            aliases=list(spec.aliases),
+            pool=serving.revision.pool if serving else spec.pool or self._name,
+            parameters=serving.parameters if serving else {},
+            timeout=spec.timeout_seconds,
+            revision=serving.revision if serving else None,
+            error=self._error,
+            pinned=spec.pinned or spec.pool is None,
+            task=serving.task if serving else spec.task,
+            embeds=serving.embeds if serving else (),
+            draft=self._draft,
+            successor=self._successor.revision if self._successor else None,
+        )
+
+
+def load_failure(revision: Revision, reports: Sequence[Report]) -> str | None:
+    """Why no process of some stage can load the revision, as `stage: cause`."""
+    # Infer comes first: it reads the most of a checkpoint, and its error does not vary with the workers'.
+    for stage in (Stage.INFER, Stage.PREPROCESS, Stage.POSTPROCESS):
+        states = [r.models[revision.id] for r in reports if r.stage is stage and revision.id in r.models]
+        errors = [state.error for state in states if state.error]
+        if errors and all(state.state != "loaded" for state in states):  # else the others serve
+            return f"{stage}: {min(errors)}"
+    return None
+
+
+def _stages_that_loaded(revision: Revision, reports: Sequence[Report]) -> set[Stage]:
+    """Whether or not they still hold it."""
+    return {each.stage for each in reports if (state := each.models.get(revision.id)) and state.loads}
+
+
+def _has_loaded(revision: Revision, reports: Sequence[Report]) -> bool:
+    return len(_stages_that_loaded(revision, reports)) == len(Stage) and not load_failure(revision, reports)
+
+
+def _never_served(revision: Revision, reports: Sequence[Report]) -> bool:
+    """Then its callers are better off waiting for the new one than refused by the old."""
+    return bool(load_failure(revision, reports)) and len(_stages_that_loaded(revision, reports)) < len(Stage)
