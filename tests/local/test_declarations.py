@@ -22,7 +22,7 @@ def declare(*targets, claims=None):
 
 
 def names(declarations):
-    return [model.name for model in declarations.models]
+    return [model.name for model in declarations.plan.models]
 
 
 def settle(declarations):
@@ -46,7 +46,7 @@ def model(name, **spec):
 )
 def test_yaml_is_read_as_people_save_it(tmp_path, content):
     (tmp_path / "a.yaml").write_bytes(content)
-    (only,) = declare(tmp_path / "a.yaml").models
+    (only,) = declare(tmp_path / "a.yaml").plan.models
     assert (only.name, only.spec.revision) == ("a", "2026-03-01")
 
 
@@ -55,7 +55,7 @@ def test_yaml_is_read_as_people_save_it(tmp_path, content):
     [
         ("source", "sorce", "a: spec: unknown field 'sorce': did you mean 'source'?"),
         ("spec:", "specs:", "unknown field 'specs'"),
-        ("InferenceModel", "InferenceModle", "kind must be InferenceModel, not InferenceModle"),
+        ("InferenceModel", "InferenceModle", "kind must be InferenceModel or ModelPool, not InferenceModle"),
         ("v1alpha1", "v1", "apiVersion must be batchyard.dev/v1alpha1, not batchyard.dev/v1"),
         ("{name: a}", "{}", "metadata.name is required"),
         ("  revision", "\trevision", "line 6: not valid YAML"),
@@ -85,18 +85,20 @@ def test_a_mistake_names_the_file_and_the_cause(tmp_path, old, new, message):
 
 def test_json_is_yaml_too(tmp_path):
     (tmp_path / "a.yaml").write_text(json.dumps(model("a", parameters={"face": "😀"})))
-    assert declare(tmp_path).models[0].spec.parameters == {"face": "😀"}
+    assert declare(tmp_path).plan.models[0].spec.parameters == {"face": "😀"}
 
 
 def test_folders_of_sources_lie_beside_the_file_unless_claims_have_their_own(tmp_path):
     file = save(tmp_path / "a.yaml", model("a", source="file://../x"), model("b", source="pvc://claim/x"))
-    sources = [each.spec.source for each in declare(file).models]
+    sources = [each.spec.source for each in declare(file).plan.models]
     assert sources == [f"file://{tmp_path.parent}/x", f"file://{tmp_path}/claim/x"]
-    assert declare(file, claims=tmp_path / "all").models[1].spec.source == f"file://{tmp_path}/all/claim/x"
+    assert (
+        declare(file, claims=tmp_path / "all").plan.models[1].spec.source == f"file://{tmp_path}/all/claim/x"
+    )
 
 
 def test_a_hub_id_is_served_under_a_plain_name_and_its_own():
-    (only,) = declare("hf://Org/all-MiniLM_L6.v2@main").models
+    (only,) = declare("hf://Org/all-MiniLM_L6.v2@main").plan.models
     assert (only.name, only.spec.aliases) == (
         "all-minilm-l6-v2",
         ["Org/all-MiniLM_L6.v2", "all-MiniLM_L6.v2"],
@@ -130,6 +132,6 @@ def test_the_model_declared_first_keeps_a_name(tmp_path, caplog):
     declarations = declare(tmp_path)
     save(tmp_path / "a.yaml", model("new", aliases=["shared"]), model("old"))
     assert settle(declarations) == ["old"]
-    assert declarations.models[0].spec.aliases == ["shared"]
+    assert declarations.plan.models[0].spec.aliases == ["shared"]
     assert "new is not served: the name 'shared' is taken by the older model 'old'" in caplog.text
     assert "old is not served: another model has that name" in caplog.text

@@ -1,13 +1,22 @@
-"""Tells the person at the terminal when a model is ready, and how to call it."""
+"""Tells the person at the terminal when a model is ready, how to call it, and what became of an update."""
 
 import logging
+import math
 import socket
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from batchyard.broker.control import Control
-from batchyard.messages import ServedModel, Stage
+from batchyard.local.fleet import Reports
+from batchyard.messages import Report, Revision, ServedModel, Stage
+from batchyard.registry.rollouts import load_failure
 
 log = logging.getLogger(__name__)
+
+MOST_NAMED = 3
+"""Beyond this many at once, models are counted and not named."""
+GATHER_SECONDS = 5
+"""While more news is on its way, that which has come is told together, this often."""
 
 _EXAMPLES = {
     "feature-extraction": """-d '{"inputs": "Hello, world"}'""",
@@ -15,30 +24,83 @@ _EXAMPLES = {
 }
 
 
+@dataclass
+class _Told:
+    revision: str | None = None
+    failure: object = None
+
+
 class Announcer:
-    def __init__(self, control: Control, host: str, port: int) -> None:
-        self._control = control
+    def __init__(self, host: str, port: int) -> None:
         self._address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port
-        self._said: dict[str, str] = {}
-        """By model: the revision or the error that was last announced."""
+        self._told: dict[str, _Told] = {}
+        self._spoke_at = -math.inf
+        self._all_told: Sequence[ServedModel] | None = None
 
-    def announce(self, models: Sequence[ServedModel]) -> None:
-        self._said = {model.name: self._said.get(model.name, "") for model in models}
+    def announce(self, models: Sequence[ServedModel], reports: Reports, now: float) -> None:
+        """Does nothing when given the same list as last time, unless something in it is still untold."""
+        if models is self._all_told:
+            return
+        self._told = {model.name: self._told.get(model.name) or _Told() for model in models}
+        untold = [model for model in models if model.revision and self._is_new(model, model.revision)]
+        ready = [model for model in untold if _is_ready(model, reports)]
+        failed = {model.name: cause for model in models if (cause := self._cause(model, reports))}
+        news = [each for each in models if each.name in failed and self._is_news(each, failed[each.name])]
+        more = any(not each.error and (each.draft or each.successor) for each in models)
+        if not ready and not news:
+            self._all_told = None if untold else models
+        elif (not more or now >= self._spoke_at + GATHER_SECONDS) and self._gateway_listens():
+            self._tell_ready(ready)
+            self._tell_failures(news, failed)
+            self._spoke_at = now
         for model in models:
-            if model.error and self._said[model.name] != model.error:
-                log.error("%s cannot be loaded: %s", model.name, model.error)
-                self._said[model.name] = model.error
-            elif model.revision and self._said[model.name] != model.revision.id:
-                self._announce_if_ready(model, model.revision.id)
+            if _is_settled(model) and model.revision and not self._is_new(model, model.revision):
+                self._told[model.name].failure = None
 
-    def _announce_if_ready(self, model: ServedModel, revision: str) -> None:
-        loaded = self._control.survey(model.pool).loaded(revision)
-        if len(loaded) == len(Stage) and self._gateway_listens():
-            host, port = self._address
-            url = f"http://{f'[{host}]' if ':' in host else host}:{port}/models/{model.name}"
-            body = _EXAMPLES.get(loaded[Stage.INFER].task or "", """-d '{"inputs": YOUR_JSON}'""")
-            print(f"\n{model.name} is ready. Try:\n  curl {url} {body}\n", flush=True)
-            self._said[model.name] = revision
+    def _is_new(self, model: ServedModel, revision: Revision) -> bool:
+        return self._told[model.name].revision != revision.id
+
+    def _is_news(self, model: ServedModel, cause: str) -> bool:
+        return self._told[model.name].failure != _failure(model, cause)
+
+    def _cause(self, model: ServedModel, reports: Reports) -> str | None:
+        if model.error is None and model.pinned and model.revision and self._is_new(model, model.revision):
+            return load_failure(model.revision, reports(model.pool))
+        return model.error
+
+    def _tell_ready(self, models: Sequence[ServedModel]) -> None:
+        first = [model for model in models if self._told[model.name].revision is None]
+        updated = [model.name for model in models if self._told[model.name].revision]
+        for model in models:
+            assert model.revision
+            self._told[model.name].revision = model.revision.id
+        if len(first) > MOST_NAMED:
+            self._invite(f"{_listed([model.name for model in first])} are ready", first[0])
+        else:
+            for model in first:
+                self._invite(f"{model.name} is ready", model)
+        if updated:
+            log.info("%s: the update has taken over", _listed(updated))
+
+    def _invite(self, news: str, model: ServedModel) -> None:
+        host, port = self._address
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/models/{model.name}"
+        body = _EXAMPLES.get(model.task or "", """-d '{"inputs": YOUR_JSON}'""")
+        print(f"\n{news}. Try:\n  curl {url} {body}\n", flush=True)
+
+    def _tell_failures(self, models: Sequence[ServedModel], causes: dict[str, str]) -> None:
+        names = defaultdict(list)
+        for model in models:
+            told, cause = self._told[model.name], causes[model.name]
+            told.failure = _failure(model, cause)
+            if model.revision and not self._is_new(model, model.revision):
+                names[f"cannot be updated, so the old revision serves on: {cause}"].append(model.name)
+            else:
+                names[f"cannot be loaded: {cause}"].append(model.name)
+        for what in list(names)[:MOST_NAMED]:
+            log.error("%s %s", _listed(names.pop(what)), what)
+        if rest := [name for group in names.values() for name in group]:
+            log.error("%s failed too: GET /models has the causes", _listed(rest))
 
     def _gateway_listens(self) -> bool:
         try:
@@ -46,3 +108,28 @@ class Announcer:
         except OSError:
             return False
         return True
+
+
+def _is_settled(model: ServedModel) -> bool:
+    return not (model.error or model.draft or model.successor)
+
+
+def _is_ready(model: ServedModel, reports: Reports) -> bool:
+    """One that is loaded only on demand is ready once its source has been checked."""
+    assert model.revision
+    return not model.pinned or _is_loaded(model.revision, reports(model.pool))
+
+
+def _is_loaded(revision: Revision, reports: Sequence[Report]) -> bool:
+    states = ((each.stage, each.models.get(revision.id)) for each in reports)
+    return {stage for stage, state in states if state and state.state == "loaded"} == set(Stage)
+
+
+def _failure(model: ServedModel, cause: str) -> object:
+    """The same for each retry of one spec, and different for another spec that fails in the same words."""
+    return cause, model.successor or model.draft or model.revision
+
+
+def _listed(names: Sequence[str]) -> str:
+    rest = len(names) - MOST_NAMED
+    return ", ".join(names[:MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")

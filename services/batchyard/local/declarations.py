@@ -1,4 +1,4 @@
-"""The models that the command line declares, followed as their files change."""
+"""What the command line declares, followed as its files change."""
 
 import logging
 from collections.abc import Sequence
@@ -6,55 +6,45 @@ from pathlib import Path
 
 from batchyard.errors import SetupError, describe
 from batchyard.local import documents
-from batchyard.local.documents import Declared
-from batchyard.registry.naming import clashes
+from batchyard.local.documents import Resource
+from batchyard.local.files import Contents, Files
+from batchyard.local.plans import Plan, make_plan
 
 log = logging.getLogger(__name__)
-
-Contents = dict[Path, bytes | str]
-"""Each file's bytes, or why it could not be read."""
 
 
 class Declarations:
     """A file with a mistake is reported, and what it last declared serves on."""
 
     def __init__(self, targets: Sequence[str], claims: Path | None) -> None:
-        self._claims = claims
-        self._paths = [Path(target) for target in targets if not target.startswith("hf://")]
-        if missing := [path for path in self._paths if not path.exists()]:
+        paths = [Path(target) for target in targets if not target.startswith("hf://")]
+        if missing := [path for path in paths if not path.exists()]:
             raise SetupError(
                 f"{missing[0]} does not exist: give a YAML file, a folder of them, or hf://ORG/NAME"
             )
-        self._declared: dict[str | Path, list[Declared]] = {
+        self.plan = Plan()
+        self._claims, self._files = claims, Files(paths)
+        self._declared: dict[str, list[Resource]] = {
             target: [documents.from_hub(target)] for target in targets if target.startswith("hf://")
         }
-        self._ages: dict[tuple[str | Path, str], int] = {}
+        self._ages: dict[tuple[str, str, str], int] = {}
         self._applied: Contents = {}
-        self._seen = self._read()
+        self._seen = self._files.read()
         faults = self._apply(self._seen)
-        if not self.models:
+        if not self.plan.models and (faults or not self.plan.pools):
             raise SetupError("\n".join(faults) or f"there is no InferenceModel in {', '.join(targets)}")
         _report(faults)
 
-    def refresh(self) -> None:
-        """Takes up a change once it has been seen twice, so that a file half saved is not."""
-        before, self._seen = self._seen, self._read()
-        if self._seen == before and self._seen != self._applied:
-            _report(self._apply(self._seen))
-
-    def _read(self) -> Contents:
-        contents: Contents = {}
-        for path in self._paths:
-            for file in sorted(path.glob("[!.]*.y*ml")) if path.is_dir() else [path]:
-                try:
-                    contents[file] = file.read_bytes()
-                except FileNotFoundError:
-                    continue
-                except OSError as error:
-                    contents[file] = f"cannot be read: {error.strerror}"
-        return contents
+    def refresh(self) -> bool:
+        """Takes up a change once it has been seen twice, so that a file half saved is not. True if it did."""
+        before, self._seen = self._seen, self._files.read()
+        if self._seen == self._applied or self._seen != before:
+            return False
+        _report(self._apply(self._seen))
+        return True
 
     def _apply(self, contents: Contents) -> list[str]:
+        """Returns the faults that are new."""
         faults = []
         for file in self._applied.keys() - contents.keys():
             self._declared.pop(file, None)
@@ -63,25 +53,19 @@ class Declarations:
                 try:
                     if isinstance(content, str):
                         raise SetupError(content)
-                    self._declared[file] = documents.from_yaml(content, file.parent, self._claims)
+                    self._declared[file] = documents.from_yaml(content, Path(file).parent, self._claims)
                 except Exception as error:  # no file may bring the other models down
                     faults.append(f"{file}: {describe(error)}")
-        self._applied = contents
-        return faults + self._settle_names()
+        known = set(self.plan.faults)
+        self._applied, self.plan = contents, make_plan(self._oldest_first(), self.plan)
+        return faults + [fault for fault in self.plan.faults if fault not in known]
 
-    def _settle_names(self) -> list[str]:
-        """Of two models that want one name, the one declared first keeps it."""
+    def _oldest_first(self) -> list[tuple[str, Resource]]:
         every = [(origin, each) for origin, declared in self._declared.items() for each in declared]
-        keys = [(origin, each.name) for origin, each in every]
+        keys = dict.fromkeys((origin, each.kind, each.name) for origin, each in every)
         order = dict.fromkeys([*(key for key in self._ages if key in keys), *keys])
         self._ages = {key: age for age, key in enumerate(order)}
-        faults, unique = [], dict[str, Declared]()
-        for origin, each in sorted(every, key=lambda pair: self._ages[pair[0], pair[1].name]):
-            if unique.setdefault(each.name, each) is not each:
-                faults.append(f"{origin}: {each.name} is not served: another model has that name")
-        refused = clashes((name, each.spec.aliases) for name, each in unique.items())
-        self.models = [each for name, each in unique.items() if name not in refused]
-        return faults + [f"{name} is not served: {why}" for name, why in refused.items()]
+        return sorted(every, key=lambda pair: self._ages[pair[0], pair[1].kind, pair[1].name])
 
 
 def _report(faults: list[str]) -> None:

@@ -1,100 +1,88 @@
-"""Turns what `batchyard serve` is given into declared models."""
+"""Turns what `batchyard serve` is given into declared resources."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import yaml
+from typing import Any, ClassVar
 
 from batchyard.errors import SetupError
+from batchyard.local import parsing
+from batchyard.local.bundles import CONFIG_MAP, SECRET, Bundle, read_bundle
 from batchyard.resources import specs
-from batchyard.resources.specs import ModelSpec, parse_model
+from batchyard.resources.specs import ModelSpec, PoolSpec, parse_model, parse_model_pool
+
+_KINDS = (specs.KIND, specs.POOL_KIND)
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredModel:
+    kind: ClassVar[str] = specs.KIND
     name: str
     spec: ModelSpec
 
 
-def from_hub(source: str) -> Declared:
+@dataclass(frozen=True)
+class DeclaredPool:
+    kind: ClassVar[str] = specs.POOL_KIND
+    name: str
+    spec: PoolSpec
+
+
+Resource = DeclaredModel | DeclaredPool | Bundle
+
+
+def from_hub(source: str) -> DeclaredModel:
     """`hf://org/Some_Model` is served as `some-model`, and under the names that the hub knows it by."""
     repo = source.removeprefix("hf://").partition("@")[0]
     short = repo.rpartition("/")[2]
     name = re.sub(r"[^a-z0-9]+", "-", short.lower())[: specs.NAME_LENGTH].strip("-") or "model"
     try:
         parse_model(name, {"source": source})
-        return Declared(
+        return DeclaredModel(
             name, parse_model(name, {"source": source, "aliases": sorted({repo, short} - {name})})
         )
     except SetupError as error:
         raise SetupError(f"{source}: {str(error).removeprefix('spec.source: ')}") from None
 
 
-def from_yaml(content: bytes, folder: Path, claims: Path | None) -> list[Declared]:
-    """The file's `InferenceModel`s. Other kinds of Kubernetes object are passed over."""
-    try:
-        documents = [document for document in yaml.load_all(content, _Loader) if document is not None]
-    except yaml.MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise SetupError(f"{line}not valid YAML: {error.problem}") from None
-    except yaml.reader.ReaderError:
-        raise SetupError("not YAML text: save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"not valid YAML: {error}") from None
-    return [_declared(document, folder, claims) for document in documents if _is_ours(document)]
+def from_yaml(content: bytes, folder: Path, claims: Path | None) -> list[Resource]:
+    """The file's models, pools, ConfigMaps and Secrets. Other kinds of Kubernetes object are passed over."""
+    resources = (_resource(document, folder, claims) for document in parsing.parse(content))
+    return [each for each in resources if each]
 
 
-def _is_ours(document: object) -> bool:
+def _resource(document: object, folder: Path, claims: Path | None) -> Resource | None:
     if not isinstance(document, dict):
         raise SetupError("each document must be a Kubernetes object, with apiVersion and kind")
-    version, kind = document.get("apiVersion"), document.get("kind")
-    if version and kind and kind != specs.KIND and not str(version).startswith(specs.GROUP):
-        return False
+    version, kind, metadata = map(document.get, ("apiVersion", "kind", "metadata"))
+    name: Any = metadata.get("name") if isinstance(metadata, dict) else None
+    if version == "v1" and kind in (CONFIG_MAP, SECRET) and isinstance(name, str):
+        return read_bundle(kind, name, document)
+    if version and kind and kind not in _KINDS and not str(version).startswith(specs.GROUP):
+        return None
+    _check_envelope(document)
+    try:
+        if kind == specs.POOL_KIND:
+            return DeclaredPool(name, parse_model_pool(name, document.get("spec")))
+        return DeclaredModel(name, _located(parse_model(name, document.get("spec")), folder, claims))
+    except SetupError as error:
+        raise SetupError(f"{name}: {error}" if name else str(error)) from None
+
+
+def _check_envelope(document: dict[Any, Any]) -> None:
     if unknown := document.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}:
         raise SetupError(
             f"unknown field {min(map(str, unknown))!r}: a resource has apiVersion, kind, metadata, spec"
         )
-    for field, value, expected in (("apiVersion", version, specs.API_VERSION), ("kind", kind, specs.KIND)):
-        if value != expected:
-            raise SetupError(f"{field} must be {expected}" + (f", not {value}" if value else ""))
-    return True
+    for field, expected in (("apiVersion", (specs.API_VERSION,)), ("kind", _KINDS)):
+        if (value := document.get(field)) not in expected:
+            raise SetupError(f"{field} must be {' or '.join(expected)}" + (f", not {value}" if value else ""))
 
 
-def _declared(document: dict[str, Any], folder: Path, claims: Path | None) -> Declared:
-    metadata = document.get("metadata")
-    name: Any = metadata.get("name") if isinstance(metadata, dict) else None
-    try:
-        spec = parse_model(name, document.get("spec"))
-    except SetupError as error:
-        raise SetupError(f"{name}: {error}" if name else str(error)) from None
+def _located(spec: ModelSpec, folder: Path, claims: Path | None) -> ModelSpec:
+    """With a source that lies on this machine given as an absolute path."""
     scheme, _, location = spec.source.partition("://")
-    if scheme != "hf":
-        base = claims if scheme == "pvc" and claims else folder
-        spec = spec.model_copy(update={"source": f"file://{(base / Path(location).expanduser()).resolve()}"})
-    return Declared(name, spec)
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads as `kubectl` does: a date stays text, and a key given twice is a mistake."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def _text(_: _Loader, node: yaml.Node) -> str:
-    """Joins the two escapes in which JSON writes an emoji."""
-    return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16")
-
-
-_Loader.add_constructor("tag:yaml.org,2002:str", _text)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _text)
+    if scheme not in ("file", "pvc"):
+        return spec
+    base = claims if scheme == "pvc" and claims else folder
+    return spec.model_copy(update={"source": f"file://{(base / Path(location).expanduser()).resolve()}"})

@@ -4,12 +4,12 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from batchyard.errors import SetupError
 from batchyard.local.children import Program
-from batchyard.local.documents import Declared
+from batchyard.local.plans import PlannedPool
 from batchyard.messages import Stage
 from batchyard.settings import Settings
 
@@ -37,21 +37,15 @@ def gateway(settings: Settings, scratch: Path) -> Program:
     )
 
 
-def stages(models: Sequence[Declared], settings: Settings, scratch: Path) -> dict[str, Program]:
-    """`minReplicas` of each stage for each model. What only a cluster has, such as resources, has no part."""
+def stages(pools: Mapping[str, PlannedPool], settings: Settings, scratch: Path) -> dict[str, Program]:
+    """`minReplicas` of each stage for each pool. What only a cluster has, such as resources, has no part."""
     programs = {}
-    for model in models:
-        pool = model.spec.dedicated_pool
-        env = {each.name: each.value for each in pool.env if not each.value_from}
-        env |= {"BATCHYARD_POOL": model.name, "BATCHYARD_SHM_DIR": str(settings.shm_dir / model.name)}
-        replicas = {
-            Stage.PREPROCESS: pool.preprocess.min_replicas,
-            Stage.INFER: 1,
-            Stage.POSTPROCESS: pool.postprocess.min_replicas,
-        }
-        for stage, count in replicas.items():
-            for number in range(count):
-                programs[f"{model.name}-{stage}-{number}"] = _role(stage, settings, scratch, env)
+    for name, pool in pools.items():
+        place = {"BATCHYARD_POOL": name, "BATCHYARD_SHM_DIR": str(settings.shm_dir / name)}
+        for stage in Stage:
+            program = _role(stage, settings, scratch, pool.env | pool.spec.settings(stage) | place)
+            for number in range(getattr(pool.spec, stage).min_replicas):
+                programs[f"{name}-{stage}-{number}"] = program
     return programs
 
 

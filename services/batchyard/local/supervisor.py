@@ -6,6 +6,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from batchyard.broker.control import Control
@@ -15,8 +16,8 @@ from batchyard.local import programs
 from batchyard.local.announcer import Announcer
 from batchyard.local.children import Children, Program
 from batchyard.local.declarations import Declarations
-from batchyard.registry import entries
-from batchyard.registry.pins import Pins
+from batchyard.local.fleet import Fleet
+from batchyard.messages import Report
 from batchyard.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -42,8 +43,8 @@ class Supervisor:
         self._declarations, self._settings, self._scratch = declarations, settings, scratch
         self._services = services
         self._control = Control(*settings.redis)
-        self._children, self._pins = Children(), Pins()
-        self._announcer = Announcer(self._control, settings.host, settings.port)
+        self._children, self._fleet = Children(), Fleet(declarations.plan)
+        self._announcer = Announcer(settings.host, settings.port)
         self._signals = 0
 
     def run(self) -> None:
@@ -59,24 +60,31 @@ class Supervisor:
             self._stop()
 
     def _tick(self) -> None:
-        self._declarations.refresh()
+        if self._declarations.refresh():
+            self._fleet.follow(self._declarations.plan)
         gateway = programs.gateway(self._settings, self._scratch)
         self._children.keep({**self._services, "gateway": gateway, **self._stages()})
         with contextlib.suppress(BrokerUnavailable):  # the stages say so
-            self._publish()
+            self._roll_out()
+
+    def _roll_out(self) -> None:
+        @cache  # a pool is surveyed at most once a tick, and only if some model has news to wait for
+        def reports(pool: str) -> list[Report]:
+            return self._control.survey(pool).reports
+
+        self._fleet.observe(reports)
+        self._publish()
+        # Redis now refuses items addressed to a spare pool, so one that is found empty stays empty.
+        for pool in self._fleet.spare_pools():
+            if not any(count.waiting or count.held for count in self._control.survey(pool).counts.values()):
+                self._fleet.retire(pool)
+        self._announcer.announce(self._fleet.entries, reports, time.monotonic())
 
     def _stages(self) -> dict[str, Program]:
-        return programs.stages(self._declarations.models, self._settings, self._scratch)
+        return programs.stages(self._fleet.pools, self._settings, self._scratch)
 
     def _publish(self) -> None:
-        models = self._declarations.models
-        self._pins.keep([model.name for model in models])
-        served = [
-            entries.entry(model.name, model.spec, self._pins.get(model.name, model.spec, time.monotonic()))
-            for model in models
-        ]
-        self._control.publish(served)
-        self._announcer.announce(served)
+        self._control.publish(self._fleet.entries, self._fleet.plan.files)
 
     def _reach_redis(self) -> None:
         """Our own gets a while to start. One that we were given must answer at once."""

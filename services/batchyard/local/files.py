@@ -1,0 +1,51 @@
+"""Looks at the files that `batchyard serve` follows, and reads only those that may have changed."""
+
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+COARSEST_CLOCK_SECONDS = 2
+"""Two saves this close together can leave a file with the same times, on some file systems."""
+
+_YAML = re.compile(r"[^.].*\.y.*ml")
+
+Contents = dict[str, bytes | str]
+"""By path: each file's bytes, or why it could not be read."""
+
+
+class Files:
+    # Paths are kept as text: with a thousand files, making `Path`s would cost more than the look itself.
+
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._paths = paths
+        self._known: dict[str, tuple[object, bytes]] = {}
+
+    def read(self) -> Contents:
+        contents: Contents = {}
+        known, self._known = self._known, {}
+        settled = time.time() - COARSEST_CLOCK_SECONDS
+        for file in self._list():
+            try:
+                stat = os.stat(file)  # noqa: PTH116
+                stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+                before, content = known.get(file, (None, b""))
+                contents[file] = content = content if stamp == before else Path(file).read_bytes()
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                contents[file] = f"cannot be read: {error.strerror}"
+            else:
+                if stat.st_ctime < settled:
+                    self._known[file] = stamp, content
+        return contents
+
+    def _list(self) -> Iterator[str]:
+        for path in self._paths:
+            if not path.is_dir():
+                yield str(path)
+                continue
+            with suppress(OSError), os.scandir(path) as entries:
+                yield from sorted(entry.path for entry in entries if _YAML.fullmatch(entry.name))

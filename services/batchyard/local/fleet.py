@@ -1,0 +1,67 @@
+"""Follows a plan: which revisions are served, and which pools must run for that. No I/O lives here."""
+
+from collections.abc import Callable, Sequence
+
+from batchyard.local.plans import Plan, PlannedPool
+from batchyard.messages import Report, ServedModel
+from batchyard.registry.rollouts import Rollout
+
+Reports = Callable[[str], Sequence[Report]]
+"""Gives the heartbeats of a pool's processes."""
+
+
+class Fleet:
+    def __init__(self, plan: Plan) -> None:
+        self.entries: list[ServedModel] = []
+        """The registry. It is a new list after each change, and the same one until then."""
+        self.pools: dict[str, PlannedPool] = {}
+        """Those that should run: the plan's, and those that it has dropped until they are retired."""
+        self._rollouts: dict[str, Rollout] = {}
+        self._moving: list[Rollout] = []
+        self.follow(plan)
+
+    def follow(self, plan: Plan) -> None:
+        self.plan = plan
+        rollouts = {
+            model.name: self._rollouts.get(model.name) or Rollout(model.name) for model in plan.models
+        }
+        for model in plan.models:
+            rollout = rollouts[model.name]
+            if rollout.serving and self._has_lost(model.name, rollout.serving.revision.pool):
+                rollout.abandon()
+            rollout.declare(model.spec, source=model.source, obstacle=model.obstacle)
+        self._rollouts = rollouts
+        self.pools |= plan.pools
+        self._take_stock()
+
+    def observe(self, reports: Reports) -> None:
+        """Costs nothing for a model whose latest spec is served."""
+        changed = False
+        for rollout in self._moving:
+            before = rollout.entry
+            rollout.observe(reports)
+            changed |= rollout.entry != before
+        if changed:
+            self._take_stock()
+
+    def spare_pools(self) -> list[str]:
+        """Those that neither the plan nor the registry names. Retire each when its last item has left."""
+        dropped = [name for name in self.pools if name not in self.plan.pools]
+        return [name for name in dropped if not self._serves_its_model(name)]
+
+    def retire(self, pool: str) -> None:
+        del self.pools[pool]
+
+    def _has_lost(self, model: str, pool: str) -> bool:
+        """A model keeps a pool of its own until it has moved out. A `ModelPool` goes when it is removed."""
+        if planned := self.plan.pools.get(pool):
+            return not planned.shared and pool != model
+        return self.pools[pool].shared
+
+    def _serves_its_model(self, pool: str) -> bool:
+        rollout = self._rollouts.get(pool)
+        return bool(rollout and rollout.serving and rollout.serving.revision.pool == pool)
+
+    def _take_stock(self) -> None:
+        self.entries = [rollout.entry for rollout in self._rollouts.values()]
+        self._moving = [each for each in self._rollouts.values() if each.entry.draft or each.entry.successor]

@@ -1,0 +1,118 @@
+"""Works out from the declared resources which models and pools there should be. No I/O lives here."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from batchyard.local.bundles import CONFIG_MAP, Bundle, Bundles, environment
+from batchyard.local.documents import DeclaredModel, DeclaredPool, Resource
+from batchyard.registry.naming import clashes
+from batchyard.registry.revisions import pin_config_map
+from batchyard.resources.specs import ModelSpec, PoolSpec
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    name: str
+    spec: ModelSpec
+    source: str | None = None
+    """The pinned source, if it is a ConfigMap."""
+    obstacle: str | None = None
+
+
+@dataclass(frozen=True)
+class PlannedPool:
+    spec: PoolSpec
+    env: dict[str, str] = field(repr=False)
+    shared: bool
+    """Whether it is a `ModelPool`. If not, it is the own pool of the model that has its name."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    models: list[PlannedModel] = field(default_factory=list)
+    pools: dict[str, PlannedPool] = field(default_factory=dict)
+    files: dict[str, dict[str, bytes]] = field(default_factory=dict)
+    """Those of ConfigMaps, by pinned source."""
+    faults: list[str] = field(default_factory=list)
+    """What is wrong, other than the models' obstacles."""
+
+
+def make_plan(oldest_first: Iterable[tuple[str, Resource]], before: Plan) -> Plan:
+    """Each resource comes with where it was declared. Of two that want one name, the older keeps it."""
+    plan = Plan()
+    resources = _with_names_of_their_own(oldest_first, plan.faults)
+    bundles = {(each.kind, each.name): each for each in resources if isinstance(each, Bundle)}
+    for name, (spec, shared) in _pool_owners(resources, before).items():
+        env, faults = environment(spec, bundles)
+        plan.pools[name] = PlannedPool(spec, env, shared)
+        plan.faults.extend(f"{name}: {fault}" for fault in faults)
+    for each in resources:
+        if isinstance(each, DeclaredModel):
+            source, fault = _config_map_source(each.spec, bundles, plan)
+            plan.models.append(PlannedModel(each.name, each.spec, source, _pool_fault(each, plan) or fault))
+        elif isinstance(each, DeclaredPool) and not plan.pools[each.name].shared:
+            plan.faults.append(
+                f"the ModelPool {each.name} is not run: the older model of that name has a pool of its own"
+            )
+    return plan
+
+
+def _with_names_of_their_own(declared: Iterable[tuple[str, Resource]], faults: list[str]) -> list[Resource]:
+    unique: dict[tuple[str, str], Resource] = {}
+    for origin, each in declared:
+        if unique.setdefault((each.kind, each.name), each) is each:
+            continue
+        if isinstance(each, DeclaredModel):
+            faults.append(f"{origin}: {each.name} is not served: another model has that name")
+        elif isinstance(each, DeclaredPool):
+            faults.append(f"{origin}: {each.name} is not run: another ModelPool has that name")
+    models = [each for each in unique.values() if isinstance(each, DeclaredModel)]
+    for name, why in clashes((each.name, each.spec.aliases) for each in models).items():
+        faults.append(f"{name} is not served: {why}")
+        del unique[DeclaredModel.kind, name]
+    return list(unique.values())
+
+
+def _pool_owners(resources: Sequence[Resource], before: Plan) -> dict[str, tuple[PoolSpec, bool]]:
+    """Each pool's spec, and whether it is shared. A name stays with its holder, however old the other is."""
+    owners: dict[str, tuple[PoolSpec, bool]] = {}
+    for each in resources:
+        if isinstance(each, DeclaredPool):
+            spec, shared = each.spec, True
+        elif isinstance(each, DeclaredModel) and each.spec.pool is None:
+            spec, shared = each.spec.dedicated_pool, False
+        else:
+            continue
+        held = before.pools.get(each.name)
+        if each.name not in owners or (held and held.shared == shared):
+            owners[each.name] = spec, shared
+    return owners
+
+
+def _pool_fault(model: DeclaredModel, plan: Plan) -> str | None:
+    wanted = model.spec.pool
+    pool = plan.pools.get(wanted or model.name)
+    if pool and pool.shared == bool(wanted):
+        return None
+    if wanted is None:
+        return f"its own pool would have the name of the older ModelPool {model.name!r}: rename one of them"
+    if pool:
+        return f"the pool {wanted!r} belongs to the model of that name: give the ModelPool another"
+    return f"there is no ModelPool {wanted!r}: declare it in one of the files"
+
+
+def _config_map_source(spec: ModelSpec, bundles: Bundles, plan: Plan) -> tuple[str | None, str | None]:
+    """The pinned source, whose files go into the plan, or why there is none."""
+    if spec.config_map is None:
+        return None, None
+    bundle = bundles.get((CONFIG_MAP, spec.config_map))
+    if bundle is None:
+        return None, f"there is no ConfigMap {spec.config_map!r}: declare it in one of the files"
+    if bundle.fault:
+        return None, bundle.fault
+    pinned = (source for source, files in plan.files.items() if files is bundle.values)
+    source = next(pinned, None) or pin_config_map(
+        bundle.name, bundle.values
+    )  # hashed once for all its models
+    plan.files[source] = bundle.values
+    return source, None
