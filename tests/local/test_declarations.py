@@ -1,11 +1,15 @@
 import codecs
 import json
+import os
+from pathlib import Path
 
 import pytest
+import yaml
 
 from batchyard.errors import SetupError
+from batchyard.local import files
 from batchyard.local.declarations import Declarations
-from tests.stacks import resource, save
+from tests.stacks import model_pool, resource, save
 
 YAML = """\
 apiVersion: batchyard.dev/v1alpha1
@@ -73,6 +77,8 @@ def test_yaml_is_read_as_people_save_it(tmp_path, content):
             "dedicatedPool: {infer: {resources: {limts: 3}}}",
             "a: spec.dedicatedPool.infer",
         ),
+        ("InferenceModel", "ModelPool", "a: spec: unknown field 'source'"),
+        pytest.param("2026-03-01", "[" * 200_000, "not valid YAML", id="nested without end"),
         (YAML, "- a list", "each document must be a Kubernetes object"),
     ],
 )
@@ -135,3 +141,62 @@ def test_the_model_declared_first_keeps_a_name(tmp_path, caplog):
     assert declarations.plan.models[0].spec.aliases == ["shared"]
     assert "new is not served: the name 'shared' is taken by the older model 'old'" in caplog.text
     assert "old is not served: another model has that name" in caplog.text
+
+
+def test_other_sources_are_left_as_written(tmp_path):
+    sources = ["s3://bucket/a/../b", "configmap://code", "hf://org/model@v1"]
+    file = save(tmp_path / "a.yaml", *(model(f"m{at}", source=each) for at, each in enumerate(sources)))
+    assert [each.spec.source for each in declare(file).plan.models] == sources
+
+
+def test_yaml_is_read_without_libyaml_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(yaml, "__with_libyaml__", False)
+    (tmp_path / "a.yaml").write_text(YAML)
+    assert declare(tmp_path).plan.models[0].spec.revision == "2026-03-01"
+
+
+def test_a_pool_may_start_before_it_has_models_but_not_in_place_of_broken_ones(tmp_path):
+    save(tmp_path / "pool.yaml", model_pool())
+    assert list(declare(tmp_path).plan.pools) == ["shared"]
+    save(tmp_path / "a.yaml", model("a", pol="shared"))
+    with pytest.raises(SetupError, match="did you mean 'pool'"):
+        declare(tmp_path)
+
+
+def test_a_lasting_fault_is_reported_once(tmp_path, caplog):
+    save(tmp_path / "a.yaml", model("a"), model("a"))
+    declarations = declare(tmp_path)
+    save(tmp_path / "b.yaml", model("b"))
+    assert settle(declarations) == ["a", "b"]
+    assert caplog.text.count("another model has that name") == 1
+
+
+def test_a_secret_that_is_not_yaml_is_not_repeated_in_the_complaint(tmp_path):
+    (tmp_path / "a.yaml").write_text("apiVersion: v1\nkind: Secret\nstringData: {token: *hunter2}")
+    with pytest.raises(SetupError, match=r"line 3: not valid YAML: found undefined alias$"):
+        declare(tmp_path)
+
+
+def test_only_a_file_that_has_changed_is_read_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "COARSEST_CLOCK_SECONDS", 0)
+    for name in "abc":
+        save(tmp_path / f"{name}.yaml", model(name))
+    declarations = declare(tmp_path)
+    read, read_bytes = set(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path.name) or read_bytes(path))
+    assert not declarations.refresh()
+    assert not read
+
+    save(tmp_path / "b.yaml", model("b"), model("d"))
+    assert settle(declarations) == ["a", "b", "c", "d"]
+    assert read == {"b.yaml"}
+
+
+def test_two_saves_that_the_file_system_cannot_tell_apart_are_both_seen(tmp_path, monkeypatch):
+    file = save(tmp_path / "a.yaml", model("a"))
+    first, stat = file.stat(), os.stat
+    monkeypatch.setattr(files, "COARSEST_CLOCK_SECONDS", 3600)
+    monkeypatch.setattr(os, "stat", lambda path, **more: first if path == str(file) else stat(path, **more))
+    declarations = declare(tmp_path)
+    save(file, model("b"))
+    assert settle(declarations) == ["b"]
