@@ -11,13 +11,16 @@ import httpx
 import psutil
 import yaml
 
+from batchyard.messages import ServedModel
+from batchyard.registry.revisions import revision_of
+from batchyard.resources.specs import parse_model
 from tests.servers import eventually, free_port, is_listening, running
 
 BATCHYARD = Path(sys.executable).with_name("batchyard")
 PROBE = Path(__file__).parent / "probe"
 
 
-def resource(name, **spec):
+def resource(name, /, **spec):
     return {
         "apiVersion": "batchyard.dev/v1alpha1",
         "kind": "InferenceModel",
@@ -26,9 +29,21 @@ def resource(name, **spec):
     }
 
 
+def model_pool(name="shared", **spec):
+    return resource(name, **spec) | {"kind": "ModelPool"}
+
+
 def probe(name="probe", options=None, **spec):
     custom = {"model": "probe:Scale", "processor": "probe:Steps", "options": options or {}}
     return resource(name, **{"source": f"file://{PROBE}", "custom": custom} | spec)
+
+
+def served(document, **fields):
+    """The registry entry of a resource whose source needs no pinning."""
+    name = document["metadata"]["name"]
+    spec = parse_model(name, document["spec"])
+    revision = revision_of(name, spec, spec.source)
+    return ServedModel(name, spec.aliases, revision.pool, {}, spec.timeout_seconds, revision, **fields)
 
 
 def save(path, *resources):
@@ -54,8 +69,8 @@ class Client(httpx.Client):
         super().__init__(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False)
         self.port = port
 
-    def ask(self, inputs, model="probe", **body):
-        return self.post(f"/models/{model}", json={"inputs": inputs, **body})
+    def ask(self, inputs, model="probe", headers=None, **body):
+        return self.post(f"/models/{model}", json={"inputs": inputs, **body}, headers=headers)
 
     def answer(self, inputs, model="probe", **body):
         response = self.ask(inputs, model, **body)

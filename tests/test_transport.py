@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 from batchyard.errors import BatchyardError
 from batchyard.messages import ANYWHERE, Stage
 from batchyard.shm import SharedFolder
-from batchyard.transport import Transport
+from batchyard.transport import Allowance, Transport
 
 LARGE = {"x": np.arange(10_000)}
 TENSORS = arrays.arrays(
@@ -34,7 +34,7 @@ def transport(tmp_path):
 
 @given(st.dictionaries(st.text(max_size=3), TENSORS.map(np.transpose), max_size=3), st.booleans())
 def test_any_tensors_arrive_as_they_were_sent(shared, tensors, neighbour):
-    parcel, _ = shared.send("item", Stage.INFER, tensors, neighbour)
+    parcel, _ = shared.send("item", Stage.INFER, tensors, Allowance(neighbour * 10**9))
     received = shared.receive("item", Stage.INFER, parcel)
     assert received.keys() == tensors.keys()
     for name, array in received.items():
@@ -43,7 +43,7 @@ def test_any_tensors_arrive_as_they_were_sent(shared, tensors, neighbour):
 
 
 def test_a_file_is_opened_once_and_its_tensors_outlive_it(transport, tmp_path):
-    parcel, place = transport.send("item", Stage.INFER, LARGE, neighbour=True)
+    parcel, place = transport.send("item", Stage.INFER, LARGE, Allowance(10**9))
     assert (parcel.data, place) == (None, SharedFolder(tmp_path).id)
     received = transport.receive("item", Stage.INFER, parcel)
     assert list(tmp_path.glob("*.tensors")) == []
@@ -56,7 +56,7 @@ def test_tensors_that_the_folder_has_no_room_for_go_through_redis(transport, tmp
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
     try:
-        parcel, place = transport.send("item", Stage.INFER, LARGE, neighbour=True)
+        parcel, place = transport.send("item", Stage.INFER, LARGE, Allowance(10**9))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
@@ -65,9 +65,15 @@ def test_tensors_that_the_folder_has_no_room_for_go_through_redis(transport, tmp
     np.testing.assert_array_equal(transport.receive("item", Stage.INFER, parcel)["x"], LARGE["x"])
 
 
+def test_tensors_past_the_allowance_go_through_redis(transport):
+    allowance = Allowance(2 * LARGE["x"].nbytes)
+    places = [transport.send(item, Stage.INFER, LARGE, allowance)[1] for item in "abc"]
+    assert places == [transport.place, transport.place, ANYWHERE]
+
+
 def test_the_sweep_takes_only_the_files_of_ended_items(transport, tmp_path):
     for item in ("ended", "live"):
-        transport.send(item, Stage.INFER, LARGE, neighbour=True)
+        transport.send(item, Stage.INFER, LARGE, Allowance(10**9))
     transport.sweep(lambda items: set(items) - {"live"})
     assert [file.name for file in tmp_path.glob("*.tensors")] == ["live.infer.tensors"]
 

@@ -21,6 +21,11 @@ class UnknownModel(BatchyardError):
     code = "unknown_model"
 
 
+class ModelPinned(BatchyardError):
+    status = 409
+    code = "model_pinned"
+
+
 class TooLarge(BatchyardError):
     status = 413
     code = "too_large"
@@ -31,6 +36,13 @@ class InvalidInput(BatchyardError):
 
     status = 422
     code = "invalid_input"
+
+
+class CallerLeft(BatchyardError):
+    """No one reads this answer. The status is the one that proxies log for it."""
+
+    status = 499
+    code = "caller_left"
 
 
 class ModelError(BatchyardError):

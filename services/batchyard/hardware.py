@@ -1,5 +1,6 @@
 """What this process may compute on."""
 
+import contextlib
 import ctypes
 import math
 import os
@@ -17,6 +18,15 @@ def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
         if quota > 0:
             return min(cores, math.ceil(quota / period))
     return cores
+
+
+def usable_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's memory, or the container's limit if that is less."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            sizes.append(int((cgroup / name).read_text()))
+    return min(sizes)
 
 
 def has_cuda_driver() -> bool:

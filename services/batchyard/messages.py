@@ -153,10 +153,16 @@ class Reply(Struct, tag="reply.1", omit_defaults=True):
 
 
 class Ticket(Struct, frozen=True):
-    """An item's entry in a queue. `size` is bytes before preprocess, and tensor elements after."""
+    """An item's entry in a queue."""
 
     item: str
     size: int
+    """Bytes before preprocess, and tensor elements after."""
+    nbytes: int = 0
+    """What its tensors take."""
+    priority: int = Priority.NORMAL
+    deadline: int = 0
+    """In milliseconds, on Redis's clock."""
 
 
 class Queue(Struct, frozen=True):
@@ -168,11 +174,21 @@ class Queue(Struct, frozen=True):
 
 
 class Waiting(Struct, frozen=True):
-    """The front of a queue, oldest first, and when its first item was admitted."""
+    """A queue that holds something. Times are on the clock of the process that looked."""
 
     queue: Queue
-    oldest: float
-    tickets: list[Ticket]
+    length: int
+    front: Ticket
+    since: float
+    """When the front item reached this stage."""
+    deadline: float
+
+
+class Order(Struct, frozen=True, tag="order.1"):
+    """What `/load` or `/unload` asks of each process of a pool."""
+
+    revision: str
+    load: bool
 
 
 class ModelState(Struct, frozen=True, omit_defaults=True):
@@ -180,6 +196,8 @@ class ModelState(Struct, frozen=True, omit_defaults=True):
 
     state: State
     error: str | None = None
+    backing_off: bool = False
+    """The last load failed, and the next may not start yet."""
     loads: int = 0
     engine: str | None = None
     optimizing: bool = False

@@ -9,6 +9,7 @@ import mmap
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -22,6 +23,9 @@ class SharedFolder:
         self._path = path
         self.id = self._identify()
         """Two processes read the same id exactly when they see each other's files."""
+
+    def capacity(self) -> int:
+        return shutil.disk_usage(self._path).total
 
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
         """Writes the whole file, or raises OSError and leaves none."""

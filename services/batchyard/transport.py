@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,21 +33,29 @@ def as_tensors(value: object, origin: str) -> Tensors:
     return tensors
 
 
+@dataclass
+class Allowance:
+    """How much more shared memory a group may take. It is none if no reader shares our folder."""
+
+    nbytes: int
+
+
 class Transport:
     def __init__(self, folder: SharedFolder) -> None:
         self._folder = folder
         self._spilling = False
         self.place = folder.id
 
-    def send(self, item: str, to: Stage, tensors: Tensors, neighbour: bool) -> tuple[Parcel, str]:
-        """Returns the parcel, and the place that can open it. `neighbour`: a reader shares our folder."""
+    def send(self, item: str, to: Stage, tensors: Tensors, allowance: Allowance) -> tuple[Parcel, str]:
+        """Returns the parcel, and the place that can open it."""
         layout, chunks, size = [], [], 0
         for name, array in tensors.items():
             layout.append(TensorLayout(name, array.dtype.str, array.shape, size))
             padding = -array.nbytes % ALIGNMENT
             chunks += [array.tobytes(), bytes(padding)]
             size += array.nbytes + padding
-        if neighbour and size > INLINE_BYTES and self._write(f"{item}.{to}", chunks):
+        if INLINE_BYTES < size <= allowance.nbytes and self._write(f"{item}.{to}", chunks):
+            allowance.nbytes -= size
             return Parcel(layout, None), self.place
         return Parcel(layout, b"".join(chunks)), ANYWHERE
 

@@ -5,17 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import redis
+from msgspec.structs import replace
 
 from batchyard.broker import intake as intake_module
 from batchyard.broker.control import Control
 from batchyard.broker.intake import Intake, Submission, Whereabouts
 from batchyard.broker.work import Onward, Work
 from batchyard.errors import BrokerUnavailable, LoadError
-from batchyard.messages import ANYWHERE, Count, Payload, Queue, Reply, Report, Stage, Ticket
-from batchyard.registry.entries import entry
-from batchyard.registry.pins import Pin
-from batchyard.resources.specs import parse_model
+from batchyard.messages import ANYWHERE, Count, Order, Payload, Priority, Queue, Reply, Report, Stage, Ticket
 from tests.servers import eventually, running_redis
+from tests.stacks import resource, served
 
 QUEUE = Queue(ANYWHERE, "revision", "json")
 PAYLOAD = Payload(b"{}", b"1")
@@ -27,11 +26,10 @@ class Broker:
         self.control.publish([])
         self.version = run(self.intake.registry()).version
 
-    def submit(self, count=1, seconds=60, payload=PAYLOAD):
-        items = {self.intake.new_item(): payload for _ in range(count)}
-        assert self.run(self.intake.submit([Submission(self.version, "pool", QUEUE, seconds, items)])) == [
-            True
-        ]
+    def submit(self, count=1, seconds=60, priority=Priority.NORMAL):
+        items = {self.intake.new_item(): PAYLOAD for _ in range(count)}
+        submission = Submission(self.version, "pool", QUEUE, seconds, items, priority)
+        assert self.run(self.intake.submit([submission])) == [True]
         return list(items)
 
     def work(self, stage=Stage.PREPROCESS, place="here"):
@@ -42,9 +40,12 @@ class Broker:
 
 
 def claim_front(work, depth=100):
-    return [
-        item for each in work.snapshot(depth).queues for item, _, _ in work.claim(each.queue, each.tickets)
-    ]
+    queues = work.snapshot().queues
+    return [item for each in queues for item, _, _ in work.claim(each.queue, work.tickets(each, depth))]
+
+
+def is_rung(broker, work):
+    return bool(redis.Redis.from_url(broker.url).exists(work.bell))
 
 
 @pytest.fixture
@@ -65,12 +66,32 @@ def test_items_are_claimed_in_the_order_they_came(broker):
     assert claim_front(broker.work()) == items
 
 
+def test_priority_orders_a_queue_in_every_stage(broker):
+    low, normal, high = (broker.submit(2, priority=priority) for priority in reversed(Priority))
+    work = broker.work()
+    assert claim_front(work) == high + normal + low
+    work.advance([Onward(Ticket(item, 5), QUEUE, PAYLOAD) for item in low + normal + high])
+    assert claim_front(broker.work(Stage.INFER)) == high + normal + low
+
+
+def test_the_bytes_that_wait_for_a_stage_follow_claims_and_withdrawals(broker):
+    work, items = broker.work(), broker.submit(3)
+    claim_front(work)
+    work.advance([Onward(Ticket(item, 1, 10**size), QUEUE, PAYLOAD) for size, item in enumerate(items, 10)])
+    assert work.snapshot().ahead == {QUEUE: 111 * 10**10}
+    claim_front(broker.work(Stage.INFER), 1)
+    broker.run(broker.intake.cancel(items[:2]))
+    assert work.snapshot().ahead == {QUEUE: 10**12}
+    broker.run(broker.intake.cancel(items))
+    assert work.snapshot().ahead == {}
+
+
 def test_of_many_who_race_for_an_item_one_gets_it(broker):
     items = broker.submit(2000)
 
     def race(work):
         won = []
-        while work.snapshot(1).queues:
+        while work.snapshot().queues:
             won += claim_front(work, 7)
         return won
 
@@ -118,12 +139,12 @@ def test_a_queue_of_one_place_is_hidden_from_the_others(broker):
 def test_a_neighbour_is_a_live_process_of_the_following_stage_in_the_same_place(broker):
     work, report = broker.work(), Report(Stage.INFER, "", {})
     broker.work(Stage.INFER, "there").beat(report)
-    assert not work.snapshot(1).neighbour
+    assert not work.snapshot().neighbour
     neighbour = broker.work(Stage.INFER, "here")
     neighbour.beat(report)
-    assert work.snapshot(1).neighbour
+    assert work.snapshot().neighbour
     neighbour.leave()
-    assert not work.snapshot(1).neighbour
+    assert not work.snapshot().neighbour
 
 
 def test_a_cancelled_item_says_where_it_was_and_its_holder_learns_of_it(broker):
@@ -144,15 +165,63 @@ def test_the_items_of_a_dead_gateway_expire(broker, monkeypatch):
     assert claim_front(work) == lasting
 
 
-def test_a_lost_call_is_made_again_while_work_waits(broker):
-    work, client = broker.work(), redis.Redis.from_url(broker.url)
-    broker.submit(3)
-    broker.submit(3)
-    assert client.llen(work.bells[1]) == 1
-    for ring_again in (lambda: work.beat(Report(Stage.PREPROCESS, "", {})), lambda: claim_front(work, 1)):
-        client.delete(*work.bells)
-        ring_again()
-        assert client.llen(work.bells[1]) == 1
+def test_an_item_past_its_deadline_is_neither_shown_nor_claimed(broker, monkeypatch):
+    monkeypatch.setattr(intake_module, "SPARE_MS", 60_000)
+    work = broker.work()
+    broker.submit(1500, seconds=0)
+    eventually(lambda: not work.snapshot().queues and broker.counts() == Count())
+    lasting, _ = broker.submit(), broker.submit(seconds=0)
+    assert claim_front(work) == lasting
+
+
+def test_new_work_rings_for_all_who_are_free_and_for_none_who_is_busy(broker):
+    busy, *free = (broker.work() for _ in range(3))
+    broker.submit()
+    claim_front(busy)
+    assert not [work for work in free if work.snapshot().queues or is_rung(broker, work)]
+    broker.submit()
+    assert [is_rung(broker, work) for work in (busy, *free)] == [False, True, True]
+
+
+def test_a_claim_rings_for_the_stage_that_may_be_waiting_for_room(broker):
+    work, (first, _) = broker.work(), broker.submit(2)
+    claim_front(work, 1)
+    work.advance([Onward(Ticket(first, 5), QUEUE, PAYLOAD)])
+    work.snapshot()
+    assert not is_rung(broker, work)
+    claim_front(broker.work(Stage.INFER))
+    assert is_rung(broker, work)
+
+
+def test_a_heartbeat_rings_only_while_work_waits(broker):
+    work, report = broker.work(), Report(Stage.PREPROCESS, "", {})
+    work.beat(report)
+    assert not is_rung(broker, work)
+    broker.submit()
+    assert work.wait()
+    work.beat(report)
+    assert is_rung(broker, work)
+
+
+def test_an_order_reaches_each_live_process_once(broker):
+    works, order = [broker.work(stage) for stage in Stage], Order("revision", load=True)
+    report = Report(Stage.INFER, "", {})
+    assert [work.beat(report)[1] for work in works] == [[]] * 3
+    broker.run(broker.intake.order("pool", order))
+    assert all(is_rung(broker, work) and work.snapshot().has_orders for work in works)
+    assert [work.beat(report)[1] for work in works * 2] == [[order]] * 3 + [[]] * 3
+
+
+def test_a_config_maps_files_outlive_a_restart_of_redis_or_of_their_publisher(broker):
+    model, source, files = served(resource("m", source="configmap://m")), "configmap://m@1", {"a.py": b"\xff"}
+    model = replace(model, revision=replace(model.revision, source=source))
+    client = redis.Redis.from_url(broker.url)
+    broker.control.publish([model], {source: files})
+    client.flushall()
+    broker.control.publish([model])
+    Control(broker.url).publish([replace(model, aliases=["other"])])
+    assert broker.work().files(source) == files
+    assert client.ttl(f"batchyard:files:{source}") == -1
 
 
 def test_items_addressed_from_an_old_registry_are_not_admitted(broker):
@@ -163,7 +232,7 @@ def test_items_addressed_from_an_old_registry_are_not_admitted(broker):
 
 
 def test_a_replaced_revision_stays_loadable_for_a_while(broker):
-    old, new = (entry("m", parse_model("m", {"source": s}), Pin(s)) for s in ("file:///old", "file:///new"))
+    old, new = (served(resource("m", source=s)) for s in ("file:///old", "file:///new"))
     broker.control.publish([old])
     broker.control.publish([new])
     client, work = redis.Redis.from_url(broker.url), broker.work()

@@ -126,8 +126,20 @@ def test_what_would_have_no_effect_is_refused(stack):
     assert "unknown query parameter 'top_k'" in refusal(stack.post("/models/probe?top_k=1", content=PHOTO))[2]
     assert "takes text and model" in refusal(stack.post("/embed-text?text=a&modle=probe"))[2]
     assert "takes no body" in refusal(stack.post("/embed-text?text=a", json={}))[2]
-    hurried = stack.post("/models/probe", content=PHOTO, headers={"Batchyard-Timeout": "1"})
-    assert refusal(hurried) == (400, "malformed_request", "the header batchyard-timeout is not supported")
+    hurried = stack.post("/models/probe", content=PHOTO, headers={"Batchyard-Timeuot": "1"})
+    assert refusal(hurried) == (400, "malformed_request", "the header batchyard-timeuot is not supported")
+
+
+@pytest.mark.parametrize(
+    ("header", "value"),
+    [
+        ("Batchyard-Priority", "urgent"),
+        *(("Batchyard-Timeout", each) for each in ("0", "-1", "nan", "5s", "")),
+    ],
+)
+def test_a_header_with_a_wrong_value_is_named(stack, header, value):
+    status, _, message = refusal(stack.ask(1, headers={header: value}))
+    assert (status, message.startswith(f"{header} must be")) == (400, True)
 
 
 def test_hundreds_of_callers_of_an_unknown_model_share_few_connections_to_redis(stack):

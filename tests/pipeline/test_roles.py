@@ -6,15 +6,11 @@ import subprocess
 from contextlib import ExitStack
 
 import pytest
-from msgspec.structs import replace
 
 from batchyard.broker.control import Control
 from batchyard.messages import Count, Stage
-from batchyard.registry.entries import entry
-from batchyard.registry.pins import Pin
-from batchyard.resources.specs import parse_model
 from tests.servers import eventually, free_port, is_listening, running, running_redis
-from tests.stacks import BATCHYARD, Client, probe, refusal
+from tests.stacks import BATCHYARD, Client, probe, refusal, served
 
 PASSWORD = "p@ss/word"
 LARGE = 100_000
@@ -43,12 +39,13 @@ class Pool(Client):
         eventually(lambda: "gateway" not in roles or is_listening(self.port))
         return processes
 
-    def publish(self, **options_by_name):
-        served = []
-        for name, options in options_by_name.items():
-            spec = parse_model(name, probe(name, options)["spec"])
-            served.append(replace(entry(name, spec, Pin(spec.source)), pool="shared"))
-        self.control.publish(served)
+    def publish(self, pinned=False, **options_by_name):
+        self.control.publish(
+            [
+                served(probe(name, options, pool="shared"), pinned=pinned)
+                for name, options in options_by_name.items()
+            ]
+        )
 
     def wait_for_processes(self, count):
         eventually(lambda: len(self.control.survey("shared").reports) == count)
@@ -131,7 +128,7 @@ def test_a_second_worker_takes_what_a_busy_one_leaves(pool, gate, callers):
 
 
 def test_a_worker_that_cannot_load_leaves_the_items_to_one_that_can(pool):
-    pool.publish(probe={})
+    pool.publish(pinned=True, probe={})
     pool.start("gateway", *Stage)
     pool.wait_until_loaded("probe")
     pool.start("preprocess", env={"PROBE_WORKER": "raise"})

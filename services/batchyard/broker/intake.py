@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import msgspec
 import redis.asyncio
 
 from batchyard.broker import wire
-from batchyard.messages import Payload, Queue, Reply, Stage
+from batchyard.messages import Order, Payload, Priority, Queue, Reply, Stage
 
 SPARE_MS = 1000
 """An item outlives its deadline by this much, so that its gateway can still ask where it was."""
@@ -26,6 +27,7 @@ class Submission(NamedTuple):
     queue: Queue
     seconds: float
     items: dict[str, Payload]
+    priority: Priority = Priority.NORMAL
 
 
 class Whereabouts(NamedTuple):
@@ -39,7 +41,8 @@ class Intake:
     def __init__(self, url: str, password: str | None) -> None:
         self._redis = wire.connect(redis.asyncio.Redis, url, password)
         self._scripts = {
-            name: self._redis.register_script(wire.script(name)) for name in ("submit", "cancel", "survey")
+            name: self._redis.register_script(wire.script(name))
+            for name in ("submit", "cancel", "survey", "order")
         }
         self._id = secrets.token_hex(6)
         self._numbers = itertools.count()
@@ -52,16 +55,23 @@ class Intake:
 
     async def submit(self, submissions: Sequence[Submission]) -> list[bool]:
         """Says for each whether it was admitted. It is not if the registry has changed since."""
-        fields: list[object] = []
-        for version, pool, queue, seconds, items in submissions:
-            fields += [version, pool, wire.queue_name(queue), int(seconds * 1000) + SPARE_MS, len(items)]
+        fields: list[object] = [SPARE_MS]
+        for version, pool, queue, seconds, items, priority in submissions:
+            fields += [
+                version,
+                pool,
+                wire.queue_name(queue),
+                int(priority),
+                math.ceil(seconds * 1000),
+                len(items),
+            ]
             for item, payload in items.items():
                 body = wire.encode(payload)
                 fields += [item, len(body), body]
         return [bool(admitted) for admitted in await self._run("submit", *fields)]
 
     async def replies(self) -> list[Reply]:
-        """Those that have gathered. Waits a second for the first."""
+        """Those that have gathered. Waits a while for the first."""
         key = wire.REPLIES.format(gateway=self._id)
         with wire.reaching_redis():
             popped: Any = await self._redis.execute_command(
@@ -78,6 +88,18 @@ class Intake:
     async def survey(self, pool: str) -> wire.Survey:
         async with self._few:
             return wire.read_survey(await self._run("survey", pool, *Stage))
+
+    async def order(self, pool: str, order: Order) -> None:
+        """Tells the processes that are alive now."""
+        async with self._few:
+            await self._run("order", pool, wire.encode(order))
+
+    async def version(self) -> str | None:
+        """The registry's, which is much cheaper to read than the registry."""
+        async with self._few:
+            with wire.reaching_redis():
+                version: Any = await self._redis.hget(wire.REGISTRY, "version")
+        return version.decode() if version else None
 
     async def registry(self) -> wire.Registry | None:
         async with self._few:

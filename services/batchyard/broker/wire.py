@@ -23,10 +23,11 @@ REVISION = "batchyard:revision:{id}"
 FILES = "batchyard:files:{source}"
 ITEM = "batchyard:item:{id}"
 REPLIES = "batchyard:replies:{gateway}"
-BELL = "batchyard:{pool}:{stage}:bell:{place}"
+QUEUE = "batchyard:{pool}:{stage}:tickets:{name}"
+BELL = "batchyard:bell:{process}"
 
-BLOCK_SECONDS = 1
-"""The longest blocking read, and so how soon a reader notices that it should stop."""
+BLOCK_SECONDS = 25
+"""The longest blocking read. It ends before the socket's timeout, which is what finds a dead connection."""
 
 encode = msgspec.msgpack.encode
 """For all but the registry, which holds users' JSON and so is JSON itself."""

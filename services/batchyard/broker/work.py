@@ -1,6 +1,7 @@
 """What a stage process asks of Redis."""
 
 import secrets
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import redis
 
 from batchyard.broker import wire
 from batchyard.errors import LoadError
-from batchyard.messages import ANYWHERE, Payload, Queue, Reply, Report, Revision, Stage, Ticket, Waiting
+from batchyard.messages import Order, Payload, Queue, Reply, Report, Revision, Stage, Ticket, Waiting
 
 ALIVE_MS = 10_000
 """How long a process counts as alive after its last heartbeat."""
@@ -18,9 +19,15 @@ _payloads = msgspec.msgpack.Decoder(Payload)
 
 
 class Snapshot(NamedTuple):
+    now: float
+    """On our monotonic clock, as the times of `queues` are."""
     queues: list[Waiting]
+    ahead: dict[Queue, int]
+    """The bytes of tensors in each queue of the following stage that our place feeds."""
     neighbour: bool
     """Whether a live process of the following stage shares our shared-memory folder."""
+    version: str | None
+    has_orders: bool
 
 
 class Claimed(NamedTuple):
@@ -30,7 +37,7 @@ class Claimed(NamedTuple):
 
 
 class Onward(NamedTuple):
-    """An item on its way to a queue of the following stage."""
+    """An item on its way to a queue of the following stage. It keeps its priority and its deadline."""
 
     ticket: Ticket
     queue: Queue
@@ -44,21 +51,47 @@ class Work:
         self._redis = wire.connect(redis.Redis, url, password)
         self._scripts = {
             name: self._redis.register_script(wire.script(name))
-            for name in ("snapshot", "claim", "advance", "beat", "survey")
+            for name in ("snapshot", "claim", "advance", "beat", "ring", "survey")
         }
-        self._pool, self._stage, self._following, self._place = pool, stage, stage.following or "", place
-        self._id = secrets.token_hex(6)
-        self.bells = [wire.BELL.format(pool=pool, stage=stage, place=each) for each in (place, ANYWHERE)]
-        """The lists on which a call arrives when work waits. To a Celery worker, they are its queues."""
+        self._pool, self._stage, self._place = pool, stage, place
+        self._following = stage.following or ""
+        self._preceding = next((each for each in Stage if each.following is stage), "")
+        self.process = secrets.token_hex(6)
+        self.bell = wire.BELL.format(process=self.process)
+        """The list on which a call arrives when there is news. To a Celery worker, it is its queue."""
 
-    def snapshot(self, depth: int) -> Snapshot:
-        """The `depth` oldest tickets of each queue that this process can read."""
-        neighbour, queues = self._run("snapshot", self._following, self._place, depth)
-        return Snapshot([_read_queue(*queue) for queue in queues], bool(neighbour))
+    def snapshot(self) -> Snapshot:
+        """The queues that this process can read. Until it claims, more work rings its bell."""
+        then, version, orders, neighbour, queues, ahead = self._run("snapshot", self._following)
+        now = time.monotonic()
+
+        def read(name: bytes, length: int, ticket: bytes, since: bytes) -> Waiting:
+            front = _read_ticket(ticket)
+            times = (now + (each - then) / 1000 for each in (int(since), front.deadline))
+            return Waiting(_read_queue(name), length, front, *times)
+
+        return Snapshot(
+            now,
+            [read(*each) for each in queues],
+            {_read_queue(name): int(nbytes) for name, nbytes in ahead},
+            bool(neighbour),
+            version.decode() if version else None,
+            bool(orders),
+        )
+
+    @wire.reaching_redis()
+    def tickets(self, waiting: Waiting, depth: int) -> list[Ticket]:
+        """Those at the front of a queue, in their order of service. Never none, though they may be taken."""
+        if min(depth, waiting.length) == 1:
+            return [waiting.front]
+        key = wire.QUEUE.format(pool=self._pool, stage=self._stage, name=wire.queue_name(waiting.queue))
+        tickets: Any = self._redis.zrange(key, 0, depth - 1)
+        return [_read_ticket(ticket) for ticket in tickets] or [waiting.front]
 
     def claim(self, queue: Queue, tickets: Sequence[Ticket]) -> list[Claimed]:
         """The items that this process won. Others may have been quicker."""
-        won = self._run("claim", wire.queue_name(queue), self._id, *(f"{t.item}:{t.size}" for t in tickets))
+        asked = (f"{t.item}:{t.size}:{t.nbytes}:{t.priority}:{t.deadline}" for t in tickets)
+        won = self._run("claim", self._preceding, wire.queue_name(queue), *asked)
         return [Claimed(item.decode(), _payloads.decode(body), waited) for item, body, waited in won]
 
     def advance(self, outcomes: Sequence[Onward | Reply]) -> list[str]:
@@ -66,16 +99,22 @@ class Work:
         fields: list[object] = []
         for outcome in outcomes:
             if isinstance(outcome, Reply):
-                fields += [outcome.item, "", 0, wire.encode(outcome)]
+                fields += [outcome.item, "", 0, 0, wire.encode(outcome)]
             else:
                 ticket, queue, payload = outcome
-                fields += [ticket.item, wire.queue_name(queue), ticket.size, wire.encode(payload)]
-        return [item.decode() for item in self._run("advance", self._following, self._id, *fields)]
+                fields += [
+                    ticket.item,
+                    wire.queue_name(queue),
+                    ticket.size,
+                    ticket.nbytes,
+                    wire.encode(payload),
+                ]
+        return [item.decode() for item in self._run("advance", self._following, *fields)]
 
-    def beat(self, report: Report) -> str | None:
-        """Says that this process is alive, and returns the registry's version."""
-        version = self._run("beat", self._place, self._id, wire.encode(report), ALIVE_MS)
-        return version.decode() if version else None
+    def beat(self, report: Report) -> tuple[str | None, list[Order]]:
+        """Says that this process is alive. Returns the registry's version, and each order once."""
+        version, orders = self._run("beat", wire.encode(report), ALIVE_MS)
+        return version.decode() if version else None, [msgspec.msgpack.decode(o, type=Order) for o in orders]
 
     @wire.reaching_redis()
     def colleagues(self) -> list[Report]:
@@ -84,23 +123,27 @@ class Work:
         return [report for report in survey.reports if report.stage is self._stage]
 
     def leave(self) -> None:
-        self._run("beat", self._place, self._id, "", 0)
+        self._run("beat", "", 0)
+
+    def ring(self) -> None:
+        self._run("ring")
 
     @wire.reaching_redis()
-    def wait(self) -> None:
-        """Blocks until a bell rings, or for a second."""
-        self._redis.brpop(self.bells, wire.BLOCK_SECONDS)
+    def wait(self) -> bool:
+        """Blocks until the bell rings, or for a long while. Says whether it rang."""
+        return self._redis.brpop([self.bell], wire.BLOCK_SECONDS) is not None
 
     @wire.reaching_redis()
     def registry(self) -> wire.Registry | None:
         return wire.read_registry(self._redis.hmget(wire.REGISTRY, ["version", "models"]))
 
-    @wire.reaching_redis()
     def revision(self, id: str) -> Revision:
-        body: Any = self._redis.get(wire.REVISION.format(id=id))
-        if body is None:
-            raise LoadError(f"revision {id} is no longer in the registry")
-        return msgspec.json.decode(body, type=Revision)
+        return msgspec.json.decode(self._get(wire.REVISION.format(id=id), f"revision {id}"), type=Revision)
+
+    def files(self, source: str) -> dict[str, bytes]:
+        """Those of a pinned `configmap://` source."""
+        body = self._get(wire.FILES.format(source=source), source)
+        return msgspec.msgpack.decode(body, type=dict[str, bytes])
 
     @wire.reaching_redis()
     def ended(self, items: list[str]) -> set[str]:
@@ -111,12 +154,20 @@ class Work:
             return {item for item, exists in zip(items, pipeline.execute(), strict=True) if not exists}
 
     @wire.reaching_redis()
+    def _get(self, key: str, what: str) -> Any:
+        if (body := self._redis.get(key)) is None:
+            raise LoadError(f"{what} is no longer in the registry")
+        return body
+
+    @wire.reaching_redis()
     def _run(self, script: str, *arguments: Any) -> Any:
-        return self._scripts[script](args=[self._pool, self._stage, *arguments])
+        return self._scripts[script](args=[self._pool, self._stage, self._place, self.process, *arguments])
 
 
-def _read_queue(name: bytes, oldest: bytes, tickets: bytes) -> Waiting:
-    pairs = (ticket.split(":") for ticket in tickets.decode().split())
-    return Waiting(
-        Queue(*name.decode().split("/", 2)), float(oldest), [Ticket(item, int(size)) for item, size in pairs]
-    )
+def _read_queue(name: bytes) -> Queue:
+    return Queue(*name.decode().split("/", 2))
+
+
+def _read_ticket(text: bytes) -> Ticket:
+    item, size, nbytes, priority, deadline = text.split(b":")
+    return Ticket(item.decode(), int(size), int(nbytes), int(priority), int(deadline))

@@ -10,7 +10,8 @@ from pydantic import BaseModel
 from batchyard.broker.intake import Intake
 from batchyard.broker.wire import Survey
 from batchyard.errors import BrokerUnavailable, InvalidInput, LoadError, MalformedRequest, UnknownModel
-from batchyard.messages import ModelState, ServedModel, Stage, State
+from batchyard.gateway.terms import Deadline
+from batchyard.messages import ServedModel, Stage, State
 from batchyard.registry.naming import Catalog
 
 _NOUNS = {"text": "text", "image": "images"}
@@ -37,14 +38,20 @@ class Directory:
         self._intake = intake
         self.catalog: Catalog | None = None
         self._read_at = 0.0
-        self._embeds: dict[str, tuple[str, ...]] = {}
-        """By revision, which never changes."""
+        self._reading = asyncio.Lock()
 
     async def refresh(self) -> Catalog:
-        registry = await self._intake.registry()
-        if registry is None:
-            raise BrokerUnavailable("the list of models has not been published yet: is the operator running?")
-        self.catalog, self._read_at = Catalog(*registry), time.monotonic()
+        """Of many callers that find it changed, one reads it."""
+        version = await self._intake.version()
+        async with self._reading:
+            if self.catalog is None or self.catalog.version != version:
+                registry = await self._intake.registry()
+                if registry is None:
+                    raise BrokerUnavailable(
+                        "the list of models has not been published yet: is the operator running?"
+                    )
+                self.catalog = Catalog(*registry)
+        self._read_at = time.monotonic()
         return self.catalog
 
     async def find(self, name: str, *, max_age: float = math.inf) -> tuple[ServedModel, str]:
@@ -56,26 +63,27 @@ class Directory:
 
     async def describe(self, models: Sequence[ServedModel]) -> list[ModelInfo]:
         surveys = {pool: await self._intake.survey(pool) for pool in {model.pool for model in models}}
-        return [_info(model, surveys[model.pool]) for model in models]
+        return [info(model, surveys[model.pool]) for model in models]
 
     async def embedder(self, kind: str, name: str | None) -> str:
         """The model to embed `kind` with: the one named, or else the only one that can."""
         if name is not None:
             model, _ = await self.find(name)
-            if (embeds := await self._what_it_embeds(model)) is not None and kind not in embeds:
-                raise InvalidInput(f"the model {model.name!r} does not embed {_NOUNS[kind]}")
+            if model.revision and kind not in model.embeds:
+                model, _ = await self.find(name, max_age=0)
+                if kind not in model.embeds:
+                    raise InvalidInput(f"the model {model.name!r} does not embed {_NOUNS[kind]}")
             return name
         models = (await self.refresh()).models
-        known = await asyncio.gather(*map(self._what_it_embeds, models))
-        able = [model.name for model, embeds in zip(models, known, strict=True) if embeds and kind in embeds]
-        unknown = [model.name for model, embeds in zip(models, known, strict=True) if embeds is None]
+        able = [model.name for model in models if kind in model.embeds]
+        unknown = [model.name for model in models if model.revision is None]
         if len(able) > 1:
             raise MalformedRequest(
-                f"several models embed {_NOUNS[kind]}: add ?model= with one of {', '.join(able)}"
+                f"several models embed {_NOUNS[kind]}: add ?model= with one of {_some(able)}"
             )
         if not able and len(unknown) > 1:
             raise LoadError(
-                f"{', '.join(unknown)} are not loaded yet: add ?model= to say which embeds {_NOUNS[kind]}"
+                f"{_some(unknown)} are not loaded yet: add ?model= to say which embeds {_NOUNS[kind]}"
             )
         if not able + unknown:
             raise UnknownModel(
@@ -83,38 +91,43 @@ class Directory:
             )
         return (able + unknown)[0]
 
-    async def _what_it_embeds(self, model: ServedModel) -> tuple[str, ...] | None:
-        """None until a stage has read its checkpoint."""
-        if model.revision is None:
-            return None
-        if model.revision.custom:
-            return ()
-        if model.revision.id not in self._embeds:
-            for state in (await self._intake.survey(model.pool)).loaded(model.revision.id).values():
-                self._embeds[model.revision.id] = state.embeds
-        return self._embeds.get(model.revision.id)
+
+async def wait_for_revision(model: ServedModel, deadline: Deadline) -> None:
+    """Waits a moment for a model whose source has not been checked yet, unless that is in vain."""
+    if model.error:
+        raise LoadError(f"the model cannot be loaded: {model.error}")
+    if not deadline.left():
+        raise deadline.missed("its pool had not checked the source yet")
+    await asyncio.sleep(min(0.1, deadline.left()))
 
 
-def _info(model: ServedModel, survey: Survey) -> ModelInfo:
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+
+
+def info(model: ServedModel, survey: Survey) -> ModelInfo:
     revision = model.revision.id if model.revision else ""
     states, loaded = survey.states(revision), survey.loaded(revision)
-    error = model.error or next((s.error for stage, s in states if s.error and stage not in loaded), None)
-    infer = loaded.get(Stage.INFER, ModelState("cold"))
-    overall: State = "loading" if any(state.state == "loading" for _, state in states) else "cold"
-    if error:
+    lacking = [state for stage, state in states if stage not in loaded]
+    failure = next((state.error for state in lacking if state.error), None if revision else model.error)
+    is_loading = any(state.state == "loading" for state in lacking)
+    infer = loaded.get(Stage.INFER)
+    overall: State = "loading" if is_loading else "cold"
+    if failure:
         overall = "failed"
-    elif len(loaded) == len(Stage):
-        overall = "loaded"
+    elif infer:  # workers keep only so many processors, and a missing one is quick to load
+        overall = "loading" if is_loading or (model.pinned and len(loaded) < len(Stage)) else "loaded"
     return ModelInfo(
         name=model.name,
         aliases=model.aliases,
-        task=next((state.task for state in loaded.values()), model.revision.task if model.revision else None),
+        task=model.task,
         pool=model.pool,
         state=overall,
-        error=error,
-        engine=infer.engine,
-        optimizing=infer.optimizing,
-        memory_bytes=infer.memory_bytes,
+        error=failure
+        or (model.error and f"the update failed, so the last revision serves on: {model.error}"),
+        engine=infer.engine if infer else None,
+        optimizing=infer.optimizing if infer else False,
+        memory_bytes=infer.memory_bytes if infer else None,
         queued=survey.queued[revision],
         loads=sum(state.loads for stage, state in states if stage is Stage.INFER),
     )

@@ -1,10 +1,13 @@
 """Items out and replies back, in groups: whatever has gathered while the last group travelled."""
 
 import asyncio
+import contextlib
 
 from batchyard.broker.intake import Intake, Submission
 from batchyard.logs import Trouble
 from batchyard.messages import Reply
+
+RECALL_SECONDS = 1
 
 
 class Pending:
@@ -25,6 +28,7 @@ class Exchange:
         self._intake = intake
         self._outbox: asyncio.Queue[Pending] = asyncio.Queue()
         self._awaited: dict[str, Pending] = {}
+        self._sending = asyncio.Lock()
 
     async def run(self) -> None:
         await asyncio.gather(self._keep_sending(), self._keep_receiving())
@@ -35,6 +39,13 @@ class Exchange:
         self._awaited |= dict.fromkeys(submission.items, pending)
         self._outbox.put_nowait(pending)
         return pending
+
+    async def recall(self, pending: Pending) -> None:
+        """Returns when its items are either in Redis or never will be, so that they can be withdrawn."""
+        pending.done.cancel()
+        with contextlib.suppress(TimeoutError):  # then they expire
+            async with asyncio.timeout(RECALL_SECONDS), self._sending:
+                pass
 
     def forget(self, pending: Pending) -> None:
         pending.done.cancel()
@@ -47,7 +58,8 @@ class Exchange:
             group += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
             group = [pending for pending in group if not pending.done.done()]
             try:
-                admitted = await self._intake.submit([pending.submission for pending in group])
+                async with self._sending:
+                    admitted = await self._intake.submit([pending.submission for pending in group])
             except Exception as error:
                 for pending in group:
                     if not pending.done.done():

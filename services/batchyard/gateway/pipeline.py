@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 
 from batchyard.broker.intake import Intake, Submission, Whereabouts
-from batchyard.errors import BrokerUnavailable, DeadlineExceeded, LoadError, UnknownModel
-from batchyard.gateway.directory import Directory
+from batchyard.errors import BrokerUnavailable, CallerLeft, LoadError, UnknownModel
+from batchyard.gateway.directory import Directory, wait_for_revision
 from batchyard.gateway.exchange import Exchange, Pending
+from batchyard.gateway.terms import Deadline, Terms
 from batchyard.messages import ANYWHERE, Payload, Queue, Reply, ServedModel, Timing
 
 WATCH_SECONDS = 2
@@ -37,27 +38,23 @@ class Pipeline:
     def __init__(self, intake: Intake, directory: Directory, exchange: Exchange) -> None:
         self._intake, self._directory, self._exchange = intake, directory, exchange
 
-    async def run(self, name: str, call: Call) -> Answer:
-        clock = asyncio.get_running_loop().time
+    async def run(self, name: str, call: Call, terms: Terms, hang_up: asyncio.Future[Any]) -> Answer:
+        """`hang_up` is done when the caller has left. Its items are then withdrawn."""
         model, version = await self._directory.find(name)
-        deadline = clock() + model.timeout
+        deadline = Deadline(min(model.timeout, terms.timeout))
         while call.inputs:
-            if model.error:
-                raise LoadError(f"the model cannot be loaded: {model.error}")
-            if clock() >= deadline:
-                raise DeadlineExceeded(
-                    f"no answer in {model.timeout:g} s: the source is still being resolved"
-                )
             if model.revision is None:
-                await asyncio.sleep(0.2)
+                await wait_for_revision(model, deadline)
             elif answer := await self._ask(
-                model, self._address(model, version, call, deadline - clock()), call
+                model, self._address(model, version, call, terms, deadline), call, deadline, hang_up
             ):
                 return answer
             model, version = await self._directory.find(name, max_age=0)
         return Answer(b"[]", [])
 
-    def _address(self, model: ServedModel, version: str, call: Call, seconds: float) -> Submission:
+    def _address(
+        self, model: ServedModel, version: str, call: Call, terms: Terms, deadline: Deadline
+    ) -> Submission:
         assert model.revision
         parameters = msgspec.json.encode(model.parameters | call.parameters)
         items = {
@@ -69,20 +66,29 @@ class Pipeline:
             for each in call.inputs
         }
         queue = Queue(ANYWHERE, model.revision.id, "media" if isinstance(call.inputs[0], bytes) else "json")
-        return Submission(version, model.pool, queue, seconds, items)
+        return Submission(version, model.pool, queue, deadline.left(), items, terms.priority)
 
-    async def _ask(self, model: ServedModel, submission: Submission, call: Call) -> Answer | None:
+    async def _ask(
+        self,
+        model: ServedModel,
+        submission: Submission,
+        call: Call,
+        deadline: Deadline,
+        hang_up: asyncio.Future[Any],
+    ) -> Answer | None:
         """None when the registry has changed, so that the items must be addressed again."""
         pending = self._exchange.send(submission)
         try:
             async with asyncio.timeout(submission.seconds):
-                last = await self._watch(model, pending)
+                last = await self._watch(model, pending, hang_up)
+        except CallerLeft:
+            await self._withdraw(pending)
+            raise
         except UnknownModel:
             await self._withdraw(pending)
             raise UnknownModel(f"the model {model.name!r} was removed before it answered") from None
         except TimeoutError:
-            where = _in_words(await self._withdraw(pending))
-            raise DeadlineExceeded(f"no answer in {model.timeout:g} s{where}") from None
+            raise deadline.missed(_in_words(await self._withdraw(pending))) from None
         finally:
             self._exchange.forget(pending)
         if last is None:
@@ -93,15 +99,21 @@ class Pipeline:
             raise last.failure.as_error(place if last.failure.status != LoadError.status else "")
         return _joined([pending.replies[item] for item in submission.items], last, call.is_list)
 
-    async def _watch(self, model: ServedModel, pending: Pending) -> Reply | None:
+    async def _watch(
+        self, model: ServedModel, pending: Pending, hang_up: asyncio.Future[Any]
+    ) -> Reply | None:
         """Waits for the end, and makes sure now and then that it can still come."""
-        while not (await asyncio.wait([pending.done], timeout=WATCH_SECONDS))[0]:
+        ends = [pending.done, hang_up]
+        while not (await asyncio.wait(ends, timeout=WATCH_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
             with contextlib.suppress(BrokerUnavailable):
                 await self._directory.find(model.name, max_age=WATCH_SECONDS)
+        if not pending.done.done():
+            raise CallerLeft("the caller hung up")
         return pending.done.result()
 
     async def _withdraw(self, pending: Pending) -> Whereabouts | None:
         with contextlib.suppress(BrokerUnavailable):  # then they expire
+            await self._exchange.recall(pending)
             if items := pending.unanswered():
                 return await self._intake.cancel(items)
         return None
@@ -112,9 +124,9 @@ def _joined(replies: list[Reply], last: Reply, is_list: bool) -> Answer:
     return Answer(b"[%b]" % text if is_list else text, last.timings)
 
 
-def _in_words(where: Whereabouts | None) -> str:
+def _in_words(where: Whereabouts | None) -> str | None:
     if where is None:
-        return ""
+        return None
     if where.claimed:
-        return f": it was still running in {where.stage}"
-    return f": it was still waiting for {where.stage}, which is loading the model, busy or not running"
+        return f"it was still running in {where.stage}"
+    return f"it was still waiting for {where.stage}, which is loading the model, busy or not running"

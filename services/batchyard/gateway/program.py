@@ -20,6 +20,7 @@ from batchyard.errors import BatchyardError, MalformedRequest
 from batchyard.gateway.directory import Directory
 from batchyard.gateway.exchange import Exchange
 from batchyard.gateway.headers import StampAnswers
+from batchyard.gateway.orders import Orders
 from batchyard.gateway.pipeline import Pipeline
 from batchyard.gateway.routes import routes
 from batchyard.settings import Settings
@@ -54,7 +55,8 @@ def _app(settings: Settings) -> ASGIApp:
         await intake.close()
 
     app = FastAPI(title="Batchyard", version=version("batchyard"), lifespan=lifespan, redoc_url=None)
-    app.include_router(routes(settings, directory, Pipeline(intake, directory, exchange)))
+    pipeline, orders = Pipeline(intake, directory, exchange), Orders(intake, directory)
+    app.include_router(routes(settings, directory, pipeline, orders))
     for kind in (BatchyardError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)
     return StampAnswers(app)

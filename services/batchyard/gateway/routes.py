@@ -1,5 +1,6 @@
 """The routes. Each is a thin translation onto the pipeline or the directory."""
 
+import asyncio
 from typing import Any
 
 import msgspec
@@ -9,7 +10,9 @@ from pydantic import BaseModel
 from batchyard.errors import MalformedRequest
 from batchyard.gateway.bodies import read_call
 from batchyard.gateway.directory import Directory, ModelInfo
+from batchyard.gateway.orders import Orders
 from batchyard.gateway.pipeline import Call, Pipeline
+from batchyard.gateway.terms import Terms
 from batchyard.settings import Settings
 
 
@@ -38,22 +41,40 @@ def _refuse_extras(request: Request, *query: str) -> None:
         if name not in query:
             advice = f"this route takes {' and '.join(query)}" if query else 'put it in "parameters"'
             raise MalformedRequest(f"unknown query parameter {name[:80]!r}: {advice}")
-    for header, _ in request.headers.raw:
-        if header.startswith(b"batchyard-"):
-            raise MalformedRequest(f"the header {header[:80].decode('latin-1')} is not supported")
 
 
-def routes(settings: Settings, directory: Directory, pipeline: Pipeline) -> APIRouter:
+def routes(settings: Settings, directory: Directory, pipeline: Pipeline, orders: Orders) -> APIRouter:
     router = APIRouter()
 
     async def answer(request: Request, name: str, call: Call, wrapper: bytes = b"%b") -> Response:
-        result = await pipeline.run(name, call)
+        terms = Terms.read(request.headers.raw)
+        hang_up = asyncio.ensure_future(request.receive())  # the body has been read, so nothing else can come
+        try:
+            result = await pipeline.run(name, call, terms, hang_up)
+        finally:
+            hang_up.cancel()
         request.state.timings = result.timings
         return Response(wrapper % result.json, media_type="application/json")
 
     async def embed(request: Request, kind: str, model: str | None, call: Call) -> Response:
         call = Call(call.inputs, False, call.parameters | {"normalize": True})
         return await answer(request, await directory.embedder(kind, model), call, b'{"vector":%b}')
+
+    async def order(request: Request, name: str, verb: str) -> Response | ModelInfo:
+        _refuse_extras(request)
+        if f"{name}/{verb}" in await directory.refresh():  # an alias may end in that word
+            return await predict(f"{name}/{verb}", request)
+        return await orders.carry_out(name, Terms.read(request.headers.raw), load=verb == "load")
+
+    @router.post("/models/{name:path}/load", response_model=ModelInfo)
+    async def load(name: str, request: Request) -> Response | ModelInfo:
+        """Loads a model ahead of its requests, and answers when it is ready for them."""
+        return await order(request, name, "load")
+
+    @router.post("/models/{name:path}/unload", response_model=ModelInfo)
+    async def unload(name: str, request: Request) -> Response | ModelInfo:
+        """Evicts a model once its running batches have ended. Its next request loads it again."""
+        return await order(request, name, "unload")
 
     @router.post("/models/{name:path}", openapi_extra=_taking(_JSON | _MEDIA | _FORM))
     async def predict(name: str, request: Request) -> Response:

@@ -1,67 +1,134 @@
 """The infer loop: whenever the device has room, cut the next batch and start it."""
 
+import contextlib
+import math
+import queue
 import signal
 import threading
 import time
+from collections.abc import Sequence
 from functools import partial
 
-from batchyard.errors import BrokerUnavailable
+from batchyard.broker.work import Work
+from batchyard.errors import BrokerUnavailable, LoadError
 from batchyard.infer.lanes import Lanes
 from batchyard.infer.resident import ResidentModel
 from batchyard.messages import Stage, Ticket
+from batchyard.policy import batches
+from batchyard.policy.residency import Limits
 from batchyard.settings import Settings
-from batchyard.stage import scheduler
+from batchyard.stage import memory
 from batchyard.stage.jobs import Job, Outcome
 from batchyard.stage.station import Station, Turn
+from batchyard.tasks import loading
 
-DEPTH = 1024
-"""How far into a queue the scheduler looks for items of like size. No batch is larger."""
+DEPTH = 8
+"""How many batches' length into a queue we look for items of like size."""
+RECONNECT_SECONDS = 0.5
+
+
+class Alarm:
+    """Wakes the loop. It is a queue, since that is safe to use from a signal handler."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def sound(self) -> None:
+        self._calls.put(None)
+
+    def reset(self) -> None:
+        while not self._calls.empty():
+            self._calls.get()
+
+    def wait(self, until: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._calls.get(timeout=None if until == math.inf else max(until - time.monotonic(), 0))
+
+    def relay(self, work: Work) -> None:
+        """Passes on the bell. The loop does not block on it, because Redis times out up to 0.1 s late."""
+        while True:
+            try:
+                if work.wait():
+                    self.sound()
+            except BrokerUnavailable:  # the heartbeat logs it
+                time.sleep(RECONNECT_SECONDS)
 
 
 class Infer:
     def __init__(self, settings: Settings) -> None:
-        self._station = Station(Stage.INFER, settings, partial(ResidentModel, settings))
-        self._lanes = Lanes()
-        self._pace = scheduler.Pace()
+        self._alarm, self._lanes, self._pace = Alarm(), Lanes(), batches.Averages()
+        self._settings, self._stopping = settings, False
+        self._station = Station(Stage.INFER, settings, self._build, _limits(settings), self._alarm.sound)
 
-    def run(self, stopping: threading.Event) -> None:
+    def stop(self) -> None:
+        self._stopping = True
+        self._alarm.sound()
+
+    def run(self) -> None:
+        threading.Thread(
+            target=self._alarm.relay, args=(self._station.work,), name="bell", daemon=True
+        ).start()
         with self._station, self._lanes:
-            while not stopping.is_set():
+            while self._wait_for_a_lane():
                 try:
                     self._step()
-                except BrokerUnavailable:  # the heartbeat logs it
-                    stopping.wait(0.5)
+                except BrokerUnavailable:
+                    self._alarm.wait(time.monotonic() + RECONNECT_SECONDS)
+
+    def _wait_for_a_lane(self) -> bool:
+        self._lanes.wait_for_room()
+        self._alarm.reset()
+        return not self._stopping
 
     def _step(self) -> None:
-        self._lanes.wait_for_room()
-        turn = self._station.next_turn(DEPTH)
+        turn = self._station.next_turn()
         if turn is None:
-            return self._station.wait()
+            return self._alarm.wait(self._station.look_again_at)
         lanes = turn.resident.lanes
         self._lanes.wait_for_room(lanes)
-        tickets = self._cut(turn)
-        jobs = self._station.claim(turn, tickets)
-        return self._lanes.start(
-            lanes, partial(self._compute, turn, tickets, jobs), partial(self._station.finish, turn)
+        jobs = self._station.claim(turn, DEPTH * turn.resident.revision.max_batch, partial(self._cut, turn))
+        return self._lanes.start(lanes, partial(self._compute, turn, jobs), self._station.hand_on)
+
+    def _cut(self, turn: Turn[ResidentModel], tickets: Sequence[Ticket]) -> list[Ticket]:
+        model = turn.resident
+        batch = batches.cut_batch(tickets, model.revision.max_batch)
+        if model.revision.fixed_size:  # a shorter one would take as long
+            return batch
+        if model.revision.custom is None:
+            return batches.trim_to_time(batch, self._pace.of(turn.waiting.queue))
+        return batch[: model.costs[turn.waiting.queue.kind].longest()] if self._station.is_shared else batch
+
+    def _compute(self, turn: Turn[ResidentModel], jobs: list[Job]) -> list[Outcome]:
+        started, outcomes = time.monotonic(), list[Outcome]()
+        try:
+            outcomes = turn.resident.run(jobs)
+            return outcomes
+        finally:
+            queue, now = turn.waiting.queue, time.monotonic()
+            if jobs:
+                self._pace.record(queue, now - started, sum(job.size for job in jobs))
+                turn.resident.costs[queue.kind].record(len(jobs), now - started, now)
+            self._station.end(turn, now - started, outcomes)
+
+    def _build(self, fetched: loading.Fetched) -> ResidentModel:
+        return ResidentModel(self._settings, fetched, partial(self._shed, fetched.revision.id))
+
+    def _shed(self, sparing: str) -> bool:
+        return self._station.cache.shed(sparing)
+
+
+def _limits(settings: Settings) -> Limits:
+    models = settings.max_models or math.inf
+    try:
+        return Limits(
+            models, settings.max_memory or memory.for_models(loading.choose_device(settings.device, ""))
         )
-
-    def _cut(self, turn: Turn[ResidentModel]) -> list[Ticket]:
-        batch = scheduler.cut_batch(turn.waiting.tickets, turn.resident.max_batch)
-        if turn.resident.costs_by_size:
-            return scheduler.trim_to_time(batch, self._pace.of(turn.waiting.queue))
-        return batch
-
-    def _compute(self, turn: Turn[ResidentModel], tickets: list[Ticket], jobs: list[Job]) -> list[Outcome]:
-        started = time.perf_counter()
-        outcomes = turn.resident.run(jobs)
-        if jobs:
-            elements = sum(ticket.size for ticket in tickets) * len(jobs) // len(tickets)
-            self._pace.record(turn.waiting.queue, time.perf_counter() - started, elements)
-        return outcomes
+    except LoadError:  # there is no GPU, which each load will say
+        return Limits(models)
 
 
 def run(settings: Settings) -> None:
-    stopping = threading.Event()
+    infer = Infer(settings)
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stopping.set())
-    Infer(settings).run(stopping)
+        signal.signal(number, lambda *_: infer.stop())
+    infer.run()

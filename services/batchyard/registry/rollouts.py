@@ -92,7 +92,7 @@ class Rollout:
             )
 
     def _take_over(self, successor: Release, reports: Callable[[str], Sequence[Report]]) -> None:
-        old, new = self.serving and self.serving.revision, successor.revision
+        old, new = self.serving.revision if self.serving else None, successor.revision
         if old is None or _has_loaded(new, reports(new.pool)) or _never_served(old, reports(old.pool)):
             self.serving, self._successor, self._error = successor, None, None
         else:

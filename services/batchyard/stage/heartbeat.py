@@ -3,20 +3,35 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from batchyard.broker.work import Work
 from batchyard.errors import BrokerUnavailable
 from batchyard.logs import Trouble
-from batchyard.messages import Report
+from batchyard.messages import Order, Report, ServedModel
 from batchyard.transport import Transport
 
 BEAT_SECONDS = 1
+PAUSE_SECONDS = 0.02
+"""Between two beats, however much there is to tell."""
 SWEEP_SECONDS = 5
 
 
+class Roster:
+    """One pool's part of the registry."""
+
+    def __init__(self, pool: str, version: str | None = None, models: Sequence[ServedModel] = ()) -> None:
+        self.version = version
+        ours = [(model, each) for model in models for each in model.revisions if each.pool == pool]
+        self.revisions = {each.id: each for model, each in ours if each is not model.draft}
+        self.pinned = [each for model, each in ours if each is model.revision and model.pinned]
+        self.successors = [each for model, each in ours if each is model.successor]
+        self.drafts = [each for model, each in ours if each is model.draft]
+        self.is_shared = len({model.name for model, _ in ours}) > 1
+
+
 class Heartbeat:
-    """Reports, passes the pool's current revisions to `follow`, and sweeps shared memory."""
+    """Reports, passes the pool's roster and orders to `follow`, and sweeps shared memory."""
 
     def __init__(
         self,
@@ -24,12 +39,11 @@ class Heartbeat:
         transport: Transport,
         pool: str,
         report: Callable[[], Report],
-        follow: Callable[[list[str]], None],
+        follow: Callable[[Roster, Sequence[Order]], None],
     ) -> None:
         self._work, self._transport, self._pool = work, transport, pool
         self._report, self._follow = report, follow
-        self._version: str | None = None
-        self._current: list[str] = []
+        self.roster = Roster(pool)
         self._sweep_at = 0.0
         self._stopping = False
         self._due = threading.Event()
@@ -39,7 +53,7 @@ class Heartbeat:
         self._thread.start()
 
     def hurry(self) -> None:
-        """Beats now. A beat rings for waiting work, so this is also how a finished load gets its items."""
+        """Beats now. A beat rings if work waits, so this is also how a finished load gets its items."""
         self._due.set()
 
     def stop(self) -> None:
@@ -49,22 +63,23 @@ class Heartbeat:
         with contextlib.suppress(BrokerUnavailable):
             self._work.leave()
             registry = self._work.registry()
-            if registry and all(model.pool != self._pool for model in registry.models):
-                self._transport.sweep(set)  # the pool has been deleted, so no later process will
+            if registry and not Roster(self._pool, *registry).revisions:
+                self._transport.sweep(set)  # the pool may have been deleted, and then no later process will
 
     def _keep_beating(self) -> None:
         trouble = Trouble("the heartbeat")
         while not self._stopping:
-            self._due.clear()
             with trouble:
                 self._beat()
+            time.sleep(PAUSE_SECONDS)
             self._due.wait(BEAT_SECONDS)
+            self._due.clear()
 
     def _beat(self) -> None:
-        if self._work.beat(self._report()) != self._version and (registry := self._work.registry()):
-            self._version = registry.version
-            self._current = [m.revision.id for m in registry.models if m.revision and m.pool == self._pool]
-        self._follow(self._current)
+        version, orders = self._work.beat(self._report())
+        if version != self.roster.version and (registry := self._work.registry()):
+            self.roster = Roster(self._pool, *registry)
+        self._follow(self.roster, orders)
         if time.monotonic() >= self._sweep_at:
             self._sweep_at = time.monotonic() + SWEEP_SECONDS
             self._transport.sweep(self._work.ended)

@@ -9,7 +9,7 @@ import msgspec
 from batchyard.broker.work import Claimed, Onward
 from batchyard.errors import AUTHOR_ERRORS, BatchyardError, MalformedRequest, ModelError
 from batchyard.messages import Failure, Payload, Queue, Reply, Stage, Ticket, Timing
-from batchyard.transport import Tensors, Transport
+from batchyard.transport import Allowance, Tensors, Transport
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +17,18 @@ Outcome = Onward | Reply
 
 
 class Job:
-    def __init__(self, claimed: Claimed, stage: Stage, queue: Queue, transport: Transport, neighbour: bool):
+    def __init__(
+        self,
+        claimed: Claimed,
+        size: int,
+        stage: Stage,
+        queue: Queue,
+        transport: Transport,
+        allowance: Allowance,
+    ):
         self._item, self._payload, self._waited = claimed
-        self._stage, self._queue, self._transport, self._neighbour = stage, queue, transport, neighbour
+        self.size = size
+        self._stage, self._queue, self._transport, self._allowance = stage, queue, transport, allowance
 
     def inputs(self) -> Any:
         return self._payload.media if self._payload.json is None else _from_json(self._payload.json)
@@ -39,11 +48,13 @@ class Job:
         following = self._stage.following
         assert following, "postprocess answers"
         text = self._payload.state if state is None else _to_json(state, "request.state")
-        parcel, place = self._transport.send(self._item, following, tensors, self._neighbour)
+        parcel, place = self._transport.send(self._item, following, tensors, self._allowance)
         payload = Payload(self._payload.parameters, None, None, text, parcel, self._timings(seconds, group))
         # Items can share a batch when their tensors have the same names: a model's texts, or its images.
         queue = Queue(place, self._queue.revision, ",".join(sorted(tensors)))
-        return Onward(Ticket(self._item, sum(tensor.size for tensor in tensors.values())), queue, payload)
+        elements = sum(tensor.size for tensor in tensors.values())
+        nbytes = sum(tensor.nbytes for tensor in tensors.values())
+        return Onward(Ticket(self._item, elements, nbytes), queue, payload)
 
     def answer(self, value: object, seconds: float, group: int) -> Reply:
         text = _to_json(value, "what postprocess returns")

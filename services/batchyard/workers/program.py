@@ -8,11 +8,13 @@ import contextlib
 import os
 import signal
 import threading
+import time
 
 from celery import Celery
 from celery.worker import state
 
 from batchyard.broker.address import Address
+from batchyard.broker.wire import BLOCK_SECONDS
 from batchyard.errors import BrokerUnavailable
 from batchyard.messages import Stage
 from batchyard.settings import Settings
@@ -34,7 +36,7 @@ def run(stage: Stage, settings: Settings) -> None:
     consumer = app.WorkController(
         pool_cls="solo",  # one process a pod: the operator scales by pods
         concurrency=1,
-        queues=worker.station.bells,
+        queues=[worker.station.work.bell],
         without_gossip=True,
         without_mingle=True,
         without_heartbeat=True,
@@ -43,6 +45,14 @@ def run(stage: Stage, settings: Settings) -> None:
     def stop(*_: object) -> None:
         stopping.set()
         state.should_stop = 0  # Celery's own way to leave its loop between tasks, with this exit code
+        threading.Thread(target=ring, daemon=True).start()
+
+    def ring() -> None:
+        """Ends Celery's blocking read, which it would otherwise sit out before it leaves."""
+        while True:
+            with contextlib.suppress(BrokerUnavailable):
+                worker.station.work.ring()
+            time.sleep(0.1)
 
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)
@@ -57,7 +67,10 @@ def _celery(settings: Settings) -> Celery:
     app.conf.update(
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
-        broker_transport_options={"ack_emulation": False},  # the heartbeat rings again, and sooner
+        broker_transport_options={
+            "ack_emulation": False,  # the heartbeat rings again, and sooner
+            "polling_interval": BLOCK_SECONDS,  # for Redis, how long a read blocks
+        },
         task_ignore_result=True,
         worker_prefetch_multiplier=1,
         # Remote control stays on: without it, a worker takes no more tasks after Redis has restarted.

@@ -5,20 +5,23 @@ from collections.abc import Callable
 from functools import partial
 
 from batchyard.authoring import Request
-from batchyard.messages import ModelState, Revision, Stage
+from batchyard.messages import ModelState, Stage
+from batchyard.policy import batches
+from batchyard.policy.residency import Limits
 from batchyard.settings import Settings
-from batchyard.stage import scheduler
 from batchyard.stage.jobs import Job, Outcome
-from batchyard.stage.station import Station
+from batchyard.stage.station import Station, Turn
 from batchyard.tasks import loading
 from batchyard.transport import as_tensors
 
+MOST_PROCESSORS = 64
+
 
 class ResidentProcessor:
-    def __init__(self, stage: Stage, settings: Settings, revision: Revision) -> None:
-        self._revision = revision
-        self._loaded = loading.load_processor(revision, settings)
-        self._processor = self._loaded.instance
+    memory_bytes = 0
+
+    def __init__(self, stage: Stage, fetched: loading.Fetched) -> None:
+        self._processor = loading.load_processor(fetched)
         if stage is Stage.PREPROCESS:
             loading.warm(self._processor)
 
@@ -34,27 +37,35 @@ class ResidentProcessor:
         return job.answer(answer, time.perf_counter() - started, group)
 
     def state(self) -> ModelState:
-        return ModelState("loaded", task=self._loaded.task, embeds=self._loaded.embeds)
+        return ModelState("loaded")
 
     def close(self) -> None:
-        loading.unload(self._revision)
+        pass
 
 
 class Worker:
     def __init__(self, stage: Stage, settings: Settings) -> None:
-        self.station = Station(stage, settings, partial(ResidentProcessor, stage, settings))
+        limits = Limits(models=settings.max_models or MOST_PROCESSORS)
+        self.station = Station(stage, settings, partial(ResidentProcessor, stage), limits)
         self._step = (
             ResidentProcessor.preprocess if stage is Stage.PREPROCESS else ResidentProcessor.postprocess
         )
-        self._pace = scheduler.Pace()
+        self._item_seconds, self._size_seconds = batches.Averages(), batches.Averages()
 
     def drain(self, stopping: Callable[[], bool]) -> None:
         """Runs one group after another, until nothing that can run is left."""
-        while not stopping() and (turn := self.station.next_turn(scheduler.GROUP_ITEMS)):
-            queue = turn.waiting.queue
-            jobs = self.station.claim(turn, scheduler.cut_group(turn.waiting.tickets, self._pace.of(queue)))
-            started = time.perf_counter()
-            outcomes = [job.attempt(partial(self._step, turn.resident, group=len(jobs))) for job in jobs]
-            if jobs:
-                self._pace.record(queue, time.perf_counter() - started, len(jobs))
-            self.station.finish(turn, outcomes)
+        while not stopping() and (turn := self.station.next_turn()):
+            self.station.hand_on(self._run_group(turn))
+
+    def _run_group(self, turn: Turn[ResidentProcessor]) -> list[Outcome]:
+        queue = turn.waiting.queue
+        length = batches.group_length(self._item_seconds.of(queue))
+        jobs = self.station.claim(turn, length, partial(batches.cut_group, pace=self._size_seconds.of(queue)))
+        started = time.perf_counter()
+        outcomes = [job.attempt(partial(self._step, turn.resident, group=len(jobs))) for job in jobs]
+        seconds = time.perf_counter() - started
+        if jobs:
+            self._item_seconds.record(queue, seconds, len(jobs))
+            self._size_seconds.record(queue, seconds, sum(job.size for job in jobs))
+        self.station.end(turn, seconds, outcomes)
+        return outcomes

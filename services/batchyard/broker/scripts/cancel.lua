@@ -10,8 +10,7 @@ for _, id in ipairs(ARGV) do
     local keys = stage_keys(pool, stage)
     redis.call('DEL', item_key(id))
     redis.call('ZREM', keys.held, id)
-    redis.call('ZREM', keys.queue(name), ticket)
-    settle(keys, name)
+    settle(keys, name, -(dequeue(keys, name, ticket) or 0))
     if #found == 0 then found = {stage, holder == '' and 0 or 1} end
   end
 end

@@ -1,19 +1,21 @@
 -- Takes tickets from one queue. Of all who ask for a ticket, one gets its item.
--- ARGV: pool, stage, queue, holder, tickets...
+-- ARGV: pool, stage, place, process, the preceding stage or '', queue, tickets...
 -- Returns {id, body, ms waited} of each item won. Those whose deadline has passed are dropped.
 
-local keys, name, won = stage_keys(ARGV[1], ARGV[2]), ARGV[3], {}
-for i = 5, #ARGV do
-  if redis.call('ZREM', keys.queue(name), ARGV[i]) == 1 then
-    local id = string.match(ARGV[i], '^[^:]+')
-    local item = redis.call('HMGET', item_key(id), 'body', 'since')
-    if item[1] then
-      redis.call('HSET', item_key(id), 'holder', ARGV[4])
-      redis.call('ZADD', keys.held, now + redis.call('PTTL', item_key(id)), id)
-      won[#won + 1] = {id, item[1], now - item[2]}
-    end
+local keys, preceding = stage_keys(ARGV[1], ARGV[2]), stage_keys(ARGV[1], ARGV[5])
+local process, name, won, freed = ARGV[4], ARGV[6], {}, 0
+stop_listening(keys, ARGV[3], process) -- it will take a snapshot when it is done
+for i = 7, #ARGV do
+  local bytes, id = dequeue(keys, name, ARGV[i]), item_of(ARGV[i])
+  freed = freed + (bytes or 0)
+  local item = bytes and not is_overdue(ARGV[i]) and redis.call('HMGET', item_key(id), 'body', 'since')
+  if item and item[1] then
+    redis.call('HSET', item_key(id), 'holder', process)
+    redis.call('ZADD', keys.held, now + redis.call('PTTL', item_key(id)), id)
+    won[#won + 1] = {id, item[1], now - item[2]}
   end
 end
 redis.call('PEXPIRE', keys.held, FORGET_MS)
-settle(keys, name)
+settle(keys, name, -freed)
+if redis.call('EXISTS', preceding.backlog) == 1 then wake(preceding, ANYWHERE) end -- a share has room again
 return won

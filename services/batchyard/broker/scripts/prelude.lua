@@ -3,45 +3,50 @@
 local PREFIX = 'batchyard:'
 local ANYWHERE = 'any'
 local FORGET_MS = 90000000 -- a little over the longest timeout that a model may have
+local UNREAD_MS = 60000 -- for what a live process reads at once
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
-local REGISTRY = PREFIX .. 'registry' -- hash: version, models, revisions
-local function revision_key(id) return PREFIX .. 'revision:' .. id end
-local function item_key(id) return PREFIX .. 'item:' .. id end -- hash; expires at the item's deadline
+local REGISTRY = PREFIX .. 'registry' -- hash: version, models, and the keys of its revisions and files
+local function item_key(id) return PREFIX .. 'item:' .. id end -- hash; expires just after the item's deadline
 local function replies_key(gateway) return PREFIX .. 'replies:' .. gateway end
 local function process_key(id) return PREFIX .. 'process:' .. id end -- its last report; expires
+local function bell_key(process) return PREFIX .. 'bell:' .. process end
+local function orders_key(process) return PREFIX .. 'orders:' .. process end
 local function processes_key(pool) return PREFIX .. pool .. ':processes' end
 
--- A queue is named "place/revision/kind", and holds tickets "item:size" scored by time of admission.
+-- A queue is named "place/revision/kind". It holds tickets "item:size:bytes:priority:deadline", scored by
+-- priority and then by time of admission.
 local function stage_keys(pool, stage)
   local base = PREFIX .. pool .. ':' .. stage
   return {
-    queues = base .. ':queues', -- the names of the queues that hold anything
+    backlog = base .. ':backlog', -- hash: the bytes of tensors in each queue that holds anything
     held = base .. ':held', -- claimed items, scored by deadline
-    queue = function(name) return base .. ':queue:' .. name end,
-    bell = function(place) return base .. ':bell:' .. place end,
+    queue = function(name) return base .. ':tickets:' .. name end,
+    listeners = function(place) return base .. ':listeners:' .. place end, -- who wants to hear of new work
     reader = function(place) return base .. ':reader:' .. place end, -- exists while one is alive there
   }
 end
 
 local function place_of(queue) return string.match(queue, '^[^/]+') end
+local function item_of(ticket) return string.match(ticket, '^[^:]+') end
+local function is_overdue(ticket) return tonumber(string.match(ticket, '%d+$')) <= now end
 
 local function readable_queues(keys, place)
   local names = {}
-  for _, name in ipairs(redis.call('SMEMBERS', keys.queues)) do
+  for _, name in ipairs(redis.call('HKEYS', keys.backlog)) do
     if place_of(name) == place or place_of(name) == ANYWHERE then names[#names + 1] = name end
   end
   return names
 end
 
--- Wakes one reader, unless a call is already waiting for one. The call is a Celery task with no
--- arguments, in kombu's own envelope, so that it is sent in the same atomic step as the work.
-local function ring(keys, place)
-  local bell = keys.bell(place)
+-- Tells a process to take a snapshot, unless a call is already waiting for it. The call is a Celery task
+-- with no arguments, in kombu's own envelope, so that it is sent in the same atomic step as the work.
+local function ring(process)
+  local bell = bell_key(process)
   if redis.call('EXISTS', bell) == 1 then return end
-  local id = bell .. ':' .. clock[1] .. '.' .. clock[2]
+  local id = process .. ':' .. clock[1] .. '.' .. clock[2]
   redis.call('LPUSH', bell, cjson.encode({
     body = 'W1tdLCB7fSwge31d', -- [[], {}, {}]
     ['content-type'] = 'application/json',
@@ -49,24 +54,50 @@ local function ring(keys, place)
     headers = {lang = 'py', task = 'batchyard.drain', id = id},
     properties = {body_encoding = 'base64', delivery_tag = id, delivery_info = {exchange = '', routing_key = bell}},
   }))
-  redis.call('PEXPIRE', bell, FORGET_MS)
+  redis.call('PEXPIRE', bell, UNREAD_MS)
 end
 
--- Call after a queue has changed: it keeps the list of queues true, and rings while work remains.
-local function settle(keys, name)
-  if redis.call('PEXPIRE', keys.queue(name), FORGET_MS) == 1 then
-    redis.call('SADD', keys.queues, name)
-    redis.call('PEXPIRE', keys.queues, FORGET_MS)
-    ring(keys, place_of(name))
-  else
-    redis.call('SREM', keys.queues, name)
+local function listen(keys, place, process)
+  for _, each in ipairs({place, ANYWHERE}) do
+    if redis.call('SADD', keys.listeners(each), process) == 1 then
+      redis.call('PEXPIRE', keys.listeners(each), FORGET_MS)
+    end
   end
 end
 
-local function enqueue(keys, stage, name, id, size, body, admitted)
-  local ticket = id .. ':' .. size
+local function stop_listening(keys, place, process)
+  redis.call('SREM', keys.listeners(place), process)
+  redis.call('SREM', keys.listeners(ANYWHERE), process)
+end
+
+-- Rings for all who listen, and not for one: that one might lack the model.
+local function wake(keys, place)
+  for _, process in ipairs(redis.call('SMEMBERS', keys.listeners(place))) do ring(process) end
+  redis.call('DEL', keys.listeners(place))
+end
+
+-- Call after a queue has changed, with the bytes that it gained or lost.
+local function settle(keys, name, bytes)
+  if redis.call('PEXPIRE', keys.queue(name), FORGET_MS) == 1 then
+    redis.call('HINCRBY', keys.backlog, name, string.format('%d', bytes))
+    redis.call('PEXPIRE', keys.backlog, FORGET_MS)
+  else
+    redis.call('HDEL', keys.backlog, name)
+  end
+end
+
+-- `terms` is "priority:deadline".
+local function enqueue(keys, stage, name, id, size, bytes, body, terms, score)
+  local ticket = id .. ':' .. size .. ':' .. bytes .. ':' .. terms
   redis.call('HSET', item_key(id), 'body', body, 'stage', stage, 'queue', name, 'ticket', ticket,
     'since', now, 'holder', '')
-  redis.call('ZADD', keys.queue(name), admitted, ticket)
+  redis.call('ZADD', keys.queue(name), score, ticket)
+end
+
+-- Returns the ticket's bytes, or nothing if it was not in the queue.
+local function dequeue(keys, name, ticket)
+  if redis.call('ZREM', keys.queue(name), ticket) == 1 then
+    return tonumber(string.match(ticket, '^[^:]+:%d+:(%d+)'))
+  end
 end
 

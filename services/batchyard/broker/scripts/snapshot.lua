@@ -1,13 +1,37 @@
--- Shows a process what it could claim. Changes nothing.
--- ARGV: pool, stage, the following stage or '', place, depth
--- Returns whether the following stage has a reader at this place, and {name, oldest, tickets} of each queue.
+-- Shows a process what it could claim, and has it rung if more comes. Drops dead tickets from the fronts.
+-- ARGV: pool, stage, place, process, the following stage or ''
+-- Returns the time; the registry's version; whether orders wait; whether the following stage has a reader at
+-- this place; {name, length, front ticket, when that came} of each queue; {name, bytes} of each following one.
 
-local pool, place = ARGV[1], ARGV[4]
-local keys, queues = stage_keys(pool, ARGV[2]), {}
-for _, name in ipairs(readable_queues(keys, place)) do
-  local tickets = redis.call('ZRANGE', keys.queue(name), 0, ARGV[5] - 1)
-  if #tickets > 0 then
-    queues[#queues + 1] = {name, redis.call('ZSCORE', keys.queue(name), tickets[1]), table.concat(tickets, ' ')}
+local pool, place, process = ARGV[1], ARGV[3], ARGV[4]
+local keys, following = stage_keys(pool, ARGV[2]), stage_keys(pool, ARGV[5])
+redis.call('DEL', bell_key(process)) -- a Redis at its memory limit lets a script run on after such a write
+listen(keys, place, process)
+
+local function live_front(name)
+  for _ = 1, 1000 do
+    local ticket = redis.call('ZRANGE', keys.queue(name), 0, 0)[1]
+    if not ticket then return settle(keys, name, 0) end
+    local since = not is_overdue(ticket) and redis.call('HGET', item_key(item_of(ticket)), 'since')
+    if since then return ticket, since end
+    settle(keys, name, -dequeue(keys, name, ticket))
   end
+  ring(process) -- the rest next time, so that Redis is not held up
 end
-return {redis.call('EXISTS', stage_keys(pool, ARGV[3]).reader(place)), queues}
+
+local queues, ahead = {}, {}
+for _, name in ipairs(readable_queues(keys, place)) do
+  local ticket, since = live_front(name)
+  if ticket then queues[#queues + 1] = {name, redis.call('ZCARD', keys.queue(name)), ticket, since} end
+end
+for _, name in ipairs(readable_queues(following, place)) do
+  ahead[#ahead + 1] = {name, redis.call('HGET', following.backlog, name)}
+end
+return {
+  now,
+  redis.call('HGET', REGISTRY, 'version'),
+  redis.call('EXISTS', orders_key(process)),
+  redis.call('EXISTS', following.reader(place)),
+  queues,
+  ahead,
+}

@@ -5,7 +5,7 @@
 local counts, queues, reports = {}, {}, {}
 for i = 2, #ARGV do
   local keys, waiting = stage_keys(ARGV[1], ARGV[i]), 0
-  for _, name in ipairs(redis.call('SMEMBERS', keys.queues)) do
+  for _, name in ipairs(redis.call('HKEYS', keys.backlog)) do
     local length = redis.call('ZCARD', keys.queue(name))
     waiting = waiting + length
     queues[#queues + 1] = {string.match(name, '/([^/]+)'), length}

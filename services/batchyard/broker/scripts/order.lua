@@ -1,0 +1,8 @@
+-- Gives an order to each live process of a pool.
+-- ARGV: pool, order
+
+for _, process in ipairs(redis.call('SMEMBERS', processes_key(ARGV[1]))) do
+  redis.call('RPUSH', orders_key(process), ARGV[2])
+  redis.call('PEXPIRE', orders_key(process), UNREAD_MS)
+  ring(process)
+end

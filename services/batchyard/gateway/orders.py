@@ -1,0 +1,63 @@
+"""`/load` and `/unload`: tells a pool's processes, and waits until their reports show it done."""
+
+import asyncio
+import itertools
+
+from batchyard.broker.intake import Intake
+from batchyard.broker.wire import Survey
+from batchyard.errors import LoadError, ModelPinned
+from batchyard.gateway.directory import Directory, ModelInfo, info, wait_for_revision
+from batchyard.gateway.terms import Deadline, Terms
+from batchyard.messages import Order, Stage
+
+LOOK_SECONDS = 0.025
+LOOKS_AN_ORDER = 40
+"""The order is given again now and then, for a process that has started since."""
+
+
+class Orders:
+    def __init__(self, intake: Intake, directory: Directory) -> None:
+        self._intake, self._directory = intake, directory
+
+    async def carry_out(self, name: str, terms: Terms, *, load: bool) -> ModelInfo:
+        model, _ = await self._directory.find(name)
+        if model.pinned and not load:
+            raise ModelPinned(f"{model.name!r} is pinned, or has a pool of its own, so it stays loaded")
+        deadline = Deadline(min(model.timeout, terms.timeout))
+        before = await self._intake.survey(model.pool)
+        for look in itertools.count():
+            model, _ = await self._directory.find(name, max_age=0)
+            if model.revision is None and load:
+                await wait_for_revision(model, deadline)
+                continue
+            revision = model.revision.id if model.revision else ""
+            if look % LOOKS_AN_ORDER == 0:
+                await self._intake.order(model.pool, Order(revision, load))
+            await asyncio.sleep(LOOK_SECONDS)
+            survey = await self._intake.survey(model.pool)
+            if _is_loaded(revision, survey) if load else _was_evicted(revision, before, survey):
+                break
+            if not deadline.left():
+                raise deadline.missed(
+                    "the load carries on" if load else "a batch or a load was still running"
+                )
+        return info(model, survey)
+
+
+def _is_loaded(revision: str, survey: Survey) -> bool:
+    loaded = survey.loaded(revision)
+    for stage in Stage:
+        states = [state for each, state in survey.states(revision) if each is stage]
+        if states and all(state.backing_off for state in states):
+            raise LoadError(f"the model cannot be loaded: {states[0].error}")
+    return len(loaded) == len(Stage)
+
+
+def _was_evicted(revision: str, before: Survey, after: Survey) -> bool:
+    """Its callers may have had it loaded again since, which its count of loads shows."""
+    loads = {each.process: each.models[revision].loads for each in before.reports if revision in each.models}
+    return not any(
+        state.state in ("loaded", "loading") and state.loads == loads.get(report.process)
+        for report in after.reports
+        if report.stage is Stage.INFER and (state := report.models.get(revision))
+    )

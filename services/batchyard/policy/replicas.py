@@ -1,0 +1,48 @@
+"""Which replica loads a model. Two that hold different models have twice the room of two that do not."""
+
+import zlib
+from collections.abc import Sequence
+from enum import Enum, auto
+
+from batchyard.messages import ANYWHERE, Queue, Report, State, Waiting
+
+BEHIND_SECONDS: dict[State, float] = {"cold": 1, "loaded": 1, "loading": 30}
+"""How long an item may wait on another replica, by how the model stands there."""
+
+
+class Stance(Enum):
+    LEAVE = auto()
+    HELP = auto()
+    """Load it too, if that puts out no model that is in use."""
+    LOAD = auto()
+
+
+def stance(waiting: Waiting, process: str, reports: Sequence[Report], now: float) -> Stance:
+    """What a process does about a queue whose model it lacks. `reports` are its stage's."""
+    queue, waited = waiting.queue, now - waiting.since
+    if held := holders(queue, process, reports):
+        patience = min(BEHIND_SECONDS[report.models[queue.revision].state] for report in held)
+        return Stance.HELP if waited >= patience else Stance.LEAVE
+    chosen = min(_readers(queue, reports), key=lambda report: _rank(report, queue.revision), default=None)
+    is_ours = chosen is None or chosen.process == process or waited >= BEHIND_SECONDS["cold"]
+    return Stance.LOAD if is_ours else Stance.LEAVE
+
+
+def holders(queue: Queue, process: str, reports: Sequence[Report]) -> list[Report]:
+    """The other processes that can run the queue's items, or soon will."""
+    others = (report for report in _readers(queue, reports) if report.process != process)
+    return [r for r in others if queue.revision in r.models and _is_held(r.models[queue.revision].state)]
+
+
+def _readers(queue: Queue, reports: Sequence[Report]) -> list[Report]:
+    return [report for report in reports if queue.place in (ANYWHERE, report.place)]
+
+
+def _is_held(state: State) -> bool:
+    return state in ("loaded", "loading")
+
+
+def _rank(report: Report, revision: str) -> tuple[int, int]:
+    """The emptiest first. Every replica works out the same order, so they need not talk."""
+    held = sum(_is_held(state.state) for id, state in report.models.items() if id != revision)
+    return held, zlib.crc32(f"{report.process}{revision}".encode())

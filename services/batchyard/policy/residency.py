@@ -1,0 +1,209 @@
+"""Which models a process fetches, loads and evicts."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from batchyard.messages import Revision
+from batchyard.resources.quantities import in_words
+
+OVERDUE_SECONDS = 5.0
+"""A model that has waited this long for a load goes before every one that has not."""
+IDLE_SECONDS = 0.1
+"""A model that ran this lately is in use: its callers' next items are still in the other stages."""
+FIRST_USE_SECONDS = 5.0
+"""How long a load that nothing waits for is kept for whoever asked."""
+RETIRE_SECONDS = 10.0
+"""How long a revision that has left the registry is kept after its last use."""
+OVERTAKE_SECONDS = 10.0
+"""Loads take turns, since libraries patch global state as they load. One this slow is overtaken."""
+MOST_FETCHES = 16
+MOST_ERRANDS = 4
+
+
+class Phase(Enum):
+    COLD = auto()
+    FETCHING = auto()
+    FETCHED = auto()
+    LOADING = auto()
+    LOADED = auto()
+    CLOSING = auto()
+
+
+@dataclass(frozen=True)
+class Limits:
+    models: float = math.inf
+    """Revisions of one model count once, so that an update puts out no other model."""
+    nbytes: float = math.inf
+
+    def hold(self, slots: Collection["Slot"]) -> bool:
+        names = {slot.revision.model for slot in slots}
+        return len(names) <= self.models and sum(slot.nbytes for slot in slots) <= self.nbytes
+
+
+@dataclass(eq=False)
+class Slot:
+    """How one revision stands in a process."""
+
+    revision: Revision
+    used_at: float
+    phase: Phase = Phase.COLD
+    phase_at: float = 0
+    nbytes: int = 0
+    """Measured once it has been loaded, and until then expected."""
+    load_seconds: float = 0
+    users: int = 0
+    served: bool = False
+    """Whether it has run since it was last loaded."""
+    draining: bool = False
+    """It starts no more batches, and goes when those that run have ended."""
+    dismissed: bool = False
+    pinned: bool = False
+    declared: bool = True
+    retry_at: float = -math.inf
+
+
+@dataclass(frozen=True)
+class Need:
+    """Why a revision is wanted: items wait for it, or else it is an errand, such as a pin or an update."""
+
+    since: float
+    items: float = 0
+    """Weighted by priority."""
+    insistent: bool = True
+    """Whether it may put out a model that is in use."""
+
+    def __add__(self, other: "Need") -> "Need":
+        return Need(min(self.since, other.since), self.items + other.items, self.insistent or other.insistent)
+
+
+Needs = Mapping[str, Need]
+
+
+@dataclass
+class Plan:
+    fetch: list[Slot] = field(default_factory=list)
+    refuse: dict[Slot, str] = field(default_factory=dict)
+    drain: list[Slot] = field(default_factory=list)
+    """Each is evicted as soon as it has no users."""
+    next: Slot | None = None
+    """What the room is made for."""
+    load: bool = False
+    """Whether `next` may start now."""
+
+
+def plan(slots: Collection[Slot], needs: Needs, limits: Limits, now: float) -> Plan:
+    wanted = [slot for slot in slots if slot.revision.id in needs and slot.retry_at <= now]
+    wanted.sort(key=lambda slot: urgency(needs[slot.revision.id], now), reverse=True)
+    present = [slot for slot in slots if slot.phase in (Phase.LOADING, Phase.LOADED, Phase.CLOSING)]
+    room = _Room(present, needs, limits, now)
+    decided = Plan(fetch=_fetches(wanted, needs), drain=room.unwanted)
+    is_turn = all(
+        slot.phase is not Phase.LOADING or now - slot.phase_at >= OVERTAKE_SECONDS for slot in present
+    )
+    for slot in (slot for slot in wanted if slot.phase is Phase.FETCHED):
+        if why := obstacle(slot, present, limits):
+            decided.refuse[slot] = why
+        elif is_turn:
+            victims = room.victims(slot, needs[slot.revision.id].insistent)
+            if victims is None and not needs[slot.revision.id].insistent:
+                continue
+            # No other may jump the line while this one waits for room, or a large model would never get any.
+            decided.next, decided.load = slot, limits.hold([*present, slot])
+            decided.drain += victims or []
+            break
+    if decided.next is None:  # a model may have turned out larger than expected
+        decided.drain += room.victims(None, insistent=True) or []
+    return decided
+
+
+def urgency(need: Need, now: float) -> tuple[float, float]:
+    """The load that answers the most waiting goes first, so that each is shared by many callers."""
+    waited = max(now - need.since, 0)
+    return (waited if waited >= OVERDUE_SECONDS else 0), need.items * (waited + 1)
+
+
+def tenure(load_seconds: float) -> float:
+    """How long a model that is in use may stay, so that the time goes to serving and not to loading."""
+    return min(max(3 * load_seconds, 0.5), 20)
+
+
+def obstacle(slot: Slot, present: Iterable[Slot], limits: Limits) -> str | None:
+    """Why no eviction could make room for it."""
+    pinned = pins_against(slot, present)
+    if limits.hold([*pinned, slot]):
+        return None
+    if len({each.revision.model for each in pinned}) >= limits.models:
+        return (
+            f"pinned models take all {limits.models} places in the cache: raise cache.maxModels, or unpin one"
+        )
+    taken = sum(each.nbytes for each in pinned)
+    pins = f", of which pinned models take {in_words(taken)}" if taken else ""
+    return (
+        f"it needs {in_words(slot.nbytes)}, and the cache holds {in_words(int(limits.nbytes))}{pins}:"
+        " raise cache.maxMemory"
+    )
+
+
+def pins_against(slot: Slot | None, present: Iterable[Slot]) -> list[Slot]:
+    """A pin does not hold against another revision of its own model, which could then never take over."""
+    name = slot and slot.revision.model
+    return [each for each in present if each.pinned and each.revision.model != name]
+
+
+def _fetches(wanted: list[Slot], needs: Needs) -> list[Slot]:
+    cold = [slot for slot in wanted if slot.phase is Phase.COLD]
+    begun = [slot for slot in wanted if slot.phase in (Phase.FETCHING, Phase.FETCHED)]
+    free = MOST_FETCHES - sum(slot.phase is Phase.FETCHING for slot in begun)
+    errands = MOST_ERRANDS - sum(not needs[slot.revision.id].items for slot in begun)
+    awaited = [slot for slot in cold if needs[slot.revision.id].items]
+    others = [slot for slot in cold if not needs[slot.revision.id].items]
+    return awaited[: max(free, 0)] + others[: max(errands, 0)]
+
+
+class _Room:
+    def __init__(self, present: list[Slot], needs: Needs, limits: Limits, now: float) -> None:
+        self._needs, self._limits, self._now = needs, limits, now
+        self.unwanted = [slot for slot in present if slot.phase is Phase.LOADED and self._is_unwanted(slot)]
+        self._staying = [s for s in present if s.phase is not Phase.CLOSING and s not in self.unwanted]
+
+    def victims(self, newcomer: Slot | None, insistent: bool) -> list[Slot] | None:
+        """The fewest that make room, idle and least recently used first. None if those must stay for now."""
+        staying = {*self._staying, *filter(None, [newcomer])}
+        if self._limits.hold(staying):
+            return []
+        pinned = pins_against(newcomer, self._staying)
+        movable = [
+            s for s in self._staying if s not in pinned and self._may_go(s, insistent, newcomer is None)
+        ]
+        movable.sort(key=lambda s: (not s.draining, s.pinned, self._is_in_use(s), s.declared, s.used_at))
+        staying -= set(movable)
+        if not self._limits.hold(staying):
+            return None
+        for slot in reversed(movable):
+            if self._limits.hold([*staying, slot]):
+                staying.add(slot)
+        return [slot for slot in movable if slot not in staying]
+
+    def _is_awaited(self, slot: Slot) -> bool:
+        need = self._needs.get(slot.revision.id)
+        return bool(need and need.items)
+
+    def _is_in_use(self, slot: Slot) -> bool:
+        return bool(slot.users) or self._is_awaited(slot) or self._now - slot.used_at < IDLE_SECONDS
+
+    def _is_unwanted(self, slot: Slot) -> bool:
+        if slot.dismissed:
+            return slot.served or not self._is_awaited(slot)
+        return not slot.declared and not self._is_in_use(slot) and self._now - slot.used_at >= RETIRE_SECONDS
+
+    def _may_go(self, slot: Slot, insistent: bool, overfull: bool) -> bool:
+        if slot.phase is not Phase.LOADED:
+            return False
+        stayed = self._now - slot.phase_at
+        if not slot.served:
+            return not self._is_awaited(slot) and stayed >= FIRST_USE_SECONDS
+        if overfull or not self._is_in_use(slot):
+            return True
+        return insistent and (slot.draining or stayed >= tenure(slot.load_seconds))
