@@ -1,1 +1,1 @@
-"""Batchyard against a peer, in one run on one machine: `make bench`."""
+"""Batchyard against a peer (`make bench`), and many models in one pool (`make bench-pools`)."""

@@ -7,9 +7,8 @@ import sys
 import numpy as np
 import uvloop
 
-from batchyard import sources
 from batchyard.hardware import usable_cpus
-from benchmarks import load, sealing, servers, workload
+from benchmarks import hub, load, sealing, servers, workload
 from benchmarks.load import Result
 from benchmarks.servers import Server
 
@@ -20,7 +19,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=15, help="measured in each round, for each server")
     options = parser.parse_args()
     if not sealing.is_sealed():
-        sources.fetch(sources.pin(f"hf://{workload.MODEL}"), None, weights=True, custom=False)
+        hub.folder(workload.MODEL)
     sealing.seal()
 
     best = tune(options.seconds * 2 / 3)

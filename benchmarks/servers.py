@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks import workload
+from benchmarks.load import Failed
 
 ROOT = Path(__file__).parents[1]
 
@@ -34,47 +35,55 @@ class Server:
 @contextmanager
 def batchyard() -> Iterator[Server]:
     """The example as it stands, with an empty cache: the engine is chosen anew."""
-    port = _free_port()
+    port = free_port()
     command = ["batchyard", "serve", "examples/minilm.yaml", "--port", str(port)]
-    with tempfile.TemporaryDirectory() as cache, _running(command, {"BATCHYARD_CACHE_DIR": cache}) as wait:
+    with tempfile.TemporaryDirectory() as cache, running(command, {"BATCHYARD_CACHE_DIR": cache}) as program:
         server = Server("", port)
-        wait(lambda: (info := server.call("GET"))["state"] == "loaded" and not info["optimizing"])
+        program.wait(lambda: (info := server.call("GET"))["state"] == "loaded" and not info["optimizing"])
         yield Server(f"Batchyard, defaults ({server.call('GET')['engine']})", port)
 
 
 @contextmanager
 def mosec(batch: int, workers: int) -> Iterator[Server]:
-    server = Server(f"Mosec, batch {batch}, {workers} worker{'s' * (workers > 1)}", _free_port())
+    server = Server(f"Mosec, batch {batch}, {workers} worker{'s' * (workers > 1)}", free_port())
     env = {"PEER_BATCH": str(batch), "PEER_WORKERS": str(workers), "MOSEC_PORT": str(server.port)}
     env |= {"MOSEC_ADDRESS": "127.0.0.1", "MOSEC_TIMEOUT": "60000", "MOSEC_LOG_LEVEL": "error"}
-    with _running(["benchmarks.mosec_peer"], env) as wait:
-        wait(lambda: server.embed("ready?"))
+    with running(["benchmarks.mosec_peer"], env) as program:
+        program.wait(lambda: server.embed("ready?"))
         yield server
 
 
+@dataclass(frozen=True)
+class Running:
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def wait(self, condition: Callable[[], object], what: str = "the server to be ready") -> None:
+        deadline = time.monotonic() + 300
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.HTTPError):
+                if condition():
+                    return
+            time.sleep(0.25)
+        raise Failed(f"waited in vain for {what}")
+
+
 @contextmanager
-def _running(module: list[str], env: dict[str, str]) -> Iterator[Callable[[Callable[[], object]], None]]:
-    with tempfile.TemporaryFile("w+") as log:
+def running(module: list[str], env: dict[str, str]) -> Iterator[Running]:
+    """`python -m MODULE...`. The end of its log is shown if the run fails."""
+    with tempfile.NamedTemporaryFile() as log:
         command = [sys.executable, "-m", *module]
         process = subprocess.Popen(command, cwd=ROOT, env=os.environ | env, stdout=log, stderr=log)
-
-        def wait(condition: Callable[[], object]) -> None:
-            deadline = time.monotonic() + 300
-            while process.poll() is None and time.monotonic() < deadline:
-                with suppress(httpx.HTTPError):
-                    if condition():
-                        return
-                time.sleep(0.5)
-            log.seek(0)
-            sys.exit(f"{module[0]} did not become ready:\n{log.read()}")
-
         try:
-            yield wait
+            yield Running(process, Path(log.name))
+        except Exception:
+            print(f"The log of {module[0]} ends:\n{Path(log.name).read_text()[-3000:]}", file=sys.stderr)
+            raise
         finally:
             process.terminate()
             process.wait(60)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]

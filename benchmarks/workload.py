@@ -5,7 +5,8 @@ from pydoc_data.topics import topics
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_TOKENS = 256
-PATH = "/models/minilm"
+NAME = "minilm"
+PATH = f"/models/{NAME}"
 CALLERS = 64
 
 

@@ -1,0 +1,116 @@
+"""The baseline for `crowded`: first come, first served, over the same loader, engines and LRU.
+
+`python -m benchmarks.pools.arrival_order FILE PORT` serves the file's models. It is one process, with no
+Redis to pay for. Every processor stays loaded. Neighbours in the queue that want one model are one batch,
+batches run side by side where the engine allows, and the next model loads while they do.
+"""
+
+import asyncio
+import sys
+from collections import Counter, OrderedDict, deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import uvloop
+from aiohttp import web
+
+from batchyard.authoring import Item, Model, Request
+from batchyard.local.documents import DeclaredModel, DeclaredPool, from_yaml
+from batchyard.registry.revisions import revision_of
+from batchyard.settings import Settings
+from batchyard.tasks import loading
+from batchyard.transport import as_tensors
+from benchmarks.hub import no_files
+
+
+@dataclass(frozen=True)
+class Waiter:
+    model: str
+    item: Item
+    outputs: asyncio.Future[Any]
+
+
+@dataclass(frozen=True)
+class Resident:
+    model: Model
+    batches: set[asyncio.Task[None]] = field(default_factory=set)
+
+
+class Server:
+    def __init__(self, file: Path) -> None:
+        self._settings, declared = Settings.read(), from_yaml(file.read_bytes(), file.parent, None)
+        (self._room,) = (each.spec.cache.max_models for each in declared if isinstance(each, DeclaredPool))
+        self._fetched = {
+            each.name: loading.fetch(
+                revision_of(each.name, each.spec, each.spec.source), self._settings, no_files, weights=True
+            )
+            for each in declared
+            if isinstance(each, DeclaredModel)
+        }
+        self._processors = {name: loading.load_processor(each) for name, each in self._fetched.items()}
+        for processor in self._processors.values():
+            loading.warm(processor)
+        self._queue, self._arrival = deque[Waiter](), asyncio.Event()
+        self._residents, self._loads = OrderedDict[str, Resident](), Counter[str]()
+        self._lanes: dict[int, ThreadPoolExecutor] = {}
+
+    async def predict(self, http: web.Request) -> web.Response:
+        name, request = http.match_info["name"], Request(msgspec.json.decode(await http.read())["inputs"])
+        item = Item(as_tensors(self._processors[name].preprocess(request), "preprocess"))
+        self._queue.append(waiter := Waiter(name, item, asyncio.get_running_loop().create_future()))
+        self._arrival.set()
+        answer = self._processors[name].postprocess(request, await waiter.outputs)
+        return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
+
+    async def describe(self, _: web.Request) -> web.Response:
+        return web.json_response({"models": [{"name": n, "loads": self._loads[n]} for n in self._fetched]})
+
+    async def serve_in_order(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            while True:
+                while not self._queue:
+                    self._arrival.clear()
+                    await self._arrival.wait()
+                name, batch = self._queue[0].model, list[Waiter]()
+                resident, most = await self._bring_in(name), self._fetched[name].revision.max_batch
+                while self._queue and self._queue[0].model == name and len(batch) < most:
+                    batch.append(self._queue.popleft())
+                resident.batches.add(task := group.create_task(self._run(resident.model, batch)))
+                task.add_done_callback(resident.batches.discard)
+
+    async def _bring_in(self, name: str) -> Resident:
+        if name not in self._residents:
+            if len(self._residents) == self._room:
+                await self._evict()
+            make = loading.model_maker(self._fetched[name], self._settings)
+            self._residents[name] = Resident(await asyncio.to_thread(make))
+            self._loads[name] += 1
+        self._residents.move_to_end(name)
+        return self._residents[name]
+
+    async def _evict(self) -> None:
+        _, oldest = self._residents.popitem(last=False)
+        await asyncio.gather(*oldest.batches)
+        oldest.model.close()
+
+    async def _run(self, model: Model, batch: list[Waiter]) -> None:
+        if (lanes := getattr(model, "lanes", 1)) not in self._lanes:
+            self._lanes[lanes] = ThreadPoolExecutor(lanes)
+        running = self._lanes[lanes].submit(model.predict, [each.item for each in batch])
+        for waiter, outputs in zip(batch, await asyncio.wrap_future(running), strict=True):
+            waiter.outputs.set_result(outputs)
+
+
+async def main(file: str, port: str) -> None:
+    server, app = Server(Path(file)), web.Application()
+    app.add_routes([web.post("/models/{name}", server.predict), web.get("/models", server.describe)])
+    await (runner := web.AppRunner(app, access_log=None)).setup()
+    await web.TCPSite(runner, "127.0.0.1", int(port)).start()
+    await server.serve_in_order()
+
+
+if __name__ == "__main__":
+    uvloop.run(main(*sys.argv[1:]))

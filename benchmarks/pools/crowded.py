@@ -1,0 +1,108 @@
+"""Twelve models with room for four, against first come, first served.
+
+The models are copies of MiniLM with perturbed weights, so that each answer shows which model gave it. Each of
+64 callers sends one paragraph a request, to a model drawn from a Zipf distribution (s = 1). `arrival_order`
+is the baseline: it has the same files, built engines and room, and gets the same draws.
+
+The two take turns for three rounds. Throughput counts the answers of 15 s, after 4 s of warm-up. Latencies
+and loads cover every request, those that were open at the end included. All must be answered, and none may
+wait as long as those 15 s: one that starves is still answered in the end, when the round's load stops.
+"""
+
+import itertools
+import random
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import uvloop
+
+from benchmarks import load, servers, workload
+from benchmarks.load import Failed, Question, Sample, percentile
+from benchmarks.pools import checkpoints, questions, references, stack
+from benchmarks.pools.scenario import Options, Target, in_turn, latencies, ms, say
+
+LEAST_RATIO = 3
+
+
+@dataclass
+class Contender:
+    name: str
+    endpoint: stack.Endpoint
+    rates: list[float] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    loads: int = 0
+
+
+def run(options: Options) -> list[Target]:
+    count, room = options.size((12, 4), (3, 1))
+    seconds, warmup = options.size((15, 4), (5, 1))
+    folders = {f"tuned-{number}": checkpoints.tuned_minilm(number) for number in range(count)}
+    asked = _questions(folders, workload.texts()[: options.size(256, 16)])
+    models = [stack.model(name, f"file://{path}", engine=options.engine) for name, path in folders.items()]
+    with stack.serving(stack.pool(cache={"maxModels": room}), *models) as served:
+        engines = [served.settle(name) for name in folders]
+        say("engines", ", ".join(f"{engines.count(each)} on {each}" for each in sorted(set(engines))))
+        with _in_arrival_order(served.folder / "models.yaml") as baseline:
+            pair = Contender("Batchyard", served), Contender("Arrival order", baseline)
+            for contender in pair:  # so that neither pays for imports or a cold disk in a round
+                contender.endpoint.ask(*(each[0] for each in reversed(asked)))
+            for number in range(options.size(3, 1)):
+                for contender in in_turn(pair, number):
+                    _play(contender, _zipf(asked, seed=number), seconds, warmup)
+    return _judge(*pair, list(folders)[-1], seconds)
+
+
+def _questions(folders: dict[str, Path], texts: Sequence[str]) -> list[list[Question]]:
+    vectors = references.vectors(list(folders.values()), texts)
+    closest = max(np.max((one * other).sum(-1)) for one, other in itertools.combinations(vectors, 2))
+    if closest >= questions.SAME_COSINE:
+        raise Failed(f"two of the models cannot be told apart: a cosine of {closest:.5f}")
+    return [
+        [questions.of_text(name, text, vector) for text, vector in zip(texts, own, strict=True)]
+        for name, own in zip(folders, vectors, strict=True)
+    ]
+
+
+def _zipf(by_model: Sequence[Sequence[Question]], seed: int) -> Iterator[Question]:
+    draws, weights = random.Random(seed), [1 / rank for rank in range(1, len(by_model) + 1)]
+    while True:
+        yield draws.choice(draws.choices(by_model, weights)[0])
+
+
+@contextmanager
+def _in_arrival_order(file: Path) -> Iterator[stack.Endpoint]:
+    port = servers.free_port()
+    with servers.running([f"{__package__}.arrival_order", str(file), str(port)], stack.ENV) as program:
+        endpoint = stack.Endpoint(port, program)
+        program.wait(endpoint.models)
+        yield endpoint
+
+
+def _play(contender: Contender, asked: Iterator[Question], seconds: float, warmup: float) -> None:
+    before = contender.endpoint.loads()
+    done = uvloop.run(load.closed_loop(contender.endpoint.port, asked, seconds, warmup))
+    loads = contender.endpoint.loads() - before
+    contender.rates.append(done.rate)
+    contender.samples += done.every
+    contender.loads += loads
+    say(f"round {len(contender.rates)}, {contender.name}", f"{done.rate:.1f} requests/s, {loads} loads")
+
+
+def _judge(ours: Contender, baseline: Contender, rarest: str, seconds: float) -> list[Target]:
+    for each in (ours, baseline):
+        loads = f"{each.loads} loads for {len(each.samples):,} requests"
+        say(each.name, f"{statistics.median(each.rates):.1f} requests/s, {loads}")
+        say("  every model", latencies(each.samples))
+        say("  the rarest", latencies([sample for sample in each.samples if sample.model == rarest]))
+    ratios = [one / other for one, other in zip(ours.rates, baseline.rates, strict=True)]
+    ratio, longest = statistics.median(ratios), percentile(ours.samples, 100)
+    faster = f"{ratio:.1f} times arrival order's throughput ({min(ratios):.1f} to {max(ratios):.1f})"
+    answered = f"all {len(ours.samples):,} answered, the slowest in {ms(longest)}"
+    return [
+        Target("more models than room", faster, f"at least {LEAST_RATIO}", ratio >= LEAST_RATIO),
+        Target("no starving", answered, f"under a round's {seconds} s", longest < seconds),
+    ]

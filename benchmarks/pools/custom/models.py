@@ -1,0 +1,55 @@
+"""Models that are costly in one place alone."""
+
+import io
+import itertools
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchyard import Context, Model, Processor, Request
+
+
+class Numbers(Processor):
+    def preprocess(self, request: Request) -> Mapping[str, Any]:
+        return {"x": np.array(request.inputs, np.float32)}
+
+    def postprocess(self, request: Request, outputs: Mapping[str, Any]) -> float:
+        return float(outputs["mean"])
+
+
+class Thumbnail(Numbers):
+    """Decodes the whole of a photo, and shrinks it."""
+
+    def preprocess(self, request: Request) -> Mapping[str, Any]:
+        from PIL import Image
+
+        small = Image.open(io.BytesIO(request.inputs)).resize((32, 32), Image.Resampling.LANCZOS)
+        return {"x": np.asarray(small, np.float32)}
+
+
+class Mean(Model):
+    def predict(self, batch: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        return [{"mean": item["x"].mean()} for item in batch]
+
+
+class Sleeping(Mean):
+    def __init__(self, context: Context) -> None:
+        time.sleep(context.options["seconds"])
+
+
+class Working(Mean):
+    """Imports transformers, and loads real checkpoints with it over and over, reading every weight."""
+
+    def __init__(self, context: Context) -> None:
+        end = time.monotonic() + context.options["seconds"]
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        for folder in itertools.cycle(context.options["checkpoints"]):
+            network = transformers.AutoModel.from_pretrained(folder)
+            self.weights = [tensor.clone() for tensor in network.state_dict().values()]
+            if time.monotonic() >= end:
+                break

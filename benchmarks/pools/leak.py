@@ -1,0 +1,59 @@
+"""The infer process's memory over 200 loads and evictions.
+
+Five real checkpoints, three on torch and two on ONNX Runtime, share a pool with room for two. They are asked
+in turn, so every request loads one and evicts another, which `GET /models` must confirm. Each request holds
+eight texts or four photos. The resident set size is read after a second of rest, always at the same point of
+the cycle and so with the same two models loaded.
+"""
+
+import time
+
+from benchmarks import hub, workload
+from benchmarks.load import Failed, Question
+from benchmarks.pools import questions, references, stack
+from benchmarks.pools.checkpoints import E5, MINILM, RESNET
+from benchmarks.pools.scenario import Options, Target, say
+
+MODELS = {
+    "minilm-torch": (MINILM, "torch"),
+    "resnet-onnx": (RESNET, "onnx"),
+    "e5-torch": (E5, "torch"),
+    "minilm-onnx": (MINILM, "onnx"),
+    "resnet-torch": (RESNET, "torch"),
+}
+ROOM = 2
+MOST_CHANGE = 0.15
+
+
+def run(options: Options) -> list[Target]:
+    cycle = [_question(name, repo) for name, (repo, _) in MODELS.items()]
+    models = [stack.model(name, f"hf://{repo}", engine=engine) for name, (repo, engine) in MODELS.items()]
+    sizes: dict[int, int] = {}
+    with stack.serving(stack.pool(cache={"maxModels": ROOM}), *models) as served:
+        infer = served.process("infer")  # were it replaced, reading its memory would fail
+        for loads in options.size((10, 50, 100, 150, 200), (5, 10)):
+            served.ask(*cycle * ((loads - max(sizes, default=0)) // len(cycle)))
+            time.sleep(1)
+            _confirm(served, loads)
+            sizes[loads] = infer.memory_info().rss
+            say(f"after {loads} loads", f"{sizes[loads] / 2**20:,.0f} MiB")
+    first, last = min(sizes), max(sizes)
+    change = sizes[last] / sizes[first] - 1
+    wanted = f"within {MOST_CHANGE:.0%} of {sizes[first] / 2**20:,.0f} MiB after {first}"
+    measured = f"{sizes[last] / 2**20:,.0f} MiB after {last} loads ({change:+.1%})"
+    return [Target("no leak", measured, wanted, abs(change) <= MOST_CHANGE)]
+
+
+def _question(name: str, repo: str) -> Question:
+    if repo == RESNET:
+        return questions.for_resnet(name, 4)
+    texts = workload.texts()[:8]
+    return questions.of_text(name, texts, references.vectors([hub.folder(repo)], texts)[0])
+
+
+def _confirm(served: stack.Stack, loads: int) -> None:
+    served.program.wait(lambda: served.loads() >= loads, f"{loads} loads to be reported")
+    loaded = {name: each["engine"] for name, each in served.models().items() if each["state"] == "loaded"}
+    expected = {name: engine for name, (_, engine) in list(MODELS.items())[-ROOM:]}
+    if (served.loads(), loaded) != (loads, expected):
+        raise Failed(f"{served.loads()} loads left {loaded} loaded, where {loads} should leave {expected}")

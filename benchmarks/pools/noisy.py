@@ -1,0 +1,144 @@
+"""A quiet model beside one that has thousands of items queued.
+
+MiniLM gets 200 short texts, one at a time, with pauses of up to 100 ms: first in an idle pool, then during a
+flood. The flood is 125 callers that each keep a request of 20 photos open, and `GET /models` is read twice a
+second to see that the items are really queued. One busy item is the median latency of a lone photo.
+
+In the first case the photos are small, and ResNet-50 labels them. In the second they have six megapixels and
+a trivial model follows their processor, so `Server-Timing` must show that they waited for preprocess.
+"""
+
+import asyncio
+import io
+import random
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import aiohttp
+import numpy as np
+import uvloop
+from PIL import Image
+
+from benchmarks import load
+from benchmarks.load import Question, Sample, percentile
+from benchmarks.pools import questions, stack
+from benchmarks.pools.checkpoints import MINILM, RESNET
+from benchmarks.pools.scenario import Options, Target, latencies, ms, say
+
+PHOTOS_A_REQUEST = 20
+SLACK_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    busy: stack.Document
+    one: Question
+    many: Question
+    waits_in: str | None = None
+
+
+@dataclass
+class Flood:
+    quiet: list[Sample] = field(default_factory=list)
+    busy: list[Sample] = field(default_factory=list)
+    queued: list[int] = field(default_factory=list)
+
+
+def run(options: Options) -> list[Target]:
+    resnet = stack.model("busy", f"hf://{RESNET}", timeoutSeconds=3600)
+    shrinker = stack.custom("busy", "Mean", "Thumbnail", {}, timeoutSeconds=3600)
+    large = [(each, _has_the_mean_of(each)) for each in questions.photos((3000, 2000), quality=30)]
+    labelling, shrinking = partial(questions.for_resnet, "busy"), partial(questions.of_files, "busy", large)
+    cases = [
+        Case("ResNet-50 flooded", resnet, labelling(1), labelling(PHOTOS_A_REQUEST)),
+        Case("preprocess flooded", shrinker, shrinking(1), shrinking(PHOTOS_A_REQUEST), "preprocess"),
+    ]
+    return [target for case in cases for target in _measure(case, options)]
+
+
+def _measure(case: Case, options: Options) -> list[Target]:
+    texts = questions.for_embedder("quiet", MINILM)[: options.size(200, 15)]
+    callers, least = options.size((125, 2000), (15, 200))
+    with stack.serving(stack.pool(), stack.model("quiet", f"hf://{MINILM}"), case.busy) as served:
+        say(case.name, f"engines: quiet {served.settle('quiet')}, busy {served.settle('busy')}")
+        served.ask(*texts[:10], case.one)
+        item = percentile(served.ask(*[case.one] * options.size(21, 3)), 50)
+        idle = uvloop.run(_ask_idly(served.port, texts))
+        flood = uvloop.run(_ask_in_a_flood(served.port, texts, case.many, callers, least))
+
+    waits = _share_of_waiting(flood.busy)
+    say("quiet model, idle", latencies(idle))
+    say("one busy item", ms(item))
+    say("quiet model, in the flood", latencies(flood.quiet))
+    say("busy items queued", f"{min(flood.queued):,} to {max(flood.queued):,}")
+    say("busy items answered", f"{len(flood.busy) * PHOTOS_A_REQUEST:,}")
+    say("where they waited", ", ".join(f"{stage} {share:.0%}" for stage, share in waits.items()))
+    base, p99, fewest = percentile(idle, 99), percentile(flood.quiet, 99), min(flood.queued)
+    limit = 3 * base + item + SLACK_SECONDS
+    wanted = f"at most 3 x {ms(base)} + {ms(item)} + {ms(SLACK_SECONDS)} = {ms(limit)}"
+    targets = [
+        Target(case.name, f"quiet p99 {ms(p99)}", wanted, p99 <= limit),
+        Target(case.name, f"never under {fewest:,} queued", f"at least {least:,}", fewest >= least),
+    ]
+    if case.waits_in:
+        share = waits[case.waits_in]
+        targets += [Target(case.name, f"{share:.0%} of waiting in {case.waits_in}", "most", share > 0.5)]
+    return targets
+
+
+async def _ask_idly(port: int, texts: Sequence[Question]) -> list[Sample]:
+    samples, jitter = [], random.Random(0)
+    async with load.connect(port) as session:
+        for question in texts:
+            await asyncio.sleep(jitter.uniform(0, 0.1))
+            samples.append(await load.ask(session, question))
+    return samples
+
+
+async def _ask_in_a_flood(
+    port: int, texts: Sequence[Question], many: Question, callers: int, least: int
+) -> Flood:
+    flood = Flood()
+
+    async def call(session: aiohttp.ClientSession) -> None:
+        while True:
+            flood.busy.append(await load.ask(session, many))
+
+    async def watch(session: aiohttp.ClientSession) -> None:
+        while True:
+            flood.queued.append(await _queued(session))
+            await asyncio.sleep(0.5)
+
+    async with load.connect(port) as session, asyncio.TaskGroup() as group, asyncio.timeout(300):
+        tasks = [group.create_task(call(session)) for _ in range(callers)]
+        while await _queued(session) < least:
+            await asyncio.sleep(0.1)
+        tasks.append(group.create_task(watch(session)))
+        flood.quiet = await _ask_idly(port, texts)
+        while len(flood.busy) < 3:  # the busy model must not starve either
+            await asyncio.sleep(0.1)
+        for task in tasks:
+            task.cancel()  # hanging up withdraws the items
+    return flood
+
+
+async def _queued(session: aiohttp.ClientSession) -> int:
+    async with session.get("/models/busy", raise_for_status=True) as reply:
+        return int((await reply.json())["queued"])
+
+
+def _share_of_waiting(samples: Sequence[Sample]) -> dict[str, float]:
+    waits = Counter[str]()
+    for sample in samples:
+        for stage, duration in re.findall(r"(\w+)-wait;dur=(\d+)", sample.timing):
+            waits[stage] += int(duration)
+    return {stage: wait / waits.total() for stage, wait in waits.items()}
+
+
+def _has_the_mean_of(photo: bytes) -> questions.Check:
+    mean = float(np.asarray(Image.open(io.BytesIO(photo))).mean())
+    return lambda answer: abs(answer - mean) < 1

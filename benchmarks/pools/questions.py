@@ -1,0 +1,81 @@
+"""Requests, each of which knows its right answer."""
+
+import io
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import httpx
+import numpy as np
+import skimage.data
+from numpy.typing import NDArray
+from PIL import Image
+
+from benchmarks import hub, workload
+from benchmarks.load import Question
+from benchmarks.pools import references
+from benchmarks.pools.checkpoints import RESNET
+
+SAME_COSINE = 0.9999
+SAME_SCORE = 0.02
+
+Check = Callable[[Any], bool]
+
+
+def of_json(model: str, inputs: object, is_right: Check) -> Question:
+    return Question(model, json.dumps({"inputs": inputs}).encode(), is_right)
+
+
+def of_text(model: str, text: str | list[str], vector: NDArray[np.float32]) -> Question:
+    def is_right(answer: Any) -> bool:
+        given = np.array(answer, np.float32)
+        return given.shape == vector.shape and bool((given * vector).sum(-1).min() >= SAME_COSINE)
+
+    return of_json(model, text, is_right)
+
+
+def of_files(model: str, files: Sequence[tuple[bytes, Check]], count: int) -> Question:
+    """One request that holds `count` JPEGs, going round `files`."""
+    chosen = [files[at % len(files)] for at in range(count)]
+    form = httpx.Request("POST", "/", files=[("file", ("photo.jpg", content)) for content, _ in chosen])
+
+    def is_right(answer: Any) -> bool:
+        answers = answer if count > 1 else [answer]
+        return all(check(each) for (_, check), each in zip(chosen, answers, strict=True))
+
+    return Question(model, form.read(), is_right, form.headers["content-type"])
+
+
+def short_texts() -> list[str]:
+    """They are answered soonest, so a delay shows most."""
+    return [text for text in workload.texts() if len(text.split()) <= 20][:200]
+
+
+def for_embedder(model: str, repo: str) -> list[Question]:
+    texts = short_texts()
+    (vectors,) = references.vectors([hub.folder(repo)], texts)
+    return [of_text(model, text, vector) for text, vector in zip(texts, vectors, strict=True)]
+
+
+def for_resnet(model: str, count: int) -> Question:
+    images = photos((256, 256), quality=80)
+    labels = references.best_labels(hub.folder(RESNET), images)
+    return of_files(
+        model, [(each, partial(_ranks_first, labels[at])) for at, each in enumerate(images)], count
+    )
+
+
+def photos(size: tuple[int, int], quality: int) -> list[bytes]:
+    """A cat, a cup and a rocket, as JPEGs."""
+    files = []
+    for pixels in (skimage.data.chelsea(), skimage.data.coffee(), skimage.data.rocket()):
+        Image.fromarray(pixels).resize(size).save(
+            file := io.BytesIO(), "JPEG", quality=quality, optimize=True
+        )
+        files.append(file.getvalue())
+    return files
+
+
+def _ranks_first(best: dict[str, Any], answer: Any) -> bool:
+    return answer[0]["label"] == best["label"] and abs(answer[0]["score"] - best["score"]) <= SAME_SCORE

@@ -1,0 +1,59 @@
+"""The right answers, from the libraries that the checkpoints were made for. No Batchyard code has a part."""
+
+import hashlib
+import io
+import json
+import multiprocessing
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.pools.checkpoints import KEPT
+
+
+def vectors(folders: Sequence[Path], texts: Sequence[str]) -> NDArray[np.float32]:
+    """Of unit length, by checkpoint and then by text."""
+    return np.array(_kept(_embed, list(map(str, folders)), list(texts)), np.float32)
+
+
+def best_labels(folder: Path, images: Sequence[bytes]) -> list[dict[str, Any]]:
+    return list(_kept(_classify, str(folder), list(images)))
+
+
+def _kept(function: Callable[..., object], *arguments: object) -> Any:
+    """In a process that then ends, so that the callers' process never carries torch's threads and heap."""
+    key = hashlib.sha256(repr((function.__name__, arguments)).encode()).hexdigest()[:16]
+    file = KEPT / "references" / f"{key}.json"
+    if not file.exists():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _quieten) as process:
+            answers = process.submit(function, *arguments).result()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.with_suffix(".draft").write_text(json.dumps(answers))
+        file.with_suffix(".draft").rename(file)
+    return json.loads(file.read_bytes())
+
+
+def _quieten() -> None:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+def _embed(folders: list[str], texts: list[str]) -> object:
+    from sentence_transformers import SentenceTransformer
+
+    models = (SentenceTransformer(folder, device="cpu") for folder in folders)
+    return [model.encode(texts, batch_size=8, normalize_embeddings=True).tolist() for model in models]
+
+
+def _classify(folder: str, images: list[bytes]) -> object:
+    import transformers
+    from PIL import Image
+
+    classify = transformers.pipeline("image-classification", folder, device="cpu")
+    return [classify(Image.open(io.BytesIO(image)))[0] for image in images]

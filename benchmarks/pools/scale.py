@@ -1,0 +1,98 @@
+"""A thousand models declared and ten of them active, against ten declared.
+
+The models are `examples/scale`, each with a factor and a file of its own. They multiply three numbers, so all
+the time goes to the stack and any overhead shows. 64 callers go round the ten active ones. Each of six rounds
+starts both stacks afresh, one after the other, so that neither is ever running beside the other. Throughput
+counts the answers of 6 s, after every source has been checked and 2 s of warm-up.
+
+Then MiniLM is added to a thousand models that lie in one file: once at the end of that file, and once in a
+new one. The clock runs from the save to its first answer. Its load time is that of a twin which was declared
+from the start, loaded after a third copy has paid for the imports.
+"""
+
+import itertools
+import operator
+import statistics
+import time
+from functools import partial
+
+import httpx
+import uvloop
+
+from benchmarks import load, servers
+from benchmarks.load import Failed
+from benchmarks.pools import questions, stack
+from benchmarks.pools.checkpoints import MINILM
+from benchmarks.pools.scenario import Options, Target, in_turn, say
+
+ACTIVE = 10
+MOST_LOSS = 0.10
+SLACK_SECONDS = 5
+
+
+def run(options: Options) -> list[Target]:
+    many = options.size(1000, 100)
+    return [_compare(many, options), *_add_to(many)]
+
+
+def _multipliers(count: int) -> list[stack.Document]:
+    source, code = (
+        f"file://{servers.ROOT}/examples/scale",
+        {"model": "model:Scale", "processor": "model:Numbers"},
+    )
+    return [
+        stack.model(f"times-{at}", source, custom=code | {"options": {"factor": at}}) for at in range(count)
+    ]
+
+
+def _compare(many: int, options: Options) -> Target:
+    rates: dict[int, list[float]] = {many: [], ACTIVE: []}
+    for number in range(options.size(6, 1)):
+        for declared in in_turn(list(rates), number):
+            rates[declared].append(rate := _throughput(declared, *options.size((6, 2), (1, 0.5))))
+            say(f"round {number + 1}, {declared:,} declared", f"{rate:,.0f} requests/s")
+    for declared, each in rates.items():
+        say(f"{declared:,} declared", f"{statistics.median(each):,.0f} requests/s")
+    ratios = [one / other for one, other in zip(*rates.values(), strict=True)]
+    ratio = statistics.median(ratios)
+    measured = f"{ratio:.0%} of the throughput with {ACTIVE} ({min(ratios):.0%} to {max(ratios):.0%})"
+    return Target(f"{many:,} declared", measured, f"at least {1 - MOST_LOSS:.0%}", ratio >= 1 - MOST_LOSS)
+
+
+def _throughput(declared: int, seconds: float, warmup: float) -> float:
+    answers = {f"times-{at}": {"sent": "1 2 3", "y": [at, 2 * at, 3 * at]} for at in range(ACTIVE)}
+    asked = [questions.of_json(name, "1 2 3", partial(operator.eq, each)) for name, each in answers.items()]
+    with stack.serving(stack.pool(), *_multipliers(declared), apart=True) as served:
+        served.ask(*asked)
+        return uvloop.run(load.closed_loop(served.port, itertools.cycle(asked), seconds, warmup)).rate
+
+
+def _add_to(many: int) -> list[Target]:
+    minilm, targets = partial(stack.model, source=f"hf://{MINILM}", engine="torch"), []
+    with stack.serving(stack.pool(), *_multipliers(many), minilm("first"), minilm("twin")) as served:
+        served.load("first")
+        loading = served.load("twin")
+        for name, file, where in (
+            ("appended", "models.yaml", "their file"),
+            ("apart", "new.yaml", "a new file"),
+        ):
+            question = questions.for_embedder(name, MINILM)[0]
+            with (served.folder / file).open("a") as text:
+                text.write(stack.as_yaml(minilm(name)))
+            saved = time.perf_counter()
+            known = _wait_until_known(served, name) - saved
+            seconds = served.ask(question)[0].answered - saved
+            say(f"a model added in {where}", f"known after {known:.2f} s, answered after {seconds:.2f} s")
+            wanted, met = f"at most {SLACK_SECONDS} s + {loading:.2f} s", seconds <= SLACK_SECONDS + loading
+            targets.append(Target(f"added to {many:,}, in {where}", f"{seconds:.2f} s", wanted, met))
+    return targets
+
+
+def _wait_until_known(served: stack.Stack, name: str) -> float:
+    deadline = time.perf_counter() + 60
+    with httpx.Client(base_url=f"http://127.0.0.1:{served.port}", trust_env=False) as client:
+        while client.get(f"/models/{name}").status_code == 404:
+            if time.perf_counter() > deadline:
+                raise Failed(f"{name} was not published")
+            time.sleep(0.1)
+    return time.perf_counter()

@@ -1,0 +1,68 @@
+"""A loaded model while another loads.
+
+One caller asks MiniLM back to back. A request to a cold model starts its load, and the figure is the longest
+time between two of MiniLM's answers, from a second before that request to a second after its answer.
+
+Each kind of load gets a fresh stack, so it pays for its own imports. The first works the CPU for 10 s: it
+imports transformers and loads MiniLM and ResNet-50 over and over. The second sleeps for 10 s. The others are
+ResNet-50's real load, which takes what it takes: on torch, and on the engine that `auto` has chosen before.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Sequence
+
+import uvloop
+
+from benchmarks import hub, load
+from benchmarks.load import Failed, Question, Sample
+from benchmarks.pools import questions, stack
+from benchmarks.pools.checkpoints import MINILM, RESNET
+from benchmarks.pools.scenario import Options, Target, latencies, ms, say
+
+LONGEST_PAUSE_SECONDS = 0.5
+
+
+def run(options: Options) -> list[Target]:
+    seconds, texts = options.size(10, 2), questions.for_embedder("loaded", MINILM)
+    slow = {"seconds": seconds, "checkpoints": [str(hub.folder(repo)) for repo in (MINILM, RESNET)]}
+    numbers = questions.of_json("cold", [[1, 2, 6]], lambda answer: answer == [3])
+    photo, resnet = questions.for_resnet("cold", 1), stack.model("cold", f"hf://{RESNET}")
+    with stack.serving(stack.pool(), resnet) as served:
+        chosen = served.settle("cold")
+    cases = {
+        "a load that works": (stack.custom("cold", "Working", "Numbers", slow), numbers),
+        "a load that sleeps": (stack.custom("cold", "Sleeping", "Numbers", slow), numbers),
+        "ResNet-50 on torch": (stack.model("cold", f"hf://{RESNET}", engine="torch"), photo),
+        f"ResNet-50 on auto ({chosen})": (resnet, photo),
+    }
+    return [_measure(name, cold, first, texts) for name, (cold, first) in cases.items()]
+
+
+def _measure(name: str, cold: stack.Document, first: Question, texts: Sequence[Question]) -> Target:
+    with stack.serving(stack.pool(), stack.model("loaded", f"hf://{MINILM}"), cold) as served:
+        engine = served.settle("loaded")
+        served.ask(*texts[:10])
+        if served.info("cold")["state"] != "cold":
+            raise Failed("the model was loaded before its first request")
+        answers, waited = uvloop.run(_ask_during(served.port, texts, first))
+    pause = max(later.answered - earlier.answered for earlier, later in itertools.pairwise(answers))
+    say(name, f"first answer after {waited.latency:.1f} s")
+    say(f"MiniLM meanwhile ({engine})", latencies(answers))
+    wanted = f"at most {ms(LONGEST_PAUSE_SECONDS)}"
+    return Target(name, f"longest pause {ms(pause)}", wanted, pause <= LONGEST_PAUSE_SECONDS)
+
+
+async def _ask_during(port: int, texts: Sequence[Question], first: Question) -> tuple[list[Sample], Sample]:
+    async def start_the_load() -> Sample:
+        await asyncio.sleep(1)
+        waited = await load.ask(session, first)
+        await asyncio.sleep(1)
+        return waited
+
+    answers, turn = [], itertools.cycle(texts)
+    async with load.connect(port) as session, asyncio.TaskGroup() as group:
+        loading = group.create_task(start_the_load())
+        while not loading.done():
+            answers.append(await load.ask(session, next(turn)))
+    return answers, loading.result()

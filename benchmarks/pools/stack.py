@@ -1,0 +1,129 @@
+"""`batchyard serve` on default settings, with one pool, as a user would run and watch it."""
+
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+import uvloop
+import yaml
+
+from batchyard.resources import specs
+from benchmarks import load, servers
+from benchmarks.load import Failed, Question, Sample
+from benchmarks.pools.checkpoints import KEPT
+
+POOL = "shared"
+ENV = {"BATCHYARD_CACHE_DIR": str(KEPT / "cache")}
+"""Built engines are kept from run to run."""
+
+Document = dict[str, Any]
+
+
+def pool(**spec: object) -> Document:
+    return _document(specs.POOL_KIND, POOL, spec)
+
+
+def model(name: str, source: str, **spec: object) -> Document:
+    return _document(specs.KIND, name, {"source": source, "pool": POOL, **spec})
+
+
+def custom(name: str, model_class: str, processor_class: str, options: object, **spec: object) -> Document:
+    """One made of the classes in `custom/models.py`."""
+    code = {"model": f"models:{model_class}", "processor": f"models:{processor_class}", "options": options}
+    return model(name, f"file://{Path(__file__).with_name('custom')}", custom=code, **spec)
+
+
+def _document(kind: str, name: str, spec: object) -> Document:
+    return {"apiVersion": specs.API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
+def as_yaml(*documents: Document) -> str:
+    return yaml.safe_dump_all(documents, explicit_start=True)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A server that answers `POST /models/NAME` and `GET /models`."""
+
+    port: int
+    program: servers.Running
+
+    def call(self, method: str, path: str) -> Any:
+        url = f"http://127.0.0.1:{self.port}{path}"
+        reply = httpx.request(method, url, timeout=load.PATIENCE_SECONDS, trust_env=False)
+        return reply.raise_for_status().json()
+
+    def models(self) -> dict[str, Any]:
+        return {each["name"]: each for each in self.call("GET", "/models")["models"]}
+
+    def loads(self) -> int:
+        return sum(each["loads"] for each in self.models().values())
+
+    def ask(self, *questions: Question) -> list[Sample]:
+        """One after another."""
+
+        async def in_order() -> list[Sample]:
+            async with load.connect(self.port) as session:
+                return [await load.ask(session, question) for question in questions]
+
+        return uvloop.run(in_order())
+
+
+@dataclass(frozen=True)
+class Stack(Endpoint):
+    folder: Path
+    """Where the YAML files lie."""
+
+    def info(self, name: str) -> Any:
+        return self.call("GET", f"/models/{name}")
+
+    def load(self, name: str) -> float:
+        """Returns how many seconds it took."""
+        started = time.perf_counter()
+        self.call("POST", f"/models/{name}/load")
+        return time.perf_counter() - started
+
+    def settle(self, name: str) -> str:
+        """Loads a model, and returns its engine once that has been chosen for good."""
+        self.load(name)
+        self.program.wait(
+            lambda: (info := self.info(name))["state"] == "loaded" and not info["optimizing"],
+            f"the engine of {name}",
+        )
+        return str(self.info(name)["engine"])
+
+    def ready(self) -> int:
+        """How many models `serve` has announced. `GET /models` calls a model cold before and after."""
+        log = self.program.log.read_text()
+        if failure := re.search(r".* cannot be loaded: .*", log):
+            raise Failed(failure[0])
+        groups = re.findall(r"^(.+?)(?: and (\d+) more)? (?:is|are) ready\.", log, re.MULTILINE)
+        return sum(len(names.split(", ")) + int(more or 0) for names, more in groups)
+
+    def process(self, role: str) -> psutil.Process:
+        children = psutil.Process(self.program.process.pid).children()
+        (found,) = (each for each in children if each.cmdline()[-1] == role)
+        return found
+
+
+@contextmanager
+def serving(*documents: Document, apart: bool = False) -> Iterator[Stack]:
+    """Hands it over once every model has been checked. `apart` gives each document a file of its own."""
+    groups: Mapping[str, Sequence[Document]] = (
+        {each["metadata"]["name"]: [each] for each in documents} if apart else {"models": documents}
+    )
+    count, port = sum(each["kind"] == specs.KIND for each in documents), servers.free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        for name, group in groups.items():
+            Path(folder, f"{name}.yaml").write_text(as_yaml(*group))
+        with servers.running(["batchyard", "serve", folder, "--port", str(port)], ENV) as program:
+            stack = Stack(port, program, Path(folder))
+            program.wait(lambda: stack.ready() >= count and stack.models(), f"{count} models to be ready")
+            yield stack
