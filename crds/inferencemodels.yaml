@@ -20,9 +20,16 @@ spec:
     - name: Source
       type: string
       jsonPath: .spec.source
+    - name: Pool
+      type: string
+      jsonPath: .spec.pool
     - name: Task
       type: string
       jsonPath: .status.task
+    - name: Serving
+      type: string
+      jsonPath: .status.servingRevision
+      priority: 1
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
@@ -47,11 +54,12 @@ spec:
             properties:
               source:
                 type: string
-                description: hf://ORG/NAME[@REF], pvc://CLAIM/PATH or file://PATH.
+                description: hf://ORG/NAME[@REF], s3://BUCKET/PATH, pvc://CLAIM/PATH, configmap://NAME or file://PATH.
                 maxLength: 1024
                 x-kubernetes-validations:
-                - rule: self.matches(r'^(hf://[\w.-]+/[\w.-]+(@[\w./-]+)?|pvc://[a-z0-9][-a-z0-9.]*(/.*)?|file://.+)$')
-                  message: must be hf://ORG/NAME[@REF], pvc://CLAIM/PATH or file://PATH
+                - rule: self.matches(r'^(hf://[\w.-]+/[\w.-]+(@[\w./-]+)?|(s3|pvc)://[a-z0-9][-a-z0-9.]*(/.*)?|configmap://[a-z0-9][-a-z0-9.]*|file://.+)$')
+                  message: must be hf://ORG/NAME[@REF], s3://BUCKET/PATH, pvc://CLAIM/PATH, configmap://NAME or
+                    file://PATH
               revision:
                 type: string
                 description: Any text. Changing it reads the source again.
@@ -72,6 +80,10 @@ spec:
                 type: object
                 description: Defaults for each request's parameters, which callers may override.
                 x-kubernetes-preserve-unknown-fields: true
+              trustRemoteCode:
+                type: boolean
+                description: Lets a checkpoint run the Python code that comes with it, with all the rights of the
+                  pool's pods.
               engine:
                 type: string
                 description: auto answers from torch at once, and on a CPU moves to ONNX Runtime if that is faster.
@@ -92,14 +104,26 @@ spec:
                 properties:
                   maxSize:
                     type: integer
-                    description: The most items in one batch. A batch never waits to fill.
+                    description: The most items in one batch.
                     minimum: 1
                     maximum: 1024
+                  maxWaitMilliseconds:
+                    type: integer
+                    description: How long a batch that is not full may wait for more items.
+                    minimum: 0
+                    maximum: 60000
+                  fixedSize:
+                    type: boolean
+                    description: Pads every batch to maxSize, for a model that takes one shape only.
               timeoutSeconds:
                 type: integer
                 description: The limit for a whole request, cold start included.
                 minimum: 1
                 maximum: 86400
+              pinned:
+                type: boolean
+                description: Loads the model at the start and never evicts it. One with a pool of its own always
+                  is.
               custom:
                 type: object
                 description: Your own classes, in place of a built-in task.
@@ -119,9 +143,14 @@ spec:
                     type: object
                     description: Given to both classes as context.options. Callers cannot set these.
                     x-kubernetes-preserve-unknown-fields: true
+              pool:
+                type: string
+                description: The ModelPool whose pods this model shares with others.
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                maxLength: 51
               dedicatedPool:
                 type: object
-                description: The model's own pods. The chart's values give the defaults.
+                description: The model's own pods, if it names no pool. The chart's values give the defaults.
                 properties:
                   image:
                     type: string
@@ -147,6 +176,66 @@ spec:
                           description: 'In place of a value: a secretKeyRef, configMapKeyRef or the like, as in
                             a pod spec.'
                           x-kubernetes-preserve-unknown-fields: true
+                  envFrom:
+                    type: array
+                    description: Secrets and ConfigMaps whose keys become variables of all the pool's containers,
+                      as in a pod spec.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                  serviceAccountName:
+                    type: string
+                    description: The ServiceAccount of the pool's pods, for a cloud's workload identity.
+                  podLabels:
+                    type: object
+                    description: Labels of the pool's pods.
+                    additionalProperties:
+                      type: string
+                  podAnnotations:
+                    type: object
+                    description: Annotations of the pool's pods.
+                    additionalProperties:
+                      type: string
+                  priorityClassName:
+                    type: string
+                    description: The PriorityClass of the pool's pods.
+                  cache:
+                    type: object
+                    description: How many models each infer pod keeps loaded.
+                    properties:
+                      maxModels:
+                        type: integer
+                        description: The most models that an infer pod holds. By default, any number.
+                        minimum: 1
+                      maxMemory:
+                        description: The most memory that their weights take on its device, such as 8Gi. By default,
+                          70% of it.
+                        pattern: ^([1-9][0-9]{0,17}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)([KMGT]i|[kMGT])?$
+                        minimum: 1
+                        x-kubernetes-int-or-string: true
+                  sharedMemory:
+                    type: object
+                    description: Where tensors cross between stages.
+                    properties:
+                      size:
+                        description: The most that tensors take on one node while they wait for a stage. By default,
+                          1Gi.
+                        pattern: ^([1-9][0-9]{0,17}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)([KMGT]i|[kMGT])?$
+                        minimum: 1
+                        x-kubernetes-int-or-string: true
+                  downloads:
+                    type: object
+                    description: Where sources and built engines are kept.
+                    properties:
+                      claimName:
+                        type: string
+                        description: A PersistentVolumeClaim that keeps downloads and built engines across pods.
+                      maxSize:
+                        description: The most that they take. Those not in use are deleted, least recently used
+                          first.
+                        pattern: ^([1-9][0-9]{0,17}(\.[0-9]+)?|0\.[0-9]*[1-9][0-9]*)([KMGT]i|[kMGT])?$
+                        minimum: 1
+                        x-kubernetes-int-or-string: true
                   idleSeconds:
                     type: integer
                     description: How long a stage must need fewer workers before it loses them.
@@ -187,11 +276,18 @@ spec:
                     type: object
                     description: The pod that holds the weights and runs batches.
                     properties:
-                      gpus:
+                      minReplicas:
                         type: integer
-                        description: 1 asks for an nvidia.com/gpu, and the model then refuses to run without one.
-                        minimum: 0
-                        maximum: 1
+                        description: The fewest infer pods.
+                        minimum: 1
+                      maxReplicas:
+                        type: integer
+                        description: The most infer pods. Left out, it is never below minReplicas.
+                        minimum: 1
+                      targetRequests:
+                        type: integer
+                        description: A pod is added for each this many items that wait for the stage or are in it.
+                        minimum: 1
                       resources:
                         type: object
                         description: Requests and limits of the infer container. Its threads follow the CPU limit.
@@ -204,6 +300,11 @@ spec:
                             type: object
                             description: The most that it may use, as in a pod spec.
                             x-kubernetes-preserve-unknown-fields: true
+                      gpus:
+                        type: integer
+                        description: 1 asks for an nvidia.com/gpu, and the model then refuses to run without one.
+                        minimum: 0
+                        maximum: 1
                       nodeSelector:
                         type: object
                         description: Labels of the nodes that the infer pod may run on. The workers follow it.
@@ -218,6 +319,9 @@ spec:
                       runtimeClassName:
                         type: string
                         description: The infer pod's RuntimeClass, where the GPU needs one.
+                    x-kubernetes-validations:
+                    - rule: '!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas'
+                      message: minReplicas must not exceed maxReplicas
                   postprocess:
                     type: object
                     description: The workers that turn tensors into answers.
@@ -257,6 +361,8 @@ spec:
             - rule: '!has(self.engine) || self.engine != ''onnx'' || ((!has(self.precision) || self.precision !=
                 ''float16'') && self.?dedicatedPool.?infer.?gpus.orValue(0) == 0)'
               message: 'the onnx engine runs float32 on a CPU: with a GPU or float16, use engine auto or torch'
+            - rule: '!has(self.pool) || !has(self.dedicatedPool)'
+              message: give either pool or dedicatedPool, not both
           status:
             type: object
             description: What the operator last saw.
@@ -282,7 +388,10 @@ spec:
                     description: spec.revision at that time.
                   pinned:
                     type: string
-                    description: The source, fixed to one commit.
+                    description: The source, fixed to the files that it then meant.
+              serving:
+                type: string
+                description: The operator's record of the revision that serves. It outlasts a failed update.
               conditions:
                 type: array
                 description: Ready, Reconciling and Stalled.

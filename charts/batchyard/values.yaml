@@ -13,8 +13,8 @@ env: []
 # Of the operator and the gateway: debug, info, warning or error.
 logLevel: info
 
-# Defaults for each InferenceModel's spec.dedicatedPool. All its fields are allowed:
-# see `kubectl explain inferencemodel.spec.dedicatedPool`.
+# Defaults for each ModelPool's spec, and each InferenceModel's spec.dedicatedPool.
+# All their fields are allowed: see `kubectl explain modelpool.spec`.
 poolDefaults:
   preprocess:
     resources:

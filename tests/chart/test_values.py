@@ -4,22 +4,25 @@ import json
 import tomllib
 from pathlib import Path
 
-import pytest
 import yaml
 
-from batchyard.resources.specs import InferSpec, PoolSpec, WorkerSpec
+from batchyard.resources import crd
+from batchyard.resources.specs import PoolSpec
 
 REPOSITORY = Path(__file__).parents[2]
 CHART = REPOSITORY / "charts/batchyard"
 
 
-@pytest.mark.parametrize(("name", "spec"), [("pool", PoolSpec), ("worker", WorkerSpec), ("infer", InferSpec)])
-def test_the_values_schema_has_the_fields_and_bounds_of_the_spec(name, spec):
-    def bounds(schema):
-        return {key: (each.get("minimum"), each.get("maximum")) for key, each in schema["properties"].items()}
-
+def test_the_values_schema_has_the_fields_and_bounds_of_a_pools_spec():
     definitions = json.loads((CHART / "values.schema.json").read_text())["definitions"]
-    assert bounds(definitions[name]) == bounds(spec.model_json_schema())
+
+    def outline(node):
+        node = definitions.get(node.get("$ref", "").rpartition("/")[2], node)
+        bounds = {key: node.get(key) for key in ("minimum", "maximum", "pattern")}
+        return bounds | {name: outline(field) for name, field in node.get("properties", {}).items()}
+
+    (version,) = yaml.safe_load(crd.render()["modelpools.yaml"])["spec"]["versions"]
+    assert outline(definitions["pool"]) == outline(version["schema"]["openAPIV3Schema"]["properties"]["spec"])
 
 
 def test_the_default_values_are_a_pool_spec():

@@ -5,10 +5,12 @@ import pytest
 import yaml
 
 from batchyard.resources import crd
-from batchyard.resources.specs import parse_model
+from batchyard.resources.specs import parse_model, parse_model_pool
 
 ROOT = Path(__file__).parents[2]
-SCHEMA = yaml.safe_load(crd.render())["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+MODEL, POOL = (
+    yaml.safe_load(text)["spec"]["versions"][0]["schema"]["openAPIV3Schema"] for text in crd.render().values()
+)
 MANUAL = ROOT / "docs/resources.md"
 
 
@@ -19,28 +21,40 @@ def fields(schema, prefix=""):
 
 
 @pytest.mark.parametrize("folder", ["crds", "charts/batchyard/crds"])
-def test_the_committed_crd_is_what_the_specs_generate(folder):
-    assert (ROOT / folder / "inferencemodels.yaml").read_text() == crd.render(), "run `make crds`"
+def test_the_committed_crds_are_what_the_specs_generate(folder):
+    assert {file.name: file.read_text() for file in (ROOT / folder).iterdir()} == crd.render(), (
+        "run `make crds`"
+    )
 
 
-def test_every_field_is_typed_and_explained_and_has_no_stored_default():
-    for path, field in fields(SCHEMA):
-        assert field["type"] and field["description"], path
+@pytest.mark.parametrize("schema", [MODEL, POOL], ids=["model", "pool"])
+def test_every_field_is_typed_and_explained_and_has_no_stored_default(schema):
+    for path, field in fields(schema):
+        assert (field.get("type") or field["x-kubernetes-int-or-string"]) and field["description"], path
         assert not field.keys() & {"$ref", "anyOf", "default"}, path
 
 
-def test_the_manual_lists_every_field_and_no_other():
-    table = MANUAL.read_text().partition("## Fields")[2].partition("\n## ")[0]
+def test_a_pool_of_ones_own_has_the_fields_and_rules_of_a_model_pool():
+    own = MODEL["properties"]["spec"]["properties"]["dedicatedPool"]
+    assert own["properties"] == POOL["properties"]["spec"]["properties"]
+    assert own["properties"]["infer"]["x-kubernetes-validations"]
+
+
+@pytest.mark.parametrize(("heading", "schema"), [("A model's fields", MODEL), ("A pool's fields", POOL)])
+def test_the_manual_lists_every_field_and_no_other(heading, schema):
+    table = MANUAL.read_text().partition(f"## {heading}")[2].partition("\n## ")[0]
     listed = {
-        name.replace("WORKERS", stage)
+        name.replace("STAGE", stage)
         for name in re.findall(r"^\| `([\w.]+)` \|", table, re.MULTILINE)
-        for stage in ("preprocess", "postprocess")
+        for stage in ("preprocess", "infer", "postprocess")
     }
-    assert listed == {
-        path for path, field in fields(SCHEMA["properties"]["spec"]) if "properties" not in field
-    }
+    leaves = (path for path, field in fields(schema["properties"]["spec"]) if "properties" not in field)
+    assert listed == {re.sub(r"^(dedicatedPool)\..*", r"\1", path) for path in leaves}
 
 
-def test_the_example_in_the_manual_is_valid():
-    example = yaml.safe_load(re.search(r"```yaml\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1])
-    parse_model(example["metadata"]["name"], example["spec"])
+def test_the_examples_in_the_manual_are_valid():
+    parsers = {"InferenceModel": parse_model, "ModelPool": parse_model_pool}
+    examples = list(yaml.safe_load_all(re.search(r"```yaml\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1]))
+    for example in examples:
+        parsers[example["kind"]](example["metadata"]["name"], example["spec"])
+    assert {example["kind"] for example in examples} == parsers.keys()

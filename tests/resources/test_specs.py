@@ -1,7 +1,7 @@
 import pytest
 
 from batchyard.errors import SetupError
-from batchyard.resources.specs import parse_model, parse_pool
+from batchyard.resources.specs import parse_model, parse_model_pool, parse_pool
 
 CUSTOM = {"model": "model:Scale", "processor": "model:Numbers"}
 
@@ -20,6 +20,8 @@ def test_only_the_source_is_required():
     [
         ("hf://org/a.b-c@refs/pr/1", None),
         ("file://../models/a", None),
+        ("s3://bucket/a", None),
+        ("configmap://code", None),
         ("pvc://models", "models"),
         ("pvc://models/a/b", "models"),
     ],
@@ -34,9 +36,11 @@ def test_each_kind_of_source_is_taken(source, claim):
         ({"source": None}, "spec.source: Field required"),
         (
             {"source": "org/model"},
-            "spec.source: must be hf://ORG/NAME[@REF], pvc://CLAIM/PATH or file://PATH",
+            "spec.source: must be hf://ORG/NAME[@REF], s3://BUCKET/PATH, pvc://CLAIM/PATH, configmap://NAME",
         ),
-        ({"source": "s3://bucket/a"}, "spec.source: must be hf://"),
+        ({"source": "configmap://code/model.py"}, "spec.source: must be hf://"),
+        ({"pool": "shared", "dedicatedPool": {}}, "give either pool or dedicatedPool, not both"),
+        ({"pool": "Shared"}, "spec.pool: String should match pattern"),
         ({"alias": ["a"]}, "spec: unknown field 'alias': did you mean 'aliases'?"),
         ({"timeout_seconds": 1}, "did you mean 'timeoutSeconds'?"),
         ({"batching": {"zzz": 1}}, "spec.batching: unknown field 'zzz': the fields are maxSize"),
@@ -76,6 +80,25 @@ def test_several_faults_are_named_together():
 def test_a_name_must_suit_the_names_made_from_it(name):
     with pytest.raises(SetupError, match=r"metadata\.name"):
         parse_model(name, {"source": "hf://org/model"})
+
+
+def test_a_model_pool_needs_no_spec_and_a_name_like_a_models():
+    assert parse_model_pool("shared", None).infer.max_replicas == 1
+    with pytest.raises(SetupError, match=r"metadata\.name"):
+        parse_model_pool("a.b", {})
+
+
+@pytest.mark.parametrize(("size", "count"), [("8Gi", 8 * 2**30), ("1.5M", 1_500_000), (4096, 4096)])
+def test_a_size_is_written_as_in_kubernetes(size, count):
+    assert parse_pool({"cache": {"maxMemory": size}}).settings("infer") == {
+        "BATCHYARD_MAX_MEMORY": str(count)
+    }
+
+
+@pytest.mark.parametrize("size", ["8GB", "0", 0, -1, "", True, "500m"])
+def test_what_is_not_a_size_is_refused(size):
+    with pytest.raises(SetupError, match=r"spec\.cache\.maxMemory: must be a size above zero"):
+        parse_model_pool("shared", {"cache": {"maxMemory": size}})
 
 
 def test_a_pool_takes_what_it_leaves_out_from_the_defaults():

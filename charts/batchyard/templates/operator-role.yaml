@@ -7,11 +7,15 @@ metadata:
     {{- include "batchyard.labels" (list $ "operator") | nindent 4 }}
 rules:
   - apiGroups: [batchyard.dev]
-    resources: [inferencemodels]
+    resources: [inferencemodels, modelpools]
     verbs: [get, list, watch]
   - apiGroups: [batchyard.dev]
-    resources: [inferencemodels/status]
+    resources: [inferencemodels/status, modelpools/status]
     verbs: [patch]
+  # Sources: a ConfigMap's files are published to the pools, and a claim is mounted only if it exists.
+  - apiGroups: [""]
+    resources: [configmaps, persistentvolumeclaims]
+    verbs: [get, list, watch]
   - apiGroups: [apps]
     resources: [deployments]
     verbs: [get, list, watch, create, patch, delete]

@@ -1,5 +1,7 @@
-"""Generates the CRD from the typed specs: `python -m batchyard.resources.crd` prints it."""
+"""Generates the CRDs from the typed specs: `python -m batchyard.resources.crd FOLDER...` writes them."""
 
+import sys
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -9,57 +11,68 @@ from batchyard.resources import specs
 Schema = dict[str, Any]
 
 _KEPT = ("type", "description", "enum", "pattern", "minimum", "maximum", "maxLength", "required")
-_CLASSES = {spec.__name__: spec for spec in specs.Spec.__subclasses__()}
+_INT_OR_STRING = "x-kubernetes-int-or-string"
 
 
 def _text(description: str, **more: str) -> Schema:
     return {"type": "string", "description": description, **more}
 
 
-_STATUS: Schema = {
-    "type": "object",
-    "description": "What the operator last saw.",
-    "properties": {
-        "observedGeneration": {"type": "integer", "description": "The generation that this describes."},
-        "servingRevision": _text("The revision that requests go to: a commit, for an hf:// source."),
-        "task": _text("The task, as given or detected."),
-        "resolved": {
-            "type": "object",
-            "description": "The source as it was resolved, kept so that a restart serves the same files.",
-            "properties": {
-                "source": _text("spec.source at that time."),
-                "revision": _text("spec.revision at that time."),
-                "pinned": _text("The source, fixed to one commit."),
-            },
-        },
-        "conditions": {
-            "type": "array",
-            "description": "Ready, Reconciling and Stalled.",
-            "x-kubernetes-list-type": "map",
-            "x-kubernetes-list-map-keys": ["type"],
-            "items": {
-                "type": "object",
-                "required": ["type", "status"],
-                "properties": {
-                    "type": _text("Ready, Reconciling or Stalled."),
-                    "status": _text("True or False."),
-                    "reason": _text("The cause, in one word."),
-                    "message": _text("The cause, in a sentence."),
-                    "observedGeneration": {"type": "integer", "description": "The generation judged."},
-                    "lastTransitionTime": _text("When status last changed.", format="date-time"),
-                },
-            },
+_CONDITIONS: Schema = {
+    "type": "array",
+    "description": "Ready, Reconciling and Stalled.",
+    "x-kubernetes-list-type": "map",
+    "x-kubernetes-list-map-keys": ["type"],
+    "items": {
+        "type": "object",
+        "required": ["type", "status"],
+        "properties": {
+            "type": _text("Ready, Reconciling or Stalled."),
+            "status": _text("True or False."),
+            "reason": _text("The cause, in one word."),
+            "message": _text("The cause, in a sentence."),
+            "observedGeneration": {"type": "integer", "description": "The generation judged."},
+            "lastTransitionTime": _text("When status last changed.", format="date-time"),
         },
     },
 }
 
+_MODEL_STATUS: Schema = {
+    "servingRevision": _text("The revision that requests go to: a commit, for an hf:// source."),
+    "task": _text("The task, as given or detected."),
+    "resolved": {
+        "type": "object",
+        "description": "The source as it was resolved, kept so that a restart serves the same files.",
+        "properties": {
+            "source": _text("spec.source at that time."),
+            "revision": _text("spec.revision at that time."),
+            "pinned": _text("The source, fixed to the files that it then meant."),
+        },
+    },
+    "serving": _text("The operator's record of the revision that serves. It outlasts a failed update."),
+}
+_POOL_STATUS: Schema = {"models": {"type": "integer", "description": "How many models name this pool."}}
+
+
+def _column(name: str, path: str, type: str = "string", **more: int) -> Schema:
+    return {"name": name, "type": type, "jsonPath": path, **more}
+
+
 _READY = '.status.conditions[?(@.type=="Ready")]'
-_COLUMNS = [
-    {"name": "Source", "type": "string", "jsonPath": ".spec.source"},
-    {"name": "Task", "type": "string", "jsonPath": ".status.task"},
-    {"name": "Ready", "type": "string", "jsonPath": f"{_READY}.status"},
-    {"name": "Status", "type": "string", "jsonPath": f"{_READY}.message"},
-    {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+_MODEL_COLUMNS = [
+    _column("Source", ".spec.source"),
+    _column("Pool", ".spec.pool"),
+    _column("Task", ".status.task"),
+    _column("Serving", ".status.servingRevision", priority=1),
+]
+_POOL_COLUMNS = [
+    _column("Models", ".status.models", "integer"),
+    _column("Room", ".spec.cache.maxModels", "integer"),
+]
+_LAST_COLUMNS = [
+    _column("Ready", f"{_READY}.status"),
+    _column("Status", f"{_READY}.message"),
+    _column("Age", ".metadata.creationTimestamp", "date"),
 ]
 
 
@@ -77,52 +90,75 @@ def _structural(node: Schema, definitions: Schema) -> Schema:
         node = next(option for option in node["anyOf"] if option.get("type") != "null") | node
     rules: dict[str, str] = {}
     if name := node.get("$ref", "").rpartition("/")[2]:
-        node, rules = definitions[name] | node, _CLASSES[name].rules
-    schema = {key: node[key] for key in _KEPT if key in node}
+        node, rules = definitions[name] | node, getattr(specs, name).rules
+    schema = {key: node[key] for key in (*_KEPT, _INT_OR_STRING) if key in node}
     if "properties" in node:
         schema["properties"] = {key: _structural(sub, definitions) for key, sub in node["properties"].items()}
     elif "items" in node:
         schema["items"] = _structural(node["items"], definitions)
-    elif node["type"] == "object" and "type" in node["additionalProperties"]:
+    elif node.get("type") == "object" and "type" in node["additionalProperties"]:
         schema["additionalProperties"] = node["additionalProperties"]
-    elif node["type"] == "object":
+    elif node.get("type") == "object":
         schema["x-kubernetes-preserve-unknown-fields"] = True
     return schema | _rules(rules)
 
 
-def _schema() -> Schema:
-    source = specs.ModelSpec.model_json_schema()
-    spec = _structural(source | {"description": "The model, and how to run it."}, source["$defs"])
-    spec |= _rules(specs.ModelSpec.rules)
-    spec["properties"]["source"] |= _rules({f"self.matches(r'{specs.SOURCE_PATTERN}')": specs.SOURCE_RULE})
+def _spec(kind: type[specs.Spec], description: str) -> Schema:
+    source = kind.model_json_schema()
+    return _structural(source | {"description": description}, source["$defs"]) | _rules(kind.rules)
+
+
+def _resource(description: str, spec: Schema, status: Schema) -> Schema:
     name = "self.metadata.name"
     name_rule = f"{name}.matches('{specs.NAME_PATTERN}') && size({name}) <= {specs.NAME_LENGTH}"
+    generation = {"type": "integer", "description": "The generation that this describes."}
     return {
         "type": "object",
-        "description": "A model that Batchyard serves at /models/NAME.",
-        "required": ["spec"],
-        "properties": {"spec": spec, "status": _STATUS},
+        "description": description,
+        **({"required": ["spec"]} if "required" in spec else {}),
+        "properties": {
+            "spec": spec,
+            "status": {
+                "type": "object",
+                "description": "What the operator last saw.",
+                "properties": {"observedGeneration": generation, **status, "conditions": _CONDITIONS},
+            },
+        },
         **_rules({name_rule: f"metadata.name {specs.NAME_RULE}"}),
     }
 
 
-def render() -> str:
+def render() -> dict[str, str]:
+    """Each CRD by the name of its file."""
+    model_spec = _spec(specs.ModelSpec, "The model, and how to run it.")
+    source_rule = {f"self.matches(r'{specs.SOURCE_PATTERN}')": specs.SOURCE_RULE}
+    model_spec["properties"]["source"] |= _rules(source_rule)
+    model = _resource("A model that Batchyard serves at /models/NAME.", model_spec, _MODEL_STATUS)
+    pool_spec = _spec(specs.PoolSpec, "The pool's pods. The chart's values give the defaults.")
+    pool = _resource("Pods that many InferenceModels share.", pool_spec, _POOL_STATUS)
+    return {
+        f"{specs.PLURAL}.yaml": _document(specs.KIND, specs.PLURAL, model, _MODEL_COLUMNS),
+        f"{specs.POOL_PLURAL}.yaml": _document(specs.POOL_KIND, specs.POOL_PLURAL, pool, _POOL_COLUMNS),
+    }
+
+
+def _document(kind: str, plural: str, schema: Schema, columns: list[Schema]) -> str:
     version = {
         "name": specs.VERSION,
         "served": True,
         "storage": True,
         "subresources": {"status": {}},
-        "additionalPrinterColumns": _COLUMNS,
-        "schema": {"openAPIV3Schema": _schema()},
+        "additionalPrinterColumns": columns + _LAST_COLUMNS,
+        "schema": {"openAPIV3Schema": schema},
     }
     crd = {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{specs.PLURAL}.{specs.GROUP}"},
+        "metadata": {"name": f"{plural}.{specs.GROUP}"},
         "spec": {
             "group": specs.GROUP,
             "scope": "Namespaced",
-            "names": {"kind": specs.KIND, "plural": specs.PLURAL, "singular": specs.KIND.lower()},
+            "names": {"kind": kind, "plural": plural, "singular": kind.lower()},
             "versions": [version],
         },
     }
@@ -137,4 +173,6 @@ class _Dumper(yaml.SafeDumper):
 
 
 if __name__ == "__main__":
-    print(render(), end="")
+    for folder in sys.argv[1:]:
+        for file, text in render().items():
+            Path(folder, file).write_text(text)

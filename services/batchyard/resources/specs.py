@@ -37,6 +37,7 @@ SOURCE_PATTERN = (
 SOURCE_RULE = (
     "must be hf://ORG/NAME[@REF], s3://BUCKET/PATH, pvc://CLAIM/PATH, configmap://NAME or file://PATH"
 )
+ONNX_RULE = "the onnx engine runs float32 on a CPU: with a GPU or float16, use engine auto or torch"
 
 Task = Literal["feature-extraction", "image-classification"]
 Object = dict[str, JsonValue]
@@ -252,9 +253,7 @@ class ModelSpec(Spec):
             "engine and precision apply to built-in tasks: a custom model chooses its own"
         ),
         "!has(self.engine) || self.engine != 'onnx' || ((!has(self.precision) || self.precision != 'float16')"
-        " && self.?dedicatedPool.?infer.?gpus.orValue(0) == 0)": (
-            "the onnx engine runs float32 on a CPU: with a GPU or float16, use engine auto or torch"
-        ),
+        " && self.?dedicatedPool.?infer.?gpus.orValue(0) == 0)": (ONNX_RULE),
         "!has(self.pool) || !has(self.dedicatedPool)": "give either pool or dedicatedPool, not both",
     }
 
