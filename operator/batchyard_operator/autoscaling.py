@@ -1,4 +1,4 @@
-"""Decides how many workers a stage gets. Pure: it is given the time and what it returned before."""
+"""Decides how many replicas a stage gets. Pure: it is given the time and what it returned before."""
 
 import math
 from collections.abc import Mapping

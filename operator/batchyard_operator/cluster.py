@@ -1,19 +1,19 @@
 """Every call to the Kubernetes API, but for kopf's watches."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, Self
 
 import urllib3
 from kubernetes import client, config
 
 from batchyard.errors import BatchyardError, SetupError, describe
-from batchyard.resources import specs
-from batchyard_operator.objects import Deployment, Json, Resource
+from batchyard_operator.objects import Deployment, Json, Kind, Resource
 
 _TIMEOUT = 10.0
-_APPLY = {"field_manager": "batchyard-operator", "_content_type": "application/apply-patch+yaml"}
-_MODELS = {"group": specs.GROUP, "version": specs.VERSION, "plural": specs.PLURAL}
+_PAGE = 250
+_JSON = "application/json"
+_METADATA_ONLY = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
 
 class ClusterError(BatchyardError):
@@ -24,12 +24,15 @@ class Refused(ClusterError):
     """The API server will not take this object: it is invalid, or a policy or quota forbids it."""
 
 
+class NotFound(ClusterError):
+    """There is no such object, or no such kind."""
+
+
 class Cluster:
     """One namespace. Every method raises ClusterError when it fails."""
 
     def __init__(self, api: client.ApiClient, namespace: str) -> None:
-        self._apps = client.AppsV1Api(api)
-        self._custom = client.CustomObjectsApi(api)
+        self._api = api
         self._namespace = namespace
 
     @classmethod
@@ -46,53 +49,83 @@ class Cluster:
         configuration.retries = 0  # The loop tries again at its next tick, and logs the error once.
         return cls(client.ApiClient(configuration), namespace)
 
-    def resources(self) -> list[Resource]:
-        listing = self._call(self._custom.list_namespaced_custom_object, **_MODELS)
-        return [Resource.of(body) for body in listing["items"]]
+    def list(self, kind: Kind, *, metadata_only: bool = False) -> Iterator[Json]:
+        """A page at a time, so that a large namespace is never in memory whole."""
+        query: Json = {"limit": _PAGE}
+        while True:
+            page = self._call("GET", kind, query=query, accept=_METADATA_ONLY if metadata_only else _JSON)
+            yield from page["items"] or ()
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
 
-    def deployments(self) -> list[Deployment]:
-        """Those of others too, since they may hold a name that a pool wants."""
-        return [Deployment.of(body) for body in self._call(self._apps.list_namespaced_deployment)["items"]]
+    def get(self, kind: Kind, name: str) -> Json | None:
+        try:
+            return self._call("GET", kind, name)
+        except NotFound:
+            return None
 
     def apply(self, manifest: Json, *, force: bool) -> Deployment:
         """Without `force`, a field that someone else has set to another value fails the call."""
-        name = manifest["metadata"]["name"]
-        patch = self._apps.patch_namespaced_deployment
-        return Deployment.of(self._call(patch, name=name, body=manifest, force=force, **_APPLY))
+        return Deployment.of(self._apply(Kind.DEPLOYMENT, manifest["metadata"]["name"], manifest, force))
 
     def delete(self, deployment: Deployment) -> None:
-        options = {"preconditions": {"uid": deployment.uid}}
-        self._call(self._apps.delete_namespaced_deployment, name=deployment.name, body=options)
+        options = {"preconditions": {"uid": deployment.stamp.uid}}
+        self._call("DELETE", Kind.DEPLOYMENT, deployment.name, body=options)
 
     def write_status(self, resource: Resource, status: Json) -> None:
         body = {
-            "apiVersion": specs.API_VERSION,
-            "kind": specs.KIND,
+            "apiVersion": resource.kind.api_version,
+            "kind": resource.kind.title,
             # The uid keeps this status off a newer resource of the same name.
-            "metadata": {"name": resource.name, "uid": resource.uid},
+            "metadata": {"name": resource.name, "uid": resource.stamp.uid},
             "status": status,
         }
-        patch = self._custom.patch_namespaced_custom_object_status
-        self._call(patch, name=resource.name, body=body, force=True, **_MODELS, **_APPLY)
+        self._apply(resource.kind, f"{resource.name}/status", body, force=True)
 
-    def _call(self, method: Callable[..., Any], **arguments: Any) -> Any:
-        """Returns plain JSON: the client's own classes are slow, and refuse what they do not know."""
+    def _apply(self, kind: Kind, path: str, body: Json, force: bool) -> Json:
+        query = {"fieldManager": "batchyard-operator", "force": force}
+        return self._call("PATCH", kind, path, query=query, body=body)
+
+    def _call(
+        self,
+        method: str,
+        kind: Kind,
+        path: str = "",
+        *,
+        query: Json | None = None,
+        body: Json | None = None,
+        accept: str = _JSON,
+    ) -> Json:
+        """Takes and returns plain JSON: the client's own classes are slow, and refuse what is new to them."""
+        root = "apis" if "/" in kind.api_version else "api"
+        url = f"/{root}/{kind.api_version}/namespaces/{self._namespace}/{kind.plural}/{path}".rstrip("/")
+        content_type = "application/apply-patch+yaml" if method == "PATCH" else _JSON
+        request = self._api.param_serialize(
+            method,
+            url,
+            query_params=list((query or {}).items()),
+            header_params={"Accept": accept, "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
         try:
-            response = method(
-                namespace=self._namespace, _preload_content=False, _request_timeout=_TIMEOUT, **arguments
-            )
-            return json.loads(response.data)
-        except client.ApiException as error:
-            raise _explain(error) from None
-        except urllib3.exceptions.HTTPError as error:
+            response = self._api.call_api(*request, _request_timeout=_TIMEOUT)
+            data = response.read()
+        except (client.ApiException, urllib3.exceptions.HTTPError) as error:
             raise ClusterError(f"the API server cannot be reached: {describe(error)}") from None
+        if response.status >= 300:
+            raise _explain(response)
+        answer: Json = json.loads(data)
+        return answer
 
 
-def _explain(error: client.ApiException) -> ClusterError:
+def _explain(response: Any) -> ClusterError:
     try:
-        message = json.loads(error.body)["message"]
+        message = json.loads(response.data)["message"]
     except (TypeError, ValueError, KeyError):
-        message = f"HTTP {error.status} {error.reason}"
+        message = f"HTTP {response.status} {response.reason}"
     # An unknown field or a wrong type in an applied object is reported as a 500.
-    refused = error.status in (400, 403, 422) or "failed to create typed patch object" in message
-    return Refused(message) if refused else ClusterError(message)
+    if response.status in (400, 403, 422) or "failed to create typed patch object" in message:
+        return Refused(message)
+    return NotFound(message) if response.status == 404 else ClusterError(message)

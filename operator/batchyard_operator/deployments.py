@@ -1,11 +1,13 @@
-"""Keeps the pools' Deployments as they should be, and writes only when one is not."""
+"""Writes a pool's Deployments, and only when one is not as it should be."""
 
 import logging
 from dataclasses import dataclass
 
 from batchyard.errors import describe
+from batchyard.messages import Stage
 from batchyard_operator.cluster import Cluster, Refused
-from batchyard_operator.objects import Deployment, Json
+from batchyard_operator.namespace import Namespace
+from batchyard_operator.objects import Deployment, Json, deployment_name
 
 log = logging.getLogger(__name__)
 
@@ -22,49 +24,44 @@ class _Attempt:
 
 
 class Deployments:
-    """The namespace's Deployments as last listed, with our own writes since.
+    """Those of one pool, whose names the plan has found to be free or its own.
 
     The API server adds defaults and rewrites quantities, so a stored object cannot be compared with a
     manifest. Instead, a Deployment is right while it has the generation that applying this manifest left.
     A new operator therefore applies each one once, which the API server finds to change nothing.
     """
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._live: dict[str, Deployment] = {}
+    def __init__(self, pool: str, cluster: Cluster, namespace: Namespace) -> None:
+        self._names = {stage: deployment_name(pool, stage) for stage in Stage}
+        self._cluster, self._namespace = cluster, namespace
         self._attempts: dict[str, _Attempt] = {}
 
-    def refresh(self, wanted: set[str]) -> None:
-        """Lists them again, and forgets all but those with the `wanted` names."""
-        self._live = {each.name: each for each in self._cluster.deployments() if each.name in wanted}
-        self._attempts = {name: attempt for name, attempt in self._attempts.items() if name in wanted}
-
-    def replicas(self, name: str) -> int:
-        return self._live[name].replicas if name in self._live else 0
-
-    def is_foreign(self, name: str, model: str) -> bool:
-        return name in self._live and self._live[name].model != model
+    @property
+    def live(self) -> dict[Stage, Deployment]:
+        stored = self._namespace.deployments
+        return {stage: stored[name] for stage, name in self._names.items() if name in stored}
 
     def ensure(self, manifest: Json, now: float) -> str | None:
         """Returns the API server's words if it refuses the manifest."""
         name = manifest["metadata"]["name"]
-        live, last = self._live.get(name), self._attempts.get(name)
+        live, last = self._namespace.deployments.get(name), self._attempts.get(name)
         unchanged = last and (last.manifest, last.left) == (manifest, live)
         if last and unchanged and (not last.refusal or now - last.time < RETRY_SECONDS):
             return last.refusal
-        refusal = None
         try:
-            # Force only what we know to be ours: someone may have taken the name since the listing.
-            applied = self._live[name] = self._cluster.apply(manifest, force=live is not None)
+            # Force only what we know to be ours: someone may have taken the name since it was read.
+            applied = self._cluster.apply(manifest, force=live is not None)
         except Refused as error:
-            refusal = describe(error)
-        else:
-            if applied != live:
-                log.info("applied Deployment %s, replicas: %d", name, applied.replicas)
-        self._attempts[name] = _Attempt(manifest, self._live.get(name), refusal, now)
-        return refusal
+            self._attempts[name] = _Attempt(manifest, live, describe(error), now)
+            return describe(error)
+        if applied != live:
+            log.info("applied Deployment %s, replicas: %d", name, applied.replicas)
+        self._namespace.record(name, applied)
+        self._attempts[name] = _Attempt(manifest, applied, None, now)
+        return None
 
-    def remove(self, name: str, model: str) -> None:
-        if name in self._live and not self.is_foreign(name, model):
-            self._cluster.delete(self._live.pop(name))
-            log.info("deleted Deployment %s", name)
+    def remove(self) -> None:
+        for deployment in self.live.values():
+            self._cluster.delete(deployment)
+            self._namespace.record(deployment.name, None)
+            log.info("deleted Deployment %s", deployment.name)

@@ -1,4 +1,4 @@
-"""The one loop that does all the work. It decides when to list, and tries again after any error."""
+"""The one loop that does all the work. It decides when to read, and tries again after any error."""
 
 import threading
 import time
@@ -6,9 +6,14 @@ from collections.abc import Callable
 from functools import partial
 
 from batchyard.logs import Trouble
+from batchyard_operator.objects import Json, Kind
 from batchyard_operator.reconcile import Reconciler
 
 TICK_SECONDS = 1.0
+QUICK_SECONDS = 0.1
+"""Between ticks while work is under way, and at the least, so that a burst of events is taken together."""
+WRITE_SECONDS = 0.3
+"""How long one tick goes on writing statuses."""
 RESYNC_SECONDS = 30.0
 STUCK_SECONDS = 120.0
 """Longer than one step can take when each of its calls times out."""
@@ -18,14 +23,16 @@ class Loop:
     def __init__(self, reconciler: Reconciler, clock: Callable[[], float] = time.monotonic) -> None:
         self._reconciler = reconciler
         self._clock = clock
-        self._dirty = threading.Event()
+        self._news = threading.Event()
         self._resync_at = self._last_step = clock()
         self._troubles: dict[str, Trouble] = {}
         """The steps that failed at the last tick."""
+        self._failed: dict[str, Trouble] = {}
 
-    def mark_dirty(self) -> None:
-        """Makes the next tick list the cluster. Any thread may call this."""
-        self._dirty.set()
+    def notice(self, kind: Kind, metadata: Json, *, gone: bool) -> None:
+        """Takes a watch's event. Any thread may call this."""
+        if self._reconciler.namespace.notice(kind, metadata, gone=gone):
+            self._news.set()
 
     @property
     def stuck(self) -> bool:
@@ -34,30 +41,45 @@ class Loop:
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
-            self.tick()
-            stop.wait(TICK_SECONDS)
+            self._news.clear()  # First, so that an event during the tick is not lost.
+            busy = self.tick()
+            stop.wait(QUICK_SECONDS)
+            if not busy:
+                self._news.wait(TICK_SECONDS - QUICK_SECONDS)
 
-    def tick(self) -> None:
+    def tick(self) -> bool:
+        """Says whether the next one should follow at once."""
         reconciler, now = self._reconciler, self._clock()
-        failed: dict[str, Trouble] = {}
-        current = True
-        if self._dirty.is_set() or now >= self._resync_at:
-            self._dirty.clear()  # First, so that a change during the listing is not lost.
-            self._resync_at = now + RESYNC_SECONDS
-            current = self._step("listing the namespace", reconciler.observe, failed)
-        # The last listing is still good for a Redis that restarts while the API server is away.
-        self._step("publishing the registry", partial(reconciler.publish, now), failed)
-        for plan in reconciler.plans if current else ():
-            self._step(f"reconciling {plan.resource.name}", partial(reconciler.reconcile, plan, now), failed)
-        self._troubles = failed
+        self._troubles, self._failed = self._failed, {}
+        current = self._observe(now)
+        # What was last read is still good for a Redis that restarts while the API server is away.
+        self._step("reading the pools' counts", partial(reconciler.survey, now))
+        self._step("publishing the registry", reconciler.publish)
+        if current:
+            for name in reconciler.pools:
+                self._step(f"deploying the pool {name}", partial(reconciler.deploy, name, now))
+            self._step("writing statuses", self._report)
+        return not self._failed and (bool(reconciler.outbox) or reconciler.under_way)
 
-    def _step(self, what: str, step: Callable[[], None], failed: dict[str, Trouble]) -> bool:
+    def _observe(self, now: float) -> bool:
+        everything = now >= self._resync_at
+        worked = self._step("reading the namespace", partial(self._reconciler.observe, everything=everything))
+        if everything or not worked:
+            self._resync_at = now + RESYNC_SECONDS if worked else now
+        return worked
+
+    def _report(self) -> None:
+        self._reconciler.judge()
+        outbox, end = self._reconciler.outbox, self._clock() + WRITE_SECONDS
+        while outbox and (now := self._clock()) < end:
+            outbox.send(now)
+
+    def _step(self, what: str, step: Callable[[], None]) -> bool:
         """Says whether the step worked."""
         trouble = self._troubles.get(what) or Trouble(what)
         with trouble:
             step()
         if trouble.error is not None:
-            failed[what] = trouble
-            self._dirty.set()
+            self._failed[what] = trouble
         self._last_step = self._clock()
-        return what not in failed
+        return trouble.error is None

@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from batchyard import logs
 from batchyard.broker.control import Control
 from batchyard.errors import SetupError
-from batchyard.registry.pins import Pins
 from batchyard_operator.settings import OperatorSettings
 
 
@@ -29,7 +28,7 @@ def _run(settings: OperatorSettings) -> None:
     from batchyard_operator.reconcile import Reconciler
 
     cluster = Cluster.connect(settings.namespace)
-    loop = Loop(Reconciler(settings, cluster, Control(*settings.redis), Pins()))
+    loop = Loop(Reconciler(settings, cluster, Control(*settings.redis)))
     stop = threading.Event()
     # A daemon, since each write is atomic and the next operator starts from what it observes.
     threading.Thread(target=loop.run, args=(stop,), name="loop", daemon=True).start()

@@ -4,9 +4,8 @@ import hashlib
 import json
 
 from batchyard.messages import Stage
-from batchyard.resources import specs
-from batchyard.resources.specs import ModelSpec, PoolSpec
-from batchyard_operator.objects import Json, Resource
+from batchyard.resources.specs import PoolSpec
+from batchyard_operator.objects import CLAIMS_DIR, TEMPLATE_VARIABLE, Json, Resource, deployment_name
 from batchyard_operator.settings import OperatorSettings
 
 POOL_LABEL = "batchyard.dev/pool"
@@ -15,33 +14,35 @@ COMPONENT_LABEL = "app.kubernetes.io/component"
 _GPU = "nvidia.com/gpu"
 _USER = 10001
 _SHM_DIR = "/dev/shm"
-_CLAIMS_DIR = "/claims"
 _HOME = "/cache"
 
 
-def name(pool: str, stage: Stage) -> str:
-    return f"{pool}-{stage}"
-
-
 def deployment(
-    owner: Resource, spec: ModelSpec, stage: Stage, replicas: int, settings: OperatorSettings
+    owner: Resource,
+    spec: PoolSpec,
+    claims: frozenset[str],
+    stage: Stage,
+    replicas: int,
+    settings: OperatorSettings,
 ) -> Json:
+    """`claims` hold the sources of the pool's models."""
     pool = owner.name
+    digest = _digest(json.dumps(_template(pool, spec, claims, stage, settings, digest=""), sort_keys=True))
     # A surge pod would wait for ever for the GPU that the old pod holds.
-    surge = 0 if _has_gpu(spec.dedicated_pool, stage) else 1
+    surge = 0 if _has_gpu(spec, stage) else 1
     return {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
         "metadata": {
-            "name": name(pool, stage),
+            "name": deployment_name(pool, stage),
             "namespace": settings.namespace,
             "labels": _labels(pool, stage),
             "ownerReferences": [
                 {
-                    "apiVersion": specs.API_VERSION,
-                    "kind": specs.KIND,
+                    "apiVersion": owner.kind.api_version,
+                    "kind": owner.kind.title,
                     "name": owner.name,
-                    "uid": owner.uid,
+                    "uid": owner.stamp.uid,
                     "controller": True,
                 }
             ],
@@ -55,15 +56,13 @@ def deployment(
                 "type": "RollingUpdate",
                 "rollingUpdate": {"maxSurge": surge, "maxUnavailable": 1 - surge},
             },
-            "template": _template(pool, spec, stage, settings, template_hash(pool, spec, stage, settings)),
+            "template": _template(pool, spec, claims, stage, settings, digest),
         },
     }
 
 
-def template_hash(pool: str, spec: ModelSpec, stage: Stage, settings: OperatorSettings) -> str:
-    """What the stage's pods of this rollout, and of no other, put in their reports."""
-    template = _template(pool, spec, stage, settings, digest="")
-    return hashlib.sha256(json.dumps(template, sort_keys=True).encode()).hexdigest()[:12]
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def _selector(pool: str, stage: Stage) -> dict[str, str]:
@@ -78,16 +77,26 @@ def _has_gpu(pool_spec: PoolSpec, stage: Stage) -> bool:
     return stage is Stage.INFER and pool_spec.infer.gpus > 0
 
 
-def _template(pool: str, spec: ModelSpec, stage: Stage, settings: OperatorSettings, digest: str) -> Json:
-    """Holds nothing that the stages read from the registry, so that changing those restarts no pod."""
-    pool_spec = spec.dedicated_pool
-    volumes, mounts = _storage(pool, spec.claim, settings)
+def _template(
+    pool: str,
+    pool_spec: PoolSpec,
+    claims: frozenset[str],
+    stage: Stage,
+    settings: OperatorSettings,
+    digest: str,
+) -> Json:
+    """Holds nothing that the stages read from the registry, so that changing those restarts no pod.
+
+    The pods of this template, and of no other, put the `digest` in their reports.
+    """
+    volumes, mounts = _storage(pool, pool_spec.downloads.claim_name, claims, settings)
     container = {
         "name": stage.value,
         "image": pool_spec.image,
         "imagePullPolicy": settings.image_pull_policy,
         "command": ["batchyard", stage.value],
         "env": _env(pool, pool_spec, stage, settings, digest),
+        **_given(envFrom=pool_spec.env_from),
         "resources": _resources(pool_spec, stage),
         "volumeMounts": mounts,
         "securityContext": {
@@ -97,7 +106,10 @@ def _template(pool: str, spec: ModelSpec, stage: Stage, settings: OperatorSettin
         },
     }
     return {
-        "metadata": {"labels": _labels(pool, stage)},
+        # Our labels come last, since the selectors need them.
+        "metadata": _given(
+            labels=pool_spec.pod_labels | _labels(pool, stage), annotations=pool_spec.pod_annotations
+        ),
         "spec": {
             "containers": [container],
             "volumes": volumes,
@@ -111,20 +123,29 @@ def _template(pool: str, spec: ModelSpec, stage: Stage, settings: OperatorSettin
             # The Service named batchyard would set BATCHYARD_PORT to a URL.
             "enableServiceLinks": False,
             "automountServiceAccountToken": False,
+            **_given(
+                serviceAccountName=pool_spec.service_account_name,
+                priorityClassName=pool_spec.priority_class_name,
+            ),
             **_placement(pool, pool_spec, stage),
         },
     }
 
 
+def _given(**fields: object) -> Json:
+    return {key: value for key, value in fields.items() if value}
+
+
 def _env(pool: str, pool_spec: PoolSpec, stage: Stage, settings: OperatorSettings, digest: str) -> list[Json]:
     values = {
         "BATCHYARD_POOL": pool,
-        "BATCHYARD_TEMPLATE": digest,
+        TEMPLATE_VARIABLE: digest,
         "BATCHYARD_REDIS_URL": settings.redis_url,
         "BATCHYARD_SHM_DIR": _SHM_DIR,
-        "BATCHYARD_CLAIMS_DIR": _CLAIMS_DIR,
+        "BATCHYARD_CLAIMS_DIR": CLAIMS_DIR,
         "BATCHYARD_DEVICE": "cuda" if _has_gpu(pool_spec, stage) else "cpu",
         "HOME": _HOME,
+        **pool_spec.settings(stage),
     }
     password = {"secretKeyRef": {"name": settings.redis_secret, "key": "password"}}
     variables: list[Json] = [
@@ -144,10 +165,14 @@ def _resources(pool_spec: PoolSpec, stage: Stage) -> Json:
     return resources
 
 
-def _storage(pool: str, claim: str | None, settings: OperatorSettings) -> tuple[list[Json], list[Json]]:
+def _storage(
+    pool: str, downloads: str, claims: frozenset[str], settings: OperatorSettings
+) -> tuple[list[Json], list[Json]]:
     volumes: list[Json] = [
         {"name": "shm", "persistentVolumeClaim": {"claimName": settings.shm_claim}},
-        {"name": "cache", "emptyDir": {}},
+        {"name": "cache", "persistentVolumeClaim": {"claimName": downloads}}
+        if downloads
+        else {"name": "cache", "emptyDir": {}},
         {"name": "tmp", "emptyDir": {}},
     ]
     mounts: list[Json] = [
@@ -155,9 +180,13 @@ def _storage(pool: str, claim: str | None, settings: OperatorSettings) -> tuple[
         {"name": "cache", "mountPath": _HOME},
         {"name": "tmp", "mountPath": "/tmp"},
     ]
-    if claim:
-        volumes.append({"name": "source", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
-        mounts.append({"name": "source", "mountPath": f"{_CLAIMS_DIR}/{claim}", "readOnly": True})
+    # A pod that has one claim in two volumes never starts.
+    present = {settings.shm_claim: "shm", downloads: "cache"}
+    for claim in sorted(claims):
+        name = present.get(claim, f"source-{_digest(claim)}")  # a claim's name may be too long, or have dots
+        mounts.append({"name": name, "mountPath": f"{CLAIMS_DIR}/{claim}", "readOnly": True})
+        if claim not in present:
+            volumes.append({"name": name, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
     return volumes, mounts
 
 
@@ -175,7 +204,7 @@ def _placement(pool: str, pool_spec: PoolSpec, stage: Stage) -> Json:
         fields |= {"nodeSelector": infer.node_selector, "runtimeClassName": infer.runtime_class_name}
     else:
         affinity = {"requiredDuringSchedulingIgnoredDuringExecution": [_beside(pool, Stage.INFER)]}
-    return {"affinity": {"podAffinity": affinity}} | {key: value for key, value in fields.items() if value}
+    return {"affinity": {"podAffinity": affinity}} | _given(**fields)
 
 
 def _beside(pool: str, stage: Stage) -> Json:

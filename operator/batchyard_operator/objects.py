@@ -1,83 +1,131 @@
 """What the operator knows about the cluster's objects, read from their JSON."""
 
+import base64
 from dataclasses import dataclass
-from typing import Any, Self
+from enum import Enum
+from typing import Any, NamedTuple, Self
 
-from batchyard.errors import SetupError
-from batchyard.registry.pins import Pin
+from batchyard.messages import Stage
+from batchyard.registry.revisions import pin_config_map
 from batchyard.resources import specs
-from batchyard.resources.specs import ModelSpec, PoolSpec
 
 Json = dict[str, Any]
 
-# Readiness is judged by these two, so a pool that changed them would never be Ready.
-_RESERVED_ENV = ("BATCHYARD_POOL", "BATCHYARD_TEMPLATE")
+CLAIMS_DIR = "/claims"
+TEMPLATE_VARIABLE = "BATCHYARD_TEMPLATE"
 
 
-@dataclass(frozen=True)
-class Resource:
-    """An `InferenceModel` as it is stored. Its spec has not been checked."""
+class Kind(Enum):
+    MODEL = specs.API_VERSION, specs.KIND, specs.PLURAL
+    POOL = specs.API_VERSION, specs.POOL_KIND, specs.POOL_PLURAL
+    DEPLOYMENT = "apps/v1", "Deployment", "deployments"
+    CLAIM = "v1", "PersistentVolumeClaim", "persistentvolumeclaims"
+    CONFIG_MAP = "v1", "ConfigMap", "configmaps"
 
-    name: str
+    def __init__(self, api_version: str, title: str, plural: str) -> None:
+        self.api_version, self.title, self.plural = api_version, title, plural
+
+
+class Stamp(NamedTuple):
+    """Changes whenever an object does in a way that matters here, and not with its status."""
+
     uid: str
-    generation: int
-    created: str
+    version: int | str
     deleting: bool
-    spec: Json
-    status: Json
 
     @classmethod
-    def of(cls, body: Json) -> Self:
+    def of(cls, kind: Kind, metadata: Json) -> Self:
+        version = metadata["resourceVersion"] if kind is Kind.CONFIG_MAP else metadata.get("generation", 0)
+        return cls(metadata["uid"], version, "deletionTimestamp" in metadata)
+
+
+def deployment_name(pool: str, stage: Stage) -> str:
+    return f"{pool}-{stage}"
+
+
+@dataclass
+class Resource:
+    """An `InferenceModel` or a `ModelPool` as it is stored. Its spec has not been checked."""
+
+    kind: Kind
+    name: str
+    stamp: Stamp
+    created: str
+    spec: Json
+    status: Json
+    """As it was last read or written."""
+
+    @classmethod
+    def of(cls, kind: Kind, body: Json) -> Self:
         metadata = body["metadata"]
         return cls(
+            kind=kind,
             name=metadata["name"],
-            uid=metadata["uid"],
-            generation=metadata["generation"],
+            stamp=Stamp.of(kind, metadata),
             created=metadata["creationTimestamp"],
-            deleting="deletionTimestamp" in metadata,
             spec=body.get("spec", {}),
             status=body.get("status", {}),
         )
 
-    def stored_pin(self, spec: ModelSpec) -> Pin | None:
-        """How this source was resolved before, so that a restart serves the same files."""
-        stored = self.status.get("resolved", {})
-        same = (stored.get("source"), stored.get("revision")) == (spec.source, spec.revision)
-        return Pin(stored["pinned"]) if same and stored.get("pinned") else None
+    @property
+    def generation(self) -> int:
+        return int(self.stamp.version)
 
-    def parse(self, defaults: PoolSpec) -> ModelSpec:
-        """The spec with the chart's defaults in its pool, or a SetupError."""
-        pool = specs.parse_model(self.name, self.spec).dedicated_pool.over(defaults)
-        for variable in pool.env:
-            if variable.name in _RESERVED_ENV:
-                raise SetupError(f"spec.dedicatedPool.env: {variable.name} is set by the operator")
-        # Checked again, since a default can break a rule: a GPU with the onnx engine, say.
-        return specs.parse_model(self.name, self.spec | {"dedicatedPool": pool.as_written()})
+    @property
+    def key(self) -> tuple[str, str]:
+        """By name, not by uid: a resource that is deleted and at once made again inherits the old pods."""
+        return self.kind.title, self.name
 
 
 @dataclass(frozen=True)
 class Deployment:
     name: str
-    uid: str
-    generation: int
+    stamp: Stamp
     replicas: int
-    model: str | None
-    """The `InferenceModel` that controls it, if one does."""
+    owner: tuple[str, str] | None
+    """The key of the resource that controls it, if one does."""
+    template: str
+    """What the pods of its latest rollout put in their reports."""
+    claims: frozenset[str]
+    """Those that its pods mount as sources."""
 
     @classmethod
     def of(cls, body: Json) -> Self:
         metadata = body["metadata"]
-        # By name, not by uid: a resource that is deleted and at once made again inherits the old pods.
-        models = (
-            owner["name"]
+        owners = (
+            (owner["kind"], owner["name"])
             for owner in metadata.get("ownerReferences", [])
-            if owner.get("controller")
-            and (owner["apiVersion"], owner["kind"]) == (specs.API_VERSION, specs.KIND)
+            if owner.get("controller") and owner["apiVersion"] == specs.API_VERSION
         )
+        containers = body["spec"]["template"]["spec"]["containers"]
+        env = {each["name"]: each.get("value", "") for one in containers for each in one.get("env", [])}
+        paths = [each["mountPath"] for one in containers for each in one.get("volumeMounts", [])]
+        folders = (path.rpartition("/") for path in paths)
         return cls(
             name=metadata["name"],
-            uid=metadata["uid"],
-            generation=metadata["generation"],
+            stamp=Stamp.of(Kind.DEPLOYMENT, metadata),
             replicas=body["spec"]["replicas"],
-            model=next(models, None),
+            owner=next(owners, None),
+            template=env.get(TEMPLATE_VARIABLE, ""),
+            claims=frozenset(name for parent, _, name in folders if parent == CLAIMS_DIR),
         )
+
+
+@dataclass(frozen=True)
+class Claim:
+    stamp: Stamp
+
+
+@dataclass(frozen=True)
+class ConfigMap:
+    stamp: Stamp
+    source: str
+    """The one that stands for just these files."""
+    files: dict[str, bytes]
+
+    @classmethod
+    def of(cls, body: Json) -> Self:
+        files = {name: text.encode() for name, text in body.get("data", {}).items()}
+        files |= {name: base64.b64decode(text) for name, text in body.get("binaryData", {}).items()}
+        metadata = body["metadata"]
+        return cls(Stamp.of(Kind.CONFIG_MAP, metadata), pin_config_map(metadata["name"], files), files)

@@ -1,63 +1,185 @@
-"""Decides which resources are served, and what the registry says of each. It writes nothing."""
+"""Decides who holds each pool's name, and what stands in each model's way. Pure."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from batchyard.errors import SetupError, describe
-from batchyard.messages import Revision, ServedModel, Stage
-from batchyard.registry import entries, naming
-from batchyard.registry.pins import Pin
+from batchyard.messages import Stage
+from batchyard.registry import naming
 from batchyard.resources.specs import ModelSpec, PoolSpec
-from batchyard_operator import manifests, status
-from batchyard_operator.deployments import Deployments
-from batchyard_operator.objects import Resource
-from batchyard_operator.status import Verdict
+from batchyard_operator.declarations import DeclaredModel, DeclaredPool, misfit
+from batchyard_operator.objects import Claim, ConfigMap, Deployment, Kind, Resource, deployment_name
+from batchyard_operator.verdicts import Verdict, stalled
 
 
-@dataclass
-class Plan:
-    resource: Resource
-    spec: ModelSpec | None = None
-    """None when it is invalid."""
+class Surroundings(NamedTuple):
+    """By name, the objects that resources refer to."""
+
+    deployments: Mapping[str, Deployment]
+    claims: Mapping[str, Claim]
+    config_maps: Mapping[str, ConfigMap]
+
+
+@dataclass(frozen=True)
+class PoolPlan:
+    owner: Resource
+    """A ModelPool, or a model with a pool of its own."""
+    spec: PoolSpec | None = None
+    """Without one, the Deployments are left as they are."""
     obstacle: Verdict | None = None
-    """Why the model gets no Deployments."""
+    runs: bool = True
+    """It has pods, or is to get them."""
+
+    @property
+    def retiring(self) -> bool:
+        """Its model wants it no longer."""
+        return not self.spec and not self.obstacle
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    resource: Resource
+    spec: ModelSpec
+    source: str | None = None
+    """A ConfigMap's, pinned."""
+    obstacle: Verdict | None = None
+    """Why this spec cannot even be tried."""
     outranked: bool = False
     """An older model has one of its names."""
-    pin: Pin = field(default_factory=Pin)
 
     @property
-    def entry(self) -> ServedModel | None:
-        name = self.resource.name
-        if self.spec is None or self.outranked:
-            return None
-        return entries.entry(name, self.spec, Pin(error=self.obstacle.message) if self.obstacle else self.pin)
-
-    @property
-    def revision(self) -> Revision | None:
-        entry = self.entry
-        return entry.revision if entry else None
+    def pool(self) -> str:
+        return self.spec.pool or self.resource.name
 
 
-def make(resources: Iterable[Resource], defaults: PoolSpec, deployments: Deployments) -> list[Plan]:
-    """A plan for each resource, oldest first, with its source still to be pinned."""
-    oldest_first = sorted(resources, key=lambda resource: (resource.created, resource.name))
-    plans = [_alone(resource, defaults, deployments) for resource in oldest_first]
-    clashes = naming.clashes((plan.resource.name, plan.spec.aliases) for plan in plans if plan.spec)
-    return [
-        replace(plan, obstacle=status.stalled("NameClash", clash), outranked=True)
-        if (clash := clashes.get(plan.resource.name))
-        else plan
-        for plan in plans
-    ]
+class Plan(NamedTuple):
+    models: list[ModelPlan]
+    pools: list[PoolPlan]
+    """Of those with one name, at most one runs."""
 
 
-def _alone(resource: Resource, defaults: PoolSpec, deployments: Deployments) -> Plan:
-    try:
-        spec = resource.parse(defaults)
-    except SetupError as error:
-        return Plan(resource, obstacle=status.stalled("InvalidSpec", describe(error)))
-    for stage in Stage:
-        if deployments.is_foreign(name := manifests.name(resource.name, stage), resource.name):
-            message = f"the Deployment {name} is not this model's: delete it, or rename the model"
-            return Plan(resource, spec, status.stalled("DeploymentExists", message))
-    return Plan(resource, spec)
+def make(
+    models: Iterable[tuple[Resource, DeclaredModel]],
+    pools: Iterable[tuple[Resource, DeclaredPool]],
+    around: Surroundings,
+) -> Plan:
+    oldest_first = sorted(models, key=lambda each: (each[0].created, each[0].name))
+    clashes = naming.clashes((resource.name, declared.spec.aliases) for resource, declared in oldest_first)
+    bids = [_bid(resource, declared, around) for resource, declared in pools]
+    holders = _holders(around.deployments)
+    shared = {bid.owner.name: bid.owner for bid in bids}
+    for resource, declared in oldest_first:
+        name = resource.name
+        if declared.pool and name not in clashes:
+            bids.append(_bid(resource, declared.pool, around))
+        elif resource.key in holders.get(name, ()):
+            if declared.spec.pool == name and name in shared:  # it hands its pods to the pool that it joins
+                holders[name] = holders[name] - {resource.key} | {shared[name].key}
+            else:
+                bids.append(PoolPlan(resource))
+    awarded = {plan.owner.key: plan for plan in _award(bids, holders, around)}
+    return Plan(
+        [
+            ModelPlan(resource, declared.spec, None, stalled("NameClash", clash), outranked=True)
+            if (clash := clashes.get(resource.name))
+            else _model(resource, declared, awarded, around)
+            for resource, declared in oldest_first
+        ],
+        list(awarded.values()),
+    )
+
+
+def mounts(mounted: frozenset[str], used: frozenset[str], claims: Mapping[str, Claim]) -> frozenset[str]:
+    """The claims that a pool's pods mount. Each change replaces the pods, so a mount outlasts its use."""
+    return frozenset(
+        name
+        for name in mounted | used
+        if name in claims and (not claims[name].stamp.deleting or name in mounted & used)
+    )
+
+
+def _holders(deployments: Mapping[str, Deployment]) -> dict[str, set[tuple[str, str] | None]]:
+    """By the name of a pool, the owners of the Deployments that it would have."""
+    holders = defaultdict(set)
+    for name, deployment in deployments.items():
+        pool, _, suffix = name.rpartition("-")
+        if suffix in tuple(Stage):
+            holders[pool].add(deployment.owner)
+    return dict(holders)
+
+
+def _bid(owner: Resource, declared: DeclaredPool, around: Surroundings) -> PoolPlan:
+    if declared.spec is None:
+        return PoolPlan(owner, obstacle=stalled("InvalidSpec", str(declared.fault)))
+    if obstacle := _missing_claim(declared.spec.downloads.claim_name, around):
+        return PoolPlan(owner, obstacle=obstacle)
+    return PoolPlan(owner, declared.spec)
+
+
+def _award(
+    bids: Sequence[PoolPlan], holders: Mapping[str, set[tuple[str, str] | None]], around: Surroundings
+) -> Iterable[PoolPlan]:
+    """A name stays with whoever has pods under it, and otherwise goes to the older resource."""
+
+    def rank(bid: PoolPlan) -> tuple[bool, str, str]:
+        return bid.owner.key not in holders.get(bid.owner.name, ()), bid.owner.created, bid.owner.kind.title
+
+    winners: dict[str, Resource] = {}
+    for bid in sorted(bids, key=rank):
+        name = bid.owner.name
+        winner, held_by = winners.setdefault(name, bid.owner), holders.get(name, set())
+        if winner is not bid.owner:
+            message = f"the {winner.kind.title} {name} has a pool of this name already: rename one of them"
+            yield PoolPlan(bid.owner, None, stalled("NameClash", message), runs=False)
+        elif held_by - {winner.key}:
+            yield PoolPlan(bid.owner, None, _foreign(winner, around), runs=False)
+        else:
+            yield replace(bid, runs=bool(bid.spec or held_by))
+
+
+def _foreign(owner: Resource, around: Surroundings) -> Verdict:
+    live = (around.deployments.get(deployment_name(owner.name, stage)) for stage in Stage)
+    name = next(each.name for each in live if each and each.owner != owner.key)
+    what = "model" if owner.kind is Kind.MODEL else "pool"
+    message = f"the Deployment {name} is not this {what}'s: delete it, or rename the {what}"
+    return stalled("DeploymentExists", message)
+
+
+def _model(
+    resource: Resource,
+    declared: DeclaredModel,
+    pools: Mapping[tuple[str, str], PoolPlan],
+    around: Surroundings,
+) -> ModelPlan:
+    spec = declared.spec
+    if declared.fault:
+        return ModelPlan(resource, spec, None, stalled("InvalidSpec", declared.fault))
+    if spec.pool:
+        obstacle = _unusable_pool(spec, pools.get((Kind.POOL.title, spec.pool)))
+    else:
+        obstacle = pools[resource.key].obstacle
+    obstacle = obstacle or _missing_claim(spec.claim, around)
+    if not (name := spec.config_map):
+        return ModelPlan(resource, spec, None, obstacle)
+    if config_map := around.config_maps.get(name):
+        return ModelPlan(resource, spec, config_map.source, obstacle)
+    missing = stalled("ConfigMapMissing", f"there is no ConfigMap {name} in this namespace")
+    return ModelPlan(resource, spec, None, obstacle or missing)
+
+
+def _unusable_pool(spec: ModelSpec, pool: PoolPlan | None) -> Verdict | None:
+    if pool is None:
+        return stalled("PoolMissing", f"there is no ModelPool {spec.pool}: create it, or name another")
+    if pool.obstacle and not pool.runs:
+        return stalled("PoolStalled", f"its pool is stalled: {pool.obstacle.message}")
+    fault = pool.spec and misfit(spec, pool.spec)
+    return stalled("InvalidSpec", fault) if fault else None
+
+
+def _missing_claim(name: str | None, around: Surroundings) -> Verdict | None:
+    if name and name not in around.claims:
+        return stalled("ClaimMissing", f"there is no PersistentVolumeClaim {name} in this namespace")
+    if name and around.claims[name].stamp.deleting:
+        return stalled("ClaimMissing", f"the PersistentVolumeClaim {name} is being deleted")
+    return None

@@ -1,135 +1,155 @@
-"""One pass over the namespace: observe, decide, then write what differs."""
+"""The steps of one pass over the namespace. While nothing changes, each does next to nothing."""
 
-import logging
-from collections.abc import Sequence
-from dataclasses import replace
-from datetime import UTC, datetime
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
 
 from batchyard.broker.control import Control
 from batchyard.broker.wire import Survey
-from batchyard.errors import BrokerUnavailable, describe
-from batchyard.messages import Count, Stage
-from batchyard.registry.pins import Pins
-from batchyard.resources.specs import ModelSpec, PoolSpec
-from batchyard_operator import autoscaling, manifests, plans, status
+from batchyard.resources.specs import PoolSpec
+from batchyard_operator import declarations, plans, status, verdicts
 from batchyard_operator.cluster import Cluster
 from batchyard_operator.deployments import Deployments
-from batchyard_operator.objects import Resource
-from batchyard_operator.plans import Plan
+from batchyard_operator.models import Model
+from batchyard_operator.namespace import Namespace
+from batchyard_operator.objects import Kind, Resource, Stamp
+from batchyard_operator.outbox import Outbox
+from batchyard_operator.pools import Pool
 from batchyard_operator.settings import OperatorSettings
-from batchyard_operator.status import Verdict
+from batchyard_operator.verdicts import View
 
-log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class Reconciler:
-    """Call `observe` when the cluster may have changed. Each tick, `publish`, then `reconcile` each plan."""
+    """Each tick: `observe`, `survey`, `publish`, `deploy` each pool, `judge`, and empty the `outbox`."""
 
-    def __init__(self, settings: OperatorSettings, cluster: Cluster, control: Control, pins: Pins) -> None:
-        self._settings = settings
-        self._cluster = cluster
-        self._control = control
-        self._pins = pins
-        self._deployments = Deployments(cluster)
-        self._plans: list[Plan] | None = None
-        self._histories: dict[tuple[str, Stage], autoscaling.History] = {}
-        self._redis_answers = True
+    def __init__(self, settings: OperatorSettings, cluster: Cluster, control: Control) -> None:
+        self._settings, self._cluster, self._control = settings, cluster, control
+        self.namespace = Namespace(cluster)
+        self.outbox = Outbox(cluster)
+        self.pools: dict[str, Pool] = {}
+        """Those that run."""
+        self._models: dict[str, Model] = {}
+        """By uid."""
+        self._plan: plans.Plan | None = None
+        self._declared_models: dict[Stamp, declarations.DeclaredModel] = {}
+        self._declared_pools: dict[Stamp, declarations.DeclaredPool] = {}
+        self._judged: dict[str, View] = {}
+        self._replanned = self._published = False
 
     @property
-    def plans(self) -> Sequence[Plan]:
-        return self._plans or ()
+    def under_way(self) -> bool:
+        """Some model waits for its pool's word, which no event announces."""
+        return any(model.under_way for model in self._models.values())
 
-    def observe(self) -> None:
-        # No counts are read while listing fails, and that time must not pass for idleness.
-        histories, self._histories = self._histories, {}
-        # The garbage collector is at work on a resource that is being deleted: do not fight it.
-        resources = [resource for resource in self._cluster.resources() if not resource.deleting]
-        self._deployments.refresh({manifests.name(each.name, stage) for each in resources for stage in Stage})
-        self._plans = plans.make(resources, self._settings.pool_defaults, self._deployments)
-        uids = {resource.uid for resource in resources}
-        self._pins.keep(uids)
-        self._histories = {key: history for key, history in histories.items() if key[0] in uids}
+    def observe(self, *, everything: bool) -> None:
+        self.namespace.refresh(everything=everything)
+        if everything:  # An old CRD may have been upgraded, and take now what it refused.
+            for model in self._models.values():
+                model.moved |= bool(model.entry.revision) and status.SERVING not in model.plan.resource.status
+        if self.namespace.changed:
+            self._replan()
+            self.namespace.changed, self._replanned = False, True
 
-    def publish(self, now: float) -> None:
-        """Writes the whole registry. This runs every tick, since Redis may have restarted empty."""
-        if self._plans is None:
+    def survey(self, now: float) -> None:
+        """One failure stands for the tick, lest every pool wait out a timeout."""
+        surveys: dict[str, Survey] = {}
+        try:
+            for name in self.pools:
+                surveys[name] = self._control.survey(name)
+        finally:
+            for name, pool in self.pools.items():
+                pool.observe(surveys.get(name), now)
+
+    def publish(self) -> None:
+        """Moves each rollout on, and writes the registry if it differs: Redis may have restarted empty."""
+        if self._plan is None:
             return  # Until the first listing, an empty registry would take every model away.
-        for plan in self._plans:
-            if plan.spec and not plan.obstacle:
-                plan.pin = plan.resource.stored_pin(plan.spec) or self._pins.get(
-                    plan.resource.uid, plan.spec, now
-                )
-        try:
-            self._control.publish([entry for plan in self._plans if (entry := plan.entry)])
-        except BrokerUnavailable as error:
-            self._lose_redis(error)
-        else:
-            if not self._redis_answers:
-                log.info("Redis answers again")
-            self._redis_answers = True
-
-    def reconcile(self, plan: Plan, now: float) -> None:
-        """Brings one model's Deployments and status up to date."""
-        resource, spec, verdict = plan.resource, plan.spec, plan.obstacle
-        if plan.outranked:
-            for stage in Stage:
-                self._deployments.remove(manifests.name(resource.name, stage), resource.name)
-        if spec and not verdict:
-            survey = self._survey(resource.name)
-            verdict = self._deploy(resource, spec, survey, now) or self._judge(plan, spec, survey)
-        assert verdict, "a plan without a spec has an obstacle"
-        self._report(plan, verdict)
-
-    def _deploy(
-        self, resource: Resource, spec: ModelSpec, survey: Survey | None, now: float
-    ) -> Verdict | None:
-        """Returns a verdict only if a Deployment is refused."""
-        refusals = []
-        for stage in Stage:
-            count = survey.counts[stage] if survey else None
-            replicas = self._replicas(resource, spec.dedicated_pool, stage, count, now)
-            manifest = manifests.deployment(resource, spec, stage, replicas, self._settings)
-            if refusal := self._deployments.ensure(manifest, now):
-                refusals.append(refusal)
-        return status.stalled("DeploymentRefused", refusals[0]) if refusals else None
-
-    def _replicas(
-        self, resource: Resource, pool: PoolSpec, stage: Stage, count: Count | None, now: float
-    ) -> int:
-        if stage is Stage.INFER:
-            return 1
-        replicas, self._histories[resource.uid, stage] = autoscaling.decide(
-            getattr(pool, stage),
-            pool.idle_seconds,
-            current=self._deployments.replicas(manifests.name(resource.name, stage)),
-            count=count,
-            history=self._histories.get((resource.uid, stage), {}),
-            now=now,
+        self._published = False
+        views = self._views()
+        moved = [model for model in self._models.values() if model.advance(views)]
+        if moved:
+            self._declare_pools(self._plan)  # a claim may have fallen out of use
+        self._control.publish(
+            [model.entry for model in self._models.values() if not model.plan.outranked],
+            {each.source: each.files for each in self.namespace.config_maps.values()},
         )
-        return replicas
+        self._published = True
 
-    def _judge(self, plan: Plan, spec: ModelSpec, survey: Survey | None) -> Verdict:
-        pool = plan.resource.name
-        templates = {stage: manifests.template_hash(pool, spec, stage, self._settings) for stage in Stage}
-        return status.judge(plan.pin, plan.revision, templates, survey.reports if survey else None)
+    def deploy(self, name: str, now: float) -> None:
+        pool = self.pools[name]
+        if not pool.plan.retiring:
+            pool.deploy(now)
+        elif self._is_drained(pool.plan.owner):
+            pool.deployments.remove()
 
-    def _report(self, plan: Plan, verdict: Verdict) -> None:
-        resource = plan.resource
-        new = status.build(resource, plan.spec, plan.revision, verdict, datetime.now(UTC))
-        if status.differs(resource.status, new):
-            self._cluster.write_status(resource, new)
-            plan.resource = replace(resource, status=new)
-            log.info("%s is %s: %s", resource.name, verdict.phase, verdict.message)
+    def judge(self) -> None:
+        """Puts in the outbox the status of each resource that may have a new one."""
+        views = self._views()
+        changed = {name for name, view in views.items() if view != self._judged.get(name)}
+        for model in self._models.values():
+            if model.moved or model.plan.pool in changed:
+                self.outbox.put(model.plan.resource, *model.judge(views))
+        if self._plan and (changed or self._replanned):
+            self._judge_pools(self._plan, views)
+        self._judged, self._replanned = views, False
 
-    def _survey(self, pool: str) -> Survey | None:
-        """None while Redis is away. One failure stands for the tick, lest every model wait out a timeout."""
-        try:
-            return self._control.survey(pool) if self._redis_answers else None
-        except BrokerUnavailable as error:
-            self._lose_redis(error)
-            return None
+    def _replan(self) -> None:
+        namespace = self.namespace
+        models = self._parse(namespace.models.values(), self._declared_models, declarations.model)
+        pools = self._parse(namespace.pools.values(), self._declared_pools, declarations.pool)
+        around = plans.Surroundings(namespace.deployments, namespace.claims, namespace.config_maps)
+        plan = plans.make(models, pools, around)
+        running = {each.owner.name: each for each in plan.pools if each.runs}
+        followed = {}
+        for each in plan.models:
+            uid = each.resource.stamp.uid
+            followed[uid] = self._models.get(uid) or Model(each)
+            followed[uid].declare(each, running)
+        self._plan, self._models = plan, followed
+        self.pools = {name: self.pools.get(name) or self._new_pool(each) for name, each in running.items()}
+        self._declare_pools(plan)
+        self.outbox.keep({resource.stamp.uid for resource, _ in (*models, *pools)})
 
-    def _lose_redis(self, error: BrokerUnavailable) -> None:
-        if self._redis_answers:
-            log.warning("replicas stay as they are: %s", describe(error))
-        self._redis_answers = False
+    def _parse(
+        self, resources: Iterable[Resource], memo: dict[Stamp, T], parse: Callable[[Resource, PoolSpec], T]
+    ) -> list[tuple[Resource, T]]:
+        """Checks a spec once. The garbage collector is at work on what is being deleted: do not fight it."""
+        alive = [resource for resource in resources if not resource.stamp.deleting]
+        parsed = [(each, memo.get(each.stamp) or parse(each, self._settings.pool_defaults)) for each in alive]
+        memo.clear()
+        memo.update((resource.stamp, declared) for resource, declared in parsed)
+        return parsed
+
+    def _new_pool(self, plan: plans.PoolPlan) -> Pool:
+        return Pool(plan, Deployments(plan.owner.name, self._cluster, self.namespace), self._settings)
+
+    def _declare_pools(self, plan: plans.Plan) -> None:
+        used = defaultdict(set)
+        for revision in (each for model in self._models.values() for each in model.entry.revisions):
+            if revision.source.startswith("pvc://"):
+                used[revision.pool].add(revision.source.split("/")[2])
+        for each in plan.pools:
+            if each.runs:
+                pool, claims = self.pools[each.owner.name], frozenset(used[each.owner.name])
+                pool.declare(each, plans.mounts(pool.mounted, claims, self.namespace.claims))
+
+    def _views(self) -> dict[str, View]:
+        return {name: pool.view() for name, pool in self.pools.items()}
+
+    def _is_drained(self, owner: Resource) -> bool:
+        """Nothing is in the model's own pool, and neither a gateway nor a new operator would send more."""
+        stored = status.stored_serving(owner.status)
+        revisions = self._models[owner.stamp.uid].entry.revisions + ([stored.revision] if stored else [])
+        if not self._published or any(each.pool == owner.name for each in revisions):
+            return False
+        # Asked afresh: items may have been admitted between this tick's survey and its publication.
+        return not any(each.waiting or each.held for each in self._control.survey(owner.name).counts.values())
+
+    def _judge_pools(self, plan: plans.Plan, views: Mapping[str, View]) -> None:
+        members = Counter(each.spec.pool for each in plan.models)
+        for each in plan.pools:
+            if each.owner.kind is Kind.POOL:
+                verdict = each.obstacle or verdicts.of_pool(views[each.owner.name])
+                self.outbox.put(each.owner, verdict, {"models": members[each.owner.name]})

@@ -1,88 +1,60 @@
-"""Derives a resource's status. Pure, and the only place that writes conditions.
+"""Turns a verdict into a resource's status, and reads back what was stored there. Pure.
 
 A resource is in one `Phase`, so exactly one of Ready, Reconciling and Stalled is True. All three carry
 its reason and message.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
-from enum import StrEnum
 
-from batchyard.messages import ModelState, Report, Revision, Stage
-from batchyard.registry.pins import Pin
-from batchyard.resources.specs import ModelSpec
+import msgspec
+
+from batchyard.registry.rollouts import Release, Resolved, Rollout
+from batchyard_operator import verdicts
 from batchyard_operator.objects import Json, Resource
+from batchyard_operator.verdicts import Phase, Verdict
+
+SERVING = "serving"
 
 
-class Phase(StrEnum):
-    READY = "Ready"
-    RECONCILING = "Reconciling"
-    STALLED = "Stalled"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    phase: Phase
-    reason: str
-    message: str
-    task: str | None = None
-
-
-def stalled(reason: str, message: str) -> Verdict:
-    return Verdict(Phase.STALLED, reason, message)
-
-
-def judge(
-    pin: Pin, revision: Revision | None, templates: Mapping[Stage, str], reports: Sequence[Report] | None
-) -> Verdict:
-    """How a model stands whose Deployments are in place. `reports` is None while Redis is away."""
-    if pin.error:
-        return stalled("SourceFailed", pin.error)
-    if revision is None:
-        return Verdict(Phase.RECONCILING, "Resolving", "resolving the source")
-    if reports is None:
-        return Verdict(Phase.RECONCILING, "RedisUnavailable", "the operator cannot reach Redis")
-
-    states: dict[Stage, list[ModelState]] = {stage: [] for stage in Stage}
-    for report in reports:
-        if report.template == templates[report.stage]:
-            states[report.stage].append(report.models.get(revision.id, ModelState("cold")))
-    return _judge_stages(states)
-
-
-def _judge_stages(states: Mapping[Stage, Sequence[ModelState]]) -> Verdict:
-    # Infer comes first: it reads the most of a checkpoint, and its error does not vary with the workers'.
-    for stage in (Stage.INFER, Stage.PREPROCESS, Stage.POSTPROCESS):
-        errors = [state.error or "no cause given" for state in states[stage] if state.state == "failed"]
-        if errors and all(state.state != "loaded" for state in states[stage]):  # else the others serve
-            return stalled("LoadFailed", f"{stage}: {min(errors)}")
-    task = next((state.task for stage in Stage for state in states[stage] if state.task), None)
-    if absent := [stage for stage in Stage if not states[stage]]:
-        return Verdict(Phase.RECONCILING, "Starting", f"waiting for pods: {', '.join(absent)}", task)
-    if loading := [stage for stage in Stage if all(state.state != "loaded" for state in states[stage])]:
-        return Verdict(Phase.RECONCILING, "Loading", f"loading in: {', '.join(loading)}", task)
-    return Verdict(Phase.READY, "Loaded", "serving", task)
-
-
-def build(
-    resource: Resource, spec: ModelSpec | None, revision: Revision | None, verdict: Verdict, now: datetime
-) -> Json:
-    """The whole status. `revision` is the one in the registry, if there is one."""
-    old = resource.status
-    same_spec = old.get("observedGeneration") == resource.generation
-    status = {
-        "observedGeneration": resource.generation,
-        "conditions": [_condition(phase, verdict, resource, now) for phase in Phase],
-        "task": (spec and spec.task) or verdict.task or (old.get("task") if same_spec else None),
+def of_rollout(rollout: Rollout) -> Json:
+    """A model's own fields."""
+    serving = rollout.serving
+    fields = {
+        "task": rollout.entry.task,
+        "servingRevision": serving and verdicts.label(serving.revision),
         # Kept while nothing is served, so that undoing a bad edit brings back the same files.
-        "resolved": old.get("resolved"),
+        "resolved": msgspec.to_builtins(rollout.resolved),
+        # As text, since the API server drops nulls and rewrites numbers, and a user's options may hold both.
+        SERVING: serving and msgspec.json.encode(serving, order="deterministic").decode(),
     }
-    if spec and revision:
-        is_commit = revision.source.startswith("hf://")
-        status["servingRevision"] = revision.source.partition("@")[2] if is_commit else revision.id
-        status["resolved"] = {"source": spec.source, "revision": spec.revision, "pinned": revision.source}
-    return {key: value for key, value in status.items() if value is not None}
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def stored_resolved(status: Json) -> Resolved | None:
+    try:
+        return msgspec.convert({"revision": ""} | status.get("resolved", {}), Resolved)
+    except msgspec.ValidationError:
+        return None
+
+
+def stored_serving(status: Json) -> Release | None:
+    try:
+        return msgspec.json.decode(status.get(SERVING, ""), type=Release)
+    except msgspec.DecodeError:
+        return None
+
+
+def stored_stall(resource: Resource) -> Verdict | None:
+    """Why this very spec was Stalled, if it was."""
+    condition = _stored_condition(resource.status, Phase.STALLED)
+    if (condition.get("status"), condition.get("observedGeneration")) != ("True", resource.generation):
+        return None
+    return verdicts.stalled(condition.get("reason", ""), condition.get("message", ""))
+
+
+def build(resource: Resource, verdict: Verdict, fields: Json, now: datetime) -> Json:
+    conditions = [_condition(phase, verdict, resource, now) for phase in Phase]
+    return {"observedGeneration": resource.generation, "conditions": conditions} | fields
 
 
 def differs(stored: Json, status: Json) -> bool:

@@ -4,8 +4,8 @@ import copy
 import itertools
 import json
 
-from batchyard_operator.cluster import ClusterError, Refused
-from batchyard_operator.objects import Deployment, Resource
+from batchyard_operator.cluster import ClusterError, NotFound, Refused
+from batchyard_operator.objects import Deployment, Kind, Resource, Stamp
 from batchyard_operator.settings import OperatorSettings
 
 COMMIT = "a" * 40
@@ -21,9 +21,9 @@ def make_settings(**defaults):
     )
 
 
-def make_resource(status=None, generation=1, **spec):
-    spec = {"source": "hf://org/model"} | spec
-    return Resource("minilm", "uid-1", generation, "2026-01-01T00:00:00Z", False, spec, status or {})
+def make_resource(spec=None, status=None, generation=1, kind=Kind.MODEL):
+    stamp = Stamp("uid-1", generation, False)
+    return Resource(kind, "minilm", stamp, "2026-01-01T00:00:00Z", spec or {}, status or {})
 
 
 def phase_of(status, generation):
@@ -37,83 +37,92 @@ def phase_of(status, generation):
         assert condition["reason"].isalpha() and condition["message"] and condition["lastTransitionTime"]
     assert len({(condition["reason"], condition["message"]) for condition in conditions}) == 1
     true = next(condition for condition in conditions if condition["status"] == "True")
-    assert true["type"] != "Ready" or status["servingRevision"]
+    assert true["type"] != "Ready" or "models" in status or status["servingRevision"]
     return true["type"], true["reason"]
 
 
+def _as_stored(value):
+    """Through JSON, and without nulls, as the API server keeps it."""
+    return json.loads(
+        json.dumps(value), object_hook=lambda each: {k: v for k, v in each.items() if v is not None}
+    )
+
+
 class MemoryCluster:
-    """Has the methods of `Cluster`, and others by which a test plays the user. `on_change` is the watch."""
+    """Has the methods of `Cluster`, and others by which a test plays the user. `notice` is the watch."""
 
     def __init__(self):
-        self.models, self.stored, self.writes = {}, {}, []
-        self.away = False
+        self.objects = {kind: {} for kind in Kind}
+        self.stored = self.objects[Kind.DEPLOYMENT]
+        self.reads, self.writes = [], []
+        self.away = self.old_crds = False
         self.refused = {}
-        self.on_change = lambda: None
+        self.notice = lambda kind, metadata, gone: None
+        self.on_write = lambda: None
         self._serial = itertools.count(1)
 
-    def declare(self, name, **spec):
+    def put(self, kind, name, /, **fields):
+        """Creates the object, or replaces these fields of it."""
         serial = next(self._serial)
-        metadata = {
-            "name": name,
-            "uid": f"uid-{serial}",
-            "generation": 0,
-            "creationTimestamp": f"{serial:09}",
-        }
-        body = self.models.setdefault(name, {"metadata": metadata})
-        body["spec"] = {"source": "file:///models/a"} | spec
-        body["metadata"]["generation"] += 1
-        self.on_change()
+        metadata = {"name": name, "uid": f"uid-{serial}", "creationTimestamp": f"{serial:09}"}
+        body = self.objects[kind].setdefault(name, {"metadata": metadata})
+        fields = _as_stored(fields)
+        if "spec" in fields and fields["spec"] != body.get("spec"):
+            body["metadata"]["generation"] = body["metadata"].get("generation", 0) + 1
+        body |= fields | {"metadata": body["metadata"] | fields.get("metadata", {})}
+        body["metadata"]["resourceVersion"] = str(serial)
+        self.notice(kind, body["metadata"], gone=False)
+        return body
 
-    def withdraw(self, name):
-        del self.models[name]
-        self.stored = {key: body for key, body in self.stored.items() if Deployment.of(body).model != name}
-        self.on_change()
+    def remove(self, kind, name):
+        """With what it owns, as the garbage collector would."""
+        self.notice(kind, self.objects[kind].pop(name)["metadata"], gone=True)
+        for owned in [Deployment.of(body) for body in self.stored.values()]:
+            if owned.owner == (kind.title, name):
+                self.remove(Kind.DEPLOYMENT, owned.name)
 
-    def store(self, manifest):
-        body = copy.deepcopy(manifest)
-        old = self.stored.get(body["metadata"]["name"])
-        if old:
-            generation = old["metadata"]["generation"] + (old["spec"] != body["spec"])
-            body["metadata"] |= {"uid": old["metadata"]["uid"], "generation": generation}
-        else:
-            body["metadata"] |= {"uid": f"uid-{next(self._serial)}", "generation": 1}
-        self.stored[body["metadata"]["name"]] = body
-        self.on_change()
-        return Deployment.of(body)
-
-    def resources(self):
-        self._reach()
-        return [Resource.of(copy.deepcopy(body)) for body in self.models.values()]
-
-    def deployments(self):
-        self._reach()
-        return [Deployment.of(body) for body in self.stored.values()]
-
-    def apply(self, manifest, *, force):
-        self._write("apply", name := manifest["metadata"]["name"])
-        if name in self.refused:
-            raise self.refused[name]
-        if name in self.stored and not force:
-            raise ClusterError("conflict")
-        return self.store(manifest)
+    def start_deleting(self, kind, name):
+        self.put(kind, name, metadata={"deletionTimestamp": "2026-01-01T00:00:00Z"})
 
     def refuse(self, name, message):
         self.refused[name] = Refused(message)
 
+    def list(self, kind, *, metadata_only=False):
+        self._reach(self.reads, "list metadata" if metadata_only else "list", kind.plural)
+        if self.old_crds and kind is Kind.POOL:
+            raise NotFound("HTTP 404 Not Found")
+        bodies = self.objects[kind].values()
+        return _as_stored([{"metadata": each["metadata"]} if metadata_only else each for each in bodies])
+
+    def get(self, kind, name):
+        self._reach(self.reads, "get", name)
+        return copy.deepcopy(self.objects[kind].get(name))
+
+    def apply(self, manifest, *, force):
+        self._write("apply", name := manifest["metadata"]["name"])
+        if name in self.stored and not force:
+            raise ClusterError("conflict")
+        return Deployment.of(self.put(Kind.DEPLOYMENT, name, **manifest))
+
     def delete(self, deployment):
         self._write("delete", deployment.name)
-        del self.stored[deployment.name]
-        self.on_change()
+        self.remove(Kind.DEPLOYMENT, deployment.name)
 
     def write_status(self, resource, status):
+        if self.old_crds and "serving" in status:
+            raise Refused(
+                "failed to create typed patch object: .status.serving: field not declared in schema"
+            )
         self._write("status", resource.name)
-        self.models[resource.name]["status"] = json.loads(json.dumps(status))
-        self.on_change()
+        self.put(resource.kind, resource.name, status=status)
 
     def _write(self, verb, name):
-        self._reach()
-        self.writes.append((verb, name))
+        self._reach(self.writes, verb, name)
+        self.on_write()
+        if name in self.refused:
+            raise self.refused[name]
 
-    def _reach(self):
+    def _reach(self, calls, *call):
         if self.away:
             raise ClusterError("the API server cannot be reached")
+        calls.append(call)

@@ -10,26 +10,30 @@ from kubernetes import client
 
 from batchyard.messages import Stage
 from batchyard_operator import manifests
-from batchyard_operator.cluster import Cluster, ClusterError, Refused
-from batchyard_operator.objects import Deployment
-from tests.operator.standins import MemoryCluster, make_resource, make_settings
+from batchyard_operator.cluster import Cluster, ClusterError, NotFound, Refused
+from batchyard_operator.objects import Deployment, Kind
+from tests.operator.standins import make_resource, make_settings
 
-SETTINGS, RESOURCE = make_settings(), make_resource()
-MANIFEST = manifests.deployment(RESOURCE, RESOURCE.parse(SETTINGS.pool_defaults), Stage.INFER, 1, SETTINGS)
+SETTINGS = make_settings()
+MANIFEST = manifests.deployment(
+    make_resource(), SETTINGS.pool_defaults, frozenset(), Stage.INFER, 1, SETTINGS
+)
 STORED = MANIFEST | {"metadata": MANIFEST["metadata"] | {"uid": "u", "generation": 4}}
-DEPLOYMENT = Deployment("minilm-infer", "u", 4, 1, "minilm")
+DEPLOYMENT = Deployment.of(STORED)
 DEPLOYMENTS = "/apis/apps/v1/namespaces/team/deployments"
-MODELS = "/apis/batchyard.dev/v1alpha1/namespaces/team/inferencemodels"
+OURS = "/apis/batchyard.dev/v1alpha1/namespaces/team"
+CONFIG_MAPS = "/api/v1/namespaces/team/configmaps"
 APPLY = "?fieldManager=batchyard-operator&force=true"
 
 
-def answering(body, status=200):
-    """A cluster whose every call gets this answer, and the mock that records the requests."""
+def answering(*bodies, status=200):
+    """A cluster whose calls get these answers, and the mock that records the requests."""
     api = client.ApiClient(client.Configuration(host="https://cluster.invalid"))
-    response = urllib3.HTTPResponse(
-        io.BytesIO(json.dumps(body).encode()), status=status, preload_content=False
-    )
-    request = api.rest_client.pool_manager.request = Mock(return_value=response)
+    responses = [
+        urllib3.HTTPResponse(io.BytesIO(json.dumps(body).encode()), status=status, preload_content=False)
+        for body in bodies
+    ]
+    request = api.rest_client.pool_manager.request = Mock(side_effect=responses)
     return Cluster(api, "team"), request
 
 
@@ -46,11 +50,12 @@ def test_a_deployment_is_applied_on_the_server():
     assert request.call_args.kwargs["headers"]["Content-Type"] == "application/apply-patch+yaml"
 
 
-def test_a_status_is_applied_to_the_subresource():
+@pytest.mark.parametrize("kind", [Kind.MODEL, Kind.POOL])
+def test_a_status_is_applied_to_the_subresource(kind):
     cluster, request = answering({})
-    cluster.write_status(RESOURCE, {"task": "x"})
+    cluster.write_status(make_resource(kind=kind), {"task": "x"})
     method, path, body = sent(request)
-    assert (method, path) == ("PATCH", f"{MODELS}/minilm/status{APPLY}")
+    assert (method, path) == ("PATCH", f"{OURS}/{kind.plural}/minilm/status{APPLY}")
     assert (body["metadata"], body["status"]) == ({"name": "minilm", "uid": "uid-1"}, {"task": "x"})
     assert request.call_args.kwargs["headers"]["Content-Type"] == "application/apply-patch+yaml"
 
@@ -61,16 +66,24 @@ def test_only_the_deployment_that_was_seen_is_deleted():
     assert sent(request) == ("DELETE", f"{DEPLOYMENTS}/minilm-infer", {"preconditions": {"uid": "u"}})
 
 
-def test_listings_stay_in_the_namespace():
-    cluster, request = answering({"items": [STORED]})
-    assert cluster.deployments() == [DEPLOYMENT]
-    assert sent(request) == ("GET", DEPLOYMENTS, None)
+def test_a_listing_stays_in_the_namespace_and_follows_its_pages():
+    cluster, request = answering(
+        {"metadata": {"continue": "next"}, "items": [1]}, {"metadata": {}, "items": [2]}
+    )
+    assert list(cluster.list(Kind.DEPLOYMENT)) == [1, 2]
+    assert sent(request) == ("GET", f"{DEPLOYMENTS}?limit=250&continue=next", None)
 
-    memory = MemoryCluster()
-    memory.declare("minilm")
-    cluster, request = answering({"items": list(memory.models.values())})
-    assert cluster.resources() == memory.resources()
-    assert sent(request) == ("GET", MODELS, None)
+
+def test_config_maps_can_be_listed_without_their_data():
+    cluster, request = answering({"metadata": {}, "items": None})
+    assert list(cluster.list(Kind.CONFIG_MAP, metadata_only=True)) == []
+    assert "as=PartialObjectMetadataList" in request.call_args.kwargs["headers"]["Accept"]
+
+
+def test_an_object_that_is_not_there_is_none():
+    cluster, request = answering({"message": "not found"}, status=404)
+    assert cluster.get(Kind.CONFIG_MAP, "code") is None
+    assert sent(request) == ("GET", f"{CONFIG_MAPS}/code", None)
 
 
 @pytest.mark.parametrize(
@@ -80,11 +93,12 @@ def test_listings_stay_in_the_namespace():
         (403, "exceeded quota", Refused),
         (500, "failed to create typed patch object: field not declared in schema", Refused),
         (500, "etcdserver: request timed out", ClusterError),
+        (404, "the server could not find the requested resource", NotFound),
         (409, "Apply failed with 1 conflict", ClusterError),
     ],
 )
 def test_a_refusal_is_told_from_a_passing_failure(status, message, kind):
-    cluster, _ = answering({"message": message}, status)
+    cluster, _ = answering({"message": message}, status=status)
     with pytest.raises(ClusterError, match=f"^{message}$") as caught:
         cluster.apply(MANIFEST, force=False)
     assert caught.type is kind
@@ -94,4 +108,4 @@ def test_a_lost_connection_is_a_cluster_error():
     cluster, request = answering({})
     request.side_effect = urllib3.exceptions.ProtocolError("reset")
     with pytest.raises(ClusterError, match="cannot be reached"):
-        cluster.resources()
+        cluster.get(Kind.MODEL, "minilm")

@@ -1,16 +1,22 @@
 import pytest
 
-from batchyard.errors import SetupError
 from batchyard.messages import Stage
-from batchyard_operator import manifests
+from batchyard_operator import declarations, manifests
+from batchyard_operator.objects import Deployment, Kind
 from tests.operator.standins import make_resource, make_settings
 
 WORKERS = (Stage.PREPROCESS, Stage.POSTPROCESS)
 
 
-def build(stage, defaults=None, replicas=1, **spec):
-    settings, resource = make_settings(**defaults or {}), make_resource(**spec)
-    return manifests.deployment(resource, resource.parse(settings.pool_defaults), stage, replicas, settings)
+def declare(defaults=None, **spec):
+    resource = make_resource({"source": "hf://org/model"} | spec)
+    return declarations.model(resource, make_settings(**defaults or {}).pool_defaults)
+
+
+def build(stage, defaults=None, replicas=1, claims=(), kind=Kind.MODEL, **spec):
+    pool = declare(defaults, **spec).pool.spec
+    owner = make_resource(kind=kind)
+    return manifests.deployment(owner, pool, frozenset(claims), stage, replicas, make_settings())
 
 
 def pod(stage, **options):
@@ -33,8 +39,9 @@ def hashes(**options):
 
 
 @pytest.mark.parametrize("stage", Stage)
-def test_a_stage_is_a_deployment_owned_by_its_model(stage):
-    deployment = build(stage, replicas=3)
+@pytest.mark.parametrize("kind", [Kind.MODEL, Kind.POOL])
+def test_a_stage_is_a_deployment_owned_by_its_resource(stage, kind):
+    deployment = build(stage, replicas=3, kind=kind)
     labels = {"batchyard.dev/pool": "minilm", "app.kubernetes.io/component": stage}
     assert deployment["metadata"]["name"] == f"minilm-{stage}"
     assert deployment["spec"]["replicas"] == 3
@@ -42,14 +49,14 @@ def test_a_stage_is_a_deployment_owned_by_its_model(stage):
     assert labels.items() <= deployment["metadata"]["labels"].items()
     assert labels.items() <= deployment["spec"]["template"]["metadata"]["labels"].items()
     (owner,) = deployment["metadata"]["ownerReferences"]
-    assert (owner["uid"], owner["controller"]) == ("uid-1", True)
+    assert (owner["kind"], owner["uid"], owner["controller"]) == (kind.title, "uid-1", True)
     assert "blockOwnerDeletion" not in owner  # it would need a right that the Role lacks
     assert container(stage)["command"] == ["batchyard", stage]
 
 
 @pytest.mark.parametrize("stage", Stage)
 def test_pods_pass_the_restricted_level(stage):
-    spec = pod(stage, source="pvc://models/a")
+    spec = pod(stage, claims=["models"])
     assert spec["securityContext"] == {
         "runAsNonRoot": True,
         "runAsUser": 10001,
@@ -71,10 +78,61 @@ def test_pods_pass_the_restricted_level(stage):
 
 @pytest.mark.parametrize("stage", Stage)
 def test_a_pod_sees_its_own_shared_memory_and_its_source(stage):
-    mounts = {each["mountPath"]: each for each in container(stage, source="pvc://models/a/b")["volumeMounts"]}
+    mounts = {each["mountPath"]: each for each in container(stage, claims=["models"])["volumeMounts"]}
     assert mounts.keys() == {"/dev/shm", "/cache", "/tmp", "/claims/models"}
     assert mounts["/dev/shm"]["subPath"] == "batchyard/team/minilm"
     assert mounts["/claims/models"]["readOnly"]
+
+
+def test_downloads_go_to_their_claim_which_may_also_hold_sources():
+    options = {"dedicatedPool": {"downloads": {"claimName": "kept"}}, "claims": ["kept", "a.long-name" * 20]}
+    volumes = {each.pop("name"): each for each in pod(Stage.INFER, **options)["volumes"]}
+    mounts = {each["mountPath"]: each for each in container(Stage.INFER, **options)["volumeMounts"]}
+    home = mounts[env(Stage.INFER, **options)["HOME"]]
+    assert volumes[home["name"]] == {"persistentVolumeClaim": {"claimName": "kept"}}
+    assert not home.get("readOnly")
+    assert (mounts["/claims/kept"]["name"], mounts["/claims/kept"]["readOnly"]) == (home["name"], True)
+    assert volumes.keys() == {each["name"] for each in mounts.values()}
+    assert all(len(name) <= 63 and "." not in name for name in volumes)
+
+
+def test_the_mounts_and_the_template_are_read_back_from_a_deployment():
+    built = build(Stage.INFER, claims=["a", "b"])
+    read = Deployment.of(built | {"metadata": built["metadata"] | {"uid": "u"}})
+    assert (read.claims, read.template) == ({"a", "b"}, hashes(claims=["a", "b"])[Stage.INFER])
+
+
+@pytest.mark.parametrize("stage", Stage)
+def test_pods_get_the_pools_identity_labels_and_variables_over_the_charts(stage):
+    defaults = {"envFrom": [{"configMapRef": {"name": "proxy"}}], "podLabels": {"team": "a", "tier": "a"}}
+    own = {
+        "envFrom": [{"secretRef": {"name": "hub"}}],
+        "serviceAccountName": "reader",
+        "priorityClassName": "high",
+        "podLabels": {"tier": "b", "batchyard.dev/pool": "other", "app.kubernetes.io/component": "gateway"},
+        "podAnnotations": {"note": "c"},
+    }
+    spec = build(stage, defaults, dedicatedPool=own)["spec"]
+    metadata, pod_spec = spec["template"]["metadata"], spec["template"]["spec"]
+    assert spec["selector"] == build(stage)["spec"]["selector"]
+    assert (spec["selector"]["matchLabels"] | {"team": "a", "tier": "b"}).items() <= metadata[
+        "labels"
+    ].items()
+    assert metadata["annotations"] == {"note": "c"}
+    assert (pod_spec["serviceAccountName"], pod_spec["priorityClassName"]) == ("reader", "high")
+    assert pod_spec["containers"][0]["envFrom"] == defaults["envFrom"] + own["envFrom"]
+
+
+def test_limits_reach_the_stages_that_keep_them():
+    own = {"cache": {"maxModels": 2}, "sharedMemory": {"size": "64Mi"}, "downloads": {"maxSize": "1G"}}
+    options = {"defaults": {"cache": {"maxMemory": "1Ki"}}, "dedicatedPool": own}
+    added = {
+        stage: {name: value for name, value in env(stage, **options).items() if name not in env(stage)}
+        for stage in Stage
+    }
+    everywhere = {"BATCHYARD_SHM_SIZE": "67108864", "BATCHYARD_MAX_DOWNLOADS": "1000000000"}
+    assert added[Stage.PREPROCESS] == added[Stage.POSTPROCESS] == everywhere
+    assert added[Stage.INFER] == everywhere | {"BATCHYARD_MAX_MODELS": "2", "BATCHYARD_MAX_MEMORY": "1024"}
 
 
 def test_the_password_comes_from_the_secret():
@@ -98,13 +156,11 @@ def test_a_later_variable_replaces_an_earlier_one():
     ],
 )
 def test_unusable_variables_are_refused(variable, message):
-    with pytest.raises(SetupError, match=message):
-        build(Stage.INFER, dedicatedPool={"env": [variable]})
+    assert message in declare(dedicatedPool={"env": [variable]}).fault
 
 
 def test_a_default_gpu_is_held_to_the_rules_of_the_spec():
-    with pytest.raises(SetupError, match="onnx engine runs float32 on a CPU"):
-        build(Stage.INFER, defaults={"infer": {"gpus": 1}}, engine="onnx")
+    assert "onnx engine runs float32 on a CPU" in declare({"infer": {"gpus": 1}}, engine="onnx").fault
 
 
 def test_workers_follow_infer_and_infer_prefers_them():

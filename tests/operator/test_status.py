@@ -2,22 +2,32 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from batchyard.messages import ModelState, Report, Stage
-from batchyard.registry import entries
-from batchyard.registry.pins import Pin
+from batchyard.messages import Checked, ModelState, Report, Stage
+from batchyard.registry.rollouts import Rollout
 from batchyard.resources.specs import parse_model
-from batchyard_operator import status
+from batchyard_operator import status, verdicts
+from batchyard_operator.verdicts import View
 from tests.operator.standins import COMMIT, make_resource, phase_of
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
-PINNED = Pin(f"hf://org/model@{COMMIT}")
-SPEC = parse_model("minilm", {"source": "hf://org/model"})
-REVISION = entries.entry("minilm", SPEC, PINNED).revision
-LOADED = ModelState("loaded", task="feature-extraction")
+PINNED = f"hf://org/model@{COMMIT}"
+CUSTOM = {"model": "a:B", "processor": "a:C", "options": {"none": None, "whole": 1.0}}
+LOADED, LOADING = ModelState("loaded", loads=1), ModelState("loading")
 FAILED = ModelState("failed", error="config.json is missing")
 
 
-def report(stage, state=LOADED, template="new", revision=REVISION.id):
+def checked_rollout():
+    rollout = Rollout("minilm")
+    rollout.declare(parse_model("minilm", {"source": "hf://org/model", "custom": CUSTOM}))
+    checked = {rollout.entry.draft.id: Checked(PINNED, "feature-extraction", ("text",))}
+    rollout.observe(lambda pool: [Report(Stage.PREPROCESS, "new", {}, checked=checked)])
+    return rollout
+
+
+ROLLOUT = checked_rollout()
+
+
+def report(stage, state=LOADED, template="new", revision=ROLLOUT.entry.revision.id):
     return Report(stage, template, {revision: state})
 
 
@@ -25,72 +35,62 @@ WORKERS = [report(Stage.PREPROCESS), report(Stage.POSTPROCESS)]
 ALL = [*WORKERS, report(Stage.INFER)]
 
 
-def derive(reports, pin=PINNED, old=None, generation=1, now=NOW):
-    revision = REVISION if pin.source else None
-    verdict = status.judge(pin, revision, dict.fromkeys(Stage, "new"), reports)
-    new = status.build(make_resource(old, generation), SPEC, revision, verdict, now)
+def derive(reports, old=None, generation=1, now=NOW):
+    view = View() if reports is None else View.of(reports, dict.fromkeys(Stage, "new"), {})
+    verdict = verdicts.of_model(ROLLOUT.entry, view, dedicated=True, claim=None)
+    resource = make_resource(status=old, generation=generation)
+    new = status.build(resource, verdict, status.of_rollout(ROLLOUT), now)
     phase_of(new, generation)
     return new
 
 
 @pytest.mark.parametrize(
-    ("reports", "phase", "reason", "message"),
+    ("reports", "reason", "message"),
     [
-        (ALL, "Ready", "Loaded", "serving"),
-        ([*ALL, report(Stage.PREPROCESS, ModelState("loading"))], "Ready", "Loaded", "serving"),
-        ([*ALL, report(Stage.INFER, FAILED, template="old")], "Ready", "Loaded", "serving"),
-        ([*ALL, report(Stage.INFER, FAILED, revision="old")], "Ready", "Loaded", "serving"),
-        ([], "Reconciling", "Starting", "waiting for pods: preprocess, infer, postprocess"),
+        (ALL, "Loaded", "serving"),
+        ([*ALL, report(Stage.PREPROCESS, LOADING)], "Loaded", "serving"),
+        ([*ALL, report(Stage.INFER, FAILED, template="old")], "Loaded", "serving"),
+        ([*ALL, report(Stage.INFER, FAILED, revision="old")], "Loaded", "serving"),
+        ([], "Starting", "waiting for pods: preprocess, infer, postprocess"),
+        ([*WORKERS, report(Stage.INFER, template="old")], "Starting", "waiting for pods: infer"),
+        ([*WORKERS, report(Stage.INFER, revision="old")], "Loading", "loading in: infer"),
+        ([*WORKERS, report(Stage.INFER, LOADING)], "Loading", "loading in: infer"),
+        (None, "RedisUnavailable", "the operator cannot reach Redis"),
+        ([report(Stage.INFER, FAILED)], "LoadFailed", "infer: config.json is missing"),
+        ([*ALL, report(Stage.PREPROCESS, FAILED)], "Loaded", "serving"),
         (
-            [*WORKERS, report(Stage.INFER, template="old")],
-            "Reconciling",
-            "Starting",
-            "waiting for pods: infer",
-        ),
-        ([*WORKERS, report(Stage.INFER, revision="old")], "Reconciling", "Loading", "loading in: infer"),
-        (
-            [*WORKERS, report(Stage.INFER, ModelState("loading"))],
-            "Reconciling",
-            "Loading",
-            "loading in: infer",
-        ),
-        (None, "Reconciling", "RedisUnavailable", "the operator cannot reach Redis"),
-        ([report(Stage.INFER, FAILED)], "Stalled", "LoadFailed", "infer: config.json is missing"),
-        ([*ALL, report(Stage.PREPROCESS, FAILED)], "Ready", "Loaded", "serving"),
-        (
-            [report(Stage.PREPROCESS, FAILED), report(Stage.PREPROCESS, ModelState("loading"))],
-            "Stalled",
+            [report(Stage.PREPROCESS, FAILED), report(Stage.PREPROCESS, LOADING)],
             "LoadFailed",
             "preprocess: config.json is missing",
         ),
     ],
 )
-def test_the_current_pods_reports_decide(reports, phase, reason, message):
+def test_the_current_pods_reports_decide(reports, reason, message):
     new = derive(reports)
-    assert phase_of(new, 1) == (phase, reason)
+    assert phase_of(new, 1) == (
+        {"Loaded": "Ready", "LoadFailed": "Stalled"}.get(reason, "Reconciling"),
+        reason,
+    )
     assert new["conditions"][0]["message"] == message
+
+
+def test_the_failures_of_a_pod_that_is_being_replaced_do_not_count():
+    checked = {"bad": Checked(error="HTTP 401"), "good": Checked(PINNED)}
+    old = Report(Stage.PREPROCESS, "old", {"bad": FAILED, "good": LOADED}, checked=checked)
+    (seen,) = View.of([old], dict.fromkeys(Stage, "new"), {}).reports
+    assert list(seen.models) == list(seen.checked) == ["good"]
 
 
 def test_a_ready_model_shows_its_commit_and_task():
     new = derive(ALL)
     assert (new["servingRevision"], new["task"]) == (COMMIT, "feature-extraction")
-    assert new["resolved"] == {"source": "hf://org/model", "revision": "", "pinned": PINNED.source}
+    assert new["resolved"] == {"source": "hf://org/model", "revision": "", "pinned": PINNED}
 
 
-@pytest.mark.parametrize(
-    ("pin", "phase"),
-    [(Pin(), ("Reconciling", "Resolving")), (Pin(error="not found"), ("Stalled", "SourceFailed"))],
-)
-def test_an_unresolved_edit_serves_nothing_but_remembers_the_last_pin(pin, phase):
-    ready = derive(ALL)
-    new = derive(ALL, pin, old=ready, generation=2)
-    assert phase_of(new, 2) == phase
-    assert new["resolved"] == ready["resolved"]
-    assert not new.keys() & {"servingRevision", "task"}
-
-
-def test_the_task_outlasts_a_restart_of_the_pods():
-    assert derive([], old=derive(ALL))["task"] == "feature-extraction"
+def test_what_serves_is_read_back_exactly():
+    stored = derive(ALL)
+    assert repr(status.stored_serving(stored)) == repr(ROLLOUT.serving)
+    assert status.stored_resolved(stored) == ROLLOUT.resolved
 
 
 def test_a_transition_time_moves_only_with_its_condition():

@@ -1,0 +1,79 @@
+"""Follows one model from its plan to its registry entry and its status. No I/O lives here."""
+
+from collections.abc import Container, Mapping, Sequence
+
+from batchyard.messages import Report, ServedModel
+from batchyard.registry.rollouts import Rollout
+from batchyard_operator import status, verdicts
+from batchyard_operator.objects import Json
+from batchyard_operator.plans import ModelPlan
+from batchyard_operator.verdicts import Phase, Verdict, View
+
+_FOUND_BY_PODS = ("SourceFailed", "LoadFailed")
+
+
+class Model:
+    def __init__(self, plan: ModelPlan) -> None:
+        """It starts from what the resource's status holds. Call `declare` next."""
+        stored = plan.resource.status
+        self.plan = plan
+        self.moved = True
+        """Its status may have changed for some cause other than its pool's view."""
+        self._rollout = Rollout(
+            plan.resource.name, status.stored_resolved(stored), status.stored_serving(stored)
+        )
+        stall = status.stored_stall(plan.resource)
+        self._earlier_failure = stall if stall and stall.reason in _FOUND_BY_PODS else None
+
+    @property
+    def entry(self) -> ServedModel:
+        return self._rollout.entry
+
+    @property
+    def under_way(self) -> bool:
+        """It waits for its pool's word."""
+        entry = self._rollout.entry
+        return bool(entry.draft or entry.successor) and not entry.error
+
+    def declare(self, plan: ModelPlan, running: Container[str]) -> None:
+        """`running` has the names of the pools that can serve."""
+        old, self.plan = self.plan, plan
+        if (old.spec, old.source, old.obstacle) != (plan.spec, plan.source, plan.obstacle):
+            self._earlier_failure, self.moved = None, True
+        self.moved |= old.resource is not plan.resource
+        serving = self._rollout.serving
+        if serving and (plan.outranked or serving.revision.pool not in running):
+            self._rollout.abandon()
+            self.moved = True
+        obstacle = plan.obstacle.message if plan.obstacle else None
+        self._rollout.declare(plan.spec, source=plan.source, obstacle=obstacle)
+
+    def advance(self, views: Mapping[str, View]) -> bool:
+        """Says whether its entry changed."""
+        before = self._rollout.entry
+        if not before.draft and not before.successor:
+            return False
+        self._rollout.observe(lambda pool: self._reports(pool, views[pool]))
+        changed = self._rollout.entry != before
+        self.moved |= changed
+        return changed
+
+    def judge(self, views: Mapping[str, View]) -> tuple[Verdict, Json]:
+        """Its verdict, and the other fields of its status."""
+        self.moved = False
+        return self._verdict(views), status.of_rollout(self._rollout)
+
+    def _verdict(self, views: Mapping[str, View]) -> Verdict:
+        plan, spec = self.plan, self.plan.spec
+        if plan.obstacle:
+            return verdicts.despite(self.entry, plan.obstacle)
+        verdict = verdicts.of_model(self.entry, views[plan.pool], dedicated=not spec.pool, claim=spec.claim)
+        if verdict.phase is not Phase.RECONCILING:
+            self._earlier_failure = None
+        # A new operator has a failed update tried again. Until the pods have answered, it is still failed.
+        return self._earlier_failure or verdict
+
+    def _reports(self, pool: str, view: View) -> Sequence[Report]:
+        """None until every pod mounts the source, since any of them may be handed a request."""
+        claim = self.plan.spec.claim
+        return () if claim and pool == self.plan.pool and claim not in view.mounted else view.reports

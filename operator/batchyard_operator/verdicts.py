@@ -1,0 +1,124 @@
+"""Decides how a model or a pool stands, from the registry and the pods' reports. Pure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Self
+
+import msgspec
+
+from batchyard.messages import Report, Revision, ServedModel, Stage
+from batchyard.registry.rollouts import load_failure
+
+
+class Phase(StrEnum):
+    READY = "Ready"
+    RECONCILING = "Reconciling"
+    STALLED = "Stalled"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    phase: Phase
+    reason: str
+    message: str
+
+
+def stalled(reason: str, message: str) -> Verdict:
+    return Verdict(Phase.STALLED, reason, message)
+
+
+def _reconciling(reason: str, message: str) -> Verdict:
+    return Verdict(Phase.RECONCILING, reason, message)
+
+
+APPLYING = _reconciling("Starting", "the Deployments are being applied")
+_NO_REDIS = _reconciling("RedisUnavailable", "the operator cannot reach Redis")
+_ON_DEMAND = Verdict(Phase.READY, "Checked", "serving, loaded on demand")
+
+
+@dataclass(frozen=True)
+class View:
+    """What is known of one pool's pods."""
+
+    surveyed: bool = False
+    reports: Sequence[Report] = ()
+    """Of every pod, but without the failures of those being replaced: the new ones may do better."""
+    current: Sequence[Report] = ()
+    """Of the pods of the latest rollout."""
+    mounted: frozenset[str] = frozenset()
+    """The claims that every pod can read."""
+    problem: Verdict | None = None
+    """Why the Deployments are not as the spec asks."""
+
+    @classmethod
+    def of(
+        cls, reports: Sequence[Report], templates: Mapping[Stage, str], claims: Mapping[str, frozenset[str]]
+    ) -> Self:
+        """`templates` are the latest ones, and `claims` says what the pods of a template mount."""
+        current = [each for each in reports if each.template == templates.get(each.stage)]
+        older = [_without_failures(each) for each in reports if each.template != templates.get(each.stage)]
+        mounts = [claims.get(each.template, frozenset()) for each in reports]
+        return cls(True, current + older, current, frozenset.intersection(*mounts or [frozenset()]))
+
+
+def of_pool(view: View) -> Verdict:
+    return view.problem or _awaited(view, view.current) or Verdict(Phase.READY, "Running", "running")
+
+
+def of_model(entry: ServedModel, view: View, *, dedicated: bool, claim: str | None) -> Verdict:
+    """`view` is of the pool that the latest spec names, and `claim` holds its source."""
+    if dedicated and view.problem:
+        return view.problem
+    if entry.error:
+        return despite(entry, stalled("SourceFailed" if entry.draft else "LoadFailed", entry.error))
+    verdict = _progress(entry, view, view.current if dedicated else view.reports, claim)
+    if verdict.phase is Phase.RECONCILING and view.problem and view.problem.phase is Phase.STALLED:
+        return despite(entry, stalled("PoolStalled", f"its pool is stalled: {view.problem.message}"))
+    return verdict
+
+
+def despite(entry: ServedModel, verdict: Verdict) -> Verdict:
+    """Adds to a verdict on the latest spec what serves in its place."""
+    if entry.revision is None:
+        return verdict
+    return replace(verdict, message=f"{verdict.message}; revision {label(entry.revision)} serves on")
+
+
+def label(revision: Revision) -> str:
+    return revision.source.partition("@")[2] if revision.source.startswith("hf://") else revision.id
+
+
+def _progress(entry: ServedModel, view: View, reports: Sequence[Report], claim: str | None) -> Verdict:
+    revision = None if entry.draft else entry.successor or entry.revision
+    if revision and (failure := load_failure(revision, reports)):
+        return stalled("LoadFailed", failure)
+    if revision and not entry.successor and not entry.pinned:
+        return _ON_DEMAND
+    if awaited := _awaited(view, reports):
+        return awaited
+    if (entry.draft or entry.successor) and claim and claim not in view.mounted:
+        return _reconciling("Starting", f"waiting for pods that mount the claim {claim}")
+    if revision is None:
+        return _reconciling("Resolving", "checking the source")
+    states = ((each.stage, each.models.get(revision.id)) for each in reports)
+    loaded = {stage for stage, state in states if state and state.state == "loaded"}
+    loading = [stage for stage in Stage if stage not in loaded]
+    if loading or entry.successor:
+        return _reconciling("Loading", f"loading in: {', '.join(loading or Stage)}")
+    return Verdict(Phase.READY, "Loaded", "serving")
+
+
+def _awaited(view: View, reports: Sequence[Report]) -> Verdict | None:
+    if not view.surveyed:
+        return _NO_REDIS
+    absent = [stage for stage in Stage if all(each.stage is not stage for each in reports)]
+    return _reconciling("Starting", f"waiting for pods: {', '.join(absent)}") if absent else None
+
+
+def _without_failures(report: Report) -> Report:
+    return msgspec.structs.replace(
+        report,
+        models={id: state for id, state in report.models.items() if not state.error},
+        checked={id: checked for id, checked in report.checked.items() if not checked.error},
+    )

@@ -1,0 +1,82 @@
+"""A thousand models in one pool. What is counted is work, not time."""
+
+import sys
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+
+from batchyard_operator.objects import Kind
+
+MODELS = 1000
+COSTLY = ("parse_model", "revision_of", "deployment", "build", "of_model", "make")
+
+
+@contextmanager
+def counting_calls():
+    calls = Counter()
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_globals.get("__name__", "").startswith("batchyard"):
+            calls[frame.f_code.co_qualname] += 1
+
+    sys.setprofile(count)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(None)
+
+
+def declare_many(world):
+    for number in range(MODELS):
+        world.cluster.put(Kind.MODEL, f"m{number}", spec={"source": f"s3://b/{number}", "pool": "shared"})
+
+
+@pytest.fixture
+def crowded(shared):
+    declare_many(shared)
+    shared.settle()
+    assert {shared.phase(f"m{number}") for number in range(MODELS)} == {("Ready", "Checked")}
+    return shared
+
+
+def test_a_burst_of_models_is_listed_once_and_their_statuses_cause_no_reads(shared):
+    shared.cluster.reads.clear()
+    declare_many(shared)
+    shared.settle()
+    assert shared.cluster.reads == [("list", "inferencemodels")]
+
+
+@pytest.mark.parametrize("seconds", [0, 30], ids=["tick", "resync"])
+def test_an_idle_pass_surveys_once_and_does_nothing_for_any_model(crowded, seconds):
+    crowded.now += seconds
+    with counting_calls() as calls:
+        assert not crowded.loop.tick()
+    assert calls["Control.survey"] == 1
+    assert not calls.keys() & set(COSTLY)
+
+
+def test_a_new_model_is_the_only_one_read_checked_and_judged(crowded):
+    crowded.cluster.reads.clear()
+    crowded.cluster.put(Kind.MODEL, "new", spec={"source": "file:///a", "pool": "shared"})
+    with counting_calls() as calls:
+        crowded.loop.tick()
+    assert crowded.cluster.reads == [("get", "new")]
+    assert calls["parse_model"] == calls["revision_of"] == calls["of_model"] == 1
+    assert crowded.registry()["new"].draft
+
+
+def test_a_new_model_is_served_and_reported_ahead_of_a_backlog_of_statuses(shared):
+    def take_time():
+        shared.now += 0.02
+
+    shared.cluster.on_write = take_time
+    declare_many(shared)
+    shared.tick(2)
+    shared.declare("new", pool="shared")
+    shared.tick()
+    assert shared.serving("new") and shared.phase("new") == ("Ready", "Checked")
+    assert sum("status" in body for body in shared.cluster.objects[Kind.MODEL].values()) < MODELS / 10
+    while shared.busy:
+        shared.busy = shared.loop.tick()
+    assert {shared.phase(f"m{number}") for number in range(MODELS)} == {("Ready", "Checked")}

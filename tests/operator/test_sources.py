@@ -1,0 +1,145 @@
+"""The sources that the operator has a hand in: claims, which it mounts, and ConfigMaps, which it reads."""
+
+import base64
+
+import msgspec
+import redis
+
+from batchyard.broker import wire
+from batchyard_operator.objects import Kind
+
+ON_CLAIM = {"pool": "shared", "source": "pvc://weights/a"}
+IN_CONFIG_MAP = {"pool": "shared", "source": "configmap://code"}
+
+
+def mounts(world):
+    (same,) = {each.claims for each in world.deployments("shared")}
+    return same
+
+
+def serve_from_a_claim(world):
+    world.cluster.put(Kind.CLAIM, "weights")
+    world.declare("first", **ON_CLAIM)
+    world.start_pods("shared")
+    assert world.phase("first") == ("Ready", "Checked")
+
+
+def files(world, name):
+    with redis.Redis.from_url(world.url) as client:
+        return msgspec.msgpack.decode(client.get(wire.FILES.format(source=world.serving(name).source)))
+
+
+def test_only_the_first_model_on_a_claim_replaces_the_pods(shared):
+    serve_from_a_claim(shared)
+    assert mounts(shared) == {"weights"}
+    before = shared.deployments("shared")
+    shared.serve("second", pool="shared", source="pvc://weights/b")
+    assert shared.phase("second") == ("Ready", "Checked")
+    for name in ("first", "second"):
+        shared.cluster.remove(Kind.MODEL, name)
+    shared.tick()
+    shared.restart()
+    shared.settle()
+    assert shared.deployments("shared") == before
+
+
+def test_a_model_waits_until_the_pods_without_its_mount_are_gone_and_others_do_not(shared):
+    shared.cluster.put(Kind.CLAIM, "weights")
+    shared.serve("first", **ON_CLAIM)
+    shared.serve("other", pool="shared")
+    assert shared.phase("other") == ("Ready", "Checked")
+    for _ in ("only the old pods", "old and new pods"):
+        entry = shared.registry()["first"]
+        assert (entry.revision, entry.error) == (None, None)
+        assert shared.phase("first") == ("Reconciling", "Starting")
+        assert shared.message("first") == "waiting for pods that mount the claim weights"
+        shared.start_pods("shared", keep_old=True)
+    shared.start_pods("shared")
+    assert shared.phase("first") == ("Ready", "Checked")
+
+
+def test_a_claim_that_does_not_exist_stalls_its_model_alone_and_is_not_mounted(shared):
+    before = shared.deployments("shared")
+    shared.serve("first", **ON_CLAIM)
+    shared.serve("other", pool="shared")
+    assert (shared.phase("first"), shared.phase("other")) == (
+        ("Stalled", "ClaimMissing"),
+        ("Ready", "Checked"),
+    )
+    assert shared.deployments("shared") == before
+    serve_from_a_claim(shared)
+
+
+def test_a_claim_is_let_go_when_it_is_being_deleted_and_no_revision_uses_it(shared):
+    serve_from_a_claim(shared)
+    shared.cluster.start_deleting(Kind.CLAIM, "weights")
+    shared.tick()
+    assert shared.phase("first") == ("Stalled", "ClaimMissing")
+    shared.slow.add("file:///models/a")
+    shared.serve("first", pool="shared")
+    assert (shared.serving("first").source, mounts(shared)) == ("pvc://weights/a", {"weights"})
+    shared.slow.clear()
+    shared.tick()
+    assert (shared.serving("first").source, mounts(shared)) == ("file:///models/a", set())
+
+
+def test_a_config_maps_text_and_bytes_are_published_and_an_edit_is_an_update(shared):
+    binary = {"weights.bin": base64.b64encode(b"\xff\x00").decode()}
+    shared.cluster.put(Kind.CONFIG_MAP, "code", data={"model.py": "é"}, binaryData=binary)
+    shared.serve("scale", **IN_CONFIG_MAP)
+    first = shared.serving("scale")
+    assert files(shared, "scale") == {"model.py": "é".encode(), "weights.bin": b"\xff\x00"}
+
+    shared.cluster.put(Kind.CONFIG_MAP, "code", metadata={"labels": {"a": "b"}})
+    shared.tick()
+    assert shared.registry()["scale"].revisions == [first]
+
+    shared.cluster.put(Kind.CONFIG_MAP, "code", data={"model.py": "2"})
+    shared.tick()
+    assert (shared.serving("scale"), shared.phase("scale")) == (first, ("Reconciling", "Resolving"))
+    shared.settle()
+    assert files(shared, "scale")["model.py"] == b"2"
+    assert shared.status("scale")["servingRevision"] == shared.serving("scale").id != first.id
+
+
+def test_a_deleted_config_map_stalls_its_model_whose_files_outlast_redis(shared):
+    shared.serve("scale", **IN_CONFIG_MAP)
+    assert shared.phase("scale") == ("Stalled", "ConfigMapMissing")
+    shared.cluster.put(Kind.CONFIG_MAP, "code", data={"model.py": "1"})
+    shared.settle()
+    assert shared.phase("scale") == ("Ready", "Checked")
+    shared.cluster.remove(Kind.CONFIG_MAP, "code")
+    shared.empty_redis()
+    shared.tick()
+    assert shared.phase("scale") == ("Stalled", "ConfigMapMissing")
+    assert files(shared, "scale") == {"model.py": b"1"}
+
+
+def test_a_new_operator_gives_an_empty_redis_the_files_that_serve_after_a_failed_update(shared):
+    shared.cluster.put(Kind.CONFIG_MAP, "code", data={"model.py": "1"})
+    shared.serve("scale", **IN_CONFIG_MAP)
+    shared.serve("scale", pool="shared", source="file:///broken")
+    shared.empty_redis()
+    shared.restart()
+    shared.tick()
+    assert files(shared, "scale") == {"model.py": b"1"}
+
+
+def test_only_a_config_map_that_a_model_names_is_read_and_only_when_it_changes(shared):
+    for name in ("code", "unrelated"):
+        shared.cluster.put(Kind.CONFIG_MAP, name, data={"model.py": "1"})
+    shared.serve("scale", **IN_CONFIG_MAP)
+    shared.cluster.put(Kind.CONFIG_MAP, "unrelated", data={"model.py": "2"})
+    shared.tick(65)
+    reads = shared.cluster.reads
+    assert reads.count(("get", "code")) == 1
+    assert not {("get", "unrelated"), ("list", "configmaps")} & set(reads)
+
+
+def test_an_edit_that_the_watch_missed_is_found(shared):
+    shared.cluster.put(Kind.CONFIG_MAP, "code", data={"model.py": "1"})
+    shared.serve("scale", **IN_CONFIG_MAP)
+    shared.cluster.notice = lambda kind, metadata, gone: None
+    shared.cluster.put(Kind.CONFIG_MAP, "code", data={"model.py": "2"})
+    shared.tick(34)
+    assert files(shared, "scale") == {"model.py": b"2"}

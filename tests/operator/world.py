@@ -1,0 +1,167 @@
+"""The loop on a simulated clock, with a real Redis, a cluster in memory, and pods that only report."""
+
+import asyncio
+from collections import Counter
+
+import redis
+
+from batchyard.broker.control import Control
+from batchyard.broker.intake import Intake, Submission
+from batchyard.broker.work import Work
+from batchyard.messages import ANYWHERE, Checked, ModelState, Payload, Queue, Report, Stage
+from batchyard_operator.loop import Loop
+from batchyard_operator.objects import Deployment, Kind
+from batchyard_operator.reconcile import Reconciler
+from tests.operator.standins import COMMIT, MemoryCluster, make_settings, phase_of
+
+
+class Pod:
+    """Answers the registry as a stage process does, with the mounts of the template that it started from."""
+
+    def __init__(self, world, pool, stage):
+        self._world, self.pool, self.stage = world, pool, stage
+        self.deployment = Deployment.of(world.cluster.stored[f"{pool}-{stage}"])
+        self.work = Work(world.url, None, pool, stage, "node")
+        self._checked = {}
+
+    def beat(self, entries):
+        drafts = [each.draft for each in entries if self._is_ours(each.draft)]
+        if self.stage is Stage.PREPROCESS:
+            known = {id: checked for id, checked in self._checked.items() if not checked.error}
+            self._checked = {each.id: known.get(each.id) or self._check(each.source) for each in drafts}
+        wanted = [each for entry in entries for each in (entry.pinned and entry.revision, entry.successor)]
+        models = {each.id: self._load(each.source) for each in wanted if self._is_ours(each)}
+        self.work.beat(Report(self.stage, self.deployment.template, models, checked=self._checked))
+
+    def _is_ours(self, revision):
+        return revision and revision.pool == self.pool
+
+    def _check(self, source):
+        hub = self._world.hub
+        if source.startswith("hf://") and "@" not in source:
+            self._world.lookups[source] += 1
+            if source not in hub:
+                return Checked(error=f"{source} was not found")
+            source = f"{source}@{hub[source]}"
+        return (
+            Checked(error=error)
+            if (error := self._unmounted(source))
+            else Checked(source, "feature-extraction")
+        )
+
+    def _load(self, source):
+        if error := self._unmounted(source):
+            return ModelState("failed", error)
+        if self.stage is Stage.INFER and "broken" in source:
+            return ModelState("failed", "the weights are cut short")
+        slow = self.stage is Stage.INFER and source in self._world.slow
+        return ModelState("loading") if slow else ModelState("loaded", loads=1)
+
+    def _unmounted(self, source):
+        lacking = source.startswith("pvc://") and source.split("/")[2] not in self.deployment.claims
+        return f"{source} does not exist" if lacking else None
+
+
+class World:
+    def __init__(self, url):
+        self.url, self.now = url, 0.0
+        self.cluster, self.pods = MemoryCluster(), []
+        self.hub, self.lookups = {"hf://org/model": COMMIT}, Counter()
+        self.slow = set()
+        """Sources that infer is still loading. One with `broken` in its name fails there."""
+        self.restart()
+
+    def restart(self):
+        reconciler = Reconciler(make_settings(idleSeconds=10), self.cluster, Control(self.url))
+        self.loop = Loop(reconciler, lambda: self.now)
+        self.cluster.notice = self.loop.notice
+
+    def empty_redis(self):
+        with redis.Redis.from_url(self.url) as client:
+            client.flushall()
+
+    def tick(self, seconds=1):
+        for _ in range(seconds):
+            entries = list((self.registry() or {}).values()) if self.pods else []
+            for pod in self.pods:
+                pod.beat(entries)
+            self.busy = self.loop.tick()
+            self.now += 1
+
+    def settle(self):
+        """Long enough for a draft to be published, checked, loaded and reported."""
+        self.tick(4)
+
+    def declare(self, name, **spec):
+        self.cluster.put(Kind.MODEL, name, spec={"source": "file:///models/a"} | spec)
+        self.tick()
+
+    def serve(self, name, **spec):
+        """Declares a model, and lets its rollout run. A pool of its own gets pods."""
+        self.declare(name, **spec)
+        if "pool" not in spec:
+            self.start_pods(name)
+        self.settle()
+
+    def declare_pool(self, name, **spec):
+        self.cluster.put(Kind.POOL, name, spec=spec)
+        self.tick()
+
+    def start_pods(self, pool, *, keep_old=False):
+        """Rolls the stored Deployments out."""
+        if not keep_old:
+            for pod in [pod for pod in self.pods if pod.pool == pool]:
+                pod.work.leave()
+                self.pods.remove(pod)
+        self.pods += [Pod(self, pool, stage) for stage in Stage]
+        self.tick(2)
+
+    def status(self, name, kind=Kind.MODEL):
+        return self.cluster.objects[kind][name]["status"]
+
+    def phase(self, name, kind=Kind.MODEL):
+        return phase_of(self.status(name, kind), self.cluster.objects[kind][name]["metadata"]["generation"])
+
+    def message(self, name, kind=Kind.MODEL):
+        return self.status(name, kind)["conditions"][0]["message"]
+
+    def replicas(self, pool):
+        return [self.cluster.stored[f"{pool}-{stage}"]["spec"]["replicas"] for stage in Stage]
+
+    def deployments(self, pool):
+        """Equal from one call to the next only if none was changed."""
+        names = [f"{pool}-{stage}" for stage in Stage]
+        return [Deployment.of(self.cluster.stored[name]) for name in names if name in self.cluster.stored]
+
+    def registry(self):
+        registry = self._intake(lambda intake: intake.registry())
+        return registry and {model.name: model for model in registry.models}
+
+    def serving(self, name):
+        """The revision that requests go to."""
+        return self.registry()[name].revision
+
+    def submit(self, name, count):
+        revision = self.serving(name)
+        queue = Queue(ANYWHERE, revision.id, "text")
+
+        async def submit(intake):
+            items = {intake.new_item(): Payload(b"{}", json=b'"a"') for _ in range(count)}
+            version = (await intake.registry()).version
+            assert await intake.submit([Submission(version, revision.pool, queue, 600, items)]) == [True]
+            return list(items)
+
+        return self._intake(submit)
+
+    def cancel(self, items):
+        self._intake(lambda intake: intake.cancel(items))
+
+    def _intake(self, use):
+        async def run():
+            intake = Intake(self.url, None)
+            try:
+                return await use(intake)
+            finally:
+                await intake.close()
+
+        return asyncio.run(run())
