@@ -3,13 +3,12 @@
 import json
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
-
-from tests.stacks import resource
 
 NAMESPACE = "batchyard-e2e"
 REPOSITORY = Path(__file__).parents[2]
@@ -61,22 +60,44 @@ def until(what: str, look: Callable[[], T | None], seconds: float = 90) -> T:
     return result
 
 
+def apply_object(kind: str, name: str, **fields: Any) -> None:
+    version = "batchyard.dev/v1alpha1" if "spec" in fields else "v1"
+    body = {"apiVersion": version, "kind": kind, "metadata": {"name": name}, **fields}
+    kubectl("apply", "--filename=-", stdin=json.dumps(body))
+
+
 def apply_model(name: str, spec: Object) -> None:
-    kubectl("apply", "--filename=-", stdin=json.dumps(resource(name, **spec)))
+    apply_object("InferenceModel", name, spec=spec)
 
 
 def delete_model(name: str) -> None:
     kubectl("delete", "inferencemodel", name, "--ignore-not-found")
 
 
-def wait_for(name: str, condition: str) -> Object:
+def wait_for(name: str, condition: str, kind: str = "inferencemodel") -> Object:
     """Waits as a user would, and returns the condition."""
-    kubectl("wait", f"--for=condition={condition}", f"inferencemodel/{name}", "--timeout=3m")
-    return conditions(name)[condition]
+    kubectl("wait", f"--for=condition={condition}", f"{kind}/{name}", "--timeout=3m")
+    return conditions(name, kind)[condition]
 
 
-def conditions(name: str) -> dict[str, Object]:
-    return {each["type"]: each for each in get("inferencemodel", name)["status"]["conditions"]}
+def conditions(name: str, kind: str = "inferencemodel") -> dict[str, Object]:
+    return {each["type"]: each for each in get(kind, name)["status"]["conditions"]}
+
+
+def serving(name: str) -> str | None:
+    return get("inferencemodel", name).get("status", {}).get("servingRevision")
+
+
+@contextmanager
+def operator_stopped() -> Iterator[None]:
+    kubectl("scale", "deployment/batchyard-operator", "--replicas=0")
+    try:
+        selector = "--selector=app.kubernetes.io/component=operator"
+        until("the operator is gone", lambda: not get("pods", selector)["items"])
+        yield
+    finally:
+        kubectl("scale", "deployment/batchyard-operator", "--replicas=1")
+        kubectl("rollout", "status", "deployment/batchyard-operator", "--timeout=2m")
 
 
 def slow_model(factor: int = 2, **pool: Any) -> Object:
@@ -102,7 +123,7 @@ def report() -> str:
 
     parts = [
         attempt("get", "pods,deployments,persistentvolumeclaims", "--output=wide"),
-        attempt("get", "inferencemodels", "--output=yaml"),
+        attempt("get", "inferencemodels,modelpools", "--output=yaml"),
         attempt("get", "events", "--sort-by=.lastTimestamp"),
     ]
     for pod in get("pods")["items"]:

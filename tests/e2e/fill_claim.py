@@ -12,13 +12,15 @@ FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 
 def fill(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    shutil.copytree(Path(__file__).with_name("claim"), folder)
+    shutil.copytree(Path(__file__).with_name("claim"), folder, ignore=shutil.ignore_patterns("__pycache__"))
     checkpoint = folder / REPOSITORY
     checkpoint.mkdir(parents=True)
     for name in FILES:
         shutil.copyfile(hf_hub_download(REPOSITORY, name), checkpoint / name)
     for path in (folder, *folder.rglob("*")):  # pods run as another user, whatever our umask is
         path.chmod(0o755 if path.is_dir() else 0o644)
+    (folder / "downloads").mkdir()
+    (folder / "downloads").chmod(0o777)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""As much of Hugging Face's hub as a download needs, over the ORG/NAME folders beside this file."""
+"""As much of Hugging Face's hub as a download needs, over the ORG/NAME folders beside this file.
+
+Those of the organisation `private` need a token. Every repository has a branch `main` and a tag `v1`.
+"""
 
 import hashlib
 import json
@@ -8,9 +11,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 ROOT = Path(__file__).parent
-COMMIT = "0123456789abcdef0123456789abcdef01234567"
-API = re.compile(r"/api/models/(?P<repo>\w[\w-]*/\w[\w.-]*)(/revision/\w+|(?P<tree>/tree/\w+))?")
-FILE = re.compile(r"/(?P<repo>\w[\w-]*/\w[\w.-]*)/resolve/\w+/(?P<name>\w[\w.-]*)")
+TOKEN = "e2e-token"
+COMMITS = {"main": "0" * 39 + "2", "v1": "0" * 39 + "1"}
+API = re.compile(r"/api/models/(?P<repo>\w[\w-]*/\w[\w.-]*)(/(?P<view>revision|tree)/(?P<ref>\w+))?")
+FILE = re.compile(r"/(?P<repo>\w[\w-]*/\w[\w.-]*)/resolve/(?P<ref>\w+)/(?P<name>\w[\w.-]*)")
 
 
 def blob_id(file: Path) -> str:
@@ -28,11 +32,18 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         path = urlsplit(self.path).path
         api, download = API.fullmatch(path), FILE.fullmatch(path)
-        if api and (folder := ROOT / api["repo"]).is_dir():
-            body = tree(folder) if api["tree"] else {"id": api["repo"], "sha": COMMIT}
+        match = api or download
+        ref = (match and match["ref"]) or "main"
+        commit = COMMITS.get(ref, ref)
+        if "/private/" in path and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
+        elif commit not in COMMITS.values():
+            self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif api and (folder := ROOT / api["repo"]).is_dir():
+            body = tree(folder) if api["view"] == "tree" else {"id": api["repo"], "sha": commit}
             self.answer(200, json.dumps(body).encode(), {"Content-Type": "application/json"})
         elif download and (file := ROOT / download["repo"] / download["name"]).is_file():
-            self.answer(200, file.read_bytes(), {"ETag": f'"{blob_id(file)}"', "X-Repo-Commit": COMMIT})
+            self.answer(200, file.read_bytes(), {"ETag": f'"{blob_id(file)}"', "X-Repo-Commit": commit})
         else:
             self.answer(404, b"", {"X-Error-Code": "EntryNotFound" if download else "RepoNotFound"})
 

@@ -1,4 +1,4 @@
-# The namespace, and the claim `models` over the folder that fill_claim.py made.
+# The namespace, and the claims `models` and `downloads` over the folder that fill_claim.py made.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -23,6 +23,27 @@ metadata:
 spec:
   volumeName: $namespace-models
   accessModes: [ReadOnlyMany]
+  storageClassName: ""
+  resources:
+    requests: {storage: 1Gi}
+---
+apiVersion: v1
+kind: PersistentVolume
+metadata:
+  name: $namespace-downloads
+spec:
+  hostPath: {path: "$claim_path/downloads", type: Directory}
+  accessModes: [ReadWriteOnce]
+  capacity: {storage: 1Gi}
+  storageClassName: ""
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: downloads
+spec:
+  volumeName: $namespace-downloads
+  accessModes: [ReadWriteOnce]
   storageClassName: ""
   resources:
     requests: {storage: 1Gi}

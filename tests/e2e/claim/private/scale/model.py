@@ -1,0 +1,42 @@
+"""A light model that tells, with each answer, the most copies that its pod has held at once."""
+
+import tempfile
+import uuid
+from pathlib import Path
+
+import numpy as np
+
+from batchyard import Model, Processor
+
+OFFSET = 0
+
+# In files, since each revision has a copy of this module to itself.
+HELD, PEAKS = (Path(tempfile.gettempdir(), name) for name in ("held", "peaks"))
+
+
+class Number(Processor):
+    def preprocess(self, request):
+        request.state["offset"] = OFFSET
+        return {"x": np.array([request.inputs], np.float32)}
+
+    def postprocess(self, request, outputs):
+        offsets = [request.state["offset"], outputs["offset"].item(), OFFSET]
+        return {"y": outputs["y"].item(), "offsets": offsets, "most_held": outputs["most_held"].item()}
+
+
+class Scale(Model):
+    def __init__(self, context):
+        self.factor = context.options["factor"]
+        for folder in (HELD, PEAKS):
+            folder.mkdir(exist_ok=True)
+        self.mark = HELD / uuid.uuid4().hex
+        self.mark.touch()
+        (PEAKS / str(len(list(HELD.iterdir())))).touch()
+
+    def predict(self, batch):
+        most = max(int(peak.name) for peak in PEAKS.iterdir())
+        facts = {"offset": np.array([OFFSET]), "most_held": np.array([most])}
+        return [{"y": item["x"] * self.factor + OFFSET, **facts} for item in batch]
+
+    def close(self):
+        self.mark.unlink()
