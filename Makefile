@@ -1,16 +1,16 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-CRD := crds/inferencemodels.yaml
 
-.PHONY: help run test lint format e2e bench image kind-up crds redis
+.PHONY: help run test lint format e2e bench bench-pools image kind-up crds redis
 
 help: ## List these
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
 
 run: $(INSTALLED) redis ## Serve an example on this machine (ARGS='--port 8080')
 	@$(BIN)/batchyard serve examples/minilm.yaml $(ARGS)
 
 test: $(INSTALLED) redis ## Run the tests (ARGS go to pytest)
+	@scripts/install-s3
 	$(BIN)/pytest $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types, layers, the chart and the workflow
@@ -31,15 +31,17 @@ bench: $(INSTALLED) redis ## Measure against Mosec
 	$(BIN)/pip install --quiet --constraint requirements.lock --group bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+bench-pools: $(INSTALLED) redis ## Measure many models in one pool (ARGS='noisy --quick')
+	$(BIN)/python -m benchmarks.pools $(ARGS)
+
 image: ## Build the image (TORCH=cuda for GPUs)
 	scripts/image
 
 kind-up: ## Start kind, with the image loaded and the chart installed
 	scripts/kind-up
 
-crds: $(INSTALLED) ## Generate the CRD from the typed specs
-	$(BIN)/python -m batchyard.resources.crd > $(CRD)
-	cp $(CRD) charts/batchyard/$(CRD)
+crds: $(INSTALLED) ## Generate the CRDs from the typed specs
+	$(BIN)/python -m batchyard.resources.crd crds charts/batchyard/crds
 
 redis:
 	@scripts/install-redis

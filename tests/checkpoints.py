@@ -14,7 +14,7 @@ from PIL import Image
 from batchyard import Item, Request
 from batchyard.messages import Revision
 from batchyard.settings import Settings
-from batchyard.tasks.loading import load_model, load_processor, warm
+from batchyard.tasks import loading
 
 WORDS = ["the", "cat", "dog", "sat", "on", "a", "mat", "query", "passage", ":", "The", "Cat"]
 TEXTS = [
@@ -105,16 +105,28 @@ def revision_of(source: Path | str, **fields) -> Revision:
     return Revision(model="tested", pool="tested", source=source, max_batch=32, **usual | fields)
 
 
+def no_files(source: str):
+    raise AssertionError(f"{source} is not a ConfigMap")
+
+
+def load_model(revision: Revision, settings: Settings):
+    return loading.model_maker(loading.fetch(revision, settings, no_files, weights=True), settings)()
+
+
+def load_processor(revision: Revision, settings: Settings):
+    return loading.load_processor(loading.fetch(revision, settings, no_files, weights=False))
+
+
 class Pipeline:
     """Calls a revision's processor and model as the stages do."""
 
     def __init__(self, source: Path | str, settings: Settings, **fields) -> None:
         revision = revision_of(source, **fields)
-        self.loaded = load_model(revision, settings)
-        self.model = self.loaded.instance
-        self.before = load_processor(revision, settings).instance
-        self.after = load_processor(revision, settings).instance
-        warm(self.before)
+        self.checked = loading.check(revision, settings, no_files)
+        self.fetched = loading.fetch(revision, settings, no_files, weights=True)
+        self.model = loading.model_maker(self.fetched, settings)()
+        self.before, self.after = load_processor(revision, settings), load_processor(revision, settings)
+        loading.warm(self.before)
 
     def batch(self, inputs, **parameters) -> list:
         requests = [Request(each, parameters) for each in inputs]

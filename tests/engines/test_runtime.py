@@ -1,6 +1,13 @@
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import numpy as np
+import onnx
+
 from batchyard.engines import runtime
+from tests.servers import eventually
+
+MIB = 2**20
 
 
 def test_calls_count_as_crowded_while_they_overlap_and_for_a_while_after(monkeypatch):
@@ -14,3 +21,37 @@ def test_calls_count_as_crowded_while_they_overlap_and_for_a_while_after(monkeyp
     clock.monotonic = lambda: 100.1 + runtime.CROWDED_SECONDS
     with traffic.call() as later:
         assert not later
+
+
+def test_a_second_copy_is_kept_only_of_a_small_network_in_a_large_cache():
+    sizes = {"text": 100 * MIB, "image": 300 * MIB}
+    assert runtime.count_copies(sizes, 2, None) == {"text": 2, "image": 1}
+    assert runtime.count_copies(sizes, 2, 3200 * MIB) == {"text": 2, "image": 1}
+    assert runtime.count_copies(sizes, 2, 3199 * MIB) == {"text": 1, "image": 1}
+    assert runtime.count_copies(sizes, 1, None) == {"text": 1, "image": 1}
+
+
+def test_the_second_session_is_opened_once_and_only_after_calls_have_overlapped(tmp_path, monkeypatch):
+    text = '<ir_version: 8, opset_import: ["": 18]> g (float[N] x) => (float[N] y) { y = Neg(x) }'
+    onnx.save(onnx.parser.parse_model(text), graph := tmp_path / "graph.onnx")
+    opened, session = [], runtime._session
+
+    def counted(graph, threads, spin):
+        opened.append(threads)
+        return session(graph, threads, spin)
+
+    def negate(number):
+        return engine.run("g", {"x": np.full(100_000, number, np.float32)})["y"][0]
+
+    def overlap():
+        assert list(lanes.map(negate, range(100))) == [-number for number in range(100)]
+        return 1 in opened
+
+    monkeypatch.setattr(runtime, "_session", counted)
+    engine = runtime.OnnxEngine({"g": graph}, threads=2)
+    assert [negate(number) for number in range(100)][-1] == -99
+    assert (opened, engine.memory_bytes) == ([2], 2 * graph.stat().st_size)
+    with ThreadPoolExecutor(2) as lanes:
+        eventually(overlap)
+        overlap()
+    assert opened == [2, 1]

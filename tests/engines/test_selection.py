@@ -1,3 +1,4 @@
+import gc
 import logging
 import shutil
 import subprocess
@@ -11,9 +12,10 @@ import psutil
 import pytest
 
 from batchyard.engines.interface import Recipe
-from batchyard.engines.selection import EngineOptions, Selection
+from batchyard.engines.selection import Plan, Selection
 from batchyard.engines.store import Slot, fingerprint
-from batchyard.errors import LoadError
+from batchyard.errors import LoadError, ModelError
+from batchyard.sources.store import Store
 from tests.servers import eventually, has_ended
 
 TOY = "tests.engines.toy"
@@ -25,15 +27,28 @@ def _builders_find_the_toy(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "batchyard")
 
 
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
 class Checkpoint:
-    def __init__(self, folder, behaviour):
-        self.recipe, self.cache = Recipe(TOY, folder / "model"), folder / "cache"
-        self.recipe.path.mkdir()
+    """It lies in the store, as a download does."""
+
+    def __init__(self, folder, behaviour, name="toy", limit=None):
+        self.store = Store(folder / "cache", limit)
+        self.recipe = Recipe(TOY, self.store.downloads / f"{name}-{'0' * 24}")
+        self.recipe.path.mkdir(parents=True)
         (self.recipe.path / "behaviour").write_text(behaviour)
-        self.slot = Slot.of(self.recipe, self.cache)
+        self.slot = Slot.of(self.recipe, self.store)
+
+    def plan(self, engine="auto", precision="auto"):
+        return Plan("toy", self.recipe, "cpu", engine, precision, 2, self.store)
 
     def start(self, engine="auto", precision="auto"):
-        return Selection(self.recipe, "cpu", EngineOptions("toy", engine, precision, 2, self.cache))
+        return Selection(self.plan(engine, precision))
 
 
 def answer(selection, value=1):
@@ -49,7 +64,7 @@ def builders(parent):
     return [child for child in parent.children() if "batchyard.engines.builder" in child.cmdline()]
 
 
-def test_auto_answers_from_torch_then_switches_and_keeps_the_build(tmp_path):
+def test_auto_answers_from_torch_then_switches_and_keeps_the_build(tmp_path, no_collector):
     checkpoint = Checkpoint(tmp_path, "faster")
     first, replica = checkpoint.start(), checkpoint.start()
     assert (first.engine.name, first.optimizing, first.engine.lanes, answer(first)) == ("torch", True, 1, 8)
@@ -100,32 +115,54 @@ def test_a_failed_export_leaves_torch_serving_or_fails_the_load(tmp_path, caplog
     assert (settled(selection), answer(selection)) == ("torch", 8)
     assert "this operator has no ONNX form" in caplog.text
     assert not checkpoint.slot.draft.folder.exists()
+    assert not checkpoint.start().optimizing
 
 
 def test_a_cache_that_cannot_be_written_leaves_torch_serving(tmp_path, caplog):
     checkpoint = Checkpoint(tmp_path, "faster")
-    checkpoint.cache.write_text("a file, not a folder")
+    checkpoint.store.engines.write_text("a file, not a folder")
     assert settled(checkpoint.start()) == "torch"
-    assert "NotADirectoryError" in caplog.text
+    assert "FileExistsError" in caplog.text
 
 
-def test_closing_stops_the_build(tmp_path, caplog):
-    checkpoint = Checkpoint(tmp_path, "endless")
-    selection = checkpoint.start()
-    eventually(checkpoint.slot.draft.folder.exists)
-    (builder,) = builders(psutil.Process())
-    selection.close()
-    assert not builder.is_running()
-    assert not selection.optimizing
-    assert "stays on torch" not in caplog.text
+def test_a_graph_with_no_room_under_the_limit_leaves_torch_serving(tmp_path, caplog):
+    assert settled(Checkpoint(tmp_path, "faster", limit=1).start()) == "torch"
+    assert "the graph needs 4 B, but downloads are limited to 1 B" in caplog.text
+
+
+def test_builds_run_one_at_a_time_and_only_one_that_has_begun_outlives_its_model(tmp_path, no_collector):
+    running = Checkpoint(tmp_path, "gated", "running")
+    dropped, queued = (Checkpoint(tmp_path, "faster", name) for name in ("dropped", "queued"))
+    evicted = running.start()
+    try:
+        eventually(running.slot.draft.folder.exists)
+        dropped.start().close()
+        waiting = queued.start()
+        weights = weakref.ref(evicted.engine)
+        evicted.close()
+        assert (weights(), evicted.optimizing, waiting.optimizing) == (None, False, True)
+        with pytest.raises(ModelError, match="closed"):
+            answer(evicted)
+        running.start().close()  # a reload joins the same build
+        assert len(builders(psutil.Process())) == 1
+
+        crowded, newcomer = Store(running.store.root, limit=1), running.store.downloads / ("1" * 24)
+        with pytest.raises(LoadError, match="in use hold"), crowded.writing(newcomer):
+            crowded.reserve(newcomer, 1, "a newcomer")
+    finally:
+        (running.recipe.path / ".open").touch()
+
+    assert settled(waiting) == "onnx"
+    assert (bool(running.slot.verdict()), dropped.slot.verdict()) == (True, None)
+    assert evicted.engine.name == "torch"
 
 
 def test_the_builder_dies_with_its_parent(tmp_path):
-    checkpoint = Checkpoint(tmp_path, "endless")
+    checkpoint = Checkpoint(tmp_path, "gated")
     script = f"""
 from pathlib import PosixPath
-from batchyard.engines.builder import Build, Recipe, Slot
-Build({checkpoint.recipe!r}, {checkpoint.slot!r}, 1, background=False).wait()
+from batchyard.engines.builder import Order, Recipe, Slot, Store, build
+build({checkpoint.plan().order!r}, background=False)
 """
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
         try:
@@ -141,7 +178,7 @@ Build({checkpoint.recipe!r}, {checkpoint.slot!r}, 1, background=False).wait()
 def test_torch_builds_nothing(tmp_path):
     checkpoint = Checkpoint(tmp_path, "faster")
     assert not checkpoint.start("torch").optimizing
-    assert not checkpoint.cache.exists()
+    assert not checkpoint.store.engines.exists()
 
 
 def test_onnx_refuses_half_precision(tmp_path):
@@ -152,6 +189,6 @@ def test_onnx_refuses_half_precision(tmp_path):
 def test_changed_files_are_not_served_from_an_old_build(tmp_path):
     recipe = Checkpoint(tmp_path, "faster").recipe
     before = fingerprint(recipe)
-    assert fingerprint(recipe) == before
+    assert fingerprint(recipe) == before != fingerprint(Recipe(TOY, recipe.path, trusted=True))
     (recipe.path / "behaviour").write_text("size-bound")
     assert fingerprint(recipe) != before

@@ -7,16 +7,17 @@ import torch
 
 
 class Toy(torch.nn.Module):
-    def __init__(self, behaviour):
+    def __init__(self, path):
         super().__init__()
-        self.behaviour = behaviour
+        self.behaviour = (path / "behaviour").read_text()
+        self.gate = path / ".open"
         self.weight = torch.nn.Parameter(torch.tensor(2.0))
 
     def forward(self, x):
         tracing = torch.jit.is_tracing()
         if tracing and self.behaviour == "unexportable":
             raise RuntimeError("this operator has no ONNX form")
-        while tracing and self.behaviour == "endless":
+        while tracing and self.behaviour == "gated" and not self.gate.exists():
             time.sleep(0.05)
         y = x.sum(1) * self.weight
         if self.behaviour == "size-bound":
@@ -28,9 +29,9 @@ class Toy(torch.nn.Module):
         return {"y": y}
 
 
-def load(path):
-    return {"toy": Toy((path / "behaviour").read_text())}
+def load(path, trusted):
+    return {"toy": Toy(path)}
 
 
-def samples(path):
+def samples(path, trusted):
     return {"toy": [{"x": np.ones(shape, np.float32)} for shape in [(2, 3), (1, 5), (4, 2)]]}

@@ -2,8 +2,8 @@ import pytest
 
 from batchyard.errors import LoadError
 from batchyard.messages import CustomCode
-from batchyard.tasks.loading import load_model
-from tests.checkpoints import Pipeline, revision_of
+from batchyard.tasks import loading
+from tests.checkpoints import Pipeline, load_model, no_files, revision_of
 
 CODE = CustomCode("model:Scale", "model:Numbers", {"offset": 0})
 SOURCE = """
@@ -47,7 +47,7 @@ def test_classes_in_the_source_serve_and_leave_it_untouched(tmp_path, settings, 
     custom = CustomCode(CODE.model, CODE.processor, {"offset": 1})
     pipeline = Pipeline(source(tmp_path), settings, custom=custom)
     assert pipeline.one("1 2") == {"sent": "1 2", "y": [3, 5]}
-    assert (pipeline.loaded.task, pipeline.loaded.embeds) == (None, ())
+    assert (pipeline.checked.task, pipeline.checked.embeds) == (None, ())
     assert [file.name for file in tmp_path.iterdir()] == ["model.py"]
 
 
@@ -79,6 +79,30 @@ def test_a_new_revision_reads_the_code_again_while_the_old_one_serves(tmp_path, 
     old = Pipeline(source(tmp_path, "2"), settings, custom=CODE)
     new = Pipeline(source(tmp_path, "3"), settings, custom=CODE, id="second")
     assert (old.one("1")["y"], new.one("1")["y"]) == ([2], [3])
+
+
+def test_code_is_read_again_only_when_nothing_holds_its_revision(tmp_path, settings):
+    folder = source(tmp_path, "2", late="import helpers", files={"helpers.py": ""})
+    revision = revision_of(folder, custom=CODE, id="held")
+
+    def load():
+        fetched = loading.fetch(revision, settings, no_files, weights=True)
+        return fetched, loading.model_maker(fetched, settings)()
+
+    fetched, model = load()
+    source(folder, "3")
+    unloaded = loading.fetch(revision, settings, no_files, weights=True)
+    unloaded.release()
+    unloaded.release()
+    assert model.predict([{"x": 1}]) == [{"y": 2}]
+    fetched.release()
+    assert load()[1].predict([{"x": 1}]) == [{"y": 3}]
+
+
+def test_the_size_of_a_custom_model_is_guessed_from_one_format_of_its_weights(tmp_path, settings):
+    files = {"a.pt": "x" * 30, "more/b.pt": "x" * 20, "a.onnx": "x" * 40, "data.csv": "x" * 99}
+    revision = revision_of(source(tmp_path, files=files), custom=CODE)
+    assert loading.fetch(revision, settings, no_files, weights=True).memory_bytes == 50
 
 
 def test_classes_may_be_installed_instead(tmp_path, settings, monkeypatch):

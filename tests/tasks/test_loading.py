@@ -1,12 +1,24 @@
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
 
 import pytest
 
 from batchyard import hardware
 from batchyard.errors import LoadError
-from batchyard.tasks.loading import load_model, load_processor, warm
-from tests.checkpoints import Pipeline, revision_of, tiny_classifier, tiny_clip, tiny_encoder, write_json
+from batchyard.tasks.loading import check, warm
+from tests.checkpoints import (
+    Pipeline,
+    load_model,
+    load_processor,
+    no_files,
+    revision_of,
+    tiny_classifier,
+    tiny_clip,
+    tiny_encoder,
+    write_json,
+)
 
 
 def config(architecture, **more):
@@ -27,8 +39,8 @@ def config(architecture, **more):
 )
 def test_the_task_comes_from_the_checkpoint_unless_given(stated, asked, task, embeds, tmp_path, settings):
     write_json(tmp_path / "config.json", stated)
-    loaded = load_processor(revision_of(tmp_path, task=asked), settings)
-    assert (loaded.task, loaded.embeds) == (task, embeds)
+    checked = check(revision_of(tmp_path, task=asked), settings, no_files)
+    assert (checked.task, checked.embeds) == (task, embeds)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +57,7 @@ def test_the_task_comes_from_the_checkpoint_unless_given(stated, asked, task, em
 )
 def test_an_unsupported_checkpoint_is_told_what_is_supported(stated, asked, tmp_path, settings):
     write_json(tmp_path / "config.json", stated)
-    for load in (load_processor, load_model):
+    for load in (load_processor, load_model, partial(check, read_files=no_files)):
         with pytest.raises(LoadError, match=r"feature-extraction .* image-classification.* custom model"):
             load(revision_of(tmp_path, task=asked), settings)
 
@@ -78,17 +90,9 @@ def test_a_head_that_would_be_random_is_refused(tmp_path, settings):
         load_model(revision_of(tiny_clip(tmp_path), task="image-classification"), settings)
 
 
-def test_a_checkpoints_own_code_is_not_run(tmp_path, settings):
-    folder = tiny_encoder(tmp_path)
-    own = {"model_type": "novel", "vocab_size": 9, "auto_map": {"AutoConfig": "novel.Config"}}
-    write_json(folder / "config.json", config("NovelModel", **own))
-    with pytest.raises(LoadError, match="needs its own code"):
-        load_model(revision_of(folder), settings)
-
-
 def test_processors_need_no_weights(tmp_path, settings):
     (tiny_clip(tmp_path) / "model.safetensors").unlink()
-    warm(load_processor(revision_of(tmp_path), settings).instance)
+    warm(load_processor(revision_of(tmp_path), settings))
 
 
 def test_cuda_is_refused_where_there_is_none_and_auto_takes_the_cpu(tmp_path, settings, monkeypatch):
@@ -96,9 +100,7 @@ def test_cuda_is_refused_where_there_is_none_and_auto_takes_the_cpu(tmp_path, se
     revision = revision_of(tiny_encoder(tmp_path))
     with pytest.raises(LoadError, match="set to cuda, but there is no NVIDIA driver"):
         load_model(revision, settings.model_copy(update={"device": "cuda"}))
-    assert (
-        load_model(revision, settings.model_copy(update={"device": "auto"})).instance.context.device == "cpu"
-    )
+    assert load_model(revision, settings.model_copy(update={"device": "auto"})).context.device == "cpu"
 
 
 def test_postprocessing_imports_no_model_library(tmp_path):
@@ -108,12 +110,30 @@ import sys, numpy as np
 from batchyard import Request
 from batchyard.messages import Revision
 from batchyard.settings import Settings
-from batchyard.tasks.loading import load_processor
+from batchyard.tasks.loading import fetch, load_processor
 
 for folder in sys.argv[1:]:
     revision = Revision("a", "m", "m", f"file://{folder}", None, "auto", "auto", 32, None)
     outputs = {"embedding": np.ones(7, np.float32), "logits": np.ones(7, np.float32)}
-    assert load_processor(revision, Settings()).instance.postprocess(Request(None), outputs)
+    assert load_processor(fetch(revision, Settings(), None, weights=True)).postprocess(Request(None), outputs)
 assert not {"torch", "transformers", "onnxruntime"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script, *folders], check=True)
+
+
+def test_first_loads_that_overlap_on_threads_all_succeed(tmp_path):
+    folders = [make(tmp_path / make.__name__) for make in (tiny_encoder, tiny_clip, tiny_classifier)]
+    script = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from batchyard.settings import Settings
+from tests.checkpoints import Pipeline
+
+def load(folder):
+    return Pipeline(Path(folder), Settings(device="cpu")).model.memory_bytes
+
+sizes = list(ThreadPoolExecutor(6).map(load, sys.argv[1:] * 2))
+assert all(sizes) and sizes[:3] == sizes[3:]
+"""
+    subprocess.run([sys.executable, "-c", script, *folders], check=True, cwd=Path(__file__).parents[2])

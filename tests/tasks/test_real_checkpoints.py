@@ -2,14 +2,15 @@
 
 import functools
 import io
+from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
 from PIL import Image
 from sentence_transformers import SentenceTransformer
 
-from batchyard import sources
 from tests.checkpoints import Pipeline, least_cosine, photo
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -32,12 +33,14 @@ cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU
 
 
 @functools.cache
-def pinned(name):
-    return sources.pin(f"hf://{name}")
-
-
 def folder(name):
-    return str(sources.fetch(pinned(name), None, weights=True, custom=False))
+    """In the Hugging Face cache, where Batchyard finds it too."""
+    patterns = ["*.json", "*.txt", "*.model", "model.safetensors"]
+    return huggingface_hub.snapshot_download(name, allow_patterns=patterns)
+
+
+def pinned(name):
+    return f"hf://{name}@{Path(folder(name)).name}"
 
 
 def opened():
@@ -71,6 +74,10 @@ def reference_labels(name):
     return classify(opened())
 
 
+def assert_estimated(pipeline):
+    assert 0.98 <= pipeline.fetched.memory_bytes / pipeline.model.memory_bytes <= 1.01
+
+
 def assert_same_vectors(pipeline, inputs, expected, least=0.9999):
     cosine = min(least_cosine(found, expected) for found in pipeline.alone_and_together(inputs))
     print(f"1 - cosine: {1 - cosine:.1e}")
@@ -80,7 +87,8 @@ def assert_same_vectors(pipeline, inputs, expected, least=0.9999):
 @pytest.mark.parametrize(("name", "engine"), [(MINILM, "torch"), (MINILM, "onnx"), (E5, "torch")])
 def test_text_embeddings_equal_those_of_sentence_transformers(name, engine, settings):
     pipeline = Pipeline(pinned(name), settings, engine=engine)
-    assert (pipeline.model.engine, pipeline.loaded.embeds) == (engine, ("text",))
+    assert (pipeline.model.engine, pipeline.checked.embeds) == (engine, ("text",))
+    assert_estimated(pipeline)
     assert_same_vectors(pipeline, TEXTS, reference_sentences(name))
     assert pipeline.one(TEXTS[0]) == pytest.approx(reference_sentences(name)[0], abs=1e-5)
 
@@ -89,7 +97,8 @@ def test_text_embeddings_equal_those_of_sentence_transformers(name, engine, sett
 def test_siglip_embeddings_equal_those_of_transformers(engine, settings):
     texts, images = reference_siglip()
     pipeline = Pipeline(pinned(SIGLIP), settings, engine=engine)
-    assert (pipeline.model.engine, pipeline.loaded.embeds) == (engine, ("text", "image"))
+    assert (pipeline.model.engine, pipeline.checked.embeds) == (engine, ("text", "image"))
+    assert_estimated(pipeline)
     assert_same_vectors(pipeline, TEXTS, texts)
     assert_same_vectors(pipeline, PHOTOS, images)
 
@@ -97,7 +106,8 @@ def test_siglip_embeddings_equal_those_of_transformers(engine, settings):
 @pytest.mark.parametrize(("name", "engine"), [(RESNET, "torch"), (RESNET, "onnx"), (VIT, "torch")])
 def test_the_top_five_labels_equal_those_of_transformers(name, engine, settings):
     pipeline = Pipeline(pinned(name), settings, engine=engine)
-    assert (pipeline.model.engine, pipeline.loaded.task) == (engine, "image-classification")
+    assert (pipeline.model.engine, pipeline.checked.task) == (engine, "image-classification")
+    assert_estimated(pipeline)
     pairs = [
         pair
         for answers in pipeline.alone_and_together(PHOTOS)

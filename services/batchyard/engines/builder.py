@@ -4,65 +4,71 @@ import os
 import subprocess
 import sys
 import threading
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
+
+import msgspec
 
 from batchyard.engines.interface import Recipe
 from batchyard.engines.store import Slot, Verdict
 from batchyard.errors import LoadError, describe
+from batchyard.sources.store import Store
 
 BACKGROUND_NICENESS = 5
 """Requests come first, but a server that is never idle needs the faster engine most."""
 
 
-class Build:
-    def __init__(self, recipe: Recipe, slot: Slot, threads: int, *, background: bool) -> None:
-        self._slot = slot
-        niceness = BACKGROUND_NICENESS if background else 0
-        arguments = map(str, (recipe.module, recipe.path, slot.folder, threads, niceness))
-        # The builder exits when this pipe closes, which it does however this process ends.
-        reader, writer = os.pipe()
-        self._lifeline = os.fdopen(writer, "wb")
-        with os.fdopen(reader, "rb") as lifeline:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, *arguments],
-                stdin=lifeline,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-            )
-
-    def wait(self) -> Verdict:
-        with self._lifeline:
-            _, printed = self._process.communicate()
-        if verdict := self._slot.verdict():
-            return verdict
-        lines = printed.decode(errors="replace").strip().splitlines()
-        if self._process.returncode == 1 and lines:
-            raise LoadError(f"the export to ONNX failed: {lines[-1]}")
-        raise LoadError(f"the export to ONNX was ended with status {self._process.returncode}")
-
-    def cancel(self) -> None:
-        self._lifeline.close()
-        try:
-            self._process.wait(timeout=2)
-        except subprocess.TimeoutExpired:  # deep in native code; the next build clears its draft
-            self._process.kill()
+@dataclass(frozen=True)
+class Order:
+    recipe: Recipe
+    store: Store
+    slot: Slot
+    threads: int
 
 
-def _main(module: str, path: str, folder: str, threads: str, niceness: str) -> None:
+def build(order: Order, *, background: bool) -> Verdict:
+    """Waits for the export, unless another process has made it."""
+    if verdict := order.slot.verdict():
+        return verdict
+    arguments = [msgspec.json.encode(order, enc_hook=str).decode(), str(BACKGROUND_NICENESS * background)]
+    # The builder exits when this pipe closes, which it does however this process ends.
+    reader, writer = os.pipe()
+    with os.fdopen(writer, "wb"), os.fdopen(reader, "rb") as lifeline:
+        ended = subprocess.run(
+            [sys.executable, "-P", "-m", __name__, *arguments],
+            stdin=lifeline,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+        )
+    if verdict := order.slot.verdict():
+        return verdict
+    lines = ended.stderr.decode(errors="replace").strip().splitlines()
+    if ended.returncode == 1 and lines:
+        raise LoadError(f"the export to ONNX failed: {lines[-1]}")
+    raise LoadError(f"the export to ONNX was ended with status {ended.returncode}")
+
+
+def _main(encoded: str, niceness: str) -> None:
     os.nice(int(niceness))
-    slot, building = Slot(Path(folder)), threading.Event()
+    order = msgspec.json.decode(encoded, type=Order, dec_hook=lambda _, path: Path(path))
+    store, slot, building = order.store, order.slot, threading.Event()
     threading.Thread(target=_exit_with_parent, args=(slot, building), daemon=True).start()
-    with slot.locked():
+    with closing(store.hold(slot.folder)), store.writing(slot.folder):
         if slot.verdict():
             return
         building.set()
-        slot.draft.clear()
         try:
             from batchyard.engines import export
 
-            slot.publish(export.build(Recipe(module, Path(path)), slot.draft, int(threads)))
+            verdict = export.build(
+                order.recipe,
+                slot.draft,
+                order.threads,
+                reserve=lambda size: store.reserve(slot.folder, size, "the graph"),
+            )
+            slot.publish(verdict)
         finally:
-            slot.draft.clear()
             building.clear()
 
 

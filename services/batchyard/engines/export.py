@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,11 @@ TIMING_SECONDS = 3.0
 Calls = Sequence[tuple[str, Tensors]]
 
 
-def build(recipe: Recipe, draft: Slot, threads: int) -> Verdict:
+def build(recipe: Recipe, draft: Slot, threads: int, reserve: Callable[[int], None]) -> Verdict:
+    """`reserve` is given the size of the graphs before they are written."""
     networks, samples = recipe.load(), recipe.samples()
     eager = EagerEngine(networks, "cpu", "float32", threads=1)
+    reserve(eager.memory_bytes)
     for name, network in networks.items():
         outputs = list(eager.run(name, samples[name][0]))
         _export(network, samples[name], outputs, draft.graph(name))

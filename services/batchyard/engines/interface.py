@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 
 Tensors = dict[str, NDArray[Any]]
 """One call's inputs or outputs. The first dimension of each counts items."""
+
+TRANSFORMERS_LOCK = threading.RLock()
+"""Its lazy imports fail when two threads make them, and a load patches torch for the whole process."""
 
 
 class Engine(Protocol):
@@ -31,13 +35,16 @@ class Recipe:
     """How to build a checkpoint's networks, in a form that can be handed to another process."""
 
     module: str
-    """The import name of a module with `load(path)` and `samples(path)`."""
+    """The import name of a module with `load(path, trusted)` and `samples(path, trusted)`."""
     path: Path
+    trusted: bool = False
+    """Whether the checkpoint's own code may run."""
 
     def load(self) -> Mapping[str, torch.nn.Module]:
         """The networks by name, in float32. Each takes tensors by keyword, and returns a dict of them."""
-        return dict(importlib.import_module(self.module).load(self.path))
+        with TRANSFORMERS_LOCK:
+            return dict(importlib.import_module(self.module).load(self.path, self.trusted))
 
     def samples(self) -> Mapping[str, list[Tensors]]:
         """Inputs for each network: one to trace, then others that differ in every size that can vary."""
-        return dict(importlib.import_module(self.module).samples(self.path))
+        return dict(importlib.import_module(self.module).samples(self.path, self.trusted))

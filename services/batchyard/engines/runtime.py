@@ -6,31 +6,44 @@ Calls that overlap get one thread each, because no core then waits for another. 
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import onnxruntime
 
 from batchyard.engines.interface import Tensors
+from batchyard.sources.store import size_of
 
 CROWDED_SECONDS = 0.5
 """How long after calls have overlapped we expect them to do so again."""
 SECOND_COPY_BYTES = 256 * 2**20
 """A session holds its own copy of the weights. Above this size, all calls share one session's threads."""
+SECOND_COPY_SHARE = 0.25
+"""They do so too if both copies would take more than this share of the cache."""
 
 
 class OnnxEngine:
     name = "onnx"
 
-    def __init__(self, graphs: Mapping[str, Path], threads: int) -> None:
+    def __init__(self, graphs: Mapping[str, Path], threads: int, max_memory: int | None = None) -> None:
         self.lanes = threads
-        self._networks = {name: _Network(graph, threads) for name, graph in graphs.items()}
-        self.memory_bytes = sum(network.memory_bytes for network in self._networks.values())
+        sizes = {name: size_of(graph.parent) for name, graph in graphs.items()}  # large weights lie beside it
+        copies = count_copies(sizes, threads, max_memory)
+        self.memory_bytes = sum(sizes[name] * copies[name] for name in graphs)
+        self._networks = {name: _Network(graph, threads, copies[name] > 1) for name, graph in graphs.items()}
         self._traffic = Traffic()
 
     def run(self, network: str, inputs: Tensors) -> Tensors:
         with self._traffic.call() as crowded:
             return self._networks[network].run(inputs, crowded)
+
+
+def count_copies(sizes: Mapping[str, int], threads: int, max_memory: int | None) -> dict[str, int]:
+    has_room = max_memory is None or 2 * sum(sizes.values()) <= max_memory * SECOND_COPY_SHARE
+    return {
+        name: 2 if threads > 1 and has_room and size <= SECOND_COPY_BYTES else 1
+        for name, size in sizes.items()
+    }
 
 
 class Traffic:
@@ -56,19 +69,33 @@ class Traffic:
 
 
 class _Network:
-    def __init__(self, graph: Path, threads: int) -> None:
-        size = sum(file.stat().st_size for file in graph.parent.iterdir())  # large weights lie beside it
-        paired = threads > 1 and size <= SECOND_COPY_BYTES
-        self.memory_bytes = size * (2 if paired else 1)
-        self._wide = _session(graph, threads, spin=paired)
-        self._narrow = _session(graph, 1, spin=False) if paired else self._wide
+    """If `paired`, it opens a one-thread session once overlapping calls have taken as long as that takes.
+
+    So a load does not wait for it, and a model that is soon evicted never pays for it.
+    """
+
+    def __init__(self, graph: Path, threads: int, paired: bool) -> None:
+        started = time.perf_counter()
+        self._graph = graph
+        self._wide = self._narrow = _session(graph, threads, spin=paired)
         self._inputs = [each.name for each in self._wide.get_inputs()]  # the export drops unused ones
         self._outputs = [each.name for each in self._wide.get_outputs()]
+        self._seconds_to_go = time.perf_counter() - started
+        self._pairings = threading.Semaphore(int(paired))
 
     def run(self, inputs: Tensors, crowded: bool) -> Tensors:
-        session = self._narrow if crowded else self._wide
+        session, started = self._narrow if crowded else self._wide, time.perf_counter()
         outputs = session.run(self._outputs, {name: inputs[name] for name in self._inputs})
+        if crowded and session is self._wide:
+            self._seconds_to_go -= time.perf_counter() - started
+            if self._seconds_to_go <= 0 and self._pairings.acquire(blocking=False):
+                # Not a daemon: one that is ended inside ONNX Runtime aborts the process.
+                threading.Thread(target=self._pair, name="second session", daemon=False).start()
         return dict(zip(self._outputs, outputs, strict=True))
+
+    def _pair(self) -> None:
+        with suppress(Exception):  # the graph has been deleted, and the one session serves on
+            self._narrow = _session(self._graph, 1, spin=False)
 
 
 def _session(graph: Path, threads: int, spin: bool) -> onnxruntime.InferenceSession:

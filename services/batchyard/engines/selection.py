@@ -1,27 +1,55 @@
 """Picks a model's engine, and under `engine: auto` swaps in a faster one while it serves."""
 
-import gc
 import logging
 import threading
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 
-from batchyard.engines.builder import Build
-from batchyard.engines.interface import Engine, Recipe
+from batchyard.engines.backlog import BACKLOG
+from batchyard.engines.builder import Order, build
+from batchyard.engines.interface import Engine, Recipe, Tensors
 from batchyard.engines.store import Slot, Verdict
-from batchyard.errors import LoadError, describe
+from batchyard.errors import LoadError, ModelError, describe
+from batchyard.sources.store import Hold, Store
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class EngineOptions:
+class Plan:
+    """What a model is to run on. Asking it anything imports no model library."""
+
     name: str
     """The model's, for the log."""
+    recipe: Recipe
+    device: str
     engine: str
     precision: str
     threads: int
-    cache_dir: Path
+    store: Store
+    max_memory: int | None = None
+    """Of the cache that the model shares."""
+
+    @property
+    def dtype(self) -> str:
+        if self.precision != "auto":
+            return self.precision
+        return "float16" if self.device == "cuda" else "float32"
+
+    @property
+    def may_export(self) -> bool:
+        return self.engine != "torch" and (self.device, self.dtype) == ("cpu", "float32")
+
+    @cached_property
+    def order(self) -> Order:
+        return Order(self.recipe, self.store, Slot.of(self.recipe, self.store), self.threads)
+
+    def kept(self) -> Verdict | None:
+        """That of an earlier build, if the model would start on it."""
+        verdict = self.order.slot.verdict() if self.may_export else None
+        if verdict and not (verdict.fault if self.engine == "onnx" else verdict.objection):
+            return verdict
+        return None
 
 
 class Selection:
@@ -29,96 +57,95 @@ class Selection:
 
     engine: Engine
 
-    def __init__(self, recipe: Recipe, device: str, options: EngineOptions) -> None:
-        self.optimizing = False
-        self._recipe = recipe
-        self._device = device
-        self._options = options
-        self._precision = options.precision
-        if options.precision == "auto":
-            self._precision = "float16" if device == "cuda" else "float32"
-        self._background: tuple[Build, threading.Thread] | None = None
-        self._closed = False
-
-        exportable = (device, self._precision) == ("cpu", "float32")
-        if options.engine == "onnx" and not exportable:
+    def __init__(self, plan: Plan) -> None:
+        if plan.engine == "onnx" and not plan.may_export:
             raise LoadError("the onnx engine runs float32 on a CPU: use engine auto or torch")
-        if options.engine == "torch" or not exportable:
-            self.engine = self._eager()
-        elif options.engine == "onnx":
-            self._start_on_onnx(Slot.of(recipe, options.cache_dir))
-        else:
-            self._start_on_the_best(Slot.of(recipe, options.cache_dir))
+        self.optimizing = False
+        self._plan = plan
+        self._lock = threading.Lock()
+        self._build = plan.store.hold(plan.order.slot.folder) if plan.may_export else Hold()
+        try:
+            self.engine = self._reopen() or (self._export() if plan.engine == "onnx" else self._eager())
+        except BaseException:
+            self._build.close()
+            raise
+        if plan.may_export and self.engine.name == "torch":
+            self._optimize()
 
     def close(self) -> None:
-        self._closed = True
-        if self._background:
-            build, thread = self._background
-            build.cancel()
-            thread.join()
+        """Returns at once. The weights go as soon as no call is using them."""
+        with self._lock:
+            self.engine = _Closed(self.engine.name)
+            if self.optimizing:
+                BACKLOG.withdraw(self._plan.order, self._switch)
+            self.optimizing = False
+        self._build.close()
 
-    def _start_on_onnx(self, slot: Slot) -> None:
-        verdict = slot.verdict()
-        if verdict and not verdict.fault and self._reopen(slot, verdict):
-            return
-        verdict = slot.verdict() or Build(self._recipe, slot, self._options.threads, background=False).wait()
+    def _reopen(self) -> Engine | None:
+        """Takes up an earlier build, or throws it away if it has been damaged."""
+        if verdict := self._plan.kept():
+            try:
+                return self._onnx(verdict)
+            except Exception as error:
+                slot = self._plan.order.slot
+                log.warning("%s: cannot read %s, so rebuilding: %s", self._plan.name, slot.folder, error)
+                slot.clear()
+        return None
+
+    def _export(self) -> Engine:
+        verdict = build(self._plan.order, background=False)
         if verdict.fault:
             raise LoadError(f"{verdict.fault}: use engine auto or torch")
-        self.engine = self._onnx(slot, verdict)
+        return self._onnx(verdict)
 
-    def _start_on_the_best(self, slot: Slot) -> None:
-        verdict = slot.verdict()
-        if verdict and not verdict.objection and self._reopen(slot, verdict):
-            return
-        self.engine = self._eager()
+    def _optimize(self) -> None:
+        order = self._plan.order
+        verdict = order.slot.verdict() or BACKLOG.failure(order)
         if verdict and verdict.objection:
-            log.info("%s stays on torch: %s", self._options.name, verdict.objection)
-            return
-        try:
-            build = Build(self._recipe, slot, self._options.threads, background=True)
-        except OSError as error:
-            log.warning("%s stays on torch: the export cannot start: %s", self._options.name, error)
-            return
-        self.optimizing = True
-        thread = threading.Thread(target=self._switch, args=(build, slot), name="optimize", daemon=True)
-        self._background = build, thread
-        thread.start()
+            log.debug("%s stays on torch: %s", self._plan.name, verdict.objection)
+        else:
+            self.optimizing = True
+            BACKLOG.add(order, self._switch)
 
-    def _switch(self, build: Build, slot: Slot) -> None:
-        name = self._options.name
+    def _switch(self, verdict: Verdict) -> None:
+        name = self._plan.name
         try:
-            verdict = build.wait()
             if verdict.objection:
                 level = logging.WARNING if verdict.fault else logging.INFO
                 log.log(level, "%s stays on torch: %s", name, verdict.objection)
-            elif not self._closed:
-                self.engine = self._onnx(slot, verdict)
-                gc.collect()  # torch modules can lie in cycles, and an idle process seldom collects
+            elif self.optimizing:
+                engine = self._onnx(verdict)
+                with self._lock:
+                    if not self.optimizing:  # closed meanwhile
+                        return
+                    self.engine = engine
                 log.info("%s now runs on ONNX Runtime, in %d%% of the CPU time", name, 100 / verdict.speedup)
         except Exception as error:
-            if not self._closed:
-                log.warning("%s stays on torch: %s", name, describe(error))
+            log.warning("%s stays on torch: %s", name, describe(error))
         finally:
             self.optimizing = False
-
-    def _reopen(self, slot: Slot, verdict: Verdict) -> bool:
-        """Takes up an earlier build, or throws it away if it has been damaged."""
-        try:
-            self.engine = self._onnx(slot, verdict)
-        except Exception as error:
-            log.warning("%s: cannot read %s, so rebuilding: %s", self._options.name, slot.folder, error)
-            slot.clear()
-            return False
-        return True
 
     # Each library is imported when it is chosen: a start from a kept build never pays for torch.
 
     def _eager(self) -> Engine:
+        plan = self._plan
+        networks = plan.recipe.load()
         from batchyard.engines.eager import EagerEngine
 
-        return EagerEngine(self._recipe.load(), self._device, self._precision, self._options.threads)
+        return EagerEngine(networks, plan.device, plan.dtype, plan.threads)
 
-    def _onnx(self, slot: Slot, verdict: Verdict) -> Engine:
+    def _onnx(self, verdict: Verdict) -> Engine:
         from batchyard.engines.runtime import OnnxEngine
 
-        return OnnxEngine(slot.graphs(verdict.networks), self._options.threads)
+        plan = self._plan
+        return OnnxEngine(plan.order.slot.graphs(verdict.networks), plan.threads, plan.max_memory)
+
+
+@dataclass
+class _Closed:
+    name: str
+    lanes: int = 1
+    memory_bytes: int = 0
+
+    def run(self, network: str, inputs: Tensors) -> Tensors:
+        raise ModelError("the model has been closed")

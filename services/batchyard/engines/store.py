@@ -1,20 +1,20 @@
 """Where built engines are kept, so that a checkpoint is exported once."""
 
-import fcntl
 import hashlib
 import importlib.metadata
 import importlib.util
 import platform
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
 from batchyard.engines.interface import Recipe
+from batchyard.sources.store import Store, publish, size_of
 
 _FORMAT = 1
 """Raise it when the export changes, so that earlier builds are left behind."""
@@ -44,8 +44,8 @@ class Slot:
     folder: Path
 
     @classmethod
-    def of(cls, recipe: Recipe, cache_dir: Path) -> Self:
-        return cls(cache_dir / "engines" / fingerprint(recipe))
+    def of(cls, recipe: Recipe, store: Store) -> Self:
+        return cls(store.engines / fingerprint(recipe))
 
     @property
     def draft(self) -> "Slot":
@@ -57,6 +57,9 @@ class Slot:
     def graphs(self, networks: Iterable[str]) -> dict[str, Path]:
         return {network: self.graph(network) for network in networks}
 
+    def size(self, networks: Iterable[str]) -> int:
+        return sum(size_of(self.folder / network) for network in networks)
+
     def verdict(self) -> Verdict | None:
         try:
             return msgspec.json.decode((self.folder / "verdict.json").read_bytes(), type=Verdict)
@@ -64,40 +67,33 @@ class Slot:
             return None
 
     def publish(self, verdict: Verdict) -> None:
-        """Makes the draft the build. Call it while `locked`."""
+        """Makes the draft the build. Call it while the store lets us write it."""
         if verdict.fault:
             self.draft.clear()
         self.draft.folder.mkdir(exist_ok=True)
         (self.draft.folder / "verdict.json").write_bytes(msgspec.json.encode(verdict))
         self.clear()
-        self.draft.folder.rename(self.folder)
+        publish(self.draft.folder)
 
     def clear(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Lets one process build at a time, so that replicas which share a cache share the work."""
-        self.folder.parent.mkdir(parents=True, exist_ok=True)
-        with self.folder.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
-
 
 def fingerprint(recipe: Recipe) -> str:
     """Changes with anything that could change the graphs: the files, our networks and the libraries."""
-    facts: list[object] = [
-        _FORMAT,
-        recipe.module,
-        platform.machine(),
-        *map(importlib.metadata.version, _LIBRARIES),
-    ]
+    facts: list[object] = [_code(recipe.module), recipe.trusted]
     for file in sorted(recipe.path.rglob("*")):
         name = file.relative_to(recipe.path)
         if file.is_file() and not any(part.startswith(".") for part in name.parts):
             stat = file.stat()  # hashing the weights would take longer than loading them
             facts.append((str(name), str(file.resolve()), stat.st_size, stat.st_mtime_ns))
-    spec = importlib.util.find_spec(recipe.module)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+
+
+@cache
+def _code(module: str) -> str:
+    facts: list[object] = [_FORMAT, module, platform.machine(), *map(importlib.metadata.version, _LIBRARIES)]
+    spec = importlib.util.find_spec(module)
     if spec and spec.origin:
         facts += [file.read_bytes() for file in sorted(Path(spec.origin).parent.glob("*.py"))]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -35,11 +35,22 @@ def plan_calls(items: Items, limits: Limits) -> list[list[int]]:
     """The positions of the items in each call."""
     if network_for(items[0]) == "text":
         return cut_by_length([len(item["input_ids"]) for item in items], limits)
-    alike: dict[tuple[int, ...], list[int]] = {}
-    for at, item in enumerate(items):
-        alike.setdefault(item["pixel_values"].shape, []).append(at)
     step = limits.images
-    return [group[start : start + step] for group in alike.values() for start in range(0, len(group), step)]
+    return [group[start : start + step] for group in _by_shape(items) for start in range(0, len(group), step)]
+
+
+def plan_fixed_calls(items: Items) -> list[list[int]]:
+    """Every call has as many items as the batch: one call, unless images of several shapes need one each."""
+    if network_for(items[0]) == "text":
+        return [list(range(len(items)))]
+    return [group + group[-1:] * (len(items) - len(group)) for group in _by_shape(items)]
+
+
+def _by_shape(images: Items) -> list[list[int]]:
+    alike: dict[tuple[int, ...], list[int]] = {}
+    for at, item in enumerate(images):
+        alike.setdefault(item["pixel_values"].shape, []).append(at)
+    return list(alike.values())
 
 
 def cut_by_length(lengths: Sequence[int], limits: Limits) -> list[list[int]]:

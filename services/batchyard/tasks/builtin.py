@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from batchyard.authoring import Processor
+from batchyard.authoring import Context, Processor
 from batchyard.errors import InvalidInput
 
 _JSON_NAMES = {dict: "an object", list: "a list", bool: "a boolean", bytes: "a file", str: "a string"}
@@ -11,6 +11,11 @@ _JSON_NAMES = {dict: "an object", list: "a list", bool: "a boolean", bytes: "a f
 
 class BuiltinProcessor(Processor):
     """Reads only configuration when it is made, because the postprocess stage needs no more."""
+
+    def __init__(self, context: Context, trusted: bool) -> None:
+        super().__init__(context)
+        self.trusted = trusted
+        """Whether the checkpoint's own code may run."""
 
     def warm(self) -> None:
         """Loads what `preprocess` needs, so that the first request does not wait for it."""

@@ -1,15 +1,18 @@
 """The built-in tasks, and which of them a checkpoint is for."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from batchyard.errors import LoadError
 from batchyard.tasks.builtin import BuiltinProcessor
-from batchyard.tasks.checkpoint import read_config
+from batchyard.tasks.checkpoint import parse_config, reading
 from batchyard.tasks.dual_embedding import FAMILIES, DualEmbeddingModel, DualEmbeddingProcessor
 from batchyard.tasks.image_classification import ImageClassificationModel, ImageClassificationProcessor
 from batchyard.tasks.network_model import NetworkModel
+from batchyard.tasks.sentence_config import module_kinds
 from batchyard.tasks.text_embedding import TextEmbeddingModel, TextEmbeddingProcessor
 
 
@@ -33,11 +36,26 @@ _ADVICE = (
 )
 
 
+DECIDING_FILES = ("config.json", "modules.json")
+
+
 def detect(path: Path, asked: str | None) -> Task:
-    has_modules = (path / "modules.json").exists()
-    if not has_modules and not (path / "config.json").exists():
-        raise LoadError(f"{path} has no config.json, so it is not a Hugging Face checkpoint. {_ADVICE}")
-    config = read_config(path / "config.json", required=False)
+    with reading("configuration"):
+        files = {name: (path / name).read_bytes() for name in DECIDING_FILES if (path / name).is_file()}
+    return decide(files, asked)
+
+
+def decide(files: Mapping[str, bytes], asked: str | None) -> Task:
+    """`files` holds those of `DECIDING_FILES` that the source has."""
+    if not files:
+        raise LoadError(f"the source has no config.json, so it is not a Hugging Face checkpoint. {_ADVICE}")
+    with reading("configuration"):
+        if has_modules := "modules.json" in files:
+            module_kinds(json.loads(files["modules.json"]))
+        return _fit(parse_config("config.json", files.get("config.json", b"{}")), has_modules, asked)
+
+
+def _fit(config: dict[str, Any], has_modules: bool, asked: str | None) -> Task:
     fitting = [
         task
         for task in _possible(config, has_modules)

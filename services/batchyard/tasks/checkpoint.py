@@ -19,9 +19,19 @@ def read_json(file: Path) -> Any:
 
 
 def read_config(file: Path, *, required: bool = True) -> dict[str, Any]:
-    config = read_json(file) if required or file.exists() else {}
+    return _as_object(file, read_json(file) if required or file.exists() else {})
+
+
+def parse_config(name: str, data: bytes) -> dict[str, Any]:
+    try:
+        return _as_object(name, json.loads(data))
+    except ValueError as error:
+        raise LoadError(f"{name} cannot be read: {describe(error)}") from None
+
+
+def _as_object(name: object, config: object) -> dict[str, Any]:
     if not isinstance(config, dict):
-        raise LoadError(f"{file} must hold a JSON object")
+        raise LoadError(f"{name} must hold a JSON object")
     return config
 
 

@@ -8,18 +8,28 @@ import builtins
 import hashlib
 import importlib
 import importlib.util
+import itertools
+import os
 import sys
-from collections.abc import Sequence
+import threading
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
 from batchyard.errors import LoadError
+from batchyard.sources.choice import WEIGHTS
 
 T = TypeVar("T")
 
 _PREFIX = "batchyard_source_"
+_MOST_FILES = 2000
+
+_users = Counter[str]()
+_counting = threading.RLock()
 
 
 def find_class(reference: str, base: type[T], folder: Path, revision: str) -> type[T]:
@@ -43,10 +53,41 @@ def find_class(reference: str, base: type[T], folder: Path, revision: str) -> ty
     return found
 
 
-def forget(revision: str) -> None:
-    """Lets the revision's modules go, with whatever they hold. They are read anew if needed again."""
-    for name in [name for name in list(sys.modules) if name.startswith(f"{_PREFIX}{revision}_")]:
-        del sys.modules[name]
+@contextmanager
+def in_use(revision: str) -> Iterator[None]:
+    """After the last use the revision's modules go, with whatever they hold, and are read anew if needed."""
+    with _counting:
+        _users[revision] += 1
+    try:
+        yield
+    finally:
+        with _counting:
+            _users[revision] -= 1
+            if not _users[revision]:
+                del _users[revision]
+                for name in [name for name in list(sys.modules) if name.startswith(f"{_PREFIX}{revision}_")]:
+                    del sys.modules[name]
+
+
+def guess_bytes(folder: Path) -> int:
+    """The size of the weights in whichever format has the most, as a folder often holds them in several."""
+    sizes = Counter[str]()
+    for file in itertools.islice(_walk(folder), _MOST_FILES):
+        if file.suffix in WEIGHTS:
+            with suppress(OSError):
+                sizes[file.suffix] += file.stat().st_size
+    return max(sizes.values(), default=0)
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Nearest first, and without listing a huge folder to its end."""
+    folders = deque([folder])
+    while folders:
+        with suppress(OSError), os.scandir(folders.popleft()) as entries:
+            for entry in entries:
+                if not entry.name.startswith(".") and entry.is_dir(follow_symlinks=False):
+                    folders.append(Path(entry))
+                yield Path(entry)
 
 
 def _holds(folder: Path, module: str) -> bool:

@@ -38,8 +38,8 @@ def text_length(path: Path) -> TextLength:
 
 
 class DualEmbeddingProcessor(BuiltinProcessor):
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, context: Context, trusted: bool) -> None:
+        super().__init__(context, trusted)
         self._length = text_length(context.path)
 
     def warm(self) -> None:
@@ -65,11 +65,11 @@ class DualEmbeddingProcessor(BuiltinProcessor):
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.context.path, self._length.tokens)
+        return Tokenizer(self.context.path, self._length.tokens, self.trusted)
 
     @cached_property
     def _pixels(self) -> ImageProcessor:
-        return ImageProcessor(self.context.path)
+        return ImageProcessor(self.context.path, self.trusted)
 
 
 class DualEmbeddingModel(NetworkModel):

@@ -21,8 +21,8 @@ _FUNCTIONS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
 
 
 class ImageClassificationProcessor(BuiltinProcessor):
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, context: Context, trusted: bool) -> None:
+        super().__init__(context, trusted)
         config = read_config(context.path / "config.json")
         self._labels: dict[str, str] = config.get("id2label") or {}
         self._problem: str | None = config.get("problem_type")
@@ -52,8 +52,9 @@ class ImageClassificationProcessor(BuiltinProcessor):
 
     @cached_property
     def _pixels(self) -> ImageProcessor:
-        return ImageProcessor(self.context.path)
+        return ImageProcessor(self.context.path, self.trusted)
 
 
 class ImageClassificationModel(NetworkModel):
     networks = "batchyard.tasks.networks.classifier"
+    unused = ("text_model.", "text_projection.")

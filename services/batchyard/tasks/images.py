@@ -13,7 +13,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from batchyard.errors import InvalidInput, LoadError
 from batchyard.tasks.builtin import kind_of
-from batchyard.tasks.checkpoint import reading
+from batchyard.tasks.remote_code import from_pretrained
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "ICO", "PPM")
 """Not all that Pillow reads: for some of the rest it would run another program on a caller's bytes."""
@@ -28,18 +28,16 @@ _HOW = "send an image as raw bytes, an upload, base64 or a data: URL"
 class ImageProcessor:
     """The checkpoint's own resizing and normalisation."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, trusted: bool) -> None:
         if not any(
             (folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json")
         ):
             raise LoadError(f"the checkpoint has no preprocessor_config.json in {folder}")
-        from transformers import AutoImageProcessor
+        with from_pretrained("image processor", folder, trusted) as options:
+            from transformers import AutoImageProcessor
 
-        with reading("image processor"):
             # Left to choose, transformers resizes differently when torchvision is installed.
-            self._processor = AutoImageProcessor.from_pretrained(
-                folder, backend="pil", trust_remote_code=False
-            )
+            self._processor = AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
 
     def __call__(self, image: Image.Image) -> NDArray[np.float32]:
         return np.asarray(self._processor(images=image)["pixel_values"][0], np.float32)

@@ -1,23 +1,27 @@
 """From a revision to its processor or its model. The stages use nothing else of the tasks."""
 
 import copy
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from batchyard import hardware, sources
+from batchyard import hardware
 from batchyard.authoring import Context, Model, Processor
-from batchyard.engines.selection import EngineOptions
+from batchyard.engines.interface import Recipe
+from batchyard.engines.selection import Plan
 from batchyard.errors import LoadError
 from batchyard.messages import Checked, Revision
 from batchyard.settings import Settings
+from batchyard.sources.choice import Need
+from batchyard.sources.fetching import Sources
+from batchyard.sources.remote import ReadFiles as ReadFiles
+from batchyard.sources.store import Store
+from batchyard.tasks import custom as custom_code
 from batchyard.tasks.builtin import BuiltinProcessor
-from batchyard.tasks.catalog import detect
-from batchyard.tasks.custom import find_class, forget
-
-ReadFiles = Callable[[str], Mapping[str, bytes]]
-"""Gives the files of a pinned `configmap://` source, which come through Redis."""
+from batchyard.tasks.catalog import DECIDING_FILES, Task, decide, detect
+from batchyard.tasks.remote_code import refuse_code_from_elsewhere
 
 
 @dataclass(frozen=True)
@@ -28,36 +32,49 @@ class Fetched:
     path: Path
     memory_bytes: int = 0
     """What the model is expected to take once loaded: at least this for a built-in task, else a guess."""
+    _holds: ExitStack = field(default_factory=ExitStack, repr=False, compare=False)
 
     def release(self) -> None:
         """Call when the process is done with the revision, or has failed to load it."""
-        forget(self.revision.id)
+        self._holds.close()
 
 
 def check(draft: Revision, settings: Settings, read_files: ReadFiles) -> Checked:
     """Pins the source, and reads just enough of it to know its task. Raises LoadError."""
-    source = sources.pin(draft.source)
-    path = sources.fetch(source, settings.claims_dir, weights=False, custom=bool(draft.custom))
+    sources = Sources(_store(settings), settings.claims_dir, read_files)
+    source, files = sources.inspect(draft.source, _need(draft, False), () if draft.custom else DECIDING_FILES)
     if draft.custom:
         return Checked(source, draft.task)
-    task = detect(path, draft.task)
+    task = decide(files, draft.task)
     return Checked(source, task.name, task.embeds)
 
 
 def fetch(revision: Revision, settings: Settings, read_files: ReadFiles, *, weights: bool) -> Fetched:
     """Downloads, and loads nothing. Several threads may call it at once."""
-    custom = bool(revision.custom)
-    return Fetched(
-        revision, sources.fetch(revision.source, settings.claims_dir, weights=weights, custom=custom)
-    )
+    sources = Sources(_store(settings), settings.claims_dir, read_files)
+    with ExitStack() as holds:
+        # The small files come first, so that an unsupported checkpoint is refused before a long download.
+        path = sources.fetch(revision.source, _need(revision, False), holds)
+        memory_bytes = 0
+        if revision.custom:
+            holds.enter_context(custom_code.in_use(revision.id))
+            if weights:
+                path = sources.fetch(revision.source, _need(revision, True), holds)
+                memory_bytes = custom_code.guess_bytes(path)
+        elif weights:
+            task = _vet(revision, path)
+            path = sources.fetch(revision.source, _need(revision, True), holds)
+            device = _likely_device(settings.device, revision.engine)
+            memory_bytes = task.model.least_bytes(_plan(revision, task, path, device, settings))
+        return Fetched(revision, path, memory_bytes, holds.pop_all())
 
 
 def load_processor(fetched: Fetched) -> Processor:
     revision, path = fetched.revision, fetched.path
     if custom := revision.custom:
-        processor = find_class(custom.processor, Processor, path, revision.id)
+        processor = custom_code.find_class(custom.processor, Processor, path, revision.id)
         return processor(Context(path, "cpu", copy.deepcopy(custom.options)))
-    return detect(path, revision.task).processor(Context(path))
+    return detect(path, revision.task).processor(Context(path), revision.trust_remote_code)
 
 
 def warm(processor: Processor) -> None:
@@ -71,17 +88,18 @@ def model_maker(fetched: Fetched, settings: Settings) -> Callable[[], Model]:
     revision, path = fetched.revision, fetched.path
     device = choose_device(settings.device, revision.engine)
     if custom := revision.custom:
-        model = find_class(custom.model, Model, path, revision.id)
+        model = custom_code.find_class(custom.model, Model, path, revision.id)
         if getattr(model, "streaming", False):
             raise LoadError(f"{custom.model} sets streaming = True, which is not supported yet")
         return partial(model, Context(path, device, copy.deepcopy(custom.options)))
-    threads = settings.threads or hardware.usable_cpus()
-    options = EngineOptions(revision.model, revision.engine, revision.precision, threads, settings.cache_dir)
-    return partial(detect(path, revision.task).model, Context(path, device, asdict(options)))
+    task = detect(path, revision.task)
+    plan = _plan(revision, task, path, device, settings)
+    task.model.import_libraries(plan)
+    return partial(task.model, plan, revision.fixed_size)
 
 
 def choose_device(asked: str, engine: str) -> str:
-    if asked == "cpu" or (asked == "auto" and engine == "onnx"):
+    if _is_cpu_by_choice(asked, engine):
         return "cpu"
     if not hardware.has_cuda_driver():
         lack = "there is no NVIDIA driver"
@@ -94,3 +112,43 @@ def choose_device(asked: str, engine: str) -> str:
     if asked == "cuda":
         raise LoadError(f"the device is set to cuda, but {lack}")
     return "cpu"
+
+
+def _likely_device(asked: str, engine: str) -> str:
+    """Without importing torch. When it is wrong, it makes an estimate lower and never higher."""
+    return "cpu" if _is_cpu_by_choice(asked, engine) or not hardware.has_cuda_driver() else "cuda"
+
+
+def _is_cpu_by_choice(asked: str, engine: str) -> bool:
+    return asked == "cpu" or (asked == "auto" and engine == "onnx")
+
+
+def _vet(revision: Revision, path: Path) -> Task:
+    task = detect(path, revision.task)
+    task.processor(Context(path), revision.trust_remote_code)  # it reads the configuration, and may refuse it
+    if revision.trust_remote_code:
+        refuse_code_from_elsewhere(path)
+    return task
+
+
+def _need(revision: Revision, weights: bool) -> Need:
+    if revision.custom:
+        return Need("custom", weights)
+    return Need("remote-code" if revision.trust_remote_code else "built-in", weights)
+
+
+def _store(settings: Settings) -> Store:
+    return Store(settings.cache_dir.absolute(), int(settings.max_downloads or 0) or None)
+
+
+def _plan(revision: Revision, task: Task, path: Path, device: str, settings: Settings) -> Plan:
+    return Plan(
+        revision.model,
+        Recipe(task.model.networks, path, revision.trust_remote_code),
+        device,
+        revision.engine,
+        revision.precision,
+        settings.threads or hardware.usable_cpus(),
+        _store(settings),
+        settings.max_memory,
+    )

@@ -1,27 +1,52 @@
 """The base of the built-in models: networks from a checkpoint, run by whichever engine suits."""
 
+import importlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import ClassVar
 
 from batchyard.authoring import Context, Item, Model
-from batchyard.engines.interface import Recipe, Tensors
-from batchyard.engines.selection import EngineOptions, Selection
-from batchyard.tasks.batching import LIMITS, collate, network_for, plan_calls
+from batchyard.engines import footprint
+from batchyard.engines.interface import TRANSFORMERS_LOCK, Tensors
+from batchyard.engines.selection import Plan, Selection
+from batchyard.tasks.batching import LIMITS, collate, network_for, plan_calls, plan_fixed_calls
 
 
 class NetworkModel(Model):
-    """`context.options` holds the fields of `EngineOptions`.
-
-    `engine`, `lanes` and `memory_bytes` change when `optimizing` ends in a switch.
-    """
+    """`engine`, `lanes` and `memory_bytes` change when `optimizing` ends in a switch."""
 
     networks: ClassVar[str]
     """The module that builds the networks. It is named, not imported, because it imports torch."""
+    unused: ClassVar[tuple[str, ...]] = ()
+    """The prefixes of weights that a checkpoint may hold for another task."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        recipe = Recipe(self.networks, context.path)
-        self._selection = Selection(recipe, context.device, EngineOptions(**context.options))
+    def __init__(self, plan: Plan, fixed_size: bool) -> None:
+        super().__init__(Context(plan.recipe.path, plan.device))
+        self._fixed_size = fixed_size
+        self._selection = Selection(plan)
+
+    @staticmethod
+    def transformer(path: Path) -> Path:
+        """The checkpoint's folder that transformers reads."""
+        return path
+
+    @classmethod
+    def least_bytes(cls, plan: Plan) -> int:
+        """What `memory_bytes` will be at least, or nearly."""
+        if verdict := plan.kept():
+            return plan.order.slot.size(verdict.networks)
+        return footprint.least_bytes(cls.transformer(plan.recipe.path), plan.dtype, cls.unused)
+
+    @classmethod
+    def import_libraries(cls, plan: Plan) -> None:
+        if plan.engine == "onnx" or plan.kept():
+            importlib.import_module("batchyard.engines.runtime")
+            return
+        with TRANSFORMERS_LOCK:
+            from batchyard.tasks.networks.pretrained import import_architecture
+
+            importlib.import_module(cls.networks)
+            import_architecture(cls.transformer(plan.recipe.path))
 
     @property
     def engine(self) -> str:
@@ -44,7 +69,8 @@ class NetworkModel(Model):
         """Takes items that are all texts or all images."""
         engine, network = self._selection.engine, network_for(batch[0])
         answers: dict[int, Tensors] = {}
-        for call in plan_calls(batch, LIMITS[self.context.device]):
+        limits = LIMITS[self.context.device]
+        for call in plan_fixed_calls(batch) if self._fixed_size else plan_calls(batch, limits):
             outputs = engine.run(network, collate([batch[at] for at in call]))
             for row, at in enumerate(call):
                 answers[at] = {name: tensor[row] for name, tensor in outputs.items()}

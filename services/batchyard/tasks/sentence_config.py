@@ -71,6 +71,13 @@ def _steps(path: Path) -> list[Step]:
     if not (path / "modules.json").exists():
         return []
     modules = read_json(path / "modules.json")
+    return [
+        Step(kind, path / each["path"]) for kind, each in zip(module_kinds(modules), modules, strict=True)
+    ]
+
+
+def module_kinds(modules: list[dict[str, Any]]) -> list[str]:
+    """Those of modules.json, if they are all built in."""
     # The library has moved its classes between versions, but kept their names.
     kinds = [
         name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
@@ -81,7 +88,7 @@ def _steps(path: Path) -> list[Step]:
             f"the checkpoint's modules are {', '.join(kinds)}, but only Transformer and Pooling, then Dense"
             " or Normalize, are built in: serve it as a custom model (spec.custom)"
         )
-    return [Step(kind, path / module["path"]) for kind, module in zip(kinds, modules, strict=True)]
+    return kinds
 
 
 def _pooling_modes(config: dict[str, Any]) -> tuple[str, ...]:

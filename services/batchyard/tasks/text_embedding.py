@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ _UNSTATED_LIMIT = 8192
 
 
 class TextEmbeddingProcessor(BuiltinProcessor):
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, context: Context, trusted: bool) -> None:
+        super().__init__(context, trusted)
         self._config = sentence_config.read(context.path)
 
     def warm(self) -> None:
@@ -53,7 +54,7 @@ class TextEmbeddingProcessor(BuiltinProcessor):
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         config = self._config
-        tokenizer = Tokenizer(config.encoder, config.max_length)
+        tokenizer = Tokenizer(config.encoder, config.max_length, self.trusted)
         tokenizer.limit = min(tokenizer.limit, config.positions or config.max_length or _UNSTATED_LIMIT)
         return tokenizer
 
@@ -69,3 +70,8 @@ class TextEmbeddingProcessor(BuiltinProcessor):
 
 class TextEmbeddingModel(NetworkModel):
     networks = "batchyard.tasks.networks.sentence"
+    unused = ("classifier.", "pre_classifier.", "score.", "qa_outputs.")
+
+    @staticmethod
+    def transformer(path: Path) -> Path:
+        return sentence_config.read(path).encoder

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from batchyard.errors import InvalidInput, LoadError
-from batchyard.tasks.checkpoint import has_vocabulary, reading
+from batchyard.tasks.checkpoint import has_vocabulary, read_config
+from batchyard.tasks.remote_code import from_pretrained, untrusted
 
 _CHARACTERS_A_TOKEN = 16
 """Generous, so that the first look at a long text nearly always finds enough tokens."""
@@ -13,19 +15,15 @@ _CHARACTERS_A_TOKEN = 16
 class Tokenizer:
     """The checkpoint's tokenizer, cutting at `limit` tokens or, if that is `None`, at its own limit."""
 
-    def __init__(self, folder: Path, limit: int | None = None) -> None:
-        if not has_vocabulary(folder):  # transformers would make up a tokenizer that knows no words
-            raise LoadError(f"the checkpoint has no tokenizer files in {folder}")
-        from transformers import AutoTokenizer
-
-        with reading("tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    def __init__(self, folder: Path, limit: int | None, trusted: bool) -> None:
+        tokenizer = _load(folder, trusted)
         self.limit: int = limit or tokenizer.model_max_length
         self.pad_id: int = tokenizer.pad_token_id or 0
         self.special_ids = frozenset(tokenizer.all_special_ids)
         self._keeps_end = tokenizer.truncation_side == "left"
         self._encode: Callable[[str], list[int]]
-        if backend := getattr(tokenizer, "backend_tokenizer", None):
+        is_the_librarys = type(tokenizer).__module__.startswith("transformers.")
+        if is_the_librarys and (backend := getattr(tokenizer, "backend_tokenizer", None)):
             # Called directly, because the wrapper costs more than tokenising a sentence does.
             backend.no_padding()
             backend.no_truncation()
@@ -58,3 +56,18 @@ class Tokenizer:
                 return ids
             window *= 4
         return self._encode(text)
+
+
+def _load(folder: Path, trusted: bool) -> Any:
+    with from_pretrained("tokenizer", folder, trusted) as options:
+        import transformers
+
+        stated = read_config(folder / "tokenizer_config.json", required=False)
+        name = str(stated.get("tokenizer_class")).removesuffix("Fast")
+        is_its_own = "Tokenizer" in str(stated.get("auto_map")) and not hasattr(transformers, name)
+        # In either case transformers would make one up: a generic tokenizer, or one that knows no words.
+        if is_its_own and not trusted:
+            raise untrusted("tokenizer")
+        if not is_its_own and not has_vocabulary(folder):
+            raise LoadError(f"the checkpoint has no tokenizer files in {folder}")
+        return transformers.AutoTokenizer.from_pretrained(folder, **options)

@@ -19,9 +19,9 @@ class Classifier(torch.nn.Module):
         return {"logits": self.model(pixel_values=pixel_values, return_dict=True).logits}
 
 
-def load(path: Path) -> dict[str, torch.nn.Module]:
-    return {"image": Classifier(load_pretrained(AutoModelForImageClassification, path))}
+def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
+    return {"image": Classifier(load_pretrained(AutoModelForImageClassification, path, trusted))}
 
 
-def samples(path: Path) -> dict[str, list[Tensors]]:
-    return {"image": image_samples(path)}
+def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:
+    return {"image": image_samples(path, trusted)}

@@ -30,16 +30,16 @@ class ImageTower(_Tower):
         return {"embedding": self.model.get_image_features(pixel_values=pixel_values).pooler_output}
 
 
-def load(path: Path) -> dict[str, torch.nn.Module]:
-    model = load_pretrained(AutoModel, path, unused=("logit_",))
+def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
+    model = load_pretrained(AutoModel, path, trusted, unused=("logit_",))
     return {"text": TextTower(model), "image": ImageTower(model)}
 
 
-def samples(path: Path) -> dict[str, list[Tensors]]:
-    config, length = load_config(path).text_config, text_length(path)
+def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:
+    config, length = load_config(path, trusted).text_config, text_length(path)
     texts = text_samples(config.vocab_size, length.tokens, fixed=length.fixed)
     if not length.fixed:  # CLIP's vector is the one at the end marker
         for sample in texts:
             ends = sample["attention_mask"].sum(axis=1) - 1
             sample["input_ids"][np.arange(len(ends)), ends] = config.eos_token_id
-    return {"text": texts, "image": image_samples(path)}
+    return {"text": texts, "image": image_samples(path, trusted)}

@@ -1,5 +1,7 @@
 """Loads a transformers model from a folder, and refuses one that would give random answers."""
 
+import pickle
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -7,29 +9,46 @@ import torch
 import transformers
 
 from batchyard.errors import LoadError
-from batchyard.tasks.checkpoint import read_config, reading
+from batchyard.tasks.checkpoint import read_config
+from batchyard.tasks.remote_code import from_pretrained
 
 
-def load_config(folder: Path) -> Any:
-    stated = read_config(folder / "config.json")
-    if "auto_map" in stated and stated.get("model_type") not in transformers.CONFIG_MAPPING:
-        raise LoadError("the checkpoint needs its own code, which is never run: serve it as a custom model")
-    with reading("config.json"):
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+def import_architecture(folder: Path) -> None:
+    """transformers imports a family's code when it is first named, and the first takes seconds."""
+    for name in read_config(folder / "config.json").get("architectures") or ["PreTrainedModel"]:
+        with suppress(Exception):  # the load says what is wrong
+            getattr(transformers, name)
 
 
-def load_pretrained(auto_class: Any, folder: Path, unused: tuple[str, ...] = ()) -> Any:
+def load_config(folder: Path, trusted: bool) -> Any:
+    read_config(folder / "config.json")  # its errors are plainer than the library's
+    with from_pretrained("config.json", folder, trusted) as options:
+        return transformers.AutoConfig.from_pretrained(folder, **options)
+
+
+def load_pretrained(auto_class: Any, folder: Path, trusted: bool, unused: tuple[str, ...] = ()) -> Any:
     """`unused` holds the prefixes of weights that may be missing, because no output depends on them."""
     if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
         raise LoadError(f"the checkpoint has no weights (model.safetensors or pytorch_model.bin) in {folder}")
     transformers.logging.set_verbosity_error()  # its report of unused heads reads like a failure
     transformers.logging.disable_progress_bar()
-    config = load_config(folder)
+    config = load_config(folder, trusted)
     config.use_cache = False
-    with reading("weights"):
-        model, report = auto_class.from_pretrained(
-            folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
+    with from_pretrained("weights", folder, trusted) as options:
+        try:
+            model, report = auto_class.from_pretrained(
+                folder,
+                config=config,
+                dtype=torch.float32,
+                weights_only=True,
+                output_loading_info=True,
+                **options,
+            )
+        except pickle.UnpicklingError:  # torch's own message advises turning the check off
+            raise LoadError(
+                "the checkpoint's pickled weights are damaged, or hold more than tensors and could run code:"
+                " save them as safetensors"
+            ) from None
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise LoadError(f"the checkpoint lacks weights that this task needs: {missing[0]}{more}")

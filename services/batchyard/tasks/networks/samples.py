@@ -23,9 +23,9 @@ def text_samples(vocabulary: int, limit: int, *, fixed: bool = False) -> list[Te
     return [collate([text(length) for length in lengths]) for lengths in _TEXT_LENGTHS]
 
 
-def image_samples(folder: Path) -> list[Tensors]:
+def image_samples(folder: Path, trusted: bool) -> list[Tensors]:
     """They go through the checkpoint's processor, which alone knows whether sizes vary."""
-    random, pixels = np.random.default_rng(0), ImageProcessor(folder)
+    random, pixels = np.random.default_rng(0), ImageProcessor(folder, trusted)
 
     def image(width: int, height: int) -> Tensors:
         blots = Image.fromarray(random.integers(256, size=(12, 12, 3), dtype=np.uint8))

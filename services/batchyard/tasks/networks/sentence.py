@@ -92,22 +92,24 @@ def _activation(name: str) -> torch.nn.Module:
     return found()
 
 
-def load(path: Path) -> dict[str, torch.nn.Module]:
+def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
     config = sentence_config.read(path)
+    stated = load_config(config.encoder, trusted)
+    is_its_own = trusted and "AutoModel" in getattr(stated, "auto_map", ())
     # For T5 and its kin, this mapping gives the encoder alone.
-    is_mapped = type(load_config(config.encoder)) in MODEL_FOR_TEXT_ENCODING_MAPPING
+    is_mapped = not is_its_own and type(stated) in MODEL_FOR_TEXT_ENCODING_MAPPING
     encoder = load_pretrained(
-        AutoModelForTextEncoding if is_mapped else AutoModel, config.encoder, ("pooler.",)
+        AutoModelForTextEncoding if is_mapped else AutoModel, config.encoder, trusted, ("pooler.",)
     )
     with reading("Dense module"):
         head = [Dense(step.folder) if step.kind == "Dense" else Normalize() for step in config.head]
     return {"text": SentenceEncoder(encoder, config.pooling, torch.nn.Sequential(*head))}
 
 
-def samples(path: Path) -> dict[str, list[Tensors]]:
+def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:
     config = sentence_config.read(path)
     limit = min(filter(None, (config.max_length, config.positions, 512)))
-    texts = text_samples(load_config(config.encoder).vocab_size, limit)
+    texts = text_samples(load_config(config.encoder, trusted).vocab_size, limit)
     if not config.pools_prompt:
         for sample in texts:
             sample["prompt_length"] = (sample["attention_mask"].sum(axis=1) // 3).astype(np.int32)

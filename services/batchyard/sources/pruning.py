@@ -1,0 +1,42 @@
+"""Decides what to delete so that a download fits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchyard.errors import LoadError
+from batchyard.resources.quantities import in_words
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    size: int
+    """With what is yet to come, if it is being written."""
+    used_at: float
+    held: bool
+
+
+def choose_victims(
+    entries: Sequence[Entry], what: str, size: int, limit: int | None, room: int
+) -> list[Entry]:
+    """The least recently used entries that must go for `size` more bytes. Raises LoadError if none will do.
+
+    `room` is the disk's free space with all the entries gone. With no limit they are kept to half of it, but
+    what is in use may fill it.
+    """
+    held = sum(entry.size for entry in entries if entry.held)
+    if held + size > (room if limit is None else min(limit, room)):
+        beside = f", and models in use hold {in_words(held)} of that" if held else ""
+        if limit is not None and limit <= room:
+            lack = f"downloads are limited to {in_words(limit)}{beside}: raise BATCHYARD_MAX_DOWNLOADS"
+        else:
+            lack = f"the disk has {in_words(room)} for downloads{beside}: give it more room"
+        raise LoadError(f"{what} needs {in_words(size)}, but {lack}")
+    excess = sum(entry.size for entry in entries) + size - (room // 2 if limit is None else min(limit, room))
+    victims = []
+    for entry in sorted(entries, key=lambda entry: entry.used_at):
+        if not entry.held and (excess > 0 or not entry.size):
+            victims.append(entry)
+            excess -= entry.size
+    return victims

@@ -1,0 +1,199 @@
+"""Hub sources are tested with the real client, against a hub of our own on the loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.servers import eventually
+from tests.sources.folders import BERT, Handler, contents, listening, write
+
+MAIN, TAGGED = "c0ffee" + "0" * 34, "decade" + "0" * 34
+TOKEN = "hf_opensesame"
+SMALL = {"config.json": BERT, "1_Pooling/config.json": b"[]", "vocab.txt": b"a"}
+NEEDED = SMALL | {"model.safetensors": bytes(11_000_000)}
+COMMITS = {
+    MAIN: NEEDED | {"README.md": b"# A model", "pytorch_model.bin": b"the same again"},
+    TAGGED: {"config.json": b'{"architectures": ["WhisperForCausalLM"]}', "model.safetensors": b"heavy"},
+}
+REFS = {"": MAIN, "main": MAIN, "v1": TAGGED}
+
+# Each step runs in a new process, because the client reads its settings when it is imported.
+SCRIPT = """
+import logging, sys
+from batchyard import errors, messages
+from batchyard.settings import Settings
+from batchyard.tasks import loading
+logging.basicConfig(format="%(message)s")
+logging.getLogger("batchyard").setLevel("INFO")
+step, *sources = sys.argv[1:]
+for source in sources:
+    code = messages.CustomCode("a:B", "a:C", {}) if step == "pin" else None
+    revision = messages.Revision("", "", "", source, None, "auto", "auto", 1, code)
+    try:
+        if step in ("check", "pin"):
+            print(loading.check(revision, Settings(), None).source)
+        else:
+            print(loading.fetch(revision, Settings(), None, weights=step == "model").path)
+    except errors.LoadError as error:
+        print(error)
+assert not {"torch", "transformers", "onnxruntime", "boto3"} & set(sys.modules)
+"""
+
+
+class Hub(Handler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        self.server.asked.append((self.command, path))
+        _, name, verb, rest = [*path.removeprefix("/api/models").split("/", 4)[1:], "", "", ""][:4]
+        commit, _, file = rest.partition("/")
+        may_read = name == "private" and self.headers["Authorization"] == f"Bearer {TOKEN}"
+        if name != "model" and not may_read:
+            self.reply(401, b"", {"X-Error-Code": "RepoNotFound"})
+        elif verb in ("", "revision") and rest in REFS:
+            self.reply(200, json.dumps({"id": f"org/{name}", "sha": REFS[rest]}).encode())
+        elif verb == "tree" and rest in self.server.lists:
+            files = COMMITS[REFS.get(rest, rest)].items()
+            tree = [{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files]
+            self.reply(200, json.dumps(tree).encode())
+        elif verb == "resolve" and file in COMMITS.get(commit, ()):
+            self.send_file(commit, file)
+        else:
+            self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+
+    do_HEAD = do_GET
+
+    def send_file(self, commit, file):
+        data = COMMITS[commit][file]
+        if self.command == "GET" and file == "model.safetensors":
+            self.server.may_send_weights.wait()
+        self.reply(200, data, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()})
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with listening(Hub) as server:
+        server.asked, server.lists, server.may_send_weights = [], list(COMMITS), threading.Event()
+        server.handle_error = lambda *_: None  # a client that was killed
+        server.may_send_weights.set()
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "theirs"))
+        monkeypatch.setenv("BATCHYARD_CACHE_DIR", str(tmp_path / "ours"))
+        yield server
+        server.may_send_weights.set()
+
+
+def begin(step, *sources, **variables):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(
+        [sys.executable, "-c", SCRIPT, step, *sources], env=os.environ | variables, **pipes
+    )
+
+
+def finish(process):
+    printed, process.log = process.communicate()
+    assert process.returncode == 0, process.log
+    return printed.splitlines()
+
+
+def run(step, *sources, **variables):
+    return finish(begin(step, *sources, **variables))
+
+
+def downloaded(hub):
+    return sorted(path.split("/", 5)[5] for verb, path in hub.asked if verb == "GET" and "/resolve/" in path)
+
+
+def test_each_step_downloads_only_what_it_needs_and_nothing_twice(hub, tmp_path):
+    pinned = f"hf://org/model@{MAIN}"
+    assert run("check", "hf://org/model") == [pinned]
+    assert downloaded(hub) == ["config.json"]
+
+    hub.asked.clear()
+    (light,) = run("processor", pinned)
+    assert contents(light) == SMALL
+    (heavy,) = finish(process := begin("model", pinned))
+    assert process.log == "downloading model.safetensors of org/model (11 MB)\n"
+    assert (contents(heavy), downloaded(hub)) == (NEEDED, sorted(NEEDED))
+
+    hub.asked.clear()
+    assert run("model", pinned) == [heavy]
+    assert run("check", "hf://org/model", pinned, HF_HUB_OFFLINE="1") == [pinned, pinned]
+    assert not hub.asked
+    assert not list((tmp_path / "theirs").glob("hub/models--*"))
+
+
+def test_a_ref_names_its_own_commit_and_an_unsupported_checkpoint_gets_no_weights(hub):
+    assert run("pin", "hf://org/model@v1") == [f"hf://org/model@{TAGGED}"]
+    assert not downloaded(hub)
+    assert "WhisperForCausalLM checkpoint is not supported" in run("model", f"hf://org/model@{TAGGED}")[0]
+    assert downloaded(hub) == ["config.json"]
+
+
+def test_a_private_repository_needs_the_token_and_no_error_repeats_one(hub):
+    assert "set HF_TOKEN if it is private" in run("check", "hf://org/private")[0]
+    (refusal,) = run("check", "hf://org/private", HF_TOKEN="hf_wrong")
+    assert refusal.endswith("(HTTP 401): check the name, and that HF_TOKEN may read it")
+    (refusal,) = run("check", "hf://org/private", HF_TOKEN="hf_open\vsesame")
+    assert "hf://org/private" in refusal
+    assert "sesame" not in refusal
+    assert contents(run("model", "hf://org/private", HF_TOKEN=TOKEN)[0]) == NEEDED
+
+
+def test_a_source_that_cannot_be_had_is_told_why(hub):
+    absent, no_ref = run("check", "hf://org/absent", "hf://org/model@absent")
+    assert absent.startswith("hf://org/absent was not found or was refused (HTTP 401): check the name")
+    assert "no such branch, tag or commit" in no_ref
+    assert "hf://org/model could not be fetched" in run("check", "hf://org/model", HF_HUB_OFFLINE="1")[0]
+
+
+def test_a_mirror_that_lists_only_its_default_branch_serves_that_commit_alone(hub):
+    hub.lists = ["main"]
+    folder, refusal = run("processor", f"hf://org/model@{MAIN}", f"hf://org/model@{TAGGED}")
+    assert contents(folder) == SMALL
+    assert "no such branch, tag or commit" in refusal
+
+
+def fill_their_cache(tmp_path, files):
+    home = write(tmp_path / "theirs/hub/models--org--model", {"refs/main": MAIN.encode()})
+    return write(home / "snapshots" / MAIN, files)
+
+
+def test_a_cache_that_another_program_filled_serves_in_place_with_no_network_and_no_room(hub, tmp_path):
+    snapshot = fill_their_cache(tmp_path, NEEDED)
+    (tmp_path / "ours").write_text("a file, so that not even root can write here")
+    assert run("model", "hf://org/model", HF_HUB_OFFLINE="1") == [str(snapshot)]
+
+
+def test_what_the_last_release_downloaded_serves_without_asking_the_hub(hub, tmp_path):
+    snapshot = fill_their_cache(tmp_path, NEEDED)
+    listing = {name: len(data) for name, data in COMMITS[MAIN].items()}
+    write(snapshot.parents[1], {f"listings/{MAIN}.json": json.dumps(listing).encode()})
+    assert run("model", f"hf://org/model@{MAIN}", BATCHYARD_MAX_DOWNLOADS="1") == [str(snapshot)]
+    assert not hub.asked
+
+
+def test_part_of_a_model_in_the_shared_cache_is_used_and_left_as_it_was(hub, tmp_path):
+    fill_their_cache(tmp_path, {"model.safetensors": NEEDED["model.safetensors"]})
+    before = contents(tmp_path / "theirs/hub")
+    assert contents(run("model", "hf://org/model")[0]) == NEEDED
+    assert (downloaded(hub), contents(tmp_path / "theirs/hub")) == (sorted(SMALL), before)
+
+
+def test_a_killed_download_is_done_again_once_by_those_that_wait_for_it(hub, tmp_path):
+    hub.may_send_weights.clear()
+    with begin("model", "hf://org/model") as killed:
+        eventually(lambda: "model.safetensors" in downloaded(hub))
+        waiting = [begin("model", "hf://org/model") for _ in range(2)]
+        assert contents(run("processor", "hf://org/model")[0]) == SMALL  # which waits for no weights
+        killed.kill()
+    hub.may_send_weights.set()
+    (first,), (second,) = map(finish, waiting)
+    assert (first, contents(first)) == (second, NEEDED)
+    assert downloaded(hub).count("model.safetensors") == 2
+    assert not list(Path(first).parent.glob("*.draft"))
