@@ -1,4 +1,4 @@
-"""Runs the comparison with loopback as its only network, where Linux allows that."""
+"""Runs a benchmark with loopback as its only network, where Linux allows that."""
 
 import fcntl
 import os
@@ -22,7 +22,7 @@ def seal() -> None:
         with socket.socket() as handle:
             fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
         return
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_VERBOSITY": "error"}  # it warns of being offline
     unshare = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
     unshare += ["--map-root-user"] if os.geteuid() else []
     if shutil.which("unshare") and subprocess.run([*unshare, "true"], capture_output=True).returncode == 0:

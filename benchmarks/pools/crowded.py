@@ -38,7 +38,7 @@ class Contender:
 
 
 def run(options: Options) -> list[Target]:
-    count, room = options.size((12, 4), (3, 1))
+    count, room = options.size((12, 4), (3, 2))
     seconds, warmup = options.size((15, 4), (5, 1))
     folders = {f"tuned-{number}": checkpoints.tuned_minilm(number) for number in range(count)}
     asked = _questions(folders, workload.texts()[: options.size(256, 16)])

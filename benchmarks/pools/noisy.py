@@ -64,7 +64,7 @@ def _measure(case: Case, options: Options) -> list[Target]:
     texts = questions.for_embedder("quiet", MINILM)[: options.size(200, 15)]
     callers, least = options.size((125, 2000), (15, 200))
     with stack.serving(stack.pool(), stack.model("quiet", f"hf://{MINILM}"), case.busy) as served:
-        say(case.name, f"engines: quiet {served.settle('quiet')}, busy {served.settle('busy')}")
+        say(case.name, ", ".join(f"{name} model on {served.settle(name)}" for name in ("quiet", "busy")))
         served.ask(*texts[:10], case.one)
         item = percentile(served.ask(*[case.one] * options.size(21, 3)), 50)
         idle = uvloop.run(_ask_idly(served.port, texts))
@@ -86,7 +86,7 @@ def _measure(case: Case, options: Options) -> list[Target]:
     ]
     if case.waits_in:
         share = waits[case.waits_in]
-        targets += [Target(case.name, f"{share:.0%} of waiting in {case.waits_in}", "most", share > 0.5)]
+        targets += [Target(case.name, f"{share:.0%} of waiting in {case.waits_in}", "over 50%", share > 0.5)]
     return targets
 
 

@@ -3,8 +3,8 @@
 One caller asks MiniLM back to back. A request to a cold model starts its load, and the figure is the longest
 time between two of MiniLM's answers, from a second before that request to a second after its answer.
 
-Each kind of load gets a fresh stack, so it pays for its own imports. The first works the CPU for 10 s: it
-imports transformers and loads MiniLM and ResNet-50 over and over. The second sleeps for 10 s. The others are
+Each kind of load gets a fresh stack, so it pays for its own imports. The first imports transformers, then
+works the CPU for 10 s by loading MiniLM and ResNet-50 over and over. The second sleeps for 10 s. The rest are
 ResNet-50's real load, which takes what it takes: on torch, and on the engine that `auto` has chosen before.
 """
 

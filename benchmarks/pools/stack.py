@@ -97,7 +97,7 @@ class Stack(Endpoint):
             lambda: (info := self.info(name))["state"] == "loaded" and not info["optimizing"],
             f"the engine of {name}",
         )
-        return str(self.info(name)["engine"])
+        return str(self.info(name)["engine"] or "its own code")
 
     def ready(self) -> int:
         """How many models `serve` has announced. `GET /models` calls a model cold before and after."""

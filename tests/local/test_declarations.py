@@ -9,8 +9,10 @@ import yaml
 from batchyard.errors import SetupError
 from batchyard.local import files
 from batchyard.local.declarations import Declarations
-from tests.stacks import model_pool, resource, save
+from tests.local.declared import model
+from tests.stacks import model_pool, save
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 YAML = """\
 apiVersion: batchyard.dev/v1alpha1
 kind: InferenceModel
@@ -33,10 +35,6 @@ def settle(declarations):
     declarations.refresh()
     declarations.refresh()
     return names(declarations)
-
-
-def model(name, **spec):
-    return resource(name, **{"source": "hf://org/model"} | spec)
 
 
 @pytest.mark.parametrize(
@@ -200,3 +198,9 @@ def test_two_saves_that_the_file_system_cannot_tell_apart_are_both_seen(tmp_path
     declarations = declare(tmp_path)
     save(file, model("b"))
     assert settle(declarations) == ["b"]
+
+
+@pytest.mark.parametrize("file", sorted(EXAMPLES.rglob("*.yaml")), ids=lambda file: file.name)
+def test_each_example_declares_all_that_its_models_need(file):
+    plan = declare(file).plan
+    assert (plan.faults, {each.obstacle for each in plan.models}) == ([], {None})

@@ -43,11 +43,11 @@ class Working(Mean):
     """Imports transformers, and loads real checkpoints with it over and over, reading every weight."""
 
     def __init__(self, context: Context) -> None:
-        end = time.monotonic() + context.options["seconds"]
         import transformers
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+        end = time.monotonic() + context.options["seconds"]
         for folder in itertools.cycle(context.options["checkpoints"]):
             network = transformers.AutoModel.from_pretrained(folder)
             self.weights = [tensor.clone() for tensor in network.state_dict().values()]
