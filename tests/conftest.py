@@ -16,3 +16,9 @@ def redis_url(_session_redis):
     with redis.Redis.from_url(_session_redis) as client:
         client.flushall()
     return _session_redis
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """Simulated models hold no memory, and to give it back would take most of a test's time."""
+    monkeypatch.setattr("batchyard.stage.memory.give_back", lambda collect: None)

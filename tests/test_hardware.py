@@ -1,8 +1,9 @@
 import os
 
+import psutil
 import pytest
 
-from batchyard.hardware import usable_cpus
+from batchyard.hardware import usable_cpus, usable_memory
 
 
 @pytest.mark.parametrize(
@@ -23,3 +24,12 @@ def test_threads_follow_the_containers_limit(files, cpus, tmp_path, monkeypatch)
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert usable_cpus(tmp_path) == cpus
+
+
+@pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_memory_follows_the_containers_limit(name, tmp_path):
+    (tmp_path / "memory").mkdir()
+    (tmp_path / name).write_text("max\n")
+    assert usable_memory(tmp_path) == psutil.virtual_memory().total
+    (tmp_path / name).write_text("1048576\n")
+    assert usable_memory(tmp_path) == 2**20

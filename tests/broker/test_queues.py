@@ -127,6 +127,16 @@ def test_only_the_holder_hands_an_item_on_and_only_once(broker):
     assert broker.counts(Stage.INFER) == Count(held=1)
 
 
+def test_items_that_are_put_back_keep_their_places(broker):
+    work, items = broker.work(), broker.submit(5)
+    claim_front(work, 3)
+    broker.work().put_back(items)
+    assert broker.counts() == Count(waiting=2, held=3)
+    work.put_back(items[1:3])
+    assert broker.counts() == Count(waiting=4, held=1)
+    assert claim_front(broker.work()) == items[1:]
+
+
 def test_a_queue_of_one_place_is_hidden_from_the_others(broker):
     (item,) = broker.submit()
     work = broker.work()

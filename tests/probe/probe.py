@@ -1,7 +1,12 @@
 """A model that does what its input tells it to, so that tests can steer every stage.
 
 An input is a mapping. `{STAGE: ACTION}` acts in that stage, `size` sets the tensor's length, and `say` is
-echoed. An action is `raise`, `refuse`, `exit`, or a path: the stage then marks its arrival, and waits there.
+echoed. An action is `raise`, `refuse`, `exit`, seconds to sleep, or a path: the stage then marks its
+arrival, and waits there.
+
+Options: `load` is an action, `memory` what the model says that it takes, `ballast` what it takes without
+saying, and `journal` a file that lists each item run. It runs out of memory in a batch longer than `fits`,
+and in the step named by `cramped` while a `hog` is loaded.
 """
 
 import hashlib
@@ -24,7 +29,9 @@ def act(orders, stage):
         raise InvalidInput(f"{stage} cannot take this")
     if action == "exit":
         sys.exit(3)
-    if action:
+    if isinstance(action, float):
+        time.sleep(action)
+    elif action:
         Path(f"{action}.reached").touch()
         while not Path(action).exists():
             time.sleep(0.01)
@@ -65,11 +72,29 @@ class Scale(Model):
 
     def __init__(self, context):
         act(context.options, "load")
-        self.memory_bytes = np.int64(1024)
-        self.factor = context.options.get("factor", 1)
+        self.options, self.factor = context.options, context.options.get("factor", 1)
+        self.allocate("load")
+        self.ballast = np.ones(self.options.get("ballast", 0), "u1")
+        if not self.ballast.size:
+            self.memory_bytes = np.int64(self.options.get("memory", 1024))
+        if self.options.get("hog"):
+            os.environ["PROBE_HOG"] = "loaded"
+
+    def close(self):
+        if self.options.get("hog"):
+            del os.environ["PROBE_HOG"]
+
+    def allocate(self, step, items=0):
+        is_cramped = self.options.get("cramped") == step and "PROBE_HOG" in os.environ
+        if is_cramped or items > self.options.get("fits", items):
+            np.empty(2**60, "u1")
 
     def predict(self, batch):
+        self.allocate("predict", len(batch))
         orders = [json.loads(item["orders"].tobytes()) for item in batch]
+        if "journal" in self.options:
+            with Path(self.options["journal"]).open("a") as journal:
+                journal.write("".join(f"{each.get('say')}\n" for each in orders))
         for each in orders:
             act(each, "infer")
         return [

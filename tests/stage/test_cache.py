@@ -1,106 +1,168 @@
-import threading
+"""The cache's rules, one by one, on a simulated clock."""
 
 import pytest
 
-from batchyard.errors import LoadError
-from batchyard.messages import ModelState
-from batchyard.stage import cache as rules
-from batchyard.stage.cache import Cache
-from tests.servers import eventually
+from batchyard.policy import residency
+from tests.simulation import Toy, World
+
+pytestmark = pytest.mark.usefixtures("simulated")
+
+MIB = 2**20
 
 
-class Shelf:
-    """A cache of two, on a clock that only the test moves."""
-
-    def __init__(self):
-        self.now, self.loads, self.closed, self.broken = 0, [], [], set()
-        self.may_load = threading.Event()
-        self.may_load.set()
-        self.cache = Cache(self._load, 2, lambda: None, lambda: self.now)
-
-    def _load(self, name):
-        self.loads.append(name)
-        self.may_load.wait()
-        if name in self.broken:
-            raise LoadError("no weights")
-        return Resident(name, self.closed)
-
-    def hold(self, name):
-        eventually(lambda: self.cache.want(name).state == "loaded")
-        assert self.cache.acquire(name)
-
-    def use(self, *names):
-        for name in names:
-            self.hold(name)
-            self.cache.release(name)
-
-    def loaded(self):
-        return {name for name, state in self.cache.states().items() if state.state == "loaded"}
+def toys(names, **fields):
+    return [Toy(name, **fields) for name in names]
 
 
-class Resident:
-    def __init__(self, name, closed):
-        self.close = lambda: closed.append(name)
-
-    def state(self):
-        return ModelState("loaded")
-
-
-@pytest.fixture
-def shelf():
-    return Shelf()
+def test_the_least_recently_used_goes_and_can_come_back():
+    world = World(*toys("abc"), models=2)
+    world.use("a", "b", "a", "c")
+    assert world.loaded() == {"a", "c"}
+    world.use("b")
+    assert (world.loaded(), world.cache.states()["b"].loads, world.leases) == ({"b", "c"}, 2, 2)
 
 
-def test_the_least_recently_used_is_closed_and_can_come_back(shelf):
-    shelf.use("a", "b", "a", "c")
-    assert shelf.loaded() == {"a", "c"}
-    eventually(lambda: shelf.closed == ["b"])
-    shelf.use("b")
-    assert shelf.cache.states()["b"].loads == 2
+def test_by_bytes_no_more_go_than_must():
+    world = World(Toy("tiny", 5), *toys("abc", nbytes=30), Toy("large", 60), nbytes=100)
+    world.use("tiny", "a", "b", "c", "large")
+    assert world.loaded() == {"tiny", "c", "large"}
 
 
-def test_many_who_want_a_model_cause_one_load_and_none_waits(shelf):
-    shelf.may_load.clear()
-    assert {shelf.cache.want("a").state for _ in range(50)} == {"loading"}
-    shelf.may_load.set()
-    shelf.use("a")
-    assert shelf.loads == ["a"]
+def test_a_model_that_is_larger_than_expected_puts_out_others_once_it_is_measured():
+    world = World(*toys("ab", nbytes=40), Toy("c", 50, expected_bytes=1), nbytes=100)
+    world.use("a", "b", "c")
+    assert world.loaded() == {"b", "c"}
 
 
-def test_a_model_is_not_closed_while_it_runs(shelf):
-    shelf.hold("a")
-    shelf.use("b", "c")
-    assert shelf.closed == []
-    shelf.cache.release("a")
-    eventually(lambda: shelf.closed == ["a"])
+def test_many_callers_cause_one_load():
+    world = World(Toy("a", load_seconds=3))
+    for _ in range(50):
+        world.send("a")
+        world.run(0.05)
+    assert world.cache.states()["a"].state == "loading"
+    world.run(5)
+    assert (world.loads, [each.runs for each in world.requests]) == (["a"], [1] * 50)
 
 
-def test_a_model_is_not_evicted_before_it_has_had_its_chance(shelf):
-    eventually(lambda: shelf.cache.want("a").state == "loaded")
-    shelf.use("b", "c")
-    assert "a" in shelf.loaded()
-    shelf.now += rules.FIRST_USE_SECONDS
-    shelf.cache.follow(["a", "b", "c"])
-    assert shelf.loaded() == {"b", "c"}
+def test_nothing_is_evicted_until_the_download_has_ended():
+    world = World(Toy("a"), Toy("b", fetch_seconds=60), models=1)
+    world.use("a")
+    world.send("b")
+    world.run(59)
+    assert world.loaded() == {"a"}
+    world.run(2)
+    assert world.loaded() == {"b"}
 
 
-def test_a_failed_load_evicts_nothing_and_is_tried_again_later(shelf):
-    shelf.use("a", "b")
-    shelf.broken.add("c")
+def test_a_slow_download_or_a_hung_load_holds_up_no_other_load_for_long():
+    world = World(Toy("far", fetch_seconds=1e6), Toy("hung", load_seconds=1e6), *toys("ab"))
+    world.send("far")
+    assert world.use("a").seconds < 0.5
+    world.send("hung")
+    world.run(1)
+    assert world.use("b").seconds < residency.OVERTAKE_SECONDS
+
+
+def test_a_model_that_is_asked_for_is_kept_for_its_first_request():
+    world = World(*toys("ab"), models=1)
+    world.cache.order(world.toys["a"].revision, load=True)
+    world.run(1)
+    world.send("b")
+    world.run(3)
+    assert world.use("a").seconds < 0.1
+    world.run(1)
+    assert (world.loads, world.loaded()) == (["a", "b"], {"b"})
+
+
+def test_an_unload_waits_for_the_running_batch():
+    world = World(Toy("a", item_seconds=5))
+    request = world.send("a")
+    world.run(1)
+    world.cache.order(world.toys["a"].revision, load=False)
+    world.run(4)
+    assert world.loaded() == {"a"}
+    world.run(1)
+    assert (world.loaded(), request.runs, world.leases) == (set(), 1, 0)
+
+
+def test_a_source_that_cannot_be_fetched_evicts_nothing_and_is_tried_ever_later():
+    world = World(Toy("a"), Toy("b", breaks="fetch"), models=1)
+    world.use("a")
+    assert world.use("b").error == "no such source"
+    assert (world.use("b").seconds, world.loaded()) == (0, {"a"})
+    world.toys["b"].breaks = None
+    world.run(1)
+    assert world.use("b").error is None
+
+
+def test_a_broken_model_that_is_called_all_day_seldom_puts_out_another():
+    world = World(Toy("a"), Toy("broken", breaks="load"), models=1)
+    for _ in range(300):
+        assert (world.use("broken").error, world.use("a").error) == ("no weights", None)
+    assert world.now > 300
+    assert len(world.evictions) <= 7
+
+
+@pytest.mark.parametrize(("expected", "loads"), [(None, ["a"]), (1, ["a", "huge"])])
+def test_a_model_larger_than_the_cache_is_refused_with_both_figures(expected, loads):
+    world = World(Toy("a", MIB), Toy("huge", 1536 * MIB, expected), nbytes=512 * MIB)
+    world.use("a")
     for _ in range(3):
-        assert eventually(lambda: shelf.cache.want("c").error) == "no weights"
-    assert (shelf.loaded(), shelf.loads) == ({"a", "b"}, ["a", "b", "c"])
-    shelf.broken.clear()
-    shelf.now += 1
-    eventually(lambda: shelf.cache.want("c").state == "loaded")
+        assert (
+            world.use("huge").error == "it needs 1.5 GiB, and the cache holds 512 MiB: raise cache.maxMemory"
+        )
+        world.run(60)
+    assert (world.loads, world.held, world.cache.states()["huge"].loads) == (loads, {"a"}, 0)
 
 
-def test_the_registry_is_loaded_while_there_is_room_and_what_left_it_is_dropped(shelf):
-    shelf.cache.follow(["a", "b", "c"])
-    eventually(lambda: shelf.loaded() == {"a", "b"})
-    shelf.cache.follow(["b", "c"])
-    assert shelf.loaded() == {"a", "b"}
-    shelf.now += rules.RETIRE_SECONDS + 1
-    shelf.cache.follow(["b", "c"])
-    eventually(lambda: shelf.loaded() == {"b", "c"})
-    assert shelf.closed == ["a"]
+def test_a_pinned_model_is_loaded_unasked_and_never_evicted():
+    world = World(*toys("pab"), models=2)
+    world.pinned = ["p"]
+    world.run(2)
+    assert world.loaded() == {"p"}
+    world.use("a", "b", "a", "b")
+    assert (world.loaded(), world.loads.count("p")) == ({"p", "b"}, 1)
+
+
+@pytest.mark.parametrize(
+    ("limits", "cause"),
+    [
+        ({"models": 2}, "pinned models take all 2 places in the cache"),
+        ({"nbytes": 250}, "it needs 100 B, and the cache holds 250 B, of which pinned models take 200 B"),
+    ],
+)
+def test_when_pins_leave_no_room_callers_are_told_so(limits, cause):
+    world = World(*toys("pqa"), **limits)
+    world.pinned = ["p", "q"]
+    world.run(3)
+    assert world.use("a").error.startswith(cause)
+
+
+def test_an_update_is_loaded_beside_its_model_and_the_old_revision_goes_later():
+    world = World(*toys(["a@1", "a@2", "b"]), models=2)
+    world.use("b", "a@1")
+    world.successors = ["a@2"]
+    world.run(2)
+    assert world.loaded() == {"a@1", "a@2", "b"}
+    world.successors, world.declared = [], {"a@2", "b"}
+    world.run(residency.RETIRE_SECONDS + 2)
+    assert (world.loaded(), set(world.cache.states())) == ({"a@2", "b"},) * 2
+
+
+@pytest.mark.parametrize("breaks", [None, "load"])
+def test_a_pinned_model_with_no_room_for_two_revisions_gives_way_to_its_update_once(breaks):
+    world = World(Toy("a@1", 60), Toy("a@2", 60, breaks=breaks), nbytes=100)
+    world.pinned = ["a@1"]
+    world.use("a@1")
+    world.successors = ["a@2"]
+    world.run(1000)
+    assert (world.loads, world.loaded()) == (["a@1", "a@2", "a@1"], {"a@1"})
+
+
+def test_a_thousand_updates_do_not_stand_in_front_of_a_caller():
+    names = [str(number) for number in range(1000)]
+    world = World(*toys(names), Toy("asked"), models=50)
+    world.successors = names
+    world.run(20)
+    assert len(world.loads) > 50
+    assert world.use("asked").seconds < 1

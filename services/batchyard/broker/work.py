@@ -51,9 +51,9 @@ class Work:
         self._redis = wire.connect(redis.Redis, url, password)
         self._scripts = {
             name: self._redis.register_script(wire.script(name))
-            for name in ("snapshot", "claim", "advance", "beat", "ring", "survey")
+            for name in ("snapshot", "claim", "advance", "put_back", "beat", "ring", "survey")
         }
-        self._pool, self._stage, self._place = pool, stage, place
+        self.pool, self.stage, self.place = pool, stage, place
         self._following = stage.following or ""
         self._preceding = next((each for each in Stage if each.following is stage), "")
         self.process = secrets.token_hex(6)
@@ -84,7 +84,7 @@ class Work:
         """Those at the front of a queue, in their order of service. Never none, though they may be taken."""
         if min(depth, waiting.length) == 1:
             return [waiting.front]
-        key = wire.QUEUE.format(pool=self._pool, stage=self._stage, name=wire.queue_name(waiting.queue))
+        key = wire.QUEUE.format(pool=self.pool, stage=self.stage, name=wire.queue_name(waiting.queue))
         tickets: Any = self._redis.zrange(key, 0, depth - 1)
         return [_read_ticket(ticket) for ticket in tickets] or [waiting.front]
 
@@ -111,6 +111,9 @@ class Work:
                 ]
         return [item.decode() for item in self._run("advance", self._following, *fields)]
 
+    def put_back(self, items: Sequence[str]) -> None:
+        self._run("put_back", *items)
+
     def beat(self, report: Report) -> tuple[str | None, list[Order]]:
         """Says that this process is alive. Returns the registry's version, and each order once."""
         version, orders = self._run("beat", wire.encode(report), ALIVE_MS)
@@ -119,8 +122,8 @@ class Work:
     @wire.reaching_redis()
     def colleagues(self) -> list[Report]:
         """The reports of this stage's live processes, this one among them."""
-        survey = wire.read_survey(self._scripts["survey"](args=[self._pool, *Stage]))
-        return [report for report in survey.reports if report.stage is self._stage]
+        survey = wire.read_survey(self._scripts["survey"](args=[self.pool, *Stage]))
+        return [report for report in survey.reports if report.stage is self.stage]
 
     def leave(self) -> None:
         self._run("beat", "", 0)
@@ -161,7 +164,7 @@ class Work:
 
     @wire.reaching_redis()
     def _run(self, script: str, *arguments: Any) -> Any:
-        return self._scripts[script](args=[self._pool, self._stage, self._place, self.process, *arguments])
+        return self._scripts[script](args=[self.pool, self.stage, self.place, self.process, *arguments])
 
 
 def _read_queue(name: bytes) -> Queue:

@@ -96,7 +96,11 @@ class Infer:
             return batch
         if model.revision.custom is None:
             return batches.trim_to_time(batch, self._pace.of(turn.waiting.queue))
-        return batch[: model.costs[turn.waiting.queue.kind].longest()] if self._station.is_shared else batch
+        return (
+            batch[: model.costs[turn.waiting.queue.kind].longest()]
+            if self._station.steward.heartbeat.roster.is_shared
+            else batch
+        )
 
     def _compute(self, turn: Turn[ResidentModel], jobs: list[Job]) -> list[Outcome]:
         started, outcomes = time.monotonic(), list[Outcome]()
@@ -114,7 +118,7 @@ class Infer:
         return ResidentModel(self._settings, fetched, partial(self._shed, fetched.revision.id))
 
     def _shed(self, sparing: str) -> bool:
-        return self._station.cache.shed(sparing)
+        return self._station.steward.cache.shed(sparing)
 
 
 def _limits(settings: Settings) -> Limits:

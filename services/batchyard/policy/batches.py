@@ -21,10 +21,13 @@ def group_length(item_seconds: float | None) -> int:
     return max(1, round(GROUP_SECONDS / max(item_seconds, GROUP_SECONDS / GROUP_ITEMS)))
 
 
-def cut_group(tickets: Sequence[Ticket], pace: float | None) -> list[Ticket]:
-    """Large inputs end a group early, since small ones may have set its length. `pace` is seconds a size."""
-    most = min(GROUP_SIZE, 2 * GROUP_SECONDS / pace) if pace else GROUP_SIZE
-    return _within(tickets, most)
+def cut_group(tickets: Sequence[Ticket]) -> list[Ticket]:
+    return _within(tickets, GROUP_SIZE)
+
+
+def is_spent(seconds: float, sent: Sequence[int], room_bytes: float) -> bool:
+    """Whether to hand back the rest of a group, whose length was a guess from earlier items."""
+    return seconds > 2 * GROUP_SECONDS or (any(sent) and sum(sent) + sent[-1] > room_bytes)
 
 
 def cut_batch(tickets: Sequence[Ticket], max_size: int) -> list[Ticket]:

@@ -3,8 +3,14 @@
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from batchyard.messages import Queue
+
+
+class Room(NamedTuple):
+    nbytes: float
+    items: int
 
 
 class Shares:
@@ -19,13 +25,13 @@ class Shares:
         for queue, nbytes in ahead.items():
             self._taken[queue.revision] += nbytes
 
-    def room(self, revision: str, item_bytes: float | None) -> int:
-        """How many more items it may send. One that has none waiting may always send one."""
+    def room(self, revision: str, item_bytes: float | None) -> Room:
+        """How much more it may send. One that has none waiting may always send one."""
         taken = self._taken[revision]
         free = self._budget / (len(self._taken.keys() | {revision}) + 1) - taken
         if not item_bytes:
-            return sys.maxsize if free > 0 else 0
-        return max(int(free / item_bytes), 0 if taken else 1)
+            return Room(free, sys.maxsize if free > 0 else 0)
+        return Room(free, max(int(free / item_bytes), 0 if taken else 1))
 
     def unspent(self, place: str) -> int:
         """What is left of the budget in one shared-memory folder."""

@@ -37,13 +37,12 @@ class Heartbeat:
         self,
         work: Work,
         transport: Transport,
-        pool: str,
         report: Callable[[], Report],
         follow: Callable[[Roster, Sequence[Order]], None],
     ) -> None:
-        self._work, self._transport, self._pool = work, transport, pool
+        self._work, self._transport = work, transport
         self._report, self._follow = report, follow
-        self.roster = Roster(pool)
+        self.roster = Roster(work.pool)
         self._sweep_at = 0.0
         self._stopping = False
         self._due = threading.Event()
@@ -63,7 +62,7 @@ class Heartbeat:
         with contextlib.suppress(BrokerUnavailable):
             self._work.leave()
             registry = self._work.registry()
-            if registry and not Roster(self._pool, *registry).revisions:
+            if registry and not Roster(self._work.pool, *registry).revisions:
                 self._transport.sweep(set)  # the pool may have been deleted, and then no later process will
 
     def _keep_beating(self) -> None:
@@ -78,7 +77,7 @@ class Heartbeat:
     def _beat(self) -> None:
         version, orders = self._work.beat(self._report())
         if version != self.roster.version and (registry := self._work.registry()):
-            self.roster = Roster(self._pool, *registry)
+            self.roster = Roster(self._work.pool, *registry)
         self._follow(self.roster, orders)
         if time.monotonic() >= self._sweep_at:
             self._sweep_at = time.monotonic() + SWEEP_SECONDS

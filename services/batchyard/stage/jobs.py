@@ -26,7 +26,7 @@ class Job:
         transport: Transport,
         allowance: Allowance,
     ):
-        self._item, self._payload, self._waited = claimed
+        self.item, self._payload, self._waited = claimed
         self.size = size
         self._stage, self._queue, self._transport, self._allowance = stage, queue, transport, allowance
 
@@ -42,29 +42,29 @@ class Job:
     def tensors(self) -> Tensors:
         """Call once: it takes them out of shared memory."""
         assert self._payload.tensors, "only preprocess gets an item without tensors"
-        return self._transport.receive(self._item, self._stage, self._payload.tensors)
+        return self._transport.receive(self.item, self._stage, self._payload.tensors)
 
     def forward(self, tensors: Tensors, seconds: float, group: int, state: object = None) -> Onward:
         following = self._stage.following
         assert following, "postprocess answers"
         text = self._payload.state if state is None else _to_json(state, "request.state")
-        parcel, place = self._transport.send(self._item, following, tensors, self._allowance)
+        parcel, place = self._transport.send(self.item, following, tensors, self._allowance)
         payload = Payload(self._payload.parameters, None, None, text, parcel, self._timings(seconds, group))
         # Items can share a batch when their tensors have the same names: a model's texts, or its images.
         queue = Queue(place, self._queue.revision, ",".join(sorted(tensors)))
         elements = sum(tensor.size for tensor in tensors.values())
         nbytes = sum(tensor.nbytes for tensor in tensors.values())
-        return Onward(Ticket(self._item, elements, nbytes), queue, payload)
+        return Onward(Ticket(self.item, elements, nbytes), queue, payload)
 
     def answer(self, value: object, seconds: float, group: int) -> Reply:
         text = _to_json(value, "what postprocess returns")
-        return Reply(self._item, text, timings=self._timings(seconds, group))
+        return Reply(self.item, text, timings=self._timings(seconds, group))
 
     def fail(self, error: BaseException) -> Reply:
         if not isinstance(error, BatchyardError):
             log.error("the model raised", exc_info=error)
-        self._transport.discard(self._item, self._stage)
-        return Reply(self._item, failure=Failure.of(error))
+        self._transport.discard(self.item, self._stage)
+        return Reply(self.item, failure=Failure.of(error))
 
     def attempt(self, step: Callable[["Job"], Outcome]) -> Outcome:
         """Whatever the step raises fails this item alone."""
@@ -76,6 +76,10 @@ class Job:
     def _timings(self, seconds: float, group: int) -> list[Timing]:
         shared = self._payload.tensors is not None and self._payload.tensors.data is None
         return [*self._payload.timings, Timing(self._stage, self._waited, seconds * 1000, group, shared)]
+
+
+def bytes_sent(outcome: Outcome) -> int:
+    return outcome.ticket.nbytes if isinstance(outcome, Onward) else 0
 
 
 def _from_json(text: bytes) -> Any:

@@ -9,7 +9,7 @@ from batchyard.messages import ModelState, Stage
 from batchyard.policy import batches
 from batchyard.policy.residency import Limits
 from batchyard.settings import Settings
-from batchyard.stage.jobs import Job, Outcome
+from batchyard.stage.jobs import Job, Outcome, bytes_sent
 from batchyard.stage.station import Station, Turn
 from batchyard.tasks import loading
 from batchyard.transport import as_tensors
@@ -50,22 +50,24 @@ class Worker:
         self._step = (
             ResidentProcessor.preprocess if stage is Stage.PREPROCESS else ResidentProcessor.postprocess
         )
-        self._item_seconds, self._size_seconds = batches.Averages(), batches.Averages()
+        self._pace = batches.Averages()
 
     def drain(self, stopping: Callable[[], bool]) -> None:
         """Runs one group after another, until nothing that can run is left."""
         while not stopping() and (turn := self.station.next_turn()):
-            self.station.hand_on(self._run_group(turn))
+            queue = turn.waiting.queue
+            jobs = self.station.claim(turn, batches.group_length(self._pace.of(queue)), batches.cut_group)
+            outcomes, seconds = self._run(turn, jobs)
+            if outcomes:
+                self._pace.record(queue, seconds, len(outcomes))
+            self.station.end(turn, seconds, outcomes)
+            self.station.hand_on(outcomes, untouched=jobs[len(outcomes) :])
 
-    def _run_group(self, turn: Turn[ResidentProcessor]) -> list[Outcome]:
-        queue = turn.waiting.queue
-        length = batches.group_length(self._item_seconds.of(queue))
-        jobs = self.station.claim(turn, length, partial(batches.cut_group, pace=self._size_seconds.of(queue)))
-        started = time.perf_counter()
-        outcomes = [job.attempt(partial(self._step, turn.resident, group=len(jobs))) for job in jobs]
-        seconds = time.perf_counter() - started
-        if jobs:
-            self._item_seconds.record(queue, seconds, len(jobs))
-            self._size_seconds.record(queue, seconds, sum(job.size for job in jobs))
-        self.station.end(turn, seconds, outcomes)
-        return outcomes
+    def _run(self, turn: Turn[ResidentProcessor], jobs: list[Job]) -> tuple[list[Outcome], float]:
+        started, outcomes, sent = time.perf_counter(), [], []
+        for job in jobs:
+            outcomes.append(job.attempt(partial(self._step, turn.resident, group=len(jobs))))
+            sent.append(bytes_sent(outcomes[-1]))
+            if batches.is_spent(time.perf_counter() - started, sent, turn.room.nbytes):
+                break
+        return outcomes, time.perf_counter() - started

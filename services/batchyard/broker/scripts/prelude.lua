@@ -31,6 +31,7 @@ end
 
 local function place_of(queue) return string.match(queue, '^[^/]+') end
 local function item_of(ticket) return string.match(ticket, '^[^:]+') end
+local function bytes_of(ticket) return tonumber(string.match(ticket, '^[^:]+:%d+:(%d+)')) end
 local function is_overdue(ticket) return tonumber(string.match(ticket, '%d+$')) <= now end
 
 local function readable_queues(keys, place)
@@ -96,8 +97,6 @@ end
 
 -- Returns the ticket's bytes, or nothing if it was not in the queue.
 local function dequeue(keys, name, ticket)
-  if redis.call('ZREM', keys.queue(name), ticket) == 1 then
-    return tonumber(string.match(ticket, '^[^:]+:%d+:(%d+)'))
-  end
+  if redis.call('ZREM', keys.queue(name), ticket) == 1 then return bytes_of(ticket) end
 end
 

@@ -1,0 +1,18 @@
+-- Returns claimed items, untouched, to their places in their queue. Only an item's holder can.
+-- ARGV: pool, stage, place, process, ids...
+
+local keys, gained = stage_keys(ARGV[1], ARGV[2]), {}
+for i = 5, #ARGV do
+  local holder, name, ticket, score =
+    unpack(redis.call('HMGET', item_key(ARGV[i]), 'holder', 'queue', 'ticket', 'score'))
+  if holder == ARGV[4] then
+    redis.call('ZREM', keys.held, ARGV[i])
+    redis.call('HSET', item_key(ARGV[i]), 'holder', '')
+    redis.call('ZADD', keys.queue(name), score, ticket)
+    gained[name] = (gained[name] or 0) + bytes_of(ticket)
+  end
+end
+for name, bytes in pairs(gained) do
+  settle(keys, name, bytes)
+  wake(keys, place_of(name))
+end

@@ -1,0 +1,112 @@
+"""Keeps a process stocked: tells the cache what the queues, the registry and other replicas call for."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple
+
+from batchyard.broker.work import Snapshot, Work
+from batchyard.errors import LoadError
+from batchyard.messages import Checked, Order, Report, Revision, Stage, Waiting
+from batchyard.policy import replicas
+from batchyard.policy.replicas import Stance
+from batchyard.policy.residency import Limits, Need
+from batchyard.policy.scheduler import WEIGHTS, Ledger
+from batchyard.settings import Settings
+from batchyard.stage.cache import Cache, R
+from batchyard.stage.checker import Checker
+from batchyard.stage.heartbeat import Heartbeat, Roster
+from batchyard.tasks import loading
+from batchyard.transport import Transport
+
+FRESH_SECONDS = 0.05
+"""How long the other replicas' reports are taken as they were."""
+
+
+class Stock(NamedTuple):
+    """A snapshot's queues, less those that wait for a load here or elsewhere."""
+
+    ready: list[tuple[Waiting, Revision]]
+    hopeless: list[tuple[Waiting, LoadError]]
+
+
+class Steward(Generic[R]):
+    def __init__(
+        self,
+        work: Work,
+        transport: Transport,
+        settings: Settings,
+        build: Callable[[loading.Fetched], R],
+        limits: Limits,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._work, self._settings, self._on_change = work, settings, on_change
+        self.heartbeat = Heartbeat(work, transport, self._report, self._follow)
+        self.cache: Cache[R] = Cache(self._fetch, build, limits, self._changed)
+        self._checker = Checker(self._check, self.heartbeat.hurry)
+        self._colleagues: tuple[float, list[Report]] = -math.inf, []
+
+    def provide_for(self, snapshot: Snapshot, ledger: Ledger) -> Stock:
+        """Starts the loads that waiting items need."""
+        if snapshot.has_orders or snapshot.version not in (None, self.heartbeat.roster.version):
+            self.heartbeat.hurry()
+        ours, hopeless, needs = [], [], dict[str, Need]()
+        for waiting in snapshot.queues:
+            queue = waiting.queue
+            revision = self._loadable(queue.revision)
+            if isinstance(revision, LoadError):
+                if not replicas.holders(queue, self._work.process, self._reports(snapshot.now)):
+                    hopeless.append((waiting, revision))
+            elif (stance := self._stance(waiting, snapshot.now)) is not Stance.LEAVE:
+                items = waiting.length * WEIGHTS[waiting.front.priority]
+                need = Need(ledger.unserved_since(queue), items, insistent=stance is Stance.LOAD)
+                needs[revision.id] = need + needs[revision.id] if revision.id in needs else need
+                ours.append((waiting, revision))
+        self.cache.expect((revision for _, revision in ours), needs)
+        return Stock(
+            [(each, revision) for each, revision in ours if self.cache.is_ready(revision.id)], hopeless
+        )
+
+    def _loadable(self, id: str) -> Revision | LoadError:
+        try:
+            if why := self.cache.refusal(id):
+                raise LoadError(why)
+            return self.cache.revision(id) or self._work.revision(id)
+        except LoadError as error:
+            return LoadError(f"the model cannot be loaded: {error}")
+
+    def _stance(self, waiting: Waiting, now: float) -> Stance:
+        """Every worker loads what it sees, since processors are small."""
+        if self._work.stage is not Stage.INFER or not self.cache.is_cold(waiting.queue.revision):
+            return Stance.LOAD
+        return replicas.stance(waiting, self._work.process, self._reports(now), now)
+
+    def _reports(self, now: float) -> list[Report]:
+        if now - self._colleagues[0] >= FRESH_SECONDS:
+            self._colleagues = now, self._work.colleagues()
+        return self._colleagues[1]
+
+    def _report(self) -> Report:
+        work, states = self._work, self.cache.states()
+        return Report(
+            work.stage, self._settings.template, states, work.place, work.process, self._checker.results()
+        )
+
+    def _follow(self, roster: Roster, orders: Sequence[Order]) -> None:
+        if self._work.stage is Stage.PREPROCESS:
+            self._checker.follow(roster.drafts)
+        self.cache.follow(roster.revisions, roster.pinned, roster.successors)
+        for order in orders:
+            if revision := roster.revisions.get(order.revision):
+                self.cache.order(revision, load=order.load)
+
+    def _changed(self) -> None:
+        self.heartbeat.hurry()
+        self._on_change()
+
+    def _fetch(self, revision: Revision) -> loading.Fetched:
+        return loading.fetch(
+            revision, self._settings, self._work.files, weights=self._work.stage is Stage.INFER
+        )
+
+    def _check(self, draft: Revision) -> Checked:
+        return loading.check(draft, self._settings, self._work.files)

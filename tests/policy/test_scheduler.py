@@ -1,0 +1,92 @@
+import math
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, seed
+from hypothesis import strategies as st
+from msgspec import structs
+
+from batchyard.messages import Priority, Queue, Ticket, Waiting
+from batchyard.policy.scheduler import OVERDUE_SECONDS, Candidate, Ledger, choose, due, score
+
+NOW = 1000.0
+
+
+def waiting(name="a", length=1, waited=0.0, priority=Priority.NORMAL, left=60.0):
+    return Waiting(Queue("any", name, "x"), length, Ticket("", 1, 0, priority), NOW - waited, NOW + left)
+
+
+def candidate(*, used=0.0, max_wait=0.0, **fields):
+    queue = waiting(**fields)
+    return Candidate(queue, 32, max_wait, queue.since, used)
+
+
+CANDIDATES = st.builds(
+    candidate,
+    length=st.integers(1, 100),
+    waited=st.floats(0, 5),
+    priority=st.sampled_from(Priority),
+    left=st.floats(0, 60),
+    used=st.floats(0, 10),
+    max_wait=st.floats(0, 1),
+)
+
+
+@seed(1)
+@given(CANDIDATES, st.floats(0, 10), st.integers(0, 100))
+def test_more_waiting_never_lowers_a_score_in_time_or_in_items(each, later, more):
+    fuller = replace(each, waiting=structs.replace(each.waiting, length=each.waiting.length + more))
+    assert score(each, NOW + later) >= score(each, NOW)
+    assert score(fuller, NOW) >= score(each, NOW)
+    assert due(fuller) <= due(each)
+
+
+@seed(2)
+@given(st.lists(CANDIDATES, min_size=1))
+def test_whatever_else_waits_the_longest_overdue_goes_first(candidates):
+    chosen, since = choose(candidates, NOW), min(each.unserved_since for each in candidates)
+    assert (chosen is None) == all(due(each) > NOW for each in candidates)
+    assert NOW - since < OVERDUE_SECONDS or chosen.unserved_since == since
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ({"length": 32}, {"length": 1, "waited": 0.1}),
+        ({"length": 1, "waited": 0.3}, {"length": 32}),
+        ({"length": 1}, {"length": 5000, "waited": 0.2, "used": 1}),
+        ({"priority": Priority.HIGH}, {"length": 32, "waited": 0.2}),
+        ({}, {"priority": Priority.LOW, "length": 32, "waited": 0.2}),
+        ({"left": 0.5}, {"length": 32, "waited": 0.2}),
+    ],
+)
+def test_fullness_waiting_use_priority_and_deadlines_are_weighed(first, second):
+    winner = candidate(**first)
+    assert choose([candidate(**second), winner], NOW) is winner
+
+
+@pytest.mark.parametrize(
+    ("fields", "seconds"),
+    [
+        ({"waited": 1}, 3),
+        ({"left": 2}, 1),
+        ({"length": 32}, -math.inf),
+        ({"priority": Priority.HIGH}, -math.inf),
+    ],
+)
+def test_a_batch_waits_to_fill_unless_it_is_full_or_urgent(fields, seconds):
+    each = candidate(max_wait=4, **fields)
+    assert due(each) - NOW == seconds
+    assert (choose([each], NOW) is None) == (seconds > 0)
+
+
+def test_a_queues_wait_runs_from_its_last_turn_whichever_item_is_in_front():
+    ledger, queue = Ledger(), waiting().queue
+    ledger.see([waiting(waited=100)])
+    ledger.serve(queue, NOW - 3)
+    for front in (waiting(waited=100), waiting(priority=Priority.HIGH)):
+        ledger.see([front])
+        assert ledger.unserved_since(queue) == NOW - 3
+    ledger.see([])
+    ledger.see([waiting(waited=1)])
+    assert ledger.unserved_since(queue) == NOW - 1

@@ -1,0 +1,17 @@
+import pytest
+
+from batchyard.errors import UnknownModel
+from batchyard.registry.naming import Catalog, clashes
+from tests.stacks import probe, served
+
+
+def test_the_newer_of_two_claims_to_a_name_is_refused_whole():
+    refused = clashes([("old", ["shared"]), ("new", ["own", "shared"]), ("newest", ["own"]), ("shared", [])])
+    assert refused == dict.fromkeys(["new", "shared"], "the name 'shared' is taken by the older model 'old'")
+
+
+def test_an_alias_finds_its_model_and_a_typo_gets_a_hint():
+    catalog = Catalog("1", [served(probe("minilm", aliases=["org/Mini"]))])
+    assert catalog.find("org/Mini").name == "minilm"
+    with pytest.raises(UnknownModel, match="did you mean 'minilm'"):
+        catalog.find("minlm")

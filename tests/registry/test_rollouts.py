@@ -1,0 +1,103 @@
+import pytest
+
+from batchyard.messages import Checked, ModelState, Report, Stage
+from batchyard.registry.rollouts import Rollout
+from batchyard.resources.specs import parse_model
+
+LOADED, BROKEN = ModelState("loaded", loads=1), ModelState("failed", "no weights")
+
+
+def declare(rollout, **spec):
+    rollout.declare(parse_model("m", {"source": "hf://org/old", "pool": "shared"} | spec))
+    return rollout.entry
+
+
+def check(rollout, **result):
+    draft = rollout.entry.draft
+    checked = Checked(**result) if result else Checked(f"{draft.source.partition('@')[0]}@1", "a-task")
+    rollout.observe(lambda pool: [Report(Stage.PREPROCESS, "", {}, checked={draft.id: checked})])
+    return rollout.entry
+
+
+def report(rollout, revision, *states):
+    reports = [Report(stage, "", {revision.id: state}) for stage, state in zip(Stage, states, strict=True)]
+    rollout.observe(lambda pool: reports if pool == revision.pool else [])
+    return rollout.entry
+
+
+@pytest.fixture
+def rollout():
+    rollout = Rollout("m")
+    assert declare(rollout, parameters={"a": 1}).revision is None
+    check(rollout)
+    return rollout
+
+
+def test_a_first_revision_serves_once_it_is_checked(rollout):
+    entry = rollout.entry
+    assert (entry.revision.source, entry.task, entry.draft, entry.successor) == (
+        "hf://org/old@1",
+        "a-task",
+        None,
+        None,
+    )
+    rollout.observe(lambda pool: pytest.fail("a model that is served needs no reports"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"source": "hf://org/new"},
+        {"revision": "2"},
+        {"engine": "torch"},
+        {"batching": {"maxSize": 2}},
+        {"pool": "b"},
+    ],
+)
+def test_an_update_takes_over_with_its_parameters_when_every_stage_has_loaded_it(rollout, change):
+    old = rollout.entry.revision
+    assert declare(rollout, parameters={"a": 2}, **change).revision == old
+    new = check(rollout).successor
+    entry = report(rollout, new, LOADED, ModelState("loading"), LOADED)
+    assert (entry.revision, entry.pool, entry.parameters) == (old, "shared", {"a": 1})
+    entry = report(rollout, new, LOADED, ModelState("cold", loads=1), LOADED)
+    assert (entry.revision, entry.pool, entry.parameters, entry.successor) == (new, new.pool, {"a": 2}, None)
+    assert new.id != old.id
+
+
+@pytest.mark.parametrize(
+    "change", [{"aliases": ["a"]}, {"parameters": {"a": 2}}, {"timeoutSeconds": 5}, {"pinned": True}]
+)
+def test_other_edits_take_effect_at_once_and_load_nothing(rollout, change):
+    before, after = rollout.entry, declare(rollout, **{"parameters": {"a": 1}} | change)
+    assert (after != before, after.revisions) == (True, [before.revision])
+
+
+def test_a_broken_update_leaves_the_old_revision_serving_and_undoing_it_asks_nothing(rollout):
+    before = rollout.entry
+    declare(rollout, source="hf://org/new")
+    assert check(rollout, error="not found").error == "not found"
+    entry = report(rollout, check(rollout).successor, LOADED, BROKEN, LOADED)
+    assert (entry.revision, entry.error) == (before.revision, "infer: no weights")
+    assert declare(rollout, parameters={"a": 1}) == before
+
+
+def test_a_revision_that_never_loaded_gives_way_at_once(rollout):
+    old = rollout.entry.revision
+    declare(rollout, revision="mended")
+    new = check(rollout).successor
+    assert (
+        report(rollout, old, LOADED, ModelState("failed", "the hub is away", loads=1), LOADED).revision == old
+    )
+    assert report(rollout, old, LOADED, BROKEN, LOADED).revision == new
+
+
+def test_a_source_is_resolved_again_only_when_it_or_its_revision_changes(rollout):
+    assert declare(rollout, engine="torch").draft.source == "hf://org/old@1"
+    assert declare(rollout, revision="2").draft.source == "hf://org/old"
+
+
+def test_what_was_stored_serves_after_a_restart_whatever_the_spec_has_become(rollout):
+    assert declare(Rollout("m", rollout.resolved, rollout.serving), parameters={"a": 1}) == rollout.entry
+    edited = declare(Rollout("m", rollout.resolved, rollout.serving), source="hf://org/new")
+    assert (edited.revision, edited.draft.source) == (rollout.entry.revision, "hf://org/new")

@@ -1,0 +1,217 @@
+"""An infer process on a simulated clock: the real cache and rules, with models that only take time."""
+
+import heapq
+import itertools
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+
+from batchyard.errors import LoadError
+from batchyard.messages import ModelState, Priority, Queue, Revision, Ticket, Waiting
+from batchyard.policy import batches, scheduler
+from batchyard.policy.residency import Limits, Need, Phase
+from batchyard.stage.cache import Cache
+
+
+@dataclass
+class Toy:
+    """`id` is `MODEL` or `MODEL@REVISION`. It breaks in `fetch` or in `load`, if at all."""
+
+    id: str
+    nbytes: int = 100
+    expected_bytes: int | None = None
+    fetch_seconds: float = 0.01
+    load_seconds: float = 0.3
+    item_seconds: float = 0.005
+    max_batch: int = 32
+    max_wait: float = 0
+    breaks: str | None = None
+
+    @property
+    def revision(self):
+        name = self.id.partition("@")[0]
+        return Revision(self.id, name, "pool", "", None, "auto", "auto", self.max_batch, None, self.max_wait)
+
+
+@dataclass(eq=False)
+class Request:
+    model: str
+    sent: float
+    priority: Priority
+    then: object
+    runs: int = 0
+    ended: float | None = None
+    error: str | None = None
+
+    @property
+    def seconds(self):
+        return self.ended - self.sent
+
+
+class World:
+    def __init__(self, *toys, models=math.inf, nbytes=math.inf):
+        self.toys = {toy.id: toy for toy in toys}
+        self.now, self.limits = 0.0, Limits(models, nbytes)
+        self.cache = Cache(
+            self._fetch, self._build, self.limits, lambda: self.at(0, self._step), self._clock, self._start
+        )
+        self.declared, self.pinned, self.successors = set(self.toys), [], []
+        self.requests, self.loads, self.evictions, self.batches = [], [], [], []
+        self.held, self.leases = set(), 0
+        """The revisions that take memory, loading ones included, and how many hold files."""
+        self.most_models = self.most_bytes = 0
+        self.running = None
+        self._queues, self._events, self._numbers = defaultdict(deque), [], itertools.count()
+        self._ledger, self._pace, self._look_at = scheduler.Ledger(), batches.Averages(), math.inf
+        self._beat()
+
+    def at(self, delay, action):
+        heapq.heappush(self._events, (self.now + delay, next(self._numbers), action))
+
+    def run(self, seconds):
+        end = self.now + seconds
+        while self._events[0][0] <= end:
+            self.now, _, action = heapq.heappop(self._events)
+            action()
+        self.now = end
+
+    def send(self, model, count=1, priority=Priority.NORMAL, then=None):
+        sent = [Request(model, self.now, priority, then) for _ in range(count)]
+        self.requests += sent
+        self._queues[model] += sent
+        self.at(0, self._step)
+        return sent[-1]
+
+    def use(self, *models):
+        """One caller asks each in turn, and pauses after each answer."""
+        for model in models:
+            request = self.send(model)
+            while request.ended is None:
+                self.run(0.25)
+            self.run(0.25)
+        return request
+
+    def keep_calling(self, pick, callers, seconds):
+        """Each caller sends again soon after it is answered. Returns when the last has been."""
+        end = self.now + seconds
+
+        def call():
+            if self.now < end:
+                self.send(pick(), then=partial(self.at, 0.01, call))
+
+        for _ in range(callers):
+            call()
+        self.run(seconds + 300)
+
+    def loaded(self):
+        return {id for id, state in self.cache.states().items() if state.state == "loaded"}
+
+    def _clock(self):
+        return self.now
+
+    def _beat(self):
+        pinned, successors = (
+            [self.toys[id].revision for id in ids] for ids in (self.pinned, self.successors)
+        )
+        self.cache.follow(self.declared, pinned, successors)
+        self.at(1, self._beat)
+
+    def _start(self, work):
+        (slot,) = work.args
+        toy = self.toys[slot.revision.id]
+        if slot.phase is Phase.LOADING:
+            assert toy.id not in self.held, "it is loaded twice"
+            self.held.add(toy.id)
+            self.loads.append(toy.id)
+            self.most_models = max(self.most_models, len({id.partition("@")[0] for id in self.held}))
+            self.most_bytes = max(self.most_bytes, sum(self.toys[id].nbytes for id in self.held))
+        self.at(
+            {Phase.FETCHING: toy.fetch_seconds, Phase.LOADING: toy.load_seconds}.get(slot.phase, 0.01), work
+        )
+
+    def _fetch(self, revision):
+        toy, lease = self.toys[revision.id], [1]
+        if toy.breaks == "fetch":
+            raise LoadError("no such source")
+        self.leases += 1
+
+        def release():
+            self.leases -= lease.pop() if lease else 0
+
+        expected = toy.nbytes if toy.expected_bytes is None else toy.expected_bytes
+        return SimpleNamespace(revision=revision, memory_bytes=expected, release=release)
+
+    def _build(self, files):
+        toy = self.toys[files.revision.id]
+        if toy.breaks == "load":
+            self.held.remove(toy.id)
+            raise LoadError("no weights")
+
+        def close():
+            assert self.running != toy.id, "it is evicted while it runs"
+            self.held.remove(toy.id)
+            self.evictions.append((toy.id, resident.batches))
+
+        resident = SimpleNamespace(
+            memory_bytes=toy.nbytes, state=lambda: ModelState("loaded"), close=close, batches=0
+        )
+        return resident
+
+    def _step(self):
+        if self.running:
+            return
+        for id, requests in self._queues.items():
+            if why := self.cache.refusal(id):
+                self._end([requests.popleft() for _ in range(len(requests))], why)
+        queues = [
+            Waiting(
+                Queue("any", id, "x"), len(each), Ticket("", 1, 0, each[0].priority), each[0].sent, math.inf
+            )
+            for id, each in self._queues.items()
+            if each
+        ]
+        self._ledger.see(queues)
+        needs = {
+            each.queue.revision: Need(self._ledger.unserved_since(each.queue), each.length) for each in queues
+        }
+        self.cache.expect([self.toys[id].revision for id in needs], needs)
+        candidates = [
+            self._ledger.candidate(each, toy.max_batch, toy.max_wait, self.now)
+            for each in queues
+            if self.cache.is_ready((toy := self.toys[each.queue.revision]).id)
+        ]
+        if chosen := scheduler.choose(candidates, self.now):
+            self._run_batch(chosen.waiting.queue)
+        elif queues:
+            soon = min([self.now + 0.05, *map(scheduler.due, candidates)])
+            if not self.now < self._look_at <= soon:
+                self._look_at = soon
+                heapq.heappush(self._events, (soon, next(self._numbers), self._step))
+
+    def _run_batch(self, queue):
+        toy, waiting = self.toys[queue.revision], self._queues[queue.revision]
+        self.cache.acquire(toy.id).batches += 1
+        tickets = [Ticket("", 1)] * min(len(waiting), toy.max_batch)
+        batch = [waiting.popleft() for _ in batches.trim_to_time(tickets, self._pace.of(queue))]
+        seconds, self.running = toy.item_seconds * len(batch), toy.id
+        self._ledger.serve(queue, self.now)
+        self.batches.append((self.now, toy.id, len(batch)))
+
+        def finish():
+            self.running = None
+            self._pace.record(queue, seconds, len(batch))
+            self._ledger.charge(queue, seconds, self.now)
+            self.cache.release(toy.id)
+            self._end(batch, None)
+            self._step()
+
+        self.at(seconds, finish)
+
+    def _end(self, requests, error):
+        for request in requests:
+            request.runs += 1
+            request.ended, request.error = self.now, error
+            if request.then:
+                request.then()
