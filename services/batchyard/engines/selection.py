@@ -5,6 +5,7 @@ import threading
 from dataclasses import dataclass
 from functools import cached_property
 
+from batchyard.engines import libraries
 from batchyard.engines.backlog import BACKLOG
 from batchyard.engines.builder import Order, build
 from batchyard.engines.interface import Engine, Recipe, Tensors
@@ -135,6 +136,7 @@ class Selection:
         return EagerEngine(networks, plan.device, plan.dtype, plan.threads)
 
     def _onnx(self, verdict: Verdict) -> Engine:
+        libraries.read_onnxruntime()
         from batchyard.engines.runtime import OnnxEngine
 
         plan = self._plan

@@ -29,7 +29,8 @@ def choose_victims(
     if held + size > (room if limit is None else min(limit, room)):
         beside = f", and models in use hold {in_words(held)} of that" if held else ""
         if limit is not None and limit <= room:
-            lack = f"downloads are limited to {in_words(limit)}{beside}: raise BATCHYARD_MAX_DOWNLOADS"
+            remedy = "raise the pool's downloads.maxSize, or BATCHYARD_MAX_DOWNLOADS"
+            lack = f"downloads are limited to {in_words(limit)}{beside}: {remedy}"
         else:
             lack = f"the disk has {in_words(room)} for downloads{beside}: give it more room"
         raise LoadError(f"{what} needs {in_words(size)}, but {lack}")

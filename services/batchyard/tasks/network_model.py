@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from batchyard.authoring import Context, Item, Model
-from batchyard.engines import footprint
+from batchyard.engines import footprint, libraries
 from batchyard.engines.interface import TRANSFORMERS_LOCK, Tensors
 from batchyard.engines.selection import Plan, Selection
 from batchyard.tasks.batching import LIMITS, collate, network_for, plan_calls, plan_fixed_calls
@@ -40,8 +40,10 @@ class NetworkModel(Model):
     @classmethod
     def import_libraries(cls, plan: Plan) -> None:
         if plan.engine == "onnx" or plan.kept():
+            libraries.read_onnxruntime()
             importlib.import_module("batchyard.engines.runtime")
             return
+        libraries.link_torch()
         with TRANSFORMERS_LOCK:
             from batchyard.tasks.networks.pretrained import import_architecture
 
