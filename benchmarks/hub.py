@@ -1,20 +1,11 @@
-"""Fetches a checkpoint as a pool would, so that the run itself needs no network."""
+"""Fills the Hugging Face cache, which every server reads, so that the run itself needs no network."""
 
 from functools import cache
 from pathlib import Path
 
-from batchyard.registry.revisions import revision_of
-from batchyard.resources.specs import parse_model
-from batchyard.settings import Settings
-from batchyard.tasks import loading
-
-
-def no_files(source: str) -> dict[str, bytes]:
-    raise LookupError(f"no benchmark declares a ConfigMap, yet {source} was asked for")
+from huggingface_hub import snapshot_download
 
 
 @cache
 def folder(repo: str) -> Path:
-    spec, settings = parse_model("model", {"source": f"hf://{repo}"}), Settings.read()
-    pinned = loading.check(revision_of("model", spec, spec.source), settings, no_files).source
-    return loading.fetch(revision_of("model", spec, pinned), settings, no_files, weights=True).path
+    return Path(snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
