@@ -170,6 +170,12 @@ def test_a_cache_that_another_program_filled_serves_in_place_with_no_network_and
     assert run("model", "hf://org/model", HF_HUB_OFFLINE="1") == [str(snapshot)]
 
 
+def test_a_hub_that_fails_is_not_asked_again_at_each_reload(hub, tmp_path):
+    hub.lists, snapshot = [], fill_their_cache(tmp_path, NEEDED)
+    assert run("model", *[f"hf://org/model@{MAIN}"] * 3) == [str(snapshot)] * 3
+    assert [path for _, path in hub.asked].count(f"/api/models/org/model/tree/{MAIN}") == 1
+
+
 def test_what_the_last_release_downloaded_serves_without_asking_the_hub(hub, tmp_path):
     snapshot = fill_their_cache(tmp_path, NEEDED)
     listing = {name: len(data) for name, data in COMMITS[MAIN].items()}

@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -20,6 +21,10 @@ from batchyard.sources.remote import Remote, without_secrets
 log = logging.getLogger(__name__)
 
 _LARGE_BYTES = 10_000_000
+_RETRY_SECONDS = 300
+
+_unlisted_until: dict[str, float] = {}
+"""By source. Without it, every reload of a model would wait for a hub that is away."""
 
 
 class Repository(Remote):
@@ -72,16 +77,21 @@ class Repository(Remote):
         for listing in (ours, earlier):
             with suppress(OSError, ValueError):
                 return dict(json.loads(listing.read_bytes()))
+        # Another program may have filled the cache, as is done for a machine with no network.
+        snapshot = self.copy_elsewhere()
+        files = (file for file in snapshot.rglob("*") if file.is_file())
+        present = {file.relative_to(snapshot).as_posix(): file.stat().st_size for file in files}
+        if present and time.monotonic() < _unlisted_until.get(self.source, 0):
+            return present
         try:
             with _explained(self.source):
                 sizes = self._ask_for_sizes()
         except LoadError as error:
-            # Another program may have filled the cache, as is done for a machine with no network.
-            snapshot = self.copy_elsewhere()
-            if not (present := [file for file in snapshot.rglob("*") if file.is_file()]):
+            if not present:
                 raise
             log.warning("cannot list the files of %s, so using those on disk: %s", self._repo, error)
-            return {file.relative_to(snapshot).as_posix(): file.stat().st_size for file in present}
+            _unlisted_until[self.source] = time.monotonic() + _RETRY_SECONDS
+            return present
         with suppress(OSError):  # a read-only cache still serves
             ours.parent.mkdir(parents=True, exist_ok=True)
             draft = ours.with_suffix(f".{uuid.uuid4().hex}")
