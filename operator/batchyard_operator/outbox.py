@@ -63,5 +63,6 @@ class Outbox:
             self._old_crd_seen = now
             self._write(resource, verdict, fields, now)
         else:
+            if new["conditions"] != resource.status.get("conditions"):
+                log.info("%s %s is %s: %s", *resource.key, verdict.phase, verdict.message)
             resource.status = new
-            log.info("%s %s is %s: %s", *resource.key, verdict.phase, verdict.message)

@@ -40,8 +40,9 @@ class Reconciler:
 
     @property
     def under_way(self) -> bool:
-        """Some model waits for its pool's word, which no event announces."""
-        return any(model.under_way for model in self._models.values())
+        """Some model waits for word from running pods, which no event announces."""
+        alive = {name for name, view in self._judged.items() if view.reports}
+        return any(model.under_way and model.plan.pool in alive for model in self._models.values())
 
     def observe(self, *, everything: bool) -> None:
         self.namespace.refresh(everything=everything)

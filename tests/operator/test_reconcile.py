@@ -22,6 +22,7 @@ def test_a_model_gets_pods_becomes_ready_and_is_removed(world):
     assert world.phase("minilm") == ("Reconciling", "Starting")
     entry = world.registry()["minilm"]
     assert (entry.revision, entry.error) == (None, None), "its requests wait"
+    assert not world.busy, "pods that never start must not keep the loop spinning"
     world.start_pods("minilm")
     assert world.phase("minilm") == ("Ready", "Loaded")
     assert world.serving("minilm").source == f"hf://org/model@{COMMIT}"

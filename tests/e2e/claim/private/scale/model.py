@@ -1,4 +1,7 @@
-"""A light model that tells, with each answer, the most copies that its pod has held at once."""
+"""A light model that tells, with each answer, the most models that its pod has held at once.
+
+They are told apart by their factors, since the revisions of one model take one place in the cache.
+"""
 
 import tempfile
 import uuid
@@ -29,9 +32,9 @@ class Scale(Model):
         self.factor = context.options["factor"]
         for folder in (HELD, PEAKS):
             folder.mkdir(exist_ok=True)
-        self.mark = HELD / uuid.uuid4().hex
+        self.mark = HELD / f"{uuid.uuid4().hex}.{self.factor}"
         self.mark.touch()
-        (PEAKS / str(len(list(HELD.iterdir())))).touch()
+        (PEAKS / str(len({mark.suffix for mark in HELD.iterdir()}))).touch()
 
     def predict(self, batch):
         most = max(int(peak.name) for peak in PEAKS.iterdir())
