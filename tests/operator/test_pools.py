@@ -2,7 +2,8 @@
 
 import pytest
 
-from batchyard.messages import ModelState, Report, Stage
+from batchyard.broker.control import Control
+from batchyard.messages import Count, ModelState, Report, Stage
 from batchyard_operator.objects import Kind
 
 
@@ -13,6 +14,19 @@ def test_a_pool_gets_three_deployments_and_is_ready_when_they_run(world):
     assert world.phase("shared", Kind.POOL) == ("Reconciling", "Starting")
     world.start_pods("shared")
     assert world.phase("shared", Kind.POOL) == ("Ready", "Running")
+
+
+def test_infer_follows_its_own_backlog_within_its_bounds(world, monkeypatch):
+    counts, survey = dict.fromkeys(Stage, Count()), Control.survey
+    monkeypatch.setattr(Control, "survey", lambda self, pool: survey(self, pool)._replace(counts=counts))
+    world.declare_pool("fixed")
+    world.declare_pool("elastic", infer={"maxReplicas": 4, "targetRequests": 50})
+    counts[Stage.INFER] = Count(waiting=100, held=10)
+    world.tick()
+    assert (world.replicas("fixed"), world.replicas("elastic")) == ([1, 1, 1], [1, 3, 1])
+    counts[Stage.INFER] = Count()
+    world.tick(10)
+    assert world.replicas("elastic") == [1, 1, 1]
 
 
 def test_adding_changing_and_removing_models_touches_no_deployment(shared):
