@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
-from batchyard.errors import LoadError
-from batchyard.messages import ModelState, Priority, Queue, Revision, Ticket, Waiting
+from batchyard.errors import LoadError, NoRoomYet
+from batchyard.messages import CustomCode, ModelState, Priority, Queue, Revision, Ticket, Waiting
 from batchyard.policy import batches, scheduler
 from batchyard.policy.residency import Limits, Need, Phase
 from batchyard.stage.cache import Cache
@@ -17,7 +17,7 @@ from batchyard.stage.cache import Cache
 
 @dataclass
 class Toy:
-    """`id` is `MODEL` or `MODEL@REVISION`. It breaks in `fetch` or in `load`, if at all."""
+    """`id` is `MODEL` or `MODEL@REVISION`. It `breaks` in `fetch`, in `load`, or for lack of `memory`."""
 
     id: str
     nbytes: int = 100
@@ -28,11 +28,13 @@ class Toy:
     max_batch: int = 32
     max_wait: float = 0
     breaks: str | None = None
+    custom: bool = False
 
     @property
     def revision(self):
         name = self.id.partition("@")[0]
-        return Revision(self.id, name, "pool", "", None, "auto", "auto", self.max_batch, None, self.max_wait)
+        code = CustomCode("", "", {}) if self.custom else None
+        return Revision(self.id, name, "pool", "", None, "auto", "auto", self.max_batch, code, self.max_wait)
 
 
 @dataclass(eq=False)
@@ -51,9 +53,9 @@ class Request:
 
 
 class World:
-    def __init__(self, *toys, models=math.inf, nbytes=math.inf):
+    def __init__(self, *toys, models=math.inf, nbytes=math.inf, downloads=math.inf):
         self.toys = {toy.id: toy for toy in toys}
-        self.now, self.limits = 0.0, Limits(models, nbytes)
+        self.now, self.limits, self._downloads = 0.0, Limits(models, nbytes), downloads
         self.cache = Cache(
             self._fetch, self._build, self.limits, lambda: self.at(0, self._step), self._clock, self._start
         )
@@ -135,6 +137,8 @@ class World:
         toy, lease = self.toys[revision.id], [1]
         if toy.breaks == "fetch":
             raise LoadError("no such source")
+        if self.leases >= self._downloads:
+            raise NoRoomYet("the disk is full")
         self.leases += 1
 
         def release():
@@ -145,7 +149,9 @@ class World:
 
     def _build(self, files):
         toy = self.toys[files.revision.id]
-        if toy.breaks == "load":
+        while toy.breaks == "memory" and self.cache.shed(toy.id):
+            pass
+        if toy.breaks:
             self.held.remove(toy.id)
             raise LoadError("no weights")
 

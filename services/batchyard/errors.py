@@ -56,6 +56,10 @@ class LoadError(BatchyardError):
     code = "model_unavailable"
 
 
+class NoRoomYet(LoadError):
+    """A download would fit, but for those that are in use."""
+
+
 class BrokerUnavailable(BatchyardError):
     status = 503
     code = "broker_unavailable"

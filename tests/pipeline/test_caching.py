@@ -80,6 +80,23 @@ def test_an_unload_lets_the_running_batch_end(pool, gate, callers):
     eventually(lambda: pool.info("a")["state"] == "cold")
 
 
+def test_a_load_does_not_wait_for_the_end_of_another_models_batch(pool, gate, callers):
+    callers.submit(pool.answer, {"infer": gate.path}, "kept")
+    gate.reached()
+    waiting = callers.submit(pool.answer, {"size": 2}, "c")
+    eventually(lambda: pool.info("c")["state"] == "loaded")
+    gate.open()
+    assert waiting.result()["sum"] == 4
+
+
+def test_the_default_limit_refuses_only_a_model_that_shares_its_pool(tmp_path):
+    vast = {"memory": 2**50}
+    models = [probe("alone", vast), probe("one", vast, pool="shared"), probe("other", pool="shared")]
+    with serving(save(tmp_path / "models.yaml", model_pool(), *models)) as stack:
+        assert stack.answer("a", "alone")["say"] == "a"
+        assert "it needs 1024 TiB" in refusal(stack.ask("a", "one"))[2]
+
+
 def test_what_load_and_unload_cannot_do_is_explained(pool):
     assert refusal(pool.post("/models/kept/unload"))[:2] == (409, "model_pinned")
     assert refusal(pool.post("/models/nowhere/load"))[:2] == (404, "unknown_model")

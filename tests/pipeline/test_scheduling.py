@@ -131,6 +131,12 @@ def test_an_idle_stack_looks_at_no_queue(pool):
     eventually(is_quiet_for_three_beats_of_each_stage, 30)
 
 
+def test_nothing_that_is_named_after_a_process_stays_in_redis_for_good(pool):
+    lasting = [key.decode() for key in pool.redis.scan_iter() if pool.redis.ttl(key) == -1]
+    assert "batchyard:registry" in lasting
+    assert [key for key in lasting if "bell" in key or "process" in key] == []
+
+
 def test_replicas_share_the_queues_and_run_nothing_twice(tmp_path, callers):
     journal = tmp_path / "journal"
     model = probe("a", {"journal": str(journal)}, pool="shared")

@@ -80,3 +80,11 @@ def test_an_unknown_models_batches_grow_only_while_that_costs_little(fixed, each
         now += fixed + each * lengths[-1]
         curve.record(lengths[-1], fixed + each * lengths[-1], now)
     assert set(lengths[6:]) <= settled | ({2} if warm_up and each == 1 else set())
+
+
+def test_one_batch_of_costlier_items_shortens_the_next():
+    curve = CostCurve()
+    for length in range(1, 33):
+        curve.record(length, length / 1000, 0)
+    curve.record(32, 3.2, 1)
+    assert curve.longest() == 2

@@ -8,7 +8,14 @@ def shares(**taken):
 
 def test_a_model_alone_leaves_half_for_the_next():
     assert [shares(flood=taken).room("flood", 100).items for taken in (0, 450, 550, 900)] == [6, 1, 0, 0]
-    assert shares(flood=600).room("quiet", 100).items == 4
+    assert shares(flood=600).room("quiet", 100).items == 3
+
+
+def test_floods_that_never_drain_stay_within_the_budget_together():
+    taken = {}
+    for name in "abcdefgh":
+        taken[name] = shares(**taken).room(name, 1).items
+    assert sum(taken.values()) < 1200 and min(taken.values()) > 1
 
 
 def test_an_item_larger_than_any_share_goes_when_its_model_has_none_waiting():

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import Counter, OrderedDict
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -14,7 +15,7 @@ from tests.simulation import Toy, World
 pytestmark = pytest.mark.usefixtures("simulated")
 
 
-def random_world(rng):
+def random_world(rng, errands):
     toys = [
         Toy(
             f"m{number}",
@@ -35,12 +36,23 @@ def random_world(rng):
             world.send, rng.choice(list(world.toys)), rng.choice([1, 1, 5, 60]), rng.choice(list(Priority))
         )
         world.at(rng.uniform(2, 40), send)
+    for toy in rng.choices(toys, k=errands):
+        world.at(rng.uniform(2, 40), partial(world.cache.order, toy.revision, load=rng.random() < 0.5))
+        world.at(rng.uniform(2, 40), partial(update, world, toy, rng.choice([None, None, "load"])))
     return world
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_nothing_is_lost_or_run_twice_and_limits_and_waits_are_bounded(seed):
-    world = random_world(random.Random(seed))
+def update(world, toy, breaks):
+    if (id := f"{toy.id}@2") not in world.toys:
+        world.toys[id] = replace(toy, id=id, breaks=breaks)
+        world.declared.add(id)
+        world.successors.append(id)
+
+
+@pytest.mark.parametrize("errands", [0, 4])
+@pytest.mark.parametrize("seed", range(50))
+def test_nothing_is_lost_or_run_twice_and_limits_and_waits_are_bounded(seed, errands):
+    world = random_world(random.Random(seed), errands)
     while world.now < 40 or any(each.ended is None for each in world.requests):
         world.run(10)
         assert world.now < 5000
@@ -50,7 +62,9 @@ def test_nothing_is_lost_or_run_twice_and_limits_and_waits_are_bounded(seed):
         assert bool(each.error) == bool(toy.breaks or toy.nbytes > world.limits.nbytes - 20)
     assert world.most_models <= world.limits.models and world.most_bytes <= world.limits.nbytes
     assert all(length <= world.toys[id].max_batch for _, id, length in world.batches)
-    assert all(id != "pinned" and batches_run for id, batches_run in world.evictions)
+    assert all(id != "pinned" and (batches_run or errands) for id, batches_run in world.evictions)
+    world.successors = []
+    world.run(30)
     assert world.leases == len(world.held)
 
     # Each other model can go first once: to be loaded, to have its stay, and to end a batch.

@@ -159,6 +159,54 @@ def test_a_pinned_model_with_no_room_for_two_revisions_gives_way_to_its_update_o
     assert (world.loads, world.loaded()) == (["a@1", "a@2", "a@1"], {"a@1"})
 
 
+def test_a_load_that_no_memory_is_enough_for_seldom_empties_the_cache():
+    world = World(Toy("a"), Toy("b@1"), Toy("b@2", breaks="memory"))
+    world.use("a", "b@1")
+    world.successors = ["b@2"]
+    while world.now < 250:
+        assert world.use("a", "b@1").error is None
+    assert (world.loads.count("a"), world.loads.count("b@2") > 2) == (2, True)
+
+
+def test_an_update_that_failed_in_a_full_cache_is_tried_again():
+    world = World(Toy("a"), Toy("b@2", breaks="load"), models=1)
+    world.use("a")
+    world.successors = ["b@2"]
+    world.run(3)
+    world.toys["b@2"].breaks = None
+    world.use("a")
+    world.run(15)
+    assert world.cache.states()["b@2"].loads == 1
+
+
+def test_updates_of_cold_models_do_not_put_out_one_that_is_called():
+    world = World(Toy("hot"), *toys("abcdef"), models=2)
+    world.use("hot")
+    world.successors = list("abcdef")
+    for _ in range(100):
+        world.send("hot")
+        world.run(0.2)
+    assert sorted(world.loads) == [*"abcdef", "hot"]
+
+
+def test_a_custom_model_that_was_measured_too_large_is_measured_again():
+    world = World(Toy("a", 500, expected_bytes=0, custom=True), nbytes=100)
+    assert world.use("a").error.startswith("it needs 500 B")
+    world.toys["a"].nbytes = 10
+    world.run(1)
+    assert world.use("a").error is None
+
+
+def test_downloads_wait_their_turn_for_the_disk_and_fail_only_if_none_comes():
+    world = World(*toys("abcdefgh", load_seconds=5), models=2, downloads=3)
+    for name in world.toys:
+        world.send(name)
+    world.run(60)
+    assert [(each.runs, each.error) for each in world.requests] == [(1, None)] * 8
+    full = World(*toys("ab"), downloads=1)
+    assert full.use("a", "b").error == "the disk is full"
+
+
 def test_a_thousand_updates_do_not_stand_in_front_of_a_caller():
     names = [str(number) for number in range(1000)]
     world = World(*toys(names), Toy("asked"), models=50)

@@ -30,15 +30,15 @@ class Lanes:
         for thread in self._threads:
             thread.shutdown()
 
-    def wait_for_room(self, allowed: int | None = None) -> None:
-        """Returns when the running batches allow another, and one that allows `allowed` could join them."""
+    def wait_for_room(self, allowed: int | None = None, seconds: float | None = None) -> bool:
+        """True once the running batches allow another, and one that allows `allowed` could join them."""
 
         def has_room() -> bool:
             limits = [*self._allowed.values(), allowed]
             return all(limit is None or len(self._allowed) < limit for limit in limits)
 
         with self._changed:
-            self._changed.wait_for(has_room)
+            return self._changed.wait_for(has_room, seconds)
 
     def start(self, allowed: int, compute: Callable[[], T], publish: Callable[[T], None]) -> None:
         """The lane counts as free once `compute` returns, so the next claim overlaps with `publish`."""

@@ -6,7 +6,7 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from batchyard.broker.work import Work
@@ -18,12 +18,15 @@ from batchyard.policy import batches
 from batchyard.policy.residency import Limits
 from batchyard.settings import Settings
 from batchyard.stage import memory
+from batchyard.stage.heartbeat import Roster
 from batchyard.stage.jobs import Job, Outcome
 from batchyard.stage.station import Station, Turn
 from batchyard.tasks import loading
 
 DEPTH = 8
 """How many batches' length into a queue we look for items of like size."""
+LONG_BATCH_SECONDS = 0.25
+"""How often we look at the queues while a batch runs, so that no load waits for its end."""
 RECONNECT_SECONDS = 0.5
 
 
@@ -69,18 +72,18 @@ class Infer:
             target=self._alarm.relay, args=(self._station.work,), name="bell", daemon=True
         ).start()
         with self._station, self._lanes:
-            while self._wait_for_a_lane():
+            while not self._stopping:
                 try:
                     self._step()
                 except BrokerUnavailable:
                     self._alarm.wait(time.monotonic() + RECONNECT_SECONDS)
 
-    def _wait_for_a_lane(self) -> bool:
-        self._lanes.wait_for_room()
-        self._alarm.reset()
-        return not self._stopping
-
     def _step(self) -> None:
+        while not self._lanes.wait_for_room(seconds=LONG_BATCH_SECONDS):
+            self._station.look()
+        self._alarm.reset()
+        if self._stopping:
+            return None
         turn = self._station.next_turn()
         if turn is None:
             return self._alarm.wait(self._station.look_again_at)
@@ -115,20 +118,17 @@ class Infer:
             self._station.end(turn, now - started, outcomes)
 
     def _build(self, fetched: loading.Fetched) -> ResidentModel:
-        return ResidentModel(self._settings, fetched, partial(self._shed, fetched.revision.id))
-
-    def _shed(self, sparing: str) -> bool:
-        return self._station.steward.cache.shed(sparing)
+        make_room = partial(self._station.steward.cache.shed, fetched.revision.id)
+        return ResidentModel(self._settings, fetched, make_room)
 
 
-def _limits(settings: Settings) -> Limits:
-    models = settings.max_models or math.inf
-    try:
-        return Limits(
-            models, settings.max_memory or memory.for_models(loading.choose_device(settings.device, ""))
-        )
-    except LoadError:  # there is no GPU, which each load will say
-        return Limits(models)
+def _limits(settings: Settings) -> Callable[[Roster], Limits]:
+    """By default, a model that has the pool to itself may take whatever it can get."""
+    alone = shared = Limits(settings.max_models or math.inf, settings.max_memory or math.inf)
+    if not settings.max_memory:
+        with contextlib.suppress(LoadError):  # there is no GPU, which each load will say
+            shared = Limits(alone.models, memory.for_models(loading.choose_device(settings.device, "auto")))
+    return lambda roster: shared if roster.is_shared else alone
 
 
 def run(settings: Settings) -> None:

@@ -74,11 +74,13 @@ class CostCurve:
         """By length, with when that was seen."""
 
     def record(self, length: int, seconds: float, now: float) -> None:
-        shortest = min([length, *self._seconds])
+        quickest = min(self._seconds, key=self._seconds.__getitem__, default=None)
+        # A batch that overran shows that the items have changed, so what shorter ones took says nothing.
+        overran = quickest is not None and seconds > self._seconds[quickest][0] + BATCH_SECONDS
         self._seconds = {
             other: seen
             for other, seen in self._seconds.items()
-            if other == shortest or now - seen[1] < STALE_SECONDS
+            if other == quickest or (not overran and now - seen[1] < STALE_SECONDS)
         } | {length: (seconds, now)}
 
     def longest(self) -> int:

@@ -13,7 +13,7 @@ OVERDUE_SECONDS = 5.0
 IDLE_SECONDS = 0.1
 """A model that ran this lately is in use: its callers' next items are still in the other stages."""
 FIRST_USE_SECONDS = 5.0
-"""How long a load that nothing waits for is kept for whoever asked."""
+"""How long a model that `/load` asked for is kept for its first request."""
 RETIRE_SECONDS = 10.0
 """How long a revision that has left the registry is kept after its last use."""
 OVERTAKE_SECONDS = 10.0
@@ -56,6 +56,8 @@ class Slot:
     users: int = 0
     served: bool = False
     """Whether it has run since it was last loaded."""
+    kept_until: float = 0
+    """How long it may wait for that, if no item waits for it."""
     draining: bool = False
     """It starts no more batches, and goes when those that run have ended."""
     dismissed: bool = False
@@ -72,7 +74,7 @@ class Need:
     items: float = 0
     """Weighted by priority."""
     insistent: bool = True
-    """Whether it may put out a model that is in use."""
+    """Whether it may put out a model that is in use, or a pinned revision of its own model."""
 
     def __add__(self, other: "Need") -> "Need":
         return Need(min(self.since, other.since), self.items + other.items, self.insistent or other.insistent)
@@ -103,11 +105,15 @@ def plan(slots: Collection[Slot], needs: Needs, limits: Limits, now: float) -> P
         slot.phase is not Phase.LOADING or now - slot.phase_at >= OVERTAKE_SECONDS for slot in present
     )
     for slot in (slot for slot in wanted if slot.phase is Phase.FETCHED):
+        need = needs[slot.revision.id]
         if why := obstacle(slot, present, limits):
             decided.refuse[slot] = why
         elif is_turn:
-            victims = room.victims(slot, needs[slot.revision.id].insistent)
-            if victims is None and not needs[slot.revision.id].insistent:
+            victims = room.victims(slot, need.insistent)
+            # A run of errands takes one place in turn, rather than put out model after model.
+            if (victims is None and not need.insistent) or (
+                victims != [] and not need.items and room.is_lent
+            ):
                 continue
             # No other may jump the line while this one waits for room, or a large model would never get any.
             decided.next, decided.load = slot, limits.hold([*present, slot])
@@ -156,7 +162,7 @@ def _fetches(wanted: list[Slot], needs: Needs) -> list[Slot]:
     cold = [slot for slot in wanted if slot.phase is Phase.COLD]
     begun = [slot for slot in wanted if slot.phase in (Phase.FETCHING, Phase.FETCHED)]
     free = MOST_FETCHES - sum(slot.phase is Phase.FETCHING for slot in begun)
-    errands = MOST_ERRANDS - sum(not needs[slot.revision.id].items for slot in begun)
+    errands = MOST_ERRANDS - sum(not (n := needs[slot.revision.id]).items and n.insistent for slot in begun)
     awaited = [slot for slot in cold if needs[slot.revision.id].items]
     others = [slot for slot in cold if not needs[slot.revision.id].items]
     return awaited[: max(free, 0)] + others[: max(errands, 0)]
@@ -167,6 +173,8 @@ class _Room:
         self._needs, self._limits, self._now = needs, limits, now
         self.unwanted = [slot for slot in present if slot.phase is Phase.LOADED and self._is_unwanted(slot)]
         self._staying = [s for s in present if s.phase is not Phase.CLOSING and s not in self.unwanted]
+        self.is_lent = any(not self._is_awaited(slot) and self._is_new(slot) for slot in self._staying)
+        """Whether a model that nothing waits for holds a place that it will soon have to give up."""
 
     def victims(self, newcomer: Slot | None, insistent: bool) -> list[Slot] | None:
         """The fewest that make room, idle and least recently used first. None if those must stay for now."""
@@ -193,6 +201,10 @@ class _Room:
     def _is_in_use(self, slot: Slot) -> bool:
         return bool(slot.users) or self._is_awaited(slot) or self._now - slot.used_at < IDLE_SECONDS
 
+    def _is_new(self, slot: Slot) -> bool:
+        is_unused = slot.phase is Phase.LOADED and not slot.served
+        return is_unused and (self._is_awaited(slot) or self._now < slot.kept_until)
+
     def _is_unwanted(self, slot: Slot) -> bool:
         if slot.dismissed:
             return slot.served or not self._is_awaited(slot)
@@ -201,9 +213,8 @@ class _Room:
     def _may_go(self, slot: Slot, insistent: bool, overfull: bool) -> bool:
         if slot.phase is not Phase.LOADED:
             return False
-        stayed = self._now - slot.phase_at
-        if not slot.served:
-            return not self._is_awaited(slot) and stayed >= FIRST_USE_SECONDS
+        if self._is_new(slot) or (slot.pinned and not insistent):
+            return False
         if overfull or not self._is_in_use(slot):
             return True
-        return insistent and (slot.draining or stayed >= tenure(slot.load_seconds))
+        return insistent and (slot.draining or self._now - slot.phase_at >= tenure(slot.load_seconds))

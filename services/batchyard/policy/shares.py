@@ -16,6 +16,7 @@ class Room(NamedTuple):
 class Shares:
     """Each model with tensors waiting gets an equal share, and one more is kept for the next to come.
 
+    Those that came earlier may hold more than that, so it is never over half of what the others leave.
     Tensors that go through Redis count too, since it has no more room for a flood.
     """
 
@@ -28,10 +29,10 @@ class Shares:
     def room(self, revision: str, item_bytes: float | None) -> Room:
         """How much more it may send. One that has none waiting may always send one."""
         taken = self._taken[revision]
-        free = self._budget / (len(self._taken.keys() | {revision}) + 1) - taken
-        if not item_bytes:
-            return Room(free, sys.maxsize if free > 0 else 0)
-        return Room(free, max(int(free / item_bytes), 0 if taken else 1))
+        equal = self._budget / (len(self._taken.keys() | {revision}) + 1)
+        free = min(equal, (self._budget - self._taken.total() + taken) / 2) - taken
+        items = int(free / item_bytes) if item_bytes else sys.maxsize * (free > 0)
+        return Room(free, max(items, 0 if taken else 1))
 
     def unspent(self, place: str) -> int:
         """What is left of the budget in one shared-memory folder."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchyard.errors import LoadError
+from batchyard.errors import LoadError, NoRoomYet
 from batchyard.resources.quantities import in_words
 
 
@@ -33,7 +33,8 @@ def choose_victims(
             lack = f"downloads are limited to {in_words(limit)}{beside}: {remedy}"
         else:
             lack = f"the disk has {in_words(room)} for downloads{beside}: give it more room"
-        raise LoadError(f"{what} needs {in_words(size)}, but {lack}")
+        error = NoRoomYet if size <= (room if limit is None else min(limit, room)) else LoadError
+        raise error(f"{what} needs {in_words(size)}, but {lack}")
     excess = sum(entry.size for entry in entries) + size - (room // 2 if limit is None else min(limit, room))
     victims = []
     for entry in sorted(entries, key=lambda entry: entry.used_at):

@@ -1,51 +1,25 @@
 """The models or processors that a process holds. It carries out `policy.residency`, in the background."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
 from functools import partial
-from typing import Generic, Protocol, TypeVar
+from typing import Generic
 
-from msgspec.structs import replace
-
-from batchyard.errors import AUTHOR_ERRORS, BatchyardError, describe
+from batchyard.errors import AUTHOR_ERRORS, NoRoomYet, describe
 from batchyard.messages import ModelState, Revision
 from batchyard.policy import residency
-from batchyard.policy.residency import Limits, Need, Needs, Phase, Slot
+from batchyard.policy.residency import Limits, Need, Needs, Phase
 from batchyard.stage import memory
+from batchyard.stage.entry import Entry, R
 from batchyard.tasks.loading import Fetched
 
-log = logging.getLogger(__name__)
-
-LONGEST_BACKOFF_SECONDS = 30
-DISPLACING_BACKOFF = 10
-"""A load that put out another model and then failed waits this many times as long."""
 SHED_SECONDS = 5
-
-
-class Resident(Protocol):
-    @property
-    def memory_bytes(self) -> int: ...
-    def state(self) -> ModelState: ...
-    def close(self) -> None: ...
-
-
-R = TypeVar("R", bound=Resident)
-
-
-@dataclass(eq=False)
-class _Entry(Slot, Generic[R]):
-    files: Fetched | None = None
-    resident: R | None = None
-    measured: bool = False
-    loads: int = 0
-    asked: bool = False
-    successor: bool = False
-    displaced: bool = False
-    error: str | None = None
-    backoff: float = 0
+"""How long a batch waits for another model's to end. That one may in turn be waiting for its lane."""
+VAIN_SECONDS = 300
+"""Nothing more is shed for a model for this long, once an empty cache has not been enough for it."""
+DISK_SECONDS = 10
+"""How long a download waits for room that no load here is about to free."""
 
 
 def in_background(work: Callable[[], None]) -> None:
@@ -64,9 +38,9 @@ class Cache(Generic[R]):
         clock: Callable[[], float] = time.monotonic,
         start: Callable[[Callable[[], None]], None] = in_background,
     ) -> None:
-        self._fetch, self._build, self._limits, self._on_change = fetch, build, limits, on_change
+        self._fetch, self._build, self.limits, self._on_change = fetch, build, limits, on_change
         self._clock, self._start = clock, start
-        self._entries: dict[str, _Entry[R]] = {}
+        self._entries: dict[str, Entry[R]] = {}
         self._awaited: Needs = {}
         self._errand_at: float | None = None
         self._lock = threading.Condition()
@@ -81,7 +55,7 @@ class Cache(Generic[R]):
 
     def is_cold(self, id: str) -> bool:
         entry = self._entries.get(id)
-        return entry is None or entry.phase not in (Phase.LOADING, Phase.LOADED)
+        return entry is None or not entry.is_present
 
     def refusal(self, id: str) -> str | None:
         """Why its items cannot be served, while its load backs off."""
@@ -114,7 +88,7 @@ class Cache(Generic[R]):
         with self._lock:
             entry = self._entry(revision)
             entry.asked = load and entry.phase is not Phase.LOADED and self._clock() >= entry.retry_at
-            entry.dismissed = not load and entry.phase in (Phase.LOADING, Phase.LOADED)
+            entry.dismissed = not load and entry.is_present
             entry.used_at = self._clock()
             self._tend()
 
@@ -137,16 +111,21 @@ class Cache(Generic[R]):
                 self._lock.notify_all()
                 self._tend()
 
-    def shed(self, sparing: str) -> bool:
-        """Evicts one more and waits for that, when memory has run out. False if none can go."""
+    def shed(self, id: str) -> bool:
+        """Evicts a model for one that has run out of memory, and waits for that. False if none can go."""
         with self._lock:
-            loaded = (each for each in self._entries.values() if each.phase is Phase.LOADED)
-            others = [each for each in loaded if not each.pinned and each.revision.id != sparing]
-            if not others:
+            needy, present = self._entries[id], self._present()
+            if self._clock() < needy.sheds_from:
                 return False
-            victim = min(others, key=lambda each: (not each.served, each.users, each.used_at))
-            self._enter(victim, Phase.CLOSING)
-            if not self._lock.wait_for(lambda: not victim.users, SHED_SECONDS):
+            staying = [needy, *residency.pins_against(needy, present)]
+            others = [each for each in present if each.phase is Phase.LOADED and each not in staying]
+            if not others:
+                needy.sheds_from = self._clock() + VAIN_SECONDS
+                return False
+            victim = min(others, key=lambda each: (each.pinned, not each.served, each.users, each.used_at))
+            victim.phase, is_load = Phase.CLOSING, needy.phase is Phase.LOADING
+            needy.displaced |= is_load
+            if not self._lock.wait_for(lambda: not victim.users, None if is_load else SHED_SECONDS):
                 victim.phase = Phase.LOADED
                 return False
         self._evict(victim)
@@ -154,7 +133,7 @@ class Cache(Generic[R]):
 
     def states(self) -> dict[str, ModelState]:
         with self._lock:
-            return {id: _state(entry, self._clock()) for id, entry in self._entries.items()}
+            return {id: entry.state(self._clock()) for id, entry in self._entries.items()}
 
     def close(self) -> None:
         with self._lock:
@@ -165,16 +144,21 @@ class Cache(Generic[R]):
         for entry in loaded:
             self._evict(entry)
 
-    def _entry(self, revision: Revision) -> _Entry[R]:
+    def _entry(self, revision: Revision) -> Entry[R]:
         if revision.id not in self._entries:
-            self._entries[revision.id] = _Entry(revision, self._clock())
+            self._entries[revision.id] = Entry(revision, self._clock())
         return self._entries[revision.id]
 
     def _needs(self, now: float) -> Needs:
         """Errands count their wait from the start of the last, so that many cannot crowd out callers."""
-        errands = [id for id, entry in self._entries.items() if _is_errand(entry) and entry.retry_at <= now]
-        self._errand_at = (now if self._errand_at is None else self._errand_at) if errands else None
-        return {id: Need(self._errand_at or now) for id in errands} | dict(self._awaited)
+        errands = [entry for entry in self._entries.values() if entry.is_errand and entry.retry_at <= now]
+        since = now if self._errand_at is None else self._errand_at
+        self._errand_at = since if errands else None
+        # With no caller asking for it, a broken update is not worth a model that is in use.
+        needs = {
+            each.revision.id: Need(since, insistent=not (each.successor and each.error)) for each in errands
+        }
+        return needs | dict(self._awaited)
 
     def _tend(self) -> None:
         now = self._clock()
@@ -182,7 +166,7 @@ class Cache(Generic[R]):
         for entry in entries:
             if entry.resident and entry.phase is Phase.LOADED:
                 entry.nbytes = entry.resident.memory_bytes  # a change of engine changes it
-        plan = residency.plan(entries, needs, self._limits, now)
+        plan = residency.plan(entries, needs, self.limits, now)
         for entry in list(entries):
             was_draining, entry.draining = entry.draining, entry in plan.drain
             if entry is plan.next and plan.drain:
@@ -194,38 +178,44 @@ class Cache(Generic[R]):
             elif entry.draining and not entry.users:
                 self._enter(entry, Phase.CLOSING, self._evict)
             elif entry is plan.next and plan.load:
-                self._errand_at = None if _is_errand(entry) else self._errand_at
+                self._errand_at = None if entry.is_errand else self._errand_at
                 self._enter(entry, Phase.LOADING, self._load)
             elif entry.phase is Phase.FETCHED and entry.revision.id not in needs:
                 self._let_go(entry)
             elif was_draining and not entry.draining:
                 self._on_change()
 
-    def _enter(self, entry: _Entry[R], phase: Phase, work: Callable[[_Entry[R]], None] | None = None) -> None:
+    def _enter(self, entry: Entry[R], phase: Phase, work: Callable[[Entry[R]], None] | None = None) -> None:
         entry.phase, entry.phase_at = phase, self._clock()
         if work:
             self._start(partial(work, entry))
         self._on_change()
 
-    def _download(self, entry: _Entry[R]) -> None:
+    def _download(self, entry: Entry[R]) -> None:
         try:
             files = self._fetch(entry.revision)
         except AUTHOR_ERRORS as error:
             with self._lock:
-                self._fail(entry, describe(error), error)
+                if isinstance(error, NoRoomYet) and self._may_wait_for_disk(entry):
+                    entry.retry_at = self._clock() + 0.5
+                    self._let_go(entry)
+                else:
+                    self._fail(entry, describe(error), error)
                 return self._tend()
         with self._lock:
-            entry.files = files
-            if not entry.revision.custom:
-                entry.nbytes = max(entry.nbytes, files.memory_bytes)
-            elif not entry.measured:  # a guess, so it must not be what the model is refused for
-                pins = residency.pins_against(entry, self._present())
-                room = self._limits.nbytes - sum(each.nbytes for each in pins)
-                entry.nbytes = int(max(min(files.memory_bytes, room), 0))
+            pins = residency.pins_against(entry, self._present())
+            entry.take_files(files, room=self.limits.nbytes - sum(each.nbytes for each in pins))
             self._enter(entry, Phase.FETCHED)
             return self._tend()
 
-    def _load(self, entry: _Entry[R]) -> None:
+    def _may_wait_for_disk(self, entry: Entry[R]) -> bool:
+        """Each load that is under way will evict a model, and so let go of its files."""
+        ahead = (each for each in self._entries.values() if each.phase in (Phase.FETCHED, Phase.LOADING))
+        if entry.short_since is None or any(each.revision.id in self._awaited for each in ahead):
+            entry.short_since = self._clock()
+        return not entry.error and self._clock() - entry.short_since < DISK_SECONDS
+
+    def _load(self, entry: Entry[R]) -> None:
         assert entry.files
         try:
             entry.resident = self._build(entry.files)
@@ -239,68 +229,33 @@ class Cache(Generic[R]):
         with self._lock:
             self._tend()
 
-    def _admit(self, entry: _Entry[R]) -> None:
+    def _admit(self, entry: Entry[R]) -> None:
         with self._lock:
             assert entry.resident
             entry.nbytes, entry.measured = entry.resident.memory_bytes, True
-            if not (why := residency.obstacle(entry, self._present(), self._limits)):
-                entry.loads += 1
-                entry.load_seconds, entry.used_at = self._clock() - entry.phase_at, self._clock()
-                entry.error, entry.backoff = None, 0
-                entry.served = entry.asked = entry.displaced = False
+            if not (why := residency.obstacle(entry, self._present(), self.limits)):
+                entry.succeed(self._clock())
                 return self._enter(entry, Phase.LOADED)
-        _close(entry)
+        entry.close_resident()
         with self._lock:
             return self._fail(entry, why)
 
-    def _evict(self, entry: _Entry[R]) -> None:
-        _close(entry)
-        if entry.files:
-            entry.files.release()
+    def _evict(self, entry: Entry[R]) -> None:
+        entry.close_resident()
+        entry.release_files()
         memory.give_back(collect=entry.revision.custom is not None)
         with self._lock:
             self._let_go(entry)
             self._tend()
 
-    def _fail(self, entry: _Entry[R], why: str, error: BaseException | None = None) -> None:
-        if why != entry.error:
-            trace = None if isinstance(error, BatchyardError) else error
-            log.error("cannot load %s: %s", entry.revision.model, why, exc_info=trace)
-        entry.error, entry.asked = why, False
-        entry.backoff = min(max(1, 2 * entry.backoff), LONGEST_BACKOFF_SECONDS)
-        entry.retry_at = self._clock() + entry.backoff * (DISPLACING_BACKOFF if entry.displaced else 1)
+    def _fail(self, entry: Entry[R], why: str, error: BaseException | None = None) -> None:
+        entry.fail(why, error, self._clock())
         self._let_go(entry)
 
-    def _let_go(self, entry: _Entry[R]) -> None:
-        if entry.files:
-            entry.files.release()  # also its code, so that the next try reads what its author has mended
-        entry.files, entry.dismissed = None, False
+    def _let_go(self, entry: Entry[R]) -> None:
+        entry.release_files()
+        entry.dismissed = False
         self._enter(entry, Phase.COLD)
 
-    def _present(self) -> list[_Entry[R]]:
-        return [each for each in self._entries.values() if each.phase in (Phase.LOADING, Phase.LOADED)]
-
-
-def _is_errand(entry: _Entry[R]) -> bool:
-    if entry.phase in (Phase.LOADING, Phase.LOADED):
-        return False
-    # With no caller asking for it, a broken update puts out a model that serves only once.
-    is_unproved = entry.successor and not entry.loads and not (entry.error and entry.displaced)
-    return entry.pinned or entry.asked or is_unproved
-
-
-def _close(entry: _Entry[R]) -> None:
-    resident, entry.resident = entry.resident, None
-    try:
-        if resident:
-            resident.close()
-    except AUTHOR_ERRORS:
-        log.exception("close() of %s raised", entry.revision.model)
-
-
-def _state(entry: _Entry[R], now: float) -> ModelState:
-    if entry.resident and entry.phase is Phase.LOADED:
-        return replace(entry.resident.state(), loads=entry.loads)
-    if entry.error:  # it stands while the load is tried again, so that a status does not flicker
-        return ModelState("failed", entry.error, backing_off=now < entry.retry_at, loads=entry.loads)
-    return ModelState("cold" if entry.phase in (Phase.COLD, Phase.CLOSING) else "loading", loads=entry.loads)
+    def _present(self) -> list[Entry[R]]:
+        return [each for each in self._entries.values() if each.is_present]

@@ -20,9 +20,10 @@ from batchyard.policy.scheduler import Candidate, Ledger
 from batchyard.policy.shares import Room, Shares
 from batchyard.settings import Settings
 from batchyard.shm import SharedFolder
-from batchyard.stage.cache import R
+from batchyard.stage.entry import R
+from batchyard.stage.heartbeat import Roster
 from batchyard.stage.jobs import Job, Outcome, bytes_sent
-from batchyard.stage.steward import Steward
+from batchyard.stage.steward import Steward, Stock
 from batchyard.tasks.loading import Fetched
 from batchyard.transport import Allowance, Transport
 
@@ -50,7 +51,7 @@ class Station(Generic[R]):
         stage: Stage,
         settings: Settings,
         build: Callable[[Fetched], R],
-        limits: Limits,
+        limits: Callable[[Roster], Limits],
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
         if settings.pool is None:
@@ -76,14 +77,19 @@ class Station(Generic[R]):
         self.steward.heartbeat.stop()
         self.steward.cache.close()
 
+    def look(self) -> tuple[Snapshot, Stock]:
+        """Starts the loads that waiting items need, and refuses the items of models that cannot be loaded."""
+        snapshot = self.work.snapshot()
+        self._ledger.see(snapshot.queues)
+        stock = self.steward.provide_for(snapshot, self._ledger)
+        for waiting, error in stock.hopeless:
+            self._refuse(waiting, error)
+        return snapshot, stock
+
     def next_turn(self) -> Turn[R] | None:
         """None when nothing can run here."""
         while True:
-            snapshot = self.work.snapshot()
-            self._ledger.see(snapshot.queues)
-            ready, hopeless = self.steward.provide_for(snapshot, self._ledger)
-            for waiting, error in hopeless:
-                self._refuse(waiting, error)
+            snapshot, (ready, hopeless) = self.look()
             shares, now = Shares(snapshot.ahead, self._budget), snapshot.now
             candidates = [self._candidate(*each, now) for each in ready if self._room(each[0], shares).items]
             if chosen := scheduler.choose(candidates, now):

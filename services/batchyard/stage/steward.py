@@ -12,8 +12,9 @@ from batchyard.policy.replicas import Stance
 from batchyard.policy.residency import Limits, Need
 from batchyard.policy.scheduler import WEIGHTS, Ledger
 from batchyard.settings import Settings
-from batchyard.stage.cache import Cache, R
+from batchyard.stage.cache import Cache
 from batchyard.stage.checker import Checker
+from batchyard.stage.entry import R
 from batchyard.stage.heartbeat import Heartbeat, Roster
 from batchyard.tasks import loading
 from batchyard.transport import Transport
@@ -36,12 +37,12 @@ class Steward(Generic[R]):
         transport: Transport,
         settings: Settings,
         build: Callable[[loading.Fetched], R],
-        limits: Limits,
+        limits: Callable[[Roster], Limits],
         on_change: Callable[[], None],
     ) -> None:
-        self._work, self._settings, self._on_change = work, settings, on_change
+        self._work, self._settings, self._limits, self._on_change = work, settings, limits, on_change
         self.heartbeat = Heartbeat(work, transport, self._report, self._follow)
-        self.cache: Cache[R] = Cache(self._fetch, build, limits, self._changed)
+        self.cache: Cache[R] = Cache(self._fetch, build, limits(self.heartbeat.roster), self._changed)
         self._checker = Checker(self._check, self.heartbeat.hurry)
         self._colleagues: tuple[float, list[Report]] = -math.inf, []
 
@@ -94,6 +95,7 @@ class Steward(Generic[R]):
     def _follow(self, roster: Roster, orders: Sequence[Order]) -> None:
         if self._work.stage is Stage.PREPROCESS:
             self._checker.follow(roster.drafts)
+        self.cache.limits = self._limits(roster)
         self.cache.follow(roster.revisions, roster.pinned, roster.successors)
         for order in orders:
             if revision := roster.revisions.get(order.revision):

@@ -12,6 +12,7 @@ import time
 
 from celery import Celery
 from celery.worker import state
+from kombu import Queue
 
 from batchyard.broker.address import Address
 from batchyard.broker.wire import BLOCK_SECONDS
@@ -26,7 +27,7 @@ TASK = "batchyard.drain"
 def run(stage: Stage, settings: Settings) -> None:
     worker = Worker(stage, settings)
     stopping = threading.Event()
-    app = _celery(settings)
+    app = _celery(settings, worker.station.work.bell)
 
     @app.task(name=TASK)  # type: ignore[untyped-decorator]
     def drain() -> None:
@@ -36,7 +37,6 @@ def run(stage: Stage, settings: Settings) -> None:
     consumer = app.WorkController(
         pool_cls="solo",  # one process a pod: the operator scales by pods
         concurrency=1,
-        queues=[worker.station.work.bell],
         without_gossip=True,
         without_mingle=True,
         without_heartbeat=True,
@@ -60,7 +60,7 @@ def run(stage: Stage, settings: Settings) -> None:
         consumer.start()
 
 
-def _celery(settings: Settings) -> Celery:
+def _celery(settings: Settings, bell: str) -> Celery:
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
         del os.environ[name]  # those of the user's own project, which Celery would put above ours
     app = Celery("batchyard", broker=Address.of(*settings.redis).celery_url)
@@ -72,6 +72,7 @@ def _celery(settings: Settings) -> Celery:
             "polling_interval": BLOCK_SECONDS,  # for Redis, how long a read blocks
         },
         task_ignore_result=True,
+        task_queues=[Queue(bell, no_declare=True)],  # a declaration would stay in Redis for good
         worker_prefetch_multiplier=1,
         # Remote control stays on: without it, a worker takes no more tasks after Redis has restarted.
     )

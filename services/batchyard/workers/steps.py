@@ -9,6 +9,7 @@ from batchyard.messages import ModelState, Stage
 from batchyard.policy import batches
 from batchyard.policy.residency import Limits
 from batchyard.settings import Settings
+from batchyard.stage.heartbeat import Roster
 from batchyard.stage.jobs import Job, Outcome, bytes_sent
 from batchyard.stage.station import Station, Turn
 from batchyard.tasks import loading
@@ -45,7 +46,9 @@ class ResidentProcessor:
 
 class Worker:
     def __init__(self, stage: Stage, settings: Settings) -> None:
-        limits = Limits(models=settings.max_models or MOST_PROCESSORS)
+        def limits(roster: Roster) -> Limits:
+            return Limits(models=settings.max_models or MOST_PROCESSORS + len(roster.pinned))
+
         self.station = Station(stage, settings, partial(ResidentProcessor, stage), limits)
         self._step = (
             ResidentProcessor.preprocess if stage is Stage.PREPROCESS else ResidentProcessor.postprocess
