@@ -6,6 +6,7 @@ time between two of MiniLM's answers, from a second before that request to a sec
 Each kind of load gets a fresh stack, so it pays for its own imports. The first imports transformers, then
 works the CPU for 10 s by loading MiniLM and ResNet-50 over and over. The second sleeps for 10 s. The rest are
 ResNet-50's real load, which takes what it takes: on torch, and on the engine that `auto` has chosen before.
+Last, the first is repeated with MiniLM on torch, which needs the GIL for every operation.
 """
 
 import asyncio
@@ -36,11 +37,17 @@ def run(options: Options) -> list[Target]:
         "ResNet-50 on torch": (stack.model("cold", f"hf://{RESNET}", engine="torch"), photo),
         f"ResNet-50 on auto ({chosen})": (resnet, photo),
     }
-    return [_measure(name, cold, first, texts) for name, (cold, first) in cases.items()]
+    targets = [_measure(name, cold, first, texts, "auto") for name, (cold, first) in cases.items()]
+    return [
+        *targets,
+        _measure("a load that works, beside torch", *cases["a load that works"], texts, "torch"),
+    ]
 
 
-def _measure(name: str, cold: stack.Document, first: Question, texts: Sequence[Question]) -> Target:
-    with stack.serving(stack.pool(), stack.model("loaded", f"hf://{MINILM}"), cold) as served:
+def _measure(
+    name: str, cold: stack.Document, first: Question, texts: Sequence[Question], engine: str
+) -> Target:
+    with stack.serving(stack.pool(), stack.model("loaded", f"hf://{MINILM}", engine=engine), cold) as served:
         engine = served.settle("loaded")
         served.ask(*texts[:10])
         if served.info("cold")["state"] != "cold":

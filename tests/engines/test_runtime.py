@@ -1,8 +1,9 @@
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import pytest
 
 from batchyard.engines import runtime
 from tests.servers import eventually
@@ -31,7 +32,10 @@ def test_a_second_copy_is_kept_only_of_a_small_network_in_a_large_cache():
     assert runtime.count_copies(sizes, 1, None) == {"text": 1, "image": 1}
 
 
-def test_the_second_session_is_opened_once_and_only_after_calls_have_overlapped(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("crowded", "threads"), [(False, [2, 1]), (True, [1, 2])])
+def test_the_session_that_suits_is_opened_first_and_the_other_once_when_it_is_wanted(
+    tmp_path, monkeypatch, crowded, threads
+):
     text = '<ir_version: 8, opset_import: ["": 18]> g (float[N] x) => (float[N] y) { y = Neg(x) }'
     onnx.save(onnx.parser.parse_model(text), graph := tmp_path / "graph.onnx")
     opened, session = [], runtime._session
@@ -40,18 +44,17 @@ def test_the_second_session_is_opened_once_and_only_after_calls_have_overlapped(
         opened.append(threads)
         return session(graph, threads, spin)
 
-    def negate(number):
-        return engine.run("g", {"x": np.full(100_000, number, np.float32)})["y"][0]
-
-    def overlap():
-        assert list(lanes.map(negate, range(100))) == [-number for number in range(100)]
-        return 1 in opened
+    def run_some():
+        for number in range(100):
+            assert engine.run("g", {"x": np.full(100_000, number, np.float32)})["y"][0] == -number
+        return opened
 
     monkeypatch.setattr(runtime, "_session", counted)
-    engine = runtime.OnnxEngine({"g": graph}, threads=2)
-    assert [negate(number) for number in range(100)][-1] == -99
-    assert (opened, engine.memory_bytes) == ([2], 2 * graph.stat().st_size)
-    with ThreadPoolExecutor(2) as lanes:
-        eventually(overlap)
-        overlap()
-    assert opened == [2, 1]
+    monkeypatch.setattr(runtime, "TRAFFIC", runtime.Traffic())
+    another_models_call = runtime.TRAFFIC.call
+    with another_models_call() if crowded else nullcontext():
+        engine = runtime.OnnxEngine({"g": graph}, threads=2)
+        assert (run_some(), engine.memory_bytes) == (threads[:1], 2 * graph.stat().st_size)
+    with nullcontext() if crowded else another_models_call():
+        eventually(lambda: len(run_some()) == 2)
+        assert run_some() == threads

@@ -31,10 +31,9 @@ class OnnxEngine:
         copies = count_copies(sizes, threads, max_memory)
         self.memory_bytes = sum(sizes[name] * copies[name] for name in graphs)
         self._networks = {name: _Network(graph, threads, copies[name] > 1) for name, graph in graphs.items()}
-        self._traffic = Traffic()
 
     def run(self, network: str, inputs: Tensors) -> Tensors:
-        with self._traffic.call() as crowded:
+        with TRAFFIC.call() as crowded:
             return self._networks[network].run(inputs, crowded)
 
 
@@ -68,34 +67,46 @@ class Traffic:
                     self._crowded_until = time.monotonic() + CROWDED_SECONDS
 
 
-class _Network:
-    """If `paired`, it opens a one-thread session once overlapping calls have taken as long as that takes.
+TRAFFIC = Traffic()
+"""Of all models, since they share the cores. Opening a session takes one, and counts as a call."""
 
-    So a load does not wait for it, and a model that is soon evicted never pays for it.
+
+class _Network:
+    """If `paired`, it has a session for crowded calls and one for lone calls.
+
+    It opens the one that suits now, and the other once calls that wanted it have taken as long as opening
+    does. So a load does not wait for it, and a model that is soon evicted never pays for it.
     """
 
     def __init__(self, graph: Path, threads: int, paired: bool) -> None:
         started = time.perf_counter()
-        self._graph = graph
-        self._wide = self._narrow = _session(graph, threads, spin=paired)
-        self._inputs = [each.name for each in self._wide.get_inputs()]  # the export drops unused ones
-        self._outputs = [each.name for each in self._wide.get_outputs()]
+        self._graph, self._threads = graph, threads
+        with TRAFFIC.call() as crowded:
+            self._first = self._open(crowded) if paired else _session(graph, threads, spin=False)
+        self._sessions = {crowded: self._first} if paired else dict.fromkeys((False, True), self._first)
+        self._inputs = [each.name for each in self._first.get_inputs()]  # the export drops unused ones
+        self._outputs = [each.name for each in self._first.get_outputs()]
         self._seconds_to_go = time.perf_counter() - started
-        self._pairings = threading.Semaphore(int(paired))
+        self._pairings = threading.Semaphore()
 
     def run(self, inputs: Tensors, crowded: bool) -> Tensors:
-        session, started = self._narrow if crowded else self._wide, time.perf_counter()
+        session, started = self._sessions.get(crowded, self._first), time.perf_counter()
         outputs = session.run(self._outputs, {name: inputs[name] for name in self._inputs})
-        if crowded and session is self._wide:
+        if crowded not in self._sessions:
             self._seconds_to_go -= time.perf_counter() - started
             if self._seconds_to_go <= 0 and self._pairings.acquire(blocking=False):
                 # Not a daemon: one that is ended inside ONNX Runtime aborts the process.
-                threading.Thread(target=self._pair, name="second session", daemon=False).start()
+                threading.Thread(
+                    target=self._pair, args=(crowded,), name="second session", daemon=False
+                ).start()
         return dict(zip(self._outputs, outputs, strict=True))
 
-    def _pair(self) -> None:
-        with suppress(Exception):  # the graph has been deleted, and the one session serves on
-            self._narrow = _session(self._graph, 1, spin=False)
+    def _open(self, crowded: bool) -> onnxruntime.InferenceSession:
+        return _session(self._graph, 1 if crowded else self._threads, spin=not crowded)
+
+    def _pair(self, crowded: bool) -> None:
+        with suppress(Exception), TRAFFIC.call():  # if the graph has been deleted, the one session serves on
+            self._sessions[crowded] = self._open(crowded)
 
 
 def _session(graph: Path, threads: int, spin: bool) -> onnxruntime.InferenceSession:
