@@ -4,6 +4,7 @@ import http.client
 import os
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from batchyard.errors import LoadError
 from batchyard.sources import s3
 from tests.servers import eventually, free_port, is_listening, running
 from tests.sources.folders import BERT, Handler, check, contents, fetch, fetched_files, listening, write
+from tests.stacks import PROBE, model_pool, probe, save, serving
 
 KEY, SECRET = "AKIAOFTHETESTS", "secret-of-the-tests"
 FILES = {"config.json": BERT, "parts/vocab.txt": b"a b c", "model.safetensors": bytes(range(256)) * 40}
@@ -214,3 +216,24 @@ def test_a_processors_files_do_not_keep_the_weights_on_disk(bucket, settings):
     assert contents(processor.path)["config.json"] == BERT
     assert len(list(settings.cache_dir.rglob("*.safetensors"))) == 1
     processor.release()
+
+
+def test_a_pool_serves_from_a_bucket_with_the_keys_of_a_secret_and_follows_a_new_revision(
+    bucket, tmp_path, monkeypatch
+):
+    keys = {name: os.environ[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
+    for name in keys:
+        monkeypatch.setenv(name, "wrong")
+    secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "keys"}, "stringData": keys}
+    others = secret, model_pool(envFrom=[{"secretRef": {"name": "keys"}}])
+    code = (PROBE / "probe.py").read_bytes()
+    write(bucket, {"probe.py": code})
+    model = partial(probe, source=f"s3://{bucket.name}", pool="shared")
+    with serving(file := save(tmp_path / "models.yaml", *others, model())) as stack:
+        assert stack.answer({"size": 2})["sum"] == 1
+        write(bucket, {"probe.py": code.replace(b'get("factor", 1)', b'get("factor", 70)')})
+        assert stack.post("/models/probe/unload").json()["state"] == "cold"
+        assert stack.answer({"size": 2})["sum"] == 1
+        save(file, *others, model(revision="2"))
+        eventually(lambda: stack.answer({"size": 2})["sum"] == 70)
+        assert SECRET not in stack.log()
