@@ -145,13 +145,13 @@ def _env(pool: str, pool_spec: PoolSpec, stage: Stage, settings: OperatorSetting
         "BATCHYARD_CLAIMS_DIR": CLAIMS_DIR,
         "BATCHYARD_DEVICE": "cuda" if _has_gpu(pool_spec, stage) else "cpu",
         "HOME": _HOME,
-        **pool_spec.settings(stage),
     }
     password = {"secretKeyRef": {"name": settings.redis_secret, "key": "password"}}
     variables: list[Json] = [
         *({"name": key, "value": value} for key, value in values.items()),
         {"name": "BATCHYARD_REDIS_PASSWORD", "valueFrom": password},
         *(variable.as_written() for variable in pool_spec.env),
+        *({"name": key, "value": value} for key, value in pool_spec.settings(stage).items()),
     ]
     # Server-side apply refuses a name that comes twice. The last one wins, as it would in a pod.
     last = {variable["name"]: variable for variable in variables}

@@ -1,12 +1,12 @@
 """Follows one model from its plan to its registry entry and its status. No I/O lives here."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from batchyard.messages import Report, ServedModel
 from batchyard.registry.rollouts import Rollout
 from batchyard_operator import status, verdicts
-from batchyard_operator.objects import Json
-from batchyard_operator.plans import ModelPlan
+from batchyard_operator.objects import Json, Kind
+from batchyard_operator.plans import ModelPlan, PoolPlan
 from batchyard_operator.verdicts import Phase, Verdict, View
 
 _FOUND_BY_PODS = ("SourceFailed", "LoadFailed")
@@ -35,14 +35,16 @@ class Model:
         entry = self._rollout.entry
         return bool(entry.draft or entry.successor) and not entry.error
 
-    def declare(self, plan: ModelPlan, running: Container[str]) -> None:
-        """`running` has the names of the pools that can serve."""
+    def declare(self, plan: ModelPlan, running: Mapping[str, PoolPlan]) -> None:
+        """`running` has the pools that can serve, by name."""
         old, self.plan = self.plan, plan
         if (old.spec, old.source, old.obstacle) != (plan.spec, plan.source, plan.obstacle):
             self._earlier_failure, self.moved = None, True
         self.moved |= old.resource is not plan.resource
         serving = self._rollout.serving
-        if serving and (plan.outranked or serving.revision.pool not in running):
+        home = running.get(serving.revision.pool) if serving else None
+        has_home = home and (home.owner.kind is Kind.POOL or home.owner.key == plan.resource.key)
+        if serving and (plan.outranked or not has_home):
             self._rollout.abandon()
             self.moved = True
         obstacle = plan.obstacle.message if plan.obstacle else None

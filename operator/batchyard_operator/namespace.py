@@ -64,7 +64,7 @@ class Namespace:
             Kind.MODEL: partial(Resource.of, Kind.MODEL),
             Kind.POOL: partial(Resource.of, Kind.POOL),
             Kind.DEPLOYMENT: Deployment.of,
-            Kind.CLAIM: lambda body: Claim(Stamp.of(Kind.CLAIM, body["metadata"])),
+            Kind.CLAIM: Claim.of,
             Kind.CONFIG_MAP: ConfigMap.of,
         }
         self._copies = {kind: _Copies(cluster, kind, parse) for kind, parse in parsers.items()}

@@ -27,7 +27,7 @@ class Kind(Enum):
 
 
 class Stamp(NamedTuple):
-    """Changes whenever an object does in a way that matters here, and not with its status."""
+    """Changes whenever an object does in a way that matters here, and not with a resource's status."""
 
     uid: str
     version: int | str
@@ -35,7 +35,8 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, kind: Kind, metadata: Json) -> Self:
-        version = metadata["resourceVersion"] if kind is Kind.CONFIG_MAP else metadata.get("generation", 0)
+        has_generations = kind not in (Kind.CONFIG_MAP, Kind.CLAIM)
+        version = metadata.get("generation", 0) if has_generations else metadata["resourceVersion"]
         return cls(metadata["uid"], version, "deletionTimestamp" in metadata)
 
 
@@ -114,6 +115,11 @@ class Deployment:
 @dataclass(frozen=True)
 class Claim:
     stamp: Stamp
+    is_bound: bool
+
+    @classmethod
+    def of(cls, body: Json) -> Self:
+        return cls(Stamp.of(Kind.CLAIM, body["metadata"]), body.get("status", {}).get("phase") == "Bound")
 
 
 @dataclass(frozen=True)

@@ -160,6 +160,9 @@ def _model(
     else:
         obstacle = pools[resource.key].obstacle
     obstacle = obstacle or _missing_claim(spec.claim, around)
+    if not obstacle and spec.pool and spec.claim and not around.claims[spec.claim].is_bound:
+        # Pods that wait for it would take the pool's other models with them.
+        obstacle = stalled("ClaimMissing", f"the PersistentVolumeClaim {spec.claim} is not bound to a volume")
     if not (name := spec.config_map):
         return ModelPlan(resource, spec, None, obstacle)
     if config_map := around.config_maps.get(name):

@@ -21,8 +21,6 @@ class Pool:
         self._manifests: dict[Stage, Json] = {}
         """Built again only when the plan, the mounts or the replicas change."""
         self._scales: dict[Stage, autoscaling.Decision] = {}
-        self._claims: dict[str, frozenset[str]] = {}
-        """What the pods of each template mount, as far as this operator has seen."""
         self._survey: Survey | None = None
         self._problem: Verdict | None = verdicts.APPLYING
 
@@ -30,6 +28,12 @@ class Pool:
     def mounted(self) -> frozenset[str]:
         """Read from the Deployments, so that a new operator replaces no pod."""
         return frozenset().union(*(each.claims for each in self.deployments.live.values()))
+
+    @property
+    def proved(self) -> frozenset[str]:
+        """The mounts that pods have started with. One that they cannot start with would jam every rollout."""
+        view = self.view()
+        return self.mounted & view.mounted if view.reports else self.mounted
 
     def declare(self, plan: PoolPlan, mounts: frozenset[str]) -> None:
         if (plan.owner.stamp, plan.spec, mounts) != (self.plan.owner.stamp, self.plan.spec, self._mounts):
@@ -56,11 +60,8 @@ class Pool:
         problem = self.plan.obstacle or self._problem
         if self._survey is None:
             return View(problem=problem)
-        reports, live = self._survey.reports, self.deployments.live
-        self._claims = {each.template: self._claims.get(each.template, frozenset()) for each in reports}
-        self._claims |= {each.template: each.claims for each in live.values()}
-        templates = {stage: each.template for stage, each in live.items()}
-        return replace(View.of(reports, templates, self._claims), problem=problem)
+        templates = {stage: each.template for stage, each in self.deployments.live.items()}
+        return replace(View.of(self._survey.reports, templates), problem=problem)
 
     def deploy(self, now: float) -> None:
         """Call `observe` first."""

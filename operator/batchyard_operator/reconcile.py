@@ -134,7 +134,9 @@ class Reconciler:
         for each in plan.pools:
             if each.runs:
                 pool, claims = self.pools[each.owner.name], frozenset(used[each.owner.name])
-                pool.declare(each, plans.mounts(pool.mounted, claims, self.namespace.claims))
+                pool.declare(
+                    each, plans.mounts(pool.proved | pool.mounted & claims, claims, self.namespace.claims)
+                )
 
     def _views(self) -> dict[str, View]:
         return {name: pool.view() for name, pool in self.pools.items()}

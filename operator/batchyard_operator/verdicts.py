@@ -52,13 +52,11 @@ class View:
     """Why the Deployments are not as the spec asks."""
 
     @classmethod
-    def of(
-        cls, reports: Sequence[Report], templates: Mapping[Stage, str], claims: Mapping[str, frozenset[str]]
-    ) -> Self:
-        """`templates` are the latest ones, and `claims` says what the pods of a template mount."""
+    def of(cls, reports: Sequence[Report], templates: Mapping[Stage, str]) -> Self:
+        """`templates` are the latest ones."""
         current = [each for each in reports if each.template == templates.get(each.stage)]
         older = [_without_failures(each) for each in reports if each.template != templates.get(each.stage)]
-        mounts = [claims.get(each.template, frozenset()) for each in reports]
+        mounts = [each.claims for each in reports]
         return cls(True, current + older, current, frozenset.intersection(*mounts or [frozenset()]))
 
 

@@ -214,6 +214,8 @@ class Report(Struct, tag="report.1"):
     process: str = ""
     checked: dict[str, Checked] = field(default_factory=dict)
     """By the id of the draft."""
+    claims: frozenset[str] = frozenset()
+    """Those that it can read sources from."""
 
 
 class Count(Struct, frozen=True):

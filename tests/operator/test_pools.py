@@ -192,6 +192,14 @@ def test_a_model_serves_from_the_shared_pool_until_its_own_pods_have_loaded_it(s
     assert (shared.serving("mover").pool, shared.phase("mover")) == ("mover", ("Ready", "Loaded"))
 
 
+def test_the_models_of_a_deleted_pool_do_not_move_into_pods_that_take_its_name(shared):
+    shared.serve("guest", pool="shared")
+    shared.declare("shared")
+    shared.cluster.remove(Kind.POOL, "shared")
+    shared.tick(2)
+    assert (len(shared.deployments("shared")), shared.serving("guest")) == (3, None)
+
+
 def test_a_model_hands_its_pods_to_a_pool_of_its_own_name_that_it_joins(world):
     world.serve("twin")
     pods, revision = (

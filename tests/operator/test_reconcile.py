@@ -255,5 +255,5 @@ def test_an_event_wakes_the_loop(world, monkeypatch):
         assert list(eventually(world.registry)) == ["guest"]
     finally:
         stop.set()
-        world.cluster.put(Kind.CLAIM, "wake")
+        world.cluster.put(Kind.CLAIM, "wake", status={"phase": "Bound"})
         thread.join()

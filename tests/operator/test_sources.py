@@ -18,7 +18,7 @@ def mounts(world):
 
 
 def serve_from_a_claim(world):
-    world.cluster.put(Kind.CLAIM, "weights")
+    world.cluster.put(Kind.CLAIM, "weights", status={"phase": "Bound"})
     world.declare("first", **ON_CLAIM)
     world.start_pods("shared")
     assert world.phase("first") == ("Ready", "Checked")
@@ -44,7 +44,7 @@ def test_only_the_first_model_on_a_claim_replaces_the_pods(shared):
 
 
 def test_a_model_waits_until_the_pods_without_its_mount_are_gone_and_others_do_not(shared):
-    shared.cluster.put(Kind.CLAIM, "weights")
+    shared.cluster.put(Kind.CLAIM, "weights", status={"phase": "Bound"})
     shared.serve("first", **ON_CLAIM)
     shared.serve("other", pool="shared")
     assert shared.phase("other") == ("Ready", "Checked")
@@ -68,6 +68,33 @@ def test_a_claim_that_does_not_exist_stalls_its_model_alone_and_is_not_mounted(s
     )
     assert shared.deployments("shared") == before
     serve_from_a_claim(shared)
+
+
+def test_a_claim_that_is_not_bound_is_mounted_only_in_a_pool_of_the_models_own(shared):
+    before = shared.deployments("shared")
+    shared.cluster.put(Kind.CLAIM, "weights", status={"phase": "Pending"})
+    shared.serve("first", **ON_CLAIM)
+    shared.serve("alone", source="pvc://weights/a")
+    assert (shared.phase("first"), shared.deployments("shared")) == (("Stalled", "ClaimMissing"), before)
+    assert shared.phase("alone") == ("Ready", "Loaded")
+    serve_from_a_claim(shared)
+
+
+def test_a_mount_that_no_pod_could_start_with_goes_with_its_model(shared):
+    shared.cluster.put(Kind.CLAIM, "weights", status={"phase": "Bound"})
+    shared.serve("first", **ON_CLAIM)
+    assert mounts(shared) == {"weights"}
+    shared.cluster.remove(Kind.MODEL, "first")
+    shared.tick()
+    assert mounts(shared) == set()
+
+
+def test_a_new_operator_knows_what_the_pods_of_an_earlier_rollout_mount(shared):
+    serve_from_a_claim(shared)
+    shared.declare_pool("shared", image="typo")
+    shared.restart()
+    shared.serve("second", **ON_CLAIM)
+    assert shared.phase("second") == ("Ready", "Checked")
 
 
 def test_a_claim_is_let_go_when_it_is_being_deleted_and_no_revision_uses_it(shared):

@@ -36,7 +36,7 @@ ALL = [*WORKERS, report(Stage.INFER)]
 
 
 def derive(reports, old=None, generation=1, now=NOW):
-    view = View() if reports is None else View.of(reports, dict.fromkeys(Stage, "new"), {})
+    view = View() if reports is None else View.of(reports, dict.fromkeys(Stage, "new"))
     verdict = verdicts.of_model(ROLLOUT.entry, view, dedicated=True, claim=None)
     resource = make_resource(status=old, generation=generation)
     new = status.build(resource, verdict, status.of_rollout(ROLLOUT), now)
@@ -77,7 +77,7 @@ def test_the_current_pods_reports_decide(reports, reason, message):
 def test_the_failures_of_a_pod_that_is_being_replaced_do_not_count():
     checked = {"bad": Checked(error="HTTP 401"), "good": Checked(PINNED)}
     old = Report(Stage.PREPROCESS, "old", {"bad": FAILED, "good": LOADED}, checked=checked)
-    (seen,) = View.of([old], dict.fromkeys(Stage, "new"), {}).reports
+    (seen,) = View.of([old], dict.fromkeys(Stage, "new")).reports
     assert list(seen.models) == list(seen.checked) == ["good"]
 
 

@@ -31,7 +31,15 @@ class Pod:
             self._checked = {each.id: known.get(each.id) or self._check(each.source) for each in drafts}
         wanted = [each for entry in entries for each in (entry.pinned and entry.revision, entry.successor)]
         models = {each.id: self._load(each.source) for each in wanted if self._is_ours(each)}
-        self.work.beat(Report(self.stage, self.deployment.template, models, checked=self._checked))
+        self.work.beat(
+            Report(
+                self.stage,
+                self.deployment.template,
+                models,
+                checked=self._checked,
+                claims=self.deployment.claims,
+            )
+        )
 
     def _is_ours(self, revision):
         return revision and revision.pool == self.pool

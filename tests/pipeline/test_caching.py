@@ -97,6 +97,22 @@ def test_the_default_limit_refuses_only_a_model_that_shares_its_pool(tmp_path):
         assert "it needs 1024 TiB" in refusal(stack.ask("a", "one"))[2]
 
 
+def test_callers_of_a_broken_revision_wait_for_its_update_or_hear_why_that_failed_too(
+    tmp_path, gate, callers
+):
+    with serving(file := save(tmp_path / "models.yaml", probe(options={"load": "raise"}))) as stack:
+        assert refusal(stack.ask(1))[2].endswith("load broke")
+        save(file, probe(options={"load": "exit"}))
+        eventually(lambda: refusal(stack.ask(1))[2].endswith("nor can its update: infer: SystemExit: 3"))
+        save(file, probe(options={"load": gate.path}))
+        gate.reached()
+        waiting = callers.submit(stack.answer, "mended")
+        with pytest.raises(TimeoutError):
+            waiting.result(0.5)
+        gate.open()
+        assert waiting.result()["say"] == "mended"
+
+
 def test_what_load_and_unload_cannot_do_is_explained(pool):
     assert refusal(pool.post("/models/kept/unload"))[:2] == (409, "model_pinned")
     assert refusal(pool.post("/models/nowhere/load"))[:2] == (404, "unknown_model")

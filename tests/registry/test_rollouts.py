@@ -82,14 +82,22 @@ def test_a_broken_update_leaves_the_old_revision_serving_and_undoing_it_asks_not
     assert declare(rollout, parameters={"a": 1}) == before
 
 
-def test_a_revision_that_never_loaded_gives_way_at_once(rollout):
+def test_the_old_revision_is_kept_though_new_pods_cannot_load_it_yet(rollout):
     old = rollout.entry.revision
-    declare(rollout, revision="mended")
-    new = check(rollout).successor
-    assert (
-        report(rollout, old, LOADED, ModelState("failed", "the hub is away", loads=1), LOADED).revision == old
-    )
-    assert report(rollout, old, LOADED, BROKEN, LOADED).revision == new
+    declare(rollout, revision="untried")
+    check(rollout)
+    assert report(rollout, old, LOADED, ModelState("failed", "the hub is away"), LOADED).revision == old
+
+
+def test_a_model_that_moves_is_pinned_only_while_its_own_pool_serves_it(rollout):
+    assert not declare(rollout, pool=None).pinned
+    assert report(rollout, check(rollout).successor, LOADED, LOADED, LOADED).pinned
+    assert declare(rollout).pinned
+    assert not report(rollout, check(rollout).successor, LOADED, LOADED, LOADED).pinned
+
+
+def test_an_edit_from_one_to_true_is_an_edit(rollout):
+    assert declare(rollout, parameters={"a": True}).parameters["a"] is True
 
 
 def test_a_source_is_resolved_again_only_when_it_or_its_revision_changes(rollout):

@@ -29,7 +29,7 @@ class Control:
         `files` has those of ConfigMaps, by pinned source. They are remembered while any entry names them.
         """
         self._files |= files or {}
-        if self._models != list(models):
+        if self._models is None or list(map(id, self._models)) != list(map(id, models)):
             self._models = list(models)
             self._body = msgspec.json.encode(
                 sorted(models, key=lambda each: each.name), order="deterministic"

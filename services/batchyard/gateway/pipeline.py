@@ -12,9 +12,10 @@ from batchyard.errors import BrokerUnavailable, CallerLeft, LoadError, UnknownMo
 from batchyard.gateway.directory import Directory, wait_for_revision
 from batchyard.gateway.exchange import Exchange, Pending
 from batchyard.gateway.terms import Deadline, Terms
-from batchyard.messages import ANYWHERE, Payload, Queue, Reply, ServedModel, Timing
+from batchyard.messages import ANYWHERE, Failure, Payload, Queue, Reply, ServedModel, Timing
 
 WATCH_SECONDS = 2
+UPDATE_SECONDS = 0.2
 
 Input = msgspec.Raw | bytes
 """One item: a JSON value, still as text, or media."""
@@ -95,9 +96,24 @@ class Pipeline:
             return None
         if last.failure:
             await self._withdraw(pending)
+            if last.failure.code == LoadError.code:
+                await self._wait_for_update(model, last.failure, deadline)
+                return None
             place = f"inputs[{list(submission.items).index(last.item)}]: " if call.is_list else ""
-            raise last.failure.as_error(place if last.failure.status != LoadError.status else "")
+            raise last.failure.as_error(place)
         return _joined([pending.replies[item] for item in submission.items], last, call.is_list)
+
+    async def _wait_for_update(self, failed: ServedModel, failure: Failure, deadline: Deadline) -> None:
+        """A revision that cannot be loaded refuses its callers only if no other is on its way."""
+        while True:
+            model, _ = await self._directory.find(failed.name, max_age=0)
+            if model.revision != failed.revision:
+                return
+            if model.error:
+                raise LoadError(f"{failure.message}; nor can its update: {model.error}")
+            if not (model.draft or model.successor) or deadline.left() < UPDATE_SECONDS:
+                raise failure.as_error()
+            await asyncio.sleep(UPDATE_SECONDS)
 
     async def _watch(
         self, model: ServedModel, pending: Pending, hang_up: asyncio.Future[Any]

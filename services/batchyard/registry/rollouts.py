@@ -41,18 +41,18 @@ class Rollout:
 
     def __init__(self, name: str, resolved: Resolved | None = None, serving: Release | None = None) -> None:
         self._name, self.resolved, self.serving = name, resolved, serving
-        self._declared: tuple[ModelSpec, str, str | None] | None = None
+        self._declared: tuple[str, str, str | None] | None = None
         self._draft: Revision | None = None
         self._successor: Release | None = None
         self._error: str | None = None
 
     def declare(self, spec: ModelSpec, *, source: str | None = None, obstacle: str | None = None) -> None:
         """`source` is a ConfigMap's pinned one. An `obstacle` says why this spec cannot even be tried."""
-        declared = spec, source or spec.source, obstacle
+        source = source or spec.source
+        declared = spec.model_dump_json(), source, obstacle  # as text, since Python holds that 1 == True
         if declared == self._declared:
             return
-        self._declared = declared
-        self._spec, self._source, self._error = declared
+        self._declared, self._spec, self._source, self._error = declared, spec, source, obstacle
         self._successor = None
         pins = [self.serving and self.serving.resolved, self.resolved]
         known = next((p for p in pins if p and (p.source, p.revision) == (self._source, spec.revision)), None)
@@ -70,7 +70,7 @@ class Rollout:
         elif self._successor is None:
             return
         if self._successor:
-            self._take_over(self._successor, reports)
+            self._take_over(self._successor, reports(self._successor.revision.pool))
         self._write_entry()
 
     def abandon(self) -> None:
@@ -91,24 +91,24 @@ class Rollout:
                 self.resolved, revision, dict(spec.parameters), checked.task, checked.embeds
             )
 
-    def _take_over(self, successor: Release, reports: Callable[[str], Sequence[Report]]) -> None:
-        old, new = self.serving.revision if self.serving else None, successor.revision
-        if old is None or _has_loaded(new, reports(new.pool)) or _never_served(old, reports(old.pool)):
+    def _take_over(self, successor: Release, reports: Sequence[Report]) -> None:
+        if self.serving is None or _has_loaded(successor.revision, reports):
             self.serving, self._successor, self._error = successor, None, None
         else:
-            self._error = load_failure(new, reports(new.pool))
+            self._error = load_failure(successor.revision, reports)
 
     def _write_entry(self) -> None:
         spec, serving = self._spec, self.serving
+        pool = serving.revision.pool if serving else spec.pool or self._name
         self.entry = ServedModel(
             name=self._name,
             aliases=list(spec.aliases),
-            pool=serving.revision.pool if serving else spec.pool or self._name,
+            pool=pool,
             parameters=serving.parameters if serving else {},
             timeout=spec.timeout_seconds,
             revision=serving.revision if serving else None,
             error=self._error,
-            pinned=spec.pinned or spec.pool is None,
+            pinned=spec.pinned or pool == self._name != spec.pool,  # in a pool of its own
             task=serving.task if serving else spec.task,
             embeds=serving.embeds if serving else (),
             draft=self._draft,
@@ -127,15 +127,7 @@ def load_failure(revision: Revision, reports: Sequence[Report]) -> str | None:
     return None
 
 
-def _stages_that_loaded(revision: Revision, reports: Sequence[Report]) -> set[Stage]:
-    """Whether or not they still hold it."""
-    return {each.stage for each in reports if (state := each.models.get(revision.id)) and state.loads}
-
-
 def _has_loaded(revision: Revision, reports: Sequence[Report]) -> bool:
-    return len(_stages_that_loaded(revision, reports)) == len(Stage) and not load_failure(revision, reports)
-
-
-def _never_served(revision: Revision, reports: Sequence[Report]) -> bool:
-    """Then its callers are better off waiting for the new one than refused by the old."""
-    return bool(load_failure(revision, reports)) and len(_stages_that_loaded(revision, reports)) < len(Stage)
+    """Every stage has, whether or not it still holds it."""
+    stages = {each.stage for each in reports if (state := each.models.get(revision.id)) and state.loads}
+    return len(stages) == len(Stage) and not load_failure(revision, reports)

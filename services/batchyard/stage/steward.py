@@ -44,6 +44,8 @@ class Steward(Generic[R]):
         self.heartbeat = Heartbeat(work, transport, self._report, self._follow)
         self.cache: Cache[R] = Cache(self._fetch, build, limits(self.heartbeat.roster), self._changed)
         self._checker = Checker(self._check, self.heartbeat.hurry)
+        mounted = settings.claims_dir.glob("*") if settings.claims_dir else ()
+        self._claims = frozenset(folder.name for folder in mounted)
         self._colleagues: tuple[float, list[Report]] = -math.inf, []
 
     def provide_for(self, snapshot: Snapshot, ledger: Ledger) -> Stock:
@@ -87,9 +89,9 @@ class Steward(Generic[R]):
         return self._colleagues[1]
 
     def _report(self) -> Report:
-        work, states = self._work, self.cache.states()
+        work, template, checked = self._work, self._settings.template, self._checker.results()
         return Report(
-            work.stage, self._settings.template, states, work.place, work.process, self._checker.results()
+            work.stage, template, self.cache.states(), work.place, work.process, checked, self._claims
         )
 
     def _follow(self, roster: Roster, orders: Sequence[Order]) -> None:
