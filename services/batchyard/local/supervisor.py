@@ -23,6 +23,9 @@ from batchyard.settings import Settings
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
+LOOKING_SHARE = 0.005
+"""Of a core, for looking at the files: a thousand of them are looked at less often than one."""
+LONGEST_LOOK_SECONDS = 1
 
 
 def serve(targets: Sequence[str], settings: Settings) -> None:
@@ -45,7 +48,7 @@ class Supervisor:
         self._control = Control(*settings.redis)
         self._children, self._fleet = Children(), Fleet(declarations.plan)
         self._announcer = Announcer(settings.host, settings.port)
-        self._signals = 0
+        self._signals, self._look_at = 0, 0.0
 
     def run(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -60,12 +63,19 @@ class Supervisor:
             self._stop()
 
     def _tick(self) -> None:
-        if self._declarations.refresh():
-            self._fleet.follow(self._declarations.plan)
+        if time.monotonic() >= self._look_at:
+            self._follow_files()
         gateway = programs.gateway(self._settings, self._scratch)
         self._children.keep({**self._services, "gateway": gateway, **self._stages()})
         with contextlib.suppress(BrokerUnavailable):  # the stages say so
             self._roll_out()
+
+    def _follow_files(self) -> None:
+        started = time.process_time()
+        if self._declarations.refresh():
+            self._fleet.follow(self._declarations.plan)
+        rest = (time.process_time() - started) / LOOKING_SHARE
+        self._look_at = time.monotonic() + min(rest, LONGEST_LOOK_SECONDS)
 
     def _roll_out(self) -> None:
         @cache  # a pool is surveyed at most once a tick, and only if some model has news to wait for

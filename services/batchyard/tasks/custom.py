@@ -20,6 +20,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, TypeVar
 
+from batchyard.engines.libraries import link_torch
 from batchyard.errors import LoadError
 from batchyard.sources.choice import WEIGHTS
 
@@ -113,6 +114,8 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if name == "torch._C":  # an author's `import torch` would pause the other models as it links
+            link_torch()
         spec = PathFinder.find_spec(name, path) if name.startswith(_PREFIX) else None
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _Loader(name, spec.loader.path)
