@@ -1,9 +1,11 @@
 """A thousand models declared and ten of them active, against ten declared.
 
 The models are `examples/scale`, each with a factor and a file of its own. They multiply three numbers, so all
-the time goes to the stack and any overhead shows. 64 callers go round the ten active ones. Each of six rounds
-starts both stacks afresh, one after the other, so that neither is ever running beside the other. Throughput
-counts the answers of 6 s, after every source has been checked and 2 s of warm-up.
+the time goes to the stack and any overhead shows. 64 callers go round the ten active ones.
+
+A shared machine's speed drifts by more than the target within seconds, so the two stacks take turns of one
+second, each frozen while the other runs. A round is 15 such pairs on fresh stacks, once every source has been
+checked. There are five.
 
 Then MiniLM is added to a thousand models that lie in one file: once at the end of that file, and once in a
 new one. The clock runs from the save to its first answer. Its load time is that of a twin which was declared
@@ -14,6 +16,8 @@ import itertools
 import operator
 import statistics
 import time
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import httpx
@@ -47,9 +51,9 @@ def _multipliers(count: int) -> list[stack.Document]:
 
 def _compare(many: int, options: Options) -> Target:
     rates: dict[int, list[float]] = {many: [], ACTIVE: []}
-    for number in range(options.size(6, 1)):
-        for declared in in_turn(list(rates), number):
-            rates[declared].append(rate := _throughput(declared, *options.size((6, 2), (1, 0.5))))
+    for number in range(options.size(5, 1)):
+        for declared, rate in _throughputs(in_turn(list(rates), number), options.size(15, 2)).items():
+            rates[declared].append(rate)
             say(f"round {number + 1}, {declared:,} declared", f"{rate:,.0f} requests/s")
     for declared, each in rates.items():
         say(f"{declared:,} declared", f"{statistics.median(each):,.0f} requests/s")
@@ -59,12 +63,22 @@ def _compare(many: int, options: Options) -> Target:
     return Target(f"{many:,} declared", measured, f"at least {1 - MOST_LOSS:.0%}", ratio >= 1 - MOST_LOSS)
 
 
-def _throughput(declared: int, seconds: float, warmup: float) -> float:
+def _throughputs(counts: Sequence[int], pairs: int) -> dict[int, float]:
     answers = {f"times-{at}": {"sent": "1 2 3", "y": [at, 2 * at, 3 * at]} for at in range(ACTIVE)}
     asked = [questions.of_json(name, "1 2 3", partial(operator.eq, each)) for name, each in answers.items()]
-    with stack.serving(stack.pool(), *_multipliers(declared), apart=True) as served:
-        served.ask(*asked)
-        return uvloop.run(load.closed_loop(served.port, itertools.cycle(asked), seconds, warmup)).rate
+    rates: dict[int, list[float]] = {count: [] for count in counts}
+    with ExitStack() as exits:
+        stacks = {
+            n: exits.enter_context(stack.serving(stack.pool(), *_multipliers(n), apart=True)) for n in counts
+        }
+        for each in stacks.values():
+            each.ask(*asked * 10)
+        for pair in range(pairs):
+            for running, resting in itertools.permutations(in_turn(counts, pair)):
+                with stacks[resting].frozen():
+                    turn = load.closed_loop(stacks[running].port, itertools.cycle(asked), 1, warmup=0.2)
+                    rates[running].append(uvloop.run(turn).rate)
+    return {count: statistics.mean(each) for count, each in rates.items()}
 
 
 def _add_to(many: int) -> list[Target]:

@@ -107,6 +107,19 @@ class Stack(Endpoint):
         groups = re.findall(r"^(.+?)(?: and (\d+) more)? (?:is|are) ready\.", log, re.MULTILINE)
         return sum(len(names.split(", ")) + int(more or 0) for names, more in groups)
 
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Stops all its processes meanwhile, so that its upkeep is not charged to another stack."""
+        supervisor = psutil.Process(self.program.process.pid)
+        processes = [supervisor, *supervisor.children()]
+        for each in processes:
+            each.suspend()
+        try:
+            yield
+        finally:
+            for each in processes:
+                each.resume()
+
     def process(self, role: str) -> psutil.Process:
         children = psutil.Process(self.program.process.pid).children()
         (found,) = (each for each in children if each.cmdline()[-1] == role)
