@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from batchyard.broker.control import Control
 from batchyard.broker.wire import Survey
-from batchyard.resources.specs import PoolSpec
+from batchyard.resources.specs import PoolSpec, claim_of
 from batchyard_operator import declarations, plans, status, verdicts
 from batchyard_operator.cluster import Cluster
 from batchyard_operator.deployments import Deployments
@@ -129,8 +129,8 @@ class Reconciler:
     def _declare_pools(self, plan: plans.Plan) -> None:
         used = defaultdict(set)
         for revision in (each for model in self._models.values() for each in model.entry.revisions):
-            if revision.source.startswith("pvc://"):
-                used[revision.pool].add(revision.source.split("/")[2])
+            if claim := claim_of(revision.source):
+                used[revision.pool].add(claim)
         for each in plan.pools:
             if each.runs:
                 pool, claims = self.pools[each.owner.name], frozenset(used[each.owner.name])

@@ -7,7 +7,7 @@ from typing import Self
 
 import msgspec
 
-from batchyard.messages import Report, Revision, ServedModel, Stage
+from batchyard.messages import Report, Revision, ServedModel, Stage, loaded_in
 from batchyard.registry.rollouts import load_failure
 
 
@@ -99,8 +99,7 @@ def _progress(entry: ServedModel, view: View, reports: Sequence[Report], claim: 
         return _reconciling("Starting", f"waiting for pods that mount the claim {claim}")
     if revision is None:
         return _reconciling("Resolving", "checking the source")
-    states = ((each.stage, each.models.get(revision.id)) for each in reports)
-    loaded = {stage for stage, state in states if state and state.state == "loaded"}
+    loaded = loaded_in(revision.id, reports)
     loading = [stage for stage in Stage if stage not in loaded]
     if loading or entry.successor:
         return _reconciling("Loading", f"loading in: {', '.join(loading or Stage)}")

@@ -3,6 +3,7 @@
 A field with a default may be added under the same tag. Any other change takes a new tag.
 """
 
+from collections.abc import Iterable
 from enum import IntEnum, StrEnum
 from typing import Any, Literal
 
@@ -216,6 +217,16 @@ class Report(Struct, tag="report.1"):
     """By the id of the draft."""
     claims: frozenset[str] = frozenset()
     """Those that it can read sources from."""
+
+
+def states_of(revision: str, reports: Iterable[Report]) -> list[tuple[Stage, ModelState]]:
+    """How a revision stands in each process that knows of it."""
+    return [(each.stage, each.models[revision]) for each in reports if revision in each.models]
+
+
+def loaded_in(revision: str, reports: Iterable[Report]) -> dict[Stage, ModelState]:
+    """The stages in which some process has loaded it."""
+    return {stage: state for stage, state in states_of(revision, reports) if state.state == "loaded"}
 
 
 class Count(Struct, frozen=True):

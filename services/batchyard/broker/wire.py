@@ -13,7 +13,7 @@ import redis.asyncio
 
 from batchyard.broker.address import Address
 from batchyard.errors import BrokerUnavailable
-from batchyard.messages import Count, ModelState, Queue, Report, ServedModel, Stage
+from batchyard.messages import Count, Queue, Report, ServedModel, Stage
 
 Client = TypeVar("Client", redis.Redis, redis.asyncio.Redis)
 
@@ -45,14 +45,6 @@ class Survey(NamedTuple):
     """By revision: the items that wait in any stage."""
     reports: list[Report]
     """The last heartbeat of each live process."""
-
-    def states(self, revision: str) -> list[tuple[Stage, ModelState]]:
-        """How a revision stands in each process that knows of it."""
-        return [(each.stage, each.models[revision]) for each in self.reports if revision in each.models]
-
-    def loaded(self, revision: str) -> dict[Stage, ModelState]:
-        """The stages in which some process has loaded it."""
-        return {stage: state for stage, state in self.states(revision) if state.state == "loaded"}
 
 
 def connect(kind: type[Client], url: str, password: str | None) -> Client:

@@ -11,7 +11,7 @@ from batchyard.broker.intake import Intake
 from batchyard.broker.wire import Survey
 from batchyard.errors import BrokerUnavailable, InvalidInput, LoadError, MalformedRequest, UnknownModel
 from batchyard.gateway.terms import Deadline
-from batchyard.messages import ServedModel, Stage, State
+from batchyard.messages import ServedModel, Stage, State, loaded_in, states_of
 from batchyard.registry.naming import Catalog
 
 _NOUNS = {"text": "text", "image": "images"}
@@ -107,7 +107,7 @@ def _some(names: list[str]) -> str:
 
 def info(model: ServedModel, survey: Survey) -> ModelInfo:
     revision = model.revision.id if model.revision else ""
-    states, loaded = survey.states(revision), survey.loaded(revision)
+    states, loaded = states_of(revision, survey.reports), loaded_in(revision, survey.reports)
     lacking = [state for stage, state in states if stage not in loaded]
     failure = next((state.error for state in lacking if state.error), None if revision else model.error)
     is_loading = any(state.state == "loading" for state in lacking)

@@ -8,7 +8,7 @@ from batchyard.broker.wire import Survey
 from batchyard.errors import LoadError, ModelPinned
 from batchyard.gateway.directory import Directory, ModelInfo, info, wait_for_revision
 from batchyard.gateway.terms import Deadline, Terms
-from batchyard.messages import Order, Stage
+from batchyard.messages import Order, Stage, loaded_in, states_of
 
 LOOK_SECONDS = 0.025
 LOOKS_AN_ORDER = 40
@@ -45,12 +45,11 @@ class Orders:
 
 
 def _is_loaded(revision: str, survey: Survey) -> bool:
-    loaded = survey.loaded(revision)
     for stage in Stage:
-        states = [state for each, state in survey.states(revision) if each is stage]
+        states = [state for each, state in states_of(revision, survey.reports) if each is stage]
         if states and all(state.backing_off for state in states):
             raise LoadError(f"the model cannot be loaded: {states[0].error}")
-    return len(loaded) == len(Stage)
+    return len(loaded_in(revision, survey.reports)) == len(Stage)
 
 
 def _was_evicted(revision: str, before: Survey, after: Survey) -> bool:

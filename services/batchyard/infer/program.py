@@ -112,9 +112,10 @@ class Infer:
             return outcomes
         finally:
             queue, now = turn.waiting.queue, time.monotonic()
-            if jobs:
-                self._pace.record(queue, now - started, sum(job.size for job in jobs))
+            if jobs and turn.resident.revision.custom:
                 turn.resident.costs[queue.kind].record(len(jobs), now - started, now)
+            elif jobs:
+                self._pace.record(queue, now - started, sum(job.size for job in jobs))
             self._station.end(turn, now - started, outcomes)
 
     def _build(self, fetched: loading.Fetched) -> ResidentModel:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from batchyard.local.fleet import Reports
-from batchyard.messages import Report, Revision, ServedModel, Stage
+from batchyard.messages import Revision, ServedModel, Stage, loaded_in
 from batchyard.registry.rollouts import load_failure
 
 log = logging.getLogger(__name__)
@@ -117,12 +117,7 @@ def _is_settled(model: ServedModel) -> bool:
 def _is_ready(model: ServedModel, reports: Reports) -> bool:
     """One that is loaded only on demand is ready once its source has been checked."""
     assert model.revision
-    return not model.pinned or _is_loaded(model.revision, reports(model.pool))
-
-
-def _is_loaded(revision: Revision, reports: Sequence[Report]) -> bool:
-    states = ((each.stage, each.models.get(revision.id)) for each in reports)
-    return {stage for stage, state in states if state and state.state == "loaded"} == set(Stage)
+    return not model.pinned or len(loaded_in(model.revision.id, reports(model.pool))) == len(Stage)
 
 
 def _failure(model: ServedModel, cause: str) -> object:

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchyard.messages import Report, Revision, ServedModel, Stage
+from batchyard.messages import Report, Revision, ServedModel, Stage, states_of
 from batchyard.registry.revisions import revision_of
 from batchyard.resources.specs import ModelSpec
 
@@ -120,7 +120,7 @@ def load_failure(revision: Revision, reports: Sequence[Report]) -> str | None:
     """Why no process of some stage can load the revision, as `stage: cause`."""
     # Infer comes first: it reads the most of a checkpoint, and its error does not vary with the workers'.
     for stage in (Stage.INFER, Stage.PREPROCESS, Stage.POSTPROCESS):
-        states = [r.models[revision.id] for r in reports if r.stage is stage and revision.id in r.models]
+        states = [state for each, state in states_of(revision.id, reports) if each is stage]
         errors = [state.error for state in states if state.error]
         if errors and all(state.state != "loaded" for state in states):  # else the others serve
             return f"{stage}: {min(errors)}"
@@ -129,5 +129,5 @@ def load_failure(revision: Revision, reports: Sequence[Report]) -> str | None:
 
 def _has_loaded(revision: Revision, reports: Sequence[Report]) -> bool:
     """Every stage has, whether or not it still holds it."""
-    stages = {each.stage for each in reports if (state := each.models.get(revision.id)) and state.loads}
+    stages = {stage for stage, state in states_of(revision.id, reports) if state.loads}
     return len(stages) == len(Stage) and not load_failure(revision, reports)

@@ -278,12 +278,16 @@ class ModelSpec(Spec):
     @property
     def claim(self) -> str | None:
         """The PersistentVolumeClaim that holds the source, if one does."""
-        return self.source.split("/")[2] if self.source.startswith("pvc://") else None
+        return claim_of(self.source)
 
     @property
     def config_map(self) -> str | None:
         """The ConfigMap that holds the source, if one does."""
         return self.source.split("/")[2] if self.source.startswith("configmap://") else None
+
+
+def claim_of(source: str) -> str | None:
+    return source.split("/")[2] if source.startswith("pvc://") else None
 
 
 def parse_model(name: object, spec: object) -> ModelSpec:

@@ -26,8 +26,5 @@ for i = 6, #ARGV, 5 do
     end
   end
 end
-for name, bytes in pairs(gained) do
-  settle(following, name, bytes)
-  wake(following, place_of(name))
-end
+announce(following, gained)
 return abandoned

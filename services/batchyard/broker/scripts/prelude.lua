@@ -87,6 +87,14 @@ local function settle(keys, name, bytes)
   end
 end
 
+-- Call after queues have gained tickets, with the bytes that each gained.
+local function announce(keys, gained)
+  for name, bytes in pairs(gained) do
+    settle(keys, name, bytes)
+    wake(keys, place_of(name))
+  end
+end
+
 -- `terms` is "priority:deadline".
 local function enqueue(keys, stage, name, id, size, bytes, body, terms, score)
   local ticket = id .. ':' .. size .. ':' .. bytes .. ':' .. terms

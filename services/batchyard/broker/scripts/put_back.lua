@@ -12,7 +12,4 @@ for i = 5, #ARGV do
     gained[name] = (gained[name] or 0) + bytes_of(ticket)
   end
 end
-for name, bytes in pairs(gained) do
-  settle(keys, name, bytes)
-  wake(keys, place_of(name))
-end
+announce(keys, gained)

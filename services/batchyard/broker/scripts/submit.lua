@@ -18,8 +18,7 @@ while at <= #ARGV do
       redis.call('PEXPIRE', item_key(ARGV[i]), timeout + ARGV[1])
       enqueue(keys, 'preprocess', name, ARGV[i], ARGV[i + 1], 0, ARGV[i + 2], terms, score)
     end
-    settle(keys, name, 0)
-    wake(keys, ANYWHERE)
+    announce(keys, {[name] = 0})
   end
   results[#results + 1] = current and 1 or 0
 end
