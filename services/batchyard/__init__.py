@@ -1,6 +1,6 @@
 """Batched model serving. These names are all that a model's author needs."""
 
 from batchyard.authoring import Context, Item, Model, Processor, Request, TensorSpec
-from batchyard.errors import InvalidInput
+from batchyard.errors import FatalError, InvalidInput
 
-__all__ = ["Context", "InvalidInput", "Item", "Model", "Processor", "Request", "TensorSpec"]
+__all__ = ["Context", "FatalError", "InvalidInput", "Item", "Model", "Processor", "Request", "TensorSpec"]

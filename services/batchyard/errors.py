@@ -16,9 +16,21 @@ class MalformedRequest(BatchyardError):
     code = "malformed_request"
 
 
+class Unauthorized(BatchyardError):
+    status = 401
+    code = "unauthorized"
+
+
 class UnknownModel(BatchyardError):
     status = 404
     code = "unknown_model"
+
+
+class TooSlow(BatchyardError):
+    """The caller stalled while sending."""
+
+    status = 408
+    code = "request_timeout"
 
 
 class ModelPinned(BatchyardError):
@@ -31,11 +43,26 @@ class TooLarge(BatchyardError):
     code = "too_large"
 
 
+class UnsupportedEncoding(BatchyardError):
+    status = 415
+    code = "unsupported_encoding"
+
+
 class InvalidInput(BatchyardError):
     """Raise this when a model cannot take an input: its caller alone gets a 422 with the message."""
 
     status = 422
     code = "invalid_input"
+
+
+class Overloaded(BatchyardError):
+    status = 429
+    code = "queue_full"
+
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+        """In seconds."""
 
 
 class CallerLeft(BatchyardError):
@@ -51,6 +78,10 @@ class ModelError(BatchyardError):
     code = "model_error"
 
 
+class FatalError(ModelError):
+    """Raise this when the process is unsound. It exits and is replaced, and its items are run again."""
+
+
 class LoadError(BatchyardError):
     status = 503
     code = "model_unavailable"
@@ -63,6 +94,17 @@ class NoRoomYet(LoadError):
 class BrokerUnavailable(BatchyardError):
     status = 503
     code = "broker_unavailable"
+
+
+class BrokerFull(BrokerUnavailable):
+    """Redis is at its memory limit."""
+
+
+class ItemLost(BatchyardError):
+    """An attempt at an item has come to nothing. Its gateway makes another, unless replay is off."""
+
+    status = 503
+    code = "item_lost"
 
 
 class DeadlineExceeded(BatchyardError):

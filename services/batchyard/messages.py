@@ -14,6 +14,9 @@ from batchyard.errors import BatchyardError, ModelError, describe
 ANYWHERE = "any"
 """The place of a queue that every replica reads. Any other place is a shared-memory folder's id."""
 
+TRUNCATED = "batchyard.truncated"
+"""A built-in processor sets this key of `request.state` when it has cut an input short."""
+
 State = Literal["cold", "loading", "loaded", "failed"]
 
 
@@ -87,6 +90,10 @@ class ServedModel(Struct, frozen=True, tag="model.1", omit_defaults=True):
     """A revision whose source its pool is asked to check."""
     successor: Revision | None = None
     """A revision that its pool is asked to load, and that takes over once it has."""
+    max_queued: int | None = None
+    """None when the spec leaves it to the gateway's default."""
+    keys: tuple[str, ...] | None = None
+    """The digests of its own keys. None when it names no Secret; empty when that is missing or empty."""
 
     @property
     def revisions(self) -> list[Revision]:
@@ -151,6 +158,7 @@ class Reply(Struct, tag="reply.1", omit_defaults=True):
     answer: bytes = b""
     failure: Failure | None = None
     timings: list[Timing] = field(default_factory=list)
+    truncated: bool = False
 
 
 class Ticket(Struct, frozen=True):

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import ByteSize, Field, PositiveInt, SecretStr, ValidationError
+from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from batchyard.errors import SetupError
@@ -32,9 +32,15 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=1, le=65535)
     max_body_bytes: PositiveInt = 64 * 2**20
     max_items: PositiveInt = 10_000
+    max_queued_bytes: ByteSize = ByteSize(512 * 2**20)
+    api_keys: SecretStr | None = None
+    api_keys_file: Path | None = None
+    replay: bool = True
+    stuck_seconds: PositiveFloat = 30
 
     pool: str | None = None
     template: str = ""
+    monitor_port: int | None = Field(None, ge=1, le=65535)
     device: Literal["auto", "cpu", "cuda"] = "auto"
     threads: PositiveInt | None = None
     max_models: PositiveInt | None = None

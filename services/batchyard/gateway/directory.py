@@ -2,15 +2,15 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Sequence
 
 from pydantic import BaseModel
 
 from batchyard.broker.intake import Intake
 from batchyard.broker.wire import Survey
-from batchyard.errors import BrokerUnavailable, InvalidInput, LoadError, MalformedRequest, UnknownModel
-from batchyard.gateway.terms import Deadline
+from batchyard.errors import InvalidInput, LoadError, MalformedRequest, UnknownModel
+from batchyard.gateway.mirror import Mirror
+from batchyard.gateway.terms import Deadline, Terms
 from batchyard.messages import ServedModel, Stage, State, loaded_in, states_of
 from batchyard.registry.naming import Catalog
 
@@ -32,45 +32,35 @@ class ModelInfo(BaseModel):
 
 
 class Directory:
-    """Keeps a copy of the registry. Redis refuses items addressed from a stale one, so it may lag."""
+    def __init__(self, intake: Intake, mirror: Mirror) -> None:
+        self._intake, self._mirror = intake, mirror
 
-    def __init__(self, intake: Intake) -> None:
-        self._intake = intake
-        self.catalog: Catalog | None = None
-        self._read_at = 0.0
-        self._reading = asyncio.Lock()
+    @property
+    def catalog(self) -> Catalog | None:
+        return self._mirror.catalog
 
     async def refresh(self) -> Catalog:
-        """Of many callers that find it changed, one reads it."""
-        version = await self._intake.version()
-        async with self._reading:
-            if self.catalog is None or self.catalog.version != version:
-                registry = await self._intake.registry()
-                if registry is None:
-                    raise BrokerUnavailable(
-                        "the list of models has not been published yet: is the operator running?"
-                    )
-                self.catalog = Catalog(*registry)
-        self._read_at = time.monotonic()
-        return self.catalog
+        return await self._mirror.refresh()
 
-    async def find(self, name: str, *, max_age: float = math.inf) -> tuple[ServedModel, str]:
-        """The model, and the version of the registry that says so."""
-        catalog, stale = self.catalog, time.monotonic() - self._read_at >= max_age
-        if stale or catalog is None or name not in catalog or catalog.find(name).revision is None:
-            catalog = await self.refresh()
+    async def find(self, name: str, terms: Terms, *, max_age: float = math.inf) -> tuple[ServedModel, str]:
+        """The model, and the version of the registry that says so. A known one is found without Redis."""
+        catalog = self._mirror.catalog
+        if catalog is None or name not in catalog:
+            catalog = await self._mirror.refresh()
+        else:
+            catalog = await self._mirror.recent(max_age if catalog.find(name).revision else 0)
         return catalog.find(name), catalog.version
 
     async def describe(self, models: Sequence[ServedModel]) -> list[ModelInfo]:
         surveys = {pool: await self._intake.survey(pool) for pool in {model.pool for model in models}}
         return [info(model, surveys[model.pool]) for model in models]
 
-    async def embedder(self, kind: str, name: str | None) -> str:
+    async def embedder(self, kind: str, name: str | None, terms: Terms) -> str:
         """The model to embed `kind` with: the one named, or else the only one that can."""
         if name is not None:
-            model, _ = await self.find(name)
+            model, _ = await self.find(name, terms)
             if model.revision and kind not in model.embeds:
-                model, _ = await self.find(name, max_age=0)
+                model, _ = await self.find(name, terms, max_age=0)
                 if kind not in model.embeds:
                     raise InvalidInput(f"the model {model.name!r} does not embed {_NOUNS[kind]}")
             return name

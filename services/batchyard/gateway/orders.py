@@ -20,13 +20,13 @@ class Orders:
         self._intake, self._directory = intake, directory
 
     async def carry_out(self, name: str, terms: Terms, *, load: bool) -> ModelInfo:
-        model, _ = await self._directory.find(name)
+        model, _ = await self._directory.find(name, terms)
         if model.pinned and not load:
             raise ModelPinned(f"{model.name!r} is pinned, or has a pool of its own, so it stays loaded")
         deadline = Deadline(min(model.timeout, terms.timeout))
         before = await self._intake.survey(model.pool)
         for look in itertools.count():
-            model, _ = await self._directory.find(name, max_age=0)
+            model, _ = await self._directory.find(name, terms, max_age=0)
             if model.revision is None and load:
                 await wait_for_revision(model, deadline)
                 continue

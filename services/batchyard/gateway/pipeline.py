@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from batchyard.broker.intake import Intake, Submission, Whereabouts
+from batchyard.broker.intake import Submission, Whereabouts
 from batchyard.errors import BrokerUnavailable, CallerLeft, LoadError, UnknownModel
 from batchyard.gateway.directory import Directory, wait_for_revision
 from batchyard.gateway.exchange import Exchange, Pending
 from batchyard.gateway.terms import Deadline, Terms
 from batchyard.messages import ANYWHERE, Failure, Payload, Queue, Reply, ServedModel, Timing
+from batchyard.settings import Settings
 
 WATCH_SECONDS = 2
 UPDATE_SECONDS = 0.2
@@ -33,15 +35,22 @@ class Answer:
     json: bytes
     timings: list[Timing]
     """Of the item that ended last."""
+    truncated: Sequence[int] = ()
+    """The positions of the inputs that were cut short."""
 
 
 class Pipeline:
-    def __init__(self, intake: Intake, directory: Directory, exchange: Exchange) -> None:
-        self._intake, self._directory, self._exchange = intake, directory, exchange
+    def __init__(self, settings: Settings, directory: Directory, exchange: Exchange) -> None:
+        self._intake, self._directory, self._exchange = exchange._intake, directory, exchange
+
+    async def expect(self, name: str, terms: Terms) -> ServedModel:
+        """Call before the body is read: it refuses a request that would be refused whatever its body."""
+        model, _ = await self._directory.find(name, terms)
+        return model
 
     async def run(self, name: str, call: Call, terms: Terms, hang_up: asyncio.Future[Any]) -> Answer:
         """`hang_up` is done when the caller has left. Its items are then withdrawn."""
-        model, version = await self._directory.find(name)
+        model, version = await self._directory.find(name, terms)
         deadline = Deadline(min(model.timeout, terms.timeout))
         while call.inputs:
             if model.revision is None:
@@ -50,7 +59,7 @@ class Pipeline:
                 model, self._address(model, version, call, terms, deadline), call, deadline, hang_up
             ):
                 return answer
-            model, version = await self._directory.find(name, max_age=0)
+            model, version = await self._directory.find(name, terms, max_age=0)
         return Answer(b"[]", [])
 
     def _address(
@@ -106,7 +115,7 @@ class Pipeline:
     async def _wait_for_update(self, failed: ServedModel, failure: Failure, deadline: Deadline) -> None:
         """A revision that cannot be loaded refuses its callers only if no other is on its way."""
         while True:
-            model, _ = await self._directory.find(failed.name, max_age=0)
+            model, _ = await self._directory.find(failed.name, Terms(), max_age=0)
             if model.revision != failed.revision:
                 return
             if model.error:
@@ -122,7 +131,7 @@ class Pipeline:
         ends = [pending.done, hang_up]
         while not (await asyncio.wait(ends, timeout=WATCH_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
             with contextlib.suppress(BrokerUnavailable):
-                await self._directory.find(model.name, max_age=WATCH_SECONDS)
+                await self._directory.find(model.name, Terms(), max_age=WATCH_SECONDS)
         if not pending.done.done():
             raise CallerLeft("the caller hung up")
         return pending.done.result()
@@ -137,7 +146,11 @@ class Pipeline:
 
 def _joined(replies: list[Reply], last: Reply, is_list: bool) -> Answer:
     text = b",".join(reply.answer for reply in replies)
-    return Answer(b"[%b]" % text if is_list else text, last.timings)
+    return Answer(
+        b"[%b]" % text if is_list else text,
+        last.timings,
+        [at for at, reply in enumerate(replies) if reply.truncated],
+    )
 
 
 def _in_words(where: Whereabouts | None) -> str | None:

@@ -20,6 +20,7 @@ from batchyard.errors import BatchyardError, MalformedRequest
 from batchyard.gateway.directory import Directory
 from batchyard.gateway.exchange import Exchange
 from batchyard.gateway.headers import StampAnswers
+from batchyard.gateway.mirror import Mirror
 from batchyard.gateway.orders import Orders
 from batchyard.gateway.pipeline import Pipeline
 from batchyard.gateway.routes import routes
@@ -45,17 +46,19 @@ def run(settings: Settings, listener: socket.socket) -> None:
 
 def _app(settings: Settings) -> ASGIApp:
     intake = Intake(*settings.redis)
-    directory, exchange = Directory(intake), Exchange(intake)
+    mirror, exchange = Mirror(intake), Exchange(intake)
+    directory = Directory(intake, mirror)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        exchanging = asyncio.create_task(exchange.run())
+        loops = [asyncio.create_task(each.run()) for each in (mirror, exchange)]
         yield
-        exchanging.cancel()
+        for loop in loops:
+            loop.cancel()
         await intake.close()
 
     app = FastAPI(title="Batchyard", version=version("batchyard"), lifespan=lifespan, redoc_url=None)
-    pipeline, orders = Pipeline(intake, directory, exchange), Orders(intake, directory)
+    pipeline, orders = Pipeline(settings, directory, exchange), Orders(intake, directory)
     app.include_router(routes(settings, directory, pipeline, orders))
     for kind in (BatchyardError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _refuse)

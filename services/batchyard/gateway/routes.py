@@ -58,7 +58,12 @@ def routes(settings: Settings, directory: Directory, pipeline: Pipeline, orders:
 
     async def embed(request: Request, kind: str, model: str | None, call: Call) -> Response:
         call = Call(call.inputs, False, call.parameters | {"normalize": True})
-        return await answer(request, await directory.embedder(kind, model), call, b'{"vector":%b}')
+        return await answer(
+            request,
+            await directory.embedder(kind, model, Terms.read(request.headers.raw)),
+            call,
+            b'{"vector":%b}',
+        )
 
     async def order(request: Request, name: str, verb: str) -> Response | ModelInfo:
         _refuse_extras(request)
@@ -87,8 +92,8 @@ def routes(settings: Settings, directory: Directory, pipeline: Pipeline, orders:
         return ModelList(models=await directory.describe((await directory.refresh()).models))
 
     @router.get("/models/{name:path}")
-    async def get_model(name: str) -> ModelInfo:
-        model, _ = await directory.find(name, max_age=0)
+    async def get_model(name: str, request: Request) -> ModelInfo:
+        model, _ = await directory.find(name, Terms.read(request.headers.raw), max_age=0)
         return (await directory.describe([model]))[0]
 
     @router.post("/embed-text", response_model=Embedding)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from batchyard.errors import DeadlineExceeded, MalformedRequest
@@ -15,6 +15,8 @@ class Terms:
     priority: Priority = Priority.NORMAL
     timeout: float = math.inf
     """It can only shorten the model's."""
+    key: str | None = field(default=None, repr=False)
+    """The digest of the caller's key."""
 
     @classmethod
     def read(cls, headers: Iterable[tuple[bytes, bytes]]) -> Self:

@@ -56,9 +56,9 @@ class Job:
         nbytes = sum(tensor.nbytes for tensor in tensors.values())
         return Onward(Ticket(self.item, elements, nbytes), queue, payload)
 
-    def answer(self, value: object, seconds: float, group: int) -> Reply:
+    def answer(self, value: object, seconds: float, group: int, truncated: bool) -> Reply:
         text = _to_json(value, "what postprocess returns")
-        return Reply(self.item, text, timings=self._timings(seconds, group))
+        return Reply(self.item, text, timings=self._timings(seconds, group), truncated=truncated)
 
     def fail(self, error: BaseException) -> Reply:
         if not isinstance(error, BatchyardError):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from batchyard.authoring import Request
-from batchyard.messages import ModelState, Stage
+from batchyard.messages import TRUNCATED, ModelState, Stage
 from batchyard.policy import batches
 from batchyard.policy.residency import Limits
 from batchyard.settings import Settings
@@ -34,8 +34,9 @@ class ResidentProcessor:
 
     def postprocess(self, job: Job, group: int) -> Outcome:
         started = time.perf_counter()
-        answer = self._processor.postprocess(Request(None, job.parameters(), job.state()), job.tensors())
-        return job.answer(answer, time.perf_counter() - started, group)
+        request = Request(None, job.parameters(), job.state())
+        answer = self._processor.postprocess(request, job.tensors())
+        return job.answer(answer, time.perf_counter() - started, group, TRUNCATED in request.state)
 
     def state(self) -> ModelState:
         return ModelState("loaded")
