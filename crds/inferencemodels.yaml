@@ -120,10 +120,22 @@ spec:
                 description: The limit for a whole request, cold start included.
                 minimum: 1
                 maximum: 86400
+              maxQueued:
+                type: integer
+                description: The most items admitted and not yet answered. Beyond it, callers get a 429. By default,
+                  10000.
+                minimum: 1
+                maximum: 1000000000
               pinned:
                 type: boolean
                 description: Loads the model at the start and never evicts it. One with a pool of its own always
                   is.
+              apiKeysSecret:
+                type: string
+                description: A Secret, each of whose values is a key for this model. Missing or empty, it closes
+                  the model.
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                maxLength: 253
               custom:
                 type: object
                 description: Your own classes, in place of a built-in task.

@@ -65,7 +65,10 @@ def _with_defaults(spec: PoolSpec, defaults: PoolSpec, path: str) -> DeclaredPoo
 
 def _salvage(resource: Resource) -> ModelSpec:
     spec = ModelSpec(source="file://invalid")
-    for field in ("aliases", "timeoutSeconds", "pinned", "pool"):
+    for field in ("aliases", "timeoutSeconds", "maxQueued", "pinned", "apiKeysSecret", "pool"):
         with suppress(SetupError):
             spec = specs.parse_model(resource.name, spec.as_written() | {field: resource.spec.get(field)})
+    if spec.api_keys_secret is None and resource.spec.get("apiKeysSecret") is not None:
+        # Keys were asked for, so the old revision must not serve without them. No Secret has this name.
+        return spec.model_copy(update={"api_keys_secret": ""})
     return spec

@@ -86,7 +86,8 @@ class Announcer:
         host, port = self._address
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/models/{model.name}"
         body = _EXAMPLES.get(model.task or "", """-d '{"inputs": YOUR_JSON}'""")
-        print(f"\n{news}. Try:\n  curl {url} {body}\n", flush=True)
+        key = "" if model.keys is None else " -H 'Authorization: Bearer YOUR_KEY'"
+        print(f"\n{news}. Try:\n  curl {url}{key} {body}\n", flush=True)
 
     def _tell_failures(self, models: Sequence[ServedModel], causes: dict[str, str]) -> None:
         names = defaultdict(list)

@@ -1,4 +1,4 @@
-"""ConfigMaps and Secrets that lie among the models, and the variables that a pool takes from them."""
+"""ConfigMaps and Secrets that lie among the models, and the variables and keys that come from them."""
 
 import base64
 import os
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from batchyard.errors import SetupError
+from batchyard.registry.keys import digests
 from batchyard.resources.specs import PoolSpec
 
 CONFIG_MAP, SECRET = "ConfigMap", "Secret"
@@ -58,6 +59,16 @@ def _values(kind: str, document: Mapping[str, Any]) -> Iterator[tuple[str, bytes
             except ValueError:
                 raise SetupError(f"{section}.{key} must be base64") from None
             yield str(key), content
+
+
+def api_keys(name: str, bundles: Bundles) -> tuple[tuple[str, ...], str | None]:
+    """The digests of a Secret's values, or why there are none."""
+    bundle = bundles.get((SECRET, name))
+    if bundle is None:
+        return (), f"there is no Secret {name!r}: declare it in one of the files"
+    if keys := digests(bundle.values.values()):
+        return keys, None
+    return (), bundle.fault or f"the Secret {name!r} holds no key: give it one under stringData"
 
 
 def environment(pool: PoolSpec, bundles: Bundles) -> tuple[dict[str, str], list[str]]:

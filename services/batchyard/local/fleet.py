@@ -29,7 +29,7 @@ class Fleet:
             rollout = rollouts[model.name]
             if rollout.serving and self._has_lost(model.name, rollout.serving.revision.pool):
                 rollout.abandon()
-            rollout.declare(model.spec, source=model.source, obstacle=model.obstacle)
+            rollout.declare(model.spec, source=model.source, obstacle=model.obstacle, keys=model.keys)
         self._rollouts = rollouts
         self.pools |= plan.pools
         self._take_stock()

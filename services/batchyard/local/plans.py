@@ -1,9 +1,10 @@
 """Works out from the declared resources which models and pools there should be. No I/O lives here."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from batchyard.local.bundles import CONFIG_MAP, Bundle, Bundles, environment
+from batchyard.local.bundles import CONFIG_MAP, Bundle, Bundles, api_keys, environment
 from batchyard.local.documents import DeclaredModel, DeclaredPool, Resource
 from batchyard.registry.naming import clashes
 from batchyard.registry.revisions import pin_config_map
@@ -17,6 +18,8 @@ class PlannedModel:
     source: str | None = None
     """The pinned source, if it is a ConfigMap."""
     obstacle: str | None = None
+    keys: tuple[str, ...] = field(default=(), repr=False)
+    """The digests of the Secret that it names."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,12 @@ def make_plan(oldest_first: Iterable[tuple[str, Resource]], before: Plan) -> Pla
         env, faults = environment(spec, bundles)
         plan.pools[name] = PlannedPool(spec, env, shared)
         plan.faults.extend(f"{name}: {fault}" for fault in faults)
+    keys = _keys(resources, bundles, plan.faults)
     for each in resources:
         if isinstance(each, DeclaredModel):
             source, fault = _config_map_source(each.spec, bundles, plan)
-            plan.models.append(PlannedModel(each.name, each.spec, source, _pool_fault(each, plan) or fault))
+            obstacle = _pool_fault(each, plan) or fault
+            plan.models.append(PlannedModel(each.name, each.spec, source, obstacle, keys.get(each.name, ())))
         elif isinstance(each, DeclaredPool) and not plan.pools[each.name].shared:
             plan.faults.append(
                 f"the ModelPool {each.name} is not run: the older model of that name has a pool of its own"
@@ -71,6 +76,22 @@ def _with_names_of_their_own(declared: Iterable[tuple[str, Resource]], faults: l
         faults.append(f"{name} is not served: {why}")
         del unique[DeclaredModel.kind, name]
     return list(unique.values())
+
+
+def _keys(resources: Sequence[Resource], bundles: Bundles, faults: list[str]) -> dict[str, tuple[str, ...]]:
+    """By model. A Secret is hashed, and its fault told, once for all the models that name it."""
+    users = defaultdict(list)
+    for each in resources:
+        if isinstance(each, DeclaredModel) and each.spec.api_keys_secret:
+            users[each.spec.api_keys_secret].append(each.name)
+    keys = {}
+    for secret, (first, *others) in users.items():
+        digests, fault = api_keys(secret, bundles)
+        keys |= dict.fromkeys((first, *others), digests)
+        if fault:
+            who = f"{first} and {len(others)} more are" if others else f"{first} is"
+            faults.append(f"{who} closed: {fault}")
+    return keys
 
 
 def _pool_owners(resources: Sequence[Resource], before: Plan) -> dict[str, tuple[PoolSpec, bool]]:

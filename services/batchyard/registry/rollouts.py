@@ -14,6 +14,9 @@ from batchyard.messages import Report, Revision, ServedModel, Stage, states_of
 from batchyard.registry.revisions import revision_of
 from batchyard.resources.specs import ModelSpec
 
+_ADMISSION = {"max_queued", "api_keys_secret"}
+"""Fields that only the gateway heeds. An update that is under way, or has failed, takes no notice of them."""
+
 
 class Resolved(Struct, frozen=True):
     """A spec's `source` and `revision`, and the files that they were found to mean."""
@@ -46,22 +49,27 @@ class Rollout:
         self._successor: Release | None = None
         self._error: str | None = None
 
-    def declare(self, spec: ModelSpec, *, source: str | None = None, obstacle: str | None = None) -> None:
-        """`source` is a ConfigMap's pinned one. An `obstacle` says why this spec cannot even be tried."""
+    def declare(
+        self,
+        spec: ModelSpec,
+        *,
+        source: str | None = None,
+        obstacle: str | None = None,
+        keys: tuple[str, ...] = (),
+    ) -> None:
+        """`source` is a ConfigMap's pinned one. An `obstacle` says why this spec cannot even be tried.
+
+        `keys` are the digests of the Secret that the spec names. They hold for whichever revision serves.
+        """
         source = source or spec.source
-        declared = spec.model_dump_json(), source, obstacle  # as text, since Python holds that 1 == True
-        if declared == self._declared:
-            return
-        self._declared, self._spec, self._source, self._error = declared, spec, source, obstacle
-        self._successor = None
-        pins = [self.serving and self.serving.resolved, self.resolved]
-        known = next((p for p in pins if p and (p.source, p.revision) == (self._source, spec.revision)), None)
-        draft = revision_of(self._name, spec, known.pinned if known else self._source)
-        self._draft = None if obstacle else draft
-        if self._draft and self.serving and self.serving.revision.id == draft.id:
-            self.serving = replace(self.serving, parameters=dict(spec.parameters))
-            self._draft, self.resolved = None, self.serving.resolved
-        self._write_entry()
+        # As text, since Python holds that 1 == True.
+        declared = spec.model_dump_json(exclude=_ADMISSION), source, obstacle
+        self._spec, self._keys = spec, None if spec.api_keys_secret is None else keys
+        if declared != self._declared:
+            self._declared = declared
+            self._start(source, obstacle)
+        elif (self.entry.max_queued, self.entry.keys) != (spec.max_queued, self._keys):
+            self._write_entry()
 
     def observe(self, reports: Callable[[str], Sequence[Report]]) -> None:
         """Moves on as far as the reports of each pool allow. It asks for none once the spec is served."""
@@ -76,6 +84,18 @@ class Rollout:
     def abandon(self) -> None:
         """Gives up the revision that serves, because its pool is gone. Call `declare` next."""
         self.serving = self._declared = None
+
+    def _start(self, source: str, obstacle: str | None) -> None:
+        spec = self._spec
+        self._source, self._error, self._successor = source, obstacle, None
+        pins = [self.serving and self.serving.resolved, self.resolved]
+        known = next((p for p in pins if p and (p.source, p.revision) == (self._source, spec.revision)), None)
+        draft = revision_of(self._name, spec, known.pinned if known else self._source)
+        self._draft = None if obstacle else draft
+        if self._draft and self.serving and self.serving.revision.id == draft.id:
+            self.serving = replace(self.serving, parameters=dict(spec.parameters))
+            self._draft, self.resolved = None, self.serving.resolved
+        self._write_entry()
 
     def _take_check(self, draft: Revision, reports: Sequence[Report]) -> None:
         results = [report.checked[draft.id] for report in reports if draft.id in report.checked]
@@ -113,6 +133,8 @@ class Rollout:
             embeds=serving.embeds if serving else (),
             draft=self._draft,
             successor=self._successor.revision if self._successor else None,
+            max_queued=spec.max_queued,
+            keys=self._keys,
         )
 
 

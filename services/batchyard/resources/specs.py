@@ -30,6 +30,7 @@ POOL_PLURAL = "modelpools"
 NAME_PATTERN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
 NAME_LENGTH = 63 - len("-postprocess")
 NAME_RULE = f"must be at most {NAME_LENGTH} lower-case letters, digits and inner dashes"
+SECRET_PATTERN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
 SOURCE_PATTERN = (
     r"^(hf://[\w.-]+/[\w.-]+(@[\w./-]+)?|(s3|pvc)://[a-z0-9][-a-z0-9.]*(/.*)?"
     r"|configmap://[a-z0-9][-a-z0-9.]*|file://.+)$"
@@ -238,8 +239,12 @@ class ModelSpec(Spec):
     """How items are put together."""
     timeout_seconds: int = Field(120, ge=1, le=86_400)
     """The limit for a whole request, cold start included."""
+    max_queued: int | None = Field(None, ge=1, le=1_000_000_000)
+    """The most items admitted and not yet answered. Beyond it, callers get a 429. By default, 10000."""
     pinned: bool = False
     """Loads the model at the start and never evicts it. One with a pool of its own always is."""
+    api_keys_secret: str | None = Field(None, pattern=SECRET_PATTERN, max_length=253)
+    """A Secret, each of whose values is a key for this model. Missing or empty, it closes the model."""
     custom: Custom | None = None
     """Your own classes, in place of a built-in task."""
     pool: str | None = Field(None, pattern=NAME_PATTERN, max_length=NAME_LENGTH)
