@@ -84,3 +84,11 @@ def test_news_that_trickles_in_is_gathered(hear):
     assert [hear(ready[:count] + drafts[count:], now=1) for count in range(2, 10)] == [[]] * 8
     assert hear(ready[:10] + drafts[10:], now=GATHER_SECONDS) == ["m1, m2, m3 and 6 more are ready. Try:"]
     assert hear(ready, now=GATHER_SECONDS) == ["m10, m11, m12 and 7 more are ready. Try:"]
+
+
+def test_the_request_to_try_has_a_key_only_if_the_model_wants_one(capsys):
+    entries = checked(model("open", pool="shared"), model("keyed", pool="shared", apiKeysSecret="k")).entries
+    with socket.create_server(("127.0.0.1", 0)) as gateway:
+        Announcer(*gateway.getsockname()).announce(entries, never_asked, 0)
+    requests = [line for line in capsys.readouterr().out.splitlines() if "curl" in line]
+    assert ["-H 'Authorization: Bearer YOUR_KEY'" in each for each in requests] == [False, True]

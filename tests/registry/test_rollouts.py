@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from batchyard.messages import Checked, ModelState, Report, Stage
 from batchyard.registry.rollouts import Rollout
@@ -94,6 +95,20 @@ def test_a_model_that_moves_is_pinned_only_while_its_own_pool_serves_it(rollout)
     assert report(rollout, check(rollout).successor, LOADED, LOADED, LOADED).pinned
     assert declare(rollout).pinned
     assert not report(rollout, check(rollout).successor, LOADED, LOADED, LOADED).pinned
+
+
+def test_keys_and_the_queue_limit_change_without_disturbing_an_update(rollout):
+    spec = {"source": "hf://org/new", "pool": "shared"}
+    declare(rollout, **spec)
+    failed = report(rollout, check(rollout).successor, LOADED, BROKEN, LOADED)
+    assert (failed.max_queued, failed.keys) == (None, None)
+    rollout.declare(parse_model("m", spec | {"maxQueued": 7, "apiKeysSecret": "keys"}), keys=("a",))
+    assert rollout.entry == replace(failed, max_queued=7, keys=("a",))
+    assert declare(rollout, **spec) == failed
+
+
+def test_a_model_that_names_a_secret_is_closed_until_it_is_given_keys():
+    assert declare(Rollout("m"), apiKeysSecret="keys").keys == ()
 
 
 def test_an_edit_from_one_to_true_is_an_edit(rollout):

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from batchyard.local.bundles import CONFIG_MAP, Bundle, Bundles, api_keys, environment
+from batchyard.local.bundles import CONFIG_MAP, SECRET, Bundle, Bundles, api_keys, environment
 from batchyard.local.documents import DeclaredModel, DeclaredPool, Resource
 from batchyard.registry.naming import clashes
 from batchyard.registry.revisions import pin_config_map
@@ -64,6 +64,7 @@ def make_plan(oldest_first: Iterable[tuple[str, Resource]], before: Plan) -> Pla
 
 def _with_names_of_their_own(declared: Iterable[tuple[str, Resource]], faults: list[str]) -> list[Resource]:
     unique: dict[tuple[str, str], Resource] = {}
+    secrets_given_twice = []
     for origin, each in declared:
         if unique.setdefault((each.kind, each.name), each) is each:
             continue
@@ -71,7 +72,12 @@ def _with_names_of_their_own(declared: Iterable[tuple[str, Resource]], faults: l
             faults.append(f"{origin}: {each.name} is not served: another model has that name")
         elif isinstance(each, DeclaredPool):
             faults.append(f"{origin}: {each.name} is not run: another ModelPool has that name")
+        elif each.kind == SECRET:
+            secrets_given_twice.append((origin, each.name))
     models = [each for each in unique.values() if isinstance(each, DeclaredModel)]
+    for origin, name in secrets_given_twice:  # whoever meant it as a rotation must hear that it is none
+        if any(each.spec.api_keys_secret == name for each in models):
+            faults.append(f"{origin}: the keys in {name} are not used: an older Secret has that name")
     for name, why in clashes((each.name, each.spec.aliases) for each in models).items():
         faults.append(f"{name} is not served: {why}")
         del unique[DeclaredModel.kind, name]
@@ -84,7 +90,7 @@ def _keys(resources: Sequence[Resource], bundles: Bundles, faults: list[str]) ->
     for each in resources:
         if isinstance(each, DeclaredModel) and each.spec.api_keys_secret:
             users[each.spec.api_keys_secret].append(each.name)
-    keys = {}
+    keys: dict[str, tuple[str, ...]] = {}
     for secret, (first, *others) in users.items():
         digests, fault = api_keys(secret, bundles)
         keys |= dict.fromkeys((first, *others), digests)
