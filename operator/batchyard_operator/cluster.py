@@ -28,6 +28,10 @@ class NotFound(ClusterError):
     """There is no such object, or no such kind."""
 
 
+class Unreachable(ClusterError):
+    """The API server gave no answer."""
+
+
 class Cluster:
     """One namespace. Every method raises ClusterError when it fails."""
 
@@ -113,7 +117,7 @@ class Cluster:
             response = self._api.call_api(*request, _request_timeout=_TIMEOUT)
             data = response.read()
         except (client.ApiException, urllib3.exceptions.HTTPError) as error:
-            raise ClusterError(f"the API server cannot be reached: {describe(error)}") from None
+            raise Unreachable(f"the API server cannot be reached: {describe(error)}") from None
         if response.status >= 300:
             raise _explain(response)
         answer: Json = json.loads(data)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from batchyard.errors import SetupError, describe
 from batchyard.resources import specs
 from batchyard.resources.specs import ModelSpec, PoolSpec
-from batchyard_operator.objects import TEMPLATE_VARIABLE, Resource
+from batchyard_operator.objects import MONITOR_VARIABLE, TEMPLATE_VARIABLE, Resource
 
-# Readiness is judged by these two, so a pool that changed them would never be Ready.
-_RESERVED_ENV = ("BATCHYARD_POOL", TEMPLATE_VARIABLE)
+# Readiness is judged by the first two and liveness by the third, so a pool that changed them would never run.
+_RESERVED_ENV = ("BATCHYARD_POOL", TEMPLATE_VARIABLE, MONITOR_VARIABLE)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 import kopf
 
 from batchyard_operator.loop import Loop
-from batchyard_operator.objects import Kind
+from batchyard_operator.objects import WATCHED, Kind
 
 LIVENESS = "http://0.0.0.0:8080/healthz"
 
@@ -22,7 +22,7 @@ def watch(loop: Loop, namespace: str) -> None:
     settings.posting.enabled = False
     # A watch starts with a listing, and each of the namespace's ConfigMaps may hold a megabyte.
     settings.watching.chunk_size = 25
-    for kind in Kind:
+    for kind in WATCHED:
         _forward(kind, loop)
 
     @kopf.on.probe(id="loop")

@@ -1,4 +1,4 @@
-"""`batchyard-operator`: reads the settings, and runs the loop beside kopf's watches."""
+"""`batchyard-operator`: reads the settings, and runs the loop and the keyring beside kopf's watches."""
 
 import sys
 import threading
@@ -24,14 +24,17 @@ def main() -> None:
 def _run(settings: OperatorSettings) -> None:
     from batchyard_operator import handlers  # these need the extra
     from batchyard_operator.cluster import Cluster
+    from batchyard_operator.keyring import Keyring
     from batchyard_operator.loop import Loop
     from batchyard_operator.reconcile import Reconciler
 
     cluster = Cluster.connect(settings.namespace)
-    loop = Loop(Reconciler(settings, cluster, Control(*settings.redis)))
+    keyring = Keyring(cluster)
+    loop = Loop(Reconciler(settings, cluster, Control(*settings.redis), keyring))
     stop = threading.Event()
     # A daemon, since each write is atomic and the next operator starts from what it observes.
     threading.Thread(target=loop.run, args=(stop,), name="loop", daemon=True).start()
+    threading.Thread(target=keyring.run, args=(stop,), name="keyring", daemon=True).start()
     try:
         handlers.watch(loop, settings.namespace)
     finally:

@@ -5,7 +5,14 @@ import json
 
 from batchyard.messages import Stage
 from batchyard.resources.specs import PoolSpec
-from batchyard_operator.objects import CLAIMS_DIR, TEMPLATE_VARIABLE, Json, Resource, deployment_name
+from batchyard_operator.objects import (
+    CLAIMS_DIR,
+    MONITOR_VARIABLE,
+    TEMPLATE_VARIABLE,
+    Json,
+    Resource,
+    deployment_name,
+)
 from batchyard_operator.settings import OperatorSettings
 
 POOL_LABEL = "batchyard.dev/pool"
@@ -15,6 +22,9 @@ _GPU = "nvidia.com/gpu"
 _USER = 10001
 _SHM_DIR = "/dev/shm"
 _HOME = "/cache"
+_HOST_VARIABLE = "BATCHYARD_HOST"
+_MONITOR_PORT = 19731
+"""Below the ports that Linux hands out, and far from those that model libraries and sidecars listen on."""
 
 
 def deployment(
@@ -97,6 +107,8 @@ def _template(
         "command": ["batchyard", stage.value],
         "env": _env(pool, pool_spec, stage, settings, digest),
         **_given(envFrom=pool_spec.env_from),
+        "ports": [{"name": "monitor", "containerPort": _MONITOR_PORT}],
+        **_probes(),
         "resources": _resources(pool_spec, stage),
         "volumeMounts": mounts,
         "securityContext": {
@@ -136,6 +148,18 @@ def _given(**fields: object) -> Json:
     return {key: value for key, value in fields.items() if value}
 
 
+def _probes() -> Json:
+    """The last resort. A stage's parent process fails them for 30 s before it replaces a stuck worker itself.
+
+    There is no readiness probe: no Service leads here, and heartbeats say what a pod can do.
+    """
+    health = {"httpGet": {"path": "/healthz", "port": "monitor"}, "timeoutSeconds": 10}
+    return {
+        "startupProbe": health | {"periodSeconds": 2, "failureThreshold": 150},
+        "livenessProbe": health | {"periodSeconds": 10, "failureThreshold": 10},
+    }
+
+
 def _env(pool: str, pool_spec: PoolSpec, stage: Stage, settings: OperatorSettings, digest: str) -> list[Json]:
     values = {
         "BATCHYARD_POOL": pool,
@@ -144,13 +168,16 @@ def _env(pool: str, pool_spec: PoolSpec, stage: Stage, settings: OperatorSetting
         "BATCHYARD_SHM_DIR": _SHM_DIR,
         "BATCHYARD_CLAIMS_DIR": CLAIMS_DIR,
         "BATCHYARD_DEVICE": "cuda" if _has_gpu(pool_spec, stage) else "cpu",
+        MONITOR_VARIABLE: str(_MONITOR_PORT),
         "HOME": _HOME,
     }
     password = {"secretKeyRef": {"name": settings.redis_secret, "key": "password"}}
     variables: list[Json] = [
         *({"name": key, "value": value} for key, value in values.items()),
         {"name": "BATCHYARD_REDIS_PASSWORD", "valueFrom": password},
-        *(variable.as_written() for variable in pool_spec.env),
+        # The kubelet probes the pod's own address, so the host is not the pool's to change.
+        {"name": _HOST_VARIABLE, "value": "0.0.0.0"},
+        *(variable.as_written() for variable in pool_spec.env if variable.name != _HOST_VARIABLE),
         *({"name": key, "value": value} for key, value in pool_spec.settings(stage).items()),
     ]
     # Server-side apply refuses a name that comes twice. The last one wins, as it would in a pod.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from batchyard.messages import Report, ServedModel
 from batchyard.registry.rollouts import Rollout
 from batchyard_operator import status, verdicts
-from batchyard_operator.objects import Json, Kind
+from batchyard_operator.objects import Json, Keys, Kind
 from batchyard_operator.plans import ModelPlan, PoolPlan
 from batchyard_operator.verdicts import Phase, Verdict, View
 
@@ -22,6 +22,7 @@ class Model:
         self._rollout = Rollout(
             plan.resource.name, status.stored_resolved(stored), status.stored_serving(stored)
         )
+        self._keys: Keys | None = None
         stall = status.stored_stall(plan.resource)
         self._earlier_failure = stall if stall and stall.reason in _FOUND_BY_PODS else None
 
@@ -35,7 +36,7 @@ class Model:
         entry = self._rollout.entry
         return bool(entry.draft or entry.successor) and not entry.error
 
-    def declare(self, plan: ModelPlan, running: Mapping[str, PoolPlan]) -> None:
+    def declare(self, plan: ModelPlan, running: Mapping[str, PoolPlan], secrets: Mapping[str, Keys]) -> None:
         """`running` has the pools that can serve, by name."""
         old, self.plan = self.plan, plan
         if (old.spec, old.source, old.obstacle) != (plan.spec, plan.source, plan.obstacle):
@@ -47,8 +48,11 @@ class Model:
         if serving and (plan.outranked or not has_home):
             self._rollout.abandon()
             self.moved = True
-        obstacle = plan.obstacle.message if plan.obstacle else None
-        self._rollout.declare(plan.spec, source=plan.source, obstacle=obstacle)
+        self._declare_rollout(self._keys_among(secrets))
+
+    def rekey(self, secrets: Mapping[str, Keys]) -> None:
+        if (keys := self._keys_among(secrets)) != self._keys:
+            self._declare_rollout(keys)
 
     def advance(self, views: Mapping[str, View]) -> bool:
         """Says whether its entry changed."""
@@ -63,7 +67,23 @@ class Model:
     def judge(self, views: Mapping[str, View]) -> tuple[Verdict, Json]:
         """Its verdict, and the other fields of its status."""
         self.moved = False
-        return self._verdict(views), status.of_rollout(self._rollout)
+        verdict = self._verdict(views)
+        if self.plan.secret and self._keys:
+            verdict = verdicts.with_keys(verdict, self.plan.secret, self._keys.fault)
+        return verdict, status.of_rollout(self._rollout)
+
+    def _keys_among(self, secrets: Mapping[str, Keys]) -> Keys | None:
+        name = self.plan.secret
+        return secrets.get(name) or Keys.unread(name) if name else None
+
+    def _declare_rollout(self, keys: Keys | None) -> None:
+        plan = self.plan
+        self.moved |= keys != self._keys
+        self._keys = keys
+        obstacle = plan.obstacle.message if plan.obstacle else None
+        self._rollout.declare(
+            plan.spec, source=plan.source, obstacle=obstacle, keys=keys.digests if keys else ()
+        )
 
     def _verdict(self, views: Mapping[str, View]) -> Verdict:
         plan, spec = self.plan, self.plan.spec

@@ -1,11 +1,12 @@
 """What the operator knows about the cluster's objects, read from their JSON."""
 
 import base64
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, Self
 
 from batchyard.messages import Stage
+from batchyard.registry.keys import digests
 from batchyard.registry.revisions import pin_config_map
 from batchyard.resources import specs
 
@@ -13,6 +14,7 @@ Json = dict[str, Any]
 
 CLAIMS_DIR = "/claims"
 TEMPLATE_VARIABLE = "BATCHYARD_TEMPLATE"
+MONITOR_VARIABLE = "BATCHYARD_MONITOR_PORT"
 
 
 class Kind(Enum):
@@ -21,9 +23,13 @@ class Kind(Enum):
     DEPLOYMENT = "apps/v1", "Deployment", "deployments"
     CLAIM = "v1", "PersistentVolumeClaim", "persistentvolumeclaims"
     CONFIG_MAP = "v1", "ConfigMap", "configmaps"
+    SECRET = "v1", "Secret", "secrets"
 
     def __init__(self, api_version: str, title: str, plural: str) -> None:
         self.api_version, self.title, self.plural = api_version, title, plural
+
+
+WATCHED = tuple(kind for kind in Kind if kind is not Kind.SECRET)
 
 
 class Stamp(NamedTuple):
@@ -135,3 +141,30 @@ class ConfigMap:
         files |= {name: base64.b64decode(text) for name, text in body.get("binaryData", {}).items()}
         metadata = body["metadata"]
         return cls(Stamp.of(Kind.CONFIG_MAP, metadata), pin_config_map(metadata["name"], files), files)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """All that is kept of a Secret: its digests, or why there are none and what to do about it."""
+
+    digests: tuple[str, ...] = field(default=(), repr=False)
+    fault: str | None = None
+
+    @classmethod
+    def of(cls, name: str, body: Json | None) -> Self:
+        if body is None:
+            remedy = f"kubectl create secret generic {name} --from-literal=key=YOUR_KEY"
+            return cls(fault=f"there is no Secret {name} in this namespace. Run: {remedy}")
+        if "deletionTimestamp" in body["metadata"]:
+            return cls(fault=f"the Secret {name} is being deleted. Create it again, or name another")
+        if found := digests(map(base64.b64decode, (body.get("data") or {}).values())):
+            return cls(found)
+        return cls(fault=f"the Secret {name} holds no key. Give it a value that is not blank")
+
+    @classmethod
+    def forbidden(cls, name: str, refusal: str) -> Self:
+        return cls(fault=f"the operator may not read the Secret {name}. Let its Role get it ({refusal})")
+
+    @classmethod
+    def unread(cls, name: str) -> Self:
+        return cls(fault=f"the Secret {name} could not be read so far. If this lasts, see the operator's log")

@@ -52,6 +52,11 @@ class ModelPlan:
     def pool(self) -> str:
         return self.spec.pool or self.resource.name
 
+    @property
+    def secret(self) -> str | None:
+        """The one to read its keys from."""
+        return None if self.outranked else self.spec.api_keys_secret
+
 
 class Plan(NamedTuple):
     models: list[ModelPlan]

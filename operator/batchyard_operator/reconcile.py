@@ -10,6 +10,7 @@ from batchyard.resources.specs import PoolSpec, claim_of
 from batchyard_operator import declarations, plans, status, verdicts
 from batchyard_operator.cluster import Cluster
 from batchyard_operator.deployments import Deployments
+from batchyard_operator.keyring import Keyring
 from batchyard_operator.models import Model
 from batchyard_operator.namespace import Namespace
 from batchyard_operator.objects import Kind, Resource, Stamp
@@ -24,8 +25,11 @@ T = TypeVar("T")
 class Reconciler:
     """Each tick: `observe`, `survey`, `publish`, `deploy` each pool, `judge`, and empty the `outbox`."""
 
-    def __init__(self, settings: OperatorSettings, cluster: Cluster, control: Control) -> None:
+    def __init__(
+        self, settings: OperatorSettings, cluster: Cluster, control: Control, keyring: Keyring
+    ) -> None:
         self._settings, self._cluster, self._control = settings, cluster, control
+        self._keyring, self._keys = keyring, keyring.keys
         self.namespace = Namespace(cluster)
         self.outbox = Outbox(cluster)
         self.pools: dict[str, Pool] = {}
@@ -68,6 +72,11 @@ class Reconciler:
         if self._plan is None:
             return  # Until the first listing, an empty registry would take every model away.
         self._published = False
+        # Here, and not with the plan: a key must be revoked even while the namespace cannot be read.
+        if (keys := self._keyring.keys) is not self._keys:
+            for model in self._models.values():
+                model.rekey(keys)
+            self._keys = keys
         views = self._views()
         moved = [model for model in self._models.values() if model.advance(views)]
         if moved:
@@ -103,11 +112,12 @@ class Reconciler:
         around = plans.Surroundings(namespace.deployments, namespace.claims, namespace.config_maps)
         plan = plans.make(models, pools, around)
         running = {each.owner.name: each for each in plan.pools if each.runs}
+        self._keyring.follow({each.secret for each in plan.models if each.secret})
         followed = {}
         for each in plan.models:
             uid = each.resource.stamp.uid
             followed[uid] = self._models.get(uid) or Model(each)
-            followed[uid].declare(each, running)
+            followed[uid].declare(each, running, self._keyring.keys)
         self._plan, self._models = plan, followed
         self.pools = {name: self.pools.get(name) or self._new_pool(each) for name, each in running.items()}
         self._declare_pools(plan)

@@ -83,6 +83,16 @@ def despite(entry: ServedModel, verdict: Verdict) -> Verdict:
     return replace(verdict, message=f"{verdict.message}; revision {label(entry.revision)} serves on")
 
 
+def with_keys(verdict: Verdict, secret: str, fault: str | None) -> Verdict:
+    """For a model that names a Secret. That it is closed matters more than whatever else is wrong."""
+    if fault:
+        besides = f". Besides, {verdict.message}" if verdict.phase is Phase.STALLED else ""
+        return stalled("KeysMissing", f"closed: {fault}{besides}")
+    if verdict.phase is Phase.READY:
+        return replace(verdict, message=f"{verdict.message}, with the keys of the Secret {secret}")
+    return verdict
+
+
 def label(revision: Revision) -> str:
     return revision.source.partition("@")[2] if revision.source.startswith("hf://") else revision.id
 

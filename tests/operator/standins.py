@@ -4,8 +4,8 @@ import copy
 import itertools
 import json
 
-from batchyard_operator.cluster import ClusterError, NotFound, Refused
-from batchyard_operator.objects import Deployment, Kind, Resource, Stamp
+from batchyard_operator.cluster import ClusterError, NotFound, Refused, Unreachable
+from batchyard_operator.objects import WATCHED, Deployment, Kind, Resource, Stamp
 from batchyard_operator.settings import OperatorSettings
 
 COMMIT = "a" * 40
@@ -57,6 +57,8 @@ class MemoryCluster:
         self.reads, self.writes = [], []
         self.away = self.old_crds = False
         self.refused = {}
+        self.unreadable = {}
+        """The errors that reading gives, by name or by kind."""
         self.notice = lambda kind, metadata, gone: None
         self.on_write = lambda: None
         self._serial = itertools.count(1)
@@ -71,12 +73,12 @@ class MemoryCluster:
             body["metadata"]["generation"] = body["metadata"].get("generation", 0) + 1
         body |= fields | {"metadata": body["metadata"] | fields.get("metadata", {})}
         body["metadata"]["resourceVersion"] = str(serial)
-        self.notice(kind, body["metadata"], gone=False)
+        self._announce(kind, body, gone=False)
         return body
 
     def remove(self, kind, name):
         """With what it owns, as the garbage collector would."""
-        self.notice(kind, self.objects[kind].pop(name)["metadata"], gone=True)
+        self._announce(kind, self.objects[kind].pop(name), gone=True)
         for owned in [Deployment.of(body) for body in self.stored.values()]:
             if owned.owner == (kind.title, name):
                 self.remove(Kind.DEPLOYMENT, owned.name)
@@ -116,6 +118,10 @@ class MemoryCluster:
         self._write("status", resource.name)
         self.put(resource.kind, resource.name, status=status)
 
+    def _announce(self, kind, body, *, gone):
+        if kind in WATCHED:
+            self.notice(kind, body["metadata"], gone=gone)
+
     def _write(self, verb, name):
         self._reach(self.writes, verb, name)
         self.on_write()
@@ -124,5 +130,7 @@ class MemoryCluster:
 
     def _reach(self, calls, *call):
         if self.away:
-            raise ClusterError("the API server cannot be reached")
+            raise Unreachable("the API server cannot be reached")
         calls.append(call)
+        if calls is self.reads and call[1] in self.unreadable:
+            raise self.unreadable[call[1]]

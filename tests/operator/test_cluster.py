@@ -10,7 +10,7 @@ from kubernetes import client
 
 from batchyard.messages import Stage
 from batchyard_operator import manifests
-from batchyard_operator.cluster import Cluster, ClusterError, NotFound, Refused
+from batchyard_operator.cluster import Cluster, ClusterError, NotFound, Refused, Unreachable
 from batchyard_operator.objects import Deployment, Kind
 from tests.operator.standins import make_resource, make_settings
 
@@ -104,8 +104,8 @@ def test_a_refusal_is_told_from_a_passing_failure(status, message, kind):
     assert caught.type is kind
 
 
-def test_a_lost_connection_is_a_cluster_error():
+def test_a_lost_connection_is_told_from_an_answer():
     cluster, request = answering({})
     request.side_effect = urllib3.exceptions.ProtocolError("reset")
-    with pytest.raises(ClusterError, match="cannot be reached"):
+    with pytest.raises(Unreachable, match="cannot be reached"):
         cluster.get(Kind.MODEL, "minilm")

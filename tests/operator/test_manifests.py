@@ -153,10 +153,28 @@ def test_a_later_variable_replaces_an_earlier_one():
     [
         ({"value": "x"}, "env.0.name: Field required"),
         ({"name": "BATCHYARD_POOL", "value": "x"}, "set by the operator"),
+        ({"name": "BATCHYARD_MONITOR_PORT", "value": "8000"}, "set by the operator"),
     ],
 )
 def test_unusable_variables_are_refused(variable, message):
     assert message in declare(dedicatedPool={"env": [variable]}).fault
+
+
+@pytest.mark.parametrize("stage", Stage)
+@pytest.mark.parametrize("own", [[], [{"name": "BATCHYARD_HOST", "value": "127.0.0.1"}]])
+def test_the_probes_ask_where_the_stage_listens_whatever_the_pools_variables(stage, own):
+    built, variables = container(stage, dedicatedPool={"env": own}), env(stage, dedicatedPool={"env": own})
+    ports = {each["name"]: str(each["containerPort"]) for each in built["ports"]}
+    assert variables["BATCHYARD_HOST"] == "0.0.0.0"
+    for probe in ("startupProbe", "livenessProbe"):
+        asked = built[probe]["httpGet"]
+        assert (asked["path"], ports[asked["port"]]) == ("/healthz", variables["BATCHYARD_MONITOR_PORT"])
+
+
+def test_the_kubelet_leaves_a_stuck_worker_to_its_parent():
+    probe = container(Stage.INFER)["livenessProbe"]
+    failing_for = make_settings().stuck_seconds
+    assert probe["periodSeconds"] * (probe["failureThreshold"] - 1) >= 2 * failing_for
 
 
 def test_a_default_gpu_is_held_to_the_rules_of_the_spec():
@@ -196,6 +214,7 @@ def test_only_the_infer_pod_takes_the_gpu_and_it_rolls_without_surge():
         {"aliases": ["other"]},
         {"parameters": {"top_k": 3}},
         {"timeoutSeconds": 5},
+        {"maxQueued": 5, "apiKeysSecret": "keys"},
         {"source": "hf://org/other@v2", "revision": "2"},
         {"dedicatedPool": {"idleSeconds": 1, "preprocess": {"maxReplicas": 9}}},
         {"replicas": 3},

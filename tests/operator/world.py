@@ -9,6 +9,7 @@ from batchyard.broker.control import Control
 from batchyard.broker.intake import Intake, Submission
 from batchyard.broker.work import Work
 from batchyard.messages import ANYWHERE, Checked, ModelState, Payload, Queue, Report, Stage
+from batchyard_operator.keyring import Keyring
 from batchyard_operator.loop import Loop
 from batchyard_operator.objects import Deployment, Kind
 from batchyard_operator.reconcile import Reconciler
@@ -80,7 +81,8 @@ class World:
         self.restart()
 
     def restart(self):
-        reconciler = Reconciler(make_settings(idleSeconds=10), self.cluster, Control(self.url))
+        self.keyring = Keyring(self.cluster, lambda: self.now)
+        reconciler = Reconciler(make_settings(idleSeconds=10), self.cluster, Control(self.url), self.keyring)
         self.loop = Loop(reconciler, lambda: self.now)
         self.cluster.notice = self.loop.notice
 
@@ -93,6 +95,7 @@ class World:
             entries = list((self.registry() or {}).values()) if self.pods else []
             for pod in self.pods:
                 pod.beat(entries)
+            self.keyring.poll(rest=lambda seconds: None)
             self.busy = self.loop.tick()
             self.now += 1
 

@@ -16,6 +16,10 @@ rules:
   - apiGroups: [""]
     resources: [configmaps, persistentvolumeclaims]
     verbs: [get, list, watch]
+  # Models' keys. Without list or watch, the operator sees only the Secrets that it asks for by name.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
   - apiGroups: [apps]
     resources: [deployments]
     verbs: [get, list, watch, create, patch, delete]
