@@ -27,13 +27,20 @@ poolDefaults:
       requests: {cpu: 50m, memory: 256Mi}
 
 service:
-  # ClusterIP, NodePort or LoadBalancer. The gateway asks for no key, so mind who can reach it.
+  # ClusterIP, NodePort or LoadBalancer. Unless you give it keys, whoever reaches the gateway is served.
   type: ClusterIP
   # For NodePort and LoadBalancer. Left null, Kubernetes picks one.
   nodePort: null
 
 gateway:
   replicas: 1
+  # An existing Secret, each of whose values is a key good for every model. Edits need no restart.
+  # While it is missing or empty, every model is closed. Left empty, only models with an apiKeysSecret need a key.
+  apiKeysSecret: ""
+  # The gateway's own environment, as in a pod spec. docs/serve.md lists the settings.
+  env: []
+  #  - {name: BATCHYARD_MAX_BODY_BYTES, value: "134217728"}
+  #  - {name: BATCHYARD_MAX_QUEUED_BYTES, value: 256MiB}
   resources:
     requests: {cpu: 100m, memory: 128Mi}
 

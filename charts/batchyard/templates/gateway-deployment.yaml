@@ -1,3 +1,13 @@
+{{- $keys := .Values.gateway.apiKeysSecret }}
+{{- $taken := list "HOME" "BATCHYARD_LOG_LEVEL" "BATCHYARD_REDIS_URL" "BATCHYARD_REDIS_PASSWORD" "BATCHYARD_HOST" "BATCHYARD_PORT" }}
+{{- if $keys }}
+{{- $taken = append $taken "BATCHYARD_API_KEYS_FILE" }}
+{{- end }}
+{{- range .Values.gateway.env }}
+{{- if has .name $taken }}
+{{- fail (printf "gateway.env: %s is set by the chart" .name) }}
+{{- end }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -28,6 +38,13 @@ spec:
               value: 0.0.0.0
             - name: BATCHYARD_PORT
               value: "8000"
+            {{- if $keys }}
+            - name: BATCHYARD_API_KEYS_FILE
+              value: /keys
+            {{- end }}
+            {{- with .Values.gateway.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:
@@ -46,4 +63,17 @@ spec:
             {{- toYaml .Values.gateway.resources | nindent 12 }}
           {{- include "batchyard.containerSecurity" . | nindent 10 }}
           {{- include "batchyard.scratchMounts" . | nindent 10 }}
+            {{- if $keys }}
+            # The whole folder: the kubelet never updates a subPath.
+            - {name: keys, mountPath: /keys, readOnly: true}
+            {{- end }}
       {{- include "batchyard.scratchVolumes" . | nindent 6 }}
+        {{- if $keys }}
+        - name: keys
+          secret:
+            secretName: {{ $keys | quote }}
+            # Without the Secret the folder is empty, which closes every model until it is made.
+            optional: true
+            # 0444: the files are root's, and the gateway is not root.
+            defaultMode: 292
+        {{- end }}
