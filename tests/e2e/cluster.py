@@ -51,6 +51,13 @@ def pods(pool: str, stage: str | None = None) -> list[Object]:
     return get("pods", "--selector", selector)["items"]
 
 
+def containers(pool: str) -> set[tuple[str, int]]:
+    """Equal from one call to the next only if no pod was replaced or restarted."""
+    return {
+        (pod["metadata"]["uid"], pod["status"]["containerStatuses"][0]["restartCount"]) for pod in pods(pool)
+    }
+
+
 def until(what: str, look: Callable[[], T | None], seconds: float = 90) -> T:
     """Returns the first true result of `look`."""
     deadline = time.monotonic() + seconds

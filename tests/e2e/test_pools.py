@@ -28,14 +28,6 @@ def put_code(name, offset=0):
     )
 
 
-def containers(pool):
-    """Equal from one call to the next only if no pod was replaced or restarted."""
-    return {
-        (pod["metadata"]["uid"], pod["status"]["containerStatuses"][0]["restartCount"])
-        for pod in cluster.pods(pool)
-    }
-
-
 def ask(gateway, name, number=1):
     return cluster.answer(gateway.post(f"/models/{name}", json={"inputs": number}))
 
@@ -82,7 +74,7 @@ def trio():
     """The pool's containers, as they were before it had any model."""
     cluster.apply_object("ModelPool", "trio", spec=ONE_EACH | {"cache": {"maxModels": 2}})
     cluster.wait_for("trio", "Ready", "modelpool")
-    yield containers("trio")
+    yield cluster.containers("trio")
     cluster.kubectl("delete", "modelpool", "trio", "--ignore-not-found")
 
 
@@ -114,7 +106,7 @@ class TestRoomForTwo:
         cluster.delete_model("five")
         cluster.until("it is gone", lambda: gateway.get("/models/five").status_code == 404)
         assert ask(gateway, "three")["y"] == 3
-        assert containers("trio") == trio
+        assert cluster.containers("trio") == trio
 
     def test_a_broken_update_leaves_the_old_one_serving_across_restarts(self, trio, add, apply, gateway):
         add("three")
@@ -130,7 +122,7 @@ class TestRoomForTwo:
         add("five")  # which shows that the new operator has published
         assert ask(gateway, "three")["y"] == 3
         assert (cluster.serving("three"), cluster.conditions("three")["Stalled"]) == (old, stalled)
-        assert containers("trio") == trio
+        assert cluster.containers("trio") == trio
 
     def test_a_model_moves_in_from_pods_of_its_own_under_load(self, trio, add, apply, gateway):
         add("three", "five")
@@ -143,7 +135,7 @@ class TestRoomForTwo:
             apply("two", spec)
             cluster.until("its own pods are gone", lambda: not cluster.pods("two"))
             wait_for_more(("two", 0))
-        assert containers("trio") == trio
+        assert cluster.containers("trio") == trio
 
     def test_deleting_it_removes_its_pods_and_stalls_its_models(self, trio, add, gateway):
         add("three")
@@ -186,10 +178,10 @@ class TestAPrivateRepository:
 
     def test_its_download_outlasts_the_pods(self, gateway):
         assert ask(gateway, "tagged")["y"] == 7
-        before, old = downloads(), containers("private")
+        before, old = downloads(), cluster.containers("private")
         cluster.kubectl("delete", "pods", "--selector=batchyard.dev/pool=private")
         assert ask(gateway, "tagged", 2)["y"] == 14
-        assert not containers("private") & old
+        assert not cluster.containers("private") & old
         assert downloads() == before > 0
 
     def test_it_is_served_on_while_another_model_has_a_claim_mounted(self, apply, gateway):
