@@ -1,1 +1,1 @@
-"""Batchyard against a peer (`make bench`), and many models in one pool (`make bench-pools`)."""
+"""Batchyard against a peer (`make bench`), many models in one pool (`pools`), and failures (`faults`)."""

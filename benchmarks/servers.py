@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,10 +69,10 @@ class Running:
 
 
 @contextmanager
-def running(module: list[str], env: dict[str, str]) -> Iterator[Running]:
-    """`python -m MODULE...`. The end of its log is shown if the run fails."""
+def running(module: list[str], env: dict[str, str], launcher: Sequence[str] = ()) -> Iterator[Running]:
+    """`LAUNCHER... python -m MODULE...`. The end of its log is shown if the run fails."""
     with tempfile.NamedTemporaryFile() as log:
-        command = [sys.executable, "-m", *module]
+        command = [*launcher, sys.executable, "-m", *module]
         process = subprocess.Popen(command, cwd=ROOT, env=os.environ | env, stdout=log, stderr=log)
         try:
             yield Running(process, Path(log.name))
@@ -81,7 +81,10 @@ def running(module: list[str], env: dict[str, str]) -> Iterator[Running]:
             raise
         finally:
             process.terminate()
-            process.wait(60)
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
 
 
 def free_port() -> int:

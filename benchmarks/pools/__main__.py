@@ -1,14 +1,10 @@
 """Measures how models fare when they share a pool. The exit status is 1 if a target is missed."""
 
 import argparse
-import sys
-import time
-import traceback
 
-from batchyard.hardware import usable_cpus
-from benchmarks import hub, sealing
-from benchmarks.pools import checkpoints, crowded, leak, noisy, scale, slow_load
-from benchmarks.pools.scenario import Options, Target
+from benchmarks import checkpoints, hub, sealing
+from benchmarks.pools import crowded, leak, noisy, scale, slow_load
+from benchmarks.scenario import run_all
 
 SCENARIOS = {"noisy": noisy, "slow-load": slow_load, "crowded": crowded, "leak": leak, "scale": scale}
 
@@ -25,23 +21,8 @@ def main() -> None:
         for repo in checkpoints.REPOS:
             hub.folder(repo)
     sealing.seal()
-
-    options = Options(given.quick, given.engine)
-    targets = [target for name in given.scenarios or SCENARIOS for target in run(name, options)]
-    print(f"\nOn {usable_cpus()} cores{', in a quick trial' if options.quick else ''}:", *targets, sep="\n")
-    sys.exit(0 if all(target.met for target in targets) else 1)
-
-
-def run(name: str, options: Options) -> list[Target]:
-    print(f"\n== {name}: {str(SCENARIOS[name].__doc__).splitlines()[0]}", flush=True)
-    started = time.monotonic()
-    try:
-        targets: list[Target] = SCENARIOS[name].run(options)
-    except Exception:  # the other scenarios still have something to say
-        traceback.print_exc()
-        targets = [Target(name, "the run failed", "every answer a 200, and right", met=False)]
-    print(*targets, f"({time.monotonic() - started:.0f} s)", sep="\n", flush=True)
-    return targets
+    chosen = {name: SCENARIOS[name] for name in given.scenarios or SCENARIOS}
+    run_all(chosen, crowded.EngineOptions(given.quick, given.engine))
 
 
 if __name__ == "__main__":

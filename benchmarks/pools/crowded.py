@@ -20,12 +20,16 @@ from pathlib import Path
 import numpy as np
 import uvloop
 
-from benchmarks import load, servers, workload
+from benchmarks import checkpoints, load, questions, references, servers, stack, workload
 from benchmarks.load import Failed, Question, Sample, percentile
-from benchmarks.pools import checkpoints, questions, references, stack
-from benchmarks.pools.scenario import Options, Target, in_turn, latencies, ms, say
+from benchmarks.scenario import Options, Target, in_turn, latencies, ms, say
 
 LEAST_RATIO = 3
+
+
+@dataclass(frozen=True)
+class EngineOptions(Options):
+    engine: str
 
 
 @dataclass
@@ -37,7 +41,7 @@ class Contender:
     loads: int = 0
 
 
-def run(options: Options) -> list[Target]:
+def run(options: EngineOptions) -> list[Target]:
     count, room = options.size((12, 4), (3, 2))
     seconds, warmup = options.size((15, 4), (5, 1))
     folders = {f"tuned-{number}": checkpoints.tuned_minilm(number) for number in range(count)}

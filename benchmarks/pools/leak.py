@@ -8,11 +8,10 @@ the cycle and so with the same two models loaded.
 
 import time
 
-from benchmarks import hub, workload
+from benchmarks import hub, questions, references, stack, workload
+from benchmarks.checkpoints import E5, MINILM, RESNET
 from benchmarks.load import Failed, Question
-from benchmarks.pools import questions, references, stack
-from benchmarks.pools.checkpoints import E5, MINILM, RESNET
-from benchmarks.pools.scenario import Options, Target, say
+from benchmarks.scenario import Options, Target, say
 
 MODELS = {
     "minilm-torch": (MINILM, "torch"),
@@ -30,12 +29,12 @@ def run(options: Options) -> list[Target]:
     models = [stack.model(name, f"hf://{repo}", engine=engine) for name, (repo, engine) in MODELS.items()]
     sizes: dict[int, int] = {}
     with stack.serving(stack.pool(cache={"maxModels": ROOM}), *models) as served:
-        infer = served.process("infer")  # were it replaced, reading its memory would fail
+        (infer,) = served.replicas("infer")  # were its worker replaced, reading its memory would fail
         for loads in options.size((10, 50, 100, 150, 200), (5, 10)):
             served.ask(*cycle * ((loads - max(sizes, default=0)) // len(cycle)))
             time.sleep(1)
             _confirm(served, loads)
-            sizes[loads] = infer.memory_info().rss
+            sizes[loads] = infer.worker.memory_info().rss
             say(f"after {loads} loads", f"{sizes[loads] / 2**20:,.0f} MiB")
     first, last = min(sizes), max(sizes)
     change = sizes[last] / sizes[first] - 1

@@ -22,11 +22,10 @@ import numpy as np
 import uvloop
 from PIL import Image
 
-from benchmarks import load
+from benchmarks import load, questions, stack
+from benchmarks.checkpoints import MINILM, RESNET
 from benchmarks.load import Question, Sample, percentile
-from benchmarks.pools import questions, stack
-from benchmarks.pools.checkpoints import MINILM, RESNET
-from benchmarks.pools.scenario import Options, Target, latencies, ms, say
+from benchmarks.scenario import Options, Target, latencies, ms, say
 
 PHOTOS_A_REQUEST = 20
 SLACK_SECONDS = 0.25

@@ -23,11 +23,10 @@ from functools import partial
 import httpx
 import uvloop
 
-from benchmarks import load, servers
+from benchmarks import load, questions, servers, stack
+from benchmarks.checkpoints import MINILM
 from benchmarks.load import Failed
-from benchmarks.pools import questions, stack
-from benchmarks.pools.checkpoints import MINILM
-from benchmarks.pools.scenario import Options, Target, in_turn, say
+from benchmarks.scenario import Options, Target, in_turn, say
 
 ACTIVE = 10
 MOST_LOSS = 0.10

@@ -15,11 +15,10 @@ from collections.abc import Sequence
 
 import uvloop
 
-from benchmarks import hub, load
+from benchmarks import hub, load, questions, stack
+from benchmarks.checkpoints import MINILM, RESNET
 from benchmarks.load import Failed, Question, Sample
-from benchmarks.pools import questions, stack
-from benchmarks.pools.checkpoints import MINILM, RESNET
-from benchmarks.pools.scenario import Options, Target, latencies, ms, say
+from benchmarks.scenario import Options, Target, latencies, ms, say
 
 LONGEST_PAUSE_SECONDS = 0.5
 

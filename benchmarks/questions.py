@@ -12,13 +12,13 @@ import skimage.data
 from numpy.typing import NDArray
 from PIL import Image
 
-from benchmarks import hub, workload
+from benchmarks import hub, references, workload
+from benchmarks.checkpoints import RESNET
 from benchmarks.load import Question
-from benchmarks.pools import references
-from benchmarks.pools.checkpoints import RESNET
 
 SAME_COSINE = 0.9999
 SAME_SCORE = 0.02
+SUBJECTS = "chelsea", "coffee", "rocket", "astronaut", "hubble_deep_field", "retina"
 
 Check = Callable[[Any], bool]
 
@@ -62,14 +62,14 @@ def for_resnet(model: str, count: int) -> Question:
     images = photos((256, 256), quality=80)
     labels = references.best_labels(hub.folder(RESNET), images)
     return of_files(
-        model, [(each, partial(_ranks_first, labels[at])) for at, each in enumerate(images)], count
+        model, [(each, partial(ranks_first, labels[at])) for at, each in enumerate(images)], count
     )
 
 
-def photos(size: tuple[int, int], quality: int) -> list[bytes]:
-    """A cat, a cup and a rocket, as JPEGs."""
+def photos(size: tuple[int, int], quality: int, subjects: Sequence[str] = SUBJECTS[:3]) -> list[bytes]:
+    """As JPEGs: by default a cat, a cup and a rocket."""
     files = []
-    for pixels in (skimage.data.chelsea(), skimage.data.coffee(), skimage.data.rocket()):
+    for pixels in (getattr(skimage.data, subject)() for subject in subjects):
         Image.fromarray(pixels).resize(size).save(
             file := io.BytesIO(), "JPEG", quality=quality, optimize=True
         )
@@ -77,5 +77,5 @@ def photos(size: tuple[int, int], quality: int) -> list[bytes]:
     return files
 
 
-def _ranks_first(best: dict[str, Any], answer: Any) -> bool:
+def ranks_first(best: dict[str, Any], answer: Any) -> bool:
     return answer[0]["label"] == best["label"] and abs(answer[0]["score"] - best["score"]) <= SAME_SCORE

@@ -1,23 +1,26 @@
 """`batchyard serve` on default settings, with one pool, as a user would run and watch it."""
 
+import itertools
 import re
+import signal
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import psutil
 import uvloop
 import yaml
 
+from batchyard.messages import Stage
 from batchyard.resources import specs
 from benchmarks import load, servers
+from benchmarks.checkpoints import KEPT
 from benchmarks.load import Failed, Question, Sample
-from benchmarks.pools.checkpoints import KEPT
 
 POOL = "shared"
 ENV = {"BATCHYARD_CACHE_DIR": str(KEPT / "cache")}
@@ -34,9 +37,15 @@ def model(name: str, source: str, **spec: object) -> Document:
     return _document(specs.KIND, name, {"source": source, "pool": POOL, **spec})
 
 
-def custom(name: str, model_class: str, processor_class: str, options: object, **spec: object) -> Document:
-    """One made of the classes in `custom/models.py`."""
-    code = {"model": f"models:{model_class}", "processor": f"models:{processor_class}", "options": options}
+def custom(
+    name: str, model_class: str, processor_class: str, options: object, module: str = "models", **spec: object
+) -> Document:
+    """One made of the classes in a module of `custom/`."""
+    code = {
+        "model": f"{module}:{model_class}",
+        "processor": f"{module}:{processor_class}",
+        "options": options,
+    }
     return model(name, f"file://{Path(__file__).with_name('custom')}", custom=code, **spec)
 
 
@@ -76,6 +85,13 @@ class Endpoint:
         return uvloop.run(in_order())
 
 
+class Replica(NamedTuple):
+    """A stage's command runs a small keeper, which forks the worker and replaces it when it dies."""
+
+    keeper: psutil.Process
+    worker: psutil.Process
+
+
 @dataclass(frozen=True)
 class Stack(Endpoint):
     folder: Path
@@ -107,27 +123,63 @@ class Stack(Endpoint):
         groups = re.findall(r"^(.+?)(?: and (\d+) more)? (?:is|are) ready\.", log, re.MULTILINE)
         return sum(len(names.split(", ")) + int(more or 0) for names, more in groups)
 
-    @contextmanager
-    def frozen(self) -> Iterator[None]:
-        """Stops all its processes meanwhile, so that its upkeep is not charged to another stack."""
+    def processes(self) -> list[psutil.Process]:
+        """Parents come before their children."""
         supervisor = psutil.Process(self.program.process.pid)
-        processes = [supervisor, *supervisor.children()]
-        for each in processes:
-            each.suspend()
-        try:
-            yield
-        finally:
-            for each in processes:
-                each.resume()
+        return [supervisor, *supervisor.children(recursive=True)]
 
-    def process(self, role: str) -> psutil.Process:
-        children = psutil.Process(self.program.process.pid).children()
-        (found,) = (each for each in children if each.cmdline()[-1] == role)
+    def frozen(self) -> AbstractContextManager[None]:
+        """Stops all its processes meanwhile, so that its upkeep is not charged to another stack."""
+        return frozen(self.processes())
+
+    def by_role(self) -> dict[str, list[psutil.Process]]:
+        """The gateway, and each stage's keepers and workers."""
+        found = {"gateway": _children(psutil.Process(self.program.process.pid), "gateway")}
+        found |= {stage.value: [*itertools.chain(*self.replicas(stage))] for stage in Stage}
+        if absent := [role for role, processes in found.items() if not processes]:
+            raise Failed(f"no process was found for {', '.join(absent)}")
         return found
+
+    def replicas(self, stage: str) -> list[Replica]:
+        """Those that have a worker just now."""
+        keepers = _children(psutil.Process(self.program.process.pid), stage)
+        return [Replica(keeper, worker) for keeper in keepers for worker in _children(keeper, stage)]
+
+
+def _children(parent: psutil.Process, role: str) -> list[psutil.Process]:
+    found = []
+    with suppress(psutil.NoSuchProcess):  # any of them may end as we look
+        for each in parent.children():
+            with suppress(psutil.NoSuchProcess):
+                if each.cmdline()[-1:] == [role]:
+                    found.append(each)
+    return found
 
 
 @contextmanager
-def serving(*documents: Document, apart: bool = False) -> Iterator[Stack]:
+def frozen(processes: Sequence[psutil.Process]) -> Iterator[None]:
+    """Give parents first: they stop first and go on last, so that none sees a child stand still."""
+    try:
+        send(signal.SIGSTOP, processes)
+        yield
+    finally:
+        send(signal.SIGCONT, processes[::-1])
+
+
+def send(number: signal.Signals, processes: Sequence[psutil.Process]) -> None:
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):  # also raised when its id has gone to another process
+            each.send_signal(number)
+
+
+@contextmanager
+def serving(
+    *documents: Document,
+    apart: bool = False,
+    flags: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
+    launcher: Sequence[str] = (),
+) -> Iterator[Stack]:
     """Hands it over once every model has been checked. `apart` gives each document a file of its own."""
     groups: Mapping[str, Sequence[Document]] = (
         {each["metadata"]["name"]: [each] for each in documents} if apart else {"models": documents}
@@ -136,7 +188,8 @@ def serving(*documents: Document, apart: bool = False) -> Iterator[Stack]:
     with tempfile.TemporaryDirectory() as folder:
         for name, group in groups.items():
             Path(folder, f"{name}.yaml").write_text(as_yaml(*group))
-        with servers.running(["batchyard", "serve", folder, "--port", str(port)], ENV) as program:
+        command = ["batchyard", "serve", folder, "--port", str(port), *flags]
+        with servers.running(command, {**ENV, **(env or {})}, launcher) as program:
             stack = Stack(port, program, Path(folder))
             program.wait(lambda: stack.ready() >= count and stack.models(), f"{count} models to be ready")
             yield stack

@@ -1,0 +1,72 @@
+"""What a scenario is given, how it is run, and how it reports."""
+
+import sys
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import NoReturn, TypeVar
+
+from batchyard.hardware import usable_cpus
+from benchmarks.load import Sample, percentile
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Options:
+    quick: bool
+
+    def size(self, full: T, quick: T) -> T:
+        return quick if self.quick else full
+
+
+@dataclass(frozen=True)
+class Target:
+    subject: str
+    measured: str
+    wanted: str
+    met: bool
+
+    def __str__(self) -> str:
+        return f"{'met   ' if self.met else 'MISSED'} {self.subject}: {self.measured}; target {self.wanted}"
+
+
+def run_all(scenarios: Mapping[str, ModuleType], options: Options) -> NoReturn:
+    """Each is a module with a docstring and a `run`. The exit status is 1 if a target is missed."""
+    targets = [target for name, module in scenarios.items() for target in _run(name, module, options)]
+    print(f"\nOn {usable_cpus()} cores{', in a quick trial' if options.quick else ''}:", *targets, sep="\n")
+    sys.exit(0 if all(target.met for target in targets) else 1)
+
+
+def _run(name: str, module: ModuleType, options: Options) -> list[Target]:
+    print(f"\n== {name}: {str(module.__doc__).splitlines()[0]}", flush=True)
+    started = time.monotonic()
+    try:
+        targets: list[Target] = module.run(options)
+    except Exception:  # the other scenarios still have something to say
+        traceback.print_exc()
+        targets = [Target(name, "the run failed", "a run to its end", met=False)]
+    print(*targets, f"({time.monotonic() - started:.0f} s)", sep="\n", flush=True)
+    return targets
+
+
+def say(label: str, figures: str) -> None:
+    print(f"  {label:38} {figures}", flush=True)
+
+
+def ms(seconds: float) -> str:
+    return f"{seconds * 1000:,.0f} ms"
+
+
+def latencies(samples: Sequence[Sample]) -> str:
+    if not samples:
+        return "no requests"
+    p50, p99, longest = (ms(percentile(samples, rank)) for rank in (50, 99, 100))
+    return f"p50 {p50}, p99 {p99}, max {longest}, of {len(samples):,}"
+
+
+def in_turn(pair: Sequence[T], number: int) -> Sequence[T]:
+    """The order for a round. It alternates, so that a machine whose speed drifts favours neither."""
+    return pair[::-1] if number % 2 else pair
