@@ -43,13 +43,12 @@ def test_a_form_holds_one_file_or_a_list_of_them(stack):
     [
         (b'{"inputs": "a"', "application/json", "not valid JSON: Input data was truncated"),
         (b"{'inputs': 'a'}", FORM, "not valid JSON: object keys must be strings (byte 1)"),
-        (b'{"inputs": "caf\xe9"}', "application/json", "not valid JSON"),
-        ('{"inputs": "a"}'.encode("utf-16"), "application/json", "UTF-16"),
+        (b'{"inputs": "caf\xe9"}', "application/json", "not UTF-8 (byte 15)"),
         (b"", "application/json", "the body is empty"),
         (b'["a"]', "application/json", "Expected `object`, got `array`"),
         (b"{}", "application/json", "missing required field `inputs`"),
         (b'{"inputs": "a", "stream": true}', "application/json", "unknown field `stream`"),
-        (b'{"inputs": "a", "parameters": 1}', "application/json", "$.parameters"),
+        (b'{"inputs": "a", "parameters": 1}', "application/json", "'parameters' has the wrong shape"),
         (b'{"inputs": ' + b"[" * 100_000, "application/json", "nested too deeply"),
         (b"rubbish", "multipart/form-data", "the form cannot be read"),
         (b"rubbish", "multipart/form-data; boundary=b", "the form cannot be read"),
@@ -73,7 +72,7 @@ def test_limits_are_named(stack):
     assert refusal(post(stack, bytes(2_000_001), None)) == too_long
     assert refusal(post(stack, iter([bytes(1_000_001)] * 2), None)) == too_long
     assert post(stack, bytes(2_000_000), None).status_code == 200
-    assert refusal(stack.ask([1] * 1001))[2] == "a request may hold 1000 inputs, and this has 1001"
+    assert refusal(stack.ask([1] * 1001))[2] == "a request may hold 1000 inputs: send them in several"
     assert "carries the parameters" in refusal(stack.ask([1] * 1000, parameters={"a": "a" * 2000}))[2]
 
 

@@ -1,112 +1,149 @@
-"""Reads a request's body as JSON, as raw media or as a form."""
+"""Makes a call of a body, be it JSON, raw media or a form. It raises only errors for the caller."""
 
-import codecs
-from collections.abc import AsyncGenerator
-from typing import Any
+import json
+import re
+from typing import Any, NamedTuple
 
 import msgspec
-from starlette.datastructures import FormData, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
-from starlette.requests import Request
 
 from batchyard.errors import MalformedRequest, TooLarge
+from batchyard.gateway import forms, jsontext, outline
+from batchyard.gateway.budget import ITEM_BYTES, VALUE_BYTES
+from batchyard.gateway.jsontext import SHAPE
 from batchyard.gateway.pipeline import Call, Input
+from batchyard.gateway.uploads import GZIP_MAGIC, too_large
 from batchyard.settings import Settings
 
-SHAPE = 'send {"inputs": …, "parameters": {…}}'
+MAX_PARAMETER_VALUES = 1_000_000
+SPARE_PARTS = 8
+"""What a form may hold besides its inputs."""
+
+_COMPARABLE_BYTES = 2**20
+_MEDIA = ("image/", "audio/", "video/", "application/octet-stream")
+_UPLOAD = "with curl, write -F file=@PATH"
+_OBJECT = re.compile(r"""\s*(?:\{|'\{\s*\\?"?(?:inputs|parameters)\b)""")
+_WIDE_OBJECT = re.compile(r'\ufeff?\s*\{\s*"')
+_URL_ENCODED = re.compile(rb"(?:inputs|parameters)(?:=|\[|%5B)|%7B(?:\+|%20|%0A)*%22", re.IGNORECASE)
+
+
+class Parsed(NamedTuple):
+    call: Call
+    nbytes: int
+    """About what the call takes until it is answered."""
 
 
 class _Body(msgspec.Struct, forbid_unknown_fields=True):
     inputs: msgspec.Raw
-    parameters: dict[str, Any] | None = None
+    parameters: msgspec.Raw = msgspec.Raw()
 
 
 _bodies = msgspec.json.Decoder(_Body)
 _lists = msgspec.json.Decoder(list[msgspec.Raw])
-_parameters = msgspec.json.Decoder(dict[str, Any])
+_objects = msgspec.json.Decoder(dict[str, Any])
 
 
-async def read_call(request: Request, settings: Settings) -> Call:
-    kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    stream = _limited(request, settings.max_body_bytes)
+def parse(body: bytes, content_type: str, settings: Settings) -> Parsed:
+    """Clients label bodies carelessly: `curl -d` calls everything a form. So the content decides too."""
+    kind, options = forms.media_type(content_type)
+    if not body:
+        raise MalformedRequest(f"the body is empty: {SHAPE}, or a file's bytes")
     if kind == "multipart/form-data":
-        call = await _from_form(MultiPartParser(request.headers, stream, max_files=settings.max_items))
-    else:
-        call = _from_bytes(b"".join([chunk async for chunk in stream]), kind)
-    if len(call.inputs) > settings.max_items:
-        raise TooLarge(f"a request may hold {settings.max_items} inputs, and this has {len(call.inputs)}")
-    if (
-        call.is_list
-        and len(call.inputs) * len(msgspec.json.encode(call.parameters)) > settings.max_body_bytes
-    ):
+        parts = forms.split(body, options.get(b"boundary", b""), settings.max_items + SPARE_PARTS)
+        return _from_form(parts, settings)
+    if kind.endswith("json") or (not kind.startswith(_MEDIA) and _starts_as_json(body)):
+        return _from_json(body, options.get(b"charset", b"").decode("latin-1"), settings)
+    if kind == "application/x-www-form-urlencoded" and _URL_ENCODED.match(body[:100]):
+        raise MalformedRequest(f"the body is URL-encoded: {SHAPE} as JSON. In Python, write json= for data=")
+    return _call([body], False, b"", settings)
+
+
+def _starts_as_json(body: bytes) -> bool:
+    encoding = json.detect_encoding(body)
+    start = body[:1024].decode(encoding, errors="replace")
+    return bool((_OBJECT if encoding.startswith("utf-8") else _WIDE_OBJECT).match(start))
+
+
+def _from_json(body: bytes, charset: str, settings: Settings) -> Parsed:
+    if body.startswith(GZIP_MAGIC):
+        raise MalformedRequest("the body is compressed: add the header Content-Encoding: gzip")
+    if forms.starts_as_form(body):
+        raise MalformedRequest("the body is a form, but is labelled JSON: let the client set Content-Type")
+    text = jsontext.as_utf8(body, charset, "the body")
+    if len(text) > settings.max_body_bytes:
+        raise too_large(settings.max_body_bytes, " as UTF-8")
+    fields = jsontext.decode(_bodies, text, "the body")
+    inputs, parameters = bytes(fields.inputs), bytes(fields.parameters)
+    # Any quotes but those of the two values and their keys belong to a field that was overwritten.
+    if text.count(b'"') != inputs.count(b'"') + parameters.count(b'"') + (4 if parameters else 2):
+        if len(text) > _COMPARABLE_BYTES:
+            raise MalformedRequest("the body has the key 'inputs' or 'parameters' twice")
+        jsontext.refuse_rival_keys(text, "the body")
+    if not inputs.startswith(b"["):
+        return _call([msgspec.Raw(inputs)], False, parameters, settings)
+    if outline.is_longer(inputs, settings.max_items):
+        raise _too_many(settings)
+    return _call([*_lists.decode(inputs)], True, parameters, settings)
+
+
+def _from_form(parts: list[forms.Part], settings: Settings) -> Parsed:
+    """Each file is an input, and so is each text named `inputs`. A part named `parameters` is JSON."""
+    inputs: list[Input] = []
+    parameters = set()
+    for part in parts:
+        what = f"the part {part.name[:80]!r}"
+        if part.name == "parameters":
+            parameters.add(jsontext.as_utf8(part.content, part.charset, what))
+        elif part.filename == b"" and not part.content:
+            continue  # a browser's file field that was left empty
+        elif _is_file(part):
+            inputs.append(part.content)
+        elif part.name != "inputs":
+            raise MalformedRequest(
+                f"{what} is not a file: {_UPLOAD}. Text goes in a part 'inputs', and options in 'parameters'"
+            )
+        elif part.kind.endswith("json") or part.content.startswith((b'["', b'{"')):
+            raise MalformedRequest(f"{what} may be meant as text or as JSON: {SHAPE} as the body, not a form")
+        else:
+            text = jsontext.as_text(part.content, part.charset, what)
+            inputs.append(msgspec.Raw(msgspec.json.encode(text.decode())))
+    if not inputs:
+        raise MalformedRequest(f"the form holds no file: {_UPLOAD}")
+    if len(set(map(type, inputs))) > 1:
+        raise MalformedRequest("the form mixes files and texts: send each kind in a request of its own")
+    if len(inputs) > settings.max_items:
+        raise _too_many(settings)
+    if len(parameters) > 1:
+        raise MalformedRequest("the form has the part 'parameters' twice, with different values")
+    return _call(inputs, len(inputs) > 1, b"".join(parameters), settings)
+
+
+def _is_file(part: forms.Part) -> bool:
+    """Some clients give an upload no file name."""
+    if part.filename is not None or part.kind.startswith(_MEDIA):
+        return True
+    return part.name != "inputs" and jsontext.first_not_utf8(part.content) is not None
+
+
+def _too_many(settings: Settings) -> TooLarge:
+    return TooLarge(f"a request may hold {settings.max_items} inputs: send them in several")
+
+
+def _call(inputs: list[Input], is_list: bool, parameters: bytes, settings: Settings) -> Parsed:
+    nbytes = sum(map(len, inputs))
+    if nbytes > settings.max_body_bytes:
+        raise too_large(settings.max_body_bytes, " as JSON")
+    nbytes += len(inputs) * ITEM_BYTES
+    if parameters in (b"", b"null", b"{}"):
+        return Parsed(Call(inputs, is_list, {}), nbytes)
+    values = outline.count_values(parameters)
+    if values > MAX_PARAMETER_VALUES:
+        raise TooLarge(f"the parameters may hold {MAX_PARAMETER_VALUES} values: put large data in the inputs")
+    parsed = jsontext.decode(_objects, parameters, "'parameters'")
+    copies = len(inputs) * len(msgspec.json.encode(parsed))
+    if is_list and copies > settings.max_body_bytes:
         raise TooLarge(
             f"each input carries the parameters, and all copies may have {settings.max_body_bytes} bytes"
         )
-    return call
-
-
-def _from_bytes(body: bytes, kind: str) -> Call:
-    """Clients label bodies carelessly: `curl -d` calls everything a form. So the content decides too."""
-    if not body:
-        raise MalformedRequest(f"the body is empty: {SHAPE}, or a file's bytes")
-    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and kind.endswith("json"):
-        raise MalformedRequest("the body is UTF-16: send JSON as UTF-8")
-    text = body.removeprefix(codecs.BOM_UTF8)
-    is_media = kind.startswith(("image/", "audio/", "video/", "application/octet-stream"))
-    if not kind.endswith("json") and (is_media or not text[:1024].lstrip().startswith(b"{")):
-        return Call([body], False, {})
-    parsed = _decode(_bodies, text, "the body")
-    is_list = memoryview(parsed.inputs)[0] == ord("[")
-    inputs = _decode(_lists, parsed.inputs, "the body") if is_list else [parsed.inputs]
-    return Call(inputs, is_list, parsed.parameters or {})
-
-
-def _decode(decoder: "msgspec.json.Decoder[Any]", text: Input, what: str) -> Any:
-    try:
-        return decoder.decode(text)
-    except msgspec.ValidationError as error:
-        raise MalformedRequest(f"{what} has the wrong shape ({error}): {SHAPE}") from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        reason = str(error).removeprefix("JSON is malformed: ")
-        raise MalformedRequest(f"{what} is not valid JSON: {reason}") from None
-    except RecursionError:
-        raise MalformedRequest(f"{what} is nested too deeply") from None
-
-
-async def _from_form(parser: MultiPartParser) -> Call:
-    try:
-        form = await parser.parse()
-    except (MultiPartException, ValueError) as error:
-        raise MalformedRequest(f"the form cannot be read: {getattr(error, 'message', error)}") from None
-    try:
-        return await _read_parts(form)
-    finally:
-        await form.close()
-
-
-async def _read_parts(form: FormData) -> Call:
-    """Each uploaded file is an input, and a part named `parameters` is JSON."""
-    inputs: list[Input] = []
-    parameters = {}
-    for name, part in form.multi_items():
-        content = await part.read() if isinstance(part, UploadFile) else part.encode()
-        if name == "parameters":
-            parameters = _decode(_parameters, content, "the part 'parameters'")
-        elif isinstance(part, UploadFile):
-            inputs.append(content)
-        else:
-            raise MalformedRequest(f"the part {name[:80]!r} is not a file: with curl, write -F file=@PATH")
-    if not inputs:
-        raise MalformedRequest("the form holds no file: with curl, write -F file=@PATH")
-    return Call(inputs, len(inputs) > 1, parameters)
-
-
-async def _limited(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
-    declared, received = int(request.headers.get("content-length", 0)), 0
-    if declared <= limit:
-        async for chunk in request.stream():
-            if (received := received + len(chunk)) > limit:
-                break
-            yield chunk
-    if max(declared, received) > limit:
-        raise TooLarge(f"a body may have {limit} bytes: send fewer or smaller inputs")
+    if parameters.count(b":") > len(parsed):  # else no key can have been overwritten
+        jsontext.refuse_rival_keys(parameters, "'parameters'")
+    return Parsed(Call(inputs, is_list, parsed), nbytes + copies + values * VALUE_BYTES)

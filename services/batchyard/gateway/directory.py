@@ -1,6 +1,7 @@
-"""What the gateway knows of the models: the registry, and how each stands."""
+"""What the gateway knows of the models: the registry, who may reach each, and how each stands."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Sequence
 
@@ -8,10 +9,12 @@ from pydantic import BaseModel
 
 from batchyard.broker.intake import Intake
 from batchyard.broker.wire import Survey
-from batchyard.errors import InvalidInput, LoadError, MalformedRequest, UnknownModel
+from batchyard.errors import InvalidInput, LoadError, MalformedRequest, Unauthorized, UnknownModel
+from batchyard.gateway.access import Access
+from batchyard.gateway.keyring import Keyring
 from batchyard.gateway.mirror import Mirror
 from batchyard.gateway.terms import Deadline, Terms
-from batchyard.messages import ServedModel, Stage, State, loaded_in, states_of
+from batchyard.messages import Priority, ServedModel, Stage, State, loaded_in, states_of
 from batchyard.registry.naming import Catalog
 
 _NOUNS = {"text": "text", "image": "images"}
@@ -32,8 +35,8 @@ class ModelInfo(BaseModel):
 
 
 class Directory:
-    def __init__(self, intake: Intake, mirror: Mirror) -> None:
-        self._intake, self._mirror = intake, mirror
+    def __init__(self, intake: Intake, mirror: Mirror, keyring: Keyring) -> None:
+        self._intake, self._mirror, self._keyring = intake, mirror, keyring
 
     @property
     def catalog(self) -> Catalog | None:
@@ -42,14 +45,38 @@ class Directory:
     async def refresh(self) -> Catalog:
         return await self._mirror.refresh()
 
+    async def latest(self) -> Catalog:
+        """As it is now, or as it was if Redis is away."""
+        return await self._mirror.recent(0)
+
     async def find(self, name: str, terms: Terms, *, max_age: float = math.inf) -> tuple[ServedModel, str]:
-        """The model, and the version of the registry that says so. A known one is found without Redis."""
+        """The model, if the caller may reach it, and the version of the registry that says so.
+
+        A known one is found without Redis. A refusal is checked there, since the copy may lack a new key.
+        """
         catalog = self._mirror.catalog
         if catalog is None or name not in catalog:
-            catalog = await self._mirror.refresh()
-        else:
+            return self._found(await self._mirror.refresh(), name, terms)
+        with contextlib.suppress(Unauthorized):
             catalog = await self._mirror.recent(max_age if catalog.find(name).revision else 0)
-        return catalog.find(name), catalog.version
+            return self._found(catalog, name, terms)
+        return self._found(await self.latest(), name, terms)
+
+    def _found(self, catalog: Catalog, name: str, terms: Terms) -> tuple[ServedModel, str]:
+        access = self._access(catalog, terms)
+        model = access.find(name)
+        if terms.priority is Priority.HIGH:
+            access.require_key_for_all("high priority")
+        return model, catalog.version
+
+    def _access(self, catalog: Catalog, terms: Terms) -> Access:
+        return Access(catalog, self._keyring.keys, terms.key)
+
+    async def reachable(self, terms: Terms) -> list[ServedModel]:
+        return self._access(await self.latest(), terms).models()
+
+    async def require_key_for_all(self, action: str, terms: Terms) -> None:
+        self._access(await self.latest(), terms).require_key_for_all(action)
 
     async def describe(self, models: Sequence[ServedModel]) -> list[ModelInfo]:
         surveys = {pool: await self._intake.survey(pool) for pool in {model.pool for model in models}}
@@ -64,7 +91,7 @@ class Directory:
                 if kind not in model.embeds:
                     raise InvalidInput(f"the model {model.name!r} does not embed {_NOUNS[kind]}")
             return name
-        models = (await self.refresh()).models
+        models = await self.reachable(terms)
         able = [model.name for model in models if kind in model.embeds]
         unknown = [model.name for model in models if model.revision is None]
         if len(able) > 1:
@@ -76,6 +103,10 @@ class Directory:
                 f"{_some(unknown)} are not loaded yet: add ?model= to say which embeds {_NOUNS[kind]}"
             )
         if not able + unknown:
+            if terms.key is None and (await self.latest()).names_a_secret:
+                raise Unauthorized(
+                    f"no open model embeds {_NOUNS[kind]}: send the header Authorization: Bearer KEY"
+                )
             raise UnknownModel(
                 f"no model here embeds {_NOUNS[kind]}: GET /models lists those that are served"
             )

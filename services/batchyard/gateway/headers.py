@@ -1,4 +1,4 @@
-"""The two headers that every answer has."""
+"""The headers of an answer."""
 
 import re
 import secrets
@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from batchyard.messages import Stage, Timing
+
+MAX_POSITIONS = 100
+"""Proxies refuse an answer whose headers pass 4 KiB."""
 
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
 
@@ -23,19 +26,28 @@ class StampAnswers:
 
         async def stamp(message: Message) -> None:
             if message["type"] == "http.response.start":
-                given = dict(scope["headers"]).get(b"x-request-id", b"")
-                timing = server_timing(scope["state"].get("timings", ()), time.perf_counter() - started)
-                message["headers"] = [
-                    *message["headers"],
-                    (
-                        b"x-request-id",
-                        given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8).encode(),
-                    ),
-                    (b"server-timing", timing.encode()),
-                ]
+                given, timings = dict(scope["headers"]), scope["state"].get("timings", ())
+                added = stamps(given.get(b"x-request-id", b""), timings, time.perf_counter() - started)
+                if b"expect" in given and message["status"] >= 300:
+                    # The body may never follow, and then the next request would be taken for it.
+                    added.append((b"connection", b"close"))
+                message["headers"] = [*message["headers"], *added]
             await send(message)
 
         await self._app(scope, receive, stamp)
+
+
+def stamps(request_id: bytes, timings: Sequence[Timing], seconds: float) -> list[tuple[bytes, bytes]]:
+    return [
+        (b"x-request-id", request_id if _REQUEST_ID.fullmatch(request_id) else secrets.token_hex(8).encode()),
+        (b"server-timing", server_timing(timings, seconds).encode()),
+    ]
+
+
+def truncated(positions: Sequence[int]) -> str:
+    """The first so many, and then how many more: `0, 3, +250`."""
+    more = len(positions) - MAX_POSITIONS
+    return ", ".join(map(str, positions[:MAX_POSITIONS])) + (f", +{more}" if more > 0 else "")
 
 
 def server_timing(timings: Sequence[Timing], seconds: float) -> str:

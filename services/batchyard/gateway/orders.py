@@ -20,6 +20,7 @@ class Orders:
         self._intake, self._directory = intake, directory
 
     async def carry_out(self, name: str, terms: Terms, *, load: bool) -> ModelInfo:
+        await self._directory.require_key_for_all("loading" if load else "unloading", terms)
         model, _ = await self._directory.find(name, terms)
         if model.pinned and not load:
             raise ModelPinned(f"{model.name!r} is pinned, or has a pool of its own, so it stays loaded")

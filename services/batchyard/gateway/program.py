@@ -2,37 +2,47 @@
 
 import asyncio
 import contextlib
+import functools
+import logging
 import socket
-from collections.abc import AsyncIterator, Mapping
-from http import HTTPStatus
+from collections.abc import AsyncIterator
 from importlib.metadata import version
+from typing import Any
 
 import uvicorn
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi import FastAPI
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from batchyard.broker.intake import Intake
-from batchyard.errors import BatchyardError, MalformedRequest
+from batchyard.errors import BatchyardError
+from batchyard.gateway import openapi
+from batchyard.gateway.calls import Calls, Shortcut
+from batchyard.gateway.connections import Connection, Crowd
 from batchyard.gateway.directory import Directory
 from batchyard.gateway.exchange import Exchange
 from batchyard.gateway.headers import StampAnswers
+from batchyard.gateway.keyring import Keyring
 from batchyard.gateway.mirror import Mirror
 from batchyard.gateway.orders import Orders
 from batchyard.gateway.pipeline import Pipeline
+from batchyard.gateway.refusals import refuse
 from batchyard.gateway.routes import routes
 from batchyard.settings import Settings
+
+log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 25
 """How long open requests get after SIGTERM: a little less than Kubernetes gives a pod."""
 
 
 def run(settings: Settings, listener: socket.socket) -> None:
+    crowd = Crowd(settings.stuck_seconds)
+    protocol: Any = functools.partial(Connection, crowd)
     config = uvicorn.Config(
-        _app(settings),
+        application(settings, crowd),
+        http=protocol,
+        ws="none",
         log_config=None,
         access_log=False,
         server_header=False,
@@ -44,44 +54,38 @@ def run(settings: Settings, listener: socket.socket) -> None:
         uvicorn.Server(config).run([listener])
 
 
-def _app(settings: Settings) -> ASGIApp:
-    intake = Intake(*settings.redis)
+def application(settings: Settings, crowd: Crowd) -> ASGIApp:
+    intake, keyring = Intake(*settings.redis), Keyring(settings)
     mirror, exchange = Mirror(intake), Exchange(intake)
-    directory = Directory(intake, mirror)
+    directory = Directory(intake, mirror, keyring)
+    calls = Calls(settings, directory, Pipeline(settings, directory, exchange))
+    duties = {
+        "following the registry": mirror.run,
+        "exchanging items": exchange.run,
+        "watching its keys": keyring.run,
+        "watching its connections": crowd.run,
+    }
+    loops: list[asyncio.Task[None]] = []
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        loops = [asyncio.create_task(each.run()) for each in (mirror, exchange)]
+        for name, duty in duties.items():
+            loops.append(asyncio.create_task(duty(), name=name))
+            loops[-1].add_done_callback(_report_end)
         yield
         for loop in loops:
             loop.cancel()
         await intake.close()
 
-    app = FastAPI(title="Batchyard", version=version("batchyard"), lifespan=lifespan, redoc_url=None)
-    pipeline, orders = Pipeline(settings, directory, exchange), Orders(intake, directory)
-    app.include_router(routes(settings, directory, pipeline, orders))
-    for kind in (BatchyardError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _refuse)
-    return StampAnswers(app)
+    app = openapi.Documented(
+        title="Batchyard", version=version("batchyard"), lifespan=lifespan, redoc_url=None
+    )
+    app.include_router(routes(directory, calls, Orders(intake, directory), loops))
+    for kind in (BatchyardError, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
+    return StampAnswers(Shortcut(app, calls))
 
 
-async def _refuse(request: Request, error: Exception) -> JSONResponse:
-    """Every error has one shape, and none a traceback."""
-    if isinstance(error, HTTPException):
-        status = HTTPStatus(error.status_code)
-        message = (
-            f"{request.method} {request.url.path[:200]}: {status.phrase.lower()}. /docs lists the routes"
-        )
-        return _error(message, status.name.lower(), status, error.headers)
-    if isinstance(error, RequestValidationError):
-        fault = error.errors()[0]
-        error = MalformedRequest(f"the {fault['loc'][0]} parameter {fault['loc'][-1]!r}: {fault['msg']}")
-    elif isinstance(error, ClientDisconnect):
-        error = MalformedRequest("the body was cut short")
-    if not isinstance(error, BatchyardError):
-        error = BatchyardError("the gateway failed: its log has the cause")
-    return _error(str(error), error.code, error.status)
-
-
-def _error(message: str, code: str, status: int, headers: Mapping[str, str] | None = None) -> JSONResponse:
-    return JSONResponse({"error": message, "code": code}, status, headers)
+def _report_end(loop: asyncio.Task[None]) -> None:
+    if not loop.cancelled():
+        log.error("the gateway has stopped %s", loop.get_name(), exc_info=loop.exception())

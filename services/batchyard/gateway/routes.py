@@ -1,19 +1,18 @@
-"""The routes. Each is a thin translation onto the pipeline or the directory."""
+"""The routes. Each is a thin translation onto the calls, the orders or the directory."""
 
 import asyncio
-from typing import Any
+from collections.abc import Collection
 
-import msgspec
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from batchyard.errors import MalformedRequest
-from batchyard.gateway.bodies import read_call
+from batchyard.errors import BatchyardError
+from batchyard.gateway import openapi
+from batchyard.gateway.calls import Calls, query
 from batchyard.gateway.directory import Directory, ModelInfo
+from batchyard.gateway.openapi import keyed_route, model_route, open_route, order_route
 from batchyard.gateway.orders import Orders
-from batchyard.gateway.pipeline import Call, Pipeline
 from batchyard.gateway.terms import Terms
-from batchyard.settings import Settings
 
 
 class ModelList(BaseModel):
@@ -24,100 +23,72 @@ class Embedding(BaseModel):
     vector: list[float]
 
 
-# Bodies are read by hand, since their content decides what they are. These describe them for /docs.
-_FILE = {"type": "string", "format": "binary"}
-_FORM = {"multipart/form-data": {"schema": {"type": "object", "properties": {"file": _FILE}}}}
-_JSON = {"application/json": {"schema": {"type": "object"}, "example": {"inputs": "Hello", "parameters": {}}}}
-_MEDIA = {"application/octet-stream": {"schema": _FILE}}
+class Unhealthy(BatchyardError):
+    status = 503
+    code = "unhealthy"
 
 
-def _taking(content: dict[str, Any]) -> dict[str, Any]:
-    return {"requestBody": {"required": True, "content": content}}
-
-
-def _refuse_extras(request: Request, *query: str) -> None:
-    """What would have no effect is refused, lest its sender think that it had."""
-    for name in request.query_params:
-        if name not in query:
-            advice = f"this route takes {' and '.join(query)}" if query else 'put it in "parameters"'
-            raise MalformedRequest(f"unknown query parameter {name[:80]!r}: {advice}")
-
-
-def routes(settings: Settings, directory: Directory, pipeline: Pipeline, orders: Orders) -> APIRouter:
+def routes(
+    directory: Directory, calls: Calls, orders: Orders, loops: Collection[asyncio.Task[None]]
+) -> APIRouter:
+    """`calls.Shortcut` reaches the three that run a model sooner. They are here for /docs and for 405."""
     router = APIRouter()
 
-    async def answer(request: Request, name: str, call: Call, wrapper: bytes = b"%b") -> Response:
-        terms = Terms.read(request.headers.raw)
-        hang_up = asyncio.ensure_future(request.receive())  # the body has been read, so nothing else can come
-        try:
-            result = await pipeline.run(name, call, terms, hang_up)
-        finally:
-            hang_up.cancel()
-        request.state.timings = result.timings
-        return Response(wrapper % result.json, media_type="application/json")
-
-    async def embed(request: Request, kind: str, model: str | None, call: Call) -> Response:
-        call = Call(call.inputs, False, call.parameters | {"normalize": True})
-        return await answer(
-            request,
-            await directory.embedder(kind, model, Terms.read(request.headers.raw)),
-            call,
-            b'{"vector":%b}',
-        )
-
     async def order(request: Request, name: str, verb: str) -> Response | ModelInfo:
-        _refuse_extras(request)
-        if f"{name}/{verb}" in await directory.refresh():  # an alias may end in that word
-            return await predict(f"{name}/{verb}", request)
+        query(request.scope["query_string"])
+        if f"{name}/{verb}" in await directory.latest():  # an alias may end in that word
+            return await calls.predict(f"{name}/{verb}", request)
         return await orders.carry_out(name, Terms.read(request.headers.raw), load=verb == "load")
 
-    @router.post("/models/{name:path}/load", response_model=ModelInfo)
+    @router.post("/models/{name:path}/load", response_model=ModelInfo, **order_route())
     async def load(name: str, request: Request) -> Response | ModelInfo:
         """Loads a model ahead of its requests, and answers when it is ready for them."""
         return await order(request, name, "load")
 
-    @router.post("/models/{name:path}/unload", response_model=ModelInfo)
+    @router.post("/models/{name:path}/unload", response_model=ModelInfo, **order_route(409))
     async def unload(name: str, request: Request) -> Response | ModelInfo:
         """Evicts a model once its running batches have ended. Its next request loads it again."""
         return await order(request, name, "unload")
 
-    @router.post("/models/{name:path}", openapi_extra=_taking(_JSON | _MEDIA | _FORM))
+    @router.post("/models/{name:path}", **model_route(openapi.JSON | openapi.MEDIA | openapi.UPLOADS))
     async def predict(name: str, request: Request) -> Response:
         """Runs a model. A list of inputs gets a list of answers, in order."""
-        _refuse_extras(request)
-        return await answer(request, name, await read_call(request, settings))
+        return await calls.predict(name, request)
 
-    @router.get("/models")
-    async def list_models() -> ModelList:
-        return ModelList(models=await directory.describe((await directory.refresh()).models))
+    @router.get("/models", **keyed_route())
+    async def list_models(request: Request) -> ModelList:
+        """Those that the caller's key reaches."""
+        return ModelList(
+            models=await directory.describe(await directory.reachable(Terms.read(request.headers.raw)))
+        )
 
-    @router.get("/models/{name:path}")
+    @router.get("/models/{name:path}", **keyed_route(404))
     async def get_model(name: str, request: Request) -> ModelInfo:
         model, _ = await directory.find(name, Terms.read(request.headers.raw), max_age=0)
         return (await directory.describe([model]))[0]
 
-    @router.post("/embed-text", response_model=Embedding)
-    async def embed_text(request: Request, text: str, model: str | None = None) -> Response:
+    @router.post("/embed-text", response_model=Embedding, **model_route(None, text=True, model=False))
+    async def embed_text(request: Request) -> Response:
         """A vector of unit length. `model` may be left out when only one model embeds text."""
-        _refuse_extras(request, "text", "model")
-        if await anext(request.stream()):
-            raise MalformedRequest("this route takes no body: send JSON to /models/NAME")
-        return await embed(request, "text", model, Call([msgspec.Raw(msgspec.json.encode(text))], False, {}))
+        return await calls.embed_text(request)
 
-    @router.post("/embed-image", response_model=Embedding, openapi_extra=_taking(_FORM | _MEDIA))
-    async def embed_image(request: Request, model: str | None = None) -> Response:
+    @router.post(
+        "/embed-image",
+        response_model=Embedding,
+        **model_route(openapi.ONE_UPLOAD | openapi.MEDIA, model=False),
+    )
+    async def embed_image(request: Request) -> Response:
         """A vector of unit length. `model` may be left out when only one model embeds images."""
-        _refuse_extras(request, "model")
-        call = await read_call(request, settings)
-        if call.is_list or not isinstance(call.inputs[0], bytes):
-            raise MalformedRequest("send one image: with curl, write -F file=@PATH")
-        return await embed(request, "image", model, call)
+        return await calls.embed_image(request)
 
-    @router.get("/healthz")
+    @router.get("/healthz", **open_route(503, meaning_of_503="One of the gateway's loops has ended"))
     async def health() -> dict[str, str]:
+        """Fails only when a restart would help, and so not because Redis is away."""
+        if ended := [loop.get_name() for loop in loops if loop.done()]:
+            raise Unhealthy(f"the gateway has stopped {' and '.join(ended)}: its log has the cause")
         return {"status": "ok"}
 
-    @router.get("/readyz")
+    @router.get("/readyz", **open_route(503, meaning_of_503="The list of models has not been read yet"))
     async def readiness() -> dict[str, str]:
         """Ready once the registry has been read. Losing Redis later does not change that."""
         if directory.catalog is None:

@@ -1,4 +1,4 @@
-"""How urgent a request is: its `Batchyard-*` headers, and the deadline that follows."""
+"""Whose a request is and how urgent: what its headers say, and the deadline that follows."""
 
 import math
 import time
@@ -8,6 +8,7 @@ from typing import Self
 
 from batchyard.errors import DeadlineExceeded, MalformedRequest
 from batchyard.messages import Priority
+from batchyard.registry.keys import digest
 
 
 @dataclass(frozen=True)
@@ -20,15 +21,17 @@ class Terms:
 
     @classmethod
     def read(cls, headers: Iterable[tuple[bytes, bytes]]) -> Self:
-        priority, timeout = Priority.NORMAL, math.inf
+        priority, timeout, key = Priority.NORMAL, math.inf, None
         for name, value in headers:
             if name == b"batchyard-priority":
                 priority = _priority(value.decode("latin-1"))
             elif name == b"batchyard-timeout":
                 timeout = _seconds(value.decode("latin-1"))
+            elif name == b"authorization":
+                key = _bearer(value)
             elif name.startswith(b"batchyard-"):  # lest its sender think that it had an effect
                 raise MalformedRequest(f"the header {name[:80].decode('latin-1')} is not supported")
-        return cls(priority, timeout)
+        return cls(priority, timeout, key)
 
 
 class Deadline:
@@ -40,6 +43,12 @@ class Deadline:
 
     def missed(self, why: str | None) -> DeadlineExceeded:
         return DeadlineExceeded(f"no answer in {self._seconds:g} s" + (f": {why}" if why else ""))
+
+
+def _bearer(value: bytes) -> str | None:
+    """Any other scheme is meant for a proxy."""
+    words = value.split(None, 1)
+    return digest(words[1]) if len(words) == 2 and words[0].lower() == b"bearer" else None
 
 
 def _priority(text: str) -> Priority:

@@ -1,10 +1,14 @@
 """Which model a name or an alias means."""
 
+import bisect
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from batchyard.errors import UnknownModel
 from batchyard.messages import ServedModel
+
+HINT_REACH = 32
+"""A hint is sought among this many names on either side in the alphabet, since each comparison is slow."""
 
 
 def clashes(oldest_first: Iterable[tuple[str, Sequence[str]]]) -> dict[str, str]:
@@ -26,13 +30,20 @@ class Catalog:
         self.version = version
         self.models = sorted(models, key=lambda model: model.name)
         self._by_name = {name: model for model in self.models for name in (model.name, *model.aliases)}
+        self._names = sorted(self._by_name)
+        self.keys = [key for model in self.models for key in model.keys or ()]
+        self.names_a_secret = any(model.keys is not None for model in self.models)
 
     def __contains__(self, name: str) -> bool:
         return name in self._by_name
 
-    def find(self, name: str) -> ServedModel:
+    def find(self, name: str, may_hint_at: Callable[[ServedModel], bool] = lambda _: True) -> ServedModel:
         if name in self._by_name:
             return self._by_name[name]
-        close = difflib.get_close_matches(name[:253], self._by_name, n=1)
+        start = max(min(bisect.bisect(self._names, name), len(self._names) - HINT_REACH) - HINT_REACH, 0)
+        near = self._names[start : start + 2 * HINT_REACH]
+        close = difflib.get_close_matches(
+            name[:253], [each for each in near if may_hint_at(self._by_name[each])], n=1
+        )
         hint = f"did you mean {close[0]!r}?" if close else "GET /models lists those that are served"
         raise UnknownModel(f"there is no model {name[:253]!r}: {hint}")

@@ -1,0 +1,127 @@
+"""What FastAPI cannot see for itself: the routes read bodies and headers by hand, and raise their errors."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+
+Json = dict[str, Any]
+
+
+class Refusal(BaseModel):
+    error: str
+    code: str
+
+
+_TEXT = {"type": "string"}
+_FILE = {"type": "string", "format": "binary"}
+_PARAMETERS = {"type": "string", "description": "A JSON object"}
+
+MEDIA = {"application/octet-stream": {"schema": _FILE}}
+JSON = {
+    "application/json": {
+        "schema": {
+            "type": "object",
+            "required": ["inputs"],
+            "properties": {
+                "inputs": {"description": "One input, or a list of them"},
+                "parameters": {"type": ["object", "null"]},
+            },
+            "additionalProperties": False,
+        },
+        "example": {"inputs": "Hello", "parameters": {}},
+    }
+}
+
+
+def _form(**parts: Json) -> Json:
+    return {"multipart/form-data": {"schema": {"type": "object", "properties": parts}}}
+
+
+ONE_UPLOAD = _form(file=_FILE, parameters=_PARAMETERS)
+UPLOADS = _form(
+    file={"type": "array", "items": _FILE}, inputs={"type": "array", "items": _TEXT}, parameters=_PARAMETERS
+)
+
+_CAUSES = {
+    400: "The request is malformed",
+    401: "The key is missing or does not allow this, or the model is closed",
+    404: "There is no such model",
+    408: "The request came too slowly",
+    409: "The model is pinned",
+    413: "The body is too large, or holds too many inputs",
+    414: "The URL is too long",
+    415: "The compression or the charset is not supported",
+    422: "The model cannot take an input or a parameter",
+    429: "There is no room for the request now",
+    431: "The headers are too large",
+    500: "The model raised",
+    503: "The model cannot be loaded, or Redis stays away",
+    504: "The deadline has passed",
+}
+_EVERYWHERE = (400, 408, 414, 429, 431)
+_HEADERS: dict[int, Json] = {
+    401: {"WWW-Authenticate": {"required": True, "schema": {"type": "string", "enum": ["Bearer"]}}},
+    429: {"Retry-After": {"required": True, "description": "In seconds", "schema": {"type": "integer"}}},
+}
+_STAMPS = {
+    "X-Request-Id": {"required": True, "description": "The caller's own, if it is plain", "schema": _TEXT},
+    "Server-Timing": {"required": True, "description": "Each stage's wait and work", "schema": _TEXT},
+}
+_TRUNCATED = {
+    "Batchyard-Truncated": {"description": "The positions of the inputs that were cut short", "schema": _TEXT}
+}
+_TERMS = [
+    {"in": "header", "name": "Batchyard-Priority", "schema": _TEXT | {"enum": ["high", "normal", "low"]}},
+    {
+        "in": "header",
+        "name": "Batchyard-Timeout",
+        "description": "In seconds. It can only shorten the model's",
+        "schema": {"type": "number", "exclusiveMinimum": 0},
+    },
+]
+_SECURITY: list[Json] = [{"key": []}, {}]
+"""Whether a key is needed depends on the model."""
+
+
+def open_route(*errors: int, meaning_of_503: str = _CAUSES[503]) -> Json:
+    """Arguments for a route's decorator, as are the results of the next two."""
+    responses: dict[int, Json] = {200: {"headers": _STAMPS}}
+    for status in sorted({*errors, *_EVERYWHERE}):
+        headers = _STAMPS | _HEADERS.get(status, {})
+        cause = meaning_of_503 if status == 503 else _CAUSES[status]
+        responses[status] = {"model": Refusal, "description": cause, "headers": headers}
+    return {"responses": responses}
+
+
+def keyed_route(*errors: int, **extra: Any) -> Json:
+    return open_route(401, 503, *errors) | {"openapi_extra": {"security": _SECURITY, **extra}}
+
+
+def order_route(*errors: int) -> Json:
+    return keyed_route(404, 504, *errors, parameters=_TERMS[1:])
+
+
+def model_route(content: Json | None, **query_is_required: bool) -> Json:
+    query = [
+        {"in": "query", "name": name, "required": required, "schema": _TEXT}
+        for name, required in query_is_required.items()
+    ]
+    body = {"requestBody": {"required": True, "content": content}} if content else {}
+    route = keyed_route(404, 413, 415, 422, 500, 504, parameters=query + _TERMS, **body)
+    route["responses"][200] = {"headers": _STAMPS | _TRUNCATED}
+    return route
+
+
+class Documented(FastAPI):
+    def openapi(self) -> Json:
+        """With the scheme of keys, and without FastAPI's validation errors, which no route gives."""
+        made = super().openapi()
+        made["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        for name in ("HTTPValidationError", "ValidationError"):
+            made["components"]["schemas"].pop(name, None)
+        for operations in made["paths"].values():
+            for responses in (operation["responses"] for operation in operations.values()):
+                if "headers" not in responses.get("422", {}):
+                    responses.pop("422", None)
+        return made

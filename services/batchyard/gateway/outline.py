@@ -1,0 +1,57 @@
+"""Measures JSON text without parsing it, so that what is past a limit never becomes objects.
+
+The text is taken in pieces, with the methods of `bytes`. So memory stays small, a refusal comes at the
+first piece that shows the cause, and other threads get their turns.
+"""
+
+from collections.abc import Iterator
+from itertools import accumulate, compress
+
+_PIECE = 2**16
+_OTHERS = bytes(set(range(256)) - set(b'"[]{},'))
+_STEPS = bytes.maketrans(b"[{]},", b"\x01\x01\xff\xff\x00")
+_OPEN, _CLOSE, _COMMA = b"\x01", b"\xff", b"\x00"
+_COMMAS_ONLY = bytes.maketrans(_OPEN + _CLOSE + _COMMA, b"\x00\x00\x01")
+
+
+def is_deeper(text: bytes, limit: int) -> bool:
+    depth = 0
+    for steps in _steps(text) if len(text) > limit else ():
+        opened = steps.count(_OPEN)
+        if depth + opened > limit and max(_depths(steps.replace(_COMMA, b""), depth)) > limit:
+            return True
+        depth += opened - steps.count(_CLOSE)
+    return False
+
+
+def is_longer(array: bytes, limit: int) -> bool:
+    """Whether an array has more elements than `limit`, which is at least one."""
+    depth = commas = 0
+    for steps in _steps(array) if array.count(b",") >= limit else ():
+        commas += list(compress(_depths(steps, depth), steps.translate(_COMMAS_ONLY))).count(1)
+        if commas >= limit:
+            return True
+        depth += steps.count(_OPEN) - steps.count(_CLOSE)
+    return False
+
+
+def count_values(text: bytes) -> int:
+    """At every level. An empty array or object counts twice."""
+    return 1 + sum(len(steps) - steps.count(_CLOSE) for steps in _steps(text))
+
+
+def _depths(steps: bytes, start: int) -> Iterator[int]:
+    return accumulate(memoryview(steps).cast("b"), initial=start)
+
+
+def _steps(text: bytes) -> Iterator[bytes]:
+    """For each bracket and comma outside strings, the change of depth as a signed byte."""
+    in_string, escape = 0, b""
+    for at in range(0, len(text), _PIECE):
+        piece = escape + text[at : at + _PIECE]
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        stretches = piece.translate(_STEPS, _OTHERS).replace(b'""', b"").split(b'"')
+        yield b"".join(stretches[in_string::2])
+        in_string = (in_string + len(stretches) - 1) % 2
