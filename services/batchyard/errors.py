@@ -1,7 +1,7 @@
 """The one exception tree. Each message is written for the person who will read it."""
 
-AUTHOR_ERRORS = (Exception, SystemExit)
-"""What a model's code may raise without ending the process."""
+AUTHOR_ERRORS = (BaseException,)
+"""What a model's code may raise without ending the process: `sys.exit` and a cancelled task too."""
 
 
 class BatchyardError(Exception):

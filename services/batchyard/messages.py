@@ -14,6 +14,9 @@ from batchyard.errors import BatchyardError, ModelError, describe
 ANYWHERE = "any"
 """The place of a queue that every replica reads. Any other place is a shared-memory folder's id."""
 
+SOLITARY = "(alone)"
+"""The kind of the infer queue whose items are run one at a time, with nothing beside them."""
+
 TRUNCATED = "batchyard.truncated"
 """A built-in processor sets this key of `request.state` when it has cut an input short."""
 
@@ -36,6 +39,18 @@ class Priority(IntEnum):
     HIGH = 0
     NORMAL = 1
     LOW = 2
+
+
+class Blame(StrEnum):
+    """What the loss of an item says about that item."""
+
+    NONE = "none"
+    SUSPECT = "suspect"
+    """It was one of those that a process held when it died."""
+    KILLED = "killed"
+    """It was all that a process was running when it died."""
+    HUNG = "hung"
+    """Its call, which ran it alone, would not end."""
 
 
 class CustomCode(Struct, frozen=True):
@@ -133,6 +148,12 @@ class Payload(Struct, tag="payload.1", omit_defaults=True):
     state: bytes = b"{}"
     tensors: Parcel | None = None
     timings: list[Timing] = field(default_factory=list)
+    timeout: float = 120
+    """Its model's, from which follows how long one call may take."""
+    alone: bool = False
+    """It shares no batch."""
+    inline: bool = False
+    """Its tensors go through Redis."""
 
 
 class Failure(Struct, frozen=True):
@@ -159,6 +180,8 @@ class Reply(Struct, tag="reply.1", omit_defaults=True):
     failure: Failure | None = None
     timings: list[Timing] = field(default_factory=list)
     truncated: bool = False
+    blame: Blame = Blame.NONE
+    """With the failure `item_lost`, which ends only this attempt."""
 
 
 class Ticket(Struct, frozen=True):
@@ -180,6 +203,10 @@ class Queue(Struct, frozen=True):
     place: str
     revision: str
     kind: str
+
+    @property
+    def is_solitary(self) -> bool:
+        return self.kind == SOLITARY
 
 
 class Waiting(Struct, frozen=True):

@@ -5,6 +5,7 @@ tmpfs kills its writer with SIGBUS. A plain write raises ENOSPC instead.
 """
 
 import contextlib
+import math
 import mmap
 import os
 import re
@@ -13,19 +14,31 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from batchyard.errors import SetupError
+from batchyard.logs import Trouble
+
 SUFFIX = ".tensors"
 _NAME = re.compile(r"[\w-]+(\.\w+)?", re.ASCII)
 
 
 class SharedFolder:
     def __init__(self, path: Path) -> None:
-        path.mkdir(parents=True, exist_ok=True)
         self._path = path
-        self.id = self._identify()
-        """Two processes read the same id exactly when they see each other's files."""
+        self.id = secrets.token_hex(6)
+        """Two processes have the same id exactly when they see each other's files."""
+        self.capacity: float = math.inf
+        self._trouble = Trouble("shared memory")
+        self.tend()
 
-    def capacity(self) -> int:
-        return shutil.disk_usage(self._path).total
+    def tend(self) -> None:
+        """Makes the folder and its id, or makes them again. While that fails, the id is no one else's."""
+        with self._trouble:
+            try:
+                self._path.mkdir(parents=True, exist_ok=True)
+                self.id, self.capacity = self._identify(), shutil.disk_usage(self._path).total or math.inf
+            except OSError as error:
+                why = f"cannot use {self._path} ({error.strerror}), so tensors go through Redis"
+                raise SetupError(why) from None
 
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
         """Writes the whole file, or raises OSError and leaves none."""
@@ -43,7 +56,8 @@ class SharedFolder:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def remove(self, name: str) -> None:
-        self._file(name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # the file is gone, or the folder
+            self._file(name).unlink()
 
     def names(self) -> list[str]:
         return [file.stem for file in self._path.glob(f"*{SUFFIX}") if _NAME.fullmatch(file.stem)]
@@ -54,8 +68,9 @@ class SharedFolder:
         return self._path / f"{name}{SUFFIX}"
 
     def _identify(self) -> str:
-        # A symbolic link is made with its content in one step, so the first process wins outright.
+        # A symbolic link is made with its content in one step, so the first process wins outright. One that
+        # finds the link deleted puts back the id that the others still have.
         marker = self._path / ".batchyard-id"
         with contextlib.suppress(FileExistsError):
-            marker.symlink_to(secrets.token_hex(6))
+            marker.symlink_to(self.id)
         return str(marker.readlink())

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchyard.errors import BatchyardError, ModelError
+from batchyard.errors import ItemLost, ModelError
 from batchyard.messages import ANYWHERE, Parcel, Stage, TensorLayout
 from batchyard.shm import SharedFolder
 
@@ -20,6 +20,8 @@ Tensors = dict[str, NDArray[Any]]
 INLINE_BYTES = 2048
 """Up to here, a ride in the message costs less than a file."""
 ALIGNMENT = 16
+THROUGH_REDIS_BYTES = 256 * 2**20
+"""A pool's budget without shared memory. Redis has other pools to hold, and all their inputs."""
 
 
 def as_tensors(value: object, origin: str) -> Tensors:
@@ -44,7 +46,17 @@ class Transport:
     def __init__(self, folder: SharedFolder) -> None:
         self._folder = folder
         self._spilling = False
-        self.place = folder.id
+
+    @property
+    def place(self) -> str:
+        return self._folder.id
+
+    def tend(self) -> None:
+        self._folder.tend()
+
+    def budget(self, size: int, *, neighbour: bool) -> int:
+        """The most that this stage's tensors may take while they wait: half, since two stages send them."""
+        return int(min(size, self._folder.capacity if neighbour else THROUGH_REDIS_BYTES)) // 2
 
     def send(self, item: str, to: Stage, tensors: Tensors, allowance: Allowance) -> tuple[Parcel, str]:
         """Returns the parcel, and the place that can open it."""
@@ -63,12 +75,9 @@ class Transport:
         """Opens a parcel, once. The arrays are read-only, and their memory is freed with them."""
         try:
             data = self._folder.take(f"{item}.{at}") if parcel.data is None else parcel.data
-        except FileNotFoundError:
-            raise BatchyardError("the tensors were deleted from shared memory: send it again") from None
-        return {
-            each.name: np.frombuffer(data, each.dtype, math.prod(each.shape), each.offset).reshape(each.shape)
-            for each in parcel.layout
-        }
+            return {each.name: _view(data, each) for each in parcel.layout}
+        except (OSError, ValueError):  # the file is gone, or has been cut short
+            raise ItemLost("its tensors were deleted from shared memory") from None
 
     def discard(self, item: str, at: Stage) -> None:
         self._folder.remove(f"{item}.{at}")
@@ -91,3 +100,7 @@ class Transport:
         else:
             self._spilling = False
         return not self._spilling
+
+
+def _view(data: Any, layout: TensorLayout) -> NDArray[Any]:
+    return np.frombuffer(data, layout.dtype, math.prod(layout.shape), layout.offset).reshape(layout.shape)

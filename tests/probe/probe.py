@@ -1,35 +1,57 @@
 """A model that does what its input tells it to, so that tests can steer every stage.
 
 An input is a mapping. `{STAGE: ACTION}` acts in that stage, `size` sets the tensor's length, and `say` is
-echoed. An action is `raise`, `refuse`, `exit`, seconds to sleep, or a path: the stage then marks its
-arrival, and waits there.
+echoed. An action is a word of `ACTIONS`, seconds to sleep, or a path: the stage then marks its arrival, and
+waits there.
 
 Options: `load` is an action, `memory` what the model says that it takes, `ballast` what it takes without
 saying, and `journal` a file that lists each item run. It runs out of memory in a batch longer than `fits`,
 and in the step named by `cramped` while a `hog` is loaded.
 """
 
+import asyncio
+import ctypes
 import hashlib
 import json
 import os
+import resource
+import signal
 import sys
 import time
 from pathlib import Path
 
 import numpy as np
 
-from batchyard import InvalidInput, Model, Processor, TensorSpec
+from batchyard import FatalError, InvalidInput, Model, Processor, TensorSpec
+
+
+def throw(error):
+    raise error
+
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).sleep(seconds)
+
+
+ACTIONS = {
+    "raise": lambda stage: throw(RuntimeError(f"{stage} broke")),
+    "refuse": lambda stage: throw(InvalidInput(f"{stage} cannot take this")),
+    "exit": lambda _: sys.exit(3),
+    "cancel": lambda _: throw(asyncio.CancelledError()),
+    "fatal": lambda stage: throw(FatalError(f"{stage} is unsound")),
+    "cuda": lambda _: throw(RuntimeError("CUDA error: device-side assert triggered")),
+    "kill": lambda _: os.kill(os.getpid(), signal.SIGKILL),
+    "crash": lambda _: (resource.setrlimit(resource.RLIMIT_CORE, (0, 0)), ctypes.string_at(0)),
+    "hang": lambda _: hold_the_gil(3600),
+    "hog": lambda _: hold_the_gil(8),
+}
 
 
 def act(orders, stage):
     action = orders.get(stage)
-    if action == "raise":
-        raise RuntimeError(f"{stage} broke")
-    if action == "refuse":
-        raise InvalidInput(f"{stage} cannot take this")
-    if action == "exit":
-        sys.exit(3)
-    if isinstance(action, float):
+    if action in ACTIONS:
+        ACTIONS[action](stage)
+    elif isinstance(action, float):
         time.sleep(action)
     elif action:
         Path(f"{action}.reached").touch()

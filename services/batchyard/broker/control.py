@@ -46,7 +46,7 @@ class Control:
                 wire.encode(dict(self._files[source])) if source in self._files else b""
             )
         pools = " ".join({each.pool for each in revisions})
-        self._publish(args=[self._version, self._body, pools, *(p for pair in values.items() for p in pair)])
+        self._publish(args=wire.Edition(self._version, self._body, pools, values).arguments(restoring=False))
 
     @wire.reaching_redis()
     def survey(self, pool: str) -> wire.Survey:

@@ -5,16 +5,20 @@ import itertools
 import math
 import secrets
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import msgspec
 import redis.asyncio
 
 from batchyard.broker import wire
+from batchyard.errors import BrokerUnavailable
 from batchyard.messages import Order, Payload, Priority, Queue, Reply, Stage
 
 SPARE_MS = 1000
 """An item outlives its deadline by this much, so that its gateway can still ask where it was."""
+GLANCE_SECONDS = 3
+"""A Redis that takes longer over one small read is taken to be away."""
 
 _replies = msgspec.msgpack.Decoder(Reply)
 
@@ -28,6 +32,17 @@ class Submission(NamedTuple):
     seconds: float
     items: dict[str, Payload]
     priority: Priority = Priority.NORMAL
+    age: float = 0
+    """How many seconds ago the request came."""
+    most: int | None = None
+    """Of the revision's items that may wait, these among them."""
+
+
+class Entrance(IntEnum):
+    ADMITTED = 0
+    STALE = 1
+    """The registry has changed since, or is gone."""
+    FULL = 2
 
 
 class Whereabouts(NamedTuple):
@@ -42,33 +57,28 @@ class Intake:
         self._redis = wire.connect(redis.asyncio.Redis, url, password)
         self._scripts = {
             name: self._redis.register_script(wire.script(name))
-            for name in ("submit", "cancel", "survey", "order")
+            for name in ("submit", "cancel", "audit", "survey", "order", "publish")
         }
         self._id = secrets.token_hex(6)
         self._numbers = itertools.count()
         self._few = asyncio.Semaphore(16)
         """Around the calls that any request may make: each in flight takes a connection."""
+        self._edition: wire.Edition | None = None
 
     def new_item(self) -> str:
         """An id that names this gateway, and sorts after its earlier ones within a millisecond."""
         return f"{self._id}-{next(self._numbers):010x}"
 
-    async def submit(self, submissions: Sequence[Submission]) -> list[bool]:
-        """Says for each whether it was admitted. It is not if the registry has changed since."""
+    async def submit(self, submissions: Sequence[Submission]) -> list[Entrance]:
+        """If it raises BrokerFull, none was admitted. After any other error, that is not known."""
         fields: list[object] = [SPARE_MS]
-        for version, pool, queue, seconds, items, priority in submissions:
-            fields += [
-                version,
-                pool,
-                wire.queue_name(queue),
-                int(priority),
-                math.ceil(seconds * 1000),
-                len(items),
-            ]
+        for version, pool, queue, seconds, items, priority, age, most in submissions:
+            times = math.ceil(seconds * 1000), int(age * 1000)
+            fields += [version, pool, wire.queue_name(queue), int(priority), *times, most or 0, len(items)]
             for item, payload in items.items():
                 body = wire.encode(payload)
                 fields += [item, len(body), body]
-        return [bool(admitted) for admitted in await self._run("submit", *fields)]
+        return list(map(Entrance, await self._run("submit", *fields)))
 
     async def replies(self) -> list[Reply]:
         """Those that have gathered. Waits a while for the first."""
@@ -79,11 +89,17 @@ class Intake:
             )
         return [_replies.decode(body) for body in popped[1]] if popped else []
 
-    async def cancel(self, items: Sequence[str]) -> Whereabouts | None:
-        """Withdraws items, and says where the first of them was."""
+    async def cancel(self, items: Sequence[str]) -> None:
+        await self._run("cancel", *items)
+
+    async def audit(self, items: Sequence[str]) -> None:
+        """Each that Redis no longer has gets the reply `item_lost`, behind any other that it has had."""
+        await self._run("audit", *items)
+
+    async def whereabouts(self, item: str) -> Whereabouts | None:
         async with self._few:
-            found = await self._run("cancel", *items)
-        return Whereabouts(Stage(found[0].decode()), bool(found[1])) if found else None
+            stage, holder = await self._glance("HMGET", wire.ITEM.format(id=item), "stage", "holder")
+        return Whereabouts(Stage(stage.decode()), bool(holder)) if stage else None
 
     async def survey(self, pool: str) -> wire.Survey:
         async with self._few:
@@ -96,18 +112,45 @@ class Intake:
 
     async def version(self) -> str | None:
         """The registry's, which is much cheaper to read than the registry."""
-        async with self._few:
-            with wire.reaching_redis():
-                version: Any = await self._redis.hget(wire.REGISTRY, "version")
+        version = await self._glance("HGET", wire.REGISTRY, "version")
         return version.decode() if version else None
 
     async def registry(self) -> wire.Registry | None:
-        async with self._few:
-            with wire.reaching_redis():
-                return wire.read_registry(await self._redis.hmget(wire.REGISTRY, ["version", "models"]))
+        """Reads it, and keeps all that `restore` needs."""
+        with wire.reaching_redis():
+            fields: Any = await self._redis.hmget(wire.REGISTRY, ["version", "models", "keys"])
+            version, body, keys = fields
+            if (registry := wire.read_registry([version, body])) is None:
+                return None
+            held = self._edition.values if self._edition else {}
+            values = {key: held.get(key, b"") for key in keys.decode().split()}  # none ever changes
+            lacking = [key for key, value in values.items() if not value]
+            if lacking:
+                async with self._redis.pipeline() as pipeline:
+                    pipeline.exists(wire.REGISTRY)
+                    pipeline.mget(lacking)
+                    is_there, found = await pipeline.execute()
+                if not is_there:
+                    return None
+                values |= {key: value for key, value in zip(lacking, found, strict=True) if value}
+        self._edition = wire.Edition(version, body, "", values)
+        return registry
+
+    async def restore(self) -> None:
+        """Puts back the registry that was last read, unless Redis has one."""
+        if self._edition:
+            await self._run("publish", *self._edition.arguments(restoring=True))
 
     async def close(self) -> None:
         await self._redis.aclose()
+
+    async def _glance(self, *command: str) -> Any:
+        with wire.reaching_redis():
+            try:
+                async with asyncio.timeout(GLANCE_SECONDS):
+                    return await self._redis.execute_command(*command)
+            except TimeoutError:
+                raise BrokerUnavailable("Redis does not answer") from None
 
     async def _run(self, script: str, *arguments: Any) -> Any:
         with wire.reaching_redis():

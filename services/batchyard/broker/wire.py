@@ -1,5 +1,6 @@
-"""What the three clients share: the connection, the scripts, and how their answers are read."""
+"""What the clients share: the connection, the scripts, and how their answers are read."""
 
+import socket
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ import redis
 import redis.asyncio
 
 from batchyard.broker.address import Address
-from batchyard.errors import BrokerUnavailable
+from batchyard.errors import BrokerFull, BrokerUnavailable
 from batchyard.messages import Count, Queue, Report, ServedModel, Stage
 
 Client = TypeVar("Client", redis.Redis, redis.asyncio.Redis)
@@ -27,7 +28,14 @@ QUEUE = "batchyard:{pool}:{stage}:tickets:{name}"
 BELL = "batchyard:bell:{process}"
 
 BLOCK_SECONDS = 25
-"""The longest blocking read. It ends before the socket's timeout, which is what finds a dead connection."""
+"""The longest blocking read. It ends before the socket's timeout."""
+
+KEEPALIVE = {
+    getattr(socket, name): value
+    for name, value in {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_USER_TIMEOUT": 5000}.items()
+    if hasattr(socket, name)
+}
+"""A host that has vanished closes no connection. These end one within 5 s, and wake no idle Redis."""
 
 encode = msgspec.msgpack.encode
 """For all but the registry, which holds users' JSON and so is JSON itself."""
@@ -36,6 +44,20 @@ encode = msgspec.msgpack.encode
 class Registry(NamedTuple):
     version: str
     models: list[ServedModel]
+
+
+class Edition(NamedTuple):
+    """The registry as Redis holds it."""
+
+    version: bytes
+    body: bytes
+    pools: str
+    values: dict[str, bytes]
+    """The revisions and the ConfigMaps' files, by key."""
+
+    def arguments(self, *, restoring: bool) -> list[Any]:
+        pairs = (each for pair in self.values.items() for each in pair)
+        return [int(restoring), self.version, self.body, self.pools, *pairs]
 
 
 class Survey(NamedTuple):
@@ -47,12 +69,13 @@ class Survey(NamedTuple):
     """The last heartbeat of each live process."""
 
 
-def connect(kind: type[Client], url: str, password: str | None) -> Client:
+def connect(kind: type[Client], url: str, password: str | None, seconds: float = 30) -> Client:
     """A client that never repeats a command on its own, as `from_url` makes them."""
-    Address.of(url, password)  # refuses, in every role, a URL that the workers could not follow
-    client: Client = kind.from_url(
-        url, password=password, socket_timeout=30, socket_connect_timeout=3, max_connections=1024
-    )
+    address = Address.of(url, password)  # refuses, in every role, a URL that the workers could not follow
+    options: dict[str, Any] = {"socket_timeout": seconds, "socket_connect_timeout": min(seconds, 3)}
+    if not address.path:
+        options |= {"socket_keepalive": True, "socket_keepalive_options": KEEPALIVE}
+    client: Client = kind.from_url(url, password=password, max_connections=1024, **options)
     return client
 
 
@@ -67,8 +90,8 @@ def reaching_redis() -> Iterator[None]:
     try:
         yield
     except redis.OutOfMemoryError:
-        raise BrokerUnavailable("Redis is out of memory: try again when the queues have drained") from None
-    except redis.RedisError as error:
+        raise BrokerFull("Redis is out of memory: try again when the queues have drained") from None
+    except (redis.RedisError, OSError) as error:
         raise BrokerUnavailable(f"Redis cannot be used: {error}") from None
 
 

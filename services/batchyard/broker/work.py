@@ -1,6 +1,7 @@
 """What a stage process asks of Redis."""
 
-import secrets
+import itertools
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,11 +10,11 @@ import msgspec
 import redis
 
 from batchyard.broker import wire
-from batchyard.errors import LoadError
-from batchyard.messages import Order, Payload, Queue, Reply, Report, Revision, Stage, Ticket, Waiting
+from batchyard.errors import BrokerUnavailable, LoadError
+from batchyard.messages import Blame, Order, Payload, Queue, Reply, Report, Revision, Stage, Ticket, Waiting
 
 ALIVE_MS = 10_000
-"""How long a process counts as alive after its last heartbeat."""
+"""How long a process's last report stands."""
 
 _payloads = msgspec.msgpack.Decoder(Payload)
 
@@ -36,6 +37,14 @@ class Claimed(NamedTuple):
     waited_ms: int
 
 
+class Beat(NamedTuple):
+    version: str | None
+    """The registry's."""
+    orders: list[Order]
+    has_work: bool
+    """Items wait for this process, or it holds some."""
+
+
 class Onward(NamedTuple):
     """An item on its way to a queue of the following stage. It keeps its priority and its deadline."""
 
@@ -47,16 +56,18 @@ class Onward(NamedTuple):
 class Work:
     """One process's access to one stage of one pool. Threads may share it."""
 
-    def __init__(self, url: str, password: str | None, pool: str, stage: Stage, place: str) -> None:
+    def __init__(
+        self, url: str, password: str | None, pool: str, stage: Stage, place: str, process: str
+    ) -> None:
         self._redis = wire.connect(redis.Redis, url, password)
         self._scripts = {
             name: self._redis.register_script(wire.script(name))
-            for name in ("snapshot", "claim", "advance", "put_back", "beat", "ring", "survey")
+            for name in ("snapshot", "claim", "advance", "put_back", "beat", "leave", "ring", "survey")
         }
-        self.pool, self.stage, self.place = pool, stage, place
+        self.pool, self.stage, self.place, self.process = pool, stage, place, process
         self._following = stage.following or ""
         self._preceding = next((each for each in Stage if each.following is stage), "")
-        self.process = secrets.token_hex(6)
+        self._numbers, self._open, self._lock = itertools.count(1), set[int](), threading.Lock()
         self.bell = wire.BELL.format(process=self.process)
         """The list on which a call arrives when there is news. To a Celery worker, it is its queue."""
 
@@ -88,10 +99,23 @@ class Work:
         tickets: Any = self._redis.zrange(key, 0, depth - 1)
         return [_read_ticket(ticket) for ticket in tickets] or [waiting.front]
 
-    def claim(self, queue: Queue, tickets: Sequence[Ticket]) -> list[Claimed]:
+    def open_claim(self) -> int:
+        """A number to claim under. Whatever is held under it after `close_claim` counts as lost.
+
+        So nothing is stranded by a claim whose answer never came, or by results that could not be sent.
+        """
+        with self._lock:
+            self._open.add(number := next(self._numbers))
+        return number
+
+    def close_claim(self, number: int) -> None:
+        with self._lock:
+            self._open.remove(number)
+
+    def claim(self, number: int, queue: Queue, tickets: Sequence[Ticket]) -> list[Claimed]:
         """The items that this process won. Others may have been quicker."""
         asked = (f"{t.item}:{t.size}:{t.nbytes}:{t.priority}:{t.deadline}" for t in tickets)
-        won = self._run("claim", self._preceding, wire.queue_name(queue), *asked)
+        won = self._run("claim", self._preceding, number, wire.queue_name(queue), *asked)
         return [Claimed(item.decode(), _payloads.decode(body), waited) for item, body, waited in won]
 
     def advance(self, outcomes: Sequence[Onward | Reply]) -> list[str]:
@@ -114,10 +138,16 @@ class Work:
     def put_back(self, items: Sequence[str]) -> None:
         self._run("put_back", *items)
 
-    def beat(self, report: Report) -> tuple[str | None, list[Order]]:
-        """Says that this process is alive. Returns the registry's version, and each order once."""
-        version, orders = self._run("beat", wire.encode(report), ALIVE_MS)
-        return version.decode() if version else None, [msgspec.msgpack.decode(o, type=Order) for o in orders]
+    def beat(self, report: Report) -> Beat:
+        """Says that this process is alive, and looks for lost items. Each order comes once."""
+        with self._lock:
+            holds, oldest = bool(self._open), min(self._open, default=next(self._numbers))
+        version, orders, waits = self._run("beat", wire.encode(report), ALIVE_MS, oldest)
+        return Beat(
+            version.decode() if version else None,
+            [msgspec.msgpack.decode(order, type=Order) for order in orders],
+            holds or bool(waits),
+        )
 
     @wire.reaching_redis()
     def colleagues(self) -> list[Report]:
@@ -126,7 +156,7 @@ class Work:
         return [report for report in survey.reports if report.stage is self.stage]
 
     def leave(self) -> None:
-        self._run("beat", "", 0)
+        self._run("leave", f"the {self.stage} process was stopped", Blame.NONE, "", Blame.NONE)
 
     def ring(self) -> None:
         self._run("ring")
@@ -158,7 +188,13 @@ class Work:
 
     @wire.reaching_redis()
     def _get(self, key: str, what: str) -> Any:
-        if (body := self._redis.get(key)) is None:
+        with self._redis.pipeline() as pipeline:
+            pipeline.get(key)
+            pipeline.exists(wire.REGISTRY)
+            body, is_published = pipeline.execute()
+        if body is None and not is_published:
+            raise BrokerUnavailable("Redis has lost the registry, and it has not been put back yet")
+        if body is None:
             raise LoadError(f"{what} is no longer in the registry")
         return body
 

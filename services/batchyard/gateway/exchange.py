@@ -1,87 +1,142 @@
 """Items out and replies back, in groups: whatever has gathered while the last group travelled."""
 
 import asyncio
-import contextlib
+import logging
+from collections import Counter
 
-from batchyard.broker.intake import Intake, Submission
+from batchyard.broker.intake import Entrance, Intake, Submission
+from batchyard.errors import BrokerFull, BrokerUnavailable, ItemLost, Overloaded, describe
+from batchyard.gateway.attempts import Pending
 from batchyard.logs import Trouble
-from batchyard.messages import Reply
+from batchyard.messages import Failure, Reply
 
-RECALL_SECONDS = 1
+log = logging.getLogger(__name__)
 
+RETRY_SECONDS = 0.2
+GROUP_BYTES = 8 * 2**20
+GROUP_ITEMS = 2000
+"""No script holds Redis up for long, and none takes it far past its memory limit."""
+AUDIT_SECONDS = 1
+AUDITED_A_SECOND = 20_000
 
-class Pending:
-    """One request's replies as they come in. It is done when all have, or at the first failure."""
-
-    def __init__(self, submission: Submission) -> None:
-        self.submission = submission
-        self.replies: dict[str, Reply] = {}
-        self.done: asyncio.Future[Reply | None] = asyncio.get_running_loop().create_future()
-        """The reply that ended it. None: the registry had changed, and nothing was admitted."""
-
-    def unanswered(self) -> list[str]:
-        return [item for item in self.submission.items if item not in self.replies]
+Group = list[tuple[Pending, Submission]]
 
 
 class Exchange:
     def __init__(self, intake: Intake) -> None:
-        self._intake = intake
-        self._outbox: asyncio.Queue[Pending] = asyncio.Queue()
+        self.intake = intake
+        self._outbox: dict[Pending, None] = {}
+        self._unwanted: list[str] = []
+        self._has_post = asyncio.Event()
         self._awaited: dict[str, Pending] = {}
-        self._sending = asyncio.Lock()
+        self._travelling: set[str] = set()
+        """Those that Redis may not have yet."""
 
     async def run(self) -> None:
-        await asyncio.gather(self._keep_sending(), self._keep_receiving())
+        await asyncio.gather(self._keep_sending(), self._keep_receiving(), self._keep_auditing())
 
-    def send(self, submission: Submission) -> Pending:
-        """Give the result to `forget` when its caller no longer waits."""
-        pending = Pending(submission)
-        self._awaited |= dict.fromkeys(submission.items, pending)
-        self._outbox.put_nowait(pending)
-        return pending
+    def send(self, pending: Pending) -> None:
+        """Sends its items that are due, when Redis can be reached."""
+        self._outbox[pending] = None
+        self._has_post.set()
 
-    async def recall(self, pending: Pending) -> None:
-        """Returns when its items are either in Redis or never will be, so that they can be withdrawn."""
-        pending.done.cancel()
-        with contextlib.suppress(TimeoutError):  # then they expire
-            async with asyncio.timeout(RECALL_SECONDS), self._sending:
-                pass
-
-    def forget(self, pending: Pending) -> None:
-        pending.done.cancel()
-        for item in pending.submission.items:
-            del self._awaited[item]
+    def withdraw(self, pending: Pending) -> None:
+        """Takes its items out of every stage, and awaits them no longer."""
+        self._outbox.pop(pending, None)
+        if pending.out:
+            self._unwanted += pending.out
+            self._has_post.set()
+            while pending.out:
+                del self._awaited[pending.out.popitem()[0]]
 
     async def _keep_sending(self) -> None:
+        trouble = Trouble("sending items")
         while True:
-            group = [await self._outbox.get()]
-            group += [self._outbox.get_nowait() for _ in range(self._outbox.qsize())]
-            group = [pending for pending in group if not pending.done.done()]
-            try:
-                async with self._sending:
-                    admitted = await self._intake.submit([pending.submission for pending in group])
-            except Exception as error:
-                for pending in group:
-                    if not pending.done.done():
-                        pending.done.set_exception(error)
+            await self._has_post.wait()
+            with trouble:
+                if trouble.error:  # an item whose sending fails counts as lost, so none tests the line
+                    await asyncio.sleep(RETRY_SECONDS)
+                    await self.intake.version()
+                while items := self._unwanted[:GROUP_ITEMS]:
+                    await self.intake.cancel(items)
+                    del self._unwanted[: len(items)]
+                await self._submit(self._gather())
+            if not self._outbox and not self._unwanted:
+                self._has_post.clear()
+
+    def _gather(self) -> Group:
+        group, items, nbytes = Group(), 0, 0
+        for pending in self._outbox:
+            if items >= GROUP_ITEMS or nbytes >= GROUP_BYTES:
+                break
+            items += len(pending.due)
+            nbytes += sum(len(pending.call.inputs[position]) for position in pending.due)
+            group.append((pending, pending.submission(self.intake.new_item)))
+        for pending, submission in group:
+            del self._outbox[pending]
+            self._awaited |= dict.fromkeys(submission.items, pending)
+        return [(pending, submission) for pending, submission in group if submission.items]
+
+    async def _submit(self, group: Group) -> None:
+        if not group:
+            return
+        self._travelling = {item for _, submission in group for item in submission.items}
+        try:
+            entrances = await self.intake.submit([submission for _, submission in group])
+        except BrokerFull as error:
+            for pending, submission in group:
+                self._take_back(pending, submission)
+                if not pending.is_admitted:
+                    pending.refuse(Overloaded(str(error)))
+            raise
+        except Exception as error:
+            self._unwanted += self._travelling
+            failure = Failure.of(ItemLost(describe(error)))
+            self._deliver([Reply(item, failure=failure) for item in sorted(self._travelling)])
+            raise
+        finally:
+            self._travelling = set()
+        for (pending, submission), entrance in zip(group, entrances, strict=True):
+            if entrance is Entrance.ADMITTED:
+                pending.is_admitted = True
                 continue
-            for pending, was_admitted in zip(group, admitted, strict=True):
-                if not was_admitted and not pending.done.done():
-                    pending.done.set_result(None)
+            self._take_back(pending, submission)
+            pending.is_stale = entrance is Entrance.STALE
+            if entrance is Entrance.FULL:
+                pending.refuse()
+
+    def _take_back(self, pending: Pending, submission: Submission) -> None:
+        for item in submission.items:
+            if self._awaited.pop(item, None):
+                pending.take_back(item)
 
     async def _keep_receiving(self) -> None:
         trouble = Trouble("reading replies")
         while True:
             with trouble:
-                for reply in await self._intake.replies():
-                    self._deliver(reply)
+                self._deliver(await self.intake.replies())
             if trouble.error:
-                await asyncio.sleep(0.5)
+                await asyncio.sleep(RETRY_SECONDS)
 
-    def _deliver(self, reply: Reply) -> None:
-        pending = self._awaited.get(reply.item)
-        if pending is None or pending.done.done():
-            return
-        pending.replies[reply.item] = reply
-        if reply.failure or len(pending.replies) == len(pending.submission.items):
-            pending.done.set_result(reply)
+    def _deliver(self, replies: list[Reply]) -> None:
+        losses = Counter[str]()
+        for reply in replies:
+            if pending := self._awaited.pop(reply.item, None):
+                pending.take(reply)
+                if reply.failure and reply.failure.code == ItemLost.code:
+                    losses[reply.failure.message] += 1
+        for why, count in losses.items():
+            log.warning("lost %d of the items under way: %s", count, why)
+
+    async def _keep_auditing(self) -> None:
+        """No one else can notice that Redis has forgotten an item, or that its reply never arrived."""
+        while True:
+            await asyncio.sleep(AUDIT_SECONDS)
+            items = [item for item in self._awaited if item not in self._travelling]
+            try:
+                for start in range(0, len(items), GROUP_ITEMS):
+                    if part := [each for each in items[start : start + GROUP_ITEMS] if each in self._awaited]:
+                        await self.intake.audit(part)
+                        await asyncio.sleep(len(part) / AUDITED_A_SECOND)
+            except BrokerUnavailable:  # the other loops log it
+                continue

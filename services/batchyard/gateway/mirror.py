@@ -1,16 +1,20 @@
 """The gateway's copy of the registry. It stands in while Redis is away, and is put back if Redis loses it."""
 
 import asyncio
-import contextlib
+import logging
 import math
 import time
+from collections.abc import Callable
 
 from batchyard.broker.intake import Intake
 from batchyard.errors import BrokerUnavailable
 from batchyard.logs import Trouble
 from batchyard.registry.naming import Catalog
 
+log = logging.getLogger(__name__)
+
 FOLLOW_SECONDS = 1
+RETRY_SECONDS = 0.2
 
 
 class Mirror:
@@ -19,33 +23,52 @@ class Mirror:
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
         self.catalog: Catalog | None = None
-        self._read_at = -math.inf
-        self._reading = asyncio.Lock()
+        self.on_change: Callable[[Catalog], None] = lambda _: None
+        self._reading: asyncio.Task[None] | None = None
+        self._began = -math.inf
         self._trouble = Trouble("reading the registry")
+
+    @property
+    def error(self) -> str | None:
+        """Why the last read failed, if it did."""
+        return self._trouble.error
 
     async def run(self) -> None:
         while True:
-            with self._trouble:
-                await self.refresh()
-            await asyncio.sleep(FOLLOW_SECONDS)
+            await self._read()
+            await asyncio.sleep(RETRY_SECONDS if self.error else FOLLOW_SECONDS)
 
     async def recent(self, max_age: float) -> Catalog:
         """No older than that if Redis can be reached, and otherwise as it was."""
-        if time.monotonic() - self._read_at >= max_age and not self._trouble.error:
-            with contextlib.suppress(BrokerUnavailable):
-                await self.refresh()
+        if time.monotonic() - self._began >= max_age and not self.error:
+            await self._read()
         return self.catalog or await self.refresh()
 
     async def refresh(self) -> Catalog:
-        """Of many callers that find it changed, one reads it."""
-        version = await self._intake.version()
-        async with self._reading:
-            if self.catalog is None or self.catalog.version != version:
+        await self._read()
+        if self.error or self.catalog is None:
+            raise BrokerUnavailable(self.error)
+        return self.catalog
+
+    async def _read(self) -> None:
+        """Waits for a read that began after this call. All who ask meanwhile share it."""
+        if self._reading and not self._reading.done():
+            await asyncio.shield(self._reading)
+        if self._reading is None or self._reading.done():
+            self._began, self._reading = time.monotonic(), asyncio.create_task(self._follow())
+        await asyncio.shield(self._reading)
+
+    async def _follow(self) -> None:
+        with self._trouble:
+            version = await self._intake.version()
+            if self.catalog and version is None:
+                log.warning("Redis has lost the registry: putting it back")
+                await self._intake.restore()
+            elif self.catalog is None or self.catalog.version != version:
                 registry = await self._intake.registry()
                 if registry is None:
                     raise BrokerUnavailable(
                         "the list of models has not been published yet: is the operator running?"
                     )
                 self.catalog = Catalog(*registry)
-        self._read_at = time.monotonic()
-        return self.catalog
+                self.on_change(self.catalog)

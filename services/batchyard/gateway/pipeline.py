@@ -2,32 +2,27 @@
 
 import asyncio
 import contextlib
+import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
-from batchyard.broker.intake import Submission, Whereabouts
-from batchyard.errors import BrokerUnavailable, CallerLeft, LoadError, UnknownModel
+from batchyard.errors import BatchyardError, BrokerUnavailable, CallerLeft, LoadError, UnknownModel
+from batchyard.gateway.attempts import Call as Call
+from batchyard.gateway.attempts import Input as Input
+from batchyard.gateway.attempts import Pending
 from batchyard.gateway.directory import Directory, wait_for_revision
-from batchyard.gateway.exchange import Exchange, Pending
+from batchyard.gateway.exchange import Exchange
 from batchyard.gateway.terms import Deadline, Terms
-from batchyard.messages import ANYWHERE, Failure, Payload, Queue, Reply, ServedModel, Timing
+from batchyard.messages import Failure, ServedModel, Timing
+from batchyard.policy.admission import Flow
+from batchyard.registry.naming import Catalog
 from batchyard.settings import Settings
 
-WATCH_SECONDS = 2
-UPDATE_SECONDS = 0.2
-
-Input = msgspec.Raw | bytes
-"""One item: a JSON value, still as text, or media."""
-
-
-@dataclass(frozen=True)
-class Call:
-    inputs: list[Input]
-    is_list: bool
-    parameters: dict[str, Any]
+MAX_QUEUED = 10_000
+RETRY_SECONDS = 0.2
+LOCATE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -41,121 +36,129 @@ class Answer:
 
 class Pipeline:
     def __init__(self, settings: Settings, directory: Directory, exchange: Exchange) -> None:
-        self._intake, self._directory, self._exchange = exchange._intake, directory, exchange
+        self._settings, self._directory, self._exchange = settings, directory, exchange
+        self._mirror = directory._mirror
+        self._flows: dict[str, Flow] = defaultdict(Flow)
+        self._open: set[Pending] = set()
+        self._mirror.on_change = self._follow
 
     async def expect(self, name: str, terms: Terms) -> ServedModel:
         """Call before the body is read: it refuses a request that would be refused whatever its body."""
         model, _ = await self._directory.find(name, terms)
+        self._check(model, 1, terms)
         return model
 
     async def run(self, name: str, call: Call, terms: Terms, hang_up: asyncio.Future[Any]) -> Answer:
         """`hang_up` is done when the caller has left. Its items are then withdrawn."""
-        model, version = await self._directory.find(name, terms)
+        model, _ = await self._directory.find(name, terms)
+        self._check(model, len(call.inputs), terms)
         deadline = Deadline(min(model.timeout, terms.timeout))
-        while call.inputs:
-            if model.revision is None:
-                await wait_for_revision(model, deadline)
-            elif answer := await self._ask(
-                model, self._address(model, version, call, terms, deadline), call, deadline, hang_up
-            ):
-                return answer
-            model, version = await self._directory.find(name, terms, max_age=0)
-        return Answer(b"[]", [])
-
-    def _address(
-        self, model: ServedModel, version: str, call: Call, terms: Terms, deadline: Deadline
-    ) -> Submission:
-        assert model.revision
-        parameters = msgspec.json.encode(model.parameters | call.parameters)
-        items = {
-            self._intake.new_item(): (
-                Payload(parameters, media=each)
-                if isinstance(each, bytes)
-                else Payload(parameters, bytes(each))
-            )
-            for each in call.inputs
-        }
-        queue = Queue(ANYWHERE, model.revision.id, "media" if isinstance(call.inputs[0], bytes) else "json")
-        return Submission(version, model.pool, queue, deadline.left(), items, terms.priority)
-
-    async def _ask(
-        self,
-        model: ServedModel,
-        submission: Submission,
-        call: Call,
-        deadline: Deadline,
-        hang_up: asyncio.Future[Any],
-    ) -> Answer | None:
-        """None when the registry has changed, so that the items must be addressed again."""
-        pending = self._exchange.send(submission)
+        pending = Pending(call, terms.priority, deadline, self._flows[model.name], self._settings.replay)
+        hang_up.add_done_callback(pending.wake)
+        self._open.add(pending)
         try:
-            async with asyncio.timeout(submission.seconds):
-                last = await self._watch(model, pending, hang_up)
-        except CallerLeft:
-            await self._withdraw(pending)
-            raise
-        except UnknownModel:
-            await self._withdraw(pending)
-            raise UnknownModel(f"the model {model.name!r} was removed before it answered") from None
+            async with asyncio.timeout(deadline.left()):
+                while not pending.is_answered:
+                    await self._step(name, pending, terms)
+                    if hang_up.done():
+                        raise CallerLeft("the caller hung up")
         except TimeoutError:
-            raise deadline.missed(_in_words(await self._withdraw(pending))) from None
+            raise await self._missed(pending) from None
         finally:
-            self._exchange.forget(pending)
-        if last is None:
-            return None
-        if last.failure:
-            await self._withdraw(pending)
-            if last.failure.code == LoadError.code:
-                await self._wait_for_update(model, last.failure, deadline)
-                return None
-            place = f"inputs[{list(submission.items).index(last.item)}]: " if call.is_list else ""
-            raise last.failure.as_error(place)
-        return _joined([pending.replies[item] for item in submission.items], last, call.is_list)
+            self._exchange.withdraw(pending)
+            self._open.remove(pending)
+            pending.close()
+        return _joined(pending)
 
-    async def _wait_for_update(self, failed: ServedModel, failure: Failure, deadline: Deadline) -> None:
+    async def _step(self, name: str, pending: Pending, terms: Terms) -> None:
+        """Sends what is due, at first every item and later those that were lost, and waits for news."""
+        model, version = await self._find(name, pending, terms)
+        if pending.error:
+            raise pending.error
+        if pending.failed:
+            return await self._fail(pending, *pending.failed)
+        if pending.due:
+            if pending.model and pending.model.revision != model.revision:
+                self._start_over(pending)
+            if model.revision is None:
+                return await wait_for_revision(model, pending.deadline)
+            pending.address(model, version, self._most(model))
+            self._exchange.send(pending)
+        return await pending.news()
+
+    async def _find(self, name: str, pending: Pending, terms: Terms) -> tuple[ServedModel, str]:
+        """Once admitted, a request stays with its model, whatever becomes of its alias or its key."""
+        if pending.is_stale:
+            try:
+                await self._mirror.refresh()
+            except BrokerUnavailable:
+                await asyncio.sleep(RETRY_SECONDS)
+        if not (pending.is_admitted and pending.model):
+            return await self._directory.find(name, terms)
+        catalog, name = self._mirror.catalog, pending.model.name
+        assert catalog
+        if name not in catalog or catalog.find(name).name != name:
+            raise UnknownModel(f"the model {name!r} was removed before it answered")
+        return catalog.find(name), catalog.version
+
+    def _check(self, model: ServedModel, count: int, terms: Terms) -> None:
+        seconds = min(model.timeout, terms.timeout)
+        self._flows[model.name].check(count, self._most(model), terms.priority, seconds, time.monotonic())
+
+    def _most(self, model: ServedModel) -> int:
+        return model.max_queued or max(MAX_QUEUED, self._settings.max_items)
+
+    def _follow(self, catalog: Catalog) -> None:
+        for name in [name for name in self._flows if name not in catalog]:
+            del self._flows[name]
+        for pending in self._open:
+            if pending.model and pending.model.name not in catalog:
+                pending.wake()
+
+    def _start_over(self, pending: Pending) -> None:
+        self._exchange.withdraw(pending)
+        pending.start_over()
+
+    async def _fail(self, pending: Pending, position: int, failure: Failure) -> None:
         """A revision that cannot be loaded refuses its callers only if no other is on its way."""
-        while True:
-            model, _ = await self._directory.find(failed.name, Terms(), max_age=0)
-            if model.revision != failed.revision:
+        if failure.code != LoadError.code:
+            raise failure.as_error(f"inputs[{position}]: " if pending.call.is_list else "")
+        self._start_over(pending)
+        assert pending.model
+        while pending.model.name in (catalog := await self._mirror.recent(0)):
+            model = catalog.find(pending.model.name)
+            if model.revision != pending.model.revision:
                 return
             if model.error:
                 raise LoadError(f"{failure.message}; nor can its update: {model.error}")
-            if not (model.draft or model.successor) or deadline.left() < UPDATE_SECONDS:
+            if not (model.draft or model.successor) or pending.deadline.left() < 2 * RETRY_SECONDS:
                 raise failure.as_error()
-            await asyncio.sleep(UPDATE_SECONDS)
+            await asyncio.sleep(RETRY_SECONDS)
 
-    async def _watch(
-        self, model: ServedModel, pending: Pending, hang_up: asyncio.Future[Any]
-    ) -> Reply | None:
-        """Waits for the end, and makes sure now and then that it can still come."""
-        ends = [pending.done, hang_up]
-        while not (await asyncio.wait(ends, timeout=WATCH_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
-            with contextlib.suppress(BrokerUnavailable):
-                await self._directory.find(model.name, Terms(), max_age=WATCH_SECONDS)
-        if not pending.done.done():
-            raise CallerLeft("the caller hung up")
-        return pending.done.result()
+    async def _missed(self, pending: Pending) -> BatchyardError:
+        """Says what the request was waiting for when its deadline came."""
+        why, away = None if pending.model else "its pool had not checked the source yet", self._mirror.error
+        with contextlib.suppress(TimeoutError):
+            try:
+                async with asyncio.timeout(LOCATE_SECONDS):
+                    if pending.model and not away:
+                        why = await self._locate(pending)
+            except BrokerUnavailable as error:
+                away = str(error)
+        missed = pending.deadline.missed(away or why)
+        return BrokerUnavailable(str(missed)) if away else missed
 
-    async def _withdraw(self, pending: Pending) -> Whereabouts | None:
-        with contextlib.suppress(BrokerUnavailable):  # then they expire
-            await self._exchange.recall(pending)
-            if items := pending.unanswered():
-                return await self._intake.cancel(items)
-        return None
+    async def _locate(self, pending: Pending) -> str | None:
+        where = await self._exchange.intake.whereabouts(next(iter(pending.out), ""))
+        if where is None:
+            return None
+        if where.claimed:
+            return f"it was still running in {where.stage}"
+        return f"it was still waiting for {where.stage}, which is loading the model, busy or not running"
 
 
-def _joined(replies: list[Reply], last: Reply, is_list: bool) -> Answer:
+def _joined(pending: Pending) -> Answer:
+    replies = [pending.answers[position] for position in range(len(pending.answers))]
     text = b",".join(reply.answer for reply in replies)
-    return Answer(
-        b"[%b]" % text if is_list else text,
-        last.timings,
-        [at for at, reply in enumerate(replies) if reply.truncated],
-    )
-
-
-def _in_words(where: Whereabouts | None) -> str | None:
-    if where is None:
-        return None
-    if where.claimed:
-        return f"it was still running in {where.stage}"
-    return f"it was still waiting for {where.stage}, which is loading the model, busy or not running"
+    truncated = [position for position, reply in enumerate(replies) if reply.truncated]
+    return Answer(b"[%b]" % text if pending.call.is_list else text, pending.timings, truncated)

@@ -20,6 +20,8 @@ from batchyard.settings import Settings
 from batchyard.stage import memory
 from batchyard.stage.heartbeat import Roster
 from batchyard.stage.jobs import Job, Outcome
+from batchyard.stage.keeper import Keeper
+from batchyard.stage.logbook import Logbook
 from batchyard.stage.station import Station, Turn
 from batchyard.tasks import loading
 
@@ -58,10 +60,12 @@ class Alarm:
 
 
 class Infer:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, logbook: Logbook) -> None:
         self._alarm, self._lanes, self._pace = Alarm(), Lanes(), batches.Averages()
-        self._settings, self._stopping = settings, False
-        self._station = Station(Stage.INFER, settings, self._build, _limits(settings), self._alarm.sound)
+        self._settings, self._logbook, self._stopping = settings, logbook, False
+        self._station = Station(
+            Stage.INFER, settings, logbook, self._build, _limits(settings), self._alarm.sound
+        )
 
     def stop(self) -> None:
         self._stopping = True
@@ -87,12 +91,15 @@ class Infer:
         turn = self._station.next_turn()
         if turn is None:
             return self._alarm.wait(self._station.look_again_at)
-        lanes = turn.resident.lanes
+        lanes = 1 if turn.waiting.queue.is_solitary else turn.resident.lanes
         self._lanes.wait_for_room(lanes)
         jobs = self._station.claim(turn, DEPTH * turn.resident.revision.max_batch, partial(self._cut, turn))
-        return self._lanes.start(lanes, partial(self._compute, turn, jobs), self._station.hand_on)
+        publish = partial(self._station.hand_on, turn.claim)
+        return self._lanes.start(lanes, partial(self._compute, turn, jobs), publish)
 
     def _cut(self, turn: Turn[ResidentModel], tickets: Sequence[Ticket]) -> list[Ticket]:
+        if turn.waiting.queue.is_solitary:
+            return [tickets[0]]
         model = turn.resident
         batch = batches.cut_batch(tickets, model.revision.max_batch)
         if model.revision.fixed_size:  # a shorter one would take as long
@@ -109,7 +116,8 @@ class Infer:
         started, outcomes = time.monotonic(), list[Outcome]()
         try:
             outcomes = turn.resident.run(jobs)
-            return outcomes
+        except Exception as error:  # a fault of our own, which must not strand the batch
+            outcomes = [job.fail(error) for job in jobs]
         finally:
             queue, now = turn.waiting.queue, time.monotonic()
             if jobs and turn.resident.revision.custom:
@@ -117,10 +125,11 @@ class Infer:
             elif jobs:
                 self._pace.record(queue, now - started, sum(job.size for job in jobs))
             self._station.end(turn, now - started, outcomes)
+        return outcomes
 
     def _build(self, fetched: loading.Fetched) -> ResidentModel:
         make_room = partial(self._station.steward.cache.shed, fetched.revision.id)
-        return ResidentModel(self._settings, fetched, make_room)
+        return ResidentModel(self._settings, fetched, self._logbook, make_room)
 
 
 def _limits(settings: Settings) -> Callable[[Roster], Limits]:
@@ -133,7 +142,7 @@ def _limits(settings: Settings) -> Callable[[Roster], Limits]:
 
 
 def run(settings: Settings) -> None:
-    infer = Infer(settings)
+    infer = Infer(settings, Keeper(Stage.INFER, settings).fork())
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: infer.stop())
     infer.run()

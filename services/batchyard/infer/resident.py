@@ -14,6 +14,7 @@ from batchyard.policy.batches import CostCurve
 from batchyard.settings import Settings
 from batchyard.stage import memory
 from batchyard.stage.jobs import Job, Outcome
+from batchyard.stage.logbook import Logbook
 from batchyard.tasks import loading
 from batchyard.tasks.network_model import NetworkModel
 from batchyard.transport import Tensors, as_tensors
@@ -27,10 +28,12 @@ CRAMPED_SECONDS = 60
 
 
 class ResidentModel:
-    def __init__(self, settings: Settings, fetched: loading.Fetched, make_room: Callable[[], bool]) -> None:
+    def __init__(
+        self, settings: Settings, fetched: loading.Fetched, logbook: Logbook, make_room: Callable[[], bool]
+    ) -> None:
         """`make_room` evicts some other model, and says whether it could."""
         started = time.monotonic()
-        self.revision, self._make_room = fetched.revision, make_room
+        self.revision, self._logbook, self._make_room = fetched.revision, logbook, make_room
         self.costs: dict[str, CostCurve] = defaultdict(CostCurve)
         """By kind of input."""
         self._cramped = sys.maxsize, 0.0
@@ -92,7 +95,8 @@ class ResidentModel:
         if len(batch) > step:
             return self._predict(batch[:step]) + self._predict(batch[step:])
         try:
-            return self._run_whole(batch)
+            with self._logbook.calling([job for job, _ in batch]):
+                return self._run_whole(batch)
         except AUTHOR_ERRORS as error:
             can_shrink = len(batch) > 1 and not self.revision.fixed_size
             if is_full := memory.has_run_out(error) and (can_shrink or self._make_room()):

@@ -1,22 +1,22 @@
 """Keeps a set of programs running, as a kubelet keeps pods."""
 
 import contextlib
-import ctypes
 import logging
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+
+from batchyard.lineage import die_with_parent
 
 log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 10
 LONGEST_BACKOFF_SECONDS = 30
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+YOUNG_SECONDS = 5
+"""A program that dies this soon after its start may never get further."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Child:
     def __init__(self, program: Program, backoff: float = 0) -> None:
         self.program, self.backoff = program, backoff
         self.started = time.monotonic()
+        self.lived: float | None = None
         self._kill_at: float | None = None
         # A session of its own keeps the terminal's Ctrl-C from it, so that the stack stops in order.
         self.process = subprocess.Popen(
@@ -37,7 +38,7 @@ class Child:
             env=os.environ | program.env,
             stdin=subprocess.DEVNULL,
             start_new_session=True,
-            preexec_fn=_die_with_parent,
+            preexec_fn=die_with_parent,
         )
 
     def stop(self, *, now: bool = False) -> bool:
@@ -79,16 +80,11 @@ class Children:
         """At once if it had run for a while, and ever later if it keeps dying young."""
         dead = self._running[name]
         age = time.monotonic() - dead.started
-        if age < dead.backoff:
+        dead.lived = dead.lived or age
+        young = dead.lived < YOUNG_SECONDS
+        if young and age < dead.backoff:
             return
         log.warning("%s ended with code %s: starting it again", name, dead.process.returncode)
         dead.stop(now=True)
-        young = age < 2 * LONGEST_BACKOFF_SECONDS
         backoff = min(max(1, 2 * dead.backoff), LONGEST_BACKOFF_SECONDS) if young else 0
         self._running[name] = Child(dead.program, backoff)
-
-
-def _die_with_parent() -> None:
-    """So that even a `kill -9` of the supervisor leaves no process."""
-    if _prctl:
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Generic
 
-from batchyard.errors import AUTHOR_ERRORS, NoRoomYet, describe
+from batchyard.errors import AUTHOR_ERRORS, BrokerUnavailable, NoRoomYet, describe
 from batchyard.messages import ModelState, Revision
 from batchyard.policy import residency
 from batchyard.policy.residency import Limits, Need, Needs, Phase
@@ -196,7 +196,8 @@ class Cache(Generic[R]):
             files = self._fetch(entry.revision)
         except AUTHOR_ERRORS as error:
             with self._lock:
-                if isinstance(error, NoRoomYet) and self._may_wait_for_disk(entry):
+                is_short = isinstance(error, NoRoomYet) and self._may_wait_for_disk(entry)
+                if is_short or isinstance(error, BrokerUnavailable):  # neither is the model's fault
                     entry.retry_at = self._clock() + 0.5
                     self._let_go(entry)
                 else:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
-from batchyard.errors import describe
+from batchyard.errors import BrokerUnavailable, describe
 from batchyard.messages import Checked, Revision
 from batchyard.stage.cache import in_background
 
@@ -67,6 +67,8 @@ class Checker:
             before = check.result
             try:
                 check.result, check.due = self._check(check.draft), float("inf")
+            except BrokerUnavailable:  # that says nothing of the source
+                check.due = self._clock() + 1
             except Exception as error:
                 check.result = Checked(error=describe(error))
                 check.due, check.delay = self._clock() + check.delay, min(2 * check.delay, LONGEST_DELAY)

@@ -9,12 +9,13 @@ from batchyard.broker.work import Work
 from batchyard.errors import BrokerUnavailable
 from batchyard.logs import Trouble
 from batchyard.messages import Order, Report, ServedModel
+from batchyard.stage.logbook import Logbook
 from batchyard.transport import Transport
 
 BEAT_SECONDS = 1
 PAUSE_SECONDS = 0.02
 """Between two beats, however much there is to tell."""
-SWEEP_SECONDS = 5
+SWEEP_SECONDS = 2
 
 
 class Roster:
@@ -37,10 +38,11 @@ class Heartbeat:
         self,
         work: Work,
         transport: Transport,
+        logbook: Logbook,
         report: Callable[[], Report],
         follow: Callable[[Roster, Sequence[Order]], None],
     ) -> None:
-        self._work, self._transport = work, transport
+        self._work, self._transport, self._logbook = work, transport, logbook
         self._report, self._follow = report, follow
         self.roster = Roster(work.pool)
         self._sweep_at = 0.0
@@ -49,6 +51,7 @@ class Heartbeat:
         self._thread = threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True)
 
     def start(self) -> None:
+        self._logbook.start(self._work.place)
         self._thread.start()
 
     def hurry(self) -> None:
@@ -75,10 +78,13 @@ class Heartbeat:
             self._due.clear()
 
     def _beat(self) -> None:
-        version, orders = self._work.beat(self._report())
+        version, orders, has_work = self._work.beat(self._report())
+        self._logbook.beaten(self._work.place, has_work)
         if version != self.roster.version and (registry := self._work.registry()):
             self.roster = Roster(self._work.pool, *registry)
         self._follow(self.roster, orders)
         if time.monotonic() >= self._sweep_at:
             self._sweep_at = time.monotonic() + SWEEP_SECONDS
+            self._transport.tend()
+            self._work.place = self._transport.place
             self._transport.sweep(self._work.ended)

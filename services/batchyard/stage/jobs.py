@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from batchyard.broker.work import Claimed, Onward
 from batchyard.errors import AUTHOR_ERRORS, BatchyardError, MalformedRequest, ModelError
-from batchyard.messages import Failure, Payload, Queue, Reply, Stage, Ticket, Timing
+from batchyard.messages import SOLITARY, Failure, Queue, Reply, Stage, Ticket, Timing
 from batchyard.transport import Allowance, Tensors, Transport
 
 log = logging.getLogger(__name__)
@@ -27,8 +28,9 @@ class Job:
         allowance: Allowance,
     ):
         self.item, self._payload, self._waited = claimed
-        self.size = size
-        self._stage, self._queue, self._transport, self._allowance = stage, queue, transport, allowance
+        self.size, self.revision, self.timeout = size, queue.revision, self._payload.timeout
+        self._stage, self._transport = stage, transport
+        self._allowance = Allowance(0) if self._payload.inline else allowance
 
     def inputs(self) -> Any:
         return self._payload.media if self._payload.json is None else _from_json(self._payload.json)
@@ -49,9 +51,11 @@ class Job:
         assert following, "postprocess answers"
         text = self._payload.state if state is None else _to_json(state, "request.state")
         parcel, place = self._transport.send(self.item, following, tensors, self._allowance)
-        payload = Payload(self._payload.parameters, None, None, text, parcel, self._timings(seconds, group))
+        timings = self._timings(seconds, group)
+        payload = replace(self._payload, json=None, media=None, state=text, tensors=parcel, timings=timings)
         # Items can share a batch when their tensors have the same names: a model's texts, or its images.
-        queue = Queue(place, self._queue.revision, ",".join(sorted(tensors)))
+        kind = SOLITARY if payload.alone and following is Stage.INFER else ",".join(sorted(tensors))
+        queue = Queue(place, self.revision, kind)
         elements = sum(tensor.size for tensor in tensors.values())
         nbytes = sum(tensor.nbytes for tensor in tensors.values())
         return Onward(Ticket(self.item, elements, nbytes), queue, payload)

@@ -11,7 +11,7 @@ from typing import Generic, Self
 from msgspec.structs import replace
 
 from batchyard.broker.work import Snapshot, Work
-from batchyard.errors import BrokerUnavailable, LoadError, SetupError
+from batchyard.errors import BrokerUnavailable, LoadError
 from batchyard.messages import Revision, Stage, Ticket, Waiting
 from batchyard.policy import scheduler
 from batchyard.policy.batches import GROUP_ITEMS, Averages
@@ -23,6 +23,7 @@ from batchyard.shm import SharedFolder
 from batchyard.stage.entry import R
 from batchyard.stage.heartbeat import Roster
 from batchyard.stage.jobs import Job, Outcome, bytes_sent
+from batchyard.stage.logbook import Logbook
 from batchyard.stage.steward import Steward, Stock
 from batchyard.tasks.loading import Fetched
 from batchyard.transport import Allowance, Transport
@@ -37,8 +38,9 @@ SWITCH_SECONDS = 0.0002
 
 @dataclass
 class Turn(Generic[R]):
-    """The queue whose turn it is, and what runs its items. Every turn must be given to `Station.end`."""
+    """The queue whose turn it is, and what runs its items. Give it to `Station.end`, then to `hand_on`."""
 
+    claim: int
     waiting: Waiting
     resident: R
     room: Room
@@ -50,20 +52,16 @@ class Station(Generic[R]):
         self,
         stage: Stage,
         settings: Settings,
+        logbook: Logbook,
         build: Callable[[Fetched], R],
         limits: Callable[[Roster], Limits],
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
-        if settings.pool is None:
-            raise SetupError("BATCHYARD_POOL is not set: it names the pool that this process works for")
-        try:
-            folder = SharedFolder(settings.shm_dir)
-        except OSError as error:
-            raise SetupError(f"cannot use {settings.shm_dir} for shared memory: {error.strerror}") from None
-        self._stage, self._transport = stage, Transport(folder)
-        self._budget = min(settings.shm_size, folder.capacity()) // 2  # two stages write there
-        self.work = Work(*settings.redis, settings.pool, stage, folder.id)
-        self.steward = Steward(self.work, self._transport, settings, build, limits, on_change)
+        assert settings.pool, "the keeper has seen to that"
+        self._stage, self._shm_size, self._logbook = stage, settings.shm_size, logbook
+        self._transport = Transport(SharedFolder(settings.shm_dir))
+        self.work = Work(*settings.redis, settings.pool, stage, self._transport.place, logbook.process)
+        self.steward = Steward(self.work, self._transport, logbook, settings, build, limits, on_change)
         self._ledger, self._item_bytes = Ledger(), Averages()
         self.look_again_at = math.inf
         """After `next_turn` has found nothing: when it might, though no bell has rung."""
@@ -80,6 +78,7 @@ class Station(Generic[R]):
     def look(self) -> tuple[Snapshot, Stock]:
         """Starts the loads that waiting items need, and refuses the items of models that cannot be loaded."""
         snapshot = self.work.snapshot()
+        self._logbook.looked()
         self._ledger.see(snapshot.queues)
         stock = self.steward.provide_for(snapshot, self._ledger)
         for waiting, error in stock.hopeless:
@@ -90,7 +89,9 @@ class Station(Generic[R]):
         """None when nothing can run here."""
         while True:
             snapshot, (ready, hopeless) = self.look()
-            shares, now = Shares(snapshot.ahead, self._budget), snapshot.now
+            ready = [] if self._logbook.has_trial else ready
+            budget = self._transport.budget(self._shm_size, neighbour=snapshot.neighbour)
+            shares, now = Shares(snapshot.ahead, budget), snapshot.now
             candidates = [self._candidate(*each, now) for each in ready if self._room(each[0], shares).items]
             if chosen := scheduler.choose(candidates, now):
                 if turn := self._begin(chosen.waiting, snapshot, shares):
@@ -105,7 +106,7 @@ class Station(Generic[R]):
         self._ledger.serve(turn.waiting.queue, time.monotonic())
         try:
             tickets = cut(self.work.tickets(turn.waiting, depth))[: turn.room.items]
-            return self._claim(turn.waiting, tickets, turn.allowance)
+            return self._claim(turn.claim, turn.waiting, tickets, turn.allowance)
         except BrokerUnavailable:
             return []
 
@@ -118,7 +119,8 @@ class Station(Generic[R]):
         del turn.resident
         self.steward.cache.release(queue.revision)
 
-    def hand_on(self, outcomes: Sequence[Outcome], untouched: Sequence[Job] = ()) -> None:
+    def hand_on(self, claim: int, outcomes: Sequence[Outcome], untouched: Sequence[Job] = ()) -> None:
+        """What Redis does not get now is found lost, and run again."""
         try:
             for item in self.work.advance(outcomes) if outcomes else ():
                 if self._stage.following:  # no caller waits for it any more
@@ -127,10 +129,14 @@ class Station(Generic[R]):
                 self.work.put_back([job.item for job in untouched])
         except BrokerUnavailable as error:
             log.warning("%d items could not be handed on: %s", len(outcomes) + len(untouched), error)
+        finally:
+            self.work.close_claim(claim)
 
     def _candidate(self, waiting: Waiting, revision: Revision, now: float) -> Candidate:
         if self._stage is not Stage.INFER:
             return self._ledger.candidate(waiting, GROUP_ITEMS, 0, now)
+        if waiting.queue.is_solitary:
+            return self._ledger.candidate(waiting, 1, 0, now)
         if revision.max_wait and waiting.length < revision.max_batch:  # it may wait only as long as all can
             soonest = min(each.deadline for each in self.work.tickets(waiting, revision.max_batch))
             waiting = replace(waiting, deadline=waiting.deadline + (soonest - waiting.front.deadline) / 1000)
@@ -142,13 +148,19 @@ class Station(Generic[R]):
     def _begin(self, waiting: Waiting, snapshot: Snapshot, shares: Shares) -> Turn[R] | None:
         resident = self.steward.cache.acquire(waiting.queue.revision)
         allowance = Allowance(shares.unspent(self.work.place) if snapshot.neighbour else 0)
-        return Turn(waiting, resident, self._room(waiting, shares), allowance) if resident else None
+        room = self._room(waiting, shares)
+        return Turn(self.work.open_claim(), waiting, resident, room, allowance) if resident else None
 
     def _refuse(self, waiting: Waiting, error: LoadError) -> None:
-        jobs = self._claim(waiting, self.work.tickets(waiting, GROUP_ITEMS), Allowance(0))
-        self.hand_on([job.fail(error) for job in jobs])
+        claim, jobs = self.work.open_claim(), []
+        try:
+            jobs = self._claim(claim, waiting, self.work.tickets(waiting, GROUP_ITEMS), Allowance(0))
+        finally:
+            self.hand_on(claim, [job.fail(error) for job in jobs])
 
-    def _claim(self, waiting: Waiting, tickets: Sequence[Ticket], allowance: Allowance) -> list[Job]:
-        won = self.work.claim(waiting.queue, tickets)
+    def _claim(
+        self, claim: int, waiting: Waiting, tickets: Sequence[Ticket], allowance: Allowance
+    ) -> list[Job]:
+        won = self.work.claim(claim, waiting.queue, tickets)
         sizes = {ticket.item: ticket.size for ticket in tickets}
         return [Job(c, sizes[c.item], self._stage, waiting.queue, self._transport, allowance) for c in won]

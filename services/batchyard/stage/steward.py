@@ -16,6 +16,7 @@ from batchyard.stage.cache import Cache
 from batchyard.stage.checker import Checker
 from batchyard.stage.entry import R
 from batchyard.stage.heartbeat import Heartbeat, Roster
+from batchyard.stage.logbook import Logbook
 from batchyard.tasks import loading
 from batchyard.transport import Transport
 
@@ -35,14 +36,16 @@ class Steward(Generic[R]):
         self,
         work: Work,
         transport: Transport,
+        logbook: Logbook,
         settings: Settings,
         build: Callable[[loading.Fetched], R],
         limits: Callable[[Roster], Limits],
         on_change: Callable[[], None],
     ) -> None:
         self._work, self._settings, self._limits, self._on_change = work, settings, limits, on_change
-        self.heartbeat = Heartbeat(work, transport, self._report, self._follow)
-        self.cache: Cache[R] = Cache(self._fetch, build, limits(self.heartbeat.roster), self._changed)
+        self._logbook, self._build = logbook, build
+        self.heartbeat = Heartbeat(work, transport, logbook, self._report, self._follow)
+        self.cache: Cache[R] = Cache(self._fetch, self._load, limits(self.heartbeat.roster), self._changed)
         self._checker = Checker(self._check, self.heartbeat.hurry)
         mounted = settings.claims_dir.glob("*") if settings.claims_dir else ()
         self._claims = frozenset(folder.name for folder in mounted)
@@ -108,9 +111,15 @@ class Steward(Generic[R]):
         self._on_change()
 
     def _fetch(self, revision: Revision) -> loading.Fetched:
+        if why := self._logbook.refusal(revision.id):  # here, so that nothing is evicted for it
+            raise LoadError(why)
         return loading.fetch(
             revision, self._settings, self._work.files, weights=self._work.stage is Stage.INFER
         )
+
+    def _load(self, fetched: loading.Fetched) -> R:
+        with self._logbook.loading(fetched.revision.id):
+            return self._build(fetched)
 
     def _check(self, draft: Revision) -> Checked:
         return loading.check(draft, self._settings, self._work.files)

@@ -11,6 +11,7 @@ from batchyard.policy.residency import Limits
 from batchyard.settings import Settings
 from batchyard.stage.heartbeat import Roster
 from batchyard.stage.jobs import Job, Outcome, bytes_sent
+from batchyard.stage.logbook import Logbook
 from batchyard.stage.station import Station, Turn
 from batchyard.tasks import loading
 from batchyard.transport import as_tensors
@@ -46,11 +47,12 @@ class ResidentProcessor:
 
 
 class Worker:
-    def __init__(self, stage: Stage, settings: Settings) -> None:
+    def __init__(self, stage: Stage, settings: Settings, logbook: Logbook) -> None:
         def limits(roster: Roster) -> Limits:
             return Limits(models=settings.max_models or MOST_PROCESSORS + len(roster.pinned))
 
-        self.station = Station(stage, settings, partial(ResidentProcessor, stage), limits)
+        self._logbook = logbook
+        self.station = Station(stage, settings, logbook, partial(ResidentProcessor, stage), limits)
         self._step = (
             ResidentProcessor.preprocess if stage is Stage.PREPROCESS else ResidentProcessor.postprocess
         )
@@ -65,13 +67,17 @@ class Worker:
             if outcomes:
                 self._pace.record(queue, seconds, len(outcomes))
             self.station.end(turn, seconds, outcomes)
-            self.station.hand_on(outcomes, untouched=jobs[len(outcomes) :])
+            self.station.hand_on(turn.claim, outcomes, untouched=jobs[len(outcomes) :])
 
     def _run(self, turn: Turn[ResidentProcessor], jobs: list[Job]) -> tuple[list[Outcome], float]:
         started, outcomes, sent = time.perf_counter(), [], []
         for job in jobs:
-            outcomes.append(job.attempt(partial(self._step, turn.resident, group=len(jobs))))
+            outcomes.append(job.attempt(partial(self._call, turn.resident, len(jobs))))
             sent.append(bytes_sent(outcomes[-1]))
             if batches.is_spent(time.perf_counter() - started, sent, turn.room.nbytes):
                 break
         return outcomes, time.perf_counter() - started
+
+    def _call(self, processor: ResidentProcessor, group: int, job: Job) -> Outcome:
+        with self._logbook.calling([job]):
+            return self._step(processor, job, group)

@@ -6,8 +6,7 @@
 
 local keys, following = stage_keys(ARGV[1], ARGV[2]), stage_keys(ARGV[1], ARGV[5])
 local abandoned, gained = {}, {}
--- A Redis at its memory limit lets a script run on if its first write frees memory.
-redis.call('ZREMRANGEBYSCORE', keys.held, 0, now)
+run_even_if_full()
 for i = 6, #ARGV, 5 do
   local id, name, size, bytes, body = unpack(ARGV, i, i + 4)
   local holder, terms, score = unpack(redis.call('HMGET', item_key(id), 'holder', 'terms', 'score'))
@@ -16,10 +15,8 @@ for i = 6, #ARGV, 5 do
   elseif holder == ARGV[4] then
     redis.call('ZREM', keys.held, id)
     if name == '' then
-      local replies = replies_key(string.match(id, '^[^-]+'))
       redis.call('DEL', item_key(id))
-      redis.call('RPUSH', replies, body)
-      redis.call('PEXPIRE', replies, UNREAD_MS)
+      reply(id, body)
     else
       enqueue(following, ARGV[5], name, id, size, bytes, body, terms, score)
       gained[name] = (gained[name] or 0) + bytes

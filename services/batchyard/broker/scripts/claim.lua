@@ -1,16 +1,17 @@
 -- Takes tickets from one queue. Of all who ask for a ticket, one gets its item.
--- ARGV: pool, stage, place, process, the preceding stage or '', queue, tickets...
+-- ARGV: pool, stage, place, process, the preceding stage or '', the claim's number, queue, tickets...
 -- Returns {id, body, ms waited} of each item won. Those whose deadline has passed are dropped.
 
 local keys, preceding = stage_keys(ARGV[1], ARGV[2]), stage_keys(ARGV[1], ARGV[5])
-local process, name, won, freed = ARGV[4], ARGV[6], {}, 0
+local process, number, name, won, freed = ARGV[4], ARGV[6], ARGV[7], {}, 0
 stop_listening(keys, ARGV[3], process) -- it will take a snapshot when it is done
-for i = 7, #ARGV do
+redis.call('SET', lease_key(process), 0, 'PX', LEASE_MS, 'NX') -- until its next heartbeat
+for i = 8, #ARGV do
   local bytes, id = dequeue(keys, name, ARGV[i]), item_of(ARGV[i])
   freed = freed + (bytes or 0)
   local item = bytes and not is_overdue(ARGV[i]) and redis.call('HMGET', item_key(id), 'body', 'since')
   if item and item[1] then
-    redis.call('HSET', item_key(id), 'holder', process)
+    redis.call('HSET', item_key(id), 'holder', process, 'claim', number)
     redis.call('ZADD', keys.held, now + redis.call('PTTL', item_key(id)), id)
     won[#won + 1] = {id, item[1], now - item[2]}
   end

@@ -4,6 +4,7 @@ local PREFIX = 'batchyard:'
 local ANYWHERE = 'any'
 local FORGET_MS = 90000000 -- a little over the longest timeout that a model may have
 local UNREAD_MS = 60000 -- for what a live process reads at once
+local LEASE_MS = 5000 -- how long a silent process keeps its items
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -12,6 +13,7 @@ local REGISTRY = PREFIX .. 'registry' -- hash: version, models, and the keys of 
 local function item_key(id) return PREFIX .. 'item:' .. id end -- hash; expires just after the item's deadline
 local function replies_key(gateway) return PREFIX .. 'replies:' .. gateway end
 local function process_key(id) return PREFIX .. 'process:' .. id end -- its last report; expires
+local function lease_key(process) return PREFIX .. 'lease:' .. process end -- its oldest open claim; expires
 local function bell_key(process) return PREFIX .. 'bell:' .. process end
 local function orders_key(process) return PREFIX .. 'orders:' .. process end
 local function processes_key(pool) return PREFIX .. pool .. ':processes' end
@@ -25,7 +27,8 @@ local function stage_keys(pool, stage)
     held = base .. ':held', -- claimed items, scored by deadline
     queue = function(name) return base .. ':tickets:' .. name end,
     listeners = function(place) return base .. ':listeners:' .. place end, -- who wants to hear of new work
-    reader = function(place) return base .. ':reader:' .. place end, -- exists while one is alive there
+    readers = function(place) return base .. ':readers:' .. place end, -- scored by the end of their leases
+    patrol = base .. ':patrol', -- when lost items are next looked for
   }
 end
 
@@ -33,6 +36,17 @@ local function place_of(queue) return string.match(queue, '^[^/]+') end
 local function item_of(ticket) return string.match(ticket, '^[^:]+') end
 local function bytes_of(ticket) return tonumber(string.match(ticket, '^[^:]+:%d+:(%d+)')) end
 local function is_overdue(ticket) return tonumber(string.match(ticket, '%d+$')) <= now end
+
+-- A Redis at its memory limit lets a script run on if its first write is one that can only free memory.
+local function run_even_if_full() redis.call('DEL', PREFIX .. 'nothing') end
+
+local function has_reader(keys, place) return redis.call('ZCOUNT', keys.readers(place), now, '+inf') > 0 end
+
+local function mark_reader(keys, place, process)
+  redis.call('ZADD', keys.readers(place), now + LEASE_MS, process)
+  redis.call('ZREMRANGEBYSCORE', keys.readers(place), 0, now)
+  redis.call('PEXPIRE', keys.readers(place), LEASE_MS)
+end
 
 local function readable_queues(keys, place)
   local names = {}
@@ -106,5 +120,28 @@ end
 -- Returns the ticket's bytes, or nothing if it was not in the queue.
 local function dequeue(keys, name, ticket)
   if redis.call('ZREM', keys.queue(name), ticket) == 1 then return bytes_of(ticket) end
+end
+
+-- Removes an item from wherever it is.
+local function withdraw(id)
+  local pool, stage, name, ticket = unpack(redis.call('HMGET', item_key(id), 'pool', 'stage', 'queue', 'ticket'))
+  if not pool then return end
+  local keys = stage_keys(pool, stage)
+  redis.call('DEL', item_key(id))
+  redis.call('ZREM', keys.held, id)
+  settle(keys, name, -(dequeue(keys, name, ticket) or 0))
+end
+
+local function reply(id, body)
+  local replies = replies_key(string.match(id, '^[^-]+'))
+  redis.call('RPUSH', replies, body)
+  redis.call('PEXPIRE', replies, UNREAD_MS)
+end
+
+-- Ends this attempt at an item, and tells its gateway, which will make another. The body is a `Reply`.
+local function lose(id, why, blame)
+  withdraw(id)
+  local failure = {status = 503, code = 'item_lost', message = why}
+  reply(id, cmsgpack.pack({type = 'reply.1', item = id, failure = failure, blame = blame}))
 end
 

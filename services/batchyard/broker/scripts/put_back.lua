@@ -2,6 +2,7 @@
 -- ARGV: pool, stage, place, process, ids...
 
 local keys, gained = stage_keys(ARGV[1], ARGV[2]), {}
+run_even_if_full()
 for i = 5, #ARGV do
   local holder, name, ticket, score =
     unpack(redis.call('HMGET', item_key(ARGV[i]), 'holder', 'queue', 'ticket', 'score'))

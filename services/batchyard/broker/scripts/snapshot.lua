@@ -5,7 +5,7 @@
 
 local pool, place, process = ARGV[1], ARGV[3], ARGV[4]
 local keys, following = stage_keys(pool, ARGV[2]), stage_keys(pool, ARGV[5])
-redis.call('DEL', bell_key(process)) -- a Redis at its memory limit lets a script run on after such a write
+redis.call('DEL', bell_key(process)) -- which also lets this run in a full Redis
 listen(keys, place, process)
 
 local function live_front(name)
@@ -31,7 +31,7 @@ return {
   now,
   redis.call('HGET', REGISTRY, 'version'),
   redis.call('EXISTS', orders_key(process)),
-  redis.call('EXISTS', following.reader(place)),
+  has_reader(following, place) and 1 or 0,
   queues,
   ahead,
 }

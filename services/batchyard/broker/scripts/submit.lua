@@ -1,25 +1,45 @@
 -- Admits requests, each whole or not at all.
 -- ARGV: ms that an item outlives its deadline; then for each request: registry version, pool, queue,
---   priority, timeout in ms, count; then id, size, body of each item
--- Returns, for each request, 1; or 0 if it was built on a registry that has since changed.
+--   priority, timeout in ms, age in ms, the most items that may wait (0: any number), count; then id, size,
+--   body of each item
+-- Returns an `Entrance` for each request.
 
+local ADMITTED, STALE, FULL = 0, 1, 2
 local version = redis.call('HGET', REGISTRY, 'version')
+local waiting = {} -- by queue: the items of its revision, in any stage and from any gateway
+
+local function count_waiting(pool, name)
+  local total, pattern = 0, '*/' .. string.match(name, '/([^/]+)') .. '/*'
+  for _, stage in ipairs({'preprocess', 'infer', 'postprocess'}) do
+    local keys = stage_keys(pool, stage)
+    local found = redis.call('HSCAN', keys.backlog, 0, 'MATCH', pattern, 'COUNT', 100000)[2]
+    for i = 1, #found, 2 do total = total + redis.call('ZCARD', keys.queue(found[i])) end
+  end
+  return total
+end
+
 local results, at = {}, 2
 while at <= #ARGV do
-  local pool, name, priority, timeout, count = unpack(ARGV, at + 1, at + 5)
-  local current, first = ARGV[at] == version, at + 6
+  local known, pool, name, priority, timeout, age, most, count = unpack(ARGV, at, at + 7)
+  local first, result = at + 8, ADMITTED
   at = first + 3 * count
-  if current then
+  waiting[name] = waiting[name] or count_waiting(pool, name)
+  if known ~= version then
+    result = STALE
+  elseif most ~= '0' and waiting[name] + count > tonumber(most) then
+    result = FULL
+  else
     local keys = stage_keys(pool, 'preprocess')
     local terms = string.format('%d:%d', priority, now + timeout)
-    local score = string.format('%d', priority * 1e13 + now)
+    local score = string.format('%d', priority * 1e13 + now - age) -- an item sent again keeps its turn
     for i = first, at - 1, 3 do
       redis.call('HSET', item_key(ARGV[i]), 'pool', pool, 'terms', terms, 'score', score)
       redis.call('PEXPIRE', item_key(ARGV[i]), timeout + ARGV[1])
       enqueue(keys, 'preprocess', name, ARGV[i], ARGV[i + 1], 0, ARGV[i + 2], terms, score)
     end
     announce(keys, {[name] = 0})
+    waiting[name] = waiting[name] + count
   end
-  results[#results + 1] = current and 1 or 0
+  results[#results + 1] = result
 end
 return results

@@ -1,0 +1,124 @@
+"""One request, from its admission to its last answer: which attempt at each item counts, and what it gave."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from batchyard.broker.intake import Submission
+from batchyard.errors import BatchyardError, ItemLost
+from batchyard.gateway.terms import Deadline
+from batchyard.messages import ANYWHERE, Failure, Payload, Priority, Queue, Reply, ServedModel, Timing
+from batchyard.policy.admission import Flow
+from batchyard.policy.replays import History
+
+Input = msgspec.Raw | bytes
+"""One item: a JSON value, still as text, or media."""
+
+
+@dataclass(frozen=True)
+class Call:
+    inputs: list[Input]
+    is_list: bool
+    parameters: dict[str, Any]
+
+
+class Pending:
+    """Each item is due, out or answered. Every attempt has an id of its own, and only the last one counts."""
+
+    def __init__(self, call: Call, priority: Priority, deadline: Deadline, flow: Flow, replay: bool) -> None:
+        self.call, self.deadline = call, deadline
+        self._priority, self._flow, self._replay = priority, flow, replay
+        self._came = time.monotonic()
+        self.due = list(range(len(call.inputs)))
+        self.out: dict[str, int] = {}
+        """The positions of the items that Redis has, or is being sent, by their ids."""
+        self.answers: dict[int, Reply] = {}
+        self.timings: list[Timing] = []
+        """Of the item that ended last."""
+        self.model: ServedModel | None = None
+        self._version, self._most = "", 0
+        self.is_admitted = False
+        """By Redis, under a registry that was current."""
+        self.is_stale = False
+        self.error: BatchyardError | None = None
+        self.failed: tuple[int, Failure] | None = None
+        self._histories: dict[int, History] = defaultdict(History)
+        self._news = asyncio.Event()
+        flow.enter(len(call.inputs), priority)
+
+    @property
+    def is_answered(self) -> bool:
+        return len(self.answers) == len(self.call.inputs)
+
+    def wake(self, *_: object) -> None:
+        self._news.set()
+
+    async def news(self) -> None:
+        """Waits until all is answered, something has failed or is due again, or `wake` is called."""
+        await self._news.wait()
+        self._news.clear()
+
+    def address(self, model: ServedModel, version: str, most: int) -> None:
+        self.model, self._version, self._most, self.is_stale = model, version, most, False
+
+    def submission(self, new_id: Callable[[], str]) -> Submission:
+        """Takes the items that are due."""
+        model, inputs = self.model, self.call.inputs
+        assert model and model.revision
+        parameters = msgspec.json.encode(model.parameters | self.call.parameters)
+        items = {}
+        for position in self.due:
+            self.out[item := new_id()] = position
+            items[item] = payload = Payload(parameters, timeout=model.timeout)
+            if isinstance(each := inputs[position], bytes):
+                payload.media = each
+            else:
+                payload.json = bytes(each)
+            if history := self._histories.get(position):
+                payload.alone, payload.inline = history.alone, history.inline
+        self.due = []
+        queue = Queue(ANYWHERE, model.revision.id, "media" if isinstance(inputs[0], bytes) else "json")
+        age, most = (time.monotonic() - self._came, None) if self.is_admitted else (0, self._most)
+        return Submission(
+            self._version, model.pool, queue, self.deadline.left(), items, self._priority, age, most
+        )
+
+    def take_back(self, item: str) -> None:
+        """Redis did not admit it."""
+        self.due.append(self.out.pop(item))
+        self.wake()
+
+    def refuse(self, error: BatchyardError | None = None) -> None:
+        """By default, because the model's queue is full."""
+        self.error = error or self._flow.full(len(self.call.inputs), self._most)
+        self.wake()
+
+    def take(self, reply: Reply) -> None:
+        position, failure = self.out.pop(reply.item), reply.failure
+        if failure is None:
+            self.answers[position], self.timings = reply, reply.timings
+            self._flow.answered(sum(each.wait for each in reply.timings) / 1000, time.monotonic())
+            self._flow.leave(1, self._priority)
+            if not self.is_answered:
+                return
+        elif failure.code == ItemLost.code and self._replay:
+            failure = self._histories[position].record(failure.message, reply.blame)
+            if failure is None:
+                self.due.append(position)
+        if failure and not self.failed:
+            self.failed = position, failure
+        self.wake()
+
+    def start_over(self) -> None:
+        """Call when nothing is out. A list is never answered partly by one revision and partly by another."""
+        self._flow.enter(len(self.answers), self._priority)
+        self.due, self.answers, self.failed = list(range(len(self.call.inputs))), {}, None
+        self._histories.clear()
+
+    def close(self) -> None:
+        self._flow.leave(len(self.call.inputs) - len(self.answers), self._priority)

@@ -1,0 +1,39 @@
+"""Whether an item that was lost is run again, and how."""
+
+from dataclasses import dataclass
+
+from batchyard.errors import ModelError
+from batchyard.messages import Blame, Failure
+
+DEATHS = 3
+"""Any item may be there when a process is killed, and a slow one may well be there twice."""
+DEATHS_ALONE = 2
+
+
+@dataclass
+class History:
+    """Of one item's lost attempts."""
+
+    losses: int = 0
+    deaths: int = 0
+    deaths_alone: int = 0
+
+    def record(self, why: str, blame: Blame) -> Failure | None:
+        """The failure that ends the item, if it is to have no other attempt."""
+        self.losses += 1
+        self.deaths += blame is not Blame.NONE
+        self.deaths_alone += blame is Blame.KILLED
+        if blame is Blame.HUNG:
+            return Failure.of(ModelError(f"this input hung the model: {why}"))
+        if blame is Blame.KILLED and self.deaths >= DEATHS and self.deaths_alone >= DEATHS_ALONE:
+            return Failure.of(ModelError(f"this input ended its process {self.deaths} times: {why}"))
+        return None
+
+    @property
+    def alone(self) -> bool:
+        return self.deaths > 0
+
+    @property
+    def inline(self) -> bool:
+        """Whatever keeps losing it may be shared memory."""
+        return self.losses > 1

@@ -1,0 +1,173 @@
+"""The parent of each stage process. It runs no author's code, so nothing that an item does can stop it.
+
+It replaces a process that has died, hung or got stuck, and tells Redis what that was doing. So one bad
+item never puts a pod into CrashLoopBackOff, and its neighbours are run again at once.
+"""
+
+import contextlib
+import gc
+import logging
+import os
+import queue
+import secrets
+import signal
+import sys
+import time
+from collections import deque
+
+from batchyard.broker.witness import Witness
+from batchyard.errors import BrokerUnavailable, SetupError
+from batchyard.lineage import die_with_parent
+from batchyard.listening import listen
+from batchyard.messages import Stage
+from batchyard.policy import watchdog
+from batchyard.policy.watchdog import Call, Death, Notes, Watch
+from batchyard.settings import Settings
+from batchyard.stage.logbook import Logbook
+from batchyard.stage.monitor import serve_probe
+from batchyard.stage.slate import Slate
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.5
+SHORTEST_LIFE_SECONDS = 1
+"""A process that dies doing nothing is replaced no more often than this."""
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD)
+
+
+class Keeper:
+    def __init__(self, stage: Stage, settings: Settings) -> None:
+        if settings.pool is None:
+            raise SetupError("BATCHYARD_POOL is not set: it names the pool that this process works for")
+        self._stage, self._stuck_seconds = stage, settings.stuck_seconds
+        self._witness = Witness(*settings.redis, settings.pool, stage)
+        self._listener = listen(settings.host, settings.monitor_port) if settings.monitor_port else None
+        self._slate = Slate(f"{settings.pool}-{stage}")
+        self._watch = Watch(Notes(secrets.token_hex(6)))
+        self._untold: deque[tuple[Notes, Death]] = deque(maxlen=16)
+        self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # safe to use from a signal handler
+        self._stopping = self._frozen = False
+        self._ticked_at = time.monotonic()
+
+    def fork(self) -> Logbook:
+        """Returns in each new child. The parent stays in here, and exits when it has been told to stop."""
+        if earlier := self._slate.read():
+            self._bury(earlier, "was killed with its parent, as a container is when its memory runs out")
+        if self._listener:
+            serve_probe(self._listener, self._trouble)
+        for number in _SIGNALS:
+            signal.signal(number, lambda number, _: self._signals.put(number))
+        gc.freeze()  # what has been imported stays shared with every child
+        while not self._stopping:
+            self._slate.write(self._watch.notes)
+            if not (child := self._spawn()):
+                return Logbook(self._slate, self._watch.notes)
+            self._keep(child)
+        self._slate.remove()
+        self._testify()
+        sys.exit(0)
+
+    def _spawn(self) -> int:
+        parent = os.getpid()
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # until the child has dropped our handlers
+        if not (child := os.fork()):
+            die_with_parent()
+            if os.getppid() != parent:
+                os._exit(1)
+            for number in _SIGNALS:
+                signal.signal(number, signal.SIG_DFL)
+            if self._listener:
+                self._listener.close()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+        return child
+
+    def _keep(self, child: int) -> None:
+        """Returns when that child has ended, and what it held has been given up."""
+        born, self._frozen = time.monotonic(), False
+        while (code := self._wait(child)) is None:
+            self._testify()
+            if hung := self._tick():
+                limit = hung.limit(others_wait=True)
+                how = f"was ended after over {limit:.0f} s in one call (a longer timeoutSeconds allows more)"
+                return self._bury(self._kill(child), how, hung)
+            if self._watch.stuck_seconds >= 2 * self._stuck_seconds:
+                notes = self._kill(child)
+                notes.loads = [] if self._frozen else notes.loads
+                return self._bury(notes, "was frozen" if self._frozen else "was stuck", blameless=True)
+        notes = self._read()
+        if code > 0 and not notes.started:  # a mistake in its settings, which it has named
+            self._slate.remove()
+            sys.exit(code)
+        if self._stopping and code in (0, -signal.SIGTERM, -signal.SIGINT):
+            return None
+        self._bury(notes, f"raised {notes.last_words}" if notes.last_words else _in_words(code))
+        if not notes.calls and not notes.loads:
+            time.sleep(max(born + SHORTEST_LIFE_SECONDS - time.monotonic(), 0))
+        return None
+
+    def _wait(self, child: int) -> int | None:
+        """For a tick, or for news. Returns the child's exit code, once it has one."""
+        with contextlib.suppress(queue.Empty):
+            if self._signals.get(timeout=TICK_SECONDS) != signal.SIGCHLD:
+                self._stopping = True
+                self._slate.remove()  # if the grace period ends in a kill, that is no item's fault
+                os.kill(child, signal.SIGTERM)
+                os.kill(child, signal.SIGCONT)
+        while True:
+            # Of any child, since the first process of a container inherits every orphan.
+            ended, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if not ended:
+                return None
+            if ended == child and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
+                return os.waitstatus_to_exitcode(status)
+            if ended == child:
+                self._frozen = os.WIFSTOPPED(status)
+
+    def _tick(self) -> Call | None:
+        """Looks at the slate, and speaks for a child that is too busy to. Returns a call that has hung."""
+        watch, now, others_wait = self._watch, time.monotonic(), False
+        # A longer gap is one in which this process did not run either.
+        watch.see(self._read(), min(now - self._ticked_at, 4 * TICK_SECONDS), frozen=self._frozen)
+        self._ticked_at = now
+        try:
+            if watch.is_at_work and not self._frozen and (watch.is_late or watch.overdue(others_wait=True)):
+                others_wait = self._witness.vouch(watch.notes.place, watch.notes.process)
+            elif watch.is_late:
+                self._witness.ping()
+        except BrokerUnavailable:
+            watch.excuse()
+        return watch.overdue(others_wait=others_wait)
+
+    def _read(self) -> Notes:
+        return self._slate.read() or self._watch.notes
+
+    def _kill(self, child: int) -> Notes:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+        return self._read()
+
+    def _bury(self, notes: Notes, how: str, hung: Call | None = None, *, blameless: bool = False) -> None:
+        why = f"the {self._stage} process {how}"
+        log.warning("%s%s", why, "" if self._stopping else ": starting another")
+        self._untold.append((notes, Death(why) if blameless else watchdog.inquest(notes, why, hung)))
+        self._watch = Watch(watchdog.inheritance(notes, secrets.token_hex(6), why, hung, time.time()))
+        self._testify()
+
+    def _testify(self) -> None:
+        with contextlib.suppress(BrokerUnavailable):  # then at the next tick
+            while self._untold:
+                notes, death = self._untold[0]
+                self._witness.testify(notes.place, notes.process, *death)
+                self._untold.popleft()
+
+    def _trouble(self) -> str | None:
+        seconds = max(self._watch.stuck_seconds, time.monotonic() - self._ticked_at - 4 * TICK_SECONDS)
+        return f"the loop has stood still for {seconds:.0f} s" if seconds >= self._stuck_seconds else None
+
+
+def _in_words(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    if code == -signal.SIGKILL:
+        return "was killed, perhaps for memory"
+    return f"was ended by a signal: {signal.strsignal(-code)}"

@@ -1,0 +1,122 @@
+"""A stage process's side of the watch: each run of an author's code is on the slate before it begins."""
+
+import itertools
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+from batchyard.errors import FatalError, describe
+from batchyard.policy.watchdog import Call, Notes, Pace
+from batchyard.stage.jobs import Job
+from batchyard.stage.slate import Slate
+
+log = logging.getLogger(__name__)
+
+TRIAL_SECONDS = 30
+"""The longest that other models stand aside for a load which may have killed the last process."""
+
+_STICKY = re.compile(
+    r"CUDA.{0,80}(device-side assert|illegal memory access|illegal instruction|misaligned address|"
+    r"launch failure|launch timed out|uncorrectable ECC|hardware stack error|invalid program counter)",
+    re.IGNORECASE | re.DOTALL,
+)
+"""After one of these, every later call on the device fails too."""
+
+
+class Logbook:
+    """Any thread may call it."""
+
+    def __init__(self, slate: Slate, notes: Notes) -> None:
+        self._slate, self._notes, self._lock = slate, notes, threading.Lock()
+        self.process = notes.process
+        self._paces, self._numbers = dict(notes.paces), itertools.count()
+        self._trials: dict[str, float] = {}
+
+    def start(self, place: str) -> None:
+        with self._writing() as notes:
+            notes.started, notes.place = True, place
+
+    def looked(self) -> None:
+        self._notes.looks += 1  # the next heartbeat writes it
+
+    def beaten(self, place: str, has_work: bool) -> None:
+        with self._writing() as notes:
+            notes.beats, notes.place, notes.has_work = notes.beats + 1, place, has_work
+
+    @contextmanager
+    def calling(self, jobs: Sequence[Job]) -> Iterator[None]:
+        first, started = jobs[0], time.monotonic()
+        pace = self._paces.get(first.revision) or Pace()
+        call = Call(next(self._numbers), first.revision, first.item, len(jobs), first.timeout, pace)
+        with self._writing() as notes:
+            notes.calls.append(call)
+        try:
+            yield
+            self._paces[first.revision] = pace.after(len(jobs), time.monotonic() - started)
+        except Exception as error:
+            if is_fatal(error):
+                self.die(error, call=call)
+            raise
+        finally:
+            with self._writing() as notes:
+                notes.calls.remove(call)
+
+    @contextmanager
+    def loading(self, revision: str) -> Iterator[None]:
+        with self._writing() as notes:
+            notes.loads.append(revision)
+            if revision in notes.crashes:
+                self._trials[revision] = time.monotonic()
+        try:
+            yield
+        except Exception as error:
+            if is_fatal(error):
+                self.die(error, load=revision)
+            raise
+        finally:
+            with self._writing() as notes:
+                notes.loads.remove(revision)
+                notes.crashes.pop(revision, None)
+                self._trials.pop(revision, None)
+
+    def refusal(self, revision: str) -> str | None:
+        """Why it may not be loaded yet."""
+        crash = self._notes.crashes.get(revision)
+        return crash.refusal(time.time()) if crash else None
+
+    @property
+    def has_trial(self) -> bool:
+        """A load that was there at the last death runs with no item beside it, so the next one is clear."""
+        return any(time.monotonic() - began < TRIAL_SECONDS for began in list(self._trials.values()))
+
+    def die(self, error: Exception, *, call: Call | None = None, load: str | None = None) -> NoReturn:
+        """At once, since nothing that an unsound process goes on to answer can be trusted."""
+        log.error("the process is unsound", exc_info=error)
+        with self._lock:
+            self._notes.calls, self._notes.loads = [call] if call else [], [load] if load else []
+            self._notes.last_words = describe(error)[:250]
+            self._slate.write(self._notes)
+            os._exit(os.EX_SOFTWARE)
+
+    @contextmanager
+    def _writing(self) -> Iterator[Notes]:
+        with self._lock:
+            yield self._notes
+            self._slate.write(self._notes)
+
+
+def is_fatal(error: BaseException | None) -> bool:
+    """CUDA says so only in words. Other kinds of error are not searched, since they may quote a caller."""
+    for _ in range(4):
+        if error is None or isinstance(error, FatalError):
+            return error is not None
+        is_a_librarys = isinstance(error, RuntimeError) or type(error).__module__.startswith("onnxruntime")
+        if is_a_librarys and _STICKY.search(str(error)[:2000]):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
