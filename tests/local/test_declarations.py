@@ -63,7 +63,7 @@ def test_yaml_is_read_as_people_save_it(tmp_path, content):
         ("  revision", "\trevision", "line 6: not valid YAML"),
         ("revision", "source", "line 6: not valid YAML: 'source' is given twice"),
         ("2026", "\x00", "not YAML text"),
-        ("2026-03-01", '"\\ud83d"', "not valid YAML"),
+        ("2026-03-01", '"\\ud83d"', "line 6: not valid YAML: an escape stands for half"),
         (
             "revision: 2026-03-01",
             "dedicatedPool: {env: [{nme: A}]}",
@@ -76,7 +76,9 @@ def test_yaml_is_read_as_people_save_it(tmp_path, content):
             "a: spec.dedicatedPool.infer",
         ),
         ("InferenceModel", "ModelPool", "a: spec: unknown field 'source'"),
-        pytest.param("2026-03-01", "[" * 200_000, "not valid YAML", id="nested without end"),
+        pytest.param(
+            "2026-03-01", "[" * 200_000, "line 6: not valid YAML: it is nested", id="nested without end"
+        ),
         (YAML, "- a list", "each document must be a Kubernetes object"),
     ],
 )
@@ -180,8 +182,10 @@ def test_only_a_file_that_has_changed_is_read_again(tmp_path, monkeypatch):
     for name in "abc":
         save(tmp_path / f"{name}.yaml", model(name))
     declarations = declare(tmp_path)
-    read, read_bytes = set(), Path.read_bytes
-    monkeypatch.setattr(Path, "read_bytes", lambda path: read.add(path.name) or read_bytes(path))
+    read, opened = set(), Path.open
+    monkeypatch.setattr(
+        Path, "open", lambda path, *how, **more: read.add(path.name) or opened(path, *how, **more)
+    )
     assert not declarations.refresh()
     assert not read
 

@@ -90,6 +90,26 @@ def test_photos_get_the_reference_labels_and_a_damaged_one_harms_no_other(models
     assert (status, code, "truncated" in message) == (422, "invalid_input", True)
 
 
+@pytest.mark.parametrize("name", ["minilm", "siglip"])
+def test_a_caller_is_told_when_its_text_was_cut_or_may_forbid_that(models, name):
+    long = "A cat sleeps in the sun. " * 2800
+    path = f"/models/{name}"
+    for wrapped in (lambda text: text, lambda text: ["a", text]):
+        assert "batchyard-truncated" in models.post(path, json={"inputs": wrapped(long)}).headers
+        assert "batchyard-truncated" not in models.post(path, json={"inputs": wrapped("a cat")}).headers
+        whole = models.post(path, json={"inputs": wrapped(long), "parameters": {"truncate": False}})
+        assert refusal(whole)[:2] == (422, "invalid_input")
+
+
+def test_empty_and_raw_texts_get_their_own_vectors(models):
+    alone = [models.answer(text, "minilm") for text in ("café", "", "a\0b")]
+    assert least_cosine(models.answer(["café", "", "a\0b"], "minilm"), alone) >= 0.9999
+    raw = models.post(
+        "/models/minilm", content="café".encode("utf-16"), headers={"content-type": "text/plain"}
+    )
+    assert least_cosine([raw.json()], alone[:1]) >= 0.9999
+
+
 def test_workers_hold_no_weights_and_postprocess_no_model_library(models):
     for process in models.children("process"):
         mapped = " ".join(each.path for each in process.memory_maps())

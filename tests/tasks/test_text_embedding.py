@@ -138,7 +138,7 @@ def test_a_long_text_is_cut_as_its_tokenizer_would(side, text, tmp_path):
     config = folder / "tokenizer_config.json"
     write_json(config, json.loads(config.read_text()) | {"truncation_side": side})
     expected = transformers.AutoTokenizer.from_pretrained(folder).encode(text, truncation=True, max_length=10)
-    assert Tokenizer(folder, 10, trusted=False)(text) == expected
+    assert Tokenizer(folder, 10, trusted=False)(text)[0] == expected
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Turns what `batchyard serve` is given into declared resources."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +13,7 @@ from batchyard.resources import specs
 from batchyard.resources.specs import ModelSpec, PoolSpec, parse_model, parse_model_pool
 
 _KINDS = (specs.KIND, specs.POOL_KIND)
+_LISTS = tuple(f"{kind}List" for kind in ("", *_KINDS, CONFIG_MAP, SECRET))
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,20 @@ def from_hub(source: str) -> DeclaredModel:
 
 def from_yaml(content: bytes, folder: Path, claims: Path | None) -> list[Resource]:
     """The file's models, pools, ConfigMaps and Secrets. Other kinds of Kubernetes object are passed over."""
-    resources = (_resource(document, folder, claims) for document in parsing.parse(content))
+    resources = (_resource(document, folder, claims) for document in _unlisted(parsing.parse(content)))
     return [each for each in resources if each]
+
+
+def _unlisted(documents: list[Any]) -> Iterator[Any]:
+    """With the items in the place of each `List`, which is what `kubectl get -o yaml` writes."""
+    for document in documents:
+        kind = document.get("kind") if isinstance(document, dict) else None
+        if kind not in _LISTS:
+            yield document
+        elif isinstance(items := document.get("items") or [], list):
+            yield from _unlisted(items)
+        else:
+            raise SetupError(f"the items of a {kind} must be a list")
 
 
 def _resource(document: object, folder: Path, claims: Path | None) -> Resource | None:
@@ -85,4 +99,8 @@ def _located(spec: ModelSpec, folder: Path, claims: Path | None) -> ModelSpec:
     if scheme not in ("file", "pvc"):
         return spec
     base = claims if scheme == "pvc" and claims else folder
-    return spec.model_copy(update={"source": f"file://{(base / Path(location).expanduser()).resolve()}"})
+    try:
+        path = (base / Path(location).expanduser()).resolve()
+    except (OSError, RuntimeError, ValueError) as error:  # an unknown ~user, a loop of links, a NUL
+        raise SetupError(f"spec.source: not a usable path: {error}") from None
+    return spec.model_copy(update={"source": f"file://{path}"})

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from batchyard.local.parsing import MAX_BYTES
+
 COARSEST_CLOCK_SECONDS = 2
 """Two saves this close together can leave a file with the same times, on some file systems."""
 
@@ -32,7 +34,7 @@ class Files:
                 stat = os.stat(file)  # noqa: PTH116
                 stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
                 before, content = known.get(file, (None, b""))
-                contents[file] = content = content if stamp == before else Path(file).read_bytes()
+                contents[file] = content = content if stamp == before else _read(file)
             except FileNotFoundError:
                 continue
             except OSError as error:
@@ -49,3 +51,9 @@ class Files:
                 continue
             with suppress(OSError), os.scandir(path) as entries:
                 yield from sorted(entry.path for entry in entries if _YAML.fullmatch(entry.name))
+
+
+def _read(file: str) -> bytes:
+    """No more than it takes for the parser to see that the file is too large."""
+    with Path(file).open("rb") as stream:
+        return stream.read(MAX_BYTES + 1)

@@ -13,10 +13,11 @@ from batchyard.authoring import Context, Request
 from batchyard.errors import InvalidInput
 from batchyard.tasks.builtin import BuiltinProcessor, check_names, flag, kind_of
 from batchyard.tasks.checkpoint import read_config
-from batchyard.tasks.images import ImageProcessor, is_data_url, read_image
+from batchyard.tasks.images import ImageProcessor, read_image
 from batchyard.tasks.network_model import NetworkModel
 from batchyard.tasks.texts import Tokenizer
 from batchyard.tasks.vectors import unit
+from batchyard.tasks.wrappings import is_data_url
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,12 @@ class DualEmbeddingProcessor(BuiltinProcessor):
         sent = request.inputs
         check_names(request.parameters, ("normalize", "truncate"))
         flag(request.parameters, "normalize")
-        truncate = flag(request.parameters, "truncate") is not False
+        flag(request.parameters, "truncate")
         if not isinstance(sent, str | bytes):
             raise InvalidInput(f"this model takes text or an image, not {kind_of(sent)}")
         if isinstance(sent, bytes) or is_data_url(sent):
             return {"pixel_values": self._pixels(read_image(sent))}
-        ids = self._tokenizer(sent, truncate=truncate)
+        ids = self._tokenizer.for_request(request, sent)
         if self._length.fixed:
             ids += [self._tokenizer.pad_id] * (self._length.tokens - len(ids))
         return {"input_ids": np.array(ids, np.int32)}

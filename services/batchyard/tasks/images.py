@@ -1,28 +1,33 @@
 """Turns what a caller sent into the picture that a viewer would show, and that into pixel values."""
 
-import base64
-import io
-import re
+import math
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import unquote_to_bytes
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile
 
 from batchyard.errors import InvalidInput, LoadError
 from batchyard.tasks.builtin import kind_of
+from batchyard.tasks.colours import Colours
+from batchyard.tasks.image_files import open_image, too_many_pixels, too_much_metadata
 from batchyard.tasks.remote_code import from_pretrained
+from batchyard.tasks.wrappings import HOW, unwrap
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "ICO", "PPM")
-"""Not all that Pillow reads: for some of the rest it would run another program on a caller's bytes."""
-MAX_PIXELS = 80_000_000
-MAX_ASPECT = 200
-"""Scaling the short side of a sliver up to the model's size would take gigabytes."""
+WORKING_PIXELS = 25_000_000
+"""A larger picture is shrunk as it is read: a checkpoint's processor makes several copies of it."""
 
-_DATA_URL = re.compile(r"data:(?:[\w.+-]+/[\w.+-]+)?((?:;[^,;\s]+)*),", re.IGNORECASE)
-_HOW = "send an image as raw bytes, an upload, base64 or a data: URL"
+_BAND_ROWS = 64
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class ImageProcessor:
@@ -43,76 +48,49 @@ class ImageProcessor:
         return np.asarray(self._processor(images=image)["pixel_values"][0], np.float32)
 
 
-def is_data_url(text: str) -> bool:
-    return _DATA_URL.match(text) is not None
-
-
 def read_image(sent: object) -> Image.Image:
-    """The upright RGB picture in bytes, base64 or a `data:` URL."""
+    """The upright sRGB picture in bytes, base64 or a `data:` URL."""
     if not isinstance(sent, bytes | str):
-        raise InvalidInput(f"this model cannot take {kind_of(sent)}: {_HOW}")
-    data = _unwrap(sent) if isinstance(sent, str) else sent
+        raise InvalidInput(f"this model cannot take {kind_of(sent)}: {HOW}")
+    name, data = unwrap(sent)
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        _check_size(*image.size)
-        image.load()
-        with suppress(Exception):  # viewers show a picture whose metadata is damaged
-            ImageOps.exif_transpose(image, in_place=True)
-        return _as_rgb(image)
+        file = open_image(name, data)
+        return _upright(_decoded(file), file)
     except InvalidInput:
         raise
-    except UnidentifiedImageError:
-        what = (
-            "this model takes images, not text"
-            if isinstance(sent, str)
-            else "this is not a known image format"
-        )
-        raise InvalidInput(f"{what}: {_HOW} (JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF)") from None
     except Image.DecompressionBombError:
-        raise InvalidInput(f"the image has more than {MAX_PIXELS:,} pixels") from None
+        raise too_many_pixels() from None
+    except MemoryError:
+        raise InvalidInput("the image is too large for this server's memory: scale it down") from None
     except Exception as error:  # each of Pillow's decoders raises its own kinds
-        raise InvalidInput(f"the image is damaged: {error}") from None
+        if "MAX_TEXT" in str(error):
+            raise too_much_metadata() from None
+        raise InvalidInput(f"the {name} image is damaged, or of a kind that is not read: {error}") from None
 
 
-def _unwrap(text: str) -> bytes:
-    if text.startswith(("http://", "https://")):
-        raise InvalidInput(f"the server does not fetch URLs: {_HOW}")
-    if header := _DATA_URL.match(text):
-        body = unquote_to_bytes(text[header.end() :])
-        if not header[1].lower().endswith(";base64"):
-            return body
-    else:
-        body = text.encode(errors="replace")
-    body = b"".join(body.split()).rstrip(b"=")
-    try:
-        return base64.b64decode(body + b"=" * (-len(body) % 4), altchars=b"-_", validate=True)
-    except ValueError:
-        what = "the data: URL is not valid base64" if header else "this model takes images, not text"
-        raise InvalidInput(f"{what}: {_HOW}") from None
+def _decoded(file: ImageFile.ImageFile) -> Image.Image:
+    if file.format == "JPEG" and (factor := _excess(file)) > 1:
+        factor = 2 if factor == 2 else 4  # its decoder can skip the detail, by powers of two
+        file.draft(None, (file.width // factor, file.height // factor))
+    colours = Colours(file)
+    if (factor := _excess(file)) == 1:
+        return colours.shown(file)
+    # A band at a time, so that no second copy of the whole is made.
+    small = Image.new("RGB", (math.ceil(file.width / factor), math.ceil(file.height / factor)))
+    for top in range(0, small.height, _BAND_ROWS):
+        band = file.crop((0, top * factor, file.width, min((top + _BAND_ROWS) * factor, file.height)))
+        small.paste(colours.shown(band).reduce(factor), (0, top))
+    return small
 
 
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise InvalidInput(f"the image has more than {MAX_PIXELS:,} pixels")
-    if max(width, height) > MAX_ASPECT * min(width, height):
-        raise InvalidInput(
-            f"the image is {width}x{height}: a side may be at most {MAX_ASPECT} times the other"
-        )
+def _excess(image: Image.Image) -> int:
+    """What both sides have to be divided by."""
+    return math.ceil(math.sqrt(image.width * image.height / WORKING_PIXELS))
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _as_eight_bits(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _as_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
-    values = np.nan_to_num(np.asarray(image, np.float32))
-    customary = [65535] if image.mode.startswith("I;16") else [1, 255, 65535]
-    white = next((level for level in customary if values.max() <= level), values.max())
-    if (clear := image.info.get("transparency")) is not None:
-        values = np.where(values == clear, white, values)
-    return Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
+def _upright(picture: Image.Image, file: ImageFile.ImageFile) -> Image.Image:
+    """A decoder that turns the picture itself, as those of TIFF and HEIC do, also clears the orientation."""
+    turn = None
+    with suppress(Exception):  # viewers show a picture whose metadata is damaged
+        turn = _TO_UPRIGHT.get(file.getexif().get(ExifTags.Base.Orientation, 1))
+    return picture if turn is None else picture.transpose(turn)

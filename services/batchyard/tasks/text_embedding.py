@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from batchyard.authoring import Context, Request
-from batchyard.errors import InvalidInput
 from batchyard.tasks import sentence_config
-from batchyard.tasks.builtin import BuiltinProcessor, check_names, choice, flag, kind_of
+from batchyard.tasks.builtin import BuiltinProcessor, check_names, choice, flag
 from batchyard.tasks.network_model import NetworkModel
-from batchyard.tasks.texts import Tokenizer
+from batchyard.tasks.texts import Tokenizer, read_text
 from batchyard.tasks.vectors import unit
 
 _UNSTATED_LIMIT = 8192
@@ -30,15 +29,12 @@ class TextEmbeddingProcessor(BuiltinProcessor):
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
         config, parameters = self._config, request.parameters
-        if not isinstance(request.inputs, str):
-            raise InvalidInput(
-                f'this model takes text, not {kind_of(request.inputs)}: send {{"inputs": "…"}}'
-            )
+        text = read_text(request.inputs)
         check_names(parameters, ("normalize", "truncate", "prompt_name"))
         flag(parameters, "normalize")
         prompt_name = choice(parameters, "prompt_name", config.prompts) or config.default_prompt
         prompt = config.prompts.get(prompt_name or "", "")
-        ids = self._tokenize(prompt + request.inputs, flag(parameters, "truncate") is not False)
+        ids = self._tokenizer.for_request(request, self._cased(prompt + text))
         tensors = {"input_ids": np.array(ids, np.int32)}
         if not config.pools_prompt:
             tensors["prompt_length"] = np.array(self._prompt_length(prompt), np.int32)
@@ -58,13 +54,13 @@ class TextEmbeddingProcessor(BuiltinProcessor):
         tokenizer.limit = min(tokenizer.limit, config.positions or config.max_length or _UNSTATED_LIMIT)
         return tokenizer
 
-    def _tokenize(self, text: str, truncate: bool = True) -> list[int]:
-        return self._tokenizer(text.lower() if self._config.lower_case else text, truncate=truncate)
+    def _cased(self, text: str) -> str:
+        return text.lower() if self._config.lower_case else text
 
     def _prompt_length(self, prompt: str) -> int:
         if not prompt:
             return 0
-        ids = self._tokenize(prompt)
+        ids, _ = self._tokenizer(self._cased(prompt))
         return len(ids) - (ids[-1] in self._tokenizer.special_ids)  # an end marker belongs to the text
 
 

@@ -1,0 +1,51 @@
+"""Tells what a file is from its first bytes, since callers label files carelessly or not at all."""
+
+import json
+import re
+
+_SIGNATURES = {
+    # Those that are read
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "WebP": rb"RIFF....WEBP",
+    "GIF": rb"GIF8[79]a",
+    "BMP": rb"BM.{12}.\0\0\0",
+    "Canon RAW": rb"II\*\0....CR|....ftypcrx ",  # not read, but would pass for TIFF
+    "TIFF": rb"(?:II|MM)(?:[*+]\0|\0[*+])",
+    "AVIF": rb"....ftyp(?:avi[fs]|m[is]f1(?:....){1,8}avi[fs])",
+    "HEIC": rb"....ftyp(?:he[iv][cxms]|m[is]f1)",
+    "JPEG 2000": rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ",
+    "ICO": rb"\0\0\x01\0",
+    "PPM": rb"P[1-6f]\s+(?:#|\d+\s+[\d#])",
+    # Those that are only named
+    "SVG": rb"(?:\xef\xbb\xbf)?\s*(?:<[?!][^>]*>\s*)*<svg",
+    "HTML": rb"(?i:(?:\xef\xbb\xbf)?\s*<(?:!doctype html|html))",
+    "PDF": rb"%PDF-",
+    "PostScript": rb"%!PS|\xc5\xd0\xd3\xc6",
+    "JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "Photoshop": rb"8BPS\0",
+    "OpenEXR": rb"v/1\x01",
+    "DICOM": rb".{128}DICM",
+    "video": rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI ",
+    "audio": rb"RIFF....WAVE|ID3[\x02-\x04]|OggS\0|fLaC[\0\x80]",
+    "ZIP": rb"PK\x03\x04",
+    "gzip": rb"\x1f\x8b\x08",
+    "NumPy": rb"\x93NUMPY",
+    "Git LFS pointer": rb"version https://git-lfs",
+}
+_PATTERNS = {name: re.compile(signature, re.DOTALL) for name, signature in _SIGNATURES.items()}
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
+_HEAD = 4096
+
+
+def format_of(data: bytes) -> str | None:
+    return next((name for name, pattern in _PATTERNS.items() if pattern.match(data, 0, _HEAD)), None)
+
+
+def as_text(data: bytes) -> str | None:
+    """The text, if that is what the bytes are, in UTF-8, UTF-16 or UTF-32."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        return None
+    return None if _CONTROL.search(text, 0, _HEAD) else text
