@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help run test lint format e2e bench bench-pools image kind-up crds redis
+.PHONY: help run test lint format e2e bench bench-pools chaos overload small-shm image kind-up crds redis
 
 help: ## List these
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -33,6 +33,15 @@ bench: $(INSTALLED) redis ## Measure against Mosec
 
 bench-pools: $(INSTALLED) redis ## Measure many models in one pool (ARGS='noisy --quick')
 	$(BIN)/python -m benchmarks.pools $(ARGS)
+
+chaos: $(INSTALLED) redis ## Kill, freeze and flush under load, and check every answer (ARGS='--seed 7')
+	$(BIN)/python -m benchmarks.faults chaos $(ARGS)
+
+overload: $(INSTALLED) redis ## Send ten times what a model can answer (ARGS='--case deadlines')
+	$(BIN)/python -m benchmarks.faults overload $(ARGS)
+
+small-shm: $(INSTALLED) redis ## Serve photos through a 16 MiB tmpfs, and fill it up
+	$(BIN)/python -m benchmarks.faults small-shm $(ARGS)
 
 image: ## Build the image (TORCH=cuda for GPUs)
 	scripts/image

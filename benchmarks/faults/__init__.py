@@ -1,0 +1,4 @@
+"""Faults and overload. Each scenario drives a real `batchyard serve`, and describes its method.
+
+`schedule`, `verdicts` and `strain` decide, and do no I/O.
+"""

@@ -1,0 +1,54 @@
+"""Requests to the model in `custom/digests.py`. No two items have the same answer."""
+
+import itertools
+import json
+import operator
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from benchmarks import stack
+from benchmarks.custom import digests
+from benchmarks.load import Question
+
+SALTS = {"left": 0x35, "right": 0xCA}
+"""By model."""
+
+
+@dataclass(frozen=True)
+class Numbered(Question):
+    digests: Sequence[str] = ()
+    """One for each item."""
+
+
+def model(name: str, options: Mapping[str, object], **spec: Any) -> stack.Document:
+    return stack.custom(
+        name, "Mix", "Digest", {"salt": SALTS[name], **options}, "digests", pinned=True, **spec
+    )
+
+
+def question(name: str, inputs: int | bytes | list[int]) -> Numbered:
+    answers = [
+        digests.sum_up(digests.number_of(each), digests.mix(digests.expand(each), SALTS[name]))
+        for each in (inputs if isinstance(inputs, list) else [inputs])
+    ]
+    is_right = partial(operator.eq, answers if isinstance(inputs, list) else answers[0])
+    own = [each["digest"] for each in answers]
+    if isinstance(inputs, bytes):
+        return Numbered(name, inputs, is_right, "application/octet-stream", own)
+    return Numbered(name, json.dumps({"inputs": inputs}).encode(), is_right, digests=own)
+
+
+def mixture(seed: int) -> Iterator[Numbered]:
+    """To either model: a tenth are lists, a fifth raw bodies, and the rest one number."""
+    draws, numbers = random.Random(seed), itertools.count()
+    while True:
+        name, form = draws.choice(list(SALTS)), draws.random()
+        if form < 0.1:
+            yield question(name, list(itertools.islice(numbers, draws.randint(1, 8))))
+        elif form < 0.3:
+            yield question(name, next(numbers).to_bytes(4) + draws.randbytes(draws.randint(100, 5000)))
+        else:
+            yield question(name, next(numbers))

@@ -1,0 +1,106 @@
+"""A stack whose Redis and shared-memory folder are the harness's own, so that it may break them."""
+
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import redis
+import uvloop
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from batchyard.local import programs
+from batchyard.local.children import Child, Program
+from benchmarks import servers, stack
+from benchmarks.faults.traffic import until
+from benchmarks.faults.verdicts import Footprint
+
+_ID = re.compile(r"[0-9a-f]{8,}[\w-]*")
+
+
+class OwnRedis:
+    """The stack reaches it by TCP. We use a socket in our own folder, so no other Redis gets our orders."""
+
+    def __init__(self, folder: Path) -> None:
+        port, socket = servers.free_port(), folder / "redis.sock"
+        self._program = Program(
+            [*programs.redis(socket).command, "--bind", "127.0.0.1", "--port", str(port)], {}
+        )
+        self._child = Child(self._program)
+        self.url = f"redis://127.0.0.1:{port}/0"
+        self.client = redis.Redis(
+            unix_socket_path=str(socket),
+            socket_timeout=60,
+            retry=Retry(NoBackoff(), 0),
+            decode_responses=True,
+        )
+
+    def process(self) -> psutil.Process:
+        return psutil.Process(self._child.process.pid)
+
+    def answers(self) -> bool:
+        try:
+            return bool(self.client.ping())
+        except redis.ConnectionError:
+            return False
+
+    def items(self) -> int:
+        return len(self.client.keys("batchyard:item:*"))
+
+    def kill(self) -> None:
+        self.client.close()
+        self._child.process.kill()
+        self._child.process.wait()
+
+    async def start_again(self) -> None:
+        self._child = Child(self._program)
+        await until(self.answers, "Redis to start")
+
+
+@dataclass(frozen=True)
+class Rig:
+    served: stack.Stack
+    redis: OwnRedis
+    shm: Path
+
+    def files(self) -> list[Path]:
+        """All that is in the pool's folder."""
+        return list(self.shm.glob(f"*/{stack.POOL}/*"))
+
+    def footprint(self) -> Footprint:
+        sizes = {}
+        for file in self.files():
+            with suppress(FileNotFoundError):
+                sizes[file.name] = file.lstat().st_size
+        for process in self.served.processes():  # a file that is unlinked takes memory while it is mapped
+            with suppress(psutil.NoSuchProcess):
+                maps = (each for each in process.memory_maps() if each.path.startswith(str(self.shm)))
+                sizes |= {Path(each.path).name.removesuffix(" (deleted)"): each.size for each in maps}
+        keys = Counter(_ID.sub("*", str(key)) for key in self.redis.client.keys("*"))
+        files = Counter(_ID.sub("*", name) for name in sizes)
+        return Footprint(files, sum(sizes.values()), keys, self.redis.client.info("memory")["used_memory"])
+
+
+@contextmanager
+def shm_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as name:
+        yield Path(name)
+
+
+@contextmanager
+def rigged(
+    shm: Path, *documents: stack.Document, env: Mapping[str, str] | None = None, launcher: Sequence[str] = ()
+) -> Iterator[Rig]:
+    with ExitStack() as exits:
+        own = OwnRedis(Path(exits.enter_context(tempfile.TemporaryDirectory())))
+        exits.callback(own.kill)
+        uvloop.run(until(own.answers, "Redis to start"))
+        flags = ["--redis-url", own.url, "--shm-dir", str(shm)]
+        yield Rig(
+            exits.enter_context(stack.serving(*documents, flags=flags, env=env, launcher=launcher)), own, shm
+        )

@@ -1,0 +1,138 @@
+"""Carries out a schedule of faults on a rig, in step with its callers."""
+
+import asyncio
+import signal
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+
+import psutil
+
+from batchyard import shm
+from batchyard.messages import Stage
+from benchmarks import stack
+from benchmarks.faults.journal import Journal
+from benchmarks.faults.rig import Rig
+from benchmarks.faults.schedule import Act, Fault, Kind, Strike
+from benchmarks.faults.traffic import Callers, until, within
+
+REPLICAS = 2
+AIM_SECONDS = 2
+"""How long a fault waits for something to hit. Other faults may have brought the traffic to a halt."""
+AIM_PAUSE_SECONDS = 0.001
+
+
+class Saboteur:
+    def __init__(self, rig: Rig, journal: Journal) -> None:
+        self._rig, self._journal = rig, journal
+        self._redis_is_up = asyncio.Lock()
+        self._lasting = 0
+        self.strikes: list[Strike] = []
+
+    def is_whole(self) -> bool:
+        """No fault lasts, and every replica has a worker that has loaded a model."""
+        return not self._lasting and all(len(self._working(stage)) == REPLICAS for stage in Stage)
+
+    async def carry_out(self, faults: Sequence[Fault], callers: Callers, requests: int) -> None:
+        """Cancelling it thaws whatever is frozen."""
+        async with asyncio.TaskGroup() as group:
+            after_a_lone_one = False
+            for fault in faults:
+                if fault.alone or after_a_lone_one:
+                    await until(lambda: callers.are_idle() and self.is_whole(), "a whole stack", pause=0.1)
+                callers.allow(fault.stretch.stop)
+                await callers.reach(fault.at)
+                group.create_task(self._strike(fault, struck := asyncio.Event()))
+                await struck.wait()
+                after_a_lone_one = fault.alone
+            callers.allow(requests)
+
+    async def _strike(self, fault: Fault, struck: asyncio.Event) -> None:
+        self._lasting += 1
+        async with self._harm(fault.kind) as hit:
+            self.strikes.append(Strike(fault, time.perf_counter(), hit))
+            struck.set()
+            await asyncio.sleep(fault.kind.seconds)
+        self._lasting -= 1
+
+    def _harm(self, kind: Kind) -> AbstractAsyncContextManager[int]:
+        """The harm lasts for the block, which is told how many items were hit."""
+        if kind.stage:
+            return self._harm_a_replica(kind, kind.stage)
+        if kind.act in (Act.DELETE_TENSORS, Act.EMPTY_FOLDER):
+            return self._delete_files(kind.act)
+        return self._harm_redis(kind.act)
+
+    @asynccontextmanager
+    async def _harm_a_replica(self, kind: Kind, stage: Stage) -> AsyncIterator[int]:
+        replica = await self._aim(stage)
+        victims = list(replica) if kind.with_keeper else [replica.worker]
+        if kind.act is Act.KILL:
+            stack.send(signal.SIGKILL, victims)
+            yield self._journal.running()[replica.worker.pid]
+        else:
+            with stack.frozen(victims):
+                yield self._journal.running()[replica.worker.pid]
+
+    async def _aim(self, stage: Stage) -> stack.Replica:
+        """One that is in the middle of an item, if there is one soon."""
+        while True:
+            await until(lambda: self._working(stage), f"a replica of {stage}", pause=0.05)
+            replicas = self._working(stage)
+
+            def busy(replicas: Sequence[stack.Replica] = replicas) -> list[stack.Replica]:
+                return [each for each in replicas if self._journal.running()[each.worker.pid]]
+
+            await within(AIM_SECONDS, busy, AIM_PAUSE_SECONDS)
+            for each in [*busy(), *replicas]:
+                if _is_awake(each.worker):
+                    return each
+
+    def _working(self, stage: Stage) -> list[stack.Replica]:
+        known = self._journal.running()
+        return [
+            each
+            for each in self._rig.served.replicas(stage)
+            if each.worker.pid in known and _is_awake(each.worker)
+        ]
+
+    @asynccontextmanager
+    async def _harm_redis(self, act: Act) -> AsyncIterator[int]:
+        redis = self._rig.redis
+        async with self._redis_is_up:
+            await within(AIM_SECONDS, redis.items, AIM_PAUSE_SECONDS)
+            items = redis.items()
+            if act is Act.FREEZE_REDIS:
+                with stack.frozen([redis.process()]):
+                    yield items
+            elif act is Act.RESTART_REDIS:
+                redis.kill()
+                yield items
+                await redis.start_again()
+            elif act is Act.FLUSH_REDIS:
+                redis.client.flushall()
+                yield items
+            else:
+                yield items if redis.client.client_kill_filter(_type="normal", skipme=True) else 0
+
+    @asynccontextmanager
+    async def _delete_files(self, act: Act) -> AsyncIterator[int]:
+        deleted = []
+
+        def delete() -> bool:
+            for file in self._rig.files():
+                if act is Act.EMPTY_FOLDER or file.suffix == shm.SUFFIX:
+                    with suppress(FileNotFoundError):  # its reader was quicker
+                        file.unlink()
+                        deleted.append(file.suffix)
+            return shm.SUFFIX in deleted
+
+        await within(AIM_SECONDS, delete, AIM_PAUSE_SECONDS)
+        yield deleted.count(shm.SUFFIX)
+
+
+def _is_awake(process: psutil.Process) -> bool:
+    try:
+        return process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,93 @@
+"""Which faults a seed gives, and where in the traffic they fall."""
+
+import itertools
+import random
+from dataclasses import dataclass
+from enum import StrEnum
+
+from batchyard.messages import Stage
+
+SHORT_SECONDS, LONG_SECONDS = 2, 10
+"""On either side of the time after which a silent process is given up."""
+SHORTEST_STRETCH = 50
+"""Of requests for each fault. Fewer would be answered before it had been aimed."""
+AT_ONCE = 0.25
+"""The share of the storm's faults that follow the last with no traffic in between."""
+
+
+class Act(StrEnum):
+    KILL = "SIGKILL"
+    FREEZE = "SIGSTOP"
+    RESTART_REDIS = "Redis killed, and back empty"
+    FREEZE_REDIS = "Redis frozen"
+    FLUSH_REDIS = "Redis flushed"
+    CUT_CONNECTIONS = "Redis's connections cut"
+    DELETE_TENSORS = "tensor files deleted"
+    EMPTY_FOLDER = "shared-memory folder emptied"
+
+
+@dataclass(frozen=True)
+class Kind:
+    act: Act
+    seconds: int = 0
+    """Until the harness undoes it."""
+    stage: Stage | None = None
+    with_keeper: bool = False
+
+    def __str__(self) -> str:
+        victim = f" {self.stage}{' and keeper' * self.with_keeper}" if self.stage else ""
+        return f"{self.act}{victim}" + (f", {self.seconds} s" if self.seconds else "")
+
+
+_VICTIMS = list(itertools.product(Stage, (False, True)))
+KILLS = [Kind(Act.KILL, 0, *victim) for victim in _VICTIMS]
+KINDS = [
+    *KILLS,
+    *(Kind(Act.FREEZE, seconds, *victim) for seconds in (SHORT_SECONDS, LONG_SECONDS) for victim in _VICTIMS),
+    Kind(Act.RESTART_REDIS, SHORT_SECONDS),
+    Kind(Act.FREEZE_REDIS, SHORT_SECONDS),
+    Kind(Act.FREEZE_REDIS, LONG_SECONDS),
+    Kind(Act.FLUSH_REDIS),
+    Kind(Act.CUT_CONNECTIONS),
+    Kind(Act.DELETE_TENSORS),
+    Kind(Act.EMPTY_FOLDER),
+]
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Kind
+    at: int
+    """It strikes once this many requests have been sent."""
+    stretch: range
+    """Its own requests. None beyond them is sent before it has struck."""
+    alone: bool
+    """It strikes a whole stack, and the next waits until its stretch has been answered."""
+
+
+def plan(seed: int, requests: int, faults: int) -> list[Fault]:
+    """Lone faults, which are timed, and then a storm in which they overlap.
+
+    The storm has the first call on `faults`, for one of every kind. The last stretch has no fault of its own.
+    """
+    draws = random.Random(seed)
+    lone = [*KINDS, *KILLS][: max(faults - len(KINDS), 0)]
+    draws.shuffle(lone)
+    rounds = itertools.chain.from_iterable(draws.sample(KINDS, len(KINDS)) for _ in itertools.count())
+    planned: list[Fault] = []
+    for number, kind in enumerate([*lone, *itertools.islice(rounds, faults - len(lone))]):
+        stretch = range(requests * number // (faults + 1), requests * (number + 1) // (faults + 1))
+        at_once = number > len(lone) and draws.random() < AT_ONCE
+        at = planned[-1].at if at_once else stretch[int(len(stretch) * draws.uniform(0.3, 0.6))]
+        planned.append(Fault(kind, at, stretch, alone=number < len(lone)))
+    return planned
+
+
+@dataclass(frozen=True)
+class Strike:
+    """A fault that has happened."""
+
+    fault: Fault
+    time: float
+    hit: int
+    """The items that its victim was running, that Redis held, or whose files it deleted."""

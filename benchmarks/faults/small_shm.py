@@ -1,0 +1,140 @@
+"""The image workload on a tmpfs of 16 MiB, which another file fills for a third of the run.
+
+64 callers send 1280x960 JPEGs to ResNet-50, and each answer is checked against transformers' own. An image's
+tensor is 588 KiB, so those of the open requests would fill the tmpfs twice over. It is mounted in a namespace
+that only the stack is in, and the harness reaches it through `/proc`.
+
+`Server-Timing` says which way each tensor went. A phase counts the requests that began and ended within it.
+"""
+
+import asyncio
+import errno
+import itertools
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import uvloop
+
+from benchmarks import hub, questions, references, stack
+from benchmarks.checkpoints import RESNET
+from benchmarks.faults.client import Client
+from benchmarks.faults.outcomes import Outcome, examples, shared_memory_share, shared_memory_shares
+from benchmarks.faults.rig import rigged
+from benchmarks.faults.traffic import Callers
+from benchmarks.load import Failed, Question
+from benchmarks.scenario import Options, Target, say
+
+NAME = "photos"
+SIZE = 16 * 2**20
+PHASES = ROOMY, FULL, ROOMY_AGAIN = "with room", "while full", "with room again"
+
+
+@dataclass(frozen=True)
+class Record:
+    outcomes: list[Outcome]
+    phases: dict[str, list[Outcome]]
+    died: list[str]
+
+
+def run(options: Options) -> list[Target]:
+    if why := obstacle():
+        return [Target("a 16 MiB tmpfs", f"NOT RUN, since none can be mounted: {why}", "a run", met=False)]
+    photos = questions.photos((1280, 960), quality=90, subjects=questions.SUBJECTS)
+    labels = references.best_labels(hub.folder(RESNET), photos)
+    asked = [
+        Question(NAME, photo, partial(questions.ranks_first, label), "image/jpeg")
+        for photo, label in zip(photos, labels, strict=True)
+    ]
+    model = stack.model(NAME, f"hf://{RESNET}", engine=options.size("auto", "torch"))
+    record = measure(model, asked, *options.size((900, 64), (120, 16)))
+    for name, outcomes in record.phases.items():
+        say(f"through shared memory, {name}", f"{shared_memory_shares(outcomes)}, of {len(outcomes)}")
+    return judge(record)
+
+
+def obstacle() -> str | None:
+    """Why this machine lets us mount no tmpfs, if it does not."""
+    if not shutil.which("unshare"):
+        return "there is no `unshare` here"
+    with tempfile.TemporaryDirectory() as folder:
+        trial = subprocess.run([*_on_a_tmpfs(folder), "true"], capture_output=True, text=True)
+    return f"`unshare -rm` and `mount` gave: {trial.stderr.strip()}" if trial.returncode else None
+
+
+def measure(model: stack.Document, asked: Sequence[Question], requests: int, callers: int) -> Record:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        rigged(Path(folder), stack.pool(), model, launcher=_on_a_tmpfs(folder)) as rig,
+    ):
+        served = rig.served
+        tmpfs = Path(f"/proc/{served.program.process.pid}/root{folder}")
+        if shutil.disk_usage(tmpfs).total != SIZE:  # lest we fill a real disk
+            raise Failed(f"{tmpfs} is not the tmpfs")
+        served.settle(NAME)
+        served.ask(*asked)
+        processes = {each: role for role, group in served.by_role().items() for each in group}
+        sent = list(itertools.islice(itertools.cycle(asked), requests))
+        outcomes, edges = uvloop.run(_play(served.port, sent, callers, tmpfs / "filler"))
+        alive = [*itertools.chain(*served.by_role().values())]
+    phases = {
+        name: [each for each in outcomes if start <= each.sent and each.answered <= end]
+        for name, (start, end) in zip(PHASES, itertools.pairwise(edges), strict=True)
+    }
+    return Record(outcomes, phases, [role for process, role in processes.items() if process not in alive])
+
+
+def judge(record: Record) -> list[Target]:
+    bad = [each for each in record.outcomes if not each.is_right()]
+    shares = {name: shared_memory_share(outcomes, "infer") for name, outcomes in record.phases.items()}
+    was_tried = all(record.phases.values()) and shares[FULL] < 0.5 < min(shares[ROOMY], shares[ROOMY_AGAIN])
+    return [
+        Target("answers", f"{len(bad)} errors in {len(record.outcomes):,}{examples(bad)}", "none", not bad),
+        Target("processes that died", ", ".join(record.died) or "none", "none", not record.died),
+        Target(
+            "images through shared memory",
+            ", ".join(f"{share:.0%} {name}" for name, share in shares.items()),
+            "most with room, and few while full",
+            was_tried,
+        ),
+    ]
+
+
+def _on_a_tmpfs(folder: str) -> list[str]:
+    script = f'mount -t tmpfs -o size={SIZE} tmpfs "$0" && exec "$@"'
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", script, folder]
+
+
+async def _play(
+    port: int, asked: Sequence[Question], count: int, filler: Path
+) -> tuple[list[Outcome], list[float]]:
+    """Also returns the times at which the phases begin and end."""
+    with Client(port) as client:
+        callers, edges = Callers(client, asked, count), [time.perf_counter()]
+        callers.allow(len(asked))
+        async with asyncio.TaskGroup() as group:
+            group.create_task(callers.run())
+            await callers.reach(len(asked) // 3)
+            _fill(filler)
+            edges.append(time.perf_counter())
+            while callers.sent < len(asked) * 2 // 3:
+                await asyncio.sleep(0.005)
+                _fill(filler)  # each tensor that is read leaves room
+            edges.append(time.perf_counter())
+            filler.unlink()
+    return list(callers.outcomes.values()), [*edges, time.perf_counter()]
+
+
+def _fill(filler: Path) -> None:
+    with filler.open("ab", buffering=0) as file:
+        try:
+            while file.tell() < SIZE:
+                file.write(bytes(2**18))
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise

@@ -1,0 +1,81 @@
+"""The two ways to send: callers that each wait for their answer, and arrivals that wait for nothing."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from benchmarks.faults.client import Client
+from benchmarks.faults.outcomes import Outcome
+from benchmarks.load import Failed, Question
+
+PATIENCE_SECONDS = 300
+
+
+async def until(condition: Callable[[], object], what: str, pause: float = 0.005) -> None:
+    if not await within(PATIENCE_SECONDS, condition, pause):
+        raise Failed(f"waited in vain for {what}")
+
+
+async def within(seconds: float, condition: Callable[[], object], pause: float) -> bool:
+    deadline = time.perf_counter() + seconds
+    while not condition():
+        if time.perf_counter() > deadline:
+            return False
+        await asyncio.sleep(pause)
+    return True
+
+
+class Callers:
+    """Ask each question once and in order, as far as they have been allowed to."""
+
+    def __init__(self, client: Client, questions: Sequence[Question], count: int) -> None:
+        self._client, self._questions, self._count = client, questions, count
+        self._allowed, self._more = 0, asyncio.Event()
+        self.sent = 0
+        self.outcomes: dict[int, Outcome] = {}
+        """By the question's position."""
+        self.first_failure = asyncio.Event()
+
+    def allow(self, count: int) -> None:
+        self._allowed = count
+        self._more.set()
+
+    async def reach(self, count: int) -> None:
+        await until(lambda: self.sent >= count, f"request {count} to be sent")
+
+    def are_idle(self) -> bool:
+        return len(self.outcomes) == self._allowed
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(self._count):
+                group.create_task(self._call())
+
+    async def _call(self) -> None:
+        while (position := self.sent) < len(self._questions):
+            if position >= self._allowed:
+                self._more.clear()
+                await self._more.wait()
+                continue
+            self.sent += 1
+            self.outcomes[position] = await self._client.ask(self._questions[position], time.perf_counter())
+            if self.outcomes[position].status != 200:
+                self.first_failure.set()
+
+
+async def arrive(
+    client: Client, questions: Iterator[Question], rate: float, start: float, seconds: float
+) -> list[Outcome]:
+    """Evenly spaced from `start`, however many are still open."""
+    outcomes = []
+
+    async def ask(question: Question, due: float) -> None:
+        outcomes.append(await client.ask(question, due))
+
+    async with asyncio.TaskGroup() as group:
+        for number in range(round(rate * seconds)):
+            due = start + number / rate
+            while (early := due - time.perf_counter()) > 0:
+                await asyncio.sleep(max(early, 0.001))  # the loop's timers count in milliseconds
+            group.create_task(ask(next(questions), due))
+    return outcomes

@@ -1,0 +1,147 @@
+"""The instruments must notice what they are there to find."""
+
+import itertools
+import json
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.faults import numbered, schedule, strain, verdicts
+from benchmarks.faults.outcomes import Outcome
+from benchmarks.faults.schedule import KILLS, KINDS, Fault, Strike
+from benchmarks.faults.verdicts import Footprint
+
+ASKED = [numbered.question("left", 0), numbered.question("left", [1, 2]), numbered.question("right", 3)]
+ANSWERS = [
+    {"number": 0, "digest": ASKED[0].digests[0]},
+    [{"number": 1, "digest": ASKED[1].digests[0]}, {"number": 2, "digest": ASKED[1].digests[1]}],
+    {"number": 3, "digest": ASKED[2].digests[0]},
+]
+
+
+def outcome(position=0, answer=None, due=0.0, latency=0.1, status=200, **fields):
+    body = json.dumps(ANSWERS[position] if answer is None else answer).encode()
+    return Outcome(ASKED[position], due, due, due + latency, status, body, **fields)
+
+
+def tally(changed):
+    return verdicts.tally(ASKED, {position: outcome(position) for position in range(3)} | changed)
+
+
+def test_right_answers_pass_only_if_all_are_there():
+    assert verdicts.on_answers(tally({}), 3).met
+    assert not verdicts.on_answers(tally({}), 4).met
+
+
+@pytest.mark.parametrize(
+    ("position", "bad", "heap"),
+    [
+        (0, outcome(status=503), "lost"),
+        (0, outcome(status=0), "lost"),
+        (0, outcome(answer=ANSWERS[0] | {"digest": "0" * 16}), "wrong"),
+        (0, outcome(answer=ANSWERS[0] | {"digest": numbered.question("right", 0).digests[0]}), "wrong"),
+        (0, replace(outcome(), body=b"\xff not JSON"), "wrong"),
+        (1, outcome(1, ANSWERS[1][::-1]), "wrong"),
+        (1, outcome(1, ANSWERS[1][:1]), "wrong"),
+        (0, outcome(answer=ANSWERS[2]), "swapped"),
+        (0, outcome(answer=ANSWERS[0] | {"digest": ASKED[2].digests[0]}), "swapped"),
+        (1, outcome(1, [ANSWERS[1][0], ANSWERS[0]]), "swapped"),
+    ],
+)
+def test_a_bad_answer_is_caught_and_named(position, bad, heap):
+    counted = tally({position: bad})
+    assert getattr(counted, heap) == [bad]
+    assert not verdicts.on_answers(counted, 3).met
+
+
+def test_no_two_items_have_the_same_answer():
+    digests = [digest for each in itertools.islice(numbered.mixture(0), 2000) for digest in each.digests]
+    assert len(set(digests)) == len(digests) > 2000
+
+
+def strike(hit=1, alone=True, kind=KILLS[0]):
+    return Strike(Fault(kind, 1, range(2), alone), time=5, hit=hit)
+
+
+@pytest.mark.parametrize(
+    ("held", "struck", "met"),
+    [
+        (outcome(due=4, latency=10.5), strike(), True),
+        (outcome(due=4, latency=11.5), strike(), False),
+        (outcome(due=4, latency=2, status=503), strike(), False),
+        (outcome(due=4, latency=2), strike(hit=0), False),
+        (outcome(due=4, latency=2), strike(alone=False), False),
+    ],
+)
+def test_recovery_is_timed_from_a_lone_kill_that_hit(held, struck, met):
+    outcomes = {0: outcome(), 1: held, 2: outcome(due=6, latency=60)}
+    assert verdicts.on_recovery(verdicts.recoveries([struck], outcomes)).met is met
+
+
+def test_faults_that_hit_nothing_or_lack_a_kind_show_nothing():
+    assert verdicts.on_strikes([strike(kind=kind) for kind in KINDS]).met
+    assert not verdicts.on_strikes([strike(kind=kind, hit=0) for kind in KINDS]).met
+    assert not verdicts.on_strikes([strike(kind=kind) for kind in KINDS[1:]]).met
+
+
+def test_the_control_needs_a_loss_that_a_fault_caused():
+    assert verdicts.on_control(tally({0: outcome(due=6, status=503)}), [strike()]).met
+    assert not verdicts.on_control(tally({0: outcome(due=1, status=503)}), [strike()]).met
+    assert not verdicts.on_control(tally({}), [strike()]).met
+
+
+def test_a_key_that_is_gone_does_not_hide_one_that_is_left():
+    idle = Footprint(Counter([".id"]), 12, Counter(["batchyard:registry", "batchyard:process:*"]), 2**20)
+    assert verdicts.on_redis(idle, idle, 0).met and verdicts.on_shared_memory(idle, idle, 0).met
+    left = replace(
+        idle, keys=Counter(["batchyard:registry", "batchyard:item:*"]), files=Counter(["*.tensors"])
+    )
+    assert not verdicts.on_redis(idle, left, 0).met
+    assert not verdicts.on_redis(idle, replace(idle, redis_bytes=3 * 2**20), 0).met
+    assert not verdicts.on_shared_memory(idle, left, 0).met
+    assert (idle.work(), left.work()) == ([], ["*.tensors", "batchyard:item:*"])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_seed_gives_one_schedule_with_every_kind_within_the_traffic(seed):
+    faults = schedule.plan(seed, 20_000, 80)
+    assert faults == schedule.plan(seed, 20_000, 80) != schedule.plan(seed + 1, 20_000, 80)
+    assert len(faults) == 80
+    for alone in (True, False):
+        assert {each.kind for each in faults if each.alone is alone} == set(KINDS)
+    assert all(0 < each.at < each.stretch.stop < 20_000 for each in faults)
+
+
+def flood(admitted=10, refusal=0.002, offered=100, slow_for=0, growth=0, retry_after="1"):
+    """Of a model that answers ten a second."""
+    during = [
+        outcome(due=second + at / 100)
+        if at < admitted
+        else outcome(due=second + at / 100, latency=refusal, status=429, retry_after=retry_after)
+        for second in range(9)
+        for at in range(offered)
+    ]
+    after = [outcome(due=9 + at / 2, latency=1 if at / 2 < slow_for else 0.1) for at in range(30)]
+    memory = {"gateway": [50 * 2**20 + growth * second for second in range(9)]}
+    return strain.Flood(10, 2, 0, 9, [outcome(due=-1)], during, after, memory)
+
+
+@pytest.mark.parametrize(
+    ("strained", "missed"),
+    [
+        (flood(), []),
+        (flood(slow_for=4), []),
+        (flood(retry_after=""), [strain.on_answers]),
+        (flood(offered=90), [strain.on_offer]),
+        (flood(admitted=7), [strain.on_throughput]),
+        (replace(flood(), deadline=0.05), [strain.on_throughput]),
+        (flood(refusal=0.06), [strain.on_refusals]),
+        (flood(growth=2**20), [strain.on_memory]),
+        (flood(slow_for=7), [strain.on_return]),
+    ],
+)
+def test_each_way_of_bearing_an_overload_badly_misses_its_own_target(strained, missed):
+    assert [
+        judge for judge in (strain.on_answers, *strain.JUDGES) if not judge("case", strained).met
+    ] == missed
