@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from batchyard.errors import BrokerUnavailable
@@ -17,3 +20,36 @@ def test_a_lasting_failure_is_logged_once_and_so_is_its_end(caplog):
 def test_a_request_to_stop_is_not_swallowed():
     with pytest.raises(KeyboardInterrupt), Trouble("reading"):
         raise KeyboardInterrupt
+
+
+def logged(code):
+    start = "import logging; from batchyard import logs; logs.configure('role', 'info')\n"
+    return subprocess.run([sys.executable, "-c", start + code], capture_output=True, text=True).stderr
+
+
+def test_a_message_stays_on_one_line_and_steers_no_terminal():
+    text = logged(r"logging.getLogger('library').warning('got %s', 'é\r\nforged\x1b[2J\u2028')")
+    assert text.endswith(r" role: got é\r\nforged\x1b[2J\u2028" + "\n")
+
+
+def test_an_exceptions_text_cannot_forge_a_line_of_the_log_or_of_its_traceback():
+    first, *rest = logged(r"""
+try:
+    try:
+        raise ValueError('cause\n12:00:00 role: forged')
+    except ValueError as cause:
+        raise KeyError(1) from ExceptionGroup('group\nforged', [cause])
+except KeyError as error:
+    error.add_note('note\nforged')
+    logging.error('the model raised', exc_info=error)
+try:
+    raise RuntimeError('bad\n  File "forged.py", line 1')
+except RuntimeError:
+    logging.exception('again')
+""").splitlines()
+    assert first.endswith("role: the model raised")
+    assert [line[9:] for line in rest if not line.startswith("  ")] == ["role: again"]
+    assert rest[-2:] == [
+        '    File "<string>", line 12, in <module>',
+        r'  RuntimeError: bad\n  File "forged.py", line 1',
+    ]

@@ -1,7 +1,7 @@
 import pytest
 
 from batchyard.errors import UnknownModel
-from batchyard.registry.naming import Catalog, clashes
+from batchyard.registry.naming import HINT_REACH, Catalog, clashes
 from tests.stacks import probe, served
 
 
@@ -15,3 +15,10 @@ def test_an_alias_finds_its_model_and_a_typo_gets_a_hint():
     assert catalog.find("org/Mini").name == "minilm"
     with pytest.raises(UnknownModel, match="did you mean 'minilm'"):
         catalog.find("minlm")
+
+
+def test_a_hint_is_found_among_thousands_with_few_comparisons():
+    catalog, compared = Catalog("1", [served(probe(f"model-{number:04}")) for number in range(2000)]), []
+    with pytest.raises(UnknownModel, match="did you mean 'model-1500'"):
+        catalog.find("model-1500x", lambda model: not compared.append(model))
+    assert len(compared) == 2 * HINT_REACH

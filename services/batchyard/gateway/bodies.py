@@ -21,7 +21,8 @@ SPARE_PARTS = 8
 _COMPARABLE_BYTES = 2**20
 _MEDIA = ("image/", "audio/", "video/", "application/octet-stream")
 _UPLOAD = "with curl, write -F file=@PATH"
-_OBJECT = re.compile(r"""\s*(?:\{|'\{\s*\\?"?(?:inputs|parameters)\b)""")
+_OBJECT = re.compile(r"""\s*(?:\{|(?:'|(?:```|//|#).*\n\s*)\{\s*\\?"?(?:inputs|parameters)\b)""")
+"""Also one of our bodies behind a shell's quote, a Markdown fence or a comment, which is no one's media."""
 _WIDE_OBJECT = re.compile(r'\ufeff?\s*\{\s*"')
 _URL_ENCODED = re.compile(rb"(?:inputs|parameters)(?:=|\[|%5B)|%7B(?:\+|%20|%0A)*%22", re.IGNORECASE)
 
@@ -44,7 +45,7 @@ _objects = msgspec.json.Decoder(dict[str, Any])
 
 def parse(body: bytes, content_type: str, settings: Settings) -> Parsed:
     """Clients label bodies carelessly: `curl -d` calls everything a form. So the content decides too."""
-    kind, options = forms.media_type(content_type)
+    kind, options = forms.with_options(content_type.encode("latin-1"))
     if not body:
         raise MalformedRequest(f"the body is empty: {SHAPE}, or a file's bytes")
     if kind == "multipart/form-data":

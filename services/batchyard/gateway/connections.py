@@ -102,12 +102,13 @@ class Connection(HttpToolsProtocol):
         self._due: float | None = self.loop.time() + crowd.patience
         """When the caller must have sent its head, or the rest of a request that has been answered."""
         self._reader: Pace | None = None
+        self._unsent = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport, self.pipeline)
         crowd = self._crowd
-        if len(crowd.everyone) >= crowd.limit and crowd.idle:
+        while len(crowd.everyone) >= crowd.limit and crowd.idle:
             next(iter(crowd.idle))._drop()
         crowd.everyone.add(self)
         crowd.idle[self] = None
@@ -122,8 +123,10 @@ class Connection(HttpToolsProtocol):
 
     def look(self, now: float) -> None:
         """Ends the connection if its caller has kept it waiting for too long."""
-        if unsent := self.transport.get_write_buffer_size():
-            self._reader = self._reader or Pace(self._crowd.patience, now, -unsent)
+        before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
+        if unsent := self._unsent:
+            if self._reader is None or unsent > before:  # another answer
+                self._reader = Pace(self._crowd.patience, now, -unsent)
             self._reader.note(-unsent, now)
             if now > self._reader.due:
                 self._drop()
@@ -197,6 +200,7 @@ class Connection(HttpToolsProtocol):
         self._undelivered = 0
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+            self.headers = []  # else trailers, which no proxy has looked at, would pass for headers
             self._in_head, self._in_body, self._due = False, True, None
 
     def on_body(self, body: bytes) -> None:

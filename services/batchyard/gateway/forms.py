@@ -14,6 +14,9 @@ from batchyard.errors import MalformedRequest, TooLarge
 # It warns of each malformed form, with the caller's bytes. The caller is told, and the log need not be.
 logging.getLogger("python_multipart").setLevel(logging.ERROR)
 
+MAX_OPTIONS = 32
+"""Each takes microseconds to read, and a form has thousands of headers."""
+
 _PIECE = 2**20
 _FIRST_LINE = re.compile(rb"\s{0,8}--([^\r\n]{1,200})\r?\n")
 _FILENAME = re.compile(rb";\s*filename\*", re.IGNORECASE)
@@ -33,7 +36,10 @@ class Part:
     content: bytes
 
 
-def media_type(header: str | bytes) -> tuple[str, dict[bytes, bytes]]:
+def with_options(header: bytes) -> tuple[str, dict[bytes, bytes]]:
+    """Reads a Content-Type or a Content-Disposition."""
+    if header.count(b";") > MAX_OPTIONS:
+        raise MalformedRequest(f"a Content-Type or Content-Disposition may have {MAX_OPTIONS} semicolons")
     kind, options = parse_options_header(header)
     return kind.decode("latin-1").strip().lower(), options
 
@@ -94,10 +100,10 @@ class _Reader:
 
 def _part(headers: dict[bytes, bytes], content: bytes) -> Part:
     disposition = headers.get(b"content-disposition", b"")
-    _, names = parse_options_header(disposition)
+    _, names = with_options(disposition)
     name = names.get(b"name", b"").decode(errors="replace")
     filename = b"*" if _FILENAME.search(disposition) else names.get(b"filename")
-    kind, options = media_type(headers.get(b"content-type", b""))
+    kind, options = with_options(headers.get(b"content-type", b""))
     if undo := _TRANSFER.get(headers.get(b"content-transfer-encoding", b"").lower()):
         try:
             content = undo(content)

@@ -26,6 +26,7 @@ _FAULTS = {
     rb"-?(?i:nan|inf)": "JSON has no NaN or Infinity: send null or a string",
     rb"True|False|None": "write true, false and null in lower case",
     rb"'|\xe2\x80[\x98\x99\x9c\x9d]": "strings take plain double quotes",
+    rb"```": "remove the Markdown fence",
     rb"/[/*]|#": "JSON has no comments",
     rb'\\"': f"this shell has kept the backslashes: {_SHELL}",
     rb"(?:inputs|parameters)\s*:": f"the shell has removed the double quotes: {_SHELL}",

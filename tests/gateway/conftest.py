@@ -1,0 +1,49 @@
+from contextlib import ExitStack
+
+import pytest
+
+from batchyard.broker.control import Control
+from batchyard.messages import Stage
+from tests.gateway.doors import echo, embedder, environment, gateway
+from tests.servers import running, running_redis
+from tests.stacks import BATCHYARD
+
+MODELS = [
+    echo(aliases=["org/Echo"]),
+    embedder("vectors"),
+    echo("terse", {"answer": 1}),
+    echo("wordy", {"pad": 30 * 2**20}),
+    echo("unserved", pool="nobody"),
+]
+
+
+class Backstage:
+    """Redis and one pool's stages, which every gateway of these tests shares."""
+
+    def __init__(self, url, folder):
+        self.url, self._folder, self._control = url, folder, Control(url, None)
+
+    def publish(self, *more):
+        self._control.publish([*MODELS, *more])
+
+    def gateway(self, **settings):
+        return gateway(self.url, self._folder, **settings)
+
+
+@pytest.fixture(scope="package")
+def backstage(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gateway")
+    with ExitStack() as exits:
+        backstage = Backstage(exits.enter_context(running_redis()), folder)
+        backstage.publish()
+        env = environment(redis_url=backstage.url, pool="shared", shm_dir=folder, cache_dir=folder / "cache")
+        for stage in Stage:
+            exits.enter_context(running([BATCHYARD, stage], env=env))
+        yield backstage
+
+
+@pytest.fixture(scope="package")
+def door(backstage):
+    """A gateway with the default settings."""
+    with backstage.gateway() as door:
+        yield door

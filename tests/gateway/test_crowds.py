@@ -1,0 +1,186 @@
+"""Too many bytes, too many connections, and callers that stall."""
+
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from contextlib import ExitStack, suppress
+
+import pytest
+import requests
+
+from batchyard.gateway.connections import MAX_LADEN, SPARE_FILES
+from tests.gateway.doors import head, request
+from tests.servers import eventually
+from tests.stacks import refusal
+
+MIB = 2**20
+SMALL = b'{"inputs": 1}'
+
+
+@pytest.fixture(scope="module")
+def small(backstage):
+    with backstage.gateway(max_body_bytes=4 * MIB, max_queued_bytes=8 * MIB) as door:
+        yield door
+
+
+@pytest.fixture(scope="module")
+def hasty(backstage):
+    with backstage.gateway(stuck_seconds=1, max_body_bytes=4 * MIB, max_queued_bytes=1) as door:
+        yield door
+
+
+@pytest.fixture
+def kept():
+    with ExitStack() as exits:
+        yield exits.enter_context
+
+
+def queued(door):
+    return door.info("unserved")["queued"]
+
+
+@pytest.fixture
+def flooded(small):
+    """The model `unserved` holds its whole share: five requests of a little over 1 MiB."""
+    with ExitStack() as exits:
+        for count in range(1, 6):
+            exits.enter_context(small.dial(request(bytes(MIB), "/models/unserved")))
+            eventually(lambda count=count: queued(small) == count)
+        yield small
+    eventually(lambda: queued(small) == 0)
+
+
+def test_a_flood_of_one_model_is_refused_before_its_body_and_leaves_room_for_others(flooded):
+    with flooded.dial(head("/models/unserved", MIB)) as caller:
+        response = caller.response()
+    assert (*refusal(response)[:2], response.headers["retry-after"]) == (429, "queue_full", "1")
+    assert flooded.post("/models/unserved", content=iter([bytes(MIB)])).status_code == 429
+    assert flooded.ask([0] * 1500, "unserved", {"Batchyard-Timeout": "10"}).status_code == 429
+    assert flooded.post("/models/terse", content=bytes(2 * MIB)).json() == 1
+    assert flooded.post("/models/terse", content=bytes(3 * MIB)).status_code == 429
+
+
+def test_ten_times_the_budget_costs_no_memory(flooded, kept):
+    with flooded.capped(mebibytes=16, cpu_seconds=5):
+        callers = [kept(flooded.dial(request(bytes(MIB), "/models/unserved"))) for _ in range(80)]
+        assert {caller.response().status_code for caller in callers} == {429}
+
+
+def test_a_refusal_reaches_clients_that_are_still_uploading(flooded, tmp_path):
+    url, body = f"http://127.0.0.1:{flooded.port}/models/unserved", bytes(4 * MIB)
+    assert flooded.post(url, content=body).status_code == 429
+    assert flooded.post(url, content=body * 10, headers={"connection": "close"}).status_code == 413
+    with requests.Session() as session:
+        session.trust_env = False
+        assert session.post(url, body).status_code == 429
+    with pytest.raises(urllib.error.HTTPError, match="429"):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, body)
+    (tmp_path / "body").write_bytes(body)
+    for expect in ("Expect:", "Expect: 100-continue"):
+        command = ["curl", "-sS", "--noproxy", "*", "-H", expect, "--data-binary", "@body", url]
+        assert b"queue_full" in subprocess.check_output(command, cwd=tmp_path)
+
+
+def test_every_end_of_a_request_gives_its_bytes_back(small):
+    for _ in range(3):
+        assert small.post("/models/terse", content=b"{" * 3 * MIB).status_code == 400
+        late = small.post("/models/unserved", content=bytes(3 * MIB), headers={"Batchyard-Timeout": "0.05"})
+        assert late.status_code == 504
+        small.dial(head("/models/terse", 4 * MIB) + bytes(3 * MIB)).close()
+        eventually(lambda: small.post("/models/terse", content=bytes(4 * MIB)).status_code == 200, 20)
+
+
+def test_to_declare_a_large_body_takes_no_room(small, kept):
+    for _ in range(20):
+        caller = kept(small.dial(head("/models/terse", 4 * MIB, "Expect: 100-continue")))
+        assert caller.response().status_code == 100
+    assert small.post("/models/terse", content=bytes(4 * MIB)).json() == 1
+
+
+def test_the_largest_body_fits_the_smallest_budget(hasty):
+    assert hasty.post("/models/terse", content=bytes(4 * MIB)).json() == 1
+
+
+def test_an_unread_answer_takes_room_until_its_caller_is_dropped(hasty):
+    with hasty.dial(request(SMALL, "/models/wordy")) as caller:
+        caller.recv(1, socket.MSG_PEEK)
+        assert hasty.ask(1, "terse").status_code == 429
+        eventually(lambda: hasty.ask(1, "terse").status_code == 200)
+        with suppress(ConnectionError):
+            assert len(caller.stream.read()) < 30 * MIB
+
+
+def test_a_slow_but_steady_caller_is_served(hasty):
+    with hasty.dial(head("/models/wordy", 15 * 4096)) as caller:
+        for _ in range(15):
+            caller.sendall(bytes(4096))
+            time.sleep(0.1)
+        for _ in range(30):
+            assert len(caller.stream.read(MIB)) == MIB
+            time.sleep(0.07)
+
+
+def test_callers_that_stall_or_drip_get_a_408(hasty, kept):
+    starts = [b"POST /models/echo HTTP/1.1\r\nCookie: ", head("/models/echo", MIB)]
+    stalling, dripping = ([kept(hasty.dial(start)) for start in starts] for _ in range(2))
+    silent, refused = kept(hasty.dial()), kept(hasty.dial(head("/models/unknown", MIB)))
+    assert refused.response().status_code == 404
+
+    def all_are_dropped():
+        for caller in (*dripping, refused):
+            with suppress(ConnectionError):
+                caller.send(b"a")
+        return all(caller.is_dropped() for caller in (*stalling, *dripping, silent, refused))
+
+    eventually(all_are_dropped, 30)
+    for caller in (*stalling, *dripping):
+        assert refusal(caller.response())[:2] == (408, "request_timeout")
+
+
+def test_a_caller_that_waits_for_a_slow_model_or_between_requests_is_kept(hasty):
+    with hasty.dial(request(SMALL, "/models/terse")) as idle:
+        assert idle.response().json() == 1
+        assert hasty.ask(1, "unserved", {"Batchyard-Timeout": "1.6"}).status_code == 504
+        idle.sendall(request(SMALL, "/models/terse"))
+        assert idle.response().json() == 1
+
+
+def test_pipelined_requests_are_answered_in_order(door):
+    sent = b"".join(request(b'{"inputs": %d}' % number) for number in range(150))
+    with door.dial(sent + b"rubbish\r\n") as caller:
+        assert [caller.response().json()["sent"] for _ in range(150)] == list(range(150))
+        eventually(caller.is_dropped)
+
+
+def test_a_pipeline_that_reads_nothing_costs_little_and_is_dropped(hasty):
+    with hasty.capped(mebibytes=16, cpu_seconds=30), hasty.dial() as caller, pytest.raises(ConnectionError):
+        for _ in range(2000):
+            caller.sendall(b"GET /openapi.json HTTP/1.1\r\n\r\n" * 2000)
+
+
+def test_few_connections_may_keep_long_unfinished_headers(door, kept):
+    start = b"POST /models/echo HTTP/1.1\r\nCookie: " + b"a" * 60_000
+    callers = [kept(door.dial(start)) for _ in range(MAX_LADEN + 50)]
+    eventually(lambda: sum(caller.is_dropped() for caller in callers) == 50, 20)
+
+
+def test_idle_connections_make_way_and_busy_ones_are_limited(backstage, kept):
+    limit = 150
+    with backstage.gateway(prefix=["sh", "-c", f'ulimit -n {limit + SPARE_FILES}; exec "$@"', "-"]) as door:
+        idle = []
+        for _ in range(10):  # in turns, lest a burst meet the limit on files first
+            idle += [kept(door.dial()) for _ in range(50)]
+            assert door.get("/healthz").status_code == 200
+        eventually(lambda: sum(not caller.is_dropped() for caller in idle) <= limit, 20)
+        busy = []
+        for _ in range(limit):
+            busy.append(kept(door.dial(head("/models/terse", 1, "Expect: 100-continue"))))
+            assert busy[-1].response().status_code == 100
+        assert refusal(kept(door.dial(request(SMALL))).response())[:2] == (429, "queue_full")
+        busy[0].sendall(b"x")
+        assert busy[0].response().json() == 1
+        assert kept(door.dial(request(SMALL, "/models/terse"))).response().json() == 1
+        for caller in busy:
+            caller.close()

@@ -1,0 +1,35 @@
+import asyncio
+
+import httpx
+from starlette.testclient import TestClient
+
+from batchyard.gateway.connections import Crowd
+from batchyard.gateway.program import application
+from batchyard.settings import Settings
+from tests.gateway.doors import head
+from tests.servers import eventually, free_port, is_listening
+from tests.stacks import refusal
+
+
+def test_health_fails_when_a_loop_has_ended_and_not_because_redis_is_away():
+    async def end(name):
+        (task,) = [task for task in asyncio.all_tasks() if task.get_name() == name]
+        task.cancel()
+
+    settings = Settings(redis_url=f"redis://127.0.0.1:{free_port()}/0")
+    with TestClient(application(settings, Crowd(30))) as client:
+        assert refusal(client.get("/readyz"))[:2] == (503, "broker_unavailable")
+        assert client.get("/healthz").status_code == 200
+        client.portal.call(end, "exchanging items")
+        eventually(lambda: client.get("/healthz").status_code == 503, 20)
+        assert "has stopped exchanging items" in refusal(client.get("/healthz"))[2]
+
+
+def test_an_open_request_is_finished_after_sigterm(backstage):
+    with backstage.gateway() as door, door.dial(head("/models/terse", 1, "Expect: 100-continue")) as caller:
+        assert caller.response().status_code == httpx.codes.CONTINUE
+        door.process.terminate()
+        eventually(lambda: not is_listening(door.port))
+        caller.sendall(b"x")
+        assert caller.response().json() == 1
+        eventually(caller.is_dropped)

@@ -1,0 +1,67 @@
+"""Schemathesis against a real stack: no 5xx, no hang, and every answer as the document says."""
+
+import pytest
+import requests
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings, strategies
+from schemathesis import GenerationMode, checks
+
+CHECKS = [
+    checks.not_a_server_error,
+    checks.status_code_conformance,
+    checks.content_type_conformance,
+    checks.response_headers_conformance,
+    checks.response_schema_conformance,
+]
+
+
+@pytest.mark.parametrize("mode", list(GenerationMode))
+def test_generated_requests_get_only_the_documented_answers(door, mode):
+    statuses = set()
+    with requests.Session() as session:
+        session.trust_env = False
+        schema = schemathesis.openapi.from_dict(door.get("/openapi.json").json())
+        for operation in (each.ok() for each in schema.get_all_operations()):
+            if mode is GenerationMode.NEGATIVE and operation.method.lower() == "get":
+                continue  # they take nothing that could be wrong
+
+            @settings(
+                max_examples=40 if operation.body else 10,
+                derandomize=True,
+                database=None,
+                deadline=None,
+                phases=[Phase.generate],
+                suppress_health_check=list(HealthCheck),
+            )
+            @given(
+                operation.as_strategy(generation_mode=mode), strategies.sampled_from(["echo", "echo", None])
+            )
+            def answers_as_documented(case, model):
+                if model and case.path_parameters:
+                    case.path_parameters["name"] = model
+                if _is_hurried(case.headers or {}):
+                    del case.headers["Batchyard-Timeout"]
+                url = str(door.base_url)
+                response = case.call(base_url=url, session=session, timeout=30)
+                case.validate_response(response, checks=CHECKS)
+                statuses.add(response.status_code)
+
+            answers_as_documented()
+    assert statuses >= ({200, 404} if mode is GenerationMode.POSITIVE else {400})
+
+
+def _is_hurried(headers):
+    """A 504 is the right answer to a timeout that is too short."""
+    try:
+        return 0 < float(headers.get("Batchyard-Timeout", "")) < 20
+    except (TypeError, ValueError):
+        return False
+
+
+def test_the_document_says_which_routes_take_a_key(door):
+    document = door.get("/openapi.json").json()
+    assert document["components"]["securitySchemes"] == {"key": {"type": "http", "scheme": "bearer"}}
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            takes_key = path not in ("/healthz", "/readyz")
+            assert ("security" in operation, "401" in operation["responses"]) == (takes_key, takes_key)
