@@ -62,7 +62,16 @@ def test_merges_may_be_overridden_and_merged_again(either_parser):
 
 SCALARS = {
     **{"no": False, "NO": False, "off": False, "Yes": True, "'no'": "no", "nO": "nO", "n": "n", "~": None},
-    **{"1.10": 1.1, "1e-3": 0.001, "1E3": 1000.0, "1.5e3": 1500.0, "010": 8, "0x10": 16, "1_000": 1000},
+    **{
+        "1.10": 1.1,
+        "1e-3": 0.001,
+        "1E3": 1000.0,
+        "1.5e3": 1500.0,
+        "010": 8,
+        "0o10": 8,
+        "0x10": 16,
+        "1_000": 1000,
+    },
     **{"12:30": "12:30", "2026-03-01": "2026-03-01", "=": "=", "1234e56": "1234e56"},
     **{"{on: 1, 2: 1}": {"true": 1, "2": 1}, "'\u201ca\u201d'": "\u201ca\u201d", "it\u2019s": "it\u2019s"},
     "10\u00a0km": "10\u00a0km",
@@ -87,6 +96,7 @@ MISTAKES = {
     "joined without dashes": ("apiVersion: v1\napiVersion: v1", "line 2: .*--- between resources"),
     "Latin-1": ("a: 1\n# café\n".encode("latin-1"), "from line 2: save it as UTF-8"),
     "control character": ("a: 1\nb: \x1b[0m", "line 2 has the character U.001B"),
+    "a fence": ("```yaml\na: 1\n```", "line 1: .*Markdown fence"),
     "a template": ("a: 1\nb: {{ .Values.b }}", "line 2: .*render it first"),
     "an alias in itself": ("a: &a\n  - *a", "line 2: .*inside what it refers to"),
     "a wrong tag": ("a: !!bool hunter2", "line 1: not valid YAML: this is no bool$"),
@@ -139,7 +149,7 @@ LIMITS = {
     "text by aliases": (repeated, MAX_BYTES, "more than 16 MiB, with any aliases"),
     "values": (rows, MAX_VALUES, "more than 500,000 values"),
     "laughs": (lambda count: laughs(len(str(count)) - 1), MAX_VALUES, "more than 500,000 values"),
-    "merges": (lambda count: laughs(len(str(count)) - 2, True), MAX_VALUES, "more than 500,000 values"),
+    "merges": (lambda count: laughs(len(str(count)) - 1, True), MAX_VALUES, "more than 500,000 values"),
 }
 
 

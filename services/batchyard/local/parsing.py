@@ -20,6 +20,7 @@ _QUOTED_VALUE = re.compile(r"(alias|anchor|tag|handle) ['\"].*")
 """A password that starts with `*`, `&` or `!` would be repeated in the parser's complaint."""
 _EXPONENT = re.compile(r"(?![0-9e]{7,}$)[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+")
 """A number to `kubectl` and in JSON, though not in YAML 1.1. What may be a commit's hash is left as text."""
+_OCTAL = re.compile(r"0o[0-7]+")
 _LONGEST_NUMBER = 400
 _ODD_SPACE = "[\u00a0\u2000-\u200b\u202f\u2060\u3000\ufeff]"
 _PASTED_SPACE = re.compile(rf"^-?{_ODD_SPACE}|^[\w./-]+:{_ODD_SPACE}|{_ODD_SPACE}(?:#|$)")
@@ -33,6 +34,7 @@ _LIKELY_CAUSES = {
     re.compile(r"^ *\t"): "a tab: indent with spaces",
     re.compile(_ODD_SPACE): _SPACE_ADVICE,
     re.compile(f"[{_CURLY}]"): _QUOTE_ADVICE,
+    re.compile(r"^```"): "a Markdown fence: remove it",
     re.compile(r"\{\{"): "a template's braces: render it first",
 }
 
@@ -164,6 +166,8 @@ class _Resolver(yaml.resolver.Resolver):
                 return f"{_TAG}str"
             if _EXPONENT.fullmatch(value):
                 return f"{_TAG}float"
+            if _OCTAL.fullmatch(value):
+                return f"{_TAG}int"
         return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
 

@@ -10,7 +10,6 @@ _SIGNATURES = {
     "WebP": rb"RIFF....WEBP",
     "GIF": rb"GIF8[79]a",
     "BMP": rb"BM.{12}.\0\0\0",
-    "Canon RAW": rb"II\*\0....CR|....ftypcrx ",  # not read, but would pass for TIFF
     "TIFF": rb"(?:II|MM)(?:[*+]\0|\0[*+])",
     "AVIF": rb"....ftyp(?:avi[fs]|m[is]f1(?:....){1,8}avi[fs])",
     "HEIC": rb"....ftyp(?:he[iv][cxms]|m[is]f1)",
@@ -26,6 +25,7 @@ _SIGNATURES = {
     "Photoshop": rb"8BPS\0",
     "OpenEXR": rb"v/1\x01",
     "DICOM": rb".{128}DICM",
+    "Canon RAW": rb"....ftypcrx ",
     "video": rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI ",
     "audio": rb"RIFF....WAVE|ID3[\x02-\x04]|OggS\0|fLaC[\0\x80]",
     "ZIP": rb"PK\x03\x04",
