@@ -8,8 +8,9 @@ that is late, so all fall within it. A signal goes to a replica that the model's
 of an item. First every kind of fault strikes a whole stack alone, and the kills twice: these give the
 recovery times, which run from the fault to the answer. The rest come as a storm, and overlap.
 
-Then the stack is left alone until shared memory and Redis are as they were when idle. Last comes the control:
-the same run with `BATCHYARD_REPLAY=false`, which must lose a request, and stops when it has.
+Then the stack is left alone until shared memory and Redis are as they were when idle. Every kind of kill and
+freeze has struck since either was last wiped. Last comes the control: the same run with
+`BATCHYARD_REPLAY=false`, which must lose a request, and stops when it has.
 """
 
 import asyncio

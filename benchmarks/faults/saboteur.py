@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
 
 import psutil
 
@@ -77,16 +78,20 @@ class Saboteur:
     async def _aim(self, stage: Stage) -> stack.Replica:
         """One that is in the middle of an item, if there is one soon."""
         while True:
-            await until(lambda: self._working(stage), f"a replica of {stage}", pause=0.05)
-            replicas = self._working(stage)
+            replicas = await until(lambda: self._working(stage), f"a replica of {stage}", pause=0.05)
+            caught = await within(AIM_SECONDS, partial(self._catch, replicas), AIM_PAUSE_SECONDS)
+            if found := caught or next((each for each in replicas if _is_awake(each.worker)), None):
+                return found
 
-            def busy(replicas: Sequence[stack.Replica] = replicas) -> list[stack.Replica]:
-                return [each for each in replicas if self._journal.running()[each.worker.pid]]
-
-            await within(AIM_SECONDS, busy, AIM_PAUSE_SECONDS)
-            for each in [*busy(), *replicas]:
-                if _is_awake(each.worker):
+    def _catch(self, replicas: Sequence[stack.Replica]) -> stack.Replica | None:
+        """Leaves its worker stopped, or the item might end before the fault's own signal came."""
+        for each in replicas:
+            if self._journal.running()[each.worker.pid] and _is_awake(each.worker):
+                stack.send(signal.SIGSTOP, [each.worker])
+                if self._journal.running()[each.worker.pid]:
                     return each
+                stack.send(signal.SIGCONT, [each.worker])
+        return None
 
     def _working(self, stage: Stage) -> list[stack.Replica]:
         known = self._journal.running()

@@ -26,6 +26,9 @@ class Act(StrEnum):
     EMPTY_FOLDER = "shared-memory folder emptied"
 
 
+WIPES = Act.RESTART_REDIS, Act.FLUSH_REDIS, Act.DELETE_TENSORS, Act.EMPTY_FOLDER
+
+
 @dataclass(frozen=True)
 class Kind:
     act: Act
@@ -68,17 +71,20 @@ class Fault:
 def plan(seed: int, requests: int, faults: int) -> list[Fault]:
     """Lone faults, which are timed, and then a storm in which they overlap.
 
-    The storm has the first call on `faults`, for one of every kind. The last stretch has no fault of its own.
+    The storm's last round, with one of every kind, has the first call on `faults`. Its wipes come before the
+    rest, or they would do the clearing up that the stack must do. The last stretch has no fault of its own.
     """
     draws = random.Random(seed)
     lone = [*KINDS, *KILLS][: max(faults - len(KINDS), 0)]
     draws.shuffle(lone)
     rounds = itertools.chain.from_iterable(draws.sample(KINDS, len(KINDS)) for _ in itertools.count())
+    last_round = sorted(draws.sample(KINDS, min(faults, len(KINDS))), key=lambda kind: kind.act not in WIPES)
+    storm = [*itertools.islice(rounds, faults - len(lone) - len(last_round)), *last_round]
     planned: list[Fault] = []
-    for number, kind in enumerate([*lone, *itertools.islice(rounds, faults - len(lone))]):
+    for number, kind in enumerate([*lone, *storm]):
         stretch = range(requests * number // (faults + 1), requests * (number + 1) // (faults + 1))
         at_once = number > len(lone) and draws.random() < AT_ONCE
-        at = planned[-1].at if at_once else stretch[int(len(stretch) * draws.uniform(0.3, 0.6))]
+        at = planned[-1].at if at_once else stretch[int(len(stretch) * draws.uniform(0.1, 0.4))]
         planned.append(Fault(kind, at, stretch, alone=number < len(lone)))
     return planned
 

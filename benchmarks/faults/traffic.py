@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from benchmarks.faults.client import Client
 from benchmarks.faults.outcomes import Outcome
@@ -10,19 +11,21 @@ from benchmarks.load import Failed, Question
 
 PATIENCE_SECONDS = 300
 
+T = TypeVar("T")
 
-async def until(condition: Callable[[], object], what: str, pause: float = 0.005) -> None:
-    if not await within(PATIENCE_SECONDS, condition, pause):
+
+async def until(condition: Callable[[], T], what: str, pause: float = 0.005) -> T:
+    if not (value := await within(PATIENCE_SECONDS, condition, pause)):
         raise Failed(f"waited in vain for {what}")
+    return value
 
 
-async def within(seconds: float, condition: Callable[[], object], pause: float) -> bool:
+async def within(seconds: float, condition: Callable[[], T], pause: float) -> T:
+    """The condition's first true value, or its last."""
     deadline = time.perf_counter() + seconds
-    while not condition():
-        if time.perf_counter() > deadline:
-            return False
+    while not (value := condition()) and time.perf_counter() < deadline:
         await asyncio.sleep(pause)
-    return True
+    return value
 
 
 class Callers:

@@ -14,7 +14,7 @@ LONGEST_RECOVERY_SECONDS = 10
 REDIS_MARGIN_BYTES = 2**20
 """Redis keeps a histogram for each command that it has seen, and a buffer for each connection."""
 
-_WORK = re.compile(r"\.tensors$|:(item|tickets):|:(backlog|held)$")
+_WORK = re.compile(r"\.tensors$|:(item|tickets|replies):|:(backlog|held)$")
 
 
 @dataclass

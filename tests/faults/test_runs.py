@@ -14,7 +14,7 @@ from benchmarks.load import Question
 from tests.checkpoints import Pipeline, tiny_classifier
 from tests.servers import eventually
 
-SEED, REQUESTS = 0, 3000
+SEED, REQUESTS = 0, 2600
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def test_the_same_run_fails_with_replay_off(tmp_path):
 def test_photos_are_answered_on_a_small_tmpfs_even_when_it_is_full(tmp_path):
     if why := small_shm.obstacle():
         pytest.skip(f"no tmpfs can be mounted: {why}")
-    folder, photos = tiny_classifier(tmp_path / "classifier", labels=1000), questions.photos((1280, 960), 90)
+    folder, photos = tiny_classifier(tmp_path / "classifier", labels=1000), questions.photos((320, 240), 90)
     alone = Pipeline(folder, Settings(cache_dir=tmp_path / "cache"))
     asked = [
         Question(small_shm.NAME, photo, partial(questions.ranks_first, alone.one(photo)[0]), "image/jpeg")

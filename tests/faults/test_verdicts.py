@@ -111,6 +111,8 @@ def test_a_seed_gives_one_schedule_with_every_kind_within_the_traffic(seed):
     for alone in (True, False):
         assert {each.kind for each in faults if each.alone is alone} == set(KINDS)
     assert all(0 < each.at < each.stretch.stop < 20_000 for each in faults)
+    unwiped = itertools.takewhile(lambda each: each.kind.act not in schedule.WIPES, reversed(faults))
+    assert {each.kind for each in unwiped} >= {kind for kind in KINDS if kind.stage}
 
 
 def flood(admitted=10, refusal=0.002, offered=100, slow_for=0, growth=0, retry_after="1"):
