@@ -121,14 +121,14 @@ class Footprint:
 
 def on_shared_memory(idle: Footprint, now: Footprint, seconds: float) -> Target:
     extra = now.files - idle.files
-    measured = f"{now.in_shared_memory()} after {seconds:.0f} s{_named(extra)}"
+    measured = f"{now.in_shared_memory()}, {seconds:.0f} s after the run{_named(extra)}"
     met = not extra and now.file_bytes <= idle.file_bytes
     return Target("shared memory", measured, f"its idle {idle.in_shared_memory()}", met)
 
 
 def on_redis(idle: Footprint, now: Footprint, seconds: float) -> Target:
     extra = now.keys - idle.keys
-    measured = f"{now.in_redis()} after {seconds:.0f} s{_named(extra)}"
+    measured = f"{now.in_redis()}, {seconds:.0f} s after the run{_named(extra)}"
     wanted = f"its idle {idle.in_redis()}, give or take {REDIS_MARGIN_BYTES / 2**20:g} MiB"
     return Target(
         "Redis", measured, wanted, not extra and now.redis_bytes <= idle.redis_bytes + REDIS_MARGIN_BYTES
