@@ -1,7 +1,12 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
 import pytest
 import redis
 
+from tests.roles import Pool
 from tests.servers import running_redis
+from tests.stacks import Gate
 
 
 @pytest.fixture(scope="session")
@@ -22,3 +27,23 @@ def redis_url(_session_redis):
 def simulated(monkeypatch):
     """Simulated models hold no memory, and to give it back would take most of a test's time."""
     monkeypatch.setattr("batchyard.stage.memory.give_back", lambda collect: None)
+
+
+@pytest.fixture
+def callers():
+    with ThreadPoolExecutor(70) as threads:
+        yield threads
+
+
+@pytest.fixture
+def gate(tmp_path, callers):
+    gate = Gate(tmp_path)
+    yield gate
+    gate.open()
+
+
+@pytest.fixture
+def pool(tmp_path, gate):
+    with ExitStack() as exits, Pool(tmp_path, exits) as pool:
+        yield pool
+        gate.open()

@@ -43,6 +43,7 @@ def served(document, **fields):
     name = document["metadata"]["name"]
     spec = parse_model(name, document["spec"])
     revision = revision_of(name, spec, spec.source)
+    fields = {"max_queued": document["spec"].get("maxQueued")} | fields
     return ServedModel(name, spec.aliases, revision.pool, {}, spec.timeout_seconds, revision, **fields)
 
 
@@ -59,6 +60,9 @@ class Gate:
 
     def reached(self):
         eventually(Path(f"{self.path}.reached").exists)
+
+    def reset(self):
+        Path(f"{self.path}.reached").unlink()
 
     def open(self):
         Path(self.path).touch()
@@ -110,6 +114,10 @@ class Stack(Client):
                 if each.status() != psutil.STATUS_ZOMBIE and role in " ".join(each.cmdline()):
                     found.append(each)
         return found
+
+    def workers(self, role=""):
+        """The processes under the stages' keepers."""
+        return [worker for keeper in self.children(role) for worker in keeper.children()]
 
     def tensor_files(self):
         return list(self.shm.rglob("*.tensors"))

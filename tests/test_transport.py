@@ -1,4 +1,5 @@
 import resource
+import shutil
 import signal
 
 import numpy as np
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from batchyard.errors import BatchyardError
+from batchyard.errors import ItemLost
 from batchyard.messages import ANYWHERE, Stage
 from batchyard.shm import SharedFolder
 from batchyard.transport import Allowance, Transport
@@ -48,7 +49,7 @@ def test_a_file_is_opened_once_and_its_tensors_outlive_it(transport, tmp_path):
     received = transport.receive("item", Stage.INFER, parcel)
     assert list(tmp_path.glob("*.tensors")) == []
     assert received["x"].sum() == LARGE["x"].sum()
-    with pytest.raises(BatchyardError, match="deleted from shared memory"):
+    with pytest.raises(ItemLost, match="deleted from shared memory"):
         transport.receive("item", Stage.INFER, parcel)
 
 
@@ -81,3 +82,25 @@ def test_the_sweep_takes_only_the_files_of_ended_items(transport, tmp_path):
 def test_an_id_is_never_taken_for_a_path(transport):
     with pytest.raises(ValueError, match="not the name of a tensor file"):
         transport.discard("../item", Stage.INFER)
+
+
+@pytest.mark.parametrize("size", [0, 4096])
+def test_a_file_that_was_cut_short_is_a_loss_and_no_bus_error(transport, tmp_path, size):
+    parcel, _ = transport.send("item", Stage.INFER, LARGE, Allowance(10**9))
+    (tmp_path / "item.infer.tensors").write_bytes(bytes(size))
+    with pytest.raises(ItemLost):
+        transport.receive("item", Stage.INFER, parcel)
+
+
+def test_a_folder_that_was_deleted_is_made_again_under_one_id(tmp_path):
+    first, second = (Transport(SharedFolder(tmp_path / "shm")) for _ in range(2))
+    before = first.place
+    shutil.rmtree(tmp_path / "shm")
+    assert first.send("item", Stage.INFER, LARGE, Allowance(10**9))[1] == ANYWHERE
+    second.tend()
+    assert first.send("item", Stage.INFER, LARGE, Allowance(10**9))[1] == second.place == before
+
+    shutil.rmtree(tmp_path / "shm")
+    newcomer = Transport(SharedFolder(tmp_path / "shm"))
+    first.tend()
+    assert first.place == newcomer.place != before

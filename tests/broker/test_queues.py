@@ -1,6 +1,6 @@
 """The scripts' guarantees, on a real Redis."""
 
-import asyncio
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,56 +9,13 @@ from msgspec.structs import replace
 
 from batchyard.broker import intake as intake_module
 from batchyard.broker.control import Control
-from batchyard.broker.intake import Intake, Submission, Whereabouts
-from batchyard.broker.work import Onward, Work
+from batchyard.broker.intake import Entrance, Intake, Submission, Whereabouts
+from batchyard.broker.work import Onward
 from batchyard.errors import BrokerUnavailable, LoadError
-from batchyard.messages import ANYWHERE, Count, Order, Payload, Priority, Queue, Reply, Report, Stage, Ticket
+from batchyard.messages import ANYWHERE, Count, Order, Priority, Queue, Reply, Report, Stage, Ticket
+from tests.broker.clients import PAYLOAD, QUEUE, Broker, claim_front, is_rung
 from tests.servers import eventually, running_redis
 from tests.stacks import resource, served
-
-QUEUE = Queue(ANYWHERE, "revision", "json")
-PAYLOAD = Payload(b"{}", b"1")
-
-
-class Broker:
-    def __init__(self, url, run):
-        self.url, self.run, self.intake, self.control = url, run, Intake(url, None), Control(url)
-        self.control.publish([])
-        self.version = run(self.intake.registry()).version
-
-    def submit(self, count=1, seconds=60, priority=Priority.NORMAL):
-        items = {self.intake.new_item(): PAYLOAD for _ in range(count)}
-        submission = Submission(self.version, "pool", QUEUE, seconds, items, priority)
-        assert self.run(self.intake.submit([submission])) == [True]
-        return list(items)
-
-    def work(self, stage=Stage.PREPROCESS, place="here"):
-        return Work(self.url, None, "pool", stage, place)
-
-    def counts(self, stage=Stage.PREPROCESS):
-        return self.control.survey("pool").counts[stage]
-
-
-def claim_front(work, depth=100):
-    queues = work.snapshot().queues
-    return [item for each in queues for item, _, _ in work.claim(each.queue, work.tickets(each, depth))]
-
-
-def is_rung(broker, work):
-    return bool(redis.Redis.from_url(broker.url).exists(work.bell))
-
-
-@pytest.fixture
-def run():
-    with asyncio.Runner() as runner:
-        yield runner.run
-
-
-@pytest.fixture
-def broker(redis_url, run):
-    broker = Broker(redis_url, run)
-    yield broker
-    run(broker.intake.close())
 
 
 def test_items_are_claimed_in_the_order_they_came(broker):
@@ -111,7 +68,9 @@ def test_counts_follow_an_item_and_nothing_of_it_is_left(broker):
     claim_front(second)
     second.advance([Reply(item, b"2")])
     assert broker.run(broker.intake.replies()) == [Reply(item, b"2")]
-    left = {key for key in redis.Redis.from_url(broker.url).scan_iter() if b":bell:" not in key}
+    left = {
+        key for key in redis.Redis.from_url(broker.url).scan_iter() if not re.search(b":(bell|lease):", key)
+    }
     assert left == {b"batchyard:registry"}
 
 
@@ -161,8 +120,10 @@ def test_a_cancelled_item_says_where_it_was_and_its_holder_learns_of_it(broker):
     held, waiting = broker.submit(2)
     work = broker.work()
     claim_front(work, 1)
-    assert broker.run(broker.intake.cancel([waiting])) == Whereabouts(Stage.PREPROCESS, claimed=False)
-    assert broker.run(broker.intake.cancel([waiting, held])) == Whereabouts(Stage.PREPROCESS, claimed=True)
+    assert broker.run(broker.intake.whereabouts(waiting)) == Whereabouts(Stage.PREPROCESS, claimed=False)
+    assert broker.run(broker.intake.whereabouts(held)) == Whereabouts(Stage.PREPROCESS, claimed=True)
+    broker.run(broker.intake.cancel([waiting, held]))
+    assert broker.run(broker.intake.whereabouts(held)) is None
     assert broker.counts() == Count()
     assert work.advance([Onward(Ticket(held, 5), QUEUE, PAYLOAD)]) == [held]
     assert broker.counts(Stage.INFER) == Count()
@@ -237,7 +198,7 @@ def test_a_config_maps_files_outlive_a_restart_of_redis_or_of_their_publisher(br
 def test_items_addressed_from_an_old_registry_are_not_admitted(broker):
     old = Submission("old", "pool", QUEUE, 60, {broker.intake.new_item(): PAYLOAD})
     current = old._replace(version=broker.version, items={broker.intake.new_item(): PAYLOAD})
-    assert broker.run(broker.intake.submit([old, current])) == [False, True]
+    assert broker.run(broker.intake.submit([old, current])) == [Entrance.STALE, Entrance.ADMITTED]
     assert claim_front(broker.work()) == list(current.items)
 
 
@@ -264,3 +225,18 @@ def test_a_full_redis_refuses_new_requests_and_finishes_those_it_has(run):
         work.advance([Reply(item, b"2")])
         assert run(broker.intake.replies()) == [Reply(item, b"2")]
         run(broker.intake.close())
+
+
+def test_a_models_queue_is_bounded_over_all_stages_and_gateways(broker):
+    work, (first, _) = broker.work(), broker.submit(2)
+    claim_front(work, 1)
+    work.advance([Onward(Ticket(first, 5), Queue("here", "revision", "x"), PAYLOAD)])
+    other = Intake(broker.url, None)
+
+    def request(count, queue=QUEUE):
+        items = {other.new_item(): PAYLOAD for _ in range(count)}
+        return Submission(broker.version, "pool", queue, 60, items, most=4)
+
+    group = [request(3), request(2), request(1), request(4, Queue(ANYWHERE, "another", "json"))]
+    assert broker.run(other.submit(group)) == [Entrance.FULL, Entrance.ADMITTED] * 2
+    broker.run(other.close())

@@ -47,13 +47,13 @@ def test_ctrl_c_answers_open_requests_and_leaves_no_process_or_file(file, tmp_pa
     with serving(file) as stack, ThreadPoolExecutor() as callers:
         held = callers.submit(stack.answer, {"infer": gate.path, "size": 100_000, "say": "kept"})
         gate.reached()
-        processes = stack.children()
+        processes = stack.children() + stack.workers()
         stack.process.send_signal(signal.SIGINT)
         eventually(lambda: "stopping" in stack.log())
         gate.open()
         assert held.result()["say"] == "kept"
         assert stack.process.wait(60) == 0
-        assert len(processes) == 5 and have_ended(processes)
+        assert len(processes) == 8 and have_ended(processes)
         assert [*stack.shm.iterdir(), *stack.tmp.iterdir()] == []
         assert "Traceback" not in stack.log()
 
@@ -61,7 +61,7 @@ def test_ctrl_c_answers_open_requests_and_leaves_no_process_or_file(file, tmp_pa
 def test_killing_the_supervisor_leaves_no_process(file):
     with serving(file) as stack:
         stack.answer(1)
-        processes = stack.children()
+        processes = stack.children() + stack.workers()
         stack.process.kill()
         eventually(lambda: have_ended(processes))
 
@@ -73,7 +73,7 @@ def test_any_process_that_dies_is_started_again(file):
             (victim,) = stack.children(role)
             victim.kill()
             eventually(lambda victim=victim: have_ended([victim]))
-            assert eventually(lambda: stack.ask("again").json().get("say")) == "again"
+            assert stack.answer("again")["say"] == "again"
 
 
 def test_edits_are_followed_and_mistakes_leave_the_rest_serving(file):
@@ -135,7 +135,7 @@ def test_mended_code_is_read_again_and_replaced_code_is_let_go(tmp_path):
         eventually(lambda: stack.ask(1).status_code == 200)
 
         def holders():
-            return [each for each in stack.children() if any("probe.py" in f.path for f in each.open_files())]
+            return [each for each in stack.workers() if any("probe.py" in f.path for f in each.open_files())]
 
         assert holders()
         save(file, probe())

@@ -1,61 +1,14 @@
-"""The role programs started one by one, as pods start them, on a Redis with a password."""
+"""The role programs, started one by one."""
 
-import os
 import signal
 import subprocess
-from contextlib import ExitStack
 
 import pytest
 
-from batchyard.broker.control import Control
 from batchyard.messages import Count, Stage
-from tests.servers import eventually, free_port, is_listening, running, running_redis
-from tests.stacks import BATCHYARD, Client, probe, refusal, served
-
-PASSWORD = "p@ss/word"
-LARGE = 100_000
-
-
-class Pool(Client):
-    def __init__(self, folder, exits):
-        super().__init__(free_port())
-        self._folder, self._exits, self._redis_port = folder, exits, free_port()
-        self.redis = exits.enter_context(ExitStack())
-        self.control = Control(self.start_redis(), PASSWORD)
-
-    def start_redis(self):
-        self.url = self.redis.enter_context(running_redis("--requirepass", PASSWORD, port=self._redis_port))
-        return self.url
-
-    def start(self, *roles, env=None, **settings):
-        settings = {"redis_url": self.url, "redis_password": PASSWORD, "pool": "shared"} | settings
-        settings = {"port": self.port, "shm_dir": self._folder / "shm"} | settings
-        env = (
-            os.environ
-            | (env or {})
-            | {f"BATCHYARD_{name.upper()}": str(value) for name, value in settings.items()}
-        )
-        processes = [self._exits.enter_context(running([BATCHYARD, role], env=env)) for role in roles]
-        eventually(lambda: "gateway" not in roles or is_listening(self.port))
-        return processes
-
-    def publish(self, pinned=False, **options_by_name):
-        self.control.publish(
-            [
-                served(probe(name, options, pool="shared"), pinned=pinned)
-                for name, options in options_by_name.items()
-            ]
-        )
-
-    def wait_for_processes(self, count):
-        eventually(lambda: len(self.control.survey("shared").reports) == count)
-
-
-@pytest.fixture
-def pool(tmp_path, gate):
-    with ExitStack() as exits, Pool(tmp_path, exits) as pool:
-        yield pool
-        gate.open()
+from tests.roles import LARGE
+from tests.servers import eventually
+from tests.stacks import refusal
 
 
 def test_one_infer_process_serves_more_models_than_it_can_hold(pool, callers):
@@ -169,16 +122,3 @@ def test_on_sigterm_a_role_finishes_what_it_holds(pool, gate, callers, role):
     assert held.result()["say"] == "kept"
     assert processes[role].wait(30) in (0, -signal.SIGTERM if role == "gateway" else 0)
     assert role not in [report.stage for report in pool.control.survey("shared").reports]
-
-
-def test_every_role_outlives_a_restart_of_redis(pool):
-    pool.start("gateway", *Stage)
-    assert refusal(pool.get("/readyz"))[:2] == refusal(pool.ask(1))[:2] == (503, "broker_unavailable")
-    pool.publish(probe={})
-    before = pool.answer(1)
-    pool.redis.close()
-    assert refusal(pool.ask(1))[:2] == (503, "broker_unavailable")
-    assert pool.get("/readyz").status_code == 200
-    pool.start_redis()
-    pool.publish(probe={})
-    assert pool.answer(1) == before

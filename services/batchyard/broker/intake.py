@@ -126,7 +126,7 @@ class Intake:
             values = {key: held.get(key, b"") for key in keys.decode().split()}  # none ever changes
             lacking = [key for key, value in values.items() if not value]
             if lacking:
-                async with self._redis.pipeline() as pipeline:
+                async with self._redis.pipeline(transaction=False) as pipeline:
                     pipeline.exists(wire.REGISTRY)
                     pipeline.mget(lacking)
                     is_there, found = await pipeline.execute()

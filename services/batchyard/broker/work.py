@@ -188,7 +188,7 @@ class Work:
 
     @wire.reaching_redis()
     def _get(self, key: str, what: str) -> Any:
-        with self._redis.pipeline() as pipeline:
+        with self._redis.pipeline(transaction=False) as pipeline:  # a full Redis refuses transactions
             pipeline.get(key)
             pipeline.exists(wire.REGISTRY)
             body, is_published = pipeline.execute()

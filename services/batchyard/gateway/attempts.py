@@ -33,7 +33,8 @@ class Pending:
     def __init__(self, call: Call, priority: Priority, deadline: Deadline, flow: Flow, replay: bool) -> None:
         self.call, self.deadline = call, deadline
         self._priority, self._flow, self._replay = priority, flow, replay
-        self._came = time.monotonic()
+        now = time.monotonic()
+        self._came = now - flow.head_start(deadline.left(), now)
         self.due = list(range(len(call.inputs)))
         self.out: dict[str, int] = {}
         """The positions of the items that Redis has, or is being sent, by their ids."""
@@ -83,7 +84,7 @@ class Pending:
                 payload.alone, payload.inline = history.alone, history.inline
         self.due = []
         queue = Queue(ANYWHERE, model.revision.id, "media" if isinstance(inputs[0], bytes) else "json")
-        age, most = (time.monotonic() - self._came, None) if self.is_admitted else (0, self._most)
+        age, most = time.monotonic() - self._came, None if self.is_admitted else self._most
         return Submission(
             self._version, model.pool, queue, self.deadline.left(), items, self._priority, age, most
         )

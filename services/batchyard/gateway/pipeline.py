@@ -52,17 +52,18 @@ class Pipeline:
         """`hang_up` is done when the caller has left. Its items are then withdrawn."""
         model, _ = await self._directory.find(name, terms)
         self._check(model, len(call.inputs), terms)
-        deadline = Deadline(min(model.timeout, terms.timeout))
-        pending = Pending(call, terms.priority, deadline, self._flows[model.name], self._settings.replay)
+        flow, seconds = self._flows[model.name], min(model.timeout, terms.timeout)
+        pending = Pending(call, terms.priority, Deadline(seconds), flow, self._settings.replay)
         hang_up.add_done_callback(pending.wake)
         self._open.add(pending)
         try:
-            async with asyncio.timeout(deadline.left()):
+            async with asyncio.timeout(seconds):
                 while not pending.is_answered:
                     await self._step(name, pending, terms)
                     if hang_up.done():
                         raise CallerLeft("the caller hung up")
         except TimeoutError:
+            flow.missed(seconds, time.monotonic())
             raise await self._missed(pending) from None
         finally:
             self._exchange.withdraw(pending)

@@ -11,6 +11,7 @@ from batchyard.messages import Priority
 SPAN_SECONDS = 0.5
 """The least time over which a rate is measured."""
 MEMORY_SECONDS = 10
+"""How long a model that is idle is judged by what it did before."""
 QUEUED_SECONDS = 2
 """Items that waited this long, or a quarter of the time in question, show that the model was the limit."""
 MARGIN = 0.7
@@ -23,7 +24,16 @@ class Span(NamedTuple):
     seconds: float
     rate: float
     wait: float
-    """What its items spent in queues, on average."""
+    """What its items spent in queues, on average; or the time of one that ran out meanwhile."""
+
+
+class Misses(NamedTuple):
+    """A run of requests whose deadlines passed."""
+
+    first: float
+    last: float
+    seconds: float
+    """What the last one had."""
 
 
 class Flow:
@@ -34,6 +44,7 @@ class Flow:
         self._spans: deque[Span] = deque(maxlen=10)
         self._began: float | None = None
         self._answers, self._waits = 0, 0.0
+        self._misses = Misses(-math.inf, -math.inf, 0)
 
     def check(self, count: int, most: int, priority: Priority, seconds: float, now: float) -> None:
         """Raises if a request of `count` items, with `seconds` to live, is to be refused."""
@@ -41,8 +52,10 @@ class Flow:
             raise TooLarge(f"this model queues {most} inputs (maxQueued), and the request has {count}")
         if sum(self._open) + count > most:
             raise self.full(count, most)
+        if self._spans and not any(self._open) and now - self._spans[-1].end > MEMORY_SECONDS:
+            self._spans.clear()
         ahead = sum(self._open[: priority + 1])
-        if ahead and (rate := self._capacity(seconds, now)):
+        if ahead and (rate := self._capacity(seconds)):
             needed = (ahead + count) / rate
             if needed > MARGIN * seconds:
                 raise Overloaded(
@@ -59,6 +72,21 @@ class Flow:
             _retry_after(max(count, most / 10) / rate if rate else 0),
         )
 
+    def head_start(self, seconds: float, now: float) -> float:
+        """How much older than it is a request should count in the queues. Nearly always, nothing.
+
+        A flood can come so fast that every item expires while it runs, and then no rate is ever measured.
+        So while deadlines are being missed and there is no rate, the newest request goes first.
+        """
+        first, last, had = self._misses
+        if now - last > SPAN_SECONDS or seconds > 2 * had or self._capacity(seconds):
+            return 0
+        return seconds + 2 * (now - first)
+
+    def missed(self, seconds: float, now: float) -> None:
+        is_a_run = now - self._misses.last <= SPAN_SECONDS
+        self._misses = Misses(self._misses.first if is_a_run else now, now, seconds)
+
     def enter(self, count: int, priority: Priority) -> None:
         self._open[priority] += count
 
@@ -70,20 +98,20 @@ class Flow:
     def answered(self, waited: float, now: float) -> None:
         """A span runs from one answer to another, so that it holds whole batches however slow they are."""
         if self._began is not None and (seconds := now - self._began) >= SPAN_SECONDS:
-            self._spans.append(Span(now, seconds, self._answers / seconds, self._waits / self._answers))
+            wait = max(self._waits / self._answers, self._misses.seconds * (self._misses.last > self._began))
+            self._spans.append(Span(now, seconds, self._answers / seconds, wait))
             self._began = None
         if self._began is None:
             self._began, self._answers, self._waits = now, 0, 0.0
         self._answers += 1
         self._waits += waited
 
-    def _capacity(self, seconds: float, now: float) -> float | None:
+    def _capacity(self, seconds: float) -> float | None:
         """None without a recent standing queue: until then, the rate is only that at which callers came."""
         rates = [
             span.rate
             for span in self._spans
             if span.wait >= min(seconds / 4, max(QUEUED_SECONDS, 2 * span.seconds))
-            and now - span.end < max(MEMORY_SECONDS, 3 * span.seconds)
         ]
         return max(statistics.median_high(rates), self._latest_rate()) if len(rates) > 1 else None
 

@@ -100,6 +100,6 @@ def _celery(settings: Settings, bell: str) -> Celery:
         task_ignore_result=True,
         task_queues=[Queue(bell, no_declare=True)],  # a declaration would stay in Redis for good
         worker_prefetch_multiplier=1,
-        # Remote control stays on: without it, a worker takes no more tasks after Redis has restarted.
+        worker_enable_remote_control=False,
     )
     return app

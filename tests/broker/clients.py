@@ -1,0 +1,43 @@
+"""A gateway's, a publisher's and any number of stages' clients, on one real Redis."""
+
+import secrets
+
+import redis
+
+from batchyard.broker.control import Control
+from batchyard.broker.intake import Entrance, Intake, Submission
+from batchyard.broker.work import Work
+from batchyard.messages import ANYWHERE, Payload, Priority, Queue, Stage
+
+QUEUE = Queue(ANYWHERE, "revision", "json")
+PAYLOAD = Payload(b"{}", b"1")
+
+
+class Broker:
+    def __init__(self, url, run):
+        self.url, self.run, self.intake, self.control = url, run, Intake(url, None), Control(url)
+        self.control.publish([])
+        self.version = run(self.intake.registry()).version
+
+    def submit(self, count=1, seconds=60, priority=Priority.NORMAL, **terms):
+        items = {self.intake.new_item(): PAYLOAD for _ in range(count)}
+        submission = Submission(self.version, "pool", QUEUE, seconds, items, priority, **terms)
+        assert self.run(self.intake.submit([submission])) == [Entrance.ADMITTED]
+        return list(items)
+
+    def work(self, stage=Stage.PREPROCESS, place="here"):
+        return Work(self.url, None, "pool", stage, place, secrets.token_hex(6))
+
+    def counts(self, stage=Stage.PREPROCESS):
+        return self.control.survey("pool").counts[stage]
+
+
+def claim_front(work, depth=100, claim=None):
+    queues, claim = work.snapshot().queues, claim or work.open_claim()
+    return [
+        item for each in queues for item, _, _ in work.claim(claim, each.queue, work.tickets(each, depth))
+    ]
+
+
+def is_rung(broker, work):
+    return bool(redis.Redis.from_url(broker.url).exists(work.bell))

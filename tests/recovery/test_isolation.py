@@ -1,0 +1,161 @@
+"""An item that raises, hangs or kills its process fails alone."""
+
+import random
+import time
+
+import httpx
+import pytest
+
+from batchyard.messages import Count, Stage
+from tests.roles import LARGE, frozen, worker_of
+from tests.servers import eventually, free_port, has_ended, is_listening
+from tests.stacks import probe, refusal, save, serving
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    with serving(save(tmp_path_factory.mktemp("models") / "models.yaml", probe())) as stack:
+        stack.wait_until_loaded("probe")
+        yield stack
+
+
+def test_a_thousand_good_items_are_answered_among_ten_that_raise_and_three_that_kill(stack, callers):
+    stages, keepers = list(map(str, Stage)), stack.children()
+    good = [{"say": number, "size": 1000 + number} for number in range(1000)]
+    bad = [{stages[number % 3]: "raise"} for number in range(10)] + [{stage: "kill"} for stage in stages]
+    items = random.Random(4).sample(good + bad, 1013)
+    for item, response in zip(items, callers.map(stack.ask, items), strict=True):
+        if "say" in item:
+            answer = response.json()
+            assert (answer.get("say"), answer.get("sum")) == (item["say"], sum(range(item["size"])))
+            continue
+        ((stage, action),) = item.items()
+        killed = f"this input ended its process 3 times: the {stage} process was killed, perhaps for memory"
+        message = killed if action == "kill" else f"RuntimeError: {stage} broke"
+        assert refusal(response) == (500, "model_error", message)
+    assert stack.children() == keepers
+    eventually(lambda: not stack.tensor_files())
+
+
+@pytest.mark.parametrize(
+    ("stage", "action", "cause"),
+    [
+        ("preprocess", "fatal", "raised preprocess is unsound"),
+        ("infer", "fatal", "raised infer is unsound"),
+        ("infer", "cuda", "raised RuntimeError: CUDA error: device-side assert triggered"),
+        ("postprocess", "crash", "was ended by a signal: Segmentation fault"),
+    ],
+)
+def test_a_process_that_is_unsound_is_replaced_and_its_last_words_reach_the_caller(
+    stack, stage, action, cause
+):
+    (before,) = stack.workers(stage)
+    status, _, message = refusal(stack.ask(["good", {stage: action}]))
+    assert (status, message) == (
+        500,
+        f"inputs[1]: this input ended its process 3 times: the {stage} process {cause}",
+    )
+    assert has_ended(before)
+    assert stack.answer("next")["say"] == "next"
+
+
+@pytest.mark.parametrize("stage", Stage)
+def test_an_exception_that_is_no_exception_ends_no_process(stack, stage):
+    stack.answer(1)
+    before = stack.workers()
+    assert refusal(stack.ask({stage: "cancel"})) == (500, "model_error", "CancelledError")
+    assert stack.workers() == before
+
+
+@pytest.mark.parametrize("stage", ["preprocess", "infer"])
+def test_an_item_that_hangs_with_the_gil_fails_alone(pool, gate, callers, stage):
+    pool.publish(spec={"timeoutSeconds": 30}, probe={})
+    pool.start("gateway", *Stage)
+    pool.answer([1] * 8)
+    first = callers.submit(pool.answer, {stage: gate.path})
+    gate.reached()
+    hung = callers.submit(pool.ask, {stage: "hang"})
+    pool.wait_for_count(stage, Count(waiting=1, held=1))
+    others = callers.submit(pool.answer, list(range(7)))
+    pool.wait_for_count(stage, Count(waiting=8, held=1))
+    gate.open()
+    assert first.result()["sum"] == 3
+    assert [each["say"] for each in others.result()] == list(range(7))
+    status, code, message = refusal(hung.result())
+    assert (status, code) in {(500, "model_error"), (504, "deadline_exceeded")}
+    assert status == 504 or message.startswith(f"this input hung the model: the {stage} process was ended")
+
+
+def test_a_load_that_kills_its_process_is_remembered_and_blamed_on_no_item(pool, callers):
+    pool.publish(good={}, killer={"load": "kill"})
+    infer, *_ = pool.start("infer", "preprocess", "postprocess", "gateway")
+    answers = callers.map(lambda n: pool.answer({"say": n, "infer": 0.01}, "good")["say"], range(100))
+    why = "loading it ended its process 3 times: the infer process was killed, perhaps for memory"
+    expected = (503, "model_unavailable", f"the model cannot be loaded: {why}")
+    assert refusal(pool.ask(1, "killer")) == expected
+    worker = worker_of(infer)
+    assert list(answers) == list(range(100))
+    eventually(lambda: pool.info("killer")["error"] == why)
+    assert refusal(pool.ask(1, "killer")) == expected
+    assert pool.answer(1, "good")["pid"] == worker.pid
+
+
+def test_an_item_that_takes_its_whole_container_along_is_blamed_by_the_next_keeper(pool, gate, callers):
+    pool.publish(probe={})
+    pool.start("gateway", "preprocess", "postprocess")
+    killer = callers.submit(pool.ask, {"infer": gate.path, "size": LARGE})
+    for _ in range(3):
+        (keeper,) = pool.start("infer")
+        gate.reached()
+        worker = worker_of(keeper)
+        keeper.kill()
+        eventually(lambda worker=worker: has_ended(worker))
+        gate.reset()
+    pool.start("infer")
+    status, _, message = refusal(killer.result())
+    assert (status, "3 times: the infer process was killed with its parent" in message) == (500, True)
+
+
+class Probed:
+    def __init__(self, pool, stage):
+        self._port = free_port()
+        (self.keeper,) = pool.start(stage, monitor_port=self._port, stuck_seconds=3)
+        eventually(lambda: is_listening(self._port))
+
+    def status(self):
+        return httpx.get(f"http://127.0.0.1:{self._port}/healthz", trust_env=False, timeout=60).status_code
+
+    def stays_healthy(self, while_):
+        while while_():
+            assert self.status() == 200
+            time.sleep(0.1)
+
+
+def test_a_probe_passes_while_a_model_is_slow_or_redis_is_away(pool, callers, tmp_path):
+    pool.publish(probe={"journal": str(tmp_path / "journal")})
+    infer = Probed(pool, "infer")
+    pool.start("gateway", "preprocess", "postprocess")
+    pid = pool.answer("first")["pid"]
+    slow = callers.submit(pool.answer, {"infer": "hog", "say": "slow"})
+    eventually(lambda: "slow" in (tmp_path / "journal").read_text())
+    pool.start("infer")  # it would take the item, if that were thought lost
+    infer.stays_healthy(lambda: not slow.done())
+    assert (slow.result()["pid"], (tmp_path / "journal").read_text().split()) == (pid, ["first", "slow"])
+
+    with frozen(pool.redis_client().info()["process_id"]):
+        until = time.monotonic() + 7
+        infer.stays_healthy(lambda: time.monotonic() < until)
+    assert worker_of(infer.keeper).pid == pid
+
+
+def test_a_probe_fails_when_a_loop_is_stuck_and_then_the_process_is_replaced(pool):
+    pool.publish(probe={})
+    worker = Probed(pool, "preprocess")
+    pool.start("gateway", "infer", "postprocess")
+    pool.answer(1)
+    stuck = worker_of(worker.keeper)
+    with frozen(stuck.pid):
+        eventually(lambda: worker.status() == 503)
+        assert pool.answer("after")["say"] == "after"
+    assert has_ended(stuck)
+    assert worker.status() == 200
