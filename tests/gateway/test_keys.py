@@ -162,7 +162,7 @@ def test_the_file_of_keys_is_followed_and_closes_everything_while_it_has_none(ba
     "content",
     [
         b"one,two",
-        b"one\ttwo\n\n",
+        b"\tone \ntwo\n\n",
         codecs.BOM_UTF8 + b"one\r\ntwo\r\n",
         "one\r\ntwo\r\n".encode("utf-16"),
         b"# the team\none # until May\ntwo",
@@ -171,6 +171,11 @@ def test_the_file_of_keys_is_followed_and_closes_everything_while_it_has_none(ba
 def test_a_file_of_keys_is_read_as_people_save_it(tmp_path, content):
     (tmp_path / "keys").write_bytes(content)
     assert set(Keyring(Settings(api_keys_file=tmp_path / "keys")).keys) == {digest(b"one"), digest(b"two")}
+
+
+def test_the_words_of_a_passphrase_are_no_keys(tmp_path):
+    (tmp_path / "keys").write_text("a long phrase\n")
+    assert Keyring(Settings(api_keys_file=tmp_path / "keys")).keys == (digest(b"a long phrase"),)
 
 
 def test_a_mounted_secret_and_the_setting_add_up(tmp_path):

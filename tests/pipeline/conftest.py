@@ -1,8 +1,6 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
-from tests.stacks import Gate, probe, save, serving
+from tests.stacks import probe, save, serving
 
 
 @pytest.fixture(scope="package")
@@ -15,16 +13,3 @@ def stack(tmp_path_factory):
     with serving(file, env={"BATCHYARD_MAX_BODY_BYTES": "2000000", "BATCHYARD_MAX_ITEMS": "1000"}) as stack:
         stack.wait_until_loaded("probe", "hasty")
         yield stack
-
-
-@pytest.fixture
-def callers():
-    with ThreadPoolExecutor(70) as threads:
-        yield threads
-
-
-@pytest.fixture
-def gate(tmp_path, callers):
-    gate = Gate(tmp_path)
-    yield gate
-    gate.open()

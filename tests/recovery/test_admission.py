@@ -31,7 +31,7 @@ def test_a_full_queue_refuses_whole_requests_until_it_has_room(pool, gate, calle
 
 
 def test_a_full_redis_refuses_new_requests_and_answers_those_it_has(pool, gate, callers):
-    pool.publish(spec={"timeoutSeconds": 25}, probe={})
+    pool.publish(probe={})
     pool.start("gateway", "preprocess")
     held = callers.submit(pool.answer, {"preprocess": gate.path, "say": "kept"})
     gate.reached()

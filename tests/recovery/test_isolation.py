@@ -69,7 +69,7 @@ def test_an_exception_that_is_no_exception_ends_no_process(stack, stage):
 
 @pytest.mark.parametrize("stage", ["preprocess", "infer"])
 def test_an_item_that_hangs_with_the_gil_fails_alone(pool, gate, callers, stage):
-    pool.publish(spec={"timeoutSeconds": 30}, probe={})
+    pool.publish(spec={"timeoutSeconds": 32}, probe={})
     pool.start("gateway", *Stage)
     pool.answer([1] * 8)
     first = callers.submit(pool.answer, {stage: gate.path})
@@ -81,9 +81,10 @@ def test_an_item_that_hangs_with_the_gil_fails_alone(pool, gate, callers, stage)
     gate.open()
     assert first.result()["sum"] == 3
     assert [each["say"] for each in others.result()] == list(range(7))
-    status, code, message = refusal(hung.result())
-    assert (status, code) in {(500, "model_error"), (504, "deadline_exceeded")}
-    assert status == 504 or message.startswith(f"this input hung the model: the {stage} process was ended")
+    while not hung.done():  # on an idle process, it would be given all of its time
+        assert pool.answer("later")["say"] == "later"
+    status, _, message = refusal(hung.result())
+    assert status == 500 and message.startswith(f"this input hung the model: the {stage} process was ended")
 
 
 def test_a_load_that_kills_its_process_is_remembered_and_blamed_on_no_item(pool, callers):

@@ -8,9 +8,9 @@ import msgspec
 
 from batchyard.errors import MalformedRequest, TooLarge
 from batchyard.gateway import forms, jsontext, outline
+from batchyard.gateway.attempts import Call, Input
 from batchyard.gateway.budget import ITEM_BYTES, VALUE_BYTES
 from batchyard.gateway.jsontext import SHAPE
-from batchyard.gateway.pipeline import Call, Input
 from batchyard.gateway.uploads import GZIP_MAGIC, too_large
 from batchyard.settings import Settings
 

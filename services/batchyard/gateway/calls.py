@@ -13,10 +13,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from batchyard.errors import BatchyardError, MalformedRequest
 from batchyard.gateway import bodies, uploads
+from batchyard.gateway.attempts import Call
 from batchyard.gateway.budget import ITEM_BYTES, Budget, Hold
 from batchyard.gateway.directory import Directory
 from batchyard.gateway.headers import truncated
-from batchyard.gateway.pipeline import Call, Pipeline
+from batchyard.gateway.pipeline import Pipeline
 from batchyard.gateway.refusals import refusal
 from batchyard.gateway.terms import Terms
 from batchyard.settings import Settings

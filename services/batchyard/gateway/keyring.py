@@ -28,7 +28,7 @@ class Keyring:
         """Their digests. None when neither setting is given, and empty when those given hold no key."""
         if settings.api_keys is not None:
             listed = settings.api_keys.get_secret_value().encode(errors="surrogateescape")
-            self._fixed = {digest(key) for key in re.split(rb"[,\r\n]", listed) if key.strip()}
+            self._fixed = set(map(digest, _split(listed)))
             self.keys = tuple(self._fixed)
         if self._path:
             self._adopt(*_read(self._path))
@@ -68,4 +68,9 @@ def _read(path: Path) -> tuple[set[str], str | None]:
 
 def keys_in(content: bytes) -> list[bytes]:
     text = content.decode(json.detect_encoding(content)).encode()
-    return _COMMENT.sub(b"", text).replace(b",", b" ").split()
+    return _split(_COMMENT.sub(b"", text))
+
+
+def _split(listed: bytes) -> list[bytes]:
+    """Not at spaces, which would make a weak key of each word of a passphrase."""
+    return [key.strip() for key in re.split(rb"[,\r\n]", listed) if key.strip()]

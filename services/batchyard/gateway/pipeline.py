@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchyard.errors import BatchyardError, BrokerUnavailable, CallerLeft, LoadError, UnknownModel
-from batchyard.gateway.attempts import Call as Call
-from batchyard.gateway.attempts import Input as Input
-from batchyard.gateway.attempts import Pending
+from batchyard.gateway.attempts import Call, Pending
 from batchyard.gateway.directory import Directory, wait_for_revision
 from batchyard.gateway.exchange import Exchange
+from batchyard.gateway.mirror import Mirror
 from batchyard.gateway.terms import Deadline, Terms
 from batchyard.messages import Failure, ServedModel, Timing
 from batchyard.policy.admission import Flow
@@ -35,9 +34,9 @@ class Answer:
 
 
 class Pipeline:
-    def __init__(self, settings: Settings, directory: Directory, exchange: Exchange) -> None:
+    def __init__(self, settings: Settings, mirror: Mirror, directory: Directory, exchange: Exchange) -> None:
         self._settings, self._directory, self._exchange = settings, directory, exchange
-        self._mirror = directory._mirror
+        self._mirror = mirror
         self._flows: dict[str, Flow] = defaultdict(Flow)
         self._open: set[Pending] = set()
         self._mirror.on_change = self._follow

@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 25
 """How long open requests get after SIGTERM: a little less than Kubernetes gives a pod."""
+DOORS = 64
+"""uvloop accepts one connection a turn from each listener. In a flood, turns are long and callers many."""
 
 
 def run(settings: Settings, listener: socket.socket) -> None:
@@ -51,14 +53,14 @@ def run(settings: Settings, listener: socket.socket) -> None:
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     with contextlib.suppress(KeyboardInterrupt):
-        uvicorn.Server(config).run([listener])
+        uvicorn.Server(config).run([listener, *(listener.dup() for _ in range(DOORS - 1))])
 
 
 def application(settings: Settings, crowd: Crowd) -> ASGIApp:
     intake, keyring = Intake(*settings.redis), Keyring(settings)
     mirror, exchange = Mirror(intake), Exchange(intake)
     directory = Directory(intake, mirror, keyring)
-    calls = Calls(settings, directory, Pipeline(settings, directory, exchange))
+    calls = Calls(settings, directory, Pipeline(settings, mirror, directory, exchange))
     duties = {
         "following the registry": mirror.run,
         "exchanging items": exchange.run,

@@ -42,6 +42,7 @@ def stages(pools: Mapping[str, PlannedPool], settings: Settings, scratch: Path) 
     programs = {}
     for name, pool in pools.items():
         place = {"BATCHYARD_POOL": name, "BATCHYARD_SHM_DIR": str(settings.shm_dir / name)}
+        place |= {"BATCHYARD_API_KEYS": ""}  # a model's code has no use for them
         for stage in Stage:
             program = _role(stage, settings, scratch, pool.env | pool.spec.settings(stage) | place)
             for number in range(getattr(pool.spec, stage).min_replicas):

@@ -100,6 +100,8 @@ def _celery(settings: Settings, bell: str) -> Celery:
         task_ignore_result=True,
         task_queues=[Queue(bell, no_declare=True)],  # a declaration would stay in Redis for good
         worker_prefetch_multiplier=1,
+        # It needs a write at each start, which a full Redis refuses. A test holds that workers resume
+        # without it, after Redis has restarted.
         worker_enable_remote_control=False,
     )
     return app
