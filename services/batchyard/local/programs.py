@@ -42,7 +42,8 @@ def stages(pools: Mapping[str, PlannedPool], settings: Settings, scratch: Path) 
     programs = {}
     for name, pool in pools.items():
         place = {"BATCHYARD_POOL": name, "BATCHYARD_SHM_DIR": str(settings.shm_dir / name)}
-        place |= {"BATCHYARD_API_KEYS": ""}  # a model's code has no use for them
+        # A model's code has no use for the keys, and the stages cannot all have one port.
+        place |= {"BATCHYARD_API_KEYS": "", "BATCHYARD_MONITOR_PORT": ""}
         for stage in Stage:
             program = _role(stage, settings, scratch, pool.env | pool.spec.settings(stage) | place)
             for number in range(getattr(pool.spec, stage).min_replicas):
