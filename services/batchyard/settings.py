@@ -56,6 +56,11 @@ class Settings(BaseSettings):
         """The URL, and the password unless that is in the URL."""
         return self.redis_url, self.redis_password.get_secret_value() if self.redis_password else None
 
+    @staticmethod
+    def left_empty(*fields: str) -> list[str]:
+        """Those of these variables that are there but hold nothing, as after `NAME=$MISSPELT`."""
+        return [name for each in fields if os.environ.get(name := PREFIX + each.upper()) == ""]
+
     @classmethod
     def read(cls) -> Self:
         try:

@@ -134,6 +134,8 @@ def test_an_upload_arrives_unchanged(door, case):
         "gzip body is damaged": (gzip.compress(CLEAN)[:-8] + bytes(8), JSON, "gzip"),
         "labelled JSON": (form(FILE),),
         "no closing boundary": (form(FILE, FILE)[:-100], MULTIPART),
+        "it is cut short": (form(FILE).rstrip().removesuffix(b"--") + b"\r\n", MULTIPART),
+        "may be meant as text": (form(("name=inputs", b'[\n  "a"\n]')), MULTIPART),
         "CR LF": (form(FILE).replace(b"\r\n", b"\n"), MULTIPART),
         "mixes files and texts": (form(FILE, ("name=inputs", b"a")), MULTIPART),
         "as text or as JSON": (form(("name=inputs", b'["a"]')), MULTIPART),

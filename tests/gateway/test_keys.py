@@ -180,11 +180,11 @@ def test_the_words_of_a_passphrase_are_no_keys(tmp_path):
 
 def test_a_mounted_secret_and_the_setting_add_up(tmp_path):
     (tmp_path / "..data").mkdir()
-    (tmp_path / "..data/team").write_text("one\n")
+    (tmp_path / "..data/team").write_text("#o,n e\n")
     (tmp_path / "team").symlink_to("..data/team")
     (tmp_path / ".swap").write_text("hidden")
     assert set(Keyring(Settings(api_keys_file=tmp_path, api_keys="two")).keys) == {
-        digest(b"one"),
+        digest(b"#o,n e"),
         digest(b"two"),
     }
     assert (Keyring(Settings(api_keys=" , ")).keys, Keyring(Settings()).keys) == ((), None)

@@ -33,3 +33,21 @@ def test_an_open_request_is_finished_after_sigterm(backstage):
         caller.sendall(b"x")
         assert caller.response().json() == 1
         eventually(caller.is_dropped)
+
+
+def test_a_connection_that_was_refused_does_not_hold_up_sigterm(backstage):
+    broken = b"POST /models/terse HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n"
+    with backstage.gateway() as door, door.dial(broken) as caller:
+        assert caller.response().status_code == 400
+        door.process.terminate()
+        door.process.wait(60)
+        assert "timeout graceful shutdown" not in door.log()
+
+
+def test_the_routes_that_only_look_pass_over_the_headers_of_a_call(backstage):
+    headers = {"Batchyard-Trace": "1", "Batchyard-Priority": "high"}
+    with backstage.gateway(api_keys_file="") as door:
+        assert [door.get(path, headers=headers).status_code for path in ("/models", "/models/terse")] == [
+            200
+        ] * 2
+        assert "BATCHYARD_API_KEYS_FILE is empty, and so asks for no key" in door.log()

@@ -80,18 +80,34 @@ SCALARS = {
 
 @pytest.mark.parametrize(("written", "value"), SCALARS.items(), ids=ascii)
 def test_unquoted_words_and_numbers_have_these_meanings(written, value, either_parser):
-    assert parse(f"key: {written}".encode()) == [{"key": value}]
+    assert parse(f"parameters:\n  key: {written}".encode()) == [{"parameters": {"key": value}}]
+
+
+def test_a_field_that_takes_text_keeps_what_looks_like_a_number(either_parser):
+    text = b"parameters: {}\nrevision: 2e5\ndata: {options: 1e-5, mask: 0o22}"
+    assert parse(text) == [{"parameters": {}, "revision": "2e5", "data": {"options": "1e-5", "mask": "0o22"}}]
+
+
+DOUBTS = {
+    "a:\n\u00a0\u00a0b: 1": "non-breaking",
+    "a:\n  b:\u00a02": "non-breaking",
+    "a:\n  -\u00a0b": "non-breaking",
+    "a: 1\nb: c\u200b": "invisible space",
+    "a: 1\nb: [\u201cc\u201d]": "curly quotes",
+}
+
+
+@pytest.mark.parametrize(("content", "cause"), DOUBTS.items(), ids=ascii)
+def test_what_a_web_page_leaves_in_a_value_is_kept_with_a_warning(content, cause, either_parser):
+    warnings = []
+    assert parse(content.encode(), warnings.append) == [yaml.safe_load(content)]
+    assert [(each.startswith("line 2 has"), cause in each) for each in warnings] == [(True, True)]
 
 
 MISTAKES = {
     "tab": ("a:\n\tb: 1", "line 2: .*a tab: indent with spaces"),
-    "non-breaking indent": ("a:\n\u00a0\u00a0b: 1", "line 2: .*non-breaking"),
     "non-breaking after a colon": ("a: 1\nb:\u00a02\nc: 3", "line [23]: .*non-breaking"),
-    "non-breaking in the last line": ("a:\n  b:\u00a02", "line 2: .*non-breaking"),
-    "non-breaking after a dash": ("a:\n  -\u00a0b", "line 2: .*non-breaking"),
     "non-breaking blank line": ("a: 'b'\n\u00a0\nc: 1", "line [23]: .*non-breaking"),
-    "invisible at the end": ("a: 1\nb: c\u200b", "line 2: .*invisible space"),
-    "curly quotes": ("a: 1\nb: [\u201cc\u201d]", "line 2: .*curly quotes"),
     "curly quotes around a colon": ("a: 1\nb: \u201cquery: c\u201d", "line 2: .*curly quotes"),
     "joined without dashes": ("apiVersion: v1\napiVersion: v1", "line 2: .*--- between resources"),
     "Latin-1": ("a: 1\n# café\n".encode("latin-1"), "from line 2: save it as UTF-8"),

@@ -60,6 +60,7 @@ def test_a_raw_body_is_read_as_its_text(encoding):
         (b'["a", "b"]', "looks like JSON or a form"),
         (b"'{inputs:a}'", "looks like JSON or a form"),
         (b"inputs=a+cat", "looks like JSON or a form"),
+        (b"truncate=false&text=a+cat", "looks like JSON or a form"),
     ],
 )
 def test_a_raw_body_that_is_not_plain_text_is_told_so(sent, message):

@@ -24,6 +24,7 @@ _UPLOAD = "with curl, write -F file=@PATH"
 _OBJECT = re.compile(r"""\s*(?:\{|(?:'|(?:```|//|#).*\n\s*)\{\s*\\?"?(?:inputs|parameters)\b)""")
 """Also one of our bodies behind a shell's quote, a Markdown fence or a comment, which is no one's media."""
 _WIDE_OBJECT = re.compile(r'\ufeff?\s*\{\s*"')
+_LIST_OR_OBJECT = re.compile(rb'\s*[\[{]\s*"')
 _URL_ENCODED = re.compile(rb"(?:inputs|parameters)(?:=|\[|%5B)|%7B(?:\+|%20|%0A)*%22", re.IGNORECASE)
 
 
@@ -102,10 +103,12 @@ def _from_form(parts: list[forms.Part], settings: Settings) -> Parsed:
             raise MalformedRequest(
                 f"{what} is not a file: {_UPLOAD}. Text goes in a part 'inputs', and options in 'parameters'"
             )
-        elif part.kind.endswith("json") or part.content.startswith((b'["', b'{"')):
-            raise MalformedRequest(f"{what} may be meant as text or as JSON: {SHAPE} as the body, not a form")
         else:
             text = jsontext.as_text(part.content, part.charset, what)
+            if part.kind.endswith("json") or _LIST_OR_OBJECT.match(text):
+                raise MalformedRequest(
+                    f"{what} may be meant as text or as JSON: {SHAPE} as the body, not a form"
+                )
             inputs.append(msgspec.Raw(msgspec.json.encode(text.decode())))
     if not inputs:
         raise MalformedRequest(f"the form holds no file: {_UPLOAD}")

@@ -121,6 +121,12 @@ class Connection(HttpToolsProtocol):
         self._unset_keepalive_if_required()
         super().connection_lost(exc)
 
+    def shutdown(self) -> None:
+        if self._is_parting and not self._running:  # refused, and only being drained
+            self.transport.close()
+        else:
+            super().shutdown()
+
     def look(self, now: float) -> None:
         """Ends the connection if its caller has kept it waiting for too long."""
         before, self._unsent = self._unsent, self.transport.get_write_buffer_size()

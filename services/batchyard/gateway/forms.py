@@ -65,7 +65,7 @@ def split(body: bytes, boundary: bytes, max_parts: int) -> list[Part]:
         parser.finalize()
     except FormParserError as error:
         raise MalformedRequest(f"the form cannot be read: {str(error)[:200]}") from None
-    if reader.headers:
+    if not reader.is_closed:
         raise MalformedRequest("the form cannot be read: it is cut short, with no closing boundary")
     return reader.parts
 
@@ -76,6 +76,7 @@ class _Reader:
     parts: list[Part] = field(default_factory=list)
     headers: list[tuple[bytearray, bytearray]] = field(default_factory=list)
     content: bytearray = field(default_factory=bytearray)
+    is_closed: bool = False
 
     def parser(self, boundary: bytes) -> MultipartParser:
         return MultipartParser(
@@ -86,6 +87,7 @@ class _Reader:
                 "on_header_value": lambda data, start, end: self.headers[-1][1].extend(data[start:end]),
                 "on_part_data": lambda data, start, end: self.content.extend(data[start:end]),
                 "on_part_end": self._end_part,
+                "on_end": lambda: setattr(self, "is_closed", True),
             },
         )
 

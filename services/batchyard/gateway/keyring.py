@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from batchyard.errors import describe
-from batchyard.registry.keys import digest
+from batchyard.registry.keys import digest, digests
 from batchyard.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -56,9 +56,11 @@ class Keyring:
 def _read(path: Path) -> tuple[set[str], str | None]:
     """The digests in a file or in a folder's visible files, or why there are none."""
     try:
-        is_folder = path.is_dir()
-        files = [each for each in path.iterdir() if not each.name.startswith(".")] if is_folder else [path]
-        keys = {digest(key) for file in files if file.is_file() for key in keys_in(file.read_bytes())}
+        if path.is_dir():  # a mounted Secret, each of whose values is one key whatever it holds
+            files = (each for each in path.iterdir() if each.is_file() and not each.name.startswith("."))
+            keys = set(digests(file.read_bytes() for file in files))
+        else:
+            keys = set(digests(keys_in(path.read_bytes()))) if path.is_file() else set()
     except OSError as error:
         return set(), error.strerror or describe(error)
     except UnicodeError:

@@ -39,6 +39,8 @@ DOORS = 64
 
 
 def run(settings: Settings, listener: socket.socket) -> None:
+    for name in Settings.left_empty("api_keys", "api_keys_file"):
+        log.warning("%s is empty, and so asks for no key", name)
     crowd = Crowd(settings.stuck_seconds)
     protocol: Any = functools.partial(Connection, crowd)
     config = uvicorn.Config(

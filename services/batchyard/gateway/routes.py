@@ -59,12 +59,12 @@ def routes(
     async def list_models(request: Request) -> ModelList:
         """Those that the caller's key reaches."""
         return ModelList(
-            models=await directory.describe(await directory.reachable(Terms.read(request.headers.raw)))
+            models=await directory.describe(await directory.reachable(Terms.key_of(request.headers.raw)))
         )
 
     @router.get("/models/{name:path}", **keyed_route(404))
     async def get_model(name: str, request: Request) -> ModelInfo:
-        model, _ = await directory.find(name, Terms.read(request.headers.raw), max_age=0)
+        model, _ = await directory.find(name, Terms.key_of(request.headers.raw), max_age=0)
         return (await directory.describe([model]))[0]
 
     @router.post("/embed-text", response_model=Embedding, **model_route(None, text=True, model=False))

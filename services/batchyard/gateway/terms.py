@@ -33,6 +33,11 @@ class Terms:
                 raise MalformedRequest(f"the header {name[:80].decode('latin-1')} is not supported")
         return cls(priority, timeout, key)
 
+    @classmethod
+    def key_of(cls, headers: Iterable[tuple[bytes, bytes]]) -> Self:
+        """For a route that only looks. A client may send the same headers with everything."""
+        return cls.read(header for header in headers if header[0] == b"authorization")
+
 
 class Deadline:
     def __init__(self, seconds: float) -> None:

@@ -31,7 +31,8 @@ class _Told:
 
 
 class Announcer:
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, *, has_keys: bool = False) -> None:
+        self._has_keys = has_keys
         self._address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port
         self._told: dict[str, _Told] = {}
         self._spoke_at = -math.inf
@@ -86,7 +87,7 @@ class Announcer:
         host, port = self._address
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/models/{model.name}"
         body = _EXAMPLES.get(model.task or "", """-d '{"inputs": YOUR_JSON}'""")
-        key = "" if model.keys is None else " -H 'Authorization: Bearer YOUR_KEY'"
+        key = "" if model.keys is None and not self._has_keys else " -H 'Authorization: Bearer YOUR_KEY'"
         print(f"\n{news}. Try:\n  curl {url}{key} {body}\n", flush=True)
 
     def _tell_failures(self, models: Sequence[ServedModel], causes: dict[str, str]) -> None:

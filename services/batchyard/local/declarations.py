@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from batchyard.errors import SetupError, describe
@@ -53,7 +54,8 @@ class Declarations:
                 try:
                     if isinstance(content, str):
                         raise SetupError(content)
-                    self._declared[file] = documents.from_yaml(content, Path(file).parent, self._claims)
+                    warn = partial(log.warning, "%s: %s", file)
+                    self._declared[file] = documents.from_yaml(content, Path(file).parent, self._claims, warn)
                 except Exception as error:  # no file may bring the other models down
                     faults.append(f"{file}: {describe(error)}")
         known = set(self.plan.faults)

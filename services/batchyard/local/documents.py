@@ -1,7 +1,7 @@
 """Turns what `batchyard serve` is given into declared resources."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -47,9 +47,11 @@ def from_hub(source: str) -> DeclaredModel:
         raise SetupError(f"{source}: {str(error).removeprefix('spec.source: ')}") from None
 
 
-def from_yaml(content: bytes, folder: Path, claims: Path | None) -> list[Resource]:
+def from_yaml(
+    content: bytes, folder: Path, claims: Path | None, warn: Callable[[str], None] = lambda _: None
+) -> list[Resource]:
     """The file's models, pools, ConfigMaps and Secrets. Other kinds of Kubernetes object are passed over."""
-    resources = (_resource(document, folder, claims) for document in _unlisted(parsing.parse(content)))
+    resources = (_resource(document, folder, claims) for document in _unlisted(parsing.parse(content, warn)))
     return [each for each in resources if each]
 
 

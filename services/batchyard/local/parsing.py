@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ _QUOTED_VALUE = re.compile(r"(alias|anchor|tag|handle) ['\"].*")
 _EXPONENT = re.compile(r"(?![0-9e]{7,}$)[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+")
 """A number to `kubectl` and in JSON, though not in YAML 1.1. What may be a commit's hash is left as text."""
 _OCTAL = re.compile(r"0o[0-7]+")
+_FREE_FORM = ("parameters", "options")
+"""What lies under these keys has no schema, so a number that is read as text would go unnoticed."""
 _LONGEST_NUMBER = 400
 _ODD_SPACE = "[\u00a0\u2000-\u200b\u202f\u2060\u3000\ufeff]"
 _PASTED_SPACE = re.compile(rf"^-?{_ODD_SPACE}|^[\w./-]+:{_ODD_SPACE}|{_ODD_SPACE}(?:#|$)")
@@ -39,17 +42,17 @@ _LIKELY_CAUSES = {
 }
 
 
-def parse(content: bytes) -> list[Any]:
-    """The documents that are not empty, or a SetupError."""
+def parse(content: bytes, warn: Callable[[str], None] = lambda _: None) -> list[Any]:
+    """The documents that are not empty, or a SetupError. `warn` is told what may not be as it looks."""
     text = _decode(content)
     if yaml.__with_libyaml__:
         # The slower parser has the last word: it explains better, and takes the emoji that JSON writes.
         with suppress(yaml.YAMLError):
-            return _load(text, _FastLoader)
+            return _load(_FastLoader(text), warn)
     if text.lstrip().startswith("{"):
         text = re.sub(r"(?m)^\t+", " ", text)  # JSON may be indented with tabs, which this parser refuses
     try:
-        return _load(text, _Loader)
+        return _load(_Loader(text), warn)
     except yaml.MarkedYAMLError as error:
         problem = _QUOTED_VALUE.sub(r"\1", str(error.problem))
         raise _mistake(error.problem_mark, f"{problem}{_likely_cause(text, error)}") from None
@@ -72,8 +75,13 @@ def _decode(content: bytes) -> str:
     return text.replace("\n\ufeff", "\n")  # files that were joined keep their byte order marks
 
 
-def _load(text: str, loader: Any) -> list[Any]:
-    return [document for document in yaml.load_all(text, loader) if document is not None]
+def _load(loader: Any, warn: Callable[[str], None]) -> list[Any]:
+    documents = []
+    while loader.check_data():
+        documents.append(loader.get_data())
+    for doubt in loader.doubts[:3]:
+        warn(doubt)
+    return [document for document in documents if document is not None]
 
 
 def _mistake(mark: Any, problem: str) -> SetupError:
@@ -104,6 +112,8 @@ class _Composer(yaml.composer.Composer):
         yaml.composer.Composer.__init__(self)
         self._values = self._characters = self._depth = self._deepest = 0
         self._anchored: dict[yaml.Node, _Extent] = {}
+        self._is_free_form = False
+        self.doubts: list[str] = []
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         event = self.peek_event()  # type: ignore[attr-defined]
@@ -116,9 +126,10 @@ class _Composer(yaml.composer.Composer):
         values, characters, deepest = self._values, self._characters, self._deepest
         self._deepest = 0
         self._count(event, 1, len(getattr(event, "value", "")), 1)
-        self._depth += 1
+        self._depth, is_free_form = self._depth + 1, self._is_free_form
+        self._is_free_form |= isinstance(index, yaml.ScalarNode) and index.value in _FREE_FORM
         node = super().compose_node(parent, index)
-        self._depth -= 1
+        self._depth, self._is_free_form = self._depth - 1, is_free_form
         if event.anchor:
             self._anchored[node] = _Extent(
                 self._values - values, self._characters - characters, self._deepest - self._depth
@@ -126,8 +137,11 @@ class _Composer(yaml.composer.Composer):
         self._deepest = max(self._deepest, deepest)
         if isinstance(node, yaml.MappingNode):
             _check_keys(node)
-        elif isinstance(node, yaml.ScalarNode) and not node.style and not node.value.isascii():
-            _check_not_pasted(node)
+        elif isinstance(node, yaml.ScalarNode) and not node.style:
+            if is_free_form and event.tag is None and index is not None:
+                node.tag = _tag_for_kubectl(node.value) or node.tag
+            if not node.value.isascii() and (advice := _pasted(node.value)):
+                self.doubts.append(f"line {node.start_mark.line + 1} has {advice}")
         return node
 
     def _count(self, event: yaml.Event, values: int, characters: int, depth: int) -> None:
@@ -151,23 +165,25 @@ def _check_keys(node: yaml.MappingNode) -> None:
             seen.add(key.value)
 
 
-def _check_not_pasted(node: yaml.ScalarNode) -> None:
-    """Such text parses, but not as what its writer sees."""
-    if _PASTED_SPACE.search(node.value):
-        raise _mistake(node.start_mark, f"it has {_SPACE_ADVICE}")
-    if _PASTED_QUOTES.fullmatch(node.value):
-        raise _mistake(node.start_mark, f"it has {_QUOTE_ADVICE}")
+def _pasted(text: str) -> str | None:
+    """Such text parses, but seldom as what its writer sees."""
+    if _PASTED_SPACE.search(text):
+        return _SPACE_ADVICE
+    return _QUOTE_ADVICE if _PASTED_QUOTES.fullmatch(text) else None
+
+
+def _tag_for_kubectl(value: str) -> str | None:
+    if len(value) > _LONGEST_NUMBER or ":" in value:  # YAML 1.1 reads 1:30 as 90
+        return f"{_TAG}str"
+    if _EXPONENT.fullmatch(value):
+        return f"{_TAG}float"
+    return f"{_TAG}int" if _OCTAL.fullmatch(value) else None
 
 
 class _Resolver(yaml.resolver.Resolver):
     def resolve(self, kind: type[yaml.Node], value: str, implicit: Any) -> Any:
-        if kind is yaml.ScalarNode and implicit[0]:
-            if len(value) > _LONGEST_NUMBER or ":" in value or value == "=":  # YAML 1.1 reads 1:30 as 90
-                return f"{_TAG}str"
-            if _EXPONENT.fullmatch(value):
-                return f"{_TAG}float"
-            if _OCTAL.fullmatch(value):
-                return f"{_TAG}int"
+        if kind is yaml.ScalarNode and implicit[0] and (len(value) > _LONGEST_NUMBER or value == "="):
+            return f"{_TAG}str"
         return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
 

@@ -47,7 +47,9 @@ class Supervisor:
         self._services = services
         self._control = Control(*settings.redis)
         self._children, self._fleet = Children(), Fleet(declarations.plan)
-        self._announcer = Announcer(settings.host, settings.port)
+        self._announcer = Announcer(
+            settings.host, settings.port, has_keys=bool(settings.api_keys or settings.api_keys_file)
+        )
         self._signals, self._look_at = 0, 0.0
 
     def run(self) -> None:

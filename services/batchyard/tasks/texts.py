@@ -23,6 +23,7 @@ _SPACE = re.compile(r"\s")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 """Half an emoji, as JavaScript leaves when it cuts a string. Tokenizers raise on it."""
 _MEANT_AS_A_CALL = re.compile(r"""\s*(?:'?\{|'?\[\s*["'{\]]|inputs=)""")
+_FORM = re.compile(r"[\w%.\[\]-]+=[^\s&]*(?:&[\w%.\[\]-]+=[^\s&]*)*")
 _HOW = 'send {"inputs": "…"}'
 
 
@@ -106,7 +107,7 @@ def read_text(sent: object) -> str:
     name, text = format_of(sent), as_text(sent)
     if text is None or name in ("PDF", "PostScript"):
         raise InvalidInput(f"this model takes text, not a file ({name or 'not UTF-8 or UTF-16'}): {_HOW}")
-    if _MEANT_AS_A_CALL.match(text, 0, 1024):
+    if _MEANT_AS_A_CALL.match(text, 0, 1024) or _FORM.fullmatch(text, 0, 1024):
         raise InvalidInput(f"the body looks like JSON or a form, not like the text itself: {_HOW}")
     return text
 
