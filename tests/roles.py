@@ -26,12 +26,14 @@ class Pool(Client):
         self.url = self.redis.enter_context(running_redis("--requirepass", PASSWORD, port=self.redis_port))
         return self.url
 
-    def start(self, *roles, env=None, **settings):
+    def start(self, *roles, env=None, pod="tmp", **settings):
+        """Those with one `pod` share a temporary folder, as a container does with its restarts."""
+        (self._folder / pod).mkdir(exist_ok=True)
         settings = {"redis_url": self.url, "redis_password": PASSWORD, "pool": "shared"} | settings
         settings = {"port": self.port, "shm_dir": self._folder / "shm"} | settings
         env = (
             os.environ
-            | {"TMPDIR": str(self._folder)}
+            | {"TMPDIR": str(self._folder / pod)}
             | (env or {})
             | {f"BATCHYARD_{name.upper()}": str(value) for name, value in settings.items()}
         )

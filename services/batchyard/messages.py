@@ -15,7 +15,7 @@ ANYWHERE = "any"
 """The place of a queue that every replica reads. Any other place is a shared-memory folder's id."""
 
 SOLITARY = "(alone)"
-"""The kind of the infer queue whose items are run one at a time, with nothing beside them."""
+"""The kind of queue for items that were there at a death. Infer runs each with nothing beside it."""
 
 TRUNCATED = "batchyard.truncated"
 """A built-in processor sets this key of `request.state` when it has cut an input short."""

@@ -1,12 +1,13 @@
 """The loop on a simulated clock, with a real Redis, a cluster in memory, and pods that only report."""
 
 import asyncio
+import secrets
 from collections import Counter
 
 import redis
 
 from batchyard.broker.control import Control
-from batchyard.broker.intake import Intake, Submission
+from batchyard.broker.intake import Entrance, Intake, Submission
 from batchyard.broker.work import Work
 from batchyard.messages import ANYWHERE, Checked, ModelState, Payload, Queue, Report, Stage
 from batchyard_operator.keyring import Keyring
@@ -22,7 +23,7 @@ class Pod:
     def __init__(self, world, pool, stage):
         self._world, self.pool, self.stage = world, pool, stage
         self.deployment = Deployment.of(world.cluster.stored[f"{pool}-{stage}"])
-        self.work = Work(world.url, None, pool, stage, "node")
+        self.work = Work(world.url, None, pool, stage, "node", secrets.token_hex(6))
         self._checked = {}
 
     def beat(self, entries):
@@ -159,7 +160,9 @@ class World:
         async def submit(intake):
             items = {intake.new_item(): Payload(b"{}", json=b'"a"') for _ in range(count)}
             version = (await intake.registry()).version
-            assert await intake.submit([Submission(version, revision.pool, queue, 600, items)]) == [True]
+            assert await intake.submit([Submission(version, revision.pool, queue, 600, items)]) == [
+                Entrance.ADMITTED
+            ]
             return list(items)
 
         return self._intake(submit)

@@ -43,6 +43,18 @@ def test_a_first_call_that_was_cut_gets_twice_as_long_and_a_later_one_keeps_its_
         assert call(heir.paces["revision"]).limit(others_wait=True) == limit
 
 
+def test_a_compilation_excuses_only_first_calls_and_a_slow_call_fades():
+    now = 1e9
+    pace = call(call(Pace()).pace_after(50, now)).pace_after(0.1, now)
+    assert call(pace).limit(others_wait=True) == 30
+    assert replace(call(pace), is_first=True).limit(others_wait=True) == 120
+    pace = call(pace).pace_after(25, now)
+    limits = [
+        call(call(pace).pace_after(0.1, now + later)).limit(others_wait=True) for later in (0, 600, 1200)
+    ]
+    assert limits == [100, 50, 30]
+
+
 def test_time_spent_frozen_makes_a_process_stuck_and_no_call_overdue():
     busy = replace(IDLE, calls=[call()])
     awake, frozen = watched(busy, 40), watched(busy, 40, frozen=True)
@@ -90,6 +102,7 @@ def test_a_load_is_refused_after_three_deaths_for_ever_longer():
         ([Blame.KILLED] * 3, True),
         ([Blame.SUSPECT, Blame.KILLED, Blame.KILLED], True),
         ([Blame.SUSPECT, Blame.HUNG], True),
+        ([Blame.SUSPECT] * 10, True),
     ],
 )
 def test_an_item_fails_only_when_it_keeps_being_the_cause(blames, fails):

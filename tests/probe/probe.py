@@ -16,6 +16,7 @@ import json
 import os
 import resource
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -42,6 +43,7 @@ ACTIONS = {
     "cuda": lambda _: throw(RuntimeError("CUDA error: device-side assert triggered")),
     "kill": lambda _: os.kill(os.getpid(), signal.SIGKILL),
     "crash": lambda _: (resource.setrlimit(resource.RLIMIT_CORE, (0, 0)), ctypes.string_at(0)),
+    "spawn": lambda _: subprocess.Popen(["sh", "-c", "sleep 120; true"]),
     "hang": lambda _: hold_the_gil(3600),
     "hog": lambda _: hold_the_gil(8),
 }

@@ -4,9 +4,14 @@ import random
 import time
 
 import httpx
+import numpy as np
 import pytest
 
-from batchyard.messages import Count, Stage
+from batchyard.broker.work import Claimed
+from batchyard.messages import ANYWHERE, Count, Payload, Queue, Stage
+from batchyard.shm import SharedFolder
+from batchyard.stage import jobs
+from batchyard.transport import Allowance, Transport
 from tests.roles import LARGE, frozen, worker_of
 from tests.servers import eventually, free_port, has_ended, is_listening
 from tests.stacks import probe, refusal, save, serving
@@ -115,6 +120,59 @@ def test_an_item_that_takes_its_whole_container_along_is_blamed_by_the_next_keep
     pool.start("infer")
     status, _, message = refusal(killer.result())
     assert (status, "3 times: the infer process was killed with its parent" in message) == (500, True)
+
+
+def test_that_blame_counts_though_a_spare_replica_has_taken_the_item_meanwhile(pool, gate, callers):
+    pool.publish(probe={})
+    pool.start("gateway", "preprocess", "postprocess")
+    killer = callers.submit(pool.ask, {"infer": gate.path})
+    for pod in "abc":
+        (keeper,) = pool.start("infer", pod=pod)
+        gate.reached()
+        worker = worker_of(keeper)
+        keeper.kill()
+        eventually(lambda worker=worker: has_ended(worker))
+        gate.reset()
+    assert not killer.done()
+    for pod in "abc":
+        pool.start("infer", pod=pod)
+    status, _, message = refusal(killer.result())
+    assert (status, "3 times: the infer process was killed with its parent" in message) == (500, True)
+
+
+def test_an_item_that_kills_is_not_blamed_on_a_slow_load_which_holds_up_no_other(pool, gate, callers):
+    pool.publish(probe={}, slow={"load": gate.path})
+    infer, *_ = pool.start("infer", "preprocess", "postprocess", "gateway")
+    first = pool.answer(1)["pid"]
+    slow = callers.submit(pool.answer, "late", "slow")
+    gate.reached()
+    gate.reset()
+    killer = callers.submit(pool.ask, {"infer": "kill"})
+    gate.reached()
+    assert pool.answer(1)["pid"] != first  # once it has overtaken that load
+    gate.open()
+    assert slow.result()["say"] == "late"
+    assert refusal(killer.result())[:2] == (500, "model_error")
+    assert infer.poll() is None
+
+
+def test_what_a_model_has_started_goes_with_its_process(pool):
+    pool.publish(probe={"load": "spawn"})
+    infer, *_ = pool.start("infer", "preprocess", "postprocess", "gateway")
+    pool.answer(1)
+    worker = worker_of(infer)
+    started = worker.children(recursive=True)
+    worker.kill()
+    eventually(lambda: all(map(has_ended, started)), 30)
+    assert started
+
+
+def test_tensors_too_large_for_redis_fail_their_item(tmp_path, monkeypatch):
+    monkeypatch.setattr(jobs, "LARGEST_BYTES", 1000)
+    claimed, transport = Claimed("item", Payload(b"{}"), 0), Transport(SharedFolder(tmp_path))
+    job = jobs.Job(claimed, 1, Stage.PREPROCESS, Queue(ANYWHERE, "revision", ""), transport, Allowance(0))
+    reply = job.attempt(lambda job: job.forward({"x": np.zeros(1000)}, 0, 1))
+    assert "tensors that do not fit in shared memory may have 1000 bytes" in reply.failure.message
 
 
 class Probed:

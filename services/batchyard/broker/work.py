@@ -15,6 +15,8 @@ from batchyard.messages import Blame, Order, Payload, Queue, Reply, Report, Revi
 
 ALIVE_MS = 10_000
 """How long a process's last report stands."""
+SCRIPT_BYTES = 64 * 2**20
+"""Results go in parts, since Redis drops a client whose one command passes 1 GiB."""
 
 _payloads = msgspec.msgpack.Decoder(Payload)
 
@@ -120,20 +122,18 @@ class Work:
 
     def advance(self, outcomes: Sequence[Onward | Reply]) -> list[str]:
         """Lets go of claimed items, and returns those that no caller waits for any more."""
-        fields: list[object] = []
-        for outcome in outcomes:
+        abandoned, fields, nbytes = [], list[object](), 0
+        for number, outcome in enumerate(outcomes, 1):
             if isinstance(outcome, Reply):
-                fields += [outcome.item, "", 0, 0, wire.encode(outcome)]
+                fields += [outcome.item, "", 0, 0, body := wire.encode(outcome)]
             else:
-                ticket, queue, payload = outcome
-                fields += [
-                    ticket.item,
-                    wire.queue_name(queue),
-                    ticket.size,
-                    ticket.nbytes,
-                    wire.encode(payload),
-                ]
-        return [item.decode() for item in self._run("advance", self._following, *fields)]
+                ticket, queue, body = outcome.ticket, outcome.queue, wire.encode(outcome.payload)
+                fields += [ticket.item, wire.queue_name(queue), ticket.size, ticket.nbytes, body]
+            nbytes += len(body)
+            if nbytes >= SCRIPT_BYTES or number == len(outcomes):
+                abandoned += self._run("advance", self._following, *fields)
+                fields, nbytes = [], 0
+        return [item.decode() for item in abandoned]
 
     def put_back(self, items: Sequence[str]) -> None:
         self._run("put_back", *items)

@@ -12,7 +12,18 @@ import msgspec
 from batchyard.broker.intake import Submission
 from batchyard.errors import BatchyardError, ItemLost
 from batchyard.gateway.terms import Deadline
-from batchyard.messages import ANYWHERE, Failure, Payload, Priority, Queue, Reply, ServedModel, Timing
+from batchyard.messages import (
+    ANYWHERE,
+    SOLITARY,
+    Blame,
+    Failure,
+    Payload,
+    Priority,
+    Queue,
+    Reply,
+    ServedModel,
+    Timing,
+)
 from batchyard.policy.admission import Flow
 from batchyard.policy.replays import History
 
@@ -38,6 +49,8 @@ class Pending:
         self.due = list(range(len(call.inputs)))
         self.out: dict[str, int] = {}
         """The positions of the items that Redis has, or is being sent, by their ids."""
+        self.unexplained: dict[str, int] = {}
+        """Likewise, the attempts that were lost with no blame. A keeper may bring that later."""
         self.answers: dict[int, Reply] = {}
         self.timings: list[Timing] = []
         """Of the item that ended last."""
@@ -83,7 +96,9 @@ class Pending:
             if history := self._histories.get(position):
                 payload.alone, payload.inline = history.alone, history.inline
         self.due = []
-        queue = Queue(ANYWHERE, model.revision.id, "media" if isinstance(inputs[0], bytes) else "json")
+        kind = "media" if isinstance(inputs[0], bytes) else "json"
+        is_suspect = bool(self._histories) and any(payload.alone for payload in items.values())
+        queue = Queue(ANYWHERE, model.revision.id, SOLITARY if is_suspect else kind)
         age, most = time.monotonic() - self._came, None if self.is_admitted else self._most
         return Submission(
             self._version, model.pool, queue, self.deadline.left(), items, self._priority, age, most
@@ -100,20 +115,32 @@ class Pending:
         self.wake()
 
     def take(self, reply: Reply) -> None:
+        if reply.item in self.unexplained:
+            return self._explain(reply)
         position, failure = self.out.pop(reply.item), reply.failure
         if failure is None:
             self.answers[position], self.timings = reply, reply.timings
             self._flow.answered(sum(each.wait for each in reply.timings) / 1000, time.monotonic())
             self._flow.leave(1, self._priority)
             if not self.is_answered:
-                return
+                return None
         elif failure.code == ItemLost.code and self._replay:
             failure = self._histories[position].record(failure.message, reply.blame)
             if failure is None:
                 self.due.append(position)
+            if reply.blame is Blame.NONE:
+                self.unexplained[reply.item] = position
         if failure and not self.failed:
             self.failed = position, failure
-        self.wake()
+        return self.wake()
+
+    def _explain(self, reply: Reply) -> None:
+        if reply.failure and reply.blame is not Blame.NONE:
+            position = self.unexplained.pop(reply.item)
+            failure = self._histories[position].record(reply.failure.message, reply.blame)
+            if failure and not self.failed and position not in self.answers:
+                self.failed = position, failure
+                self.wake()
 
     def start_over(self) -> None:
         """Call when nothing is out. A list is never answered partly by one revision and partly by another."""

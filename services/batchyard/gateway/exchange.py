@@ -29,6 +29,7 @@ class Exchange:
         self._unwanted: list[str] = []
         self._has_post = asyncio.Event()
         self._awaited: dict[str, Pending] = {}
+        self._unexplained: dict[str, Pending] = {}
         self._travelling: set[str] = set()
         """Those that Redis may not have yet."""
 
@@ -43,6 +44,8 @@ class Exchange:
     def withdraw(self, pending: Pending) -> None:
         """Takes its items out of every stage, and awaits them no longer."""
         self._outbox.pop(pending, None)
+        while pending.unexplained:
+            del self._unexplained[pending.unexplained.popitem()[0]]
         if pending.out:
             self._unwanted += pending.out
             self._has_post.set()
@@ -125,6 +128,10 @@ class Exchange:
                 pending.take(reply)
                 if reply.failure and reply.failure.code == ItemLost.code:
                     losses[reply.failure.message] += 1
+            elif pending := self._unexplained.pop(reply.item, None):
+                pending.take(reply)
+            if pending and reply.item in pending.unexplained:
+                self._unexplained[reply.item] = pending
         for why, count in losses.items():
             log.warning("lost %d of the items under way: %s", count, why)
 

@@ -56,12 +56,12 @@ class Flow:
             self._spans.clear()
         ahead = sum(self._open[: priority + 1])
         if ahead and (rate := self._capacity(seconds)):
-            needed = (ahead + count) / rate
-            if needed > MARGIN * seconds:
+            excess = max(ahead / rate - MARGIN * seconds, (ahead + count) / rate - seconds)
+            if excess > 0:
                 raise Overloaded(
                     f"{ahead} inputs are ahead, and at {rate:.3g} a second that leaves too little of "
                     f"this request's {seconds:g} s: try again later",
-                    _retry_after(min(needed - MARGIN * seconds, ahead / rate)),
+                    _retry_after(min(excess, ahead / rate)),
                 )
 
     def full(self, count: int, most: int) -> Overloaded:

@@ -8,6 +8,8 @@ from batchyard.messages import Blame, Failure
 DEATHS = 3
 """Any item may be there when a process is killed, and a slow one may well be there twice."""
 DEATHS_ALONE = 2
+MOST_DEATHS = 10
+"""Even if it was never seen to be the cause: a process may die as it sends an item on."""
 
 
 @dataclass
@@ -25,7 +27,8 @@ class History:
         self.deaths_alone += blame is Blame.KILLED
         if blame is Blame.HUNG:
             return Failure.of(ModelError(f"this input hung the model: {why}"))
-        if blame is Blame.KILLED and self.deaths >= DEATHS and self.deaths_alone >= DEATHS_ALONE:
+        is_proven = blame is Blame.KILLED and self.deaths >= DEATHS and self.deaths_alone >= DEATHS_ALONE
+        if is_proven or self.deaths >= MOST_DEATHS:
             return Failure.of(ModelError(f"this input ended its process {self.deaths} times: {why}"))
         return None
 

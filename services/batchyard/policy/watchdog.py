@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from batchyard.messages import Blame
 
@@ -10,6 +11,7 @@ SHORTEST_SECONDS = 5
 """No call is cut sooner."""
 UNUSUAL = 4
 """A call may be a hang when it has taken this many times as long as the slowest before it."""
+HALF_LIFE_SECONDS = 600
 LATE_SECONDS = 2
 """A heartbeat that is this late has been kept from running."""
 LOADING_ALLOWANCE = 10
@@ -24,13 +26,13 @@ class Pace(Struct, frozen=True, array_like=True):
     """What a revision's calls have taken."""
 
     slowest: float = 0
-    largest: int = 0
+    largest: float = 0
     """In items. 0 until a call has ended."""
     overruns: int = 0
     """How often the first call has been cut."""
-
-    def after(self, count: int, seconds: float) -> "Pace":
-        return Pace(max(self.slowest, seconds), max(self.largest, count))
+    first: float = 0
+    """What the first call after a load took."""
+    at: float = 0
 
 
 class Call(Struct, frozen=True, array_like=True):
@@ -42,6 +44,19 @@ class Call(Struct, frozen=True, array_like=True):
     count: int
     timeout: float
     pace: Pace
+    is_first: bool = False
+
+    def pace_after(self, seconds: float, now: float) -> Pace:
+        """Slow calls fade, so that one freeze or one compilation does not hide every later hang."""
+        pace = self.pace
+        if not pace.largest:  # all that is known until the second call, which replaces it
+            return Pace(seconds, self.count, first=seconds)
+        if self.is_first:
+            return replace(pace, first=seconds)
+        kept = 0.5 ** (max(now - pace.at, 0) / HALF_LIFE_SECONDS)
+        return Pace(
+            max(kept * pace.slowest, seconds), max(kept * pace.largest, self.count), 0, pace.first, now
+        )
 
     def limit(self, *, others_wait: bool) -> float:
         """The model's timeout; or, if it is unusually slow and in the way, a quarter of that.
@@ -49,7 +64,8 @@ class Call(Struct, frozen=True, array_like=True):
         The others then have time to be run again. A first call may be compiling, so it is given the
         whole timeout, and twice as long after each time that it has been cut.
         """
-        slowest, largest, overruns = self.pace.slowest, self.pace.largest, self.pace.overruns
+        largest, overruns = self.pace.largest, self.pace.overruns
+        slowest = max(self.pace.slowest, self.pace.first * self.is_first)
         longest = max(self.timeout, 2 * slowest, SHORTEST_SECONDS) * 2.0**overruns
         if not largest or not others_wait:
             return longest

@@ -16,6 +16,9 @@ log = logging.getLogger(__name__)
 
 Outcome = Onward | Reply
 
+LARGEST_BYTES = 500 * 2**20
+"""Redis takes no value over 512 MiB, and would refuse the whole group with it."""
+
 
 class Job:
     def __init__(
@@ -51,10 +54,11 @@ class Job:
         assert following, "postprocess answers"
         text = self._payload.state if state is None else _to_json(state, "request.state")
         parcel, place = self._transport.send(self.item, following, tensors, self._allowance)
+        _check_size(len(parcel.data or b"") + len(text), "tensors that do not fit in shared memory")
         timings = self._timings(seconds, group)
         payload = replace(self._payload, json=None, media=None, state=text, tensors=parcel, timings=timings)
         # Items can share a batch when their tensors have the same names: a model's texts, or its images.
-        kind = SOLITARY if payload.alone and following is Stage.INFER else ",".join(sorted(tensors))
+        kind = SOLITARY if payload.alone else ",".join(sorted(tensors))
         queue = Queue(place, self.revision, kind)
         elements = sum(tensor.size for tensor in tensors.values())
         nbytes = sum(tensor.nbytes for tensor in tensors.values())
@@ -62,6 +66,7 @@ class Job:
 
     def answer(self, value: object, seconds: float, group: int, truncated: bool) -> Reply:
         text = _to_json(value, "what postprocess returns")
+        _check_size(len(text), "an answer")
         return Reply(self.item, text, timings=self._timings(seconds, group), truncated=truncated)
 
     def fail(self, error: BaseException) -> Reply:
@@ -84,6 +89,11 @@ class Job:
 
 def bytes_sent(outcome: Outcome) -> int:
     return outcome.ticket.nbytes if isinstance(outcome, Onward) else 0
+
+
+def _check_size(nbytes: int, what: str) -> None:
+    if nbytes > LARGEST_BYTES:
+        raise ModelError(f"{what} may have {LARGEST_BYTES} bytes, and this item's have {nbytes}")
 
 
 def _from_json(text: bytes) -> Any:

@@ -17,7 +17,7 @@ from collections import deque
 
 from batchyard.broker.witness import Witness
 from batchyard.errors import BrokerUnavailable, SetupError
-from batchyard.lineage import die_with_parent
+from batchyard.lineage import adopt_orphans, die_with_parent, kill_children
 from batchyard.listening import listen
 from batchyard.messages import Stage
 from batchyard.policy import watchdog
@@ -57,12 +57,14 @@ class Keeper:
             serve_probe(self._listener, self._trouble)
         for number in _SIGNALS:
             signal.signal(number, lambda number, _: self._signals.put(number))
+        adopt_orphans()
         gc.freeze()  # what has been imported stays shared with every child
         while not self._stopping:
             self._slate.write(self._watch.notes)
             if not (child := self._spawn()):
                 return Logbook(self._slate, self._watch.notes)
             self._keep(child)
+            kill_children()  # what its models had started, which would keep their memory
         self._slate.remove()
         self._testify()
         sys.exit(0)
@@ -114,7 +116,7 @@ class Keeper:
                 os.kill(child, signal.SIGTERM)
                 os.kill(child, signal.SIGCONT)
         while True:
-            # Of any child, since the first process of a container inherits every orphan.
+            # Of any child, since orphans come to us too.
             ended, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
             if not ended:
                 return None

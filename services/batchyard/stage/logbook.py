@@ -17,9 +17,6 @@ from batchyard.stage.slate import Slate
 
 log = logging.getLogger(__name__)
 
-TRIAL_SECONDS = 30
-"""The longest that other models stand aside for a load which may have killed the last process."""
-
 _STICKY = re.compile(
     r"CUDA.{0,80}(device-side assert|illegal memory access|illegal instruction|misaligned address|"
     r"launch failure|launch timed out|uncorrectable ECC|hardware stack error|invalid program counter)",
@@ -35,7 +32,8 @@ class Logbook:
         self._slate, self._notes, self._lock = slate, notes, threading.Lock()
         self.process = notes.process
         self._paces, self._numbers = dict(notes.paces), itertools.count()
-        self._trials: dict[str, float] = {}
+        self._uncalled: set[str] = set()
+        """The revisions that have not run since they were loaded."""
 
     def start(self, place: str) -> None:
         with self._writing() as notes:
@@ -52,12 +50,14 @@ class Logbook:
     def calling(self, jobs: Sequence[Job]) -> Iterator[None]:
         first, started = jobs[0], time.monotonic()
         pace = self._paces.get(first.revision) or Pace()
-        call = Call(next(self._numbers), first.revision, first.item, len(jobs), first.timeout, pace)
+        is_first = first.revision in self._uncalled
+        call = Call(next(self._numbers), first.revision, first.item, len(jobs), first.timeout, pace, is_first)
         with self._writing() as notes:
             notes.calls.append(call)
         try:
             yield
-            self._paces[first.revision] = pace.after(len(jobs), time.monotonic() - started)
+            self._paces[first.revision] = call.pace_after(time.monotonic() - started, time.time())
+            self._uncalled.discard(first.revision)
         except Exception as error:
             if is_fatal(error):
                 self.die(error, call=call)
@@ -70,8 +70,7 @@ class Logbook:
     def loading(self, revision: str) -> Iterator[None]:
         with self._writing() as notes:
             notes.loads.append(revision)
-            if revision in notes.crashes:
-                self._trials[revision] = time.monotonic()
+            self._uncalled.add(revision)
         try:
             yield
         except Exception as error:
@@ -82,7 +81,6 @@ class Logbook:
             with self._writing() as notes:
                 notes.loads.remove(revision)
                 notes.crashes.pop(revision, None)
-                self._trials.pop(revision, None)
 
     def refusal(self, revision: str) -> str | None:
         """Why it may not be loaded yet."""
@@ -90,9 +88,9 @@ class Logbook:
         return crash.refusal(time.time()) if crash else None
 
     @property
-    def has_trial(self) -> bool:
-        """A load that was there at the last death runs with no item beside it, so the next one is clear."""
-        return any(time.monotonic() - began < TRIAL_SECONDS for began in list(self._trials.values()))
+    def has_suspect_load(self) -> bool:
+        """One that was under way at the last death too."""
+        return any(revision in self._notes.crashes for revision in list(self._notes.loads))
 
     def die(self, error: Exception, *, call: Call | None = None, load: str | None = None) -> NoReturn:
         """At once, since nothing that an unsound process goes on to answer can be trusted."""

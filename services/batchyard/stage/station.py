@@ -89,7 +89,8 @@ class Station(Generic[R]):
         """None when nothing can run here."""
         while True:
             snapshot, (ready, hopeless) = self.look()
-            ready = [] if self._logbook.has_trial else ready
+            if self._logbook.has_suspect_load:  # apart, the next death shows which was at fault
+                ready = [each for each in ready if not each[0].queue.is_solitary]
             budget = self._transport.budget(self._shm_size, neighbour=snapshot.neighbour)
             shares, now = Shares(snapshot.ahead, budget), snapshot.now
             candidates = [self._candidate(*each, now) for each in ready if self._room(each[0], shares).items]

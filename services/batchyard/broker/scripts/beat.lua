@@ -14,6 +14,8 @@ local function free_held_items()
       redis.call('ZREM', keys.held, id)
     elseif not oldest then
       lose(id, 'the ' .. stage .. ' process that held it fell silent')
+      redis.call('SADD', lapsed_key(holder), id) -- its container's next keeper may yet say why
+      redis.call('PEXPIRE', lapsed_key(holder), RESTART_MS)
     elseif (tonumber(claim) or oldest) < oldest then
       lose(id, 'the ' .. stage .. ' process that held it lost touch with Redis')
     end
@@ -44,7 +46,7 @@ local function patrol()
 end
 
 local orders = redis.call('LRANGE', orders_key(process), 0, -1)
-redis.call('DEL', orders_key(process)) -- which also lets this run in a full Redis
+redis.call('DEL', orders_key(process), lapsed_key(process)) -- which also lets this run in a full Redis
 redis.call('SET', process_key(process), ARGV[5], 'PX', ARGV[6])
 redis.call('SADD', processes_key(ARGV[1]), process)
 redis.call('PEXPIRE', processes_key(ARGV[1]), ARGV[6])

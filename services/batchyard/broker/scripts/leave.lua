@@ -6,8 +6,10 @@ redis.call('DEL', process_key(process), lease_key(process), bell_key(process), o
 redis.call('SREM', processes_key(ARGV[1]), process)
 redis.call('ZREM', keys.readers(place), process)
 stop_listening(keys, place, process)
+
+local items = redis.call('SMEMBERS', lapsed_key(process)) -- their gateways have yet to hear of the blame
+redis.call('DEL', lapsed_key(process))
 for _, id in ipairs(redis.call('ZRANGE', keys.held, 0, -1)) do
-  if redis.call('HGET', item_key(id), 'holder') == process then
-    lose(id, ARGV[5], id == ARGV[7] and ARGV[8] or ARGV[6])
-  end
+  if redis.call('HGET', item_key(id), 'holder') == process then items[#items + 1] = id end
 end
+for _, id in ipairs(items) do lose(id, ARGV[5], id == ARGV[7] and ARGV[8] or ARGV[6]) end

@@ -5,6 +5,7 @@ local ANYWHERE = 'any'
 local FORGET_MS = 90000000 -- a little over the longest timeout that a model may have
 local UNREAD_MS = 60000 -- for what a live process reads at once
 local LEASE_MS = 5000 -- how long a silent process keeps its items
+local RESTART_MS = 360000 -- a little over the kubelet's longest back-off
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -14,6 +15,7 @@ local function item_key(id) return PREFIX .. 'item:' .. id end -- hash; expires 
 local function replies_key(gateway) return PREFIX .. 'replies:' .. gateway end
 local function process_key(id) return PREFIX .. 'process:' .. id end -- its last report; expires
 local function lease_key(process) return PREFIX .. 'lease:' .. process end -- its oldest open claim; expires
+local function lapsed_key(process) return PREFIX .. 'lapsed:' .. process end -- what it held when it fell silent
 local function bell_key(process) return PREFIX .. 'bell:' .. process end
 local function orders_key(process) return PREFIX .. 'orders:' .. process end
 local function processes_key(pool) return PREFIX .. pool .. ':processes' end
