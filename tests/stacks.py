@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
+from collections import defaultdict
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -68,9 +71,25 @@ class Gate:
         Path(self.path).touch()
 
 
+class OneEach(httpx.BaseTransport):
+    """A pool for each thread. httpcore's own may close a connection that it has just given to another."""
+
+    def __init__(self):
+        self._pools = defaultdict(partial(httpx.HTTPTransport, verify=False))  # no TLS, so no certificates
+
+    def handle_request(self, request):
+        return self._pools[threading.get_ident()].handle_request(request)
+
+    def close(self):
+        for pool in list(self._pools.values()):
+            pool.close()
+
+
 class Client(httpx.Client):
     def __init__(self, port):
-        super().__init__(base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False)
+        super().__init__(
+            base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False, transport=OneEach()
+        )
         self.port = port
 
     def ask(self, inputs, model="probe", headers=None, **body):
