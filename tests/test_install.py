@@ -67,6 +67,7 @@ def test_a_plain_install_serves_a_model_from_the_hub(package, venv, tmp_path):
 def test_the_public_names_are_these():
     assert batchyard.__all__ == [
         "Context",
+        "FatalError",
         "InvalidInput",
         "Item",
         "Model",

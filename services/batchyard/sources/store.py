@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from batchyard.errors import NoRoomYet
 from batchyard.sources.locks import if_free, lock
 from batchyard.sources.pruning import Entry, choose_victims
 
@@ -86,10 +87,18 @@ class Store:
     def reserve(self, folder: Path, size: int, what: str) -> None:
         """Makes room for the entry that we are `writing`, or raises LoadError and deletes no entry."""
         with lock(self.root / "store.lock", fcntl.LOCK_EX):
+            before = None
             while True:
                 others = [_survey(each) for each in self._folders() - {folder}]
                 room = shutil.disk_usage(self.root).free + sum(written for _, written in others)
-                victims = choose_victims([entry for entry, _ in others], what, size, self.limit, room)
+                try:
+                    victims = choose_victims([entry for entry, _ in others], what, size, self.limit, room)
+                except NoRoomYet:
+                    # A survey takes time, and counts twice a process that moves from one entry to another.
+                    if (held := {entry.folder for entry, _ in others if entry.held}) == before:
+                        raise
+                    before = held
+                    continue
                 if all(_delete(victim) for victim in victims):  # else one has been taken up since the survey
                     break
             with folder.with_suffix(".lock").open("ab") as reservation:
