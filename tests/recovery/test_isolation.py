@@ -76,7 +76,9 @@ def test_an_exception_that_is_no_exception_ends_no_process(stack, stage):
 def test_an_item_that_hangs_with_the_gil_fails_alone(pool, gate, callers, stage):
     pool.publish(spec={"timeoutSeconds": 32}, probe={})
     pool.start("gateway", *Stage)
-    pool.answer([1] * 8)
+    pool.answer(1)
+    # A batch longer than any before it would be given more time.
+    eventually(lambda: max(each["batch"] for each in pool.answer([1] * 32)) >= 8)
     first = callers.submit(pool.answer, {stage: gate.path})
     gate.reached()
     hung = callers.submit(pool.ask, {stage: "hang"})
