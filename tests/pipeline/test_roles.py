@@ -2,10 +2,12 @@
 
 import signal
 import subprocess
+import time
 
 import pytest
 
 from batchyard.messages import Count, Stage
+from batchyard.policy.residency import IDLE_SECONDS
 from tests.roles import LARGE
 from tests.servers import eventually
 from tests.stacks import refusal
@@ -19,6 +21,7 @@ def test_one_infer_process_serves_more_models_than_it_can_hold(pool, callers):
     assert [answer["sum"] for answer in answers] == factors
     assert len({answer["pid"] for answer in answers}) == 1
     for name in ("m0", "m1", "m2", "m1", "m3"):
+        time.sleep(2 * IDLE_SECONDS)  # a model that is still in use may be kept, and a later one go
         pool.answer({}, name)
 
     def in_infer():
