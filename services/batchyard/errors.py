@@ -1,5 +1,7 @@
 """The one exception tree. Each message is written for the person who will read it."""
 
+from collections.abc import Iterator
+
 AUTHOR_ERRORS = (BaseException,)
 """What a model's code may raise without ending the process: `sys.exit` and a cancelled task too."""
 
@@ -116,6 +118,15 @@ class SetupError(BatchyardError):
     """A mistake in a resource, a setting or the command line."""
 
     code = "setup_error"
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and the first few that it wraps."""
+    for _ in range(4):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 def describe(error: BaseException) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from batchyard.errors import FatalError, describe
+from batchyard.errors import FatalError, causes, describe
 from batchyard.policy.watchdog import Call, Notes, Pace
 from batchyard.stage.jobs import Job
 from batchyard.stage.slate import Slate
@@ -59,7 +59,7 @@ class Logbook:
             self._paces[first.revision] = call.pace_after(time.monotonic() - started, time.time())
             self._uncalled.discard(first.revision)
         except Exception as error:
-            if is_fatal(error):
+            if any(map(_is_fatal, causes(error))):
                 self.die(error, call=call)
             raise
         finally:
@@ -74,7 +74,7 @@ class Logbook:
         try:
             yield
         except Exception as error:
-            if is_fatal(error):
+            if any(map(_is_fatal, causes(error))):
                 self.die(error, load=revision)
             raise
         finally:
@@ -108,13 +108,9 @@ class Logbook:
             self._slate.write(self._notes)
 
 
-def is_fatal(error: BaseException | None) -> bool:
+def _is_fatal(error: BaseException) -> bool:
     """CUDA says so only in words. Other kinds of error are not searched, since they may quote a caller."""
-    for _ in range(4):
-        if error is None or isinstance(error, FatalError):
-            return error is not None
-        is_a_librarys = isinstance(error, RuntimeError) or type(error).__module__.startswith("onnxruntime")
-        if is_a_librarys and _STICKY.search(str(error)[:2000]):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+    if isinstance(error, FatalError):
+        return True
+    is_a_librarys = isinstance(error, RuntimeError) or type(error).__module__.startswith("onnxruntime")
+    return is_a_librarys and bool(_STICKY.search(str(error)[:2000]))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from batchyard import hardware
+from batchyard.errors import causes
 from batchyard.shm import SUFFIX
 
 SHARE = 0.7
@@ -57,13 +58,10 @@ def give_back(*, collect: bool) -> None:
 
 def has_run_out(error: BaseException | None) -> bool:
     """Libraries say so only in words, and some wrap the error in their own."""
-    for _ in range(4):
-        if error is None or isinstance(error, MemoryError):
-            return error is not None
-        if any(words in str(error).lower() for words in _OUT_OF_MEMORY):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+    return any(
+        isinstance(each, MemoryError) or any(words in str(each).lower() for words in _OUT_OF_MEMORY)
+        for each in causes(error)
+    )
 
 
 def _cuda() -> Any:
