@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 from collections.abc import Sequence
 
 from pydantic import BaseModel
@@ -46,10 +45,9 @@ class Directory:
         return await self._mirror.refresh()
 
     async def latest(self) -> Catalog:
-        """As it is now, or as it was if Redis is away."""
-        return await self._mirror.recent(0)
+        return await self._mirror.latest()
 
-    async def find(self, name: str, terms: Terms, *, max_age: float = math.inf) -> tuple[ServedModel, str]:
+    async def find(self, name: str, terms: Terms, *, fresh: bool = False) -> tuple[ServedModel, str]:
         """The model, if the caller may reach it, and the version of the registry that says so.
 
         A known one is found without Redis. A refusal is checked there, since the copy may lack a new key.
@@ -58,7 +56,8 @@ class Directory:
         if catalog is None or name not in catalog:
             return self._found(await self._mirror.refresh(), name, terms)
         with contextlib.suppress(Unauthorized):
-            catalog = await self._mirror.recent(max_age if catalog.find(name).revision else 0)
+            if fresh or catalog.find(name).revision is None:
+                catalog = await self.latest()
             return self._found(catalog, name, terms)
         return self._found(await self.latest(), name, terms)
 
@@ -87,7 +86,7 @@ class Directory:
         if name is not None:
             model, _ = await self.find(name, terms)
             if model.revision and kind not in model.embeds:
-                model, _ = await self.find(name, terms, max_age=0)
+                model, _ = await self.find(name, terms, fresh=True)
                 if kind not in model.embeds:
                     raise InvalidInput(f"the model {model.name!r} does not embed {_NOUNS[kind]}")
             return name

@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import math
-import time
 from collections.abc import Callable
 
 from batchyard.broker.intake import Intake
@@ -25,7 +23,6 @@ class Mirror:
         self.catalog: Catalog | None = None
         self.on_change: Callable[[Catalog], None] = lambda _: None
         self._reading: asyncio.Task[None] | None = None
-        self._began = -math.inf
         self._trouble = Trouble("reading the registry")
 
     @property
@@ -38,9 +35,9 @@ class Mirror:
             await self._read()
             await asyncio.sleep(RETRY_SECONDS if self.error else FOLLOW_SECONDS)
 
-    async def recent(self, max_age: float) -> Catalog:
-        """No older than that if Redis can be reached, and otherwise as it was."""
-        if time.monotonic() - self._began >= max_age and not self.error:
+    async def latest(self) -> Catalog:
+        """As it is now, or as it was if Redis is away."""
+        if not self.error:
             await self._read()
         return self.catalog or await self.refresh()
 
@@ -55,7 +52,7 @@ class Mirror:
         if self._reading and not self._reading.done():
             await asyncio.shield(self._reading)
         if self._reading is None or self._reading.done():
-            self._began, self._reading = time.monotonic(), asyncio.create_task(self._follow())
+            self._reading = asyncio.create_task(self._follow())
         await asyncio.shield(self._reading)
 
     async def _follow(self) -> None:

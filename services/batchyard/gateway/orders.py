@@ -27,7 +27,7 @@ class Orders:
         deadline = Deadline(min(model.timeout, terms.timeout))
         before = await self._intake.survey(model.pool)
         for look in itertools.count():
-            model, _ = await self._directory.find(name, terms, max_age=0)
+            model, _ = await self._directory.find(name, terms, fresh=True)
             if model.revision is None and load:
                 await wait_for_revision(model, deadline)
                 continue

@@ -125,7 +125,7 @@ class Pipeline:
             raise failure.as_error(f"inputs[{position}]: " if pending.call.is_list else "")
         self._start_over(pending)
         assert pending.model
-        while pending.model.name in (catalog := await self._mirror.recent(0)):
+        while pending.model.name in (catalog := await self._mirror.latest()):
             model = catalog.find(pending.model.name)
             if model.revision != pending.model.revision:
                 return

@@ -64,7 +64,7 @@ def routes(
 
     @router.get("/models/{name:path}", **keyed_route(404))
     async def get_model(name: str, request: Request) -> ModelInfo:
-        model, _ = await directory.find(name, Terms.key_of(request.headers.raw), max_age=0)
+        model, _ = await directory.find(name, Terms.key_of(request.headers.raw), fresh=True)
         return (await directory.describe([model]))[0]
 
     @router.post("/embed-text", response_model=Embedding, **model_route(None, text=True, model=False))
