@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import os
+import re
 from pathlib import Path
 
 
@@ -27,6 +28,15 @@ def usable_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
         with contextlib.suppress(OSError, ValueError):
             sizes.append(int((cgroup / name).read_text()))
     return min(sizes)
+
+
+def memory_kills(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """How many of the container's processes the kernel has killed for memory."""
+    for name in ("memory.events", "memory/memory.oom_control"):
+        with contextlib.suppress(OSError):
+            if count := re.search(r"^oom_kill (\d+)", (cgroup / name).read_text(), re.MULTILINE):
+                return int(count[1])
+    return 0
 
 
 def has_cuda_driver() -> bool:

@@ -20,6 +20,9 @@ SOLITARY = "(alone)"
 TRUNCATED = "batchyard.truncated"
 """A built-in processor sets this key of `request.state` when it has cut an input short."""
 
+KILLED_FOR_MEMORY = "was killed for memory"
+"""Part of the cause of such a death, by which the operator knows it."""
+
 State = Literal["cold", "loading", "loaded", "failed"]
 
 
@@ -252,6 +255,23 @@ class Report(Struct, tag="report.1"):
     """By the id of the draft."""
     claims: frozenset[str] = frozenset()
     """Those that it can read sources from."""
+    takes_more: bool = True
+    """Not while it loads what its colleagues serve already, nor once it has been told to stop."""
+    is_leaving: bool = False
+    held_up: frozenset[str] = frozenset()
+    """The revisions whose items it passes over, because the following stage has no room for them."""
+    no_gpu: str | None = None
+    """Why it lacks the GPU that it was told to use."""
+    last_death: str | None = None
+    """What ended the process that it replaces."""
+
+
+class Elsewhere(Struct, frozen=True):
+    """The other places at which the following stage takes tensors."""
+
+    places: int = 0
+    unfed: int = 0
+    """Those of them that have no process of this stage."""
 
 
 def states_of(revision: str, reports: Iterable[Report]) -> list[tuple[Stage, ModelState]]:

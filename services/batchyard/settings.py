@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, SecretStr, ValidationError
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from batchyard.errors import SetupError
@@ -37,6 +37,8 @@ class Settings(BaseSettings):
     api_keys_file: Path | None = None
     replay: bool = True
     stuck_seconds: PositiveFloat = 30
+    lame_duck_seconds: NonNegativeInt = 0
+    drain_seconds: PositiveInt = 25
 
     pool: str | None = None
     template: str = ""

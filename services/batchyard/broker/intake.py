@@ -108,7 +108,7 @@ class Intake:
     async def order(self, pool: str, order: Order) -> None:
         """Tells the processes that are alive now."""
         async with self._few:
-            await self._run("order", pool, wire.encode(order))
+            await self._run("order", pool, wire.encode(order), int(order.load))
 
     async def version(self) -> str | None:
         """The registry's, which is much cheaper to read than the registry."""

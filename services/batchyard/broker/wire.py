@@ -63,10 +63,15 @@ class Edition(NamedTuple):
 class Survey(NamedTuple):
     counts: dict[Stage, Count]
     """Read from the queues and claims themselves, so they cannot drift."""
-    queued: Counter[str]
-    """By revision: the items that wait in any stage."""
+    waiting: dict[Stage, Counter[str]]
+    """The items in each stage's queues, by revision."""
     reports: list[Report]
     """The last heartbeat of each live process."""
+    is_wanted: bool = False
+    """Someone waits for a load."""
+
+    def queued(self, revision: str) -> int:
+        return sum(each[revision] for each in self.waiting.values())
 
 
 def connect(kind: type[Client], url: str, password: str | None, seconds: float = 30) -> Client:
@@ -75,6 +80,7 @@ def connect(kind: type[Client], url: str, password: str | None, seconds: float =
     options: dict[str, Any] = {"socket_timeout": seconds, "socket_connect_timeout": min(seconds, 3)}
     if not address.path:
         options |= {"socket_keepalive": True, "socket_keepalive_options": KEEPALIVE}
+    options |= address.tls or {}
     client: Client = kind.from_url(url, password=password, max_connections=1024, **options)
     return client
 
@@ -108,12 +114,13 @@ def read_registry(fields: list[Any]) -> Registry | None:
 
 
 def read_survey(answer: list[Any]) -> Survey:
-    counts, queues, reports = answer
-    queued = Counter[str]()
-    for revision, length in queues:
-        queued[revision.decode()] += length
+    counts, queues, reports, is_wanted = answer
+    waiting = {stage: Counter[str]() for stage in Stage}
+    for stage, revision, length in queues:
+        waiting[stage.decode()][revision.decode()] += length
     return Survey(
         {stage: Count(*count) for stage, count in zip(Stage, counts, strict=True)},
-        queued,
+        waiting,
         [msgspec.msgpack.decode(report, type=Report) for report in reports],
+        bool(is_wanted),
     )

@@ -11,13 +11,26 @@ import redis
 
 from batchyard.broker import wire
 from batchyard.errors import BrokerUnavailable, LoadError
-from batchyard.messages import Blame, Order, Payload, Queue, Reply, Report, Revision, Stage, Ticket, Waiting
+from batchyard.messages import (
+    Blame,
+    Elsewhere,
+    Order,
+    Payload,
+    Queue,
+    Reply,
+    Report,
+    Revision,
+    Stage,
+    Ticket,
+    Waiting,
+)
 
 ALIVE_MS = 10_000
 """How long a process's last report stands."""
 SCRIPT_BYTES = 64 * 2**20
 """Results go in parts, since Redis drops a client whose one command passes 1 GiB."""
 
+_SCRIPTS = ("snapshot", "claim", "advance", "put_back", "beat", "retire", "leave", "ring", "survey")
 _payloads = msgspec.msgpack.Decoder(Payload)
 
 
@@ -27,8 +40,9 @@ class Snapshot(NamedTuple):
     queues: list[Waiting]
     ahead: dict[Queue, int]
     """The bytes of tensors in each queue of the following stage that our place feeds."""
-    neighbour: bool
-    """Whether a live process of the following stage shares our shared-memory folder."""
+    lengths_ahead: dict[Queue, int]
+    neighbours: int
+    """The processes of the following stage that share our shared-memory folder, and want tensors."""
     version: str | None
     has_orders: bool
 
@@ -45,6 +59,15 @@ class Beat(NamedTuple):
     orders: list[Order]
     has_work: bool
     """Items wait for this process, or it holds some."""
+    elsewhere: Elsewhere
+
+
+class Debt(NamedTuple):
+    """The items that only a process which is stopping can read."""
+
+    are_waiting: bool
+    may_come: set[str]
+    """Those that the preceding stage holds at this place."""
 
 
 class Onward(NamedTuple):
@@ -62,10 +85,7 @@ class Work:
         self, url: str, password: str | None, pool: str, stage: Stage, place: str, process: str
     ) -> None:
         self._redis = wire.connect(redis.Redis, url, password)
-        self._scripts = {
-            name: self._redis.register_script(wire.script(name))
-            for name in ("snapshot", "claim", "advance", "put_back", "beat", "leave", "ring", "survey")
-        }
+        self._scripts = {name: self._redis.register_script(wire.script(name)) for name in _SCRIPTS}
         self.pool, self.stage, self.place, self.process = pool, stage, place, process
         self._following = stage.following or ""
         self._preceding = next((each for each in Stage if each.following is stage), "")
@@ -75,7 +95,7 @@ class Work:
 
     def snapshot(self) -> Snapshot:
         """The queues that this process can read. Until it claims, more work rings its bell."""
-        then, version, orders, neighbour, queues, ahead = self._run("snapshot", self._following)
+        then, version, orders, neighbours, queues, ahead = self._run("snapshot", self._following)
         now = time.monotonic()
 
         def read(name: bytes, length: int, ticket: bytes, since: bytes) -> Waiting:
@@ -86,8 +106,9 @@ class Work:
         return Snapshot(
             now,
             [read(*each) for each in queues],
-            {_read_queue(name): int(nbytes) for name, nbytes in ahead},
-            bool(neighbour),
+            {_read_queue(name): int(nbytes) for name, nbytes, _ in ahead},
+            {_read_queue(name): length for name, _, length in ahead},
+            neighbours,
             version.decode() if version else None,
             bool(orders),
         )
@@ -142,11 +163,14 @@ class Work:
         """Says that this process is alive, and looks for lost items. Each order comes once."""
         with self._lock:
             holds, oldest = bool(self._open), min(self._open, default=next(self._numbers))
-        version, orders, waits = self._run("beat", wire.encode(report), ALIVE_MS, oldest)
+        version, orders, waits, *elsewhere = self._run(
+            "beat", wire.encode(report), ALIVE_MS, oldest, int(report.takes_more), self._following
+        )
         return Beat(
             version.decode() if version else None,
             [msgspec.msgpack.decode(order, type=Order) for order in orders],
             holds or bool(waits),
+            Elsewhere(*elsewhere),
         )
 
     @wire.reaching_redis()
@@ -155,8 +179,14 @@ class Work:
         survey = wire.read_survey(self._scripts["survey"](args=[self.pool, *Stage]))
         return [report for report in survey.reports if report.stage is self.stage]
 
-    def leave(self) -> None:
-        self._run("leave", f"the {self.stage} process was stopped", Blame.NONE, "", Blame.NONE)
+    def retire(self) -> Debt:
+        """From now on, the preceding stage sends nothing that only this process could read."""
+        waits, coming = self._run("retire", self._preceding)
+        return Debt(bool(waits), {item.decode() for item in coming})
+
+    def leave(self) -> bool:
+        """Says whether it was the last process at its place."""
+        return not self._run("leave", f"the {self.stage} process was stopped", Blame.NONE, "", Blame.NONE)
 
     def ring(self) -> None:
         self._run("ring")

@@ -148,6 +148,6 @@ def info(model: ServedModel, survey: Survey) -> ModelInfo:
         engine=infer.engine if infer else None,
         optimizing=infer.optimizing if infer else False,
         memory_bytes=infer.memory_bytes if infer else None,
-        queued=survey.queued[revision],
+        queued=survey.queued(revision),
         loads=sum(state.loads for stage, state in states if stage is Stage.INFER),
     )

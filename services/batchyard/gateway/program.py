@@ -32,8 +32,6 @@ from batchyard.settings import Settings
 
 log = logging.getLogger(__name__)
 
-DRAIN_SECONDS = 25
-"""How long open requests get after SIGTERM: a little less than Kubernetes gives a pod."""
 DOORS = 64
 """uvloop accepts one connection a turn from each listener. In a flood, turns are long and callers many."""
 
@@ -52,7 +50,8 @@ def run(settings: Settings, listener: socket.socket) -> None:
         server_header=False,
         proxy_headers=False,
         timeout_keep_alive=75,  # longer than proxies and clients keep theirs, so that they close first
-        timeout_graceful_shutdown=DRAIN_SECONDS,
+        timeout_lame_duck=settings.lame_duck_seconds,
+        timeout_graceful_shutdown=settings.drain_seconds,
     )
     with contextlib.suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener, *(listener.dup() for _ in range(DOORS - 1))])

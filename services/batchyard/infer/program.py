@@ -1,6 +1,7 @@
 """The infer loop: whenever the device has room, cut the next batch and start it."""
 
 import contextlib
+import logging
 import math
 import queue
 import signal
@@ -24,6 +25,8 @@ from batchyard.stage.keeper import Keeper
 from batchyard.stage.logbook import Logbook
 from batchyard.stage.station import Station, Turn
 from batchyard.tasks import loading
+
+log = logging.getLogger(__name__)
 
 DEPTH = 8
 """How many batches' length into a queue we look for items of like size."""
@@ -66,6 +69,7 @@ class Infer:
         self._station = Station(
             Stage.INFER, settings, logbook, self._build, _limits(settings), self._alarm.sound
         )
+        self._station.steward.no_gpu = _no_gpu(settings)
 
     def stop(self) -> None:
         self._stopping = True
@@ -81,6 +85,8 @@ class Infer:
                     self._step()
                 except BrokerUnavailable:
                     self._alarm.wait(time.monotonic() + RECONNECT_SECONDS)
+            for turn in self._station.last_turns():
+                self._start(turn)
 
     def _step(self) -> None:
         while not self._lanes.wait_for_room(seconds=LONG_BATCH_SECONDS):
@@ -91,11 +97,14 @@ class Infer:
         turn = self._station.next_turn()
         if turn is None:
             return self._alarm.wait(self._station.look_again_at)
+        return self._start(turn)
+
+    def _start(self, turn: Turn[ResidentModel]) -> None:
         lanes = 1 if turn.waiting.queue.is_solitary else turn.resident.lanes
         self._lanes.wait_for_room(lanes)
         jobs = self._station.claim(turn, DEPTH * turn.resident.revision.max_batch, partial(self._cut, turn))
         publish = partial(self._station.hand_on, turn.claim)
-        return self._lanes.start(lanes, partial(self._compute, turn, jobs), publish)
+        self._lanes.start(lanes, partial(self._compute, turn, jobs), publish)
 
     def _cut(self, turn: Turn[ResidentModel], tickets: Sequence[Ticket]) -> list[Ticket]:
         if turn.waiting.queue.is_solitary:
@@ -130,6 +139,17 @@ class Infer:
     def _build(self, fetched: loading.Fetched) -> ResidentModel:
         make_room = partial(self._station.steward.cache.shed, fetched.revision.id)
         return ResidentModel(self._settings, fetched, self._logbook, make_room)
+
+
+def _no_gpu(settings: Settings) -> str | None:
+    """Found out at the start, since a pool may have nothing to load for a long while."""
+    try:
+        if settings.device == "cuda":
+            loading.choose_device(settings.device, "auto")
+    except LoadError as error:
+        log.error("%s, so no model will be loaded", error)
+        return str(error)
+    return None
 
 
 def _limits(settings: Settings) -> Callable[[Roster], Limits]:

@@ -1,10 +1,10 @@
 """Which replica loads a model. Two that hold different models have twice the room of two that do not."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
 
-from batchyard.messages import ANYWHERE, Queue, Report, State, Waiting
+from batchyard.messages import ANYWHERE, ModelState, Queue, Report, State, Waiting, loaded_in
 
 BEHIND_SECONDS: dict[State, float] = {"cold": 1, "loaded": 1, "loading": 30}
 """How long an item may wait on another replica, by how the model stands there."""
@@ -34,8 +34,30 @@ def holders(queue: Queue, process: str, reports: Sequence[Report]) -> list[Repor
     return [r for r in others if queue.revision in r.models and _is_held(r.models[queue.revision].state)]
 
 
+def is_ready(
+    pinned: Iterable[str], states: Mapping[str, ModelState], colleagues: Callable[[], Sequence[Report]]
+) -> bool:
+    """Whether a new process can stand in for the others of its stage.
+
+    A model that none of them serves is not waited for, or it would jam every rollout of its pool.
+    """
+
+    def is_dealt_with(revision: str) -> bool:
+        state = states.get(revision)
+        if state is None or not state.error:
+            return bool(state and state.loads)
+        return not loaded_in(revision, colleagues())
+
+    return all(map(is_dealt_with, pinned))
+
+
 def _readers(queue: Queue, reports: Sequence[Report]) -> list[Report]:
-    return [report for report in reports if queue.place in (ANYWHERE, report.place)]
+    """One that is leaving reads only what is at its place."""
+    return [
+        report
+        for report in reports
+        if queue.place == report.place or (queue.place == ANYWHERE and not report.is_leaving)
+    ]
 
 
 def _is_held(state: State) -> bool:

@@ -99,6 +99,9 @@ class Notes(Struct, tag="notes.1"):
     looks: int = 0
     """At the queues: each is a pass of its loop."""
     has_work: bool = False
+    is_ready: bool = False
+    last_death: str | None = None
+    """Its predecessor's."""
     last_words: str = ""
     """Its fatal error."""
     paces: dict[str, Pace] = field(default_factory=dict)
@@ -130,6 +133,7 @@ def inheritance(dead: Notes, process: str, why: str, hung: Call | None, now: flo
     crashes = {id: Crash(count + 1, why, now) for id, count in counts.items()}
     return Notes(
         process,
+        last_death=why,
         paces=dict([*dead.paces.items(), *paces.items()][-REMEMBERED:]),
         crashes=dict([*dead.crashes.items(), *crashes.items()][-REMEMBERED:]),
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from batchyard.broker.work import Work
 from batchyard.errors import BrokerUnavailable
 from batchyard.logs import Trouble
-from batchyard.messages import Order, Report, ServedModel
+from batchyard.messages import Elsewhere, Order, Report, ServedModel
 from batchyard.stage.logbook import Logbook
 from batchyard.transport import Transport
 
@@ -45,6 +45,7 @@ class Heartbeat:
         self._work, self._transport, self._logbook = work, transport, logbook
         self._report, self._follow = report, follow
         self.roster = Roster(work.pool)
+        self.elsewhere = Elsewhere()
         self._sweep_at = 0.0
         self._stopping = False
         self._due = threading.Event()
@@ -63,10 +64,9 @@ class Heartbeat:
         self._due.set()
         self._thread.join()
         with contextlib.suppress(BrokerUnavailable):
-            self._work.leave()
-            registry = self._work.registry()
-            if registry and not Roster(self._work.pool, *registry).revisions:
-                self._transport.sweep(set)  # the pool may have been deleted, and then no later process will
+            was_last, registry = self._work.leave(), self._work.registry()
+            if was_last or (registry and not Roster(self._work.pool, *registry).revisions):
+                self._transport.sweep(set)  # no process of the pool may ever come to this node again
 
     def _keep_beating(self) -> None:
         trouble = Trouble("the heartbeat")
@@ -78,13 +78,19 @@ class Heartbeat:
             self._due.clear()
 
     def _beat(self) -> None:
-        version, orders, has_work = self._work.beat(self._report())
+        if self.roster.version is None:  # so that the first report says whether there is anything to load
+            self._read_roster()
+        version, orders, has_work, self.elsewhere = self._work.beat(self._report())
         self._logbook.beaten(self._work.place, has_work)
-        if version != self.roster.version and (registry := self._work.registry()):
-            self.roster = Roster(self._work.pool, *registry)
+        if version != self.roster.version:
+            self._read_roster()
         self._follow(self.roster, orders)
         if time.monotonic() >= self._sweep_at:
             self._sweep_at = time.monotonic() + SWEEP_SECONDS
             self._transport.tend()
             self._work.place = self._transport.place
             self._transport.sweep(self._work.ended)
+
+    def _read_roster(self) -> None:
+        if registry := self._work.registry():
+            self.roster = Roster(self._work.pool, *registry)

@@ -15,16 +15,18 @@ import sys
 import time
 from collections import deque
 
+from batchyard import hardware
 from batchyard.broker.witness import Witness
 from batchyard.errors import BrokerUnavailable, SetupError
 from batchyard.lineage import adopt_orphans, die_with_parent, kill_children
 from batchyard.listening import listen
-from batchyard.messages import Stage
+from batchyard.messages import KILLED_FOR_MEMORY, Stage
 from batchyard.policy import watchdog
 from batchyard.policy.watchdog import Call, Death, Notes, Watch
+from batchyard.resources import quantities
 from batchyard.settings import Settings
 from batchyard.stage.logbook import Logbook
-from batchyard.stage.monitor import serve_probe
+from batchyard.stage.monitor import serve_probes
 from batchyard.stage.slate import Slate
 
 log = logging.getLogger(__name__)
@@ -54,7 +56,7 @@ class Keeper:
         if earlier := self._slate.read():
             self._bury(earlier, "was killed with its parent, as a container is when its memory runs out")
         if self._listener:
-            serve_probe(self._listener, self._trouble)
+            serve_probes(self._listener, {"/healthz": self._trouble, "/readyz": self._unreadiness})
         for number in _SIGNALS:
             signal.signal(number, lambda number, _: self._signals.put(number))
         adopt_orphans()
@@ -85,7 +87,7 @@ class Keeper:
 
     def _keep(self, child: int) -> None:
         """Returns when that child has ended, and what it held has been given up."""
-        born, self._frozen = time.monotonic(), False
+        born, kills, self._frozen = time.monotonic(), hardware.memory_kills(), False
         while (code := self._wait(child)) is None:
             self._testify()
             if hung := self._tick():
@@ -102,7 +104,8 @@ class Keeper:
             sys.exit(code)
         if self._stopping and code in (0, -signal.SIGTERM, -signal.SIGINT):
             return None
-        self._bury(notes, f"raised {notes.last_words}" if notes.last_words else _in_words(code))
+        how = _in_words(code, for_memory=hardware.memory_kills() > kills)
+        self._bury(notes, f"raised {notes.last_words}" if notes.last_words else how)
         if not notes.calls and not notes.loads:
             time.sleep(max(born + SHORTEST_LIFE_SECONDS - time.monotonic(), 0))
         return None
@@ -166,10 +169,15 @@ class Keeper:
         seconds = max(self._watch.stuck_seconds, time.monotonic() - self._ticked_at - 4 * TICK_SECONDS)
         return f"the loop has stood still for {seconds:.0f} s" if seconds >= self._stuck_seconds else None
 
+    def _unreadiness(self) -> str | None:
+        return None if self._watch.notes.is_ready else "it has yet to read the registry and load its models"
 
-def _in_words(code: int) -> str:
+
+def _in_words(code: int, *, for_memory: bool) -> str:
     if code >= 0:
         return f"exited with code {code}"
+    if code == -signal.SIGKILL and for_memory:
+        return f"{KILLED_FOR_MEMORY}, of which it may use {quantities.in_words(hardware.usable_memory())}"
     if code == -signal.SIGKILL:
         return "was killed, perhaps for memory"
     return f"was ended by a signal: {signal.strsignal(-code)}"

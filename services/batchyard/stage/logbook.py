@@ -30,7 +30,7 @@ class Logbook:
 
     def __init__(self, slate: Slate, notes: Notes) -> None:
         self._slate, self._notes, self._lock = slate, notes, threading.Lock()
-        self.process = notes.process
+        self.process, self.last_death = notes.process, notes.last_death
         self._paces, self._numbers = dict(notes.paces), itertools.count()
         self._uncalled: set[str] = set()
         """The revisions that have not run since they were loaded."""
@@ -38,6 +38,10 @@ class Logbook:
     def start(self, place: str) -> None:
         with self._writing() as notes:
             notes.started, notes.place = True, place
+
+    def ready(self) -> None:
+        with self._writing() as notes:
+            notes.is_ready = True
 
     def looked(self) -> None:
         self._notes.looks += 1  # the next heartbeat writes it

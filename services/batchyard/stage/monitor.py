@@ -1,25 +1,25 @@
-"""Answers a stage's probe."""
+"""Answers a stage's probes."""
 
 import contextlib
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 
-def serve_probe(listener: socket.socket, trouble: Callable[[], str | None]) -> None:
-    """`GET /healthz`, on a thread of its own: a 503 with what `trouble` says, or else a 200."""
+def serve_probes(listener: socket.socket, troubles: Mapping[str, Callable[[], str | None]]) -> None:
+    """On a thread of its own. Each path gets a 503 with what its function says, or else a 200."""
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 1
 
         def do_GET(self) -> None:
-            why = trouble()
-            status = HTTPStatus.SERVICE_UNAVAILABLE if why else HTTPStatus.OK
-            if self.path != "/healthz":
-                status, why = HTTPStatus.NOT_FOUND, "there is only /healthz"
+            if trouble := troubles.get(self.path):
+                status = HTTPStatus.SERVICE_UNAVAILABLE if (why := trouble()) else HTTPStatus.OK
+            else:
+                status, why = HTTPStatus.NOT_FOUND, f"there are only {' and '.join(troubles)}"
             self.send_response(status)
             self.send_header("Content-Type", "text/plain")
             self.send_header("Content-Length", str(len(body := f"{why or 'ok'}\n".encode())))

@@ -1,10 +1,11 @@
 """One process's post in the pipeline: it takes turns among the queues, and hands results on."""
 
+import contextlib
 import logging
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, Self
 
@@ -12,8 +13,8 @@ from msgspec.structs import replace
 
 from batchyard.broker.work import Snapshot, Work
 from batchyard.errors import BrokerUnavailable, LoadError
-from batchyard.messages import Revision, Stage, Ticket, Waiting
-from batchyard.policy import scheduler
+from batchyard.messages import ANYWHERE, Revision, Stage, Ticket, Waiting
+from batchyard.policy import outlets, scheduler
 from batchyard.policy.batches import GROUP_ITEMS, Averages
 from batchyard.policy.residency import Limits
 from batchyard.policy.scheduler import Candidate, Ledger
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 
 LOOK_AGAIN_SECONDS = 0.05
 """While items wait for a load, whose rules turn on time and on other replicas."""
+DRAIN_SECONDS = 20
+"""Well within the 30 s that a pod gets."""
 SWITCH_SECONDS = 0.0002
 """A batch gives up the GIL at every operation. By default, a load would keep it for 5 ms each time."""
 
@@ -78,6 +81,8 @@ class Station(Generic[R]):
     def look(self) -> tuple[Snapshot, Stock]:
         """Starts the loads that waiting items need, and refuses the items of models that cannot be loaded."""
         snapshot = self.work.snapshot()
+        if self.steward.is_leaving:
+            snapshot = snapshot._replace(queues=[q for q in snapshot.queues if q.queue.place != ANYWHERE])
         self._logbook.looked()
         self._ledger.see(snapshot.queues)
         stock = self.steward.provide_for(snapshot, self._ledger)
@@ -91,16 +96,36 @@ class Station(Generic[R]):
             snapshot, (ready, hopeless) = self.look()
             if self._logbook.has_suspect_load:  # apart, the next death shows which was at fault
                 ready = [each for each in ready if not each[0].queue.is_solitary]
-            budget = self._transport.budget(self._shm_size, neighbour=snapshot.neighbour)
+            budget = self._transport.budget(self._shm_size, neighbour=bool(snapshot.neighbours))
             shares, now = Shares(snapshot.ahead, budget), snapshot.now
-            candidates = [self._candidate(*each, now) for each in ready if self._room(each[0], shares).items]
+            rooms = {each.queue: self._room(each, revision, snapshot, shares) for each, revision in ready}
+            if full := {queue.revision for queue, (room, _) in rooms.items() if not room.items}:
+                self.steward.note_held_up(full, now)
+            candidates = [self._candidate(*each, now) for each in ready if rooms[each[0].queue][0].items]
             if chosen := scheduler.choose(candidates, now):
-                if turn := self._begin(chosen.waiting, snapshot, shares):
-                    return turn
+                if resident := self.steward.cache.acquire(chosen.waiting.queue.revision):
+                    return Turn(
+                        self.work.open_claim(), chosen.waiting, resident, *rooms[chosen.waiting.queue]
+                    )
             elif not hopeless:
                 soon = now + LOOK_AGAIN_SECONDS if len(ready) < len(snapshot.queues) else math.inf
                 self.look_again_at = min([soon, *map(scheduler.due, candidates)])
                 return None
+
+    def last_turns(self) -> Iterator[Turn[R]]:
+        """After a signal to stop: those of the items whose tensors no other process can reach."""
+        self.steward.is_leaving = True
+        self.steward.heartbeat.hurry()
+        end = time.monotonic() + DRAIN_SECONDS
+        with contextlib.suppress(BrokerUnavailable):  # whatever is left is found lost, and run again
+            debt = self.work.retire()
+            on_their_way = debt.may_come  # what is claimed later goes through Redis
+            while (debt.are_waiting or debt.may_come & on_their_way) and time.monotonic() < end:
+                if turn := self.next_turn():
+                    yield turn
+                else:
+                    time.sleep(LOOK_AGAIN_SECONDS)
+                debt = self.work.retire()
 
     def claim(self, turn: Turn[R], depth: int, cut: Callable[[list[Ticket]], list[Ticket]]) -> list[Job]:
         """Claims what `cut` picks from the `depth` tickets in front. It may win fewer, or none."""
@@ -143,14 +168,16 @@ class Station(Generic[R]):
             waiting = replace(waiting, deadline=waiting.deadline + (soonest - waiting.front.deadline) / 1000)
         return self._ledger.candidate(waiting, revision.max_batch, revision.max_wait, now)
 
-    def _room(self, waiting: Waiting, shares: Shares) -> Room:
-        return shares.room(waiting.queue.revision, self._item_bytes.of(waiting.queue))
-
-    def _begin(self, waiting: Waiting, snapshot: Snapshot, shares: Shares) -> Turn[R] | None:
-        resident = self.steward.cache.acquire(waiting.queue.revision)
-        allowance = Allowance(shares.unspent(self.work.place) if snapshot.neighbour else 0)
-        room = self._room(waiting, shares)
-        return Turn(self.work.open_claim(), waiting, resident, room, allowance) if resident else None
+    def _room(
+        self, waiting: Waiting, revision: Revision, snapshot: Snapshot, shares: Shares
+    ) -> tuple[Room, Allowance]:
+        nbytes, items = shares.room(revision.id, self._item_bytes.of(waiting.queue))
+        elsewhere = self.steward.heartbeat.elsewhere
+        outlet = outlets.choose(
+            revision.id, revision.max_batch, snapshot.lengths_ahead, snapshot.neighbours, elsewhere
+        )
+        allowance = Allowance(shares.unspent(self.work.place) if outlet.is_local else 0)
+        return Room(nbytes, min(items, outlet.items)), allowance
 
     def _refuse(self, waiting: Waiting, error: LoadError) -> None:
         claim, jobs = self.work.open_claim(), []

@@ -1,12 +1,13 @@
 """Keeps a process stocked: tells the cache what the queues, the registry and other replicas call for."""
 
 import math
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Generic, NamedTuple
 
 from batchyard.broker.work import Snapshot, Work
 from batchyard.errors import LoadError
-from batchyard.messages import Checked, Order, Report, Revision, Stage, Waiting
+from batchyard.messages import Checked, ModelState, Order, Report, Revision, Stage, Waiting
 from batchyard.policy import replicas
 from batchyard.policy.replicas import Stance
 from batchyard.policy.residency import Limits, Need
@@ -22,6 +23,8 @@ from batchyard.transport import Transport
 
 FRESH_SECONDS = 0.05
 """How long the other replicas' reports are taken as they were."""
+HELD_UP_SECONDS = 2
+"""Longer than a process with work waiting goes without a look at it."""
 
 
 class Stock(NamedTuple):
@@ -50,6 +53,17 @@ class Steward(Generic[R]):
         mounted = settings.claims_dir.glob("*") if settings.claims_dir else ()
         self._claims = frozenset(folder.name for folder in mounted)
         self._colleagues: tuple[float, list[Report]] = -math.inf, []
+        self._held_up: dict[str, float] = {}
+        """When each revision was last passed over for want of room."""
+        self._is_ready = self.is_leaving = False
+        self.no_gpu: str | None = None
+
+    def note_held_up(self, revisions: Set[str], now: float) -> None:
+        """The operator must hear of it before it takes their backlog for this stage's own."""
+        recent = self._held_up_at(now)
+        self._held_up = recent | dict.fromkeys(revisions, now)
+        if revisions - recent.keys():
+            self.heartbeat.hurry()
 
     def provide_for(self, snapshot: Snapshot, ledger: Ledger) -> Stock:
         """Starts the loads that waiting items need."""
@@ -92,10 +106,34 @@ class Steward(Generic[R]):
         return self._colleagues[1]
 
     def _report(self) -> Report:
-        work, template, checked = self._work, self._settings.template, self._checker.results()
+        work, states = self._work, self.cache.states()
         return Report(
-            work.stage, template, self.cache.states(), work.place, work.process, checked, self._claims
+            work.stage,
+            self._settings.template,
+            states,
+            work.place,
+            work.process,
+            self._checker.results(),
+            self._claims,
+            takes_more=self._has_warmed_up(states) and not self.is_leaving,
+            is_leaving=self.is_leaving,
+            held_up=frozenset(self._held_up_at(time.monotonic())),
+            no_gpu=self.no_gpu,
+            last_death=self._logbook.last_death,
         )
+
+    def _held_up_at(self, now: float) -> dict[str, float]:
+        return {id: when for id, when in self._held_up.items() if now - when < HELD_UP_SECONDS}
+
+    def _has_warmed_up(self, states: Mapping[str, ModelState]) -> bool:
+        """Once it has, it stays ready: a model that is added later must not stop a rollout or a drain."""
+        roster = self.heartbeat.roster
+        if not self._is_ready and roster.version and not self.no_gpu:
+            pinned = [each.id for each in roster.pinned]
+            self._is_ready = replicas.is_ready(pinned, states, self._work.colleagues)
+            if self._is_ready:
+                self._logbook.ready()
+        return self._is_ready
 
     def _follow(self, roster: Roster, orders: Sequence[Order]) -> None:
         if self._work.stage is Stage.PREPROCESS:

@@ -78,6 +78,7 @@ def run(stage: Stage, settings: Settings) -> None:
     signal.signal(signal.SIGINT, stop)
     with worker.station:
         consumer.start()
+        worker.finish()
 
 
 def _celery(settings: Settings, bell: str) -> Celery:
@@ -85,8 +86,10 @@ def _celery(settings: Settings, bell: str) -> Celery:
         del os.environ[name]  # those of the user's own project, which Celery would put above ours
     # It logs a traceback for each lost connection, of which the heartbeat says all in a line.
     logging.getLogger("celery.worker.consumer.consumer").setLevel(logging.ERROR)
-    app = Celery("batchyard", broker=Address.of(*settings.redis).celery_url)
+    address = Address.of(*settings.redis)
+    app = Celery("batchyard", broker=address.celery_url)
     app.conf.update(
+        broker_use_ssl=address.tls or False,
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
         broker_channel_error_retry=True,  # what a Redis that is full or still loading answers

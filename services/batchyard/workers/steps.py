@@ -61,13 +61,20 @@ class Worker:
     def drain(self, stopping: Callable[[], bool]) -> None:
         """Runs one group after another, until nothing that can run is left."""
         while not stopping() and (turn := self.station.next_turn()):
-            queue = turn.waiting.queue
-            jobs = self.station.claim(turn, batches.group_length(self._pace.of(queue)), batches.cut_group)
-            outcomes, seconds = self._run(turn, jobs)
-            if outcomes:
-                self._pace.record(queue, seconds, len(outcomes))
-            self.station.end(turn, seconds, outcomes)
-            self.station.hand_on(turn.claim, outcomes, untouched=jobs[len(outcomes) :])
+            self._take(turn)
+
+    def finish(self) -> None:
+        for turn in self.station.last_turns():
+            self._take(turn)
+
+    def _take(self, turn: Turn[ResidentProcessor]) -> None:
+        queue = turn.waiting.queue
+        jobs = self.station.claim(turn, batches.group_length(self._pace.of(queue)), batches.cut_group)
+        outcomes, seconds = self._run(turn, jobs)
+        if outcomes:
+            self._pace.record(queue, seconds, len(outcomes))
+        self.station.end(turn, seconds, outcomes)
+        self.station.hand_on(turn.claim, outcomes, untouched=jobs[len(outcomes) :])
 
     def _run(self, turn: Turn[ResidentProcessor], jobs: list[Job]) -> tuple[list[Outcome], float]:
         started, outcomes, sent = time.perf_counter(), [], []

@@ -2,6 +2,7 @@
 
 local PREFIX = 'batchyard:'
 local ANYWHERE = 'any'
+local STAGES = {'preprocess', 'infer', 'postprocess'}
 local FORGET_MS = 90000000 -- a little over the longest timeout that a model may have
 local UNREAD_MS = 60000 -- for what a live process reads at once
 local LEASE_MS = 5000 -- how long a silent process keeps its items
@@ -19,6 +20,7 @@ local function lapsed_key(process) return PREFIX .. 'lapsed:' .. process end -- 
 local function bell_key(process) return PREFIX .. 'bell:' .. process end
 local function orders_key(process) return PREFIX .. 'orders:' .. process end
 local function processes_key(pool) return PREFIX .. pool .. ':processes' end
+local function wanted_key(pool) return PREFIX .. pool .. ':wanted' end -- someone has asked for a load
 
 -- A queue is named "place/revision/kind". It holds tickets "item:size:bytes:priority:deadline", scored by
 -- priority and then by time of admission.
@@ -30,6 +32,8 @@ local function stage_keys(pool, stage)
     queue = function(name) return base .. ':tickets:' .. name end,
     listeners = function(place) return base .. ':listeners:' .. place end, -- who wants to hear of new work
     readers = function(place) return base .. ':readers:' .. place end, -- scored by the end of their leases
+    takers = function(place) return base .. ':takers:' .. place end, -- the readers that want more tensors
+    places = base .. ':places', -- those that have had a taker of late
     patrol = base .. ':patrol', -- when lost items are next looked for
   }
 end
@@ -42,12 +46,20 @@ local function is_overdue(ticket) return tonumber(string.match(ticket, '%d+$')) 
 -- A Redis at its memory limit lets a script run on if its first write is one that can only free memory.
 local function run_even_if_full() redis.call('DEL', PREFIX .. 'nothing') end
 
-local function has_reader(keys, place) return redis.call('ZCOUNT', keys.readers(place), now, '+inf') > 0 end
+-- These two are for sorted sets whose members each have a lease.
+local function count_live(key) return redis.call('ZCOUNT', key, now, '+inf') end
 
-local function mark_reader(keys, place, process)
-  redis.call('ZADD', keys.readers(place), now + LEASE_MS, process)
-  redis.call('ZREMRANGEBYSCORE', keys.readers(place), 0, now)
-  redis.call('PEXPIRE', keys.readers(place), LEASE_MS)
+local function renew(key, member)
+  redis.call('ZADD', key, now + LEASE_MS, member)
+  redis.call('ZREMRANGEBYSCORE', key, 0, now)
+  redis.call('PEXPIRE', key, LEASE_MS)
+end
+
+local function mark_reader(keys, place, process, takes_more)
+  renew(keys.readers(place), process)
+  if not takes_more then return redis.call('ZREM', keys.takers(place), process) end
+  renew(keys.takers(place), process)
+  renew(keys.places, place)
 end
 
 local function readable_queues(keys, place)

@@ -1,7 +1,8 @@
 -- Shows a process what it could claim, and has it rung if more comes. Drops dead tickets from the fronts.
 -- ARGV: pool, stage, place, process, the following stage or ''
--- Returns the time; the registry's version; whether orders wait; whether the following stage has a reader at
--- this place; {name, length, front ticket, when that came} of each queue; {name, bytes} of each following one.
+-- Returns the time; the registry's version; whether orders wait; how many processes of the following stage take
+--   tensors at this place; {name, length, front ticket, when that came} of each queue; and {name, bytes, length}
+--   of each following one.
 
 local pool, place, process = ARGV[1], ARGV[3], ARGV[4]
 local keys, following = stage_keys(pool, ARGV[2]), stage_keys(pool, ARGV[5])
@@ -25,13 +26,13 @@ for _, name in ipairs(readable_queues(keys, place)) do
   if ticket then queues[#queues + 1] = {name, redis.call('ZCARD', keys.queue(name)), ticket, since} end
 end
 for _, name in ipairs(readable_queues(following, place)) do
-  ahead[#ahead + 1] = {name, redis.call('HGET', following.backlog, name)}
+  ahead[#ahead + 1] = {name, redis.call('HGET', following.backlog, name), redis.call('ZCARD', following.queue(name))}
 end
 return {
   now,
   redis.call('HGET', REGISTRY, 'version'),
   redis.call('EXISTS', orders_key(process)),
-  has_reader(following, place) and 1 or 0,
+  count_live(following.takers(place)),
   queues,
   ahead,
 }

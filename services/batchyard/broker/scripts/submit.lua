@@ -10,7 +10,7 @@ local waiting = {} -- by queue: the items of its revision, in any stage and from
 
 local function count_waiting(pool, name)
   local total, pattern = 0, '*/' .. string.match(name, '/([^/]+)') .. '/*'
-  for _, stage in ipairs({'preprocess', 'infer', 'postprocess'}) do
+  for _, stage in ipairs(STAGES) do
     local keys = stage_keys(pool, stage)
     local found = redis.call('HSCAN', keys.backlog, 0, 'MATCH', pattern, 'COUNT', 100000)[2]
     for i = 1, #found, 2 do total = total + redis.call('ZCARD', keys.queue(found[i])) end

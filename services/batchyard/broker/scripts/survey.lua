@@ -1,6 +1,7 @@
 -- How a pool stands.
 -- ARGV: pool, stages...
--- Returns {waiting, held} of each stage, {revision, waiting} of each queue, and each live process's report.
+-- Returns {waiting, held} of each stage; {stage, revision, waiting} of each queue; each live process's report;
+--   and 1 if a load has just been asked for.
 
 local counts, queues, reports = {}, {}, {}
 for i = 2, #ARGV do
@@ -8,7 +9,7 @@ for i = 2, #ARGV do
   for _, name in ipairs(redis.call('HKEYS', keys.backlog)) do
     local length = redis.call('ZCARD', keys.queue(name))
     waiting = waiting + length
-    queues[#queues + 1] = {string.match(name, '/([^/]+)'), length}
+    queues[#queues + 1] = {ARGV[i], string.match(name, '/([^/]+)'), length}
   end
   counts[#counts + 1] = {waiting, redis.call('ZCOUNT', keys.held, now, '+inf')}
 end
@@ -16,4 +17,4 @@ for _, id in ipairs(redis.call('SMEMBERS', processes_key(ARGV[1]))) do
   local report = redis.call('GET', process_key(id))
   if report then reports[#reports + 1] = report else redis.call('SREM', processes_key(ARGV[1]), id) end
 end
-return {counts, queues, reports}
+return {counts, queues, reports, redis.call('EXISTS', wanted_key(ARGV[1]))}

@@ -7,7 +7,7 @@ run_even_if_full()
 redis.call('SET', lease_key(process), redis.call('GET', lease_key(process)) or 0, 'PX', LEASE_MS)
 redis.call('PEXPIRE', process_key(process), ARGV[5])
 redis.call('PEXPIRE', processes_key(ARGV[1]), ARGV[5])
-mark_reader(keys, place, process)
+mark_reader(keys, place, process, redis.call('ZSCORE', keys.takers(place), process))
 
 local held = 0
 for _, id in ipairs(redis.call('ZRANGE', keys.held, 0, -1)) do
