@@ -4,6 +4,9 @@ image:
   # Left empty, the chart's appVersion.
   tag: ""
   pullPolicy: IfNotPresent
+# Of every pod, the pools' too.
+imagePullSecrets: []
+#  - name: registry-login
 
 # Environment of the operator and of every pool, as in a pod spec: HF_TOKEN, HF_ENDPOINT, proxies.
 env: []
@@ -26,6 +29,34 @@ poolDefaults:
     resources:
       requests: {cpu: 50m, memory: 256Mi}
 
+sharedMemory:
+  # The nodes' /dev/shm, as a hostPath PersistentVolume. Without it, tensors go through Redis.
+  enabled: true
+
+# Where the gateway, the operator and Redis run. For the pools, see poolDefaults.infer.
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
+
+networkPolicy:
+  # Only Batchyard's pods reach Redis, and none reaches the operator or a pool.
+  enabled: true
+  # Peers that may reach those all the same, such as a monitoring agent.
+  extraFrom: []
+  # The only peers that may reach the gateway. Left empty, the chart has no policy for it.
+  gatewayFrom: []
+  #  - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: ingress}}
+
+ingress:
+  enabled: false
+  className: ""
+  # Left empty, every host.
+  host: ""
+  # An existing Secret with the host's certificate.
+  tlsSecret: ""
+  # Raise your controller's limits on the size of a body and the time to an answer here.
+  annotations: {}
+
 service:
   # ClusterIP, NodePort or LoadBalancer. Unless you give it keys, whoever reaches the gateway is served.
   type: ClusterIP
@@ -33,7 +64,11 @@ service:
   nodePort: null
 
 gateway:
-  replicas: 1
+  replicas: 2
+  # With several replicas, a drain takes one at a time. Turn this off if you have a budget of your own for them.
+  disruptionBudget: true
+  # How long a gateway that is being stopped goes on with its open requests. Keep it above the models' timeoutSeconds.
+  drainSeconds: 130
   # An existing Secret, each of whose values is a key good for every model. Edits need no restart.
   # While it is missing or empty, every model is closed. Left empty, only models with an apiKeysSecret need a key.
   apiKeysSecret: ""
@@ -41,6 +76,7 @@ gateway:
   env: []
   #  - {name: BATCHYARD_MAX_BODY_BYTES, value: "134217728"}
   #  - {name: BATCHYARD_MAX_QUEUED_BYTES, value: 256MiB}
+  # Its memory limit is 2Gi, unless you set limits, another memory request, or a limit of bytes in env.
   resources:
     requests: {cpu: 100m, memory: 128Mi}
 
@@ -50,6 +86,13 @@ operator:
     limits: {memory: 512Mi}
 
 redis:
+  # A Redis of your own, in place of the chart's: version 7 or newer, not a Redis Cluster, with no eviction.
+  external:
+    # redis:// or rediss://, as [USER@]HOST:PORT/DB. Each release needs a database of its own.
+    # The password is that of existingSecret.
+    url: ""
+    # A Secret whose ca.crt signed the server's certificate. Left empty, the image's authorities are trusted.
+    tlsSecret: ""
   # Any image with redis-server and redis-cli, version 7 or newer.
   image: redis:7.2-alpine
   # A Secret with the key `password`. Left empty, a password is generated and kept across upgrades.

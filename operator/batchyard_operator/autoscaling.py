@@ -1,33 +1,87 @@
-"""Decides how many replicas a stage gets. Pure: it is given the time and what it returned before."""
+"""Decides how many replicas each stage gets. Pure: it is given the time and what it returned before."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from batchyard.messages import Count
-from batchyard.resources.specs import WorkerSpec
+from batchyard.messages import Stage
+from batchyard.resources.specs import PoolSpec, WorkerSpec
 
-History = Mapping[int, float]
-"""When each number of replicas was last needed."""
+STANDING_SECONDS = 0.75
+"""How long a backlog must stand before it adds to running replicas. A burst passes a quick stage sooner."""
 
 
-class Decision(NamedTuple):
+@dataclass(frozen=True)
+class Load:
+    waiting: Mapping[Stage, Mapping[str, int]]
+    """The items in each stage's queues, by revision."""
+    held: Mapping[Stage, int]
+    held_up: Mapping[Stage, Set[str]] = field(default_factory=dict)
+    """The revisions that a stage passes over, because the following one has no room."""
+    wanted: Set[Stage] = frozenset()
+    """Those that have something to do besides items, such as a load."""
+    starting: Set[Stage] = frozenset()
+
+
+class Scale(NamedTuple):
     replicas: int
-    history: History
+    backlog: int
+    needs: Mapping[int, float]
+    """When each number of replicas was last needed."""
+    short_since: float | None = None
 
 
 def decide(
-    spec: WorkerSpec, idle_seconds: float, *, current: int, count: Count | None, history: History, now: float
-) -> Decision:
-    """The most replicas that were needed in the last `idle_seconds`: so up at once, and down late.
+    spec: PoolSpec, current: Mapping[Stage, int], load: Load | None, before: Mapping[Stage, Scale], now: float
+) -> dict[Stage, Scale]:
+    """The most replicas that were needed in the last `idleSeconds`: so up at once, and down late.
 
-    What we did not see may have been busy. With no count, or no history as after a restart, the
+    What we did not see may have been busy. With no `load`, or nothing `before` as after a restart, the
     `current` replicas are taken to be needed now.
     """
-    if count is None or not history:
-        history = {current: now}
-    if count is not None:
-        needed = min(math.ceil((count.waiting + count.held) / spec.target_requests), spec.max_replicas)
-        recent = {replicas: last for replicas, last in history.items() if now - last < idle_seconds}
-        history = recent | {needed: now}
-    return Decision(max(spec.min_replicas, min(max(history), spec.max_replicas)), history)
+    if load is None:
+        return {s: Scale(_within(getattr(spec, s), current[s]), 0, {current[s]: now}) for s in Stage}
+    scales, blamed = {}, backlogs(spec, current, load)
+    is_awake = bool(blamed.total() or load.starting)
+    for stage in Stage:
+        bounds, has = getattr(spec, stage), current[stage]
+        last = before.get(stage) or Scale(has, 0, {has: now})
+        needed = _within(bounds, math.ceil(blamed[stage] / bounds.target_requests))
+        short_since = None if needed <= has else now if last.short_since is None else last.short_since
+        if has and short_since is not None and now - short_since < STANDING_SECONDS:
+            needed = has
+        needed = max(needed, int(is_awake or stage in load.wanted), has if stage in load.starting else 0)
+        needs = {count: at for count, at in last.needs.items() if now - at < spec.idle_seconds} | {
+            needed: now
+        }
+        scales[stage] = Scale(_within(bounds, max(needs)), blamed[stage], needs, short_since)
+    return scales
+
+
+def backlogs(spec: PoolSpec, current: Mapping[Stage, int], load: Load) -> Counter[Stage]:
+    """Counts each item toward the stage that holds it up, which may be later than the one that it is in."""
+
+    def is_behind(stage: Stage, revision: str) -> bool:
+        """More waits for it than it is meant to have, after it has taken as much again as it holds."""
+        room: int = getattr(spec, stage).target_requests * current[stage] + load.held[stage]
+        return load.waiting[stage].get(revision, 0) > room
+
+    def bottleneck(stage: Stage, revision: str) -> Stage:
+        following = stage.following
+        if following is None:
+            return stage
+        later = bottleneck(following, revision)
+        is_in_the_way = revision in load.held_up.get(stage, ()) or is_behind(later, revision)
+        return later if is_in_the_way else stage
+
+    blamed = Counter(load.held)
+    for stage in Stage:
+        for revision, count in load.waiting[stage].items():
+            blamed[bottleneck(stage, revision)] += count
+    return blamed
+
+
+def _within(bounds: WorkerSpec, replicas: int) -> int:
+    return max(bounds.min_replicas, min(replicas, bounds.max_replicas))

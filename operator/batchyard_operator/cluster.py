@@ -8,7 +8,8 @@ import urllib3
 from kubernetes import client, config
 
 from batchyard.errors import BatchyardError, SetupError, describe
-from batchyard_operator.objects import Deployment, Json, Kind, Resource
+from batchyard_operator.objects import OUR_PODS, Deployment, Json, Kind, Resource
+from batchyard_operator.ownership import MANAGER, REPLICAS_MANAGER
 
 _TIMEOUT = 10.0
 _PAGE = 250
@@ -26,6 +27,10 @@ class Refused(ClusterError):
 
 class NotFound(ClusterError):
     """There is no such object, or no such kind."""
+
+
+class Conflict(ClusterError):
+    """The object exists already, or has changed since it was read."""
 
 
 class Unreachable(ClusterError):
@@ -54,8 +59,8 @@ class Cluster:
         return cls(client.ApiClient(configuration), namespace)
 
     def list(self, kind: Kind, *, metadata_only: bool = False) -> Iterator[Json]:
-        """A page at a time, so that a large namespace is never in memory whole."""
-        query: Json = {"limit": _PAGE}
+        """A page at a time, so that a large namespace is never in memory whole. Of pods, only the pools'."""
+        query: Json = {"limit": _PAGE} | ({"labelSelector": OUR_PODS} if kind is Kind.POD else {})
         while True:
             page = self._call("GET", kind, query=query, accept=_METADATA_ONLY if metadata_only else _JSON)
             yield from page["items"] or ()
@@ -69,13 +74,49 @@ class Cluster:
         except NotFound:
             return None
 
-    def apply(self, manifest: Json, *, force: bool) -> Deployment:
+    def apply(self, manifest: Json, *, force: bool) -> Json:
         """Without `force`, a field that someone else has set to another value fails the call."""
-        return Deployment.of(self._apply(Kind.DEPLOYMENT, manifest["metadata"]["name"], manifest, force))
+        return self._apply(Kind.of(manifest), manifest["metadata"]["name"], manifest, force)
 
-    def delete(self, deployment: Deployment) -> None:
-        options = {"preconditions": {"uid": deployment.stamp.uid}}
-        self._call("DELETE", Kind.DEPLOYMENT, deployment.name, body=options)
+    def set_replicas(self, deployment: Deployment, replicas: int) -> Json:
+        """Apart from the manifest, and only if the Deployment is still as it was read."""
+        kind, metadata = (
+            Kind.DEPLOYMENT,
+            {"name": deployment.name, "resourceVersion": deployment.stamp.version},
+        )
+        body = {
+            "apiVersion": kind.api_version,
+            "kind": kind.title,
+            "metadata": metadata,
+            "spec": {"replicas": replicas},
+        }
+        return self._apply(kind, deployment.name, body, True, REPLICAS_MANAGER)
+
+    def patch(self, kind: Kind, name: str, metadata: Json) -> Json:
+        query, body = {"fieldManager": MANAGER}, {"metadata": metadata}
+        return self._call(
+            "PATCH", kind, name, query=query, body=body, content_type="application/merge-patch+json"
+        )
+
+    def create(self, body: Json) -> None:
+        self._call("POST", Kind.of(body), body=body)
+
+    def delete(self, kind: Kind, name: str, uid: str, *, pods_first: bool = False) -> None:
+        options = {
+            "preconditions": {"uid": uid},
+            "propagationPolicy": "Foreground" if pods_first else "Background",
+        }
+        self._call("DELETE", kind, name, body=options)
+
+    def evict(self, pod: str, uid: str) -> None:
+        """Unlike a deletion, this heeds the user's disruption budgets."""
+        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        self._call(
+            "POST",
+            Kind.POD,
+            f"{pod}/eviction",
+            body=body | {"deleteOptions": {"preconditions": {"uid": uid}}},
+        )
 
     def write_status(self, resource: Resource, status: Json) -> None:
         body = {
@@ -87,9 +128,11 @@ class Cluster:
         }
         self._apply(resource.kind, f"{resource.name}/status", body, force=True)
 
-    def _apply(self, kind: Kind, path: str, body: Json, force: bool) -> Json:
-        query = {"fieldManager": "batchyard-operator", "force": force}
-        return self._call("PATCH", kind, path, query=query, body=body)
+    def _apply(self, kind: Kind, path: str, body: Json, force: bool, manager: str = MANAGER) -> Json:
+        query = {"fieldManager": manager, "force": force}
+        return self._call(
+            "PATCH", kind, path, query=query, body=body, content_type="application/apply-patch+yaml"
+        )
 
     def _call(
         self,
@@ -100,11 +143,11 @@ class Cluster:
         query: Json | None = None,
         body: Json | None = None,
         accept: str = _JSON,
+        content_type: str = _JSON,
     ) -> Json:
         """Takes and returns plain JSON: the client's own classes are slow, and refuse what is new to them."""
         root = "apis" if "/" in kind.api_version else "api"
         url = f"/{root}/{kind.api_version}/namespaces/{self._namespace}/{kind.plural}/{path}".rstrip("/")
-        content_type = "application/apply-patch+yaml" if method == "PATCH" else _JSON
         request = self._api.param_serialize(
             method,
             url,
@@ -132,4 +175,4 @@ def _explain(response: Any) -> ClusterError:
     # An unknown field or a wrong type in an applied object is reported as a 500.
     if response.status in (400, 403, 422) or "failed to create typed patch object" in message:
         return Refused(message)
-    return NotFound(message) if response.status == 404 else ClusterError(message)
+    return {404: NotFound, 409: Conflict}.get(response.status, ClusterError)(message)

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from batchyard.errors import SetupError, describe
 from batchyard.resources import specs
 from batchyard.resources.specs import ModelSpec, PoolSpec
-from batchyard_operator.objects import MONITOR_VARIABLE, TEMPLATE_VARIABLE, Resource
-
-# Readiness is judged by the first two and liveness by the third, so a pool that changed them would never run.
-_RESERVED_ENV = ("BATCHYARD_POOL", TEMPLATE_VARIABLE, MONITOR_VARIABLE)
+from batchyard_operator.objects import Resource
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class DeclaredModel:
 
 def pool(resource: Resource, defaults: PoolSpec) -> DeclaredPool:
     try:
-        return _with_defaults(specs.parse_model_pool(resource.name, resource.spec), defaults, "spec")
+        return DeclaredPool(specs.parse_model_pool(resource.name, resource.spec).over(defaults))
     except SetupError as error:
         return DeclaredPool(None, describe(error))
 
@@ -39,8 +36,8 @@ def pool(resource: Resource, defaults: PoolSpec) -> DeclaredPool:
 def model(resource: Resource, defaults: PoolSpec) -> DeclaredModel:
     try:
         spec = specs.parse_model(resource.name, resource.spec)
-        own = None if spec.pool else _with_defaults(spec.dedicated_pool, defaults, "spec.dedicatedPool")
-        if own and own.spec and (fault := misfit(spec, own.spec)):
+        own = None if spec.pool else DeclaredPool(spec.dedicated_pool.over(defaults))
+        if own and own.spec and (fault := spec.misfit(own.spec)):
             raise SetupError(fault)
     except SetupError as error:
         spec = _salvage(resource)
@@ -48,19 +45,6 @@ def model(resource: Resource, defaults: PoolSpec) -> DeclaredModel:
             spec, None if spec.pool else DeclaredPool(None, describe(error)), describe(error)
         )
     return DeclaredModel(spec, own)
-
-
-def misfit(model: ModelSpec, pool: PoolSpec) -> str | None:
-    """Why the model cannot run in the pool. The API server sees neither the defaults nor a ModelPool."""
-    return f"spec.engine: {specs.ONNX_RULE}" if model.engine == "onnx" and pool.infer.gpus else None
-
-
-def _with_defaults(spec: PoolSpec, defaults: PoolSpec, path: str) -> DeclaredPool:
-    merged = spec.over(defaults)
-    for variable in merged.env:
-        if variable.name in _RESERVED_ENV:
-            raise SetupError(f"{path}.env: {variable.name} is set by the operator")
-    return DeclaredPool(merged)
 
 
 def _salvage(resource: Resource) -> ModelSpec:

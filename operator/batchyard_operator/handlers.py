@@ -9,7 +9,7 @@ from typing import Any
 import kopf
 
 from batchyard_operator.loop import Loop
-from batchyard_operator.objects import WATCHED, Kind
+from batchyard_operator.objects import OUR_PODS, WATCHED, Kind
 
 LIVENESS = "http://0.0.0.0:8080/healthz"
 
@@ -17,9 +17,9 @@ LIVENESS = "http://0.0.0.0:8080/healthz"
 def watch(loop: Loop, namespace: str) -> None:
     """Returns on SIGTERM or SIGINT."""
     settings = kopf.OperatorSettings()
-    # The Role allows neither listing CRDs and namespaces nor posting Events.
-    settings.scanning.disabled = True
-    settings.posting.enabled = False
+    settings.scanning.disabled = True  # the Role does not allow listing CRDs and namespaces
+    settings.posting.enabled = False  # the loop writes its own Events
+    settings.watching.label_selectors["v1", Kind.POD.plural] = OUR_PODS
     # A watch starts with a listing, and each of the namespace's ConfigMaps may hold a megabyte.
     settings.watching.chunk_size = 25
     for kind in WATCHED:

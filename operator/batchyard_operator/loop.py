@@ -57,9 +57,11 @@ class Loop:
         self._step("publishing the registry", reconciler.publish)
         if current:
             for name in reconciler.pools:
+                self._step(f"arranging the pods of the pool {name}", partial(reconciler.arrange, name, now))
                 self._step(f"deploying the pool {name}", partial(reconciler.deploy, name, now))
             self._step("writing statuses", self._report)
-        return not self._failed and (bool(reconciler.outbox) or reconciler.under_way)
+            self._step("writing Events", self._narrate)
+        return not self._failed and bool(reconciler.outbox or reconciler.events or reconciler.under_way)
 
     def _observe(self, now: float) -> bool:
         everything = now >= self._resync_at
@@ -73,6 +75,14 @@ class Loop:
         outbox, end = self._reconciler.outbox, self._clock() + WRITE_SECONDS
         while outbox and (now := self._clock()) < end:
             outbox.send(now)
+
+    def _narrate(self) -> None:
+        """Only one a tick while statuses wait, since those are what others wait for."""
+        events, end = self._reconciler.events, self._clock() + WRITE_SECONDS
+        while events and self._clock() < end:
+            events.send()
+            if self._reconciler.outbox:
+                break
 
     def _step(self, what: str, step: Callable[[], None]) -> bool:
         """Says whether the step worked."""

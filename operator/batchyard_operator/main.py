@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 from batchyard import logs
 from batchyard.broker.control import Control
-from batchyard.errors import SetupError
+from batchyard.errors import BatchyardError, SetupError
 from batchyard_operator.settings import OperatorSettings
 
 
@@ -14,11 +14,20 @@ def main() -> None:
     try:
         if not all(map(find_spec, ("kopf", "kubernetes"))):
             raise SetupError("install Batchyard with its operator extra: pip install '.[operator]'")
+        if sys.argv[1:] not in ([], ["uninstall"]):
+            raise SetupError("it takes no argument but `uninstall`. Its settings are BATCHYARD_* variables")
         settings = OperatorSettings.read()
         logs.configure("operator", settings.log_level)
-        _run(settings)
-    except SetupError as error:
+        (_uninstall if sys.argv[1:] else _run)(settings)
+    except BatchyardError as error:
         sys.exit(f"batchyard-operator: {error}")
+
+
+def _uninstall(settings: OperatorSettings) -> None:
+    from batchyard_operator import uninstall
+    from batchyard_operator.cluster import Cluster
+
+    uninstall.run(Cluster.connect(settings.namespace))
 
 
 def _run(settings: OperatorSettings) -> None:

@@ -1,105 +1,109 @@
-"""Builds a pool's Deployments. Pure: the same spec always gives the same objects."""
+"""Builds a pool's Deployments and its disruption budget. Pure: one spec always gives the same objects."""
 
 import hashlib
 import json
+from typing import NamedTuple
 
 from batchyard.messages import Stage
 from batchyard.resources.specs import PoolSpec
+from batchyard_operator import affinity
 from batchyard_operator.objects import (
     CLAIMS_DIR,
-    MONITOR_VARIABLE,
+    GPU,
+    MANAGED_LABEL,
+    TEMPLATE_LABEL,
     TEMPLATE_VARIABLE,
     Json,
+    Kind,
     Resource,
     deployment_name,
+    selector,
 )
+from batchyard_operator.ownership import MANAGER
 from batchyard_operator.settings import OperatorSettings
 
-POOL_LABEL = "batchyard.dev/pool"
-COMPONENT_LABEL = "app.kubernetes.io/component"
-
-_GPU = "nvidia.com/gpu"
 _USER = 10001
 _SHM_DIR = "/dev/shm"
 _HOME = "/cache"
+_REDIS_TLS_DIR = "/redis-tls"
+"""Where the chart has it too, since the URL names its files."""
 _HOST_VARIABLE = "BATCHYARD_HOST"
 _MONITOR_PORT = 19731
 """Below the ports that Linux hands out, and far from those that model libraries and sidecars listen on."""
 
 
+class Mounts(NamedTuple):
+    claims: frozenset[str] = frozenset()
+    """Those that hold the sources of the pool's models."""
+    one_node: bool = False
+    """One of them, or that of its downloads, can be mounted by only one node at a time."""
+
+
 def deployment(
     owner: Resource,
-    spec: PoolSpec,
-    claims: frozenset[str],
     stage: Stage,
-    replicas: int,
+    pod: Json,
+    replicas: int | None,
+    unavailable: int,
     settings: OperatorSettings,
 ) -> Json:
-    """`claims` hold the sources of the pool's models."""
-    pool = owner.name
-    digest = _digest(json.dumps(_template(pool, spec, claims, stage, settings, digest=""), sort_keys=True))
-    # A surge pod would wait for ever for the GPU that the old pod holds.
-    surge = 0 if _has_gpu(spec, stage) else 1
-    return {
-        "apiVersion": "apps/v1",
-        "kind": "Deployment",
-        "metadata": {
-            "name": deployment_name(pool, stage),
-            "namespace": settings.namespace,
-            "labels": _labels(pool, stage),
-            "ownerReferences": [
-                {
-                    "apiVersion": owner.kind.api_version,
-                    "kind": owner.kind.title,
-                    "name": owner.name,
-                    "uid": owner.stamp.uid,
-                    "controller": True,
-                }
-            ],
+    """With none `unavailable`, a new pod is ready before an old one goes. Else old ones go first."""
+    spec = {
+        "revisionHistoryLimit": 2,
+        "paused": False,
+        "selector": {"matchLabels": selector(owner.name, stage)},
+        "strategy": {
+            "type": "RollingUpdate",
+            "rollingUpdate": {"maxSurge": 0 if unavailable else 1, "maxUnavailable": unavailable},
         },
-        "spec": {
-            # Never left out: server-side apply would then reset it to 1.
-            "replicas": replicas,
-            "revisionHistoryLimit": 2,
-            "selector": {"matchLabels": _selector(pool, stage)},
-            "strategy": {
-                "type": "RollingUpdate",
-                "rollingUpdate": {"maxSurge": surge, "maxUnavailable": 1 - surge},
-            },
-            "template": _template(pool, spec, claims, stage, settings, digest),
-        },
+        "template": pod,
     }
+    return _owned(
+        Kind.DEPLOYMENT, owner, stage, settings, spec | ({} if replicas is None else {"replicas": replicas})
+    )
+
+
+def budget(owner: Resource, unavailable: int, settings: OperatorSettings) -> Json:
+    """For the infer pods. Workers need none: they are back in seconds, and items wait meanwhile."""
+    spec = {
+        "selector": {"matchLabels": selector(owner.name, Stage.INFER)},
+        "maxUnavailable": unavailable,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    return _owned(Kind.BUDGET, owner, Stage.INFER, settings, spec)
+
+
+def template(pool: str, spec: PoolSpec, mounts: Mounts, stage: Stage, settings: OperatorSettings) -> Json:
+    """Holds nothing that the stages read from the registry, so that changing those restarts no pod.
+
+    The pods of this template, and of no other, put its digest in their reports.
+    """
+    digest = _digest(json.dumps(_template(pool, spec, mounts, stage, settings, digest=""), sort_keys=True))
+    return _template(pool, spec, mounts, stage, settings, digest)
+
+
+def _owned(kind: Kind, owner: Resource, stage: Stage, settings: OperatorSettings, spec: Json) -> Json:
+    metadata = {
+        "name": deployment_name(owner.name, stage),
+        "namespace": settings.namespace,
+        "labels": _labels(owner.name, stage),
+        "ownerReferences": [owner.reference | {"controller": True}],
+    }
+    return {"apiVersion": kind.api_version, "kind": kind.title, "metadata": metadata, "spec": spec}
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def _selector(pool: str, stage: Stage) -> dict[str, str]:
-    return {POOL_LABEL: pool, COMPONENT_LABEL: stage.value}
-
-
 def _labels(pool: str, stage: Stage) -> dict[str, str]:
-    return _selector(pool, stage) | {"app.kubernetes.io/managed-by": "batchyard-operator"}
-
-
-def _has_gpu(pool_spec: PoolSpec, stage: Stage) -> bool:
-    return stage is Stage.INFER and pool_spec.infer.gpus > 0
+    return selector(pool, stage) | {MANAGED_LABEL: MANAGER}
 
 
 def _template(
-    pool: str,
-    pool_spec: PoolSpec,
-    claims: frozenset[str],
-    stage: Stage,
-    settings: OperatorSettings,
-    digest: str,
+    pool: str, pool_spec: PoolSpec, mounts: Mounts, stage: Stage, settings: OperatorSettings, digest: str
 ) -> Json:
-    """Holds nothing that the stages read from the registry, so that changing those restarts no pod.
-
-    The pods of this template, and of no other, put the `digest` in their reports.
-    """
-    volumes, mounts = _storage(pool, pool_spec.downloads.claim_name, claims, settings)
+    volumes, volume_mounts = _storage(pool, pool_spec.downloads.claim_name, mounts.claims, settings)
     container = {
         "name": stage.value,
         "image": pool_spec.image,
@@ -109,19 +113,19 @@ def _template(
         **_given(envFrom=pool_spec.env_from),
         "ports": [{"name": "monitor", "containerPort": _MONITOR_PORT}],
         **_probes(),
+        "terminationMessagePolicy": "FallbackToLogsOnError",  # for the status to quote
         "resources": _resources(pool_spec, stage),
-        "volumeMounts": mounts,
+        "volumeMounts": volume_mounts,
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "readOnlyRootFilesystem": True,
             "capabilities": {"drop": ["ALL"]},
         },
     }
+    # Our labels come last, since the selectors need them.
+    labels = pool_spec.pod_labels | _labels(pool, stage) | {TEMPLATE_LABEL: digest}
     return {
-        # Our labels come last, since the selectors need them.
-        "metadata": _given(
-            labels=pool_spec.pod_labels | _labels(pool, stage), annotations=pool_spec.pod_annotations
-        ),
+        "metadata": _given(labels=labels, annotations=pool_spec.pod_annotations),
         "spec": {
             "containers": [container],
             "volumes": volumes,
@@ -138,8 +142,16 @@ def _template(
             **_given(
                 serviceAccountName=pool_spec.service_account_name,
                 priorityClassName=pool_spec.priority_class_name,
+                imagePullSecrets=list(settings.image_pull_secrets),
             ),
-            **_placement(pool, pool_spec, stage),
+            **affinity.fields(
+                pool,
+                stage,
+                pool_spec.infer,
+                digest,
+                shares_memory=bool(settings.shm_claim),
+                one_node=mounts.one_node,
+            ),
         },
     }
 
@@ -149,14 +161,19 @@ def _given(**fields: object) -> Json:
 
 
 def _probes() -> Json:
-    """The last resort. A stage's parent process fails them for 30 s before it replaces a stuck worker itself.
+    """Liveness is the last resort: a stage's parent process replaces a stuck worker itself.
 
-    There is no readiness probe: no Service leads here, and heartbeats say what a pod can do.
+    No Service leads here. Readiness is for rollouts and drains, which must not outrun a load.
     """
-    health = {"httpGet": {"path": "/healthz", "port": "monitor"}, "timeoutSeconds": 10}
+
+    def probe(path: str, period: int, failures: int) -> Json:
+        get = {"path": path, "port": "monitor"}
+        return {"httpGet": get, "timeoutSeconds": 10, "periodSeconds": period, "failureThreshold": failures}
+
     return {
-        "startupProbe": health | {"periodSeconds": 2, "failureThreshold": 150},
-        "livenessProbe": health | {"periodSeconds": 10, "failureThreshold": 10},
+        "startupProbe": probe("/healthz", 1, 300),
+        "livenessProbe": probe("/healthz", 10, 10),
+        "readinessProbe": probe("/readyz", 2, 3),
     }
 
 
@@ -167,14 +184,14 @@ def _env(pool: str, pool_spec: PoolSpec, stage: Stage, settings: OperatorSetting
         "BATCHYARD_REDIS_URL": settings.redis_url,
         "BATCHYARD_SHM_DIR": _SHM_DIR,
         "BATCHYARD_CLAIMS_DIR": CLAIMS_DIR,
-        "BATCHYARD_DEVICE": "cuda" if _has_gpu(pool_spec, stage) else "cpu",
-        MONITOR_VARIABLE: str(_MONITOR_PORT),
+        "BATCHYARD_DEVICE": "cuda" if stage is Stage.INFER and pool_spec.infer.has_gpu else "cpu",
+        "BATCHYARD_MONITOR_PORT": str(_MONITOR_PORT),
         "HOME": _HOME,
     }
     password = {"secretKeyRef": {"name": settings.redis_secret, "key": "password"}}
     variables: list[Json] = [
         *({"name": key, "value": value} for key, value in values.items()),
-        {"name": "BATCHYARD_REDIS_PASSWORD", "valueFrom": password},
+        *([{"name": "BATCHYARD_REDIS_PASSWORD", "valueFrom": password}] if settings.redis_secret else []),
         # The kubelet probes the pod's own address, so the host is not the pool's to change.
         {"name": _HOST_VARIABLE, "value": "0.0.0.0"},
         *(variable.as_written() for variable in pool_spec.env if variable.name != _HOST_VARIABLE),
@@ -187,26 +204,32 @@ def _env(pool: str, pool_spec: PoolSpec, stage: Stage, settings: OperatorSetting
 
 def _resources(pool_spec: PoolSpec, stage: Stage) -> Json:
     resources: Json = getattr(pool_spec, stage).resources.as_written()
-    if _has_gpu(pool_spec, stage):
-        return resources | {"limits": resources.get("limits", {}) | {_GPU: pool_spec.infer.gpus}}
+    if stage is Stage.INFER and pool_spec.infer.gpus:
+        return resources | {"limits": resources.get("limits", {}) | {GPU: pool_spec.infer.gpus}}
     return resources
 
 
 def _storage(
     pool: str, downloads: str, claims: frozenset[str], settings: OperatorSettings
 ) -> tuple[list[Json], list[Json]]:
+    own_folder = settings.shm_claim and f"batchyard/{settings.namespace}/{pool}"
     volumes: list[Json] = [
-        {"name": "shm", "persistentVolumeClaim": {"claimName": settings.shm_claim}},
+        {"name": "shm", "persistentVolumeClaim": {"claimName": settings.shm_claim}}
+        if settings.shm_claim
+        else {"name": "shm", "emptyDir": {"medium": "Memory"}},
         {"name": "cache", "persistentVolumeClaim": {"claimName": downloads}}
         if downloads
         else {"name": "cache", "emptyDir": {}},
         {"name": "tmp", "emptyDir": {}},
     ]
     mounts: list[Json] = [
-        {"name": "shm", "mountPath": _SHM_DIR, "subPath": f"batchyard/{settings.namespace}/{pool}"},
+        {"name": "shm", "mountPath": _SHM_DIR, **_given(subPath=own_folder)},
         {"name": "cache", "mountPath": _HOME},
         {"name": "tmp", "mountPath": "/tmp"},
     ]
+    if settings.redis_tls_secret:
+        volumes.append({"name": "redis-tls", "secret": {"secretName": settings.redis_tls_secret}})
+        mounts.append({"name": "redis-tls", "mountPath": _REDIS_TLS_DIR, "readOnly": True})
     # A pod that has one claim in two volumes never starts.
     present = {settings.shm_claim: "shm", downloads: "cache"}
     for claim in sorted(claims):
@@ -215,24 +238,3 @@ def _storage(
         if claim not in present:
             volumes.append({"name": name, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
     return volumes, mounts
-
-
-def _placement(pool: str, pool_spec: PoolSpec, stage: Stage) -> Json:
-    """Keeps the pool on one node, where its pods can share memory."""
-    infer = pool_spec.infer
-    fields: Json = {"tolerations": infer.tolerations}
-    if stage is Stage.INFER:
-        # Affinity acts only at scheduling, so workers cannot follow a new infer pod: it goes to them.
-        workers = [
-            {"weight": 100, "podAffinityTerm": _beside(pool, worker)}
-            for worker in (Stage.PREPROCESS, Stage.POSTPROCESS)
-        ]
-        affinity = {"preferredDuringSchedulingIgnoredDuringExecution": workers}
-        fields |= {"nodeSelector": infer.node_selector, "runtimeClassName": infer.runtime_class_name}
-    else:
-        affinity = {"requiredDuringSchedulingIgnoredDuringExecution": [_beside(pool, Stage.INFER)]}
-    return {"affinity": {"podAffinity": affinity}} | _given(**fields)
-
-
-def _beside(pool: str, stage: Stage) -> Json:
-    return {"labelSelector": {"matchLabels": _selector(pool, stage)}, "topologyKey": "kubernetes.io/hostname"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from batchyard.messages import Report, ServedModel
+from batchyard.messages import Report, ServedModel, Stage
 from batchyard.registry.rollouts import Rollout
 from batchyard_operator import status, verdicts
 from batchyard_operator.objects import Json, Keys, Kind
@@ -35,6 +35,11 @@ class Model:
         """It waits for its pool's word."""
         entry = self._rollout.entry
         return bool(entry.draft or entry.successor) and not entry.error
+
+    @property
+    def waits_for(self) -> set[Stage]:
+        """The stages that must not sleep. A check that has failed is tried again, by preprocess alone."""
+        return set(Stage) if self.under_way else {Stage.PREPROCESS} if self._rollout.entry.draft else set()
 
     def declare(self, plan: ModelPlan, running: Mapping[str, PoolPlan], secrets: Mapping[str, Keys]) -> None:
         """`running` has the pools that can serve, by name."""
@@ -90,6 +95,9 @@ class Model:
         if plan.obstacle:
             return verdicts.despite(self.entry, plan.obstacle)
         verdict = verdicts.of_model(self.entry, views[plan.pool], dedicated=not spec.pool, claim=spec.claim)
+        stall = status.stored_stall(plan.resource) if verdict.reason == verdicts.ASLEEP.reason else None
+        if stall and stall.reason == "LoadFailed":  # sleep has not mended it
+            return stall
         if verdict.phase is not Phase.RECONCILING:
             self._earlier_failure = None
         # A new operator has a failed update tried again. Until the pods have answered, it is still failed.

@@ -2,13 +2,15 @@
 
 import logging
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from batchyard_operator import status
 from batchyard_operator.cluster import Cluster, NotFound
-from batchyard_operator.objects import Claim, ConfigMap, Deployment, Json, Kind, Resource, Stamp
+from batchyard_operator.objects import Budget, Claim, ConfigMap, Deployment, Json, Kind, Resource, Stamp
+from batchyard_operator.pods import Pod
 
 log = logging.getLogger(__name__)
 
@@ -38,17 +40,21 @@ class _Copies(Generic[T]):
         return self.store((name, found.get(name)) for name in found.keys() | self.by_name.keys())
 
     def read(self, names: Iterable[str]) -> bool:
-        bodies = ((name, self._cluster.get(self._kind, name)) for name in names)
+        return self.take((name, self._cluster.get(self._kind, name)) for name in names)
+
+    def take(self, bodies: Iterable[tuple[str, Json | None]]) -> bool:
         return self.store((name, self._parse(body) if body else None) for name, body in bodies)
 
     def store(self, objects: Iterable[tuple[str, T | None]]) -> bool:
-        changes = [(name, new) for name, new in objects if new != self.by_name.get(name)]
-        for name, new in changes:
+        changed = False
+        for name, new in list(objects):
+            old = self.by_name.get(name)
+            changed |= new != old
             if new is None:
-                del self.by_name[name]
-            else:
+                self.by_name.pop(name, None)
+            elif old is None or (new, new.stamp) != (old, old.stamp):
                 self.by_name[name] = new
-        return bool(changes)
+        return changed
 
     def stamp(self, name: str) -> Stamp | None:
         known = self.by_name.get(name)
@@ -66,6 +72,8 @@ class Namespace:
             Kind.DEPLOYMENT: Deployment.of,
             Kind.CLAIM: Claim.of,
             Kind.CONFIG_MAP: ConfigMap.of,
+            Kind.BUDGET: Budget.of,
+            Kind.POD: Pod.of,
         }
         self._copies = {kind: _Copies(cluster, kind, parse) for kind, parse in parsers.items()}
         self.models: dict[str, Resource] = self._copies[Kind.MODEL].by_name
@@ -75,8 +83,10 @@ class Namespace:
         self.claims: dict[str, Claim] = self._copies[Kind.CLAIM].by_name
         self.config_maps: dict[str, ConfigMap] = self._copies[Kind.CONFIG_MAP].by_name
         """Only those that a model names."""
+        self.budgets: dict[str, Budget] = self._copies[Kind.BUDGET].by_name
         self.changed = True
-        """Set at each change, and cleared by whoever has acted on it."""
+        """Set at each change that bears on the plan, and cleared by whoever has acted on it."""
+        self._pods: dict[str | None, list[Pod]] | None = None
         self._named: set[str] = set()
         self._stale: dict[Kind, set[str]] = {}
         self._lock = threading.Lock()
@@ -98,17 +108,33 @@ class Namespace:
         with self._lock:
             stale, self._stale = self._stale, {}
         # Models first, so that what was applied before one of them is not taken to be missing.
-        for kind in (Kind.MODEL, Kind.POOL, Kind.DEPLOYMENT, Kind.CLAIM):
+        for kind in (Kind.MODEL, Kind.POOL, Kind.DEPLOYMENT, Kind.CLAIM, Kind.BUDGET, Kind.POD):
             names = stale.get(kind, set())
             if everything or len(names) > _MOST_SINGLE_READS or self._is_polled(kind):
                 self._read_all(kind)
             else:
-                self.changed |= self._copies[kind].read(names)
+                self._note(kind, self._copies[kind].read(names))
         self._refresh_config_maps(stale.get(Kind.CONFIG_MAP, set()), everything)
 
-    def record(self, name: str, deployment: Deployment | None) -> None:
+    def record(self, kind: Kind, name: str, body: Json | None) -> None:
         """Takes in a write of our own, ahead of its event."""
-        self.changed |= self._copies[Kind.DEPLOYMENT].store([(name, deployment)])
+        self._note(kind, self._copies[kind].take([(name, body)]))
+
+    def find(self, kind: Kind, name: str) -> Any:
+        return self._copies[kind].by_name.get(name)
+
+    def pods_of(self, deployment: str) -> list[Pod]:
+        if self._pods is None:
+            self._pods = defaultdict(list)
+            for pod in self._copies[Kind.POD].by_name.values():
+                self._pods[pod.deployment].append(pod)
+        return self._pods.get(deployment, [])
+
+    def _note(self, kind: Kind, changed: bool) -> None:
+        if changed and kind is Kind.POD:
+            self._pods = None
+        elif changed and kind is not Kind.BUDGET:
+            self.changed = True
 
     def _is_polled(self, kind: Kind) -> bool:
         return kind is Kind.POOL and not self._pools_watched
@@ -116,7 +142,7 @@ class Namespace:
     def _read_all(self, kind: Kind) -> None:
         copies = self._copies[kind]
         try:
-            self.changed |= copies.read_all()
+            self._note(kind, copies.read_all())
         except NotFound:
             if kind is not Kind.POOL:
                 raise

@@ -1,6 +1,7 @@
 """What the operator knows about the cluster's objects, read from their JSON."""
 
 import base64
+import re
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple, Self
@@ -9,12 +10,22 @@ from batchyard.messages import Stage
 from batchyard.registry.keys import digests
 from batchyard.registry.revisions import pin_config_map
 from batchyard.resources import specs
+from batchyard_operator import ownership
 
 Json = dict[str, Any]
 
 CLAIMS_DIR = "/claims"
 TEMPLATE_VARIABLE = "BATCHYARD_TEMPLATE"
-MONITOR_VARIABLE = "BATCHYARD_MONITOR_PORT"
+GPU = "nvidia.com/gpu"
+
+POOL_LABEL = "batchyard.dev/pool"
+TEMPLATE_LABEL = "batchyard.dev/template"
+COMPONENT_LABEL = "app.kubernetes.io/component"
+MANAGED_LABEL = "app.kubernetes.io/managed-by"
+OUR_PODS = f"{MANAGED_LABEL}={ownership.MANAGER}"
+
+_POD_NAME = re.compile(r'^pods "[^"]*" is forbidden: ')
+"""It is another at each try."""
 
 
 class Kind(Enum):
@@ -23,13 +34,20 @@ class Kind(Enum):
     DEPLOYMENT = "apps/v1", "Deployment", "deployments"
     CLAIM = "v1", "PersistentVolumeClaim", "persistentvolumeclaims"
     CONFIG_MAP = "v1", "ConfigMap", "configmaps"
+    POD = "v1", "Pod", "pods"
+    BUDGET = "policy/v1", "PodDisruptionBudget", "poddisruptionbudgets"
     SECRET = "v1", "Secret", "secrets"
+    EVENT = "v1", "Event", "events"
 
     def __init__(self, api_version: str, title: str, plural: str) -> None:
         self.api_version, self.title, self.plural = api_version, title, plural
 
+    @classmethod
+    def of(cls, body: Json) -> "Kind":
+        return next(kind for kind in cls if kind.title == body["kind"])
 
-WATCHED = tuple(kind for kind in Kind if kind is not Kind.SECRET)
+
+WATCHED = tuple(kind for kind in Kind if kind not in (Kind.SECRET, Kind.EVENT))
 
 
 class Stamp(NamedTuple):
@@ -41,13 +59,31 @@ class Stamp(NamedTuple):
 
     @classmethod
     def of(cls, kind: Kind, metadata: Json) -> Self:
-        has_generations = kind not in (Kind.CONFIG_MAP, Kind.CLAIM)
+        has_generations = kind in (Kind.MODEL, Kind.POOL, Kind.BUDGET)
         version = metadata.get("generation", 0) if has_generations else metadata["resourceVersion"]
         return cls(metadata["uid"], version, "deletionTimestamp" in metadata)
 
 
 def deployment_name(pool: str, stage: Stage) -> str:
     return f"{pool}-{stage}"
+
+
+def selector(pool: str, stage: Stage) -> dict[str, str]:
+    return {POOL_LABEL: pool, COMPONENT_LABEL: stage.value}
+
+
+def owner_of(metadata: Json) -> tuple[str, str] | None:
+    """The key of the resource that controls an object, if one does."""
+    owners = (each for each in metadata.get("ownerReferences", []) if each.get("controller"))
+    return next(
+        ((each["kind"], each["name"]) for each in owners if each["apiVersion"] == specs.API_VERSION), None
+    )
+
+
+def template_of(pod_spec: Json) -> str:
+    """What the pod puts in its reports."""
+    variables = (each for container in pod_spec["containers"] for each in container.get("env", []))
+    return next((each.get("value", "") for each in variables if each["name"] == TEMPLATE_VARIABLE), "")
 
 
 @dataclass
@@ -83,38 +119,84 @@ class Resource:
         """By name, not by uid: a resource that is deleted and at once made again inherits the old pods."""
         return self.kind.title, self.name
 
+    @property
+    def reference(self) -> Json:
+        kind = self.kind
+        return {"apiVersion": kind.api_version, "kind": kind.title, "name": self.name, "uid": self.stamp.uid}
+
 
 @dataclass(frozen=True)
 class Deployment:
+    """Two are equal if no one has edited it in between, whatever has become of its pods."""
+
     name: str
-    stamp: Stamp
+    stamp: Stamp = field(compare=False)
+    edition: tuple[str, int, bool]
+    labels: dict[str, str]
     replicas: int
+    max_unavailable: int
     owner: tuple[str, str] | None
-    """The key of the resource that controls it, if one does."""
     template: str
-    """What the pods of its latest rollout put in their reports."""
+    """Of its latest rollout."""
     claims: frozenset[str]
     """Those that its pods mount as sources."""
+    refusal: str | None = field(compare=False)
+    """Why its pods cannot be created."""
+    has_our_replicas: bool = field(compare=False)
+    reclaimed_fields: list[Json] | None = field(compare=False)
+
+    @classmethod
+    def of(cls, body: Json) -> Self:
+        metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
+        stamp, pod = Stamp.of(Kind.DEPLOYMENT, metadata), spec["template"]["spec"]
+        paths = [each["mountPath"] for one in pod["containers"] for each in one.get("volumeMounts", [])]
+        folders = (path.rpartition("/") for path in paths)
+        unavailable = spec.get("strategy", {}).get("rollingUpdate", {}).get("maxUnavailable")
+        is_current = status.get("observedGeneration") == metadata["generation"]
+        failures = (
+            each for each in status.get("conditions", []) if is_current and each["type"] == "ReplicaFailure"
+        )
+        refusals = (_POD_NAME.sub("", each.get("message", "")).rstrip(".") for each in failures)
+        return cls(
+            name=metadata["name"],
+            stamp=stamp,
+            edition=(stamp.uid, metadata["generation"], stamp.deleting),
+            labels=metadata.get("labels", {}),
+            replicas=spec["replicas"],
+            max_unavailable=unavailable if isinstance(unavailable, int) else 0,
+            owner=owner_of(metadata),
+            template=template_of(pod),
+            claims=frozenset(name for parent, _, name in folders if parent == CLAIMS_DIR),
+            refusal=next(refusals, None),
+            has_our_replicas=ownership.sets_replicas(metadata.get("managedFields", [])),
+            reclaimed_fields=ownership.reclaimed(metadata.get("managedFields", [])),
+        )
+
+
+@dataclass(frozen=True)
+class Budget:
+    name: str
+    stamp: Stamp
+    owner: tuple[str, str] | None
+    selector: Json | None
 
     @classmethod
     def of(cls, body: Json) -> Self:
         metadata = body["metadata"]
-        owners = (
-            (owner["kind"], owner["name"])
-            for owner in metadata.get("ownerReferences", [])
-            if owner.get("controller") and owner["apiVersion"] == specs.API_VERSION
-        )
-        containers = body["spec"]["template"]["spec"]["containers"]
-        env = {each["name"]: each.get("value", "") for one in containers for each in one.get("env", [])}
-        paths = [each["mountPath"] for one in containers for each in one.get("volumeMounts", [])]
-        folders = (path.rpartition("/") for path in paths)
-        return cls(
-            name=metadata["name"],
-            stamp=Stamp.of(Kind.DEPLOYMENT, metadata),
-            replicas=body["spec"]["replicas"],
-            owner=next(owners, None),
-            template=env.get(TEMPLATE_VARIABLE, ""),
-            claims=frozenset(name for parent, _, name in folders if parent == CLAIMS_DIR),
+        stamp = Stamp.of(Kind.BUDGET, metadata)
+        return cls(metadata["name"], stamp, owner_of(metadata), body.get("spec", {}).get("selector"))
+
+    def selects(self, labels: dict[str, str]) -> bool:
+        def holds(term: Json) -> bool:
+            is_there = (
+                labels.get(term["key"]) in term["values"] if term.get("values") else term["key"] in labels
+            )
+            return is_there == (term["operator"] in ("In", "Exists"))
+
+        return (
+            self.selector is not None
+            and self.selector.get("matchLabels", {}).items() <= labels.items()
+            and all(map(holds, self.selector.get("matchExpressions", [])))
         )
 
 
@@ -122,10 +204,16 @@ class Deployment:
 class Claim:
     stamp: Stamp
     is_bound: bool
+    is_for_one_node: bool
 
     @classmethod
     def of(cls, body: Json) -> Self:
-        return cls(Stamp.of(Kind.CLAIM, body["metadata"]), body.get("status", {}).get("phase") == "Bound")
+        modes = body.get("spec", {}).get("accessModes", [])
+        return cls(
+            Stamp.of(Kind.CLAIM, body["metadata"]),
+            body.get("status", {}).get("phase") == "Bound",
+            not any(mode.endswith("Many") for mode in modes),
+        )
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from batchyard_operator import status
 from batchyard_operator.cluster import Cluster, ClusterError, Refused
+from batchyard_operator.events import Events
 from batchyard_operator.namespace import UPGRADE_CRDS
 from batchyard_operator.objects import Json, Resource
 from batchyard_operator.verdicts import Verdict
@@ -17,8 +18,8 @@ RETRY_SECONDS = 30.0
 
 
 class Outbox:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, events: Events) -> None:
+        self._cluster, self._events = cluster, events
         self._waiting: OrderedDict[str, tuple[Resource, Verdict, Json]] = OrderedDict()
         self._old_crd_seen: float | None = None
 
@@ -63,6 +64,8 @@ class Outbox:
             self._old_crd_seen = now
             self._write(resource, verdict, fields, now)
         else:
-            if new["conditions"] != resource.status.get("conditions"):
+            if status.is_news(resource.status, verdict):
+                self._events.tell(resource, verdict.reason, verdict.message, warning=verdict.is_bad)
+            elif new["conditions"] != resource.status.get("conditions"):
                 log.info("%s %s is %s: %s", *resource.key, verdict.phase, verdict.message)
             resource.status = new

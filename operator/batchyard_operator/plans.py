@@ -8,7 +8,8 @@ from typing import NamedTuple
 from batchyard.messages import Stage
 from batchyard.registry import naming
 from batchyard.resources.specs import ModelSpec, PoolSpec
-from batchyard_operator.declarations import DeclaredModel, DeclaredPool, misfit
+from batchyard_operator.declarations import DeclaredModel, DeclaredPool
+from batchyard_operator.manifests import Mounts
 from batchyard_operator.objects import Claim, ConfigMap, Deployment, Kind, Resource, deployment_name
 from batchyard_operator.verdicts import Verdict, stalled
 
@@ -46,7 +47,7 @@ class ModelPlan:
     obstacle: Verdict | None = None
     """Why this spec cannot even be tried."""
     outranked: bool = False
-    """An older model has one of its names."""
+    """An older model has one of its names, and so it is not served at all."""
 
     @property
     def pool(self) -> str:
@@ -70,13 +71,14 @@ def make(
     around: Surroundings,
 ) -> Plan:
     oldest_first = sorted(models, key=lambda each: (each[0].created, each[0].name))
-    clashes = naming.clashes((resource.name, declared.spec.aliases) for resource, declared in oldest_first)
+    serving = {resource.name for resource, _ in oldest_first if resource.status.get("servingRevision")}
+    names = naming.award(((each.name, declared.spec.aliases) for each, declared in oldest_first), serving)
     bids = [_bid(resource, declared, around) for resource, declared in pools]
     holders = _holders(around.deployments)
     shared = {bid.owner.name: bid.owner for bid in bids}
     for resource, declared in oldest_first:
         name = resource.name
-        if declared.pool and name not in clashes:
+        if declared.pool and names.owners.get(name) == name:
             bids.append(_bid(resource, declared.pool, around))
         elif resource.key in holders.get(name, ()):
             if declared.spec.pool == name and name in shared:  # it hands its pods to the pool that it joins
@@ -84,23 +86,35 @@ def make(
             else:
                 bids.append(PoolPlan(resource))
     awarded = {plan.owner.key: plan for plan in _award(bids, holders, around)}
-    return Plan(
-        [
-            ModelPlan(resource, declared.spec, None, stalled("NameClash", clash), outranked=True)
-            if (clash := clashes.get(resource.name))
-            else _model(resource, declared, awarded, around)
-            for resource, declared in oldest_first
-        ],
-        list(awarded.values()),
-    )
+    planned = [
+        _named(resource, declared, names) or _model(resource, declared, awarded, around)
+        for resource, declared in oldest_first
+    ]
+    return Plan(planned, list(awarded.values()))
 
 
-def mounts(mounted: frozenset[str], used: frozenset[str], claims: Mapping[str, Claim]) -> frozenset[str]:
+def mounts(
+    mounted: frozenset[str], used: frozenset[str], downloads: str, claims: Mapping[str, Claim]
+) -> Mounts:
     """The claims that a pool's pods mount. Each change replaces the pods, so a mount outlasts its use."""
-    return frozenset(
+    names = frozenset(
         name
         for name in mounted | used
         if name in claims and (not claims[name].stamp.deleting or name in mounted & used)
+    )
+    return Mounts(names, any(claims[name].is_for_one_node for name in {*names, downloads} if name in claims))
+
+
+def _named(resource: Resource, declared: DeclaredModel, names: naming.Names) -> ModelPlan | None:
+    """The plan of a model that wants a name which is taken. If it was serving, it keeps its other names."""
+    name, spec = resource.name, declared.spec
+    if name not in names.refused:
+        return None
+    spec = spec.model_copy(
+        update={"aliases": [each for each in spec.aliases if names.owners.get(each) == name]}
+    )
+    return ModelPlan(
+        resource, spec, None, stalled("NameClash", names.refused[name]), names.owners.get(name) != name
     )
 
 
@@ -167,12 +181,16 @@ def _model(
     obstacle = obstacle or _missing_claim(spec.claim, around)
     if not obstacle and spec.pool and spec.claim and not around.claims[spec.claim].is_bound:
         # Pods that wait for it would take the pool's other models with them.
-        obstacle = stalled("ClaimMissing", f"the PersistentVolumeClaim {spec.claim} is not bound to a volume")
+        obstacle = stalled(
+            "ClaimMissing", f"the PersistentVolumeClaim {spec.claim} is not bound: give it a volume"
+        )
     if not (name := spec.config_map):
         return ModelPlan(resource, spec, None, obstacle)
     if config_map := around.config_maps.get(name):
         return ModelPlan(resource, spec, config_map.source, obstacle)
-    missing = stalled("ConfigMapMissing", f"there is no ConfigMap {name} in this namespace")
+    missing = stalled(
+        "ConfigMapMissing", f"there is no ConfigMap {name} in this namespace: create it, or name another"
+    )
     return ModelPlan(resource, spec, None, obstacle or missing)
 
 
@@ -181,13 +199,16 @@ def _unusable_pool(spec: ModelSpec, pool: PoolPlan | None) -> Verdict | None:
         return stalled("PoolMissing", f"there is no ModelPool {spec.pool}: create it, or name another")
     if pool.obstacle and not pool.runs:
         return stalled("PoolStalled", f"its pool is stalled: {pool.obstacle.message}")
-    fault = pool.spec and misfit(spec, pool.spec)
+    fault = pool.spec and spec.misfit(pool.spec)
     return stalled("InvalidSpec", fault) if fault else None
 
 
 def _missing_claim(name: str | None, around: Surroundings) -> Verdict | None:
     if name and name not in around.claims:
-        return stalled("ClaimMissing", f"there is no PersistentVolumeClaim {name} in this namespace")
+        return stalled(
+            "ClaimMissing",
+            f"there is no PersistentVolumeClaim {name} in this namespace: create it, or name another",
+        )
     if name and around.claims[name].stamp.deleting:
-        return stalled("ClaimMissing", f"the PersistentVolumeClaim {name} is being deleted")
+        return stalled("ClaimMissing", f"the PersistentVolumeClaim {name} is being deleted: name another")
     return None

@@ -1,27 +1,45 @@
-"""Keeps one pool's Deployments in step with its plan and its load."""
+"""Keeps one pool's pods in step with its plan and its load."""
 
+from collections.abc import Set
 from dataclasses import replace
 
 from batchyard.broker.wire import Survey
 from batchyard.messages import Stage
 from batchyard.resources.specs import PoolSpec
-from batchyard_operator import autoscaling, manifests, verdicts
+from batchyard_operator import autoscaling, crews, manifests, placement, verdicts
+from batchyard_operator.crews import Crew
 from batchyard_operator.deployments import Deployments
+from batchyard_operator.events import Events
+from batchyard_operator.incidents import Incidents
+from batchyard_operator.manifests import Mounts
 from batchyard_operator.objects import Json
 from batchyard_operator.plans import PoolPlan
 from batchyard_operator.settings import OperatorSettings
 from batchyard_operator.verdicts import Verdict, View
 
+HEAD_START_SECONDS = 1.0
+"""The longest that a pool's first workers wait for an infer pod to be given a node, and so to follow it."""
+
 
 class Pool:
-    def __init__(self, plan: PoolPlan, deployments: Deployments, settings: OperatorSettings) -> None:
+    """Each tick: `observe`, `arrange`, `deploy`."""
+
+    def __init__(
+        self, plan: PoolPlan, deployments: Deployments, events: Events, settings: OperatorSettings
+    ) -> None:
         self.plan, self.deployments = plan, deployments
-        self._settings = settings
-        self._mounts: frozenset[str] = frozenset()
-        self._manifests: dict[Stage, Json] = {}
-        """Built again only when the plan, the mounts or the replicas change."""
-        self._scales: dict[Stage, autoscaling.Decision] = {}
+        self._events, self._settings = events, settings
+        deployments.on_repair = lambda what: self._tell("Repaired", f"{what}, and was put back")
+        self._mounts = Mounts()
+        self._templates: dict[Stage, Json] = {}
+        """Built again only when the plan or the mounts change."""
         self._survey: Survey | None = None
+        self._crews = {stage: Crew(stage) for stage in Stage}
+        self._sightings: dict[Stage, crews.Sightings] = {}
+        self._scales: dict[Stage, autoscaling.Scale] = {}
+        self._unrest: dict[Stage, placement.Unrest | None] = {}
+        self._incidents = Incidents()
+        self._workers_due: float | None = None
         self._problem: Verdict | None = verdicts.APPLYING
 
     @property
@@ -35,46 +53,127 @@ class Pool:
         view = self.view()
         return self.mounted & view.mounted if view.reports else self.mounted
 
-    def declare(self, plan: PoolPlan, mounts: frozenset[str]) -> None:
-        if (plan.owner.stamp, plan.spec, mounts) != (self.plan.owner.stamp, self.plan.spec, self._mounts):
-            self._manifests.clear()
+    @property
+    def is_in_a_hurry(self) -> bool:
+        """A decision waits for a moment to pass."""
+        is_short = any(scale.short_since is not None for scale in self._scales.values())
+        return is_short or self._workers_due is not None
+
+    def declare(self, plan: PoolPlan, mounts: Mounts) -> None:
+        if (plan.spec, mounts) != (self.plan.spec, self._mounts):
+            self._templates.clear()
         self.plan, self._mounts = plan, mounts
 
     def observe(self, survey: Survey | None, now: float) -> None:
-        """Takes the counts and the reports. There are none while Redis is away."""
+        """Takes the pods, the counts and the reports. There is no survey while Redis is away."""
         self._survey, live = survey, self.deployments.live
-        scales, self._scales = self._scales, {}
-        if (spec := self.plan.spec) is None:
-            return
         for stage in Stage:
-            self._scales[stage] = autoscaling.decide(
-                getattr(spec, stage),
-                spec.idle_seconds,
-                current=live[stage].replicas if stage in live else 0,
-                count=survey.counts[stage] if survey else None,
-                history=scales[stage].history if stage in scales else {},
-                now=now,
-            )
+            pods = self.deployments.pods(stage)
+            seen = self._sightings[stage] = crews.sight(pods, self._sightings.get(stage, {}), now)
+            ages = [(pod, now - seen[pod.stamp.uid, pod.stamp.deleting]) for pod in pods]
+            self._crews[stage] = Crew(stage, live.get(stage), ages)
+        for each in self._incidents.news(self._crews.values(), survey.reports, now) if survey else ():
+            self._events.tell(self.plan.owner, each.reason, each.message, warning=True, about=each.id)
 
     def view(self) -> View:
-        problem = self.plan.obstacle or self._problem
+        problem, live = self.plan.obstacle or self._problem, self.deployments.live
         if self._survey is None:
             return View(problem=problem)
-        templates = {stage: each.template for stage, each in self.deployments.live.items()}
-        return replace(View.of(self._survey.reports, templates), problem=problem)
+        view = View.of(self._survey.reports, {stage: each.template for stage, each in live.items()})
+        if any(not each.replicas for each in live.values()):
+            return replace(view, problem=problem, is_asleep=True)
+        # A Deployment that has been applied since has pods yet to come.
+        known = [crew for stage, crew in self._crews.items() if crew.deployment == live.get(stage)]
+        faults = {crew.stage: crew.fault for crew in known}
+        return verdicts.with_faults(view, problem, faults, {crew.stage for crew in known if crew.is_proved})
 
-    def deploy(self, now: float) -> None:
-        """Call `observe` first."""
-        if (spec := self.plan.spec) is None:
+    def deploy(self, wanted: Set[Stage], now: float) -> None:
+        """`wanted` are the stages that some model's update waits for."""
+        spec, load = self.plan.spec, self._load(wanted)
+        if spec is None:
+            self._scales, self._workers_due = {}, None
+            is_busy = load and (any(load.held.values()) or any(load.waiting.values()))
+            for stage in Stage if is_busy else load.wanted if load else ():
+                self.deployments.wake(stage)
             return
+        replicas = self._replicas(spec, load, now)
         self._problem = verdicts.APPLYING  # which stands if the API server does not answer
-        refusals = [self.deployments.ensure(self._manifest(spec, stage), now) for stage in Stage]
+        stages = [Stage.INFER, *(() if self._workers_must_wait(replicas, now) else placement.WORKERS)]
+        refusals = [self._ensure(spec, stage, replicas[stage], now) for stage in stages]
         refusal = next(filter(None, refusals), None)
         self._problem = verdicts.stalled("DeploymentRefused", refusal) if refusal else None
 
-    def _manifest(self, spec: PoolSpec, stage: Stage) -> Json:
-        replicas, built = self._scales[stage].replicas, self._manifests.get(stage)
-        if built is None or built["spec"]["replicas"] != replicas:
-            built = manifests.deployment(self.plan.owner, spec, self._mounts, stage, replicas, self._settings)
-            self._manifests[stage] = built
-        return built
+    def arrange(self, now: float) -> None:
+        """Keeps drains from taking all the infer pods at once, and draws workers to them."""
+        infer = self._crews[Stage.INFER]
+        if infer.replicas > 1:
+            budget = manifests.budget(self.plan.owner, 1 + len(infer.stuck), self._settings)
+            self.deployments.keep_budget(budget, now)
+        else:
+            self.deployments.drop_budget()
+        if not self._settings.shm_claim:
+            return
+        for pod, metadata in placement.marks(self._crews).items():
+            self.deployments.mark(pod, metadata)
+        for stage in placement.WORKERS:
+            stray, self._unrest[stage] = placement.move(
+                infer, self._crews[stage], self._unrest.get(stage), now
+            )
+            if stray:
+                self.deployments.evict(stray)
+                self._tell("Moving", f"replacing {stray.name}, so that each infer pod has workers beside it")
+
+    def _load(self, wanted: Set[Stage]) -> autoscaling.Load | None:
+        if (survey := self._survey) is None:
+            return None
+        reports = survey.reports
+        is_loading = any(state.state == "loading" for each in reports for state in each.models.values())
+        return autoscaling.Load(
+            waiting=survey.waiting,
+            held={stage: count.held for stage, count in survey.counts.items()},
+            held_up={s: {id for each in reports if each.stage is s for id in each.held_up} for s in Stage},
+            wanted=set(Stage) if survey.is_wanted or is_loading else wanted,
+            starting={stage for stage, crew in self._crews.items() if crew.is_starting},
+        )
+
+    def _replicas(self, spec: PoolSpec, load: autoscaling.Load | None, now: float) -> dict[Stage, int | None]:
+        if spec.autoscaling == "external":
+            self._scales = {}
+            return dict.fromkeys(Stage)
+        current = {stage: crew.replicas for stage, crew in self._crews.items()}
+        self._scales = autoscaling.decide(spec, current, load, self._scales, now)
+        replicas = {stage: scale.replicas for stage, scale in self._scales.items()}
+        if self._settings.shm_claim and load:
+            homes = min(len(placement.nodes(self._crews[Stage.INFER])), replicas[Stage.INFER])
+            for stage in placement.WORKERS:
+                replicas[stage] = max(replicas[stage], min(homes, getattr(spec, stage).max_replicas))
+        return dict(replicas)
+
+    def _workers_must_wait(self, replicas: dict[Stage, int | None], now: float) -> bool:
+        is_from_nothing = not any(crew.replicas for crew in self._crews.values())
+        if is_from_nothing and replicas[Stage.INFER] and self._workers_due is None:
+            self._workers_due = now + HEAD_START_SECONDS
+        is_placed = any(pod.node or pod.fault for pod in self._crews[Stage.INFER].pods)
+        if self._workers_due is not None and (is_placed or now >= self._workers_due):
+            self._workers_due = None
+        return self._workers_due is not None
+
+    def _ensure(self, spec: PoolSpec, stage: Stage, replicas: int | None, now: float) -> str | None:
+        owner, crew = self.plan.owner, self._crews[stage]
+        if stage not in self._templates:
+            self._templates[stage] = manifests.template(owner.name, spec, self._mounts, stage, self._settings)
+        # A surge pod would wait for ever for the GPU that an old one holds.
+        unavailable = crew.dispensable if stage is Stage.INFER and spec.infer.has_gpu else 0
+        manifest = manifests.deployment(
+            owner, stage, self._templates[stage], replicas, unavailable, self._settings
+        )
+        refusal = self.deployments.ensure(manifest, now)
+        if not refusal and crew.deployment and replicas not in (None, crew.replicas):
+            backlog = self._scales[stage].backlog
+            self._tell(
+                "Scaled", f"{stage} from {crew.replicas} to {replicas}, with {backlog} items waiting on it"
+            )
+        return refusal
+
+    def _tell(self, reason: str, message: str) -> None:
+        self._events.tell(self.plan.owner, reason, message)

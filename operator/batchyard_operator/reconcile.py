@@ -6,10 +6,12 @@ from typing import TypeVar
 
 from batchyard.broker.control import Control
 from batchyard.broker.wire import Survey
+from batchyard.messages import Stage
 from batchyard.resources.specs import PoolSpec, claim_of
 from batchyard_operator import declarations, plans, status, verdicts
 from batchyard_operator.cluster import Cluster
 from batchyard_operator.deployments import Deployments
+from batchyard_operator.events import Events
 from batchyard_operator.keyring import Keyring
 from batchyard_operator.models import Model
 from batchyard_operator.namespace import Namespace
@@ -23,7 +25,7 @@ T = TypeVar("T")
 
 
 class Reconciler:
-    """Each tick: `observe`, `survey`, `publish`, `deploy` each pool, `judge`, and empty the `outbox`."""
+    """Each tick: `observe`, `survey`, `publish`, `arrange` and `deploy` each pool, and `judge`."""
 
     def __init__(
         self, settings: OperatorSettings, cluster: Cluster, control: Control, keyring: Keyring
@@ -31,7 +33,8 @@ class Reconciler:
         self._settings, self._cluster, self._control = settings, cluster, control
         self._keyring, self._keys = keyring, keyring.keys
         self.namespace = Namespace(cluster)
-        self.outbox = Outbox(cluster)
+        self.events = Events(cluster, settings.namespace)
+        self.outbox = Outbox(cluster, self.events)
         self.pools: dict[str, Pool] = {}
         """Those that run."""
         self._models: dict[str, Model] = {}
@@ -40,11 +43,15 @@ class Reconciler:
         self._declared_models: dict[Stamp, declarations.DeclaredModel] = {}
         self._declared_pools: dict[Stamp, declarations.DeclaredPool] = {}
         self._judged: dict[str, View] = {}
+        self._wanted: dict[str, set[Stage]] = {}
+        """By pool, the stages that updates wait for."""
         self._replanned = self._published = False
 
     @property
     def under_way(self) -> bool:
-        """Some model waits for word from running pods, which no event announces."""
+        """Something waits for word from running pods, or for a moment to pass, which no event announces."""
+        if any(pool.is_in_a_hurry for pool in self.pools.values()):
+            return True
         alive = {name for name, view in self._judged.items() if view.reports}
         return any(model.under_way and model.plan.pool in alive for model in self._models.values())
 
@@ -81,18 +88,26 @@ class Reconciler:
         moved = [model for model in self._models.values() if model.advance(views)]
         if moved:
             self._declare_pools(self._plan)  # a claim may have fallen out of use
+        self._wanted = defaultdict(set)
+        for model in self._models.values():
+            if stages := model.waits_for:
+                self._wanted[model.plan.pool] |= stages
         self._control.publish(
             [model.entry for model in self._models.values() if not model.plan.outranked],
             {each.source: each.files for each in self.namespace.config_maps.values()},
         )
         self._published = True
 
+    def arrange(self, name: str, now: float) -> None:
+        """Ahead of `deploy`, so that new workers find their marks, and a scale-down takes the stranded."""
+        self.pools[name].arrange(now)
+
     def deploy(self, name: str, now: float) -> None:
         pool = self.pools[name]
-        if not pool.plan.retiring:
-            pool.deploy(now)
-        elif self._is_drained(pool.plan.owner):
+        if pool.plan.retiring and self._is_drained(pool.plan.owner):
             pool.deployments.remove()
+        else:
+            pool.deploy(self._wanted.get(name, set()), now)
 
     def judge(self) -> None:
         """Puts in the outbox the status of each resource that may have a new one."""
@@ -134,7 +149,9 @@ class Reconciler:
         return parsed
 
     def _new_pool(self, plan: plans.PoolPlan) -> Pool:
-        return Pool(plan, Deployments(plan.owner.name, self._cluster, self.namespace), self._settings)
+        return Pool(
+            plan, Deployments(plan.owner.name, self._cluster, self.namespace), self.events, self._settings
+        )
 
     def _declare_pools(self, plan: plans.Plan) -> None:
         used = defaultdict(set)
@@ -144,9 +161,11 @@ class Reconciler:
         for each in plan.pools:
             if each.runs:
                 pool, claims = self.pools[each.owner.name], frozenset(used[each.owner.name])
-                pool.declare(
-                    each, plans.mounts(pool.proved | pool.mounted & claims, claims, self.namespace.claims)
+                kept, downloads = (
+                    pool.proved | pool.mounted & claims,
+                    each.spec.downloads.claim_name if each.spec else "",
                 )
+                pool.declare(each, plans.mounts(kept, claims, downloads, self.namespace.claims))
 
     def _views(self) -> dict[str, View]:
         return {name: pool.view() for name, pool in self.pools.items()}

@@ -63,6 +63,18 @@ def differs(stored: Json, status: Json) -> bool:
     return stored | {"conditions": ours} != status
 
 
+def is_news(stored: Json, verdict: Verdict) -> bool:
+    """Whether it is worth an Event: each fault is, and becoming ready. The steps in between are not."""
+    old = _stored_condition(stored, verdict.phase)
+    if verdict.is_bad:
+        return (old.get("status"), old.get("message")) != ("True", verdict.message)
+    return verdict.phase is Phase.READY and (old.get("status"), old.get("reason")) != ("True", verdict.reason)
+
+
+def timestamp(time: datetime) -> str:
+    return time.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
 def _condition(phase: Phase, verdict: Verdict, resource: Resource, now: datetime) -> Json:
     value = str(phase is verdict.phase)
     old = _stored_condition(resource.status, phase)
@@ -73,7 +85,7 @@ def _condition(phase: Phase, verdict: Verdict, resource: Resource, now: datetime
         "reason": verdict.reason,
         "message": verdict.message,
         "observedGeneration": resource.generation,
-        "lastTransitionTime": since or now.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "lastTransitionTime": since or timestamp(now),
     }
 
 

@@ -1,6 +1,6 @@
 """Decides how a model or a pool stands, from the registry and the pods' reports. Pure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Self
@@ -23,6 +23,10 @@ class Verdict:
     reason: str
     message: str
 
+    @property
+    def is_bad(self) -> bool:
+        return self.phase is Phase.STALLED or self.reason == DEGRADED
+
 
 def stalled(reason: str, message: str) -> Verdict:
     return Verdict(Phase.STALLED, reason, message)
@@ -32,7 +36,9 @@ def _reconciling(reason: str, message: str) -> Verdict:
     return Verdict(Phase.RECONCILING, reason, message)
 
 
+DEGRADED = "Degraded"
 APPLYING = _reconciling("Starting", "the Deployments are being applied")
+ASLEEP = Verdict(Phase.READY, "Asleep", "scaled to zero")
 _NO_REDIS = _reconciling("RedisUnavailable", "the operator cannot reach Redis")
 _ON_DEMAND = Verdict(Phase.READY, "Checked", "serving, loaded on demand")
 
@@ -49,19 +55,50 @@ class View:
     mounted: frozenset[str] = frozenset()
     """The claims that every pod can read."""
     problem: Verdict | None = None
-    """Why the Deployments are not as the spec asks."""
+    """Why the Deployments are not as the spec asks, or a stage has no pod that is."""
+    shortfall: Verdict | None = None
+    """Why a stage that serves has fewer pods than it should."""
+    is_down: bool = False
+    """A stage has no pod that can serve, for the reason in `problem`."""
+    is_asleep: bool = False
 
     @classmethod
     def of(cls, reports: Sequence[Report], templates: Mapping[Stage, str]) -> Self:
         """`templates` are the latest ones."""
+        # That changes all the time under load, and each change has every model of the pool judged again.
+        reports = [msgspec.structs.replace(each, held_up=frozenset()) for each in reports]
         current = [each for each in reports if each.template == templates.get(each.stage)]
         older = [_without_failures(each) for each in reports if each.template != templates.get(each.stage)]
         mounts = [each.claims for each in reports]
         return cls(True, current + older, current, frozenset.intersection(*mounts or [frozenset()]))
 
 
+def with_faults(
+    view: View, problem: Verdict | None, faults: Mapping[Stage, Verdict | None], proved: Set[Stage]
+) -> View:
+    """Adds what is wrong with each stage's pods. The `proved` stages have a new pod that is ready."""
+    if lack := min((each.no_gpu for each in view.current if each.no_gpu), default=None):
+        remedy = "Give the pool a CUDA image, and the runtimeClassName that its nodes need"
+        faults = {
+            **faults,
+            Stage.INFER: stalled("GPUMissing", f"a pod of infer has no GPU: {lack}. {remedy}"),
+        }
+    # Infer comes first, since workers may be waiting to follow it.
+    found = [(stage, fault) for stage in sorted(faults) if (fault := faults[stage])]
+    shortfall = next((fault for stage, fault in found if stage in proved), None)
+    stage, fault = next(((stage, fault) for stage, fault in found if stage not in proved), (None, None))
+    if problem or not fault:
+        return replace(view, problem=problem, shortfall=shortfall)
+    if any(each.stage is stage and each not in view.current and not each.no_gpu for each in view.reports):
+        return replace(view, problem=replace(fault, message=f"{fault.message}. The earlier pods serve on"))
+    return replace(view, problem=fault, is_down=True)
+
+
 def of_pool(view: View) -> Verdict:
-    return view.problem or _awaited(view, view.current) or Verdict(Phase.READY, "Running", "running")
+    if view.is_asleep:
+        return view.problem or ASLEEP
+    running = _short_of(view, Verdict(Phase.READY, "Running", "running"))
+    return view.problem or _awaited(view, view.current) or running
 
 
 def of_model(entry: ServedModel, view: View, *, dedicated: bool, claim: str | None) -> Verdict:
@@ -71,9 +108,11 @@ def of_model(entry: ServedModel, view: View, *, dedicated: bool, claim: str | No
     if entry.error:
         return despite(entry, stalled("SourceFailed" if entry.draft else "LoadFailed", entry.error))
     verdict = _progress(entry, view, view.current if dedicated else view.reports, claim)
+    if view.problem and view.is_down:
+        return stalled("PoolStalled", f"its pool is stalled: {view.problem.message}")
     if verdict.phase is Phase.RECONCILING and view.problem and view.problem.phase is Phase.STALLED:
         return despite(entry, stalled("PoolStalled", f"its pool is stalled: {view.problem.message}"))
-    return verdict
+    return _short_of(view, verdict) if dedicated and verdict.phase is Phase.READY else verdict
 
 
 def despite(entry: ServedModel, verdict: Verdict) -> Verdict:
@@ -103,6 +142,8 @@ def _progress(entry: ServedModel, view: View, reports: Sequence[Report], claim: 
         return stalled("LoadFailed", failure)
     if revision and not entry.successor and not entry.pinned:
         return _ON_DEMAND
+    if revision and not entry.successor and view.is_asleep:
+        return ASLEEP
     if awaited := _awaited(view, reports):
         return awaited
     if (entry.draft or entry.successor) and claim and claim not in view.mounted:
@@ -114,6 +155,12 @@ def _progress(entry: ServedModel, view: View, reports: Sequence[Report], claim: 
     if loading or entry.successor:
         return _reconciling("Loading", f"loading in: {', '.join(loading or Stage)}")
     return Verdict(Phase.READY, "Loaded", "serving")
+
+
+def _short_of(view: View, ready: Verdict) -> Verdict:
+    if view.shortfall is None:
+        return ready
+    return Verdict(Phase.READY, DEGRADED, f"{ready.message}, but {view.shortfall.message}")
 
 
 def _awaited(view: View, reports: Sequence[Report]) -> Verdict | None:

@@ -33,6 +33,9 @@ spec:
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
+    - name: Reason
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Ready")].reason
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -188,6 +191,9 @@ spec:
                           description: 'In place of a value: a secretKeyRef, configMapKeyRef or the like, as in
                             a pod spec.'
                           x-kubernetes-preserve-unknown-fields: true
+                      x-kubernetes-validations:
+                      - rule: '!(self.name in [''BATCHYARD_POOL'', ''BATCHYARD_TEMPLATE'', ''BATCHYARD_MONITOR_PORT''])'
+                        message: Batchyard sets BATCHYARD_POOL, BATCHYARD_TEMPLATE, BATCHYARD_MONITOR_PORT
                   envFrom:
                     type: array
                     description: Secrets and ConfigMaps whose keys become variables of all the pool's containers,
@@ -250,16 +256,24 @@ spec:
                         x-kubernetes-int-or-string: true
                   idleSeconds:
                     type: integer
-                    description: How long a stage must need fewer workers before it loses them.
+                    description: How long a stage must need fewer replicas before it loses them.
                     minimum: 0
+                  autoscaling:
+                    type: string
+                    description: With external, the operator never writes replicas, and leaves them to an HPA or
+                      KEDA.
+                    enum:
+                    - builtin
+                    - external
                   preprocess:
                     type: object
                     description: The workers that turn requests into tensors.
                     properties:
                       minReplicas:
                         type: integer
-                        description: The fewest workers.
-                        minimum: 1
+                        description: The fewest workers. With 0 there are none while the pool is idle, and a request
+                          brings them back.
+                        minimum: 0
                       maxReplicas:
                         type: integer
                         description: The most workers. Left out, it is never below minReplicas.
@@ -290,8 +304,9 @@ spec:
                     properties:
                       minReplicas:
                         type: integer
-                        description: The fewest infer pods.
-                        minimum: 1
+                        description: The fewest infer pods. With 0 there is none while the pool is idle, and a request
+                          brings it back.
+                        minimum: 0
                       maxReplicas:
                         type: integer
                         description: The most infer pods. Left out, it is never below minReplicas.
@@ -319,7 +334,7 @@ spec:
                         maximum: 1
                       nodeSelector:
                         type: object
-                        description: Labels of the nodes that the infer pod may run on. The workers follow it.
+                        description: Labels of the nodes that the pool's pods may run on.
                         additionalProperties:
                           type: string
                       tolerations:
@@ -340,8 +355,9 @@ spec:
                     properties:
                       minReplicas:
                         type: integer
-                        description: The fewest workers.
-                        minimum: 1
+                        description: The fewest workers. With 0 there are none while the pool is idle, and a request
+                          brings them back.
+                        minimum: 0
                       maxReplicas:
                         type: integer
                         description: The most workers. Left out, it is never below minReplicas.

@@ -18,8 +18,14 @@ app.kubernetes.io/managed-by: {{ $root.Release.Service }}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
+{{/* A switch, as "true" or "". `helm upgrade --reuse-values` leaves out newer ones, which are then on. */}}
+{{- define "batchyard.isOn" -}}
+{{ if ne (toString .) "false" }}true{{ end }}
+{{- end }}
+
+{{/* Empty for an external Redis with no password. */}}
 {{- define "batchyard.redisSecret" -}}
-{{ .Values.redis.existingSecret | default "batchyard-redis" }}
+{{ .Values.redis.existingSecret | default (empty (.Values.redis.external).url | ternary "batchyard-redis" "") }}
 {{- end }}
 
 {{- define "batchyard.redisPassword" -}}
@@ -29,6 +35,20 @@ valueFrom:
     key: password
 {{- end }}
 
+{{- define "batchyard.redisUrl" -}}
+{{- $url := (.Values.redis.external).url | default "redis://batchyard-redis:6379/0" }}
+{{- if regexMatch "^[a-z]+://[^/@]*:[^/@]+@" $url }}
+{{- fail "redis.external.url would show its password in every pod spec: put that in redis.existingSecret" }}
+{{- end }}
+{{- if (.Values.redis.external).tlsSecret }}
+{{- if not (hasPrefix "rediss://" $url) }}
+{{- fail "redis.external.tlsSecret needs a redis.external.url that starts with rediss://" }}
+{{- end }}
+{{- $url = printf "%s%sssl_ca_certs=/redis-tls/ca.crt" $url (contains "?" $url | ternary "&" "?") }}
+{{- end }}
+{{- $url }}
+{{- end }}
+
 {{/* What the operator and the gateway both need. */}}
 {{- define "batchyard.commonEnv" -}}
 - name: HOME
@@ -36,9 +56,11 @@ valueFrom:
 - name: BATCHYARD_LOG_LEVEL
   value: {{ .Values.logLevel }}
 - name: BATCHYARD_REDIS_URL
-  value: redis://batchyard-redis:6379/0
+  value: {{ include "batchyard.redisUrl" . | quote }}
+{{- if include "batchyard.redisSecret" . }}
 - name: BATCHYARD_REDIS_PASSWORD
   {{- include "batchyard.redisPassword" . | nindent 2 }}
+{{- end }}
 {{- end }}
 
 {{/* poolDefaults as JSON, with the chart's image and env folded in. */}}
@@ -58,6 +80,27 @@ securityContext:
   runAsGroup: 10001
   seccompProfile:
     type: RuntimeDefault
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets: {{ toJson . }}
+{{- end }}
+{{- with .Values.nodeSelector }}
+nodeSelector: {{ toJson . }}
+{{- end }}
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+tolerations:
+  {{- $named := list }}
+  {{- range .Values.tolerations }}
+  {{- $named = append $named .key }}
+  - {{ toJson . }}
+  {{- end }}
+  {{- range list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
+  {{- if not (has . $named) }}
+  # Kubernetes' own 300 s would outlast the requests that wait.
+  - {key: {{ . }}, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+  {{- end }}
+  {{- end }}
 {{- end }}
 
 {{- define "batchyard.containerSecurity" -}}
@@ -68,14 +111,30 @@ securityContext:
     drop: [ALL]
 {{- end }}
 
-{{- define "batchyard.scratchMounts" -}}
+{{- define "batchyard.mounts" -}}
 volumeMounts:
   - {name: tmp, mountPath: /tmp}
   - {name: cache, mountPath: /cache}
+  {{- if (.Values.redis.external).tlsSecret }}
+  - {name: redis-tls, mountPath: /redis-tls, readOnly: true}
+  {{- end }}
 {{- end }}
 
-{{- define "batchyard.scratchVolumes" -}}
+{{- define "batchyard.volumes" -}}
 volumes:
   - {name: tmp, emptyDir: {}}
   - {name: cache, emptyDir: {}}
+  {{- with (.Values.redis.external).tlsSecret }}
+  - {name: redis-tls, secret: {secretName: {{ quote . }}}}
+  {{- end }}
+{{- end }}
+
+{{/* The default limit must not get in the way of a larger request, or of room for more bytes. */}}
+{{- define "batchyard.gatewayResources" -}}
+{{- $resources := deepCopy (.Values.gateway.resources | default dict) }}
+{{- $isDefault := and (eq (toString ($resources.requests).memory) "128Mi") (not $resources.limits) }}
+{{- if and $isDefault (not (contains "_BYTES" (toJson .Values.gateway.env))) }}
+{{- $_ := set $resources "limits" (dict "memory" "2Gi") }}
+{{- end }}
+{{- toYaml $resources }}
 {{- end }}

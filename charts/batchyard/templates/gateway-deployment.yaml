@@ -1,5 +1,6 @@
 {{- $keys := .Values.gateway.apiKeysSecret }}
-{{- $taken := list "HOME" "BATCHYARD_LOG_LEVEL" "BATCHYARD_REDIS_URL" "BATCHYARD_REDIS_PASSWORD" "BATCHYARD_HOST" "BATCHYARD_PORT" }}
+{{- $drain := int (.Values.gateway.drainSeconds | default 130) }}
+{{- $taken := list "HOME" "BATCHYARD_LOG_LEVEL" "BATCHYARD_REDIS_URL" "BATCHYARD_REDIS_PASSWORD" "BATCHYARD_HOST" "BATCHYARD_PORT" "BATCHYARD_LAME_DUCK_SECONDS" "BATCHYARD_DRAIN_SECONDS" }}
 {{- if $keys }}
 {{- $taken = append $taken "BATCHYARD_API_KEYS_FILE" }}
 {{- end }}
@@ -17,6 +18,9 @@ metadata:
     {{- include "batchyard.labels" (list $ "gateway") | nindent 4 }}
 spec:
   replicas: {{ .Values.gateway.replicas }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels:
       {{- include "batchyard.selector" "gateway" | nindent 6 }}
@@ -27,6 +31,15 @@ spec:
     spec:
       {{- include "batchyard.podSettings" . | nindent 6 }}
       automountServiceAccountToken: false
+      terminationGracePeriodSeconds: {{ add $drain 10 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              {{- include "batchyard.selector" "gateway" | nindent 14 }}
       containers:
         - name: gateway
           image: {{ include "batchyard.image" . | quote }}
@@ -38,6 +51,11 @@ spec:
               value: 0.0.0.0
             - name: BATCHYARD_PORT
               value: "8000"
+            # SIGTERM can come before the pod has left the Service.
+            - name: BATCHYARD_LAME_DUCK_SECONDS
+              value: "5"
+            - name: BATCHYARD_DRAIN_SECONDS
+              value: {{ quote $drain }}
             {{- if $keys }}
             - name: BATCHYARD_API_KEYS_FILE
               value: /keys
@@ -60,14 +78,14 @@ spec:
             periodSeconds: 3
             timeoutSeconds: 3
           resources:
-            {{- toYaml .Values.gateway.resources | nindent 12 }}
+            {{- include "batchyard.gatewayResources" . | nindent 12 }}
           {{- include "batchyard.containerSecurity" . | nindent 10 }}
-          {{- include "batchyard.scratchMounts" . | nindent 10 }}
+          {{- include "batchyard.mounts" . | nindent 10 }}
             {{- if $keys }}
             # The whole folder: the kubelet never updates a subPath.
             - {name: keys, mountPath: /keys, readOnly: true}
             {{- end }}
-      {{- include "batchyard.scratchVolumes" . | nindent 6 }}
+      {{- include "batchyard.volumes" . | nindent 6 }}
         {{- if $keys }}
         - name: keys
           secret:

@@ -34,8 +34,12 @@ spec:
               value: {{ .Release.Namespace | quote }}
             - name: BATCHYARD_REDIS_SECRET
               value: {{ include "batchyard.redisSecret" . | quote }}
+            - name: BATCHYARD_REDIS_TLS_SECRET
+              value: {{ (.Values.redis.external).tlsSecret | default "" | quote }}
             - name: BATCHYARD_SHM_CLAIM
-              value: batchyard-shm
+              value: {{ include "batchyard.isOn" (.Values.sharedMemory).enabled | empty | ternary "" "batchyard-shm" | quote }}
+            - name: BATCHYARD_IMAGE_PULL_SECRETS
+              value: {{ .Values.imagePullSecrets | default list | toJson | quote }}
             - name: BATCHYARD_IMAGE_PULL_POLICY
               value: {{ .Values.image.pullPolicy }}
             - name: BATCHYARD_POOL_DEFAULTS
@@ -57,5 +61,5 @@ spec:
           resources:
             {{- toYaml .Values.operator.resources | nindent 12 }}
           {{- include "batchyard.containerSecurity" . | nindent 10 }}
-          {{- include "batchyard.scratchMounts" . | nindent 10 }}
-      {{- include "batchyard.scratchVolumes" . | nindent 6 }}
+          {{- include "batchyard.mounts" . | nindent 10 }}
+      {{- include "batchyard.volumes" . | nindent 6 }}

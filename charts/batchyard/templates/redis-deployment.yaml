@@ -1,3 +1,4 @@
+{{- if not (.Values.redis.external).url }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -43,6 +44,10 @@ spec:
               {{- include "batchyard.redisPassword" . | nindent 14 }}
           ports:
             - {name: redis, containerPort: 6379}
+          startupProbe:
+            tcpSocket: {port: redis}
+            periodSeconds: 1
+            failureThreshold: 60
           livenessProbe:
             tcpSocket: {port: redis}
             timeoutSeconds: 5
@@ -54,3 +59,4 @@ spec:
           resources:
             {{- toYaml .Values.redis.resources | nindent 12 }}
           {{- include "batchyard.containerSecurity" . | nindent 10 }}
+{{- end }}

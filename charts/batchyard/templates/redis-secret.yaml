@@ -1,4 +1,4 @@
-{{- if not .Values.redis.existingSecret }}
+{{- if not (or .Values.redis.existingSecret (.Values.redis.external).url) }}
 {{- $current := lookup "v1" "Secret" .Release.Namespace "batchyard-redis" }}
 apiVersion: v1
 kind: Secret

@@ -1,3 +1,4 @@
+{{- if not (.Values.redis.external).url }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -10,3 +11,4 @@ spec:
     {{- include "batchyard.selector" "redis" | nindent 4 }}
   ports:
     - {name: redis, port: 6379, targetPort: redis}
+{{- end }}

@@ -1,3 +1,4 @@
+{{- if include "batchyard.isOn" (.Values.sharedMemory).enabled }}
 {{- $name := printf "batchyard-shm-%s" .Release.Namespace }}
 {{- if eq (dig "status" "phase" "" (lookup "v1" "PersistentVolume" "" $name)) "Released" }}
 {{- fail (printf "the volume of an earlier release is left over, and cannot be bound again. Remove it with: kubectl delete persistentvolume %s" $name) }}
@@ -24,3 +25,4 @@ spec:
   claimRef:
     namespace: {{ .Release.Namespace | quote }}
     name: batchyard-shm
+{{- end }}

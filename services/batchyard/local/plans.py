@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from batchyard.local.bundles import CONFIG_MAP, SECRET, Bundle, Bundles, api_keys, environment
 from batchyard.local.documents import DeclaredModel, DeclaredPool, Resource
-from batchyard.registry.naming import clashes
+from batchyard.registry.naming import award
 from batchyard.registry.revisions import pin_config_map
 from batchyard.resources.specs import ModelSpec, PoolSpec
 
@@ -78,7 +78,7 @@ def _with_names_of_their_own(declared: Iterable[tuple[str, Resource]], faults: l
     for origin, name in secrets_given_twice:  # whoever meant it as a rotation must hear that it is none
         if any(each.spec.api_keys_secret == name for each in models):
             faults.append(f"{origin}: the keys in {name} are not used: an older Secret has that name")
-    for name, why in clashes((each.name, each.spec.aliases) for each in models).items():
+    for name, why in award((each.name, each.spec.aliases) for each in models).refused.items():
         faults.append(f"{name} is not served: {why}")
         del unique[DeclaredModel.kind, name]
     return list(unique.values())
@@ -120,7 +120,7 @@ def _pool_fault(model: DeclaredModel, plan: Plan) -> str | None:
     wanted = model.spec.pool
     pool = plan.pools.get(wanted or model.name)
     if pool and pool.shared == bool(wanted):
-        return None
+        return model.spec.misfit(pool.spec)
     if wanted is None:
         return f"its own pool would have the name of the older ModelPool {model.name!r}: rename one of them"
     if pool:

@@ -38,7 +38,7 @@ def gateway(settings: Settings, scratch: Path) -> Program:
 
 
 def stages(pools: Mapping[str, PlannedPool], settings: Settings, scratch: Path) -> dict[str, Program]:
-    """`minReplicas` of each stage for each pool. What only a cluster has, such as resources, has no part."""
+    """`minReplicas` of each stage, and at least one. What only a cluster has is passed over."""
     programs = {}
     for name, pool in pools.items():
         place = {"BATCHYARD_POOL": name, "BATCHYARD_SHM_DIR": str(settings.shm_dir / name)}
@@ -46,7 +46,7 @@ def stages(pools: Mapping[str, PlannedPool], settings: Settings, scratch: Path) 
         place |= {"BATCHYARD_API_KEYS": "", "BATCHYARD_MONITOR_PORT": ""}
         for stage in Stage:
             program = _role(stage, settings, scratch, pool.env | pool.spec.settings(stage) | place)
-            for number in range(getattr(pool.spec, stage).min_replicas):
+            for number in range(max(getattr(pool.spec, stage).min_replicas, 1)):
                 programs[f"{name}-{stage}-{number}"] = program
     return programs
 

@@ -2,7 +2,8 @@
 
 import bisect
 import difflib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import NamedTuple
 
 from batchyard.errors import UnknownModel
 from batchyard.messages import ServedModel
@@ -11,16 +12,24 @@ HINT_REACH = 32
 """A hint is sought among this many names on either side in the alphabet, since each comparison is slow."""
 
 
-def clashes(oldest_first: Iterable[tuple[str, Sequence[str]]]) -> dict[str, str]:
-    """Given each model's name and aliases, says why by name for those that want what an older one has."""
-    owners: dict[str, str] = {}
-    refused = {}
+class Names(NamedTuple):
+    owners: dict[str, str]
+    """The model that each name or alias means."""
+    refused: dict[str, str]
+    """By the name of each model that wants what an older one has, the reason."""
+
+
+def award(oldest_first: Iterable[tuple[str, Sequence[str]]], serving: Container[str] = ()) -> Names:
+    """A model gets its name and all its aliases, or none. One that is `serving` needs only its name."""
+    owners, refused = dict[str, str](), dict[str, str]()
     for name, aliases in oldest_first:
         if taken := [each for each in (name, *aliases) if each in owners]:
-            refused[name] = f"the name {taken[0]!r} is taken by the older model {owners[taken[0]]!r}"
-        else:
-            owners |= dict.fromkeys((name, *aliases), name)
-    return refused
+            refused[name] = (
+                f"the name {taken[0]!r} is taken by the older model {owners[taken[0]]!r}: choose another"
+            )
+        if not taken or (name in serving and name not in taken):
+            owners |= {each: name for each in (name, *aliases) if each not in taken}
+    return Names(owners, refused)
 
 
 class Catalog:

@@ -115,7 +115,9 @@ class Rollout:
         if self.serving is None or _has_loaded(successor.revision, reports):
             self.serving, self._successor, self._error = successor, None, None
         else:
-            self._error = load_failure(successor.revision, reports)
+            is_whole = len({report.stage for report in reports}) == len(Stage)
+            # A failure outlasts the pods that met it, or a pool that sleeps would wake to try again.
+            self._error = load_failure(successor.revision, reports) or (None if is_whole else self._error)
 
     def _write_entry(self) -> None:
         spec, serving = self._spec, self.serving

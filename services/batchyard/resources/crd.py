@@ -71,6 +71,7 @@ _POOL_COLUMNS = [
 ]
 _LAST_COLUMNS = [
     _column("Ready", f"{_READY}.status"),
+    _column("Reason", f"{_READY}.reason"),
     _column("Status", f"{_READY}.message"),
     _column("Age", ".metadata.creationTimestamp", "date"),
 ]

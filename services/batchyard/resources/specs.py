@@ -39,6 +39,8 @@ SOURCE_RULE = (
     "must be hf://ORG/NAME[@REF], s3://BUCKET/PATH, pvc://CLAIM/PATH, configmap://NAME or file://PATH"
 )
 ONNX_RULE = "the onnx engine runs float32 on a CPU: with a GPU or float16, use engine auto or torch"
+RESERVED_VARIABLES = ("BATCHYARD_POOL", "BATCHYARD_TEMPLATE", "BATCHYARD_MONITOR_PORT")
+"""A pool's pods are recognised by the first two, and probed on the third."""
 
 Task = Literal["feature-extraction", "image-classification"]
 Object = dict[str, JsonValue]
@@ -81,6 +83,16 @@ class Variable(Spec):
     value_from: Object | None = None
     """In place of a value: a secretKeyRef, configMapKeyRef or the like, as in a pod spec."""
 
+    rules: ClassVar[dict[str, str]] = {
+        f"!(self.name in {list(RESERVED_VARIABLES)})": f"Batchyard sets {', '.join(RESERVED_VARIABLES)}"
+    }
+
+    @model_validator(mode="after")
+    def _check_reserved(self) -> Self:
+        if self.name in RESERVED_VARIABLES:
+            raise ValueError(*self.rules.values())
+        return self
+
 
 class Resources(Spec):
     requests: Object = {}
@@ -90,8 +102,8 @@ class Resources(Spec):
 
 
 class WorkerSpec(Spec):
-    min_replicas: int = Field(1, ge=1)
-    """The fewest workers."""
+    min_replicas: int = Field(1, ge=0)
+    """The fewest workers. With 0 there are none while the pool is idle, and a request brings them back."""
     max_replicas: int = Field(4, ge=1)
     """The most workers. Left out, it is never below minReplicas."""
     target_requests: int = Field(32, ge=1)
@@ -113,8 +125,8 @@ class WorkerSpec(Spec):
 
 
 class InferSpec(WorkerSpec):
-    min_replicas: int = Field(1, ge=1)
-    """The fewest infer pods."""
+    min_replicas: int = Field(1, ge=0)
+    """The fewest infer pods. With 0 there is none while the pool is idle, and a request brings it back."""
     max_replicas: int = Field(1, ge=1)
     """The most infer pods. Left out, it is never below minReplicas."""
     target_requests: int = Field(64, ge=1)
@@ -124,11 +136,19 @@ class InferSpec(WorkerSpec):
     resources: Resources = Resources()
     """Requests and limits of the infer container. Its threads follow the CPU limit."""
     node_selector: dict[str, str] = {}
-    """Labels of the nodes that the infer pod may run on. The workers follow it."""
+    """Labels of the nodes that the pool's pods may run on."""
     tolerations: list[Object] = []
     """Tolerations of all the pool's pods."""
     runtime_class_name: str = ""
     """The infer pod's RuntimeClass, where the GPU needs one."""
+
+    @property
+    def has_gpu(self) -> bool:
+        """By `gpus`, or by a limit of its own, as a slice of a GPU is asked for."""
+        limits = self.resources.limits.items()
+        return bool(self.gpus) or any(
+            name.startswith("nvidia.com/") and n not in (0, "0") for name, n in limits
+        )
 
 
 class CacheSpec(Spec):
@@ -172,7 +192,9 @@ class PoolSpec(Spec):
     downloads: DownloadsSpec = DownloadsSpec()
     """Where sources and built engines are kept."""
     idle_seconds: int = Field(300, ge=0)
-    """How long a stage must need fewer workers before it loses them."""
+    """How long a stage must need fewer replicas before it loses them."""
+    autoscaling: Literal["builtin", "external"] = "builtin"
+    """With external, the operator never writes replicas, and leaves them to an HPA or KEDA."""
     preprocess: WorkerSpec = WorkerSpec()
     """The workers that turn requests into tensors."""
     infer: InferSpec = InferSpec()
@@ -279,6 +301,10 @@ class ModelSpec(Spec):
         if self.engine == "onnx" and (self.precision == "float16" or self.dedicated_pool.infer.gpus):
             raise ValueError(on_onnx)
         return self
+
+    def misfit(self, pool: PoolSpec) -> str | None:
+        """Why it cannot run in the pool. The API server sees neither the chart's defaults nor a ModelPool."""
+        return f"spec.engine: {ONNX_RULE}" if self.engine == "onnx" and pool.infer.has_gpu else None
 
     @property
     def claim(self) -> str | None:

@@ -1,0 +1,56 @@
+{{- /* Only for what comes in: where a pool fetches its models from is not known here. */}}
+{{- if include "batchyard.isOn" (.Values.networkPolicy).enabled }}
+{{- $pools := dict "app.kubernetes.io/managed-by" "batchyard-operator" }}
+{{- $operator := include "batchyard.selector" "operator" | fromYaml }}
+{{- $gateway := include "batchyard.selector" "gateway" | fromYaml }}
+{{- $closed := dict "operator" $operator "pools" $pools }}
+{{- if not (.Values.redis.external).url }}
+{{- $_ := set $closed "redis" (include "batchyard.selector" "redis" | fromYaml) }}
+{{- end }}
+{{- range $name, $labels := $closed }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: batchyard-{{ $name }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "batchyard.labels" (list $ $name) | nindent 4 }}
+spec:
+  podSelector: {matchLabels: {{ toJson $labels }}}
+  policyTypes: [Ingress]
+  ingress:
+    {{- if eq $name "redis" }}
+    - ports: [{port: 6379}]
+      from:
+        {{- range list $gateway $operator $pools }}
+        - podSelector: {matchLabels: {{ toJson . }}}
+        {{- end }}
+    {{- end }}
+    {{- with ($.Values.networkPolicy).extraFrom }}
+    - from: {{ toJson . }}
+    {{- end }}
+{{- end }}
+{{- with (.Values.networkPolicy).gatewayFrom }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: batchyard-gateway
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "batchyard.labels" (list $ "gateway") | nindent 4 }}
+spec:
+  podSelector: {matchLabels: {{ toJson $gateway }}}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8000}]
+      from:
+        - podSelector: {matchLabels: {{ include "batchyard.selector" "test" | fromYaml | toJson }}}
+        {{- range . }}
+        - {{ toJson . }}
+        {{- end }}
+{{- end }}
+{{- else if (.Values.networkPolicy).gatewayFrom }}
+{{- fail "networkPolicy.gatewayFrom needs networkPolicy.enabled" }}
+{{- end }}

@@ -1,0 +1,30 @@
+# `helm test`. A gateway is ready once it has read from Redis what the operator published there.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: batchyard-test
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "batchyard.labels" (list $ "test") | nindent 4 }}
+  annotations:
+    helm.sh/hook: test
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  {{- include "batchyard.podSettings" . | nindent 2 }}
+  automountServiceAccountToken: false
+  restartPolicy: Never
+  containers:
+    - name: test
+      image: {{ include "batchyard.image" . | quote }}
+      imagePullPolicy: {{ .Values.image.pullPolicy }}
+      command:
+        - python
+        - -c
+        - |
+          from urllib.request import urlopen
+          for path in ("healthz", "readyz"):
+              print(path, urlopen(f"http://batchyard/{path}", timeout=20).status)
+      resources:
+        requests: {cpu: 10m, memory: 32Mi}
+        limits: {memory: 128Mi}
+      {{- include "batchyard.containerSecurity" . | nindent 6 }}

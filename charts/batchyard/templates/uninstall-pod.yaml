@@ -1,0 +1,28 @@
+# The pools' pods belong to the user's resources, so Helm would leave them running, with no Redis.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: batchyard-uninstall
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "batchyard.labels" (list $ "uninstall") | nindent 4 }}
+  annotations:
+    helm.sh/hook: pre-delete
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  {{- include "batchyard.podSettings" . | nindent 2 }}
+  serviceAccountName: batchyard-operator
+  restartPolicy: Never
+  containers:
+    - name: uninstall
+      image: {{ include "batchyard.image" . | quote }}
+      imagePullPolicy: {{ .Values.image.pullPolicy }}
+      command: [batchyard-operator, uninstall]
+      env:
+        - name: BATCHYARD_NAMESPACE
+          value: {{ .Release.Namespace | quote }}
+        - name: BATCHYARD_POOL_DEFAULTS
+          value: {{ dict "image" (include "batchyard.image" .) | toJson | quote }}
+      resources:
+        {{- toYaml .Values.operator.resources | nindent 8 }}
+      {{- include "batchyard.containerSecurity" . | nindent 6 }}
