@@ -58,3 +58,12 @@ def running_redis(*options, port=None):
     with running(command, stdout=subprocess.DEVNULL):
         eventually(lambda: is_listening(port))
         yield f"redis://127.0.0.1:{port}/0"
+
+
+def make_certificate(folder, name):
+    """One that signs itself, for a name such as `DNS:localhost`. Returns its file and its key's."""
+    certificate, key = folder / "certificate.pem", folder / "key.pem"
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", "-subj", "/CN=test"]
+    command += ["-addext", f"subjectAltName={name}", "-keyout", key, "-out", certificate]
+    subprocess.run(command, check=True, capture_output=True)
+    return certificate, key

@@ -29,17 +29,24 @@ def _run(*command: str, stdin: str = "") -> str:
     return done.stdout
 
 
-def kubectl(*arguments: str, stdin: str = "") -> str:
-    return _run("kubectl", "--namespace", NAMESPACE, *arguments, stdin=stdin)
+def kubectl(*arguments: str, stdin: str = "", namespace: str = NAMESPACE) -> str:
+    return _run("kubectl", "--namespace", namespace, *arguments, stdin=stdin)
 
 
-def helm(*arguments: str, stdin: str = "") -> str:
-    return _run("helm", "--namespace", NAMESPACE, *arguments, stdin=stdin)
+def helm(*arguments: str, stdin: str = "", namespace: str = NAMESPACE) -> str:
+    return _run("helm", "--namespace", namespace, *arguments, stdin=stdin)
 
 
-def install_chart(values: Object, verb: str = "install") -> None:
-    chart = str(REPOSITORY / "charts/batchyard")
-    helm(verb, "batchyard", chart, "--values=-", "--wait", "--timeout=3m", stdin=json.dumps(values))
+def install_chart(values: Object, verb: str = "install", namespace: str = NAMESPACE) -> None:
+    arguments = (
+        verb,
+        "batchyard",
+        str(REPOSITORY / "charts/batchyard"),
+        "--values=-",
+        "--wait",
+        "--timeout=3m",
+    )
+    helm(*arguments, stdin=json.dumps(values), namespace=namespace)
 
 
 def get(*arguments: str) -> Object:
@@ -49,6 +56,49 @@ def get(*arguments: str) -> Object:
 def pods(pool: str, stage: str | None = None) -> list[Object]:
     selector = f"batchyard.dev/pool={pool}" + (f",app.kubernetes.io/component={stage}" if stage else "")
     return get("pods", "--selector", selector)["items"]
+
+
+def live_pods(pool: str) -> dict[str, list[Object]]:
+    """By stage, those that are ready and are not being deleted."""
+    found: dict[str, list[Object]] = {stage: [] for stage in STAGES}
+    for pod in pods(pool):
+        states = {each["type"]: each["status"] for each in pod["status"].get("conditions", [])}
+        if states.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]:
+            found[pod["metadata"]["labels"]["app.kubernetes.io/component"]].append(pod)
+    return found
+
+
+def nodes_of(pool: str) -> list[list[str]]:
+    """Of each stage's live pods."""
+    return [sorted(pod["spec"]["nodeName"] for pod in each) for each in live_pods(pool).values()]
+
+
+def node_names() -> list[str]:
+    return sorted(each["metadata"]["name"] for each in get("nodes")["items"])
+
+
+def replicas(pool: str) -> list[int]:
+    listed = get("deployments", *(f"{pool}-{stage}" for stage in STAGES))["items"]
+    return [each["spec"]["replicas"] for each in listed]
+
+
+def roll_out(*deployments: str) -> None:
+    for name in deployments:
+        kubectl("rollout", "status", f"deployment/{name}", "--timeout=2m")
+
+
+@contextmanager
+def cordoned(node: str) -> Iterator[None]:
+    kubectl("cordon", node)
+    try:
+        yield
+    finally:
+        kubectl("uncordon", node)
+
+
+def redis_bytes_received() -> int:
+    stats = kubectl("exec", "deployment/batchyard-redis", "--", "redis-cli", "info", "stats")
+    return int(stats.partition("total_net_input_bytes:")[2].split()[0])
 
 
 def containers(pool: str) -> set[tuple[str, int]]:
@@ -67,14 +117,26 @@ def until(what: str, look: Callable[[], T | None], seconds: float = 90) -> T:
     return result
 
 
-def apply_object(kind: str, name: str, **fields: Any) -> None:
+def manifest(kind: str, name: str, **fields: Any) -> Object:
     version = "batchyard.dev/v1alpha1" if "spec" in fields else "v1"
-    body = {"apiVersion": version, "kind": kind, "metadata": {"name": name}, **fields}
-    kubectl("apply", "--filename=-", stdin=json.dumps(body))
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": name}, **fields}
+
+
+def apply_object(kind: str, name: str, namespace: str = NAMESPACE, **fields: Any) -> None:
+    kubectl("apply", "--filename=-", stdin=json.dumps(manifest(kind, name, **fields)), namespace=namespace)
 
 
 def apply_model(name: str, spec: Object) -> None:
     apply_object("InferenceModel", name, spec=spec)
+
+
+def edit_pool(name: str, **fields: Any) -> None:
+    """Edits a model's `dedicatedPool`, and waits until the operator has acted on it."""
+    patch = json.dumps({"spec": {"dedicatedPool": fields}})
+    generation = kubectl(
+        "patch", "inferencemodel", name, "--type=merge", "--patch", patch, "-ojsonpath={.metadata.generation}"
+    )
+    kubectl("wait", f"--for=jsonpath={{.status.observedGeneration}}={generation}", f"inferencemodel/{name}")
 
 
 def delete_model(name: str) -> None:
@@ -91,6 +153,17 @@ def conditions(name: str, kind: str = "inferencemodel") -> dict[str, Object]:
     return {each["type"]: each for each in get(kind, name)["status"]["conditions"]}
 
 
+def reason(name: str, kind: str = "inferencemodel") -> str:
+    return kubectl("get", kind, name, "--output=jsonpath={.status.conditions[0].reason}")
+
+
+def describe(name: str, kind: str = "inferencemodel") -> tuple[str, str]:
+    """What is printed of its status, and of its Events, without the line breaks."""
+    text = " ".join(kubectl("describe", kind, name).split())
+    status, _, events = text.partition(" Status: ")[2].rpartition(" Events:")
+    return status, events
+
+
 def serving(name: str) -> str | None:
     return get("inferencemodel", name).get("status", {}).get("servingRevision")
 
@@ -104,13 +177,24 @@ def operator_stopped() -> Iterator[None]:
         yield
     finally:
         kubectl("scale", "deployment/batchyard-operator", "--replicas=1")
-        kubectl("rollout", "status", "deployment/batchyard-operator", "--timeout=2m")
+        roll_out("batchyard-operator")
 
 
 def slow_model(factor: int = 2, **pool: Any) -> Object:
     """The spec of claim/slow/model.py."""
     custom = {"model": "model:Scale", "processor": "model:Slow", "options": {"factor": factor}}
     return {"source": "pvc://models/slow", "custom": custom, "dedicatedPool": pool}
+
+
+def traced_model(**pool: Any) -> Object:
+    """The spec of claim/traced/model.py."""
+    custom = {"model": "model:Double", "processor": "model:Picture"}
+    return {
+        "source": "pvc://models/traced",
+        "custom": custom,
+        "batching": {"maxSize": 4},
+        "dedicatedPool": pool,
+    }
 
 
 def answer(response: httpx.Response) -> Any:

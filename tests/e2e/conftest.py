@@ -17,6 +17,17 @@ def pytest_runtestloop():
         pytest.exit("run these tests with `make e2e`, which starts a cluster for them", returncode=2)
 
 
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "cut_power" in item.fixturenames)  # the node does not come back
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.section("Figures")
+    for report in terminalreporter.getreports("passed") + terminalreporter.getreports("failed"):
+        for name, value in report.user_properties:
+            terminalreporter.line(f"{name}: {value}")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     result = yield

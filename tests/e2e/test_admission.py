@@ -1,8 +1,13 @@
-"""What the API server refuses, before the operator sees it."""
+"""What the API server refuses before the operator sees it, and `batchyard serve` with it."""
+
+import json
+import re
+import subprocess
 
 import pytest
 
 from tests.e2e import cluster
+from tests.stacks import BATCHYARD
 
 SOURCE = {"source": "pvc://models/microsoft/resnet-50"}
 
@@ -10,19 +15,38 @@ SOURCE = {"source": "pvc://models/microsoft/resnet-50"}
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        (SOURCE | {"batching": {"maxSzie": 8}}, 'unknown field "spec.batching.maxSzie"'),
+        (SOURCE | {"batching": {"maxSzie": 8}}, "unknown field .*maxSzie"),
         (
             SOURCE | {"dedicatedPool": {"preprocess": {"minReplicas": 3, "maxReplicas": 2}}},
             "minReplicas must not exceed maxReplicas",
         ),
         (SOURCE | {"engine": "onnx", "precision": "float16"}, "the onnx engine runs float32 on a CPU"),
         (SOURCE | {"pool": "shared", "dedicatedPool": {}}, "give either pool or dedicatedPool, not both"),
+        (SOURCE | {"dedicatedPool": {"env": [{"name": "BATCHYARD_POOL"}]}}, "Batchyard sets BATCHYARD_POOL"),
+        (SOURCE | {"dedicatedPool": {"infer": {"minReplicas": -1}}}, "greater than or equal to 0"),
+        (SOURCE | {"dedicatedPool": {"autoscaling": "hpa"}}, "builtin.* .external"),
+        (cluster.slow_model() | {"engine": "torch"}, "a custom model chooses its own"),
+        ({"source": "https://example.org/model"}, "must be hf://ORG/NAME"),
     ],
-    ids=["misspelt", "replicas", "engine", "two pools"],
+    ids=[
+        "misspelt",
+        "replicas",
+        "engine",
+        "two pools",
+        "reserved",
+        "negative",
+        "autoscaling",
+        "custom",
+        "source",
+    ],
 )
-def test_a_bad_spec_is_refused_at_apply(apply, spec, message):
+def test_a_bad_spec_is_refused_at_apply_and_by_serve_in_the_same_words(apply, tmp_path, spec, message):
     with pytest.raises(cluster.CommandFailed, match=message):
         apply("refused", spec)
+    file = tmp_path / "refused.yaml"
+    file.write_text(json.dumps(cluster.manifest("InferenceModel", "refused", spec=spec)))
+    served = subprocess.run([BATCHYARD, "serve", file], capture_output=True, text=True, timeout=60)
+    assert served.returncode == 1 and re.search(message, served.stderr), served.stderr
 
 
 @pytest.mark.parametrize(
@@ -47,3 +71,20 @@ def test_a_bad_pool_is_refused_at_apply(name, spec, message):
 def test_the_namespace_really_enforces_the_restricted_level():
     with pytest.raises(cluster.CommandFailed, match='violates PodSecurity "restricted'):
         cluster.kubectl("run", "plain", "--image=unused", "--dry-run=server")
+
+
+@pytest.mark.parametrize("kind", ["inferencemodel", "modelpool"])
+def test_kubectl_explains_each_field(kind):
+    waiting, count = [f"{kind}.spec", f"{kind}.status"], 0
+    while waiting:
+        path = waiting.pop()
+        text = cluster.kubectl("explain", path)
+        assert "<no description>" not in text and "<empty>" not in text, path
+        fields = re.findall(r"^  (\w+)\t<(.*?)>", text.partition("FIELDS:")[2], re.MULTILINE)
+        waiting += [
+            f"{path}.{name}"
+            for name, type in fields
+            if type == "Object" and "." not in path.partition(".")[2]
+        ]
+        count += len(fields)
+    assert count > 30

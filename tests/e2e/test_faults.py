@@ -1,17 +1,13 @@
 """A process or Redis dies while requests flow, and callers see only a delay."""
 
-import itertools
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from tests.e2e import cluster
+from tests.e2e.traffic import Traffic
 
 CODE = (Path(__file__).with_name("claim") / "fragile/model.py").read_text()
-CALLERS = 4
 REDIS = "--selector=app.kubernetes.io/component=redis"
 
 
@@ -35,40 +31,22 @@ def ask(gateway, number):
     return gateway.post("/models/fragile", json={"inputs": number})
 
 
-@contextmanager
 def traffic(gateway):
-    """Callers who check every answer, from before the block until after it. Yields who answered each."""
-    processes, stop = [], threading.Event()
+    """Each caller's result is the process that answered it."""
 
-    def call(first):
-        for number in itertools.takewhile(lambda _: not stop.is_set(), itertools.count(first, CALLERS)):
-            answer = cluster.answer(ask(gateway, number))
-            assert answer["y"] == 2 * number
-            processes.append(answer["process"])
+    def call(number):
+        answer = cluster.answer(ask(gateway, number))
+        assert answer["y"] == 2 * number
+        return answer["process"]
 
-    def wait_for_more():
-        wanted = len(processes) + 10 * CALLERS
-        cluster.until(
-            "there are more answers", lambda: len(processes) >= wanted or any(each.done() for each in callers)
-        )
-
-    with ThreadPoolExecutor(CALLERS) as threads:
-        callers = [threads.submit(call, first) for first in range(CALLERS)]
-        try:
-            wait_for_more()
-            yield processes
-            wait_for_more()
-        finally:
-            stop.set()
-    for caller in callers:
-        caller.result()
+    return Traffic(call)
 
 
 def test_an_item_that_kills_the_infer_process_fails_alone_and_restarts_no_pod(fragile, gateway):
-    with traffic(gateway) as processes:
+    with traffic(gateway) as flow:
         response = ask(gateway, -1)
     assert (response.status_code, response.json()["code"]) == (500, "model_error"), response.text
-    assert processes[0] != processes[-1]
+    assert flow.results[0] != flow.results[-1]
     assert cluster.containers("fragile") == fragile
     assert {restarts for _, restarts in fragile} == {0}
 

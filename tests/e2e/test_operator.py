@@ -64,17 +64,3 @@ def test_a_missing_checkpoint_stalls_with_its_cause(apply, gateway, name, source
     response = gateway.post(f"/models/{name}", json={"inputs": "hello"})
     assert response.status_code == 503
     assert cause in response.json()["error"]
-
-
-def test_a_gpu_is_asked_of_the_scheduler(apply):
-    apply("on-gpu", cluster.slow_model(infer={"gpus": 1}))
-
-    def refusal():
-        statuses = [pod["status"] for pod in cluster.pods("on-gpu", "infer")]
-        return "".join(
-            each.get("message", "") for status in statuses for each in status.get("conditions", [])
-        )
-
-    cluster.until("the scheduler misses a GPU", lambda: "Insufficient nvidia.com/gpu" in refusal())
-    (pod,) = cluster.pods("on-gpu", "infer")
-    assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"

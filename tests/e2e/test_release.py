@@ -50,20 +50,45 @@ def test_with_old_crds_models_are_served_and_the_log_names_the_remedy(apply, gat
     assert log.count("Run: kubectl apply --server-side --force-conflicts -f charts/batchyard/crds/") == 2
 
 
-def test_a_model_is_served_again_after_uninstall_and_install(apply, gateway, values):
-    apply("kept", cluster.slow_model())
-    cluster.wait_for("kept", "Ready")
-    cluster.helm("uninstall", "batchyard")
+def test_helm_test_passes_and_the_ingress_is_accepted(values):
+    ingress = {"enabled": True, "host": "models.example", "tlsSecret": "certificate"}
+    cluster.install_chart(values | {"ingress": ingress}, "upgrade")
+    assert "Succeeded" in cluster.helm("test", "batchyard")
+    (rule,) = cluster.get("ingress", "batchyard")["spec"]["rules"]
+    backend = rule["http"]["paths"][0]["backend"]["service"]
+    assert backend["port"]["name"] == cluster.get("service", backend["name"])["spec"]["ports"][0]["name"]
 
-    with pytest.raises(cluster.CommandFailed, match="still hold the shared-memory claim") as refusal:
-        cluster.install_chart(values)
-    _, _, remedy = str(refusal.value).partition(": kubectl ")
-    cluster.kubectl(*remedy.splitlines()[0].split())
-    cluster.kubectl(
-        "wait", "--for=delete", f"persistentvolume/batchyard-shm-{cluster.NAMESPACE}", "--timeout=1m"
-    )
+
+def test_the_policy_of_redis_names_each_of_its_clients_and_no_other_pod(apply):
+    apply("client", cluster.slow_model())
+    cluster.until("it has pods", lambda: len(cluster.pods("client")) == 3)
+    (rule,) = cluster.get("networkpolicy", "batchyard-redis")["spec"]["ingress"]
+    peers = [peer["podSelector"]["matchLabels"].items() for peer in rule["from"]]
+    labels = [pod["metadata"]["labels"] for pod in cluster.get("pods")["items"]]
+    admitted = {
+        each.get("app.kubernetes.io/component")
+        for each in labels
+        if any(peer <= each.items() for peer in peers)
+    }
+    assert admitted == {"gateway", "operator", *cluster.STAGES}
+
+
+def test_uninstall_leaves_only_the_users_resources_which_are_served_again_after_install(
+    apply, gateway, values
+):
+    def left():
+        kinds = "all,secrets,serviceaccounts,roles,rolebindings,pdb,netpol,ing,pvc,pv,inferencemodels"
+        names = cluster.kubectl("get", kinds, "--output=name").split()
+        return {name.partition("/")[2] for name in names if "batchyard-" in name or "kept" in name}
+
+    apply("kept", cluster.slow_model(infer={"minReplicas": 2}))
+    cluster.wait_for("kept", "Ready")
+    assert {"kept-infer", "batchyard-shm", "batchyard-redis"} <= left()
+    cluster.helm("uninstall", "batchyard", "--wait")
+    users_own = {"kept", f"{cluster.NAMESPACE}-models", f"{cluster.NAMESPACE}-downloads"}
+    cluster.until("nothing of the release is left", lambda: left() == users_own)
+    assert cluster.reason("kept") == "Uninstalled"
 
     cluster.install_chart(values)
-    cluster.until("the pool is back", lambda: len(cluster.pods("kept")) == 3)
     cluster.wait_for("kept", "Ready")
     assert cluster.answer(gateway.post("/models/kept", json={"inputs": 2}))["y"] == 4

@@ -11,16 +11,11 @@ CATS = {"Egyptian cat", "tabby, tabby cat", "tiger cat"}
 TENSOR_BYTES = 3 * 224 * 224 * 4
 
 
-def redis_bytes_received():
-    stats = cluster.kubectl("exec", "deployment/batchyard-redis", "--", "redis-cli", "info", "stats")
-    return int(re.search(r"total_net_input_bytes:(\d+)", stats)[1])
-
-
 def classify_ten(post_cat, model):
     """How the infer stage says that it got its tensors, and the bytes that Redis received for each photo."""
-    before = redis_bytes_received()
+    before = cluster.redis_bytes_received()
     responses = [post_cat(model) for _ in range(10)]
-    received = (redis_bytes_received() - before) / len(responses)
+    received = (cluster.redis_bytes_received() - before) / len(responses)
     assert {cluster.answer(response)[0]["label"] for response in responses} <= CATS
     timings = [response.headers["Server-Timing"] for response in responses]
     return {re.search(r'infer;dur=[\d.]+;desc="[^"]*, ([^"]+)"', each)[1] for each in timings}, received

@@ -1,0 +1,110 @@
+"""What a platform team does to a running system. Requests flow throughout, and none may fail."""
+
+import pytest
+
+from tests.e2e import cluster
+from tests.e2e.traffic import traced
+
+DEPLOYMENTS = [f"steady-{stage}" for stage in cluster.STAGES]
+
+
+@pytest.fixture(scope="module")
+def steady():
+    cluster.apply_model("steady", cluster.traced_model())
+    cluster.wait_for("steady", "Ready")
+    yield
+    cluster.delete_model("steady")
+
+
+@pytest.fixture
+def flowing(steady, gateway, request, record_property):
+    """Runs a change under traffic."""
+
+    def run(change):
+        with traced(gateway, "steady") as flow:
+            change()
+        record_property(request.node.name.removeprefix("test_").replace("_", " "), str(flow))
+
+    return run
+
+
+def pods(component):
+    listed = cluster.get("pods", f"--selector=app.kubernetes.io/component={component}")["items"]
+    return {pod["metadata"]["name"]: pod["spec"].get("nodeName") for pod in listed}
+
+
+def replacing(components, change):
+    """A change that is over when these components have none of their old pods."""
+
+    def run():
+        old = {each: pods(each).keys() for each in components}
+        assert all(old.values())
+        change()
+        for each in components:
+            cluster.until(
+                f"{each} is replaced", lambda each=each: (new := pods(each)) and not old[each] & new.keys()
+            )
+
+    return run
+
+
+@pytest.mark.parametrize("stage", cluster.STAGES)
+def test_a_rollout(flowing, stage):
+    edit = {stage: {"resources": {"requests": {"cpu": "60m"}}}}
+    flowing(replacing([stage], lambda: cluster.edit_pool("steady", **edit)))
+
+
+def test_a_rollout_of_the_gateways(flowing):
+    assert len(pods("gateway")) == 2
+    flowing(
+        replacing(["gateway"], lambda: cluster.kubectl("rollout", "restart", "deployment/batchyard-gateway"))
+    )
+
+
+def test_deleting_the_operator(flowing):
+    def delete():
+        cluster.kubectl("delete", "pods", "--selector=app.kubernetes.io/component=operator")
+        cluster.roll_out("batchyard-operator")
+
+    flowing(replacing(["operator"], delete))
+
+
+def test_an_upgrade_of_every_pod(flowing, values):
+    values["env"].append({"name": "RELEASE", "value": "2"})  # for good, lest the next upgrade roll them again
+    values["gateway"] = {"drainSeconds": 140}
+    values["redis"]["maxMemory"] = "900mb"
+    everything = ["gateway", "operator", "redis", *cluster.STAGES]
+    flowing(replacing(everything, lambda: cluster.install_chart(values, "upgrade")))
+
+
+def on_both_nodes():
+    cluster.edit_pool("steady", infer={"minReplicas": 2})
+    cluster.until(
+        "each node has each stage", lambda: cluster.nodes_of("steady") == [cluster.node_names()] * 3
+    )
+
+
+def test_a_scale_down(flowing):
+    def scale_down():
+        cluster.edit_pool("steady", idleSeconds=0, infer={"minReplicas": 1})
+        cluster.until("three pods are left", lambda: len(cluster.pods("steady")) == 3)
+
+    on_both_nodes()
+    flowing(scale_down)
+
+
+def test_a_drain_of_the_node_with_redis(flowing):
+    on_both_nodes()
+    (node,) = pods("redis").values()
+
+    def drain():
+        with cluster.cordoned(node):
+            cluster.kubectl("drain", node, "--ignore-daemonsets", "--delete-emptydir-data", "--timeout=2m")
+            cluster.roll_out(*DEPLOYMENTS, "batchyard-gateway", "batchyard-operator")
+
+    assert set(cluster.kubectl("get", "pdb", "-ojsonpath={.items[*].metadata.name}").split()) == {
+        "batchyard-gateway",
+        "steady-infer",
+    }
+    flowing(drain)
+    assert all(node not in nodes for nodes in cluster.nodes_of("steady"))

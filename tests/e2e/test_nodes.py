@@ -1,0 +1,113 @@
+"""Where pods go, on two nodes: with replicas on both, with a GPU on one, and when one is lost."""
+
+import json
+import os
+import shlex
+import subprocess
+
+import pytest
+
+from tests.e2e import cluster
+from tests.e2e.traffic import traced
+
+TENSOR_BYTES = 3 * 224 * 224 * 4
+
+
+@pytest.fixture
+def spare():
+    """The node that callers do not come in by."""
+    return os.environ["E2E_SPARE_NODE"]
+
+
+def test_infer_pods_on_both_nodes_get_workers_and_their_tensors_stay_there(apply, gateway, record_property):
+    apply("spread", cluster.traced_model(infer={"minReplicas": 2}))
+    cluster.until(
+        "each node has each stage", lambda: cluster.nodes_of("spread") == [cluster.node_names()] * 3
+    )
+    before = cluster.redis_bytes_received()
+    with traced(gateway, "spread", callers=16) as flow:
+        flow.wait_for_more(300)
+    count, received = len(flow.results), cluster.redis_bytes_received() - before
+    local = sum(each.in_shared_memory for each in flow.results)
+    record_property("Tensors in shared memory, on two nodes", f"{local} of {count}")
+    assert local >= 0.99 * count
+    assert received < 0.05 * count * TENSOR_BYTES, "the header is the product's own word, and this is not"
+    pods = [each.pod for each in flow.results]
+    assert len(set(pods)) == 2 and min(map(pods.count, set(pods))) > count / 4
+
+
+def test_a_worker_that_is_alone_serves_through_redis_and_is_moved(apply, gateway):
+    apply("strayed", cluster.traced_model())
+    cluster.wait_for("strayed", "Ready")
+    home = cluster.pods("strayed", "infer")[0]["spec"]["nodeName"]
+    with traced(gateway, "strayed") as flow:
+        with cluster.cordoned(home):
+            cluster.kubectl(
+                "delete", "pods", "-l=batchyard.dev/pool=strayed,app.kubernetes.io/component=preprocess"
+            )
+            flow.wait_for_more()
+            assert not any(each.in_shared_memory for each in flow.wait_for_more())
+        cluster.until("it is beside infer", lambda: cluster.nodes_of("strayed") == [[home]] * 3)
+        flow.wait_for_more()
+        assert all(each.in_shared_memory for each in flow.wait_for_more())
+    assert "Moving" in cluster.describe("strayed")[1]
+
+
+@pytest.fixture
+def gpu_node(spare):
+    """It has one GPU as far as the scheduler knows, and the taint that clouds give such a node."""
+
+    def set_gpus(count):
+        patch = json.dumps(
+            {"status": {each: {"nvidia.com/gpu": count} for each in ("capacity", "allocatable")}}
+        )
+        cluster.kubectl("patch", "node", spare, "--subresource=status", "--type=merge", "--patch", patch)
+
+    set_gpus("1")
+    cluster.kubectl("taint", "node", spare, "nvidia.com/gpu=present:NoSchedule")
+    yield spare
+    cluster.kubectl("taint", "node", spare, "nvidia.com/gpu-")
+    set_gpus(None)
+
+
+def test_a_gpu_pod_is_placed_followed_and_replaced(gpu_node, apply, gateway, record_property):
+    apply("on-gpu", cluster.traced_model(infer={"gpus": 1}))
+    cluster.until("it says that it has none", lambda: cluster.reason("on-gpu") == "GPUMissing")
+    assert {pod["spec"]["nodeName"] for pod in cluster.pods("on-gpu")} == {gpu_node}
+    refused = gateway.post("/models/on-gpu", json={"inputs": 1})
+    assert (refused.status_code, "no NVIDIA driver" in refused.json()["error"]) == (503, True)
+
+    # Only when it is told to does it run on the CPU. The second replica has no GPU to go to.
+    cluster.edit_pool("on-gpu", env=[{"name": "BATCHYARD_DEVICE", "value": "cpu"}], infer={"minReplicas": 2})
+    cluster.until("one replica serves", lambda: cluster.reason("on-gpu") == "Degraded")
+    assert "Insufficient nvidia.com/gpu" in cluster.conditions("on-gpu")["Ready"]["message"]
+    cluster.kubectl("wait", "--for=jsonpath={.status.disruptionsAllowed}=1", "pdb/on-gpu-infer")
+
+    with traced(gateway, "on-gpu") as flow:
+        old = flow.results[-1].pod
+        cluster.edit_pool("on-gpu", infer={"resources": {"requests": {"cpu": "200m"}}})
+        cluster.until("a new pod answers", lambda: flow.wait_for_more()[-1].pod != old)
+    record_property("A rollout on one GPU", str(flow))
+    assert cluster.nodes_of("on-gpu") == [[gpu_node]] * 3
+
+
+@pytest.fixture
+def cut_power(spare, values):
+    """A gateway's own callers go down with it, so the gateways are kept off that node."""
+    (other,) = set(cluster.node_names()) - {spare}
+    cluster.install_chart(values | {"nodeSelector": {"kubernetes.io/hostname": other}}, "upgrade")
+    return lambda: subprocess.run(shlex.split(os.environ["E2E_POWER_CUT"]), check=True)
+
+
+def test_no_request_fails_in_a_power_cut(cut_power, spare, apply, gateway, record_property):
+    (other,) = set(cluster.node_names()) - {spare}
+    with cluster.cordoned(other):
+        apply("alone", cluster.traced_model())
+        cluster.until("all of one pool is there", lambda: cluster.nodes_of("alone") == [[spare]] * 3)
+    apply("paired", cluster.traced_model(infer={"minReplicas": 2}))
+    cluster.until("another is on both", lambda: cluster.nodes_of("paired") == [cluster.node_names()] * 3)
+    with traced(gateway, "alone") as alone, traced(gateway, "paired") as paired:
+        cut_power()
+        cluster.until("it has moved", lambda: cluster.nodes_of("alone") == [[other]] * 3, seconds=120)
+    record_property("A power cut, with every pod of the pool", str(alone))
+    record_property("A power cut, with half of them", str(paired))

@@ -1,0 +1,147 @@
+"""The operator puts right what is its own, leaves alone what is not, and is still when all is well."""
+
+import json
+import re
+import time
+
+import pytest
+
+from tests.e2e import cluster
+from tests.e2e.traffic import trace, traced
+
+INFER = "deployment/mended-infer"
+DRIFTS = {
+    "an image": ("set", "image", INFER, "infer=localhost:1/other:1"),
+    "an added variable": ("set", "env", INFER, "ADDED=1"),
+    "an added selector": (
+        "patch",
+        INFER,
+        "--patch",
+        '{"spec": {"template": {"spec": {"nodeSelector": {"a": "b"}}}}}',
+    ),
+    "a pause": ("rollout", "pause", INFER),
+    "a label": ("label", INFER, "batchyard.dev/pool-"),
+    "replicas": ("scale", "deployment/mended-postprocess", "--replicas=0"),
+    "a deletion": ("delete", "deployment/mended-preprocess"),
+}
+
+
+@pytest.fixture(scope="module")
+def mended():
+    cluster.apply_model("mended", cluster.traced_model())
+    cluster.wait_for("mended", "Ready")
+    yield
+    cluster.delete_model("mended")
+
+
+def deployments():
+    listed = cluster.get("deployments", "--selector=batchyard.dev/pool=mended")["items"]
+    return [(each["metadata"]["labels"], each["spec"]) for each in listed]
+
+
+def test_drift_is_undone(mended, gateway, record_property):
+    right, slowest = deployments(), 0
+    with traced(gateway, "mended", callers=2):
+        for what, command in DRIFTS.items():
+            started = time.monotonic()
+            cluster.kubectl(*command)
+            cluster.until(f"{what} is undone", lambda: deployments() == right, seconds=10)
+            slowest = max(slowest, time.monotonic() - started)
+    record_property(f"The slowest repair of {len(DRIFTS)}", f"{slowest:.1f} s")
+    assert "the Deployment mended-preprocess had been deleted" in cluster.describe("mended")[1]
+
+
+def applies():
+    """As the API server counts them. Nothing in the cluster applies these kinds but the operator."""
+    lines = cluster.kubectl("get", "--raw=/metrics").splitlines()
+    counts = [each for each in lines if each.startswith("apiserver_request_total") and 'verb="APPLY"' in each]
+    return sum(int(each.split()[-1]) for each in counts if re.search('"deployments"|"batchyard.dev"', each))
+
+
+def versions():
+    listed = cluster.get("deployments,pods", "--selector=batchyard.dev/pool=mended")["items"]
+    events = cluster.get("events", "--field-selector=involvedObject.name=mended")["items"]
+    objects = [*listed, *events, cluster.get("inferencemodel", "mended")]
+    return {each["metadata"]["uid"]: each["metadata"]["resourceVersion"] for each in objects}
+
+
+def test_changes_made_while_it_was_down_are_followed(mended, apply, gateway):
+    def redis(*command):
+        return cluster.kubectl("exec", "deployment/batchyard-redis", "--", "redis-cli", *command).strip()
+
+    apply("dropped", {"source": "file:///a", "pool": "absent"})
+    cluster.wait_for("dropped", "Stalled")
+    with cluster.operator_stopped():
+        cluster.delete_model("dropped")
+        apply("added", {"source": "file:///a", "pool": "absent"})
+        redis(
+            "hset", "batchyard:registry", "version", "0", "models", "[]"
+        )  # which no gateway would put right
+    cluster.wait_for("added", "Stalled")
+
+    def listed():
+        return {each["name"] for each in cluster.answer(gateway.get("/models"))["models"]}
+
+    cluster.until("the registry is right", lambda: listed() == {"mended", "added"}, seconds=10)
+    trace(gateway, "mended", 1)
+
+
+def test_an_unchanged_cluster_is_changed_neither_by_a_new_operator_nor_under_traffic(mended, apply, gateway):
+    cluster.until("the old pods are gone", lambda: len(cluster.pods("mended")) == 3)
+    cluster.roll_out(*(f"mended-{stage}" for stage in cluster.STAGES))
+    cluster.wait_for("mended", "Ready")
+    with cluster.operator_stopped():
+        before = versions()
+        apply("marker", {"source": "file:///a", "pool": "absent"})
+    cluster.until("it has been through everything", lambda: "PoolMissing" in cluster.describe("marker")[1])
+    counted = applies()
+    with traced(gateway, "mended") as flow:
+        flow.wait_for_more(100)
+    assert versions() == before
+    assert applies() == counted > 0
+
+
+def test_a_deployment_of_someone_else_is_left_alone(apply, request):
+    cluster.kubectl("create", "deployment", "taken-infer", "--image=unused", "--replicas=0")
+    request.addfinalizer(lambda: cluster.kubectl("delete", "deployment/taken-infer"))
+    apply("taken", cluster.traced_model())
+    assert cluster.wait_for("taken", "Stalled")["reason"] == "DeploymentExists"
+    metadata = cluster.get("deployment", "taken-infer")["metadata"]
+    assert (metadata["generation"], "ownerReferences" in metadata) == (1, False)
+
+
+def test_two_hundred_models_are_ready_within_a_minute_in_little_memory(gateway, request, record_property):
+    def delete():
+        cluster.kubectl(
+            "delete",
+            "--raw",
+            f"/apis/batchyard.dev/v1alpha1/namespaces/{cluster.NAMESPACE}/inferencemodels?labelSelector=crowd",
+        )
+        cluster.kubectl("delete", "modelpool", "crowd")
+
+    def model(number):
+        spec = cluster.slow_model(factor=number) | {"dedicatedPool": None, "pool": "crowd"}
+        return cluster.manifest("InferenceModel", "", spec=spec) | {
+            "metadata": {"name": f"m{number}", "labels": {"crowd": ""}}
+        }
+
+    def ready():
+        statuses = '--output=jsonpath={.items[*].status.conditions[?(@.type=="Ready")].status}'
+        return cluster.kubectl("get", "inferencemodels", "--selector=crowd", statuses).count("True")
+
+    request.addfinalizer(delete)
+    started = time.monotonic()
+    items = [*map(model, range(200)), cluster.manifest("ModelPool", "crowd", spec={})]
+    cluster.kubectl(
+        "create", "--filename=-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+    )
+    cluster.until("all are ready", lambda: ready() == 200)
+    seconds = time.monotonic() - started
+    for number in range(0, 200, 10):
+        assert cluster.answer(gateway.post(f"/models/m{number}", json={"inputs": 3}))["y"] == 3 * number
+    status = cluster.kubectl("exec", "deployment/batchyard-operator", "--", "cat", "/proc/1/status")
+    mebibytes = int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) / 1024
+    record_property(
+        "200 models and their pool", f"ready in {seconds:.0f} s, the operator's peak {mebibytes:.0f} MiB"
+    )
+    assert seconds < 60 and mebibytes < 200
