@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from batchyard.hardware import usable_cpus, usable_memory
+from batchyard.hardware import memory_kills, usable_cpus, usable_memory
 
 
 @pytest.mark.parametrize(
@@ -33,3 +33,17 @@ def test_memory_follows_the_containers_limit(name, tmp_path):
     assert usable_memory(tmp_path) == psutil.virtual_memory().total
     (tmp_path / name).write_text("1048576\n")
     assert usable_memory(tmp_path) == 2**20
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "count"),
+    [
+        ("memory.events", "oom 9\noom_kill 2\noom_group_kill 1\n", 2),
+        ("memory/memory.oom_control", "oom_kill_disable 0\nunder_oom 0\noom_kill 3\n", 3),
+        ("other", "", 0),
+    ],
+)
+def test_kills_for_memory_are_counted_in_either_cgroup_version(tmp_path, file, text, count):
+    (tmp_path / "memory").mkdir()
+    (tmp_path / file).write_text(text)
+    assert memory_kills(tmp_path) == count

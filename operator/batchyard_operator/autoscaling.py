@@ -31,6 +31,8 @@ class Scale(NamedTuple):
     needs: Mapping[int, float]
     """When each number of replicas was last needed."""
     short_since: float | None = None
+    is_unsure: bool = False
+    """It needs more, if its backlog stands."""
 
 
 def decide(
@@ -50,13 +52,13 @@ def decide(
         last = before.get(stage) or Scale(has, 0, {has: now})
         needed = _within(bounds, math.ceil(blamed[stage] / bounds.target_requests))
         short_since = None if needed <= has else now if last.short_since is None else last.short_since
-        if has and short_since is not None and now - short_since < STANDING_SECONDS:
+        if is_unsure := has > 0 and short_since is not None and now - short_since < STANDING_SECONDS:
             needed = has
         needed = max(needed, int(is_awake or stage in load.wanted), has if stage in load.starting else 0)
         needs = {count: at for count, at in last.needs.items() if now - at < spec.idle_seconds} | {
             needed: now
         }
-        scales[stage] = Scale(_within(bounds, max(needs)), blamed[stage], needs, short_since)
+        scales[stage] = Scale(_within(bounds, max(needs)), blamed[stage], needs, short_since, is_unsure)
     return scales
 
 

@@ -56,8 +56,7 @@ class Pool:
     @property
     def is_in_a_hurry(self) -> bool:
         """A decision waits for a moment to pass."""
-        is_short = any(scale.short_since is not None for scale in self._scales.values())
-        return is_short or self._workers_due is not None
+        return any(scale.is_unsure for scale in self._scales.values()) or self._workers_due is not None
 
     def declare(self, plan: PoolPlan, mounts: Mounts) -> None:
         if (plan.spec, mounts) != (self.plan.spec, self._mounts):

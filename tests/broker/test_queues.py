@@ -108,12 +108,12 @@ def test_a_queue_of_one_place_is_hidden_from_the_others(broker):
 def test_a_neighbour_is_a_live_process_of_the_following_stage_in_the_same_place(broker):
     work, report = broker.work(), Report(Stage.INFER, "", {})
     broker.work(Stage.INFER, "there").beat(report)
-    assert not work.snapshot().neighbour
+    assert not work.snapshot().neighbours
     neighbour = broker.work(Stage.INFER, "here")
     neighbour.beat(report)
-    assert work.snapshot().neighbour
+    assert work.snapshot().neighbours
     neighbour.leave()
-    assert not work.snapshot().neighbour
+    assert not work.snapshot().neighbours
 
 
 def test_a_cancelled_item_says_where_it_was_and_its_holder_learns_of_it(broker):

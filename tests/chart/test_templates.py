@@ -21,11 +21,25 @@ def helm_template(values):
     return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
 
 
-def render(kind, name, **values):
+def render_all(**values):
     done = helm_template(values)
     assert done.returncode == 0, done.stderr
-    objects = filter(None, yaml.safe_load_all(done.stdout))
-    return next(each for each in objects if (each["kind"], each["metadata"]["name"]) == (kind, name))
+    return {
+        (each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(done.stdout) if each
+    }
+
+
+def render(kind, name, **values):
+    return render_all(**values)[kind, name]
+
+
+def pod_specs(**values):
+    objects = render_all(**values)
+    return {
+        name: (each["spec"].get("template") or each)["spec"]
+        for (kind, name), each in objects.items()
+        if kind in ("Deployment", "Pod")
+    }
 
 
 def gateway(**values):
@@ -67,4 +81,87 @@ def test_the_operator_may_watch_what_it_watches_and_only_get_secrets():
     rules = render("Role", "batchyard-operator")["rules"]
     verbs = {resource: rule["verbs"] for rule in rules for resource in rule["resources"]}
     assert verbs["secrets"] == ["get"]
+    assert not {"create", "delete"} & set(verbs["pods"])
     assert {name for name in verbs if "watch" in verbs[name]} == {kind.plural for kind in WATCHED}
+
+
+def test_every_pod_is_bounded_locked_down_and_placed_as_asked():
+    placed = {
+        "imagePullSecrets": [{"name": "login"}],
+        "nodeSelector": {"a": "b"},
+        "priorityClassName": "high",
+    }
+    pods = pod_specs(**placed, tolerations=[{"key": "node.kubernetes.io/not-ready", "operator": "Exists"}])
+    assert len(pods) == 5
+    for spec in pods.values():
+        (container,) = spec["containers"]
+        assert {key: spec[key] for key in placed} == placed
+        assert [each.get("tolerationSeconds") for each in spec["tolerations"]] == [None, 10]
+        assert container["resources"]["requests"] and container["resources"]["limits"]["memory"]
+        assert container["securityContext"]["readOnlyRootFilesystem"]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"resources": {"requests": {"memory": "4Gi"}}},
+        {"env": [{"name": "BATCHYARD_MAX_QUEUED_BYTES", "value": "3GiB"}]},
+    ],
+)
+def test_the_gateways_default_limit_gives_way_to_larger_needs(values):
+    assert "limits" not in pod_specs(gateway=values)["batchyard-gateway"]["containers"][0]["resources"]
+
+
+def test_values_kept_from_an_older_release_give_the_same_objects():
+    newer = ("imagePullSecrets", "sharedMemory", "networkPolicy", "ingress", "nodeSelector", "tolerations")
+    redis = {"existingSecret": "kept"}
+    older = render_all(
+        **dict.fromkeys(newer),
+        gateway={"drainSeconds": None, "disruptionBudget": None},
+        redis=redis | {"external": None},
+    )
+    assert older == render_all(redis=redis)
+
+
+@pytest.mark.parametrize(
+    ("values", "gone"),
+    [
+        ({"sharedMemory": {"enabled": False}}, {"PersistentVolume", "PersistentVolumeClaim"}),
+        ({"networkPolicy": {"enabled": False}}, {"NetworkPolicy"}),
+        ({"gateway": {"replicas": 1}}, {"PodDisruptionBudget"}),
+        ({"gateway": {"disruptionBudget": False}}, {"PodDisruptionBudget"}),
+        ({"redis": {"external": {"url": "redis://outside"}}}, {"Secret"}),
+    ],
+)
+def test_what_is_turned_off_is_not_made(values, gone):
+    assert {kind for kind, _ in render_all()} - {kind for kind, _ in render_all(**values)} == gone
+
+
+def test_only_the_named_peers_and_the_test_reach_the_gateway():
+    peer = {"namespaceSelector": {"matchLabels": {"team": "a"}}}
+    objects = render_all(networkPolicy={"gatewayFrom": [peer]})
+    ((test, named),) = (
+        rule["from"] for rule in objects["NetworkPolicy", "batchyard-gateway"]["spec"]["ingress"]
+    )
+    assert named == peer
+    assert (
+        test["podSelector"]["matchLabels"].items()
+        <= objects["Pod", "batchyard-test"]["metadata"]["labels"].items()
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (
+            {"redis": {"external": {"url": "rediss://user:secret@outside"}}},
+            "put that in redis.existingSecret",
+        ),
+        ({"redis": {"external": {"url": "redis://outside", "tlsSecret": "a"}}}, "starts with rediss://"),
+        ({"redis": {"external": {"url": "outside:6379"}}}, "/redis/external/url"),
+        ({"ingress": {"enabled": True, "tlsSecret": "a"}}, "needs ingress.host"),
+        ({"networkPolicy": {"enabled": False, "gatewayFrom": [{}]}}, "needs networkPolicy.enabled"),
+    ],
+)
+def test_values_that_would_mislead_are_refused(values, message):
+    assert message in helm_template(values).stderr

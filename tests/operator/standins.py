@@ -4,8 +4,8 @@ import copy
 import itertools
 import json
 
-from batchyard_operator.cluster import ClusterError, NotFound, Refused, Unreachable
-from batchyard_operator.objects import WATCHED, Deployment, Kind, Resource, Stamp
+from batchyard_operator.cluster import Conflict, NotFound, Refused, Unreachable
+from batchyard_operator.objects import WATCHED, Kind, Resource, Stamp, owner_of
 from batchyard_operator.settings import OperatorSettings
 
 COMMIT = "a" * 40
@@ -54,7 +54,7 @@ class MemoryCluster:
     def __init__(self):
         self.objects = {kind: {} for kind in Kind}
         self.stored = self.objects[Kind.DEPLOYMENT]
-        self.reads, self.writes = [], []
+        self.reads, self.writes, self.events = [], [], {}
         self.away = self.old_crds = False
         self.refused = {}
         self.unreadable = {}
@@ -79,9 +79,10 @@ class MemoryCluster:
     def remove(self, kind, name):
         """With what it owns, as the garbage collector would."""
         self._announce(kind, self.objects[kind].pop(name), gone=True)
-        for owned in [Deployment.of(body) for body in self.stored.values()]:
-            if owned.owner == (kind.title, name):
-                self.remove(Kind.DEPLOYMENT, owned.name)
+        for each in (Kind.DEPLOYMENT, Kind.BUDGET):
+            for owned, body in list(self.objects[each].items()):
+                if owner_of(body["metadata"]) == (kind.title, name):
+                    self.remove(each, owned)
 
     def start_deleting(self, kind, name):
         self.put(kind, name, metadata={"deletionTimestamp": "2026-01-01T00:00:00Z"})
@@ -101,14 +102,46 @@ class MemoryCluster:
         return copy.deepcopy(self.objects[kind].get(name))
 
     def apply(self, manifest, *, force):
+        """It keeps no record of who set what, except for replicas. The end-to-end tests cover the rest."""
         self._write("apply", name := manifest["metadata"]["name"])
-        if name in self.stored and not force:
-            raise ClusterError("conflict")
-        return Deployment.of(self.put(Kind.DEPLOYMENT, name, **manifest))
+        kind, spec = Kind.of(manifest), manifest["spec"]
+        old = self.objects[kind].get(name)
+        if old and not force:
+            raise Conflict("conflict")
+        ours = {"f:spec": {"f:replicas": {}} if "replicas" in spec else {}}
+        record = [{"manager": "batchyard-operator", "operation": "Apply", "fieldsV1": ours}]
+        if kind is Kind.DEPLOYMENT and "replicas" not in spec:
+            is_held = old and "f:replicas" not in str(old["metadata"]["managedFields"])
+            spec = spec | {"replicas": old["spec"]["replicas"] if is_held else 1}
+        metadata = manifest["metadata"] | {"managedFields": record}
+        return copy.deepcopy(self.put(kind, name, metadata=metadata, spec=spec))
 
-    def delete(self, deployment):
-        self._write("delete", deployment.name)
-        self.remove(Kind.DEPLOYMENT, deployment.name)
+    def set_replicas(self, deployment, replicas):
+        self._write("scale", deployment.name)
+        return self.scale(deployment.name, replicas)
+
+    def scale(self, name, replicas):
+        spec = self.stored[name]["spec"] | {"replicas": replicas}
+        return copy.deepcopy(self.put(Kind.DEPLOYMENT, name, spec=spec, metadata={"managedFields": []}))
+
+    def patch(self, kind, name, metadata):
+        self._write("patch", name)
+        old = self.objects[kind][name]["metadata"]
+        merged = {key: old.get(key, {}) | value for key, value in metadata.items()}
+        return copy.deepcopy(self.put(kind, name, metadata=merged))
+
+    def create(self, event):
+        self._reach([], "create", name := event["metadata"]["name"])
+        if self.events.setdefault(name, event) is not event:
+            raise Conflict("already exists")
+
+    def delete(self, kind, name, uid, *, pods_first=False):
+        self._write("delete", name)
+        self.remove(kind, name)
+
+    def evict(self, pod, uid):
+        self._write("evict", pod)
+        self.remove(Kind.POD, pod)
 
     def write_status(self, resource, status):
         if self.old_crds and "serving" in status:

@@ -10,16 +10,13 @@ from kubernetes import client
 
 from batchyard.messages import Stage
 from batchyard_operator import manifests
-from batchyard_operator.cluster import Cluster, ClusterError, NotFound, Refused, Unreachable
-from batchyard_operator.objects import Deployment, Kind
+from batchyard_operator.cluster import Cluster, ClusterError, Conflict, NotFound, Refused, Unreachable
+from batchyard_operator.objects import Kind
 from tests.operator.standins import make_resource, make_settings
 
 SETTINGS = make_settings()
-MANIFEST = manifests.deployment(
-    make_resource(), SETTINGS.pool_defaults, frozenset(), Stage.INFER, 1, SETTINGS
-)
-STORED = MANIFEST | {"metadata": MANIFEST["metadata"] | {"uid": "u", "generation": 4}}
-DEPLOYMENT = Deployment.of(STORED)
+TEMPLATE = manifests.template("minilm", SETTINGS.pool_defaults, manifests.Mounts(), Stage.INFER, SETTINGS)
+MANIFEST = manifests.deployment(make_resource(), Stage.INFER, TEMPLATE, 1, 0, SETTINGS)
 DEPLOYMENTS = "/apis/apps/v1/namespaces/team/deployments"
 OURS = "/apis/batchyard.dev/v1alpha1/namespaces/team"
 CONFIG_MAPS = "/api/v1/namespaces/team/configmaps"
@@ -44,8 +41,8 @@ def sent(request):
 
 
 def test_a_deployment_is_applied_on_the_server():
-    cluster, request = answering(STORED)
-    assert cluster.apply(MANIFEST, force=True) == DEPLOYMENT
+    cluster, request = answering({"stored": 1})
+    assert cluster.apply(MANIFEST, force=True) == {"stored": 1}
     assert sent(request) == ("PATCH", f"{DEPLOYMENTS}/minilm-infer{APPLY}", MANIFEST)
     assert request.call_args.kwargs["headers"]["Content-Type"] == "application/apply-patch+yaml"
 
@@ -62,8 +59,9 @@ def test_a_status_is_applied_to_the_subresource(kind):
 
 def test_only_the_deployment_that_was_seen_is_deleted():
     cluster, request = answering({})
-    cluster.delete(DEPLOYMENT)
-    assert sent(request) == ("DELETE", f"{DEPLOYMENTS}/minilm-infer", {"preconditions": {"uid": "u"}})
+    cluster.delete(Kind.DEPLOYMENT, "minilm-infer", "u")
+    method, path, options = sent(request)
+    assert (method, path, options["preconditions"]) == ("DELETE", f"{DEPLOYMENTS}/minilm-infer", {"uid": "u"})
 
 
 def test_a_listing_stays_in_the_namespace_and_follows_its_pages():
@@ -94,7 +92,7 @@ def test_an_object_that_is_not_there_is_none():
         (500, "failed to create typed patch object: field not declared in schema", Refused),
         (500, "etcdserver: request timed out", ClusterError),
         (404, "the server could not find the requested resource", NotFound),
-        (409, "Apply failed with 1 conflict", ClusterError),
+        (409, "Apply failed with 1 conflict", Conflict),
     ],
 )
 def test_a_refusal_is_told_from_a_passing_failure(status, message, kind):

@@ -13,10 +13,12 @@ def declare(defaults=None, **spec):
     return declarations.model(resource, make_settings(**defaults or {}).pool_defaults)
 
 
-def build(stage, defaults=None, replicas=1, claims=(), kind=Kind.MODEL, **spec):
-    pool = declare(defaults, **spec).pool.spec
-    owner = make_resource(kind=kind)
-    return manifests.deployment(owner, pool, frozenset(claims), stage, replicas, make_settings())
+def build(stage, defaults=None, replicas=1, claims=(), kind=Kind.MODEL, one_node=False, chart=None, **spec):
+    pool, settings = declare(defaults, **spec).pool.spec, make_settings().model_copy(update=chart)
+    template = manifests.template(
+        "minilm", pool, manifests.Mounts(frozenset(claims), one_node), stage, settings
+    )
+    return manifests.deployment(make_resource(kind=kind), stage, template, replicas, 0, settings)
 
 
 def pod(stage, **options):
@@ -98,7 +100,9 @@ def test_downloads_go_to_their_claim_which_may_also_hold_sources():
 
 def test_the_mounts_and_the_template_are_read_back_from_a_deployment():
     built = build(Stage.INFER, claims=["a", "b"])
-    read = Deployment.of(built | {"metadata": built["metadata"] | {"uid": "u"}})
+    read = Deployment.of(
+        built | {"metadata": built["metadata"] | {"uid": "u", "generation": 1, "resourceVersion": "1"}}
+    )
     assert (read.claims, read.template) == ({"a", "b"}, hashes(claims=["a", "b"])[Stage.INFER])
 
 
@@ -152,8 +156,8 @@ def test_a_later_variable_replaces_an_earlier_one():
     ("variable", "message"),
     [
         ({"value": "x"}, "env.0.name: Field required"),
-        ({"name": "BATCHYARD_POOL", "value": "x"}, "set by the operator"),
-        ({"name": "BATCHYARD_MONITOR_PORT", "value": "8000"}, "set by the operator"),
+        ({"name": "BATCHYARD_POOL", "value": "x"}, "Batchyard sets"),
+        ({"name": "BATCHYARD_MONITOR_PORT", "value": "8000"}, "Batchyard sets"),
     ],
 )
 def test_unusable_variables_are_refused(variable, message):
@@ -181,31 +185,59 @@ def test_a_default_gpu_is_held_to_the_rules_of_the_spec():
     assert "onnx engine runs float32 on a CPU" in declare({"infer": {"gpus": 1}}, engine="onnx").fault
 
 
-def test_workers_follow_infer_and_infer_prefers_them():
-    infer = {"nodeSelector": {"gpu": "yes"}, "tolerations": [{"key": "gpu"}], "runtimeClassName": "nvidia"}
-    pods = {stage: pod(stage, dedicatedPool={"infer": infer}) for stage in Stage}
+def rules(stage, **options):
+    return [rule[:8] for kind in pod(stage, **options).get("affinity", {}).values() for rule in kind]
+
+
+def test_workers_must_be_beside_infer_only_for_a_claim_that_one_node_can_mount():
     for stage in WORKERS:
-        (term,) = pods[stage]["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
-        assert term["labelSelector"] == build(Stage.INFER)["spec"]["selector"]
-        assert term["topologyKey"] == "kubernetes.io/hostname"
-        assert pods[stage].keys() & infer.keys() == {"tolerations"}
-    assert list(pods[Stage.INFER]["affinity"]["podAffinity"]) == [
-        "preferredDuringSchedulingIgnoredDuringExecution"
-    ]
-    assert {key: pods[Stage.INFER][key] for key in infer} == infer
+        assert (rules(stage), rules(stage, one_node=True)) == (["preferre"], ["required"])
+    assert pod(Stage.INFER)["affinity"].keys() == {"podAntiAffinity"}
+    assert pod(Stage.INFER, one_node=True)["affinity"].keys() == {"podAffinity"}
 
 
-def test_only_the_infer_pod_takes_the_gpu_and_it_rolls_without_surge():
-    gpu = {"dedicatedPool": {"infer": {"gpus": 1, "resources": {"limits": {"memory": "4Gi"}}}}}
-    assert container(Stage.INFER, **gpu)["resources"] == {"limits": {"memory": "4Gi", "nvidia.com/gpu": 1}}
-    assert env(Stage.INFER, **gpu)["BATCHYARD_DEVICE"] == "cuda"
-    assert build(Stage.INFER, **gpu)["spec"]["strategy"]["rollingUpdate"] == {
-        "maxSurge": 0,
-        "maxUnavailable": 1,
+def test_workers_may_go_wherever_infer_may():
+    own = {"key": "node.kubernetes.io/unreachable", "operator": "Exists", "tolerationSeconds": 99}
+    infer = {"gpus": 1, "nodeSelector": {"gpu": "yes"}, "tolerations": [own], "runtimeClassName": "nvidia"}
+    for stage in Stage:
+        spec = pod(stage, dedicatedPool={"infer": infer})
+        assert spec["nodeSelector"] == {"gpu": "yes"}
+        assert spec.get("runtimeClassName") == ("nvidia" if stage is Stage.INFER else None)
+        assert [(each["key"], each.get("tolerationSeconds")) for each in spec["tolerations"]] == [
+            ("node.kubernetes.io/unreachable", 99),
+            ("node.kubernetes.io/not-ready", 10),
+            ("nvidia.com/gpu", None),
+        ]
+
+
+@pytest.mark.parametrize(
+    ("infer", "limits"),
+    [
+        ({"gpus": 1, "resources": {"limits": {"memory": "4Gi"}}}, {"memory": "4Gi", "nvidia.com/gpu": 1}),
+        ({"resources": {"limits": {"nvidia.com/mig-1g.5gb": 1}}}, {"nvidia.com/mig-1g.5gb": 1}),
+    ],
+)
+def test_only_the_infer_pod_takes_the_gpu_and_must_use_it_however_it_asked(infer, limits):
+    gpu = {"dedicatedPool": {"infer": infer}}
+    assert [container(stage, **gpu)["resources"] for stage in Stage] == [{}, {"limits": limits}, {}]
+    assert [env(stage, **gpu)["BATCHYARD_DEVICE"] for stage in Stage] == ["cpu", "cuda", "cpu"]
+
+
+def test_without_the_host_volume_a_pod_mounts_no_claim_and_follows_no_other():
+    spec = pod(Stage.PREPROCESS, chart={"shm_claim": None})
+    assert "persistentVolumeClaim" not in str(spec["volumes"]) and "affinity" not in spec
+
+
+def test_pods_get_the_charts_pull_secrets_and_certificate_and_no_password_that_it_lacks():
+    chart = {
+        "image_pull_secrets": ({"name": "login"},),
+        "redis_tls_secret": "authority",
+        "redis_secret": None,
     }
-    for stage in WORKERS:
-        assert build(stage, **gpu) == build(stage)
-        assert env(stage)["BATCHYARD_DEVICE"] == "cpu"
+    spec = pod(Stage.INFER, chart=chart)
+    assert spec["imagePullSecrets"] == [{"name": "login"}]
+    assert {"name": "redis-tls", "secret": {"secretName": "authority"}} in spec["volumes"]
+    assert "BATCHYARD_REDIS_PASSWORD" not in env(Stage.INFER, chart=chart)
 
 
 @pytest.mark.parametrize(

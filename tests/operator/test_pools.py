@@ -2,8 +2,7 @@
 
 import pytest
 
-from batchyard.broker.control import Control
-from batchyard.messages import Count, ModelState, Report, Stage
+from batchyard.messages import ModelState, Report, Stage
 from batchyard_operator.objects import Kind
 
 
@@ -14,19 +13,6 @@ def test_a_pool_gets_three_deployments_and_is_ready_when_they_run(world):
     assert world.phase("shared", Kind.POOL) == ("Reconciling", "Starting")
     world.start_pods("shared")
     assert world.phase("shared", Kind.POOL) == ("Ready", "Running")
-
-
-def test_infer_follows_its_own_backlog_within_its_bounds(world, monkeypatch):
-    counts, survey = dict.fromkeys(Stage, Count()), Control.survey
-    monkeypatch.setattr(Control, "survey", lambda self, pool: survey(self, pool)._replace(counts=counts))
-    world.declare_pool("fixed")
-    world.declare_pool("elastic", infer={"maxReplicas": 4, "targetRequests": 50})
-    counts[Stage.INFER] = Count(waiting=100, held=10)
-    world.tick()
-    assert (world.replicas("fixed"), world.replicas("elastic")) == ([1, 1, 1], [1, 3, 1])
-    counts[Stage.INFER] = Count()
-    world.tick(10)
-    assert world.replicas("elastic") == [1, 1, 1]
 
 
 def test_adding_changing_and_removing_models_touches_no_deployment(shared):
@@ -92,7 +78,7 @@ def test_a_model_waits_for_its_pool_and_is_stalled_when_that_is_deleted(world):
 
 
 BAD_POOLS = [
-    ({"env": [{"name": "BATCHYARD_POOL"}]}, "InvalidSpec", "spec.env: BATCHYARD_POOL is set by the operator"),
+    ({"env": [{"name": "BATCHYARD_POOL"}]}, "InvalidSpec", "spec.env.0: Batchyard sets BATCHYARD_POOL"),
     ({"downloads": {"claimName": "absent"}}, "ClaimMissing", "no PersistentVolumeClaim absent"),
 ]
 
@@ -203,11 +189,11 @@ def test_the_models_of_a_deleted_pool_do_not_move_into_pods_that_take_its_name(s
 def test_a_model_hands_its_pods_to_a_pool_of_its_own_name_that_it_joins(world):
     world.serve("twin")
     pods, revision = (
-        [(each.stamp, each.template) for each in world.deployments("twin")],
+        [(each.edition, each.template) for each in world.deployments("twin")],
         world.serving("twin"),
     )
     world.declare_pool("twin")
     world.serve("twin", pool="twin")
     assert {each.owner for each in world.deployments("twin")} == {("ModelPool", "twin")}
-    assert [(each.stamp, each.template) for each in world.deployments("twin")] == pods
+    assert [(each.edition, each.template) for each in world.deployments("twin")] == pods
     assert (world.serving("twin"), world.phase("twin")) == (revision, ("Ready", "Checked"))

@@ -55,6 +55,7 @@ def test_a_new_alias_is_served_by_the_same_pods(world):
 def test_a_new_image_keeps_the_replicas_and_waits_for_its_own_pods(world):
     world.serve("minilm")
     world.submit("minilm", 200)
+    world.tick(2)
     world.declare("minilm", dedicatedPool={"image": "mine:2"})
     assert world.replicas("minilm") == [4, 1, 1]
     assert world.phase("minilm") == ("Reconciling", "Starting")
@@ -66,7 +67,7 @@ def test_a_backlog_adds_workers_and_idleness_removes_them(world):
     world.serve("minilm")
     world.serve("quiet")
     items = world.submit("minilm", 70)
-    world.tick()
+    world.tick(2)
     assert (world.replicas("minilm"), world.replicas("quiet")) == ([3, 1, 1], [1, 1, 1])
     world.cancel(items)
     world.tick(9)
@@ -78,7 +79,7 @@ def test_a_backlog_adds_workers_and_idleness_removes_them(world):
 def test_a_new_operator_keeps_the_commit_and_the_replicas(world):
     world.serve("minilm", source="hf://org/model")
     items = world.submit("minilm", 70)
-    world.tick()
+    world.tick(2)
     world.cancel(items)
     before = copy.deepcopy((world.registry(), world.deployments("minilm"), world.status("minilm")))
     world.hub["hf://org/model"] = "b" * 40
@@ -106,7 +107,7 @@ def test_a_failed_load_stalls_with_its_cause(world):
 
 def test_the_newer_of_two_models_with_one_name_waits_its_turn(world):
     world.declare("older", aliases=["small"])
-    world.serve("newer")
+    world.declare("newer")
     world.declare("newer", aliases=["small"])
     world.tick()
     assert world.phase("newer") == ("Stalled", "NameClash")
@@ -116,6 +117,18 @@ def test_the_newer_of_two_models_with_one_name_waits_its_turn(world):
     world.tick()
     assert list(world.registry()) == ["newer"]
     assert world.replicas("newer") == [1, 1, 1]
+
+
+def test_a_model_that_is_given_a_taken_alias_serves_on_under_its_other_names(world):
+    world.declare("older", aliases=["small"])
+    world.serve("newer", aliases=["own"])
+    before = world.serving("newer"), world.deployments("newer")
+    world.declare("newer", aliases=["own", "small"])
+    world.restart()
+    world.settle()
+    assert world.phase("newer") == ("Stalled", "NameClash")
+    assert (world.serving("newer"), world.deployments("newer")) == before
+    assert [world.registry()[name].aliases for name in ("older", "newer")] == [["small"], ["own"]]
 
 
 @pytest.mark.parametrize(
@@ -226,7 +239,7 @@ def test_without_redis_replicas_stay_and_the_loop_lives():
         world = World(url)
         world.serve("minilm")
         world.submit("minilm", 70)
-        world.tick()
+        world.tick(2)
     world.pods.clear()
     world.tick(150)
     assert world.replicas("minilm") == [3, 1, 1]

@@ -9,7 +9,7 @@ import pytest
 from batchyard_operator.objects import Kind
 
 MODELS = 1000
-COSTLY = ("parse_model", "revision_of", "deployment", "build", "of_model", "make")
+COSTLY = ("parse_model", "revision_of", "template", "build", "of_model", "make")
 
 
 @contextmanager

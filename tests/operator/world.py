@@ -9,7 +9,7 @@ import redis
 from batchyard.broker.control import Control
 from batchyard.broker.intake import Entrance, Intake, Submission
 from batchyard.broker.work import Work
-from batchyard.messages import ANYWHERE, Checked, ModelState, Payload, Queue, Report, Stage
+from batchyard.messages import ANYWHERE, Checked, ModelState, Order, Payload, Queue, Report, Stage
 from batchyard_operator.keyring import Keyring
 from batchyard_operator.loop import Loop
 from batchyard_operator.objects import Deployment, Kind
@@ -24,7 +24,7 @@ class Pod:
         self._world, self.pool, self.stage = world, pool, stage
         self.deployment = Deployment.of(world.cluster.stored[f"{pool}-{stage}"])
         self.work = Work(world.url, None, pool, stage, "node", secrets.token_hex(6))
-        self._checked = {}
+        self._checked, self.says = {}, {}
 
     def beat(self, entries):
         drafts = [each.draft for each in entries if self._is_ours(each.draft)]
@@ -40,6 +40,7 @@ class Pod:
                 models,
                 checked=self._checked,
                 claims=self.deployment.claims,
+                **self.says,
             )
         )
 
@@ -122,11 +123,32 @@ class World:
     def start_pods(self, pool, *, keep_old=False):
         """Rolls the stored Deployments out."""
         if not keep_old:
-            for pod in [pod for pod in self.pods if pod.pool == pool]:
-                pod.work.leave()
-                self.pods.remove(pod)
+            self.stop_pods(pool)
         self.pods += [Pod(self, pool, stage) for stage in Stage]
         self.tick(2)
+
+    def put_pod(self, pool, stage, name, node="a", *, ready=True, **status):
+        """A Pod object of the stored Deployment, as Kubernetes would make it. It sends no heartbeat."""
+        template = self.cluster.stored[f"{pool}-{stage}"]["spec"]["template"]
+        owners = [{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": f"{pool}-{stage}-abc"}]
+        old = self.cluster.objects[Kind.POD].get(name)
+        metadata = {} if old else template["metadata"] | {"ownerReferences": owners}
+        spec = (old or template)["spec"] | {"nodeName": node}
+        status = {"conditions": [{"type": "Ready", "status": str(ready)}]} | status
+        self.cluster.put(Kind.POD, name, metadata=metadata, spec=spec, status=status)
+
+    def put_unschedulable_pod(self, pool, stage, name):
+        why = "0/2 nodes are available: 2 Insufficient nvidia.com/gpu. preemption: 0/2 nodes are available"
+        condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": why}
+        self.put_pod(pool, stage, name, None, conditions=[condition])
+
+    def stop_pods(self, pool):
+        for pod in [pod for pod in self.pods if pod.pool == pool]:
+            pod.work.leave()
+            self.pods.remove(pod)
+
+    def events(self, reason):
+        return [each["message"] for each in self.cluster.events.values() if each["reason"] == reason]
 
     def status(self, name, kind=Kind.MODEL):
         return self.cluster.objects[kind][name]["status"]
@@ -166,6 +188,10 @@ class World:
             return list(items)
 
         return self._intake(submit)
+
+    def order_load(self, name):
+        revision = self.serving(name)
+        self._intake(lambda intake: intake.order(revision.pool, Order(revision.id, load=True)))
 
     def cancel(self, items):
         self._intake(lambda intake: intake.cancel(items))

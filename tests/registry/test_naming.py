@@ -1,13 +1,21 @@
 import pytest
 
 from batchyard.errors import UnknownModel
-from batchyard.registry.naming import HINT_REACH, Catalog, clashes
+from batchyard.registry.naming import HINT_REACH, Catalog, award
 from tests.stacks import probe, served
+
+CLAIMS = [("old", ["shared"]), ("new", ["own", "shared"]), ("newest", ["own"]), ("shared", [])]
 
 
 def test_the_newer_of_two_claims_to_a_name_is_refused_whole():
-    refused = clashes([("old", ["shared"]), ("new", ["own", "shared"]), ("newest", ["own"]), ("shared", [])])
-    assert refused == dict.fromkeys(["new", "shared"], "the name 'shared' is taken by the older model 'old'")
+    why = "the name 'shared' is taken by the older model 'old': choose another"
+    assert award(CLAIMS).refused == dict.fromkeys(["new", "shared"], why)
+
+
+def test_a_model_that_serves_loses_only_the_alias_that_is_taken():
+    owners, refused = award(CLAIMS, serving={"new", "shared"})
+    assert owners == {"old": "old", "shared": "old", "new": "new", "own": "new"}
+    assert refused.keys() == {"new", "newest", "shared"}
 
 
 def test_an_alias_finds_its_model_and_a_typo_gets_a_hint():

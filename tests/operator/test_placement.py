@@ -1,0 +1,142 @@
+"""Workers beside infer pods; rollouts and drains with too few GPUs."""
+
+import pytest
+
+from batchyard.messages import Stage
+from batchyard_operator.objects import Kind
+
+PRE, INFER, POST = Stage
+
+
+def place(world, **nodes):
+    """Makes a pod on each node that a letter names."""
+    for stage, letters in nodes.items():
+        for number, node in enumerate(letters):
+            world.put_pod("minilm", Stage(stage), f"{stage}-{number}", node)
+    world.tick()
+
+
+def marks(world, pod):
+    metadata = world.cluster.objects[Kind.POD][pod]["metadata"]
+    ours = {*metadata["labels"], *metadata.get("annotations", {})}
+    return {key.partition("/")[2] for key in ours if "wants" in key or "cost" in key}
+
+
+def evicted(world):
+    return [name for verb, name in world.cluster.writes if verb == "evict"]
+
+
+def test_each_node_with_infer_gets_workers_within_their_limits(world):
+    world.serve("minilm", dedicatedPool={"infer": {"minReplicas": 4}, "postprocess": {"maxReplicas": 2}})
+    place(world, infer="aabc", preprocess="a", postprocess="b")
+    assert world.replicas("minilm") == [3, 4, 2]
+    assert [marks(world, f"infer-{number}") for number in (0, 2, 3)] == [
+        {"wants-postprocess"},
+        {"wants-preprocess"},
+        {"wants-preprocess", "wants-postprocess"},
+    ]
+    place(world, preprocess="abc", postprocess="ba")
+    world.cluster.writes.clear()
+    world.tick(40)
+    assert [marks(world, f"infer-{number}") for number in (0, 2, 3)] == [set(), set(), {"wants-postprocess"}]
+    assert world.cluster.writes == []
+
+
+def test_a_stranded_worker_goes_first_and_is_replaced_ever_more_slowly(world):
+    world.serve("minilm")
+    place(world, infer="a", preprocess="b", postprocess="a")
+    assert marks(world, "preprocess-0") == {"pod-deletion-cost"}
+    start, times = world.now, []
+    for _ in range(70):
+        world.tick()
+        if len(evicted(world)) > len(times):
+            times.append(world.now - start)
+            world.put_pod("minilm", PRE, "preprocess-0", "b")  # its node has no room
+    assert times == [5, 20, 65]
+    place(world, infer="c")
+    world.tick(5)
+    assert len(evicted(world)) == 5, "infer has moved, and there may be room where it is now"
+
+
+def test_one_of_two_workers_on_a_node_is_moved_to_one_that_has_none(world):
+    world.serve("minilm", dedicatedPool={"infer": {"minReplicas": 2}})
+    place(world, infer="ab", preprocess="aa", postprocess="ab")
+    world.tick(10)
+    assert evicted(world) == ["preprocess-0"]
+
+
+def test_no_worker_is_moved_while_it_starts_or_while_infer_has_no_node(world):
+    world.serve("minilm")
+    place(world, preprocess="b", postprocess="c")
+    world.tick(10)
+    world.put_pod("minilm", POST, "postprocess-0", "c", ready=False)
+    place(world, infer="b")
+    world.tick(10)
+    assert evicted(world) == []
+
+
+def test_a_pod_that_only_wears_our_labels_is_left_alone(world):
+    world.serve("minilm")
+    place(world, infer="a", preprocess="b")
+    world.cluster.put(Kind.POD, "preprocess-0", metadata={"ownerReferences": []})
+    world.tick(10)
+    assert evicted(world) == []
+
+
+def unavailable(world):
+    rolling = world.cluster.stored["minilm-infer"]["spec"]["strategy"]["rollingUpdate"]
+    assert rolling["maxSurge"] == 0
+    return rolling["maxUnavailable"]
+
+
+def test_a_replica_with_no_gpu_blocks_neither_a_rollout_nor_a_drain(world):
+    world.serve("minilm", dedicatedPool={"infer": {"gpus": 1, "minReplicas": 2}})
+    place(world, infer="a")
+    budget = world.cluster.objects[Kind.BUDGET]["minilm-infer"]
+    assert (unavailable(world), budget["spec"]["maxUnavailable"]) == (1, 1)
+    world.put_unschedulable_pod("minilm", INFER, "spare")
+    world.tick(5)
+    assert (unavailable(world), budget["spec"]["maxUnavailable"]) == (2, 2)
+
+
+def test_a_template_that_fits_nowhere_costs_one_old_pod_and_not_all(world):
+    infer = {"gpus": 1, "minReplicas": 3}
+    world.serve("minilm", dedicatedPool={"infer": infer})
+    place(world, infer="abc")
+    world.declare("minilm", dedicatedPool={"infer": infer | {"nodeSelector": {"no": "where"}}})
+    world.cluster.remove(Kind.POD, "infer-0")
+    world.put_unschedulable_pod("minilm", INFER, "new")
+    world.tick(10)
+    assert unavailable(world) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "selector", "gives_way"),
+    [
+        ("minilm-infer", {"matchLabels": {"other": "pods"}}, True),
+        ("theirs", {}, True),
+        ("theirs", {"matchLabels": {"batchyard.dev/pool": "minilm"}}, True),
+        ("theirs", {"matchExpressions": [{"key": "batchyard.dev/pool", "operator": "Exists"}]}, True),
+        (
+            "theirs",
+            {"matchExpressions": [{"key": "batchyard.dev/pool", "operator": "NotIn", "values": ["minilm"]}]},
+            False,
+        ),
+        ("theirs", {"matchLabels": {"other": "pods"}}, False),
+    ],
+)
+def test_the_budget_gives_way_to_the_users_own(world, name, selector, gives_way):
+    world.cluster.put(Kind.BUDGET, name, spec={"selector": selector})
+    world.serve("minilm", dedicatedPool={"infer": {"minReplicas": 2}})
+    place(world, infer="ab")
+    budgets = world.cluster.objects[Kind.BUDGET]
+    assert budgets[name]["spec"] == {"selector": selector}
+    assert len(budgets) == (1 if gives_way else 2)
+
+
+def test_one_replica_has_no_budget(world):
+    world.serve("minilm", dedicatedPool={"infer": {"minReplicas": 2}})
+    assert world.cluster.objects[Kind.BUDGET]
+    world.declare("minilm")
+    world.tick()
+    assert not world.cluster.objects[Kind.BUDGET]

@@ -1,0 +1,112 @@
+"""A pool at zero replicas, and one whose replicas are someone else's."""
+
+import pytest
+
+from batchyard.messages import Stage
+from batchyard_operator import crews, pools
+from batchyard_operator.objects import Kind
+
+SLEEPY = {stage: {"minReplicas": 0} for stage in Stage}
+
+
+def fall_asleep(world, pool):
+    world.tick(12)
+    assert world.replicas(pool) == [0, 0, 0]
+    world.stop_pods(pool)
+    world.tick()
+
+
+@pytest.fixture
+def asleep(world):
+    world.serve("minilm", dedicatedPool=SLEEPY)
+    fall_asleep(world, "minilm")
+    return world
+
+
+def test_a_sleeping_model_is_ready_and_quiet_across_a_restart(asleep):
+    asleep.restart()
+    asleep.tick()
+    asleep.cluster.writes.clear()
+    asleep.tick(40)
+    assert (asleep.phase("minilm"), asleep.cluster.writes) == (("Ready", "Asleep"), [])
+
+
+@pytest.mark.parametrize("edit", [{}, {"downloads": {"claimName": "absent"}}], ids=["sound", "stalled"])
+def test_a_request_wakes_every_stage(asleep, edit):
+    asleep.declare("minilm", dedicatedPool=SLEEPY | edit)
+    assert asleep.replicas("minilm") == [0, 0, 0]
+    asleep.submit("minilm", 1)
+    asleep.tick()
+    assert asleep.replicas("minilm") == [1, 1, 1]
+
+
+def test_a_load_that_is_asked_for_wakes_it(asleep):
+    asleep.order_load("minilm")
+    asleep.tick()
+    assert asleep.replicas("minilm") == [1, 1, 1]
+
+
+def test_infer_is_given_a_node_before_the_workers_come(asleep, monkeypatch):
+    monkeypatch.setattr(pools, "HEAD_START_SECONDS", 5)
+    asleep.submit("minilm", 1)
+    asleep.tick(2)
+    assert asleep.replicas("minilm") == [0, 1, 0] and asleep.busy
+    asleep.put_pod("minilm", Stage.INFER, "infer", ready=False)
+    asleep.tick()
+    assert asleep.replicas("minilm") == [1, 1, 1]
+
+
+def test_a_pod_that_is_starting_is_kept_though_its_caller_has_gone_but_not_for_ever(asleep):
+    items = asleep.submit("minilm", 1)
+    asleep.tick()
+    asleep.cancel(items)
+    asleep.put_unschedulable_pod("minilm", Stage.INFER, "infer")
+    asleep.tick(30)
+    assert asleep.replicas("minilm") == [1, 1, 1]
+    asleep.now += crews.LONGEST_START_SECONDS
+    asleep.tick()
+    assert asleep.replicas("minilm") == [0, 0, 0]
+
+
+def test_an_update_wakes_it_and_one_that_fails_does_not_wake_it_again(asleep):
+    asleep.declare("minilm", source="file:///broken", dedicatedPool=SLEEPY)
+    assert asleep.replicas("minilm") == [1, 1, 1]
+    asleep.start_pods("minilm")
+    fall_asleep(asleep, "minilm")
+    asleep.tick(3)
+    assert (asleep.replicas("minilm"), asleep.phase("minilm")) == ([0, 0, 0], ("Stalled", "LoadFailed"))
+
+
+def test_sleep_does_not_make_a_broken_model_ready(world):
+    world.serve("minilm", source="file:///broken", dedicatedPool=SLEEPY)
+    fall_asleep(world, "minilm")
+    assert world.phase("minilm") == ("Stalled", "LoadFailed")
+
+
+def test_a_source_that_is_missing_keeps_one_worker_to_look_for_it(world):
+    world.serve("minilm", source="hf://org/later", dedicatedPool=SLEEPY)
+    world.tick(12)
+    assert world.replicas("minilm") == [1, 0, 0]
+
+
+def test_a_shared_pools_sleep_rewrites_the_status_of_no_model_that_loads_on_demand(world):
+    world.declare_pool("shared", infer={"minReplicas": 0})
+    world.declare("guest", pool="shared")
+    world.start_pods("shared")
+    world.cluster.writes.clear()
+    world.tick(12)
+    assert (world.replicas("shared"), world.phase("shared", Kind.POOL)) == ([1, 0, 1], ("Ready", "Asleep"))
+    assert ("status", "guest") not in world.cluster.writes
+
+
+def test_external_replicas_are_handed_over_as_they_are_and_never_written(world):
+    world.serve("minilm", dedicatedPool={"preprocess": {"minReplicas": 3}})
+    world.declare("minilm", dedicatedPool={"autoscaling": "external"})
+    assert world.replicas("minilm") == [3, 1, 1]
+    world.cluster.scale("minilm-infer", 0)
+    world.cluster.writes.clear()
+    world.submit("minilm", 500)
+    world.declare("minilm", dedicatedPool={"autoscaling": "external", "image": "mine:2"})
+    world.tick(15)
+    assert world.replicas("minilm") == [3, 0, 1]
+    assert not world.events("Repaired") and "scale" not in dict(world.cluster.writes)
