@@ -91,7 +91,7 @@ redis:
     # redis:// or rediss://, as [USER@]HOST:PORT/DB. Each release needs a database of its own.
     # The password is that of existingSecret.
     url: ""
-    # A Secret whose ca.crt signed the server's certificate. Left empty, the image's authorities are trusted.
+    # A Secret whose ca.crt is trusted, besides the image's authorities, to sign the server's certificate.
     tlsSecret: ""
   # Any image with redis-server and redis-cli, version 7 or newer.
   image: redis:7.2-alpine

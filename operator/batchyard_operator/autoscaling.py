@@ -21,8 +21,10 @@ class Load:
     held_up: Mapping[Stage, Set[str]] = field(default_factory=dict)
     """The revisions that a stage passes over, because the following one has no room."""
     wanted: Set[Stage] = frozenset()
-    """Those that have something to do besides items, such as a load."""
+    """Those that are in use besides: for an update, or a request that came and went between two looks."""
     starting: Set[Stage] = frozenset()
+    is_unsettled: bool = False
+    """Something is under way that must not be put to sleep, and that wakes nothing."""
 
 
 class Scale(NamedTuple):
@@ -46,7 +48,6 @@ def decide(
     if load is None:
         return {s: Scale(_within(getattr(spec, s), current[s]), 0, {current[s]: now}) for s in Stage}
     scales, blamed = {}, backlogs(spec, current, load)
-    is_awake = bool(blamed.total() or load.starting)
     for stage in Stage:
         bounds, has = getattr(spec, stage), current[stage]
         last = before.get(stage) or Scale(has, 0, {has: now})
@@ -54,7 +55,9 @@ def decide(
         short_since = None if needed <= has else now if last.short_since is None else last.short_since
         if is_unsure := has > 0 and short_since is not None and now - short_since < STANDING_SECONDS:
             needed = has
-        needed = max(needed, int(is_awake or stage in load.wanted), has if stage in load.starting else 0)
+        starting = min(has, last.replicas) if stage in load.starting else 0  # not those added by hand
+        is_needed = blamed.total() or stage in load.wanted or (has and (load.starting or load.is_unsettled))
+        needed = max(needed, starting, 1 if is_needed else 0)
         needs = {count: at for count, at in last.needs.items() if now - at < spec.idle_seconds} | {
             needed: now
         }

@@ -16,12 +16,13 @@ SCHEDULING_SECONDS = 3
 ENDING_SECONDS = 40
 """How long a pod that is being deleted may hold what its successor waits for."""
 
-Sightings = Mapping[tuple[str, bool], float]
-"""When each pod was first seen, by its uid and by whether it was being deleted."""
+Sightings = Mapping[tuple[str, float], float]
+"""By a pod's uid and its `since`, that moment on our own clock."""
 
 
-def sight(pods: Sequence[Pod], before: Sightings, now: float) -> Sightings:
-    return {key: before.get(key, now) for key in ((each.stamp.uid, each.stamp.deleting) for each in pods)}
+def sight(pods: Sequence[Pod], before: Sightings, now: float, wall_time: float) -> Sightings:
+    keys = ((each.stamp.uid, each.since) for each in pods)
+    return {(uid, since): before.get((uid, since), now - max(wall_time - since, 0)) for uid, since in keys}
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Crew:
     stage: Stage
     deployment: Deployment | None = None
     everyone: Sequence[tuple[Pod, float]] = ()
-    """Each with the seconds since it came, or since it began to go."""
+    """Each with the seconds for which it has been as it is."""
 
     @property
     def replicas(self) -> int:
@@ -48,14 +49,27 @@ class Crew:
     @cached_property
     def stuck(self) -> list[Pod]:
         """Those with a fault that time alone will not mend."""
-        room_may_come = any(pod.stamp.deleting and age < ENDING_SECONDS for pod, age in self.everyone)
         return [
             pod
             for pod, age in self.everyone
             if pod.fault
             and pod in self.pods
-            and not (pod.fault.reason == UNSCHEDULABLE and (room_may_come or age < SCHEDULING_SECONDS))
+            and not (pod.fault.reason == UNSCHEDULABLE and (self._has_one_ending or age < SCHEDULING_SECONDS))
         ]
+
+    @cached_property
+    def _starting(self) -> list[Pod]:
+        """Stuck ones too."""
+        young = (pod for pod, age in self.everyone if age < LONGEST_START_SECONDS)
+        return [pod for pod in young if pod in self.pods and not pod.is_ready]
+
+    @cached_property
+    def _has_one_ending(self) -> bool:
+        return any(pod.stamp.deleting and age < ENDING_SECONDS for pod, age in self.everyone)
+
+    @property
+    def ready(self) -> int:
+        return sum(pod.is_ready for pod in self.pods)
 
     @property
     def is_proved(self) -> bool:
@@ -65,23 +79,42 @@ class Crew:
     @property
     def is_starting(self) -> bool:
         """A stuck pod counts only while the stage has no other: a node may be on its way for it."""
-        young = [pod for pod, age in self.everyone if age < LONGEST_START_SECONDS and pod in self.pods]
-        has_other = any(pod.is_ready for pod in self.pods)
-        return any(not pod.is_ready and not (has_other and pod in self.stuck) for pod in young)
+        return any(not self.ready or pod not in self.stuck for pod in self._starting)
 
     @property
     def is_steady(self) -> bool:
         return len(self.pods) == len(self.current) == self.replicas and not self.is_starting
 
     @property
-    def dispensable(self) -> int:
-        """How many may be away in a rollout that has no room to surge: one, besides those that cannot run.
+    def lacking(self) -> int:
+        """The replicas that are not ready, and are not about to be."""
+        is_refused = self.deployment and self.deployment.refusal
+        expected = self.replicas if is_refused else min(self.replicas, len(self.pods))
+        return max(expected - self.ready - sum(pod not in self.stuck for pod in self._starting), 0)
 
-        It stands still until a new pod has proved the template, lest each stuck one cost another old one.
+    def fewest_ready(self, template: str) -> int:
+        """How many must stay ready in a rollout to `template` with no room to surge: all that are, but one.
+
+        The number stands while pods are being replaced, or each new one would cost another old one. It falls
+        again only if the new template has proved itself, and its other pods wait for the old ones' room.
         """
-        if self.deployment and not self.is_proved and len(self.current) < len(self.pods):
-            return max(self.deployment.max_unavailable, 1)
-        return 1 + len(self.stuck)
+        live, afresh = self.deployment, max(self.ready - 1, 0)
+        if live is None or not live.max_unavailable:
+            return afresh
+        is_mixed = len({pod.replica_set for pod in self.pods}) > 1
+        is_outdated = len(self.current) < len(self.pods)
+        is_at_rest = not (is_mixed or is_outdated or self._has_one_ending)
+        is_beginning = template != live.template and not (is_mixed or is_outdated)
+        is_jammed = (
+            is_outdated
+            and self.is_proved
+            and self.stuck
+            and not self.is_starting
+            and not self._has_one_ending
+        )
+        if is_at_rest or is_beginning or is_jammed:
+            return afresh
+        return max(min(live.replicas - live.max_unavailable, self.ready), 0)
 
     @property
     def fault(self) -> Verdict | None:

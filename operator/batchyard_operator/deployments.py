@@ -89,7 +89,7 @@ class Deployments:
             self._delete(Kind.BUDGET, budget)
 
     def wake(self, stage: Stage) -> None:
-        """For a pool whose spec cannot be applied. Replicas that someone else has set are left."""
+        """For when a manifest cannot be built or applied. Replicas that someone else has set are left."""
         live = self.live.get(stage)
         if live and not live.replicas and live.has_our_replicas:
             self._namespace.record(Kind.DEPLOYMENT, live.name, self._cluster.set_replicas(live, 1))

@@ -4,13 +4,14 @@ import sys
 import threading
 from importlib.util import find_spec
 
-from batchyard import logs
+from batchyard import lineage, logs
 from batchyard.broker.control import Control
 from batchyard.errors import BatchyardError, SetupError
 from batchyard_operator.settings import OperatorSettings
 
 
 def main() -> None:
+    lineage.heed_sigterm()
     try:
         if not all(map(find_spec, ("kopf", "kubernetes"))):
             raise SetupError("install Batchyard with its operator extra: pip install '.[operator]'")

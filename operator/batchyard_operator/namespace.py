@@ -86,7 +86,7 @@ class Namespace:
         self.budgets: dict[str, Budget] = self._copies[Kind.BUDGET].by_name
         self.changed = True
         """Set at each change that bears on the plan, and cleared by whoever has acted on it."""
-        self._pods: dict[str | None, list[Pod]] | None = None
+        self._pods: dict[str, list[Pod]] | None = None
         self._named: set[str] = set()
         self._stale: dict[Kind, set[str]] = {}
         self._lock = threading.Lock()

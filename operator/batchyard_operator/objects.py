@@ -4,7 +4,7 @@ import base64
 import re
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from batchyard.messages import Stage
 from batchyard.registry.keys import digests
@@ -12,7 +12,7 @@ from batchyard.registry.revisions import pin_config_map
 from batchyard.resources import specs
 from batchyard_operator import ownership
 
-Json = dict[str, Any]
+Json = ownership.Json
 
 CLAIMS_DIR = "/claims"
 TEMPLATE_VARIABLE = "BATCHYARD_TEMPLATE"

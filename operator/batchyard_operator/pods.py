@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from datetime import datetime
 from typing import NamedTuple, Self
 
 from batchyard_operator.objects import Json, Kind, Stamp, template_of
@@ -24,16 +25,22 @@ class Fault(NamedTuple):
 class Pod:
     name: str
     stamp: Stamp
-    deployment: str | None
+    replica_set: str
     template: str
     node: str | None
     is_ready: bool
+    since: float
+    """When it began to go; or else when it last became ready or unready; or else when it came."""
     has_ended: bool
     fault: Fault | None
     restarts_at_memory_kill: int | None
     """Set if that is how its container last ended."""
     labels: dict[str, str]
     annotations: dict[str, str]
+
+    @property
+    def deployment(self) -> str:
+        return self.replica_set.rpartition("-")[0]
 
     @classmethod
     def of(cls, body: Json) -> Self:
@@ -56,16 +63,24 @@ class Pod:
         return cls(
             name=metadata["name"],
             stamp=Stamp.of(Kind.POD, metadata),
-            deployment=next((name.rpartition("-")[0] for name in owners), None),
+            replica_set=next(owners, ""),
             template=template_of(body["spec"]),
             node=body["spec"].get("nodeName"),
             is_ready=is_ready,
+            since=_since(metadata, conditions.get("Ready", {})),
             has_ended=status.get("phase") in ("Failed", "Succeeded"),
             fault=None if is_ready else next(filter(None, faults), None),
             restarts_at_memory_kill=next((each["restartCount"] for each in killed), None),
             labels=metadata.get("labels", {}),
             annotations=metadata.get("annotations", {}),
         )
+
+
+def _since(metadata: Json, ready: Json) -> float:
+    when = (
+        metadata.get("deletionTimestamp") or ready.get("lastTransitionTime") or metadata["creationTimestamp"]
+    )
+    return datetime.fromisoformat(when).timestamp() - float(metadata.get("deletionGracePeriodSeconds", 0))
 
 
 def _unscheduled(conditions: dict[str, Json]) -> Fault | None:
@@ -95,7 +110,7 @@ def _container_fault(pod: str, container: Json) -> Fault | None:
         return None
     if ended.get("reason") == "OOMKilled":
         return Fault(OUT_OF_MEMORY, f"was killed for memory. {MORE_MEMORY}")
-    if container.get("restartCount", 0) and ended.get("exitCode"):
+    if ended.get("exitCode") and (reason == "CrashLoopBackOff" or container.get("restartCount", 0) > 1):
         last_words = _quote(ended.get("message", "").strip().rpartition("\n")[2]) or "it said nothing"
         remedy = f"See: kubectl logs --previous {pod}"
         return Fault("CrashLoop", f"exited with code {ended['exitCode']}: {last_words}. {remedy}")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from batchyard import hardware, logs
+from batchyard import hardware, lineage, logs
 from batchyard.errors import SetupError
 
 if TYPE_CHECKING:
@@ -94,6 +94,7 @@ def _begin(role: str, **flags: object) -> "Settings":
 
 
 def main() -> None:
+    lineage.heed_sigterm()
     try:
         app(prog_name="batchyard")
     except SetupError as error:

@@ -1,4 +1,4 @@
-"""What ties a child process to its parent."""
+"""What ties a process to its parent and its children."""
 
 import contextlib
 import ctypes
@@ -15,6 +15,12 @@ def die_with_parent() -> None:
     """Call in the child, so that even a `kill -9` of its parent leaves no process."""
     if _prctl:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def heed_sigterm() -> None:
+    """A container's first process ignores it while it has no handler, and would sit out its grace period."""
+    if os.getpid() == 1:
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
 
 def adopt_orphans() -> None:

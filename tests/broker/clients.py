@@ -34,9 +34,7 @@ class Broker:
 
 def claim_front(work, depth=100, claim=None):
     queues, claim = work.snapshot().queues, claim or work.open_claim()
-    return [
-        item for each in queues for item, _, _ in work.claim(claim, each.queue, work.tickets(each, depth))
-    ]
+    return [item for each in queues for item, *_ in work.claim(claim, each.queue, work.tickets(each, depth))]
 
 
 def is_rung(broker, work):

@@ -92,7 +92,7 @@ def test_every_pod_is_bounded_locked_down_and_placed_as_asked():
         "priorityClassName": "high",
     }
     pods = pod_specs(**placed, tolerations=[{"key": "node.kubernetes.io/not-ready", "operator": "Exists"}])
-    assert len(pods) == 5
+    assert len(pods) == 4 and "batchyard-uninstall" not in pods, "kubectl would run it at once"
     for spec in pods.values():
         (container,) = spec["containers"]
         assert {key: spec[key] for key in placed} == placed
@@ -157,6 +157,7 @@ def test_only_the_named_peers_and_the_test_reach_the_gateway():
             {"redis": {"external": {"url": "rediss://user:secret@outside"}}},
             "put that in redis.existingSecret",
         ),
+        ({"redis": {"external": {"url": "redis://outside?password=a"}}}, "put that in redis.existingSecret"),
         ({"redis": {"external": {"url": "redis://outside", "tlsSecret": "a"}}}, "starts with rediss://"),
         ({"redis": {"external": {"url": "outside:6379"}}}, "/redis/external/url"),
         ({"ingress": {"enabled": True, "tlsSecret": "a"}}, "needs ingress.host"),

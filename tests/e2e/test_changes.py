@@ -20,8 +20,8 @@ def steady():
 def flowing(steady, gateway, request, record_property):
     """Runs a change under traffic."""
 
-    def run(change):
-        with traced(gateway, "steady") as flow:
+    def run(change, callers=4):
+        with traced(gateway, "steady", callers) as flow:
             change()
         record_property(request.node.name.removeprefix("test_").replace("_", " "), str(flow))
 
@@ -85,12 +85,17 @@ def on_both_nodes():
 
 
 def test_a_scale_down(flowing):
+    def losses():
+        return sum(cluster.kubectl("logs", pod).count("of the items under way") for pod in pods("gateway"))
+
     def scale_down():
         cluster.edit_pool("steady", idleSeconds=0, infer={"minReplicas": 1})
         cluster.until("three pods are left", lambda: len(cluster.pods("steady")) == 3)
 
     on_both_nodes()
-    flowing(scale_down)
+    before = losses()
+    flowing(scale_down, callers=16)
+    assert losses() == before, "they drained, and did not leave their items to be run again"
 
 
 def test_a_drain_of_the_node_with_redis(flowing):

@@ -93,7 +93,7 @@ def test_a_gpu_pod_is_placed_followed_and_replaced(gpu_node, apply, gateway, rec
 
 @pytest.fixture
 def cut_power(spare, values):
-    """A gateway's own callers go down with it, so the gateways are kept off that node."""
+    """A gateway's own callers go down with it, so the chart's own pods are kept off that node."""
     (other,) = set(cluster.node_names()) - {spare}
     cluster.install_chart(values | {"nodeSelector": {"kubernetes.io/hostname": other}}, "upgrade")
     return lambda: subprocess.run(shlex.split(os.environ["E2E_POWER_CUT"]), check=True)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+from datetime import UTC, datetime
 
 from batchyard_operator.cluster import Conflict, NotFound, Refused, Unreachable
 from batchyard_operator.objects import WATCHED, Kind, Resource, Stamp, owner_of
@@ -85,7 +86,7 @@ class MemoryCluster:
                     self.remove(each, owned)
 
     def start_deleting(self, kind, name):
-        self.put(kind, name, metadata={"deletionTimestamp": "2026-01-01T00:00:00Z"})
+        self.put(kind, name, metadata={"deletionTimestamp": datetime.now(UTC).isoformat()})
 
     def refuse(self, name, message):
         self.refused[name] = Refused(message)

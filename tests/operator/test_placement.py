@@ -1,8 +1,11 @@
 """Workers beside infer pods; rollouts and drains with too few GPUs."""
 
+from functools import partial
+
 import pytest
 
 from batchyard.messages import Stage
+from batchyard_operator import crews
 from batchyard_operator.objects import Kind
 
 PRE, INFER, POST = Stage
@@ -93,10 +96,97 @@ def test_a_replica_with_no_gpu_blocks_neither_a_rollout_nor_a_drain(world):
     world.serve("minilm", dedicatedPool={"infer": {"gpus": 1, "minReplicas": 2}})
     place(world, infer="a")
     budget = world.cluster.objects[Kind.BUDGET]["minilm-infer"]
-    assert (unavailable(world), budget["spec"]["maxUnavailable"]) == (1, 1)
+    assert (unavailable(world), budget["spec"]["maxUnavailable"]) == (2, 1), "the second may yet come"
     world.put_unschedulable_pod("minilm", INFER, "spare")
     world.tick(5)
     assert (unavailable(world), budget["spec"]["maxUnavailable"]) == (2, 2)
+
+
+@pytest.mark.parametrize("together", [False, True], ids=["by a new operator", "with the replicas"])
+def test_a_rollout_may_take_the_only_pod_that_has_a_gpu(world, together):
+    world.serve("minilm", dedicatedPool={"infer": {"gpus": 1, "minReplicas": 1 if together else 2}})
+    place(world, infer="a")
+    if not together:
+        world.put_unschedulable_pod("minilm", INFER, "spare", age=60)
+        world.tick()
+        world.restart()
+    world.declare("minilm", dedicatedPool={"image": "mine:2", "infer": {"gpus": 1, "minReplicas": 2}})
+    world.tick(3)
+    assert unavailable(world) == 2
+
+
+def test_a_rollout_takes_one_ready_pod_at_a_time(world):
+    infer = {"gpus": 1, "minReplicas": 3}
+    world.serve("minilm", dedicatedPool={"infer": infer})
+    place(world, infer="abc")
+    world.declare("minilm", dedicatedPool={"infer": infer, "image": "mine:2"})
+    for number, node in enumerate("abc"):
+        for step in (
+            partial(world.cluster.start_deleting, Kind.POD, f"infer-{number}"),
+            partial(world.put_unschedulable_pod, "minilm", INFER, f"new-{number}"),
+            partial(world.cluster.remove, Kind.POD, f"infer-{number}"),
+            partial(world.put_pod, "minilm", INFER, f"new-{number}", node, ready=False),
+        ):
+            step()
+            world.tick()
+            assert unavailable(world) == 1 or number == 2
+        world.put_pod("minilm", INFER, f"new-{number}", node)
+    world.tick()
+    assert unavailable(world) == 1
+
+
+def allowed_away(world):
+    return world.cluster.objects[Kind.BUDGET]["minilm-infer"]["spec"]["maxUnavailable"]
+
+
+def test_the_budget_waits_for_a_replica_that_is_starting_and_for_no_other(world):
+    world.serve("minilm", dedicatedPool={"infer": {"minReplicas": 2}})
+    place(world, infer="a")
+    world.put_pod("minilm", INFER, "slow", "b", ready=False)
+    world.tick()
+    assert allowed_away(world) == 1
+    world.now += crews.LONGEST_START_SECONDS
+    world.tick()
+    assert allowed_away(world) == 2
+
+    world.cluster.remove(Kind.POD, "slow")
+    generation = world.cluster.stored["minilm-infer"]["metadata"]["generation"]
+    refused = {
+        "observedGeneration": generation,
+        "conditions": [{"type": "ReplicaFailure", "message": "quota"}],
+    }
+    world.cluster.put(Kind.DEPLOYMENT, "minilm-infer", status=refused)
+    world.tick()
+    assert allowed_away(world) == 2
+
+    world.cluster.put(Kind.DEPLOYMENT, "minilm-infer", status={})
+    world.put_unschedulable_pod("minilm", INFER, "surge", age=60)
+    place(world, infer="ab")
+    assert allowed_away(world) == 1
+
+
+def test_replicas_that_a_claim_ties_to_one_node_have_no_budget(world):
+    world.cluster.put(Kind.CLAIM, "kept", spec={"accessModes": ["ReadWriteOnce"]}, status={"phase": "Bound"})
+    world.serve("minilm", dedicatedPool={"downloads": {"claimName": "kept"}, "infer": {"minReplicas": 2}})
+    assert world.replicas("minilm") == [1, 2, 1] and not world.cluster.objects[Kind.BUDGET]
+
+
+def test_workers_outlast_the_replacement_of_their_infer_pod_and_go_with_its_replica(world):
+    world.serve("minilm", dedicatedPool={"infer": {"minReplicas": 2}})
+    place(world, infer="ab", preprocess="ab", postprocess="ab")
+    world.cluster.start_deleting(Kind.POD, "infer-1")
+    world.tick(3)
+    assert world.replicas("minilm") == [2, 2, 2]
+    world.declare("minilm")
+    assert world.replicas("minilm") == [1, 1, 1]
+
+
+def test_replicas_added_by_hand_are_taken_back_though_their_pods_are_starting(world):
+    world.serve("minilm")
+    world.cluster.scale("minilm-preprocess", 3)
+    world.put_pod("minilm", PRE, "added", ready=False)
+    world.tick()
+    assert world.replicas("minilm") == [1, 1, 1]
 
 
 def test_a_template_that_fits_nowhere_costs_one_old_pod_and_not_all(world):

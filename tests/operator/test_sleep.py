@@ -1,9 +1,12 @@
 """A pool at zero replicas, and one whose replicas are someone else's."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from batchyard.messages import Stage
 from batchyard_operator import crews, pools
+from batchyard_operator.cluster import Refused
 from batchyard_operator.objects import Kind
 
 SLEEPY = {stage: {"minReplicas": 0} for stage in Stage}
@@ -38,6 +41,57 @@ def test_a_request_wakes_every_stage(asleep, edit):
     asleep.submit("minilm", 1)
     asleep.tick()
     assert asleep.replicas("minilm") == [1, 1, 1]
+
+
+def test_a_request_wakes_it_though_the_api_server_refuses_its_manifests(asleep, monkeypatch):
+    monkeypatch.setattr(pools, "HEAD_START_SECONDS", 1)
+    monkeypatch.setattr(asleep.cluster, "apply", Mock(side_effect=Refused("requests exceed limits")))
+    asleep.declare("minilm", dedicatedPool=SLEEPY | {"image": "mine:2"})
+    asleep.submit("minilm", 1)
+    asleep.tick(2)
+    assert asleep.replicas("minilm") == [1, 1, 1] and not asleep.busy
+
+
+def test_requests_that_come_and_go_between_two_looks_keep_it_awake(world):
+    world.serve("minilm", dedicatedPool=SLEEPY)
+    for _ in range(5):
+        world.cancel(world.submit("minilm", 1))
+        world.tick(8)
+        assert world.replicas("minilm") == [1, 1, 1]
+
+
+def test_a_new_worker_does_not_wake_infer_and_an_infer_pod_keeps_no_worker_awake(world):
+    world.serve("gpu", dedicatedPool={"infer": {"minReplicas": 0}})
+    world.serve("cpu", dedicatedPool=SLEEPY | {"infer": {}})
+    world.put_pod("cpu", Stage.INFER, "infer")
+    world.tick(12)
+    world.put_pod("gpu", Stage.PREPROCESS, "worker", ready=False)
+    world.tick(2)
+    assert (world.replicas("gpu"), world.replicas("cpu")) == ([1, 0, 1], [0, 1, 0])
+
+
+def test_old_pods_that_stand_in_for_a_failed_rollout_stay_awake(world):
+    world.serve("minilm", dedicatedPool=SLEEPY)
+    world.put_pod("minilm", Stage.INFER, "old")
+    world.declare("minilm", dedicatedPool=SLEEPY | {"image": "mine:2"})
+    world.put_unschedulable_pod("minilm", Stage.INFER, "new", age=3600)
+    world.tick(30)
+    assert world.replicas("minilm") == [1, 1, 1]
+    world.cluster.remove(Kind.POD, "old")
+    fall_asleep(world, "minilm")
+    assert world.phase("minilm") == ("Stalled", "Unschedulable")
+
+
+def test_a_claim_that_no_pod_has_started_with_goes_with_its_model(world):
+    world.declare_pool("shared", **SLEEPY)
+    world.start_pods("shared")
+    fall_asleep(world, "shared")
+    world.cluster.put(Kind.CLAIM, "faulty", status={"phase": "Bound"})
+    world.declare("guest", pool="shared", source="pvc://faulty/a")
+    assert {each.claims for each in world.deployments("shared")} == {frozenset({"faulty"})}
+    world.cluster.remove(Kind.MODEL, "guest")
+    world.tick()
+    assert {each.claims for each in world.deployments("shared")} == {frozenset()}
 
 
 def test_a_load_that_is_asked_for_wakes_it(asleep):

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections import Counter
+from datetime import UTC, datetime, timedelta
 
 import redis
 
@@ -12,7 +13,7 @@ from batchyard.broker.work import Work
 from batchyard.messages import ANYWHERE, Checked, ModelState, Order, Payload, Queue, Report, Stage
 from batchyard_operator.keyring import Keyring
 from batchyard_operator.loop import Loop
-from batchyard_operator.objects import Deployment, Kind
+from batchyard_operator.objects import TEMPLATE_LABEL, Deployment, Kind
 from batchyard_operator.reconcile import Reconciler
 from tests.operator.standins import COMMIT, MemoryCluster, make_settings, phase_of
 
@@ -127,20 +128,24 @@ class World:
         self.pods += [Pod(self, pool, stage) for stage in Stage]
         self.tick(2)
 
-    def put_pod(self, pool, stage, name, node="a", *, ready=True, **status):
+    def put_pod(self, pool, stage, name, node="a", *, ready=True, age=0, **status):
         """A Pod object of the stored Deployment, as Kubernetes would make it. It sends no heartbeat."""
         template = self.cluster.stored[f"{pool}-{stage}"]["spec"]["template"]
-        owners = [{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": f"{pool}-{stage}-abc"}]
+        digest = template["metadata"]["labels"][TEMPLATE_LABEL]
+        came = (datetime.now(UTC) - timedelta(seconds=age)).isoformat()
+        owners = [{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": f"{pool}-{stage}-{digest}"}]
         old = self.cluster.objects[Kind.POD].get(name)
-        metadata = {} if old else template["metadata"] | {"ownerReferences": owners}
+        metadata = (
+            {} if old else template["metadata"] | {"ownerReferences": owners, "creationTimestamp": came}
+        )
         spec = (old or template)["spec"] | {"nodeName": node}
         status = {"conditions": [{"type": "Ready", "status": str(ready)}]} | status
         self.cluster.put(Kind.POD, name, metadata=metadata, spec=spec, status=status)
 
-    def put_unschedulable_pod(self, pool, stage, name):
+    def put_unschedulable_pod(self, pool, stage, name, age=0):
         why = "0/2 nodes are available: 2 Insufficient nvidia.com/gpu. preemption: 0/2 nodes are available"
         condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": why}
-        self.put_pod(pool, stage, name, None, conditions=[condition])
+        self.put_pod(pool, stage, name, None, age=age, conditions=[condition])
 
     def stop_pods(self, pool):
         for pod in [pod for pod in self.pods if pod.pool == pool]:

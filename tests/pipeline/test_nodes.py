@@ -82,6 +82,15 @@ def test_a_replica_that_cannot_load_is_ready_only_if_no_other_can(pool):
     eventually(lambda: probe(port) == 200)
 
 
+def test_a_replica_with_no_gpu_leaves_cold_models_to_one_that_is_sound(pool):
+    pool.publish(a={}, b={}, c={})
+    pool.start("gateway", *Stage)
+    pool.start("infer", device="cuda", env={"CUDA_VISIBLE_DEVICES": ""})
+    eventually(lambda: any(each.no_gpu for each in reports(pool, Stage.INFER)))
+    wait_until_ready(pool, 3)
+    assert [pool.answer(name, name)["say"] for name in "abc"] == list("abc")
+
+
 @pytest.mark.parametrize("with_workers", [True, False], ids=["with workers", "alone"])
 def test_a_replica_on_another_node_takes_over_the_backlog_of_one_that_stands_still(
     pool, gate, callers, tmp_path, with_workers

@@ -171,7 +171,7 @@ def test_what_a_model_has_started_goes_with_its_process(pool):
 
 def test_tensors_too_large_for_redis_fail_their_item(tmp_path, monkeypatch):
     monkeypatch.setattr(jobs, "LARGEST_BYTES", 1000)
-    claimed, transport = Claimed("item", Payload(b"{}"), 0), Transport(SharedFolder(tmp_path))
+    claimed, transport = Claimed("item", Payload(b"{}"), 0, 0), Transport(SharedFolder(tmp_path))
     job = jobs.Job(claimed, 1, Stage.PREPROCESS, Queue(ANYWHERE, "revision", ""), transport, Allowance(0))
     reply = job.attempt(lambda job: job.forward({"x": np.zeros(1000)}, 0, 1))
     assert "tensors that do not fit in shared memory may have 1000 bytes" in reply.failure.message

@@ -37,7 +37,7 @@ valueFrom:
 
 {{- define "batchyard.redisUrl" -}}
 {{- $url := (.Values.redis.external).url | default "redis://batchyard-redis:6379/0" }}
-{{- if regexMatch "^[a-z]+://[^/@]*:[^/@]+@" $url }}
+{{- if regexMatch "^[a-z]+://[^/@]*:[^/@]+@|[?&]password=" $url }}
 {{- fail "redis.external.url would show its password in every pod spec: put that in redis.existingSecret" }}
 {{- end }}
 {{- if (.Values.redis.external).tlsSecret }}

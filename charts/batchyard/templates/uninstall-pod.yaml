@@ -1,3 +1,5 @@
+{{- /* Only for Helm itself. `helm template | kubectl apply` would run this at once, and lookup is empty there. */}}
+{{- if lookup "v1" "ServiceAccount" .Release.Namespace "" }}
 # The pools' pods belong to the user's resources, so Helm would leave them running, with no Redis.
 apiVersion: v1
 kind: Pod
@@ -26,3 +28,4 @@ spec:
       resources:
         {{- toYaml .Values.operator.resources | nindent 8 }}
       {{- include "batchyard.containerSecurity" . | nindent 6 }}
+{{- end }}

@@ -67,8 +67,8 @@ class Survey(NamedTuple):
     """The items in each stage's queues, by revision."""
     reports: list[Report]
     """The last heartbeat of each live process."""
-    is_wanted: bool = False
-    """Someone waits for a load."""
+    last_call: bytes | None = None
+    """It changes with each request and each order to load, and lasts a few seconds."""
 
     def queued(self, revision: str) -> int:
         return sum(each[revision] for each in self.waiting.values())
@@ -114,7 +114,7 @@ def read_registry(fields: list[Any]) -> Registry | None:
 
 
 def read_survey(answer: list[Any]) -> Survey:
-    counts, queues, reports, is_wanted = answer
+    counts, queues, reports, last_call = answer
     waiting = {stage: Counter[str]() for stage in Stage}
     for stage, revision, length in queues:
         waiting[stage.decode()][revision.decode()] += length
@@ -122,5 +122,5 @@ def read_survey(answer: list[Any]) -> Survey:
         {stage: Count(*count) for stage, count in zip(Stage, counts, strict=True)},
         waiting,
         [msgspec.msgpack.decode(report, type=Report) for report in reports],
-        bool(is_wanted),
+        last_call,
     )

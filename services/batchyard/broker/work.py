@@ -51,6 +51,8 @@ class Claimed(NamedTuple):
     item: str
     payload: Payload
     waited_ms: int
+    neighbours: int
+    """As in a snapshot, but at the moment of the claim."""
 
 
 class Beat(NamedTuple):
@@ -138,8 +140,8 @@ class Work:
     def claim(self, number: int, queue: Queue, tickets: Sequence[Ticket]) -> list[Claimed]:
         """The items that this process won. Others may have been quicker."""
         asked = (f"{t.item}:{t.size}:{t.nbytes}:{t.priority}:{t.deadline}" for t in tickets)
-        won = self._run("claim", self._preceding, number, wire.queue_name(queue), *asked)
-        return [Claimed(item.decode(), _payloads.decode(body), waited) for item, body, waited in won]
+        won = self._run("claim", self._preceding, self._following, number, wire.queue_name(queue), *asked)
+        return [Claimed(item.decode(), _payloads.decode(body), *rest) for item, body, *rest in won]
 
     def advance(self, outcomes: Sequence[Onward | Reply]) -> list[str]:
         """Lets go of claimed items, and returns those that no caller waits for any more."""
@@ -184,9 +186,8 @@ class Work:
         waits, coming = self._run("retire", self._preceding)
         return Debt(bool(waits), {item.decode() for item in coming})
 
-    def leave(self) -> bool:
-        """Says whether it was the last process at its place."""
-        return not self._run("leave", f"the {self.stage} process was stopped", Blame.NONE, "", Blame.NONE)
+    def leave(self) -> None:
+        self._run("leave", f"the {self.stage} process was stopped", Blame.NONE, "", Blame.NONE)
 
     def ring(self) -> None:
         self._run("ring")

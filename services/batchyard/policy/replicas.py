@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
 
-from batchyard.messages import ANYWHERE, ModelState, Queue, Report, State, Waiting, loaded_in
+from batchyard.messages import ANYWHERE, ModelState, Queue, Report, State, Waiting
 
 BEHIND_SECONDS: dict[State, float] = {"cold": 1, "loaded": 1, "loading": 30}
 """How long an item may wait on another replica, by how the model stands there."""
@@ -15,6 +15,13 @@ class Stance(Enum):
     HELP = auto()
     """Load it too, if that puts out no model that is in use."""
     LOAD = auto()
+
+
+class Warmth(Enum):
+    COLD = auto()
+    NO_WORSE = auto()
+    """It has failed to load only what no other holds. To wait for that would jam every rollout."""
+    WARM = auto()
 
 
 def stance(waiting: Waiting, process: str, reports: Sequence[Report], now: float) -> Stance:
@@ -34,21 +41,24 @@ def holders(queue: Queue, process: str, reports: Sequence[Report]) -> list[Repor
     return [r for r in others if queue.revision in r.models and _is_held(r.models[queue.revision].state)]
 
 
-def is_ready(
+def stand_ins(queue: Queue, process: str, reports: Sequence[Report]) -> list[Report]:
+    """The other processes that can read the queue and are ready. One that is not leaves them the rest."""
+    return [each for each in _readers(queue, reports) if each.takes_more and each.process != process]
+
+
+def warmth(
     pinned: Iterable[str], states: Mapping[str, ModelState], colleagues: Callable[[], Sequence[Report]]
-) -> bool:
-    """Whether a new process can stand in for the others of its stage.
-
-    A model that none of them serves is not waited for, or it would jam every rollout of its pool.
-    """
-
-    def is_dealt_with(revision: str) -> bool:
-        state = states.get(revision)
-        if state is None or not state.error:
-            return bool(state and state.loads)
-        return not loaded_in(revision, colleagues())
-
-    return all(map(is_dealt_with, pinned))
+) -> Warmth:
+    """How far a new process could stand in for the others of its stage."""
+    lacking = {
+        id: states.get(id, ModelState("cold")) for id in pinned if not (id in states and states[id].loads)
+    }
+    if not lacking:
+        return Warmth.WARM
+    if not all(state.error for state in lacking.values()):
+        return Warmth.COLD
+    others = (state for report in colleagues() for id, state in report.models.items() if id in lacking)
+    return Warmth.COLD if any(_is_held(each.state) for each in others) else Warmth.NO_WORSE
 
 
 def _readers(queue: Queue, reports: Sequence[Report]) -> list[Report]:
@@ -64,7 +74,7 @@ def _is_held(state: State) -> bool:
     return state in ("loaded", "loading")
 
 
-def _rank(report: Report, revision: str) -> tuple[int, int]:
-    """The emptiest first. Every replica works out the same order, so they need not talk."""
+def _rank(report: Report, revision: str) -> tuple[bool, int, int]:
+    """The emptiest that is ready. Every replica works out the same order, so they need not talk."""
     held = sum(_is_held(state.state) for id, state in report.models.items() if id != revision)
-    return held, zlib.crc32(f"{report.process}{revision}".encode())
+    return not report.takes_more, held, zlib.crc32(f"{report.process}{revision}".encode())

@@ -147,7 +147,7 @@ class InferSpec(WorkerSpec):
         """By `gpus`, or by a limit of its own, as a slice of a GPU is asked for."""
         limits = self.resources.limits.items()
         return bool(self.gpus) or any(
-            name.startswith("nvidia.com/") and n not in (0, "0") for name, n in limits
+            name.startswith(("nvidia.com/gpu", "nvidia.com/mig-")) and n not in (0, "0") for name, n in limits
         )
 
 

@@ -64,9 +64,10 @@ class Heartbeat:
         self._due.set()
         self._thread.join()
         with contextlib.suppress(BrokerUnavailable):
-            was_last, registry = self._work.leave(), self._work.registry()
-            if was_last or (registry and not Roster(self._work.pool, *registry).revisions):
-                self._transport.sweep(set)  # no process of the pool may ever come to this node again
+            self._work.leave()
+            registry = self._work.registry()
+            is_deleted = registry and not Roster(self._work.pool, *registry).revisions
+            self._transport.sweep(set if is_deleted else self._work.ended)  # no later process may come here
 
     def _keep_beating(self) -> None:
         trouble = Trouble("the heartbeat")

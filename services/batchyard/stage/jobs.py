@@ -30,10 +30,10 @@ class Job:
         transport: Transport,
         allowance: Allowance,
     ):
-        self.item, self._payload, self._waited = claimed
+        self.item, self._payload, self._waited, neighbours = claimed
         self.size, self.revision, self.timeout = size, queue.revision, self._payload.timeout
         self._stage, self._transport = stage, transport
-        self._allowance = Allowance(0) if self._payload.inline else allowance
+        self._allowance = allowance if neighbours and not self._payload.inline else Allowance(0)
 
     def inputs(self) -> Any:
         return self._payload.media if self._payload.json is None else _from_json(self._payload.json)

@@ -9,7 +9,7 @@ from batchyard.broker.work import Snapshot, Work
 from batchyard.errors import LoadError
 from batchyard.messages import Checked, ModelState, Order, Report, Revision, Stage, Waiting
 from batchyard.policy import replicas
-from batchyard.policy.replicas import Stance
+from batchyard.policy.replicas import Stance, Warmth
 from batchyard.policy.residency import Limits, Need
 from batchyard.policy.scheduler import WEIGHTS, Ledger
 from batchyard.settings import Settings
@@ -23,6 +23,8 @@ from batchyard.transport import Transport
 
 FRESH_SECONDS = 0.05
 """How long the other replicas' reports are taken as they were."""
+ROLL_CALL_SECONDS = 6
+"""Long enough for every live process to report to a Redis that has restarted."""
 HELD_UP_SECONDS = 2
 """Longer than a process with work waiting goes without a look at it."""
 
@@ -56,6 +58,7 @@ class Steward(Generic[R]):
         self._held_up: dict[str, float] = {}
         """When each revision was last passed over for want of room."""
         self._is_ready = self.is_leaving = False
+        self._no_worse_since = math.inf
         self.no_gpu: str | None = None
 
     def note_held_up(self, revisions: Set[str], now: float) -> None:
@@ -72,6 +75,9 @@ class Steward(Generic[R]):
         ours, hopeless, needs = [], [], dict[str, Need]()
         for waiting in snapshot.queues:
             queue = waiting.queue
+            is_unfit = not self._is_ready and not self.cache.is_ready(queue.revision)
+            if is_unfit and replicas.stand_ins(queue, self._work.process, self._reports(snapshot.now)):
+                continue
             revision = self._loadable(queue.revision)
             if isinstance(revision, LoadError):
                 if not replicas.holders(queue, self._work.process, self._reports(snapshot.now)):
@@ -127,12 +133,14 @@ class Steward(Generic[R]):
 
     def _has_warmed_up(self, states: Mapping[str, ModelState]) -> bool:
         """Once it has, it stays ready: a model that is added later must not stop a rollout or a drain."""
-        roster = self.heartbeat.roster
-        if not self._is_ready and roster.version and not self.no_gpu:
-            pinned = [each.id for each in roster.pinned]
-            self._is_ready = replicas.is_ready(pinned, states, self._work.colleagues)
-            if self._is_ready:
-                self._logbook.ready()
+        roster, now = self.heartbeat.roster, time.monotonic()
+        if self._is_ready or not roster.version or self.no_gpu:
+            return self._is_ready
+        warmth = replicas.warmth([each.id for each in roster.pinned], states, self._work.colleagues)
+        self._no_worse_since = min(self._no_worse_since, now) if warmth is Warmth.NO_WORSE else math.inf
+        self._is_ready = warmth is Warmth.WARM or now - self._no_worse_since >= ROLL_CALL_SECONDS
+        if self._is_ready:
+            self._logbook.ready()
         return self._is_ready
 
     def _follow(self, roster: Roster, orders: Sequence[Order]) -> None:

@@ -1,6 +1,5 @@
 -- A process has ended, or is about to: what it still holds is lost, and nothing of it stays.
 -- ARGV: pool, stage, place, process, why, the blame of its items, one item or '' and that item's own blame
--- Returns how many processes of any stage are left at its place.
 
 local keys, place, process = stage_keys(ARGV[1], ARGV[2]), ARGV[3], ARGV[4]
 redis.call('DEL', process_key(process), lease_key(process), bell_key(process), orders_key(process))
@@ -15,7 +14,3 @@ for _, id in ipairs(redis.call('ZRANGE', keys.held, 0, -1)) do
   if redis.call('HGET', item_key(id), 'holder') == process then items[#items + 1] = id end
 end
 for _, id in ipairs(items) do lose(id, ARGV[5], id == ARGV[7] and ARGV[8] or ARGV[6]) end
-
-local left = 0
-for _, stage in ipairs(STAGES) do left = left + count_live(stage_keys(ARGV[1], stage).readers(place)) end
-return left

@@ -2,7 +2,6 @@
 
 local PREFIX = 'batchyard:'
 local ANYWHERE = 'any'
-local STAGES = {'preprocess', 'infer', 'postprocess'}
 local FORGET_MS = 90000000 -- a little over the longest timeout that a model may have
 local UNREAD_MS = 60000 -- for what a live process reads at once
 local LEASE_MS = 5000 -- how long a silent process keeps its items
@@ -20,7 +19,7 @@ local function lapsed_key(process) return PREFIX .. 'lapsed:' .. process end -- 
 local function bell_key(process) return PREFIX .. 'bell:' .. process end
 local function orders_key(process) return PREFIX .. 'orders:' .. process end
 local function processes_key(pool) return PREFIX .. pool .. ':processes' end
-local function wanted_key(pool) return PREFIX .. pool .. ':wanted' end -- someone has asked for a load
+local function call_key(pool) return PREFIX .. pool .. ':call' end -- when it was last asked for anything; expires
 
 -- A queue is named "place/revision/kind". It holds tickets "item:size:bytes:priority:deadline", scored by
 -- priority and then by time of admission.
@@ -45,6 +44,9 @@ local function is_overdue(ticket) return tonumber(string.match(ticket, '%d+$')) 
 
 -- A Redis at its memory limit lets a script run on if its first write is one that can only free memory.
 local function run_even_if_full() redis.call('DEL', PREFIX .. 'nothing') end
+
+-- Keeps a pool awake. Its queues alone would not: a quick request comes and goes between two looks at them.
+local function note_call(pool) redis.call('SET', call_key(pool), clock[1] .. '.' .. clock[2], 'PX', LEASE_MS) end
 
 -- These two are for sorted sets whose members each have a lease.
 local function count_live(key) return redis.call('ZCOUNT', key, now, '+inf') end

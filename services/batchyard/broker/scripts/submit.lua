@@ -10,7 +10,7 @@ local waiting = {} -- by queue: the items of its revision, in any stage and from
 
 local function count_waiting(pool, name)
   local total, pattern = 0, '*/' .. string.match(name, '/([^/]+)') .. '/*'
-  for _, stage in ipairs(STAGES) do
+  for _, stage in ipairs({'preprocess', 'infer', 'postprocess'}) do
     local keys = stage_keys(pool, stage)
     local found = redis.call('HSCAN', keys.backlog, 0, 'MATCH', pattern, 'COUNT', 100000)[2]
     for i = 1, #found, 2 do total = total + redis.call('ZCARD', keys.queue(found[i])) end
@@ -18,7 +18,7 @@ local function count_waiting(pool, name)
   return total
 end
 
-local results, at = {}, 2
+local results, called, at = {}, {}, 2
 while at <= #ARGV do
   local known, pool, name, priority, timeout, age, most, count = unpack(ARGV, at, at + 7)
   local first, result = at + 8, ADMITTED
@@ -37,9 +37,11 @@ while at <= #ARGV do
       redis.call('PEXPIRE', item_key(ARGV[i]), timeout + ARGV[1])
       enqueue(keys, 'preprocess', name, ARGV[i], ARGV[i + 1], 0, ARGV[i + 2], terms, score)
     end
+    called[pool] = true
     announce(keys, {[name] = 0})
     waiting[name] = waiting[name] + count
   end
   results[#results + 1] = result
 end
+for pool in pairs(called) do note_call(pool) end
 return results

@@ -1,7 +1,7 @@
 -- How a pool stands.
 -- ARGV: pool, stages...
 -- Returns {waiting, held} of each stage; {stage, revision, waiting} of each queue; each live process's report;
---   and 1 if a load has just been asked for.
+--   and when the pool was last called, if that was just now.
 
 local counts, queues, reports = {}, {}, {}
 for i = 2, #ARGV do
@@ -17,4 +17,4 @@ for _, id in ipairs(redis.call('SMEMBERS', processes_key(ARGV[1]))) do
   local report = redis.call('GET', process_key(id))
   if report then reports[#reports + 1] = report else redis.call('SREM', processes_key(ARGV[1]), id) end
 end
-return {counts, queues, reports, redis.call('EXISTS', wanted_key(ARGV[1]))}
+return {counts, queues, reports, redis.call('GET', call_key(ARGV[1]))}
