@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help run test lint format e2e bench bench-pools chaos overload small-shm image kind-up crds redis
+.PHONY: help run test lint format e2e e2e-image bench bench-pools chaos overload small-shm image kind-up crds redis
 
 help: ## List these
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
@@ -11,7 +11,8 @@ run: $(INSTALLED) redis ## Serve an example on this machine (ARGS='--port 8080')
 
 test: $(INSTALLED) redis ## Run the tests (ARGS go to pytest)
 	@scripts/install-s3
-	$(BIN)/pytest $(ARGS)
+	@$(BIN)/python -m compileall -q services operator # once, and not in each of the tests' processes
+	$(BIN)/pytest --numprocesses=3 $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types, layers, the chart and the workflow
 	$(BIN)/ruff check
@@ -51,6 +52,9 @@ kind-up: ## Start kind, with the image loaded and the chart installed
 
 crds: $(INSTALLED) ## Generate the CRDs from the typed specs
 	$(BIN)/python -m batchyard.resources.crd crds charts/batchyard/crds
+
+e2e-image:
+	scripts/e2e --image
 
 redis:
 	@scripts/install-redis

@@ -8,6 +8,23 @@ from tests.roles import Pool
 from tests.servers import running_redis
 from tests.stacks import Gate
 
+LONGEST = (
+    "real_checkpoints",
+    "isolation",
+    "selection",
+    "replay",
+    "built_in_tasks",
+    "serve",
+    "install",
+    "runs",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """Long files go first, or one would be left running alone. Those that compute and that wait alternate."""
+    ranks = {f"test_{name}": rank for rank, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
+
 
 @pytest.fixture(scope="session")
 def _session_redis():

@@ -47,7 +47,8 @@ def start_an_outside_redis(folder):
 def test_it_meets_not_the_first_does_without_host_volume_or_own_redis_and_goes_with_its_namespace(
     apply, gateway, values, tmp_path
 ):
-    own = {"image": values["image"], "redis": values["redis"], "gateway": {"replicas": 1}}
+    # Kubernetes sits out half of the longest grace period before it removes a namespace.
+    own = {"image": values["image"], "redis": values["redis"], "gateway": {"replicas": 1, "drainSeconds": 5}}
     apply("twin", cluster.traced_model())
     kubectl("create", "namespace", OTHER)
     kubectl("label", "namespace", OTHER, "pod-security.kubernetes.io/enforce=restricted")
