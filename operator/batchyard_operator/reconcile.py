@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from batchyard.broker.control import Control
-from batchyard.broker.wire import Survey
-from batchyard.messages import Stage
+from batchyard.messages import Stage, Survey
 from batchyard.resources.specs import PoolSpec, claim_of
 from batchyard_operator import declarations, plans, status, verdicts
 from batchyard_operator.cluster import Cluster
@@ -50,7 +49,7 @@ class Reconciler:
     @property
     def under_way(self) -> bool:
         """Something waits for word from running pods, or for a moment to pass, which no event announces."""
-        if any(pool.is_in_a_hurry for pool in self.pools.values()):
+        if any(pool.sizer.is_in_a_hurry for pool in self.pools.values()):
             return True
         alive = {name for name, view in self._judged.items() if view.reports}
         return any(model.under_way and model.plan.pool in alive for model in self._models.values())

@@ -74,7 +74,7 @@ class View:
 
 
 def with_faults(
-    view: View, problem: Verdict | None, faults: Mapping[Stage, Verdict | None], proved: Set[Stage]
+    view: View, problem: Verdict | None, faults: Mapping[Stage, Verdict], proved: Set[Stage]
 ) -> View:
     """Adds what is wrong with each stage's pods. The `proved` stages have a new pod that is ready."""
     if lack := min((each.no_gpu for each in view.current if each.no_gpu), default=None):
@@ -84,14 +84,14 @@ def with_faults(
             Stage.INFER: stalled("GPUMissing", f"a pod of infer has no GPU: {lack}. {remedy}"),
         }
     # Infer comes first, since workers may be waiting to follow it.
-    found = [(stage, fault) for stage in sorted(faults) if (fault := faults[stage])]
+    found = [(stage, faults[stage]) for stage in sorted(faults)]
     shortfall = next((fault for stage, fault in found if stage in proved), None)
     stage, fault = next(((stage, fault) for stage, fault in found if stage not in proved), (None, None))
     if problem or not fault:
         return replace(view, problem=problem, shortfall=shortfall)
     if any(each.stage is stage and each not in view.current and not each.no_gpu for each in view.reports):
         return replace(view, problem=replace(fault, message=f"{fault.message}. The earlier pods serve on"))
-    return replace(view, problem=fault, is_down=True)
+    return replace(view, problem=fault, is_down=not view.is_asleep)
 
 
 def of_pool(view: View) -> Verdict:

@@ -3,9 +3,10 @@
 A field with a default may be added under the same tag. Any other change takes a new tag.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from enum import IntEnum, StrEnum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -289,3 +290,19 @@ class Count(Struct, frozen=True):
 
     waiting: int = 0
     held: int = 0
+
+
+class Survey(NamedTuple):
+    """How a pool stands."""
+
+    counts: dict[Stage, Count]
+    """Read from the queues and claims themselves, so they cannot drift."""
+    waiting: dict[Stage, Counter[str]]
+    """The items in each stage's queues, by revision."""
+    reports: list[Report]
+    """The last heartbeat of each live process."""
+    last_call: bytes | None = None
+    """It changes with each request and each order to load, and lasts a few seconds."""
+
+    def queued(self, revision: str) -> int:
+        return sum(each[revision] for each in self.waiting.values())

@@ -46,7 +46,7 @@ def install_chart(values: Object, verb: str = "install", namespace: str = NAMESP
         "--wait",
         "--timeout=3m",
     )
-    helm(*arguments, stdin=json.dumps(values), namespace=namespace)
+    helm(*arguments, "--create-namespace", stdin=json.dumps(values), namespace=namespace)
 
 
 def get(*arguments: str) -> Object:

@@ -50,9 +50,9 @@ def test_it_meets_not_the_first_does_without_host_volume_or_own_redis_and_goes_w
     # Kubernetes sits out half of the longest grace period before it removes a namespace.
     own = {"image": values["image"], "redis": values["redis"], "gateway": {"replicas": 1, "drainSeconds": 5}}
     apply("twin", cluster.traced_model())
-    kubectl("create", "namespace", OTHER)
-    kubectl("label", "namespace", OTHER, "pod-security.kubernetes.io/enforce=restricted")
     cluster.install_chart(own, namespace=OTHER)
+    assert "batchyard-uninstall" in cluster.helm("get", "hooks", "batchyard", namespace=OTHER)
+    kubectl("label", "namespace", OTHER, "pod-security.kubernetes.io/enforce=restricted")
     serve_a_twin()
     with traced(gateway, "twin", callers=2) as first:
         others = [ask(number) for number in range(10)]

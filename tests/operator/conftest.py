@@ -1,13 +1,13 @@
 import pytest
 
-from batchyard_operator import pools
+from batchyard_operator import sizing
 from tests.operator.world import World
 
 
 @pytest.fixture(autouse=True)
 def no_head_start(monkeypatch):
     """No scheduler runs here, so each new pool's workers would wait a tick in vain."""
-    monkeypatch.setattr(pools, "HEAD_START_SECONDS", 0)
+    monkeypatch.setattr(sizing, "HEAD_START_SECONDS", 0)
 
 
 @pytest.fixture

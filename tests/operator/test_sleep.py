@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from batchyard.messages import Stage
-from batchyard_operator import crews, pools
+from batchyard_operator import crews, sizing
 from batchyard_operator.cluster import Refused
 from batchyard_operator.objects import Kind
 
@@ -44,7 +44,7 @@ def test_a_request_wakes_every_stage(asleep, edit):
 
 
 def test_a_request_wakes_it_though_the_api_server_refuses_its_manifests(asleep, monkeypatch):
-    monkeypatch.setattr(pools, "HEAD_START_SECONDS", 1)
+    monkeypatch.setattr(sizing, "HEAD_START_SECONDS", 1)
     monkeypatch.setattr(asleep.cluster, "apply", Mock(side_effect=Refused("requests exceed limits")))
     asleep.declare("minilm", dedicatedPool=SLEEPY | {"image": "mine:2"})
     asleep.submit("minilm", 1)
@@ -68,6 +68,29 @@ def test_a_new_worker_does_not_wake_infer_and_an_infer_pod_keeps_no_worker_awake
     world.put_pod("gpu", Stage.PREPROCESS, "worker", ready=False)
     world.tick(2)
     assert (world.replicas("gpu"), world.replicas("cpu")) == ([1, 0, 1], [0, 1, 0])
+
+
+def test_a_worker_that_cannot_start_is_reported_though_infer_sleeps(world):
+    world.serve("minilm", dedicatedPool={"infer": {"minReplicas": 0}})
+    world.tick(12)
+    world.put_unschedulable_pod("minilm", Stage.POSTPROCESS, "waiting-for-infer", age=60)
+    world.tick()
+    assert world.phase("minilm") == ("Ready", "Asleep")
+    status = [{"image": "mine:2", "state": {"waiting": {"reason": "ErrImagePull"}}}]
+    world.put_pod("minilm", Stage.PREPROCESS, "worker", ready=False, containerStatuses=status)
+    world.tick()
+    assert world.phase("minilm") == ("Stalled", "ImagePullFailed")
+
+
+def test_a_replica_that_never_found_room_does_not_stall_it_in_its_sleep(world):
+    world.serve("minilm", dedicatedPool=SLEEPY)
+    world.put_pod("minilm", Stage.INFER, "running")
+    world.put_unschedulable_pod("minilm", Stage.INFER, "spare", age=60)
+    fall_asleep(world, "minilm")
+    for pod in ("running", "spare"):
+        world.cluster.remove(Kind.POD, pod)
+    world.tick()
+    assert world.phase("minilm") == ("Ready", "Asleep")
 
 
 def test_old_pods_that_stand_in_for_a_failed_rollout_stay_awake(world):
@@ -101,7 +124,7 @@ def test_a_load_that_is_asked_for_wakes_it(asleep):
 
 
 def test_infer_is_given_a_node_before_the_workers_come(asleep, monkeypatch):
-    monkeypatch.setattr(pools, "HEAD_START_SECONDS", 5)
+    monkeypatch.setattr(sizing, "HEAD_START_SECONDS", 5)
     asleep.submit("minilm", 1)
     asleep.tick(2)
     assert asleep.replicas("minilm") == [0, 1, 0] and asleep.busy

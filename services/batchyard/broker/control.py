@@ -7,7 +7,7 @@ import msgspec
 import redis
 
 from batchyard.broker import wire
-from batchyard.messages import ServedModel, Stage
+from batchyard.messages import ServedModel, Stage, Survey
 
 Files = Mapping[str, bytes]
 
@@ -49,5 +49,5 @@ class Control:
         self._publish(args=wire.Edition(self._version, self._body, pools, values).arguments(restoring=False))
 
     @wire.reaching_redis()
-    def survey(self, pool: str) -> wire.Survey:
+    def survey(self, pool: str) -> Survey:
         return wire.read_survey(self._survey(args=[pool, *Stage]))

@@ -13,7 +13,7 @@ import redis.asyncio
 
 from batchyard.broker import wire
 from batchyard.errors import BrokerUnavailable
-from batchyard.messages import Order, Payload, Priority, Queue, Reply, Stage
+from batchyard.messages import Order, Payload, Priority, Queue, Reply, Stage, Survey
 
 SPARE_MS = 1000
 """An item outlives its deadline by this much, so that its gateway can still ask where it was."""
@@ -101,7 +101,7 @@ class Intake:
             stage, holder = await self._glance("HMGET", wire.ITEM.format(id=item), "stage", "holder")
         return Whereabouts(Stage(stage.decode()), bool(holder)) if stage else None
 
-    async def survey(self, pool: str) -> wire.Survey:
+    async def survey(self, pool: str) -> Survey:
         async with self._few:
             return wire.read_survey(await self._run("survey", pool, *Stage))
 

@@ -14,7 +14,7 @@ import redis.asyncio
 
 from batchyard.broker.address import Address
 from batchyard.errors import BrokerFull, BrokerUnavailable
-from batchyard.messages import Count, Queue, Report, ServedModel, Stage
+from batchyard.messages import Count, Queue, Report, ServedModel, Stage, Survey
 
 Client = TypeVar("Client", redis.Redis, redis.asyncio.Redis)
 
@@ -58,20 +58,6 @@ class Edition(NamedTuple):
     def arguments(self, *, restoring: bool) -> list[Any]:
         pairs = (each for pair in self.values.items() for each in pair)
         return [int(restoring), self.version, self.body, self.pools, *pairs]
-
-
-class Survey(NamedTuple):
-    counts: dict[Stage, Count]
-    """Read from the queues and claims themselves, so they cannot drift."""
-    waiting: dict[Stage, Counter[str]]
-    """The items in each stage's queues, by revision."""
-    reports: list[Report]
-    """The last heartbeat of each live process."""
-    last_call: bytes | None = None
-    """It changes with each request and each order to load, and lasts a few seconds."""
-
-    def queued(self, revision: str) -> int:
-        return sum(each[revision] for each in self.waiting.values())
 
 
 def connect(kind: type[Client], url: str, password: str | None, seconds: float = 30) -> Client:

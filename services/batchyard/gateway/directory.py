@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from pydantic import BaseModel
 
 from batchyard.broker.intake import Intake
-from batchyard.broker.wire import Survey
 from batchyard.errors import InvalidInput, LoadError, MalformedRequest, Unauthorized, UnknownModel
 from batchyard.gateway.access import Access
 from batchyard.gateway.keyring import Keyring
 from batchyard.gateway.mirror import Mirror
 from batchyard.gateway.terms import Deadline, Terms
-from batchyard.messages import Priority, ServedModel, Stage, State, loaded_in, states_of
+from batchyard.messages import Priority, ServedModel, Stage, State, Survey, loaded_in, states_of
 from batchyard.registry.naming import Catalog
 
 _NOUNS = {"text": "text", "image": "images"}

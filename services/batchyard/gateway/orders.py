@@ -4,11 +4,10 @@ import asyncio
 import itertools
 
 from batchyard.broker.intake import Intake
-from batchyard.broker.wire import Survey
 from batchyard.errors import LoadError, ModelPinned
 from batchyard.gateway.directory import Directory, ModelInfo, info, wait_for_revision
 from batchyard.gateway.terms import Deadline, Terms
-from batchyard.messages import Order, Stage, loaded_in, states_of
+from batchyard.messages import Order, Stage, Survey, loaded_in, states_of
 
 LOOK_SECONDS = 0.025
 LOOKS_AN_ORDER = 40

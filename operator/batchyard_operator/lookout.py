@@ -1,0 +1,63 @@
+"""Keeps what has been seen of one pool's pods and processes, and makes a `View` of it. No I/O lives here."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from batchyard.messages import Report, Stage
+from batchyard_operator import crews, verdicts
+from batchyard_operator.crews import Crew
+from batchyard_operator.objects import Deployment
+from batchyard_operator.pods import UNSCHEDULABLE, Pod
+from batchyard_operator.verdicts import Verdict, View
+
+
+class Lookout:
+    def __init__(self, mounted: frozenset[str]) -> None:
+        self.crews = {stage: Crew(stage) for stage in Stage}
+        self.proved_mounts = mounted
+        """The claims that pods have started with, or that were there before this operator."""
+        self._reports: Sequence[Report] | None = None
+        self._sightings: dict[Stage, crews.Sightings] = {}
+        self._faults: dict[Stage, tuple[str, Verdict | None]] = {}
+        """Each stage's last template, and its fault. That outlasts the pods, since sleep mends nothing."""
+
+    def see_pods(
+        self, stage: Stage, live: Deployment | None, pods: Sequence[Pod], now: float, wall_time: float
+    ) -> None:
+        if self.crews[stage].is_proved:  # a fault of some spare replica is not one to sleep on
+            self._faults.pop(stage, None)
+        seen = self._sightings[stage] = crews.sight(pods, self._sightings.get(stage, {}), now, wall_time)
+        crew = self.crews[stage] = Crew(
+            stage, live, [(pod, now - seen[pod.stamp.uid, pod.since]) for pod in pods]
+        )
+        if live and live.replicas:
+            self._faults[stage] = live.template, crew.fault
+
+    def see_reports(self, reports: Sequence[Report] | None) -> None:
+        """There are none to be had while Redis is away."""
+        self._reports = reports
+        if reports:
+            self.proved_mounts = frozenset.intersection(*(each.claims for each in reports))
+
+    def view(self, live: Mapping[Stage, Deployment], problem: Verdict | None) -> View:
+        """`live` may have been applied since the pods were seen, and then has pods yet to come."""
+        if self._reports is None:
+            return View(problem=problem)
+        templates = {stage: each.template for stage, each in live.items()}
+        view = View.of(self._reports, templates)
+        faults = {
+            stage: fault
+            for stage, (template, fault) in self._faults.items()
+            if fault and template == templates.get(stage)
+        }
+        if Stage.INFER in live and not live[Stage.INFER].replicas:  # workers may be waiting to follow it
+            faults = {
+                s: each for s, each in faults.items() if s is Stage.INFER or each.reason != UNSCHEDULABLE
+            }
+        proved = {
+            stage
+            for stage, crew in self.crews.items()
+            if any(pod.is_ready and pod.template == templates.get(stage) for pod in crew.pods)
+        }
+        view = replace(view, is_asleep=any(not each.replicas for each in live.values()))
+        return verdicts.with_faults(view, problem, faults, proved)
