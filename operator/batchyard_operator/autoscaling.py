@@ -23,8 +23,8 @@ class Load:
     wanted: Set[Stage] = frozenset()
     """Those that are in use besides: for an update, or a request that came and went between two looks."""
     starting: Set[Stage] = frozenset()
-    is_unsettled: bool = False
-    """Something is under way that must not be put to sleep, and that wakes nothing."""
+    is_loading: bool = False
+    """Like a start, a load is not cut short by sleep, and wakes nothing."""
 
 
 class Scale(NamedTuple):
@@ -56,7 +56,7 @@ def decide(
         if is_unsure := has > 0 and short_since is not None and now - short_since < STANDING_SECONDS:
             needed = has
         starting = min(has, last.replicas) if stage in load.starting else 0  # not those added by hand
-        is_needed = blamed.total() or stage in load.wanted or (has and (load.starting or load.is_unsettled))
+        is_needed = blamed.total() or stage in load.wanted or (has and (load.starting or load.is_loading))
         needed = max(needed, starting, 1 if is_needed else 0)
         needs = {count: at for count, at in last.needs.items() if now - at < spec.idle_seconds} | {
             needed: now

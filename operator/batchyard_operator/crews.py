@@ -101,20 +101,16 @@ class Crew:
         live, afresh = self.deployment, max(self.ready - 1, 0)
         if live is None or not live.max_unavailable:
             return afresh
-        is_mixed = len({pod.replica_set for pod in self.pods}) > 1
         is_outdated = len(self.current) < len(self.pods)
-        is_at_rest = not (is_mixed or is_outdated or self._has_one_ending)
-        is_beginning = template != live.template and not (is_mixed or is_outdated)
-        is_jammed = (
-            is_outdated
-            and self.is_proved
-            and self.stuck
-            and not self.is_starting
-            and not self._has_one_ending
-        )
-        if is_at_rest or is_beginning or is_jammed:
-            return afresh
-        return max(min(live.replicas - live.max_unavailable, self.ready), 0)
+        is_rolling = is_outdated or len({pod.replica_set for pod in self.pods}) > 1
+        standing = max(live.replicas - live.max_unavailable, 0)
+        if template != live.template:
+            return min(standing, self.ready) if is_rolling else afresh
+        if self._has_one_ending or len(self.pods) < live.replicas:
+            return standing
+        lacks_room = any(pod.fault and pod.fault.reason == UNSCHEDULABLE for pod in self.stuck)
+        is_jammed = is_outdated and self.is_proved and lacks_room and not self.is_starting
+        return standing if is_rolling and not is_jammed else afresh
 
     @property
     def fault(self) -> Verdict | None:

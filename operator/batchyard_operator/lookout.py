@@ -34,10 +34,16 @@ class Lookout:
             self._faults[stage] = live.template, crew.fault
 
     def see_reports(self, reports: Sequence[Report] | None) -> None:
-        """There are none to be had while Redis is away."""
+        """Call after `see_pods`. There are none to be had while Redis is away."""
         self._reports = reports
         if reports:
             self.proved_mounts = frozenset.intersection(*(each.claims for each in reports))
+        if (infer := self.crews[Stage.INFER].deployment) and infer.replicas:
+            lacks = (each.no_gpu for each in reports or () if each.no_gpu and each.template == infer.template)
+            if lack := min(lacks, default=None):
+                remedy = "Give the pool a CUDA image, and the runtimeClassName that its nodes need"
+                fault = verdicts.stalled("GPUMissing", f"a pod of infer has no GPU: {lack}. {remedy}")
+                self._faults[Stage.INFER] = infer.template, fault
 
     def view(self, live: Mapping[Stage, Deployment], problem: Verdict | None) -> View:
         """`live` may have been applied since the pods were seen, and then has pods yet to come."""

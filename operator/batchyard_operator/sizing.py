@@ -33,8 +33,8 @@ class Sizer:
         was_called, self._last_call = survey.last_call not in (None, self._last_call), survey.last_call
         reports = survey.reports
         is_loading = any(state.state == "loading" for each in reports for state in each.models.values())
-        # Old pods that stand in for a rollout which has not worked would not come back from zero.
-        standing_in = any(crew.ready and not crew.is_proved for crew in crews.values())
+        # Old pods that stand in for a rollout which has not worked would not come back once removed.
+        standing_in = {stage for stage, crew in crews.items() if crew.ready and not crew.is_proved}
         return Load(
             waiting=survey.waiting,
             held={stage: count.held for stage, count in survey.counts.items()},
@@ -42,8 +42,8 @@ class Sizer:
             wanted=set(Stage)
             if was_called or any(each.waiting for each in survey.counts.values())
             else wanted,
-            starting={stage for stage, crew in crews.items() if crew.is_starting},
-            is_unsettled=is_loading or standing_in,
+            starting=standing_in | {stage for stage, crew in crews.items() if crew.is_starting},
+            is_loading=is_loading,
         )
 
     def replicas(self, spec: PoolSpec, crews: Crews, load: Load | None, now: float) -> dict[Stage, int]:

@@ -77,12 +77,6 @@ def with_faults(
     view: View, problem: Verdict | None, faults: Mapping[Stage, Verdict], proved: Set[Stage]
 ) -> View:
     """Adds what is wrong with each stage's pods. The `proved` stages have a new pod that is ready."""
-    if lack := min((each.no_gpu for each in view.current if each.no_gpu), default=None):
-        remedy = "Give the pool a CUDA image, and the runtimeClassName that its nodes need"
-        faults = {
-            **faults,
-            Stage.INFER: stalled("GPUMissing", f"a pod of infer has no GPU: {lack}. {remedy}"),
-        }
     # Infer comes first, since workers may be waiting to follow it.
     found = [(stage, faults[stage]) for stage in sorted(faults)]
     shortfall = next((fault for stage, fault in found if stage in proved), None)

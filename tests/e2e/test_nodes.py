@@ -88,7 +88,7 @@ def test_a_gpu_pod_is_placed_followed_and_replaced(gpu_node, apply, gateway, rec
         cluster.edit_pool("on-gpu", infer={"resources": {"requests": {"cpu": "200m"}}})
         cluster.until("a new pod answers", lambda: flow.wait_for_more()[-1].pod != old)
     record_property("A rollout on one GPU", str(flow))
-    assert cluster.nodes_of("on-gpu") == [[gpu_node]] * 3
+    cluster.until("all are ready on that node", lambda: cluster.nodes_of("on-gpu") == [[gpu_node]] * 3)
 
 
 @pytest.fixture

@@ -198,6 +198,35 @@ def test_a_template_that_fits_nowhere_costs_one_old_pod_and_not_all(world):
     world.put_unschedulable_pod("minilm", INFER, "new")
     world.tick(10)
     assert unavailable(world) == 1
+    world.put_pod("minilm", INFER, "infer-1", "b", ready=False)
+    world.tick()
+    assert unavailable(world) == 1, "an old pod that restarts is not given up"
+
+
+@pytest.mark.parametrize(("lacks_room", "expected"), [(True, 2), (False, 1)])
+def test_a_template_that_has_worked_gets_more_old_pods_only_for_their_room(world, lacks_room, expected):
+    infer = {"gpus": 1, "minReplicas": 3}
+    world.serve("minilm", dedicatedPool={"infer": infer})
+    place(world, infer="abc")
+    world.declare("minilm", dedicatedPool={"infer": infer, "image": "mine:2"})
+    for number in (0, 1):
+        world.cluster.remove(Kind.POD, f"infer-{number}")
+    world.put_pod("minilm", INFER, "first", "a")
+    if lacks_room:
+        world.put_unschedulable_pod("minilm", INFER, "second", age=60)
+    else:
+        status = [{"image": "mine:2", "state": {"waiting": {"reason": "ErrImagePull"}}}]
+        world.put_pod("minilm", INFER, "second", "b", ready=False, containerStatuses=status)
+    world.tick(3)
+    assert unavailable(world) == expected
+
+
+def test_a_restart_whose_new_pods_never_come_costs_one_old_pod(world):
+    world.serve("minilm", dedicatedPool={"infer": {"gpus": 1, "minReplicas": 3}})
+    place(world, infer="abc")
+    world.cluster.remove(Kind.POD, "infer-0")
+    world.tick(3)
+    assert unavailable(world) == 1
 
 
 @pytest.mark.parametrize(

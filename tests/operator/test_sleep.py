@@ -160,6 +160,13 @@ def test_sleep_does_not_make_a_broken_model_ready(world):
     assert world.phase("minilm") == ("Stalled", "LoadFailed")
 
 
+def test_nor_one_whose_pod_found_no_gpu(world):
+    world.serve("minilm", dedicatedPool=SLEEPY)
+    world.pods[1].says = {"no_gpu": "there is no NVIDIA driver"}
+    fall_asleep(world, "minilm")
+    assert world.phase("minilm") == ("Stalled", "GPUMissing")
+
+
 def test_a_source_that_is_missing_keeps_one_worker_to_look_for_it(world):
     world.serve("minilm", source="hf://org/later", dedicatedPool=SLEEPY)
     world.tick(12)

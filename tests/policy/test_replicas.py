@@ -1,7 +1,7 @@
 import pytest
 
 from batchyard.messages import ModelState, Queue, Report, Stage, Ticket, Waiting
-from batchyard.policy.replicas import Stance, stance
+from batchyard.policy.replicas import Stance, Warmth, stance, warmth
 
 
 def replica(process, place="here", **states):
@@ -36,3 +36,18 @@ def test_one_replica_loads_a_cold_model_and_the_emptiest_goes_first():
     assert {each.count(Stance.LOAD) for each in chosen} == {1}
     assert {each.index(Stance.LOAD) for each in chosen} == {0, 1, 2}
     assert stances([replica("full", b="loaded"), replica("empty")]) == [Stance.LEAVE, Stance.LOAD]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "expected"),
+    [
+        (ModelState("loaded", loads=1), ModelState("loaded"), Warmth.WARM),
+        (ModelState("loading"), ModelState("failed", "broken"), Warmth.COLD),
+        (ModelState("failed", "broken"), ModelState("loaded"), Warmth.COLD),
+        (ModelState("failed", "broken"), ModelState("loading"), Warmth.COLD),
+        (ModelState("failed", "broken"), ModelState("failed", "broken"), Warmth.NO_WORSE),
+    ],
+)
+def test_a_new_process_must_load_each_pinned_model_that_another_holds(ours, theirs, expected):
+    colleague = Report(Stage.INFER, "", {"pinned": theirs, "other": ModelState("loaded")})
+    assert warmth(["pinned"], {"pinned": ours}, lambda: [colleague]) is expected
