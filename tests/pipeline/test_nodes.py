@@ -100,24 +100,19 @@ def test_a_replica_on_another_node_takes_over_the_backlog_of_one_that_stands_sti
     wait_until_ready(pool, 3)
     stuck = callers.submit(pool.answer, {"infer": gate.path})
     gate.reached()
+    tied = callers.submit(pool.answer, [{"size": LARGE}] * 4)
+    pool.wait_for_count(Stage.INFER, Count(waiting=4, held=1))
+    (worker,) = reports(pool, Stage.PREPROCESS)
     others = pool.start(*(Stage if with_workers else ["infer"]), shm_dir=tmp_path / "another-node")
     wait_until_ready(pool, 3 + len(others))
+    with pool.redis_client() as redis:  # the worker hears of them at a heartbeat, and each changes its lease
+        leases = set()
+        eventually(lambda: leases.add(redis.get(f"batchyard:lease:{worker.process}")) or len(leases) > 2)
 
-    def is_shared():
-        """Each process hears of the other node at its next heartbeat."""
-        asked = [callers.submit(pool.answer, {"size": LARGE}) for _ in range(10)]
-        sent.extend(asked)
-        eventually(lambda: sum(each.done() for each in sent) + waiting_for_infer() == len(sent))
-        return all(each.done() for each in asked)
-
-    def waiting_for_infer():
-        return pool.control.survey("shared").counts[Stage.INFER].waiting
-
-    sent = []
-    eventually(is_shared, 30)
-    assert not stuck.done()
+    answers = list(callers.map(pool.answer, [{"size": LARGE}] * 20))
+    assert not stuck.done() and not tied.done()
     gate.open()
-    assert {each.result()["sum"] for each in sent} == {SUM}
+    assert {each["sum"] for each in answers + tied.result()} == {SUM}
 
 
 def test_a_stage_says_whose_items_it_has_no_room_for(pool, gate, callers):
