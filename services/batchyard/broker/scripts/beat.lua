@@ -69,4 +69,5 @@ listen(keys, place, process)
 patrol()
 local waits = #readable_queues(keys, place) > 0
 if waits then ring(process) end
-return {redis.call('HGET', REGISTRY, 'version'), orders, waits and 1 or 0, count_other_places(stage_keys(ARGV[1], ARGV[9]))}
+local others, unfed = count_other_places(stage_keys(ARGV[1], ARGV[9]))
+return {redis.call('HGET', REGISTRY, 'version'), orders, waits and 1 or 0, others, unfed}

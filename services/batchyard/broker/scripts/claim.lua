@@ -1,5 +1,6 @@
 -- Takes tickets from one queue. Of all who ask for a ticket, one gets its item.
--- ARGV: pool, stage, place, process, the preceding stage or '', the following one or '', the claim's number, queue, tickets...
+-- ARGV: pool, stage, place, process, the preceding stage or '', the following one or '', the claim's number,
+--   queue, tickets...
 -- Returns {id, body, ms waited, neighbours} of each item won. Those whose deadline has passed are dropped.
 -- A neighbour that retires is either no longer counted here, or finds these items held and waits for them.
 
