@@ -29,6 +29,17 @@ def test_a_pool_runs_min_replicas_of_each_stage_with_its_limits_however_many_mod
     assert running == programs.stages(plan(pool).pools, Settings(), tmp_path)
 
 
+def test_a_pool_that_would_sleep_on_a_cluster_runs_one_of_each_stage(tmp_path):
+    pool = model_pool(autoscaling="external", infer={"minReplicas": 0}, postprocess={"minReplicas": 0})
+    running = programs.stages(plan(pool).pools, Settings(), tmp_path)
+    assert [*running] == ["shared-preprocess-0", "shared-infer-0", "shared-postprocess-0"]
+
+
+def test_onnx_in_a_pool_with_a_gpu_is_refused_as_the_operator_refuses_it():
+    found = obstacles(plan(model("a", pool="shared", engine="onnx"), model_pool(infer={"gpus": 1})))
+    assert "the onnx engine runs float32 on a CPU" in found["a"]
+
+
 def test_a_missing_pool_or_config_map_is_the_obstacle_of_its_models_alone():
     found = obstacles(plan(model("a", pool="gone"), model("b", source="configmap://code"), model("c")))
     assert found["a"].startswith("there is no ModelPool 'gone'")
