@@ -74,7 +74,10 @@ class Crew:
     @property
     def is_proved(self) -> bool:
         """A pod of the latest rollout is ready."""
-        return any(pod.is_ready for pod in self.current)
+        return self.deployment is not None and self.has_proved(self.deployment.template)
+
+    def has_proved(self, template: str | None) -> bool:
+        return any(pod.is_ready and pod.template == template for pod in self.pods)
 
     @property
     def is_starting(self) -> bool:

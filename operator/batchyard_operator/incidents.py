@@ -1,4 +1,4 @@
-"""Finds what has happened to a pool's processes and is over, so that no condition would show it. Pure."""
+"""Finds what has happened to a pool's processes and is over, so that no condition would show it."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence

@@ -60,10 +60,6 @@ class Lookout:
             faults = {
                 s: each for s, each in faults.items() if s is Stage.INFER or each.reason != UNSCHEDULABLE
             }
-        proved = {
-            stage
-            for stage, crew in self.crews.items()
-            if any(pod.is_ready and pod.template == templates.get(stage) for pod in crew.pods)
-        }
+        proved = {stage for stage, crew in self.crews.items() if crew.has_proved(templates.get(stage))}
         view = replace(view, is_asleep=any(not each.replicas for each in live.values()))
         return verdicts.with_faults(view, problem, faults, proved)

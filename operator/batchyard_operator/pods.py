@@ -18,7 +18,7 @@ _LONGEST_QUOTE = 400
 class Fault(NamedTuple):
     reason: str
     message: str
-    """It follows the words "the infer pod", and ends with what to do."""
+    """It follows words such as "a pod of infer", and ends with what to do."""
 
 
 @dataclass(frozen=True)

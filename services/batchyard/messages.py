@@ -257,7 +257,7 @@ class Report(Struct, tag="report.1"):
     claims: frozenset[str] = frozenset()
     """Those that it can read sources from."""
     takes_more: bool = True
-    """Not while it loads what its colleagues serve already, nor once it has been told to stop."""
+    """From when it is ready until it is told to stop."""
     is_leaving: bool = False
     held_up: frozenset[str] = frozenset()
     """The revisions whose items it passes over, because the following stage has no room for them."""

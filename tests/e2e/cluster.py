@@ -77,6 +77,10 @@ def node_names() -> list[str]:
     return sorted(each["metadata"]["name"] for each in get("nodes")["items"])
 
 
+def wait_until_on_every_node(pool: str) -> None:
+    until(f"each node has each stage of {pool}", lambda: nodes_of(pool) == [node_names()] * 3)
+
+
 def replicas(pool: str) -> list[int]:
     listed = get("deployments", *(f"{pool}-{stage}" for stage in STAGES))["items"]
     return [each["spec"]["replicas"] for each in listed]
@@ -141,6 +145,15 @@ def edit_pool(name: str, **fields: Any) -> None:
 
 def delete_model(name: str) -> None:
     kubectl("delete", "inferencemodel", name, "--ignore-not-found")
+
+
+@contextmanager
+def served(name: str, spec: Object) -> Iterator[None]:
+    """A model that is Ready throughout, for a fixture that several tests share."""
+    apply_model(name, spec)
+    wait_for(name, "Ready")
+    yield
+    delete_model(name)
 
 
 def wait_for(name: str, condition: str, kind: str = "inferencemodel") -> Object:

@@ -10,10 +10,8 @@ DEPLOYMENTS = [f"steady-{stage}" for stage in cluster.STAGES]
 
 @pytest.fixture(scope="module")
 def steady():
-    cluster.apply_model("steady", cluster.traced_model())
-    cluster.wait_for("steady", "Ready")
-    yield
-    cluster.delete_model("steady")
+    with cluster.served("steady", cluster.traced_model()):
+        yield
 
 
 @pytest.fixture
@@ -79,9 +77,7 @@ def test_an_upgrade_of_every_pod(flowing, values):
 
 def on_both_nodes():
     cluster.edit_pool("steady", infer={"minReplicas": 2})
-    cluster.until(
-        "each node has each stage", lambda: cluster.nodes_of("steady") == [cluster.node_names()] * 3
-    )
+    cluster.wait_until_on_every_node("steady")
 
 
 def test_a_scale_down(flowing):

@@ -21,9 +21,7 @@ def spare():
 
 def test_infer_pods_on_both_nodes_get_workers_and_their_tensors_stay_there(apply, gateway, record_property):
     apply("spread", cluster.traced_model(infer={"minReplicas": 2}))
-    cluster.until(
-        "each node has each stage", lambda: cluster.nodes_of("spread") == [cluster.node_names()] * 3
-    )
+    cluster.wait_until_on_every_node("spread")
     before = cluster.redis_bytes_received()
     with traced(gateway, "spread", callers=16) as flow:
         flow.wait_for_more(300)
@@ -105,7 +103,7 @@ def test_no_request_fails_in_a_power_cut(cut_power, spare, apply, gateway, recor
         apply("alone", cluster.traced_model())
         cluster.until("all of one pool is there", lambda: cluster.nodes_of("alone") == [[spare]] * 3)
     apply("paired", cluster.traced_model(infer={"minReplicas": 2}))
-    cluster.until("another is on both", lambda: cluster.nodes_of("paired") == [cluster.node_names()] * 3)
+    cluster.wait_until_on_every_node("paired")
     with traced(gateway, "alone") as alone, traced(gateway, "paired") as paired:
         cut_power()
         cluster.until("it has moved", lambda: cluster.nodes_of("alone") == [[other]] * 3, seconds=120)

@@ -28,10 +28,8 @@ DRIFTS = {
 
 @pytest.fixture(scope="module")
 def mended():
-    cluster.apply_model("mended", cluster.traced_model())
-    cluster.wait_for("mended", "Ready")
-    yield
-    cluster.delete_model("mended")
+    with cluster.served("mended", cluster.traced_model()):
+        yield
 
 
 def deployments():

@@ -23,10 +23,8 @@ def classify_ten(post_cat, model):
 
 @pytest.fixture(scope="class")
 def resnet():
-    cluster.apply_model("resnet", RESNET)
-    cluster.wait_for("resnet", "Ready")
-    yield
-    cluster.delete_model("resnet")
+    with cluster.served("resnet", RESNET):
+        yield
 
 
 @pytest.mark.usefixtures("resnet")
