@@ -51,8 +51,9 @@ def served(document, **fields):
 
 
 def save(path, *resources):
-    path.write_text(yaml.safe_dump_all(resources))
-    return path
+    draft = path.with_name(f".{path.name}")
+    draft.write_text(yaml.safe_dump_all(resources))
+    return draft.replace(path)
 
 
 class Gate:

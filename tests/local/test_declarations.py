@@ -8,7 +8,7 @@ import yaml
 
 from batchyard.errors import SetupError
 from batchyard.local import files
-from batchyard.local.declarations import Declarations
+from batchyard.local.declarations import EMPTY_SECONDS, Declarations
 from tests.local.declared import model
 from tests.stacks import model_pool, save
 
@@ -133,6 +133,16 @@ def test_a_file_caught_half_saved_or_broken_changes_nothing(tmp_path, caplog):
     assert caplog.text.count("unknown field 'sorce'") == 1
 
 
+def test_a_save_that_stalls_with_the_file_empty_removes_no_model_but_an_empty_file_does_in_time(tmp_path):
+    file, now = save(tmp_path / "a.yaml", model("a")), [0.0]
+    declarations = Declarations([str(file)], None, lambda: now[0])
+    file.write_text("")
+    for now[0] in (0, 0.25, 0.5, EMPTY_SECONDS - 1):
+        assert settle(declarations) == ["a"]
+    now[0] = EMPTY_SECONDS
+    assert settle(declarations) == []
+
+
 def test_the_model_declared_first_keeps_a_name(tmp_path, caplog):
     save(tmp_path / "z.yaml", model("old", aliases=["shared"]))
     declarations = declare(tmp_path)
@@ -190,6 +200,7 @@ def test_only_a_file_that_has_changed_is_read_again(tmp_path, monkeypatch):
     assert not read
 
     save(tmp_path / "b.yaml", model("b"), model("d"))
+    read.clear()
     assert settle(declarations) == ["a", "b", "c", "d"]
     assert read == {"b.yaml"}
 

@@ -1,7 +1,8 @@
 """What the command line declares, followed as its files change."""
 
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,11 +14,16 @@ from batchyard.local.plans import Plan, make_plan
 
 log = logging.getLogger(__name__)
 
+EMPTY_SECONDS = 10
+"""A save in place empties the file first, and a busy disk can keep it so for seconds."""
+
 
 class Declarations:
     """A file with a mistake is reported, and what it last declared serves on."""
 
-    def __init__(self, targets: Sequence[str], claims: Path | None) -> None:
+    def __init__(
+        self, targets: Sequence[str], claims: Path | None, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         paths = [Path(target) for target in targets if not target.startswith("hf://")]
         if missing := [path for path in paths if not path.exists()]:
             raise SetupError(
@@ -30,6 +36,7 @@ class Declarations:
         }
         self._ages: dict[tuple[str, str, str], int] = {}
         self._applied: Contents = {}
+        self._clock, self._emptied_at = clock, dict[str, float]()
         self._seen = self._files.read()
         faults = self._apply(self._seen)
         if not self.plan.models and (faults or not self.plan.pools):
@@ -38,11 +45,20 @@ class Declarations:
 
     def refresh(self) -> bool:
         """Takes up a change once it has been seen twice, so that a file half saved is not. True if it did."""
-        before, self._seen = self._seen, self._files.read()
+        before, self._seen = self._seen, self._read()
         if self._seen == self._applied or self._seen != before:
             return False
         _report(self._apply(self._seen))
         return True
+
+    def _read(self) -> Contents:
+        """A file that has just been emptied stands as it was."""
+        contents, now = self._files.read(), self._clock()
+        emptied = [file for file, content in contents.items() if not content and self._applied.get(file)]
+        self._emptied_at = {file: self._emptied_at.get(file, now) for file in emptied}
+        return contents | {
+            file: self._applied[file] for file, at in self._emptied_at.items() if now - at < EMPTY_SECONDS
+        }
 
     def _apply(self, contents: Contents) -> list[str]:
         """Returns the faults that are new."""
