@@ -22,7 +22,8 @@ RUN case "$TORCH" in cpu | cuda) ;; *) echo "TORCH must be cpu or cuda, not $TOR
         project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
         print(*project["dependencies"], *project["optional-dependencies"]["operator"], sep="\n")' \
         >requirements.txt \
-    && /opt/batchyard/bin/pip install --quiet --constraint requirements.lock --requirement requirements.txt
+    && /opt/batchyard/bin/pip install --quiet --constraint requirements.lock --requirement requirements.txt \
+    && /opt/batchyard/bin/pip install --quiet --constraint requirements.lock --no-deps timm
 
 COPY README.md LICENSE /usr/src/batchyard/
 COPY operator /usr/src/batchyard/operator

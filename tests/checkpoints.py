@@ -9,6 +9,7 @@ import string
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from batchyard import Item, Request
@@ -50,7 +51,7 @@ def write_json(file: Path, value) -> None:
     file.write_text(json.dumps(value))
 
 
-def tiny_encoder(folder: Path, architecture: str = "BertModel", seed: int = 0) -> Path:
+def tiny_encoder(folder: Path, architecture: str = "BertModel", seed: int = 0, **more) -> Path:
     """A cased BERT of 16 dimensions that knows `WORDS` and takes 48 tokens."""
     import torch
     import transformers
@@ -58,7 +59,7 @@ def tiny_encoder(folder: Path, architecture: str = "BertModel", seed: int = 0) -
     torch.manual_seed(seed)
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
     config = transformers.BertConfig(
-        vocab_size=len(tokens), max_position_embeddings=48, initializer_range=0.5, **_TOWER
+        vocab_size=len(tokens), max_position_embeddings=48, initializer_range=0.5, **_TOWER, **more
     )
     getattr(transformers, architecture)(config).save_pretrained(folder)
     vocabulary = {token: at for at, token in enumerate(tokens)}
@@ -155,3 +156,18 @@ def least_cosine(found, expected) -> float:
     assert found.shape == expected.shape
     lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(expected, axis=1)
     return float(((found * expected).sum(axis=1) / lengths).min())
+
+
+def assert_same(found, expected) -> float:
+    """Labels and spans equal, scores within 0.001, boxes within a pixel. Returns the worst score's error."""
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys()
+        assert found.get("box") == pytest.approx(expected.get("box"), abs=1)
+        return max(assert_same(found[key], expected[key]) for key in expected.keys() - {"box"})
+    if isinstance(expected, list):
+        return max((assert_same(*pair) for pair in zip(found, expected, strict=True)), default=0)
+    if isinstance(expected, float | np.floating):
+        assert found == pytest.approx(expected, abs=0.001)
+        return abs(found - expected)
+    assert found == expected
+    return 0

@@ -11,8 +11,11 @@ from tests.stacks import Gate
 LONGEST = (
     "real_checkpoints",
     "isolation",
+    "real_tasks",
     "selection",
     "replay",
+    "task_clients",
+    "examples",
     "built_in_tasks",
     "serve",
     "install",

@@ -17,12 +17,12 @@ import msgspec
 import uvloop
 from aiohttp import web
 
+from batchyard.arrays import as_tensors
 from batchyard.authoring import Item, Model, Request
 from batchyard.local.documents import DeclaredModel, DeclaredPool, from_yaml
 from batchyard.registry.revisions import revision_of
 from batchyard.settings import Settings
 from batchyard.tasks import loading
-from batchyard.transport import as_tensors
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,11 +41,17 @@ class Item(dict[str, "NDArray[Any]"]):
     def __init__(self, tensors: Mapping[str, NDArray[Any]], parameters: dict[str, Any] | None = None) -> None:
         super().__init__(tensors)
         self.parameters = parameters or {}
+        self.ended = False
+        """In a stream: whether `end` has been called or its caller has left. It then needs no more work."""
+
+    def end(self) -> None:
+        """Ends this item's stream with the current step, while the rest of the batch goes on."""
+        self.ended = True
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """The name, NumPy dtype and shape of one item's tensor. A dimension of -1 takes any size."""
+    """The name, dtype (NumPy's, `bytes` or `str`) and shape of one item's tensor. -1 takes any size."""
 
     name: str
     dtype: str
@@ -70,12 +76,19 @@ class Model:
 
     inputs: Sequence[TensorSpec] = ()
     outputs: Sequence[TensorSpec] = ()
+    streaming: bool = False
+    """Whether `predict` is a generator."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
 
-    def predict(self, batch: Sequence[Item]) -> Sequence[Mapping[str, ArrayLike]]:
-        """Returns one mapping of tensors for each item, in the same order."""
+    def predict(
+        self, batch: Sequence[Item]
+    ) -> Sequence[Mapping[str, ArrayLike]] | Iterator[Sequence[Mapping[str, ArrayLike] | None]]:
+        """Returns one mapping of tensors for each item, in the same order.
+
+        A streaming model yields such a list at each step, with `None` for an item that gets nothing.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define predict(self, batch)")
 
     def close(self) -> None:

@@ -18,6 +18,12 @@ ANYWHERE = "any"
 SOLITARY = "(alone)"
 """The kind of queue for items that were there at a death. Infer runs each with nothing beside it."""
 
+CHUNKS = "(chunks)"
+"""The kind of queue in which the chunks of streams wait for postprocess."""
+
+TOKENS = "batchyard.tokens"
+"""A built-in processor sets this key of `request.state` to the number of tokens that the model reads."""
+
 TRUNCATED = "batchyard.truncated"
 """A built-in processor sets this key of `request.state` when it has cut an input short."""
 
@@ -60,6 +66,7 @@ class Blame(StrEnum):
 class CustomCode(Struct, frozen=True):
     model: str
     processor: str
+    """Empty for a model that takes and returns raw tensors."""
     options: dict[str, Any]
 
 
@@ -79,6 +86,10 @@ class Revision(Struct, frozen=True, tag="revision.1"):
     """How many seconds a batch may wait to fill."""
     fixed_size: bool = False
     trust_remote_code: bool = False
+
+    @property
+    def is_raw(self) -> bool:
+        return self.custom is not None and not self.custom.processor
 
 
 class Checked(Struct, frozen=True, omit_defaults=True):
@@ -124,6 +135,31 @@ class TensorLayout(Struct, array_like=True):
     dtype: str
     shape: tuple[int, ...]
     offset: int
+    encoded: int = 0
+    """For an array of Python's bytes or strings, which lies there as a list: the length of that."""
+
+
+class WireTensor(Struct, array_like=True):
+    """As the Open Inference Protocol has it in binary: little-endian, with a length before each string."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class Port(Struct, frozen=True, array_like=True):
+    """A tensor that a model declares."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+
+
+class Signature(Struct, frozen=True):
+    inputs: tuple[Port, ...] = ()
+    outputs: tuple[Port, ...] = ()
+    streaming: bool = False
 
 
 class Parcel(Struct, array_like=True):
@@ -158,6 +194,8 @@ class Payload(Struct, tag="payload.1", omit_defaults=True):
     """It shares no batch."""
     inline: bool = False
     """Its tensors go through Redis."""
+    packed: bool = False
+    """Its `media` is a list of `WireTensor`s, and its answer is to be one."""
 
 
 class Failure(Struct, frozen=True):
@@ -177,7 +215,7 @@ class Failure(Struct, frozen=True):
 
 
 class Reply(Struct, tag="reply.1", omit_defaults=True):
-    """The end of an item: its answer as JSON text, or its failure."""
+    """The end of an item, or of one of its chunks: its answer as JSON text, or its failure."""
 
     item: str
     answer: bytes = b""
@@ -186,6 +224,19 @@ class Reply(Struct, tag="reply.1", omit_defaults=True):
     truncated: bool = False
     blame: Blame = Blame.NONE
     """With the failure `item_lost`, which ends only this attempt."""
+    tokens: int = 0
+    chunks: int | None = None
+    """At the end of a stream: how many came before. Their replies may yet be on their way."""
+
+
+def chunk_id(item: str, number: int) -> str:
+    """From infer on, a chunk is an item of its own."""
+    return f"{item}_{number:08x}"
+
+
+def read_chunk_id(id: str) -> tuple[str, int | None]:
+    item, _, number = id.partition("_")
+    return item, int(number, 16) if number else None
 
 
 class Ticket(Struct, frozen=True):
@@ -242,6 +293,8 @@ class ModelState(Struct, frozen=True, omit_defaults=True):
     engine: str | None = None
     optimizing: bool = False
     memory_bytes: int | None = None
+    signature: Signature | None = None
+    """Of a custom model."""
 
 
 class Report(Struct, tag="report.1"):

@@ -1,38 +1,20 @@
 """Moves an item's tensors to the next stage: in shared memory where that works, else through Redis."""
 
 import logging
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from batchyard.errors import ItemLost, ModelError
-from batchyard.messages import ANYWHERE, Parcel, Stage, TensorLayout
+from batchyard.arrays import Tensors, pack, unpack
+from batchyard.errors import ItemLost
+from batchyard.messages import ANYWHERE, Parcel, Stage
 from batchyard.shm import SharedFolder
 
 log = logging.getLogger(__name__)
 
-Tensors = dict[str, NDArray[Any]]
-
 INLINE_BYTES = 2048
 """Up to here, a ride in the message costs less than a file."""
-ALIGNMENT = 16
 THROUGH_REDIS_BYTES = 256 * 2**20
 """A pool's budget without shared memory. Redis has other pools to hold, and all their inputs."""
-
-
-def as_tensors(value: object, origin: str) -> Tensors:
-    """Checks what an author's code returned. `origin` names that code in the error."""
-    if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
-        raise ModelError(f"{origin} must give a mapping of names to arrays, not {type(value).__name__}")
-    tensors = {name: np.asarray(array) for name, array in value.items()}
-    for name, array in tensors.items():
-        if array.dtype.kind not in "biufcSU":
-            raise ModelError(f"{origin} gave {name!r} as {array.dtype}: use numbers, booleans or strings")
-    return tensors
 
 
 @dataclass
@@ -60,12 +42,8 @@ class Transport:
 
     def send(self, item: str, to: Stage, tensors: Tensors, allowance: Allowance) -> tuple[Parcel, str]:
         """Returns the parcel, and the place that can open it."""
-        layout, chunks, size = [], [], 0
-        for name, array in tensors.items():
-            layout.append(TensorLayout(name, array.dtype.str, array.shape, size))
-            padding = -array.nbytes % ALIGNMENT
-            chunks += [array.tobytes(), bytes(padding)]
-            size += array.nbytes + padding
+        layout, chunks = pack(tensors)
+        size = sum(map(len, chunks))
         if INLINE_BYTES < size <= allowance.nbytes and self._write(f"{item}.{to}", chunks):
             allowance.nbytes -= size
             return Parcel(layout, None), self.place
@@ -75,7 +53,7 @@ class Transport:
         """Opens a parcel, once. The arrays are read-only, and their memory is freed with them."""
         try:
             data = self._folder.take(f"{item}.{at}") if parcel.data is None else parcel.data
-            return {each.name: _view(data, each) for each in parcel.layout}
+            return unpack(parcel.layout, data)
         except (OSError, ValueError):  # the file is gone, or has been cut short
             raise ItemLost("its tensors were deleted from shared memory") from None
 
@@ -100,7 +78,3 @@ class Transport:
         else:
             self._spilling = False
         return not self._spilling
-
-
-def _view(data: Any, layout: TensorLayout) -> NDArray[Any]:
-    return np.frombuffer(data, layout.dtype, math.prod(layout.shape), layout.offset).reshape(layout.shape)

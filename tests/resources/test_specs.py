@@ -52,10 +52,10 @@ def test_each_kind_of_source_is_taken(source, claim):
         ({"timeoutSeconds": "60"}, "spec.timeoutSeconds: Input should be a valid integer"),
         (
             {"task": "translation"},
-            "spec.task: Input should be 'feature-extraction' or 'image-classification'",
+            "spec.task: Input should be 'feature-extraction', 'sentence-similarity'",
         ),
         ({"aliases": ["a", "b c"]}, "spec.aliases.1: String should match pattern"),
-        ({"custom": {"model": "model:Scale"}}, "spec.custom.processor: Field required"),
+        ({"custom": {"processor": "model:Scale"}}, "spec.custom.model: Field required"),
         ({"custom": CUSTOM, "engine": "onnx"}, "a custom model chooses its own"),
         ({"engine": "onnx", "precision": "float16"}, "the onnx engine runs float32 on a CPU"),
         (

@@ -120,7 +120,6 @@ def test_classes_may_be_installed_instead(tmp_path, settings, monkeypatch):
         ("other:Scale", "class Scale: ...", "must be a subclass of batchyard.Model"),
         ("model:Numbers", "", "must be a subclass of batchyard.Model"),
         ("other:Scale", "import not_installed", "imports not_installed, which is not installed"),
-        ("other:S", "import batchyard\nclass S(batchyard.Model): streaming = True", "not supported yet"),
     ],
 )
 def test_a_class_that_cannot_be_used_is_told_why(reference, text, message, tmp_path, settings):

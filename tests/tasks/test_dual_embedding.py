@@ -49,7 +49,7 @@ def test_bad_requests_are_told_why(clip, settings):
     pipeline = Pipeline(clip, settings)
     with pytest.raises(InvalidInput, match="takes text or an image, not a number"):
         pipeline.one(1.5)
-    with pytest.raises(InvalidInput, match="unknown parameter 'candidate_labels'"):
-        pipeline.one(photo(), candidate_labels=["cat"])
+    with pytest.raises(InvalidInput, match="unknown parameter 'labels'"):
+        pipeline.one(photo(), labels=["cat"])
     with pytest.raises(InvalidInput, match="77 tokens"):
         pipeline.one("cat " * 80, truncate=False)

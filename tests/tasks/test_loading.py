@@ -20,6 +20,8 @@ from tests.checkpoints import (
     write_json,
 )
 
+SEQUENCES = "BertForSequenceClassification"
+
 
 def config(architecture, **more):
     return {"architectures": [architecture], **more}
@@ -35,6 +37,29 @@ def config(architecture, **more):
         (config("CLIPForImageClassification", model_type="clip"), None, "image-classification", ()),
         (config("DeiTForImageClassificationWithTeacher"), None, "image-classification", ()),
         ({"model_type": "vit"}, "image-classification", "image-classification", ()),
+        (config("BertModel", vocab_size=9), "sentence-similarity", "sentence-similarity", ("text",)),
+        (config(SEQUENCES, vocab_size=9), None, "text-classification", ()),
+        (config(SEQUENCES, vocab_size=9), "feature-extraction", "feature-extraction", ("text",)),
+        (config(SEQUENCES, vocab_size=9, id2label={"0": "LABEL_0"}), None, "text-ranking", ()),
+        (config(SEQUENCES, vocab_size=9, id2label={"0": "toxic"}), None, "text-classification", ()),
+        (
+            config(SEQUENCES, vocab_size=9, num_labels=1, problem_type="regression"),
+            None,
+            "text-classification",
+            (),
+        ),
+        (config("BertForTokenClassification", vocab_size=9), None, "token-classification", ()),
+        (config("Dinov2Model", image_size=518), None, "image-feature-extraction", ("image",)),
+        (
+            config("CLIPModel", model_type="clip"),
+            "zero-shot-image-classification",
+            "zero-shot-image-classification",
+            (),
+        ),
+        (config("YolosForObjectDetection", model_type="yolos"), None, "object-detection", ()),
+        (config("HubertForCTC", model_type="hubert", vocab_size=9), None, "automatic-speech-recognition", ()),
+        ({"pretrained_cfg": {}, "num_classes": 3}, None, "image-classification", ()),
+        ({"pretrained_cfg": {}, "num_classes": 0}, None, "image-feature-extraction", ("image",)),
     ],
 )
 def test_the_task_comes_from_the_checkpoint_unless_given(stated, asked, task, embeds, tmp_path, settings):
@@ -47,9 +72,11 @@ def test_the_task_comes_from_the_checkpoint_unless_given(stated, asked, task, em
     ("stated", "asked"),
     [
         (config("GPT2LMHeadModel", vocab_size=9), None),
-        (config("BertForSequenceClassification", vocab_size=9), None),
+        (config("BertForQuestionAnswering", vocab_size=9), None),
+        (config("Wav2Vec2ForSequenceClassification", model_type="wav2vec2", vocab_size=9), None),
+        (config("OwlViTForObjectDetection", model_type="owlvit"), None),
         (config("WhisperModel", vocab_size=9, is_encoder_decoder=True), None),
-        (config("Dinov2Model"), None),
+        (config("SegformerForSemanticSegmentation", image_size=9), None),
         ({}, None),
         (config("BertModel", vocab_size=9), "image-classification"),
         (config("ResNetForImageClassification"), "feature-extraction"),
@@ -58,7 +85,7 @@ def test_the_task_comes_from_the_checkpoint_unless_given(stated, asked, task, em
 def test_an_unsupported_checkpoint_is_told_what_is_supported(stated, asked, tmp_path, settings):
     write_json(tmp_path / "config.json", stated)
     for load in (load_processor, load_model, partial(check, read_files=no_files)):
-        with pytest.raises(LoadError, match=r"feature-extraction .* image-classification.* custom model"):
+        with pytest.raises(LoadError, match=r"feature-extraction, .* object-detection, .* custom model"):
             load(revision_of(tmp_path, task=asked), settings)
 
 

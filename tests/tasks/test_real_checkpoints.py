@@ -2,9 +2,7 @@
 
 import functools
 import io
-from pathlib import Path
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
@@ -12,12 +10,7 @@ from PIL import Image
 from sentence_transformers import SentenceTransformer
 
 from tests.checkpoints import Pipeline, least_cosine, photo
-
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-E5 = "intfloat/e5-small-v2"
-SIGLIP = "google/siglip-base-patch16-224"
-RESNET = "microsoft/resnet-50"
-VIT = "google/vit-base-patch16-224"
+from tests.published import E5, MINILM, RESNET, SIGLIP, VIT, folder, pinned
 
 TEXTS = [
     "a photo of a cat",
@@ -30,17 +23,6 @@ TEXTS = [
 PHOTOS = [photo("chelsea"), photo("coffee", "PNG"), photo("camera")]
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-
-
-@functools.cache
-def folder(name):
-    """In the Hugging Face cache, where Batchyard finds it too."""
-    patterns = ["*.json", "*.txt", "*.model", "model.safetensors"]
-    return huggingface_hub.snapshot_download(name, allow_patterns=patterns)
-
-
-def pinned(name):
-    return f"hf://{name}@{Path(folder(name)).name}"
 
 
 def opened():

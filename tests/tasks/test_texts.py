@@ -36,7 +36,7 @@ def test_a_cut_is_noted_from_the_first_token_too_many(pipelines, name, words):
     processor = pipelines[name].before
     fitting, over = Request("a " * words, {"truncate": False}), Request("a " * (words + 1))
     assert (processor.preprocess(fitting)["input_ids"] == processor.preprocess(over)["input_ids"]).all()
-    assert (fitting.state, over.state) == ({}, {TRUNCATED: True})
+    assert (TRUNCATED in fitting.state, over.state[TRUNCATED]) == (False, True)
     with pytest.raises(InvalidInput, match=f"over this model's {words + 2} tokens"):
         processor.preprocess(Request(over.inputs, {"truncate": False}))
 

@@ -71,7 +71,15 @@ spec:
                 description: Hugging Face's name for the task. Detected from the checkpoint if left out.
                 enum:
                 - feature-extraction
+                - sentence-similarity
+                - text-classification
+                - token-classification
+                - text-ranking
                 - image-classification
+                - image-feature-extraction
+                - zero-shot-image-classification
+                - object-detection
+                - automatic-speech-recognition
               aliases:
                 type: array
                 description: Other names that callers may use.
@@ -144,7 +152,6 @@ spec:
                 description: Your own classes, in place of a built-in task.
                 required:
                 - model
-                - processor
                 properties:
                   model:
                     type: string
@@ -152,7 +159,8 @@ spec:
                     pattern: ^[A-Za-z_][\w.]*:[A-Za-z_]\w*$
                   processor:
                     type: string
-                    description: module:Class of a batchyard.Processor, found in the same way.
+                    description: module:Class of a batchyard.Processor, found in the same way. Without one, callers
+                      send tensors.
                     pattern: ^[A-Za-z_][\w.]*:[A-Za-z_]\w*$
                   options:
                     type: object

@@ -30,7 +30,7 @@ ALIVE_MS = 10_000
 SCRIPT_BYTES = 64 * 2**20
 """Results go in parts, since Redis drops a client whose one command passes 1 GiB."""
 
-_SCRIPTS = ("snapshot", "claim", "advance", "put_back", "beat", "retire", "leave", "ring", "survey")
+_SCRIPTS = ("snapshot", "claim", "advance", "emit", "put_back", "beat", "retire", "leave", "ring", "survey")
 _payloads = msgspec.msgpack.Decoder(Payload)
 
 
@@ -157,6 +157,18 @@ class Work:
                 abandoned += self._run("advance", self._following, *fields)
                 fields, nbytes = [], 0
         return [item.decode() for item in abandoned]
+
+    def emit(self, claim: int, items: Sequence[str], chunks: Sequence[Onward]) -> set[str]:
+        """Sends on chunks of claimed items, and puts those under `claim`. Returns any no longer held."""
+        fields, nbytes = list[object](), 0
+        for each in chunks:
+            ticket, body = each.ticket, wire.encode(each.payload)
+            fields += [ticket.item, wire.queue_name(each.queue), ticket.size, ticket.nbytes, body]
+            if (nbytes := nbytes + len(body)) >= SCRIPT_BYTES:
+                self._run("emit", self._following, claim, 0, *fields)
+                fields, nbytes = [], 0
+        gone = self._run("emit", self._following, claim, len(items), *items, *fields)
+        return {item.decode() for item in gone}
 
     def put_back(self, items: Sequence[str]) -> None:
         self._run("put_back", *items)

@@ -14,8 +14,9 @@ from batchyard.broker.work import Work
 from batchyard.errors import BrokerUnavailable, LoadError
 from batchyard.infer.lanes import Lanes
 from batchyard.infer.resident import ResidentModel
+from batchyard.infer.runner import Runner, Running
 from batchyard.messages import Stage, Ticket
-from batchyard.policy import batches
+from batchyard.policy import batches, runs
 from batchyard.policy.residency import Limits
 from batchyard.settings import Settings
 from batchyard.stage import memory
@@ -52,6 +53,10 @@ class Alarm:
         with contextlib.suppress(queue.Empty):
             self._calls.get(timeout=None if until == math.inf else max(until - time.monotonic(), 0))
 
+    def pause(self, seconds: float) -> None:
+        self.wait(time.monotonic() + seconds)
+        self.reset()
+
     def relay(self, work: Work) -> None:
         """Passes on the bell. The loop does not block on it, because Redis times out up to 0.1 s late."""
         while True:
@@ -69,6 +74,7 @@ class Infer:
         self._station = Station(
             Stage.INFER, settings, logbook, self._build, _limits(settings), self._alarm.sound
         )
+        self._runner = Runner(self._station, self._lanes, self._alarm.sound)
         self._station.steward.no_gpu = _no_gpu(settings)
 
     def stop(self) -> None:
@@ -79,13 +85,13 @@ class Infer:
         threading.Thread(
             target=self._alarm.relay, args=(self._station.work,), name="bell", daemon=True
         ).start()
-        with self._station, self._lanes:
+        with self._station, self._runner, self._lanes:
             while not self._stopping:
                 try:
                     self._step()
                 except BrokerUnavailable:
                     self._alarm.wait(time.monotonic() + RECONNECT_SECONDS)
-            for turn in self._station.last_turns():
+            for turn in self._station.last_turns(self._runner.underway, self._alarm.pause):
                 self._start(turn)
 
     def _step(self) -> None:
@@ -94,23 +100,29 @@ class Infer:
         self._alarm.reset()
         if self._stopping:
             return None
-        turn = self._station.next_turn()
+        turn = self._station.next_turn(self._runner.underway())
         if turn is None:
             return self._alarm.wait(self._station.look_again_at)
         return self._start(turn)
 
-    def _start(self, turn: Turn[ResidentModel]) -> None:
+    def _start(self, turn: Turn[ResidentModel] | Running) -> None:
+        if isinstance(turn, Running):
+            return self._runner.step(turn)
         lanes = 1 if turn.waiting.queue.is_solitary else turn.resident.lanes
         self._lanes.wait_for_room(lanes)
         jobs = self._station.claim(turn, DEPTH * turn.resident.revision.max_batch, partial(self._cut, turn))
+        if jobs and turn.resident.takes_steps(turn.waiting.queue.kind):
+            return self._runner.begin(turn, jobs)
         publish = partial(self._station.hand_on, turn.claim)
-        self._lanes.start(lanes, partial(self._compute, turn, jobs), publish)
+        return self._lanes.start(lanes, partial(self._compute, turn, jobs), publish)
 
     def _cut(self, turn: Turn[ResidentModel], tickets: Sequence[Ticket]) -> list[Ticket]:
         if turn.waiting.queue.is_solitary:
             return [tickets[0]]
         model = turn.resident
         batch = batches.cut_batch(tickets, model.revision.max_batch)
+        if model.takes_steps(turn.waiting.queue.kind):  # others get their turns between its steps
+            return batch[: runs.room(self._runner.underway(), turn.waiting.queue, model.revision.max_batch)]
         if model.revision.fixed_size:  # a shorter one would take as long
             return batch
         if model.revision.custom is None:

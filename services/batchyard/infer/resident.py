@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from batchyard.authoring import Item, Model, TensorSpec
-from batchyard.errors import AUTHOR_ERRORS, BatchyardError, InvalidInput, ModelError
+from batchyard.authoring import Item, Model
+from batchyard.errors import AUTHOR_ERRORS, describe
+from batchyard.infer.run import Run
 from batchyard.messages import ModelState
 from batchyard.policy.batches import CostCurve
 from batchyard.settings import Settings
@@ -16,8 +17,8 @@ from batchyard.stage import memory
 from batchyard.stage.jobs import Job, Outcome
 from batchyard.stage.logbook import Logbook
 from batchyard.tasks import loading
+from batchyard.tasks.checked_model import CheckedModel
 from batchyard.tasks.network_model import NetworkModel
-from batchyard.transport import Tensors, as_tensors
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,8 @@ class ResidentModel:
         """The longest batch to try, and until when."""
         device = loading.choose_device(settings.device, self.revision.engine)
         self._model, growth = self._build(loading.model_maker(fetched, settings), device)
+        self._checked = CheckedModel(self._model, self.revision)
+        self._has_split = False
         self._network = self._model if isinstance(self._model, NetworkModel) else None
         reported = getattr(self._model, "memory_bytes", None)
         self._memory_bytes = max(growth if reported is None else int(reported), 0)
@@ -54,17 +57,16 @@ class ResidentModel:
         """How many batches may share the device with one of this model's, that one included."""
         return self._network.lanes if self._network else 1
 
+    def takes_steps(self, kind: str) -> bool:
+        """Whether such items go to `begin`, and not to `run`."""
+        return self._network.takes_steps(kind.split(",")) if self._network else self._checked.streaming
+
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
-        outcomes: list[Outcome] = []
-        batch = []
-        for job in jobs:
-            try:
-                tensors = job.tensors()
-                _check(tensors, self._model.inputs, "input", InvalidInput)
-                batch.append((job, Item(tensors, job.parameters())))
-            except AUTHOR_ERRORS as error:
-                outcomes.append(job.fail(error))
-        return outcomes + self._predict(batch) if batch else outcomes
+        batch, refused = self._admit(jobs)
+        return refused + self._predict(batch) if batch else refused
+
+    def begin(self, jobs: Sequence[Job]) -> Run:
+        return Run(self._checked, self._logbook, *self._admit(jobs))
 
     def state(self) -> ModelState:
         return ModelState(
@@ -72,6 +74,7 @@ class ResidentModel:
             engine=self._network.engine if self._network else None,
             optimizing=self._network.optimizing if self._network else False,
             memory_bytes=self.memory_bytes,
+            signature=self._checked.signature if self.revision.custom else None,
         )
 
     def close(self) -> None:
@@ -89,6 +92,15 @@ class ResidentModel:
                     raise
             memory.give_back(collect=True)
 
+    def _admit(self, jobs: Sequence[Job]) -> tuple[Batch, list[Outcome]]:
+        batch, refused = Batch(), list[Outcome]()
+        for job in jobs:
+            try:
+                batch.append((job, self._checked.item(job.tensors(), job.parameters(), packed=job.is_packed)))
+            except AUTHOR_ERRORS as error:
+                refused.append(job.fail(error))
+        return batch, refused
+
     def _predict(self, batch: Batch) -> list[Outcome]:
         longest, until = self._cramped
         step = longest if time.monotonic() < until else len(batch)
@@ -103,6 +115,9 @@ class ResidentModel:
                 log.warning("%s ran out of memory in a batch of %d", self.revision.model, len(batch))
             elif len(batch) == 1:
                 return [batch[0][0].fail(error)]
+            elif not self._has_split:  # or a model that fails in every batch would only seem slow
+                self._has_split = True
+                log.warning("a batch of %s is run again singly: %s", self.revision.model, describe(error))
         # Only here has the traceback let go of the batch's memory.
         if not is_full:  # alone, only the items that caused it fail
             return [outcome for member in batch for outcome in self._predict([member])]
@@ -112,40 +127,14 @@ class ResidentModel:
         return self._predict(batch)
 
     def _run_whole(self, batch: Batch) -> list[Outcome]:
-        started, items = time.perf_counter(), [item for _, item in batch]
-        if self.revision.fixed_size:
-            items += [
-                Item(items[-1], items[-1].parameters) for _ in range(self.revision.max_batch - len(items))
-            ]
-        results = _one_each(self._model.predict(items), len(items))
+        started = time.perf_counter()
+        results = self._checked.predict([item for _, item in batch])
         seconds = time.perf_counter() - started
 
         def forward(job: Job, result: object) -> Outcome:
-            tensors = as_tensors(result, "predict")
-            _check(tensors, self._model.outputs, "output", ModelError)
-            return job.forward(tensors, seconds, len(batch))
+            return job.forward(self._checked.outputs(result), seconds, len(batch))
 
         return [
             job.attempt(partial(forward, result=result))
-            for (job, _), result in zip(batch, results, strict=False)
+            for (job, _), result in zip(batch, results, strict=True)
         ]
-
-
-def _one_each(results: object, count: int) -> Sequence[object]:
-    if not isinstance(results, Sequence):
-        raise ModelError(f"predict must return a list, one mapping an item, not {type(results).__name__}")
-    if len(results) != count:
-        raise ModelError(f"predict returned {len(results)} results for a batch of {count}")
-    return results
-
-
-def _check(tensors: Tensors, specs: Sequence[TensorSpec], role: str, error: type[BatchyardError]) -> None:
-    if specs and (names := sorted(spec.name for spec in specs)) != sorted(tensors):
-        raise ModelError(f"the model declares the {role}s {names}, but got {sorted(tensors)}")
-    for spec in specs:
-        dtype, shape = tensors[spec.name].dtype, tensors[spec.name].shape
-        if dtype != spec.dtype:
-            raise ModelError(f"the {role} {spec.name!r} is {dtype}, but is declared as {spec.dtype}")
-        sizes = zip(shape, spec.shape, strict=True)
-        if len(shape) != len(spec.shape) or any(declared not in (-1, size) for size, declared in sizes):
-            raise error(f"the {role} {spec.name!r} has shape {list(shape)}, but must be {list(spec.shape)}")

@@ -18,9 +18,20 @@ MOST_NAMED = 3
 GATHER_SECONDS = 5
 """While more news is on its way, that which has come is told together, this often."""
 
+_TEXT, _PHOTO = """-d '{"inputs": "Hello, world"}'""", "--data-binary @photo.jpg"
 _EXAMPLES = {
-    "feature-extraction": """-d '{"inputs": "Hello, world"}'""",
-    "image-classification": "--data-binary @photo.jpg",
+    "feature-extraction": _TEXT,
+    "sentence-similarity": """-d '{"inputs": {"source_sentence": "a cat", "sentences": ["a kitten"]}}'""",
+    "text-classification": _TEXT,
+    "token-classification": """-d '{"inputs": "Ada Lovelace lived in London"}'""",
+    "text-ranking": """-d '{"inputs": {"text": "What purrs?", "text_pair": "Cats purr."}}'""",
+    "image-classification": _PHOTO,
+    "image-feature-extraction": _PHOTO,
+    "zero-shot-image-classification": (
+        """-F file=@photo.jpg -F 'parameters={"candidate_labels": ["cat", "dog"]}'"""
+    ),
+    "object-detection": _PHOTO,
+    "automatic-speech-recognition": "--data-binary @speech.wav",
 }
 
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from batchyard.messages import Priority, Queue, Waiting
 
 OVERDUE_SECONDS = 2.0
@@ -25,7 +27,7 @@ def line_of(queue: Queue) -> Line:
     return queue.revision, queue.kind
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Candidate:
     waiting: Waiting
     max_size: int
@@ -88,6 +90,11 @@ class Ledger:
     def candidate(self, waiting: Waiting, max_size: int, max_wait: float, now: float) -> Candidate:
         used = self._use(line_of(waiting.queue), now)
         return Candidate(waiting, max_size, max_wait, self._unserved_since[waiting.queue], used)
+
+    def step(self, claimed: Waiting, since: float, now: float) -> Candidate:
+        """The next step of a batch under way. Those of one line take turns, whatever their lengths."""
+        used = self._use(line_of(claimed.queue), now)
+        return Candidate(replace(claimed, length=0, deadline=math.inf), 1, 0, since, used)
 
     def serve(self, queue: Queue, now: float) -> None:
         self._unserved_since.pop(queue, None)

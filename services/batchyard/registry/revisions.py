@@ -21,7 +21,7 @@ def revision_of(name: str, spec: ModelSpec, source: str) -> Revision:
         engine=spec.engine,
         precision=spec.precision,
         max_batch=spec.batching.max_size,
-        custom=CustomCode(code.model, code.processor, dict(code.options)) if code else None,
+        custom=CustomCode(code.model, code.processor or "", dict(code.options)) if code else None,
         max_wait=spec.batching.max_wait_milliseconds / 1000,
         fixed_size=spec.batching.fixed_size,
         trust_remote_code=spec.trust_remote_code,

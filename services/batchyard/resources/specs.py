@@ -42,7 +42,18 @@ ONNX_RULE = "the onnx engine runs float32 on a CPU: with a GPU or float16, use e
 RESERVED_VARIABLES = ("BATCHYARD_POOL", "BATCHYARD_TEMPLATE", "BATCHYARD_MONITOR_PORT")
 """A pool's pods are recognised by the first two, and probed on the third."""
 
-Task = Literal["feature-extraction", "image-classification"]
+Task = Literal[
+    "feature-extraction",
+    "sentence-similarity",
+    "text-classification",
+    "token-classification",
+    "text-ranking",
+    "image-classification",
+    "image-feature-extraction",
+    "zero-shot-image-classification",
+    "object-detection",
+    "automatic-speech-recognition",
+]
 Object = dict[str, JsonValue]
 ClassName = Annotated[str, Field(pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$")]
 Alias = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.:/-]*$", max_length=253)]
@@ -234,8 +245,8 @@ class Batching(Spec):
 class Custom(Spec):
     model: ClassName
     """module:Class of a batchyard.Model, in the source folder or importable in the image."""
-    processor: ClassName
-    """module:Class of a batchyard.Processor, found in the same way."""
+    processor: ClassName | None = None
+    """module:Class of a batchyard.Processor, found in the same way. Without one, callers send tensors."""
     options: Object = {}
     """Given to both classes as context.options. Callers cannot set these."""
 

@@ -1,16 +1,30 @@
-"""A claimed item, and the three ways that it can leave a stage."""
+"""A claimed item, and the ways that it can leave a stage."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from batchyard.arrays import Tensors, size_of
 from batchyard.broker.work import Claimed, Onward
 from batchyard.errors import AUTHOR_ERRORS, BatchyardError, MalformedRequest, ModelError
-from batchyard.messages import SOLITARY, Failure, Queue, Reply, Stage, Ticket, Timing
-from batchyard.transport import Allowance, Tensors, Transport
+from batchyard.messages import (
+    CHUNKS,
+    SOLITARY,
+    TOKENS,
+    TRUNCATED,
+    Failure,
+    Queue,
+    Reply,
+    Stage,
+    Ticket,
+    Timing,
+    WireTensor,
+    chunk_id,
+)
+from batchyard.transport import Allowance, Transport
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +43,20 @@ class Job:
         queue: Queue,
         transport: Transport,
         allowance: Allowance,
+        is_raw: bool = False,
     ):
         self.item, self._payload, self._waited, neighbours = claimed
         self.size, self.revision, self.timeout = size, queue.revision, self._payload.timeout
-        self._stage, self._transport = stage, transport
+        self._stage, self._transport, self._is_raw = stage, transport, is_raw
         self._allowance = allowance if neighbours and not self._payload.inline else Allowance(0)
 
+    @property
+    def is_packed(self) -> bool:
+        return self._payload.packed
+
     def inputs(self) -> Any:
+        if self._payload.packed:
+            return msgspec.msgpack.decode(self._payload.media or b"", type=list[WireTensor])
         return self._payload.media if self._payload.json is None else _from_json(self._payload.json)
 
     def parameters(self) -> Any:
@@ -50,24 +71,26 @@ class Job:
         return self._transport.receive(self.item, self._stage, self._payload.tensors)
 
     def forward(self, tensors: Tensors, seconds: float, group: int, state: object = None) -> Onward:
-        following = self._stage.following
-        assert following, "postprocess answers"
-        text = self._payload.state if state is None else _to_json(state, "request.state")
-        parcel, place = self._transport.send(self.item, following, tensors, self._allowance)
-        _check_size(len(parcel.data or b"") + len(text), "tensors that do not fit in shared memory")
-        timings = self._timings(seconds, group)
-        payload = replace(self._payload, json=None, media=None, state=text, tensors=parcel, timings=timings)
+        if state is not None:
+            self._payload = replace(self._payload, state=to_json(state, "request.state"))
         # Items can share a batch when their tensors have the same names: a model's texts, or its images.
-        kind = SOLITARY if payload.alone else ",".join(sorted(tensors))
-        queue = Queue(place, self.revision, kind)
-        elements = sum(tensor.size for tensor in tensors.values())
-        nbytes = sum(tensor.nbytes for tensor in tensors.values())
-        return Onward(Ticket(self.item, elements, nbytes), queue, payload)
+        # Callers name a raw model's, and must not be able to add queues.
+        kind = SOLITARY if self._payload.alone else "" if self._is_raw else ",".join(sorted(tensors))
+        return self._onward(self.item, kind, tensors, self._timings(seconds, group))
 
-    def answer(self, value: object, seconds: float, group: int, truncated: bool) -> Reply:
-        text = _to_json(value, "what postprocess returns")
+    def linger(self) -> None:
+        """Call if it will be held for many steps. Who shares our memory by their end is not known."""
+        self._allowance = Allowance(0)
+
+    def chunk(self, number: int, tensors: Tensors, seconds: float, group: int) -> Onward:
+        return self._onward(chunk_id(self.item, number), CHUNKS, tensors, self._timings(seconds, group))
+
+    def answer(self, value: object, seconds: float, group: int, state: Mapping[str, Any]) -> Reply:
+        packed = self._payload.packed
+        text = msgspec.msgpack.encode(value) if packed else to_json(value, "what postprocess returns")
         _check_size(len(text), "an answer")
-        return Reply(self.item, text, timings=self._timings(seconds, group), truncated=truncated)
+        timings, tokens = self._timings(seconds, group), int(state[TOKENS]) if TOKENS in state else 0
+        return Reply(self.item, text, timings=timings, truncated=TRUNCATED in state, tokens=tokens)
 
     def fail(self, error: BaseException) -> Reply:
         if not isinstance(error, BatchyardError):
@@ -81,6 +104,18 @@ class Job:
             return step(self)
         except AUTHOR_ERRORS as error:
             return self.fail(error)
+
+    def _onward(self, item: str, kind: str, tensors: Tensors, timings: list[Timing]) -> Onward:
+        following = self._stage.following
+        assert following, "postprocess answers"
+        parcel, place = self._transport.send(item, following, tensors, self._allowance)
+        nbytes = len(parcel.data or b"") + len(self._payload.state)
+        _check_size(nbytes, "tensors that do not fit in shared memory")
+        payload = replace(self._payload, json=None, media=None, tensors=parcel, timings=timings)
+        ticket = Ticket(
+            item, sum(tensor.size for tensor in tensors.values()), size_of(parcel.layout, tensors)
+        )
+        return Onward(ticket, Queue(place, self.revision, kind), payload)
 
     def _timings(self, seconds: float, group: int) -> list[Timing]:
         shared = self._payload.tensors is not None and self._payload.tensors.data is None
@@ -103,7 +138,7 @@ def _from_json(text: bytes) -> Any:
         raise MalformedRequest(f"the body is not valid JSON: {error}") from None
 
 
-def _to_json(value: object, origin: str) -> bytes:
+def to_json(value: object, origin: str) -> bytes:
     try:
         return msgspec.json.encode(value, enc_hook=_from_numpy)
     except (TypeError, ValueError, RecursionError) as error:

@@ -7,16 +7,17 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, Self
+from typing import Generic, Self, TypeVar
 
 from msgspec.structs import replace
 
 from batchyard.broker.work import Snapshot, Work
 from batchyard.errors import BrokerUnavailable, LoadError
 from batchyard.messages import ANYWHERE, Revision, Stage, Ticket, Waiting
-from batchyard.policy import outlets, scheduler
+from batchyard.policy import outlets, runs, scheduler
 from batchyard.policy.batches import GROUP_ITEMS, Averages
 from batchyard.policy.residency import Limits
+from batchyard.policy.runs import Underway
 from batchyard.policy.scheduler import Candidate, Ledger
 from batchyard.policy.shares import Room, Shares
 from batchyard.settings import Settings
@@ -37,6 +38,8 @@ DRAIN_SECONDS = 20
 """Well within the 30 s that a pod gets."""
 SWITCH_SECONDS = 0.0002
 """A batch gives up the GIL at every operation. By default, a load would keep it for 5 ms each time."""
+
+U = TypeVar("U", bound=Underway)
 
 
 @dataclass
@@ -90,8 +93,8 @@ class Station(Generic[R]):
             self._refuse(waiting, error)
         return snapshot, stock
 
-    def next_turn(self) -> Turn[R] | None:
-        """None when nothing can run here."""
+    def next_turn(self, underway: Sequence[U] = ()) -> Turn[R] | U | None:
+        """A queue's turn, or that of a batch `underway` to take its next step. None when nothing can run."""
         while True:
             snapshot, (ready, hopeless) = self.look()
             if self._logbook.has_suspect_load:  # apart, the next death shows which was at fault
@@ -99,32 +102,44 @@ class Station(Generic[R]):
             budget = self._transport.budget(self._shm_size, neighbour=bool(snapshot.neighbours))
             shares, now = Shares(snapshot.ahead, budget), snapshot.now
             rooms = {each.queue: self._room(each, revision, snapshot, shares) for each, revision in ready}
-            if full := {queue.revision for queue, (room, _) in rooms.items() if not room.items}:
+            jammed = runs.jammed(snapshot.ahead, snapshot.lengths_ahead) if underway else set()
+            if full := jammed | {queue.revision for queue, (room, _) in rooms.items() if not room.items}:
                 self.steward.note_held_up(full, now)
-            candidates = [self._candidate(*each, now) for each in ready if rooms[each[0].queue][0].items]
-            if chosen := scheduler.choose(candidates, now):
+            candidates = [
+                self._candidate(waiting, revision, underway, now)
+                for waiting, revision in ready
+                if rooms[waiting.queue][0].items and runs.room(underway, waiting.queue, revision.max_batch)
+            ]
+            steps = {
+                self._ledger.step(run.waiting, run.since, now): run for run in runs.able(underway, jammed)
+            }
+            if chosen := scheduler.choose([*candidates, *steps], now):
+                if chosen in steps:
+                    return steps[chosen]
                 if resident := self.steward.cache.acquire(chosen.waiting.queue.revision):
                     return Turn(
                         self.work.open_claim(), chosen.waiting, resident, *rooms[chosen.waiting.queue]
                     )
             elif not hopeless:
-                soon = now + LOOK_AGAIN_SECONDS if len(ready) < len(snapshot.queues) else math.inf
+                soon = now + LOOK_AGAIN_SECONDS if jammed or len(ready) < len(snapshot.queues) else math.inf
                 self.look_again_at = min([soon, *map(scheduler.due, candidates)])
                 return None
 
-    def last_turns(self) -> Iterator[Turn[R]]:
-        """After a signal to stop: those of the items whose tensors no other process can reach."""
+    def last_turns(
+        self, underway: Callable[[], Sequence[U]] = tuple, pause: Callable[[float], None] = time.sleep
+    ) -> Iterator[Turn[R] | U]:
+        """After a signal to stop: those of batches under way, and of tensors that no other can reach."""
         self.steward.is_leaving = True
         self.steward.heartbeat.hurry()
         end = time.monotonic() + DRAIN_SECONDS
         with contextlib.suppress(BrokerUnavailable):  # whatever is left is found lost, and run again
             debt = self.work.retire()
             on_their_way = debt.may_come  # what is claimed later goes through Redis
-            while (debt.are_waiting or debt.may_come & on_their_way) and time.monotonic() < end:
-                if turn := self.next_turn():
+            while (underway() or debt.are_waiting or debt.may_come & on_their_way) and time.monotonic() < end:
+                if turn := self.next_turn(underway()):
                     yield turn
                 else:
-                    time.sleep(LOOK_AGAIN_SECONDS)
+                    pause(LOOK_AGAIN_SECONDS)
                 debt = self.work.retire()
 
     def claim(self, turn: Turn[R], depth: int, cut: Callable[[list[Ticket]], list[Ticket]]) -> list[Job]:
@@ -136,10 +151,13 @@ class Station(Generic[R]):
         except BrokerUnavailable:
             return []
 
+    def charge(self, turn: Turn[R], seconds: float) -> None:
+        self._ledger.charge(turn.waiting.queue, seconds, time.monotonic())
+
     def end(self, turn: Turn[R], seconds: float, outcomes: Sequence[Outcome]) -> None:
         """Call when the work is done. The turn lets go of its resident, which may then be evicted."""
         queue = turn.waiting.queue
-        self._ledger.charge(queue, seconds, time.monotonic())
+        self.charge(turn, seconds)
         if outcomes:
             self._item_bytes.record(queue, sum(map(bytes_sent, outcomes)), len(outcomes))
         del turn.resident
@@ -158,7 +176,9 @@ class Station(Generic[R]):
         finally:
             self.work.close_claim(claim)
 
-    def _candidate(self, waiting: Waiting, revision: Revision, now: float) -> Candidate:
+    def _candidate(
+        self, waiting: Waiting, revision: Revision, underway: Sequence[Underway], now: float
+    ) -> Candidate:
         if self._stage is not Stage.INFER:
             return self._ledger.candidate(waiting, GROUP_ITEMS, 0, now)
         if waiting.queue.is_solitary:
@@ -166,7 +186,8 @@ class Station(Generic[R]):
         if revision.max_wait and waiting.length < revision.max_batch:  # it may wait only as long as all can
             soonest = min(each.deadline for each in self.work.tickets(waiting, revision.max_batch))
             waiting = replace(waiting, deadline=waiting.deadline + (soonest - waiting.front.deadline) / 1000)
-        return self._ledger.candidate(waiting, revision.max_batch, revision.max_wait, now)
+        max_wait = max(revision.max_wait, runs.gathering_seconds(underway, waiting.queue))
+        return self._ledger.candidate(waiting, revision.max_batch, max_wait, now)
 
     def _room(
         self, waiting: Waiting, revision: Revision, snapshot: Snapshot, shares: Shares
@@ -191,4 +212,6 @@ class Station(Generic[R]):
     ) -> list[Job]:
         won = self.work.claim(claim, waiting.queue, tickets)
         sizes = {ticket.item: ticket.size for ticket in tickets}
-        return [Job(c, sizes[c.item], self._stage, waiting.queue, self._transport, allowance) for c in won]
+        queue, revision = waiting.queue, self.steward.cache.revision(waiting.queue.revision)
+        is_raw = revision is not None and revision.is_raw
+        return [Job(c, sizes[c.item], self._stage, queue, self._transport, allowance, is_raw) for c in won]

@@ -5,11 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from batchyard.engines.interface import Tensors
 
 Items = Sequence[Mapping[str, NDArray[Any]]]
+
+LENGTHS = "lengths"
+_PER_TOKEN = ("input_ids", "token_type_ids")
+_SAMPLES_A_TOKEN = 320
 
 
 @dataclass(frozen=True)
@@ -18,17 +22,44 @@ class Limits:
     """The most padding tokens in one call: about what it costs to make another call instead."""
     tokens: int
     images: int
+    windows: int = 4
+    """Of Whisper's, each 30 s."""
 
 
 LIMITS = {
     # A CPU pays for every padding token, and gains nothing from calls that outgrow its caches.
     "cpu": Limits(padding=24, tokens=1024, images=4),
-    "cuda": Limits(padding=4096, tokens=65536, images=256),
+    "cuda": Limits(padding=4096, tokens=65536, images=256, windows=32),
 }
 
 
 def network_for(item: Mapping[str, NDArray[Any]]) -> str:
-    return "text" if "input_ids" in item else "image"
+    return "text" if "input_ids" in item else "speech" if "input_values" in item else "image"
+
+
+def join_rows(name: str, rows: Sequence[ArrayLike], dtype: type[np.generic] = np.int32) -> Tensors:
+    """For an item with several texts or stretches of sound. Each becomes a row of some call."""
+    arrays = [np.asarray(row, dtype) for row in rows]
+    return {name: np.concatenate(arrays), LENGTHS: np.array(list(map(len, arrays)), np.int32)}
+
+
+def split_rows(item: Mapping[str, NDArray[Any]]) -> list[Tensors]:
+    name = "input_ids" if "input_ids" in item else "input_values"
+    rows = [{name: row} for row in np.split(item[name], np.cumsum(item[LENGTHS])[:-1])]
+    if "prompt_length" in item:
+        rows = [row | {"prompt_length": item["prompt_length"]} for row in rows]
+    return [{"pixel_values": item["pixel_values"]}, *rows] if "pixel_values" in item else rows
+
+
+def cost(row: Mapping[str, NDArray[Any]], limits: Limits) -> int:
+    """In tokens, or what takes about as long."""
+    if "input_ids" in row:
+        return len(row["input_ids"])
+    return (
+        len(row["input_values"]) // _SAMPLES_A_TOKEN
+        if "input_values" in row
+        else limits.tokens // limits.images
+    )
 
 
 def plan_calls(items: Items, limits: Limits) -> list[list[int]]:
@@ -46,10 +77,11 @@ def plan_fixed_calls(items: Items) -> list[list[int]]:
     return [group + group[-1:] * (len(items) - len(group)) for group in _by_shape(items)]
 
 
-def _by_shape(images: Items) -> list[list[int]]:
-    alike: dict[tuple[int, ...], list[int]] = {}
-    for at, item in enumerate(images):
-        alike.setdefault(item["pixel_values"].shape, []).append(at)
+def _by_shape(items: Items) -> list[list[int]]:
+    """Padding would change what a network makes of a picture or a sound."""
+    alike: dict[object, list[int]] = {}
+    for at, item in enumerate(items):
+        alike.setdefault(tuple(tensor.shape for tensor in item.values()), []).append(at)
     return list(alike.values())
 
 
@@ -67,11 +99,12 @@ def cut_by_length(lengths: Sequence[int], limits: Limits) -> list[list[int]]:
 
 def collate(items: Items) -> Tensors:
     """Stacks tensors. Token ids are padded on the right, and gain an `attention_mask`."""
-    inputs = {name: np.stack([item[name] for item in items]) for name in items[0] if name != "input_ids"}
+    inputs = {name: np.stack([item[name] for item in items]) for name in items[0] if name not in _PER_TOKEN}
     if "input_ids" in items[0]:
         lengths = np.array([len(item["input_ids"]) for item in items])
         real = np.arange(lengths.max()) < lengths[:, None]
-        ids = np.zeros(real.shape, np.int64)
-        ids[real] = np.concatenate([item["input_ids"] for item in items])
-        inputs |= {"input_ids": ids, "attention_mask": real.astype(np.int64)}
+        for name in (name for name in _PER_TOKEN if name in items[0]):
+            inputs[name] = np.zeros(real.shape, np.int64)
+            inputs[name][real] = np.concatenate([item[name] for item in items])
+        inputs["attention_mask"] = real.astype(np.int64)
     return inputs

@@ -6,6 +6,9 @@ from typing import Any
 from batchyard.authoring import Context, Processor
 from batchyard.errors import InvalidInput
 
+MAX_STRINGS = 1000
+"""In a list that is part of one input: its sentences, or its labels."""
+
 _JSON_NAMES = {dict: "an object", list: "a list", bool: "a boolean", bytes: "a file", str: "a string"}
 
 
@@ -40,6 +43,26 @@ def count(parameters: Mapping[str, Any], name: str) -> int | None:
     if value is None or (type(value) is int and value > 0):
         return value
     raise InvalidInput(f"{name} must be a whole number, 1 or more")
+
+
+def share(parameters: Mapping[str, Any], name: str) -> float | None:
+    value = parameters.get(name)
+    if value is None or (type(value) in (int, float) and 0 <= value <= 1):
+        return value
+    raise InvalidInput(f"{name} must be a number from 0 to 1")
+
+
+def strings(fields: Mapping[str, Any], name: str, *, may_be_empty: bool = False) -> list[str] | None:
+    value = fields.get(name)
+    if value is None:
+        return None
+    if not (
+        isinstance(value, list) and all(isinstance(each, str) for each in value) and (value or may_be_empty)
+    ):
+        raise InvalidInput(f"{name} must be a list of strings{'' if may_be_empty else ', at least one'}")
+    if len(value) > MAX_STRINGS:
+        raise InvalidInput(f"{name} may hold {MAX_STRINGS} strings, and has {len(value)}")
+    return value
 
 
 def choice(parameters: Mapping[str, Any], name: str, choices: Collection[str]) -> str | None:

@@ -2,41 +2,73 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from batchyard.errors import LoadError
+from batchyard.resources import specs
+from batchyard.tasks import dual_embedding, object_detection, speech
 from batchyard.tasks.builtin import BuiltinProcessor
 from batchyard.tasks.checkpoint import parse_config, reading
-from batchyard.tasks.dual_embedding import FAMILIES, DualEmbeddingModel, DualEmbeddingProcessor
+from batchyard.tasks.dual_embedding import (
+    DualEmbeddingModel,
+    DualEmbeddingProcessor,
+    DualImageProcessor,
+    ZeroShotProcessor,
+)
 from batchyard.tasks.image_classification import ImageClassificationModel, ImageClassificationProcessor
+from batchyard.tasks.image_embedding import ImageEmbeddingModel, ImageEmbeddingProcessor
 from batchyard.tasks.network_model import NetworkModel
+from batchyard.tasks.object_detection import ObjectDetectionModel, ObjectDetectionProcessor
 from batchyard.tasks.sentence_config import module_kinds
+from batchyard.tasks.speech import SpellingModel, SpellingProcessor
+from batchyard.tasks.text_classification import (
+    RankingProcessor,
+    TextClassificationModel,
+    TextClassificationProcessor,
+)
 from batchyard.tasks.text_embedding import TextEmbeddingModel, TextEmbeddingProcessor
+from batchyard.tasks.timm_files import is_timm
+from batchyard.tasks.token_classification import TokenClassificationModel, TokenClassificationProcessor
+from batchyard.tasks.whisper import WhisperModel, WhisperProcessor
 
 
 @dataclass(frozen=True)
 class Task:
-    name: str
-    embeds: tuple[str, ...]
+    name: specs.Task
     processor: type[BuiltinProcessor]
     model: type[NetworkModel]
+    embeds: tuple[str, ...] = ()
 
 
-TEXT_EMBEDDING = Task("feature-extraction", ("text",), TextEmbeddingProcessor, TextEmbeddingModel)
-DUAL_EMBEDDING = Task("feature-extraction", ("text", "image"), DualEmbeddingProcessor, DualEmbeddingModel)
-IMAGE_CLASSIFICATION = Task(
-    "image-classification", (), ImageClassificationProcessor, ImageClassificationModel
-)
-
-_ADVICE = (
-    "The built-in tasks are feature-extraction (text encoders, CLIP, SigLIP) and image-classification,"
-    " on transformers. Serve anything else as a custom model (spec.custom)"
-)
-
+TEXT_EMBEDDING = Task("feature-extraction", TextEmbeddingProcessor, TextEmbeddingModel, ("text",))
+SIMILARITY = replace(TEXT_EMBEDDING, name="sentence-similarity")
+TEXT_CLASSIFICATION = Task("text-classification", TextClassificationProcessor, TextClassificationModel)
+RANKING = Task("text-ranking", RankingProcessor, TextClassificationModel)
+TOKEN_CLASSIFICATION = Task("token-classification", TokenClassificationProcessor, TokenClassificationModel)
+DUAL_EMBEDDING = Task("feature-extraction", DualEmbeddingProcessor, DualEmbeddingModel, ("text", "image"))
+DUAL_IMAGE_EMBEDDING = Task("image-feature-extraction", DualImageProcessor, DualEmbeddingModel, ("image",))
+ZERO_SHOT = Task("zero-shot-image-classification", ZeroShotProcessor, DualEmbeddingModel)
+IMAGE_CLASSIFICATION = Task("image-classification", ImageClassificationProcessor, ImageClassificationModel)
+IMAGE_EMBEDDING = Task("image-feature-extraction", ImageEmbeddingProcessor, ImageEmbeddingModel, ("image",))
+OBJECT_DETECTION = Task("object-detection", ObjectDetectionProcessor, ObjectDetectionModel)
+WHISPER = Task("automatic-speech-recognition", WhisperProcessor, WhisperModel)
+SPELLING = Task("automatic-speech-recognition", SpellingProcessor, SpellingModel)
 
 DECIDING_FILES = ("config.json", "modules.json")
+
+_ADVICE = (
+    f"The built-in tasks are {', '.join(get_args(specs.Task))}."
+    " Serve anything else as a custom model (spec.custom)"
+)
+_BY_HEAD: dict[str, specs.Task] = {
+    "ForImageClassification": "image-classification",
+    "ForObjectDetection": "object-detection",
+    "ForTokenClassification": "token-classification",
+    "ForCTC": "automatic-speech-recognition",
+    "WhisperForConditionalGeneration": "automatic-speech-recognition",
+}
 
 
 def detect(path: Path, asked: str | None) -> Task:
@@ -50,42 +82,73 @@ def decide(files: Mapping[str, bytes], asked: str | None) -> Task:
     if not files:
         raise LoadError(f"the source has no config.json, so it is not a Hugging Face checkpoint. {_ADVICE}")
     with reading("configuration"):
-        if has_modules := "modules.json" in files:
-            module_kinds(json.loads(files["modules.json"]))
-        return _fit(parse_config("config.json", files.get("config.json", b"{}")), has_modules, asked)
-
-
-def _fit(config: dict[str, Any], has_modules: bool, asked: str | None) -> Task:
-    fitting = [
-        task
-        for task in _possible(config, has_modules)
-        if task.name == (asked or _stated(config, has_modules))
-    ]
-    if fitting:
-        return fitting[0]
-    kind = "timm" if "pretrained_cfg" in config else _architecture(config) or config.get("model_type")
+        config = parse_config("config.json", files.get("config.json", b"{}"))
+        modules = json.loads(files.get("modules.json", b"[]"))
+        # sentence-transformers saves a cross-encoder as one module, with its head in the transformer.
+        is_cross_encoder = len(modules) == 1 and "ForSequenceClassification" in _architecture(config)
+        if embeds := "modules.json" in files and not is_cross_encoder:
+            module_kinds(modules)
+        stated = TEXT_EMBEDDING.name if embeds else _stated(config, is_cross_encoder)
+        possible = [TEXT_EMBEDDING, SIMILARITY] if embeds else _possible(config)
+        if task := next((each for each in possible if each.name == (asked or stated)), None):
+            return task
+    kind = "timm" if is_timm(config) else _architecture(config) or config.get("model_type")
     what = f"a {kind} checkpoint" if kind else "a checkpoint that names no architecture"
     raise LoadError(f"{what} {f'cannot do {asked}' if asked else 'is not supported'}. {_ADVICE}")
 
 
-def _possible(config: dict[str, Any], has_modules: bool) -> list[Task]:
+def _possible(config: dict[str, Any]) -> list[Task]:
     """The tasks whose kind of input the checkpoint takes."""
-    if config.get("model_type") in FAMILIES and not has_modules:
-        return [DUAL_EMBEDDING, IMAGE_CLASSIFICATION]
-    return [TEXT_EMBEDDING] if has_modules or "vocab_size" in config else [IMAGE_CLASSIFICATION]
+    family = config.get("model_type")
+    if family in dual_embedding.FAMILIES:
+        return [
+            DUAL_EMBEDDING,
+            DUAL_IMAGE_EMBEDDING,
+            ZERO_SHOT,
+            IMAGE_CLASSIFICATION,
+        ]
+    if family == "whisper":
+        return [WHISPER]
+    if family in speech.FAMILIES:
+        return [SPELLING]
+    if family in object_detection.FAMILIES:
+        return [OBJECT_DETECTION]
+    if "vocab_size" in config:
+        return [TEXT_EMBEDDING, SIMILARITY, TEXT_CLASSIFICATION, RANKING, TOKEN_CLASSIFICATION]
+    return [IMAGE_CLASSIFICATION, IMAGE_EMBEDDING]
 
 
-def _stated(config: dict[str, Any], has_modules: bool) -> str | None:
+def _stated(config: dict[str, Any], is_cross_encoder: bool) -> specs.Task | None:
     """The task that the checkpoint was saved for."""
     architecture = _architecture(config)
-    if "ForImageClassification" in architecture:
-        return IMAGE_CLASSIFICATION.name
+    if is_timm(config):
+        has_head = config.get("num_classes") and architecture != "TimmWrapperModel"
+        return IMAGE_CLASSIFICATION.name if has_head else IMAGE_EMBEDDING.name
+    if task := next((task for head, task in _BY_HEAD.items() if head in architecture), None):
+        return task
+    if "ForSequenceClassification" in architecture:
+        return RANKING.name if _ranks(config, is_cross_encoder) else TEXT_CLASSIFICATION.name
+    if config.get("model_type") in dual_embedding.FAMILIES:
+        return DUAL_EMBEDDING.name
     is_encoder = (
         architecture.endswith(("Model", "ForMaskedLM", "ForPreTraining"))
         and "LMHead" not in architecture
         and not config.get("is_encoder_decoder")
     )
-    return TEXT_EMBEDDING.name if has_modules or is_encoder or config.get("model_type") in FAMILIES else None
+    if is_encoder and "vocab_size" in config:
+        return TEXT_EMBEDDING.name
+    return IMAGE_EMBEDDING.name if is_encoder and {"image_size", "num_channels"} & config.keys() else None
+
+
+def _ranks(config: dict[str, Any], is_cross_encoder: bool) -> bool:
+    """One score with no name is a reranker's, unless it was trained as a regression on single texts."""
+    names = list((config.get("id2label") or {}).values())
+    is_cross_encoder |= bool(
+        {"sentence_transformers", "sbert_ce_default_activation_function"} & config.keys()
+    )
+    if (len(names) or config.get("num_labels")) != 1:
+        return False
+    return is_cross_encoder or (names in ([], ["LABEL_0"]) and config.get("problem_type") != "regression")
 
 
 def _architecture(config: dict[str, Any]) -> str:

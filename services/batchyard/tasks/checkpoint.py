@@ -3,10 +3,14 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from batchyard.errors import LoadError, describe
+
+_POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer"}
+"""These families never use their first two positions."""
 
 
 def read_json(file: Path) -> Any:
@@ -35,8 +39,20 @@ def _as_object(name: object, config: object) -> dict[str, Any]:
     return config
 
 
+def count_positions(config: dict[str, Any]) -> int | None:
+    """The most tokens that the network can take."""
+    positions = config.get("max_position_embeddings") or config.get("n_positions") or 0
+    if config.get("model_type") in _POSITIONS_AFTER_PADDING:
+        positions -= 2
+    return positions if positions > 0 else None
+
+
 def has_vocabulary(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model"))
+
+
+def lacks_timm() -> LoadError:
+    return LoadError("the checkpoint needs timm: run `pip install --no-deps timm`, or install the timm extra")
 
 
 @contextmanager
@@ -47,4 +63,6 @@ def reading(part: str) -> Iterator[None]:
     except LoadError:
         raise
     except Exception as error:
+        if isinstance(error, ImportError) and "timm" in str(error) and not find_spec("timm"):
+            raise lacks_timm() from None
         raise LoadError(f"the checkpoint's {part} cannot be loaded: {describe(error)}") from error

@@ -23,6 +23,7 @@ from typing import Any, TypeVar
 from batchyard.engines.libraries import link_torch
 from batchyard.errors import LoadError
 from batchyard.sources.choice import WEIGHTS
+from batchyard.tasks.timm_import import spare_timm_torchvision
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ def find_class(reference: str, base: type[T], folder: Path, revision: str) -> ty
     """The class that `module:Class` names, in the folder or else among the installed packages."""
     module_name, _, class_name = reference.partition(":")
     name = module_name
+    spare_timm_torchvision()
     if _holds(folder, module_name):
         name = f"{_package(folder, revision)}.{module_name}"
     try:

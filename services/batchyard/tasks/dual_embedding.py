@@ -1,6 +1,6 @@
-"""`feature-extraction` for CLIP and SigLIP, which put texts and images in one space."""
+"""CLIP and SigLIP, which put texts and images in one space: their vectors, and zero-shot labels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from batchyard.authoring import Context, Request
+from batchyard.authoring import Context, Item, Request
+from batchyard.engines.interface import Tensors
+from batchyard.engines.selection import Plan
 from batchyard.errors import InvalidInput
-from batchyard.tasks.builtin import BuiltinProcessor, check_names, flag, kind_of
+from batchyard.tasks import vectors, zero_shot
+from batchyard.tasks.batching import Items, join_rows
+from batchyard.tasks.builtin import check_names, flag, kind_of
 from batchyard.tasks.checkpoint import read_config
-from batchyard.tasks.images import ImageProcessor, read_image
+from batchyard.tasks.images import PictureProcessor, read_image
 from batchyard.tasks.network_model import NetworkModel
-from batchyard.tasks.texts import Tokenizer
-from batchyard.tasks.vectors import unit
+from batchyard.tasks.texts import CUTTING, Tokenizer
 from batchyard.tasks.wrappings import is_data_url
 
 
@@ -28,6 +31,8 @@ class TextLength:
 
 
 FAMILIES = {"clip": TextLength(77, fixed=False), "siglip": TextLength(64, fixed=True)}
+MOST_LABELS = 4096
+"""Whose vectors a model keeps."""
 
 
 def text_length(path: Path) -> TextLength:
@@ -38,40 +43,74 @@ def text_length(path: Path) -> TextLength:
     )
 
 
-class DualEmbeddingProcessor(BuiltinProcessor):
+class DualEmbeddingProcessor(PictureProcessor):
+    takes_text, only_classifies = True, False
+
     def __init__(self, context: Context, trusted: bool) -> None:
         super().__init__(context, trusted)
         self._length = text_length(context.path)
+        self._is_siglip = read_config(context.path / "config.json")["model_type"] == "siglip"
 
     def warm(self) -> None:
-        _ = self._tokenizer, self._pixels
+        _ = self._tokenizer, self.pixels
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
-        sent = request.inputs
-        check_names(request.parameters, ("normalize", "truncate"))
-        flag(request.parameters, "normalize")
-        flag(request.parameters, "truncate")
+        sent, parameters = request.inputs, request.parameters
+        check_names(parameters, (*vectors.PARAMETERS, *CUTTING, *zero_shot.PARAMETERS))
+        vectors.check(parameters)
+        flag(parameters, "truncate")
+        if texts := zero_shot.hypotheses(parameters, required=self.only_classifies):
+            rows = [self._ids(request, text) for text in texts]
+            return {"pixel_values": self.pixels(read_image(sent)), **join_rows("input_ids", rows)}
         if not isinstance(sent, str | bytes):
             raise InvalidInput(f"this model takes text or an image, not {kind_of(sent)}")
-        if isinstance(sent, bytes) or is_data_url(sent):
-            return {"pixel_values": self._pixels(read_image(sent))}
-        ids = self._tokenizer.for_request(request, sent)
-        if self._length.fixed:
-            ids += [self._tokenizer.pad_id] * (self._length.tokens - len(ids))
-        return {"input_ids": np.array(ids, np.int32)}
+        if isinstance(sent, bytes) or not self.takes_text or is_data_url(sent):
+            return {"pixel_values": self.pixels(read_image(sent))}
+        return {"input_ids": np.array(self._ids(request, sent), np.int32)}
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
-        vector = outputs["embedding"]
-        return (vector if request.parameters.get("normalize") is False else unit(vector)).tolist()
+        if labels := request.parameters.get("candidate_labels"):
+            return zero_shot.rank(labels, outputs["logits"], independent=self._is_siglip)
+        return vectors.finish(outputs["embedding"], request.parameters, normalize=True).tolist()
+
+    def _ids(self, request: Request, text: str) -> list[int]:
+        ids = self._tokenizer.for_request(request, text)
+        return (
+            ids + [self._tokenizer.pad_id] * (self._length.tokens - len(ids)) if self._length.fixed else ids
+        )
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self.context.path, self._length.tokens, self.trusted)
 
-    @cached_property
-    def _pixels(self) -> ImageProcessor:
-        return ImageProcessor(self.context.path, self.trusted)
+
+class DualImageProcessor(DualEmbeddingProcessor):
+    takes_text = False
+
+
+class ZeroShotProcessor(DualEmbeddingProcessor):
+    only_classifies = True
 
 
 class DualEmbeddingModel(NetworkModel):
     networks = "batchyard.tasks.networks.dual"
+
+    def __init__(self, plan: Plan, fixed_size: bool) -> None:
+        super().__init__(plan, fixed_size)
+        self._labels: dict[bytes, Tensors] = {}
+
+    def run_rows(self, rows: Items) -> list[Tensors]:
+        """Callers send the same labels with picture after picture, so those are embedded once."""
+        keys = [row["input_ids"].tobytes() if "input_ids" in row else b"" for row in rows]
+        labels = {key: self._labels.get(key) for key in keys if key}
+        lacking = {key: row for key, row in zip(keys, rows, strict=True) if key and labels[key] is None}
+        learnt = dict(zip(lacking, super().run_rows(list(lacking.values())), strict=True))
+        if learnt:
+            self._labels = (self._labels if len(self._labels) < MOST_LABELS else {}) | learnt
+        images = iter(super().run_rows([row for row in rows if "input_ids" not in row]))
+        return [labels[key] or learnt[key] if key else next(images) for key in keys]
+
+    def join(self, item: Item, rows: Sequence[Tensors]) -> Tensors:
+        image, *labels = (vectors.unit(row["embedding"]) for row in rows)
+        scale, bias = rows[0]["scaling"]
+        return {"logits": np.array(labels) @ image * scale + bias}

@@ -1,19 +1,23 @@
 """Turns what a caller sent into the picture that a viewer would show, and that into pixel values."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import ExifTags, Image, ImageFile
 
 from batchyard.errors import InvalidInput, LoadError
-from batchyard.tasks.builtin import kind_of
+from batchyard.tasks import timm_files
+from batchyard.tasks.builtin import BuiltinProcessor, kind_of
 from batchyard.tasks.colours import Colours
 from batchyard.tasks.image_files import open_image, too_many_pixels, too_much_metadata
 from batchyard.tasks.remote_code import from_pretrained
-from batchyard.tasks.wrappings import HOW, unwrap
+from batchyard.tasks.timm_files import TimmResizing
+from batchyard.tasks.wrappings import IMAGE, unwrap
 
 WORKING_PIXELS = 25_000_000
 """A larger picture is shrunk as it is read: a checkpoint's processor makes several copies of it."""
@@ -34,6 +38,10 @@ class ImageProcessor:
     """The checkpoint's own resizing and normalisation."""
 
     def __init__(self, folder: Path, trusted: bool) -> None:
+        self._resize: Callable[[Image.Image], ArrayLike]
+        if timm_config := timm_files.read(folder):
+            self._resize = TimmResizing(timm_config)
+            return
         if not any(
             (folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json")
         ):
@@ -42,20 +50,38 @@ class ImageProcessor:
             from transformers import AutoImageProcessor
 
             # Left to choose, transformers resizes differently when torchvision is installed.
-            self._processor = AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
+            processor = AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
+        self._resize = lambda image: processor(images=image)["pixel_values"][0]
 
     def __call__(self, image: Image.Image) -> NDArray[np.float32]:
-        return np.asarray(self._processor(images=image)["pixel_values"][0], np.float32)
+        return np.asarray(self._resize(image), np.float32)
+
+
+class PictureProcessor(BuiltinProcessor):
+    def warm(self) -> None:
+        _ = self.pixels
+
+    @cached_property
+    def pixels(self) -> ImageProcessor:
+        return ImageProcessor(self.context.path, self.trusted)
 
 
 def read_image(sent: object) -> Image.Image:
     """The upright sRGB picture in bytes, base64 or a `data:` URL."""
+    return read_sized_image(sent)[0]
+
+
+def read_sized_image(sent: object) -> tuple[Image.Image, tuple[int, int]]:
+    """With its upright width and height as it was sent, since a huge one is shrunk."""
     if not isinstance(sent, bytes | str):
-        raise InvalidInput(f"this model cannot take {kind_of(sent)}: {HOW}")
+        raise InvalidInput(f"this model cannot take {kind_of(sent)}: {IMAGE.how}")
     name, data = unwrap(sent)
     try:
         file = open_image(name, data)
-        return _upright(_decoded(file), file)
+        was_huge, (short, long) = _excess(file) > 1, sorted(file.size)
+        picture = _upright(_decoded(file), file)
+        size = (long, short) if picture.width > picture.height else (short, long)
+        return picture, size if was_huge else picture.size
     except InvalidInput:
         raise
     except Image.DecompressionBombError:

@@ -21,6 +21,7 @@ from batchyard.sources.store import Store
 from batchyard.tasks import custom as custom_code
 from batchyard.tasks.builtin import BuiltinProcessor
 from batchyard.tasks.catalog import DECIDING_FILES, Task, decide, detect
+from batchyard.tasks.raw import RawProcessor
 from batchyard.tasks.remote_code import refuse_code_from_elsewhere
 
 
@@ -71,6 +72,8 @@ def fetch(revision: Revision, settings: Settings, read_files: ReadFiles, *, weig
 
 def load_processor(fetched: Fetched) -> Processor:
     revision, path = fetched.revision, fetched.path
+    if revision.is_raw:
+        return RawProcessor(Context(path))
     if custom := revision.custom:
         processor = custom_code.find_class(custom.processor, Processor, path, revision.id)
         return processor(Context(path, "cpu", copy.deepcopy(custom.options)))
@@ -89,8 +92,6 @@ def model_maker(fetched: Fetched, settings: Settings) -> Callable[[], Model]:
     device = choose_device(settings.device, revision.engine)
     if custom := revision.custom:
         model = custom_code.find_class(custom.model, Model, path, revision.id)
-        if getattr(model, "streaming", False):
-            raise LoadError(f"{custom.model} sets streaming = True, which is not supported yet")
         return partial(model, Context(path, device, copy.deepcopy(custom.options)))
     task = detect(path, revision.task)
     plan = _plan(revision, task, path, device, settings)
@@ -146,7 +147,7 @@ def _plan(revision: Revision, task: Task, path: Path, device: str, settings: Set
         revision.model,
         Recipe(task.model.networks, path, revision.trust_remote_code),
         device,
-        revision.engine,
+        task.model.engine_for(revision.engine),
         revision.precision,
         settings.threads or hardware.usable_cpus(),
         _store(settings),

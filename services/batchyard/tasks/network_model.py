@@ -1,15 +1,29 @@
 """The base of the built-in models: networks from a checkpoint, run by whichever engine suits."""
 
 import importlib
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
+
+import numpy as np
 
 from batchyard.authoring import Context, Item, Model
 from batchyard.engines import footprint, libraries
 from batchyard.engines.interface import TRANSFORMERS_LOCK, Tensors
 from batchyard.engines.selection import Plan, Selection
-from batchyard.tasks.batching import LIMITS, collate, network_for, plan_calls, plan_fixed_calls
+from batchyard.errors import LoadError
+from batchyard.tasks.batching import (
+    LENGTHS,
+    LIMITS,
+    Items,
+    collate,
+    cost,
+    network_for,
+    plan_calls,
+    plan_fixed_calls,
+    split_rows,
+)
 
 
 class NetworkModel(Model):
@@ -19,16 +33,23 @@ class NetworkModel(Model):
     """The module that builds the networks. It is named, not imported, because it imports torch."""
     unused: ClassVar[tuple[str, ...]] = ()
     """The prefixes of weights that a checkpoint may hold for another task."""
+    is_exportable: ClassVar[bool] = True
 
     def __init__(self, plan: Plan, fixed_size: bool) -> None:
         super().__init__(Context(plan.recipe.path, plan.device))
-        self._fixed_size = fixed_size
+        self._fixed_size, self.limits = fixed_size, LIMITS[plan.device]
         self._selection = Selection(plan)
 
     @staticmethod
     def transformer(path: Path) -> Path:
         """The checkpoint's folder that transformers reads."""
         return path
+
+    @classmethod
+    def engine_for(cls, asked: str) -> str:
+        if asked == "onnx" and not cls.is_exportable:
+            raise LoadError("this task does not run on the onnx engine: use engine auto or torch")
+        return asked if cls.is_exportable else "torch"
 
     @classmethod
     def least_bytes(cls, plan: Plan) -> int:
@@ -68,15 +89,60 @@ class NetworkModel(Model):
         return self._selection.engine.lanes
 
     def predict(self, batch: Sequence[Item]) -> list[Tensors]:
-        """Takes items that are all texts or all images."""
-        engine, network = self._selection.engine, network_for(batch[0])
+        """Takes items whose tensors have the same names."""
+        if not self.takes_steps(batch[0]):
+            return self.run(batch)
+        answers = {at: each for step in self.steps(batch) for at, each in enumerate(step) if each is not None}
+        return [answers[at] for at in range(len(batch))]
+
+    def takes_steps(self, names: Collection[str]) -> bool:
+        """Whether items with these tensors may be long jobs, which infer runs through `steps`."""
+        return LENGTHS in names
+
+    def steps(self, batch: Sequence[Item]) -> Iterator[list[Tensors | None]]:
+        """Does about one call's work at a time, short items first, and gives each answer when it is whole."""
+        rows = [split_rows(item) for item in batch]
+        costs = [[cost(row, self.limits) for row in each] for each in rows]
+        order = sorted(range(len(batch)), key=lambda at: sum(costs[at]))
+        waiting = deque(
+            (at, row) for at in order for row in sorted(range(len(rows[at])), key=costs[at].__getitem__)
+        )
+        done: list[dict[int, Tensors]] = [{} for _ in batch]
+        while waiting:
+            part, spent = [], 0
+            while waiting and spent < self.limits.tokens:
+                at, row = waiting.popleft()
+                if not batch[at].ended:
+                    part.append((at, row))
+                    spent += costs[at][row]
+            step: list[Tensors | None] = [None] * len(batch)
+            for (at, row), outputs in zip(
+                part, self.run_rows([rows[at][row] for at, row in part]), strict=True
+            ):
+                done[at][row] = outputs
+                if len(done[at]) == len(rows[at]):
+                    step[at] = self.join(batch[at], [done[at][row] for row in sorted(done[at])])
+            yield step
+
+    def run_rows(self, rows: Items) -> list[Tensors]:
+        return self.run(rows) if rows else []
+
+    def join(self, item: Item, rows: Sequence[Tensors]) -> Tensors:
+        """One item's answer, from those of its rows."""
+        return {name: np.vstack([row[name] for row in rows]) for name in rows[0]}
+
+    def run(self, rows: Items) -> list[Tensors]:
+        """Takes rows that are all for one network."""
+        network = network_for(rows[0])
         answers: dict[int, Tensors] = {}
-        limits = LIMITS[self.context.device]
-        for call in plan_fixed_calls(batch) if self._fixed_size else plan_calls(batch, limits):
-            outputs = engine.run(network, collate([batch[at] for at in call]))
+        for call in plan_fixed_calls(rows) if self._fixed_size else plan_calls(rows, self.limits):
+            outputs = self.run_network(network, collate([rows[at] for at in call]))
             for row, at in enumerate(call):
                 answers[at] = {name: tensor[row] for name, tensor in outputs.items()}
-        return [answers[at] for at in range(len(batch))]
+        return [answers[at] for at in range(len(rows))]
+
+    def run_network(self, network: str, inputs: Tensors) -> Tensors:
+        return self._selection.engine.run(network, inputs)
 
     def close(self) -> None:
         self._selection.close()

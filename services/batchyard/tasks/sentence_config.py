@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from batchyard.errors import LoadError
-from batchyard.tasks.checkpoint import read_config, read_json, reading
+from batchyard.tasks.checkpoint import count_positions, read_config, read_json, reading
 
 _POOLING_FLAGS = {  # in the order in which their vectors are joined
     "pooling_mode_cls_token": "cls",
@@ -15,8 +15,6 @@ _POOLING_FLAGS = {  # in the order in which their vectors are joined
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-_POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer"}
-"""These families never use their first two positions."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +40,7 @@ class SentenceConfig:
     prompts: dict[str, str]
     default_prompt: str | None
     dimensions: int | None
+    similarity: str
 
 
 def read(path: Path) -> SentenceConfig:
@@ -59,11 +58,12 @@ def read(path: Path) -> SentenceConfig:
             head=tuple(steps[2 : -1 if normalizes else None]),
             normalizes=normalizes,
             max_length=text.get("max_seq_length"),
-            positions=_positions(read_config(encoder / "config.json")),
+            positions=count_positions(read_config(encoder / "config.json")),
             lower_case=text.get("do_lower_case", False),
             prompts={name: prompt or "" for name, prompt in (overall.get("prompts") or {}).items()},
             default_prompt=overall.get("default_prompt_name"),
             dimensions=overall.get("truncate_dim"),
+            similarity=overall.get("similarity_fn_name") or "cosine",
         )
 
 
@@ -97,10 +97,3 @@ def _pooling_modes(config: dict[str, Any]) -> tuple[str, ...]:
     if unknown := set(modes) - set(_POOLING_FLAGS.values()):
         raise LoadError(f"the checkpoint's pooling mode {unknown.pop()!r} is not built in")
     return tuple(modes)
-
-
-def _positions(config: dict[str, Any]) -> int | None:
-    positions = config.get("max_position_embeddings") or config.get("n_positions") or 0
-    if config.get("model_type") in _POSITIONS_AFTER_PADDING:
-        positions -= 2
-    return positions if positions > 0 else None

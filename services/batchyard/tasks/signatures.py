@@ -4,7 +4,7 @@ import json
 import re
 
 _SIGNATURES = {
-    # Those that are read
+    # Images that are read
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
     "WebP": rb"RIFF....WEBP",
@@ -16,7 +16,7 @@ _SIGNATURES = {
     "JPEG 2000": rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ",
     "ICO": rb"\0\0\x01\0",
     "PPM": rb"P[1-6f]\s+(?:#|\d+\s+[\d#])",
-    # Those that are only named
+    # Others
     "SVG": rb"(?:\xef\xbb\xbf)?\s*(?:<[?!][^>]*>\s*)*<svg",
     "HTML": rb"(?i:(?:\xef\xbb\xbf)?\s*<(?:!doctype html|html))",
     "PDF": rb"%PDF-",
@@ -27,7 +27,10 @@ _SIGNATURES = {
     "DICOM": rb".{128}DICM",
     "Canon RAW": rb"....ftypcrx ",
     "video": rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI ",
-    "audio": rb"RIFF....WAVE|ID3[\x02-\x04]|OggS\0|fLaC[\0\x80]",
+    "audio": (
+        rb"(?:RIFF|RIFX|RF64)....WAVE|riff.\x91|ID3[\x02-\x04]|OggS\0|fLaC[\0\x80]|FORM....AIF[FC]|caff\0\x01"
+        rb"|\.snd\0|#!AMR|0&\xb2u|\xff[\xe2\xe3\xf0-\xf5\xf9-\xfd]"
+    ),
     "ZIP": rb"PK\x03\x04",
     "gzip": rb"\x1f\x8b\x08",
     "NumPy": rb"\x93NUMPY",

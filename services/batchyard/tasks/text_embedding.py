@@ -1,4 +1,4 @@
-"""`feature-extraction` for sentence-transformers checkpoints and plain text encoders."""
+"""`feature-extraction` and `sentence-similarity`, for sentence-transformers and plain text encoders."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -9,14 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from batchyard.authoring import Context, Request
-from batchyard.tasks import sentence_config
-from batchyard.tasks.builtin import BuiltinProcessor, check_names, choice, flag
+from batchyard.tasks import sentence_config, similarity, vectors
+from batchyard.tasks.batching import join_rows
+from batchyard.tasks.builtin import BuiltinProcessor, check_names, choice
 from batchyard.tasks.network_model import NetworkModel
-from batchyard.tasks.texts import Tokenizer, read_text
-from batchyard.tasks.vectors import unit
-
-_UNSTATED_LIMIT = 8192
-"""For a checkpoint that names no limit at all: attention's memory grows with the square of the length."""
+from batchyard.tasks.texts import CUTTING, Tokenizer, read_text
 
 
 class TextEmbeddingProcessor(BuiltinProcessor):
@@ -29,30 +26,36 @@ class TextEmbeddingProcessor(BuiltinProcessor):
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
         config, parameters = self._config, request.parameters
-        text = read_text(request.inputs)
-        check_names(parameters, ("normalize", "truncate", "prompt_name"))
-        flag(parameters, "normalize")
+        compared = similarity.read_texts(request.inputs)
+        texts = compared or [read_text(request.inputs)]
+        check_names(parameters, (*vectors.PARAMETERS, *CUTTING, "prompt_name"))
+        vectors.check(parameters)
         prompt_name = choice(parameters, "prompt_name", config.prompts) or config.default_prompt
         prompt = config.prompts.get(prompt_name or "", "")
-        ids = self._tokenizer.for_request(request, self._cased(prompt + text))
-        tensors = {"input_ids": np.array(ids, np.int32)}
+        rows = [self._tokenizer.for_request(request, self._cased(prompt + text)) for text in texts]
+        tensors = join_rows("input_ids", rows) if compared else {"input_ids": np.array(rows[0], np.int32)}
         if not config.pools_prompt:
             tensors["prompt_length"] = np.array(self._prompt_length(prompt), np.int32)
         return tensors
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
-        vector, dimensions = outputs["embedding"], self._config.dimensions
-        normalize = request.parameters.get("normalize")
-        if normalize is None and self._config.normalizes:
-            return unit(vector)[:dimensions].tolist()  # the library's order, which leaves a cut vector short
-        return (unit(vector[:dimensions]) if normalize else vector[:dimensions]).tolist()
+        config, found = self._config, outputs["embedding"]
+        if found.ndim == 1:
+            return self._finished(found, request.parameters).tolist()
+        finished = np.array([self._finished(each, request.parameters) for each in found])
+        return similarity.compare(finished, config.similarity)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
+        return Tokenizer.within_positions(self._config.encoder, self._config.max_length, self.trusted)
+
+    def _finished(self, vector: NDArray[Any], parameters: Mapping[str, Any]) -> NDArray[Any]:
         config = self._config
-        tokenizer = Tokenizer(config.encoder, config.max_length, self.trusted)
-        tokenizer.limit = min(tokenizer.limit, config.positions or config.max_length or _UNSTATED_LIMIT)
-        return tokenizer
+        if config.normalizes and parameters.get("normalize") is None and not parameters.get("dimensions"):
+            return vectors.unit(vector)[
+                : config.dimensions
+            ]  # the library's order, which leaves a cut one short
+        return vectors.finish(vector[: config.dimensions], parameters, normalize=config.normalizes)
 
     def _cased(self, text: str) -> str:
         return text.lower() if self._config.lower_case else text

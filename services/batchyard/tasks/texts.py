@@ -1,21 +1,26 @@
 """Turns text into token ids."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from batchyard.authoring import Request
 from batchyard.errors import InvalidInput, LoadError
-from batchyard.messages import TRUNCATED
-from batchyard.tasks.builtin import flag, kind_of
-from batchyard.tasks.checkpoint import has_vocabulary, read_config
+from batchyard.messages import TOKENS, TRUNCATED
+from batchyard.tasks.builtin import BuiltinProcessor, choice, flag, kind_of
+from batchyard.tasks.checkpoint import count_positions, has_vocabulary, read_config
 from batchyard.tasks.remote_code import from_pretrained, untrusted
 from batchyard.tasks.signatures import as_text, format_of
 
 MAX_CHARACTERS = 1_000_000
 """The most that is tokenised in search of a model's fill of tokens. Each takes hundreds of bytes."""
+CUTTING = ("truncate", "truncation_direction")
+"""The parameters that a `Tokenizer` reads."""
 
+_UNSTATED_LIMIT = 8192
+"""For a checkpoint that names no limit at all: attention's memory grows with the square of the length."""
 _CHARACTERS_A_TOKEN = 16
 """Generous, so that the first look at a long text nearly always finds enough tokens."""
 _LONGEST_WORD = 20_000
@@ -31,7 +36,7 @@ class Tokenizer:
     """The checkpoint's tokenizer, cutting at `limit` tokens or, if that is `None`, at its own limit."""
 
     def __init__(self, folder: Path, limit: int | None, trusted: bool) -> None:
-        tokenizer = _load(folder, trusted)
+        self.library = tokenizer = load_tokenizer(folder, trusted)
         self.limit: int = limit or tokenizer.model_max_length
         self.pad_id: int = tokenizer.pad_token_id or 0
         self.special_ids = frozenset(tokenizer.all_special_ids)
@@ -49,37 +54,92 @@ class Tokenizer:
         self._leading = next((at for at, marker in enumerate(markers) if marker != word[at]), len(markers))
         self._trailing = len(markers) - self._leading
 
-    def __call__(self, text: str, *, truncate: bool = True) -> tuple[list[int], bool]:
+    @classmethod
+    def within_positions(cls, folder: Path, limit: int | None, trusted: bool) -> Self:
+        """One that never gives more tokens than the folder's network can take."""
+        tokenizer, positions = (
+            cls(folder, limit, trusted),
+            count_positions(read_config(folder / "config.json")),
+        )
+        tokenizer.limit = min(tokenizer.limit, positions or limit or _UNSTATED_LIMIT)
+        return tokenizer
+
+    def __call__(
+        self, text: str, *, truncate: bool = True, keep_end: bool | None = None
+    ) -> tuple[list[int], bool]:
         """The ids, and whether the text was cut to fit."""
-        ids = self._encode_enough(text)
+        keep_end = self._keeps_end if keep_end is None else keep_end
+        _, ids = self._encode_enough(text, keep_end)
         if not ids:
             raise InvalidInput("the text is empty")
         if len(ids) <= self.limit:
             return ids, False
         if not truncate:
-            raise InvalidInput(
-                f"the text is over this model's {self.limit} tokens: shorten it, or set truncate"
-            )
-        head = self._leading if self._keeps_end else self.limit - self._trailing
+            raise self._too_long()
+        head = self._leading if keep_end else self.limit - self._trailing
         return ids[:head] + ids[len(ids) - (self.limit - head) :], True
 
     def for_request(self, request: Request, text: str) -> list[int]:
         """The ids, cut or not as the request says. Its caller is told of a cut."""
-        ids, was_cut = self(text, truncate=flag(request.parameters, "truncate") is not False)
-        if was_cut:
-            request.state[TRUNCATED] = True
+        truncate, keep_end = self._cutting(request)
+        ids, was_cut = self(text, truncate=truncate, keep_end=keep_end)
+        _note(request, len(ids), was_cut)
         return ids
 
-    def _encode_enough(self, text: str) -> list[int]:
+    def in_full(self, request: Request, *texts: str, **options: Any) -> Any:
+        """The same for a text or a pair, with all that the library gives besides the ids.
+
+        Offsets count from the start of a text only if its end is what is cut.
+        """
+        truncate, keep_end = self._cutting(request)
+        parts = [self._encode_enough(text, keep_end)[0] for text in texts]
+        self.library.truncation_side = "left" if keep_end else "right"
+        encoding = self.encode(parts, **options)
+        if not encoding["input_ids"][0]:
+            raise InvalidInput("the text is empty")
+        if was_cut := len(encoding["input_ids"][0]) > self.limit:
+            if not truncate:
+                raise self._too_long()
+            encoding = self.encode(parts, truncation=True, max_length=self.limit, **options)
+        _note(request, len(encoding["input_ids"][0]), was_cut)
+        return encoding
+
+    def encode(self, texts: Sequence[str], **options: Any) -> Any:
+        """A text or a pair, as a batch of one: alone, an empty second text would count as none."""
+        try:
+            return self.library(
+                *([_SURROGATE.sub("\ufffd", text)] for text in texts), verbose=False, **options
+            )
+        finally:
+            if backend := getattr(self.library, "backend_tokenizer", None):
+                backend.no_truncation()
+
+    def start_of(self, text: str, tokens: int) -> str:
+        """As much of it as makes so many tokens."""
+        part, _ = self._encode_enough(text, False)
+        offsets = self.encode([part], add_special_tokens=False, return_offsets_mapping=True)[
+            "offset_mapping"
+        ][0]
+        return part[: offsets[tokens - 1][1]] if len(offsets) > tokens else text
+
+    def _cutting(self, request: Request) -> tuple[bool, bool]:
+        side = choice(request.parameters, "truncation_direction", ("left", "right", "Left", "Right"))
+        keep_end = side.lower() == "left" if side else self._keeps_end
+        return flag(request.parameters, "truncate") is not False, keep_end
+
+    def _too_long(self) -> InvalidInput:
+        return InvalidInput(f"the text is over this model's {self.limit} tokens: shorten it, or set truncate")
+
+    def _encode_enough(self, text: str, keep_end: bool) -> tuple[str, list[int]]:
         """Spares a worker from tokenising megabytes that would then be cut off."""
         window = self.limit * _CHARACTERS_A_TOKEN
         most = max(MAX_CHARACTERS, window)
         while True:
-            part = self._kept_part(text, window)
+            part = _kept_part(text, window, keep_end)
             ids = self._encode(_SURROGATE.sub("\ufffd", part))
             # With twice the tokens, whatever the window split is far past the limit.
             if len(part) == len(text) or len(ids) > self.limit * (1 if window == most else 2):
-                return ids
+                return part, ids
             if window == most:
                 raise InvalidInput(
                     f"the text runs for more than {most:,} characters with hardly any words: "
@@ -87,15 +147,31 @@ class Tokenizer:
                 )
             window = min(window * 4, most)
 
-    def _kept_part(self, text: str, length: int) -> str:
-        """Goes on to the end of a word: how sentencepiece splits a word's start can depend on its end."""
-        if len(text) <= length:
-            return text
-        reach = length + _LONGEST_WORD
-        part = text[: -reach - 1 : -1] if self._keeps_end else text[:reach]
-        space = _SPACE.search(part, length)
-        part = part[: space.start() if space else reach if len(text) <= reach else length]
-        return part[::-1] if self._keeps_end else part
+
+class TextProcessor(BuiltinProcessor):
+    def warm(self) -> None:
+        _ = self.tokenizer
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.within_positions(self.context.path, None, self.trusted)
+
+
+def _kept_part(text: str, length: int, keep_end: bool) -> str:
+    """Goes on to the end of a word: how sentencepiece splits a word's start can depend on its end."""
+    if len(text) <= length:
+        return text
+    reach = length + _LONGEST_WORD
+    part = text[: -reach - 1 : -1] if keep_end else text[:reach]
+    space = _SPACE.search(part, length)
+    part = part[: space.start() if space else reach if len(text) <= reach else length]
+    return part[::-1] if keep_end else part
+
+
+def _note(request: Request, tokens: int, was_cut: bool) -> None:
+    request.state[TOKENS] = request.state.get(TOKENS, 0) + tokens
+    if was_cut:
+        request.state[TRUNCATED] = True
 
 
 def read_text(sent: object) -> str:
@@ -112,7 +188,7 @@ def read_text(sent: object) -> str:
     return text
 
 
-def _load(folder: Path, trusted: bool) -> Any:
+def load_tokenizer(folder: Path, trusted: bool) -> Any:
     with from_pretrained("tokenizer", folder, trusted) as options:
         import transformers
 

@@ -2,12 +2,26 @@
 
 import binascii
 import re
+from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from batchyard.errors import InvalidInput
 from batchyard.tasks.signatures import as_text, format_of
 
-HOW = "send an image as raw bytes, an upload, base64 or a data: URL"
+
+class Medium(NamedTuple):
+    """What a model takes, in the forms that messages need."""
+
+    noun: str
+    one: str
+    many: str
+
+    @property
+    def how(self) -> str:
+        return f"send {self.one} as raw bytes, an upload, base64 or a data: URL"
+
+
+IMAGE, AUDIO = Medium("image", "an image", "images"), Medium("audio", "audio", "audio")
 
 _MOST_LAYERS = 3
 """People put a prefix before what has one already, and encode what is base64 already."""
@@ -16,7 +30,10 @@ _SPACE = b" \t\r\n\v\f"
 _DATA_URL = r"data:(?:[\w.+-]+\\?/[\w.+*-]+)?((?:; ?[^,;\s]+)*),"
 _HEADER = re.compile(_DATA_URL.encode(), re.IGNORECASE)
 _LOOSE_HEADER = re.compile(rf"""\ufeff?\s*(?:b?["'])?{_DATA_URL}""", re.IGNORECASE)
-_PATH = re.compile(rb"[^\n]{1,300}\.(?:jpe?g|png|webp|gif|bmp|tiff?|avif|heic)\s*", re.IGNORECASE)
+_PATH = re.compile(
+    rb"[^\n]{1,300}\.(?:jpe?g|png|webp|gif|bmp|tiff?|avif|heic|wav|mp3|flac|ogg|opus|m4a|webm)\s*",
+    re.IGNORECASE,
+)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -24,45 +41,50 @@ def is_data_url(text: str) -> bool:
     return _LOOSE_HEADER.match(text, 0, _HEAD) is not None
 
 
-def unwrap(sent: bytes | str) -> tuple[str, bytes]:
+def unwrap(sent: bytes | str, medium: Medium = IMAGE) -> tuple[str, bytes]:
     """The name of the file's format, and its bytes."""
     if isinstance(sent, bytes) and (name := format_of(sent)):
         return name, sent
     if not sent:
-        raise InvalidInput(f"the input is empty: {HOW}")
+        raise InvalidInput(f"the input is empty: {medium.how}")
     text = original = sent if isinstance(sent, str) else as_text(sent)
     for _ in range(_MOST_LAYERS):
-        if text is None or (data := _peel(text.removeprefix("\ufeff").encode(errors="replace"))) is None:
+        if (
+            text is None
+            or (data := _peel(text.removeprefix("\ufeff").encode(errors="replace"), medium)) is None
+        ):
             break
         if name := format_of(data):
             return name, data
         text = as_text(data)
-    raise InvalidInput(f"{_mistake(sent, original)}: {HOW}")
+    raise InvalidInput(f"{_mistake(sent, original, medium)}: {medium.how}")
 
 
-def _mistake(sent: bytes | str, text: str | None) -> str:
+def _mistake(sent: bytes | str, text: str | None, medium: Medium) -> str:
     """Why this holds no file."""
     head = (sent[:_HEAD] if isinstance(sent, bytes) else sent[:_HEAD].encode(errors="replace")).lstrip()
     if head.startswith(("\ufffdPNG".encode(), "\ufffd".encode() * 3, "\x89PNG".encode(), "ÿØÿ".encode())):
-        return "the image's bytes were damaged by being handled as text"
+        return f"the {medium.noun}'s bytes were damaged by being handled as text"
     if text is None:
-        return "this is not a known image format"
+        return f"this is not a known {medium.noun} format"
     if head.startswith((b"b'\\x", b'b"\\x')):
         return "this is how Python prints bytes, not the bytes themselves"
     if head.strip(b"\"'").lower().startswith((b"http://", b"https://", b"blob:", b"file://", b"s3://")):
         return "the server does not fetch URLs"
     if is_data_url(text):
-        return "the data: URL holds no known image format"
+        return f"the data: URL holds no known {medium.noun} format"
     if _PATH.fullmatch(head):
         return "this is a file's name, not its content (with curl, write --data-binary @PATH)"
     if name := format_of(head):
-        return f"this model takes images, not {name} text"
+        return f"this model takes {medium.many}, not {name} text"
     if isinstance(sent, bytes):
-        return 'the body is text, not an image (a model that takes text too takes it as {"inputs": "…"})'
-    return "this model takes images, not text"
+        return (
+            f'the body is text, not {medium.one} (a model that takes text too takes it as {{"inputs": "…"}})'
+        )
+    return f"this model takes {medium.many}, not text"
 
 
-def _peel(text: bytes) -> bytes | None:
+def _peel(text: bytes, medium: Medium) -> bytes | None:
     """What is inside one layer, or `None` if the text is not a wrapping."""
     text = _unquoted(text)
     header = _HEADER.match(text, 0, _HEAD)
@@ -82,7 +104,7 @@ def _peel(text: bytes) -> bytes | None:
         return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
     except binascii.Error:
         if header or _begins_as_a_file(digits):
-            raise InvalidInput(f"the image is not valid base64: {_fault(digits)}") from None
+            raise InvalidInput(f"the {medium.noun} is not valid base64: {_fault(digits)}") from None
         return None
 
 

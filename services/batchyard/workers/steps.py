@@ -4,8 +4,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from batchyard.arrays import as_tensors
 from batchyard.authoring import Request
-from batchyard.messages import TRUNCATED, ModelState, Stage
+from batchyard.errors import InvalidInput
+from batchyard.messages import ModelState, Stage
 from batchyard.policy import batches
 from batchyard.policy.residency import Limits
 from batchyard.settings import Settings
@@ -14,7 +16,6 @@ from batchyard.stage.jobs import Job, Outcome, bytes_sent
 from batchyard.stage.logbook import Logbook
 from batchyard.stage.station import Station, Turn
 from batchyard.tasks import loading
-from batchyard.transport import as_tensors
 
 MOST_PROCESSORS = 64
 
@@ -23,12 +24,14 @@ class ResidentProcessor:
     memory_bytes = 0
 
     def __init__(self, stage: Stage, fetched: loading.Fetched) -> None:
-        self._processor = loading.load_processor(fetched)
+        self._processor, self._is_raw = loading.load_processor(fetched), fetched.revision.is_raw
         if stage is Stage.PREPROCESS:
             loading.warm(self._processor)
 
     def preprocess(self, job: Job, group: int) -> Outcome:
         started = time.perf_counter()
+        if job.is_packed and not self._is_raw:
+            raise InvalidInput("the model has been given a processor, and takes raw tensors no longer")
         request = Request(job.inputs(), job.parameters())
         tensors = as_tensors(self._processor.preprocess(request), "preprocess")
         return job.forward(tensors, time.perf_counter() - started, group, request.state)
@@ -37,7 +40,7 @@ class ResidentProcessor:
         started = time.perf_counter()
         request = Request(None, job.parameters(), job.state())
         answer = self._processor.postprocess(request, job.tensors())
-        return job.answer(answer, time.perf_counter() - started, group, TRUNCATED in request.state)
+        return job.answer(answer, time.perf_counter() - started, group, request.state)
 
     def state(self) -> ModelState:
         return ModelState("loaded")

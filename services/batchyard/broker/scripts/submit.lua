@@ -13,7 +13,9 @@ local function count_waiting(pool, name)
   for _, stage in ipairs({'preprocess', 'infer', 'postprocess'}) do
     local keys = stage_keys(pool, stage)
     local found = redis.call('HSCAN', keys.backlog, 0, 'MATCH', pattern, 'COUNT', 100000)[2]
-    for i = 1, #found, 2 do total = total + redis.call('ZCARD', keys.queue(found[i])) end
+    for i = 1, #found, 2 do
+      if not string.find(found[i], '/%(chunks%)$') then total = total + redis.call('ZCARD', keys.queue(found[i])) end
+    end
   end
   return total
 end

@@ -27,7 +27,12 @@ class TextTower(_Tower):
 
 class ImageTower(_Tower):
     def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {"embedding": self.model.get_image_features(pixel_values=pixel_values).pooler_output}
+        scale = self.model.logit_scale.float().exp().reshape(1, 1)
+        bias = getattr(self.model, "logit_bias", torch.zeros_like(scale)).float().reshape(1, 1)
+        return {
+            "embedding": self.model.get_image_features(pixel_values=pixel_values).pooler_output,
+            "scaling": torch.cat([scale, bias], 1).expand(pixel_values.shape[0], 2),  # from cosines to logits
+        }
 
 
 def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:

@@ -1,6 +1,7 @@
 """Loads a transformers model from a folder, and refuses one that would give random answers."""
 
 import pickle
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ import transformers
 from batchyard.errors import LoadError
 from batchyard.tasks.checkpoint import read_config
 from batchyard.tasks.remote_code import from_pretrained
+from batchyard.tasks.timm_import import spare_timm_torchvision
 
 
 def import_architecture(folder: Path) -> None:
     """transformers imports a family's code when it is first named, and the first takes seconds."""
+    spare_timm_torchvision()
     for name in read_config(folder / "config.json").get("architectures") or ["PreTrainedModel"]:
         with suppress(Exception):  # the load says what is wrong
             getattr(transformers, name)
@@ -28,6 +31,19 @@ def load_config(folder: Path, trusted: bool) -> Any:
 
 def load_pretrained(auto_class: Any, folder: Path, trusted: bool, unused: tuple[str, ...] = ()) -> Any:
     """`unused` holds the prefixes of weights that may be missing, because no output depends on them."""
+    model, lacking = load_with_gaps(auto_class, folder, trusted)
+    refuse_gaps(lacking, unused)
+    return model
+
+
+def refuse_gaps(lacking: Iterable[str], unused: tuple[str, ...]) -> None:
+    if missing := sorted(name for name in lacking if not name.startswith(unused)):
+        more = f" and {len(missing) - 1} more" if missing[1:] else ""
+        raise LoadError(f"the checkpoint lacks weights that this task needs: {missing[0]}{more}")
+
+
+def load_with_gaps(auto_class: Any, folder: Path, trusted: bool) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that were left random."""
     if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
         raise LoadError(f"the checkpoint has no weights (model.safetensors or pytorch_model.bin) in {folder}")
     transformers.logging.set_verbosity_error()  # its report of unused heads reads like a failure
@@ -49,7 +65,4 @@ def load_pretrained(auto_class: Any, folder: Path, trusted: bool, unused: tuple[
                 "the checkpoint's pickled weights are damaged, or hold more than tensors and could run code:"
                 " save them as safetensors"
             ) from None
-    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
-        more = f" and {len(missing) - 1} more" if missing[1:] else ""
-        raise LoadError(f"the checkpoint lacks weights that this task needs: {missing[0]}{more}")
-    return model
+    return model, list(report["missing_keys"])

@@ -1,0 +1,37 @@
+"""The Open Inference Protocol's types of tensor, as far as they can be handled without NumPy."""
+
+import struct
+from collections.abc import Iterable, Iterator
+
+BYTES = "BYTES"
+FORMATS = {
+    "BOOL": "?",
+    "UINT8": "B",
+    "UINT16": "H",
+    "UINT32": "I",
+    "UINT64": "Q",
+    "INT8": "b",
+    "INT16": "h",
+    "INT32": "i",
+    "INT64": "q",
+    "FP16": "e",
+    "FP32": "f",
+    "FP64": "d",
+}
+"""Each means the same to `struct` and to NumPy."""
+
+_LENGTH = struct.Struct("<I")
+
+
+def join_strings(strings: Iterable[bytes]) -> bytes:
+    return b"".join(part for string in strings for part in (_LENGTH.pack(len(string)), string))
+
+
+def split_strings(data: bytes | memoryview) -> Iterator[bytes]:
+    """Raises ValueError if the last is cut short."""
+    at = 0
+    while at < len(data):
+        start = at + _LENGTH.size
+        if start > len(data) or (at := start + _LENGTH.unpack_from(data, at)[0]) > len(data):
+            raise ValueError("an element is longer than the bytes that are left")
+        yield bytes(data[start:at])

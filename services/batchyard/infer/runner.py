@@ -1,0 +1,89 @@
+"""Keeps the batches that are under way, gives each step a lane, and sends on what it gave."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+from batchyard.errors import BrokerUnavailable
+from batchyard.infer.lanes import Lanes
+from batchyard.infer.resident import ResidentModel
+from batchyard.infer.run import Run, Step
+from batchyard.policy.runs import Underway
+from batchyard.stage.jobs import Job
+from batchyard.stage.station import Station, Turn
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Running(Underway):
+    """It keeps its turn open, and so its model loaded, until it is over."""
+
+    turn: Turn[ResidentModel]
+    run: Run
+
+
+class Runner:
+    def __init__(self, station: Station[ResidentModel], lanes: Lanes, on_change: Callable[[], None]) -> None:
+        self._station, self._lanes, self._on_change = station, lanes, on_change
+        self._running: list[Running] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for running in self.underway():
+            running.run.close()
+
+    def underway(self) -> list[Running]:
+        return self._running.copy()
+
+    def begin(self, turn: Turn[ResidentModel], jobs: Sequence[Job]) -> None:
+        running = Running(turn.waiting, len(jobs), time.monotonic(), True, turn, turn.resident.begin(jobs))
+        self._running.append(running)
+        self.step(running)
+
+    def step(self, running: Running) -> None:
+        running.is_stepping = True
+        lanes = 1 if running.waiting.queue.is_solitary else running.turn.resident.lanes
+        self._lanes.wait_for_room(lanes)
+        self._lanes.start(lanes, partial(self._compute, running), partial(self._publish, running))
+
+    def _compute(self, running: Running) -> Step:
+        started = time.monotonic()
+        try:
+            return running.run.step()
+        except Exception:  # a fault of our own, which must not leave the batch under way for good
+            log.exception("a batch was lost")
+            running.run.close()
+            return Step()
+        finally:
+            self._station.charge(running.turn, time.monotonic() - started)
+
+    def _publish(self, running: Running, step: Step) -> None:
+        """Each step opens a new claim. An old one that stayed open would hide the loss of later ones."""
+        work, turn, run = self._station.work, running.turn, running.run
+        before, turn.claim = turn.claim, work.open_claim()
+        try:
+            run.drop(work.emit(turn.claim, run.items, step.chunks))
+            if step.ends:
+                work.advance(step.ends)
+        except BrokerUnavailable as error:  # their gateways will hear that they are lost
+            log.warning("%d streams could not be handed on: %s", len(run.items) + len(step.ends), error)
+            run.drop(set(run.items))
+        finally:
+            work.close_claim(before)
+            self._rest(running)
+
+    def _rest(self, running: Running) -> None:
+        if running.run.is_over:
+            self._running.remove(running)
+            self._station.end(running.turn, 0, ())
+            self._station.work.close_claim(running.turn.claim)
+        else:
+            running.items, running.since = len(running.run.items), time.monotonic()
+            running.is_stepping = False
+        self._on_change()

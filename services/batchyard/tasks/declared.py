@@ -1,0 +1,122 @@
+"""A model's `inputs` or `outputs`, and whether tensors are as they say."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchyard.arrays import Tensors, objects
+from batchyard.authoring import TensorSpec
+from batchyard.datatypes import BYTES
+from batchyard.errors import BatchyardError, InvalidInput, LoadError, ModelError
+from batchyard.messages import Port
+from batchyard.tasks.raw import UNNAMED, datatype_of
+
+
+class Declared:
+    """With no specs, anything goes."""
+
+    def __init__(self, specs: Any, role: str) -> None:
+        """`role` is `input` or `output`. Raises LoadError if the specs are not usable."""
+        self._role = role
+        if not isinstance(specs, Sequence) or not all(isinstance(spec, TensorSpec) for spec in specs):
+            raise LoadError(f"the model's {role}s must be a list of batchyard.TensorSpec")
+        self._specs = {spec.name: self._read(spec) for spec in specs}
+        if len(self._specs) < len(specs):
+            raise LoadError(f"two of the model's {role}s have the same name")
+
+    @property
+    def ports(self) -> tuple[Port, ...]:
+        return tuple(
+            Port(name, BYTES if _is_text(dtype) else datatype_of(dtype) or str(dtype), shape)
+            for name, (dtype, shape) in self._specs.items()
+        )
+
+    def check(self, tensors: Tensors, *, from_caller: bool = False) -> Tensors:
+        """The tensors, with bytes and strings in their declared form.
+
+        A wrong name or dtype is the fault of whoever made the tensors. A shape follows from the input.
+        """
+        if not self._specs:
+            return tensors
+        role, error = self._role, InvalidInput if from_caller else ModelError
+        if self._specs.keys() != tensors.keys():
+            given = str(sorted(tensors))[:200]
+            raise error(f"the model declares the {role}s {sorted(self._specs)}, but got {given}")
+        checked = {}
+        for name, (dtype, shape) in self._specs.items():
+            checked[name] = array = self._typed(name, tensors[name], dtype, error)
+            sizes = zip(array.shape, shape, strict=True)
+            if array.ndim != len(shape) or any(declared not in (-1, size) for size, declared in sizes):
+                raise (InvalidInput if role == "input" else ModelError)(
+                    f"the {role} {name!r} has shape {list(array.shape)}, but must be {list(shape)}"
+                )
+        return checked
+
+    def cast(self, tensors: Tensors) -> Tensors:
+        """For tensors that came as plain JSON, which has no dtypes."""
+        if UNNAMED in tensors:
+            if len(self._specs) != 1:
+                example = next(iter(self._specs), "NAME")
+                raise InvalidInput(f'this model takes named tensors: send {{"inputs": {{"{example}": […]}}}}')
+            tensors = dict.fromkeys(self._specs, tensors[UNNAMED])
+        return {
+            name: _cast(name, array, *self._specs[name]) if name in self._specs else array
+            for name, array in tensors.items()
+        }
+
+    def _read(self, spec: TensorSpec) -> tuple[np.dtype[Any], tuple[int, ...]]:
+        what = f"the {self._role} {spec.name!r}"
+        try:
+            dtype = np.dtype(spec.dtype)
+        except (TypeError, ValueError):
+            raise LoadError(
+                f"{what} is declared as {spec.dtype!r}: use a NumPy dtype, bytes or str"
+            ) from None
+        try:
+            shape = tuple(size.__index__() for size in spec.shape)
+        except (TypeError, AttributeError):
+            shape = (-2,)
+        if min(shape, default=0) < -1:
+            raise LoadError(
+                f"{what} has the shape {spec.shape!r}: give a list of sizes, with -1 for any size"
+            )
+        return dtype, shape
+
+    def _typed(
+        self, name: str, array: NDArray[Any], dtype: np.dtype[Any], error: type[BatchyardError]
+    ) -> NDArray[Any]:
+        if array.dtype == dtype:
+            return array
+        if not (_is_text(dtype) and array.dtype.kind in "SUVO" and not array.dtype.names):
+            found = "bytes" if array.dtype.kind == "O" else array.dtype
+            declared = dtype.name if _is_text(dtype) else dtype
+            raise error(f"the {self._role} {name!r} is {found}, but is declared as {declared}")
+        values = array.ravel().tolist()
+        try:
+            if dtype.kind == "U":
+                return objects([v.decode() if isinstance(v, bytes) else v for v in values], array.shape)
+            return objects([v.encode() if isinstance(v, str) else v for v in values], array.shape)
+        except UnicodeError:
+            raise error(f"the {self._role} {name!r} is not UTF-8 text") from None
+
+
+def _is_text(dtype: np.dtype[Any]) -> bool:
+    """`bytes`, `str` or `object`, which take strings of any length."""
+    return dtype.kind == "O" or (dtype.kind in "SU" and not dtype.itemsize)
+
+
+def _cast(name: str, array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    if not array.ndim and shape in ((1,), (-1,)):
+        array = array.reshape(1)
+    if not array.size and _is_text(dtype):
+        return objects([], array.shape)
+    if array.dtype.kind not in "biuf" or dtype.kind not in "biufc":
+        return array
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+    if not (np.isfinite(cast) if dtype.kind in "fc" else cast == array).all():
+        raise InvalidInput(f"the input {name!r} has a value that {dtype} cannot hold")
+    cast.flags.writeable = False
+    return cast

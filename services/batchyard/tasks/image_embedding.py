@@ -1,0 +1,27 @@
+"""`image-feature-extraction`, for DINOv2, ViT, ResNet, timm's models and their like."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import ArrayLike, NDArray
+
+from batchyard.authoring import Request
+from batchyard.tasks import vectors
+from batchyard.tasks.builtin import check_names
+from batchyard.tasks.images import PictureProcessor, read_image
+from batchyard.tasks.network_model import NetworkModel
+
+
+class ImageEmbeddingProcessor(PictureProcessor):
+    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        check_names(request.parameters, vectors.PARAMETERS)
+        vectors.check(request.parameters)
+        return {"pixel_values": self.pixels(read_image(request.inputs))}
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        return vectors.finish(outputs["embedding"], request.parameters, normalize=False).tolist()
+
+
+class ImageEmbeddingModel(NetworkModel):
+    networks = "batchyard.tasks.networks.image_encoder"
+    unused = ("classifier.", "fc.", "head.")

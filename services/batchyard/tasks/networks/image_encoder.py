@@ -1,0 +1,38 @@
+"""An image encoder with its pooling, so that only one vector a picture leaves the device."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModel
+
+from batchyard.engines.interface import Tensors
+from batchyard.tasks.networks.pretrained import load_with_gaps, refuse_gaps
+from batchyard.tasks.networks.samples import image_samples
+
+
+class ImageEncoder(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
+        outputs: Any = self.model(pixel_values=pixel_values, return_dict=True)
+        if (pooled := getattr(outputs, "pooler_output", None)) is None:
+            states = outputs.last_hidden_state
+            pooled = states[:, 0] if states.dim() == 3 else states.mean((2, 3))  # the class token, or the map
+        return {"embedding": pooled.flatten(1)}
+
+
+def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
+    model, lacking = load_with_gaps(AutoModel, path, trusted)
+    refuse_gaps(lacking, ("pooler.",))
+    if lacking:  # as in a ViT that was saved as a classifier
+        model.pooler = None
+    if hasattr(model.config, "mask_ratio"):  # a masked autoencoder would hide patches at random
+        model.config.mask_ratio = 0.0
+    return {"image": ImageEncoder(model)}
+
+
+def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:
+    return {"image": image_samples(path, trusted)}

@@ -1,0 +1,43 @@
+"""A classifier of a text or a pair of them."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForSequenceClassification
+
+from batchyard.engines.interface import Tensors
+from batchyard.tasks.networks.pretrained import load_config, load_pretrained
+from batchyard.tasks.networks.samples import text_samples
+from batchyard.tasks.texts import Tokenizer
+
+
+class TextClassifier(torch.nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model: Any = model
+        if getattr(model.config, "pad_token_id", None) is None:  # a decoder finds a text's end by it
+            model.config.pad_token_id = model.config.vocab_size - 1
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        padded = input_ids.masked_fill(attention_mask == 0, self.model.config.pad_token_id)
+        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        return {"logits": self.model(input_ids=padded, attention_mask=attention_mask, **types).logits}
+
+
+def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
+    return {"text": TextClassifier(load_pretrained(AutoModelForSequenceClassification, path, trusted))}
+
+
+def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:
+    tokenizer = Tokenizer.within_positions(path, None, trusted)
+    texts = text_samples(load_config(path, trusted).vocab_size, tokenizer.limit)
+    types = tokenizer.encode(["a", "a"]).get("token_type_ids")
+    for sample in texts if types else ():
+        late = sample["attention_mask"].cumsum(axis=1) > 2
+        sample["token_type_ids"] = (late * sample["attention_mask"] * types[0][-1]).astype(np.int64)
+    return {"text": texts}

@@ -1,0 +1,76 @@
+"""`text-classification`, of a text or a pair, and `text-ranking`, which scores a query with a document."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from batchyard.authoring import Context, Request
+from batchyard.engines.selection import Plan
+from batchyard.errors import InvalidInput
+from batchyard.tasks import labels
+from batchyard.tasks.builtin import check_names, choice, count
+from batchyard.tasks.checkpoint import read_config
+from batchyard.tasks.network_model import NetworkModel
+from batchyard.tasks.texts import CUTTING, TextProcessor, read_text
+
+_PAIR = '{"text": "…", "text_pair": "…"}'
+_UNPADDABLE = ("xlnet", "fnet", "convbert", "funnel")
+"""Padding on the right changes their answers."""
+
+
+class TextClassificationProcessor(TextProcessor):
+    def __init__(self, context: Context, trusted: bool) -> None:
+        super().__init__(context, trusted)
+        self._labels = labels.Labels(context.path)
+
+    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        check_names(request.parameters, (*labels.PARAMETERS, *CUTTING))
+        labels.check(request.parameters)
+        sent = request.inputs
+        return self.tokens(
+            request, *(_read_pair(sent) if isinstance(sent, dict | list) else [read_text(sent)])
+        )
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        return self._labels.rank(outputs["logits"], request.parameters, None)
+
+    def tokens(self, request: Request, *texts: str) -> Mapping[str, ArrayLike]:
+        encoding = self.tokenizer.in_full(request, *texts)
+        names = (name for name in ("input_ids", "token_type_ids") if name in encoding)
+        return {name: np.array(encoding[name][0], np.int32) for name in names}
+
+
+class RankingProcessor(TextClassificationProcessor):
+    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        check_names(request.parameters, ("function_to_apply", "max_tokens_per_doc", *CUTTING))
+        choice(request.parameters, "function_to_apply", ("sigmoid", "none"))
+        query, document = _read_pair(request.inputs)
+        if most := count(request.parameters, "max_tokens_per_doc"):
+            document = self.tokenizer.start_of(document, most)
+        return self.tokens(request, query, document)
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        logits = outputs["logits"].astype(np.float64)
+        # With several labels, the last means relevant. These odds are what softmax would give it.
+        odds = logits[-1] - (np.logaddexp.reduce(logits[:-1]) if len(logits) > 1 else 0)
+        return float(labels.FUNCTIONS[request.parameters.get("function_to_apply") or "sigmoid"](odds))
+
+
+class TextClassificationModel(NetworkModel):
+    networks = "batchyard.tasks.networks.text_classifier"
+
+    def __init__(self, plan: Plan, fixed_size: bool) -> None:
+        super().__init__(plan, fixed_size)
+        if read_config(plan.recipe.path / "config.json").get("model_type") in _UNPADDABLE:
+            self.limits = replace(self.limits, padding=0)
+
+
+def _read_pair(sent: object) -> list[str]:
+    if isinstance(sent, dict) and sent.keys() == {"text", "text_pair"}:
+        sent = [sent["text"], sent["text_pair"]]
+    if not (isinstance(sent, list) and len(sent) == 2 and all(isinstance(each, str) for each in sent)):
+        raise InvalidInput(f'send a pair of texts as {{"inputs": {_PAIR}}}')
+    return sent

@@ -1,0 +1,147 @@
+"""Classifiers, rerankers and comparisons on tiny checkpoints: their variants, engines and refusals."""
+
+import pytest
+import transformers
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+from batchyard import InvalidInput, Item, Request
+from batchyard.errors import LoadError
+from batchyard.messages import TRUNCATED
+from tests.checkpoints import (
+    TEXTS,
+    Pipeline,
+    assert_same,
+    photo,
+    picture,
+    tiny_clip,
+    tiny_encoder,
+    write_json,
+)
+
+TAGS = dict(enumerate(["O", "B-X", "I-X", "Y"]))
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    root = tmp_path_factory.mktemp("tiny")
+    return {
+        "classifier": tiny_encoder(root / "classifier", "BertForSequenceClassification"),
+        "ranker": tiny_encoder(root / "ranker", "BertForSequenceClassification", num_labels=1),
+        "tagger": tiny_encoder(root / "tagger", "BertForTokenClassification", id2label=TAGS),
+        "encoder": tiny_encoder(root / "encoder"),
+        "clip": tiny_clip(root / "clip"),
+    }
+
+
+def test_tokens_are_tagged_alike_on_the_onnx_engine(folders, settings):
+    theirs = transformers.pipeline("token-classification", str(folders["tagger"]), device="cpu")
+    expected = [theirs(text, aggregation_strategy="simple") for text in TEXTS[:5]]
+    assert {each["entity_group"] for found in expected for each in found} == {"X", "Y"}
+    assert_same(Pipeline(folders["tagger"], settings, engine="onnx").batch(TEXTS[:5]), expected)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=99, initializer_range=0.5),
+        transformers.XLNetConfig(
+            d_model=16, n_layer=1, n_head=2, d_inner=8, vocab_size=99, initializer_range=0.5
+        ),
+    ],
+    ids=lambda config: config.model_type,
+)
+def test_a_classifier_that_reads_the_last_token_is_not_misled_by_padding(config, tmp_path, settings):
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(
+        tiny_encoder(tmp_path)
+    )
+    alone, together = Pipeline(tmp_path, settings).alone_and_together(TEXTS[:4])
+    assert_same(together, alone)
+
+
+def test_a_cross_encoder_as_the_library_saves_it_reranks(folders, tmp_path, settings):
+    theirs, pairs = CrossEncoder(str(folders["ranker"]), device="cpu"), [["the cat", text] for text in TEXTS]
+    theirs.save(str(tmp_path))
+    ours = Pipeline(tmp_path, settings)
+    assert ours.checked.task == "text-ranking"
+    assert_same(ours.batch(pairs), theirs.predict(pairs).tolist())
+
+
+def test_a_classifier_of_two_labels_reranks_by_its_last(folders, settings):
+    pair = {"text": "the cat", "text_pair": "a dog"}
+    scores = {each["label"]: each["score"] for each in Pipeline(folders["classifier"], settings).one(pair)}
+    assert Pipeline(folders["classifier"], settings, task="text-ranking").one(pair) == pytest.approx(
+        scores["LABEL_1"]
+    )
+
+
+@pytest.mark.parametrize("measure", ["dot", "euclidean", "manhattan"])
+def test_sentences_are_compared_by_the_checkpoints_own_measure(measure, folders, tmp_path, settings):
+    theirs = SentenceTransformer(str(folders["encoder"]), device="cpu", similarity_fn_name=measure)
+    theirs.save(str(tmp_path))
+    expected = theirs.similarity(theirs.encode(TEXTS[:1]), theirs.encode(TEXTS[1:5]))[0].tolist()
+    assert_same(
+        Pipeline(tmp_path, settings).one({"source_sentence": TEXTS[0], "sentences": TEXTS[1:5]}), expected
+    )
+
+
+def test_a_long_comparison_takes_many_steps_and_a_short_one_beside_it_ends_first(folders, settings):
+    ours = Pipeline(folders["encoder"], settings)
+    requests = [
+        Request({"source_sentence": "a", "sentences": many}) for many in (TEXTS * 100, [], TEXTS * 100)
+    ]
+    batch = [Item(ours.before.preprocess(request)) for request in requests]
+    batch[2].ended = True
+    first, *middle, last = [[each is not None for each in step] for step in ours.model.steps(batch)]
+    assert (first, last, len(middle) > 3) == ([False, True, False], [True, False, False], True)
+    assert TRUNCATED in requests[0].state
+
+
+@pytest.mark.parametrize("engine", ["torch", "onnx"])
+def test_clip_gives_labels_as_transformers_does(engine, folders, settings):
+    images = transformers.AutoImageProcessor.from_pretrained(folders["clip"], backend="pil")
+    theirs = transformers.pipeline(
+        "zero-shot-image-classification", str(folders["clip"]), image_processor=images, device="cpu"
+    )
+    ours = Pipeline(folders["clip"], settings, task="zero-shot-image-classification", engine=engine)
+    for labels in (["cat", "a cup", "rocket"], ["rocket", "dog"]):
+        expected = [theirs(picture(name), candidate_labels=labels) for name in ("chelsea", "coffee")]
+        assert_same(
+            ours.batch([photo(name, "PNG") for name in ("chelsea", "coffee")], candidate_labels=labels),
+            expected,
+        )
+    with pytest.raises(InvalidInput, match="give the labels"):
+        ours.one(photo())
+
+
+@pytest.mark.parametrize(
+    ("model", "sent", "parameters", "message"),
+    [
+        ("classifier", {"text": "a"}, {}, "send a pair of texts"),
+        ("classifier", "a", {"top_k": 0}, "top_k must be a whole number"),
+        ("classifier", TEXTS[-1], {"truncate": False}, "over this model's 48 tokens"),
+        ("ranker", "a", {}, "send a pair of texts"),
+        ("ranker", ["a", "b"], {"top_k": 1}, "unknown parameter 'top_k'"),
+        ("tagger", "a", {"aggregation_strategy": "best"}, "one of: none, simple"),
+        ("tagger", "a", {"ignore_labels": "O"}, "must be a list of strings"),
+        ("tagger", "a", {"stride": 40}, "from 0 to 24"),
+        ("tagger", "a " * 60_000, {"stride": 4}, "100,000 characters"),
+        ("encoder", {"sentences": ["a"]}, {}, "to compare texts, send"),
+        ("encoder", {"source_sentence": "a", "sentences": ["a"] * 1001}, {}, "may hold 1000 strings"),
+        ("encoder", "a", {"dimensions": 17}, "may be 16 at most"),
+        ("encoder", "a", {"truncation_direction": "up"}, "one of: left, right"),
+        ("clip", photo(), {"candidate_labels": []}, "at least one"),
+        ("clip", photo(), {"candidate_labels": ["a"], "hypothesis_template": "{0.__class__}"}, "with one {}"),
+        ("clip", "a cat", {"candidate_labels": ["a"]}, "takes images, not text"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_bad_request_is_told_why(model, sent, parameters, message, folders, settings):
+    with pytest.raises(InvalidInput) as caught:
+        Pipeline(folders[model], settings).one(sent, **parameters)
+    assert message in str(caught.value)
+
+
+def test_speech_is_refused_the_onnx_engine(tmp_path, settings):
+    write_json(tmp_path / "config.json", {"architectures": ["HubertForCTC"], "model_type": "hubert"})
+    with pytest.raises(LoadError, match="does not run on the onnx engine"):
+        Pipeline(tmp_path, settings, engine="onnx")
