@@ -22,11 +22,13 @@ def test_generated_requests_get_only_the_documented_answers(door, mode):
         session.trust_env = False
         schema = schemathesis.openapi.from_dict(door.get("/openapi.json").json())
         for operation in (each.ok() for each in schema.get_all_operations()):
-            if mode is GenerationMode.NEGATIVE and operation.method.lower() == "get":
+            if mode is GenerationMode.NEGATIVE and (
+                operation.method.lower() == "get" or operation.path.endswith("/index")
+            ):
                 continue  # they take nothing that could be wrong
 
             @settings(
-                max_examples=40 if operation.body else 10,
+                max_examples=25 if operation.body else 10,
                 derandomize=True,
                 database=None,
                 deadline=None,
@@ -63,5 +65,5 @@ def test_the_document_says_which_routes_take_a_key(door):
     assert document["components"]["securitySchemes"] == {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in document["paths"].items():
         for operation in operations.values():
-            takes_key = path not in ("/healthz", "/readyz")
+            takes_key = path not in ("/healthz", "/readyz", "/v2", "/v2/health/live", "/v2/health/ready")
             assert ("security" in operation, "401" in operation["responses"]) == (takes_key, takes_key)

@@ -47,7 +47,7 @@ def test_a_form_holds_one_file_or_a_list_of_them(stack):
         (b"", "application/json", "the body is empty"),
         (b'["a"]', "application/json", "Expected `object`, got `array`"),
         (b"{}", "application/json", "missing required field `inputs`"),
-        (b'{"inputs": "a", "stream": true}', "application/json", "unknown field `stream`"),
+        (b'{"inputs": "a", "steam": true}', "application/json", "unknown field `steam`"),
         (b'{"inputs": "a", "parameters": 1}', "application/json", "'parameters' has the wrong shape"),
         (b'{"inputs": ' + b"[" * 100_000, "application/json", "nested too deeply"),
         (b"rubbish", "multipart/form-data", "the form cannot be read"),

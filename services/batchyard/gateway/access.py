@@ -21,12 +21,12 @@ class Access:
         return self._has_all or self._is_among(model.keys)
 
     def models(self) -> list[ServedModel]:
-        self._require_some_key()
+        self.require_some_key()
         return [model for model in self._catalog.models if self.reaches(model)]
 
     def find(self, name: str) -> ServedModel:
         if name not in self._catalog:
-            self._require_some_key()
+            self.require_some_key()
         model = self._catalog.find(name, self.reaches)
         if self.reaches(model):
             return model
@@ -34,7 +34,7 @@ class Access:
             raise Unauthorized(
                 f"the model {name!r} is closed: the Secret that holds its keys is missing or empty"
             )
-        self._require_some_key()
+        self.require_some_key()
         raise self._refusal(f"the model {name!r}")
 
     def require_key_for_all(self, action: str) -> None:
@@ -42,7 +42,7 @@ class Access:
         if not self._has_all and (self._for_all is not None or self._catalog.names_a_secret):
             raise Unauthorized(f"{action} needs a key for all models, from BATCHYARD_API_KEYS or its file")
 
-    def _require_some_key(self) -> None:
+    def require_some_key(self) -> None:
         if self._for_all is None or self._has_all or self._is_among(self._catalog.keys):
             return
         if not self._for_all:

@@ -11,6 +11,7 @@ import msgspec
 
 from batchyard.broker.intake import Submission
 from batchyard.errors import BatchyardError, ItemLost
+from batchyard.gateway.chunks import Reel, Spool
 from batchyard.gateway.terms import Deadline
 from batchyard.messages import (
     ANYWHERE,
@@ -23,6 +24,7 @@ from batchyard.messages import (
     Reply,
     ServedModel,
     Timing,
+    read_chunk_id,
 )
 from batchyard.policy.admission import Flow
 from batchyard.policy.replays import History
@@ -36,13 +38,17 @@ class Call:
     inputs: list[Input]
     is_list: bool
     parameters: dict[str, Any]
+    is_packed: bool = False
+    """Each input is a list of `WireTensor`s, and so is each answer."""
 
 
 class Pending:
     """Each item is due, out or answered. Every attempt has an id of its own, and only the last one counts."""
 
-    def __init__(self, call: Call, priority: Priority, deadline: Deadline, flow: Flow, replay: bool) -> None:
-        self.call, self.deadline = call, deadline
+    def __init__(
+        self, call: Call, priority: Priority, deadline: Deadline, flow: Flow, replay: bool, spool: Spool
+    ) -> None:
+        self.call, self.deadline, self.spool = call, deadline, spool
         self._priority, self._flow, self._replay = priority, flow, replay
         now = time.monotonic()
         self._came = now - flow.head_start(deadline.left(), now)
@@ -62,6 +68,8 @@ class Pending:
         self.error: BatchyardError | None = None
         self.failed: tuple[int, Failure] | None = None
         self._histories: dict[int, History] = defaultdict(History)
+        self._reels: dict[str, Reel] = {}
+        """Of the attempts that have turned out to be streams."""
         self._news = asyncio.Event()
         flow.enter(len(call.inputs), priority)
 
@@ -88,7 +96,7 @@ class Pending:
         items = {}
         for position in self.due:
             self.out[item := new_id()] = position
-            items[item] = payload = Payload(parameters, timeout=model.timeout)
+            items[item] = payload = Payload(parameters, timeout=model.timeout, packed=self.call.is_packed)
             if isinstance(each := inputs[position], bytes):
                 payload.media = each
             else:
@@ -117,6 +125,23 @@ class Pending:
     def take(self, reply: Reply) -> None:
         if reply.item in self.unexplained:
             return self._explain(reply)
+        if reply.item not in self.out or reply.chunks is not None or reply.item in self._reels:
+            return self._wind(reply)
+        return self._conclude(reply)
+
+    def awaited(self, item: str) -> str:
+        """What Redis must have for an attempt to go on: the item, or the chunk that others have passed."""
+        return self._reels[item].awaited if item in self._reels else item
+
+    def _wind(self, reply: Reply) -> None:
+        item, number = read_chunk_id(reply.item)
+        if item not in self._reels:
+            self._reels[item] = Reel(item, self.spool)
+        if ending := self._reels[item].take(number, reply):
+            del self._reels[item]
+            self._conclude(ending)
+
+    def _conclude(self, reply: Reply) -> None:
         position, failure = self.out.pop(reply.item), reply.failure
         if failure is None:
             self.answers[position], self.timings = reply, reply.timings
@@ -124,6 +149,8 @@ class Pending:
             self._flow.leave(1, self._priority)
             if not self.is_answered:
                 return None
+        elif failure.code == ItemLost.code and self.spool.has_begun:
+            failure = Failure.of(ItemLost(f"the stream was cut, and is not begun again: {failure.message}"))
         elif failure.code == ItemLost.code and self._replay:
             failure = self._histories[position].record(failure.message, reply.blame)
             if failure is None:
@@ -147,6 +174,8 @@ class Pending:
         self._flow.enter(len(self.answers), self._priority)
         self.due, self.answers, self.failed = list(range(len(self.call.inputs))), {}, None
         self._histories.clear()
+        self._reels.clear()
+        self.spool.clear()
 
     def close(self) -> None:
         self._flow.leave(len(self.call.inputs) - len(self.answers), self._priority)

@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -32,12 +33,27 @@ class Parsed(NamedTuple):
     call: Call
     nbytes: int
     """About what the call takes until it is answered."""
+    stream: bool = False
 
 
 class _Body(msgspec.Struct, forbid_unknown_fields=True):
     inputs: msgspec.Raw
     parameters: msgspec.Raw = msgspec.Raw()
+    stream: bool | msgspec.UnsetType | None = msgspec.UNSET
+    options: msgspec.Raw = msgspec.Raw()
+    """Of Hugging Face's older clients. They ask to wait for a load and for no cache, which always holds."""
+    # Parameters that InferenceClient.feature_extraction puts at the top level
+    normalize: msgspec.Raw = msgspec.Raw()
+    truncate: msgspec.Raw = msgspec.Raw()
+    truncation_direction: msgspec.Raw = msgspec.Raw()
+    prompt_name: msgspec.Raw = msgspec.Raw()
+    dimensions: msgspec.Raw = msgspec.Raw()
+    encoding_format: msgspec.Raw = msgspec.Raw()
 
+
+T = TypeVar("T")
+
+_AT_THE_TOP = _Body.__struct_fields__[4:]
 
 _bodies = msgspec.json.Decoder(_Body)
 _lists = msgspec.json.Decoder(list[msgspec.Raw])
@@ -56,7 +72,7 @@ def parse(body: bytes, content_type: str, settings: Settings) -> Parsed:
         return _from_json(body, options.get(b"charset", b"").decode("latin-1"), settings)
     if kind == "application/x-www-form-urlencoded" and _URL_ENCODED.match(body[:100]):
         raise MalformedRequest(f"the body is URL-encoded: {SHAPE} as JSON. In Python, write json= for data=")
-    return _call([body], False, b"", settings)
+    return call_of([body], False, b"", settings)
 
 
 def _starts_as_json(body: bytes) -> bool:
@@ -65,7 +81,25 @@ def _starts_as_json(body: bytes) -> bool:
     return bool((_OBJECT if encoding.startswith("utf-8") else _WIDE_OBJECT).match(start))
 
 
-def _from_json(body: bytes, charset: str, settings: Settings) -> Parsed:
+def read_fields(
+    body: bytes, content_type: str, decoder: "msgspec.json.Decoder[T]", shape: str, settings: Settings
+) -> T:
+    """The JSON of another protocol, whose form `shape` describes."""
+    if not body:
+        raise MalformedRequest(f"the body is empty: {shape}")
+    _, options = forms.with_options(content_type.encode("latin-1"))
+    text = _as_json(body, options.get(b"charset", b"").decode("latin-1"), settings)
+    if outline.count_values(text) > (most := most_values(settings)):
+        raise TooLarge(f"the JSON may hold {most} values: send fewer, or send tensors in binary")
+    return jsontext.decode(decoder, text, "the body", shape)
+
+
+def most_values(settings: Settings) -> int:
+    """Of those that the gateway makes objects of. Each takes many times its size as text."""
+    return max(MAX_PARAMETER_VALUES, settings.max_body_bytes // 16)
+
+
+def _as_json(body: bytes, charset: str, settings: Settings) -> bytes:
     if body.startswith(GZIP_MAGIC):
         raise MalformedRequest("the body is compressed: add the header Content-Encoding: gzip")
     if forms.starts_as_form(body):
@@ -73,18 +107,44 @@ def _from_json(body: bytes, charset: str, settings: Settings) -> Parsed:
     text = jsontext.as_utf8(body, charset, "the body")
     if len(text) > settings.max_body_bytes:
         raise too_large(settings.max_body_bytes, " as UTF-8")
+    return text
+
+
+def _from_json(body: bytes, charset: str, settings: Settings) -> Parsed:
+    text = _as_json(body, charset, settings)
     fields = jsontext.decode(_bodies, text, "the body")
     inputs, parameters = bytes(fields.inputs), bytes(fields.parameters)
-    # Any quotes but those of the two values and their keys belong to a field that was overwritten.
-    if text.count(b'"') != inputs.count(b'"') + parameters.count(b'"') + (4 if parameters else 2):
-        if len(text) > _COMPARABLE_BYTES:
-            raise MalformedRequest("the body has the key 'inputs' or 'parameters' twice")
-        jsontext.refuse_rival_keys(text, "the body")
+    # Any quotes but those of the two values and their keys belong to another field.
+    if quotes := text.count(b'"') - inputs.count(b'"') - parameters.count(b'"') - (4 if parameters else 2):
+        parameters = _with_other_fields(text, fields, quotes)
     if not inputs.startswith(b"["):
-        return _call([msgspec.Raw(inputs)], False, parameters, settings)
+        return call_of([msgspec.Raw(inputs)], False, parameters, settings, stream=bool(fields.stream))
+    if fields.stream:
+        raise MalformedRequest("a stream takes one input, and not a list: send each in a request of its own")
     if outline.is_longer(inputs, settings.max_items):
-        raise _too_many(settings)
-    return _call([*_lists.decode(inputs)], True, parameters, settings)
+        raise too_many(settings)
+    return call_of([*_lists.decode(inputs)], True, parameters, settings)
+
+
+def _with_other_fields(text: bytes, fields: _Body, quotes: int) -> bytes:
+    """The parameters, with those from the top level. `quotes` counts those outside the two main fields."""
+    others = {name: bytes(value) for name in ("options", *_AT_THE_TOP) if (value := getattr(fields, name))}
+    if quotes != sum(2 + value.count(b'"') for value in others.values()) + 2 * (
+        fields.stream is not msgspec.UNSET
+    ):
+        if len(text) > _COMPARABLE_BYTES:  # a field was overwritten
+            raise MalformedRequest("the body has the key 'inputs' or 'parameters' twice, or another")
+        jsontext.refuse_rival_keys(text, "the body")
+    parameters = bytes(fields.parameters)
+    added = [
+        b'"%b":%b' % (name.encode(), others[name])
+        for name in _AT_THE_TOP
+        if others.get(name, b"null") != b"null"
+    ]
+    if not added or (parameters not in (b"", b"null") and not parameters.startswith(b"{")):
+        return parameters
+    own = parameters[1:-1].strip() if parameters.startswith(b"{") else b""
+    return b"{%b}" % b",".join([own, *added] if own else added)
 
 
 def _from_form(parts: list[forms.Part], settings: Settings) -> Parsed:
@@ -115,10 +175,10 @@ def _from_form(parts: list[forms.Part], settings: Settings) -> Parsed:
     if len(set(map(type, inputs))) > 1:
         raise MalformedRequest("the form mixes files and texts: send each kind in a request of its own")
     if len(inputs) > settings.max_items:
-        raise _too_many(settings)
+        raise too_many(settings)
     if len(parameters) > 1:
         raise MalformedRequest("the form has the part 'parameters' twice, with different values")
-    return _call(inputs, len(inputs) > 1, b"".join(parameters), settings)
+    return call_of(inputs, len(inputs) > 1, b"".join(parameters), settings)
 
 
 def _is_file(part: forms.Part) -> bool:
@@ -128,17 +188,30 @@ def _is_file(part: forms.Part) -> bool:
     return part.name != "inputs" and jsontext.first_not_utf8(part.content) is not None
 
 
-def _too_many(settings: Settings) -> TooLarge:
+def too_many(settings: Settings) -> TooLarge:
     return TooLarge(f"a request may hold {settings.max_items} inputs: send them in several")
 
 
-def _call(inputs: list[Input], is_list: bool, parameters: bytes, settings: Settings) -> Parsed:
+def call_of_values(
+    values: Sequence[object], is_list: bool, parameters: Mapping[str, object], settings: Settings
+) -> Parsed:
+    """For inputs that a protocol has already decoded. Bytes are media."""
+    if len(values) > settings.max_items:
+        raise too_many(settings)
+    inputs = [each if isinstance(each, bytes) else msgspec.Raw(msgspec.json.encode(each)) for each in values]
+    call, nbytes, _ = call_of(inputs, is_list, msgspec.json.encode(parameters), settings)
+    return Parsed(call, 2 * nbytes)  # the protocol keeps the values too
+
+
+def call_of(
+    inputs: list[Input], is_list: bool, parameters: bytes, settings: Settings, *, stream: bool = False
+) -> Parsed:
     nbytes = sum(map(len, inputs))
     if nbytes > settings.max_body_bytes:
         raise too_large(settings.max_body_bytes, " as JSON")
     nbytes += len(inputs) * ITEM_BYTES
     if parameters in (b"", b"null", b"{}"):
-        return Parsed(Call(inputs, is_list, {}), nbytes)
+        return Parsed(Call(inputs, is_list, {}), nbytes, stream)
     values = outline.count_values(parameters)
     if values > MAX_PARAMETER_VALUES:
         raise TooLarge(f"the parameters may hold {MAX_PARAMETER_VALUES} values: put large data in the inputs")
@@ -150,4 +223,4 @@ def _call(inputs: list[Input], is_list: bool, parameters: bytes, settings: Setti
         )
     if parameters.count(b":") > len(parsed):  # else no key can have been overwritten
         jsontext.refuse_rival_keys(parameters, "'parameters'")
-    return Parsed(Call(inputs, is_list, parsed), nbytes + copies + values * VALUE_BYTES)
+    return Parsed(Call(inputs, is_list, parsed), nbytes + copies + values * VALUE_BYTES, stream)

@@ -45,6 +45,16 @@ class Hold:
         if nbytes > self._held and not self._budget.admits(self._model, self._held, nbytes):
             raise Overloaded("the gateway holds as many bytes as it can for this model: try again shortly")
 
+    def move_to(self, model: str) -> None:
+        """For a request whose body had to be read to know its model."""
+        held = self._held
+        self.set(0)
+        self._model = model
+        self.set(held)
+
+    def grow_by(self, nbytes: int) -> None:
+        self.grow_to(self._held + nbytes)
+
     def grow_to(self, nbytes: int) -> None:
         self.expect(nbytes)
         self.set(nbytes)

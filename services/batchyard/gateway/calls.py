@@ -1,9 +1,7 @@
-"""The routes that run a model. They are the hot path, so they are plain functions of a request."""
+"""The native routes that run a model. They are the hot path, so they are plain functions of a request."""
 
-import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -12,33 +10,34 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from batchyard.errors import BatchyardError, MalformedRequest
-from batchyard.gateway import bodies, uploads
+from batchyard.gateway import bodies
 from batchyard.gateway.attempts import Call
-from batchyard.gateway.budget import ITEM_BYTES, Budget, Hold
-from batchyard.gateway.directory import Directory
-from batchyard.gateway.headers import truncated
-from batchyard.gateway.pipeline import Pipeline
+from batchyard.gateway.budget import ITEM_BYTES
+from batchyard.gateway.events import Framing
 from batchyard.gateway.refusals import refusal
-from batchyard.gateway.terms import Terms
-from batchyard.settings import Settings
+from batchyard.gateway.visits import Desk, Visit
 
 log = logging.getLogger(__name__)
 
-SMALL_BYTES = 2**16
-"""A body up to this size is parsed on the loop, and such an answer is left to the transport's buffer."""
-
-Reader = Callable[[Request, Hold], Awaitable[bodies.Parsed]]
+_EVENTS = Framing(lambda chunk: chunk, error=b"event: error\n", end=b"event: end\n\n")
 
 
 class Calls:
-    def __init__(self, settings: Settings, directory: Directory, pipeline: Pipeline) -> None:
-        self._settings, self._directory, self._pipeline = settings, directory, pipeline
-        self._budget = Budget(max(settings.max_queued_bytes, settings.max_body_bytes))
-        self._parsers = ThreadPoolExecutor(2, "parser")
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
 
     async def predict(self, name: str, request: Request) -> Response:
         query(request.scope["query_string"])
-        return await self._run(request, name, Terms.read(request.scope["headers"]), self._read)
+        with Visit(self._desk, request) as visit:
+            await visit.expect(name)
+            parsed = await visit.read(bodies.parse)
+            if parsed.stream:
+                return await visit.stream(name, parsed, _EVENTS)
+            answer = await visit.run(name, parsed)
+            text = b",".join(reply.answer for reply in answer.replies)
+            # Hugging Face's clients expect one text's labels in a list, as if several had been sent.
+            is_list = parsed.call.is_list or answer.model.task == "text-classification"
+            return visit.respond(b"[%b]" % text if is_list else text, answer)
 
     async def embed_text(self, request: Request) -> Response:
         given = query(request.scope["query_string"], "text", "model")
@@ -46,82 +45,29 @@ class Calls:
             raise MalformedRequest("the query parameter 'text': Field required")
         if request.headers.get("content-length", "").strip("0"):
             raise _takes_no_body()
-
-        async def read(request: Request, hold: Hold) -> bodies.Parsed:
-            if await uploads.read_body(request, hold, self._settings):
+        with Visit(self._desk, request) as visit:
+            name = await self._desk.directory.embedder("text", given.get("model"), visit.terms)
+            await visit.expect(name)
+            if await visit.read(lambda body, *_: body):
                 raise _takes_no_body()
             text = msgspec.Raw(msgspec.json.encode(given["text"]))
-            return bodies.Parsed(Call([text], False, {"normalize": True}), len(text) + ITEM_BYTES)
-
-        return await self._embed(request, "text", given.get("model"), read)
+            return await _embed(visit, name, Call([text], False, {}), len(text) + ITEM_BYTES)
 
     async def embed_image(self, request: Request) -> Response:
-        async def read(request: Request, hold: Hold) -> bodies.Parsed:
-            call, nbytes = await self._read(request, hold)
+        given = query(request.scope["query_string"], "model")
+        with Visit(self._desk, request) as visit:
+            name = await self._desk.directory.embedder("image", given.get("model"), visit.terms)
+            await visit.expect(name)
+            call, nbytes, _ = await visit.read(bodies.parse)
             if call.is_list or not isinstance(call.inputs[0], bytes):
                 raise MalformedRequest("send one image: with curl, write -F file=@PATH")
-            return bodies.Parsed(Call(call.inputs, False, call.parameters | {"normalize": True}), nbytes)
-
-        given = query(request.scope["query_string"], "model")
-        return await self._embed(request, "image", given.get("model"), read)
-
-    async def _embed(self, request: Request, kind: str, model: str | None, read: Reader) -> Response:
-        terms = Terms.read(request.scope["headers"])
-        name = await self._directory.embedder(kind, model, terms)
-        return await self._run(request, name, terms, read, b'{"vector":%b}')
-
-    async def _read(self, request: Request, hold: Hold) -> bodies.Parsed:
-        body = await uploads.read_body(request, hold, self._settings)
-        arguments = body, request.headers.get("content-type", ""), self._settings
-        if len(body) <= SMALL_BYTES:
-            return bodies.parse(*arguments)
-        return await asyncio.get_running_loop().run_in_executor(self._parsers, bodies.parse, *arguments)
-
-    async def _run(
-        self, request: Request, name: str, terms: Terms, read: Reader, wrapper: bytes | None = None
-    ) -> Response:
-        model = await self._pipeline.expect(name, terms)
-        hold = Hold(self._budget, model.name)
-        try:
-            call, nbytes = await read(request, hold)
-            head = sum(len(value) for _, value in request.scope["headers"]) + len(
-                request.scope["query_string"]
-            )
-            hold.grow_to(nbytes + head)
-            hang_up = asyncio.ensure_future(request.receive())  # with the body read, nothing else can come
-            try:
-                answer = await self._pipeline.run(name, call, terms, hang_up)
-            finally:
-                hang_up.cancel()
-        except BaseException as error:
-            hold.set(0)
-            if isinstance(error, BatchyardError):
-                # Its frames hold the body, and a future may hold it in a cycle until the next collection.
-                error.__traceback__ = error.__context__ = None
-            raise
-        request.scope["state"]["timings"] = answer.timings
-        return _Answer(wrapper % answer.json if wrapper else answer.json, answer.truncated, hold)
+            return await _embed(visit, name, call, nbytes)
 
 
-class _Answer(Response):
-    """Counts against the budget until its caller has taken it."""
-
-    media_type = "application/json"
-
-    def __init__(self, json: bytes, cut: Sequence[int], hold: Hold) -> None:
-        super().__init__(json, headers={"batchyard-truncated": truncated(cut)} if cut else None)
-        self._hold = hold
-        hold.set(len(json))
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            is_large = len(self.body) > SMALL_BYTES
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            await send({"type": "http.response.body", "body": self.body, "more_body": is_large})
-            if is_large:  # this waits until the transport has drained
-                await send({"type": "http.response.body"})
-        finally:
-            self._hold.set(0)
+async def _embed(visit: Visit, name: str, call: Call, nbytes: int) -> Response:
+    call = Call(call.inputs, False, call.parameters | {"normalize": True})
+    answer = await visit.run(name, bodies.Parsed(call, nbytes))
+    return visit.respond(b'{"vector":%b}' % answer.replies[0].answer, answer)
 
 
 class Shortcut:
@@ -142,7 +88,7 @@ class Shortcut:
         except Exception as error:
             if not isinstance(error, BatchyardError):
                 log.exception("a request failed")
-            response = refusal(error)
+            response = refusal(error, scope["path"])
         await response(scope, receive, send)
 
     def _route(self, path: str, request: Request) -> Awaitable[Response] | None:

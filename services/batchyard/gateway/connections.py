@@ -249,7 +249,7 @@ class Connection(HttpToolsProtocol):
             self._is_parting, self._unparsed = True, memoryview(b"")
             return
         if not (self._in_body and self.cycle.response_started):
-            response = refusal(error)
+            response = refusal(error, getattr(self, "url", b"")[:100].decode("latin-1").partition("?")[0])
             headers = dict([*response.raw_headers, *stamps(b"", (), 0), (b"connection", b"close")])
             lines = b"".join(b"%b: %b\r\n" % header for header in headers.items())
             self.transport.write(b"%b%b\r\n%b" % (STATUS_LINE[error.status], lines, bytes(response.body)))

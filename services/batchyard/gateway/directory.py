@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pydantic import BaseModel
 
@@ -60,6 +60,15 @@ class Directory:
             return self._found(catalog, name, terms)
         return self._found(await self.latest(), name, terms)
 
+    async def checked(self, name: str, terms: Terms) -> ServedModel:
+        """Waits until the model has a revision, and so a task."""
+        model, _ = await self.find(name, terms, fresh=True)
+        deadline = Deadline(min(model.timeout, terms.timeout))
+        while model.revision is None:
+            await wait_for_revision(model, deadline)
+            model, _ = await self.find(name, terms, fresh=True)
+        return model
+
     def _found(self, catalog: Catalog, name: str, terms: Terms) -> tuple[ServedModel, str]:
         access = self._access(catalog, terms)
         model = access.find(name)
@@ -80,34 +89,37 @@ class Directory:
         surveys = {pool: await self._intake.survey(pool) for pool in {model.pool for model in models}}
         return [info(model, surveys[model.pool]) for model in models]
 
+    async def require_some_key(self, terms: Terms) -> None:
+        """For a request whose model is named in its body, before that is read."""
+        with contextlib.suppress(Unauthorized):
+            if self._mirror.catalog:
+                return self._access(self._mirror.catalog, terms).require_some_key()
+        return self._access(await self.latest(), terms).require_some_key()
+
     async def embedder(self, kind: str, name: str | None, terms: Terms) -> str:
         """The model to embed `kind` with: the one named, or else the only one that can."""
-        if name is not None:
-            model, _ = await self.find(name, terms)
-            if model.revision and kind not in model.embeds:
-                model, _ = await self.find(name, terms, fresh=True)
-                if kind not in model.embeds:
-                    raise InvalidInput(f"the model {model.name!r} does not embed {_NOUNS[kind]}")
-            return name
+        if name is None:
+            return await self.only_one(lambda model: kind in model.embeds, "embed", _NOUNS[kind], terms)
+        model, _ = await self.find(name, terms)
+        if model.revision and kind not in model.embeds:
+            model, _ = await self.find(name, terms, fresh=True)
+            if kind not in model.embeds:
+                raise InvalidInput(f"the model {model.name!r} does not embed {_NOUNS[kind]}")
+        return name
+
+    async def only_one(self, can: Callable[[ServedModel], bool], verb: str, what: str, terms: Terms) -> str:
+        """For a request that names no model."""
         models = await self.reachable(terms)
-        able = [model.name for model in models if kind in model.embeds]
+        able = [model.name for model in models if can(model)]
         unknown = [model.name for model in models if model.revision is None]
         if len(able) > 1:
-            raise MalformedRequest(
-                f"several models embed {_NOUNS[kind]}: add ?model= with one of {_some(able)}"
-            )
+            raise MalformedRequest(f"several models {verb} {what}: add ?model= with one of {_some(able)}")
         if not able and len(unknown) > 1:
-            raise LoadError(
-                f"{_some(unknown)} are not loaded yet: add ?model= to say which embeds {_NOUNS[kind]}"
-            )
+            raise LoadError(f"{_some(unknown)} are not loaded yet: add ?model= to say which {verb}s {what}")
         if not able + unknown:
             if terms.key is None and (await self.latest()).names_a_secret:
-                raise Unauthorized(
-                    f"no open model embeds {_NOUNS[kind]}: send the header Authorization: Bearer KEY"
-                )
-            raise UnknownModel(
-                f"no model here embeds {_NOUNS[kind]}: GET /models lists those that are served"
-            )
+                raise Unauthorized(f"no open model {verb}s {what}: send the header Authorization: Bearer KEY")
+            raise UnknownModel(f"no model here {verb}s {what}: GET /models lists those that are served")
         return (able + unknown)[0]
 
 

@@ -8,7 +8,7 @@ from batchyard.broker.intake import Entrance, Intake, Submission
 from batchyard.errors import BrokerFull, BrokerUnavailable, ItemLost, Overloaded, describe
 from batchyard.gateway.attempts import Pending
 from batchyard.logs import Trouble
-from batchyard.messages import Failure, Reply
+from batchyard.messages import Failure, Reply, read_chunk_id
 
 log = logging.getLogger(__name__)
 
@@ -124,14 +124,21 @@ class Exchange:
     def _deliver(self, replies: list[Reply]) -> None:
         losses = Counter[str]()
         for reply in replies:
-            if pending := self._awaited.pop(reply.item, None):
+            item, chunk = read_chunk_id(reply.item)
+            if pending := self._awaited.get(item):
                 pending.take(reply)
+                if item in pending.out:  # a stream, with more to come
+                    continue
+                del self._awaited[item]
+                if chunk is not None:  # if that chunk failed, infer is still making more
+                    self._unwanted.append(item)
+                    self._has_post.set()
                 if reply.failure and reply.failure.code == ItemLost.code:
                     losses[reply.failure.message] += 1
             elif pending := self._unexplained.pop(reply.item, None):
                 pending.take(reply)
-            if pending and reply.item in pending.unexplained:
-                self._unexplained[reply.item] = pending
+            if pending and item in pending.unexplained:
+                self._unexplained[item] = pending
         for why, count in losses.items():
             log.warning("lost %d of the items under way: %s", count, why)
 
@@ -142,7 +149,8 @@ class Exchange:
             items = [item for item in self._awaited if item not in self._travelling]
             try:
                 for start in range(0, len(items), GROUP_ITEMS):
-                    if part := [each for each in items[start : start + GROUP_ITEMS] if each in self._awaited]:
+                    some = (each for each in items[start : start + GROUP_ITEMS] if each in self._awaited)
+                    if part := [self._awaited[each].awaited(each) for each in some]:
                         await self.intake.audit(part)
                         await asyncio.sleep(len(part) / AUDITED_A_SECOND)
             except BrokerUnavailable:  # the other loops log it

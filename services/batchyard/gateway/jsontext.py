@@ -91,13 +91,13 @@ def _recode(content: bytes, encoding: str, what: str) -> bytes:
         raise MalformedRequest(f"{what} seems to be {name}, but is not valid as that: send UTF-8") from None
 
 
-def decode(decoder: "msgspec.json.Decoder[T]", text: bytes, what: str) -> T:
+def decode(decoder: "msgspec.json.Decoder[T]", text: bytes, what: str, shape: str = SHAPE) -> T:
     if outline.is_deeper(text, MAX_DEPTH):
         raise MalformedRequest(f"{what} is nested too deeply: JSON may have {MAX_DEPTH} levels")
     try:
         return decoder.decode(text)
     except msgspec.ValidationError as error:
-        advice = "it is encoded twice, as a string of JSON" if text.startswith(b'"{') else SHAPE
+        advice = "it is encoded twice, as a string of JSON" if text.startswith(b'"{') else shape
         reason = repr(str(error)[:200])[1:-1]  # it quotes the caller's keys
         raise MalformedRequest(f"{what} has the wrong shape ({reason}): {advice}") from None
     except msgspec.DecodeError as error:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import msgspec
 from fastapi import FastAPI
 from pydantic import BaseModel
 
@@ -11,6 +12,17 @@ Json = dict[str, Any]
 class Refusal(BaseModel):
     error: str
     code: str
+
+
+class OpenAIError(BaseModel):
+    message: str
+    type: str
+    param: None
+    code: str
+
+
+class OpenAIRefusal(BaseModel):
+    error: OpenAIError
 
 
 _TEXT = {"type": "string"}
@@ -26,12 +38,28 @@ JSON = {
             "properties": {
                 "inputs": {"description": "One input, or a list of them"},
                 "parameters": {"type": ["object", "null"]},
+                "stream": {"type": "boolean", "description": "Answer with server-sent events"},
             },
             "additionalProperties": False,
         },
         "example": {"inputs": "Hello", "parameters": {}},
     }
 }
+
+
+def json_body(kind: object, example: Json) -> Json:
+    """The content of a body that is read as this `msgspec` type."""
+    schema = msgspec.json.schema(kind)
+    definitions = schema.pop("$defs", {})
+
+    def inlined(part: Any) -> Any:
+        if isinstance(part, dict) and "$ref" in part:
+            return inlined(definitions[part["$ref"].rpartition("/")[2]])
+        if isinstance(part, dict):
+            return {key: inlined(value) for key, value in part.items()}
+        return list(map(inlined, part)) if isinstance(part, list) else part
+
+    return {"application/json": {"schema": inlined(schema), "example": example}}
 
 
 def _form(**parts: Json) -> Json:
@@ -110,6 +138,18 @@ def model_route(content: Json | None, **query_is_required: bool) -> Json:
     body = {"requestBody": {"required": True, "content": content}} if content else {}
     route = keyed_route(404, 413, 415, 422, 500, 504, parameters=query + _TERMS, **body)
     route["responses"][200] = {"headers": _STAMPS | _TRUNCATED}
+    return route
+
+
+def streaming(route: Json) -> Json:
+    route["responses"][200]["content"] = {"text/event-stream": {}}
+    return route
+
+
+def for_openai(route: Json) -> Json:
+    for response in route["responses"].values():
+        if "model" in response:
+            response["model"] = OpenAIRefusal
     return route
 
 

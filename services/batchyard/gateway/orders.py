@@ -7,7 +7,7 @@ from batchyard.broker.intake import Intake
 from batchyard.errors import LoadError, ModelPinned
 from batchyard.gateway.directory import Directory, ModelInfo, info, wait_for_revision
 from batchyard.gateway.terms import Deadline, Terms
-from batchyard.messages import Order, Stage, Survey, loaded_in, states_of
+from batchyard.messages import Order, ServedModel, Signature, Stage, Survey, loaded_in, states_of
 
 LOOK_SECONDS = 0.025
 LOOKS_AN_ORDER = 40
@@ -20,6 +20,18 @@ class Orders:
 
     async def carry_out(self, name: str, terms: Terms, *, load: bool) -> ModelInfo:
         await self._directory.require_key_for_all("loading" if load else "unloading", terms)
+        return info(*await self._see_to(name, terms, load=load))
+
+    async def signature(self, name: str, terms: Terms) -> Signature:
+        """A custom model's, which is known only once it is loaded. Whoever may call it may have it loaded."""
+        model, _ = await self._directory.find(name, terms, fresh=True)
+        survey = await self._intake.survey(model.pool)
+        if not (model.revision and Stage.INFER in loaded_in(model.revision.id, survey.reports)):
+            model, survey = await self._see_to(name, terms, load=True)
+        assert model.revision
+        return loaded_in(model.revision.id, survey.reports)[Stage.INFER].signature or Signature()
+
+    async def _see_to(self, name: str, terms: Terms, *, load: bool) -> tuple[ServedModel, Survey]:
         model, _ = await self._directory.find(name, terms)
         if model.pinned and not load:
             raise ModelPinned(f"{model.name!r} is pinned, or has a pool of its own, so it stays loaded")
@@ -41,7 +53,7 @@ class Orders:
                 raise deadline.missed(
                     "the load carries on" if load else "a batch or a load was still running"
                 )
-        return info(model, survey)
+        return model, survey
 
 
 def _is_loaded(revision: str, survey: Survey) -> bool:

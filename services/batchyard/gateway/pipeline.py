@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from batchyard.errors import BatchyardError, BrokerUnavailable, CallerLeft, LoadError, UnknownModel
 from batchyard.gateway.attempts import Call, Pending
+from batchyard.gateway.chunks import Spool
 from batchyard.gateway.directory import Directory, wait_for_revision
 from batchyard.gateway.exchange import Exchange
 from batchyard.gateway.mirror import Mirror
 from batchyard.gateway.terms import Deadline, Terms
-from batchyard.messages import Failure, ServedModel, Timing
+from batchyard.messages import Failure, Reply, ServedModel, Timing
 from batchyard.policy.admission import Flow
 from batchyard.registry.naming import Catalog
 from batchyard.settings import Settings
@@ -26,11 +26,20 @@ LOCATE_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Answer:
-    json: bytes
+    replies: list[Reply]
+    """One for each input."""
     timings: list[Timing]
     """Of the item that ended last."""
-    truncated: Sequence[int] = ()
-    """The positions of the inputs that were cut short."""
+    model: ServedModel
+
+    @property
+    def truncated(self) -> list[int]:
+        """The positions of the inputs that were cut short."""
+        return [position for position, reply in enumerate(self.replies) if reply.truncated]
+
+    @property
+    def tokens(self) -> int:
+        return sum(reply.tokens for reply in self.replies)
 
 
 class Pipeline:
@@ -47,12 +56,14 @@ class Pipeline:
         self._check(model, 1, terms)
         return model
 
-    async def run(self, name: str, call: Call, terms: Terms, hang_up: asyncio.Future[Any]) -> Answer:
-        """`hang_up` is done when the caller has left. Its items are then withdrawn."""
+    async def run(
+        self, name: str, call: Call, terms: Terms, hang_up: asyncio.Future[Any], spool: Spool
+    ) -> Answer:
+        """`hang_up` is done when the caller has left. Its items are then withdrawn. Chunks go to `spool`."""
         model, _ = await self._directory.find(name, terms)
         self._check(model, len(call.inputs), terms)
         flow, seconds = self._flows[model.name], min(model.timeout, terms.timeout)
-        pending = Pending(call, terms.priority, Deadline(seconds), flow, self._settings.replay)
+        pending = Pending(call, terms.priority, Deadline(seconds), flow, self._settings.replay, spool)
         hang_up.add_done_callback(pending.wake)
         self._open.add(pending)
         try:
@@ -68,7 +79,8 @@ class Pipeline:
             self._exchange.withdraw(pending)
             self._open.remove(pending)
             pending.close()
-        return _joined(pending)
+        replies = [pending.answers[position] for position in range(len(call.inputs))]
+        return Answer(replies, pending.timings, pending.model or model)
 
     async def _step(self, name: str, pending: Pending, terms: Terms) -> None:
         """Sends what is due, at first every item and later those that were lost, and waits for news."""
@@ -121,7 +133,7 @@ class Pipeline:
 
     async def _fail(self, pending: Pending, position: int, failure: Failure) -> None:
         """A revision that cannot be loaded refuses its callers only if no other is on its way."""
-        if failure.code != LoadError.code:
+        if failure.code != LoadError.code or pending.spool.has_begun:
             raise failure.as_error(f"inputs[{position}]: " if pending.call.is_list else "")
         self._start_over(pending)
         assert pending.model
@@ -137,6 +149,8 @@ class Pipeline:
 
     async def _missed(self, pending: Pending) -> BatchyardError:
         """Says what the request was waiting for when its deadline came."""
+        if pending.spool.has_begun:
+            return pending.deadline.passed("the stream had not ended")
         why, away = None if pending.model else "its pool had not checked the source yet", self._mirror.error
         with contextlib.suppress(TimeoutError):
             try:
@@ -155,10 +169,3 @@ class Pipeline:
         if where.claimed:
             return f"it was still running in {where.stage}"
         return f"it was still waiting for {where.stage}, which is loading the model, busy or not running"
-
-
-def _joined(pending: Pending) -> Answer:
-    replies = [pending.answers[position] for position in range(len(pending.answers))]
-    text = b",".join(reply.answer for reply in replies)
-    truncated = [position for position, reply in enumerate(replies) if reply.truncated]
-    return Answer(b"[%b]" % text if pending.call.is_list else text, pending.timings, truncated)

@@ -26,8 +26,10 @@ from batchyard.gateway.keyring import Keyring
 from batchyard.gateway.mirror import Mirror
 from batchyard.gateway.orders import Orders
 from batchyard.gateway.pipeline import Pipeline
+from batchyard.gateway.protocols import inference, openai, rerank
 from batchyard.gateway.refusals import refuse
 from batchyard.gateway.routes import routes
+from batchyard.gateway.visits import Desk
 from batchyard.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -61,7 +63,8 @@ def application(settings: Settings, crowd: Crowd) -> ASGIApp:
     intake, keyring = Intake(*settings.redis), Keyring(settings)
     mirror, exchange = Mirror(intake), Exchange(intake)
     directory = Directory(intake, mirror, keyring)
-    calls = Calls(settings, directory, Pipeline(settings, mirror, directory, exchange))
+    desk = Desk(settings, directory, Pipeline(settings, mirror, directory, exchange))
+    calls, orders = Calls(desk), Orders(intake, directory)
     duties = {
         "following the registry": mirror.run,
         "exchanging items": exchange.run,
@@ -83,7 +86,9 @@ def application(settings: Settings, crowd: Crowd) -> ASGIApp:
     app = openapi.Documented(
         title="Batchyard", version=version("batchyard"), lifespan=lifespan, redoc_url=None
     )
-    app.include_router(routes(directory, calls, Orders(intake, directory), loops))
+    app.include_router(routes(directory, calls, orders, loops))
+    for protocol in (openai.routes(desk), rerank.routes(desk), inference.routes(desk, orders)):
+        app.include_router(protocol)
     for kind in (BatchyardError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
     return StampAnswers(Shortcut(app, calls))

@@ -50,7 +50,10 @@ def routes(
         """Evicts a model once its running batches have ended. Its next request loads it again."""
         return await order(request, name, "unload")
 
-    @router.post("/models/{name:path}", **model_route(openapi.JSON | openapi.MEDIA | openapi.UPLOADS))
+    @router.post(
+        "/models/{name:path}",
+        **openapi.streaming(model_route(openapi.JSON | openapi.MEDIA | openapi.UPLOADS)),
+    )
     async def predict(name: str, request: Request) -> Response:
         """Runs a model. A list of inputs gets a list of answers, in order."""
         return await calls.predict(name, request)

@@ -46,6 +46,9 @@ class Deadline:
     def left(self) -> float:
         return max(self._at - time.monotonic(), 0)
 
+    def passed(self, why: str) -> DeadlineExceeded:
+        return DeadlineExceeded(f"{why} after {self._seconds:g} s")
+
     def missed(self, why: str | None) -> DeadlineExceeded:
         return DeadlineExceeded(f"no answer in {self._seconds:g} s" + (f": {why}" if why else ""))
 

@@ -1,0 +1,75 @@
+"""Writes a stream as server-sent events."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from batchyard.errors import BatchyardError, ItemLost
+from batchyard.gateway.budget import Hold
+from batchyard.gateway.chunks import Feed
+from batchyard.gateway.pipeline import Answer
+from batchyard.gateway.refusals import as_refusal, error_body
+
+log = logging.getLogger(__name__)
+
+_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # nginx would hold the chunks back
+]
+
+
+class Framing(NamedTuple):
+    """How a protocol writes a stream."""
+
+    data: Callable[[bytes], bytes]
+    """From a chunk's JSON to its event's."""
+    error: bytes = b""
+    """What goes before the data of an error."""
+    end: bytes = b""
+
+
+class Events(Response):
+    """Made once there is a first chunk, so that an earlier error has its own status."""
+
+    def __init__(self, feed: Feed, running: asyncio.Task[Answer], framing: Framing, hold: Hold) -> None:
+        super().__init__()
+        self._feed, self._running, self._framing, self._hold = feed, running, framing, hold
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            while (chunks := self._feed.take()) or not self._running.done():
+                if chunks:
+                    await send(
+                        {"type": "http.response.body", "body": self._framed(chunks), "more_body": True}
+                    )
+                else:
+                    await self._feed.news.wait()
+            await send({"type": "http.response.body", "body": self._ending()})
+        except asyncio.CancelledError:
+            last = self._failure(ItemLost("the stream was cut, because its gateway was stopped"))
+            await send({"type": "http.response.body", "body": last})
+            raise
+        finally:
+            self._running.cancel()
+            self._running.add_done_callback(lambda _: self._hold.set(0))
+
+    def _framed(self, chunks: list[bytes]) -> bytes:
+        return b"".join(b"data: %b\n\n" % self._framing.data(chunk) for chunk in chunks)
+
+    def _ending(self) -> bytes:
+        if error := self._running.exception():
+            if not isinstance(error, BatchyardError):
+                log.error("a stream failed", exc_info=error)
+            return self._failure(as_refusal(error))
+        (reply,) = self._running.result().replies
+        whole = [reply.answer] if reply.chunks is None else []  # a model that does not stream gives one chunk
+        return self._framed(whole) + self._framing.end
+
+    def _failure(self, error: BatchyardError) -> bytes:
+        return b"%bdata: %b\n\n" % (self._framing.error, error_body(error))

@@ -1,0 +1,132 @@
+"""Reranking, as Cohere, Jina and text-embeddings-inference have it. Each document is an item."""
+
+import secrets
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from batchyard.errors import InvalidInput, MalformedRequest, ModelError, TooLarge
+from batchyard.gateway import bodies, openapi
+from batchyard.gateway.calls import query
+from batchyard.gateway.openapi import model_route
+from batchyard.gateway.pipeline import Answer
+from batchyard.gateway.visits import Desk, Visit
+from batchyard.messages import ServedModel
+from batchyard.settings import Settings
+
+_SHAPE = 'send {"model": "NAME", "query": "…", "documents": ["…"]}'
+_TASK = "text-ranking"
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class RerankRequest(msgspec.Struct, forbid_unknown_fields=True):
+    query: str
+    model: str | None = None
+    documents: list[str | dict[str, Any]] | None = None
+    top_n: Count | None = None
+    return_documents: bool | None = None
+    rank_fields: list[str] | None = None
+    max_tokens_per_doc: Count | None = None
+    max_chunks_per_doc: Count | None = None
+    """Always kept to, since a document is never split."""
+    # Those of text-embeddings-inference
+    texts: list[str] | None = None
+    return_text: bool | None = None
+    raw_scores: bool | None = None
+    truncate: bool | None = None
+    truncation_direction: str | None = None
+
+
+_requests = msgspec.json.Decoder(RerankRequest)
+_scores = msgspec.json.Decoder(float)
+
+
+def routes(desk: Desk) -> APIRouter:
+    router = APIRouter(tags=["Rerank"])
+    example = {"model": "reranker", "query": "What purrs?", "documents": ["Dogs bark.", "Cats purr."]}
+
+    async def rerank(request: Request) -> Response:
+        """Best first. With `texts` for `documents`, the answer is a bare list of `index` and `score`."""
+        named = query(request.scope["query_string"], "model").get("model")
+        with Visit(desk, request) as visit:
+            await desk.directory.require_some_key(visit.terms)
+            asked = await visit.read(_read)
+            if named and asked.model and named != asked.model:
+                raise MalformedRequest("the query and the body name different models")
+            name = named or asked.model
+            name = name or await desk.directory.only_one(_ranks, "rerank", "documents", visit.terms)
+            model = await visit.expect_checked(name)
+            answer = await visit.run(name, await visit.translate(lambda: _call(asked, model, desk.settings)))
+            return visit.respond(await visit.translate(lambda: _render(asked, name, answer)), answer)
+
+    for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
+        router.post(path, **model_route(openapi.json_body(RerankRequest, example), model=False))(rerank)
+    return router
+
+
+def _ranks(model: ServedModel) -> bool:
+    return model.task == _TASK
+
+
+def _read(body: bytes, content_type: str, settings: Settings) -> RerankRequest:
+    asked = bodies.read_fields(body, content_type, _requests, _SHAPE, settings)
+    if (asked.documents is None) == (asked.texts is None):
+        raise MalformedRequest(f"give either 'documents' or 'texts': {_SHAPE}")
+    return asked
+
+
+def _call(asked: RerankRequest, model: ServedModel, settings: Settings) -> bodies.Parsed:
+    if not _ranks(model):
+        raise InvalidInput(f"the model {model.name!r} does not rerank: that takes one whose task is {_TASK}")
+    documents = asked.texts or asked.documents or []
+    if len(documents) > settings.max_items:
+        raise bodies.too_many(settings)
+    if len(documents) * len(asked.query) > settings.max_body_bytes:
+        raise TooLarge(
+            f"each document carries the query, and all copies may have {settings.max_body_bytes} bytes"
+        )
+    fields = dict.fromkeys(asked.rank_fields or ["text"])
+    pairs = [{"text": asked.query, "text_pair": _text(each, at, fields)} for at, each in enumerate(documents)]
+    parameters = {
+        "function_to_apply": "none" if asked.raw_scores else None,
+        "max_tokens_per_doc": asked.max_tokens_per_doc,
+        "truncate": asked.truncate,
+        "truncation_direction": asked.truncation_direction,
+    }
+    if "function_to_apply" in model.parameters and not asked.raw_scores:
+        parameters["function_to_apply"] = "sigmoid"
+    given = {name: value for name, value in parameters.items() if value is not None}
+    return bodies.call_of_values(pairs, True, given, settings)
+
+
+def _text(document: str | dict[str, Any], at: int, fields: dict[str, None]) -> str:
+    if isinstance(document, str):
+        return document
+    for name in fields:
+        if not isinstance(document.get(name), str):
+            raise MalformedRequest(f"documents[{at}] has no text under {name[:80]!r}")
+    return "\n".join(document[name] for name in fields)
+
+
+def _render(asked: RerankRequest, name: str, answer: Answer) -> bytes:
+    try:
+        scores = [_scores.decode(reply.answer) for reply in answer.replies]
+    except msgspec.ValidationError:
+        raise ModelError("on this route, the model must answer each pair with one number") from None
+    best = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: asked.top_n]
+    echoes = asked.return_documents or asked.return_text
+    if (texts := asked.texts) is not None:
+        return msgspec.json.encode(
+            [{"index": at, "score": scores[at]} | ({"text": texts[at]} if echoes else {}) for at in best]
+        )
+    documents = [{"text": each} if isinstance(each, str) else each for each in asked.documents or ()]
+    results = [
+        {"index": at, "relevance_score": scores[at]} | ({"document": documents[at]} if echoes else {})
+        for at in best
+    ]
+    usage = {"total_tokens": answer.tokens}
+    return msgspec.json.encode(
+        {"id": secrets.token_hex(8), "model": name, "results": results, "usage": usage}
+    )

@@ -1,0 +1,207 @@
+"""Reads and writes the bodies of the Open Inference Protocol's `infer`, with tensors in JSON or in binary."""
+
+import itertools
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+
+from batchyard.datatypes import BYTES, FORMATS, join_strings, split_strings
+from batchyard.errors import InvalidInput, MalformedRequest, TooLarge
+from batchyard.gateway import bodies
+from batchyard.messages import WireTensor
+from batchyard.settings import Settings
+
+HEADER = "inference-header-content-length"
+MAX_TENSORS = 1024
+
+_SHAPE = 'send {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1]}]}'
+_JSON_TYPES: dict[str, set[type]] = {BYTES: {str}, "BOOL": {bool}}
+_UNSUPPORTED = {
+    "sequence_": "each request stands alone, so there are no sequences",
+    "shared_memory_": "callers cannot share memory with the server, so send tensors in the body",
+    "classification": "ask for the scores themselves",
+}
+
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+Parameters = dict[str, Any] | None
+
+
+class Input(msgspec.Struct, forbid_unknown_fields=True):
+    name: Name
+    shape: Annotated[list[Annotated[int, msgspec.Meta(ge=0, le=2**40)]], msgspec.Meta(max_length=32)]
+    datatype: str
+    data: Any = None
+    parameters: Parameters = None
+
+
+class Output(msgspec.Struct, forbid_unknown_fields=True):
+    name: Name
+    parameters: Parameters = None
+
+
+class InferRequest(msgspec.Struct, forbid_unknown_fields=True):
+    inputs: Annotated[list[Input], msgspec.Meta(min_length=1, max_length=MAX_TENSORS)]
+    outputs: Annotated[list[Output], msgspec.Meta(max_length=MAX_TENSORS)] | None = None
+    id: str | None = None
+    parameters: Parameters = None
+    model_name: str | None = None
+    """KServe's client repeats it here."""
+
+
+@dataclass
+class Asked:
+    tensors: list[WireTensor]
+    parameters: dict[str, Any]
+    id: str | None
+    outputs: dict[str, bool] | None
+    """Whether each that is wanted is to be binary. None: all are wanted."""
+    is_binary: bool
+
+
+_requests = msgspec.json.Decoder(InferRequest)
+
+
+def read(header_length: str | None, body: bytes, content_type: str, settings: Settings) -> Asked:
+    length = len(body) if header_length is None else _length(header_length, len(body))
+    request = bodies.read_fields(body[:length], content_type, _requests, _SHAPE, settings)
+    parameters = checked(request.parameters)
+    is_binary = bool(parameters.pop("binary_data_output", False))
+    tensors, rest = [], memoryview(body)[length:]
+    for each in request.inputs:
+        if (size := checked(each.parameters).get("binary_data_size")) is None:
+            tensors.append(_from_json(each))
+            continue
+        if type(size) is not int or not 0 <= size <= len(rest):
+            raise MalformedRequest(
+                f"{_what(each)} has a binary_data_size beyond the {len(rest)} bytes that are left"
+            )
+        tensors.append(_from_binary(each, bytes(rest[:size]), settings))
+        rest = rest[size:]
+    if rest:
+        raise MalformedRequest(f"{len(rest)} bytes follow the last tensor: check each binary_data_size")
+    if len({each.name for each in tensors}) < len(tensors):
+        raise MalformedRequest("two inputs have the same name")
+    outputs = {
+        each.name: bool(checked(each.parameters).get("binary_data", is_binary))
+        for each in request.outputs or ()
+    }
+    return Asked(tensors, parameters, request.id, outputs or None, is_binary)
+
+
+def checked(parameters: Parameters) -> dict[str, Any]:
+    for name in parameters or ():
+        for start, why in _UNSUPPORTED.items():
+            if name.startswith(start) if start.endswith("_") else name == start:
+                raise MalformedRequest(f"the parameter {name[:80]!r} is not supported: {why}")
+    return parameters or {}
+
+
+def write(asked: Asked, outputs: Sequence[WireTensor], head: dict[str, Any]) -> tuple[bytes, dict[str, str]]:
+    """The body and its headers. `head` has the fields that go before the outputs."""
+    found = {each.name: each for each in outputs}
+    described, binaries = [], []
+    for name, is_binary in (asked.outputs or dict.fromkeys(found, asked.is_binary)).items():
+        if name not in found:
+            raise InvalidInput(f"the model has no output {name!r}: it gave {', '.join(found)[:200]}")
+        tensor = found[name]
+        content = (
+            {"parameters": {"binary_data_size": len(tensor.data)}}
+            if is_binary
+            else {"data": _to_json(tensor)}
+        )
+        described.append({"name": name, "datatype": tensor.datatype, "shape": tensor.shape, **content})
+        binaries += [tensor.data] if is_binary else []
+    text = msgspec.json.encode(head | {"outputs": described})
+    if not binaries:
+        return text, {}
+    return b"".join([text, *binaries]), {HEADER: str(len(text)), "content-type": "application/octet-stream"}
+
+
+def values(tensor: WireTensor) -> list[Any]:
+    """Flat."""
+    if tensor.datatype == BYTES:
+        return list(split_strings(tensor.data))
+    return list(struct.unpack(f"<{math.prod(tensor.shape)}{FORMATS[tensor.datatype]}", tensor.data))
+
+
+def width(datatype: str) -> int:
+    """Of one element. For BYTES, of an empty one."""
+    return struct.calcsize(f"<{FORMATS.get(datatype, 'I')}")
+
+
+def _length(text: str, most: int) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and 0 < int(text) <= most):
+        raise MalformedRequest(
+            "Inference-Header-Content-Length must be the length of the JSON that starts the body"
+        )
+    return int(text)
+
+
+def _what(given: Input) -> str:
+    return f"the input {given.name[:80]!r}"
+
+
+def _count(given: Input) -> int:
+    if given.datatype != BYTES and given.datatype not in FORMATS:
+        known = ", ".join([*FORMATS, BYTES])
+        raise MalformedRequest(f"{_what(given)} has the datatype {given.datatype[:20]!r}: use one of {known}")
+    return math.prod(given.shape)
+
+
+def _from_binary(given: Input, data: bytes, settings: Settings) -> WireTensor:
+    count = _count(given)
+    if given.data is not None:
+        raise MalformedRequest(f"{_what(given)} has both data and a binary_data_size")
+    if given.datatype != BYTES:
+        if len(data) != count * width(given.datatype):
+            raise MalformedRequest(
+                f"{_what(given)} has {len(data)} bytes, which do not fit {given.datatype} {given.shape}"
+            )
+    elif count > (most := bodies.most_values(settings)):
+        raise TooLarge(f"a BYTES tensor may have {most} elements")
+    else:
+        try:
+            found = sum(1 for _ in itertools.islice(split_strings(data), count + 1))
+        except ValueError as error:
+            raise MalformedRequest(
+                f"{_what(given)} is not BYTES, each after its 4-byte length: {error}"
+            ) from None
+        if found != count:
+            raise MalformedRequest(
+                f"{_what(given)} does not have the {count} elements of the shape {given.shape}"
+            )
+    return WireTensor(given.name, given.datatype, tuple(given.shape), data)
+
+
+def _from_json(given: Input) -> WireTensor:
+    count, datatype = _count(given), given.datatype
+    if given.data is None:
+        raise MalformedRequest(f"{_what(given)} has neither data nor a binary_data_size")
+    flat = given.data if isinstance(given.data, list) else [given.data]
+    while (kinds := set(map(type, flat))) == {list}:
+        flat = list(itertools.chain.from_iterable(flat))
+    if len(flat) != count:
+        raise MalformedRequest(
+            f"{_what(given)} has {len(flat)} values, which do not fit the shape {given.shape}"
+        )
+    try:
+        if not kinds <= _JSON_TYPES.get(datatype, {int, float}):
+            raise TypeError
+        if datatype == BYTES:
+            data = join_strings(each.encode() for each in flat)
+        else:
+            data = struct.pack(f"<{count}{FORMATS[datatype]}", *flat)
+    except (TypeError, OverflowError, struct.error):
+        raise MalformedRequest(f"{_what(given)} has a value that is not {datatype}") from None
+    return WireTensor(given.name, datatype, tuple(given.shape), data)
+
+
+def _to_json(tensor: WireTensor) -> list[Any]:
+    try:
+        return [each.decode() for each in values(tensor)] if tensor.datatype == BYTES else values(tensor)
+    except UnicodeError:
+        raise InvalidInput(f"the output {tensor.name!r} is not text: ask for it with binary_data") from None
