@@ -43,6 +43,22 @@ def serve(
     supervisor.serve(models, _begin("serve", host=host, port=port, redis_url=redis_url, shm_dir=shm_dir))
 
 
+@app.command()
+def check(
+    file: Annotated[str, typer.Argument(help="A YAML file, a folder of them, or hf://ORG/NAME.")],
+    inputs: Annotated[
+        list[str],
+        typer.Option("--input", "-i", help="JSON, plain text, or @PATH for a file's bytes. Give several."),
+    ],
+    parameters: Annotated[str, typer.Option(help="A JSON object, for every input.")] = "{}",
+    model: Annotated[str | None, typer.Option(help="Which, if the file declares several.")] = None,
+) -> None:
+    """Run a model in this one process, where a debugger works, alone and in a batch."""
+    from batchyard import rehearsal
+
+    raise typer.Exit(rehearsal.check(file, model, inputs, parameters, _begin("check")))
+
+
 @app.command(rich_help_panel=ROLES)
 def gateway(host: Host = None, port: Port = None) -> None:
     """Take HTTP requests."""

@@ -1,0 +1,196 @@
+"""`batchyard check`: a model's three steps on one thread, with each input alone and then all in a batch."""
+
+import copy
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from batchyard.arrays import Tensors, as_tensors, pack, unpack
+from batchyard.authoring import Item, Request
+from batchyard.errors import BatchyardError, SetupError, describe
+from batchyard.local.declarations import Declarations
+from batchyard.local.plans import Plan, PlannedModel
+from batchyard.registry.revisions import revision_of
+from batchyard.settings import Settings
+from batchyard.stage.jobs import to_json
+from batchyard.tasks import loading
+from batchyard.tasks.checked_model import CheckedModel
+
+TOLERANCE = 1e-3
+"""How far a number may move in a batch: this share of it, or this much if it is below one."""
+MOST_STEPS = 10_000
+"""Of a stream, which may be meant to last until its caller leaves."""
+
+
+def check(target: str, name: str | None, inputs: Sequence[str], parameters: str, settings: Settings) -> int:
+    """Returns the exit code. What the author's own code raises is left to Python, and so to a debugger."""
+    values, given = list(map(_read_input, inputs)), _read_parameters(parameters)
+    plan = Declarations([target], settings.claims_dir).plan
+    doing = "loading the model"
+    try:
+        rehearsal = Rehearsal(plan, _choose(plan, name), given, settings)
+        alone = []
+        for number, value in enumerate(values, 1):
+            doing = f"input {number}"
+            alone += rehearsal.run([value])
+            print(msgspec.json.encode(alone[-1]).decode(), flush=True)
+        doing, copies = "the batch, though each input worked alone", 1 if values[1:] else 2
+        together = rehearsal.run(values * copies)
+        rehearsal.close()
+    except SetupError:
+        raise
+    except BatchyardError as error:
+        print(f"batchyard: {doing}: {describe(error)}", file=sys.stderr)
+        return 1
+    _compare(alone * copies, together, copies)
+    return 0
+
+
+class Rehearsal:
+    """Values cross between the steps as they do between the stages: as read-only tensors, and as JSON."""
+
+    def __init__(
+        self, plan: Plan, planned: PlannedModel, parameters: dict[str, Any], settings: Settings
+    ) -> None:
+        spec, read_files = planned.spec, plan.files.__getitem__
+        self._parameters = dict(spec.parameters) | parameters
+        if spec.engine == "auto" and not spec.custom:  # or an export would start in the background
+            spec = spec.model_copy(update={"engine": "torch"})
+        draft = revision_of(planned.name, spec, planned.source or spec.source)
+        self._revision = revision_of(planned.name, spec, loading.check(draft, settings, read_files).source)
+        self._fetched = loading.fetch(self._revision, settings, read_files, weights=True)
+        self._before, self._after = (
+            loading.load_processor(self._fetched),
+            loading.load_processor(self._fetched),
+        )
+        self._model = loading.model_maker(self._fetched, settings)()
+        self._checked = CheckedModel(self._model, self._revision)
+
+    def run(self, values: Sequence[object]) -> list[Any]:
+        """Each one's answer. That of a stream is the list of its chunks."""
+        requests = [Request(copy.deepcopy(value), copy.deepcopy(self._parameters)) for value in values]
+        items = [self._item(request) for request in requests]
+        answers: dict[int, list[Any]] = defaultdict(list)
+        for batch in self._batches(items):
+            for at, result in self._results([items[at] for at in batch]):
+                answers[batch[at]].append(self._answer(requests[batch[at]], result))
+        return [answers[at] if self._checked.streaming else answers[at][0] for at in range(len(items))]
+
+    def close(self) -> None:
+        self._model.close()
+        self._fetched.release()
+
+    def _item(self, request: Request) -> Item:
+        tensors = _carried(as_tensors(self._before.preprocess(request), "preprocess"))
+        return self._checked.item(tensors, copy.deepcopy(self._parameters))
+
+    def _batches(self, items: Sequence[Item]) -> Iterator[list[int]]:
+        alike, most = defaultdict(list), self._revision.max_batch
+        for at, item in enumerate(items):
+            alike[frozenset(item)].append(at)
+        for group in alike.values():
+            yield from (group[start : start + most] for start in range(0, len(group), most))
+
+    def _results(self, batch: Sequence[Item]) -> Iterator[tuple[int, object]]:
+        if not self._checked.streaming:
+            yield from enumerate(self._checked.predict(batch))
+            return
+        live = list(range(len(batch)))
+        for number, step in enumerate(self._checked.steps(batch), 1):
+            yield from ((at, step[at]) for at in live if step[at] is not None)
+            if not (live := [at for at in live if not batch[at].ended]) or number == MOST_STEPS:
+                return
+
+    def _answer(self, before: Request, result: object) -> Any:
+        state = msgspec.json.decode(to_json(before.state, "request.state"))
+        request = Request(None, copy.deepcopy(self._parameters), state)
+        answer = self._after.postprocess(request, _carried(self._checked.outputs(result)))
+        return msgspec.json.decode(to_json(answer, "what postprocess returns"))
+
+
+def difference(alone: Any, batched: Any, where: str = "") -> str | None:
+    """The first, in words."""
+    parts: Iterator[str | None]
+    if isinstance(alone, dict) and isinstance(batched, dict) and alone.keys() == batched.keys():
+        parts = (difference(alone[key], batched[key], f"{where}[{key!r}]") for key in alone)
+    elif isinstance(alone, list) and isinstance(batched, list) and len(alone) == len(batched):
+        parts = (difference(each, batched[at], f"{where}[{at}]") for at, each in enumerate(alone))
+    else:
+        are_floats = isinstance(alone, float) and isinstance(batched, float)
+        if alone == batched or (
+            are_floats and math.isclose(alone, batched, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
+        ):
+            return None
+        return f"answer{where} is {_short(alone)} alone, and {_short(batched)} in the batch"
+    return next(filter(None, parts), None)
+
+
+def _compare(alone: Sequence[Any], together: Sequence[Any], copies: int) -> None:
+    found = {
+        at // copies + 1: text
+        for at, pair in enumerate(zip(alone, together, strict=True))
+        if (text := difference(*pair))
+    }
+    for number, text in found.items():
+        print(f"warning: input {number}: {text}", file=sys.stderr)
+    if found:
+        verdict = (
+            "Unless the model is meant to be random, callers' inputs affect each other: look at its padding."
+        )
+    elif copies > 1:
+        verdict = (
+            "It gives the same in a batch with its own copy. Add an input of another size to test padding."
+        )
+    else:
+        verdict = f"A batch of {len(together)} gives the same answers."
+    print(verdict, file=sys.stderr)
+
+
+def _short(value: object) -> str:
+    text = msgspec.json.encode(value).decode()
+    return text if len(text) <= 80 else f"{text[:80]}…"
+
+
+def _carried(tensors: Tensors) -> Tensors:
+    layout, pieces = pack(tensors)
+    return unpack(layout, b"".join(pieces))
+
+
+def _choose(plan: Plan, name: str | None) -> PlannedModel:
+    models = [each for each in plan.models if name in (None, each.name, *each.spec.aliases)]
+    if len(models) != 1:
+        names = ", ".join(each.name for each in plan.models)
+        raise SetupError(
+            f"give --model with one of {names}" if names else "there is no InferenceModel to check"
+        )
+    if models[0].spec.config_map and not models[0].source:
+        raise SetupError(f"{models[0].name}: {models[0].obstacle}")
+    return models[0]
+
+
+def _read_input(text: str) -> object:
+    if text.startswith("@"):
+        try:
+            return Path(text[1:]).read_bytes()
+        except OSError as error:
+            raise SetupError(f"--input {text}: {error.strerror}") from None
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        if text.lstrip().startswith(("{", "[")):
+            raise SetupError(
+                f"--input {text[:80]}: {error}. To send it as text, put it in double quotes"
+            ) from None
+        return text
+
+
+def _read_parameters(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise SetupError(f"--parameters must be a JSON object: {error}") from None
