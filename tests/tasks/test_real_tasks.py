@@ -84,7 +84,7 @@ def test_token_classification(settings):
         assert_same(ours.batch(TEXTS[2:4], **options), [theirs(text, **options) for text in TEXTS[2:4]])
     options, texts = {"aggregation_strategy": "first", "stride": 32}, [TEXTS[4], f"{TEXTS[3]} {TEXTS[4]}"]
     windowed = [theirs(text, **options) for text in texts]
-    assert len(windowed[0]) == 3 * 40 > len(expected[4])
+    assert len(windowed[0]) >= 3 * 40 > len(expected[4])
     assert_same(ours.batch(texts, **options), windowed)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from batchyard.engines.interface import TRANSFORMERS_LOCK
 from batchyard.errors import LoadError
 from batchyard.tasks.checkpoint import read_config, reading
-from batchyard.tasks.timm_import import spare_timm_torchvision
+from batchyard.tasks.timm_import import show_timm_to_transformers
 
 _NAMING_CODE = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
@@ -20,8 +20,8 @@ def from_pretrained(part: str, folder: Path, trusted: bool) -> Iterator[dict[str
     """Surrounds a call of that name, and gives its options."""
     if trusted:
         refuse_code_from_elsewhere(folder)
-    spare_timm_torchvision()
     with TRANSFORMERS_LOCK, reading(part):
+        show_timm_to_transformers()
         if trusted:
             _copy_code_to_a_private_folder()
         try:

@@ -13,12 +13,39 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, NoReturn
 
+_IMPORTERS = (
+    "transformers.models.timm_backbone.modeling_timm_backbone",
+    "transformers.models.timm_wrapper.configuration_timm_wrapper",
+    "transformers.models.timm_wrapper.modeling_timm_wrapper",
+)
+
 
 @cache
 def spare_timm_torchvision() -> None:
-    """No other package sees a difference: only timm's own `import` statements are answered otherwise."""
+    """Only timm's own `import` statements are answered otherwise, so no other package sees a torchvision."""
     if not find_spec("torchvision"):
         sys.meta_path.insert(0, _Finder())
+
+
+@cache
+def show_timm_to_transformers() -> None:
+    """transformers takes timm for missing if torchvision is. This imports transformers, so hold its lock."""
+    if find_spec("torchvision") or not find_spec("timm"):
+        return
+    spare_timm_torchvision()
+    from transformers import utils
+
+    utils.is_timm_available = utils.import_utils.is_timm_available = lambda: True
+    backends = utils.import_utils.BACKENDS_MAPPING
+    backends["timm"] = utils.is_timm_available, backends["timm"][1]
+    for name in sys.modules.keys() & _IMPORTERS:  # imported earlier, by a custom model's code
+        import timm.data
+
+        vars(sys.modules[name]).update(
+            timm=timm,
+            ImageNetInfo=timm.data.ImageNetInfo,
+            infer_imagenet_subset=timm.data.infer_imagenet_subset,
+        )
 
 
 class _Absent(type):

@@ -12,12 +12,12 @@ import transformers
 from batchyard.errors import LoadError
 from batchyard.tasks.checkpoint import read_config
 from batchyard.tasks.remote_code import from_pretrained
-from batchyard.tasks.timm_import import spare_timm_torchvision
+from batchyard.tasks.timm_import import show_timm_to_transformers
 
 
 def import_architecture(folder: Path) -> None:
     """transformers imports a family's code when it is first named, and the first takes seconds."""
-    spare_timm_torchvision()
+    show_timm_to_transformers()
     for name in read_config(folder / "config.json").get("architectures") or ["PreTrainedModel"]:
         with suppress(Exception):  # the load says what is wrong
             getattr(transformers, name)
