@@ -1,3 +1,4 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -7,6 +8,9 @@ import redis
 from tests.roles import Pool
 from tests.servers import running_redis
 from tests.stacks import Gate
+
+# Several tests' processes share the cores, so torch's idle threads must not spin on them.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 LONGEST = (
     "real_checkpoints",

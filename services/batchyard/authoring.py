@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -43,6 +43,11 @@ class Item(dict[str, "NDArray[Any]"]):
         self.parameters = parameters or {}
         self.ended = False
         """In a stream: whether `end` has been called or its caller has left. It then needs no more work."""
+
+    def __missing__(self, name: str) -> NoReturn:
+        error = KeyError(name)
+        error.add_note(f"This item's tensors are {sorted(self)}.")
+        raise error
 
     def end(self) -> None:
         """Ends this item's stream with the current step, while the rest of the batch goes on."""

@@ -48,7 +48,7 @@ def check(
     file: Annotated[str, typer.Argument(help="A YAML file, a folder of them, or hf://ORG/NAME.")],
     inputs: Annotated[
         list[str],
-        typer.Option("--input", "-i", help="JSON, plain text, or @PATH for a file's bytes. Give several."),
+        typer.Option("--input", "-i", help="One input: JSON, text, or @PATH for a file's bytes. Repeat it."),
     ],
     parameters: Annotated[str, typer.Option(help="A JSON object, for every input.")] = "{}",
     model: Annotated[str | None, typer.Option(help="Which, if the file declares several.")] = None,
@@ -56,6 +56,7 @@ def check(
     """Run a model in this one process, where a debugger works, alone and in a batch."""
     from batchyard import rehearsal
 
+    sys.excepthook = rehearsal.print_from_the_author_on
     raise typer.Exit(rehearsal.check(file, model, inputs, parameters, _begin("check")))
 
 

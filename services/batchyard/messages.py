@@ -27,6 +27,9 @@ TOKENS = "batchyard.tokens"
 TRUNCATED = "batchyard.truncated"
 """A built-in processor sets this key of `request.state` when it has cut an input short."""
 
+STREAMS = 'this model streams: use generate_stream, generate, or /models/NAME with "stream": true'
+"""Why such a model cannot answer with tensors."""
+
 KILLED_FOR_MEMORY = "was killed for memory"
 """Part of the cause of such a death, by which the operator knows it."""
 
@@ -124,6 +127,14 @@ class ServedModel(Struct, frozen=True, tag="model.1", omit_defaults=True):
     """None when the spec leaves it to the gateway's default."""
     keys: tuple[str, ...] | None = None
     """The digests of its own keys. None when it names no Secret; empty when that is missing or empty."""
+
+    @property
+    def is_custom(self) -> bool:
+        return self.revision is not None and self.revision.custom is not None
+
+    @property
+    def is_raw(self) -> bool:
+        return self.revision is not None and self.revision.is_raw
 
     @property
     def revisions(self) -> list[Revision]:

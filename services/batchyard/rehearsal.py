@@ -3,9 +3,11 @@
 import copy
 import math
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 import msgspec
@@ -29,7 +31,13 @@ MOST_STEPS = 10_000
 
 def check(target: str, name: str | None, inputs: Sequence[str], parameters: str, settings: Settings) -> int:
     """Returns the exit code. What the author's own code raises is left to Python, and so to a debugger."""
+    if target.endswith(".py"):
+        raise SetupError(f"{target}: give the YAML file that declares the model, and not its code")
     values, given = list(map(_read_input, inputs)), _read_parameters(parameters)
+    if any(
+        isinstance(each, dict) and each.keys() - {"parameters", "stream"} == {"inputs"} for each in values
+    ):
+        _warn('--input is one input, with no {"inputs": …} around it')
     plan = Declarations([target], settings.claims_dir).plan
     doing = "loading the model"
     try:
@@ -39,6 +47,8 @@ def check(target: str, name: str | None, inputs: Sequence[str], parameters: str,
             doing = f"input {number}"
             alone += rehearsal.run([value])
             print(msgspec.json.encode(alone[-1]).decode(), flush=True)
+            if alone[-1] is None:
+                _warn(f"input {number}: the answer is null: does postprocess return it?")
         doing, copies = "the batch, though each input worked alone", 1 if values[1:] else 2
         together = rehearsal.run(values * copies)
         rehearsal.close()
@@ -49,6 +59,16 @@ def check(target: str, name: str | None, inputs: Sequence[str], parameters: str,
         return 1
     _compare(alone * copies, together, copies)
     return 0
+
+
+def print_from_the_author_on(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    """An `excepthook` that leaves out the frames which lead to the author's."""
+    ours = ("batchyard.", "typer", "click", "__main__")
+    while trace and trace.tb_next and trace.tb_frame.f_globals.get("__name__", "").startswith(ours):
+        trace = trace.tb_next
+    traceback.print_exception(kind, error, trace)
 
 
 class Rehearsal:
@@ -137,7 +157,7 @@ def _compare(alone: Sequence[Any], together: Sequence[Any], copies: int) -> None
         if (text := difference(*pair))
     }
     for number, text in found.items():
-        print(f"warning: input {number}: {text}", file=sys.stderr)
+        _warn(f"input {number}: {text}")
     if found:
         verdict = (
             "Unless the model is meant to be random, callers' inputs affect each other: look at its padding."
@@ -149,6 +169,10 @@ def _compare(alone: Sequence[Any], together: Sequence[Any], copies: int) -> None
     else:
         verdict = f"A batch of {len(together)} gives the same answers."
     print(verdict, file=sys.stderr)
+
+
+def _warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
 
 
 def _short(value: object) -> str:
@@ -169,7 +193,7 @@ def _choose(plan: Plan, name: str | None) -> PlannedModel:
             f"give --model with one of {names}" if names else "there is no InferenceModel to check"
         )
     if models[0].spec.config_map and not models[0].source:
-        raise SetupError(f"{models[0].name}: {models[0].obstacle}")
+        raise SetupError(f"{models[0].name}: {models[0].obstacle}, and give their folder")
     return models[0]
 
 
@@ -183,9 +207,8 @@ def _read_input(text: str) -> object:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, UnicodeError) as error:
         if text.lstrip().startswith(("{", "[")):
-            raise SetupError(
-                f"--input {text[:80]}: {error}. To send it as text, put it in double quotes"
-            ) from None
+            advice = "JSON takes double quotes, and so does a text that starts like it"
+            raise SetupError(f"--input {text[:80]}: {error}. {advice}") from None
         return text
 
 

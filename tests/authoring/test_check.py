@@ -54,6 +54,15 @@ def test_a_sound_model_prints_its_answers(check, tmp_path):
     )
 
 
+def test_a_whole_body_as_the_input_and_a_forgotten_return_get_warnings(check, tmp_path):
+    slips = "Numbers.preprocess = lambda *_: {'x': 1}\nNumbers.postprocess = lambda *_: None"
+    file = author(tmp_path, SAME + slips)
+    _, _, said = check(file, '{"inputs": 1}')
+    assert "with no" in said and "does postprocess return it?" in said
+    with pytest.raises(SetupError, match="give the YAML file"):
+        check(tmp_path / "model.py", "1")
+
+
 def test_padding_that_changes_answers_gets_a_warning(check, tmp_path):
     body = """def predict(self, batch):
     return [{"y": [item["x"].sum() / max(len(each["x"]) for each in batch)]} for item in batch]
@@ -72,6 +81,8 @@ def test_padding_that_changes_answers_gets_a_warning(check, tmp_path):
             "worked alone: predict returned 1 results for a batch of 2",
         ),
         ("def predict(self, batch): return {'y': 1}", "must return a list, one mapping an item, not dict"),
+        ("def __init__(self): ...", "model:Mine must define __init__(self, context)"),
+        ("def predict(batch): ...", "model:Mine must define predict(self, batch)"),
         ("def predict(self, batch): return [1]", "must give a mapping of names to arrays, not int"),
         ("def predict(self, batch): return [{'y': [[1], [1, 2]]}]", "gave 'y', which is no array"),
         ("def predict(self, batch): return [{'y': {'a': 1}}]", "gave 'y' as object"),
@@ -121,7 +132,7 @@ def test_streams_raw_models_files_and_built_in_tasks_are_checked_too(check, tmp_
     for message, inputs, options in [
         ("one of count, shout, classifier", "a", {}),
         ("No such file", "@absent", {"model": "shout"}),
-        ("put it in double quotes", "{'a': 1}", {"model": "shout"}),
+        ("JSON takes double quotes", "{'a': 1}", {"model": "shout"}),
         ("must be a JSON object", "a", {"model": "shout", "parameters": "[]"}),
     ]:
         with pytest.raises(SetupError, match=message):
@@ -135,7 +146,7 @@ def test_a_debugger_stops_in_predict_and_a_traceback_shows_the_authors_line(tmp_
         [BATCHYARD, *arguments], input="p batch[0]['x'] * 6\nc\n", capture_output=True, text=True
     )
     assert (done.returncode, "array([42.]" in done.stdout) == (1, True)
-    assert f'File "{tmp_path}/model.py", line 15, in predict' in done.stderr
+    assert f'File "{tmp_path}/model.py", line 15, in predict' in done.stderr.splitlines()[1]
 
     debugged = [sys.executable, "-m", "pdb", "-c", "continue", "-m", "batchyard", *arguments]
     done = subprocess.run(debugged, input="c\np len(batch) + 41\n", capture_output=True, text=True)

@@ -23,7 +23,7 @@ def test_the_first_model_is_short_and_its_commands_work(tmp_path):
 def test_two_models_of_a_pool_have_a_model_py_each_and_one_that_breaks_shows_where(tmp_path):
     sources = {
         "words": f"from batchyard import Model, TensorSpec\n{manual.blocks('py')[1]}",
-        "faulty": "from batchyard import Model\nclass Words(Model):\n    def __init__(self, context): {}['weights']",
+        "faulty": "from batchyard import Model\nclass Words(Model):\n def __init__(s, c): {}['weights']",
     }
     for name, text in sources.items():
         (tmp_path / name).mkdir()

@@ -1,11 +1,12 @@
 """Streams through a running stack."""
 
 import signal
-from contextlib import ExitStack
 
 import pytest
 import redis
 
+from batchyard.broker.control import Control
+from batchyard.policy import runs
 from tests.authoring.declared import counted, counter, custom, events, streaming, told
 from tests.servers import eventually, running_redis
 from tests.stacks import Gate, model_pool, probe, refusal, save, serving
@@ -36,16 +37,21 @@ def stack(tmp_path_factory):
         yield stack
 
 
+@pytest.fixture
+def late(tmp_path, callers):
+    """A second gate."""
+    (tmp_path / "late").mkdir()
+    yield (gate := Gate(tmp_path / "late"))
+    gate.open()
+
+
 def whole(stack, inputs, model="count", **more):
     with streaming(stack, inputs, model, **more) as stream:
         return told(stream)
 
 
-def test_eight_streams_share_a_batch_and_each_gets_its_own_chunks_as_they_come(
-    stack, callers, tmp_path, gate
-):
-    (tmp_path / "late").mkdir()
-    late, firsts = Gate(tmp_path / "late"), {}
+def test_eight_streams_share_a_batch_and_each_gets_its_own_chunks_as_they_come(stack, callers, gate, late):
+    firsts = {}
 
     def listen(name, count):
         with streaming(stack, {"name": name, "count": count, "at": {"1": late.path}}) as stream:
@@ -59,10 +65,8 @@ def test_eight_streams_share_a_batch_and_each_gets_its_own_chunks_as_they_come(
     with redis.Redis.from_url(stack.redis_url) as client:
         eventually(lambda: sum(map(client.zcard, client.keys("*:infer:tickets:*"))) == 8)
     gate.open()
-    try:
-        eventually(lambda: len(firsts) == 8)  # while the model has not made a second chunk
-    finally:
-        late.open()
+    eventually(lambda: len(firsts) == 8)  # while the model has not made a second chunk
+    late.open()
     assert [data["batch"] for _, data in firsts.values()] == [8] * 8
     assert {name: each.result() for name, each in heard.items()} == {
         name: (counted(name, count), END) for name, count in counts.items()
@@ -105,12 +109,15 @@ def test_chunks_keep_their_order_through_several_workers(stack):
     assert len({data["pid"] for _, data in chunks}) == 2
 
 
-def test_an_endless_stream_starves_neither_other_models_nor_its_own(stack):
-    with streaming(stack, {"name": "endless", "count": -1}, "narrow") as endless:
+def test_an_endless_stream_starves_neither_other_models_nor_its_own(stack, tmp_path):
+    with streaming(
+        stack, {"name": "endless", "count": -1, "journal": str(tmp_path / "ended")}, "narrow"
+    ) as endless:
         next(endless)
         for number in range(10):
             assert stack.answer(number)["say"] == number
             assert whole(stack, "late", "narrow") == (counted("late", 3), END)
+        assert not (tmp_path / "ended").exists()
 
 
 def test_a_reader_who_takes_nothing_stalls_no_one_and_is_cut_off(stack, callers, tmp_path):
@@ -196,7 +203,7 @@ def test_generate_joins_the_text_and_generate_stream_tells_of_a_late_failure(sta
     tensor = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["a"]}
     for model in ("words", "count"):
         status, _, message = refusal(stack.post(f"/v2/models/{model}/infer", json={"inputs": [tensor]}))
-        assert (status, message.endswith("use generate_stream or generate")) == (422, True)
+        assert (status, "use generate_stream" in message) == (422, True)
 
 
 @pytest.mark.parametrize("step", ["at", "after"])
@@ -220,17 +227,34 @@ def test_a_death_cuts_a_stream_that_has_begun_and_replays_one_that_has_shown_not
     assert {"0", "2", "3"} <= {each.name for each in tmp_path.iterdir()}
 
 
-def test_a_chunk_that_redis_forgets_ends_its_stream_with_an_error_and_not_with_a_gap(stack, gate):
-    with ExitStack() as exits:
-        stream = exits.enter_context(streaming(stack, {"name": "a", "after": {"5": gate.path}, **FOREVER}))
+def test_a_chunk_that_redis_forgets_ends_its_stream_with_an_error_and_not_with_a_gap(stack, gate, late):
+    orders = {"name": "a", "at": {"1": late.path}, "after": {"5": gate.path}, **FOREVER}
+    with streaming(stack, orders) as stream, redis.Redis.from_url(stack.redis_url) as client:
+        first = next(stream)
+        late.open()
         gate.reached()
-        client = exits.enter_context(redis.Redis.from_url(stack.redis_url))
-        heard = [next(stream)]
         assert client.delete(*client.keys("batchyard:item:*_00000005")) == 1
         gate.open()
-        text, (name, error) = told([*heard, *stream])
+        text, (name, error) = told([first, *stream])
     assert (text, name, error["code"]) == (counted("a", len(text.split())), "error", "item_lost")
     assert len(text.split()) <= 5
+
+
+def test_a_stream_waits_for_a_slow_postprocess_and_a_hang_up_takes_its_chunks_along(stack, gate, late):
+    def waiting():
+        return sum(map(client.zcard, client.keys("*:postprocess:tickets:*")))
+
+    orders = {"name": "a", "count": -1, "at": {"1": late.path}, "after": {"0": None, "each": gate.path}}
+    with redis.Redis.from_url(stack.redis_url) as client:
+        with streaming(stack, orders) as stream:
+            next(stream)
+            late.open()
+            eventually(lambda: waiting() >= runs.FEWEST_CHUNKS)
+            eventually(
+                lambda: any(each.held_up for each in Control(stack.redis_url, None).survey("shared").reports)
+            )
+            assert waiting() <= runs.FEWEST_CHUNKS
+        eventually(lambda: not waiting())
 
 
 def test_an_infer_process_that_is_told_to_stop_finishes_its_streams(stack, gate):

@@ -123,6 +123,11 @@ def test_cohere(stack, kind):
     assert [each.index for each in results] == np.argsort(scores)[::-1].tolist() and results[0].index == 1
     assert [each.relevance_score for each in results] == pytest.approx(sorted(scores, reverse=True), abs=1e-5)
     assert len(client.rerank(model="reranker", query=QUERY, documents=DOCUMENTS, top_n=2).results) == 2
+    if kind is cohere.ClientV2:
+        assert (
+            client.rerank(model="reranker", query=QUERY, documents=DOCUMENTS, priority=1).results[0].index
+            == 1
+        )
     with pytest.raises(cohere.NotFoundError) as caught:
         client.rerank(model="absent", query=QUERY, documents=DOCUMENTS)
     assert "absent" in caught.value.body["message"]
@@ -193,7 +198,7 @@ def test_inference_client_on_pictures_and_sound(hub, stack, tmp_path):
     assert hub("timm").image_classification(photo(), top_k=1)[0].label == labels[0].label
     (cat,) = hub("detr").object_detection(encoded(picture().resize((451, 451))), threshold=0.9)
     assert cat.label == "cat" and isinstance(cat.box.xmin, int) and cat.box.xmax > 300
-    ranked = hub("siglip").zero_shot_image_classification(picture(), ["a rocket", "a cat"])
+    ranked = hub("siglip").zero_shot_image_classification(photo(), ["a rocket", "a cat"])
     assert [each.label for each in ranked] == ["a cat", "a rocket"]
     assert "brown fox" in hub("whisper").automatic_speech_recognition(published.SHORT_SPEECH).text.lower()
     timed = hub("whisper").automatic_speech_recognition(

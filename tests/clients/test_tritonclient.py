@@ -26,6 +26,7 @@ def stack(tmp_path_factory):
         custom("shout", "tensors:Shout"),
         custom("assorted", "tensors:Same", "tensors:Assorted"),
         custom("echo", "tensors:Same", "tensors:Echo"),
+        custom("vectors", "tensors:Same", "tensors:Echo", parameters={"vector": True}),
         custom("broken", "tensors:Missing"),
         probe(pool="shared"),
     )
@@ -181,6 +182,7 @@ def test_a_model_with_a_processor_gets_each_row_as_its_input(client):
 
     assert got(input=np.array([[b"text"], [b"\xff\xd8"]], object)) == ["'text'", "b'\\xff\\xd8'"]
     assert got(x=X, name=NAMES)[1] == "{'x': [3.0, 4.0], 'name': 'Zoë'}"
+    assert got(one=NAMES[:1], many=NAMES[:1, None]) == ["{'one': 'Ada', 'many': ['Ada']}"]
     assert got(x=X[:0]) == []
     assert client.get_model_metadata("echo")["outputs"] == [
         {"name": "output", "datatype": "BYTES", "shape": [-1]}
@@ -212,7 +214,7 @@ def test_a_malformed_tensor_is_named(stack, tensor, message):
         ("INT16", [1], b"abc", 400, "has 3 bytes, which do not fit INT16 [1]"),
         ("BYTES", [1], b"\5\0\0\0a", 400, "longer than the bytes that are left"),
         ("BYTES", [2], b"\1\0\0\0a", 400, "does not have the 2 elements"),
-        ("INT8", [0, 2**40], b"", 413, "split into items"),
+        ("INT8", [0, 2**40], b"", 413, "would take too much room"),
         ("INT8", [1, 2**40, 2**40, 0], b"", 422, "cannot be an array"),
     ],
 )
@@ -232,11 +234,12 @@ def test_binary_data_must_fit_its_shape(stack, datatype, shape, data, status, me
 def test_a_model_with_no_processor_takes_plain_json_too(stack):
     answer = stack.answer({"x": [1, 2.5], "name": "Ada"}, "affine")
     assert (answer["y"], answer["greeting"]) == ([2, 5], "hello Ada")
+    assert stack.answer({"x": [2**63 + 1, 1]}, "same") == {"x": [2**63 + 1, 1]}
     assert stack.answer([[1, -1], [2]], "positive") == [{"y": [1]}, {"y": [2]}]
     for model, sent, message in [
         ("positive", {"x": [300]}, "the input 'x' has a value that int8 cannot hold"),
         ("positive", {"x": [[1], [1, 2]]}, "lists of equal lengths"),
-        ("positive", {"x": [1, "2"]}, "must be numbers or strings"),
+        ("positive", {"x": [1, "2"]}, "must be numbers of 64 bits, or strings"),
         ("affine", 5, 'send {"inputs": {"x": […]}}'),
     ]:
         status, _, text = refusal(stack.ask(sent, model))
@@ -251,3 +254,29 @@ def test_bytes_and_every_dtype_cross_the_stages_whole(stack, sent):
     expected |= {"sent": sent, "parts": [sent, b"", b"\0"]}
     found = stack.post("/models/assorted", content=sent).json()
     assert found == {name: repr(value) for name, value in expected.items()}
+
+
+def test_shapes_and_ids_cannot_make_much_of_a_small_request(stack, client):
+    def empty(name, *shape):
+        return {"name": name, "datatype": "INT8", "shape": shape, "data": []}
+
+    for model, body, status, message in [
+        ("echo/infer", {"inputs": [empty("x", 1, 4_000_000, 0)]}, 413, "would be 4000002 values"),
+        ("same/infer", {"inputs": [empty(f"x{n}", 10_000, 0) for n in range(100)]}, 413, "too much room"),
+        ("echo/generate_stream", {"text_input": "a", "id": "x" * 257}, 400, "256 characters"),
+    ]:
+        found, _, text = refusal(stack.post(f"/v2/models/{model}", json=body))
+        assert (found, message in text) == (status, True), text
+    as_json = [triton.InferRequestedOutput("x", binary_data=False)]
+    assert (
+        "binary_data"
+        in failure(client.infer, "same", inputs(x=np.zeros((1, 5_000_000), "i1")), outputs=as_json)[1]
+    )
+
+
+def test_a_custom_model_answers_on_the_openai_route_if_it_gives_vectors(stack):
+    def embed(model, **more):
+        return stack.post("/v1/embeddings", json={"model": model, "input": "a"} | more)
+
+    assert embed("vectors", dimensions=2).json()["data"][0]["embedding"] == [0.6, 0.8]
+    assert (embed("echo").status_code, embed("echo").json()["error"]["code"]) == (422, "invalid_input")

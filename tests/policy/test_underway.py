@@ -23,7 +23,8 @@ def test_new_items_wait_for_company_only_while_their_own_model_is_busy():
 def test_a_stream_pauses_while_postprocess_is_far_behind_with_its_model():
     many, large, plain = Queue(ANYWHERE, "ours", CHUNKS), Queue(ANYWHERE, "large", CHUNKS), OTHERS
     nbytes = {many: 1, large: runs.MOST_CHUNK_BYTES, plain: runs.MOST_CHUNK_BYTES}
-    jammed = runs.jammed(nbytes, {many: runs.MOST_CHUNKS, large: 1, plain: runs.MOST_CHUNKS})
+    jammed = runs.jammed([underway(8)], nbytes, {many: 32, large: 1, plain: 999})
+    assert runs.jammed([underway(8)], nbytes, {many: 31}) == set()
     assert jammed == {"ours", "large"}
     free = underway(1, OTHERS)
     assert runs.able([underway(1), free, underway(1, OTHERS, is_stepping=True)], jammed) == [free]

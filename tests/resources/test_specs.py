@@ -54,6 +54,8 @@ def test_each_kind_of_source_is_taken(source, claim):
             {"task": "translation"},
             "spec.task: Input should be 'feature-extraction', 'sentence-similarity'",
         ),
+        ({"custom": {"model": "model.Scale"}}, "spec.custom.model: must be module:Class"),
+        ({"revision": 2}, "spec.revision: Input should be a valid string: put it in quotes"),
         ({"aliases": ["a", "b c"]}, "spec.aliases.1: String should match pattern"),
         ({"custom": {"processor": "model:Scale"}}, "spec.custom.model: Field required"),
         ({"custom": CUSTOM, "engine": "onnx"}, "a custom model chooses its own"),

@@ -214,3 +214,15 @@ def test_a_thousand_updates_do_not_stand_in_front_of_a_caller():
     world.run(20)
     assert len(world.loads) > 50
     assert world.use("asked").seconds < 1
+
+
+def test_a_model_in_the_middle_of_a_stream_is_the_last_to_go_though_it_began_first():
+    world = World(*toys("abc"), models=2)
+    world.use("a")
+    id = world.toys["a"].revision.id
+    assert world.cache.acquire(id)
+    world.cache.linger(id, 1)
+    for _ in range(20):
+        world.use("b")
+    world.use("c")
+    assert world.loaded() == {"a", "c"}

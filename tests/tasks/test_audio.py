@@ -11,6 +11,7 @@ import soundfile
 import transformers
 
 from batchyard import Context, InvalidInput, Request
+from batchyard.errors import LoadError
 from batchyard.tasks import audio
 from batchyard.tasks.audio import read_audio
 from batchyard.tasks.whisper import WhisperProcessor, cut_segments
@@ -100,13 +101,19 @@ def test_base64_a_data_url_and_a_wav_of_unknown_length_are_read():
         (saved(tone(RATE), RATE)[:30], "damaged"),
         (saved(tone(RATE, 0), RATE), "no samples"),
         (saved(np.array([0, np.nan]), RATE, subtype="FLOAT"), "not numbers"),
-        (saved(np.zeros(4000), 1), "may last 60 minutes"),
+        (saved(np.zeros(40), 1), "has 1 samples a second"),
+        (saved(np.zeros(3_601_000), 1000, "FLAC"), "may last 60 minutes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_is_not_audio_is_told_why(sent, message):
     with pytest.raises(InvalidInput, match=message):
-        read_audio(sent, RATE)
+        read_audio(sent, 1000)
+
+
+def test_a_whisper_with_no_generation_config_is_told_what_to_add(tmp_path):
+    with pytest.raises(LoadError, match="copy that of the Whisper model"):
+        WhisperProcessor(Context(tmp_path), False)
 
 
 def test_a_damaged_file_gives_samples_or_a_refusal():

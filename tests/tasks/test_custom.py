@@ -117,6 +117,8 @@ def test_classes_may_be_installed_instead(tmp_path, settings, monkeypatch):
     [
         ("absent:Scale", "", "the source has no absent.py"),
         ("other:Scale", "", "has no class Scale"),
+        ("model:scale", "", "has no class scale: it has Scale"),
+        ("model.py:Scale", "", "leave out the .py"),
         ("other:Scale", "class Scale: ...", "must be a subclass of batchyard.Model"),
         ("model:Numbers", "", "must be a subclass of batchyard.Model"),
         ("other:Scale", "import not_installed", "imports not_installed, which is not installed"),

@@ -1,14 +1,20 @@
 """Classifiers, rerankers and comparisons on tiny checkpoints: their variants, engines and refusals."""
 
+import random
+
 import pytest
+import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from batchyard import InvalidInput, Item, Request
 from batchyard.errors import LoadError
 from batchyard.messages import TRUNCATED
+from batchyard.tasks.networks import text_classifier
+from batchyard.tasks.texts import Tokenizer
 from tests.checkpoints import (
     TEXTS,
+    WORDS,
     Pipeline,
     assert_same,
     photo,
@@ -54,8 +60,41 @@ def test_a_classifier_that_reads_the_last_token_is_not_misled_by_padding(config,
     transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(
         tiny_encoder(tmp_path)
     )
-    alone, together = Pipeline(tmp_path, settings).alone_and_together(TEXTS[:4])
+    for fixed_size in (False, True):
+        alone, together = Pipeline(tmp_path, settings, fixed_size=fixed_size).alone_and_together(TEXTS[:4])
+        assert_same(together, alone)
+
+
+def test_bart_takes_texts_and_pairs_in_one_batch(tmp_path, settings):
+    layers = {
+        f"{part}_{what}": 1 for part in ("encoder", "decoder") for what in ("layers", "attention_heads")
+    }
+    config = transformers.BartConfig(
+        vocab_size=99, d_model=8, eos_token_id=3, pad_token_id=0, init_std=0.5, **layers
+    )
+    transformers.BartForSequenceClassification(config).save_pretrained(tiny_encoder(tmp_path))
+    alone, together = Pipeline(tmp_path, settings).alone_and_together(["a cat", ["a", "dog"], "the cat sat"])
     assert_same(together, alone)
+    (network,), (samples,) = (
+        text_classifier.load(tmp_path, False).values(),
+        text_classifier.samples(tmp_path, False).values(),
+    )
+    for each in samples:
+        assert len(network(**{name: torch.from_numpy(ids) for name, ids in each.items()})["logits"]) == len(
+            each["input_ids"]
+        )
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("lengths", [(100, 101), (300, 100), (30, 500), (200, 200)])
+def test_a_long_pair_is_cut_as_the_library_cuts_it_without_its_cost(folders, side, lengths):
+    texts = [" ".join(random.Random(count + at).choices(WORDS, k=count)) for at, count in enumerate(lengths)]
+    theirs = transformers.AutoTokenizer.from_pretrained(folders["ranker"], truncation_side=side)
+    found = Tokenizer(folders["ranker"], 48, False).in_full(
+        Request(None, {"truncation_direction": side}), *texts
+    )
+    assert found["input_ids"] == [theirs(*texts, truncation=True, max_length=48)["input_ids"]]
+    assert len(found.encodings[0].overflowing) < 20
 
 
 def test_a_cross_encoder_as_the_library_saves_it_reranks(folders, tmp_path, settings):

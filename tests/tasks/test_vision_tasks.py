@@ -11,7 +11,7 @@ import torch
 import transformers
 from PIL import Image
 
-from batchyard.errors import LoadError
+from batchyard.errors import InvalidInput, LoadError
 from batchyard.tasks import images, timm_files
 from batchyard.tasks.timm_import import spare_timm_torchvision
 from tests.checkpoints import Pipeline, assert_same, encoded, photo, picture, tiny_classifier, write_json
@@ -116,6 +116,8 @@ def tiny_detector(kind, folder):
         config = transformers.ConditionalDetrConfig(backbone_config=backbone, init_std=0.5, **small)
     transformers.AutoModelForObjectDetection.from_config(config).save_pretrained(folder)
     resizing = {"image_processor_type": f"{kind}ImageProcessor", "size": {"height": 64, "width": 96}}
+    if kind == "ConditionalDetr":  # as it is saved after fine-tuning
+        resizing |= {"size": {"max_height": 96, "max_width": 96}, "pad_size": {"height": 160, "width": 160}}
     write_json(folder / "preprocessor_config.json", resizing)
     return folder
 
@@ -131,6 +133,16 @@ def test_each_way_of_scoring_boxes_matches_transformers(kind, tmp_path, settings
     expected = ordered(theirs(picture(), threshold=0))
     assert len(expected) >= 12
     assert_same(ordered(Pipeline(tmp_path, settings).one(photo(format="PNG"), threshold=0)), expected)
+
+
+def test_a_picture_that_resizing_leaves_no_rows_is_refused(tmp_path):
+    resizing = {
+        "image_processor_type": "YolosImageProcessor",
+        "size": {"shortest_edge": 512, "longest_edge": 1333},
+    }
+    write_json(tmp_path / "preprocessor_config.json", resizing)
+    with pytest.raises(InvalidInput, match="too narrow"):
+        images.ImageProcessor(tmp_path, False)(Image.new("RGB", (1000, 10)))
 
 
 def test_a_huge_picture_is_shrunk_but_keeps_its_upright_size(monkeypatch):

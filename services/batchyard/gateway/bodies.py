@@ -91,7 +91,10 @@ def read_fields(
     text = _as_json(body, options.get(b"charset", b"").decode("latin-1"), settings)
     if outline.count_values(text) > (most := most_values(settings)):
         raise TooLarge(f"the JSON may hold {most} values: send fewer, or send tensors in binary")
-    return jsontext.decode(decoder, text, "the body", shape)
+    fields = jsontext.decode(decoder, text, "the body", shape)
+    if len(text) <= _COMPARABLE_BYTES // 16:
+        jsontext.refuse_rival_keys(text, "the body")
+    return fields
 
 
 def most_values(settings: Settings) -> int:
@@ -199,8 +202,7 @@ def call_of_values(
     if len(values) > settings.max_items:
         raise too_many(settings)
     inputs = [each if isinstance(each, bytes) else msgspec.Raw(msgspec.json.encode(each)) for each in values]
-    call, nbytes, _ = call_of(inputs, is_list, msgspec.json.encode(parameters), settings)
-    return Parsed(call, 2 * nbytes)  # the protocol keeps the values too
+    return call_of(inputs, is_list, msgspec.json.encode(parameters), settings)
 
 
 def call_of(

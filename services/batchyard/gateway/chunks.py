@@ -1,12 +1,15 @@
 """The chunks of streams, from when they reach the gateway until they are written."""
 
 import asyncio
+from collections import deque
 
 from msgspec.structs import replace
 
 from batchyard.errors import BatchyardError, TooLarge
 from batchyard.gateway.budget import VALUE_BYTES, Hold
 from batchyard.messages import Failure, Reply, Timing, chunk_id
+
+TAKE_BYTES = 2**16
 
 
 class Spool:
@@ -45,7 +48,7 @@ class Feed(Spool):
         self.timings: list[Timing] = []
         """Of the first chunk."""
         self.news = asyncio.Event()
-        self._chunks: list[bytes] = []
+        self._chunks: deque[bytes] = deque()
 
     def pass_on(self, chunk: Reply) -> bool:
         self._chunks.append(chunk.answer)
@@ -54,9 +57,13 @@ class Feed(Spool):
         return True
 
     def take(self) -> list[bytes]:
-        chunks, self._chunks = self._chunks, []
+        """Not many at a time, since those taken no longer count."""
+        chunks, nbytes = [], 0
+        while self._chunks and nbytes < TAKE_BYTES:
+            chunks.append(self._chunks.popleft())
+            nbytes += _weight(chunks[-1])
         self.news.clear()
-        self.weigh(-sum(map(_weight, chunks)))
+        self.weigh(-nbytes)
         return chunks
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from starlette.responses import Response
@@ -36,13 +36,21 @@ class Framing(NamedTuple):
 class Events(Response):
     """Made once there is a first chunk, so that an earlier error has its own status."""
 
-    def __init__(self, feed: Feed, running: asyncio.Task[Answer], framing: Framing, hold: Hold) -> None:
+    def __init__(
+        self,
+        feed: Feed,
+        running: asyncio.Task[Answer],
+        framing: Framing,
+        hold: Hold,
+        headers: Mapping[str, str],
+    ) -> None:
         super().__init__()
+        self.raw_headers = [*_HEADERS, *((name.encode(), value.encode()) for name, value in headers.items())]
         self._feed, self._running, self._framing, self._hold = feed, running, framing, hold
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             while (chunks := self._feed.take()) or not self._running.done():
                 if chunks:
                     await send(

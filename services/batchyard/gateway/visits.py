@@ -44,7 +44,7 @@ class Visit:
     def __init__(self, desk: Desk, request: Request) -> None:
         self._desk, self._request = desk, request
         self.terms = Terms.read(request.scope["headers"])
-        self._hold, self._body_bytes = Hold(desk.budget, ""), 0
+        self._hold, self._body_bytes, self._kept_bytes = Hold(desk.budget, ""), 0, 0
 
     def __enter__(self) -> Self:
         return self
@@ -82,9 +82,10 @@ class Visit:
         self._body_bytes, content_type = len(body), self._request.headers.get("content-type", "")
         return await self._compute(len(body), parse, body, content_type, settings)
 
-    async def translate(self, make: Callable[[], T]) -> T:
-        """For more work on what was read."""
-        return await self._compute(self._body_bytes, make)
+    async def translate(self, make: Callable[[], T], growth: int = 0) -> T:
+        """For a route that keeps what it read, and works on it. `growth` is about what that adds."""
+        self._kept_bytes = self._body_bytes
+        return await self._compute(self._body_bytes + growth, make)
 
     async def render(self, answer: Answer, make: Callable[[], T]) -> T:
         return await self._compute(sum(len(reply.answer) for reply in answer.replies), make)
@@ -92,7 +93,7 @@ class Visit:
     async def run(self, name: str, parsed: Parsed, spool: Spool | None = None) -> Answer:
         request, spool = self._request, spool or Spool(self._hold, self._desk.settings.max_body_bytes)
         head = sum(len(value) for _, value in request.scope["headers"]) + len(request.scope["query_string"])
-        self._hold.grow_to(parsed.nbytes + head)
+        self._hold.grow_to(parsed.nbytes + self._kept_bytes + head)
         hang_up = asyncio.ensure_future(request.receive())  # with the body read, nothing else can come
         try:
             answer = await self._desk.pipeline.run(name, parsed.call, self.terms, hang_up, spool)
@@ -112,19 +113,19 @@ class Visit:
             raise
         if feed.has_begun:
             self._request.scope["state"]["timings"] = feed.timings
-        else:
-            running.result()
-        return Events(feed, running, framing, self._hold)
+        return Events(feed, running, framing, self._hold, {} if feed.has_begun else _notes(running.result()))
 
     def respond(self, body: bytes, answer: Answer, headers: Mapping[str, str] | None = None) -> Response:
-        if cut := answer.truncated:
-            headers = {**(headers or {}), "batchyard-truncated": truncated(cut)}
-        return _Held(body, headers, self._hold)
+        return _Held(body, {**(headers or {}), **_notes(answer)} or None, self._hold)
 
     async def _compute(self, nbytes: int, function: Callable[..., T], *arguments: object) -> T:
         if nbytes <= SMALL_BYTES:
             return function(*arguments)
         return await asyncio.get_running_loop().run_in_executor(self._desk.parsers, function, *arguments)
+
+
+def _notes(answer: Answer) -> dict[str, str]:
+    return {"batchyard-truncated": truncated(cut)} if (cut := answer.truncated) else {}
 
 
 class _Held(Response):

@@ -122,7 +122,8 @@ class Infer:
         model = turn.resident
         batch = batches.cut_batch(tickets, model.revision.max_batch)
         if model.takes_steps(turn.waiting.queue.kind):  # others get their turns between its steps
-            return batch[: runs.room(self._runner.underway(), turn.waiting.queue, model.revision.max_batch)]
+            room = runs.room(self._runner.underway(), turn.waiting.queue, model.revision.max_batch)
+            return batch[: min(room, model.longest_batch)]
         if model.revision.fixed_size:  # a shorter one would take as long
             return batch
         if model.revision.custom is None:

@@ -1,7 +1,7 @@
 """A loaded model, and how one batch of it runs."""
 
 import logging
-import sys
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ class ResidentModel:
         self.revision, self._logbook, self._make_room = fetched.revision, logbook, make_room
         self.costs: dict[str, CostCurve] = defaultdict(CostCurve)
         """By kind of input."""
-        self._cramped = sys.maxsize, 0.0
+        self._cramped = 0, -math.inf
         """The longest batch to try, and until when."""
         device = loading.choose_device(settings.device, self.revision.engine)
         self._model, growth = self._build(loading.model_maker(fetched, settings), device)
@@ -57,6 +57,11 @@ class ResidentModel:
         """How many batches may share the device with one of this model's, that one included."""
         return self._network.lanes if self._network else 1
 
+    @property
+    def longest_batch(self) -> int:
+        longest, until = self._cramped
+        return longest if time.monotonic() < until else self.revision.max_batch
+
     def takes_steps(self, kind: str) -> bool:
         """Whether such items go to `begin`, and not to `run`."""
         return self._network.takes_steps(kind.split(",")) if self._network else self._checked.streaming
@@ -66,7 +71,7 @@ class ResidentModel:
         return refused + self._predict(batch) if batch else refused
 
     def begin(self, jobs: Sequence[Job]) -> Run:
-        return Run(self._checked, self._logbook, *self._admit(jobs))
+        return Run(self._checked, self._logbook, *self._admit(jobs), self._relieve)
 
     def state(self) -> ModelState:
         return ModelState(
@@ -102,29 +107,34 @@ class ResidentModel:
         return batch, refused
 
     def _predict(self, batch: Batch) -> list[Outcome]:
-        longest, until = self._cramped
-        step = longest if time.monotonic() < until else len(batch)
-        if len(batch) > step:
+        if len(batch) > (step := self.longest_batch):
             return self._predict(batch[:step]) + self._predict(batch[step:])
         try:
             with self._logbook.calling([job for job, _ in batch]):
                 return self._run_whole(batch)
         except AUTHOR_ERRORS as error:
-            can_shrink = len(batch) > 1 and not self.revision.fixed_size
-            if is_full := memory.has_run_out(error) and (can_shrink or self._make_room()):
-                log.warning("%s ran out of memory in a batch of %d", self.revision.model, len(batch))
-            elif len(batch) == 1:
+            is_relieved = memory.has_run_out(error) and self._relieve(len(batch))
+            if not is_relieved and len(batch) == 1:
                 return [batch[0][0].fail(error)]
-            elif not self._has_split:  # or a model that fails in every batch would only seem slow
+            if (
+                not is_relieved and not self._has_split
+            ):  # a model that fails in every batch would only seem slow
                 self._has_split = True
                 log.warning("a batch of %s is run again singly: %s", self.revision.model, describe(error))
         # Only here has the traceback let go of the batch's memory.
-        if not is_full:  # alone, only the items that caused it fail
+        if not is_relieved:  # alone, only the items that caused it fail
             return [outcome for member in batch for outcome in self._predict([member])]
         memory.give_back(collect=False)
-        if can_shrink:
-            self._cramped = len(batch) // 2, time.monotonic() + CRAMPED_SECONDS
         return self._predict(batch)
+
+    def _relieve(self, length: int) -> bool:
+        """After a batch has run out of memory: shortens the next ones, or else evicts another model."""
+        if length > 1 and not self.revision.fixed_size:
+            self._cramped = length // 2, time.monotonic() + CRAMPED_SECONDS
+        elif not self._make_room():
+            return False
+        log.warning("%s ran out of memory in a batch of %d", self.revision.model, length)
+        return True
 
     def _run_whole(self, batch: Batch) -> list[Outcome]:
         started = time.perf_counter()

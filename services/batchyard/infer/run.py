@@ -4,7 +4,7 @@ import logging
 import time
 import zlib
 from collections import deque
-from collections.abc import Generator, Sequence, Set
+from collections.abc import Callable, Generator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -15,6 +15,7 @@ from batchyard.authoring import Item
 from batchyard.broker.work import Onward
 from batchyard.errors import AUTHOR_ERRORS, ItemLost, describe
 from batchyard.messages import Blame, Failure, Reply
+from batchyard.stage import memory
 from batchyard.stage.jobs import Job, Outcome
 from batchyard.stage.logbook import Logbook
 from batchyard.tasks.checked_model import CheckedModel
@@ -62,6 +63,7 @@ class _Call:
     def __init__(self, model: CheckedModel, members: list[_Member]) -> None:
         self.members, self.started = members, time.perf_counter()
         self._steps: Generator[Sequence[object]] = model.steps([each.item for each in members])
+        self.has_begun = False
         self._thread = ThreadPoolExecutor(1, "stream")
 
     @property
@@ -69,6 +71,7 @@ class _Call:
         return [each for each in self.members if not each.is_over]
 
     def advance(self) -> Sequence[object] | None:
+        self.has_begun = True
         return self._thread.submit(next, self._steps, None).result()
 
     def close(self) -> None:
@@ -82,8 +85,15 @@ class Run:
     """It starts as one call. If that raises, each item gets a call of its own, and these take turns."""
 
     def __init__(
-        self, model: CheckedModel, logbook: Logbook, batch: Sequence[tuple[Job, Item]], refused: list[Outcome]
+        self,
+        model: CheckedModel,
+        logbook: Logbook,
+        batch: Sequence[tuple[Job, Item]],
+        refused: list[Outcome],
+        relieve: Callable[[int], bool],
     ) -> None:
+        """`relieve` hears the length of a batch that ran out of memory, and says whether to try again."""
+        self._relieve = relieve
         self._model, self._logbook, self._step = model, logbook, Step(ends=refused)
         self._members = [_Member(job, item) for job, item in batch]
         self._calls = deque([_Call(model, self._members)] if batch else [])
@@ -122,7 +132,7 @@ class Run:
     def _advance(self, call: _Call) -> bool:
         """False when the call has ended."""
         try:
-            with self._logbook.calling([each.job for each in call.members]):
+            with self._logbook.calling([each.job for each in call.members], goes_on=call.has_begun):
                 entries = call.advance()
         except AUTHOR_ERRORS as error:
             self._split(call, error)
@@ -156,7 +166,8 @@ class Run:
             self._end(member)
 
     def _split(self, call: _Call, error: BaseException) -> None:
-        if len(call.members) == 1:
+        is_relieved = memory.has_run_out(error) and self._relieve(len(call.members))
+        if len(call.members) == 1 and not is_relieved:
             return self._finish(call.members[0], call.members[0].job.fail(error))
         log.warning("a stream's batch is run again singly: %s", describe(error), exc_info=error)
         for member in call.live:
@@ -179,7 +190,7 @@ class Run:
 
     def _close(self, call: _Call) -> None:
         try:
-            with self._logbook.calling([each.job for each in call.members]):
+            with self._logbook.calling([each.job for each in call.members], goes_on=True):
                 call.close()
         except AUTHOR_ERRORS:
             log.exception("predict raised as its stream was closed")

@@ -44,6 +44,7 @@ class Runner:
     def begin(self, turn: Turn[ResidentModel], jobs: Sequence[Job]) -> None:
         running = Running(turn.waiting, len(jobs), time.monotonic(), True, turn, turn.resident.begin(jobs))
         self._running.append(running)
+        self._station.steward.cache.linger(turn.waiting.queue.revision, 1)
         self.step(running)
 
     def step(self, running: Running) -> None:
@@ -81,6 +82,7 @@ class Runner:
     def _rest(self, running: Running) -> None:
         if running.run.is_over:
             self._running.remove(running)
+            self._station.steward.cache.linger(running.waiting.queue.revision, -1)
             self._station.end(running.turn, 0, ())
             self._station.work.close_claim(running.turn.claim)
         else:

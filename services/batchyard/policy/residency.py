@@ -54,6 +54,8 @@ class Slot:
     """Measured once it has been loaded, and until then expected."""
     load_seconds: float = 0
     users: int = 0
+    lingerers: int = 0
+    """Those of them that take many steps, and so may stay for long."""
     served: bool = False
     """Whether it has run since it was last loaded."""
     kept_until: float = 0
@@ -185,7 +187,16 @@ class _Room:
         movable = [
             s for s in self._staying if s not in pinned and self._may_go(s, insistent, newcomer is None)
         ]
-        movable.sort(key=lambda s: (not s.draining, s.pinned, self._is_in_use(s), s.declared, s.used_at))
+        movable.sort(
+            key=lambda s: (
+                s.lingerers > 0,
+                not s.draining,
+                s.pinned,
+                self._is_in_use(s),
+                s.declared,
+                s.used_at,
+            )
+        )
         staying -= set(movable)
         if not self._limits.hold(staying):
             return None

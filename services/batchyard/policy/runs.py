@@ -11,9 +11,8 @@ MOST_AT_ONCE = 4
 """Of one line. Each more slows the others, so later items wait and then share one batch."""
 GATHER_SECONDS = 0.05
 """How long new items wait for company, for each batch of their line that keeps the device busy meanwhile."""
-MOST_CHUNKS = 1024
-MOST_CHUNK_BYTES = 32 * 2**20
-"""What one model's streams may have waiting for postprocess."""
+CHUNKS_AN_ITEM, FEWEST_CHUNKS, MOST_CHUNK_BYTES = 4, 16, 32 * 2**20
+"""What one model's streams may have waiting for postprocess. A new stream's first chunk waits behind them."""
 
 
 @dataclass(eq=False)
@@ -40,12 +39,19 @@ def gathering_seconds(underway: Sequence[Underway], queue: Queue) -> float:
     return GATHER_SECONDS * len(_of_line(underway, queue))
 
 
-def jammed(nbytes: Mapping[Queue, int], lengths: Mapping[Queue, int]) -> set[str]:
+def jammed(
+    underway: Sequence[Underway], nbytes: Mapping[Queue, int], lengths: Mapping[Queue, int]
+) -> set[str]:
     """The revisions whose chunks postprocess has fallen behind with."""
+
+    def most(revision: str) -> int:
+        items = sum(each.items for each in underway if each.waiting.queue.revision == revision)
+        return max(CHUNKS_AN_ITEM * items, FEWEST_CHUNKS)
+
     return {
         queue.revision
         for queue, length in lengths.items()
-        if queue.kind == CHUNKS and (length >= MOST_CHUNKS or nbytes[queue] >= MOST_CHUNK_BYTES)
+        if queue.kind == CHUNKS and (length >= most(queue.revision) or nbytes[queue] >= MOST_CHUNK_BYTES)
     }
 
 

@@ -363,6 +363,10 @@ def _parse(kind: type[_S], data: object, root: str) -> _S:
 
 def _describe_fault(root: str, fault: Mapping[str, Any]) -> str:
     message = "must be a mapping" if fault["type"] == "model_type" else fault["msg"]
+    if fault["type"] == "string_pattern_mismatch" and fault["loc"][0] == "custom":
+        message = "must be module:Class, such as model:Scale for the class Scale in model.py"
+    elif fault["type"] == "string_type" and isinstance(fault["input"], int | float):
+        message += ": put it in quotes"
     return f"{'.'.join(map(str, (root, *fault['loc'])))}: {message.removeprefix('Value error, ')}"
 
 

@@ -102,6 +102,11 @@ class Cache(Generic[R]):
             entry.served, entry.used_at = True, self._clock()
             return entry.resident
 
+    def linger(self, id: str, change: int) -> None:
+        """Says that one more, or one fewer, of those who have acquired it takes many steps."""
+        with self._lock:
+            self._entries[id].lingerers += change
+
     def release(self, id: str) -> None:
         with self._lock:
             entry = self._entries[id]
@@ -122,7 +127,10 @@ class Cache(Generic[R]):
             if not others:
                 needy.sheds_from = self._clock() + VAIN_SECONDS
                 return False
-            victim = min(others, key=lambda each: (each.pinned, not each.served, each.users, each.used_at))
+            victim = min(
+                others,
+                key=lambda each: (each.pinned, each.lingerers, not each.served, each.users, each.used_at),
+            )
             victim.phase, is_load = Phase.CLOSING, needy.phase is Phase.LOADING
             needy.displaced |= is_load
             if not self._lock.wait_for(lambda: not victim.users, None if is_load else SHED_SECONDS):

@@ -18,6 +18,7 @@ from batchyard.messages import (
     Failure,
     Queue,
     Reply,
+    Revision,
     Stage,
     Ticket,
     Timing,
@@ -43,11 +44,12 @@ class Job:
         queue: Queue,
         transport: Transport,
         allowance: Allowance,
-        is_raw: bool = False,
+        revision: Revision | None = None,
     ):
         self.item, self._payload, self._waited, neighbours = claimed
         self.size, self.revision, self.timeout = size, queue.revision, self._payload.timeout
-        self._stage, self._transport, self._is_raw = stage, transport, is_raw
+        self._stage, self._transport = stage, transport
+        self._model, self._is_raw = (revision.model, revision.is_raw) if revision else ("the model", False)
         self._allowance = allowance if neighbours and not self._payload.inline else Allowance(0)
 
     @property
@@ -83,7 +85,9 @@ class Job:
         self._allowance = Allowance(0)
 
     def chunk(self, number: int, tensors: Tensors, seconds: float, group: int) -> Onward:
-        return self._onward(chunk_id(self.item, number), CHUNKS, tensors, self._timings(seconds, group))
+        chunk = self._onward(chunk_id(self.item, number), CHUNKS, tensors, self._timings(seconds, group))
+        copied = len(self._payload.parameters) + len(self._payload.state)
+        return chunk._replace(ticket=replace(chunk.ticket, nbytes=chunk.ticket.nbytes + copied))
 
     def answer(self, value: object, seconds: float, group: int, state: Mapping[str, Any]) -> Reply:
         packed = self._payload.packed
@@ -94,7 +98,9 @@ class Job:
 
     def fail(self, error: BaseException) -> Reply:
         if not isinstance(error, BatchyardError):
-            log.error("the model raised", exc_info=error)
+            log.error("%s raised", self._model, exc_info=error)
+        elif isinstance(error, ModelError):
+            log.error("%s: %s", self._model, error)
         self._transport.discard(self.item, self._stage)
         return Reply(self.item, failure=Failure.of(error))
 

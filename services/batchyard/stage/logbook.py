@@ -51,17 +51,18 @@ class Logbook:
             notes.beats, notes.place, notes.has_work = notes.beats + 1, place, has_work
 
     @contextmanager
-    def calling(self, jobs: Sequence[Job]) -> Iterator[None]:
+    def calling(self, jobs: Sequence[Job], *, goes_on: bool = False) -> Iterator[None]:
+        """The later steps of a stream have their own pace, since its first may take far longer."""
         first, started = jobs[0], time.monotonic()
-        pace = self._paces.get(first.revision) or Pace()
-        is_first = first.revision in self._uncalled
-        call = Call(next(self._numbers), first.revision, first.item, len(jobs), first.timeout, pace, is_first)
+        line = f"{first.revision}+" if goes_on else first.revision
+        pace, is_first = self._paces.get(line) or Pace(), line in self._uncalled
+        call = Call(next(self._numbers), line, first.item, len(jobs), first.timeout, pace, is_first)
         with self._writing() as notes:
             notes.calls.append(call)
         try:
             yield
-            self._paces[first.revision] = call.pace_after(time.monotonic() - started, time.time())
-            self._uncalled.discard(first.revision)
+            self._paces[line] = call.pace_after(time.monotonic() - started, time.time())
+            self._uncalled.discard(line)
         except Exception as error:
             if any(map(_is_fatal, causes(error))):
                 self.die(error, call=call)

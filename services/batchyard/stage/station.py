@@ -102,7 +102,7 @@ class Station(Generic[R]):
             budget = self._transport.budget(self._shm_size, neighbour=bool(snapshot.neighbours))
             shares, now = Shares(snapshot.ahead, budget), snapshot.now
             rooms = {each.queue: self._room(each, revision, snapshot, shares) for each, revision in ready}
-            jammed = runs.jammed(snapshot.ahead, snapshot.lengths_ahead) if underway else set()
+            jammed = runs.jammed(underway, snapshot.ahead, snapshot.lengths_ahead) if underway else set()
             if full := jammed | {queue.revision for queue, (room, _) in rooms.items() if not room.items}:
                 self.steward.note_held_up(full, now)
             candidates = [
@@ -213,5 +213,4 @@ class Station(Generic[R]):
         won = self.work.claim(claim, waiting.queue, tickets)
         sizes = {ticket.item: ticket.size for ticket in tickets}
         queue, revision = waiting.queue, self.steward.cache.revision(waiting.queue.revision)
-        is_raw = revision is not None and revision.is_raw
-        return [Job(c, sizes[c.item], self._stage, queue, self._transport, allowance, is_raw) for c in won]
+        return [Job(c, sizes[c.item], self._stage, queue, self._transport, allowance, revision) for c in won]

@@ -11,6 +11,7 @@ from batchyard.errors import InvalidInput
 from batchyard.tasks.builtin import kind_of
 from batchyard.tasks.wrappings import AUDIO, unwrap
 
+RATES = range(1000, 768_001)
 MAX_SECONDS = 3600
 MAX_SAMPLES = MAX_SECONDS * 48_000 * 2
 """In all channels. Silence at a high rate takes next to no room in a file."""
@@ -58,6 +59,8 @@ def _resampled(blocks: Iterator[Block], rate: int) -> Samples:
                 ": send it in parts"
             )
         if block_rate != its_rate:
+            if block_rate not in RATES:
+                raise InvalidInput(f"the audio has {block_rate} samples a second: send 1,000 to 768,000")
             parts += [resampler.resample_chunk(parts[0], last=True)] if resampler else []
             resampler, its_rate = soxr.ResampleStream(block_rate, rate, 1), block_rate
         mono = block.mean(axis=1, dtype=np.float32)

@@ -70,9 +70,9 @@ def plan_calls(items: Items, limits: Limits) -> list[list[int]]:
     return [group[start : start + step] for group in _by_shape(items) for start in range(0, len(group), step)]
 
 
-def plan_fixed_calls(items: Items) -> list[list[int]]:
+def plan_fixed_calls(items: Items, may_pad: bool = True) -> list[list[int]]:
     """Every call has as many items as the batch: one call, unless images of several shapes need one each."""
-    if network_for(items[0]) == "text":
+    if network_for(items[0]) == "text" and may_pad:
         return [list(range(len(items)))]
     return [group + group[-1:] * (len(items) - len(group)) for group in _by_shape(items)]
 

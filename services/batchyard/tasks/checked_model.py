@@ -7,7 +7,7 @@ from typing import Any
 from batchyard.arrays import Tensors, as_tensors
 from batchyard.authoring import Item, Model
 from batchyard.errors import InvalidInput, ModelError
-from batchyard.messages import Revision, Signature
+from batchyard.messages import STREAMS, Revision, Signature
 from batchyard.tasks.declared import Declared
 from batchyard.tasks.network_model import NetworkModel
 
@@ -27,7 +27,7 @@ class CheckedModel:
         """`packed` tensors came with their types, and the answer must be tensors too."""
         is_raw = self._revision.is_raw
         if packed and self.streaming:
-            raise InvalidInput("this model streams: use generate_stream or generate")
+            raise InvalidInput(STREAMS)
         if is_raw and not packed:
             tensors = self._inputs.cast(tensors)
         return Item(self._inputs.check(tensors, from_caller=is_raw), parameters)
@@ -42,8 +42,11 @@ class CheckedModel:
 
     def steps(self, items: Sequence[Item]) -> Generator[Sequence[object]]:
         """The same at each step, where a result may be None. The model is first called by the first."""
+        if isinstance(self._model, NetworkModel):  # it cuts its own calls, so fillers would fix no size
+            yield from self._model.steps(items)
+            return
         batch = self._filled(items)
-        steps = self._model.steps(batch) if isinstance(self._model, NetworkModel) else self._call(batch)
+        steps = self._call(batch)
         if not isinstance(steps, Iterator):
             kind = type(steps).__name__
             raise ModelError(f"the model sets streaming = True, so predict must yield, not return {kind}")

@@ -8,6 +8,7 @@ import builtins
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import itertools
 import os
 import sys
@@ -18,7 +19,7 @@ from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from batchyard.engines.libraries import link_torch
 from batchyard.errors import LoadError
@@ -46,14 +47,35 @@ def find_class(reference: str, base: type[T], folder: Path, revision: str) -> ty
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise LoadError(f"{reference} imports {error.name}, which is not installed") from error
+        if module_name.endswith(".py"):
+            raise LoadError(f"{reference}: leave out the .py") from None
         file = f"{module_name.replace('.', '/')}.py"
         raise LoadError(f"{reference}: the source has no {file}, and no such module is installed") from None
     found = getattr(module, class_name, None)
     if found is None:
-        raise LoadError(f"{reference}: the module {module_name} has no class {class_name}")
-    if not (isinstance(found, type) and issubclass(found, base)):
+        kin = [name for name, each in vars(module).items() if _extends(each, base) and each is not base]
+        hint = f": it has {', '.join(kin[:5])}" if kin else ""
+        raise LoadError(f"{reference}: the module {module_name} has no class {class_name}{hint}")
+    if not _extends(found, base):
         raise LoadError(f"{reference} must be a subclass of batchyard.{base.__name__}")
+    _check_arguments(reference, found, base)
     return found
+
+
+def _extends(found: object, base: type[T]) -> TypeGuard[type[T]]:
+    return isinstance(found, type) and issubclass(found, base)
+
+
+def _check_arguments(reference: str, found: type, base: type) -> None:
+    """Python's own error would come from a line of ours, and name no argument."""
+    for name in ("__init__", "preprocess", "postprocess", "predict"):
+        method = inspect.getattr_static(found, name, None)
+        if name in vars(base) and inspect.isfunction(method):
+            wanted = list(inspect.signature(vars(base)[name]).parameters)
+            try:
+                inspect.signature(method, follow_wrapped=False).bind(*wanted)
+            except TypeError:
+                raise LoadError(f"{reference} must define {name}({', '.join(wanted)})") from None
 
 
 @contextmanager

@@ -13,6 +13,8 @@ from batchyard.errors import BatchyardError, InvalidInput, LoadError, ModelError
 from batchyard.messages import Port
 from batchyard.tasks.raw import UNNAMED, datatype_of
 
+_COUNTING = ' for each item. A list as "inputs" counts items, and so does a first dimension on /v2'
+
 
 class Declared:
     """With no specs, anything goes."""
@@ -49,17 +51,19 @@ class Declared:
             checked[name] = array = self._typed(name, tensors[name], dtype, error)
             sizes = zip(array.shape, shape, strict=True)
             if array.ndim != len(shape) or any(declared not in (-1, size) for size, declared in sizes):
-                raise (InvalidInput if role == "input" else ModelError)(
-                    f"the {role} {name!r} has shape {list(array.shape)}, but must be {list(shape)}"
-                )
+                fault = f"the {role} {name!r} has shape {list(array.shape)}, but must be {list(shape)}"
+                if from_caller and array.ndim < len(shape):
+                    fault += _COUNTING
+                raise (InvalidInput if role == "input" else ModelError)(fault)
         return checked
 
     def cast(self, tensors: Tensors) -> Tensors:
         """For tensors that came as plain JSON, which has no dtypes."""
         if UNNAMED in tensors:
             if len(self._specs) != 1:
-                example = next(iter(self._specs), "NAME")
-                raise InvalidInput(f'this model takes named tensors: send {{"inputs": {{"{example}": […]}}}}')
+                count, name = len(self._specs) or "no", next(iter(self._specs), "NAME")
+                example = f'{{"inputs": {{"{name}": […]}}}}'
+                raise InvalidInput(f"the model declares {count} inputs, so name them: send {example}")
             tensors = dict.fromkeys(self._specs, tensors[UNNAMED])
         return {
             name: _cast(name, array, *self._specs[name]) if name in self._specs else array

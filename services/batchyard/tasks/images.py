@@ -1,13 +1,13 @@
 """Turns what a caller sent into the picture that a viewer would show, and that into pixel values."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile
 
 from batchyard.errors import InvalidInput, LoadError
@@ -23,6 +23,8 @@ WORKING_PIXELS = 25_000_000
 """A larger picture is shrunk as it is read: a checkpoint's processor makes several copies of it."""
 
 _BAND_ROWS = 64
+_NARROW = 10
+"""From this ratio of its sides on, resizing may leave a picture no rows."""
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -38,9 +40,8 @@ class ImageProcessor:
     """The checkpoint's own resizing and normalisation."""
 
     def __init__(self, folder: Path, trusted: bool) -> None:
-        self._resize: Callable[[Image.Image], ArrayLike]
-        if timm_config := timm_files.read(folder):
-            self._resize = TimmResizing(timm_config)
+        self._timm = TimmResizing(config) if (config := timm_files.read(folder)) else None
+        if self._timm:
             return
         if not any(
             (folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json")
@@ -50,11 +51,25 @@ class ImageProcessor:
             from transformers import AutoImageProcessor
 
             # Left to choose, transformers resizes differently when torchvision is installed.
-            processor = AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
-        self._resize = lambda image: processor(images=image)["pixel_values"][0]
+            self._processor = AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
 
     def __call__(self, image: Image.Image) -> NDArray[np.float32]:
-        return np.asarray(self._resize(image), np.float32)
+        return self.with_mask(image)["pixel_values"]
+
+    def with_mask(self, image: Image.Image) -> dict[str, NDArray[Any]]:
+        """With a `pixel_mask` too, if the checkpoint pads its pictures to one size."""
+        if self._timm:
+            return {"pixel_values": self._timm(image)}
+        try:
+            made = self._processor(images=image)
+        except ValueError as error:
+            if max(image.size) < _NARROW * min(image.size):
+                raise
+            raise InvalidInput("the image is too narrow for this model") from error
+        tensors: dict[str, NDArray[Any]] = {"pixel_values": np.asarray(made["pixel_values"][0], np.float32)}
+        if "pixel_mask" in made and getattr(self._processor, "pad_size", None):
+            tensors["pixel_mask"] = np.asarray(made["pixel_mask"][0], np.uint8)
+        return tensors
 
 
 class PictureProcessor(BuiltinProcessor):

@@ -135,7 +135,10 @@ class NetworkModel(Model):
         """Takes rows that are all for one network."""
         network = network_for(rows[0])
         answers: dict[int, Tensors] = {}
-        for call in plan_fixed_calls(rows) if self._fixed_size else plan_calls(rows, self.limits):
+        limits = self.limits
+        for call in (
+            plan_fixed_calls(rows, limits.padding > 0) if self._fixed_size else plan_calls(rows, limits)
+        ):
             outputs = self.run_network(network, collate([rows[at] for at in call]))
             for row, at in enumerate(call):
                 answers[at] = {name: tensor[row] for name, tensor in outputs.items()}

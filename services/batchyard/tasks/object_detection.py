@@ -36,7 +36,7 @@ class ObjectDetectionProcessor(PictureProcessor):
         check_names(request.parameters, ("threshold",))
         share(request.parameters, "threshold")
         picture, request.state["size"] = read_sized_image(request.inputs)
-        return {"pixel_values": self.pixels(picture)}
+        return self.pixels.with_mask(picture)
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
         threshold = request.parameters.get("threshold")

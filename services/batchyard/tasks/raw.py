@@ -67,11 +67,13 @@ def _from_json(name: str, value: object) -> NDArray[Any]:
         kinds = set(map(type, values))
         if kinds and kinds <= {str, bytes}:
             return objects([v.encode() if isinstance(v, str) else v for v in values], given.shape)
-        if kinds <= {bool, int, float} and (array := np.array(values)).dtype.kind != "O":
-            return array.reshape(given.shape)
-    except ValueError:  # too many dimensions
+        if kinds == {int}:  # left to NumPy, the largest would be rounded to floats
+            return np.array(values, "u8" if max(values) >= 2**63 else "i8").reshape(given.shape)
+        if kinds <= {bool, int, float}:
+            return np.array(values, bool if kinds == {bool} else float).reshape(given.shape)
+    except (ValueError, OverflowError):  # too many dimensions, or digits
         pass
-    raise InvalidInput(f"{what} must be numbers or strings, in lists of equal lengths")
+    raise InvalidInput(f"{what} must be numbers of 64 bits, or strings, in lists of equal lengths")
 
 
 def _to_json(name: str, array: NDArray[Any]) -> Any:

@@ -8,9 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from batchyard.authoring import Context, Request
+from batchyard.engines.interface import Tensors
 from batchyard.engines.selection import Plan
 from batchyard.errors import InvalidInput
 from batchyard.tasks import labels
+from batchyard.tasks.batching import Items
 from batchyard.tasks.builtin import check_names, choice, count
 from batchyard.tasks.checkpoint import read_config
 from batchyard.tasks.network_model import NetworkModel
@@ -64,8 +66,19 @@ class TextClassificationModel(NetworkModel):
 
     def __init__(self, plan: Plan, fixed_size: bool) -> None:
         super().__init__(plan, fixed_size)
-        if read_config(plan.recipe.path / "config.json").get("model_type") in _UNPADDABLE:
+        config = read_config(plan.recipe.path / "config.json")
+        self._end = config.get("eos_token_id") if config.get("is_encoder_decoder") else None
+        if config.get("model_type") in _UNPADDABLE:
             self.limits = replace(self.limits, padding=0)
+
+    def run(self, rows: Items) -> list[Tensors]:
+        """In one call, BART takes only texts with as many end markers, and a pair has more."""
+        if self._end is None:
+            return super().run(rows)
+        ends = [int((row["input_ids"] == self._end).sum()) for row in rows]
+        run = super().run
+        found = {n: iter(run([row for row, m in zip(rows, ends, strict=True) if m == n])) for n in set(ends)}
+        return [next(found[each]) for each in ends]
 
 
 def _read_pair(sent: object) -> list[str]:

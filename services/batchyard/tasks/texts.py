@@ -23,6 +23,7 @@ _UNSTATED_LIMIT = 8192
 """For a checkpoint that names no limit at all: attention's memory grows with the square of the length."""
 _CHARACTERS_A_TOKEN = 16
 """Generous, so that the first look at a long text nearly always finds enough tokens."""
+_SPARE_TOKENS = 16
 _LONGEST_WORD = 20_000
 _SPACE = re.compile(r"\s")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -100,6 +101,7 @@ class Tokenizer:
         if was_cut := len(encoding["input_ids"][0]) > self.limit:
             if not truncate:
                 raise self._too_long()
+            parts = self._shortened(parts, keep_end) if parts[1:] and self.library.is_fast else parts
             encoding = self.encode(parts, truncation=True, max_length=self.limit, **options)
         _note(request, len(encoding["input_ids"][0]), was_cut)
         return encoding
@@ -117,10 +119,25 @@ class Tokenizer:
     def start_of(self, text: str, tokens: int) -> str:
         """As much of it as makes so many tokens."""
         part, _ = self._encode_enough(text, False)
-        offsets = self.encode([part], add_special_tokens=False, return_offsets_mapping=True)[
-            "offset_mapping"
-        ][0]
+        offsets = self._offsets(part)
         return part[: offsets[tokens - 1][1]] if len(offsets) > tokens else text
+
+    def _shortened(self, pair: Sequence[str], keep_end: bool) -> list[str]:
+        """Each to a little over the limit, and the longer stays so.
+
+        As it cuts a pair, the library joins every part that it drops of one text to every part of the other.
+        """
+        offsets = list(map(self._offsets, pair))
+        shorter, parts = min(map(len, offsets)), []
+        for text, places in zip(pair, offsets, strict=True):
+            most = self.limit + _SPARE_TOKENS * (1 + (len(places) > shorter))
+            if len(places) > most:
+                text = text[places[-most][0] :] if keep_end else text[: places[most - 1][1]]
+            parts.append(text)
+        return parts
+
+    def _offsets(self, text: str) -> Any:
+        return self.encode([text], add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"][0]
 
     def _cutting(self, request: Request) -> tuple[bool, bool]:
         side = choice(request.parameters, "truncation_direction", ("left", "right", "Left", "Right"))

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from batchyard.authoring import Context, Item, Request
 from batchyard.engines.interface import Tensors
 from batchyard.engines.selection import Plan
-from batchyard.errors import InvalidInput
+from batchyard.errors import InvalidInput, LoadError
 from batchyard.tasks.audio import Samples, read_audio
 from batchyard.tasks.builtin import check_names, choice, count, flag
 from batchyard.tasks.checkpoint import read_config
@@ -34,10 +35,20 @@ class Options(NamedTuple):
     beams: int
 
 
+def read_generation(folder: Path) -> dict[str, Any]:
+    config = read_config(folder / "generation_config.json", required=False)
+    if not {"eos_token_id", "no_timestamps_token_id"} <= config.keys():
+        raise LoadError(
+            "the checkpoint's generation_config.json is missing, or too old to name the timestamp tokens:"
+            " copy that of the Whisper model that it was tuned from"
+        )
+    return config
+
+
 class WhisperProcessor(SoundProcessor):
     def __init__(self, context: Context, trusted: bool) -> None:
         super().__init__(context, trusted)
-        self._config = read_config(context.path / "generation_config.json")
+        self._config = read_generation(context.path)
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
         parameters, tasks = request.parameters, self._config.get("task_to_id") or {}
@@ -107,10 +118,10 @@ class WhisperModel(NetworkModel):
     is_exportable = False
 
     def __init__(self, plan: Plan, fixed_size: bool) -> None:
-        config = read_config(plan.recipe.path / "generation_config.json")
+        config = read_generation(plan.recipe.path)
         self._tokenizer = load_tokenizer(plan.recipe.path, plan.recipe.trusted)
         self._first_marker, self._first_timestamp = (
-            config["eos_token_id"],
+            int(np.min(config["eos_token_id"])),
             config["no_timestamps_token_id"] + 1,
         )
         self._languages = set((config.get("lang_to_id") or {}).values())

@@ -21,5 +21,6 @@ for i = 9, #ARGV do
 end
 redis.call('PEXPIRE', keys.held, FORGET_MS)
 settle(keys, name, -freed)
-if redis.call('EXISTS', preceding.backlog) == 1 then wake(preceding, ANYWHERE) end -- a share has room again
+-- A share has room again, or a stream may go on.
+if holds_chunks(name) or redis.call('EXISTS', preceding.backlog) == 1 then wake(preceding, ANYWHERE) end
 return won

@@ -10,6 +10,7 @@ run_even_if_full()
 for i = 8, first_chunk - 1 do
   if redis.call('HGET', item_key(ARGV[i]), 'holder') == process then
     redis.call('HSET', item_key(ARGV[i]), 'claim', ARGV[6])
+    redis.call('HSETNX', item_key(ARGV[i]), 'chunks', 0) -- which also marks it as taking steps
   else
     gone[#gone + 1] = ARGV[i]
   end
@@ -22,6 +23,7 @@ for i = first_chunk, #ARGV, 5 do
     local score = string.format('%d', string.match(terms, '^%d+') * 1e13 + now) -- so that an old stream does not go before a new one
     redis.call('HSET', item_key(id), 'pool', pool, 'terms', terms, 'score', score)
     redis.call('PEXPIRE', item_key(id), math.max(redis.call('PTTL', parent), 1))
+    redis.call('HINCRBY', parent, 'chunks', 1)
     enqueue(following, stage, name, id, size, bytes, body, terms, score)
     gained[name] = (gained[name] or 0) + bytes
   end

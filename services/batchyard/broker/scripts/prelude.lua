@@ -38,6 +38,7 @@ local function stage_keys(pool, stage)
 end
 
 local function place_of(queue) return string.match(queue, '^[^/]+') end
+local function holds_chunks(queue) return string.sub(queue, -9) == '/(chunks)' end
 local function item_of(ticket) return string.match(ticket, '^[^:]+') end
 local function bytes_of(ticket) return tonumber(string.match(ticket, '^[^:]+:%d+:(%d+)')) end
 local function is_overdue(ticket) return tonumber(string.match(ticket, '%d+$')) <= now end
@@ -138,14 +139,19 @@ local function dequeue(keys, name, ticket)
   if redis.call('ZREM', keys.queue(name), ticket) == 1 then return bytes_of(ticket) end
 end
 
--- Removes an item from wherever it is.
+-- Removes an item from wherever it is, with those of its chunks that still wait. Returns true if it was there.
 local function withdraw(id)
-  local pool, stage, name, ticket = unpack(redis.call('HMGET', item_key(id), 'pool', 'stage', 'queue', 'ticket'))
+  local pool, stage, name, ticket, chunks =
+    unpack(redis.call('HMGET', item_key(id), 'pool', 'stage', 'queue', 'ticket', 'chunks'))
   if not pool then return end
+  for number = (tonumber(chunks) or 0) - 1, 0, -1 do
+    if not withdraw(string.format('%s_%08x', id, number)) then break end
+  end
   local keys = stage_keys(pool, stage)
   redis.call('DEL', item_key(id))
   redis.call('ZREM', keys.held, id)
   settle(keys, name, -(dequeue(keys, name, ticket) or 0))
+  return true
 end
 
 local function reply(id, body)

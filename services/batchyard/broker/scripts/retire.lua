@@ -11,7 +11,9 @@ for _, name in ipairs(readable_queues(keys, place)) do
   if place_of(name) == place then waits = 1 end
 end
 for _, id in ipairs(redis.call('ZRANGE', preceding.held, 0, -1)) do
-  local holder = redis.call('HGET', item_key(id), 'holder')
-  if holder and redis.call('ZSCORE', preceding.readers(place), holder) then coming[#coming + 1] = id end
+  local holder, takes_steps = unpack(redis.call('HMGET', item_key(id), 'holder', 'chunks'))
+  if holder and not takes_steps and redis.call('ZSCORE', preceding.readers(place), holder) then
+    coming[#coming + 1] = id
+  end
 end
 return {waits, coming}

@@ -14,7 +14,7 @@ local function count_waiting(pool, name)
     local keys = stage_keys(pool, stage)
     local found = redis.call('HSCAN', keys.backlog, 0, 'MATCH', pattern, 'COUNT', 100000)[2]
     for i = 1, #found, 2 do
-      if not string.find(found[i], '/%(chunks%)$') then total = total + redis.call('ZCARD', keys.queue(found[i])) end
+      if not holds_chunks(found[i]) then total = total + redis.call('ZCARD', keys.queue(found[i])) end
     end
   end
   return total

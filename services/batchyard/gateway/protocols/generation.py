@@ -45,6 +45,8 @@ def read(body: bytes, content_type: str, settings: Settings) -> Prompt:
     )
     if not isinstance(text, str) or not isinstance(parameters, dict | None) or not isinstance(id, str | None):
         raise MalformedRequest(f"'text_input' and 'id' must be strings, and 'parameters' an object: {_SHAPE}")
+    if id and len(id) > tensors.LONGEST_ID:  # each event repeats it
+        raise MalformedRequest(f"'id' may have {tensors.LONGEST_ID} characters")
     parameters = fields | tensors.checked(parameters)
     parameters.pop("stream", None)
     return Prompt(text, parameters, id)

@@ -54,23 +54,21 @@ def _add_calls(router: APIRouter, desk: Desk) -> None:
             await visit.expect(name := _unversioned(name, desk))
             asked = await visit.read(partial(tensors.read, request.headers.get(tensors.HEADER)))
             visit.terms = _with_parameters(visit.terms, asked.parameters)
-            is_raw = _is_raw(await visit.expect_checked(name))
-            answer = await visit.run(
-                name, await visit.translate(lambda: rows.as_call(asked, is_raw, settings))
-            )
-            body, headers = await visit.render(
-                answer, lambda: tensors.write(asked, rows.stack(asked, answer, is_raw), _head(name, asked.id))
-            )
+            is_raw = (await visit.expect_checked(name)).is_raw
+            parsed = await visit.translate(lambda: rows.as_call(asked, is_raw, settings), rows.growth(asked))
+            answer = await visit.run(name, parsed)
+            outputs = await visit.render(answer, lambda: rows.stack(asked, answer, is_raw))
+            write = partial(tensors.write, asked, outputs, _head(name, asked.id), settings)
+            body, headers = await visit.render(answer, write)
             return visit.respond(body, answer, headers)
 
     async def prompt(visit: Visit, name: str) -> tuple[bodies.Parsed, dict[str, Any]]:
         await visit.expect(name)
         asked = await visit.read(generation.read)
         visit.terms = _with_parameters(visit.terms, asked.parameters)
-        is_raw = _is_raw(await visit.expect_checked(name))
-        return await visit.translate(lambda: generation.as_call(asked, is_raw, settings)), _head(
-            name, asked.id
-        )
+        is_raw = (await visit.expect_checked(name)).is_raw
+        parsed = await visit.translate(lambda: generation.as_call(asked, is_raw, settings))
+        return parsed, _head(name, asked.id)
 
     @router.post("/models/{name:path}/generate", **model_route(generation.BODY))
     async def generate(name: str, request: Request) -> Response:
@@ -96,11 +94,9 @@ def _add_metadata(router: APIRouter, desk: Desk, orders: Orders) -> None:
     directory = desk.directory
 
     async def signed(name: str, request: Request) -> tuple[ServedModel, Signature]:
-        terms = Terms.key_of(request.headers.raw)
+        terms = Terms.read(request.headers.raw)
         model = await directory.checked(name, terms)
-        declared = (
-            await orders.signature(name, terms) if model.revision and model.revision.custom else Signature()
-        )
+        declared = await orders.signature(name, terms) if model.is_custom else Signature()
         return model, metadata.as_seen(model, declared)
 
     @router.get("/", include_in_schema=False)
@@ -164,12 +160,12 @@ def _add_repository(router: APIRouter, desk: Desk, orders: Orders) -> None:
     @router.post("/repository/models/{name:path}/load", **order_route(413, 415))
     async def load_from_repository(name: str, request: Request) -> dict[str, Any]:
         _, terms = await read(request)
-        return metadata.index_entry(await orders.carry_out(name, terms, load=True))
+        return metadata.index_entry(await orders.carry_out(_unversioned(name, desk), terms, load=True))
 
     @router.post("/repository/models/{name:path}/unload", **order_route(409, 413, 415))
     async def unload_to_repository(name: str, request: Request) -> dict[str, Any]:
         _, terms = await read(request)
-        return metadata.index_entry(await orders.carry_out(name, terms, load=False))
+        return metadata.index_entry(await orders.carry_out(_unversioned(name, desk), terms, load=False))
 
 
 def _read_repository_request(body: bytes, content_type: str, settings: Settings) -> RepositoryRequest:
@@ -188,10 +184,6 @@ def _unversioned(path: str, desk: Desk) -> str:
     if version != metadata.VERSION:
         raise UnknownModel(f"there is no version {version[:80]!r}: every model has only {metadata.VERSION}")
     return name
-
-
-def _is_raw(model: ServedModel) -> bool:
-    return model.revision is not None and model.revision.is_raw
 
 
 def _head(name: str, id: object) -> dict[str, Any]:

@@ -15,7 +15,7 @@ _STATES = {"loaded": "READY", "loading": "LOADING"}
 
 def as_seen(model: ServedModel, declared: Signature) -> Signature:
     """Callers reach a model that has a processor through that, and never its own tensors."""
-    if model.revision and model.revision.is_raw:
+    if model.is_raw:
         return declared
     datatype, shape = rows.output_of(model)
     return Signature(

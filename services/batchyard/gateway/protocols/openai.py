@@ -85,7 +85,7 @@ def _call(asked: EmbeddingRequest, model: ServedModel, settings: Settings) -> bo
             "'input' holds token ids, which mean nothing to this model's tokenizer: send text. "
             "With LangChain, set check_embedding_ctx_length=False"
         )
-    is_custom = bool(model.revision and model.revision.custom)
+    is_custom = model.is_custom
     if not (model.task in _TEXT_TASKS if is_custom else "text" in model.embeds):
         raise InvalidInput(f"the model {model.name!r} does not embed text: its task is {model.task}")
     parameters: dict[str, object] = {}
@@ -97,16 +97,16 @@ def _call(asked: EmbeddingRequest, model: ServedModel, settings: Settings) -> bo
 
 
 def _render(asked: EmbeddingRequest, answer: Answer) -> bytes:
-    is_custom = bool(answer.model.revision and answer.model.revision.custom)
     data = [
-        {"object": "embedding", "index": index, "embedding": _embedding(reply.answer, asked, is_custom)}
+        {"object": "embedding", "index": index, "embedding": _embedding(reply.answer, asked, answer.model)}
         for index, reply in enumerate(answer.replies)
     ]
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), answer.tokens)
     return msgspec.json.encode({"object": "list", "data": data, "model": asked.model, "usage": usage})
 
 
-def _embedding(text: bytes, asked: EmbeddingRequest, is_custom: bool) -> object:
+def _embedding(text: bytes, asked: EmbeddingRequest, model: ServedModel) -> object:
+    is_custom = model.is_custom
     if asked.encoding_format != "base64" and not is_custom and not text.startswith(b"[{"):
         return msgspec.Raw(text)
     try:
@@ -115,7 +115,8 @@ def _embedding(text: bytes, asked: EmbeddingRequest, is_custom: bool) -> object:
             vector = _cut(vector, asked.dimensions)
         packed = struct.pack(f"<{len(vector)}f", *vector)
     except (msgspec.ValidationError, OverflowError):
-        raise ModelError("on this route, the model must answer each text with a list of numbers") from None
+        fault = ModelError if model.task else InvalidInput  # one that names no task may be no embedder
+        raise fault("on this route, the model must answer each text with a list of numbers") from None
     return base64.b64encode(packed).decode() if asked.encoding_format == "base64" else vector
 
 

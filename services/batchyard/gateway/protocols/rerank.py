@@ -1,7 +1,7 @@
 """Reranking, as Cohere, Jina and text-embeddings-inference have it. Each document is an item."""
 
 import secrets
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -31,12 +31,23 @@ class RerankRequest(msgspec.Struct, forbid_unknown_fields=True):
     max_tokens_per_doc: Count | None = None
     max_chunks_per_doc: Count | None = None
     """Always kept to, since a document is never split."""
+    priority: int | None = None
+    """It has no effect: Cohere's default is its highest."""
     # Those of text-embeddings-inference
     texts: list[str] | None = None
     return_text: bool | None = None
     raw_scores: bool | None = None
     truncate: bool | None = None
     truncation_direction: str | None = None
+
+
+class _Asked(NamedTuple):
+    request: RerankRequest
+    texts: list[str]
+    echoes: list[msgspec.Raw]
+    """The documents, if they are to be returned."""
+    copies: int
+    """The bytes that the query takes, once each document has it."""
 
 
 _requests = msgspec.json.Decoder(RerankRequest)
@@ -53,12 +64,13 @@ def routes(desk: Desk) -> APIRouter:
         with Visit(desk, request) as visit:
             await desk.directory.require_some_key(visit.terms)
             asked = await visit.read(_read)
-            if named and asked.model and named != asked.model:
+            if named and asked.request.model not in (None, named):
                 raise MalformedRequest("the query and the body name different models")
-            name = named or asked.model
+            name = named or asked.request.model
             name = name or await desk.directory.only_one(_ranks, "rerank", "documents", visit.terms)
             model = await visit.expect_checked(name)
-            answer = await visit.run(name, await visit.translate(lambda: _call(asked, model, desk.settings)))
+            parsed = await visit.translate(lambda: _call(asked, model, desk.settings), asked.copies)
+            answer = await visit.run(name, parsed)
             return visit.respond(await visit.translate(lambda: _render(asked, name, answer)), answer)
 
     for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
@@ -70,34 +82,44 @@ def _ranks(model: ServedModel) -> bool:
     return model.task == _TASK
 
 
-def _read(body: bytes, content_type: str, settings: Settings) -> RerankRequest:
-    asked = bodies.read_fields(body, content_type, _requests, _SHAPE, settings)
-    if (asked.documents is None) == (asked.texts is None):
+def _read(body: bytes, content_type: str, settings: Settings) -> _Asked:
+    request = bodies.read_fields(body, content_type, _requests, _SHAPE, settings)
+    if (request.documents is None) == (request.texts is None):
         raise MalformedRequest(f"give either 'documents' or 'texts': {_SHAPE}")
-    return asked
-
-
-def _call(asked: RerankRequest, model: ServedModel, settings: Settings) -> bodies.Parsed:
-    if not _ranks(model):
-        raise InvalidInput(f"the model {model.name!r} does not rerank: that takes one whose task is {_TASK}")
-    documents = asked.texts or asked.documents or []
+    documents, fields = (
+        request.texts or request.documents or [],
+        dict.fromkeys(request.rank_fields or ["text"]),
+    )
     if len(documents) > settings.max_items:
         raise bodies.too_many(settings)
-    if len(documents) * len(asked.query) > settings.max_body_bytes:
-        raise TooLarge(
-            f"each document carries the query, and all copies may have {settings.max_body_bytes} bytes"
-        )
-    fields = dict.fromkeys(asked.rank_fields or ["text"])
-    pairs = [{"text": asked.query, "text_pair": _text(each, at, fields)} for at, each in enumerate(documents)]
+    copies = len(documents) * len(msgspec.json.encode(request.query))
+    if copies > (most := settings.max_body_bytes):
+        raise TooLarge(f"each document carries the query, and all copies may have {most} bytes")
+    objects = ({"text": each} if isinstance(each, str) else each for each in documents)
+    echoes = [
+        msgspec.Raw(msgspec.json.encode(each))
+        for each in objects
+        if request.return_documents or request.return_text
+    ]
+    texts = [_text(each, at, fields) for at, each in enumerate(documents)]
+    request.documents = None  # as objects, they take many times their size
+    return _Asked(request, texts, echoes, copies)
+
+
+def _call(asked: _Asked, model: ServedModel, settings: Settings) -> bodies.Parsed:
+    if not _ranks(model):
+        raise InvalidInput(f"the model {model.name!r} does not rerank: that takes one whose task is {_TASK}")
+    request = asked.request
     parameters = {
-        "function_to_apply": "none" if asked.raw_scores else None,
-        "max_tokens_per_doc": asked.max_tokens_per_doc,
-        "truncate": asked.truncate,
-        "truncation_direction": asked.truncation_direction,
+        "function_to_apply": "none" if request.raw_scores else None,
+        "max_tokens_per_doc": request.max_tokens_per_doc,
+        "truncate": request.truncate,
+        "truncation_direction": request.truncation_direction,
     }
-    if "function_to_apply" in model.parameters and not asked.raw_scores:
+    if "function_to_apply" in model.parameters and not request.raw_scores:
         parameters["function_to_apply"] = "sigmoid"
     given = {name: value for name, value in parameters.items() if value is not None}
+    pairs = [{"text": request.query, "text_pair": text} for text in asked.texts]
     return bodies.call_of_values(pairs, True, given, settings)
 
 
@@ -110,20 +132,19 @@ def _text(document: str | dict[str, Any], at: int, fields: dict[str, None]) -> s
     return "\n".join(document[name] for name in fields)
 
 
-def _render(asked: RerankRequest, name: str, answer: Answer) -> bytes:
+def _render(asked: _Asked, name: str, answer: Answer) -> bytes:
     try:
         scores = [_scores.decode(reply.answer) for reply in answer.replies]
     except msgspec.ValidationError:
         raise ModelError("on this route, the model must answer each pair with one number") from None
-    best = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: asked.top_n]
-    echoes = asked.return_documents or asked.return_text
-    if (texts := asked.texts) is not None:
+    request, texts, echoes, _ = asked
+    best = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: request.top_n]
+    if request.texts is not None:
         return msgspec.json.encode(
             [{"index": at, "score": scores[at]} | ({"text": texts[at]} if echoes else {}) for at in best]
         )
-    documents = [{"text": each} if isinstance(each, str) else each for each in asked.documents or ()]
     results = [
-        {"index": at, "relevance_score": scores[at]} | ({"document": documents[at]} if echoes else {})
+        {"index": at, "relevance_score": scores[at]} | ({"document": echoes[at]} if echoes else {})
         for at in best
     ]
     usage = {"total_tokens": answer.tokens}

@@ -10,15 +10,16 @@ from typing import Any
 import msgspec
 
 from batchyard.datatypes import BYTES, join_strings, split_strings
-from batchyard.errors import InvalidInput, MalformedRequest, TooLarge
+from batchyard.errors import InvalidInput, LoadError, MalformedRequest, TooLarge
 from batchyard.gateway import bodies
 from batchyard.gateway.pipeline import Answer
 from batchyard.gateway.protocols.tensors import Asked, values, width
-from batchyard.messages import ServedModel, WireTensor
+from batchyard.messages import STREAMS, ServedModel, WireTensor
 from batchyard.settings import Settings
 
 OUTPUT = "output"
 """The one output of a model that has a processor."""
+MOST_GROWTH = 16 * 2**20
 
 _tensors = msgspec.msgpack.Decoder(list[WireTensor])
 _vectors, _numbers = msgspec.json.Decoder(list[float]), msgspec.json.Decoder(float)
@@ -35,38 +36,41 @@ def count_items(tensors: Sequence[WireTensor]) -> int | None:
     return counts.pop() if counts else None
 
 
+def growth(asked: Asked) -> int:
+    """About what splitting takes beyond the tensors' own bytes, which follows from their shapes."""
+    items = count_items(asked.tensors) or 1
+    return sum(items * (len(each.name) + 64) + _size(each, items) - len(each.data) for each in asked.tensors)
+
+
 def as_call(asked: Asked, is_raw: bool, settings: Settings) -> bodies.Parsed:
     count = count_items(asked.tensors)
-    if (count or 0) > settings.max_items:
+    # Of a request with no items, one of zeros is run all the same, to learn the shapes of the outputs.
+    items = 1 if count is None or (is_raw and not count) else count
+    if items > settings.max_items:
         raise TooLarge(
             f"the first dimension counts items, and a request may hold {settings.max_items}: "
             "to send one large tensor, put a 1 in front of its shape"
         )
-    # Of a request with no items, one of zeros is run all the same, to learn the shapes of the outputs.
-    items = 1 if count is None or (is_raw and not count) else count
-    nbytes = sum(
-        items * (len(each.name) + 8 * len(each.shape) + 16) + _size(each, items) for each in asked.tensors
-    )
-    if nbytes > settings.max_body_bytes + 1024 * items:
-        raise TooLarge(f"split into items, the tensors may have {settings.max_body_bytes} bytes")
+    if growth(asked) > MOST_GROWTH:
+        raise TooLarge("split into items, these tensors would take too much room: send fewer at a time")
+    if not is_raw:
+        _check_as_json(asked.tensors, settings)
     rows = list(zip(*(_rows(each, items) for each in asked.tensors), strict=True))
     if not is_raw:
-        if sum(_nodes(each.shape) for row in rows for each in row) > (most := bodies.most_values(settings)):
-            raise TooLarge(f"a model with a processor takes its inputs as JSON, which may hold {most} values")
         return bodies.call_of_values(list(map(_as_input, rows)), bool(count), asked.parameters, settings)
     inputs = list(map(msgspec.msgpack.encode, rows))
     call, overhead, _ = bodies.call_of(
         [b""] * items, bool(count), msgspec.json.encode(asked.parameters), settings
     )
-    return bodies.Parsed(
-        replace(call, inputs=[*inputs], is_packed=True), overhead + 2 * sum(map(len, inputs))
-    )
+    return bodies.Parsed(replace(call, inputs=[*inputs], is_packed=True), overhead + sum(map(len, inputs)))
 
 
 def stack(asked: Asked, answer: Answer, is_raw: bool) -> list[WireTensor]:
     count = count_items(asked.tensors)
+    if answer.replies and answer.model.is_raw != is_raw:
+        raise LoadError("the model gained or lost its processor while the request waited: send it again")
     if any(reply.chunks is not None for reply in answer.replies):
-        raise InvalidInput("this model streams: use generate_stream or generate")
+        raise InvalidInput(STREAMS)
     if is_raw:
         rows = [_tensors.decode(reply.answer) for reply in answer.replies]
     else:
@@ -104,6 +108,18 @@ def _size(tensor: WireTensor, items: int) -> int:
     )
 
 
+def _check_as_json(tensors: Sequence[WireTensor], settings: Settings) -> None:
+    """An empty tensor may still make any number of empty lists, and so may sizes of 1."""
+    nodes = sum(_nodes(each.shape) for each in tensors)
+    most = min(
+        bodies.most_values(settings), 4 * sum(len(each.data) for each in tensors) + 2 * settings.max_items
+    )
+    if nodes > most:
+        raise TooLarge(
+            f"a model with a processor takes its inputs as JSON, and these would be {nodes} values"
+        )
+
+
 def _nodes(shape: Sequence[int]) -> int:
     """The lists and values that it makes as JSON."""
     return sum(math.prod(shape[:depth]) for depth in range(len(shape) + 1))
@@ -128,25 +144,25 @@ def _rows(tensor: WireTensor, items: int) -> list[WireTensor]:
 def _as_input(row: Sequence[WireTensor]) -> object:
     """What a processor gets: one tensor's value, or an object of several."""
     if len(row) > 1:
-        return {each.name: _as_value(each, may_be_media=False) for each in row}
-    return _as_value(row[0], may_be_media=True)
+        return {each.name: _as_value(each, is_alone=False) for each in row}
+    return _as_value(row[0], is_alone=True)
 
 
-def _as_value(tensor: WireTensor, *, may_be_media: bool) -> object:
+def _as_value(tensor: WireTensor, *, is_alone: bool) -> object:
     flat = values(tensor)
     if tensor.datatype != BYTES:
         return _nested(flat, tensor.shape)
     try:
         texts = [each.decode() for each in flat]
     except UnicodeError:
-        if may_be_media and len(flat) == 1:
+        if is_alone and len(flat) == 1:
             return flat[0]
         raise InvalidInput(
             f"the input {tensor.name!r} is not text: send a file as an item's only input"
         ) from None
-    if may_be_media and len(flat) == 1 and "\0" in texts[0]:
+    if is_alone and len(flat) == 1 and "\0" in texts[0]:
         return flat[0]
-    return texts[0] if len(texts) == 1 else _nested(texts, tensor.shape)
+    return texts[0] if is_alone and len(texts) == 1 else _nested(texts, tensor.shape)
 
 
 def _nested(flat: list[Any], shape: Sequence[int]) -> object:

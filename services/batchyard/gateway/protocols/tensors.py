@@ -17,6 +17,7 @@ from batchyard.settings import Settings
 
 HEADER = "inference-header-content-length"
 MAX_TENSORS = 1024
+LONGEST_ID = 256
 
 _SHAPE = 'send {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1]}]}'
 _JSON_TYPES: dict[str, set[type]] = {BYTES: {str}, "BOOL": {bool}}
@@ -46,7 +47,7 @@ class Output(msgspec.Struct, forbid_unknown_fields=True):
 class InferRequest(msgspec.Struct, forbid_unknown_fields=True):
     inputs: Annotated[list[Input], msgspec.Meta(min_length=1, max_length=MAX_TENSORS)]
     outputs: Annotated[list[Output], msgspec.Meta(max_length=MAX_TENSORS)] | None = None
-    id: str | None = None
+    id: Annotated[str, msgspec.Meta(max_length=LONGEST_ID)] | None = None
     parameters: Parameters = None
     model_name: str | None = None
     """KServe's client repeats it here."""
@@ -100,14 +101,18 @@ def checked(parameters: Parameters) -> dict[str, Any]:
     return parameters or {}
 
 
-def write(asked: Asked, outputs: Sequence[WireTensor], head: dict[str, Any]) -> tuple[bytes, dict[str, str]]:
+def write(
+    asked: Asked, outputs: Sequence[WireTensor], head: dict[str, Any], settings: Settings
+) -> tuple[bytes, dict[str, str]]:
     """The body and its headers. `head` has the fields that go before the outputs."""
     found = {each.name: each for each in outputs}
-    described, binaries = [], []
+    described, binaries, room = [], [], bodies.most_values(settings)
     for name, is_binary in (asked.outputs or dict.fromkeys(found, asked.is_binary)).items():
         if name not in found:
             raise InvalidInput(f"the model has no output {name!r}: it gave {', '.join(found)[:200]}")
         tensor = found[name]
+        if (room := room - (0 if is_binary else math.prod(tensor.shape))) < 0:
+            raise TooLarge(f"the output {name!r} is too large for JSON: ask for it with binary_data")
         content = (
             {"parameters": {"binary_data_size": len(tensor.data)}}
             if is_binary

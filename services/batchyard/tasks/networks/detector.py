@@ -1,5 +1,6 @@
 """An object detector."""
 
+import inspect
 from pathlib import Path
 
 import torch
@@ -14,9 +15,13 @@ class Detector(torch.nn.Module):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model = model
+        self.takes_mask = "pixel_mask" in inspect.signature(model.forward).parameters
 
-    def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
-        outputs = self.model(pixel_values=pixel_values, return_dict=True)
+    def forward(
+        self, pixel_values: torch.Tensor, pixel_mask: torch.Tensor | None = None
+    ) -> dict[str, torch.Tensor]:
+        mask = {"pixel_mask": pixel_mask.long()} if pixel_mask is not None and self.takes_mask else {}
+        outputs = self.model(pixel_values=pixel_values, **mask, return_dict=True)
         return {"logits": outputs.logits, "boxes": outputs.pred_boxes}
 
 
@@ -25,4 +30,4 @@ def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
 
 
 def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:
-    return {"image": image_samples(path, trusted)}
+    return {"image": image_samples(path, trusted, masked=True)}

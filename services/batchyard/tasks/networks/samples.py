@@ -23,12 +23,13 @@ def text_samples(vocabulary: int, limit: int, *, fixed: bool = False) -> list[Te
     return [collate([text(length) for length in lengths]) for lengths in _TEXT_LENGTHS]
 
 
-def image_samples(folder: Path, trusted: bool) -> list[Tensors]:
+def image_samples(folder: Path, trusted: bool, *, masked: bool = False) -> list[Tensors]:
     """They go through the checkpoint's processor, which alone knows whether sizes vary."""
     random, pixels = np.random.default_rng(0), ImageProcessor(folder, trusted)
 
     def image(width: int, height: int) -> Tensors:
         blots = Image.fromarray(random.integers(256, size=(12, 12, 3), dtype=np.uint8))
-        return {"pixel_values": pixels(blots.resize((width, height)))}
+        picture = blots.resize((width, height))
+        return pixels.with_mask(picture) if masked else {"pixel_values": pixels(picture)}
 
     return [collate([image(width, height) for _ in range(count)]) for count, width, height in _IMAGE_SIZES]

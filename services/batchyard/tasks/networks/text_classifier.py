@@ -35,7 +35,14 @@ def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
 
 def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:
     tokenizer = Tokenizer.within_positions(path, None, trusted)
-    texts = text_samples(load_config(path, trusted).vocab_size, tokenizer.limit)
+    config = load_config(path, trusted)
+    texts = text_samples(config.vocab_size, tokenizer.limit)
+    # BART reads the last end marker.
+    for number, sample in enumerate(texts if config.is_encoder_decoder else ()):
+        ids, ends = sample["input_ids"], sample["attention_mask"].sum(axis=1) - 1
+        ids[ids == config.eos_token_id] = 0
+        for back in range(1 + number % 2):  # a pair has several
+            ids[np.arange(len(ends)), ends - back] = config.eos_token_id
     types = tokenizer.encode(["a", "a"]).get("token_type_ids")
     for sample in texts if types else ():
         late = sample["attention_mask"].cumsum(axis=1) > 2
