@@ -13,9 +13,9 @@ from tests.stacks import Gate
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 LONGEST = (
-    "real_checkpoints",
-    "isolation",
     "real_tasks",
+    "isolation",
+    "real_checkpoints",
     "selection",
     "replay",
     "task_clients",

@@ -74,6 +74,8 @@ def frozen(*pids):
     try:
         for process in processes:
             process.suspend()
+        # On a busy machine, a process's other threads run on until one of them has taken the signal.
+        eventually(lambda: all(each.status() == psutil.STATUS_STOPPED for each in processes))
         yield
     finally:
         for process in processes:

@@ -204,7 +204,7 @@ def test_inference_client_on_pictures_and_sound(hub, stack, tmp_path):
     timed = hub("whisper").automatic_speech_recognition(
         published.LONG_SPEECH.read_bytes(), extra_body={"return_timestamps": True, "num_beams": 1}
     )
-    assert timed.chunks[-1].timestamp[1] > 30 and "nice day" in timed.text
+    assert timed.chunks[-1].timestamp[1] > 30 and "Thank you for listening" in timed.text
     url = f"data:image/jpeg;base64,{base64.b64encode(photo()).decode()}"
     vector = stack.post("/embed-image?model=dino", content=photo()).json()["vector"]
     np.testing.assert_allclose(hub("dino").feature_extraction(url, normalize=True), vector, atol=1e-5)

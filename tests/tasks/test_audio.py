@@ -100,7 +100,7 @@ def test_base64_a_data_url_and_a_wav_of_unknown_length_are_read():
         (photo(), "not a JPEG file"),
         (saved(tone(RATE), RATE)[:30], "damaged"),
         (saved(tone(RATE, 0), RATE), "no samples"),
-        (saved(np.array([0, np.nan]), RATE, subtype="FLOAT"), "not numbers"),
+        (saved(np.array([0, np.nan]), 1000, subtype="FLOAT"), "not numbers"),
         (saved(np.zeros(40), 1), "has 1 samples a second"),
         (saved(np.zeros(3_601_000), 1000, "FLAC"), "may last 60 minutes"),
     ],

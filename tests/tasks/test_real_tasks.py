@@ -165,12 +165,15 @@ def test_whisper_on_a_clip_and_on_more_than_thirty_seconds(settings):
         reference("automatic-speech-recognition", WHISPER),
     )
     files, (short, long) = recordings()
-    timed = theirs(long, return_timestamps=True)
-    expected = [theirs(short), {"text": timed["text"]}]
-    assert "brown fox" in expected[0]["text"].lower() and "nice day" in timed["text"]
-    assert ours.batch(files) == expected
-    assert ours.one(files[0]) == expected[0]
-    chunks = ours.one(files[1], return_timestamps=True)["chunks"]
+    clip = theirs(short)
+    assert "brown fox" in clip["text"].lower() and ours.one(files[0]) == clip
+    greedy = {"num_beams": 1}  # five beams would take minutes
+    timed = [theirs(each, return_timestamps=True, generate_kwargs=dict(greedy)) for each in (short, long)]
+    assert "Thank you for listening" in timed[1]["text"]
+    together = ours.batch(files, return_timestamps=True, **greedy)
+    assert [each["text"] for each in together] == [each["text"] for each in timed]
+    assert ours.one(files[1], **greedy) == {"text": timed[1]["text"]}
+    chunks, timed = together[1]["chunks"], timed[1]
     assert [each["text"] for each in chunks] == [each["text"] for each in timed["chunks"]]
     np.testing.assert_allclose(
         [each["timestamp"] for each in chunks], [each["timestamp"] for each in timed["chunks"]], atol=0.02

@@ -86,7 +86,7 @@ def test_bart_takes_texts_and_pairs_in_one_batch(tmp_path, settings):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("lengths", [(100, 101), (300, 100), (30, 500), (200, 200)])
+@pytest.mark.parametrize("lengths", [(100, 101), (300, 100), (30, 500), (100, 100), (900, 600)])
 def test_a_long_pair_is_cut_as_the_library_cuts_it_without_its_cost(folders, side, lengths):
     texts = [" ".join(random.Random(count + at).choices(WORDS, k=count)) for at, count in enumerate(lengths)]
     theirs = transformers.AutoTokenizer.from_pretrained(folders["ranker"], truncation_side=side)

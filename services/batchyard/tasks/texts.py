@@ -101,7 +101,8 @@ class Tokenizer:
         if was_cut := len(encoding["input_ids"][0]) > self.limit:
             if not truncate:
                 raise self._too_long()
-            parts = self._shortened(parts, keep_end) if parts[1:] and self.library.is_fast else parts
+            if parts[1:] and self.library.is_fast:
+                parts = self._shortened(texts, parts, keep_end)
             encoding = self.encode(parts, truncation=True, max_length=self.limit, **options)
         _note(request, len(encoding["input_ids"][0]), was_cut)
         return encoding
@@ -122,19 +123,20 @@ class Tokenizer:
         offsets = self._offsets(part)
         return part[: offsets[tokens - 1][1]] if len(offsets) > tokens else text
 
-    def _shortened(self, pair: Sequence[str], keep_end: bool) -> list[str]:
-        """Each to a little over the limit, and the longer stays so.
+    def _shortened(self, pair: Sequence[str], parts: Sequence[str], keep_end: bool) -> list[str]:
+        """Each part to a little over the limit, and that of the longer text to a little more.
 
-        As it cuts a pair, the library joins every part that it drops of one text to every part of the other.
+        As it cuts a pair, the library joins each piece that it drops of one text to each of the other.
         """
-        offsets = list(map(self._offsets, pair))
-        shorter, parts = min(map(len, offsets)), []
-        for text, places in zip(pair, offsets, strict=True):
-            most = self.limit + _SPARE_TOKENS * (1 + (len(places) > shorter))
+        offsets = list(map(self._offsets, parts))
+        lengths = [len(offsets[at]) * len(pair[at]) / max(len(parts[at]), 1) for at in (0, 1)]
+        shortened = []
+        for part, places, length in zip(parts, offsets, lengths, strict=True):
+            most = self.limit + _SPARE_TOKENS * (1 + (length > min(lengths)))
             if len(places) > most:
-                text = text[places[-most][0] :] if keep_end else text[: places[most - 1][1]]
-            parts.append(text)
-        return parts
+                part = part[places[-most][0] :] if keep_end else part[: places[most - 1][1]]
+            shortened.append(part)
+        return shortened
 
     def _offsets(self, text: str) -> Any:
         return self.encode([text], add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"][0]

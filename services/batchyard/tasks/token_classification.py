@@ -93,20 +93,16 @@ class TokenClassificationProcessor(TextProcessor):
     def _tokens(self, text: str, encoding: Any, row: int) -> list[Token]:
         library, ids = self.tokenizer.library, encoding["input_ids"][row]
         marks_pieces = bool(getattr(library.backend_tokenizer.model, "continuing_subword_prefix", None))
+        places = zip(encoding.tokens(row), encoding["offset_mapping"][row], strict=True)
         tokens = []
-        for index, (piece, (start, end)) in enumerate(
-            zip(encoding.tokens(row), encoding["offset_mapping"][row], strict=True)
-        ):
+        for index, (piece, (start, end)) in enumerate(places):
             if encoding["special_tokens_mask"][row][index]:
                 continue
+            is_joined = start > 0 and " " not in text[start - 1 : start + 1]
+            continues = len(piece) != end - start if marks_pieces else is_joined
             if ids[index] == library.unk_token_id:
-                tokens.append(Token(index, text[start:end], start, end, False))
-            elif marks_pieces:
-                tokens.append(Token(index, piece, start, end, len(piece) != end - start))
-            else:
-                tokens.append(
-                    Token(index, piece, start, end, start > 0 and " " not in text[start - 1 : start + 1])
-                )
+                piece, continues = text[start:end], False
+            tokens.append(Token(index, piece, start, end, continues))
         return tokens
 
 

@@ -1,7 +1,6 @@
 """`automatic-speech-recognition` for Whisper, which hears 30 s at a time and says how far it got."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -91,21 +90,20 @@ class WhisperProcessor(SoundProcessor):
         parts, length, margin = [], 4 * extract.n_samples, 10 * hop
         for at in range(0, len(samples), length):
             part = samples[(start := max(at - margin, 0)) : at + length + margin]
-            frames = extract(part, sampling_rate=rate, truncation=False, padding="longest")["input_features"][
-                0
-            ]
+            made = extract(part, sampling_rate=rate, truncation=False, padding="longest")
+            frames = made["input_features"][0]
             parts.append(frames[:, (at - start) // hop :][:, : length // hop])
         whole: Samples = np.hstack(parts)
         return whole.clip(whole.max() - 2)  # Whisper's floor lies 80 dB below the loudest
 
 
-@dataclass
 class _Hearing:
-    item: Item
-    features: Samples
-    options: Options
-    frame: int = 0
-    segments: list[tuple[list[int], float, float]] = field(default_factory=list)
+    """How far one item has got."""
+
+    def __init__(self, item: Item) -> None:
+        self.item, self.features = item, item["clip" if "clip" in item else "recording"]
+        self.options, self.frame = Options(*item["options"].tolist()), 0
+        self.segments: list[tuple[list[int], float, float]] = []
 
     @property
     def window(self) -> Samples:
@@ -120,10 +118,8 @@ class WhisperModel(NetworkModel):
     def __init__(self, plan: Plan, fixed_size: bool) -> None:
         config = read_generation(plan.recipe.path)
         self._tokenizer = load_tokenizer(plan.recipe.path, plan.recipe.trusted)
-        self._first_marker, self._first_timestamp = (
-            int(np.min(config["eos_token_id"])),
-            config["no_timestamps_token_id"] + 1,
-        )
+        self._first_marker = int(np.min(config["eos_token_id"]))
+        self._first_timestamp = config["no_timestamps_token_id"] + 1
         self._languages = set((config.get("lang_to_id") or {}).values())
         self._tasks = set((config.get("task_to_id") or {}).values())
         super().__init__(plan, fixed_size)
@@ -133,19 +129,12 @@ class WhisperModel(NetworkModel):
 
     def steps(self, batch: Sequence[Item]) -> Iterator[list[Tensors | None]]:
         """Each hears one window of a few items, beginning with the item that has got least far."""
-        hearings = [
-            _Hearing(
-                item, item["clip" if "clip" in item else "recording"], Options(*item["options"].tolist())
-            )
-            for item in batch
-        ]
+        hearings = list(map(_Hearing, batch))
         while waiting := [h for h in hearings if h.frame < h.features.shape[1] and not h.item.ended]:
             waiting.sort(key=lambda each: each.frame)
             call = [each for each in waiting if each.options == waiting[0].options][: self.limits.windows]
-            inputs = {
-                "features": np.stack([each.window for each in call]),
-                "options": np.array(call[0].options),
-            }
+            windows = np.stack([each.window for each in call])
+            inputs = {"features": windows, "options": np.array(call[0].options)}
             answers = {}
             for each, tokens in zip(call, self.run_network("speech", inputs)["tokens"].tolist(), strict=True):
                 self._take(each, tokens)
