@@ -1,10 +1,10 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help run test lint format e2e e2e-image bench bench-pools chaos overload small-shm image kind-up crds redis
+.PHONY: help run test lint format e2e e2e-no-nodes e2e-image bench bench-pools chaos overload small-shm image kind-up crds redis
 
 help: ## List these
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 run: $(INSTALLED) redis ## Serve an example on this machine (ARGS='--port 8080')
 	@$(BIN)/batchyard serve examples/minilm.yaml $(ARGS)
@@ -27,6 +27,9 @@ format: $(INSTALLED) ## Format the code
 
 e2e: $(INSTALLED) ## Run the tests that need a cluster
 	scripts/e2e $(ARGS)
+
+e2e-no-nodes: $(INSTALLED) redis ## Run most of them on a control plane alone, with pods as plain processes
+	scripts/e2e --no-nodes $(ARGS)
 
 bench: $(INSTALLED) redis ## Measure against Mosec
 	$(BIN)/pip install --quiet --constraint requirements.lock --group bench

@@ -1,18 +1,22 @@
 """The cluster as a user meets it: through kubectl, helm and the gateway."""
 
 import json
+import os
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
+import psutil
 
 NAMESPACE = "batchyard-e2e"
 REPOSITORY = Path(__file__).parents[2]
 STAGES = ("preprocess", "infer", "postprocess")
+PLAIN_PODS = os.environ.get("E2E_PLAIN_PODS")
+"""With no nodes, the folder of the pods that tests.e2e.plain runs."""
 
 Object = dict[str, Any]
 T = TypeVar("T")
@@ -22,8 +26,8 @@ class CommandFailed(Exception):
     """Holds what the command wrote to stderr."""
 
 
-def _run(*command: str, stdin: str = "") -> str:
-    done = subprocess.run(command, input=stdin, capture_output=True, text=True)
+def _run(*command: str, stdin: str = "", env: dict[str, str] | None = None) -> str:
+    done = subprocess.run(command, input=stdin, env=env, capture_output=True, text=True)
     if done.returncode:
         raise CommandFailed(done.stderr)
     return done.stdout
@@ -100,8 +104,39 @@ def cordoned(node: str) -> Iterator[None]:
         kubectl("uncordon", node)
 
 
+def pod_of(deployment: str) -> str:
+    labels = get("deployment", deployment)["spec"]["selector"]["matchLabels"]
+    found = get("pods", "--selector", ",".join(map("=".join, labels.items())))["items"]
+    return next(each["metadata"]["name"] for each in found if "deletionTimestamp" not in each["metadata"])
+
+
+def logs(pod: str) -> str:
+    return Path(PLAIN_PODS, NAMESPACE, pod, "log").read_text() if PLAIN_PODS else kubectl("logs", pod)
+
+
+def execute(deployment: str, script: str) -> str:
+    """Runs a line of shell in one of its pods, or with the environment of that plain process."""
+    if not PLAIN_PODS:
+        return kubectl("exec", f"deployment/{deployment}", "--", "sh", "-c", script)
+    env = Path(PLAIN_PODS, NAMESPACE, pod_of(deployment), "env.json").read_text()
+    return _run("sh", "-c", script, env=json.loads(env))
+
+
+def process_status(deployment: str) -> str:
+    """What /proc says of a pod that has one process."""
+    if not PLAIN_PODS:
+        return execute(deployment, "cat /proc/1/status")
+    folder = Path(PLAIN_PODS, NAMESPACE, pod_of(deployment))
+    pid = next(each.pid for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(folder))
+    return Path(f"/proc/{pid}/status").read_text()
+
+
+def redis(command: str, setup: str = "") -> str:
+    return execute("batchyard-redis", f'{setup} redis-cli -h "${{POD_ADDRESS:-127.0.0.1}}" {command}')
+
+
 def redis_bytes_received() -> int:
-    stats = kubectl("exec", "deployment/batchyard-redis", "--", "redis-cli", "info", "stats")
+    stats = redis("info stats")
     return int(stats.partition("total_net_input_bytes:")[2].split()[0])
 
 
@@ -230,9 +265,14 @@ def report() -> str:
         attempt("get", "inferencemodels,modelpools", "--output=yaml"),
         attempt("get", "events", "--sort-by=.lastTimestamp"),
     ]
+    if PLAIN_PODS:
+        for log in sorted(Path(PLAIN_PODS).glob("*/*/log")):
+            with suppress(FileNotFoundError):
+                parts.append("\n".join([f"$ tail {log}", *log.read_text().splitlines()[-60:]]))
+        return "\n".join(parts)
     for pod in get("pods")["items"]:
-        logs = ("logs", pod["metadata"]["name"], "--tail=60")
-        parts.append(attempt(*logs))
+        tail = ("logs", pod["metadata"]["name"], "--tail=60")
+        parts.append(attempt(*tail))
         if any(status["restartCount"] for status in pod["status"].get("containerStatuses", [])):
-            parts.append(attempt(*logs, "--previous"))
+            parts.append(attempt(*tail, "--previous"))
     return "\n".join(parts)

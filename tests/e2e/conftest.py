@@ -19,6 +19,9 @@ def pytest_runtestloop():
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: "cut_power" in item.fixturenames)  # the node does not come back
+    for item in items:
+        if cluster.PLAIN_PODS and item.get_closest_marker("needs_nodes"):
+            item.add_marker(pytest.mark.skip(reason="it needs nodes: run `make e2e`"))
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -82,7 +82,7 @@ def on_both_nodes():
 
 def test_a_scale_down(flowing):
     def losses():
-        return sum(cluster.kubectl("logs", pod).count("of the items under way") for pod in pods("gateway"))
+        return sum(cluster.logs(pod).count("of the items under way") for pod in pods("gateway"))
 
     def scale_down():
         cluster.edit_pool("steady", idleSeconds=0, infer={"minReplicas": 1})

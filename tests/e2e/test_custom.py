@@ -38,12 +38,12 @@ def test_the_first_model_serves_from_a_config_map_and_an_edit_fails_no_request(
         edit("factor = 4", "factor = {}['weights']")
         assert "KeyError: 'weights'" in cluster.wait_for("triple", "Stalled")["message"]
     assert (traffic.results[0], traffic.results[-1], set(traffic.results)) == (3, 4, {3, 4})
-    assert 'model.py", line 18, in __init__' in cluster.kubectl("logs", "deployment/triple-infer")
+    assert 'model.py", line 18, in __init__' in cluster.logs(cluster.pod_of("triple-infer"))
     assert cluster.containers("triple") == containers
     record_property("a ConfigMap edited under load", traffic)
 
 
-def test_the_scikit_learn_example_serves_from_a_derived_image(gateway, request):
+def test_the_scikit_learn_example_serves_from_a_pool_with_a_derived_image(gateway, request):
     request.addfinalizer(lambda: cluster.delete_model("iris"))
     cluster.kubectl("apply", "--filename", str(cluster.REPOSITORY / "examples/iris/iris.yaml"))
     cluster.wait_for("iris", "Ready")
@@ -55,8 +55,15 @@ def test_the_scikit_learn_example_serves_from_a_derived_image(gateway, request):
     }
     outputs = cluster.answer(gateway.post("/v2/models/iris/infer", json={"inputs": [tensor]}))["outputs"]
     assert outputs[0]["data"] == ["setosa", "virginica"]
+    assert {pod["spec"]["containers"][0]["image"] for pod in cluster.pods("iris")} == {
+        "batchyard-sklearn:0.1.0"
+    }
+
+
+@pytest.mark.needs_nodes
+def test_our_own_image_could_not_serve_that_example():
     with pytest.raises(cluster.CommandFailed, match="No module named 'sklearn'"):
-        cluster.kubectl("exec", "deployment/hub", "--", "python", "-c", "import sklearn")
+        cluster.execute("hub", "python -c 'import sklearn'")
 
 
 def test_a_stream_outlasts_the_deletion_of_its_pods(gateway, apply):

@@ -97,6 +97,7 @@ def cut_power(spare, values):
     return lambda: subprocess.run(shlex.split(os.environ["E2E_POWER_CUT"]), check=True)
 
 
+@pytest.mark.needs_nodes
 def test_no_request_fails_in_a_power_cut(cut_power, spare, apply, gateway, record_property):
     (other,) = set(cluster.node_names()) - {spare}
     with cluster.cordoned(other):

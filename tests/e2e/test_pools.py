@@ -118,7 +118,7 @@ class TestRoomForTwo:
         assert ask(gateway, "three")["y"] == 3
 
         with cluster.operator_stopped():
-            cluster.kubectl("exec", "deployment/batchyard-redis", "--", "redis-cli", "flushall")
+            cluster.redis("flushall")
         add("five")  # which shows that the new operator has published
         assert ask(gateway, "three")["y"] == 3
         assert (cluster.serving("three"), cluster.conditions("three")["Stalled"]) == (old, stalled)
@@ -164,7 +164,7 @@ def private():
 
 
 def downloads():
-    return cluster.kubectl("logs", "deployment/hub").count("GET /private/scale/resolve/")
+    return cluster.logs(cluster.pod_of("hub")).count("GET /private/scale/resolve/")
 
 
 @pytest.mark.usefixtures("private")
@@ -172,9 +172,10 @@ class TestAPrivateRepository:
     def test_its_tag_is_served_with_the_token_of_the_pool(self, gateway):
         assert cluster.serving("tagged") == hub.COMMITS["v1"]
         assert ask(gateway, "tagged")["y"] == 7
-        program = "import urllib.request as r; r.urlopen('http://hub/api/models/private/scale')"
+        address = cluster.get("service", "hub")["spec"]["clusterIP"]
+        program = f"import urllib.request as r; r.urlopen('http://{address}/api/models/private/scale')"
         with pytest.raises(cluster.CommandFailed, match="HTTP Error 401"):
-            cluster.kubectl("exec", "deployment/hub", "--", "python", "-c", program)
+            cluster.execute("hub", f'python -c "{program}"')
 
     def test_its_download_outlasts_the_pods(self, gateway):
         assert ask(gateway, "tagged")["y"] == 7

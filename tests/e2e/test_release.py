@@ -8,8 +8,7 @@ from tests.e2e import cluster
 
 
 def test_redis_refuses_a_client_without_the_password():
-    ping = ("env", "-u", "REDISCLI_AUTH", "redis-cli", "ping")
-    assert "NOAUTH" in cluster.kubectl("exec", "deployment/batchyard-redis", "--", *ping)
+    assert "NOAUTH" in cluster.redis("ping", setup="unset REDISCLI_AUTH;")
 
 
 def test_an_upgrade_keeps_the_password_and_the_volume(values):
@@ -46,7 +45,7 @@ def test_with_old_crds_models_are_served_and_the_log_names_the_remedy(apply, gat
     apply("early", cluster.slow_model())
     cluster.wait_for("early", "Ready")
     assert cluster.answer(gateway.post("/models/early", json={"inputs": 2}))["y"] == 4
-    log = cluster.kubectl("logs", "deployment/batchyard-operator")
+    log = cluster.logs(cluster.pod_of("batchyard-operator"))
     assert log.count("Run: kubectl apply --server-side --force-conflicts -f charts/batchyard/crds/") == 2
 
 

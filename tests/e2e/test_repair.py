@@ -64,17 +64,12 @@ def versions():
 
 
 def test_changes_made_while_it_was_down_are_followed(mended, apply, gateway):
-    def redis(*command):
-        return cluster.kubectl("exec", "deployment/batchyard-redis", "--", "redis-cli", *command).strip()
-
     apply("dropped", {"source": "file:///a", "pool": "absent"})
     cluster.wait_for("dropped", "Stalled")
     with cluster.operator_stopped():
         cluster.delete_model("dropped")
         apply("added", {"source": "file:///a", "pool": "absent"})
-        redis(
-            "hset", "batchyard:registry", "version", "0", "models", "[]"
-        )  # which no gateway would put right
+        cluster.redis("hset batchyard:registry version 0 models '[]'")  # which no gateway would put right
     cluster.wait_for("added", "Stalled")
 
     def listed():
@@ -137,7 +132,7 @@ def test_two_hundred_models_are_ready_within_a_minute_in_little_memory(gateway, 
     seconds = time.monotonic() - started
     for number in range(0, 200, 10):
         assert cluster.answer(gateway.post(f"/models/m{number}", json={"inputs": 3}))["y"] == 3 * number
-    status = cluster.kubectl("exec", "deployment/batchyard-operator", "--", "cat", "/proc/1/status")
+    status = cluster.process_status("batchyard-operator")
     mebibytes = int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) / 1024
     record_property(
         "200 models and their pool", f"ready in {seconds:.0f} s, the operator's peak {mebibytes:.0f} MiB"

@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from string import Template
 
+import pytest
+
 from tests.e2e import cluster
 from tests.e2e.traffic import traced
 from tests.servers import make_certificate
@@ -44,6 +46,7 @@ def start_an_outside_redis(folder):
     )
 
 
+@pytest.mark.needs_nodes
 def test_it_meets_not_the_first_does_without_host_volume_or_own_redis_and_goes_with_its_namespace(
     apply, gateway, values, tmp_path
 ):

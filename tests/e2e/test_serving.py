@@ -47,6 +47,7 @@ class TestFromAClaim:
         # The header is the product's own word, and Redis's count is not.
         assert received < TENSOR_BYTES / 4
 
+    @pytest.mark.needs_nodes
     def test_a_pool_sees_none_of_the_nodes_other_shared_memory(self):
         mounts = cluster.kubectl("exec", "deployment/resnet-infer", "--", "cat", "/proc/self/mountinfo")
         roots = {fields[4]: fields[3] for fields in map(str.split, mounts.splitlines())}

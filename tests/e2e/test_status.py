@@ -39,6 +39,10 @@ CAUSES = {
     ),
     "OutOfMemory": (GREEDY, "killed for memory"),
 }
+SEEN_BY_A_KUBELET = {"ConfigMissing", "ImagePullFailed", "CrashLoop", "OutOfMemory"}
+REASONS = [
+    pytest.param(each, marks=[pytest.mark.needs_nodes] * (each in SEEN_BY_A_KUBELET)) for each in CAUSES
+]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -50,7 +54,7 @@ def host():
     cluster.kubectl("delete", "modelpool/host", "inferencemodel/first")
 
 
-@pytest.mark.parametrize("reason", CAUSES)
+@pytest.mark.parametrize("reason", REASONS)
 def test_a_cause_is_in_the_conditions_the_events_and_the_columns(apply, record_property, reason):
     (spec, cause), name, started = CAUSES[reason], f"stalled-{reason.lower()}", time.monotonic()
 

@@ -6,6 +6,7 @@ Those of the organisation `private` need a token. Every repository has a branch 
 import hashlib
 import json
 import re
+import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -59,4 +60,4 @@ class Hub(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    ThreadingHTTPServer(("", 8000), Hub).serve_forever()
+    ThreadingHTTPServer((sys.argv[1], 8000), Hub).serve_forever()

@@ -26,7 +26,7 @@ spec:
       containers:
         - name: hub
           image: $image
-          command: [python, /models/hub.py]
+          command: [python, /models/hub.py, 0.0.0.0]
           readinessProbe:
             tcpSocket: {port: 8000}
             periodSeconds: 2

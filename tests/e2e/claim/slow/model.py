@@ -1,6 +1,6 @@
 """A model that costs no CPU, and whose preprocess stage is as slow as the caller asks."""
 
-import socket
+import os
 import time
 
 import numpy as np
@@ -11,7 +11,7 @@ from batchyard import Model, Processor
 class Slow(Processor):
     def preprocess(self, request):
         time.sleep(request.parameters.get("seconds", 0))
-        request.state["worker"] = socket.gethostname()
+        request.state["worker"] = os.environ["HOSTNAME"]
         return {"x": np.array([request.inputs], np.float32)}
 
     def postprocess(self, request, outputs):

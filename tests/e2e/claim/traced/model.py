@@ -1,6 +1,6 @@
 """A model that costs little CPU, passes a tensor of a picture's size, and says which pod ran it."""
 
-import socket
+import os
 import time
 
 import numpy as np
@@ -24,5 +24,6 @@ class Double(Model):
     def predict(self, batch):
         time.sleep(0.04 * len(batch))
         return [
-            {"y": item["pixels"].min() + item["pixels"].max(), "pod": socket.gethostname()} for item in batch
+            {"y": item["pixels"].min() + item["pixels"].max(), "pod": os.environ["HOSTNAME"]}
+            for item in batch
         ]
