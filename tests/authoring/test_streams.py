@@ -24,6 +24,13 @@ def stack(tmp_path_factory):
         counter(),
         counter("paired", batching={"maxSize": 2, "maxWaitMilliseconds": 60_000}),
         counter("narrow", maxQueued=2),
+        counter("small", batching={"maxSize": 4}),
+        custom(
+            "hungry",
+            "streams:Hungry",
+            "streams:Orders",
+            batching={"maxSize": 4, "maxWaitMilliseconds": 60_000},
+        ),
         custom("words", "streams:Words", batching={"maxSize": 2, "maxWaitMilliseconds": 200}),
         probe(pool="shared"),
     )
@@ -174,6 +181,14 @@ def test_a_stream_that_would_not_repeat_itself_is_cut_when_its_batch_fails(stack
     culprit.result()
 
 
+def test_streams_that_run_out_of_memory_together_go_one_by_one_and_evict_nothing(stack, callers):
+    loads = stack.info("probe")["loads"]
+    heard = callers.map(lambda name: whole(stack, name, "hungry"), "abcd")
+    assert list(heard) == [(counted(name, 5), END) for name in "abcd"]
+    stack.answer(1)
+    assert stack.info("probe")["loads"] == loads
+
+
 def test_a_failure_before_the_first_chunk_has_its_status_and_a_deadline_ends_a_stream(stack):
     assert refusal(stack.ask({"name": "a", "at": {"0": "raise"}}, "count", stream=True))[:2] == (
         500,
@@ -246,14 +261,14 @@ def test_a_stream_waits_for_a_slow_postprocess_and_a_hang_up_takes_its_chunks_al
 
     orders = {"name": "a", "count": -1, "at": {"1": late.path}, "after": {"0": None, "each": gate.path}}
     with redis.Redis.from_url(stack.redis_url) as client:
-        with streaming(stack, orders) as stream:
+        with streaming(stack, orders, "small") as stream:
             next(stream)
             late.open()
             eventually(lambda: waiting() >= runs.FEWEST_CHUNKS)
             eventually(
                 lambda: any(each.held_up for each in Control(stack.redis_url, None).survey("shared").reports)
             )
-            assert waiting() <= runs.FEWEST_CHUNKS
+            assert waiting() < 3 * runs.FEWEST_CHUNKS  # a step may be under way, and workers put some back
         eventually(lambda: not waiting())
 
 

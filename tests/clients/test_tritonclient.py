@@ -235,6 +235,7 @@ def test_a_model_with_no_processor_takes_plain_json_too(stack):
     answer = stack.answer({"x": [1, 2.5], "name": "Ada"}, "affine")
     assert (answer["y"], answer["greeting"]) == ([2, 5], "hello Ada")
     assert stack.answer({"x": [2**63 + 1, 1]}, "same") == {"x": [2**63 + 1, 1]}
+    assert stack.answer({"x": [True, 2**60 + 1]}, "same") == {"x": [1, 2**60 + 1]}
     assert stack.answer([[1, -1], [2]], "positive") == [{"y": [1]}, {"y": [2]}]
     for model, sent, message in [
         ("positive", {"x": [300]}, "the input 'x' has a value that int8 cannot hold"),

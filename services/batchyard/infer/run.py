@@ -82,7 +82,10 @@ class _Call:
 
 
 class Run:
-    """It starts as one call. If that raises, each item gets a call of its own, and these take turns."""
+    """It starts as one call. If that raises, each item gets a call of its own.
+
+    These take turns, unless memory ran out: together they would hold as much as the batch did.
+    """
 
     def __init__(
         self,
@@ -93,7 +96,7 @@ class Run:
         relieve: Callable[[int], bool],
     ) -> None:
         """`relieve` hears the length of a batch that ran out of memory, and says whether to try again."""
-        self._relieve = relieve
+        self._relieve, self._is_cramped = relieve, False
         self._model, self._logbook, self._step = model, logbook, Step(ends=refused)
         self._members = [_Member(job, item) for job, item in batch]
         self._calls = deque([_Call(model, self._members)] if batch else [])
@@ -119,7 +122,7 @@ class Run:
         if self._calls:
             call = self._calls.popleft()
             if call.live and self._advance(call) and call.live:
-                self._calls.append(call)
+                self._calls.insert(0 if self._is_cramped else len(self._calls), call)
             else:
                 self._close(call)
         step, self._step = self._step, Step()
@@ -167,6 +170,7 @@ class Run:
 
     def _split(self, call: _Call, error: BaseException) -> None:
         is_relieved = memory.has_run_out(error) and self._relieve(len(call.members))
+        self._is_cramped |= memory.has_run_out(error)
         if len(call.members) == 1 and not is_relieved:
             return self._finish(call.members[0], call.members[0].job.fail(error))
         log.warning("a stream's batch is run again singly: %s", describe(error), exc_info=error)

@@ -42,7 +42,9 @@ class Runner:
         return self._running.copy()
 
     def begin(self, turn: Turn[ResidentModel], jobs: Sequence[Job]) -> None:
-        running = Running(turn.waiting, len(jobs), time.monotonic(), True, turn, turn.resident.begin(jobs))
+        model = turn.resident
+        sizes = model.revision.max_batch, model.longest_batch
+        running = Running(turn.waiting, len(jobs), time.monotonic(), True, *sizes, turn, model.begin(jobs))
         self._running.append(running)
         self._station.steward.cache.linger(turn.waiting.queue.revision, 1)
         self.step(running)
@@ -87,5 +89,5 @@ class Runner:
             self._station.work.close_claim(running.turn.claim)
         else:
             running.items, running.since = len(running.run.items), time.monotonic()
-            running.is_stepping = False
+            running.fitting, running.is_stepping = running.turn.resident.longest_batch, False
         self._on_change()

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from batchyard.errors import FatalError, causes, describe
 from batchyard.policy.watchdog import Call, Notes, Pace
 from batchyard.stage.jobs import Job
@@ -52,10 +54,15 @@ class Logbook:
 
     @contextmanager
     def calling(self, jobs: Sequence[Job], *, goes_on: bool = False) -> Iterator[None]:
-        """The later steps of a stream have their own pace, since its first may take far longer."""
+        """The later steps of a stream have their own pace, since its first may take far longer.
+
+        None is taken for a hang sooner than a first step would be: those so far may have had nothing to do.
+        """
         first, started = jobs[0], time.monotonic()
         line = f"{first.revision}+" if goes_on else first.revision
         pace, is_first = self._paces.get(line) or Pace(), line in self._uncalled
+        if goes_on and (opening := self._paces.get(first.revision)):
+            pace = replace(pace, slowest=max(pace.slowest, opening.slowest))
         call = Call(next(self._numbers), line, first.item, len(jobs), first.timeout, pace, is_first)
         with self._writing() as notes:
             notes.calls.append(call)
@@ -75,7 +82,7 @@ class Logbook:
     def loading(self, revision: str) -> Iterator[None]:
         with self._writing() as notes:
             notes.loads.append(revision)
-            self._uncalled.add(revision)
+            self._uncalled |= {revision, f"{revision}+"}
         try:
             yield
         except Exception as error:

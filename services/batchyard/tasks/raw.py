@@ -67,7 +67,7 @@ def _from_json(name: str, value: object) -> NDArray[Any]:
         kinds = set(map(type, values))
         if kinds and kinds <= {str, bytes}:
             return objects([v.encode() if isinstance(v, str) else v for v in values], given.shape)
-        if kinds == {int}:  # left to NumPy, the largest would be rounded to floats
+        if int in kinds and kinds <= {bool, int}:  # left to NumPy, the largest would be rounded to floats
             return np.array(values, "u8" if max(values) >= 2**63 else "i8").reshape(given.shape)
         if kinds <= {bool, int, float}:
             return np.array(values, bool if kinds == {bool} else float).reshape(given.shape)

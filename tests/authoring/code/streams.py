@@ -78,6 +78,23 @@ class Count(Model):
                     Path(each["journal"]).write_text("closed")
 
 
+class Hungry(Model):
+    """It has memory for two items, which they take at their second step."""
+
+    streaming, held = True, 0
+
+    def predict(self, batch):
+        yield [{"number": 0, "batch": 0}] * len(batch)
+        self.held += len(batch)
+        try:
+            if self.held > 2:
+                raise MemoryError
+            for number in range(1, 5):
+                yield [{"number": number, "batch": 0}] * len(batch)
+        finally:
+            self.held -= len(batch)
+
+
 class Words(Model):
     """It uses nothing but `None`, and has no processor."""
 

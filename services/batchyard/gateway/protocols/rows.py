@@ -51,7 +51,7 @@ def as_call(asked: Asked, is_raw: bool, settings: Settings) -> bodies.Parsed:
             f"the first dimension counts items, and a request may hold {settings.max_items}: "
             "to send one large tensor, put a 1 in front of its shape"
         )
-    if growth(asked) > MOST_GROWTH:
+    if growth(asked) > max(MOST_GROWTH, settings.max_body_bytes // 4):
         raise TooLarge("split into items, these tensors would take too much room: send fewer at a time")
     if not is_raw:
         _check_as_json(asked.tensors, settings)
