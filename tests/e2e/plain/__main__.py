@@ -1,7 +1,7 @@
 """`python -m tests.e2e.plain FOLDER SHARED_MEMORY ADDRESS`, under `labcluster start`.
 
 The scheduler needs Node objects to bind pods to. The two made here are records and no more: what tells them
-apart is a folder of SHARED_MEMORY each. A pod's files are in FOLDER/NAMESPACE/NAME, and node ports at ADDRESS.
+apart is a folder of SHARED_MEMORY each. Pods' files are in FOLDER/NAMESPACE/NAME. Node ports are at ADDRESS.
 """
 
 import asyncio
