@@ -31,9 +31,10 @@ e2e: $(INSTALLED) ## Run the tests that need a cluster
 e2e-no-nodes: $(INSTALLED) redis ## Run most of them on a control plane alone, with pods as plain processes
 	scripts/e2e --no-nodes $(ARGS)
 
-bench: $(INSTALLED) redis ## Measure against Mosec
+bench: $(INSTALLED) redis ## Measure against Mosec, LitServe and Ray Serve (ARGS='text --rounds 3')
 	$(BIN)/pip install --quiet --constraint requirements.lock --group bench
-	$(BIN)/python -m benchmarks $(ARGS)
+	scripts/install-peers
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-pools: $(INSTALLED) redis ## Measure many models in one pool (ARGS='noisy --quick')
 	$(BIN)/python -m benchmarks.pools $(ARGS)

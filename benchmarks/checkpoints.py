@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from benchmarks import hub, servers, workload
 
-MINILM, E5, RESNET = REPOS = workload.MODEL, "intfloat/e5-small-v2", "microsoft/resnet-50"
+MINILM, E5, RESNET = REPOS = workload.MODEL, "intfloat/e5-small-v2", workload.IMAGE_MODEL
 KEPT = servers.ROOT / "build" / "bench"
 """What is slow to make, and the same each time. Delete it to start afresh."""
 NOISE = 0.05

@@ -1,21 +1,17 @@
-"""Closed-loop load on a server of this machine: each caller sends again as soon as it is answered."""
+"""Load on a server of this machine. Every answer is checked."""
 
 import asyncio
 import itertools
-import json
-import re
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import aiohttp
 import msgspec
 
-from benchmarks import workload
-
-WARMUP_SECONDS = 4
 PATIENCE_SECONDS = 600
 
 
@@ -52,15 +48,6 @@ class Round:
     rate: float
 
 
-@dataclass(frozen=True)
-class Result:
-    rate: float
-    p50: float
-    p99: float
-    batch: float | None
-    """The size of the batch that the average request ran in, where the server says."""
-
-
 def connect(port: int) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         f"http://127.0.0.1:{port}",
@@ -82,7 +69,10 @@ async def ask(session: aiohttp.ClientSession, question: Question) -> Sample:
     return sample
 
 
-async def closed_loop(port: int, questions: Iterator[Question], seconds: float, warmup: float) -> Round:
+async def closed_loop(
+    port: int, questions: Iterator[Question], seconds: float, warmup: float, callers: int = 64
+) -> Round:
+    """Each caller sends again as soon as it is answered."""
     every: list[Sample] = []
     start = time.perf_counter() + warmup
     end = start + seconds
@@ -91,11 +81,22 @@ async def closed_loop(port: int, questions: Iterator[Question], seconds: float, 
         while time.perf_counter() < end:
             every.append(await ask(session, next(questions)))
 
-    async with connect(port) as session, asyncio.TaskGroup() as callers:
-        for _ in range(workload.CALLERS):
-            callers.create_task(call(session))
+    async with connect(port) as session, asyncio.TaskGroup() as group:
+        for _ in range(callers):
+            group.create_task(call(session))
     measured = [each for each in every if start <= each.answered <= end]
     return Round(every, measured, len(measured) / seconds)
+
+
+async def open_loop(port: int, questions: Iterable[Question], rate: float, seconds: float) -> list[Sample]:
+    """Requests come at the same random times in every run. Each is timed from when it was due."""
+    gaps, due, asked = random.Random(0), time.perf_counter(), []
+    async with connect(port) as session, asyncio.TaskGroup() as group:
+        for question in itertools.islice(itertools.cycle(questions), round(rate * seconds)):
+            due += gaps.expovariate(rate)
+            await asyncio.sleep(due - time.perf_counter())
+            asked.append((due, group.create_task(ask(session, question))))
+    return [replace(task.result(), sent=due) for due, task in asked]
 
 
 def percentile(samples: Iterable[Sample], rank: int) -> float:
@@ -104,12 +105,3 @@ def percentile(samples: Iterable[Sample], rank: int) -> float:
     if rank == 100 or len(latencies) == 1:
         return max(latencies)
     return statistics.quantiles(latencies, n=100, method="inclusive")[rank - 1]
-
-
-async def measure(port: int, seconds: float) -> Result:
-    """The text workload. Every run sends the same texts in the same order."""
-    questions = [Question(workload.NAME, json.dumps({"inputs": text}).encode()) for text in workload.texts()]
-    done = await closed_loop(port, itertools.cycle(questions), seconds, WARMUP_SECONDS)
-    batches = [int(size) for each in done.measured for size in re.findall(r"batch of (\d+)", each.timing)]
-    p50, p99 = (percentile(done.measured, rank) for rank in (50, 99))
-    return Result(done.rate, p50, p99, statistics.mean(batches) if batches else None)

@@ -27,10 +27,12 @@ def of_json(model: str, inputs: object, is_right: Check) -> Question:
     return Question(model, json.dumps({"inputs": inputs}).encode(), is_right)
 
 
-def of_text(model: str, text: str | list[str], vector: NDArray[np.float32]) -> Question:
+def of_text(
+    model: str, text: str | list[str], vector: NDArray[np.float32], cosine: float = SAME_COSINE
+) -> Question:
     def is_right(answer: Any) -> bool:
         given = np.array(answer, np.float32)
-        return given.shape == vector.shape and bool((given * vector).sum(-1).min() >= SAME_COSINE)
+        return given.shape == vector.shape and bool((given * vector).sum(-1).min() >= cosine)
 
     return of_json(model, text, is_right)
 

@@ -3,6 +3,7 @@
 import sys
 import time
 import traceback
+from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -31,6 +32,18 @@ class Target:
 
     def __str__(self) -> str:
         return f"{'met   ' if self.met else 'MISSED'} {self.subject}: {self.measured}; target {self.wanted}"
+
+
+def choose(
+    parser: ArgumentParser, scenarios: Mapping[str, ModuleType]
+) -> tuple[dict[str, ModuleType], Namespace]:
+    """Adds the arguments that every benchmark has, and reads the command line."""
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"{', '.join(scenarios)}; or all")
+    parser.add_argument("--quick", action="store_true", help="a trial of the scripts, too small to judge by")
+    given = parser.parse_args()
+    if unknown := [name for name in given.scenarios if name not in scenarios]:
+        parser.error(f"there is no scenario {unknown[0]!r}: choose from {', '.join(scenarios)}")
+    return {name: scenarios[name] for name in given.scenarios or scenarios}, given
 
 
 def run_all(scenarios: Mapping[str, ModuleType], options: Options) -> NoReturn:

@@ -4,24 +4,19 @@ import argparse
 
 from benchmarks import checkpoints, hub, sealing
 from benchmarks.pools import crowded, leak, noisy, scale, slow_load
-from benchmarks.scenario import run_all
+from benchmarks.scenario import choose, run_all
 
 SCENARIOS = {"noisy": noisy, "slow-load": slow_load, "crowded": crowded, "leak": leak, "scale": scale}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pools", description=__doc__)
-    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"{', '.join(SCENARIOS)}; or all")
-    parser.add_argument("--quick", action="store_true", help="a trial of the scripts, too small to judge by")
     parser.add_argument("--engine", choices=["auto", "torch", "onnx"], default="auto", help="for crowded")
-    given = parser.parse_args()
-    if unknown := [name for name in given.scenarios if name not in SCENARIOS]:
-        parser.error(f"there is no scenario {unknown[0]!r}: choose from {', '.join(SCENARIOS)}")
+    chosen, given = choose(parser, SCENARIOS)
     if not sealing.is_sealed():
         for repo in checkpoints.REPOS:
             hub.folder(repo)
     sealing.seal()
-    chosen = {name: SCENARIOS[name] for name in given.scenarios or SCENARIOS}
     run_all(chosen, crowded.EngineOptions(given.quick, given.engine))
 
 

@@ -23,6 +23,7 @@ from batchyard.local.documents import DeclaredModel, DeclaredPool, from_yaml
 from batchyard.registry.revisions import revision_of
 from batchyard.settings import Settings
 from batchyard.tasks import loading
+from benchmarks import hub
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,10 @@ class Server:
         (self._room,) = (each.spec.cache.max_models for each in declared if isinstance(each, DeclaredPool))
         self._fetched = {
             each.name: loading.fetch(
-                revision_of(each.name, each.spec, each.spec.source), self._settings, _no_files, weights=True
+                revision_of(each.name, each.spec, each.spec.source),
+                self._settings,
+                hub.no_files,
+                weights=True,
             )
             for each in declared
             if isinstance(each, DeclaredModel)
@@ -101,10 +105,6 @@ class Server:
         running = self._lanes[lanes].submit(model.predict, [each.item for each in batch])
         for waiter, outputs in zip(batch, await asyncio.wrap_future(running), strict=True):
             waiter.outputs.set_result(outputs)
-
-
-def _no_files(source: str) -> dict[str, bytes]:
-    raise LookupError(f"the baseline reads no ConfigMap, yet {source} was asked for")
 
 
 async def main(file: str, port: str) -> None:

@@ -1,0 +1,35 @@
+"""Models that cost no CPU, so that only the server shows."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from batchyard import Model, Processor, Request
+
+BATCH_SECONDS, ITEM_SECONDS = 0.04, 0.002
+
+
+class Length(Processor):
+    def preprocess(self, request: Request) -> Mapping[str, Any]:
+        return {"length": len(request.inputs)}
+
+    def postprocess(self, request: Request, outputs: Mapping[str, Any]) -> int:
+        return int(outputs["length"])
+
+
+class Echo(Model):
+    def predict(self, batch: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+        return batch
+
+
+class Sleeper(Model):
+    """It waits as a process does for a GPU, and notes each wait in the file that SLEEPER_LOG names."""
+
+    def predict(self, batch: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+        started, seconds = time.perf_counter(), BATCH_SECONDS + ITEM_SECONDS * len(batch)
+        if path := os.environ.get("SLEEPER_LOG"):
+            with open(path, "a") as log:  # noqa: PTH123
+                print(started, started + seconds, file=log)
+        time.sleep(max(started + seconds - time.perf_counter(), 0))
+        return batch

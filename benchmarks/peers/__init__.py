@@ -1,0 +1,1 @@
+"""The servers that Batchyard is compared with. They have an environment of their own."""

@@ -1,0 +1,95 @@
+"""The workloads' models as the user of another server would write them: request bodies in, answers out."""
+
+import io
+import json
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from benchmarks import workload
+
+KIND, PORT = os.environ["PEER_MODEL"], int(os.environ["PEER_PORT"])
+BATCH, WORKERS = int(os.environ["PEER_BATCH"]), int(os.environ["PEER_WORKERS"])
+THREADS = max(len(os.sched_getaffinity(0)) // WORKERS, 1)
+PATH = f"/models/{KIND.partition('-')[0]}"
+WAIT_SECONDS = 0.005
+
+Predict = Callable[[Sequence[bytes]], list[Any]]
+
+
+def load() -> Predict:
+    return {"text": _text, "text-onnx": _text_on_onnx, "image": _image, "echo": _echo}[KIND]()
+
+
+def _tokenizer(tensors: str) -> Callable[[Sequence[bytes]], Any]:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(workload.MODEL)
+    options = {"padding": True, "truncation": True, "max_length": workload.MAX_TOKENS}
+    return lambda bodies: tokenizer(
+        [json.loads(each)["inputs"] for each in bodies], return_tensors=tensors, **options
+    )
+
+
+def _on_torch(auto_class: str, repository: str) -> tuple[Any, Any]:
+    import torch
+    import transformers
+
+    torch.set_num_threads(THREADS)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = getattr(transformers, auto_class).from_pretrained(repository)
+    return torch, model.to(device, torch.float16 if device == "cuda" else torch.float32).eval()
+
+
+def _text() -> Predict:
+    tokenize, (torch, model) = _tokenizer("pt"), _on_torch("AutoModel", workload.MODEL)
+
+    @torch.inference_mode()
+    def predict(bodies: Sequence[bytes]) -> list[Any]:
+        tokens = tokenize(bodies).to(model.device)
+        summed = (model(**tokens)[0].float() * tokens["attention_mask"][..., None]).sum(1)
+        return torch.nn.functional.normalize(summed).tolist()
+
+    return predict
+
+
+def _text_on_onnx() -> Predict:
+    import numpy as np
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    options, tokenize = onnxruntime.SessionOptions(), _tokenizer("np")
+    options.intra_op_num_threads = THREADS
+    session = onnxruntime.InferenceSession(hf_hub_download(*workload.EXPORTED), options)
+
+    def predict(bodies: Sequence[bytes]) -> list[Any]:
+        tokens = tokenize(bodies)
+        summed = (session.run(None, dict(tokens))[0] * tokens["attention_mask"][..., None]).sum(1)
+        return (summed / np.linalg.norm(summed, axis=1, keepdims=True)).tolist()
+
+    return predict
+
+
+def _image() -> Predict:
+    from PIL import Image
+    from transformers import AutoImageProcessor
+
+    processor = AutoImageProcessor.from_pretrained(workload.IMAGE_MODEL, backend="pil")
+    torch, model = _on_torch("AutoModelForImageClassification", workload.IMAGE_MODEL)
+
+    @torch.inference_mode()
+    def predict(bodies: Sequence[bytes]) -> list[Any]:
+        pixels = processor(
+            [Image.open(io.BytesIO(each)).convert("RGB") for each in bodies], return_tensors="pt"
+        )
+        scores, classes = model(**pixels.to(model.device, model.dtype)).logits.float().softmax(-1).topk(5)
+        return [
+            [{"label": model.config.id2label[at], "score": score} for score, at in zip(*row, strict=True)]
+            for row in zip(scores.tolist(), classes.tolist(), strict=True)
+        ]
+
+    return predict
+
+
+def _echo() -> Predict:
+    return lambda bodies: [len(json.loads(each)["inputs"]) for each in bodies]

@@ -1,0 +1,31 @@
+"""Measures Batchyard on default settings against its peers. The exit status is 1 if a target is missed."""
+
+import argparse
+
+from huggingface_hub import hf_hub_download
+
+from benchmarks import hub, sealing, workload
+from benchmarks.scenario import choose, run_all
+from benchmarks.speed import alone, echo, footprint, growth, image, replicas, text
+from benchmarks.speed.races import RaceOptions
+
+SCENARIOS = {
+    each.__name__.rpartition(".")[2]: each for each in (text, image, echo, alone, replicas, growth, footprint)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=5, help="of each server's turn in a round")
+    chosen, given = choose(parser, SCENARIOS)
+    if not sealing.is_sealed():
+        for repo in (workload.MODEL, workload.IMAGE_MODEL):
+            hub.folder(repo)
+        hf_hub_download(*workload.EXPORTED)
+    sealing.seal()
+    run_all(chosen, RaceOptions(given.quick, *((1, 2) if given.quick else (given.rounds, given.seconds))))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Tables in Markdown, and plots in build/bench."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from benchmarks.checkpoints import KEPT
+from benchmarks.speed.entrants import BARE, OURS
+from benchmarks.speed.races import Results
+
+_COLOURS = {OURS: "#2563eb", BARE: "#cbd5e1"}
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    lines = (f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows))
+    print("", *lines, "", sep="\n", flush=True)
+
+
+def figure(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 5 else 2}f}"
+
+
+def show(results: Results, name: str) -> None:
+    def row(server: str, setting: str) -> list[str]:
+        rates = results.of(server)
+        times = (
+            figure(results.median(server, each) * 1000) if results.of(server, each)[0] else ""
+            for each in ("p50", "p99", "cpu")
+        )
+        spread, mebibytes = (
+            f"{figure(min(rates))} to {figure(max(rates))}",
+            results.median(server, "memory") / 2**20,
+        )
+        return [server, setting, figure(results.median(server)), spread, *times, f"{mebibytes:,.0f}"]
+
+    headings = "Server", "Setting", "Requests/s", "Range", "p50 ms", "p99 ms", "CPU ms a request", "MiB"
+    table(headings, (row(each.name, each.setting) for each in results.turns))
+    _plot_rates(results, name)
+
+
+def _plot_rates(results: Results, name: str) -> None:
+    from matplotlib.figure import Figure
+
+    servers = sorted((each.name for each in results.turns), key=results.median)
+    rates = [results.median(each) for each in servers]
+    spread = [
+        [abs(end(results.of(s)) - rate) for s, rate in zip(servers, rates, strict=True)] for end in (min, max)
+    ]
+    page = Figure((7, 1 + 0.35 * len(servers)), layout="constrained")
+    axes = page.add_subplot(title=name, xlabel="Requests a second: the median of the rounds, and their range")
+    axes.barh(
+        servers,
+        rates,
+        xerr=spread,
+        color=[_COLOURS.get(each.partition(",")[0], "#94a3b8") for each in servers],
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    page.savefig(KEPT / f"{name}.png", dpi=120)
+
+
+def plot_latency(curves: Mapping[str, Sequence[tuple[float, float, float]]]) -> None:
+    """Each point is an offered rate, with the median and the p99 at it."""
+    from matplotlib.figure import Figure
+
+    page = Figure((9, 3.5), layout="constrained")
+    for axes, (at, title) in zip(page.subplots(1, 2, sharey=True), enumerate(("p50", "p99"), 1), strict=True):
+        axes.set(title=title, xlabel="Requests offered a second", ylabel="ms", yscale="log")
+        for name, points in curves.items():
+            axes.plot([each[0] for each in points], [each[at] * 1000 for each in points], "o-", label=name)
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.legend()
+    page.savefig(KEPT / "latency.png", dpi=120)
