@@ -3,6 +3,7 @@
 A field with a default may be added under the same tag. Any other change takes a new tag.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 from enum import IntEnum, StrEnum
@@ -43,7 +44,10 @@ class Stage(StrEnum):
 
     @property
     def following(self) -> "Stage | None":
-        return {Stage.PREPROCESS: Stage.INFER, Stage.INFER: Stage.POSTPROCESS}.get(self)
+        return _FOLLOWING.get(self)
+
+
+_FOLLOWING = dict(itertools.pairwise(Stage))
 
 
 class Priority(IntEnum):

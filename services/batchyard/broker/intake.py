@@ -12,6 +12,7 @@ import msgspec
 import redis.asyncio
 
 from batchyard.broker import wire
+from batchyard.broker.links import AsyncLink
 from batchyard.errors import BrokerUnavailable
 from batchyard.messages import Order, Payload, Priority, Queue, Reply, Stage, Survey
 
@@ -55,10 +56,7 @@ class Intake:
 
     def __init__(self, url: str, password: str | None) -> None:
         self._redis = wire.connect(redis.asyncio.Redis, url, password)
-        self._scripts = {
-            name: self._redis.register_script(wire.script(name))
-            for name in ("submit", "cancel", "audit", "survey", "order", "publish")
-        }
+        self._link = AsyncLink(self._redis)
         self._id = secrets.token_hex(6)
         self._numbers = itertools.count()
         self._few = asyncio.Semaphore(16)
@@ -84,9 +82,7 @@ class Intake:
         """Those that have gathered. Waits a while for the first."""
         key = wire.REPLIES.format(gateway=self._id)
         with wire.reaching_redis():
-            popped: Any = await self._redis.execute_command(
-                "BLMPOP", wire.BLOCK_SECONDS, 1, key, "LEFT", "COUNT", 1024
-            )
+            popped = await self._link.call("BLMPOP", wire.BLOCK_SECONDS, 1, key, "LEFT", "COUNT", 1024)
         return [_replies.decode(body) for body in popped[1]] if popped else []
 
     async def cancel(self, items: Sequence[str]) -> None:
@@ -154,4 +150,4 @@ class Intake:
 
     async def _run(self, script: str, *arguments: Any) -> Any:
         with wire.reaching_redis():
-            return await self._scripts[script](args=arguments)
+            return await self._link.run(script, *arguments)

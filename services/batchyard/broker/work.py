@@ -10,6 +10,7 @@ import msgspec
 import redis
 
 from batchyard.broker import wire
+from batchyard.broker.links import Link
 from batchyard.errors import BrokerUnavailable, LoadError
 from batchyard.messages import (
     Blame,
@@ -30,7 +31,6 @@ ALIVE_MS = 10_000
 SCRIPT_BYTES = 64 * 2**20
 """Results go in parts, since Redis drops a client whose one command passes 1 GiB."""
 
-_SCRIPTS = ("snapshot", "claim", "advance", "emit", "put_back", "beat", "retire", "leave", "ring", "survey")
 _payloads = msgspec.msgpack.Decoder(Payload)
 
 
@@ -87,7 +87,7 @@ class Work:
         self, url: str, password: str | None, pool: str, stage: Stage, place: str, process: str
     ) -> None:
         self._redis = wire.connect(redis.Redis, url, password)
-        self._scripts = {name: self._redis.register_script(wire.script(name)) for name in _SCRIPTS}
+        self._link = Link(self._redis)
         self.pool, self.stage, self.place, self.process = pool, stage, place, process
         self._following = stage.following or ""
         self._preceding = next((each for each in Stage if each.following is stage), "")
@@ -121,7 +121,7 @@ class Work:
         if min(depth, waiting.length) == 1:
             return [waiting.front]
         key = wire.QUEUE.format(pool=self.pool, stage=self.stage, name=wire.queue_name(waiting.queue))
-        tickets: Any = self._redis.zrange(key, 0, depth - 1)
+        tickets = self._link.call("ZRANGE", key, 0, depth - 1)
         return [_read_ticket(ticket) for ticket in tickets] or [waiting.front]
 
     def open_claim(self) -> int:
@@ -190,7 +190,7 @@ class Work:
     @wire.reaching_redis()
     def colleagues(self) -> list[Report]:
         """The reports of this stage's live processes, this one among them."""
-        survey = wire.read_survey(self._scripts["survey"](args=[self.pool, *Stage]))
+        survey = wire.read_survey(self._link.run("survey", self.pool, *Stage))
         return [report for report in survey.reports if report.stage is self.stage]
 
     def retire(self) -> Debt:
@@ -205,9 +205,9 @@ class Work:
         self._run("ring")
 
     @wire.reaching_redis()
-    def wait(self) -> bool:
-        """Blocks until the bell rings, or for a long while. Says whether it rang."""
-        return self._redis.brpop([self.bell], wire.BLOCK_SECONDS) is not None
+    def wait(self, seconds: float = wire.BLOCK_SECONDS) -> bool:
+        """Blocks until the bell rings, or for so long. Says whether it rang."""
+        return self._link.call("BRPOP", self.bell, seconds) is not None
 
     @wire.reaching_redis()
     def registry(self) -> wire.Registry | None:
@@ -243,7 +243,7 @@ class Work:
 
     @wire.reaching_redis()
     def _run(self, script: str, *arguments: Any) -> Any:
-        return self._scripts[script](args=[self.pool, self.stage, self.place, self.process, *arguments])
+        return self._link.run(script, self.pool, self.stage, self.place, self.process, *arguments)
 
 
 def _read_queue(name: bytes) -> Queue:

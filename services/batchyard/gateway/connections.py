@@ -91,6 +91,8 @@ class _Flow(FlowControl):
 
 
 class Connection(HttpToolsProtocol):
+    """It gives a request's `state` the future `hang_up`, and `has_arrived` once the body has come whole."""
+
     def __init__(self, crowd: Crowd, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
         self._crowd = crowd
@@ -103,6 +105,8 @@ class Connection(HttpToolsProtocol):
         """When the caller must have sent its head, or the rest of a request that has been answered."""
         self._reader: Pace | None = None
         self._unsent = 0
+        self._hang_up = self.loop.create_future()
+        self.app_state = self.app_state | {"hang_up": self._hang_up}
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -217,6 +221,8 @@ class Connection(HttpToolsProtocol):
         if self._in_body:
             self._in_body, self._due, self._undelivered = False, None, 0
             super().on_message_complete()
+            self.scope["state"]["has_arrived"] = True
+            self.flow.resume_reading()  # or a hang-up after a large body would go unseen
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._running = cycle
@@ -277,6 +283,8 @@ class Connection(HttpToolsProtocol):
         if self._running and not self._running.response_complete:
             self._running.disconnected = True
             self._running.message_event.set()
+        if not self._hang_up.done():
+            self._hang_up.set_result(None)
         self._running, self._unparsed = None, memoryview(b"")
         self.pipeline.clear()
 

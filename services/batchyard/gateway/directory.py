@@ -54,11 +54,12 @@ class Directory:
         catalog = self._mirror.catalog
         if catalog is None or name not in catalog:
             return self._found(await self._mirror.refresh(), name, terms)
-        with contextlib.suppress(Unauthorized):
-            if fresh or catalog.find(name).revision is None:
-                catalog = await self.latest()
+        if fresh or catalog.find(name).revision is None:
+            catalog = await self.latest()
+        try:
             return self._found(catalog, name, terms)
-        return self._found(await self.latest(), name, terms)
+        except Unauthorized:
+            return self._found(await self.latest(), name, terms)
 
     async def checked(self, name: str, terms: Terms) -> ServedModel:
         """Waits until the model has a revision, and so a task."""

@@ -76,6 +76,7 @@ class Pipeline:
             flow.missed(seconds, time.monotonic())
             raise await self._missed(pending) from None
         finally:
+            hang_up.remove_done_callback(pending.wake)
             self._exchange.withdraw(pending)
             self._open.remove(pending)
             pending.close()

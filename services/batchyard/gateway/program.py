@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import logging
 import socket
 from collections.abc import AsyncIterator
@@ -36,6 +37,8 @@ log = logging.getLogger(__name__)
 
 DOORS = 64
 """uvloop accepts one connection a turn from each listener. In a flood, turns are long and callers many."""
+YOUNG_OBJECTS = 10_000
+"""At Python's 700, every few requests that come together start a collection."""
 
 
 def run(settings: Settings, listener: socket.socket) -> None:
@@ -55,6 +58,8 @@ def run(settings: Settings, listener: socket.socket) -> None:
         timeout_lame_duck=settings.lame_duck_seconds,
         timeout_graceful_shutdown=settings.drain_seconds,
     )
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
     with contextlib.suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener, *(listener.dup() for _ in range(DOORS - 1))])
 

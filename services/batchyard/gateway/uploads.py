@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator
 
 from starlette.requests import Request
+from starlette.types import Message
 
 from batchyard.errors import MalformedRequest, TooLarge, TooSlow, UnsupportedEncoding
 from batchyard.gateway.budget import Hold
@@ -45,24 +46,30 @@ def too_large(limit: int, when: str = "") -> TooLarge:
 
 
 async def receive(request: Request, hold: Hold, declared: int, settings: Settings) -> bytes:
+    body = io.BytesIO()
+
+    def take(message: Message) -> bool:
+        """Says whether more follows."""
+        if message["type"] == "http.disconnect":
+            raise MalformedRequest("the body was cut short")
+        size = body.tell() + len(message["body"])
+        if size > settings.max_body_bytes:
+            raise too_large(settings.max_body_bytes)
+        hold.expect(declared)  # of uploads that have outgrown the room together, some stop early
+        hold.grow_to(size)
+        body.write(message["body"])
+        return bool(message["more_body"])
+
+    if "has_arrived" in request.scope["state"] and not take(await request.receive()):
+        return body.getvalue()  # as most do, and then no timer is needed
     clock = asyncio.get_running_loop().time
-    pace, body = Pace(settings.stuck_seconds, clock()), io.BytesIO()
+    pace = Pace(settings.stuck_seconds, clock())
     try:
         async with asyncio.timeout_at(pace.due) as timeout:
-            while True:
-                message = await request.receive()
-                if message["type"] == "http.disconnect":
-                    raise MalformedRequest("the body was cut short")
-                size = body.tell() + len(message["body"])
-                if size > settings.max_body_bytes:
-                    raise too_large(settings.max_body_bytes)
-                hold.expect(declared)  # of uploads that have outgrown the room together, some stop early
-                hold.grow_to(size)
-                body.write(message["body"])
-                if not message["more_body"]:
-                    return body.getvalue()
-                pace.note(size, clock())
+            while take(await request.receive()):
+                pace.note(body.tell(), clock())
                 timeout.reschedule(pace.due)
+            return body.getvalue()
     except TimeoutError:
         raise TooSlow(
             f"the body stalled or came too slowly, after {body.tell()} bytes: "

@@ -94,12 +94,9 @@ class Visit:
         request, spool = self._request, spool or Spool(self._hold, self._desk.settings.max_body_bytes)
         head = sum(len(value) for _, value in request.scope["headers"]) + len(request.scope["query_string"])
         self._hold.grow_to(parsed.nbytes + self._kept_bytes + head)
-        hang_up = asyncio.ensure_future(request.receive())  # with the body read, nothing else can come
-        try:
-            answer = await self._desk.pipeline.run(name, parsed.call, self.terms, hang_up, spool)
-        finally:
-            hang_up.cancel()
-        request.scope["state"]["timings"] = answer.timings
+        state = request.scope["state"]
+        answer = await self._desk.pipeline.run(name, parsed.call, self.terms, state["hang_up"], spool)
+        state["timings"] = answer.timings
         return answer
 
     async def stream(self, name: str, parsed: Parsed, framing: Framing) -> Response:

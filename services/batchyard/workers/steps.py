@@ -18,6 +18,8 @@ from batchyard.stage.station import Station, Turn
 from batchyard.tasks import loading
 
 MOST_PROCESSORS = 64
+LINGER_SECONDS = 2
+"""How long a task stays to answer the bell itself. A new one for each group would cost more than its work."""
 
 
 class ResidentProcessor:
@@ -62,9 +64,12 @@ class Worker:
         self._pace = batches.Averages()
 
     def drain(self, stopping: Callable[[], bool]) -> None:
-        """Runs one group after another, until nothing that can run is left."""
-        while not stopping() and (turn := self.station.next_turn()):
-            self._take(turn)
+        """Runs one group after another, until nothing has come for a while."""
+        while not stopping():
+            if turn := self.station.next_turn():
+                self._take(turn)
+            elif not self.station.work.wait(LINGER_SECONDS):
+                return
 
     def finish(self) -> None:
         for turn in self.station.last_turns():

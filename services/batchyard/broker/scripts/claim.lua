@@ -15,7 +15,7 @@ for i = 9, #ARGV do
   local item = bytes and not is_overdue(ARGV[i]) and redis.call('HMGET', item_key(id), 'body', 'since')
   if item and item[1] then
     redis.call('HSET', item_key(id), 'holder', process, 'claim', number)
-    redis.call('ZADD', keys.held, now + redis.call('PTTL', item_key(id)), id)
+    redis.call('ZADD', keys.held, string.format('%d', now + redis.call('PTTL', item_key(id))), id)
     won[#won + 1] = {id, item[1], now - item[2], neighbours}
   end
 end

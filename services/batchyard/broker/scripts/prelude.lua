@@ -9,6 +9,7 @@ local RESTART_MS = 360000 -- a little over the kubelet's longest back-off
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local now_text = string.format('%d', now) -- a number is slow to pass to a command
 
 local REGISTRY = PREFIX .. 'registry' -- hash: version, models, and the keys of its revisions and files
 local function item_key(id) return PREFIX .. 'item:' .. id end -- hash; expires just after the item's deadline
@@ -130,7 +131,7 @@ end
 local function enqueue(keys, stage, name, id, size, bytes, body, terms, score)
   local ticket = id .. ':' .. size .. ':' .. bytes .. ':' .. terms
   redis.call('HSET', item_key(id), 'body', body, 'stage', stage, 'queue', name, 'ticket', ticket,
-    'since', now, 'holder', '')
+    'since', now_text, 'holder', '')
   redis.call('ZADD', keys.queue(name), score, ticket)
 end
 
@@ -154,10 +155,11 @@ local function withdraw(id)
   return true
 end
 
+local replied = {}
 local function reply(id, body)
   local replies = replies_key(string.match(id, '^[^-]+'))
   redis.call('RPUSH', replies, body)
-  redis.call('PEXPIRE', replies, UNREAD_MS)
+  replied[replies] = replied[replies] or redis.call('PEXPIRE', replies, UNREAD_MS)
 end
 
 -- Ends this attempt at an item, and tells its gateway, which will make another. The body is a `Reply`.

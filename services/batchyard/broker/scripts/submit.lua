@@ -6,10 +6,10 @@
 
 local ADMITTED, STALE, FULL = 0, 1, 2
 local version = redis.call('HGET', REGISTRY, 'version')
-local waiting = {} -- by queue: the items of its revision, in any stage and from any gateway
+local waiting = {} -- by revision: its items, in any stage and from any gateway
 
-local function count_waiting(pool, name)
-  local total, pattern = 0, '*/' .. string.match(name, '/([^/]+)') .. '/*'
+local function count_waiting(pool, revision)
+  local total, pattern = 0, '*/' .. revision .. '/*'
   for _, stage in ipairs({'preprocess', 'infer', 'postprocess'}) do
     local keys = stage_keys(pool, stage)
     local found = redis.call('HSCAN', keys.backlog, 0, 'MATCH', pattern, 'COUNT', 100000)[2]
@@ -25,13 +25,15 @@ while at <= #ARGV do
   local known, pool, name, priority, timeout, age, most, count = unpack(ARGV, at, at + 7)
   local first, result = at + 8, ADMITTED
   at = first + 3 * count
-  waiting[name] = waiting[name] or count_waiting(pool, name)
+  local revision = string.match(name, '/([^/]+)')
+  waiting[revision] = waiting[revision] or count_waiting(pool, revision)
   if known ~= version then
     result = STALE
-  elseif most ~= '0' and waiting[name] + count > tonumber(most) then
+  elseif most ~= '0' and waiting[revision] + count > tonumber(most) then
     result = FULL
   else
-    local keys = stage_keys(pool, 'preprocess')
+    called[pool] = called[pool] or {keys = stage_keys(pool, 'preprocess'), gained = {}}
+    local keys, gained = called[pool].keys, called[pool].gained
     local terms = string.format('%d:%d', priority, now + timeout)
     local score = string.format('%d', priority * 1e13 + now - age) -- an item sent again keeps its turn
     for i = first, at - 1, 3 do
@@ -39,11 +41,13 @@ while at <= #ARGV do
       redis.call('PEXPIRE', item_key(ARGV[i]), timeout + ARGV[1])
       enqueue(keys, 'preprocess', name, ARGV[i], ARGV[i + 1], 0, ARGV[i + 2], terms, score)
     end
-    called[pool] = true
-    announce(keys, {[name] = 0})
-    waiting[name] = waiting[name] + count
+    gained[name] = 0
+    waiting[revision] = waiting[revision] + count
   end
   results[#results + 1] = result
 end
-for pool in pairs(called) do note_call(pool) end
+for pool, each in pairs(called) do
+  announce(each.keys, each.gained)
+  note_call(pool)
+end
 return results
