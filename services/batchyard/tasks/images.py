@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile
 
 from batchyard.errors import InvalidInput, LoadError
-from batchyard.tasks import timm_files
+from batchyard.tasks import resizing, timm_files
 from batchyard.tasks.builtin import BuiltinProcessor, kind_of
 from batchyard.tasks.colours import Colours
 from batchyard.tasks.image_files import open_image, too_many_pixels, too_much_metadata
@@ -52,6 +52,7 @@ class ImageProcessor:
 
             # Left to choose, transformers resizes differently when torchvision is installed.
             self._processor = AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
+        self._first_step = resizing.first_step_of(self._processor)
 
     def __call__(self, image: Image.Image) -> NDArray[np.float32]:
         return self.with_mask(image)["pixel_values"]
@@ -61,7 +62,7 @@ class ImageProcessor:
         if self._timm:
             return {"pixel_values": self._timm(image)}
         try:
-            made = self._processor(images=image)
+            made = self._processor(images=self._first_step(image))
         except ValueError as error:
             if max(image.size) < _NARROW * min(image.size):
                 raise
