@@ -12,9 +12,12 @@ ARG PIP_DISABLE_PIP_VERSION_CHECK=1
 ENV PATH=/opt/batchyard/bin:$PATH
 
 # The dependencies come first, so that a change to the source rebuilds only the last, small layers.
+# The CUDA image gets the compiler that `engine: compile` needs.
 COPY pyproject.toml requirements.lock /usr/src/batchyard/
 COPY scripts/install-torch /usr/src/batchyard/scripts/
 RUN case "$TORCH" in cpu | cuda) ;; *) echo "TORCH must be cpu or cuda, not $TORCH" >&2; exit 1 ;; esac \
+    && if [ "$TORCH" = cuda ]; then apt-get update && apt-get install --yes --no-install-recommends g++ \
+        && rm -r /var/lib/apt/lists; fi \
     && cd /usr/src/batchyard \
     && python3 -m venv /opt/batchyard \
     && scripts/install-torch /opt/batchyard/bin/python "$TORCH" \

@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help run test lint format e2e e2e-no-nodes e2e-image bench bench-pools chaos overload small-shm image kind-up crds redis
+.PHONY: help run test lint format e2e e2e-no-nodes e2e-image bench cuda bench-pools chaos overload small-shm image kind-up crds redis
 
 help: ## List these
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -11,6 +11,7 @@ run: $(INSTALLED) redis ## Serve an example on this machine (ARGS='--port 8080')
 
 test: $(INSTALLED) redis ## Run the tests (ARGS go to pytest)
 	@scripts/install-s3
+	@scripts/install-compiler
 	@$(BIN)/python -m compileall -q services operator # once, and not in each of the tests' processes
 	$(BIN)/pytest --numprocesses=3 $(ARGS)
 
@@ -35,6 +36,12 @@ bench: $(INSTALLED) redis ## Measure against Mosec, LitServe and Ray Serve (ARGS
 	$(BIN)/pip install --quiet --constraint requirements.lock --group bench
 	scripts/install-peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+cuda: $(INSTALLED) redis ## Run the CUDA tests, and the benchmark on the GPU
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
+	@scripts/install-compiler
+	$(BIN)/pytest -s -m cuda
+	$(MAKE) bench ARGS='text image'
 
 bench-pools: $(INSTALLED) redis ## Measure many models in one pool (ARGS='noisy --quick')
 	$(BIN)/python -m benchmarks.pools $(ARGS)

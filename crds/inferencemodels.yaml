@@ -101,14 +101,17 @@ spec:
                 enum:
                 - auto
                 - torch
+                - compile
                 - onnx
               precision:
                 type: string
-                description: auto is float16 on CUDA, and float32 elsewhere.
+                description: auto is float16 on CUDA, and float32 elsewhere. int8 is for a CPU, and is less exact.
                 enum:
                 - auto
                 - float32
                 - float16
+                - bfloat16
+                - int8
               batching:
                 type: object
                 description: How items are put together.
@@ -394,9 +397,13 @@ spec:
             - rule: '!has(self.custom) || ((!has(self.engine) || self.engine == ''auto'') && (!has(self.precision)
                 || self.precision == ''auto''))'
               message: 'engine and precision apply to built-in tasks: a custom model chooses its own'
-            - rule: '!has(self.engine) || self.engine != ''onnx'' || ((!has(self.precision) || self.precision !=
-                ''float16'') && self.?dedicatedPool.?infer.?gpus.orValue(0) == 0)'
-              message: 'the onnx engine runs float32 on a CPU: with a GPU or float16, use engine auto or torch'
+            - rule: self.?engine.orValue('auto') != 'onnx' || (!(self.?precision.orValue('auto') in ['float16',
+                'bfloat16']) && self.?dedicatedPool.?infer.?gpus.orValue(0) == 0)
+              message: 'the onnx engine runs float32 on a CPU, or int8: with a GPU or 16 bits, use engine auto or
+                torch'
+            - rule: self.?precision.orValue('auto') != 'int8' || (self.?engine.orValue('auto') in ['auto', 'onnx']
+                && self.?dedicatedPool.?infer.?gpus.orValue(0) == 0)
+              message: 'precision int8 runs on ONNX Runtime and a CPU: use engine auto or onnx, and no GPU'
             - rule: '!has(self.pool) || !has(self.dedicatedPool)'
               message: give either pool or dedicatedPool, not both
           status:

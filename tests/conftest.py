@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import pytest
 import redis
 
+from batchyard.hardware import has_cuda_driver
 from tests.roles import Pool
 from tests.servers import running_redis
 from tests.stacks import Gate
@@ -20,6 +21,7 @@ LONGEST = (
     "replay",
     "task_clients",
     "examples",
+    "compiled",
     "built_in_tasks",
     "serve",
     "install",
@@ -31,6 +33,11 @@ def pytest_collection_modifyitems(items):
     """Long files go first, or one would be left running alone. Those that compute and that wait alternate."""
     ranks = {f"test_{name}": rank for rank, name in enumerate(LONGEST)}
     items.sort(key=lambda item: ranks.get(item.path.stem, len(ranks)))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not has_cuda_driver():
+        pytest.skip("there is no GPU")
 
 
 @pytest.fixture(scope="session")

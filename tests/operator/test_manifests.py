@@ -183,6 +183,7 @@ def test_the_kubelet_leaves_a_stuck_worker_to_its_parent():
 
 def test_a_default_gpu_is_held_to_the_rules_of_the_spec():
     assert "onnx engine runs float32 on a CPU" in declare({"infer": {"gpus": 1}}, engine="onnx").fault
+    assert "spec.precision: precision int8 runs" in declare({"infer": {"gpus": 1}}, precision="int8").fault
 
 
 def rules(stage, **options):

@@ -60,6 +60,9 @@ def test_each_kind_of_source_is_taken(source, claim):
         ({"custom": {"processor": "model:Scale"}}, "spec.custom.model: Field required"),
         ({"custom": CUSTOM, "engine": "onnx"}, "a custom model chooses its own"),
         ({"engine": "onnx", "precision": "float16"}, "the onnx engine runs float32 on a CPU"),
+        ({"engine": "onnx", "precision": "bfloat16"}, "the onnx engine runs float32 on a CPU"),
+        ({"engine": "compile", "precision": "int8"}, "precision int8 runs on ONNX Runtime and a CPU"),
+        ({"precision": "int8", "dedicatedPool": {"infer": {"gpus": 1}}}, "int8 runs on ONNX Runtime"),
         (
             {"engine": "onnx", "dedicatedPool": {"infer": {"gpus": 1}}},
             "the onnx engine runs float32 on a CPU",

@@ -56,7 +56,7 @@ def test_closing_frees_the_weights_without_the_collector(make, sent, tmp_path, s
     try:
         pipeline = Pipeline(folder, settings)
         pipeline.one(sent or photo())
-        weights = [weakref.ref(each) for each in pipeline.model._selection.engine._networks.parameters()]
+        weights = [weakref.ref(each) for each in pipeline.model._selection.engine.networks.parameters()]
         pipeline.model.close()
         assert {each() is None for each in weights} == {True}
     finally:

@@ -2,6 +2,7 @@
 
 import functools
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from sentence_transformers import SentenceTransformer
 
 from tests.checkpoints import Pipeline, least_cosine, photo
 from tests.published import E5, MINILM, RESNET, SIGLIP, VIT, folder, pinned
+from tests.servers import eventually
 
 TEXTS = [
     "a photo of a cat",
@@ -21,8 +23,6 @@ TEXTS = [
     "Seventy thousand characters are cut to fit. " * 1600,
 ]
 PHOTOS = [photo("chelsea"), photo("coffee", "PNG"), photo("camera")]
-
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 def opened():
@@ -102,14 +102,45 @@ def test_the_top_five_labels_equal_those_of_transformers(name, engine, settings)
     assert difference <= 0.001
 
 
-@cuda
-def test_half_precision_on_cuda_stays_close(settings):
-    settings = settings.model_copy(update={"device": "auto"})
-    minilm = Pipeline(pinned(MINILM), settings, engine="auto")
-    assert (minilm.model.context.device, minilm.model.optimizing) == ("cuda", False)
-    assert_same_vectors(minilm, TEXTS, reference_sentences(MINILM), least=0.999)
-    siglip = Pipeline(pinned(SIGLIP), settings)
+@pytest.mark.parametrize(
+    ("engine", "precision", "least"), [("torch", "bfloat16", 0.999), ("onnx", "int8", 0.97)]
+)
+def test_lower_precisions_stay_close_in_less_memory(engine, precision, least, settings):
+    full, minilm = (
+        Pipeline(pinned(MINILM), settings, engine=engine, precision=each) for each in ("auto", precision)
+    )
+    assert minilm.model.memory_bytes < 0.7 * full.model.memory_bytes
+    assert_same_vectors(minilm, TEXTS, reference_sentences(MINILM), least)
+    assert least_cosine(*minilm.alone_and_together([TEXTS[0], TEXTS[2], TEXTS[3]])) >= 0.999
+    assert_same_best_labels(Pipeline(pinned(VIT), settings, engine=engine, precision=precision), VIT)
+
+
+def assert_same_best_labels(pipeline, name):
+    pairs = [(a[0], b[0]) for a, b in zip(pipeline.batch(PHOTOS), reference_labels(name), strict=True)]
+    print(
+        f"score difference: {max(abs(found['score'] - expected['score']) for found, expected in pairs):.1e}"
+    )
+    assert [found["label"] for found, _ in pairs] == [expected["label"] for _, expected in pairs]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("engine", "precision"), [("torch", "auto"), ("torch", "bfloat16"), ("compile", "auto")]
+)
+def test_on_cuda_answers_stay_close_with_both_lanes_busy(engine, precision, settings):
+    def start(name):
+        on_gpu = settings.model_copy(update={"device": "cuda"})
+        pipeline = Pipeline(pinned(name), on_gpu, engine=engine, precision=precision)
+        eventually(lambda: not pipeline.model.optimizing, 300)
+        assert pipeline.model.engine == engine
+        return pipeline
+
+    before, minilm = torch.cuda.memory_allocated(), start(MINILM)
+    assert torch.cuda.memory_allocated() - before >= minilm.model.memory_bytes
+    with ThreadPoolExecutor(minilm.model.lanes) as lanes:
+        found = list(lanes.map(minilm.one, TEXTS * 50))
+    assert least_cosine(found, [*reference_sentences(MINILM)] * 50) >= 0.999
+    siglip = start(SIGLIP)
     for inputs, expected in zip((TEXTS, PHOTOS), reference_siglip(), strict=True):
-        assert_same_vectors(siglip, inputs, expected, least=0.999)
-    found = Pipeline(pinned(RESNET), settings).batch(PHOTOS)
-    assert [each[0]["label"] for each in found] == [each[0]["label"] for each in reference_labels(RESNET)]
+        assert_same_vectors(siglip, inputs, expected, least=0.995)
+    assert_same_best_labels(start(RESNET), RESNET)

@@ -180,7 +180,8 @@ def test_a_bad_request_is_told_why(model, sent, parameters, message, folders, se
     assert message in str(caught.value)
 
 
-def test_speech_is_refused_the_onnx_engine(tmp_path, settings):
+@pytest.mark.parametrize("engine", ["onnx", "compile"])
+def test_speech_runs_on_eager_torch_alone(engine, tmp_path, settings):
     write_json(tmp_path / "config.json", {"architectures": ["HubertForCTC"], "model_type": "hubert"})
-    with pytest.raises(LoadError, match="does not run on the onnx engine"):
-        Pipeline(tmp_path, settings, engine="onnx")
+    with pytest.raises(LoadError, match=f"does not run on the {engine} engine"):
+        Pipeline(tmp_path, settings, engine=engine)

@@ -25,6 +25,7 @@ class Order:
     store: Store
     slot: Slot
     threads: int
+    precision: str
 
 
 def build(order: Order, *, background: bool) -> Verdict:
@@ -65,6 +66,7 @@ def _main(encoded: str, niceness: str) -> None:
                 order.recipe,
                 slot.draft,
                 order.threads,
+                order.precision,
                 reserve=lambda size: store.reserve(slot.folder, size, "the graph"),
             )
             slot.publish(verdict)

@@ -1,35 +1,51 @@
 """Plain torch: ready as soon as the weights are read, and the measure for every other engine."""
 
 import itertools
+import logging
+import threading
 from collections.abc import Mapping
 
 import torch
 
+from batchyard.engines.devices import Cpu, Cuda
 from batchyard.engines.interface import Tensors
+
+log = logging.getLogger(__name__)
 
 
 class EagerEngine:
     name = "torch"
-    lanes = 1
+    is_warming = False
 
     def __init__(
         self, networks: Mapping[str, torch.nn.Module], device: str, precision: str, threads: int
     ) -> None:
         torch.set_num_threads(threads)
-        self._device = device
-        self._dtype: torch.dtype = getattr(torch, precision)
-        self._networks = torch.nn.ModuleDict(networks).eval().to(device, self._dtype)
-        tensors = itertools.chain(self._networks.parameters(), self._networks.buffers())
+        dtype: torch.dtype = getattr(torch, precision)
+        self.device = Cuda(dtype) if device == "cuda" else Cpu(dtype)
+        if dtype is torch.bfloat16 and not self.device.has_bfloat16:
+            log.warning(
+                "this %s has no bfloat16 instructions, so that precision will be slow", device.upper()
+            )
+        self.networks = _moved(torch.nn.ModuleDict(networks).eval(), device, dtype)
+        self.lanes, self.turn = self.device.lanes, threading.Lock()
+        """Some networks change their own state as they run."""
+        tensors = itertools.chain(self.networks.parameters(), self.networks.buffers())
         self.memory_bytes = sum(tensor.nbytes for tensor in tensors)
 
     def run(self, network: str, inputs: Tensors) -> Tensors:
-        with torch.inference_mode():
-            arguments = {name: self._place(torch.from_numpy(array)) for name, array in inputs.items()}
-            outputs = self._networks[network](**arguments)
-            return {
-                name: (tensor.float() if tensor.is_floating_point() else tensor).cpu().numpy()
-                for name, tensor in outputs.items()
-            }
+        return self.device.call(self.networks[network], inputs, self.turn)
 
-    def _place(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None)
+
+def _moved(networks: torch.nn.ModuleDict, device: str, dtype: torch.dtype) -> torch.nn.ModuleDict:
+    """Rotary frequencies stay in float32: rounded, their error would grow with a token's position."""
+    exact = [
+        (module, name, buffer)
+        for module in networks.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if "inv_freq" in name
+    ]
+    networks.to(device, dtype)
+    for module, name, buffer in exact:
+        setattr(module, name, buffer.to(device))
+    return networks

@@ -10,21 +10,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchyard.engines import int8
+from batchyard.engines.comparison import differing
 from batchyard.engines.eager import EagerEngine
 from batchyard.engines.interface import Engine, Recipe, Tensors
 from batchyard.engines.runtime import OnnxEngine
 from batchyard.engines.store import Slot, Verdict
 from batchyard.errors import describe
 
-TOLERANCE = 2e-4
-"""The largest difference allowed, as a share of the largest output."""
 TIMING_ROUNDS = 5
 TIMING_SECONDS = 3.0
 
 Calls = Sequence[tuple[str, Tensors]]
 
 
-def build(recipe: Recipe, draft: Slot, threads: int, reserve: Callable[[int], None]) -> Verdict:
+def build(
+    recipe: Recipe, draft: Slot, threads: int, precision: str, reserve: Callable[[int], None]
+) -> Verdict:
     """`reserve` is given the size of the graphs before they are written."""
     networks, samples = recipe.load(), recipe.samples()
     eager = EagerEngine(networks, "cpu", "float32", threads=1)
@@ -32,10 +34,12 @@ def build(recipe: Recipe, draft: Slot, threads: int, reserve: Callable[[int], No
     for name, network in networks.items():
         outputs = list(eager.run(name, samples[name][0]))
         _export(network, samples[name], outputs, draft.graph(name))
+        if precision == "int8":
+            int8.quantize(draft.graph(name))
     exported = OnnxEngine(draft.graphs(networks), threads=1)
     # A trace can bake in a size or a branch, which shows only on shapes that it did not see.
     calls = [(name, sample) for name in networks for sample in samples[name][1:]]
-    if fault := _find_fault(eager, exported, calls):
+    if fault := _find_fault(eager, exported, calls, precision):
         return Verdict(fault=fault)
     # Each is timed as it runs under load: torch on all the threads, ONNX Runtime in one-thread lanes.
     torch.set_num_threads(threads)
@@ -95,17 +99,16 @@ def _varying_axes(samples: Sequence[Tensors]) -> Mapping[str, Mapping[int, str]]
     return axes
 
 
-def _find_fault(eager: Engine, exported: Engine, calls: Calls) -> str | None:
-    for network, inputs in calls:
-        expected = eager.run(network, inputs)
+def _find_fault(eager: Engine, exported: Engine, calls: Calls, precision: str) -> str | None:
+    for network in dict(calls):
+        samples = [inputs for name, inputs in calls if name == network]
+        expected = [eager.run(network, inputs) for inputs in samples]
         try:
-            found = exported.run(network, inputs)
+            found = [exported.run(network, inputs) for inputs in samples]
         except Exception as error:
             return f"the exported {network} network fails on other shapes: {describe(error)}"
-        for name, right in expected.items():
-            slack = TOLERANCE * np.abs(right).max()
-            if found[name].shape != right.shape or not np.allclose(found[name], right, rtol=0, atol=slack):
-                return f"the exported {network} network gives other values for {name!r} than torch does"
+        if name := differing(list(zip(found, expected, strict=True)), precision):
+            return f"the exported {network} network gives other values for {name!r} than torch does"
     return None
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from batchyard.sources.choice import one_copy
 
-_WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2}
+_WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 _HEADER_BYTES = 100_000_000
 _UNUSED = re.compile(r"(^|\.)(decoder|cls|pooler|lm_\w+|mlm\w*|embed_out|vocab_\w+|\w+_predictions)\.")
 """Parts that were saved for training, and that a task may leave out."""

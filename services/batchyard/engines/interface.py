@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,21 +10,26 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from numpy.typing import NDArray
 
+from batchyard.engines.libraries import using_transformers
+
 if TYPE_CHECKING:
     import torch
 
 Tensors = dict[str, NDArray[Any]]
 """One call's inputs or outputs. The first dimension of each counts items."""
 
-TRANSFORMERS_LOCK = threading.RLock()
-"""Its lazy imports fail when two threads make them, and a load patches torch for the whole process."""
-
 
 class Engine(Protocol):
-    name: str
     lanes: int
     """How many calls of `run` may be made at once."""
     memory_bytes: int
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def is_warming(self) -> bool:
+        """Whether it is making itself faster in the background."""
 
     def run(self, network: str, inputs: Tensors) -> Tensors: ...
 
@@ -42,9 +46,9 @@ class Recipe:
 
     def load(self) -> Mapping[str, torch.nn.Module]:
         """The networks by name, in float32. Each takes tensors by keyword, and returns a dict of them."""
-        with TRANSFORMERS_LOCK:
+        with using_transformers():
             return dict(importlib.import_module(self.module).load(self.path, self.trusted))
 
     def samples(self) -> Mapping[str, list[Tensors]]:
-        """Inputs for each network: one to trace, then others that differ in every size that can vary."""
+        """Inputs for each network: one to trace, a lone item, and others. Each size that can vary does."""
         return dict(importlib.import_module(self.module).samples(self.path, self.trusted))

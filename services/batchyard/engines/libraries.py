@@ -4,10 +4,32 @@ Python holds the GIL while it links an extension, which for these takes up to a 
 """
 
 import ctypes
+import gc
 import importlib.util
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+
+YOUNG_OBJECTS = 50_000
+_TRANSFORMERS = threading.RLock()
+
+
+@contextmanager
+def using_transformers() -> Iterator[None]:
+    """Its lazy imports fail when two threads make them, and a load patches torch for the whole process.
+
+    Garbage is seldom collected meanwhile. An import leaves none, and would spend a sixth of its time on that.
+    """
+    with _TRANSFORMERS:
+        before = gc.get_threshold()
+        gc.set_threshold(YOUNG_OBJECTS)
+        try:
+            yield
+        finally:
+            gc.set_threshold(*before)
 
 
 @cache

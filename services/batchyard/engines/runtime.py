@@ -24,6 +24,7 @@ SECOND_COPY_SHARE = 0.25
 
 class OnnxEngine:
     name = "onnx"
+    is_warming = False
 
     def __init__(self, graphs: Mapping[str, Path], threads: int, max_memory: int | None = None) -> None:
         self.lanes = threads

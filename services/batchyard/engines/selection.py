@@ -15,6 +15,8 @@ from batchyard.sources.store import Hold, Store
 
 log = logging.getLogger(__name__)
 
+_EXPORTED = ("auto", "float32"), ("onnx", "float32"), ("onnx", "int8")
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -39,11 +41,17 @@ class Plan:
 
     @property
     def may_export(self) -> bool:
-        return self.engine != "torch" and (self.device, self.dtype) == ("cpu", "float32")
+        return self.device == "cpu" and (self.engine, self.dtype) in _EXPORTED
+
+    @property
+    def way_out(self) -> str:
+        """For a model that needs ONNX Runtime, and cannot have it."""
+        return "leave out precision int8" if self.precision == "int8" else "use engine auto or torch"
 
     @cached_property
     def order(self) -> Order:
-        return Order(self.recipe, self.store, Slot.of(self.recipe, self.store), self.threads)
+        slot = Slot.of(self.recipe, self.store, self.dtype)
+        return Order(self.recipe, self.store, slot, self.threads, self.dtype)
 
     def kept(self) -> Verdict | None:
         """That of an earlier build, if the model would start on it."""
@@ -60,26 +68,30 @@ class Selection:
 
     def __init__(self, plan: Plan) -> None:
         if plan.engine == "onnx" and not plan.may_export:
-            raise LoadError("the onnx engine runs float32 on a CPU: use engine auto or torch")
-        self.optimizing = False
+            raise LoadError(f"the onnx engine runs float32 on a CPU, or int8: {plan.way_out}")
+        self._is_exporting = False
         self._plan = plan
         self._lock = threading.Lock()
         self._build = plan.store.hold(plan.order.slot.folder) if plan.may_export else Hold()
         try:
-            self.engine = self._reopen() or (self._export() if plan.engine == "onnx" else self._eager())
+            self.engine = self._reopen() or (self._export() if plan.engine == "onnx" else self._torch())
         except BaseException:
             self._build.close()
             raise
         if plan.may_export and self.engine.name == "torch":
             self._optimize()
 
+    @property
+    def optimizing(self) -> bool:
+        return self._is_exporting or self.engine.is_warming
+
     def close(self) -> None:
         """Returns at once. The weights go as soon as no call is using them."""
         with self._lock:
             self.engine = _Closed(self.engine.name)
-            if self.optimizing:
+            if self._is_exporting:
                 BACKLOG.withdraw(self._plan.order, self._switch)
-            self.optimizing = False
+            self._is_exporting = False
         self._build.close()
 
     def _reopen(self) -> Engine | None:
@@ -96,7 +108,7 @@ class Selection:
     def _export(self) -> Engine:
         verdict = build(self._plan.order, background=False)
         if verdict.fault:
-            raise LoadError(f"{verdict.fault}: use engine auto or torch")
+            raise LoadError(f"{verdict.fault}: {self._plan.way_out}")
         return self._onnx(verdict)
 
     def _optimize(self) -> None:
@@ -105,7 +117,7 @@ class Selection:
         if verdict and verdict.objection:
             log.debug("%s stays on torch: %s", self._plan.name, verdict.objection)
         else:
-            self.optimizing = True
+            self._is_exporting = True
             BACKLOG.add(order, self._switch)
 
     def _switch(self, verdict: Verdict) -> None:
@@ -114,26 +126,31 @@ class Selection:
             if verdict.objection:
                 level = logging.WARNING if verdict.fault else logging.INFO
                 log.log(level, "%s stays on torch: %s", name, verdict.objection)
-            elif self.optimizing:
+            elif self._is_exporting:
                 engine = self._onnx(verdict)
                 with self._lock:
-                    if not self.optimizing:  # closed meanwhile
+                    if not self._is_exporting:  # closed meanwhile
                         return
                     self.engine = engine
                 log.info("%s now runs on ONNX Runtime, in %d%% of the CPU time", name, 100 / verdict.speedup)
         except Exception as error:
             log.warning("%s stays on torch: %s", name, describe(error))
         finally:
-            self.optimizing = False
+            self._is_exporting = False
 
     # Each library is imported when it is chosen: a start from a kept build never pays for torch.
 
-    def _eager(self) -> Engine:
+    def _torch(self) -> Engine:
         plan = self._plan
         networks = plan.recipe.load()
         from batchyard.engines.eager import EagerEngine
 
-        return EagerEngine(networks, plan.device, plan.dtype, plan.threads)
+        eager = EagerEngine(networks, plan.device, plan.dtype, plan.threads)
+        if plan.engine != "compile":
+            return eager
+        from batchyard.engines.compiled import CompiledEngine
+
+        return CompiledEngine(eager, plan.name, plan.recipe, plan.dtype)
 
     def _onnx(self, verdict: Verdict) -> Engine:
         libraries.read_onnxruntime()
@@ -148,6 +165,7 @@ class _Closed:
     name: str
     lanes: int = 1
     memory_bytes: int = 0
+    is_warming: bool = False
 
     def run(self, network: str, inputs: Tensors) -> Tensors:
         raise ModelError("the model has been closed")

@@ -16,7 +16,7 @@ import msgspec
 from batchyard.engines.interface import Recipe
 from batchyard.sources.store import Store, publish, size_of
 
-_FORMAT = 1
+_FORMAT = 2
 """Raise it when the export changes, so that earlier builds are left behind."""
 _LIBRARIES = ("batchyard", "onnxruntime", "torch", "transformers")
 
@@ -44,8 +44,8 @@ class Slot:
     folder: Path
 
     @classmethod
-    def of(cls, recipe: Recipe, store: Store) -> Self:
-        return cls(store.engines / fingerprint(recipe))
+    def of(cls, recipe: Recipe, store: Store, precision: str = "float32") -> Self:
+        return cls(store.engines / fingerprint(recipe, precision))
 
     @property
     def draft(self) -> "Slot":
@@ -79,9 +79,9 @@ class Slot:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def fingerprint(recipe: Recipe) -> str:
+def fingerprint(recipe: Recipe, precision: str = "float32") -> str:
     """Changes with anything that could change the graphs: the files, our networks and the libraries."""
-    facts: list[object] = [_code(recipe.module), recipe.trusted]
+    facts: list[object] = [_code(recipe.module), recipe.trusted, precision]
     for file in sorted(recipe.path.rglob("*")):
         name = file.relative_to(recipe.path)
         if file.is_file() and not any(part.startswith(".") for part in name.parts):

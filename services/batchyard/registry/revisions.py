@@ -18,7 +18,7 @@ def revision_of(name: str, spec: ModelSpec, source: str) -> Revision:
         pool=spec.pool or name,
         source=source,
         task=spec.task,
-        engine=spec.engine,
+        engine="onnx" if spec.needs_onnx else spec.engine,
         precision=spec.precision,
         max_batch=spec.batching.max_size,
         custom=CustomCode(code.model, code.processor or "", dict(code.options)) if code else None,

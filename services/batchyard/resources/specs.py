@@ -38,7 +38,8 @@ SOURCE_PATTERN = (
 SOURCE_RULE = (
     "must be hf://ORG/NAME[@REF], s3://BUCKET/PATH, pvc://CLAIM/PATH, configmap://NAME or file://PATH"
 )
-ONNX_RULE = "the onnx engine runs float32 on a CPU: with a GPU or float16, use engine auto or torch"
+ONNX_RULE = "the onnx engine runs float32 on a CPU, or int8: with a GPU or 16 bits, use engine auto or torch"
+INT8_RULE = "precision int8 runs on ONNX Runtime and a CPU: use engine auto or onnx, and no GPU"
 RESERVED_VARIABLES = ("BATCHYARD_POOL", "BATCHYARD_TEMPLATE", "BATCHYARD_MONITOR_PORT")
 """A pool's pods are recognised by the first two, and probed on the third."""
 
@@ -264,10 +265,10 @@ class ModelSpec(Spec):
     """Defaults for each request's parameters, which callers may override."""
     trust_remote_code: bool = False
     """Lets a checkpoint run the Python code that comes with it, with all the rights of the pool's pods."""
-    engine: Literal["auto", "torch", "onnx"] = "auto"
+    engine: Literal["auto", "torch", "compile", "onnx"] = "auto"
     """auto answers from torch at once, and on a CPU moves to ONNX Runtime if that is faster."""
-    precision: Literal["auto", "float32", "float16"] = "auto"
-    """auto is float16 on CUDA, and float32 elsewhere."""
+    precision: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
+    """auto is float16 on CUDA, and float32 elsewhere. int8 is for a CPU, and is less exact."""
     batching: Batching = Batching()
     """How items are put together."""
     timeout_seconds: int = Field(120, ge=1, le=86_400)
@@ -290,8 +291,11 @@ class ModelSpec(Spec):
         " && (!has(self.precision) || self.precision == 'auto'))": (
             "engine and precision apply to built-in tasks: a custom model chooses its own"
         ),
-        "!has(self.engine) || self.engine != 'onnx' || ((!has(self.precision) || self.precision != 'float16')"
-        " && self.?dedicatedPool.?infer.?gpus.orValue(0) == 0)": (ONNX_RULE),
+        "self.?engine.orValue('auto') != 'onnx' ||"
+        " (!(self.?precision.orValue('auto') in ['float16', 'bfloat16'])"
+        " && self.?dedicatedPool.?infer.?gpus.orValue(0) == 0)": ONNX_RULE,
+        "self.?precision.orValue('auto') != 'int8' || (self.?engine.orValue('auto') in ['auto', 'onnx']"
+        " && self.?dedicatedPool.?infer.?gpus.orValue(0) == 0)": INT8_RULE,
         "!has(self.pool) || !has(self.dedicatedPool)": "give either pool or dedicatedPool, not both",
     }
 
@@ -304,18 +308,27 @@ class ModelSpec(Spec):
 
     @model_validator(mode="after")
     def _check_rules(self) -> Self:
-        on_custom, on_onnx, on_pools = self.rules.values()
+        on_custom, on_onnx, on_int8, on_pools = self.rules.values()
         if self.pool and "dedicated_pool" in self.model_fields_set:
             raise ValueError(on_pools)
         if self.custom and (self.engine, self.precision) != ("auto", "auto"):
             raise ValueError(on_custom)
-        if self.engine == "onnx" and (self.precision == "float16" or self.dedicated_pool.infer.gpus):
+        gpus = self.dedicated_pool.infer.gpus
+        if self.engine == "onnx" and (self.precision in ("float16", "bfloat16") or gpus):
             raise ValueError(on_onnx)
+        if self.precision == "int8" and (self.engine not in ("auto", "onnx") or gpus):
+            raise ValueError(on_int8)
         return self
 
     def misfit(self, pool: PoolSpec) -> str | None:
         """Why it cannot run in the pool. The API server sees neither the chart's defaults nor a ModelPool."""
-        return f"spec.engine: {ONNX_RULE}" if self.engine == "onnx" and pool.infer.has_gpu else None
+        if not (self.needs_onnx and pool.infer.has_gpu):
+            return None
+        return f"spec.precision: {INT8_RULE}" if self.precision == "int8" else f"spec.engine: {ONNX_RULE}"
+
+    @property
+    def needs_onnx(self) -> bool:
+        return self.engine == "onnx" or self.precision == "int8"
 
     @property
     def claim(self) -> str | None:

@@ -252,7 +252,7 @@ class Cache(Generic[R]):
     def _evict(self, entry: Entry[R]) -> None:
         entry.close_resident()
         entry.release_files()
-        memory.give_back(collect=entry.revision.custom is not None)
+        memory.give_back(collect=entry.revision.custom is not None or entry.revision.engine == "compile")
         with self._lock:
             self._let_go(entry)
             self._tend()

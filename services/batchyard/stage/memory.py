@@ -47,7 +47,7 @@ def in_use(device: str) -> int:
 
 
 def give_back(*, collect: bool) -> None:
-    """Returns freed memory to the system. `collect` is for modules and classes, which lie in cycles."""
+    """Returns freed memory to the system. `collect` is for what lies in cycles: modules, compiled code."""
     if collect:
         gc.collect()
     if cuda := _cuda():

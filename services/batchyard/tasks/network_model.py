@@ -10,7 +10,7 @@ import numpy as np
 
 from batchyard.authoring import Context, Item, Model
 from batchyard.engines import footprint, libraries
-from batchyard.engines.interface import TRANSFORMERS_LOCK, Tensors
+from batchyard.engines.interface import Tensors
 from batchyard.engines.selection import Plan, Selection
 from batchyard.errors import LoadError
 from batchyard.tasks.batching import (
@@ -47,8 +47,9 @@ class NetworkModel(Model):
 
     @classmethod
     def engine_for(cls, asked: str) -> str:
-        if asked == "onnx" and not cls.is_exportable:
-            raise LoadError("this task does not run on the onnx engine: use engine auto or torch")
+        if asked in ("onnx", "compile") and not cls.is_exportable:
+            what = "onnx engine, which precision int8 needs too" if asked == "onnx" else "compile engine"
+            raise LoadError(f"this task does not run on the {what}: use engine auto or torch")
         return asked if cls.is_exportable else "torch"
 
     @classmethod
@@ -65,7 +66,7 @@ class NetworkModel(Model):
             importlib.import_module("batchyard.engines.runtime")
             return
         libraries.link_torch()
-        with TRANSFORMERS_LOCK:
+        with libraries.using_transformers():
             from batchyard.tasks.networks.pretrained import import_architecture
 
             importlib.import_module(cls.networks)

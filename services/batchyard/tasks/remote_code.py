@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from batchyard.engines.interface import TRANSFORMERS_LOCK
+from batchyard.engines.libraries import using_transformers
 from batchyard.errors import LoadError
 from batchyard.tasks.checkpoint import read_config, reading
 from batchyard.tasks.timm_import import show_timm_to_transformers
@@ -20,7 +20,7 @@ def from_pretrained(part: str, folder: Path, trusted: bool) -> Iterator[dict[str
     """Surrounds a call of that name, and gives its options."""
     if trusted:
         refuse_code_from_elsewhere(folder)
-    with TRANSFORMERS_LOCK, reading(part):
+    with using_transformers(), reading(part):
         show_timm_to_transformers()
         if trusted:
             _copy_code_to_a_private_folder()

@@ -29,7 +29,7 @@ def spare_timm_torchvision() -> None:
 
 @cache
 def show_timm_to_transformers() -> None:
-    """transformers takes timm for missing if torchvision is. This imports transformers, so hold its lock."""
+    """transformers takes timm for missing if torchvision is. Call it within `using_transformers`."""
     if find_spec("torchvision") or not find_spec("timm"):
         return
     spare_timm_torchvision()

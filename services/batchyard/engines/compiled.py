@@ -1,0 +1,151 @@
+"""`torch.compile`, one bucket of shapes at a time and in the background. Eager torch runs all other calls."""
+
+import gc
+import logging
+import queue
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache, cached_property, partial
+
+import torch
+
+from batchyard.engines import buckets
+from batchyard.engines.buckets import Bucket
+from batchyard.engines.comparison import differing
+from batchyard.engines.devices import Network, Turn
+from batchyard.engines.eager import EagerEngine
+from batchyard.engines.interface import Recipe, Tensors
+from batchyard.errors import describe
+
+log = logging.getLogger(__name__)
+
+CALLS_TO_COMPILE = 3
+"""A shape that comes once, as a detector's pictures may, is not worth a minute of CPU."""
+MOST_BUCKETS = 64
+
+Key = tuple[str, Bucket]
+Chore = Callable[["CompiledEngine"], None]
+
+
+class CompiledEngine:
+    def __init__(self, eager: EagerEngine, model: str, recipe: Recipe, precision: str) -> None:
+        self.lanes, self.memory_bytes = eager.lanes, eager.memory_bytes
+        self._eager, self._model, self._precision = eager, model, precision
+        self._lock = threading.Lock()
+        self._calls: Counter[Key] = Counter()
+        self._ready: set[Key] = set()
+        self._longest = self._ordered = self._chores = 0
+        self._has_failed = False
+        self._later(partial(CompiledEngine._warm, recipe=recipe))
+
+    @property
+    def name(self) -> str:
+        return "compile" if self._ready and not self._has_failed else "torch"
+
+    @property
+    def is_warming(self) -> bool:
+        return bool(self._chores)
+
+    def run(self, network: str, inputs: Tensors) -> Tensors:
+        bucket, failure = buckets.bucket_of(inputs, self._longest), None
+        if bucket and (network, bucket) in self._ready and not self._has_failed:
+            try:
+                return self._run_compiled(network, inputs, bucket, self._eager.turn)
+            except torch.OutOfMemoryError:
+                pass  # the call may fit without its padding
+            except Exception as error:
+                failure = describe(error)
+        outputs = self._eager.run(network, inputs)
+        if failure:  # only now is it known that the inputs were not at fault
+            self._give_up(failure)
+        self._longest = max(self._longest, buckets.tokens_of(inputs))
+        if bucket and self._is_due((network, bucket)):
+            self._later(partial(CompiledEngine._compile, network=network, inputs=inputs, bucket=bucket))
+        return outputs
+
+    @cached_property
+    def _compiled(self) -> dict[str, Network]:
+        compile_ = partial(
+            torch.compile,
+            dynamic=False,
+            isolate_recompiles=True,  # or all models of one class would share the limit
+            recompile_limit=2 * MOST_BUCKETS,
+            options={"compile_threads": 1},  # or it starts a process for each of the host's cores
+        )
+        return {name: compile_(network) for name, network in self._eager.networks.items()}
+
+    def _run_compiled(self, network: str, inputs: Tensors, bucket: Bucket, turn: Turn) -> Tensors:
+        outputs = self._eager.device.call(self._compiled[network], buckets.fill(inputs, bucket), turn)
+        items = len(next(iter(inputs.values())))
+        return {name: each[:items] for name, each in outputs.items()}
+
+    def _is_due(self, key: Key, calls: int = 1) -> bool:
+        """Counts calls. It is true once for each bucket."""
+        with self._lock:
+            if self._has_failed or self._ordered == MOST_BUCKETS or self._calls[key] >= CALLS_TO_COMPILE:
+                return False
+            self._calls[key] += calls
+            self._ordered += (is_due := self._calls[key] >= CALLS_TO_COMPILE)
+            return is_due
+
+    def _warm(self, recipe: Recipe) -> None:
+        """Compiles each network for a lone item, before any has come."""
+        for network, samples in recipe.samples().items():
+            self._longest = max(self._longest, *map(buckets.tokens_of, samples))
+            bucket = buckets.bucket_of(samples[1], self._longest)
+            if bucket and self._is_due((network, bucket), CALLS_TO_COMPILE):
+                self._compile(network, samples[1], bucket)
+
+    def _compile(self, network: str, inputs: Tensors, bucket: Bucket) -> None:
+        expected = self._eager.run(network, inputs)
+        padded = self._run_compiled(
+            network, inputs, bucket, nullcontext()
+        )  # no caller waits for the compiler
+        found = {name: each[tuple(map(slice, expected[name].shape))] for name, each in padded.items()}
+        if name := differing([(found, expected)], self._precision):
+            log.info("%s stays on torch for %s: compiled, %r differs", self._model, dict(bucket.shapes), name)
+        else:
+            self._ready.add((network, bucket))
+
+    def _give_up(self, why: str) -> None:
+        self._has_failed = True
+        log.warning("%s runs on eager torch, since torch.compile failed: %s", self._model, why[:500])
+
+    def _later(self, chore: Chore) -> None:
+        with self._lock:
+            self._chores += 1
+        _backlog().put((weakref.ref(self), chore))
+
+    def do(self, chore: Chore) -> None:
+        try:
+            if not self._has_failed:
+                chore(self)
+        except torch.OutOfMemoryError:
+            log.warning("%s had no memory to compile a shape, which stays on torch", self._model)
+        except Exception as error:
+            self._give_up(describe(error))
+        finally:
+            with self._lock:
+                self._chores -= 1
+
+
+@cache
+def _backlog() -> "queue.SimpleQueue[tuple[weakref.ref[CompiledEngine], Chore]]":
+    """One thread compiles for all models. The chores of one that has been evicted are dropped."""
+    chores: queue.SimpleQueue[tuple[weakref.ref[CompiledEngine], Chore]] = queue.SimpleQueue()
+
+    def do(reference: weakref.ref[CompiledEngine], chore: Chore) -> None:
+        if engine := reference():
+            engine.do(chore)
+
+    def work() -> None:
+        while True:
+            do(*chores.get())
+            if chores.empty():
+                gc.collect()  # a model that was evicted meanwhile lies in the compiler's cycles
+
+    threading.Thread(target=work, name="compile", daemon=True).start()
+    return chores

@@ -1,0 +1,80 @@
+"""Takes a call's arrays to the device, and its results back."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+
+import torch
+
+from batchyard.engines.interface import Tensors
+
+Network = Callable[..., Mapping[str, torch.Tensor]]
+Turn = AbstractContextManager[object]
+"""Held while a network runs, and not while tensors travel."""
+
+
+class Cpu:
+    lanes = 1
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    @property
+    def has_bfloat16(self) -> bool:
+        found = torch.cpu.get_capabilities()
+        return any(found.get(each) for each in ("avx512_bf16", "amx_bf16", "bf16"))
+
+    @torch.inference_mode()
+    def call(self, network: Network, inputs: Tensors, turn: Turn) -> Tensors:
+        arguments = {name: _cast(torch.from_numpy(each), self.dtype) for name, each in inputs.items()}
+        with turn:
+            outputs = network(**arguments)
+        return {name: _cast(each, torch.float32).numpy() for name, each in outputs.items()}
+
+
+class Cuda:
+    """All calls compute on the default stream, one behind another. Each thread copies on a stream of its own.
+
+    So with two lanes, one batch's tensors travel while the other batch computes.
+    """
+
+    lanes = 2
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+
+    @torch.inference_mode()
+    def call(self, network: Network, inputs: Tensors, turn: Turn) -> Tensors:
+        copying, computing = _copy_stream(), torch.cuda.default_stream()
+        with torch.cuda.stream(copying):  # torch keeps pinned buffers, and reuses one when its copy is over
+            pinned = {name: torch.from_numpy(each).pin_memory() for name, each in inputs.items()}
+            arguments = {name: each.to("cuda", non_blocking=True) for name, each in pinned.items()}
+        with turn:
+            computing.wait_stream(copying)
+            try:
+                outputs = network(**{name: _cast(each, self.dtype) for name, each in arguments.items()})
+                outputs = {name: _cast(each, torch.float32) for name, each in outputs.items()}
+            finally:  # after an error too, or the arguments' memory could be reused while it is read
+                copying.wait_stream(computing)
+        with torch.cuda.stream(copying):
+            results = {name: each.to("cpu", non_blocking=True) for name, each in outputs.items()}
+        copying.synchronize()
+        return {name: each.numpy() for name, each in results.items()}
+
+
+_threads = threading.local()
+
+
+def _copy_stream() -> torch.cuda.Stream:
+    if not hasattr(_threads, "stream"):
+        _threads.stream = torch.cuda.Stream()
+    stream: torch.cuda.Stream = _threads.stream
+    return stream
+
+
+def _cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
