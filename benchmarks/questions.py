@@ -32,7 +32,11 @@ def of_text(
 ) -> Question:
     def is_right(answer: Any) -> bool:
         given = np.array(answer, np.float32)
-        return given.shape == vector.shape and bool((given * vector).sum(-1).min() >= cosine)
+        if given.shape != vector.shape:
+            return False
+        return bool(
+            np.square(given - vector).sum(-1).max() <= 2 * (1 - cosine)
+        )  # it must have unit length too
 
     return of_json(model, text, is_right)
 

@@ -24,7 +24,7 @@ class Running:
     log: Path
 
     def wait(self, condition: Callable[[], object], what: str = "the server to be ready") -> None:
-        deadline = time.monotonic() + 300
+        deadline = time.monotonic() + 180
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(httpx.HTTPError):
                 if condition():

@@ -21,14 +21,17 @@ def load() -> Predict:
     return {"text": _text, "text-onnx": _text_on_onnx, "image": _image, "echo": _echo}[KIND]()
 
 
+def _inputs(body: Any) -> str:
+    """LitServe has parsed it already."""
+    return (body if isinstance(body, dict) else json.loads(body))["inputs"]
+
+
 def _tokenizer(tensors: str) -> Callable[[Sequence[bytes]], Any]:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(workload.MODEL)
     options = {"padding": True, "truncation": True, "max_length": workload.MAX_TOKENS}
-    return lambda bodies: tokenizer(
-        [json.loads(each)["inputs"] for each in bodies], return_tensors=tensors, **options
-    )
+    return lambda bodies: tokenizer([_inputs(each) for each in bodies], return_tensors=tensors, **options)
 
 
 def _on_torch(auto_class: str, repository: str) -> tuple[Any, Any]:
@@ -92,4 +95,4 @@ def _image() -> Predict:
 
 
 def _echo() -> Predict:
-    return lambda bodies: [len(json.loads(each)["inputs"]) for each in bodies]
+    return lambda bodies: [len(_inputs(each)) for each in bodies]

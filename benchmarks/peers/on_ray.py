@@ -1,10 +1,12 @@
 """Ray Serve, with its logs, dashboard and usage reports off."""
 
 import os
+import secrets
 import tempfile
 from typing import Any
 
 os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}
+os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # or it writes one to the home folder
 
 import ray
 from ray import serve
@@ -15,7 +17,7 @@ from benchmarks.peers import models
 
 @serve.deployment(
     num_replicas=models.WORKERS,
-    max_ongoing_requests=max(2 * models.BATCH, 8),
+    max_ongoing_requests=max(2 * models.BATCH, 64 // models.WORKERS),
     health_check_timeout_s=3600,  # it is frozen while the others are measured
     ray_actor_options={"num_cpus": 0},
     logging_config={"enable_access_log": False, "log_level": "ERROR"},

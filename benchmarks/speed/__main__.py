@@ -17,7 +17,7 @@ SCENARIOS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=5, help="of each server's turn in a round")
+    parser.add_argument("--seconds", type=float, default=8, help="of each server's turn in a round")
     chosen, given = choose(parser, SCENARIOS)
     if not sealing.is_sealed():
         for repo in (workload.MODEL, workload.IMAGE_MODEL):

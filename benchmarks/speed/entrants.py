@@ -13,7 +13,8 @@ import httpx
 import psutil
 import uvloop
 
-from benchmarks import load, servers, stack
+from batchyard.hardware import has_cuda_driver
+from benchmarks import load, sealing, servers, stack
 from benchmarks.checkpoints import KEPT
 from benchmarks.speed.workloads import Workload
 
@@ -48,7 +49,8 @@ class Setting(NamedTuple):
 MOSEC, LITSERVE = Peer("Mosec", "on_mosec"), Peer("LitServe", "on_litserve")
 RAY, BATCHER = Peer("Ray Serve", "on_ray"), Peer("One process", "batcher")
 MOSEC_ONNX = Peer("Mosec on ONNX", "on_mosec", "-onnx")
-ON_TORCH = MOSEC, LITSERVE, RAY, BATCHER
+ON_TORCH = (MOSEC, LITSERVE, BATCHER, *[RAY] * sealing.is_sealed())
+"""Ray probes the network as it starts, so it runs only where loopback is all that there is."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +112,10 @@ def memory(processes: Sequence[psutil.Process]) -> int:
 def served(workload: Workload, env: Mapping[str, str] | None = None) -> Iterator[stack.Stack]:
     with stack.serving(workload.resource, env=env) as running:
         running.settle(workload.name)
+        while has_cuda_driver():  # shapes are compiled as they come
+            entered(running, workload).send(5)
+            if not running.info(workload.name)["optimizing"]:
+                break
         yield running
 
 
@@ -137,7 +143,10 @@ def peer(which: Peer, setting: Setting, workload: Workload) -> Iterator[Entrant]
 
     def answers() -> bool:
         url, headers = f"http://127.0.0.1:{port}/models/{first.model}", {"content-type": first.content_type}
-        return httpx.post(url, content=first.body, headers=headers, timeout=120, trust_env=False).is_success
+        reply = httpx.post(url, content=first.body, headers=headers, timeout=120, trust_env=False)
+        if reply.status_code in (400, 422, 500):
+            raise load.Failed(f"{which.name} answered {reply.status_code}: {reply.text[:400]}")
+        return reply.is_success
 
     with servers.running([f"benchmarks.peers.{which.module}"], env, python=PEERS_PYTHON) as program:
         program.wait(answers, which.name)

@@ -1,24 +1,29 @@
 """Finds each peer's best setting, and runs servers in interleaved rounds, each frozen while another runs."""
 
+import hashlib
 import json
-import platform
+import math
 import signal
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
+import psutil
+
 from batchyard.hardware import usable_cpus
 from benchmarks import stack
 from benchmarks.checkpoints import KEPT
 from benchmarks.scenario import Options, Target, in_turn, say
+from benchmarks.servers import ROOT
 from benchmarks.speed import entrants
 from benchmarks.speed.entrants import Entrant, Peer, Setting, Turn
 from benchmarks.speed.workloads import Workload
 
 WARM_SECONDS = 0.7
 TUNING_SECONDS = 3
-TUNED = KEPT / f"tuned-{platform.machine()}-{usable_cpus()}.json"
+TUNED = KEPT / "tuned.json"
+"""Delete it to try every setting again."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ def at_its_best(peer: Peer, workload: Workload, batches: Sequence[int]) -> Abstr
     """Each batch size is tried with one worker on all the cores, and with one on each. The rates are kept."""
     counts = [1] if peer is entrants.BATCHER else sorted({1, min(usable_cpus(), 8)})
     known = json.loads(TUNED.read_text()) if TUNED.exists() else {}
+    known = known if known.get("for") == (setup := _setup()) else {"for": setup}
     keys = {Setting(b, n): f"{workload.name}: {peer.name}, {Setting(b, n)}" for n in counts for b in batches}
     for setting, key in keys.items():
         if key not in known:
@@ -40,6 +46,13 @@ def at_its_best(peer: Peer, workload: Workload, batches: Sequence[int]) -> Abstr
             TUNED.write_text(json.dumps(known, indent=1))
             say(key, f"{known[key]:,.1f} requests/s")
     return entrants.peer(peer, max(keys, key=lambda setting: known[keys[setting]]), workload)
+
+
+def _setup() -> str:
+    """What the best settings depend on. A start of the machine stands for a change of its hardware."""
+    files = [*sorted(ROOT.glob("benchmarks/peers/*.*")), ROOT / "requirements.lock"]
+    digest = hashlib.sha256(b"".join(each.read_bytes() for each in files)).hexdigest()[:12]
+    return f"{digest}, {usable_cpus()} cores, up since {psutil.boot_time() // 600:.0f}"
 
 
 @contextmanager
@@ -101,6 +114,8 @@ class Results:
 
     def _ratio(self, subject: str, other: str, measure: str) -> tuple[float, str]:
         """Round by round, so that the machine's drift cancels."""
+        if all(each.name != other for each in self.turns):
+            return math.nan, "not measured"
         ratios = [a / b for a, b in zip(self.of(subject, measure), self.of(other, measure), strict=True)]
         median = statistics.median(ratios)
         return median, f"{median:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"

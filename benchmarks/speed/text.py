@@ -6,6 +6,7 @@ Then an open loop: requests come at random times, at a given rate, whether or no
 import itertools
 import json
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import httpx
 import numpy as np
@@ -13,39 +14,44 @@ import uvloop
 
 from batchyard.hardware import has_cuda_driver
 from benchmarks import load, workload
-from benchmarks.scenario import Target
+from benchmarks.scenario import Target, say
 from benchmarks.speed import entrants, races, reports, workloads
 from benchmarks.speed.entrants import BARE, MOSEC_ONNX, ON_TORCH, OURS, Entrant
 
-INT8 = f"{OURS}, int8"
+BFLOAT16, INT8 = f"{OURS}, bfloat16", f"{OURS}, int8"
 SHARES = 0.25, 0.5, 0.7, 0.85
 """Of the rate that Batchyard reached in the closed loop."""
 
 
 def run(options: races.RaceOptions) -> list[Target]:
-    text, batches = workloads.text(), (1, 8, 32) if has_cuda_driver() else (1, 4)
-    peers = [races.at_its_best(each, text, batches) for each in (*ON_TORCH, MOSEC_ONNX)]
-    int8 = entrants.ours(workloads.text(cosine=0.95).with_spec(precision="int8"), INT8)
-    with races.lined_up(entrants.ours(text), entrants.bare(text), int8, *peers) as field:
+    """With a GPU, what runs only on a CPU is left out."""
+    on_gpu, text = has_cuda_driver(), workloads.text()
+    peers = [
+        races.at_its_best(each, text, (1, 8, 32) if on_gpu else (1, 4))
+        for each in (ON_TORCH if on_gpu else (*ON_TORCH, MOSEC_ONNX))
+    ]
+    variants = [_variant(0.998, precision="bfloat16")]
+    variants += (
+        [_variant(engine="compile")]
+        if on_gpu
+        else [_variant(0.97, precision="int8"), _variant(engine="torch")]
+    )
+    with races.lined_up(entrants.ours(text), entrants.bare(text), *variants, *peers) as field:
         results = races.race(field, options)
         reports.show(results, "text")
         best = results.fastest(ON_TORCH)
         rates = [share * results.median(OURS) for share in SHARES]
         _offer([each for each in field if each.name in (OURS, best, MOSEC_ONNX.name)], rates, options.seconds)
-        with races.awake(field[2]):
-            cosines = _cosines(field[2])
-    return [
-        results.at_least(1.8, best),
-        results.at_least(1.2, MOSEC_ONNX.name),
-        results.at_least(0.85, BARE),
-        results.at_least(1.35, OURS, INT8),
-        Target(
-            "int8, cosine to float32",
-            f"{cosines.mean():.4f}, at worst {cosines.min():.4f}",
-            "0.99",
-            cosines.mean() >= 0.99,
-        ),
-    ]
+        cosines = {each.name: _mean_cosine(each) for each in field if each.name in (BFLOAT16, INT8)}
+    targets = [results.at_least(1.8, best), results.at_least(0.85, BARE)]
+    if not on_gpu:
+        close = Target("int8, mean cosine", f"{cosines[INT8]:.4f}", "at least 0.99", cosines[INT8] >= 0.99)
+        targets += [results.at_least(1.2, MOSEC_ONNX.name), results.at_least(1.35, OURS, INT8), close]
+    return targets
+
+
+def _variant(*cosine: float, **spec: str) -> AbstractContextManager[Entrant]:
+    return entrants.ours(workloads.text(*cosine).with_spec(**spec), ", ".join([OURS, *spec.values()]))
 
 
 def _offer(field: Sequence[Entrant], rates: Sequence[float], seconds: float) -> None:
@@ -64,7 +70,10 @@ def _offer(field: Sequence[Entrant], rates: Sequence[float], seconds: float) -> 
     reports.plot_latency(curves)
 
 
-def _cosines(entrant: Entrant) -> np.ndarray:
+def _mean_cosine(entrant: Entrant) -> float:
     url, body = f"http://127.0.0.1:{entrant.port}/models/text", json.dumps({"inputs": workload.texts()})
-    vectors = httpx.post(url, content=body, timeout=120, trust_env=False).raise_for_status().json()
-    return (np.array(vectors) * workloads.vectors()).sum(1)
+    with races.awake(entrant):
+        vectors = httpx.post(url, content=body, timeout=120, trust_env=False).raise_for_status().json()
+    cosines = (np.array(vectors) * workloads.vectors()).sum(1) / np.linalg.norm(vectors, axis=1)
+    say(f"{entrant.name}, cosine", f"{cosines.mean():.5f}, at worst {cosines.min():.5f}")
+    return float(cosines.mean())

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+from batchyard.hardware import has_cuda_driver
 from batchyard.resources import specs
 from benchmarks import hub, questions, references, stack, workload
 from benchmarks.load import Question
@@ -45,7 +46,7 @@ def vectors() -> Sequence:
     return references.vectors([hub.folder(workload.MODEL)], workload.texts())[0]
 
 
-def text(cosine: float = questions.SAME_COSINE) -> Workload:
+def text(cosine: float = 0.999 if has_cuda_driver() else questions.SAME_COSINE) -> Workload:
     asked = [
         questions.of_text("text", *each, cosine) for each in zip(workload.texts(), vectors(), strict=True)
     ]
