@@ -1,25 +1,40 @@
 """CPU time a request with ten times the callers, and with a ten times longer queue.
 
-The first is the echo. In the second, callers wait for the model that sleeps.
+The first is the echo. In the second, callers wait for the model that sleeps. They send lists, so that
+the queue grows long on few connections.
 """
 
+import operator
 from dataclasses import replace
+from functools import partial
 
+from benchmarks import questions, workload
 from benchmarks.scenario import Target
 from benchmarks.speed import entrants, races, reports, workloads
+
+ITEMS = 16
+"""In each list."""
 
 
 def run(options: races.RaceOptions) -> list[Target]:
     options = replace(options, rounds=min(options.rounds, 3))
-    return [
-        _tenfold(workloads.echo(), "callers", options),
-        _tenfold(workloads.sleeping(128), "waiting", options),
-    ]
+    return [of_callers(options), of_the_queue(options)]
 
 
-def _tenfold(workload: workloads.Workload, what: str, options: races.RaceOptions) -> Target:
-    few, many = (replace(workload, callers=times * workload.callers) for times in (1, 10))
-    with races.lined_up(*(entrants.ours(each, f"{each.callers} {what}") for each in (few, many))) as field:
+def of_callers(options: races.RaceOptions) -> Target:
+    return _tenfold(workloads.echo(), 1, "callers", options)
+
+
+def of_the_queue(options: races.RaceOptions) -> Target:
+    texts = workload.texts()
+    lists = (texts[at : at + ITEMS] for at in range(0, len(texts) - ITEMS + 1, ITEMS))
+    asked = [questions.of_json("echo", each, partial(operator.eq, [*map(len, each)])) for each in lists]
+    return _tenfold(replace(workloads.sleeping(8), questions=asked), ITEMS, "waiting", options)
+
+
+def _tenfold(few: workloads.Workload, items: int, what: str, options: races.RaceOptions) -> Target:
+    both = few, replace(few, callers=10 * few.callers)
+    with races.lined_up(*(entrants.ours(each, f"{items * each.callers} {what}") for each in both)) as field:
         results = races.race(field, options)
     reports.show(results, f"growth-{what}")
     return results.at_most(1.2, field[0].name, field[1].name, "cpu")
