@@ -1,0 +1,85 @@
+"""The answer of `GET /status`, which the console and `batchyard status` draw.
+
+Rates and times cover the last `WINDOW_SECONDS`, over all gateways. A time is None when nothing was answered.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+WINDOW_SECONDS = 10
+
+StageName = Literal["preprocess", "infer", "postprocess"]
+StateName = Literal["cold", "loading", "loaded", "failed"]
+
+
+@dataclass(frozen=True)
+class StageFlow:
+    """How items pass through one stage. Times and `batch` are what an answered item saw, on average."""
+
+    queued: int
+    wait_ms: float | None
+    work_ms: float | None
+    batch: float | None
+    held_up: bool
+    """It leaves items waiting because the following stage has no room, so that wait is not its own."""
+
+
+@dataclass(frozen=True)
+class Traffic:
+    requests_per_second: float
+    errors_per_second: float
+    p50_ms: float | None
+    p95_ms: float | None
+    stages: dict[StageName, StageFlow]
+    slowest: StageName | None
+    """The stage that costs an item most time. While none is answered, the one in which they stand."""
+
+
+@dataclass(frozen=True)
+class ModelOverview:
+    name: str
+    task: str | None
+    state: StateName
+    error: str | None
+    engine: str | None
+    streams: bool
+    """Known once it is loaded."""
+    max_batch: int | None
+    traffic: Traffic
+
+
+@dataclass(frozen=True)
+class Cached:
+    model: str
+    state: StateName
+    memory_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Replica:
+    id: str
+    ready: bool
+    cache: list[Cached]
+    """What it has loaded, is loading or has failed to load: models in infer, and processors elsewhere."""
+
+
+@dataclass(frozen=True)
+class Crew:
+    """The processes of one stage."""
+
+    running: int
+    """The items that they hold."""
+    replicas: list[Replica]
+
+
+@dataclass(frozen=True)
+class PoolOverview:
+    name: str
+    crews: dict[StageName, Crew]
+    traffic: Traffic
+    models: list[ModelOverview]
+
+
+@dataclass(frozen=True)
+class Overview:
+    pools: list[PoolOverview]
