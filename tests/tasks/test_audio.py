@@ -12,8 +12,8 @@ import transformers
 
 from batchyard import Context, InvalidInput, Request
 from batchyard.errors import LoadError
-from batchyard.tasks import audio
-from batchyard.tasks.audio import read_audio
+from batchyard.tasks.media import audio
+from batchyard.tasks.media.audio import read_audio
 from batchyard.tasks.whisper import WhisperProcessor, cut_segments
 from tests.checkpoints import photo
 from tests.published import WHISPER, folder

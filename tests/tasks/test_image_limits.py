@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from batchyard.tasks.image_files import MAX_ASPECT, MAX_METADATA_BYTES, MAX_PIECES, MAX_SCANS
+from batchyard.tasks.media.image_files import MAX_ASPECT, MAX_METADATA_BYTES, MAX_PIECES, MAX_SCANS
 from tests.checkpoints import encoded
 from tests.tasks.capped import capped
 from tests.tasks.pictures import CAT, chunk, heic, icon, png, segment, tiff
@@ -20,7 +20,7 @@ BODY = 64 << 20
 
 @pytest.fixture(scope="module")
 def read():
-    with capped("from batchyard.tasks.images import read_image", "read_image(sent).size") as run:
+    with capped("from batchyard.tasks.media.pictures import read_image", "read_image(sent).size") as run:
         yield run
 
 

@@ -10,8 +10,8 @@ import skimage.color
 from PIL import ExifTags, Image, ImageCms
 
 from batchyard.errors import InvalidInput
-from batchyard.tasks import image_files, images
-from batchyard.tasks.images import read_image
+from batchyard.tasks.media import image_files
+from batchyard.tasks.media.pictures import read_image, read_sized_image
 from tests.checkpoints import encoded, photo, picture
 from tests.tasks import pictures
 from tests.tasks.pictures import CAT, chunk, heic, icon, png, tiff
@@ -281,11 +281,17 @@ def test_srgb_and_unusable_profiles_change_no_bit(profile):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_a_very_large_photo_is_shrunk_and_still_upright_and_in_srgb(format, monkeypatch):
-    monkeypatch.setattr(images, "WORKING_PIXELS", 40_000)
+    monkeypatch.setattr("batchyard.tasks.media.pictures.WORKING_PIXELS", 40_000)
     large = Image.fromarray(AS_STORED[6]).resize((320, 488), Image.Resampling.NEAREST)
     profile, expected = in_space("Adobe RGB")
     sent = saved(large, format, exif=exif(6), icc_profile=profile)
     assert difference(sent, expected.repeat(4, 0).repeat(4, 1)) < 1
+
+
+def test_a_huge_picture_is_shrunk_but_keeps_its_upright_size(monkeypatch):
+    monkeypatch.setattr("batchyard.tasks.media.pictures.WORKING_PIXELS", 10_000)
+    shrunk, size = read_sized_image(encoded(picture(), "JPEG", exif=exif(6)))
+    assert (size, shrunk.height < 451 / 3) == ((300, 451), True)
 
 
 @pytest.mark.parametrize("format", MODES)

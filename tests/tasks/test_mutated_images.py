@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchyard.errors import InvalidInput
-from batchyard.tasks.images import read_image
-from batchyard.tasks.wrappings import unwrap
+from batchyard.tasks.media.pictures import read_image
+from batchyard.tasks.media.wrappings import unwrap
 from tests.checkpoints import encoded
 from tests.tasks import pictures
 

@@ -145,14 +145,6 @@ def test_a_picture_that_resizing_leaves_no_rows_is_refused(tmp_path):
         images.ImageProcessor(tmp_path, False)(Image.new("RGB", (1000, 10)))
 
 
-def test_a_huge_picture_is_shrunk_but_keeps_its_upright_size(monkeypatch):
-    monkeypatch.setattr(images, "WORKING_PIXELS", 10_000)
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    shrunk, size = images.read_sized_image(encoded(picture(), "JPEG", exif=exif))
-    assert (size, shrunk.height < 451 / 3) == ((300, 451), True)
-
-
 def test_an_encoder_with_no_pooler_gives_its_class_token(tmp_path, settings):
     pixels = images.ImageProcessor(tiny_classifier(tmp_path), False)(picture())
     theirs = transformers.AutoModelForImageClassification.from_pretrained(tmp_path).vit

@@ -1,15 +1,20 @@
-"""How much memory a checkpoint's weights take, told from their files without reading them."""
+"""How much memory a model's weights take, told from their files without reading them."""
 
+import itertools
 import json
 import math
+import os
 import re
+from collections import Counter, deque
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from batchyard.sources.choice import one_copy
+from batchyard.sources.choice import WEIGHTS, one_copy
 
 _WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 _HEADER_BYTES = 100_000_000
+_MOST_FILES = 2000
 _UNUSED = re.compile(r"(^|\.)(decoder|cls|pooler|lm_\w+|mlm\w*|embed_out|vocab_\w+|\w+_predictions)\.")
 """Parts that were saved for training, and that a task may leave out."""
 
@@ -24,6 +29,27 @@ def least_bytes(folder: Path, precision: str, unused: tuple[str, ...] = ()) -> i
             else:
                 size += _guess_values(folder / name) * width
     return size
+
+
+def guess_bytes(folder: Path) -> int:
+    """For a custom model: the files of whichever format has the most, as a folder often holds several."""
+    sizes = Counter[str]()
+    for file in itertools.islice(_walk(folder), _MOST_FILES):
+        if file.suffix in WEIGHTS:
+            with suppress(OSError):
+                sizes[file.suffix] += file.stat().st_size
+    return max(sizes.values(), default=0)
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """Nearest first, and without listing a huge folder to its end."""
+    folders = deque([folder])
+    while folders:
+        with suppress(OSError), os.scandir(folders.popleft()) as entries:
+            for entry in entries:
+                if not entry.name.startswith(".") and entry.is_dir(follow_symlinks=False):
+                    folders.append(Path(entry))
+                yield Path(entry)
 
 
 def _count_values(file: Path, unused: tuple[str, ...]) -> int:

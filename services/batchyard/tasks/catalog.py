@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from batchyard.errors import LoadError
 from batchyard.resources import specs
-from batchyard.tasks import dual_embedding, object_detection, speech
+from batchyard.tasks import dual_embedding, object_detection, wav2vec2
 from batchyard.tasks.builtin import BuiltinProcessor
 from batchyard.tasks.checkpoint import parse_config, reading
 from batchyard.tasks.dual_embedding import (
@@ -22,7 +22,6 @@ from batchyard.tasks.image_embedding import ImageEmbeddingModel, ImageEmbeddingP
 from batchyard.tasks.network_model import NetworkModel
 from batchyard.tasks.object_detection import ObjectDetectionModel, ObjectDetectionProcessor
 from batchyard.tasks.sentence_config import module_kinds
-from batchyard.tasks.speech import SpellingModel, SpellingProcessor
 from batchyard.tasks.text_classification import (
     RankingProcessor,
     TextClassificationModel,
@@ -31,6 +30,7 @@ from batchyard.tasks.text_classification import (
 from batchyard.tasks.text_embedding import TextEmbeddingModel, TextEmbeddingProcessor
 from batchyard.tasks.timm_files import is_timm
 from batchyard.tasks.token_classification import TokenClassificationModel, TokenClassificationProcessor
+from batchyard.tasks.wav2vec2 import SpellingModel, SpellingProcessor
 from batchyard.tasks.whisper import WhisperModel, WhisperProcessor
 
 
@@ -109,7 +109,7 @@ def _possible(config: dict[str, Any]) -> list[Task]:
         ]
     if family == "whisper":
         return [WHISPER]
-    if family in speech.FAMILIES:
+    if family in wav2vec2.FAMILIES:
         return [SPELLING]
     if family in object_detection.FAMILIES:
         return [OBJECT_DETECTION]

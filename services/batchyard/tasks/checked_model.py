@@ -8,7 +8,7 @@ from batchyard.arrays import Tensors, as_tensors
 from batchyard.authoring import Item, Model
 from batchyard.errors import InvalidInput, ModelError
 from batchyard.messages import STREAMS, Revision, Signature
-from batchyard.tasks.declared import Declared
+from batchyard.tasks.custom.declared import Declared
 from batchyard.tasks.network_model import NetworkModel
 
 

@@ -13,14 +13,15 @@ from batchyard.authoring import Context, Item, Request
 from batchyard.engines.interface import Tensors
 from batchyard.engines.selection import Plan
 from batchyard.errors import InvalidInput
-from batchyard.tasks import vectors, zero_shot
+from batchyard.tasks.answers import vectors, zero_shot
 from batchyard.tasks.batching import Items, join_rows
-from batchyard.tasks.builtin import check_names, flag, kind_of
 from batchyard.tasks.checkpoint import read_config
-from batchyard.tasks.images import PictureProcessor, read_image
+from batchyard.tasks.images import PictureProcessor
+from batchyard.tasks.media.pictures import read_image
+from batchyard.tasks.media.wrappings import is_data_url
 from batchyard.tasks.network_model import NetworkModel
+from batchyard.tasks.parameters import check_names, kind_of, read_flag
 from batchyard.tasks.texts import CUTTING, Tokenizer
-from batchyard.tasks.wrappings import is_data_url
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class DualEmbeddingProcessor(PictureProcessor):
         sent, parameters = request.inputs, request.parameters
         check_names(parameters, (*vectors.PARAMETERS, *CUTTING, *zero_shot.PARAMETERS))
         vectors.check(parameters)
-        flag(parameters, "truncate")
+        read_flag(parameters, "truncate")
         if texts := zero_shot.hypotheses(parameters, required=self.only_classifies):
             rows = [self._ids(request, text) for text in texts]
             return {"pixel_values": self.pixels(read_image(sent)), **join_rows("input_ids", rows)}

@@ -6,10 +6,11 @@ from typing import Any
 from numpy.typing import ArrayLike, NDArray
 
 from batchyard.authoring import Request
-from batchyard.tasks import vectors
-from batchyard.tasks.builtin import check_names
-from batchyard.tasks.images import PictureProcessor, read_image
+from batchyard.tasks.answers import vectors
+from batchyard.tasks.images import PictureProcessor
+from batchyard.tasks.media.pictures import read_image
 from batchyard.tasks.network_model import NetworkModel
+from batchyard.tasks.parameters import check_names
 
 
 class ImageEmbeddingProcessor(PictureProcessor):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from batchyard import hardware
 from batchyard.authoring import Context, Model, Processor
+from batchyard.engines import footprint
 from batchyard.engines.interface import Recipe
 from batchyard.engines.selection import Plan
 from batchyard.errors import LoadError
@@ -18,10 +19,10 @@ from batchyard.sources.choice import Need
 from batchyard.sources.fetching import Sources
 from batchyard.sources.remote import ReadFiles as ReadFiles
 from batchyard.sources.store import Store
-from batchyard.tasks import custom as custom_code
 from batchyard.tasks.builtin import BuiltinProcessor
 from batchyard.tasks.catalog import DECIDING_FILES, Task, decide, detect
-from batchyard.tasks.raw import RawProcessor
+from batchyard.tasks.custom import classes
+from batchyard.tasks.custom.raw import RawProcessor
 from batchyard.tasks.remote_code import refuse_code_from_elsewhere
 
 
@@ -58,10 +59,10 @@ def fetch(revision: Revision, settings: Settings, read_files: ReadFiles, *, weig
         path = sources.fetch(revision.source, _need(revision, False), holds)
         memory_bytes = 0
         if revision.custom:
-            holds.enter_context(custom_code.in_use(revision.id))
+            holds.enter_context(classes.in_use(revision.id))
             if weights:
                 path = sources.fetch(revision.source, _need(revision, True), holds)
-                memory_bytes = custom_code.guess_bytes(path)
+                memory_bytes = footprint.guess_bytes(path)
         elif weights:
             task = _vet(revision, path)
             path = sources.fetch(revision.source, _need(revision, True), holds)
@@ -75,7 +76,7 @@ def load_processor(fetched: Fetched) -> Processor:
     if revision.is_raw:
         return RawProcessor(Context(path))
     if custom := revision.custom:
-        processor = custom_code.find_class(custom.processor, Processor, path, revision.id)
+        processor = classes.find_class(custom.processor, Processor, path, revision.id)
         return processor(Context(path, "cpu", copy.deepcopy(custom.options)))
     return detect(path, revision.task).processor(Context(path), revision.trust_remote_code)
 
@@ -91,7 +92,7 @@ def model_maker(fetched: Fetched, settings: Settings) -> Callable[[], Model]:
     revision, path = fetched.revision, fetched.path
     device = choose_device(settings.device, revision.engine)
     if custom := revision.custom:
-        model = custom_code.find_class(custom.model, Model, path, revision.id)
+        model = classes.find_class(custom.model, Model, path, revision.id)
         return partial(model, Context(path, device, copy.deepcopy(custom.options)))
     task = detect(path, revision.task)
     plan = _plan(revision, task, path, device, settings)

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from batchyard.authoring import Context, Request
-from batchyard.tasks.builtin import check_names, share
+from batchyard.tasks.answers.labels import Labels, sigmoid, softmax
 from batchyard.tasks.checkpoint import read_config
-from batchyard.tasks.images import PictureProcessor, read_sized_image
-from batchyard.tasks.labels import Labels, sigmoid, softmax
+from batchyard.tasks.images import PictureProcessor
+from batchyard.tasks.media.pictures import read_sized_image
 from batchyard.tasks.network_model import NetworkModel
+from batchyard.tasks.parameters import check_names, read_share
 
 _ONE_LABEL_A_BOX = ("detr", "table-transformer", "yolos")
 """Their last class stands for no object."""
@@ -34,7 +35,7 @@ class ObjectDetectionProcessor(PictureProcessor):
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
         check_names(request.parameters, ("threshold",))
-        share(request.parameters, "threshold")
+        read_share(request.parameters, "threshold")
         picture, request.state["size"] = read_sized_image(request.inputs)
         return self.pixels.with_mask(picture)
 

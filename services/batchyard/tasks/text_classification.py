@@ -11,12 +11,13 @@ from batchyard.authoring import Context, Request
 from batchyard.engines.interface import Tensors
 from batchyard.engines.selection import Plan
 from batchyard.errors import InvalidInput
-from batchyard.tasks import labels
+from batchyard.tasks.answers import labels
 from batchyard.tasks.batching import Items
-from batchyard.tasks.builtin import check_names, choice, count
 from batchyard.tasks.checkpoint import read_config
+from batchyard.tasks.media.text import read_text
 from batchyard.tasks.network_model import NetworkModel
-from batchyard.tasks.texts import CUTTING, TextProcessor, read_text
+from batchyard.tasks.parameters import check_names, read_choice, read_count
+from batchyard.tasks.texts import CUTTING, TextProcessor
 
 _PAIR = '{"text": "…", "text_pair": "…"}'
 _UNPADDABLE = ("xlnet", "fnet", "convbert", "funnel")
@@ -48,9 +49,9 @@ class TextClassificationProcessor(TextProcessor):
 class RankingProcessor(TextClassificationProcessor):
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
         check_names(request.parameters, ("function_to_apply", "max_tokens_per_doc", *CUTTING))
-        choice(request.parameters, "function_to_apply", ("sigmoid", "none"))
+        read_choice(request.parameters, "function_to_apply", ("sigmoid", "none"))
         query, document = _read_pair(request.inputs)
-        if most := count(request.parameters, "max_tokens_per_doc"):
+        if most := read_count(request.parameters, "max_tokens_per_doc"):
             document = self.tokenizer.start_of(document, most)
         return self.tokens(request, query, document)
 

@@ -9,11 +9,14 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from batchyard.authoring import Context, Request
-from batchyard.tasks import sentence_config, similarity, vectors
+from batchyard.tasks import sentence_config
+from batchyard.tasks.answers import similarity, vectors
 from batchyard.tasks.batching import join_rows
-from batchyard.tasks.builtin import BuiltinProcessor, check_names, choice
+from batchyard.tasks.builtin import BuiltinProcessor
+from batchyard.tasks.media.text import read_text
 from batchyard.tasks.network_model import NetworkModel
-from batchyard.tasks.texts import CUTTING, Tokenizer, read_text
+from batchyard.tasks.parameters import check_names, read_choice
+from batchyard.tasks.texts import CUTTING, Tokenizer
 
 
 class TextEmbeddingProcessor(BuiltinProcessor):
@@ -30,7 +33,7 @@ class TextEmbeddingProcessor(BuiltinProcessor):
         texts = compared or [read_text(request.inputs)]
         check_names(parameters, (*vectors.PARAMETERS, *CUTTING, "prompt_name"))
         vectors.check(parameters)
-        prompt_name = choice(parameters, "prompt_name", config.prompts) or config.default_prompt
+        prompt_name = read_choice(parameters, "prompt_name", config.prompts) or config.default_prompt
         prompt = config.prompts.get(prompt_name or "", "")
         rows = [self._tokenizer.for_request(request, self._cased(prompt + text)) for text in texts]
         tensors = join_rows("input_ids", rows) if compared else {"input_ids": np.array(rows[0], np.int32)}

@@ -9,10 +9,10 @@ from typing import Any, Self
 from batchyard.authoring import Request
 from batchyard.errors import InvalidInput, LoadError
 from batchyard.messages import TOKENS, TRUNCATED
-from batchyard.tasks.builtin import BuiltinProcessor, choice, flag, kind_of
+from batchyard.tasks.builtin import BuiltinProcessor
 from batchyard.tasks.checkpoint import count_positions, has_vocabulary, read_config
+from batchyard.tasks.parameters import read_choice, read_flag
 from batchyard.tasks.remote_code import from_pretrained, untrusted
-from batchyard.tasks.signatures import as_text, format_of
 
 MAX_CHARACTERS = 1_000_000
 """The most that is tokenised in search of a model's fill of tokens. Each takes hundreds of bytes."""
@@ -28,9 +28,6 @@ _LONGEST_WORD = 20_000
 _SPACE = re.compile(r"\s")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 """Half an emoji, as JavaScript leaves when it cuts a string. Tokenizers raise on it."""
-_MEANT_AS_A_CALL = re.compile(r"""\s*(?:'?\{|'?\[\s*["'{\]]|inputs=)""")
-_FORM = re.compile(r"[\w%.\[\]-]+=[^\s&]*(?:&[\w%.\[\]-]+=[^\s&]*)*")
-_HOW = 'send {"inputs": "…"}'
 
 
 class Tokenizer:
@@ -142,9 +139,9 @@ class Tokenizer:
         return self.encode([text], add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"][0]
 
     def _cutting(self, request: Request) -> tuple[bool, bool]:
-        side = choice(request.parameters, "truncation_direction", ("left", "right", "Left", "Right"))
+        side = read_choice(request.parameters, "truncation_direction", ("left", "right", "Left", "Right"))
         keep_end = side.lower() == "left" if side else self._keeps_end
-        return flag(request.parameters, "truncate") is not False, keep_end
+        return read_flag(request.parameters, "truncate") is not False, keep_end
 
     def _too_long(self) -> InvalidInput:
         return InvalidInput(f"the text is over this model's {self.limit} tokens: shorten it, or set truncate")
@@ -168,6 +165,8 @@ class Tokenizer:
 
 
 class TextProcessor(BuiltinProcessor):
+    """The base of the processors that classify a text or its tokens."""
+
     def warm(self) -> None:
         _ = self.tokenizer
 
@@ -191,20 +190,6 @@ def _note(request: Request, tokens: int, was_cut: bool) -> None:
     request.state[TOKENS] = request.state.get(TOKENS, 0) + tokens
     if was_cut:
         request.state[TRUNCATED] = True
-
-
-def read_text(sent: object) -> str:
-    """A string, or the text in a raw body or an upload."""
-    if isinstance(sent, str):
-        return sent
-    if not isinstance(sent, bytes):
-        raise InvalidInput(f"this model takes text, not {kind_of(sent)}: {_HOW}")
-    name, text = format_of(sent), as_text(sent)
-    if text is None or name in ("PDF", "PostScript"):
-        raise InvalidInput(f"this model takes text, not a file ({name or 'not UTF-8 or UTF-16'}): {_HOW}")
-    if _MEANT_AS_A_CALL.match(text, 0, 1024) or _FORM.fullmatch(text, 0, 1024):
-        raise InvalidInput(f"the body looks like JSON or a form, not like the text itself: {_HOW}")
-    return text
 
 
 def load_tokenizer(folder: Path, trusted: bool) -> Any:

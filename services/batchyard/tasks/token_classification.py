@@ -11,13 +11,14 @@ from numpy.typing import ArrayLike, NDArray
 from batchyard.authoring import Context, Request
 from batchyard.engines.interface import Tensors
 from batchyard.errors import InvalidInput, LoadError
-from batchyard.tasks import entities
+from batchyard.tasks.answers import entities
+from batchyard.tasks.answers.entities import Token
+from batchyard.tasks.answers.labels import Labels, softmax
 from batchyard.tasks.batching import Items, join_rows
-from batchyard.tasks.builtin import check_names, choice, flag, strings
-from batchyard.tasks.entities import Token
-from batchyard.tasks.labels import Labels, softmax
+from batchyard.tasks.media.text import read_text
+from batchyard.tasks.parameters import check_names, read_choice, read_flag, read_strings
 from batchyard.tasks.text_classification import TextClassificationModel
-from batchyard.tasks.texts import TextProcessor, read_text
+from batchyard.tasks.texts import TextProcessor
 
 MAX_CHARACTERS = 100_000
 """Of a text that is read in overlapping windows."""
@@ -36,9 +37,9 @@ class TokenClassificationProcessor(TextProcessor):
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
         parameters, text = request.parameters, read_text(request.inputs)
         check_names(parameters, ("aggregation_strategy", "ignore_labels", "stride", "truncate"))
-        choice(parameters, "aggregation_strategy", entities.STRATEGIES)
-        strings(parameters, "ignore_labels", may_be_empty=True)
-        flag(parameters, "truncate")
+        read_choice(parameters, "aggregation_strategy", entities.STRATEGIES)
+        read_strings(parameters, "ignore_labels", may_be_empty=True)
+        read_flag(parameters, "truncate")
         if parameters.get("stride") is None:
             from_start = Request(text, parameters | {"truncation_direction": "right"}, request.state)
             encoding = self.tokenizer.in_full(from_start, text, **_DETAILS)

@@ -12,11 +12,11 @@ from batchyard.authoring import Context, Item, Request
 from batchyard.engines.interface import Tensors
 from batchyard.engines.selection import Plan
 from batchyard.errors import InvalidInput, LoadError
-from batchyard.tasks.audio import Samples, read_audio
-from batchyard.tasks.builtin import check_names, choice, count, flag
 from batchyard.tasks.checkpoint import read_config
+from batchyard.tasks.media.audio import Samples, read_audio
 from batchyard.tasks.network_model import NetworkModel
-from batchyard.tasks.speech import SoundProcessor
+from batchyard.tasks.parameters import check_names, read_choice, read_count, read_flag
+from batchyard.tasks.sounds import SoundProcessor
 from batchyard.tasks.texts import load_tokenizer
 
 WINDOW_FRAMES = 3000
@@ -52,11 +52,11 @@ class WhisperProcessor(SoundProcessor):
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
         parameters, tasks = request.parameters, self._config.get("task_to_id") or {}
         check_names(parameters, ("language", "task", "return_timestamps", "num_beams"))
-        beams = count(parameters, "num_beams") or self._config.get("num_beams") or USUAL_BEAMS
+        beams = read_count(parameters, "num_beams") or self._config.get("num_beams") or USUAL_BEAMS
         if beams > MOST_BEAMS:
             raise InvalidInput(f"num_beams may be {MOST_BEAMS} at most")
-        language, task = self._language(parameters.get("language")), choice(parameters, "task", tasks)
-        timestamps = flag(parameters, "return_timestamps")
+        language, task = self._language(parameters.get("language")), read_choice(parameters, "task", tasks)
+        timestamps = read_flag(parameters, "return_timestamps")
         features = self._spectrogram(read_audio(request.inputs, self.features.sampling_rate))
         is_long = features.shape[1] > WINDOW_FRAMES  # only timestamps show where the next window starts
         options = Options(language, tasks.get(task, 0), bool(timestamps or is_long), beams)

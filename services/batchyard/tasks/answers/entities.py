@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from batchyard.tasks.labels import Labels
+from batchyard.tasks.answers.labels import Labels
 
 STRATEGIES = ("none", "simple", "first", "average", "max")
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchyard.errors import InvalidInput
-from batchyard.tasks.builtin import kind_of
-from batchyard.tasks.wrappings import AUDIO, unwrap
+from batchyard.tasks.media.wrappings import AUDIO, unwrap
+from batchyard.tasks.parameters import kind_of
 
 RATES = range(1000, 768_001)
 MAX_SECONDS = 3600

@@ -7,15 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchyard.errors import InvalidInput
-from batchyard.tasks.builtin import choice, count, flag
+from batchyard.tasks.parameters import read_choice, read_count, read_flag
 
 PARAMETERS = ("normalize", "dimensions", "encoding_format")
 
 
 def check(parameters: Mapping[str, Any]) -> None:
-    flag(parameters, "normalize")
-    count(parameters, "dimensions")
-    choice(parameters, "encoding_format", ("float",))
+    read_flag(parameters, "normalize")
+    read_count(parameters, "dimensions")
+    read_choice(parameters, "encoding_format", ("float",))
 
 
 def finish(

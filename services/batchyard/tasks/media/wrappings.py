@@ -6,7 +6,7 @@ from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
 from batchyard.errors import InvalidInput
-from batchyard.tasks.signatures import as_text, format_of
+from batchyard.tasks.media.signatures import as_text, format_of
 
 
 class Medium(NamedTuple):

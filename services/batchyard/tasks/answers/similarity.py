@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchyard.errors import InvalidInput
-from batchyard.tasks.builtin import strings
-from batchyard.tasks.vectors import unit
+from batchyard.tasks.answers.vectors import unit
+from batchyard.tasks.parameters import read_strings
 
 _FIELDS = {"source_sentence", "sentences"}
 
@@ -16,7 +16,7 @@ def read_texts(sent: object) -> list[str] | None:
     """The source and then the others. None if the input is not meant as a comparison."""
     if not isinstance(sent, dict) or not _FIELDS & sent.keys():
         return None
-    others = strings(sent, "sentences", may_be_empty=True)
+    others = read_strings(sent, "sentences", may_be_empty=True)
     if sent.keys() != _FIELDS or others is None or not isinstance(sent["source_sentence"], str):
         raise InvalidInput('to compare texts, send {"inputs": {"source_sentence": "…", "sentences": ["…"]}}')
     return [sent["source_sentence"], *others]

@@ -1,7 +1,6 @@
 """`automatic-speech-recognition` for wav2vec 2.0 and its kin, which give a letter for each 20 ms."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,11 +10,10 @@ from batchyard.authoring import Item, Request
 from batchyard.engines.interface import Tensors
 from batchyard.engines.selection import Plan
 from batchyard.errors import InvalidInput
-from batchyard.tasks.audio import read_audio
 from batchyard.tasks.batching import LENGTHS, join_rows
-from batchyard.tasks.builtin import BuiltinProcessor
+from batchyard.tasks.media.audio import read_audio
 from batchyard.tasks.network_model import NetworkModel
-from batchyard.tasks.remote_code import from_pretrained
+from batchyard.tasks.sounds import SoundProcessor
 from batchyard.tasks.texts import load_tokenizer
 
 FAMILIES = (
@@ -32,18 +30,6 @@ FAMILIES = (
 WINDOW_SECONDS = 30
 MARGINS = 6
 """A window is this many times as long as each end of it that is heard only for context."""
-
-
-class SoundProcessor(BuiltinProcessor):
-    def warm(self) -> None:
-        _ = self.features
-
-    @cached_property
-    def features(self) -> Any:
-        with from_pretrained("feature extractor", self.context.path, self.trusted) as options:
-            from transformers import AutoFeatureExtractor
-
-            return AutoFeatureExtractor.from_pretrained(self.context.path, **options)
 
 
 class SpellingProcessor(SoundProcessor):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageCms, ImageFile, TiffImagePlugin
 
-from batchyard.tasks.image_files import MAX_METADATA_BYTES
+from batchyard.tasks.media.image_files import MAX_METADATA_BYTES
 
 _PROFILE_SPACES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 _LEVELS = range(0, 256, 15)

@@ -24,7 +24,7 @@ from PIL import (
 )
 
 from batchyard.errors import InvalidInput
-from batchyard.tasks.signatures import format_of
+from batchyard.tasks.media.signatures import format_of
 
 MAX_PHOTO_PIXELS = 250_000_000
 """For JPEG and HEIC, in which phones save up to 200 million."""

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchyard.errors import InvalidInput
-from batchyard.tasks.builtin import strings
-from batchyard.tasks.labels import sigmoid, softmax
+from batchyard.tasks.answers.labels import sigmoid, softmax
+from batchyard.tasks.parameters import read_strings
 
 PARAMETERS = ("candidate_labels", "hypothesis_template")
 
@@ -18,7 +18,7 @@ _LONGEST_TEMPLATE = 1000
 
 def hypotheses(parameters: Mapping[str, Any], *, required: bool) -> list[str] | None:
     """The text for each label. None if the caller wants a vector."""
-    labels, template = strings(parameters, "candidate_labels"), parameters.get("hypothesis_template")
+    labels, template = read_strings(parameters, "candidate_labels"), parameters.get("hypothesis_template")
     if labels is None:
         if required or template is not None:
             raise InvalidInput(

@@ -9,13 +9,11 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
-import itertools
-import os
 import sys
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -23,13 +21,11 @@ from typing import Any, TypeGuard, TypeVar
 
 from batchyard.engines.libraries import link_torch
 from batchyard.errors import LoadError
-from batchyard.sources.choice import WEIGHTS
 from batchyard.tasks.timm_import import spare_timm_torchvision
 
 T = TypeVar("T")
 
 _PREFIX = "batchyard_source_"
-_MOST_FILES = 2000
 
 _users = Counter[str]()
 _counting = threading.RLock()
@@ -92,27 +88,6 @@ def in_use(revision: str) -> Iterator[None]:
                 del _users[revision]
                 for name in [name for name in list(sys.modules) if name.startswith(f"{_PREFIX}{revision}_")]:
                     del sys.modules[name]
-
-
-def guess_bytes(folder: Path) -> int:
-    """The size of the weights in whichever format has the most, as a folder often holds them in several."""
-    sizes = Counter[str]()
-    for file in itertools.islice(_walk(folder), _MOST_FILES):
-        if file.suffix in WEIGHTS:
-            with suppress(OSError):
-                sizes[file.suffix] += file.stat().st_size
-    return max(sizes.values(), default=0)
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    """Nearest first, and without listing a huge folder to its end."""
-    folders = deque([folder])
-    while folders:
-        with suppress(OSError), os.scandir(folders.popleft()) as entries:
-            for entry in entries:
-                if not entry.name.startswith(".") and entry.is_dir(follow_symlinks=False):
-                    folders.append(Path(entry))
-                yield Path(entry)
 
 
 def _holds(folder: Path, module: str) -> bool:

@@ -11,7 +11,7 @@ from batchyard.authoring import TensorSpec
 from batchyard.datatypes import BYTES
 from batchyard.errors import BatchyardError, InvalidInput, LoadError, ModelError
 from batchyard.messages import Port
-from batchyard.tasks.raw import UNNAMED, datatype_of
+from batchyard.tasks.custom.raw import UNNAMED, datatype_of
 
 _COUNTING = ' for each item. A list as "inputs" counts items, and so does a first dimension on /v2'
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchyard.tasks import timm_files
-from batchyard.tasks.builtin import choice, count
 from batchyard.tasks.checkpoint import read_config
+from batchyard.tasks.parameters import read_choice, read_count
 
 PARAMETERS = ("top_k", "function_to_apply")
 
@@ -30,8 +30,8 @@ FUNCTIONS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
 
 
 def check(parameters: Mapping[str, Any]) -> None:
-    count(parameters, "top_k")
-    choice(parameters, "function_to_apply", FUNCTIONS)
+    read_count(parameters, "top_k")
+    read_choice(parameters, "function_to_apply", FUNCTIONS)
 
 
 class Labels:

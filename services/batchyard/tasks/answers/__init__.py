@@ -1,0 +1,1 @@
+"""Turns a network's outputs into answers. Each module also checks the parameters that shape its own."""
