@@ -1,0 +1,44 @@
+"""Serves the console at `/` and Swagger UI at `/docs`. `static/main.js` is where the console starts.
+
+The files hold no data, so they need no key. Every URL in them is relative, for a proxy that adds a prefix.
+"""
+
+from pathlib import Path
+
+from fastapi import APIRouter, Request, Response
+from starlette.staticfiles import StaticFiles
+
+_OWN_FILES_ONLY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+_CONSOLE_POLICY = (
+    f"{_OWN_FILES_ONLY}; img-src 'self' blob:; media-src blob:; require-trusted-types-for 'script'"
+)
+"""A model's output is untrusted. With trusted types, the browser refuses to read any string as markup."""
+_DOCS_POLICY = f"{_OWN_FILES_ONLY}; img-src 'self' data:; style-src 'self' 'unsafe-inline'"
+
+
+def routes() -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+    files = StaticFiles(
+        directory=Path(__file__).with_name("static"), packages=[("fastapi_offline", "static")]
+    )
+
+    async def serve(path: str, request: Request, policy: str) -> Response:
+        response = await files.get_response(path, request.scope)
+        response.headers["content-security-policy"] = policy
+        response.headers["x-content-type-options"] = "nosniff"
+        response.headers["cache-control"] = "no-cache"  # or an upgrade would mix old modules with new
+        return response
+
+    @router.api_route("/", methods=["GET", "HEAD"])
+    async def console(request: Request) -> Response:
+        return await serve("index.html", request, _CONSOLE_POLICY)
+
+    @router.api_route("/docs", methods=["GET", "HEAD"])
+    async def docs(request: Request) -> Response:
+        return await serve("docs.html", request, _DOCS_POLICY)
+
+    @router.api_route("/console/{path:path}", methods=["GET", "HEAD"])
+    async def file(path: str, request: Request) -> Response:
+        return await serve(path, request, _CONSOLE_POLICY)
+
+    return router

@@ -1,0 +1,55 @@
+// What an overview means, in sentences.
+
+import { count, duration, number } from "../format.js";
+import { STAGES } from "../stages.js";
+import { isStuck, queued, slowestFirst } from "./ranking.js";
+
+const MOST_NAMES = 3;
+
+/** The model to look at first, its stage, and why. With no traffic there is only a `title` and a `detail`. */
+export function verdict(models) {
+  if (!models.length) {
+    return {
+      title: "No models yet",
+      detail: "Declare an InferenceModel, and it appears here. One that has keys of its own appears once you give a key.",
+    };
+  }
+  const [worst] = slowestFirst(models.filter((model) => model.traffic.slowest));
+  if (!worst) return { title: "All quiet", detail: "No model has answered in the last 10 seconds, and nothing waits." };
+
+  const { name: model, traffic } = worst;
+  const stage = traffic.slowest;
+  if (isStuck(traffic)) {
+    const waiting = queued(traffic) ? `, with ${count(queued(traffic), "item")} queued` : "";
+    const loading = worst.state === "loading" ? " It is loading." : "";
+    return { model, stage, link: "is waiting on", detail: `It has given no answer in the last 10 seconds${waiting}.${loading}` };
+  }
+  const { wait_ms, work_ms } = traffic.stages[stage];
+  return {
+    model,
+    stage,
+    link: "is the slowest model, mostly in",
+    detail: `Its p95 is ${duration(traffic.p95_ms)}. In ${stage}, an item waits ${duration(wait_ms)} and works ${duration(work_ms)}.`,
+  };
+}
+
+export function troubles(pools, models) {
+  const failed = models.filter((model) => model.state === "failed");
+  const erring = models.filter((model) => model.traffic.errors_per_second > 0);
+  const errors = erring.reduce((sum, model) => sum + model.traffic.errors_per_second, 0);
+  return [
+    failed.length > 0 && `Failed to load: ${some(failed)}.`,
+    erring.length > 0 && `Errors, ${number(errors)} a second: ${some(erring)}.`,
+    ...STAGES.map((stage) => {
+      const unserved = pools.filter((pool) => pool.traffic.stages[stage].queued && !hasReady(pool.crews[stage]));
+      return unserved.length > 0 && `Items wait for ${stage}, which has no ready replica: ${some(unserved)}.`;
+    }),
+  ].filter(Boolean);
+}
+
+const hasReady = (crew) => crew.replicas.some((replica) => replica.ready);
+
+function some(things) {
+  const names = things.slice(0, MOST_NAMES).map((thing) => thing.name);
+  return names.join(", ") + (things.length > MOST_NAMES ? ` and ${things.length - MOST_NAMES} more` : "");
+}

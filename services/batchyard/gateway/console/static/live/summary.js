@@ -1,0 +1,26 @@
+// Draws the first thing that a reader sees: which model is slow, where, and what else is wrong.
+
+import { el } from "../dom.js";
+import { number } from "../format.js";
+import { troubles, verdict } from "./findings.js";
+import { queued } from "./ranking.js";
+
+export function summary(pools, models) {
+  const { title, model, link, stage, detail } = verdict(models);
+  const wrong = troubles(pools, models);
+  const total = (measure) => number(pools.reduce((sum, pool) => sum + measure(pool.traffic), 0));
+  return [
+    el(
+      "div.verdict",
+      el("h2", title ?? [el("b", model), ` ${link} `, el("b", { "data-stage": stage }, stage)]),
+      el("p", detail),
+    ),
+    el(
+      "dl.totals",
+      el("div", el("dt", "requests/s"), el("dd", total((traffic) => traffic.requests_per_second))),
+      el("div", el("dt", "errors/s"), el("dd", total((traffic) => traffic.errors_per_second))),
+      el("div", el("dt", "queued"), el("dd", total(queued))),
+    ),
+    wrong.length > 0 && el("ul.troubles", wrong.map((trouble) => el("li", trouble))),
+  ];
+}

@@ -1,0 +1,53 @@
+// Joins the parts: each answer of /status goes to the live view and to the panel that tries a model.
+
+import { byId, say } from "./dom.js";
+import { ask } from "./gateway.js";
+import { askForKey, keyWasAccepted, onNewKey } from "./keyform.js";
+import { onTry, showOverview } from "./live/view.js";
+import { poll } from "./polling.js";
+import { chooseModel, offerModels } from "./trial/panel.js";
+
+let lastAnswered = null;
+
+async function refresh(signal) {
+  const overview = await (await ask("status", { signal })).json();
+  lastAnswered = new Date();
+  keyWasAccepted();
+  showConnection("Live");
+  show(overview);
+}
+
+function fail(error) {
+  if (error.status === 401) {
+    askForKey();
+    showConnection("Locked");
+    show(null);
+  } else {
+    const age = lastAnswered ? ` These figures are from ${lastAnswered.toLocaleTimeString()}.` : "";
+    showConnection("Offline", `No news: ${error.message}. The console keeps trying.${age}`);
+  }
+}
+
+function show(overview) {
+  showOverview(overview);
+  offerModels(overview?.pools.flatMap((pool) => pool.models) ?? []);
+}
+
+function showConnection(state, outage = "") {
+  document.body.dataset.connection = state.toLowerCase();
+  say(byId("connection"), state);
+  say(byId("outage"), outage);
+}
+
+function setPaused(paused) {
+  byId("pause").textContent = paused ? "Resume" : "Pause";
+  showConnection(paused ? "Paused" : "Connecting");
+  if (paused) polling.stop();
+  else polling.start();
+}
+
+const polling = poll(refresh, fail);
+byId("pause").addEventListener("click", () => setPaused(document.body.dataset.connection !== "paused"));
+onNewKey(() => setPaused(false));
+onTry(chooseModel);
+polling.start();

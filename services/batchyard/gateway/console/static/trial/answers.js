@@ -1,0 +1,109 @@
+// Draws an answer by its shape, so that a custom model which answers as a built-in task does is drawn alike.
+
+import { el } from "../dom.js";
+import { count, percent } from "../format.js";
+
+const MOST_ROWS = 20;
+const MOST_BOXES = 300;
+const MOST_BARS = 96;
+const MOST_CHARACTERS = 100_000;
+const COLOURS = 6;
+
+/** `media` shows the picture or the recording that was sent, if one was. */
+export function drawAnswer(answer, inputs, media) {
+  const drawn = drawing(answer, inputs);
+  return [
+    media && el("div.media", media, isListOf(answer, isBox) && media.naturalWidth > 0 && boxes(answer, media)),
+    drawn ?? json(answer),
+    drawn && el("details", el("summary", "JSON"), json(answer)),
+  ].filter(Boolean);
+}
+
+/** A stream's chunks run together if they are text, and otherwise take a line each. */
+export const chunkText = (chunk) => textOf(chunk) ?? `${JSON.stringify(chunk)}\n`;
+
+function drawing(answer, inputs) {
+  if (isListOf(answer, isLabel)) return scores(answer);
+  if (isListOf(answer, isEntity) && typeof inputs === "string") return entities(answer, inputs);
+  if (isListOf(answer, isNumber) && inputs?.sentences?.length === answer.length) {
+    return scores(answer.map((score, at) => ({ label: String(inputs.sentences[at]), score })));
+  }
+  if (isListOf(answer, isNumber)) return vector(answer);
+  if (answer?.length === 1 && isListOf(answer[0], isLabel)) return scores(answer[0]);
+  if (isNumber(answer)) return scores([{ label: "score", score: answer }]);
+  if (textOf(answer) !== undefined) return el("p.text", textOf(answer));
+  if (Array.isArray(answer) && !answer.length) return el("p.hint", "The model found nothing.");
+  return null;
+}
+
+const isListOf = (value, test) => Array.isArray(value) && value.length > 0 && value.every(test);
+const isNumber = (value) => typeof value === "number";
+const isLabel = (value) => typeof value?.label === "string" && isNumber(value.score);
+const isBox = (value) => isLabel(value) && ["xmin", "ymin", "xmax", "ymax"].every((edge) => isNumber(value.box?.[edge]));
+const isEntity = (value) => typeof kindOf(value) === "string" && isNumber(value.start) && isNumber(value.end);
+const kindOf = (entity) => entity?.entity_group ?? entity?.entity;
+const textOf = (value) => [value, value?.text, value?.text_output, value?.generated_text].find((each) => typeof each === "string");
+
+/** Gives each name a colour, in the order in which they come. */
+function palette(names) {
+  const distinct = [...new Set(names)];
+  return (name) => distinct.indexOf(name) % COLOURS;
+}
+
+function scores(labels) {
+  const colour = palette(labels.map(({ label }) => label));
+  const row = (each) =>
+    el(
+      "li",
+      { "data-colour": isBox(each) && colour(each.label) },
+      el("span", each.label),
+      el("b", each.score.toFixed(3)),
+      el("span.bar", el("span.work", { style: { width: percent(Math.min(Math.max(each.score, 0), 1)) } })),
+    );
+  const rest = labels.length - MOST_ROWS;
+  return el("ol.scores", labels.slice(0, MOST_ROWS).map(row), rest > 0 && el("li.hint", `and ${rest} more`));
+}
+
+function boxes(found, { naturalWidth: width, naturalHeight: height }) {
+  const colour = palette(found.map(({ label }) => label));
+  const inset = (pixels, side) => percent(Math.max(pixels, 0), side); // a box may reach past the edge
+  return found.slice(0, MOST_BOXES).map(({ label, box }) => {
+    const style = {
+      left: inset(box.xmin, width),
+      top: inset(box.ymin, height),
+      right: inset(width - box.xmax, width),
+      bottom: inset(height - box.ymax, height),
+    };
+    return el("span.box", { style, "data-colour": colour(label) }, el("span", label));
+  });
+}
+
+function entities(found, text) {
+  const colour = palette(found.map(kindOf));
+  const characters = [...text]; // positions count code points, and JavaScript's own do not
+  const parts = [];
+  let reached = 0;
+  const upTo = (end) => characters.slice(reached, (reached = Math.max(reached, end))).join("");
+  for (const entity of found.toSorted((a, b) => a.start - b.start)) {
+    const kind = kindOf(entity);
+    parts.push(upTo(entity.start), el("mark", { "data-colour": colour(kind) }, upTo(entity.end), el("small", kind)));
+  }
+  return el("p.text", parts, upTo(characters.length));
+}
+
+function vector(values) {
+  const first = values.slice(0, MOST_BARS);
+  const largest = Math.max(...first.map(Math.abs)) || 1;
+  const length = Math.sqrt(values.reduce((sum, value) => sum + value * value, 0));
+  const cut = values.length > MOST_BARS ? `. The first ${MOST_BARS} are drawn` : "";
+  return el(
+    "figure.vector",
+    el("div", first.map((value) => el("i", { style: { "--value": value / largest } }))),
+    el("figcaption.hint", `${count(values.length, "dimension")}, of length ${length.toFixed(3)}${cut}`),
+  );
+}
+
+function json(value) {
+  const text = JSON.stringify(value, null, 2);
+  return el("pre", { tabindex: 0 }, text.slice(0, MOST_CHARACTERS), text.length > MOST_CHARACTERS && "\n… cut short here");
+}

@@ -1,0 +1,65 @@
+// One trial: sends the request, and shows what comes back.
+
+import { byId, el, say } from "../dom.js";
+import { count } from "../format.js";
+import { ask } from "../gateway.js";
+import { chunkText, drawAnswer } from "./answers.js";
+import { chunksOf } from "./events.js";
+import { requestOf } from "./inputs.js";
+import { timing } from "./timing.js";
+
+const [progress, failure, answer, times] = ["progress", "failure", "answer", "timing"].map(byId);
+
+let mediaUrl = "";
+
+export function clear() {
+  say(progress, "");
+  say(failure, "");
+  answer.replaceChildren();
+  times.replaceChildren();
+  URL.revokeObjectURL(mediaUrl);
+}
+
+/** Once `signal` is aborted it leaves the page alone, since another trial may have it by then. */
+export async function run(values, signal) {
+  clear();
+  try {
+    const { inputs, ...request } = requestOf(values);
+    const path = `models/${values.model.split("/").map(encodeURIComponent).join("/")}`;
+    say(progress, "Running…");
+    const response = await ask(path, { method: "POST", signal, ...request });
+    times.replaceChildren(...timing(response.headers, values.stream ? "to the first chunk" : "in all"));
+    const outcome = await (values.stream ? showStream(response) : showWhole(response, inputs, values.kind, signal));
+    say(progress, response.headers.has("Batchyard-Truncated") ? `${outcome}. The input was cut to fit` : outcome);
+  } catch (error) {
+    if (signal.aborted) return;
+    say(progress, "");
+    say(failure, error.status ? `${error.status}: ${error.message}` : error.message);
+  }
+}
+
+async function showWhole(response, inputs, kind, signal) {
+  const value = await response.json();
+  const media = inputs instanceof File ? await mediaOf(inputs, kind) : null;
+  signal.throwIfAborted();
+  answer.replaceChildren(...drawAnswer(value, inputs, media));
+  return "Done";
+}
+
+async function showStream(response) {
+  const text = answer.appendChild(el("p.text"));
+  let total = 0;
+  for await (const chunks of chunksOf(response)) {
+    text.append(chunks.map(chunkText).join(""));
+    total += chunks.length;
+  }
+  return `Done, in ${count(total, "chunk")}`;
+}
+
+/** Null for a picture that the model can read and the browser cannot, such as a TIFF. */
+async function mediaOf(file, kind) {
+  mediaUrl = URL.createObjectURL(file);
+  if (kind === "audio") return el("audio", { src: mediaUrl, controls: "", "aria-label": file.name });
+  const picture = el("img", { src: mediaUrl, alt: file.name });
+  return picture.decode().then(() => picture, () => null);
+}
