@@ -1,16 +1,19 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help run test lint format e2e e2e-no-nodes e2e-image bench cuda bench-pools chaos overload small-shm image kind-up crds redis
+.PHONY: help install run test lint format e2e e2e-no-nodes e2e-image bench cuda bench-pools chaos overload small-shm image kind-up crds redis
 
 help: ## List these
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
-run: $(INSTALLED) redis ## Serve an example on this machine (ARGS='--port 8080')
+install: $(INSTALLED) redis ## Install Batchyard into .venv, and Redis if it is missing
+
+run: install ## Serve an example on this machine (ARGS='--port 8080')
 	@$(BIN)/batchyard serve examples/minilm.yaml $(ARGS)
 
 test: $(INSTALLED) redis ## Run the tests (ARGS go to pytest)
 	@scripts/install-s3
+	@scripts/install-browser
 	@scripts/install-compiler
 	@$(BIN)/python -m compileall -q services operator # once, and not in each of the tests' processes
 	$(BIN)/pytest --numprocesses=3 $(ARGS)

@@ -1,6 +1,6 @@
 # Four models share three processes, with room for three. Use it with `kubectl apply -f` or `batchyard serve`, then:
 #   curl http://HOST:PORT/models/e5-small -d '{"inputs": "query: Hello, world"}'
-#   curl http://HOST:PORT/models/vit --data-binary @cat.jpg
+#   curl http://HOST:PORT/models/vit --data-binary @examples/cat.jpg
 #   curl http://HOST:PORT/models
 # A model is loaded by its first request, in the place of the one that was used least recently.
 apiVersion: batchyard.dev/v1alpha1

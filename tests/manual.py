@@ -1,13 +1,25 @@
-"""The code blocks of docs/custom.md, which tests use as a reader would."""
+"""The manual's pages, as tests read them."""
 
 import re
 from pathlib import Path
 
-PAGE = (Path(__file__).parents[1] / "docs/custom.md").read_text()
+ROOT = Path(__file__).parents[1]
+
+
+def page(name, section=None):
+    """The text of a page, or of one of its `##` sections."""
+    text = (ROOT / name).read_text()
+    return text.split(f"\n## {section}\n")[1].partition("\n## ")[0] if section else text
+
+
+def fenced(text):
+    """Each block of code, with its language."""
+    return re.findall(r"^ *```(\w*)\n(.*?)^ *```", text, re.DOTALL | re.MULTILINE)
 
 
 def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+    """Those of docs/custom.md."""
+    return [code for each, code in fenced(page("docs/custom.md")) if each == language]
 
 
 def write_first_model(folder):

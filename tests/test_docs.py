@@ -1,22 +1,94 @@
+"""The manual against the code, and against itself. tests/resources has the names of the resources' fields."""
+
+import json
 import re
+from functools import reduce
 from pathlib import Path
 
 import pytest
+import yaml
 
+from batchyard.resources.specs import ModelSpec, PoolSpec
 from batchyard.settings import PREFIX, Settings
+from tests import manual
+from tests.manual import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+STAGES = ("preprocess", "infer", "postprocess")
 
 
-def test_the_table_of_settings_has_every_one_and_no_other():
-    listed = set(re.findall(rf"`{PREFIX}(\w+)`", (ROOT / "docs/serve.md").read_text()))
-    assert listed == {name.upper() for name in Settings.model_fields}
+def defaults(text):
+    """By each row's name, the code that its second cell starts with, or None."""
+    rows = re.findall(r"^\| `([\w.]+)` \| ?(?:`([^`]*)`)?", text, re.MULTILINE)
+    assert len(dict(rows)) == len(rows)
+    return {name: default or None for name, default in rows}
+
+
+def leaves(tree, prefix=""):
+    for name, value in tree.items():
+        yield from (
+            leaves(value, f"{prefix}{name}.")
+            if isinstance(value, dict) and value
+            else [(prefix + name, value)]
+        )
+
+
+def test_the_settings_are_those_of_the_code_with_its_defaults(monkeypatch):
+    listed = defaults(manual.page("docs/settings.md"))
+    assert listed.keys() == {PREFIX + name.upper() for name in Settings.model_fields}
+    for name in (*listed, "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    given = {
+        name: text.replace("~", str(Path.home())) if (text := listed[PREFIX + name.upper()]) else None
+        for name in Settings.model_fields
+    }
+    assert Settings(**given | {"template": given["template"] or ""}).model_dump() == Settings().model_dump()
+
+
+def test_the_chart_values_are_those_of_the_chart_with_its_defaults():
+    listed = {name: yaml.safe_load(text) for name, text in defaults(manual.page("docs/values.md")).items()}
+    values = yaml.safe_load((ROOT / "charts/batchyard/values.yaml").read_text())
+    assert dict(leaves(listed)) == dict(leaves(values))
+
+
+def test_the_charts_schema_takes_no_value_that_has_no_row():
+    def keys(node):
+        return {name: keys(each) for name, each in node.get("properties", {}).items()}
+
+    schema = json.loads((ROOT / "charts/batchyard/values.schema.json").read_text())
+    rows = {re.sub(r"^(poolDefaults)\..*", r"\1", name) for name in defaults(manual.page("docs/values.md"))}
+    assert dict(leaves(keys(schema))).keys() - {"global"} == rows
+
+
+@pytest.mark.parametrize(
+    ("section", "spec"),
+    [("A model's fields", ModelSpec.model_construct(source="")), ("A pool's fields", PoolSpec())],
+    ids=["model", "pool"],
+)
+def test_the_fields_of_the_resources_have_the_defaults_of_the_code(section, spec):
+    text = manual.page("docs/resources.md", section)
+    listed = {name.replace("STAGE", stage): code for name, code in defaults(text).items() for stage in STAGES}
+    for name, code in re.findall(r"^\| `STAGE(\.\w+)` \| `\w+`; infer `(\w+)`", text, re.MULTILINE):
+        listed[f"infer{name}"] = code
+    # A spec leaves these to the process that applies them.
+    elsewhere = {"maxQueued": Settings().max_items, "sharedMemory.size": f"{Settings().shm_size / 2**30:g}Gi"}
+    tree = spec.model_dump(by_alias=True, exclude={"dedicated_pool"})
+    for name, code in listed.items():
+        default = elsewhere.get(name, reduce(lambda node, key: (node or {}).get(key), name.split("."), tree))
+        said = yaml.safe_load(code or "")
+        assert said == default or (not default and said in (None, {}) and default not in (0, False)), name
+
+
+def test_the_readme_names_every_page():
+    linked = set(re.findall(r"\]\((docs/[\w-]+\.md)\)", manual.page("README.md", "The manual")))
+    assert linked == {f"docs/{page.name}" for page in PAGES[1:]}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-        assert not anchor or anchor in anchors
+        assert not anchor or anchor in anchors, file
