@@ -18,7 +18,7 @@ def main() -> None:
         if sys.argv[1:] not in ([], ["uninstall"]):
             raise SetupError("it takes no argument but `uninstall`. Its settings are BATCHYARD_* variables")
         settings = OperatorSettings.read()
-        logs.configure("operator", settings.log_level)
+        logs.configure("operator", settings.log_level, settings.log_format)
         (_uninstall if sys.argv[1:] else _run)(settings)
     except BatchyardError as error:
         sys.exit(f"batchyard-operator: {error}")

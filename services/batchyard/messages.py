@@ -191,6 +191,7 @@ class Timing(Struct, array_like=True):
     wait: float
     work: float
     group: int
+    """Zero in the stage that it failed in."""
     shared_memory: bool
 
 
@@ -211,6 +212,10 @@ class Payload(Struct, tag="payload.1", omit_defaults=True):
     """Its tensors go through Redis."""
     packed: bool = False
     """Its `media` is a list of `WireTensor`s, and its answer is to be one."""
+    request: str = ""
+    """Its request's id, for the logs."""
+    trace: str | None = None
+    """The `traceparent` under which the stages record their spans."""
 
 
 class Failure(Struct, frozen=True):
@@ -371,6 +376,36 @@ class Survey(NamedTuple):
     """The last heartbeat of each live process."""
     last_call: bytes | None = None
     """It changes with each request and each order to load, and lasts a few seconds."""
+    shared_bytes: int = 0
+    """Of the tensors that wait in shared memory."""
 
     def queued(self, revision: str) -> int:
         return sum(each[revision] for each in self.waiting.values())
+
+
+class StageSums(Struct, array_like=True):
+    """Of the fields of many `Timing`s."""
+
+    wait: float = 0
+    work: float = 0
+    group: int = 0
+
+
+class Tally(Struct, array_like=True):
+    """The requests for one model that ended within some time."""
+
+    answers: int = 0
+    errors: int = 0
+    latencies: dict[int, int] = field(default_factory=dict)
+    """How many answers fell into each bucket of `policy.traffic`."""
+    timed: int = 0
+    """The answers that `stages` are the sums of."""
+    stages: list[StageSums] = field(default_factory=lambda: [StageSums() for _ in Stage])
+
+
+class Tallies(Struct, tag="tallies.1"):
+    """What one gateway saw in one second."""
+
+    id: str
+    """So that two equal ones are two members of a set."""
+    by_model: dict[str, Tally]

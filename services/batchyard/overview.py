@@ -14,7 +14,7 @@ StateName = Literal["cold", "loading", "loaded", "failed"]
 
 @dataclass(frozen=True)
 class StageFlow:
-    """How items pass through one stage. Times and `batch` are what an answered item saw, on average."""
+    """How items pass through one stage. Times and `batch` are the means of answers' `Server-Timing`."""
 
     queued: int
     wait_ms: float | None
@@ -78,6 +78,8 @@ class PoolOverview:
     crews: dict[StageName, Crew]
     traffic: Traffic
     models: list[ModelOverview]
+    shared_memory_bytes: int = 0
+    """Of the tensors that wait there."""
 
 
 @dataclass(frozen=True)

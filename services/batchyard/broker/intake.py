@@ -14,7 +14,8 @@ import redis.asyncio
 from batchyard.broker import wire
 from batchyard.broker.links import AsyncLink
 from batchyard.errors import BrokerUnavailable
-from batchyard.messages import Order, Payload, Priority, Queue, Reply, Stage, Survey
+from batchyard.messages import Order, Payload, Priority, Queue, Reply, Stage, Survey, Tallies, Tally
+from batchyard.overview import WINDOW_SECONDS
 
 SPARE_MS = 1000
 """An item outlives its deadline by this much, so that its gateway can still ask where it was."""
@@ -105,6 +106,15 @@ class Intake:
         """Tells the processes that are alive now."""
         async with self._few:
             await self._run("order", pool, wire.encode(order), int(order.load))
+
+    async def add_tallies(self, by_model: dict[str, Tally]) -> None:
+        await self._run("tallies", WINDOW_SECONDS * 1000, wire.encode(Tallies(self.new_item(), by_model)))
+
+    async def tallies(self) -> list[tuple[float, dict[str, Tally]]]:
+        """Those that all gateways have added within the window, each with its age in seconds."""
+        async with self._few:
+            found = await self._run("tallies", WINDOW_SECONDS * 1000)
+        return [(age / 1000, msgspec.msgpack.decode(body, type=Tallies).by_model) for age, body in found]
 
     async def version(self) -> str | None:
         """The registry's, which is much cheaper to read than the registry."""

@@ -100,7 +100,7 @@ def read_registry(fields: list[Any]) -> Registry | None:
 
 
 def read_survey(answer: list[Any]) -> Survey:
-    counts, queues, reports, last_call = answer
+    counts, queues, reports, last_call, shared_bytes = answer
     waiting = {stage: Counter[str]() for stage in Stage}
     for stage, revision, length in queues:
         waiting[stage.decode()][revision.decode()] += length
@@ -109,4 +109,5 @@ def read_survey(answer: list[Any]) -> Survey:
         waiting,
         [msgspec.msgpack.decode(report, type=Report) for report in reports],
         last_call,
+        shared_bytes,
     )

@@ -13,6 +13,7 @@ from batchyard.broker.intake import Submission
 from batchyard.errors import BatchyardError, ItemLost
 from batchyard.gateway.chunks import Reel, Spool
 from batchyard.gateway.terms import Deadline
+from batchyard.gateway.trails import Trail
 from batchyard.messages import (
     ANYWHERE,
     SOLITARY,
@@ -23,7 +24,6 @@ from batchyard.messages import (
     Queue,
     Reply,
     ServedModel,
-    Timing,
     read_chunk_id,
 )
 from batchyard.policy.admission import Flow
@@ -31,6 +31,9 @@ from batchyard.policy.replays import History
 
 Input = msgspec.Raw | bytes
 """One item: a JSON value, still as text, or media."""
+
+TRACED_ITEMS = 16
+"""Of a list. Each makes six spans."""
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,16 @@ class Pending:
     """Each item is due, out or answered. Every attempt has an id of its own, and only the last one counts."""
 
     def __init__(
-        self, call: Call, priority: Priority, deadline: Deadline, flow: Flow, replay: bool, spool: Spool
+        self,
+        call: Call,
+        priority: Priority,
+        deadline: Deadline,
+        flow: Flow,
+        replay: bool,
+        spool: Spool,
+        trail: Trail,
     ) -> None:
-        self.call, self.deadline, self.spool = call, deadline, spool
+        self.call, self.deadline, self.spool, self._trail = call, deadline, spool, trail
         self._priority, self._flow, self._replay = priority, flow, replay
         now = time.monotonic()
         self._came = now - flow.head_start(deadline.left(), now)
@@ -58,8 +68,6 @@ class Pending:
         self.unexplained: dict[str, int] = {}
         """Likewise, the attempts that were lost with no blame. A keeper may bring that later."""
         self.answers: dict[int, Reply] = {}
-        self.timings: list[Timing] = []
-        """Of the item that ended last."""
         self.model: ServedModel | None = None
         self._version, self._most = "", 0
         self.is_admitted = False
@@ -76,6 +84,11 @@ class Pending:
     @property
     def is_answered(self) -> bool:
         return len(self.answers) == len(self.call.inputs)
+
+    @property
+    def replies(self) -> list[Reply]:
+        """In the order of the inputs, once all are answered."""
+        return [self.answers[position] for position in range(len(self.call.inputs))]
 
     def wake(self, *_: object) -> None:
         self._news.set()
@@ -97,6 +110,8 @@ class Pending:
         for position in self.due:
             self.out[item := new_id()] = position
             items[item] = payload = Payload(parameters, timeout=model.timeout, packed=self.call.is_packed)
+            payload.request = self._trail.id
+            payload.trace = self._trail.traceparent if position < TRACED_ITEMS else None
             if isinstance(each := inputs[position], bytes):
                 payload.media = each
             else:
@@ -143,8 +158,10 @@ class Pending:
 
     def _conclude(self, reply: Reply) -> None:
         position, failure = self.out.pop(reply.item), reply.failure
+        if reply.timings and not self.failed and not self.spool.has_begun:
+            self._trail.timings = reply.timings
         if failure is None:
-            self.answers[position], self.timings = reply, reply.timings
+            self.answers[position] = reply
             self._flow.answered(sum(each.wait for each in reply.timings) / 1000, time.monotonic())
             self._flow.leave(1, self._priority)
             if not self.is_answered:
@@ -155,6 +172,7 @@ class Pending:
             failure = self._histories[position].record(failure.message, reply.blame)
             if failure is None:
                 self.due.append(position)
+                self._trail.replays += 1
             if reply.blame is Blame.NONE:
                 self.unexplained[reply.item] = position
         if failure and not self.failed:
@@ -176,6 +194,9 @@ class Pending:
         self._histories.clear()
         self._reels.clear()
         self.spool.clear()
+
+    def note_miss(self) -> None:
+        self._flow.missed(self.deadline.seconds, time.monotonic())
 
     def close(self) -> None:
         self._flow.leave(len(self.call.inputs) - len(self.answers), self._priority)

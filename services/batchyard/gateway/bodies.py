@@ -11,8 +11,9 @@ from batchyard.errors import MalformedRequest, TooLarge
 from batchyard.gateway import forms, jsontext, outline
 from batchyard.gateway.attempts import Call, Input
 from batchyard.gateway.budget import ITEM_BYTES, VALUE_BYTES
+from batchyard.gateway.codings import GZIP_MAGIC
 from batchyard.gateway.jsontext import SHAPE
-from batchyard.gateway.uploads import GZIP_MAGIC, too_large
+from batchyard.gateway.uploads import too_large
 from batchyard.settings import Settings
 
 MAX_PARAMETER_VALUES = 1_000_000
@@ -20,6 +21,7 @@ SPARE_PARTS = 8
 """What a form may hold besides its inputs."""
 
 _COMPARABLE_BYTES = 2**20
+"""The longest body that is parsed again to find a key that it has twice."""
 _MEDIA = ("image/", "audio/", "video/", "application/octet-stream")
 _UPLOAD = "with curl, write -F file=@PATH"
 _OBJECT = re.compile(r"""\s*(?:\{|(?:'|(?:```|//|#).*\n\s*)\{\s*\\?"?(?:inputs|parameters)\b)""")
@@ -30,6 +32,8 @@ _URL_ENCODED = re.compile(rb"(?:inputs|parameters)(?:=|\[|%5B)|%7B(?:\+|%20|%0A)
 
 
 class Parsed(NamedTuple):
+    """What a body comes to."""
+
     call: Call
     nbytes: int
     """About what the call takes until it is answered."""
@@ -118,7 +122,8 @@ def _from_json(body: bytes, charset: str, settings: Settings) -> Parsed:
     fields = jsontext.decode(_bodies, text, "the body")
     inputs, parameters = bytes(fields.inputs), bytes(fields.parameters)
     # Any quotes but those of the two values and their keys belong to another field.
-    if quotes := text.count(b'"') - inputs.count(b'"') - parameters.count(b'"') - (4 if parameters else 2):
+    keys = 2 if parameters else 1
+    if quotes := text.count(b'"') - inputs.count(b'"') - parameters.count(b'"') - 2 * keys:
         parameters = _with_other_fields(text, fields, quotes)
     if not inputs.startswith(b"["):
         return call_of([msgspec.Raw(inputs)], False, parameters, settings, stream=bool(fields.stream))
@@ -132,10 +137,9 @@ def _from_json(body: bytes, charset: str, settings: Settings) -> Parsed:
 def _with_other_fields(text: bytes, fields: _Body, quotes: int) -> bytes:
     """The parameters, with those from the top level. `quotes` counts those outside the two main fields."""
     others = {name: bytes(value) for name in ("options", *_AT_THE_TOP) if (value := getattr(fields, name))}
-    if quotes != sum(2 + value.count(b'"') for value in others.values()) + 2 * (
-        fields.stream is not msgspec.UNSET
-    ):
-        if len(text) > _COMPARABLE_BYTES:  # a field was overwritten
+    keys = len(others) + (fields.stream is not msgspec.UNSET)
+    if quotes != 2 * keys + sum(value.count(b'"') for value in others.values()):  # a field was overwritten
+        if len(text) > _COMPARABLE_BYTES:
             raise MalformedRequest("the body has the key 'inputs' or 'parameters' twice, or another")
         jsontext.refuse_rival_keys(text, "the body")
     parameters = bytes(fields.parameters)
@@ -208,6 +212,7 @@ def call_of_values(
 def call_of(
     inputs: list[Input], is_list: bool, parameters: bytes, settings: Settings, *, stream: bool = False
 ) -> Parsed:
+    """Every call is made here, within the limits on its size. `parameters` is JSON, or empty."""
     nbytes = sum(map(len, inputs))
     if nbytes > settings.max_body_bytes:
         raise too_large(settings.max_body_bytes, " as JSON")

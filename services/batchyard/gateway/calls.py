@@ -14,7 +14,7 @@ from batchyard.gateway import bodies
 from batchyard.gateway.attempts import Call
 from batchyard.gateway.budget import ITEM_BYTES
 from batchyard.gateway.events import Framing
-from batchyard.gateway.refusals import refusal
+from batchyard.gateway.refusals import refuse
 from batchyard.gateway.visits import Desk, Visit
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,8 @@ class Calls:
         self._desk = desk
 
     async def predict(self, name: str, request: Request) -> Response:
-        query(request.scope["query_string"])
-        with Visit(self._desk, request) as visit:
+        with Visit(self._desk, request, name) as visit:
+            query(request.scope["query_string"])
             await visit.expect(name)
             parsed = await visit.read(bodies.parse)
             if parsed.stream:
@@ -40,12 +40,12 @@ class Calls:
             return visit.respond(b"[%b]" % text if is_list else text, answer)
 
     async def embed_text(self, request: Request) -> Response:
-        given = query(request.scope["query_string"], "text", "model")
-        if "text" not in given:
-            raise MalformedRequest("the query parameter 'text': Field required")
-        if request.headers.get("content-length", "").strip("0"):
-            raise _takes_no_body()
         with Visit(self._desk, request) as visit:
+            given = query(request.scope["query_string"], "text", "model")
+            if "text" not in given:
+                raise MalformedRequest("the query parameter 'text': Field required")
+            if request.headers.get("content-length", "").strip("0"):
+                raise _takes_no_body()
             name = await self._desk.directory.embedder("text", given.get("model"), visit.terms)
             await visit.expect(name)
             if await visit.read(lambda body, *_: body):
@@ -54,8 +54,8 @@ class Calls:
             return await _embed(visit, name, Call([text], False, {}), len(text) + ITEM_BYTES)
 
     async def embed_image(self, request: Request) -> Response:
-        given = query(request.scope["query_string"], "model")
         with Visit(self._desk, request) as visit:
+            given = query(request.scope["query_string"], "model")
             name = await self._desk.directory.embedder("image", given.get("model"), visit.terms)
             await visit.expect(name)
             call, nbytes, _ = await visit.read(bodies.parse)
@@ -77,10 +77,9 @@ class Shortcut:
         self._app, self._calls = app, calls
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = (
-            self._route(scope["path"], Request(scope, receive)) if scope.get("method") == "POST" else None
-        )
-        if answering is None:
+        request = Request(scope, receive) if scope.get("method") == "POST" else None
+        answering = None if request is None else self._route(scope["path"], request)
+        if request is None or answering is None:
             await self._app(scope, receive, send)
             return
         try:
@@ -88,7 +87,7 @@ class Shortcut:
         except Exception as error:
             if not isinstance(error, BatchyardError):
                 log.exception("a request failed")
-            response = refusal(error, scope["path"])
+            response = await refuse(request, error)
         await response(scope, receive, send)
 
     def _route(self, path: str, request: Request) -> Awaitable[Response] | None:

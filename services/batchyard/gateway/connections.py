@@ -6,6 +6,7 @@ uvicorn has no such limits, so this extends its protocol.
 import asyncio
 import contextlib
 import resource
+import secrets
 from collections import deque
 from types import SimpleNamespace
 from typing import Any
@@ -256,7 +257,9 @@ class Connection(HttpToolsProtocol):
             return
         if not (self._in_body and self.cycle.response_started):
             response = refusal(error, getattr(self, "url", b"")[:100].decode("latin-1").partition("?")[0])
-            headers = dict([*response.raw_headers, *stamps(b"", (), 0), (b"connection", b"close")])
+            headers = dict(
+                [*response.raw_headers, *stamps(secrets.token_hex(8), (), 0), (b"connection", b"close")]
+            )
             lines = b"".join(b"%b: %b\r\n" % header for header in headers.items())
             self.transport.write(b"%b%b\r\n%b" % (STATUS_LINE[error.status], lines, bytes(response.body)))
         self._part()

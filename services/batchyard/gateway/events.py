@@ -13,6 +13,7 @@ from batchyard.gateway.budget import Hold
 from batchyard.gateway.chunks import Feed
 from batchyard.gateway.pipeline import Answer
 from batchyard.gateway.refusals import as_refusal, error_body
+from batchyard.gateway.trails import Trail
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class Events(Response):
         self._feed, self._running, self._framing, self._hold = feed, running, framing, hold
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        trail: Trail = scope["state"]["trail"]
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             while (chunks := self._feed.take()) or not self._running.done():
@@ -58,9 +60,9 @@ class Events(Response):
                     )
                 else:
                     await self._feed.news.wait()
-            await send({"type": "http.response.body", "body": self._ending()})
+            await send({"type": "http.response.body", "body": self._ending(trail)})
         except asyncio.CancelledError:
-            last = self._failure(ItemLost("the stream was cut, because its gateway was stopped"))
+            last = self._failure(ItemLost("the stream was cut, because its gateway was stopped"), trail)
             await send({"type": "http.response.body", "body": last})
             raise
         finally:
@@ -70,14 +72,15 @@ class Events(Response):
     def _framed(self, chunks: list[bytes]) -> bytes:
         return b"".join(b"data: %b\n\n" % self._framing.data(chunk) for chunk in chunks)
 
-    def _ending(self) -> bytes:
+    def _ending(self, trail: Trail) -> bytes:
         if error := self._running.exception():
             if not isinstance(error, BatchyardError):
                 log.error("a stream failed", exc_info=error)
-            return self._failure(as_refusal(error))
+            return self._failure(as_refusal(error), trail)
         (reply,) = self._running.result().replies
         whole = [reply.answer] if reply.chunks is None else []  # a model that does not stream gives one chunk
         return self._framed(whole) + self._framing.end
 
-    def _failure(self, error: BatchyardError) -> bytes:
+    def _failure(self, error: BatchyardError, trail: Trail) -> bytes:
+        trail.fail(error)
         return b"%bdata: %b\n\n" % (self._framing.error, error_body(error))

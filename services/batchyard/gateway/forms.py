@@ -49,14 +49,7 @@ def starts_as_form(body: bytes) -> bool:
 
 
 def split(body: bytes, boundary: bytes, max_parts: int) -> list[Part]:
-    first = _FIRST_LINE.match(body)
-    # A Content-Type that was set by hand lacks the boundary that the client's library chose.
-    if first and first[1].rstrip() != boundary and not (boundary and b"--%b\r\n" % boundary in body):
-        boundary = first[1].rstrip() if first[1] != boundary + b"--" else boundary
-    if not boundary:
-        raise MalformedRequest("the form cannot be read: its Content-Type names no boundary")
-    if first and not first[0].endswith(b"\r\n"):
-        raise MalformedRequest("the form cannot be read: its lines must end in CR LF, and not in LF alone")
+    boundary = _boundary_of(body, boundary)
     reader = _Reader(max_parts)
     try:
         parser = reader.parser(boundary)
@@ -70,8 +63,24 @@ def split(body: bytes, boundary: bytes, max_parts: int) -> list[Part]:
     return reader.parts
 
 
+def _boundary_of(body: bytes, named: bytes) -> bytes:
+    """A Content-Type that was set by hand lacks the boundary that the client's library chose."""
+    boundary, first = named, _FIRST_LINE.match(body)
+    if first and first[1].rstrip() != named:
+        is_empty_form = first[1] == named + b"--"
+        if not is_empty_form and not (named and b"--%b\r\n" % named in body):
+            boundary = first[1].rstrip()
+    if not boundary:
+        raise MalformedRequest("the form cannot be read: its Content-Type names no boundary")
+    if first and not first[0].endswith(b"\r\n"):
+        raise MalformedRequest("the form cannot be read: its lines must end in CR LF, and not in LF alone")
+    return boundary
+
+
 @dataclass
 class _Reader:
+    """Gathers parts from the parser's callbacks."""
+
     max_parts: int
     parts: list[Part] = field(default_factory=list)
     headers: list[tuple[bytearray, bytearray]] = field(default_factory=list)

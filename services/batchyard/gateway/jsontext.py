@@ -52,6 +52,7 @@ def as_utf8(body: bytes, charset: str, what: str) -> bytes:
 
 
 def first_not_utf8(content: bytes) -> int | None:
+    """The place of the first byte that is not UTF-8. It decodes in pieces, to make no copy of the whole."""
     at, view = 0, memoryview(content)
     try:
         while at < len(content):
@@ -71,6 +72,7 @@ def as_text(content: bytes, charset: str, what: str) -> bytes:
 
 
 def _declared(charset: str, what: str, fault: int) -> str:
+    """The codec that a label names, for content whose byte `fault` is not UTF-8."""
     name = normalize_encoding(charset[:40].lower())
     name = aliases.aliases.get(name, name)
     if name in ("", "utf_8", "ascii"):
@@ -102,8 +104,9 @@ def decode(decoder: "msgspec.json.Decoder[T]", text: bytes, what: str, shape: st
         raise MalformedRequest(f"{what} has the wrong shape ({reason}): {advice}") from None
     except msgspec.DecodeError as error:
         reason = str(error).removeprefix("JSON is malformed: ")
-        advice = _advice(text, reason)
-        raise MalformedRequest(f"{what} is not valid JSON: {reason}{advice and '; '}{advice}") from None
+        if advice := _advice(text, reason):
+            reason += f"; {advice}"
+        raise MalformedRequest(f"{what} is not valid JSON: {reason}") from None
 
 
 def _advice(text: bytes, reason: str) -> str:
@@ -132,9 +135,10 @@ def refuse_rival_keys(text: bytes, what: str) -> None:
 
     def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         kept = dict(pairs)
-        for key, value in pairs if len(kept) < len(pairs) else ():
-            if kept[key] != value:
-                raise MalformedRequest(f"{what} has the key {key[:80]!r} twice, with different values")
+        if len(kept) < len(pairs):
+            for key, value in pairs:
+                if kept[key] != value:
+                    raise MalformedRequest(f"{what} has the key {key[:80]!r} twice, with different values")
         return kept
 
     json.loads(text.decode(), object_pairs_hook=once, parse_int=str.encode)  # long numbers are slow to read

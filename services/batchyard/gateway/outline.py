@@ -15,8 +15,11 @@ _COMMAS_ONLY = bytes.maketrans(_OPEN + _CLOSE + _COMMA, b"\x00\x00\x01")
 
 
 def is_deeper(text: bytes, limit: int) -> bool:
+    """Whether arrays and objects are nested more than `limit` deep."""
+    if len(text) <= limit:
+        return False
     depth = 0
-    for steps in _steps(text) if len(text) > limit else ():
+    for steps in _steps(text):
         opened = steps.count(_OPEN)
         if depth + opened > limit and max(_depths(steps.replace(_COMMA, b""), depth)) > limit:
             return True
@@ -26,8 +29,10 @@ def is_deeper(text: bytes, limit: int) -> bool:
 
 def is_longer(array: bytes, limit: int) -> bool:
     """Whether an array has more elements than `limit`, which is at least one."""
+    if array.count(b",") < limit:
+        return False
     depth = commas = 0
-    for steps in _steps(array) if array.count(b",") >= limit else ():
+    for steps in _steps(array):
         commas += list(compress(_depths(steps, depth), steps.translate(_COMMAS_ONLY))).count(1)
         if commas >= limit:
             return True

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchyard.errors import BatchyardError, BrokerUnavailable, CallerLeft, LoadError, UnknownModel
 from batchyard.gateway.attempts import Call, Pending
@@ -14,7 +15,8 @@ from batchyard.gateway.directory import Directory, wait_for_revision
 from batchyard.gateway.exchange import Exchange
 from batchyard.gateway.mirror import Mirror
 from batchyard.gateway.terms import Deadline, Terms
-from batchyard.messages import Failure, Reply, ServedModel, Timing
+from batchyard.gateway.trails import Trail
+from batchyard.messages import Failure, Reply, ServedModel
 from batchyard.policy.admission import Flow
 from batchyard.registry.naming import Catalog
 from batchyard.settings import Settings
@@ -24,12 +26,19 @@ RETRY_SECONDS = 0.2
 LOCATE_SECONDS = 0.5
 
 
+class Caller(NamedTuple):
+    terms: Terms
+    hang_up: asyncio.Future[Any]
+    """It is done when the caller has left."""
+    spool: Spool
+    """Where the chunks of a stream go."""
+    trail: Trail
+
+
 @dataclass(frozen=True)
 class Answer:
     replies: list[Reply]
     """One for each input."""
-    timings: list[Timing]
-    """Of the item that ended last."""
     model: ServedModel
 
     @property
@@ -56,32 +65,36 @@ class Pipeline:
         self._check(model, 1, terms)
         return model
 
-    async def run(
-        self, name: str, call: Call, terms: Terms, hang_up: asyncio.Future[Any], spool: Spool
-    ) -> Answer:
-        """`hang_up` is done when the caller has left. Its items are then withdrawn. Chunks go to `spool`."""
-        model, _ = await self._directory.find(name, terms)
+    async def run(self, name: str, call: Call, caller: Caller) -> Answer:
+        """Admits a request, and sends its items until all are answered, one fails or its time is up."""
+        model, _ = await self._directory.find(name, caller.terms)
+        with self._admitted(model, call, caller) as pending:
+            try:
+                async with asyncio.timeout(pending.deadline.seconds):
+                    while not pending.is_answered:
+                        await self._step(name, pending, caller.terms)
+                        if caller.hang_up.done():
+                            raise CallerLeft("the caller hung up")
+            except TimeoutError:
+                raise await self._missed(pending) from None
+        return Answer(pending.replies, pending.model or model)
+
+    @contextlib.contextmanager
+    def _admitted(self, model: ServedModel, call: Call, caller: Caller) -> Iterator[Pending]:
+        """However the request ends, what is left of it is withdrawn from every stage."""
+        terms, hang_up, spool, trail = caller
         self._check(model, len(call.inputs), terms)
-        flow, seconds = self._flows[model.name], min(model.timeout, terms.timeout)
-        pending = Pending(call, terms.priority, Deadline(seconds), flow, self._settings.replay, spool)
+        flow, deadline = self._flows[model.name], Deadline(min(model.timeout, terms.timeout))
+        pending = Pending(call, terms.priority, deadline, flow, self._settings.replay, spool, trail)
         hang_up.add_done_callback(pending.wake)
         self._open.add(pending)
         try:
-            async with asyncio.timeout(seconds):
-                while not pending.is_answered:
-                    await self._step(name, pending, terms)
-                    if hang_up.done():
-                        raise CallerLeft("the caller hung up")
-        except TimeoutError:
-            flow.missed(seconds, time.monotonic())
-            raise await self._missed(pending) from None
+            yield pending
         finally:
             hang_up.remove_done_callback(pending.wake)
             self._exchange.withdraw(pending)
             self._open.remove(pending)
             pending.close()
-        replies = [pending.answers[position] for position in range(len(call.inputs))]
-        return Answer(replies, pending.timings, pending.model or model)
 
     async def _step(self, name: str, pending: Pending, terms: Terms) -> None:
         """Sends what is due, at first every item and later those that were lost, and waits for news."""
@@ -150,6 +163,7 @@ class Pipeline:
 
     async def _missed(self, pending: Pending) -> BatchyardError:
         """Says what the request was waiting for when its deadline came."""
+        pending.note_miss()
         if pending.spool.has_begun:
             return pending.deadline.passed("the stream had not ended")
         why, away = None if pending.model else "its pool had not checked the source yet", self._mirror.error

@@ -15,22 +15,27 @@ from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
+from batchyard import monitor, tracing
 from batchyard.broker.intake import Intake
 from batchyard.errors import BatchyardError
-from batchyard.gateway import openapi
+from batchyard.gateway import console, openapi
 from batchyard.gateway.calls import Calls, Shortcut
 from batchyard.gateway.connections import Connection, Crowd
 from batchyard.gateway.directory import Directory
 from batchyard.gateway.exchange import Exchange
-from batchyard.gateway.headers import StampAnswers
 from batchyard.gateway.keyring import Keyring
+from batchyard.gateway.metrics import Metrics
 from batchyard.gateway.mirror import Mirror
 from batchyard.gateway.orders import Orders
 from batchyard.gateway.pipeline import Pipeline
 from batchyard.gateway.protocols import inference, openai, rerank
 from batchyard.gateway.refusals import refuse
 from batchyard.gateway.routes import routes
+from batchyard.gateway.tallies import Tallier
+from batchyard.gateway.trails import Trails
 from batchyard.gateway.visits import Desk
+from batchyard.gateway.watchtower import Watchtower
+from batchyard.listening import listen
 from batchyard.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -70,11 +75,15 @@ def application(settings: Settings, crowd: Crowd) -> ASGIApp:
     directory = Directory(intake, mirror, keyring)
     desk = Desk(settings, directory, Pipeline(settings, mirror, directory, exchange))
     calls, orders = Calls(desk), Orders(intake, directory)
+    metrics, tallier, tracer = Metrics(), Tallier(intake), tracing.start("gateway")
+    watchtower = Watchtower(desk, intake, metrics, tallier)
+    own_port = listen(settings.host, settings.monitor_port) if settings.monitor_port else None
     duties = {
         "following the registry": mirror.run,
         "exchanging items": exchange.run,
         "watching its keys": keyring.run,
         "watching its connections": crowd.run,
+        "sharing its tallies": tallier.run,
     }
     loops: list[asyncio.Task[None]] = []
 
@@ -83,20 +92,27 @@ def application(settings: Settings, crowd: Crowd) -> ASGIApp:
         for name, duty in duties.items():
             loops.append(asyncio.create_task(duty(), name=name))
             loops[-1].add_done_callback(_report_end)
+        if own_port:
+            on_the_loop = functools.partial(asyncio.run_coroutine_threadsafe, loop=asyncio.get_running_loop())
+            monitor.serve(own_port, {}, lambda: on_the_loop(watchtower.scrape()).result())
         yield
         for loop in loops:
             loop.cancel()
         await intake.close()
+        if tracer:
+            tracer.close()
 
     app = openapi.Documented(
-        title="Batchyard", version=version("batchyard"), lifespan=lifespan, redoc_url=None
+        title="Batchyard", version=version("batchyard"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
     app.include_router(routes(directory, calls, orders, loops))
+    app.include_router(console.routes())
+    app.include_router(watchtower.routes())
     for protocol in (openai.routes(desk), rerank.routes(desk), inference.routes(desk, orders)):
         app.include_router(protocol)
     for kind in (BatchyardError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
-    return StampAnswers(Shortcut(app, calls))
+    return Trails(Shortcut(app, calls), mirror, metrics, tallier, tracer)
 
 
 def _report_end(loop: asyncio.Task[None]) -> None:

@@ -36,8 +36,9 @@ def refusal(error: Exception, path: str = "") -> Response:
 
 
 async def refuse(request: Request, error: Exception) -> Response:
-    """The handler of what FastAPI's routes and its router raise."""
+    """The handler of what any route, or FastAPI's router, raises."""
     if not isinstance(error, HTTPException):
+        request.scope["state"]["trail"].fail(as_refusal(error))
         return refusal(error, request.scope["path"])
     status = HTTPStatus(error.status_code)
     path = repr(request.scope["path"][:200])[1:-1]

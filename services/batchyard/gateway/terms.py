@@ -41,16 +41,16 @@ class Terms:
 
 class Deadline:
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._at = seconds, time.monotonic() + seconds
+        self.seconds, self._at = seconds, time.monotonic() + seconds
 
     def left(self) -> float:
         return max(self._at - time.monotonic(), 0)
 
     def passed(self, why: str) -> DeadlineExceeded:
-        return DeadlineExceeded(f"{why} after {self._seconds:g} s")
+        return DeadlineExceeded(f"{why} after {self.seconds:g} s")
 
     def missed(self, why: str | None) -> DeadlineExceeded:
-        return DeadlineExceeded(f"no answer in {self._seconds:g} s" + (f": {why}" if why else ""))
+        return DeadlineExceeded(f"no answer in {self.seconds:g} s" + (f": {why}" if why else ""))
 
 
 def _bearer(value: bytes) -> str | None:

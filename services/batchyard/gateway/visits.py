@@ -18,8 +18,9 @@ from batchyard.gateway.chunks import Feed, Spool
 from batchyard.gateway.directory import Directory
 from batchyard.gateway.events import Events, Framing
 from batchyard.gateway.headers import truncated
-from batchyard.gateway.pipeline import Answer, Pipeline
+from batchyard.gateway.pipeline import Answer, Caller, Pipeline
 from batchyard.gateway.terms import Deadline, Terms
+from batchyard.gateway.trails import Trail
 from batchyard.messages import ServedModel
 from batchyard.settings import Settings
 
@@ -41,8 +42,12 @@ class Desk:
 class Visit:
     """One request. Its bytes count against the budget until it fails, or its response has been taken."""
 
-    def __init__(self, desk: Desk, request: Request) -> None:
+    def __init__(self, desk: Desk, request: Request, name: str | None = "") -> None:
+        """`name` is the model's, as far as it is known yet, or None if the route runs none."""
         self._desk, self._request = desk, request
+        self._trail: Trail = request.scope["state"]["trail"]
+        if name is not None:
+            self._trail.begin_call(name)
         self.terms = Terms.read(request.scope["headers"])
         self._hold, self._body_bytes, self._kept_bytes = Hold(desk.budget, ""), 0, 0
 
@@ -62,6 +67,7 @@ class Visit:
 
     async def expect(self, name: str) -> ServedModel:
         """Refuses a request that would be refused whatever its body. Call it as soon as the name is known."""
+        self._trail.name = name
         model = await self._desk.pipeline.expect(name, self.terms)
         self._hold.move_to(model.name)
         return model
@@ -94,10 +100,8 @@ class Visit:
         request, spool = self._request, spool or Spool(self._hold, self._desk.settings.max_body_bytes)
         head = sum(len(value) for _, value in request.scope["headers"]) + len(request.scope["query_string"])
         self._hold.grow_to(parsed.nbytes + self._kept_bytes + head)
-        state = request.scope["state"]
-        answer = await self._desk.pipeline.run(name, parsed.call, self.terms, state["hang_up"], spool)
-        state["timings"] = answer.timings
-        return answer
+        caller = Caller(self.terms, request.scope["state"]["hang_up"], spool, self._trail)
+        return await self._desk.pipeline.run(name, parsed.call, caller)
 
     async def stream(self, name: str, parsed: Parsed, framing: Framing) -> Response:
         feed = Feed(self._hold, self._desk.settings.max_body_bytes)
@@ -109,7 +113,7 @@ class Visit:
             running.cancel()
             raise
         if feed.has_begun:
-            self._request.scope["state"]["timings"] = feed.timings
+            self._trail.timings = feed.timings
         return Events(feed, running, framing, self._hold, {} if feed.has_begun else _notes(running.result()))
 
     def respond(self, body: bytes, answer: Answer, headers: Mapping[str, str] | None = None) -> Response:

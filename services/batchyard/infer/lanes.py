@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
@@ -17,7 +18,9 @@ class Lanes:
     The lowest free lane is always taken, so a model that runs alone always sees the same thread.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_busy: Callable[[float], None] = lambda _: None) -> None:
+        """`on_busy` hears of each second in which some lane computed, once."""
+        self._on_busy, self._counted_until = on_busy, 0.0
         self._threads: list[ThreadPoolExecutor] = []
         self._allowed: dict[int, int] = {}
         """By busy lane: how many batches its own allows."""
@@ -43,6 +46,8 @@ class Lanes:
     def start(self, allowed: int, compute: Callable[[], T], publish: Callable[[T], None]) -> None:
         """The lane counts as free once `compute` returns, so the next claim overlaps with `publish`."""
         with self._changed:
+            if not self._allowed:
+                self._counted_until = time.monotonic()
             lane = min(set(range(len(self._allowed) + 1)) - set(self._allowed))
             self._allowed[lane] = allowed
         if lane == len(self._threads):
@@ -56,6 +61,8 @@ class Lanes:
             with self._changed:
                 del self._allowed[lane]
                 self._changed.notify()
+                since, self._counted_until = self._counted_until, time.monotonic()
+                self._on_busy(self._counted_until - since)
         publish(result)
 
 

@@ -19,7 +19,7 @@ from batchyard.messages import Stage, Ticket
 from batchyard.policy import batches, runs
 from batchyard.policy.residency import Limits
 from batchyard.settings import Settings
-from batchyard.stage import memory
+from batchyard.stage import memory, metrics
 from batchyard.stage.heartbeat import Roster
 from batchyard.stage.jobs import Job, Outcome
 from batchyard.stage.keeper import Keeper
@@ -69,7 +69,7 @@ class Alarm:
 
 class Infer:
     def __init__(self, settings: Settings, logbook: Logbook) -> None:
-        self._alarm, self._lanes, self._pace = Alarm(), Lanes(), batches.Averages()
+        self._alarm, self._lanes, self._pace = Alarm(), Lanes(metrics.count_device_time), batches.Averages()
         self._settings, self._logbook, self._stopping = settings, logbook, False
         self._station = Station(
             Stage.INFER, settings, logbook, self._build, _limits(settings), self._alarm.sound

@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from batchyard import logs
 from batchyard.authoring import Item, Model
-from batchyard.errors import AUTHOR_ERRORS, describe
+from batchyard.errors import AUTHOR_ERRORS
 from batchyard.infer.run import Run
 from batchyard.messages import ModelState
 from batchyard.policy.batches import CostCurve
 from batchyard.settings import Settings
-from batchyard.stage import memory
+from batchyard.stage import memory, metrics
 from batchyard.stage.jobs import Job, Outcome
 from batchyard.stage.logbook import Logbook
 from batchyard.tasks import loading
@@ -44,6 +45,9 @@ class ResidentModel:
         self._checked = CheckedModel(self._model, self.revision)
         self._has_split = False
         self._network = self._model if isinstance(self._model, NetworkModel) else None
+        self._meter = metrics.of(self.revision.model)
+        if self._network:
+            self._network.on_tokens = self._meter.tokens
         reported = getattr(self._model, "memory_bytes", None)
         self._memory_bytes = max(growth if reported is None else int(reported), 0)
         log.info("loaded %s in %.1f s", self.revision.model, time.monotonic() - started)
@@ -104,6 +108,10 @@ class ResidentModel:
                 batch.append((job, self._checked.item(job.tensors(), job.parameters(), packed=job.is_packed)))
             except AUTHOR_ERRORS as error:
                 refused.append(job.fail(error))
+        if batch:
+            self._meter.batch(
+                len(batch), self.revision.max_batch - len(batch) if self.revision.fixed_size else 0
+            )
         return batch, refused
 
     def _predict(self, batch: Batch) -> list[Outcome]:
@@ -116,16 +124,19 @@ class ResidentModel:
             is_relieved = memory.has_run_out(error) and self._relieve(len(batch))
             if not is_relieved and len(batch) == 1:
                 return [batch[0][0].fail(error)]
-            if (
-                not is_relieved and not self._has_split
-            ):  # a model that fails in every batch would only seem slow
-                self._has_split = True
-                log.warning("a batch of %s is run again singly: %s", self.revision.model, describe(error))
+            if not is_relieved:
+                self._tell_of_split(error)
         # Only here has the traceback let go of the batch's memory.
         if not is_relieved:  # alone, only the items that caused it fail
             return [outcome for member in batch for outcome in self._predict([member])]
         memory.give_back(collect=False)
         return self._predict(batch)
+
+    def _tell_of_split(self, error: BaseException) -> None:
+        """Once. A model that fails in every batch, and on no single item, would only seem slow."""
+        if not self._has_split:
+            self._has_split, name = True, self.revision.model
+            log.warning("a batch of %s is run again singly", name, exc_info=error, extra=logs.QUOTES_INPUT)
 
     def _relieve(self, length: int) -> bool:
         """After a batch has run out of memory: shortens the next ones, or else evicts another model."""

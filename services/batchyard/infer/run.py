@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from batchyard import logs
 from batchyard.arrays import Tensors, pack
 from batchyard.authoring import Item
 from batchyard.broker.work import Onward
-from batchyard.errors import AUTHOR_ERRORS, ItemLost, describe
+from batchyard.errors import AUTHOR_ERRORS, ItemLost
 from batchyard.messages import Blame, Failure, Reply
 from batchyard.stage import memory
 from batchyard.stage.jobs import Job, Outcome
@@ -173,7 +174,7 @@ class Run:
         self._is_cramped |= memory.has_run_out(error)
         if len(call.members) == 1 and not is_relieved:
             return self._finish(call.members[0], call.members[0].job.fail(error))
-        log.warning("a stream's batch is run again singly: %s", describe(error), exc_info=error)
+        log.warning("a stream's batch is run again singly", exc_info=error, extra=logs.QUOTES_INPUT)
         for member in call.live:
             member.item = Item(member.item, member.job.parameters())
             member.repeated = _Tally() if member.sent.count else None
@@ -197,4 +198,4 @@ class Run:
             with self._logbook.calling([each.job for each in call.members], goes_on=True):
                 call.close()
         except AUTHOR_ERRORS:
-            log.exception("predict raised as its stream was closed")
+            log.exception("predict raised as its stream was closed", extra=logs.QUOTES_INPUT)

@@ -54,5 +54,6 @@ def stages(pools: Mapping[str, PlannedPool], settings: Settings, scratch: Path) 
 def _role(role: str, settings: Settings, scratch: Path, env: dict[str, str]) -> Program:
     # Libraries leave files in the temporary folder, so it is one that goes when we do.
     common = {"BATCHYARD_REDIS_URL": settings.redis_url, "TMPDIR": str(scratch)}
+    common["BATCHYARD_METRICS_DIR"] = str(scratch / "metrics")  # so the gateway serves those of all stages
     # -P: a file in the working folder must not stand in for a module of the same name.
     return Program([sys.executable, "-P", "-m", "batchyard", role], env | common)

@@ -10,7 +10,7 @@ from batchyard.errors import AUTHOR_ERRORS, BrokerUnavailable, NoRoomYet, descri
 from batchyard.messages import ModelState, Revision
 from batchyard.policy import residency
 from batchyard.policy.residency import Limits, Need, Needs, Phase
-from batchyard.stage import memory
+from batchyard.stage import memory, metrics
 from batchyard.stage.entry import Entry, R
 from batchyard.tasks.loading import Fetched
 
@@ -252,6 +252,7 @@ class Cache(Generic[R]):
     def _evict(self, entry: Entry[R]) -> None:
         entry.close_resident()
         entry.release_files()
+        metrics.of(entry.revision.model).evictions.inc()
         memory.give_back(collect=entry.revision.custom is not None or entry.revision.engine == "compile")
         with self._lock:
             self._let_go(entry)

@@ -10,6 +10,7 @@ from batchyard.errors import AUTHOR_ERRORS, BatchyardError
 from batchyard.messages import ModelState
 from batchyard.policy import residency
 from batchyard.policy.residency import Phase, Slot
+from batchyard.stage import metrics
 from batchyard.tasks.loading import Fetched
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ class Entry(Slot, Generic[R]):
     def succeed(self, now: float) -> None:
         self.loads += 1
         self.load_seconds, self.used_at = now - self.phase_at, now
+        metrics.of(self.revision.model).loaded(self.load_seconds)
         stay = residency.FIRST_USE_SECONDS if self.asked else residency.tenure(self.load_seconds)
         self.error, self.backoff, self.kept_until = None, 0, now + stay
         self.served = self.asked = self.displaced = False
@@ -73,6 +75,7 @@ class Entry(Slot, Generic[R]):
         if why != self.error:
             trace = None if isinstance(error, BatchyardError) else error
             log.error("cannot load %s: %s", self.revision.model, why, exc_info=trace)
+        metrics.of(self.revision.model).failed_loads.inc()
         self.error, self.asked = why, False
         self.measured = False  # a custom model's growth may have been another's
         self.backoff = min(max(1, 2 * self.backoff), LONGEST_BACKOFF_SECONDS)

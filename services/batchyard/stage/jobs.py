@@ -1,16 +1,19 @@
 """A claimed item, and the ways that it can leave a stage."""
 
 import logging
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from batchyard import logs
 from batchyard.arrays import Tensors, size_of
 from batchyard.broker.work import Claimed, Onward
 from batchyard.errors import AUTHOR_ERRORS, BatchyardError, MalformedRequest, ModelError
 from batchyard.messages import (
+    ANYWHERE,
     CHUNKS,
     SOLITARY,
     TOKENS,
@@ -25,7 +28,8 @@ from batchyard.messages import (
     WireTensor,
     chunk_id,
 )
-from batchyard.transport import Allowance, Transport
+from batchyard.stage import metrics, spans
+from batchyard.transport import INLINE_BYTES, Allowance, Transport
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +52,8 @@ class Job:
     ):
         self.item, self._payload, self._waited, neighbours = claimed
         self.size, self.revision, self.timeout = size, queue.revision, self._payload.timeout
-        self._stage, self._transport = stage, transport
-        self._model, self._is_raw = (revision.model, revision.is_raw) if revision else ("the model", False)
+        self._stage, self._transport, self._claimed_at = stage, transport, time.time()
+        self._model, self._is_raw = (revision.model, revision.is_raw) if revision else ("", False)
         self._allowance = allowance if neighbours and not self._payload.inline else Allowance(0)
 
     @property
@@ -78,14 +82,23 @@ class Job:
         # Items can share a batch when their tensors have the same names: a model's texts, or its images.
         # Callers name a raw model's, and must not be able to add queues.
         kind = SOLITARY if self._payload.alone else "" if self._is_raw else ",".join(sorted(tensors))
-        return self._onward(self.item, kind, tensors, self._timings(seconds, group))
+        onward = self._onward(self.item, kind, tensors, timings := self._timings(seconds, group))
+        if onward.ticket.nbytes > INLINE_BYTES:
+            metrics.count_transfer(shared=onward.queue.place != ANYWHERE)
+        self._record(timings[-1])
+        return onward
 
     def linger(self) -> None:
         """Call if it will be held for many steps. Who shares our memory by their end is not known."""
         self._allowance = Allowance(0)
 
     def chunk(self, number: int, tensors: Tensors, seconds: float, group: int) -> Onward:
-        chunk = self._onward(chunk_id(self.item, number), CHUNKS, tensors, self._timings(seconds, group))
+        """The first stands for the stream in the metrics and in its trace."""
+        timings = self._timings(seconds, group)
+        chunk = self._onward(chunk_id(self.item, number), CHUNKS, tensors, timings)
+        if number == 0:
+            self._record(timings[-1])
+            self._payload.trace = None
         copied = len(self._payload.parameters) + len(self._payload.state)
         return chunk._replace(ticket=replace(chunk.ticket, nbytes=chunk.ticket.nbytes + copied))
 
@@ -94,22 +107,36 @@ class Job:
         text = msgspec.msgpack.encode(value) if packed else to_json(value, "what postprocess returns")
         _check_size(len(text), "an answer")
         timings, tokens = self._timings(seconds, group), int(state[TOKENS]) if TOKENS in state else 0
+        self._record(timings[-1])
         return Reply(self.item, text, timings=timings, truncated=TRUNCATED in state, tokens=tokens)
 
     def fail(self, error: BaseException) -> Reply:
+        failure, timings = Failure.of(error), self._timings(max(time.time() - self._claimed_at, 0), 0)
+        before = logs.request_id.set(self._payload.request)
         if not isinstance(error, BatchyardError):
-            log.error("%s raised", self._model, exc_info=error)
+            log.error("%s raised", self._model, exc_info=error, extra=logs.QUOTES_INPUT)
         elif isinstance(error, ModelError):
             log.error("%s: %s", self._model, error)
+        logs.request_id.reset(before)
+        if self._payload.trace:
+            spans.record(self._payload.trace, self._model, timings[-1], self._claimed_at, failure.code)
         self._transport.discard(self.item, self._stage)
-        return Reply(self.item, failure=Failure.of(error))
+        return Reply(self.item, failure=failure, timings=timings)
 
     def attempt(self, step: Callable[["Job"], Outcome]) -> Outcome:
         """Whatever the step raises fails this item alone."""
+        before = logs.request_id.set(self._payload.request)
         try:
             return step(self)
         except AUTHOR_ERRORS as error:
             return self.fail(error)
+        finally:
+            logs.request_id.reset(before)
+
+    def _record(self, timing: Timing) -> None:
+        metrics.of(self._model).item(timing)
+        if self._payload.trace:
+            spans.record(self._payload.trace, self._model, timing, self._claimed_at)
 
     def _onward(self, item: str, kind: str, tensors: Tensors, timings: list[Timing]) -> Onward:
         following = self._stage.following

@@ -10,12 +10,17 @@ import logging
 import os
 import queue
 import secrets
+import shutil
 import signal
 import sys
+import tempfile
 import time
 from collections import deque
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
 
-from batchyard import hardware
+from batchyard import hardware, monitor, scrapes
 from batchyard.broker.witness import Witness
 from batchyard.errors import BrokerUnavailable, SetupError
 from batchyard.lineage import adopt_orphans, die_with_parent, kill_children
@@ -25,8 +30,8 @@ from batchyard.policy import watchdog
 from batchyard.policy.watchdog import Call, Death, Notes, Watch
 from batchyard.resources import quantities
 from batchyard.settings import Settings
+from batchyard.stage import metrics, spans
 from batchyard.stage.logbook import Logbook
-from batchyard.stage.monitor import serve_probes
 from batchyard.stage.slate import Slate
 
 log = logging.getLogger(__name__)
@@ -41,9 +46,11 @@ class Keeper:
     def __init__(self, stage: Stage, settings: Settings) -> None:
         if settings.pool is None:
             raise SetupError("BATCHYARD_POOL is not set: it names the pool that this process works for")
-        self._stage, self._stuck_seconds = stage, settings.stuck_seconds
+        self._pool, self._stage, self._stuck_seconds = settings.pool, stage, settings.stuck_seconds
         self._witness = Witness(*settings.redis, settings.pool, stage)
         self._listener = listen(settings.host, settings.monitor_port) if settings.monitor_port else None
+        self._own_folder = _private_folder() if self._listener and not settings.metrics_dir else None
+        self._metrics_dir = settings.metrics_dir or self._own_folder
         self._slate = Slate(f"{settings.pool}-{stage}")
         self._watch = Watch(Notes(secrets.token_hex(6)))
         self._untold: deque[tuple[Notes, Death]] = deque(maxlen=16)
@@ -56,7 +63,8 @@ class Keeper:
         if earlier := self._slate.read():
             self._bury(earlier, "was killed with its parent, as a container is when its memory runs out")
         if self._listener:
-            serve_probes(self._listener, {"/healthz": self._trouble, "/readyz": self._unreadiness})
+            probes = {"/healthz": self._trouble, "/readyz": self._unreadiness}
+            monitor.serve(self._listener, probes, partial(scrapes.of_stages, self._metrics_dir))
         for number in _SIGNALS:
             signal.signal(number, lambda number, _: self._signals.put(number))
         adopt_orphans()
@@ -64,12 +72,20 @@ class Keeper:
         while not self._stopping:
             self._slate.write(self._watch.notes)
             if not (child := self._spawn()):
+                is_restart = self._watch.notes.last_death is not None
+                metrics.start(self._pool, self._stage, self._metrics_dir, is_restart=is_restart)
+                spans.start(self._stage)
                 return Logbook(self._slate, self._watch.notes)
             self._keep(child)
             kill_children()  # what its models had started, which would keep their memory
+        return self._exit(0)
+
+    def _exit(self, code: int) -> NoReturn:
         self._slate.remove()
         self._testify()
-        sys.exit(0)
+        if self._own_folder:
+            shutil.rmtree(self._own_folder, ignore_errors=True)
+        sys.exit(code)
 
     def _spawn(self) -> int:
         parent = os.getpid()
@@ -100,8 +116,7 @@ class Keeper:
                 return self._bury(notes, "was frozen" if self._frozen else "was stuck", blameless=True)
         notes = self._read()
         if code > 0 and not notes.started:  # a mistake in its settings, which it has named
-            self._slate.remove()
-            sys.exit(code)
+            self._exit(code)
         if self._stopping and code in (0, -signal.SIGTERM, -signal.SIGINT):
             return None
         how = _in_words(code, for_memory=hardware.memory_kills() > kills)
@@ -171,6 +186,14 @@ class Keeper:
 
     def _unreadiness(self) -> str | None:
         return None if self._watch.notes.is_ready else "it has yet to read the registry and load its models"
+
+
+def _private_folder() -> Path | None:
+    try:
+        return Path(tempfile.mkdtemp(prefix="batchyard-metrics-"))
+    except OSError as error:
+        log.warning("this process has no metrics: %s", error)
+        return None
 
 
 def _in_words(code: int, *, for_memory: bool) -> str:

@@ -22,6 +22,7 @@ from batchyard.policy.scheduler import Candidate, Ledger
 from batchyard.policy.shares import Room, Shares
 from batchyard.settings import Settings
 from batchyard.shm import SharedFolder
+from batchyard.stage import metrics
 from batchyard.stage.entry import R
 from batchyard.stage.heartbeat import Roster
 from batchyard.stage.jobs import Job, Outcome, bytes_sent
@@ -48,6 +49,7 @@ class Turn(Generic[R]):
 
     claim: int
     waiting: Waiting
+    model: str
     resident: R
     room: Room
     allowance: Allowance
@@ -116,10 +118,8 @@ class Station(Generic[R]):
             if chosen := scheduler.choose([*candidates, *steps], now):
                 if chosen in steps:
                     return steps[chosen]
-                if resident := self.steward.cache.acquire(chosen.waiting.queue.revision):
-                    return Turn(
-                        self.work.open_claim(), chosen.waiting, resident, *rooms[chosen.waiting.queue]
-                    )
+                if turn := self._open_turn(chosen.waiting, *rooms[chosen.waiting.queue]):
+                    return turn
             elif not hopeless:
                 soon = now + LOOK_AGAIN_SECONDS if jammed or len(ready) < len(snapshot.queues) else math.inf
                 self.look_again_at = min([soon, *map(scheduler.due, candidates)])
@@ -153,6 +153,7 @@ class Station(Generic[R]):
 
     def charge(self, turn: Turn[R], seconds: float) -> None:
         self._ledger.charge(turn.waiting.queue, seconds, time.monotonic())
+        metrics.of(turn.model).busy.inc(seconds)
 
     def end(self, turn: Turn[R], seconds: float, outcomes: Sequence[Outcome]) -> None:
         """Call when the work is done. The turn lets go of its resident, which may then be evicted."""
@@ -175,6 +176,13 @@ class Station(Generic[R]):
             log.warning("%d items could not be handed on: %s", len(outcomes) + len(untouched), error)
         finally:
             self.work.close_claim(claim)
+
+    def _open_turn(self, waiting: Waiting, room: Room, allowance: Allowance) -> Turn[R] | None:
+        """None if the model is on its way out of the cache."""
+        cache, id = self.steward.cache, waiting.queue.revision
+        if (revision := cache.revision(id)) and (resident := cache.acquire(id)):
+            return Turn(self.work.open_claim(), waiting, revision.model, resident, room, allowance)
+        return None
 
     def _candidate(
         self, waiting: Waiting, revision: Revision, underway: Sequence[Underway], now: float

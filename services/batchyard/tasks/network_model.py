@@ -2,7 +2,7 @@
 
 import importlib
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -39,6 +39,8 @@ class NetworkModel(Model):
         super().__init__(Context(plan.recipe.path, plan.device))
         self._fixed_size, self.limits = fixed_size, LIMITS[plan.device]
         self._selection = Selection(plan)
+        self.on_tokens: Callable[[int, int], None] = lambda real, padding: None
+        """Hears of each call on texts."""
 
     @staticmethod
     def transformer(path: Path) -> Path:
@@ -47,6 +49,7 @@ class NetworkModel(Model):
 
     @classmethod
     def engine_for(cls, asked: str) -> str:
+        """What a spec's `engine` means for this task. Raises LoadError if it cannot be had."""
         if asked in ("onnx", "compile") and not cls.is_exportable:
             what = "onnx engine, which precision int8 needs too" if asked == "onnx" else "compile engine"
             raise LoadError(f"this task does not run on the {what}: use engine auto or torch")
@@ -61,6 +64,7 @@ class NetworkModel(Model):
 
     @classmethod
     def import_libraries(cls, plan: Plan) -> None:
+        """Those that the load will need, so that their memory is not taken for the model's."""
         if plan.engine == "onnx" or plan.kept():
             libraries.read_onnxruntime()
             importlib.import_module("batchyard.engines.runtime")
@@ -117,15 +121,15 @@ class NetworkModel(Model):
                     part.append((at, row))
                     spent += costs[at][row]
             step: list[Tensors | None] = [None] * len(batch)
-            for (at, row), outputs in zip(
-                part, self.run_rows([rows[at][row] for at, row in part]), strict=True
-            ):
+            results = self.run_rows([rows[at][row] for at, row in part])
+            for (at, row), outputs in zip(part, results, strict=True):
                 done[at][row] = outputs
                 if len(done[at]) == len(rows[at]):
                     step[at] = self.join(batch[at], [done[at][row] for row in sorted(done[at])])
             yield step
 
     def run_rows(self, rows: Items) -> list[Tensors]:
+        """One step's rows, of which there may be none."""
         return self.run(rows) if rows else []
 
     def join(self, item: Item, rows: Sequence[Tensors]) -> Tensors:
@@ -135,12 +139,17 @@ class NetworkModel(Model):
     def run(self, rows: Items) -> list[Tensors]:
         """Takes rows that are all for one network."""
         network = network_for(rows[0])
+        if self._fixed_size:
+            calls = plan_fixed_calls(rows, may_pad=self.limits.padding > 0)
+        else:
+            calls = plan_calls(rows, self.limits)
         answers: dict[int, Tensors] = {}
-        limits = self.limits
-        for call in (
-            plan_fixed_calls(rows, limits.padding > 0) if self._fixed_size else plan_calls(rows, limits)
-        ):
-            outputs = self.run_network(network, collate([rows[at] for at in call]))
+        for call in calls:
+            inputs = collate([rows[at] for at in call])
+            if network == "text":
+                real = sum(len(rows[at]["input_ids"]) for at in set(call))
+                self.on_tokens(real, inputs["input_ids"].size - real)
+            outputs = self.run_network(network, inputs)
             for row, at in enumerate(call):
                 answers[at] = {name: tensor[row] for name, tensor in outputs.items()}
         return [answers[at] for at in range(len(rows))]

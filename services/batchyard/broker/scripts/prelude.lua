@@ -12,6 +12,7 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local now_text = string.format('%d', now) -- a number is slow to pass to a command
 
 local REGISTRY = PREFIX .. 'registry' -- hash: version, models, and the keys of its revisions and files
+local TALLIES = PREFIX .. 'tallies' -- the gateways' counts of the last seconds, scored by time
 local function item_key(id) return PREFIX .. 'item:' .. id end -- hash; expires just after the item's deadline
 local function replies_key(gateway) return PREFIX .. 'replies:' .. gateway end
 local function process_key(id) return PREFIX .. 'process:' .. id end -- its last report; expires

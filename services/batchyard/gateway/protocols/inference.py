@@ -49,9 +49,10 @@ def _add_calls(router: APIRouter, desk: Desk) -> None:
     @router.post("/models/{name:path}/infer", **route)
     async def infer(name: str, request: Request) -> Response:
         """The first dimension of each tensor counts items."""
-        query(request.scope["query_string"])
         with Visit(desk, request) as visit:
-            await visit.expect(name := _unversioned(name, desk))
+            query(request.scope["query_string"])
+            name = _unversioned(name, desk)
+            await visit.expect(name)
             asked = await visit.read(partial(tensors.read, request.headers.get(tensors.HEADER)))
             visit.terms = _with_parameters(visit.terms, asked.parameters)
             is_raw = (await visit.expect_checked(name)).is_raw
@@ -73,9 +74,10 @@ def _add_calls(router: APIRouter, desk: Desk) -> None:
     @router.post("/models/{name:path}/generate", **model_route(generation.BODY))
     async def generate(name: str, request: Request) -> Response:
         """Text in, and all of the text out."""
-        query(request.scope["query_string"])
         with Visit(desk, request) as visit:
-            parsed, head = await prompt(visit, name := _unversioned(name, desk))
+            query(request.scope["query_string"])
+            name = _unversioned(name, desk)
+            parsed, head = await prompt(visit, name)
             answer = await visit.run(name, parsed)
             return visit.respond(
                 await visit.render(answer, lambda: generation.write_whole(head, *answer.replies)), answer
@@ -84,9 +86,10 @@ def _add_calls(router: APIRouter, desk: Desk) -> None:
     @router.post("/models/{name:path}/generate_stream", **openapi.streaming(model_route(generation.BODY)))
     async def generate_stream(name: str, request: Request) -> Response:
         """The same as server-sent events. A late failure is an event with `error`."""
-        query(request.scope["query_string"])
         with Visit(desk, request) as visit:
-            parsed, head = await prompt(visit, name := _unversioned(name, desk))
+            query(request.scope["query_string"])
+            name = _unversioned(name, desk)
+            parsed, head = await prompt(visit, name)
             return await visit.stream(name, parsed, Framing(partial(generation.write_chunk, head)))
 
 
@@ -121,30 +124,31 @@ def _add_metadata(router: APIRouter, desk: Desk, orders: Orders) -> None:
     @router.get("/models/{name:path}/ready", **keyed_route(404))
     async def model_ready(name: str, request: Request) -> dict[str, Any]:
         """Whether it takes requests. A model that is loaded on demand does so while it is cold."""
-        model, _ = await directory.find(
-            name := _unversioned(name, desk), Terms.key_of(request.headers.raw), fresh=True
-        )
+        name = _unversioned(name, desk)
+        model, _ = await directory.find(name, Terms.key_of(request.headers.raw), fresh=True)
         if why := metadata.why_not_ready(model, *await directory.describe([model])):
             raise LoadError(why)
         return {"name": name, "ready": True}
 
     @router.get("/models/{name:path}/config", **keyed_route(404, 504))
     async def model_configuration(name: str, request: Request) -> dict[str, Any]:
-        model, signature = await signed(name := _unversioned(name, desk), request)
+        name = _unversioned(name, desk)
+        model, signature = await signed(name, request)
         assert model.revision
         return metadata.configuration(name, model.revision.max_batch, signature)
 
     @router.get("/models/{name:path}", **keyed_route(404, 504))
     async def model_metadata(name: str, request: Request) -> dict[str, Any]:
         """A custom model is loaded for this, since only it knows its tensors."""
-        _, signature = await signed(name := _unversioned(name, desk), request)
+        name = _unversioned(name, desk)
+        _, signature = await signed(name, request)
         return metadata.describe(name, signature)
 
 
 def _add_repository(router: APIRouter, desk: Desk, orders: Orders) -> None:
     async def read(request: Request) -> tuple[RepositoryRequest, Terms]:
         query(request.scope["query_string"])
-        with Visit(desk, request) as visit:
+        with Visit(desk, request, None) as visit:
             await desk.directory.require_some_key(visit.terms)
             asked = await visit.read(_read_repository_request)
             visit.close()
@@ -178,6 +182,7 @@ def _read_repository_request(body: bytes, content_type: str, settings: Settings)
 
 
 def _unversioned(path: str, desk: Desk) -> str:
+    """The name in `NAME/versions/1`, unless all of that is some model's alias."""
     name, mark, version = path.rpartition("/versions/")
     if not mark or (desk.directory.catalog and path in desk.directory.catalog):
         return path

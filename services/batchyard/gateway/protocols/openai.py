@@ -41,8 +41,8 @@ def routes(desk: Desk) -> APIRouter:
     @router.post("/embeddings", **for_openai(model_route(body)))
     async def embeddings(request: Request) -> Response:
         """Vectors of unit length, unless the model's own `parameters` say otherwise."""
-        query(request.scope["query_string"], "api-version")
         with Visit(desk, request) as visit:
+            query(request.scope["query_string"], "api-version")
             await desk.directory.require_some_key(visit.terms)
             asked = await visit.read(_read)
             model = await visit.expect_checked(asked.model)
@@ -85,15 +85,19 @@ def _call(asked: EmbeddingRequest, model: ServedModel, settings: Settings) -> bo
             "'input' holds token ids, which mean nothing to this model's tokenizer: send text. "
             "With LangChain, set check_embedding_ctx_length=False"
         )
-    is_custom = model.is_custom
-    if not (model.task in _TEXT_TASKS if is_custom else "text" in model.embeds):
+    embeds_text = model.task in _TEXT_TASKS if model.is_custom else "text" in model.embeds
+    if not embeds_text:
         raise InvalidInput(f"the model {model.name!r} does not embed text: its task is {model.task}")
-    parameters: dict[str, object] = {}
-    if not is_custom and asked.dimensions:
-        parameters = {"dimensions": asked.dimensions, "normalize": True}
-    elif not is_custom and "normalize" not in model.parameters:
-        parameters = {"normalize": True}
-    return bodies.call_of_values(texts, isinstance(asked.input, list), parameters, settings)
+    return bodies.call_of_values(texts, isinstance(asked.input, list), _parameters(asked, model), settings)
+
+
+def _parameters(asked: EmbeddingRequest, model: ServedModel) -> dict[str, object]:
+    """A custom model may know none of these, so `_embedding` cuts its vectors."""
+    if model.is_custom:
+        return {}
+    if asked.dimensions:
+        return {"dimensions": asked.dimensions, "normalize": True}
+    return {} if "normalize" in model.parameters else {"normalize": True}
 
 
 def _render(asked: EmbeddingRequest, answer: Answer) -> bytes:
@@ -106,12 +110,13 @@ def _render(asked: EmbeddingRequest, answer: Answer) -> bytes:
 
 
 def _embedding(text: bytes, asked: EmbeddingRequest, model: ServedModel) -> object:
-    is_custom = model.is_custom
-    if asked.encoding_format != "base64" and not is_custom and not text.startswith(b"[{"):
+    """A built-in task's vector goes out as it came, unless it is to be packed."""
+    is_vector = not model.is_custom and not text.startswith(b"[{")  # CLIP may give labels
+    if is_vector and asked.encoding_format != "base64":
         return msgspec.Raw(text)
     try:
         vector = _vectors.decode(text)
-        if is_custom and asked.dimensions:
+        if model.is_custom and asked.dimensions:
             vector = _cut(vector, asked.dimensions)
         packed = struct.pack(f"<{len(vector)}f", *vector)
     except (msgspec.ValidationError, OverflowError):

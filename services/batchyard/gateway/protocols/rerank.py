@@ -60,8 +60,8 @@ def routes(desk: Desk) -> APIRouter:
 
     async def rerank(request: Request) -> Response:
         """Best first. With `texts` for `documents`, the answer is a bare list of `index` and `score`."""
-        named = query(request.scope["query_string"], "model").get("model")
         with Visit(desk, request) as visit:
+            named = query(request.scope["query_string"], "model").get("model")
             await desk.directory.require_some_key(visit.terms)
             asked = await visit.read(_read)
             if named and asked.request.model not in (None, named):
@@ -86,21 +86,17 @@ def _read(body: bytes, content_type: str, settings: Settings) -> _Asked:
     request = bodies.read_fields(body, content_type, _requests, _SHAPE, settings)
     if (request.documents is None) == (request.texts is None):
         raise MalformedRequest(f"give either 'documents' or 'texts': {_SHAPE}")
-    documents, fields = (
-        request.texts or request.documents or [],
-        dict.fromkeys(request.rank_fields or ["text"]),
-    )
+    documents = request.texts or request.documents or []
+    fields = list(dict.fromkeys(request.rank_fields or ["text"]))
     if len(documents) > settings.max_items:
         raise bodies.too_many(settings)
     copies = len(documents) * len(msgspec.json.encode(request.query))
     if copies > (most := settings.max_body_bytes):
         raise TooLarge(f"each document carries the query, and all copies may have {most} bytes")
-    objects = ({"text": each} if isinstance(each, str) else each for each in documents)
-    echoes = [
-        msgspec.Raw(msgspec.json.encode(each))
-        for each in objects
-        if request.return_documents or request.return_text
-    ]
+    echoes = []
+    if request.return_documents or request.return_text:
+        objects = ({"text": each} if isinstance(each, str) else each for each in documents)
+        echoes = [msgspec.Raw(msgspec.json.encode(each)) for each in objects]
     texts = [_text(each, at, fields) for at, each in enumerate(documents)]
     request.documents = None  # as objects, they take many times their size
     return _Asked(request, texts, echoes, copies)
@@ -123,7 +119,7 @@ def _call(asked: _Asked, model: ServedModel, settings: Settings) -> bodies.Parse
     return bodies.call_of_values(pairs, True, given, settings)
 
 
-def _text(document: str | dict[str, Any], at: int, fields: dict[str, None]) -> str:
+def _text(document: str | dict[str, Any], at: int, fields: list[str]) -> str:
     if isinstance(document, str):
         return document
     for name in fields:

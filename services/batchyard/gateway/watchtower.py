@@ -1,0 +1,65 @@
+"""`GET /status` and `GET /metrics`: what the whole stack is doing, as any gateway can tell it."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Sequence
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from batchyard import monitor, scrapes
+from batchyard.broker.intake import GLANCE_SECONDS, Intake
+from batchyard.errors import BrokerUnavailable
+from batchyard.gateway import overviews
+from batchyard.gateway.metrics import Metrics
+from batchyard.gateway.openapi import keyed_route
+from batchyard.gateway.tallies import Tallier
+from batchyard.gateway.terms import Terms
+from batchyard.gateway.visits import Desk
+from batchyard.messages import ServedModel
+from batchyard.overview import Overview
+
+
+class Watchtower:
+    def __init__(self, desk: Desk, intake: Intake, metrics: Metrics, tallier: Tallier) -> None:
+        self._desk, self._intake, self._metrics, self._tallier = desk, intake, metrics, tallier
+
+    def routes(self) -> APIRouter:
+        router, directory = APIRouter(), self._desk.directory
+
+        @router.get("/status", **keyed_route())
+        async def status(request: Request) -> Overview:
+            """Queues, replicas, caches, rates and latency, for the models that the caller's key reaches."""
+            return await self.overview(await directory.reachable(Terms.key_of(request.headers.raw)))
+
+        @router.get("/metrics", response_class=PlainTextResponse, **keyed_route())
+        async def metrics(request: Request) -> Response:
+            """For Prometheus. Once any key exists, it needs one for all models."""
+            await directory.require_key_for_all("/metrics", Terms.key_of(request.headers.raw))
+            return Response(await self.scrape(), media_type=monitor.METRICS_TYPE)
+
+        return router
+
+    async def overview(self, models: Sequence[ServedModel]) -> Overview:
+        members = defaultdict(list)
+        for model in models:
+            members[model.pool].append(model)
+        try:
+            async with asyncio.timeout(GLANCE_SECONDS):
+                recent = await self._tallier.recent()
+            surveys = {pool: await self._intake.survey(pool) for pool in sorted(members)}
+        except TimeoutError:
+            raise BrokerUnavailable("Redis does not answer") from None
+        return Overview(
+            [overviews.of_pool(pool, members[pool], each, recent) for pool, each in surveys.items()]
+        )
+
+    async def scrape(self) -> bytes:
+        """With those of the stages, where they share a folder with this gateway."""
+        overview = None
+        with contextlib.suppress(BrokerUnavailable):
+            if catalog := self._desk.directory.catalog:
+                overview = await self.overview(catalog.models)
+        own = await asyncio.to_thread(self._metrics.render, overview, self._desk.budget.total)
+        return own + await asyncio.to_thread(scrapes.of_stages, self._desk.settings.metrics_dir)

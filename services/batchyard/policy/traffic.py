@@ -1,0 +1,102 @@
+"""From tallies of requests to rates, latencies and the stage that is slowest."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import NamedTuple
+
+from batchyard.messages import Stage, Tally, Timing
+from batchyard.overview import WINDOW_SECONDS, StageFlow, Traffic
+
+STEPS = 16
+"""Buckets of latency to each doubling, so a percentile is right to about 2%."""
+
+
+class Second(NamedTuple):
+    """One gateway's tally of one model, and how long ago it was closed."""
+
+    age: float
+    tally: Tally
+
+
+class Standing(NamedTuple):
+    """Where items are just now."""
+
+    queued: Mapping[Stage, int]
+    running: Mapping[Stage, int]
+    held_up: Set[Stage]
+
+
+def count_answer(tally: Tally, seconds: float, timings: Sequence[Timing]) -> None:
+    bucket = round(STEPS * math.log2(max(seconds, 1e-5)))
+    tally.answers += 1
+    tally.latencies[bucket] = tally.latencies.get(bucket, 0) + 1
+    if len(timings) == len(Stage):  # a stream of no chunks has none
+        tally.timed += 1
+        for sums, timing in zip(tally.stages, timings, strict=True):
+            sums.wait += timing.wait
+            sums.work += timing.work
+            sums.group += timing.group
+
+
+def summarize(by_model: Iterable[Sequence[Second]], standing: Standing) -> Traffic:
+    """Of one model, or of several together."""
+    answers = errors = 0.0
+    tallies, latencies = list[Tally](), Counter[int]()
+    for seconds in filter(None, by_model):
+        # From its first request in the window, or a rate would take the whole window to show.
+        span = min(int(max(each.age for each in seconds)) + 1, WINDOW_SECONDS)
+        answers += sum(each.tally.answers for each in seconds) / span
+        errors += sum(each.tally.errors for each in seconds) / span
+        tallies += [each.tally for each in seconds]
+    for tally in tallies:
+        latencies.update(tally.latencies)
+    flows = {stage: _flow(stage, tallies, standing) for stage in Stage}
+    blamed = slowest(flows, standing.running)
+    return Traffic(
+        requests_per_second=round(answers + errors, 2),
+        errors_per_second=round(errors, 2),
+        p50_ms=_percentile(latencies, 0.5),
+        p95_ms=_percentile(latencies, 0.95),
+        stages={stage.value: flow for stage, flow in flows.items()},
+        slowest=blamed.value if blamed else None,
+    )
+
+
+def slowest(flows: Mapping[Stage, StageFlow], running: Mapping[Stage, int]) -> Stage | None:
+    """By the time of answered items, or with none by where the others stand."""
+
+    def at_fault_for_waits(stage: Stage) -> Stage:
+        return at_fault_for_waits(stage.following) if flows[stage].held_up and stage.following else stage
+
+    times, items = dict.fromkeys(Stage, 0.0), dict.fromkeys(Stage, 0.0)
+    for stage, flow in flows.items():
+        times[at_fault_for_waits(stage)] += flow.wait_ms or 0
+        times[stage] += flow.work_ms or 0
+        items[at_fault_for_waits(stage)] += flow.queued
+        items[stage] += running.get(stage, 0)
+    return next((max(each, key=each.__getitem__) for each in (times, items) if any(each.values())), None)
+
+
+def _flow(stage: Stage, tallies: Sequence[Tally], standing: Standing) -> StageFlow:
+    timed, position = sum(each.timed for each in tallies), list(Stage).index(stage)
+    sums = [each.stages[position] for each in tallies]
+
+    def mean(values: Iterable[float]) -> float | None:
+        return round(sum(values) / timed, 2) if timed else None
+
+    return StageFlow(
+        queued=standing.queued.get(stage, 0),
+        wait_ms=mean(each.wait for each in sums),
+        work_ms=mean(each.work for each in sums),
+        batch=mean(each.group for each in sums),
+        held_up=stage in standing.held_up,
+    )
+
+
+def _percentile(latencies: Counter[int], share: float) -> float | None:
+    ahead = share * latencies.total()
+    for bucket in sorted(latencies):
+        if (ahead := ahead - latencies[bucket]) <= 0:
+            return round(1000 * math.pow(2, bucket / STEPS), 2)
+    return None
