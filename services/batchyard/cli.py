@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 app = typer.Typer(
     help="Batched model serving on Kubernetes or a laptop.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
 )
 
@@ -25,6 +24,29 @@ Port = Annotated[
     int | None, typer.Option(min=1, max=65535, help="The port to listen on.", show_default="8000")
 ]
 ROLES = "One role, as pods run it"
+TOOLS = "Tools for a running server"
+LOCAL_URL = "http://127.0.0.1:8000"
+
+
+def _model_names(context: typer.Context) -> list[str]:
+    from batchyard.tools import session
+
+    return session.model_names(context.params.get("url") or LOCAL_URL, context.params.get("key"))
+
+
+Url = Annotated[str, typer.Option(envvar="BATCHYARD_URL", help="The server.")]
+Key = Annotated[str | None, typer.Option(envvar="BATCHYARD_API_KEY", help="Its API key, if it has any.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+ModelName = Annotated[str, typer.Argument(help="Its name or an alias.", autocompletion=_model_names)]
+InputNames = Annotated[
+    list[str] | None,
+    typer.Argument(help="Texts, JSON, files, folders, JSON Lines files, or - for standard input."),
+]
+Parameters = Annotated[str, typer.Option(help="A JSON object, for every input.")]
+ReadAs = Annotated[
+    Literal["bytes", "text", "json", "lines", "jsonl"] | None,
+    typer.Option(help="What files and standard input hold.", show_default="by the file's ending"),
+]
 
 
 @app.command()
@@ -50,14 +72,90 @@ def check(
         list[str],
         typer.Option("--input", "-i", help="One input: JSON, text, or @PATH for a file's bytes. Repeat it."),
     ],
-    parameters: Annotated[str, typer.Option(help="A JSON object, for every input.")] = "{}",
+    parameters: Parameters = "{}",
     model: Annotated[str | None, typer.Option(help="Which, if the file declares several.")] = None,
 ) -> None:
     """Run a model in this one process, where a debugger works, alone and in a batch."""
-    from batchyard import rehearsal
+    from batchyard.tools import rehearsal
 
     sys.excepthook = rehearsal.print_from_the_author_on
     raise typer.Exit(rehearsal.check(file, model, inputs, parameters, _begin("check")))
+
+
+@app.command(rich_help_panel=TOOLS)
+def status(
+    model: Annotated[
+        str | None, typer.Argument(help="One model, stage by stage.", autocompletion=_model_names)
+    ] = None,
+    once: Annotated[bool, typer.Option("--once", help="Print the table once, as when piped.")] = False,
+    as_json: AsJson = False,
+    url: Url = LOCAL_URL,
+    key: Key = None,
+) -> None:
+    """Watch which model is slow, and in which stage."""
+    from batchyard.tools import session, status
+
+    session.run(url, key, lambda server: status.status(server, model, once=once, as_json=as_json))
+
+
+@app.command(rich_help_panel=TOOLS)
+def predict(
+    model: ModelName,
+    inputs: InputNames = None,
+    parameters: Parameters = "{}",
+    read_as: ReadAs = None,
+    stream: Annotated[bool, typer.Option("--stream", help="Print each chunk as it comes.")] = False,
+    concurrency: Annotated[int, typer.Option(min=1, max=1000, help="Requests at a time.")] = 32,
+    as_json: AsJson = False,
+    url: Url = LOCAL_URL,
+    key: Key = None,
+) -> None:
+    """Send inputs to a model, and print its answers in order."""
+    from batchyard.tools import predict, session
+    from batchyard.tools.inputs import Inputs
+
+    session.run(
+        url,
+        key,
+        lambda server: predict.predict(
+            server,
+            model,
+            Inputs(inputs or [], read_as, parameters),
+            concurrency,
+            stream=stream,
+            as_json=as_json,
+        ),
+    )
+
+
+@app.command(rich_help_panel=TOOLS)
+def bench(
+    model: ModelName,
+    inputs: InputNames = None,
+    parameters: Parameters = "{}",
+    read_as: ReadAs = None,
+    callers: Annotated[str, typer.Option(help="The numbers of callers to try.")] = "1,4,16,64",
+    seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="For each of them.")] = 5,
+    wait: Annotated[int, typer.Option(min=1, help="The most seconds for a load and its engine.")] = 300,
+    as_json: AsJson = False,
+    url: Url = LOCAL_URL,
+    key: Key = None,
+) -> None:
+    """Measure a model on your own inputs, and say what holds it back."""
+    from batchyard.tools import bench, session
+    from batchyard.tools.inputs import Inputs
+
+    session.run(
+        url,
+        key,
+        lambda server: bench.bench(
+            server,
+            model,
+            Inputs(inputs or [], read_as, parameters),
+            bench.Plan.read(callers, seconds, wait),
+            as_json,
+        ),
+    )
 
 
 @app.command(rich_help_panel=ROLES)
@@ -106,7 +204,9 @@ def _begin(role: str, **flags: object) -> "Settings":
     )
     if settings.pool:  # for a custom model's libraries, which would count the host's cores
         os.environ.setdefault("OMP_NUM_THREADS", str(settings.threads or hardware.usable_cpus()))
-    logs.configure(f"{settings.pool}-{role}" if settings.pool else role, settings.log_level)
+    logs.configure(
+        f"{settings.pool}-{role}" if settings.pool else role, settings.log_level, settings.log_format
+    )
     return settings
 
 

@@ -7,9 +7,9 @@ import textwrap
 
 import pytest
 
-from batchyard import rehearsal
 from batchyard.errors import SetupError
 from batchyard.settings import Settings
+from batchyard.tools import rehearsal
 from tests.authoring.declared import counter, custom
 from tests.checkpoints import photo, tiny_classifier
 from tests.stacks import BATCHYARD, resource, save

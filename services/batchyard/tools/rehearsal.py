@@ -6,7 +6,6 @@ import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from types import TracebackType
 from typing import Any
 
@@ -22,6 +21,7 @@ from batchyard.settings import Settings
 from batchyard.stage.jobs import to_json
 from batchyard.tasks import loading
 from batchyard.tasks.checked_model import CheckedModel
+from batchyard.tools.inputs import is_whole_body, read_argument, read_parameters
 
 TOLERANCE = 1e-3
 """How far a number may move in a batch: this share of it, or this much if it is below one."""
@@ -33,10 +33,8 @@ def check(target: str, name: str | None, inputs: Sequence[str], parameters: str,
     """Returns the exit code. What the author's own code raises is left to Python, and so to a debugger."""
     if target.endswith(".py"):
         raise SetupError(f"{target}: give the YAML file that declares the model, and not its code")
-    values, given = list(map(_read_input, inputs)), _read_parameters(parameters)
-    if any(
-        isinstance(each, dict) and each.keys() - {"parameters", "stream"} == {"inputs"} for each in values
-    ):
+    values, given = list(map(read_argument, inputs)), read_parameters(parameters)
+    if any(map(is_whole_body, values)):
         _warn('--input is one input, with no {"inputs": …} around it')
     plan = Declarations([target], settings.claims_dir).plan
     doing = "loading the model"
@@ -195,25 +193,3 @@ def _choose(plan: Plan, name: str | None) -> PlannedModel:
     if models[0].spec.config_map and not models[0].source:
         raise SetupError(f"{models[0].name}: {models[0].obstacle}, and give their folder")
     return models[0]
-
-
-def _read_input(text: str) -> object:
-    if text.startswith("@"):
-        try:
-            return Path(text[1:]).read_bytes()
-        except OSError as error:
-            raise SetupError(f"--input {text}: {error.strerror}") from None
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, UnicodeError) as error:
-        if text.lstrip().startswith(("{", "[")):
-            advice = "JSON takes double quotes, and so does a text that starts like it"
-            raise SetupError(f"--input {text[:80]}: {error}. {advice}") from None
-        return text
-
-
-def _read_parameters(text: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise SetupError(f"--parameters must be a JSON object: {error}") from None

@@ -1,0 +1,208 @@
+"""From what `batchyard bench` measured to its bottleneck, and the fields that would move it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from batchyard.messages import Stage
+from batchyard.policy.traffic import slowest
+from batchyard.tools.levels import Level, spent
+from batchyard.tools.terminal import amount, duration
+
+OWN_CPU_LIMIT = 0.85
+NEAR_THE_BEST = 0.9
+"""A rate within this share of the best is as good, since short runs differ by that much."""
+MOSTLY_IDLE = 0.5
+FULL_BATCH = 0.75
+BATCHING_PAYS = 0.7
+"""An item's work in a large batch, over that in a small one."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How the model was served."""
+
+    model: str
+    pool: str
+    replicas: dict[Stage, int]
+    engine: str | None
+    """None for a custom model."""
+    optimizing: bool
+    max_batch: int | None
+    neighbours: list[str]
+    """The pool's other models that had requests."""
+
+
+@dataclass(frozen=True)
+class Advice:
+    bottleneck: str
+    """A stage, `gateway`, `network`, or `bench` itself."""
+    finding: str
+    steps: list[str]
+    notes: list[str]
+
+
+def advise(levels: Sequence[Level], setup: Setup) -> Advice | None:
+    """Judged under the heaviest load that was answered. None if there was none."""
+    if not (answered := sorted((each for each in levels if each.answered), key=lambda each: each.callers)):
+        return None
+    return Advice(*_verdict(answered[0], answered[-1], setup), list(_notes(answered, levels, setup)))
+
+
+def _verdict(light: Level, heavy: Level, setup: Setup) -> tuple[str, str, list[str]]:
+    if heavy.own_cpu >= OWN_CPU_LIMIT:
+        finding = (
+            "This command is the limit: "
+            f"it used {heavy.own_cpu:.0%} of its one core, and the server can do more."
+        )
+        return "bench", finding, ["Run several at once, on other machines, and add up their rates."]
+    stage = slowest(heavy.stages, {})
+    longest = max(map(spent, heavy.stages.values()))
+    whole = sum(map(spent, heavy.stages.values())) + heavy.gateway_ms + heavy.outside_ms
+    of_all = f"of a request's {duration(whole)} with {_callers(heavy)}"
+    if heavy.outside_ms > max(longest, heavy.gateway_ms):
+        finding = (
+            "The way to the gateway is the bottleneck: "
+            f"{duration(heavy.outside_ms)} {of_all} pass before or after it."
+        )
+        nearer = (
+            "Run this nearer to the server, with no `kubectl port-forward`, "
+            "and on cores that the server does not use."
+        )
+        return "network", finding, [nearer, *_GATEWAY_STEPS]
+    if stage is None or heavy.gateway_ms > longest:
+        finding = (
+            "The gateway and Redis are the bottleneck: "
+            f"{duration(heavy.gateway_ms)} {of_all} pass in no stage."
+        )
+        return "gateway", finding, list(_GATEWAY_STEPS)
+    flow = heavy.stages[stage]
+    finding = (
+        f"{stage.capitalize()} is the bottleneck: {of_all}, {duration(flow.wait_ms)} go to waiting for it "
+        f"and {duration(flow.work_ms)} to its work."
+    )
+    if held := [each for each in Stage if heavy.stages[each].held_up and each is not stage]:
+        finding += f" Items wait in {' and '.join(held)} only because there is no room further on."
+    return stage.value, finding, list(_steps(stage, light, heavy, setup))
+
+
+_GATEWAY_STEPS = (
+    "Send lists of inputs, which pay for the gateway once.",
+    "On a cluster, raise the chart's `gateway.replicas`.",
+)
+
+
+def _steps(stage: Stage, light: Level, heavy: Level, setup: Setup) -> Iterator[str]:
+    """The cheapest first."""
+    if setup.neighbours:
+        others = ", ".join(setup.neighbours[:3]) + (" and others" if setup.neighbours[3:] else "")
+        yield (
+            f"It took turns with {others}. "
+            "Put `dedicatedPool` in place of `pool` to give it its own processes."
+        )
+    flow = heavy.stages[stage]
+    if _busy(stage, heavy, setup) < MOSTLY_IDLE and (flow.wait_ms or 0) > (flow.work_ms or 0):
+        if stage is Stage.INFER and not _is_full(heavy, setup):
+            yield "Batches wait and are not full. If `batching.maxWaitMilliseconds` is set, lower it."
+        yield (
+            f"The model's own work keeps {stage} busy only {_busy(stage, heavy, setup):.0%} of the time. If the "
+            "rest goes to moving items, or the machine is short of cores, send lists of inputs or add cores."
+        )
+    elif stage is Stage.INFER:
+        yield from _batching_steps(light, heavy, setup)
+        yield from _engine_steps(setup)
+    elif setup.engine is None:
+        yield f"Make the processor's `{stage}` quicker: `batchyard check` runs it where a profiler works."
+    elif stage is Stage.PREPROCESS:
+        yield "Send smaller inputs, such as pictures that are already near the model's size."
+    count = setup.replicas[stage]
+    yield (
+        f"Add to its {count} replica{'s' * (count != 1)}, if there is hardware to spare: "
+        f"{_pool_field(f'{stage}.minReplicas', setup)} works anywhere, and `{stage}.maxReplicas` and "
+        f"`{stage}.targetRequests` let a cluster add them under load."
+    )
+
+
+def _batching_steps(light: Level, heavy: Level, setup: Setup) -> Iterator[str]:
+    small, large = light.stages[Stage.INFER], heavy.stages[Stage.INFER]
+    if not (small.batch and small.work_ms and large.batch and large.work_ms):
+        return
+    if large.batch < 2 * small.batch:  # nothing was seen of what a longer batch costs
+        if _is_full(heavy, setup):
+            yield f"Batches are full at {setup.max_batch}: try a larger `batching.maxSize`."
+        return
+    before, after = small.work_ms / small.batch, large.work_ms / large.batch
+    costs = (
+        f"an item costs {duration(before)} in a batch of {amount(small.batch)}, "
+        f"and {duration(after)} in one of {amount(large.batch)}"
+    )
+    if after > BATCHING_PAYS * before:
+        if setup.engine is None:
+            yield (
+                f"Batching gains little: {costs}. "
+                "Have `predict` compute its batch at once, and not item by item."
+            )
+        else:
+            yield (
+                f"Batching gains little: {costs}. "
+                "A smaller `batching.maxSize` may answer sooner at the same rate."
+            )
+    elif _is_full(heavy, setup):
+        yield f"Batches are full, and they pay: {costs}. Raise `batching.maxSize` above {setup.max_batch}."
+
+
+def _engine_steps(setup: Setup) -> Iterator[str]:
+    if setup.engine:
+        yield "On a CPU, try `precision: int8`, and check that its answers are good enough."
+    if setup.engine == "torch":
+        yield (
+            "It runs on eager torch. Try `engine: auto` on a CPU, "
+            "if that is not set, or `engine: compile` on a GPU."
+        )
+    yield (
+        f"On a cluster, give it a GPU with {_pool_field('infer.gpus', setup)}, "
+        "or cores with `infer.resources.limits`."
+    )
+
+
+def _notes(answered: Sequence[Level], levels: Sequence[Level], setup: Setup) -> Iterator[str]:
+    best = max(each.requests_per_second for each in answered)
+    enough = next(each for each in answered if each.requests_per_second >= NEAR_THE_BEST * best)
+    if enough is not answered[-1]:
+        yield (
+            f"The rate levels off with {_callers(enough)}, at {amount(enough.requests_per_second)} a second "
+            f"and a p95 of {duration(enough.p95_ms)}. More only wait longer."
+        )
+    elif len(answered) > 1:
+        yield f"The rate was still rising with {_callers(enough)}: try `--callers {enough.callers * 2}`."
+    if setup.optimizing:
+        yield (
+            "A faster engine was being built meanwhile, which took CPU time. Run this again when it is done."
+        )
+    if refused := sum(each.refused for each in levels):
+        yield f"{refused} requests got a 429. To let more wait, raise `maxQueued` or `timeoutSeconds`."
+    if late := next((each for each in levels if each.unanswered), None):
+        yield (
+            f"With {_callers(late)}, {late.unanswered} requests were cut off, "
+            "so those times are too low: raise `--seconds`."
+        )
+
+
+def _busy(stage: Stage, level: Level, setup: Setup) -> float:
+    """The share of its replicas' time that the model's own code ran. Infer's work is that of a whole batch."""
+    flow = level.stages[stage]
+    each_ms = (flow.work_ms or 0) / ((flow.batch or 1) if stage is Stage.INFER else 1)
+    return level.items_per_second * each_ms / 1000 / max(setup.replicas[stage], 1)
+
+
+def _is_full(level: Level, setup: Setup) -> bool:
+    return (level.stages[Stage.INFER].batch or 0) >= FULL_BATCH * (setup.max_batch or float("inf"))
+
+
+def _pool_field(path: str, setup: Setup) -> str:
+    return (
+        f"`dedicatedPool.{path}`" if setup.pool == setup.model else f"`{path}` in the ModelPool {setup.pool}"
+    )
+
+
+def _callers(level: Level) -> str:
+    return f"{level.callers} caller{'s' * (level.callers != 1)}"

@@ -1,0 +1,110 @@
+"""What `batchyard bench` measures at one number of callers."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from batchyard.messages import Stage
+from batchyard.overview import StageFlow
+
+_ENTRY = re.compile(r'([\w-]+);dur=(\d+(?:\.\d+)?)(?:;desc="(?:batch|group) of (\d+))?')
+
+
+@dataclass(frozen=True)
+class Level:
+    callers: int
+    answered: int
+    refused: int
+    """With a 429."""
+    failed: int
+    unanswered: int
+    """Still open when the time was up, and so missing from the latencies."""
+    requests_per_second: float
+    items_per_second: float
+    """More than the requests, where inputs are lists."""
+    p50_ms: float | None
+    p95_ms: float | None
+    stages: dict[Stage, StageFlow]
+    gateway_ms: float
+    """Of a request's mean time in the server, what was in no stage."""
+    outside_ms: float
+    """What the caller waited beyond that."""
+    own_cpu: float
+    """The share of a core that `bench` used. It has only one."""
+    first_error: str | None
+
+
+@dataclass
+class Samples:
+    latencies_ms: list[float] = field(default_factory=list)
+    sums: dict[str, float] = field(default_factory=dict)
+    items: int = 0
+    refused: int = 0
+    failed: int = 0
+    first_error: str | None = None
+
+    def answer(self, seconds: float, items: int, server_timing: str) -> None:
+        self.latencies_ms.append(seconds * 1000)
+        self.items += items
+        for name, value in read_timing(server_timing).items():
+            self.sums[name] = self.sums.get(name, 0) + value
+
+    def fail(self, error: str) -> None:
+        self.failed += 1
+        self.first_error = self.first_error or error
+
+    def level(
+        self,
+        callers: int,
+        seconds: float,
+        unanswered: int,
+        cpu_seconds: float,
+        seen: Mapping[Stage, StageFlow],
+    ) -> Level:
+        """`seen` is what `/status` said under this load. Its times span other loads too, and are not used."""
+        ordered = sorted(self.latencies_ms)
+
+        def mean(name: str) -> float | None:
+            return round(self.sums[name] / len(ordered), 2) if name in self.sums else None
+
+        def percentile(share: float) -> float | None:
+            return round(ordered[math.ceil(share * len(ordered)) - 1], 2) if ordered else None
+
+        stages = {
+            stage: StageFlow(
+                flow.queued, mean(f"{stage}-wait"), mean(stage), mean(f"{stage}-group"), flow.held_up
+            )
+            for stage, flow in seen.items()
+        }
+        in_stages, total = sum(map(spent, stages.values())), mean("total") or 0
+        return Level(
+            callers=callers,
+            answered=len(ordered),
+            refused=self.refused,
+            failed=self.failed,
+            unanswered=unanswered,
+            requests_per_second=round(len(ordered) / seconds, 2),
+            items_per_second=round(self.items / seconds, 2),
+            p50_ms=percentile(0.5),
+            p95_ms=percentile(0.95),
+            stages=stages,
+            gateway_ms=round(max(total - in_stages, 0), 2),
+            outside_ms=round(max(sum(ordered) / max(len(ordered), 1) - total, 0), 2),
+            own_cpu=round(cpu_seconds / seconds, 2),
+            first_error=self.first_error,
+        )
+
+
+def spent(flow: StageFlow) -> float:
+    return (flow.wait_ms or 0) + (flow.work_ms or 0)
+
+
+def read_timing(header: str) -> dict[str, float]:
+    """The durations of a `Server-Timing` by name, and as `STAGE-group` how many items each stage took."""
+    found = {}
+    for name, duration, group in _ENTRY.findall(header):
+        found[name] = float(duration)
+        if group:
+            found[f"{name}-group"] = float(group)
+    return found
