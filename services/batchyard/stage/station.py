@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from batchyard.broker.work import Snapshot, Work
 from batchyard.errors import BrokerUnavailable, LoadError
-from batchyard.messages import ANYWHERE, Revision, Stage, Ticket, Waiting
+from batchyard.messages import ANYWHERE, Queue, Revision, Stage, Ticket, Waiting
 from batchyard.policy import outlets, runs, scheduler
 from batchyard.policy.batches import GROUP_ITEMS, Averages
 from batchyard.policy.residency import Limits
@@ -101,12 +101,7 @@ class Station(Generic[R]):
             snapshot, (ready, hopeless) = self.look()
             if self._logbook.has_suspect_load:  # apart, the next death shows which was at fault
                 ready = [each for each in ready if not each[0].queue.is_solitary]
-            budget = self._transport.budget(self._shm_size, neighbour=bool(snapshot.neighbours))
-            shares, now = Shares(snapshot.ahead, budget), snapshot.now
-            rooms = {each.queue: self._room(each, revision, snapshot, shares) for each, revision in ready}
-            jammed = runs.jammed(underway, snapshot.ahead, snapshot.lengths_ahead) if underway else set()
-            if full := jammed | {queue.revision for queue, (room, _) in rooms.items() if not room.items}:
-                self.steward.note_held_up(full, now)
+            now, (rooms, jammed) = snapshot.now, self._look_ahead(snapshot, ready, underway)
             candidates = [
                 self._candidate(waiting, revision, underway, now)
                 for waiting, revision in ready
@@ -196,6 +191,18 @@ class Station(Generic[R]):
             waiting = replace(waiting, deadline=waiting.deadline + (soonest - waiting.front.deadline) / 1000)
         max_wait = max(revision.max_wait, runs.gathering_seconds(underway, waiting.queue))
         return self._ledger.candidate(waiting, revision.max_batch, max_wait, now)
+
+    def _look_ahead(
+        self, snapshot: Snapshot, ready: Sequence[tuple[Waiting, Revision]], underway: Sequence[Underway]
+    ) -> tuple[dict[Queue, tuple[Room, Allowance]], Set[str]]:
+        """The following stage's room for each queue, and the revisions whose streams must pause."""
+        budget = self._transport.budget(self._shm_size, neighbour=bool(snapshot.neighbours))
+        shares = Shares(snapshot.ahead, budget)
+        rooms = {each.queue: self._room(each, revision, snapshot, shares) for each, revision in ready}
+        jammed = runs.jammed(underway, snapshot.ahead, snapshot.lengths_ahead) if underway else set()
+        if full := jammed | {queue.revision for queue, (room, _) in rooms.items() if not room.items}:
+            self.steward.note_held_up(full, snapshot.now)
+        return rooms, jammed
 
     def _room(
         self, waiting: Waiting, revision: Revision, snapshot: Snapshot, shares: Shares

@@ -46,10 +46,9 @@ def run(stage: Stage, settings: Settings) -> None:
     @app.task(name=TASK)  # type: ignore[untyped-decorator]
     def drain() -> None:
         try:
-            with contextlib.suppress(
-                BrokerUnavailable
-            ):  # the heartbeat logs it, and rings when Redis is back
-                worker.drain(stopping.is_set)
+            worker.drain(stopping.is_set)
+        except BrokerUnavailable:  # the heartbeat logs it, and rings when Redis is back
+            return
         except Exception as error:  # a fault of our own. Celery would go on, with the items still claimed
             logbook.die(error)
 

@@ -1,0 +1,33 @@
+"""What gateways tell each other of the requests that they have ended."""
+
+from msgspec import Struct, field
+
+from batchyard.messages.queues import Stage
+
+
+class StageSums(Struct, array_like=True):
+    """Of the fields of many `Timing`s."""
+
+    wait: float = 0
+    work: float = 0
+    group: int = 0
+
+
+class Tally(Struct, array_like=True):
+    """The requests for one model that ended within some time."""
+
+    answers: int = 0
+    errors: int = 0
+    latencies: dict[int, int] = field(default_factory=dict)
+    """How many answers fell into each bucket of `policy.traffic`."""
+    timed: int = 0
+    """The answers that `stages` are the sums of."""
+    stages: list[StageSums] = field(default_factory=lambda: [StageSums() for _ in Stage])
+
+
+class Tallies(Struct, tag="tallies.1"):
+    """What one gateway saw in one second."""
+
+    id: str
+    """So that two equal ones are two members of a set."""
+    by_model: dict[str, Tally]
