@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
+from batchyard.resources.specs import config_map_of
 from batchyard_operator import status
 from batchyard_operator.cluster import Cluster, NotFound
 from batchyard_operator.objects import Budget, Claim, ConfigMap, Deployment, Json, Kind, Resource, Stamp
@@ -170,6 +171,5 @@ def _config_maps_of(model: Resource) -> Iterator[str]:
     """That of the revision that serves too: after a failed update, an empty Redis needs its files."""
     serving = status.stored_serving(model.status)
     for source in (model.spec.get("source"), serving and serving.revision.source):
-        scheme, _, location = str(source).partition("://")
-        if scheme == "configmap" and (name := location.partition("@")[0]):
+        if name := config_map_of(str(source)):
             yield name

@@ -7,6 +7,8 @@ from typing import Any
 import yaml
 
 from batchyard.resources import specs
+from batchyard.resources.base import NAME_LENGTH, NAME_PATTERN, NAME_RULE, Spec
+from batchyard.resources.models import SOURCE_PATTERN, SOURCE_RULE
 
 Schema = dict[str, Any]
 
@@ -89,9 +91,8 @@ def _structural(node: Schema, definitions: Schema) -> Schema:
     """
     if "anyOf" in node:
         node = next(option for option in node["anyOf"] if option.get("type") != "null") | node
-    rules: dict[str, str] = {}
     if name := node.get("$ref", "").rpartition("/")[2]:
-        node, rules = definitions[name] | node, getattr(specs, name).rules
+        node = definitions[name] | node
     schema = {key: node[key] for key in (*_KEPT, _INT_OR_STRING) if key in node}
     if "properties" in node:
         schema["properties"] = {key: _structural(sub, definitions) for key, sub in node["properties"].items()}
@@ -101,17 +102,17 @@ def _structural(node: Schema, definitions: Schema) -> Schema:
         schema["additionalProperties"] = node["additionalProperties"]
     elif node.get("type") == "object":
         schema["x-kubernetes-preserve-unknown-fields"] = True
-    return schema | _rules(rules)
+    return schema | _rules(dict(node.get("rules", ())))
 
 
-def _spec(kind: type[specs.Spec], description: str) -> Schema:
+def _spec(kind: type[Spec], description: str) -> Schema:
     source = kind.model_json_schema()
-    return _structural(source | {"description": description}, source["$defs"]) | _rules(kind.rules)
+    return _structural(source | {"description": description}, source["$defs"])
 
 
 def _resource(description: str, spec: Schema, status: Schema) -> Schema:
     name = "self.metadata.name"
-    name_rule = f"{name}.matches('{specs.NAME_PATTERN}') && size({name}) <= {specs.NAME_LENGTH}"
+    name_rule = f"{name}.matches('{NAME_PATTERN}') && size({name}) <= {NAME_LENGTH}"
     generation = {"type": "integer", "description": "The generation that this describes."}
     return {
         "type": "object",
@@ -125,14 +126,14 @@ def _resource(description: str, spec: Schema, status: Schema) -> Schema:
                 "properties": {"observedGeneration": generation, **status, "conditions": _CONDITIONS},
             },
         },
-        **_rules({name_rule: f"metadata.name {specs.NAME_RULE}"}),
+        **_rules({name_rule: f"metadata.name {NAME_RULE}"}),
     }
 
 
 def render() -> dict[str, str]:
     """Each CRD by the name of its file."""
     model_spec = _spec(specs.ModelSpec, "The model, and how to run it.")
-    source_rule = {f"self.matches(r'{specs.SOURCE_PATTERN}')": specs.SOURCE_RULE}
+    source_rule = {f"self.matches(r'{SOURCE_PATTERN}')": SOURCE_RULE}
     model_spec["properties"]["source"] |= _rules(source_rule)
     model = _resource("A model that Batchyard serves at /models/NAME.", model_spec, _MODEL_STATUS)
     pool_spec = _spec(specs.PoolSpec, "The pool's pods. The chart's values give the defaults.")
@@ -163,9 +164,8 @@ def _document(kind: str, plural: str, schema: Schema, columns: list[Schema]) -> 
             "versions": [version],
         },
     }
-    return "# Generated from the typed specs by `make crds`.\n" + yaml.dump(
-        crd, Dumper=_Dumper, sort_keys=False, width=110
-    )
+    text = yaml.dump(crd, Dumper=_Dumper, sort_keys=False, width=110)
+    return f"# Generated from the typed specs by `make crds`.\n{text}"
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,0 +1,47 @@
+"""What the specs of both kinds share: strict fields, named as in YAML, and the rule for a name."""
+
+import difflib
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, JsonValue, model_validator
+from pydantic.alias_generators import to_camel
+
+NAME_PATTERN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
+NAME_LENGTH = 63 - len("-postprocess")
+NAME_RULE = f"must be at most {NAME_LENGTH} lower-case letters, digits and inner dashes"
+
+Object = dict[str, JsonValue]
+
+
+def _add_rules(schema: dict[str, Any], spec: type["Spec"]) -> None:
+    schema["rules"] = list(spec.rules.items())  # pydantic would sort a mapping
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        use_attribute_docstrings=True,
+        json_schema_extra=_add_rules,
+    )
+    rules: ClassVar[dict[str, str]] = {}
+    """Messages by CEL rule: the API server's copy of this class's validators."""
+
+    def as_written(self) -> dict[str, Any]:
+        """The fields that were given, under their names in YAML."""
+        return self.model_dump(by_alias=True, exclude_unset=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_field_names(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = [str(field.alias) for field in cls.model_fields.values()]
+        for key in data:
+            if key not in known:
+                close = difflib.get_close_matches(str(key), known, n=1)
+                hint = f"did you mean {close[0]!r}?" if close else f"the fields are {', '.join(known)}"
+                raise ValueError(f"unknown field {key!r}: {hint}")
+        return {key: value for key, value in data.items() if value is not None}  # as the API server does

@@ -1,0 +1,154 @@
+"""An `InferenceModel`'s spec, field by field. The descriptions are what `kubectl explain` prints."""
+
+# pydantic copies each default, and ruff cannot see from here that `Spec` is one of its models.
+# ruff: noqa: RUF012
+
+import re
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from batchyard.resources.base import NAME_LENGTH, NAME_PATTERN, Object, Spec
+from batchyard.resources.pools import PoolSpec
+
+SECRET_PATTERN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
+SOURCE_PATTERN = (
+    r"^(hf://[\w.-]+/[\w.-]+(@[\w./-]+)?|(s3|pvc)://[a-z0-9][-a-z0-9.]*(/.*)?"
+    r"|configmap://[a-z0-9][-a-z0-9.]*|file://.+)$"
+)
+SOURCE_RULE = (
+    "must be hf://ORG/NAME[@REF], s3://BUCKET/PATH, pvc://CLAIM/PATH, configmap://NAME or file://PATH"
+)
+ONNX_RULE = "the onnx engine runs float32 on a CPU, or int8: with a GPU or 16 bits, use engine auto or torch"
+INT8_RULE = "precision int8 runs on ONNX Runtime and a CPU: use engine auto or onnx, and no GPU"
+CUSTOM_RULE = "engine and precision apply to built-in tasks: a custom model chooses its own"
+POOL_RULE = "give either pool or dedicatedPool, not both"
+
+Task = Literal[
+    "feature-extraction",
+    "sentence-similarity",
+    "text-classification",
+    "token-classification",
+    "text-ranking",
+    "image-classification",
+    "image-feature-extraction",
+    "zero-shot-image-classification",
+    "object-detection",
+    "automatic-speech-recognition",
+]
+ClassName = Annotated[str, Field(pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$")]
+Alias = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.:/-]*$", max_length=253)]
+
+
+class Batching(Spec):
+    max_size: int = Field(32, ge=1, le=1024)
+    """The most items in one batch."""
+    max_wait_milliseconds: int = Field(0, ge=0, le=60_000)
+    """How long a batch that is not full may wait for more items."""
+    fixed_size: bool = False
+    """Pads every batch to maxSize, for a model that takes one shape only."""
+
+
+class Custom(Spec):
+    model: ClassName
+    """module:Class of a batchyard.Model, in the source folder or importable in the image."""
+    processor: ClassName | None = None
+    """module:Class of a batchyard.Processor, found in the same way. Without one, callers send tensors."""
+    options: Object = {}
+    """Given to both classes as context.options. Callers cannot set these."""
+
+
+class ModelSpec(Spec):
+    source: str = Field(max_length=1024)
+    """hf://ORG/NAME[@REF], s3://BUCKET/PATH, pvc://CLAIM/PATH, configmap://NAME or file://PATH."""
+    revision: str = ""
+    """Any text. Changing it reads the source again."""
+    task: Task | None = None
+    """Hugging Face's name for the task. Detected from the checkpoint if left out."""
+    aliases: list[Alias] = []
+    """Other names that callers may use."""
+    parameters: Object = {}
+    """Defaults for each request's parameters, which callers may override."""
+    trust_remote_code: bool = False
+    """Lets a checkpoint run the Python code that comes with it, with all the rights of the pool's pods."""
+    engine: Literal["auto", "torch", "compile", "onnx"] = "auto"
+    """auto answers from torch at once, and on a CPU moves to ONNX Runtime if that is faster."""
+    precision: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
+    """auto is float16 on CUDA, and float32 elsewhere. int8 is for a CPU, and is less exact."""
+    batching: Batching = Batching()
+    """How items are put together."""
+    timeout_seconds: int = Field(120, ge=1, le=86_400)
+    """The limit for a whole request, cold start included."""
+    max_queued: int | None = Field(None, ge=1, le=1_000_000_000)
+    """The most items admitted and not yet answered. Beyond it, callers get a 429. By default, 10000."""
+    pinned: bool = False
+    """Loads the model at the start and never evicts it. One with a pool of its own always is."""
+    api_keys_secret: str | None = Field(None, pattern=SECRET_PATTERN, max_length=253)
+    """A Secret, each of whose values is a key for this model. Missing or empty, it closes the model."""
+    custom: Custom | None = None
+    """Your own classes, in place of a built-in task."""
+    pool: str | None = Field(None, pattern=NAME_PATTERN, max_length=NAME_LENGTH)
+    """The ModelPool whose pods this model shares with others."""
+    dedicated_pool: PoolSpec = PoolSpec()
+    """The model's own pods, if it names no pool. The chart's values give the defaults."""
+
+    rules: ClassVar[dict[str, str]] = {
+        "!has(self.custom) || ((!has(self.engine) || self.engine == 'auto')"
+        " && (!has(self.precision) || self.precision == 'auto'))": CUSTOM_RULE,
+        "self.?engine.orValue('auto') != 'onnx' ||"
+        " (!(self.?precision.orValue('auto') in ['float16', 'bfloat16'])"
+        " && self.?dedicatedPool.?infer.?gpus.orValue(0) == 0)": ONNX_RULE,
+        "self.?precision.orValue('auto') != 'int8' || (self.?engine.orValue('auto') in ['auto', 'onnx']"
+        " && self.?dedicatedPool.?infer.?gpus.orValue(0) == 0)": INT8_RULE,
+        "!has(self.pool) || !has(self.dedicatedPool)": POOL_RULE,
+    }
+
+    @field_validator("source")
+    @classmethod
+    def _check_source(cls, source: str) -> str:
+        if not re.fullmatch(SOURCE_PATTERN, source, re.ASCII):
+            raise ValueError(SOURCE_RULE)
+        return source
+
+    @model_validator(mode="after")
+    def _check_rules(self) -> Self:
+        if self.pool and "dedicated_pool" in self.model_fields_set:
+            raise ValueError(POOL_RULE)
+        if self.custom and (self.engine, self.precision) != ("auto", "auto"):
+            raise ValueError(CUSTOM_RULE)
+        gpus = self.dedicated_pool.infer.gpus
+        if self.engine == "onnx" and (self.precision in ("float16", "bfloat16") or gpus):
+            raise ValueError(ONNX_RULE)
+        if self.precision == "int8" and (self.engine not in ("auto", "onnx") or gpus):
+            raise ValueError(INT8_RULE)
+        return self
+
+    def misfit(self, pool: PoolSpec) -> str | None:
+        """Why it cannot run in the pool. The API server sees neither the chart's defaults nor a ModelPool."""
+        if not (self.needs_onnx and pool.infer.has_gpu):
+            return None
+        return f"spec.precision: {INT8_RULE}" if self.precision == "int8" else f"spec.engine: {ONNX_RULE}"
+
+    @property
+    def needs_onnx(self) -> bool:
+        return self.engine == "onnx" or self.precision == "int8"
+
+    @property
+    def claim(self) -> str | None:
+        """The PersistentVolumeClaim that holds the source, if one does."""
+        return claim_of(self.source)
+
+    @property
+    def config_map(self) -> str | None:
+        """The ConfigMap that holds the source, if one does."""
+        return config_map_of(self.source)
+
+
+def claim_of(source: str) -> str | None:
+    return source.split("/")[2] if source.startswith("pvc://") else None
+
+
+def config_map_of(source: str) -> str | None:
+    """`source` may be pinned, or not yet checked."""
+    found = re.match(r"configmap://([a-z0-9][-a-z0-9.]*)", source)
+    return found[1] if found else None

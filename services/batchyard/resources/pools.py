@@ -1,0 +1,172 @@
+"""A `ModelPool`'s spec, field by field. The descriptions are what `kubectl explain` prints."""
+
+# pydantic copies each default, and ruff cannot see from here that `Spec` is one of its models.
+# ruff: noqa: RUF012
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from batchyard.resources.base import Object, Spec
+from batchyard.resources.quantities import Quantity, to_bytes
+
+RESERVED_VARIABLES = ("BATCHYARD_POOL", "BATCHYARD_TEMPLATE", "BATCHYARD_MONITOR_PORT")
+"""A pool's pods are recognised by the first two, and probed on the third."""
+
+_GPU_RESOURCES = ("nvidia.com/gpu", "nvidia.com/mig-")
+
+
+class Variable(Spec):
+    name: str = Field(pattern=r"^[-._a-zA-Z][-._a-zA-Z0-9]*$")
+    """The variable's name."""
+    value: str = Field("", pattern=r"^[^\x00]*$")
+    """Its value."""
+    value_from: Object | None = None
+    """In place of a value: a secretKeyRef, configMapKeyRef or the like, as in a pod spec."""
+
+    rules: ClassVar[dict[str, str]] = {
+        f"!(self.name in {list(RESERVED_VARIABLES)})": f"Batchyard sets {', '.join(RESERVED_VARIABLES)}"
+    }
+
+    @model_validator(mode="after")
+    def _check_reserved(self) -> Self:
+        if self.name in RESERVED_VARIABLES:
+            raise ValueError(*self.rules.values())
+        return self
+
+
+class Resources(Spec):
+    requests: Object = {}
+    """What the container is sure to get, as in a pod spec."""
+    limits: Object = {}
+    """The most that it may use, as in a pod spec."""
+
+
+class WorkerSpec(Spec):
+    min_replicas: int = Field(1, ge=0)
+    """The fewest workers. With 0 there are none while the pool is idle, and a request brings them back."""
+    max_replicas: int = Field(4, ge=1)
+    """The most workers. Left out, it is never below minReplicas."""
+    target_requests: int = Field(32, ge=1)
+    """A worker is added for each this many items that wait for the stage or are in it."""
+    resources: Resources = Resources()
+    """Requests and limits of each worker's container."""
+
+    rules: ClassVar[dict[str, str]] = {
+        "!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas": (
+            "minReplicas must not exceed maxReplicas"
+        )
+    }
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if "max_replicas" in self.model_fields_set and self.min_replicas > self.max_replicas:
+            raise ValueError(*self.rules.values())
+        return self
+
+
+class InferSpec(WorkerSpec):
+    min_replicas: int = Field(1, ge=0)
+    """The fewest infer pods. With 0 there is none while the pool is idle, and a request brings it back."""
+    max_replicas: int = Field(1, ge=1)
+    """The most infer pods. Left out, it is never below minReplicas."""
+    target_requests: int = Field(64, ge=1)
+    """A pod is added for each this many items that wait for the stage or are in it."""
+    gpus: int = Field(0, ge=0, le=1)
+    """1 asks for an nvidia.com/gpu, and the model then refuses to run without one."""
+    resources: Resources = Resources()
+    """Requests and limits of the infer container. Its threads follow the CPU limit."""
+    node_selector: dict[str, str] = {}
+    """Labels of the nodes that the pool's pods may run on."""
+    tolerations: list[Object] = []
+    """Tolerations of all the pool's pods."""
+    runtime_class_name: str = ""
+    """The infer pod's RuntimeClass, where the GPU needs one."""
+
+    @property
+    def has_gpu(self) -> bool:
+        """By `gpus`, or by a limit of its own, as a slice of a GPU is asked for."""
+        limited = (name for name, count in self.resources.limits.items() if count not in (0, "0"))
+        return bool(self.gpus) or any(name.startswith(_GPU_RESOURCES) for name in limited)
+
+
+class CacheSpec(Spec):
+    max_models: int | None = Field(None, ge=1)
+    """The most models that an infer pod holds. By default, any number."""
+    max_memory: Quantity | None = None
+    """The most memory that their weights take on its device, such as 8Gi. By default, 70% of it."""
+
+
+class SharedMemorySpec(Spec):
+    size: Quantity | None = None
+    """The most that tensors take on one node while they wait for a stage. By default, 1Gi."""
+
+
+class DownloadsSpec(Spec):
+    claim_name: str = ""
+    """A PersistentVolumeClaim that keeps downloads and built engines across pods."""
+    max_size: Quantity | None = None
+    """The most that they take. Those not in use are deleted, least recently used first."""
+
+
+class PoolSpec(Spec):
+    image: str = ""
+    """An image built FROM Batchyard's, for CUDA or extra packages."""
+    env: list[Variable] = []
+    """Environment variables of all the pool's containers, as in a pod spec."""
+    env_from: list[Object] = []
+    """Secrets and ConfigMaps whose keys become variables of all the pool's containers, as in a pod spec."""
+    service_account_name: str = ""
+    """The ServiceAccount of the pool's pods, for a cloud's workload identity."""
+    pod_labels: dict[str, str] = {}
+    """Labels of the pool's pods."""
+    pod_annotations: dict[str, str] = {}
+    """Annotations of the pool's pods."""
+    priority_class_name: str = ""
+    """The PriorityClass of the pool's pods."""
+    cache: CacheSpec = CacheSpec()
+    """How many models each infer pod keeps loaded."""
+    shared_memory: SharedMemorySpec = SharedMemorySpec()
+    """Where tensors cross between stages."""
+    downloads: DownloadsSpec = DownloadsSpec()
+    """Where sources and built engines are kept."""
+    idle_seconds: int = Field(300, ge=0)
+    """How long a stage must need fewer replicas before it loses them."""
+    autoscaling: Literal["builtin", "external"] = "builtin"
+    """With external, the operator never writes replicas, and leaves them to an HPA or KEDA."""
+    preprocess: WorkerSpec = WorkerSpec()
+    """The workers that turn requests into tensors."""
+    infer: InferSpec = InferSpec()
+    """The pod that holds the weights and runs batches."""
+    postprocess: WorkerSpec = WorkerSpec()
+    """The workers that turn tensors into answers."""
+
+    def stage(self, name: str) -> WorkerSpec:
+        return {"preprocess": self.preprocess, "infer": self.infer, "postprocess": self.postprocess}[name]
+
+    def over(self, defaults: "PoolSpec") -> "PoolSpec":
+        """This spec with the fields that it leaves out taken from `defaults`, and their `env` first."""
+        base, own = defaults.as_written(), self.as_written()
+        merged = base | own | {"image": self.image or defaults.image}
+        for name in ("env", "envFrom"):
+            merged[name] = base.get(name, []) + own.get(name, [])
+        for name in ("podLabels", "podAnnotations", "cache", "sharedMemory", "downloads"):
+            merged[name] = base.get(name, {}) | own.get(name, {})
+        for stage in ("preprocess", "infer", "postprocess"):
+            merged[stage] = _stage_over(own.get(stage, {}), base.get(stage, {}))
+        return PoolSpec.model_validate(merged)
+
+    def settings(self, stage: str) -> dict[str, str]:
+        """The limits that this spec gives a stage's processes, as variables."""
+        sizes = {"SHM_SIZE": self.shared_memory.size, "MAX_DOWNLOADS": self.downloads.max_size}
+        if stage == "infer":
+            sizes |= {"MAX_MODELS": self.cache.max_models, "MAX_MEMORY": self.cache.max_memory}
+        return {f"BATCHYARD_{name}": str(to_bytes(size)) for name, size in sizes.items() if size}
+
+
+def _stage_over(own: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
+    merged = base | own
+    if merged.get("minReplicas", 1) > merged.get("maxReplicas", float("inf")):
+        # One bound is the resource's and the other a default, which gives way.
+        merged["minReplicas"] = merged["maxReplicas"] = own.get("minReplicas") or own["maxReplicas"]
+    return merged
