@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from batchyard.errors import SetupError
 from batchyard.local.documents import from_yaml
 from batchyard.local.files import Files
-from batchyard.local.parsing import MAX_BYTES, MAX_DEPTH, MAX_VALUES, parse
+from batchyard.local.loaders import MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from batchyard.local.parsing import parse
 from tests.local.declared import config_map, model, secret
 from tests.tasks.capped import capped
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from batchyard.local.parsing import MAX_BYTES
+from batchyard.local.loaders import MAX_BYTES
 
 COARSEST_CLOCK_SECONDS = 2
 """Two saves this close together can leave a file with the same times, on some file systems."""
@@ -34,7 +34,9 @@ class Files:
                 stat = os.stat(file)  # noqa: PTH116
                 stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
                 before, content = known.get(file, (None, b""))
-                contents[file] = content = content if stamp == before else _read(file)
+                if stamp != before:
+                    content = _read(file)
+                contents[file] = content
             except FileNotFoundError:
                 continue
             except OSError as error:
