@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from batchyard.messages import Report, ServedModel, Stage
-from batchyard.registry.rollouts import Rollout
+from batchyard.registry.rollouts import Rollout, is_under_way
 from batchyard_operator import status, verdicts
 from batchyard_operator.objects import Json, Keys, Kind
 from batchyard_operator.plans import ModelPlan, PoolPlan
@@ -31,15 +31,15 @@ class Model:
         return self._rollout.entry
 
     @property
-    def under_way(self) -> bool:
-        """It waits for its pool's word."""
-        entry = self._rollout.entry
-        return bool(entry.draft or entry.successor) and not entry.error
-
-    @property
     def waits_for(self) -> set[Stage]:
         """The stages that must not sleep. A check that has failed is tried again, by preprocess alone."""
-        return set(Stage) if self.under_way else {Stage.PREPROCESS} if self._rollout.entry.draft else set()
+        if is_under_way(self.entry):
+            return set(Stage)
+        return {Stage.PREPROCESS} if self.entry.draft else set()
+
+    @property
+    def under_way(self) -> bool:
+        return is_under_way(self.entry)
 
     def declare(self, plan: ModelPlan, running: Mapping[str, PoolPlan], secrets: Mapping[str, Keys]) -> None:
         """`running` has the pools that can serve, by name."""
@@ -61,11 +61,7 @@ class Model:
 
     def advance(self, views: Mapping[str, View]) -> bool:
         """Says whether its entry changed."""
-        before = self._rollout.entry
-        if not before.draft and not before.successor:
-            return False
-        self._rollout.observe(lambda pool: self._reports(pool, views[pool]))
-        changed = self._rollout.entry != before
+        changed = self._rollout.observe(lambda pool: self._reports(pool, views[pool]))
         self.moved |= changed
         return changed
 
@@ -79,7 +75,7 @@ class Model:
 
     def _keys_among(self, secrets: Mapping[str, Keys]) -> Keys | None:
         name = self.plan.secret
-        return secrets.get(name) or Keys.unread(name) if name else None
+        return (secrets.get(name) or Keys.unread(name)) if name else None
 
     def _declare_rollout(self, keys: Keys | None) -> None:
         plan = self.plan

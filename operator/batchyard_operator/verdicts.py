@@ -8,7 +8,7 @@ from typing import Self
 import msgspec
 
 from batchyard.messages import Report, Revision, ServedModel, Stage, loaded_in
-from batchyard.registry.rollouts import load_failure
+from batchyard.registry.rollouts import is_pending, load_failure
 
 
 class Phase(StrEnum):
@@ -140,7 +140,7 @@ def _progress(entry: ServedModel, view: View, reports: Sequence[Report], claim: 
         return ASLEEP
     if awaited := _awaited(view, reports):
         return awaited
-    if (entry.draft or entry.successor) and claim and claim not in view.mounted:
+    if is_pending(entry) and claim and claim not in view.mounted:
         return _reconciling("Starting", f"waiting for pods that mount the claim {claim}")
     if revision is None:
         return _reconciling("Resolving", "checking the source")

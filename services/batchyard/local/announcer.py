@@ -7,9 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from batchyard.local.fleet import Reports
-from batchyard.messages import Revision, ServedModel, Stage, loaded_in
-from batchyard.registry.rollouts import load_failure
+from batchyard.messages import ServedModel, Stage, loaded_in
+from batchyard.registry.rollouts import Reports, is_pending, is_under_way, load_failure
 
 log = logging.getLogger(__name__)
 
@@ -54,31 +53,32 @@ class Announcer:
         if models is self._all_told:
             return
         self._told = {model.name: self._told.get(model.name) or _Told() for model in models}
-        untold = [model for model in models if model.revision and self._is_new(model, model.revision)]
+        untold = [model for model in models if self._is_untold(model)]
         ready = [model for model in untold if _is_ready(model, reports)]
-        failed = {model.name: cause for model in models if (cause := self._cause(model, reports))}
-        news = [each for each in models if each.name in failed and self._is_news(each, failed[each.name])]
-        more = any(not each.error and (each.draft or each.successor) for each in models)
-        if not ready and not news:
+        failures = [(model, cause) for model in models if (cause := self._untold_failure(model, reports))]
+        may_speak = now >= self._spoke_at + GATHER_SECONDS or not any(map(is_under_way, models))
+        if not ready and not failures:
             self._all_told = None if untold else models
-        elif (not more or now >= self._spoke_at + GATHER_SECONDS) and self._gateway_listens():
+        elif may_speak and self._gateway_listens():
             self._tell_ready(ready)
-            self._tell_failures(news, failed)
+            self._tell_failures(failures)
             self._spoke_at = now
         for model in models:
-            if _is_settled(model) and model.revision and not self._is_new(model, model.revision):
+            if not model.error and not is_pending(model) and self._is_told(model):
                 self._told[model.name].failure = None
 
-    def _is_new(self, model: ServedModel, revision: Revision) -> bool:
-        return self._told[model.name].revision != revision.id
+    def _is_told(self, model: ServedModel) -> bool:
+        """It has a revision, which has been announced."""
+        return model.revision is not None and model.revision.id == self._told[model.name].revision
 
-    def _is_news(self, model: ServedModel, cause: str) -> bool:
-        return self._told[model.name].failure != _failure(model, cause)
+    def _is_untold(self, model: ServedModel) -> bool:
+        return model.revision is not None and not self._is_told(model)
 
-    def _cause(self, model: ServedModel, reports: Reports) -> str | None:
-        if model.error is None and model.pinned and model.revision and self._is_new(model, model.revision):
-            return load_failure(model.revision, reports(model.pool))
-        return model.error
+    def _untold_failure(self, model: ServedModel, reports: Reports) -> str | None:
+        cause = model.error
+        if cause is None and model.pinned and model.revision and self._is_untold(model):
+            cause = load_failure(model.revision, reports(model.pool))
+        return cause if cause and self._told[model.name].failure != _failure(model, cause) else None
 
     def _tell_ready(self, models: Sequence[ServedModel]) -> None:
         first = [model for model in models if self._told[model.name].revision is None]
@@ -101,12 +101,11 @@ class Announcer:
         key = "" if model.keys is None and not self._has_keys else " -H 'Authorization: Bearer YOUR_KEY'"
         print(f"\n{news}. Try:\n  curl {url}{key} {body}\n", flush=True)
 
-    def _tell_failures(self, models: Sequence[ServedModel], causes: dict[str, str]) -> None:
+    def _tell_failures(self, failures: Sequence[tuple[ServedModel, str]]) -> None:
         names = defaultdict(list)
-        for model in models:
-            told, cause = self._told[model.name], causes[model.name]
-            told.failure = _failure(model, cause)
-            if model.revision and not self._is_new(model, model.revision):
+        for model, cause in failures:
+            self._told[model.name].failure = _failure(model, cause)
+            if self._is_told(model):
                 names[f"cannot be updated, so the old revision serves on: {cause}"].append(model.name)
             else:
                 names[f"cannot be loaded: {cause}"].append(model.name)
@@ -121,10 +120,6 @@ class Announcer:
         except OSError:
             return False
         return True
-
-
-def _is_settled(model: ServedModel) -> bool:
-    return not (model.error or model.draft or model.successor)
 
 
 def _is_ready(model: ServedModel, reports: Reports) -> bool:

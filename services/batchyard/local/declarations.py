@@ -1,5 +1,6 @@
 """What the command line declares, followed as its files change."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -34,7 +35,8 @@ class Declarations:
         self._declared: dict[str, list[Resource]] = {
             target: [documents.from_hub(target)] for target in targets if target.startswith("hf://")
         }
-        self._ages: dict[tuple[str, str, str], int] = {}
+        self._births: dict[tuple[str, str, str], int] = {}
+        self._serial = itertools.count(1)
         self._applied: Contents = {}
         self._clock, self._emptied_at = clock, dict[str, float]()
         self._seen = self._files.read()
@@ -68,22 +70,30 @@ class Declarations:
         for file, content in contents.items():
             if content != self._applied.get(file):
                 try:
-                    if isinstance(content, str):
-                        raise SetupError(content)
-                    warn = partial(log.warning, "%s: %s", file)
-                    self._declared[file] = documents.from_yaml(content, Path(file).parent, self._claims, warn)
+                    self._declared[file] = self._parse(file, content)
                 except Exception as error:  # no file may bring the other models down
                     faults.append(f"{file}: {describe(error)}")
         known = set(self.plan.faults)
         self._applied, self.plan = contents, make_plan(self._oldest_first(), self.plan)
         return faults + [fault for fault in self.plan.faults if fault not in known]
 
+    def _parse(self, file: str, content: bytes | str) -> list[Resource]:
+        if isinstance(content, str):  # why it could not be read
+            raise SetupError(content)
+        warn = partial(log.warning, "%s: %s", file)
+        return documents.from_yaml(content, Path(file).parent, self._claims, warn)
+
     def _oldest_first(self) -> list[tuple[str, Resource]]:
+        """A resource is as old as its name has stood in its file."""
         every = [(origin, each) for origin, declared in self._declared.items() for each in declared]
-        keys = dict.fromkeys((origin, each.kind, each.name) for origin, each in every)
-        order = dict.fromkeys([*(key for key in self._ages if key in keys), *keys])
-        self._ages = {key: age for age, key in enumerate(order)}
-        return sorted(every, key=lambda pair: self._ages[pair[0], pair[1].kind, pair[1].name])
+        keys = dict.fromkeys(map(_identity, every))
+        self._births = {key: self._births.get(key) or next(self._serial) for key in keys}
+        return sorted(every, key=lambda pair: self._births[_identity(pair)])
+
+
+def _identity(declared: tuple[str, Resource]) -> tuple[str, str, str]:
+    origin, resource = declared
+    return origin, resource.kind, resource.name
 
 
 def _report(faults: list[str]) -> None:

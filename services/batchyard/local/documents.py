@@ -39,12 +39,11 @@ def from_hub(source: str) -> DeclaredModel:
     short = repo.rpartition("/")[2]
     name = re.sub(r"[^a-z0-9]+", "-", short.lower())[: specs.NAME_LENGTH].strip("-") or "model"
     try:
-        parse_model(name, {"source": source})
-        return DeclaredModel(
-            name, parse_model(name, {"source": source, "aliases": sorted({repo, short} - {name})})
-        )
+        parse_model(name, {"source": source})  # alone, or its fault would be told of the aliases too
+        spec = parse_model(name, {"source": source, "aliases": sorted({repo, short} - {name})})
     except SetupError as error:
         raise SetupError(f"{source}: {str(error).removeprefix('spec.source: ')}") from None
+    return DeclaredModel(name, spec)
 
 
 def from_yaml(

@@ -1,13 +1,8 @@
 """Follows a plan: which revisions are served, and which pools must run for that. No I/O lives here."""
 
-from collections.abc import Callable, Sequence
-
 from batchyard.local.plans import Plan, PlannedPool
-from batchyard.messages import Report, ServedModel
-from batchyard.registry.rollouts import Rollout
-
-Reports = Callable[[str], Sequence[Report]]
-"""Gives the heartbeats of a pool's processes."""
+from batchyard.messages import ServedModel
+from batchyard.registry.rollouts import Reports, Rollout, is_pending
 
 
 class Fleet:
@@ -17,7 +12,7 @@ class Fleet:
         self.pools: dict[str, PlannedPool] = {}
         """Those that should run: the plan's, and those that it has dropped until they are retired."""
         self._rollouts: dict[str, Rollout] = {}
-        self._moving: list[Rollout] = []
+        self._pending: list[Rollout] = []
         self.follow(plan)
 
     def follow(self, plan: Plan) -> None:
@@ -36,12 +31,8 @@ class Fleet:
 
     def observe(self, reports: Reports) -> None:
         """Costs nothing for a model whose latest spec is served."""
-        changed = False
-        for rollout in self._moving:
-            before = rollout.entry
-            rollout.observe(reports)
-            changed |= rollout.entry != before
-        if changed:
+        changes = [rollout.observe(reports) for rollout in self._pending]
+        if any(changes):
             self._take_stock()
 
     def spare_pools(self) -> list[str]:
@@ -64,4 +55,4 @@ class Fleet:
 
     def _take_stock(self) -> None:
         self.entries = [rollout.entry for rollout in self._rollouts.values()]
-        self._moving = [each for each in self._rollouts.values() if each.entry.draft or each.entry.successor]
+        self._pending = [each for each in self._rollouts.values() if is_pending(each.entry)]

@@ -43,7 +43,7 @@ class Plan:
 def make_plan(oldest_first: Iterable[tuple[str, Resource]], before: Plan) -> Plan:
     """Each resource comes with where it was declared. Of two that want one name, the older keeps it."""
     plan = Plan()
-    resources = _with_names_of_their_own(oldest_first, plan.faults)
+    resources = _without_clashes(_without_repeats(oldest_first, plan.faults), plan.faults)
     bundles = {(each.kind, each.name): each for each in resources if isinstance(each, Bundle)}
     for name, (spec, shared) in _pool_owners(resources, before).items():
         env, faults = environment(spec, bundles)
@@ -62,7 +62,8 @@ def make_plan(oldest_first: Iterable[tuple[str, Resource]], before: Plan) -> Pla
     return plan
 
 
-def _with_names_of_their_own(declared: Iterable[tuple[str, Resource]], faults: list[str]) -> list[Resource]:
+def _without_repeats(declared: Iterable[tuple[str, Resource]], faults: list[str]) -> list[Resource]:
+    """Of those with one kind and name, the first."""
     unique: dict[tuple[str, str], Resource] = {}
     secrets_given_twice = []
     for origin, each in declared:
@@ -78,10 +79,15 @@ def _with_names_of_their_own(declared: Iterable[tuple[str, Resource]], faults: l
     for origin, name in secrets_given_twice:  # whoever meant it as a rotation must hear that it is none
         if any(each.spec.api_keys_secret == name for each in models):
             faults.append(f"{origin}: the keys in {name} are not used: an older Secret has that name")
-    for name, why in award((each.name, each.spec.aliases) for each in models).refused.items():
-        faults.append(f"{name} is not served: {why}")
-        del unique[DeclaredModel.kind, name]
     return list(unique.values())
+
+
+def _without_clashes(resources: Sequence[Resource], faults: list[str]) -> list[Resource]:
+    """Leaves out each model that wants a name or an alias which an older one has."""
+    models = (each for each in resources if isinstance(each, DeclaredModel))
+    refused = award((each.name, each.spec.aliases) for each in models).refused
+    faults += [f"{name} is not served: {why}" for name, why in refused.items()]
+    return [each for each in resources if not (isinstance(each, DeclaredModel) and each.name in refused)]
 
 
 def _keys(resources: Sequence[Resource], bundles: Bundles, faults: list[str]) -> dict[str, tuple[str, ...]]:
@@ -137,9 +143,8 @@ def _config_map_source(spec: ModelSpec, bundles: Bundles, plan: Plan) -> tuple[s
         return None, f"there is no ConfigMap {spec.config_map!r}: declare it in one of the files"
     if bundle.fault:
         return None, bundle.fault
+    # Its files are hashed once, for all the models that name it.
     pinned = (source for source, files in plan.files.items() if files is bundle.values)
-    source = next(pinned, None) or pin_config_map(
-        bundle.name, bundle.values
-    )  # hashed once for all its models
+    source = next(pinned, None) or pin_config_map(bundle.name, bundle.values)
     plan.files[source] = bundle.values
     return source, None

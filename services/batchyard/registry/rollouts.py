@@ -17,6 +17,9 @@ from batchyard.resources.specs import ModelSpec
 _ADMISSION = {"max_queued", "api_keys_secret"}
 """Fields that only the gateway heeds. An update that is under way, or has failed, takes no notice of them."""
 
+Reports = Callable[[str], Sequence[Report]]
+"""Gives the heartbeats of a pool's processes."""
+
 
 class Resolved(Struct, frozen=True):
     """A spec's `source` and `revision`, and the files that they were found to mean."""
@@ -71,15 +74,20 @@ class Rollout:
         elif (self.entry.max_queued, self.entry.keys) != (spec.max_queued, self._keys):
             self._write_entry()
 
-    def observe(self, reports: Callable[[str], Sequence[Report]]) -> None:
-        """Moves on as far as the reports of each pool allow. It asks for none once the spec is served."""
+    def observe(self, reports: Reports) -> bool:
+        """Moves on as far as the reports allow, and says whether the entry changed.
+
+        It asks for no reports once the spec is served.
+        """
+        before = self.entry
+        if not is_pending(before):
+            return False
         if self._draft:
             self._take_check(self._draft, reports(self._draft.pool))
-        elif self._successor is None:
-            return
         if self._successor:
             self._take_over(self._successor, reports(self._successor.revision.pool))
         self._write_entry()
+        return self.entry != before
 
     def abandon(self) -> None:
         """Gives up the revision that serves, because its pool is gone. Call `declare` next."""
@@ -88,14 +96,18 @@ class Rollout:
     def _start(self, source: str, obstacle: str | None) -> None:
         spec = self._spec
         self._source, self._error, self._successor = source, obstacle, None
-        pins = [self.serving and self.serving.resolved, self.resolved]
-        known = next((p for p in pins if p and (p.source, p.revision) == (self._source, spec.revision)), None)
-        draft = revision_of(self._name, spec, known.pinned if known else self._source)
+        draft = revision_of(self._name, spec, self._pinned_before(source, spec.revision) or source)
         self._draft = None if obstacle else draft
         if self._draft and self.serving and self.serving.revision.id == draft.id:
             self.serving = replace(self.serving, parameters=dict(spec.parameters))
             self._draft, self.resolved = None, self.serving.resolved
         self._write_entry()
+
+    def _pinned_before(self, source: str, revision: str) -> str | None:
+        for known in (self.serving and self.serving.resolved, self.resolved):
+            if known and (known.source, known.revision) == (source, revision):
+                return known.pinned
+        return None
 
     def _take_check(self, draft: Revision, reports: Sequence[Report]) -> None:
         results = [report.checked[draft.id] for report in reports if draft.id in report.checked]
@@ -122,6 +134,7 @@ class Rollout:
     def _write_entry(self) -> None:
         spec, serving = self._spec, self.serving
         pool = serving.revision.pool if serving else spec.pool or self._name
+        is_its_own = pool == self._name and pool != spec.pool  # a ModelPool may have the model's name
         self.entry = ServedModel(
             name=self._name,
             aliases=list(spec.aliases),
@@ -130,7 +143,7 @@ class Rollout:
             timeout=spec.timeout_seconds,
             revision=serving.revision if serving else None,
             error=self._error,
-            pinned=spec.pinned or pool == self._name != spec.pool,  # in a pool of its own
+            pinned=spec.pinned or is_its_own,
             task=serving.task if serving else spec.task,
             embeds=serving.embeds if serving else (),
             draft=self._draft,
@@ -138,6 +151,16 @@ class Rollout:
             max_queued=spec.max_queued,
             keys=self._keys,
         )
+
+
+def is_pending(entry: ServedModel) -> bool:
+    """Its latest spec is still to be checked or loaded. That may have failed, and is then tried again."""
+    return bool(entry.draft or entry.successor)
+
+
+def is_under_way(entry: ServedModel) -> bool:
+    """It is pending and has not failed, so its pool's word should come soon."""
+    return is_pending(entry) and not entry.error
 
 
 def load_failure(revision: Revision, reports: Sequence[Report]) -> str | None:
