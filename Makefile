@@ -13,6 +13,7 @@ run: install ## Serve an example on this machine (ARGS='--port 8080')
 
 test: $(INSTALLED) redis ## Run the tests (ARGS go to pytest)
 	@scripts/install-s3
+	@scripts/install-prometheus
 	@scripts/install-browser
 	@scripts/install-compiler
 	@$(BIN)/python -m compileall -q services operator # once, and not in each of the tests' processes

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -22,8 +23,8 @@ def test_a_request_to_stop_is_not_swallowed():
         raise KeyboardInterrupt
 
 
-def logged(code):
-    start = "import logging; from batchyard import logs; logs.configure('role', 'info')\n"
+def logged(code, level="info", format="text"):
+    start = f"import logging; from batchyard import logs; logs.configure('role', {level!r}, {format!r})\n"
     return subprocess.run([sys.executable, "-c", start + code], capture_output=True, text=True).stderr
 
 
@@ -53,3 +54,32 @@ except RuntimeError:
         '    File "<string>", line 12, in <module>',
         r'  RuntimeError: bad\n  File "forged.py", line 1',
     ]
+
+
+RAISES = r"""
+logs.request_id.set('abc')
+try:
+    try:
+        int('secret')
+    except ValueError as cause:
+        raise KeyError('sec' + 'ret') from cause
+except KeyError:
+    logging.exception('raised\nagain', extra=logs.QUOTES_INPUT)
+"""
+
+
+@pytest.mark.parametrize("level", ["info", "debug"])
+def test_the_text_of_an_exception_that_may_quote_an_input_is_shown_only_for_debugging(level):
+    text = logged(RAISES, level)
+    assert r" role [abc]: raised\nagain" in text
+    assert text.index("ValueError") < text.index("KeyError")
+    assert ("secret" in text) == (level == "debug")
+
+
+def test_json_is_one_object_a_line_even_for_a_librarys_warning():
+    first, second = map(
+        json.loads, logged(RAISES + "import warnings; warnings.warn('a')", format="json").splitlines()
+    )
+    assert first.keys() == {"time", "level", "role", "logger", "message", "request_id", "traceback"}
+    assert (first["level"], first["message"], first["request_id"]) == ("error", "raised\nagain", "abc")
+    assert "UserWarning: a" in second["message"]

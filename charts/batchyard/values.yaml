@@ -15,6 +15,27 @@ env: []
 
 # Of the operator and the gateway: debug, info, warning or error.
 logLevel: info
+# Of every pod but Redis: json or text.
+logFormat: json
+
+monitoring:
+  # Has the Prometheus Operator scrape port 19731 of the gateway, the operator and every pool.
+  podMonitor: false
+  # A PrometheusRule with the alerts in monitoring/alerts.yaml.
+  alerts: false
+  # A ConfigMap with monitoring/dashboard.json, labelled for Grafana's sidecar.
+  dashboard: false
+  # For those three, such as the label by which your Prometheus selects them.
+  labels: {}
+  # The peers that the network policies let reach that port, which asks for no key.
+  # Left empty: with podMonitor any pod of the cluster, and otherwise none.
+  from: []
+
+tracing:
+  # An OpenTelemetry collector's OTLP/HTTP address, such as http://collector:4318. Left empty, traces are off.
+  endpoint: ""
+  # The share of requests that are traced, of those whose caller has not decided.
+  sampleRatio: 1
 
 # Defaults for each ModelPool's spec, and each InferenceModel's spec.dedicatedPool.
 # All their fields are allowed: see `kubectl explain modelpool.spec`.
@@ -41,7 +62,7 @@ priorityClassName: ""
 networkPolicy:
   # Only Batchyard's pods reach Redis, and none reaches the operator or a pool.
   enabled: true
-  # Peers that may reach those all the same, such as a monitoring agent.
+  # Peers that may reach those all the same, on any port.
   extraFrom: []
   # The only peers that may reach the gateway. Left empty, the chart has no policy for it.
   gatewayFrom: []

@@ -1,6 +1,7 @@
 """What helm makes of the values."""
 
 import json
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -114,6 +115,7 @@ def test_the_gateways_default_limit_gives_way_to_larger_needs(values):
 
 def test_values_kept_from_an_older_release_give_the_same_objects():
     newer = ("imagePullSecrets", "sharedMemory", "networkPolicy", "ingress", "nodeSelector", "tolerations")
+    newer += ("logFormat", "monitoring", "tracing")
     redis = {"existingSecret": "kept"}
     older = render_all(
         **dict.fromkeys(newer),
@@ -166,3 +168,42 @@ def test_only_the_named_peers_and_the_test_reach_the_gateway():
 )
 def test_values_that_would_mislead_are_refused(values, message):
     assert message in helm_template(values).stderr
+
+
+MONITORING = {"podMonitor": True, "alerts": True, "dashboard": True, "labels": {"release": "prometheus"}}
+
+
+def test_monitoring_is_made_only_when_asked_for_and_with_the_given_labels():
+    objects = render_all(monitoring=MONITORING)
+    added = objects.keys() - render_all().keys()
+    assert {kind for kind, _ in added} == {"PodMonitor", "PrometheusRule", "ConfigMap"}
+    assert all(objects[each]["metadata"]["labels"]["release"] == "prometheus" for each in added)
+    assert json.loads(objects["ConfigMap", "batchyard-dashboard"]["data"]["batchyard.json"])["panels"]
+    (group,) = objects["PrometheusRule", "batchyard"]["spec"]["groups"]
+    selectors = re.findall(r"batchyard_\w+(.{0,20})", " ".join(rule["expr"] for rule in group["rules"]))
+    assert set(selectors) == {'{namespace="default"'}
+
+
+def test_prometheus_finds_each_pods_port_and_is_let_in():
+    objects = render_all(monitoring=MONITORING, networkPolicy={"gatewayFrom": [{"podSelector": {}}]})
+    monitor = objects["PodMonitor", "batchyard"]["spec"]
+    for name in ("gateway", "operator"):
+        pod = objects["Deployment", f"batchyard-{name}"]["spec"]["template"]
+        assert monitor["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+        port = {"name": monitor["podMetricsEndpoints"][0]["port"], "containerPort": 19731}
+        assert port in pod["spec"]["containers"][0]["ports"]
+    rule = {"ports": [{"port": 19731}], "from": [{"namespaceSelector": {}}]}
+    for name in ("gateway", "operator", "pools", "redis"):
+        assert (rule in objects["NetworkPolicy", f"batchyard-{name}"]["spec"]["ingress"]) == (name != "redis")
+
+
+@pytest.mark.parametrize(("ratio", "text"), [(0, "0"), (0.25, "0.25"), ("0.25", "0.25"), (None, "1")])
+def test_one_value_turns_traces_on_in_the_gateway_and_the_pools(ratio, text):
+    pods = pod_specs(tracing={"endpoint": "http://collector:4318", "sampleRatio": ratio})
+    env = {name: pods[f"batchyard-{name}"]["containers"][0]["env"] for name in ("gateway", "operator")}
+    (pools,) = (
+        json.loads(each["value"]) for each in env["operator"] if each["name"].endswith("POOL_DEFAULTS")
+    )
+    for variables in (env["gateway"], pools["env"]):
+        assert {"name": "OTEL_EXPORTER_OTLP_ENDPOINT", "value": "http://collector:4318"} in variables
+        assert {"name": "OTEL_TRACES_SAMPLER_ARG", "value": text} in variables

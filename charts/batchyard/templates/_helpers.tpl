@@ -49,12 +49,33 @@ valueFrom:
 {{- $url }}
 {{- end }}
 
+{{/* The same as the operator gives the pools' pods. */}}
+{{- define "batchyard.monitorPort" -}}19731{{- end }}
+
+{{/* As a JSON list, for the gateway and the pools. */}}
+{{- define "batchyard.tracingEnv" -}}
+{{- $env := list }}
+{{- with (.Values.tracing).endpoint }}
+{{- $ratio := dig "sampleRatio" 1 $.Values.tracing | toString }}
+{{- $env = append $env (dict "name" "OTEL_EXPORTER_OTLP_ENDPOINT" "value" .) }}
+{{- $env = append $env (dict "name" "OTEL_TRACES_SAMPLER" "value" "parentbased_traceidratio") }}
+{{- $env = append $env (dict "name" "OTEL_TRACES_SAMPLER_ARG" "value" $ratio) }}
+{{- end }}
+{{- toJson $env }}
+{{- end }}
+
 {{/* What the operator and the gateway both need. */}}
 {{- define "batchyard.commonEnv" -}}
 - name: HOME
   value: /cache
 - name: BATCHYARD_LOG_LEVEL
   value: {{ .Values.logLevel }}
+- name: BATCHYARD_LOG_FORMAT
+  value: {{ .Values.logFormat | default "json" }}
+- name: BATCHYARD_HOST
+  value: 0.0.0.0
+- name: BATCHYARD_MONITOR_PORT
+  value: {{ include "batchyard.monitorPort" . | quote }}
 - name: BATCHYARD_REDIS_URL
   value: {{ include "batchyard.redisUrl" . | quote }}
 {{- if include "batchyard.redisSecret" . }}
@@ -63,11 +84,12 @@ valueFrom:
 {{- end }}
 {{- end }}
 
-{{/* poolDefaults as JSON, with the chart's image and env folded in. */}}
+{{/* poolDefaults as JSON, with the chart's image, tracing and env folded in. */}}
 {{- define "batchyard.poolDefaults" -}}
 {{- $pool := deepCopy (.Values.poolDefaults | default dict) -}}
 {{- $_ := set $pool "image" ($pool.image | default (include "batchyard.image" .)) -}}
-{{- $_ = set $pool "env" (concat (.Values.env | default list) ($pool.env | default list) | default list) -}}
+{{- $tracing := include "batchyard.tracingEnv" . | fromJsonArray -}}
+{{- $_ = set $pool "env" (concat $tracing (.Values.env | default list) ($pool.env | default list) | default list) -}}
 {{- toJson $pool -}}
 {{- end }}
 
@@ -137,4 +159,8 @@ volumes:
 {{- $_ := set $resources "limits" (dict "memory" "2Gi") }}
 {{- end }}
 {{- toYaml $resources }}
+{{- end }}
+
+{{- define "batchyard.monitoringLabels" -}}
+{{- merge (dict) (.Values.monitoring.labels | default dict) (include "batchyard.labels" (list . "monitoring") | fromYaml) | toYaml }}
 {{- end }}

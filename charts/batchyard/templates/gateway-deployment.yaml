@@ -1,8 +1,12 @@
 {{- $keys := .Values.gateway.apiKeysSecret }}
 {{- $drain := int (.Values.gateway.drainSeconds | default 130) }}
-{{- $taken := list "HOME" "BATCHYARD_LOG_LEVEL" "BATCHYARD_REDIS_URL" "BATCHYARD_REDIS_PASSWORD" "BATCHYARD_HOST" "BATCHYARD_PORT" "BATCHYARD_LAME_DUCK_SECONDS" "BATCHYARD_DRAIN_SECONDS" }}
+{{- $taken := list "HOME" "BATCHYARD_LOG_LEVEL" "BATCHYARD_LOG_FORMAT" "BATCHYARD_MONITOR_PORT" "BATCHYARD_REDIS_URL" "BATCHYARD_REDIS_PASSWORD" "BATCHYARD_HOST" "BATCHYARD_PORT" "BATCHYARD_LAME_DUCK_SECONDS" "BATCHYARD_DRAIN_SECONDS" }}
 {{- if $keys }}
 {{- $taken = append $taken "BATCHYARD_API_KEYS_FILE" }}
+{{- end }}
+{{- $tracing := include "batchyard.tracingEnv" . | fromJsonArray }}
+{{- range $tracing }}
+{{- $taken = append $taken .name }}
 {{- end }}
 {{- range .Values.gateway.env }}
 {{- if has .name $taken }}
@@ -47,8 +51,6 @@ spec:
           command: [batchyard, gateway]
           env:
             {{- include "batchyard.commonEnv" . | nindent 12 }}
-            - name: BATCHYARD_HOST
-              value: 0.0.0.0
             - name: BATCHYARD_PORT
               value: "8000"
             # SIGTERM can come before the pod has left the Service.
@@ -60,11 +62,12 @@ spec:
             - name: BATCHYARD_API_KEYS_FILE
               value: /keys
             {{- end }}
-            {{- with .Values.gateway.env }}
+            {{- with concat $tracing (.Values.gateway.env | default list) }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
           ports:
             - {name: http, containerPort: 8000}
+            - {name: monitor, containerPort: {{ include "batchyard.monitorPort" . }}}
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 1

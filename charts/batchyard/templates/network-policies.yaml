@@ -7,6 +7,11 @@
 {{- if not (.Values.redis.external).url }}
 {{- $_ := set $closed "redis" (include "batchyard.selector" "redis" | fromYaml) }}
 {{- end }}
+{{- $scrapes := dict }}
+{{- if or (.Values.monitoring).podMonitor (.Values.monitoring).from }}
+{{- $_ := set $scrapes "ports" (list (dict "port" (include "batchyard.monitorPort" . | int))) }}
+{{- $_ = set $scrapes "from" (.Values.monitoring.from | default (list (dict "namespaceSelector" dict))) }}
+{{- end }}
 {{- range $name, $labels := $closed }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -26,6 +31,8 @@ spec:
         {{- range list $gateway $operator $pools }}
         - podSelector: {matchLabels: {{ toJson . }}}
         {{- end }}
+    {{- else if $scrapes }}
+    - {{ toJson $scrapes }}
     {{- end }}
     {{- with ($.Values.networkPolicy).extraFrom }}
     - from: {{ toJson . }}
@@ -50,6 +57,9 @@ spec:
         {{- range . }}
         - {{ toJson . }}
         {{- end }}
+    {{- with $scrapes }}
+    - {{ toJson . }}
+    {{- end }}
 {{- end }}
 {{- else if (.Values.networkPolicy).gatewayFrom }}
 {{- fail "networkPolicy.gatewayFrom needs networkPolicy.enabled" }}

@@ -50,6 +50,7 @@ spec:
             {{- end }}
           ports:
             - {name: health, containerPort: 8080}
+            - {name: monitor, containerPort: {{ include "batchyard.monitorPort" . }}}
           startupProbe:
             httpGet: {path: /healthz, port: health}
             periodSeconds: 1

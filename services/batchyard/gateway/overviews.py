@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from batchyard.gateway.directory import info
 from batchyard.messages import Report, ServedModel, Stage, Survey, loaded_in
 from batchyard.overview import Cached, Crew, ModelOverview, PoolOverview, Replica
-from batchyard.policy.traffic import Second, Standing, summarize
+from batchyard.policy.rates import Second, Standing, summarize
 
 Recent = Mapping[str, Sequence[Second]]
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from batchyard.broker.intake import Intake
 from batchyard.errors import BrokerUnavailable
 from batchyard.messages import Tally, Timing
-from batchyard.policy import traffic
+from batchyard.policy import rates
 
 
 class Tallier:
@@ -18,7 +18,7 @@ class Tallier:
 
     def count(self, model: str, is_answered: bool, seconds: float, timings: Sequence[Timing]) -> None:
         if is_answered:
-            traffic.count_answer(self._by_model[model], seconds, timings)
+            rates.count_answer(self._by_model[model], seconds, timings)
         else:
             self._by_model[model].errors += 1
 
@@ -32,10 +32,10 @@ class Tallier:
                 if closed:
                     await self._intake.add_tallies(closed)
 
-    async def recent(self) -> dict[str, list[traffic.Second]]:
+    async def recent(self) -> dict[str, list[rates.Second]]:
         """By model, from all gateways."""
         seconds = defaultdict(list)
         for age, by_model in await self._intake.tallies():
             for model, tally in by_model.items():
-                seconds[model].append(traffic.Second(age, tally))
+                seconds[model].append(rates.Second(age, tally))
         return seconds

@@ -19,7 +19,7 @@ class Tally(Struct, array_like=True):
     answers: int = 0
     errors: int = 0
     latencies: dict[int, int] = field(default_factory=dict)
-    """How many answers fell into each bucket of `policy.traffic`."""
+    """How many answers fell into each bucket of `policy.rates`."""
     timed: int = 0
     """The answers that `stages` are the sums of."""
     stages: list[StageSums] = field(default_factory=lambda: [StageSums() for _ in Stage])

@@ -1,0 +1,88 @@
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from tests.stacks import model_pool, probe, resource, save, serving
+
+KEY = "sk-for-all"
+
+
+class Span(NamedTuple):
+    service: str
+    pid: int
+    name: str
+    trace: str
+    id: str
+    parent: str
+    start: float
+    end: float
+    attributes: dict
+    error: str
+
+
+def _plain(attributes):
+    return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in attributes}
+
+
+def _spans(body):
+    for each in ExportTraceServiceRequest.FromString(body).resource_spans:
+        process = _plain(each.resource.attributes)
+        for span in (span for scope in each.scope_spans for span in scope.spans):
+            ids = (id.hex() for id in (span.trace_id, span.span_id, span.parent_span_id))
+            times = span.start_time_unix_nano / 1e9, span.end_time_unix_nano / 1e9
+            rest = _plain(span.attributes), span.status.message
+            yield Span(process["service.name"], process["process.pid"], span.name, *ids, *times, *rest)
+
+
+@pytest.fixture(scope="module")
+def collector():
+    """It takes OTLP over HTTP, and keeps the spans."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.spans.extend(_spans(self.rfile.read(int(self.headers["content-length"]))))
+            self.send_response(200)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.spans = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory, collector):
+    """With traces, JSON logs, a key, and two of each worker."""
+    counting = {"model": "streams:Count", "processor": "streams:Orders"}
+    file = save(
+        tmp_path_factory.mktemp("models") / "models.yaml",
+        model_pool(
+            **{stage: {"minReplicas": 2, "maxReplicas": 2} for stage in ("preprocess", "postprocess")}
+        ),
+        probe(pool="shared"),
+        probe("counted", pool="shared"),
+        resource(
+            "count",
+            source=f"file://{Path(__file__).parents[1]}/authoring/code",
+            custom=counting,
+            pool="shared",
+        ),
+    )
+    env = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}",
+        "OTEL_BSP_SCHEDULE_DELAY": "100",
+        "BATCHYARD_LOG_FORMAT": "json",
+        "BATCHYARD_API_KEYS": KEY,
+    }
+    with serving(file, env=env) as stack:
+        stack.headers["authorization"] = f"Bearer {KEY}"
+        yield stack

@@ -1,0 +1,64 @@
+"""promtool runs each alert on series that should set it off, and on some that should not."""
+
+import subprocess
+
+import pytest
+import yaml
+
+from tests.monitoring.prometheus import ALERTS, PROMTOOL, alert_rules, needs_prometheus
+
+pytestmark = needs_prometheus
+
+ANSWERS = 'requests_total{model="m", status="200"}'
+QUEUED = 'queue_depth{pool="p", stage="infer", model="m"}'
+PASSED = 'stage_work_seconds_count{pool="p", stage="infer", model="m"}'
+
+CASES = {
+    # The alert: the series that stay as they are, the one that decides, and its bad and good values.
+    "BatchyardRequestsFail": (
+        {ANSWERS: "0+90x30"},
+        'requests_total{model="m", status="504"}',
+        "0+9x30",
+        "0+2x30",
+    ),
+    "BatchyardOverloaded": (
+        {ANSWERS: "0+90x30"},
+        'requests_total{model="m", status="429"}',
+        "0+9x30",
+        "0+2x30",
+    ),
+    "BatchyardStageStandsStill": ({QUEUED: "5+0x30"}, PASSED, "7+0x30", "7+1x30"),
+    "BatchyardModelCannotLoad": ({}, 'model_failed{pool="p", model="m"}', "1+0x30", "0+0x27 1 1 1"),
+    "BatchyardProcessesDie": (
+        {},
+        'process_restarts_total{pool="p", stage="infer"}',
+        "0+1x30",
+        "9+0x25 10+0x5",
+    ),
+    "BatchyardRedisAway": ({}, "redis_up", "0+0x30", "1+0x29 0"),
+    "BatchyardOperatorFails": ({}, "reconcile_errors_total", "0+5x30", "0+0x25 0+5x5"),
+}
+
+
+def promtool(*arguments):
+    done = subprocess.run([PROMTOOL, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_rules_are_valid():
+    promtool("check", "rules", ALERTS)
+
+
+@pytest.mark.parametrize("alert", [rule["alert"] for rule in alert_rules()])
+def test_an_alert_fires_for_its_cause_and_no_other_does(alert, tmp_path):
+    steady, deciding, bad, good = CASES[alert]
+
+    def after_half_an_hour(values, firing):
+        series = [{"series": f"batchyard_{k}", "values": v} for k, v in (steady | {deciding: values}).items()]
+        expected = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in firing]
+        check = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "exp_samples": expected}
+        return {"interval": "1m", "input_series": series, "promql_expr_test": [check | {"eval_time": "30m"}]}
+
+    tests = [after_half_an_hour(bad, [alert]), after_half_an_hour(good, [])]
+    (tmp_path / "tests.yaml").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": tests}))
+    promtool("test", "rules", tmp_path / "tests.yaml")

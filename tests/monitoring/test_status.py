@@ -1,0 +1,69 @@
+"""`GET /status` and the gauges, with several gateways and with parts missing."""
+
+from batchyard.registry.keys import digest
+from tests.monitoring.prometheus import total
+from tests.roles import LARGE
+from tests.servers import eventually, free_port
+from tests.stacks import Client, probe, served
+
+STAGES = ("preprocess", "infer", "postprocess")
+
+
+def the_pool(client, **options):
+    (found,) = client.get("/status", **options).json()["pools"]
+    return found
+
+
+def test_any_gateway_shows_the_traffic_of_all_and_only_the_models_of_the_callers_key(pool):
+    secret = served(probe("secret", pool="shared"), keys=(digest(b"key"),), pinned=True)
+    pool.control.publish([served(probe("open", pool="shared")), secret])
+    with Client(free_port()) as idle:
+        pool.start("gateway", *STAGES)
+        pool.start("gateway", port=idle.port)
+        eventually(lambda: pool.answer({"postprocess": 0.05}, "open") and the_pool(idle)["traffic"]["p50_ms"])
+        traffic = the_pool(idle)["models"][0]["traffic"]
+        assert traffic["requests_per_second"] > 0 and traffic["stages"]["postprocess"]["work_ms"] >= 50
+
+        def cached(**options):
+            (replica,) = the_pool(idle, **options)["crews"]["infer"]["replicas"]
+            return [each["model"] for each in replica["cache"]]
+
+        eventually(lambda: cached(headers={"authorization": "Bearer key"}) == ["open", "secret"])
+        assert "secret" not in idle.get("/status").text
+        assert idle.get("/metrics").status_code == 401
+
+
+def test_a_stage_that_answers_nothing_is_found_by_where_the_items_stand(pool, gate, callers):
+    pool.publish(pinned=True, probe={})
+    pool.start("gateway", *STAGES)
+    pool.wait_until_loaded("probe")
+    first = callers.submit(pool.answer, {"infer": gate.path})
+    gate.reached()
+    rest = callers.submit(pool.answer, [{"size": LARGE}] * 5)
+    traffic = eventually(lambda: (t := the_pool(pool)["traffic"])["stages"]["infer"]["queued"] == 5 and t)
+    assert (traffic["slowest"], traffic["p50_ms"]) == ("infer", None)
+    text = pool.get("/metrics").text
+    assert total(text, "queue_depth", model="probe", stage="infer") == 5
+    assert total(text, "running_items", stage="infer") == 1
+    assert total(text, "shared_memory_bytes") >= 5 * 4 * LARGE
+    gate.open()
+    assert first.result() and rest.result()
+
+
+def test_while_redis_is_away_the_counts_are_still_served(pool):
+    pool.publish(probe={})
+    pool.start("gateway")
+    assert pool.ask(1, "none").status_code == 404
+    assert total(pool.get("/metrics").text, "redis_up") == 1
+    pool.redis.close()
+    text = pool.get("/metrics").text
+    assert (total(text, "redis_up"), total(text, "requests_total")) == (0, 1)
+    assert pool.get("/status").json()["code"] == "broker_unavailable"
+
+
+def test_a_folder_for_metrics_that_cannot_be_written_stops_no_request(pool, tmp_path):
+    (tmp_path / "file").touch()
+    pool.publish(probe={})
+    pool.start("gateway", *STAGES, metrics_dir=tmp_path / "file/metrics")
+    assert pool.answer("hello")["say"] == "hello"
+    assert total(pool.get("/metrics").text, "requests_total", outcome="ok") == 1
