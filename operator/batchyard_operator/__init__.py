@@ -1,1 +1,1 @@
-"""The Kubernetes operator: it turns each `InferenceModel` into three Deployments, and scales them."""
+"""The Kubernetes operator: it gives each pool three Deployments, and scales them. Start at `reconcile`."""

@@ -33,6 +33,7 @@ class Scale(NamedTuple):
     needs: Mapping[int, float]
     """When each number of replicas was last needed."""
     short_since: float | None = None
+    """Since when it has had fewer than its backlog needs."""
     is_unsure: bool = False
     """It needs more, if its backlog stands."""
 
@@ -46,21 +47,19 @@ def decide(
     `current` replicas are taken to be needed now.
     """
     if load is None:
-        return {s: Scale(_within(getattr(spec, s), current[s]), 0, {current[s]: now}) for s in Stage}
+        return {
+            stage: Scale(_within(spec.stage(stage), has), 0, {has: now}) for stage, has in current.items()
+        }
     scales, blamed = {}, backlogs(spec, current, load)
     for stage in Stage:
-        bounds, has = getattr(spec, stage), current[stage]
+        bounds, has = spec.stage(stage), current[stage]
         last = before.get(stage) or Scale(has, 0, {has: now})
         needed = _within(bounds, math.ceil(blamed[stage] / bounds.target_requests))
-        short_since = None if needed <= has else now if last.short_since is None else last.short_since
-        if is_unsure := has > 0 and short_since is not None and now - short_since < STANDING_SECONDS:
-            needed = has
-        starting = min(has, last.replicas) if stage in load.starting else 0  # not those added by hand
-        is_needed = blamed.total() or stage in load.wanted or (has and (load.starting or load.is_loading))
-        needed = max(needed, starting, 1 if is_needed else 0)
-        needs = {count: at for count, at in last.needs.items() if now - at < spec.idle_seconds} | {
-            needed: now
-        }
+        short_since = _short_since(last, now) if needed > has else None
+        is_unsure = has > 0 and short_since is not None and now - short_since < STANDING_SECONDS
+        needed = max(has if is_unsure else needed, _fewest(stage, has, last, load, blamed.total()))
+        needs = {count: at for count, at in last.needs.items() if now - at < spec.idle_seconds}
+        needs[needed] = now
         scales[stage] = Scale(_within(bounds, max(needs)), blamed[stage], needs, short_since, is_unsure)
     return scales
 
@@ -70,7 +69,7 @@ def backlogs(spec: PoolSpec, current: Mapping[Stage, int], load: Load) -> Counte
 
     def is_behind(stage: Stage, revision: str) -> bool:
         """More waits for it than it is meant to have, after it has taken as much again as it holds."""
-        room: int = getattr(spec, stage).target_requests * current[stage] + load.held[stage]
+        room = spec.stage(stage).target_requests * current[stage] + load.held[stage]
         return load.waiting[stage].get(revision, 0) > room
 
     def bottleneck(stage: Stage, revision: str) -> Stage:
@@ -86,6 +85,17 @@ def backlogs(spec: PoolSpec, current: Mapping[Stage, int], load: Load) -> Counte
         for revision, count in load.waiting[stage].items():
             blamed[bottleneck(stage, revision)] += count
     return blamed
+
+
+def _short_since(last: Scale, now: float) -> float:
+    return now if last.short_since is None else last.short_since
+
+
+def _fewest(stage: Stage, has: int, last: Scale, load: Load, items: int) -> int:
+    """Whatever its own backlog: one while the pool is in use, and all that we have asked to start."""
+    starting = min(has, last.replicas) if stage in load.starting else 0  # not those added by hand
+    is_in_use = items or stage in load.wanted or (has and (load.starting or load.is_loading))
+    return max(starting, 1 if is_in_use else 0)
 
 
 def _within(bounds: WorkerSpec, replicas: int) -> int:

@@ -76,21 +76,18 @@ class Cluster:
 
     def apply(self, manifest: Json, *, force: bool) -> Json:
         """Without `force`, a field that someone else has set to another value fails the call."""
-        return self._apply(Kind.of(manifest), manifest["metadata"]["name"], manifest, force)
+        return self._apply(Kind.of(manifest), manifest["metadata"]["name"], manifest, force=force)
 
     def set_replicas(self, deployment: Deployment, replicas: int) -> Json:
         """Apart from the manifest, and only if the Deployment is still as it was read."""
-        kind, metadata = (
-            Kind.DEPLOYMENT,
-            {"name": deployment.name, "resourceVersion": deployment.stamp.version},
-        )
+        kind = Kind.DEPLOYMENT
         body = {
             "apiVersion": kind.api_version,
             "kind": kind.title,
-            "metadata": metadata,
+            "metadata": {"name": deployment.name, "resourceVersion": deployment.stamp.version},
             "spec": {"replicas": replicas},
         }
-        return self._apply(kind, deployment.name, body, True, REPLICAS_MANAGER)
+        return self._apply(kind, deployment.name, body, force=True, manager=REPLICAS_MANAGER)
 
     def patch(self, kind: Kind, name: str, metadata: Json) -> Json:
         query, body = {"fieldManager": MANAGER}, {"metadata": metadata}
@@ -110,13 +107,13 @@ class Cluster:
 
     def evict(self, pod: str, uid: str) -> None:
         """Unlike a deletion, this heeds the user's disruption budgets."""
-        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
-        self._call(
-            "POST",
-            Kind.POD,
-            f"{pod}/eviction",
-            body=body | {"deleteOptions": {"preconditions": {"uid": uid}}},
-        )
+        body = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod},
+            "deleteOptions": {"preconditions": {"uid": uid}},
+        }
+        self._call("POST", Kind.POD, f"{pod}/eviction", body=body)
 
     def write_status(self, resource: Resource, status: Json) -> None:
         body = {
@@ -128,7 +125,7 @@ class Cluster:
         }
         self._apply(resource.kind, f"{resource.name}/status", body, force=True)
 
-    def _apply(self, kind: Kind, path: str, body: Json, force: bool, manager: str = MANAGER) -> Json:
+    def _apply(self, kind: Kind, path: str, body: Json, *, force: bool, manager: str = MANAGER) -> Json:
         query = {"fieldManager": manager, "force": force}
         return self._call(
             "PATCH", kind, path, query=query, body=body, content_type="application/apply-patch+yaml"

@@ -1,12 +1,16 @@
 """Checks a resource's spec, and applies the chart's defaults. Pure."""
 
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 from batchyard.errors import SetupError, describe
 from batchyard.resources import specs
 from batchyard.resources.specs import ModelSpec, PoolSpec
-from batchyard_operator.objects import Resource
+from batchyard_operator.objects import Resource, Stamp
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,31 @@ class DeclaredModel:
     fault: str | None = None
 
 
+class Declarations:
+    """Checks each spec once, however many plans it is in."""
+
+    def __init__(self, defaults: PoolSpec) -> None:
+        self._defaults = defaults
+        self._models: dict[Stamp, DeclaredModel] = {}
+        self._pools: dict[Stamp, DeclaredPool] = {}
+
+    def of_models(self, resources: Iterable[Resource]) -> list[tuple[Resource, DeclaredModel]]:
+        return self._check(resources, model, self._models)
+
+    def of_pools(self, resources: Iterable[Resource]) -> list[tuple[Resource, DeclaredPool]]:
+        return self._check(resources, pool, self._pools)
+
+    def _check(
+        self, resources: Iterable[Resource], check: Callable[[Resource, PoolSpec], _T], known: dict[Stamp, _T]
+    ) -> list[tuple[Resource, _T]]:
+        # The garbage collector is at work on what is being deleted: do not fight it.
+        alive = [each for each in resources if not each.stamp.deleting]
+        checked = [(each, known.get(each.stamp) or check(each, self._defaults)) for each in alive]
+        known.clear()
+        known.update((resource.stamp, declared) for resource, declared in checked)
+        return checked
+
+
 def pool(resource: Resource, defaults: PoolSpec) -> DeclaredPool:
     try:
         return DeclaredPool(specs.parse_model_pool(resource.name, resource.spec).over(defaults))
@@ -40,10 +69,8 @@ def model(resource: Resource, defaults: PoolSpec) -> DeclaredModel:
         if own and own.spec and (fault := spec.misfit(own.spec)):
             raise SetupError(fault)
     except SetupError as error:
-        spec = _salvage(resource)
-        return DeclaredModel(
-            spec, None if spec.pool else DeclaredPool(None, describe(error)), describe(error)
-        )
+        spec, fault = _salvage(resource), describe(error)
+        return DeclaredModel(spec, None if spec.pool else DeclaredPool(None, fault), fault)
     return DeclaredModel(spec, own)
 
 

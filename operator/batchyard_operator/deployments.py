@@ -31,16 +31,22 @@ class Deployments:
     A new operator therefore applies each one once, which the API server finds to change nothing.
     """
 
-    def __init__(self, pool: str, cluster: Cluster, namespace: Namespace) -> None:
+    def __init__(
+        self, pool: str, cluster: Cluster, namespace: Namespace, on_repair: Callable[[str], None]
+    ) -> None:
         self._names = {stage: deployment_name(pool, stage) for stage in Stage}
-        self._cluster, self._namespace = cluster, namespace
+        self._cluster, self._namespace, self._on_repair = cluster, namespace, on_repair
         self._attempts: dict[tuple[Kind, str], _Attempt] = {}
-        self.on_repair: Callable[[str], None] = lambda _: None
 
     @property
     def live(self) -> dict[Stage, Deployment]:
         stored = self._namespace.deployments
         return {stage: stored[name] for stage, name in self._names.items() if name in stored}
+
+    @property
+    def claims(self) -> frozenset[str]:
+        """Those that they mount as sources. Read from the cluster, so that a new operator replaces no pod."""
+        return frozenset().union(*(each.claims for each in self.live.values()))
 
     def pods(self, stage: Stage) -> list[Pod]:
         return self._namespace.pods_of(self._names[stage])
@@ -62,7 +68,7 @@ class Deployments:
             return describe(error)
         applied = self._namespace.find(kind, name)
         if last and not last.refusal and last.manifest == manifest and applied != live:
-            self.on_repair(f"the {kind.title} {name} had been {'edited' if live else 'deleted'}")
+            self._on_repair(f"the {kind.title} {name} had been {'edited' if live else 'deleted'}")
         self._attempts[key] = _Attempt(manifest, applied, None, now)
         return None
 

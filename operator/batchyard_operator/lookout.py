@@ -1,6 +1,6 @@
 """Keeps what has been seen of one pool's pods and processes, and makes a `View` of it. No I/O lives here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from batchyard.messages import Report, Stage
@@ -27,9 +27,8 @@ class Lookout:
         if self.crews[stage].is_proved:  # a fault of some spare replica is not one to sleep on
             self._faults.pop(stage, None)
         seen = self._sightings[stage] = crews.sight(pods, self._sightings.get(stage, {}), now, wall_time)
-        crew = self.crews[stage] = Crew(
-            stage, live, [(pod, now - seen[pod.stamp.uid, pod.since]) for pod in pods]
-        )
+        with_ages = [(pod, now - seen[pod.stamp.uid, pod.since]) for pod in pods]
+        crew = self.crews[stage] = Crew(stage, live, with_ages)
         if live and live.replicas:
             self._faults[stage] = live.template, crew.fault
 
@@ -50,16 +49,16 @@ class Lookout:
         if self._reports is None:
             return View(problem=problem)
         templates = {stage: each.template for stage, each in live.items()}
-        view = View.of(self._reports, templates)
-        faults = {
-            stage: fault
-            for stage, (template, fault) in self._faults.items()
-            if fault and template == templates.get(stage)
-        }
-        if Stage.INFER in live and not live[Stage.INFER].replicas:  # workers may be waiting to follow it
-            faults = {
-                s: each for s, each in faults.items() if s is Stage.INFER or each.reason != UNSCHEDULABLE
-            }
+        is_asleep = any(not each.replicas for each in live.values())
+        view = replace(View.of(self._reports, templates), is_asleep=is_asleep)
         proved = {stage for stage, crew in self.crews.items() if crew.has_proved(templates.get(stage))}
-        view = replace(view, is_asleep=any(not each.replicas for each in live.values()))
-        return verdicts.with_faults(view, problem, faults, proved)
+        return verdicts.with_faults(view, problem, dict(self._standing_faults(live)), proved)
+
+    def _standing_faults(self, live: Mapping[Stage, Deployment]) -> Iterator[tuple[Stage, Verdict]]:
+        """Those of the latest rollout. Workers that fit nowhere while infer sleeps may be waiting for it."""
+        infer_sleeps = Stage.INFER in live and not live[Stage.INFER].replicas
+        for stage, (template, fault) in self._faults.items():
+            if not fault or stage not in live or template != live[stage].template:
+                continue
+            if not (infer_sleeps and stage is not Stage.INFER and fault.reason == UNSCHEDULABLE):
+                yield stage, fault

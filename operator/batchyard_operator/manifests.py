@@ -58,9 +58,9 @@ def deployment(
         },
         "template": pod,
     }
-    return _owned(
-        Kind.DEPLOYMENT, owner, stage, settings, spec | ({} if replicas is None else {"replicas": replicas})
-    )
+    if replicas is not None:
+        spec["replicas"] = replicas
+    return _owned(Kind.DEPLOYMENT, owner, stage, settings, spec)
 
 
 def budget(owner: Resource, unavailable: int, settings: OperatorSettings) -> Json:
@@ -203,7 +203,7 @@ def _env(pool: str, pool_spec: PoolSpec, stage: Stage, settings: OperatorSetting
 
 
 def _resources(pool_spec: PoolSpec, stage: Stage) -> Json:
-    resources: Json = getattr(pool_spec, stage).resources.as_written()
+    resources = pool_spec.stage(stage).resources.as_written()
     if stage is Stage.INFER and pool_spec.infer.gpus:
         return resources | {"limits": resources.get("limits", {}) | {GPU: pool_spec.infer.gpus}}
     return resources

@@ -37,10 +37,6 @@ class Model:
             return set(Stage)
         return {Stage.PREPROCESS} if self.entry.draft else set()
 
-    @property
-    def under_way(self) -> bool:
-        return is_under_way(self.entry)
-
     def declare(self, plan: ModelPlan, running: Mapping[str, PoolPlan], secrets: Mapping[str, Keys]) -> None:
         """`running` has the pools that can serve, by name."""
         old, self.plan = self.plan, plan

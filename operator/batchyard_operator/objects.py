@@ -13,6 +13,8 @@ from batchyard.resources import specs
 from batchyard_operator import ownership
 
 Json = ownership.Json
+Key = tuple[str, str]
+"""A resource's kind and name."""
 
 CLAIMS_DIR = "/claims"
 TEMPLATE_VARIABLE = "BATCHYARD_TEMPLATE"
@@ -72,12 +74,12 @@ def selector(pool: str, stage: Stage) -> dict[str, str]:
     return {POOL_LABEL: pool, COMPONENT_LABEL: stage.value}
 
 
-def owner_of(metadata: Json) -> tuple[str, str] | None:
+def owner_of(metadata: Json) -> Key | None:
     """The key of the resource that controls an object, if one does."""
-    owners = (each for each in metadata.get("ownerReferences", []) if each.get("controller"))
-    return next(
-        ((each["kind"], each["name"]) for each in owners if each["apiVersion"] == specs.API_VERSION), None
-    )
+    for each in metadata.get("ownerReferences", []):
+        if each.get("controller") and each["apiVersion"] == specs.API_VERSION:
+            return each["kind"], each["name"]
+    return None
 
 
 def template_of(pod_spec: Json) -> str:
@@ -115,7 +117,7 @@ class Resource:
         return int(self.stamp.version)
 
     @property
-    def key(self) -> tuple[str, str]:
+    def key(self) -> Key:
         """By name, not by uid: a resource that is deleted and at once made again inherits the old pods."""
         return self.kind.title, self.name
 
@@ -135,7 +137,7 @@ class Deployment:
     labels: dict[str, str]
     replicas: int
     max_unavailable: int
-    owner: tuple[str, str] | None
+    owner: Key | None
     template: str
     """Of its latest rollout."""
     claims: frozenset[str]
@@ -147,16 +149,9 @@ class Deployment:
 
     @classmethod
     def of(cls, body: Json) -> Self:
-        metadata, spec, status = body["metadata"], body["spec"], body.get("status", {})
+        metadata, spec = body["metadata"], body["spec"]
         stamp, pod = Stamp.of(Kind.DEPLOYMENT, metadata), spec["template"]["spec"]
-        paths = [each["mountPath"] for one in pod["containers"] for each in one.get("volumeMounts", [])]
-        folders = (path.rpartition("/") for path in paths)
         unavailable = spec.get("strategy", {}).get("rollingUpdate", {}).get("maxUnavailable")
-        is_current = status.get("observedGeneration") == metadata["generation"]
-        failures = (
-            each for each in status.get("conditions", []) if is_current and each["type"] == "ReplicaFailure"
-        )
-        refusals = (_POD_NAME.sub("", each.get("message", "")).rstrip(".") for each in failures)
         return cls(
             name=metadata["name"],
             stamp=stamp,
@@ -166,18 +161,33 @@ class Deployment:
             max_unavailable=unavailable if isinstance(unavailable, int) else 0,
             owner=owner_of(metadata),
             template=template_of(pod),
-            claims=frozenset(name for parent, _, name in folders if parent == CLAIMS_DIR),
-            refusal=next(refusals, None),
+            claims=_claims_of(pod),
+            refusal=_refusal_of(body),
             has_our_replicas=ownership.sets_replicas(metadata.get("managedFields", [])),
             reclaimed_fields=ownership.reclaimed(metadata.get("managedFields", [])),
         )
+
+
+def _claims_of(pod_spec: Json) -> frozenset[str]:
+    mounts = (each for container in pod_spec["containers"] for each in container.get("volumeMounts", []))
+    folders = (each["mountPath"].rpartition("/") for each in mounts)
+    return frozenset(name for parent, _, name in folders if parent == CLAIMS_DIR)
+
+
+def _refusal_of(deployment: Json) -> str | None:
+    status = deployment.get("status", {})
+    if status.get("observedGeneration") == deployment["metadata"]["generation"]:
+        for each in status.get("conditions", []):
+            if each["type"] == "ReplicaFailure":
+                return _POD_NAME.sub("", each.get("message", "")).rstrip(".")
+    return None
 
 
 @dataclass(frozen=True)
 class Budget:
     name: str
     stamp: Stamp
-    owner: tuple[str, str] | None
+    owner: Key | None
     selector: Json | None
 
     @classmethod

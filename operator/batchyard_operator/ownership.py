@@ -36,11 +36,8 @@ def reclaimed(entries: list[Json]) -> list[Json] | None:
 
 
 def _is_ours(entry: Json) -> bool:
-    return (entry.get("manager"), entry.get("operation"), entry.get("subresource")) == (
-        MANAGER,
-        "Apply",
-        None,
-    )
+    is_an_apply = entry.get("operation") == "Apply" and "subresource" not in entry
+    return is_an_apply and entry.get("manager") == MANAGER
 
 
 def _is_an_edit(entry: Json) -> bool:

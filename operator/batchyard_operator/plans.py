@@ -10,8 +10,11 @@ from batchyard.registry import naming
 from batchyard.resources.specs import ModelSpec, PoolSpec
 from batchyard_operator.declarations import DeclaredModel, DeclaredPool
 from batchyard_operator.manifests import Mounts
-from batchyard_operator.objects import Claim, ConfigMap, Deployment, Kind, Resource, deployment_name
+from batchyard_operator.objects import Claim, ConfigMap, Deployment, Key, Kind, Resource, deployment_name
 from batchyard_operator.verdicts import Verdict, stalled
+
+_Holders = dict[str, set[Key | None]]
+"""By the name of a pool, the owners of the Deployments that it would have. None is a stranger."""
 
 
 class Surroundings(NamedTuple):
@@ -64,6 +67,12 @@ class Plan(NamedTuple):
     pools: list[PoolPlan]
     """Of those with one name, at most one runs."""
 
+    @property
+    def uids(self) -> set[str]:
+        """Of every resource in it."""
+        resources = [each.resource for each in self.models] + [each.owner for each in self.pools]
+        return {each.stamp.uid for each in resources}
+
 
 def make(
     models: Iterable[tuple[Resource, DeclaredModel]],
@@ -78,48 +87,56 @@ def make(
     shared = {bid.owner.name: bid.owner for bid in bids}
     for resource, declared in oldest_first:
         name = resource.name
+        has_pods = resource.key in holders.get(name, ())
         if declared.pool and names.owners.get(name) == name:
             bids.append(_bid(resource, declared.pool, around))
-        elif resource.key in holders.get(name, ()):
-            if declared.spec.pool == name and name in shared:  # it hands its pods to the pool that it joins
-                holders[name] = holders[name] - {resource.key} | {shared[name].key}
-            else:
-                bids.append(PoolPlan(resource))
+        elif has_pods and declared.spec.pool == name and name in shared:  # they go to the pool that it joins
+            holders[name] = (holders[name] - {resource.key}) | {shared[name].key}
+        elif has_pods:  # they retire
+            bids.append(PoolPlan(resource))
     awarded = {plan.owner.key: plan for plan in _award(bids, holders, around)}
     planned = [
-        _named(resource, declared, names) or _model(resource, declared, awarded, around)
+        _clashing(resource, declared, names) or _model(resource, declared, awarded, around)
         for resource, declared in oldest_first
     ]
     return Plan(planned, list(awarded.values()))
 
 
 def mounts(
-    mounted: frozenset[str], used: frozenset[str], downloads: str, claims: Mapping[str, Claim]
+    used: frozenset[str],
+    mounted: frozenset[str],
+    proved: frozenset[str],
+    downloads: str,
+    claims: Mapping[str, Claim],
 ) -> Mounts:
-    """The claims that a pool's pods mount. Each change replaces the pods, so a mount outlasts its use."""
-    names = frozenset(
-        name
-        for name in mounted | used
-        if name in claims and (not claims[name].stamp.deleting or name in mounted & used)
-    )
+    """The claims that a pool's pods are to mount, given those that its models use and that it has `mounted`.
+
+    Each change replaces the pods, so a mount outlasts its use. But only a `proved` one does, which pods have
+    started with: one that they cannot start with would jam every rollout.
+    """
+
+    def is_usable(name: str) -> bool:
+        return name in claims and (not claims[name].stamp.deleting or name in mounted & used)
+
+    names = frozenset(filter(is_usable, used | (mounted & proved)))
     return Mounts(names, any(claims[name].is_for_one_node for name in {*names, downloads} if name in claims))
 
 
-def _named(resource: Resource, declared: DeclaredModel, names: naming.Names) -> ModelPlan | None:
+def _clashing(resource: Resource, declared: DeclaredModel, names: naming.Names) -> ModelPlan | None:
     """The plan of a model that wants a name which is taken. If it was serving, it keeps its other names."""
     name, spec = resource.name, declared.spec
     if name not in names.refused:
         return None
-    spec = spec.model_copy(
-        update={"aliases": [each for each in spec.aliases if names.owners.get(each) == name]}
-    )
+    kept = [alias for alias in spec.aliases if names.owners.get(alias) == name]
     return ModelPlan(
-        resource, spec, None, stalled("NameClash", names.refused[name]), names.owners.get(name) != name
+        resource,
+        spec.model_copy(update={"aliases": kept}),
+        obstacle=stalled("NameClash", names.refused[name]),
+        outranked=names.owners.get(name) != name,
     )
 
 
-def _holders(deployments: Mapping[str, Deployment]) -> dict[str, set[tuple[str, str] | None]]:
-    """By the name of a pool, the owners of the Deployments that it would have."""
+def _holders(deployments: Mapping[str, Deployment]) -> _Holders:
     holders = defaultdict(set)
     for name, deployment in deployments.items():
         pool, _, suffix = name.rpartition("-")
@@ -136,9 +153,7 @@ def _bid(owner: Resource, declared: DeclaredPool, around: Surroundings) -> PoolP
     return PoolPlan(owner, declared.spec)
 
 
-def _award(
-    bids: Sequence[PoolPlan], holders: Mapping[str, set[tuple[str, str] | None]], around: Surroundings
-) -> Iterable[PoolPlan]:
+def _award(bids: Sequence[PoolPlan], holders: _Holders, around: Surroundings) -> Iterable[PoolPlan]:
     """A name stays with whoever has pods under it, and otherwise goes to the older resource."""
 
     def rank(bid: PoolPlan) -> tuple[bool, str, str]:
@@ -168,7 +183,7 @@ def _foreign(owner: Resource, around: Surroundings) -> Verdict:
 def _model(
     resource: Resource,
     declared: DeclaredModel,
-    pools: Mapping[tuple[str, str], PoolPlan],
+    pools: Mapping[Key, PoolPlan],
     around: Surroundings,
 ) -> ModelPlan:
     spec = declared.spec

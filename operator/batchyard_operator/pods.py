@@ -46,24 +46,18 @@ class Pod:
     def of(cls, body: Json) -> Self:
         metadata, status = body["metadata"], body.get("status", {})
         conditions = {each["type"]: each for each in status.get("conditions", [])}
-        owners = (
-            each["name"] for each in metadata.get("ownerReferences", []) if each["kind"] == "ReplicaSet"
-        )
+        owners = {each["kind"]: each["name"] for each in metadata.get("ownerReferences", [])}
         is_ready = conditions.get("Ready", {}).get("status") == "True"
         containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
-        faults = (
+        faults = [
             _unscheduled(conditions),
             *(_container_fault(metadata["name"], each) for each in containers),
-        )
-        killed = (
-            each
-            for each in containers
-            if each.get("lastState", {}).get("terminated", {}).get("reason") == "OOMKilled"
-        )
+        ]
+        killed = (each for each in containers if _last_end(each).get("reason") == "OOMKilled")
         return cls(
             name=metadata["name"],
             stamp=Stamp.of(Kind.POD, metadata),
-            replica_set=next(owners, ""),
+            replica_set=owners.get("ReplicaSet", ""),
             template=template_of(body["spec"]),
             node=body["spec"].get("nodeName"),
             is_ready=is_ready,
@@ -81,6 +75,11 @@ def _since(metadata: Json, ready: Json) -> float:
         metadata.get("deletionTimestamp") or ready.get("lastTransitionTime") or metadata["creationTimestamp"]
     )
     return datetime.fromisoformat(when).timestamp() - float(metadata.get("deletionGracePeriodSeconds", 0))
+
+
+def _last_end(container: Json) -> Json:
+    ended: Json = container.get("lastState", {}).get("terminated", {})
+    return ended
 
 
 def _unscheduled(conditions: dict[str, Json]) -> Fault | None:
@@ -105,7 +104,7 @@ def _container_fault(pod: str, container: Json) -> Fault | None:
     if reason == "CreateContainerConfigError":
         remedy = "Create what is missing, or correct the pool's env and envFrom"
         return Fault("ConfigMissing", f"cannot be given its variables: {_quote(cause)}. {remedy}")
-    ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+    ended = state.get("terminated") or _last_end(container)
     if not ended or container.get("ready"):
         return None
     if ended.get("reason") == "OOMKilled":

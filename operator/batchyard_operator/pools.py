@@ -5,30 +5,40 @@ from collections.abc import Set
 
 from batchyard.messages import Stage, Survey
 from batchyard.resources.specs import PoolSpec
-from batchyard_operator import manifests, placement, verdicts
+from batchyard_operator import manifests, placement, plans, verdicts
+from batchyard_operator.autoscaling import Load
+from batchyard_operator.cluster import Cluster
 from batchyard_operator.deployments import Deployments
 from batchyard_operator.events import Events
 from batchyard_operator.incidents import Incidents
 from batchyard_operator.lookout import Lookout
 from batchyard_operator.manifests import Mounts
+from batchyard_operator.namespace import Namespace
 from batchyard_operator.objects import Json, template_of
 from batchyard_operator.plans import PoolPlan
 from batchyard_operator.settings import OperatorSettings
 from batchyard_operator.sizing import Sizer
 from batchyard_operator.verdicts import Verdict, View
 
+_INFER_FIRST = (Stage.INFER, *placement.WORKERS)
+
 
 class Pool:
-    """Each tick: `observe`, `arrange`, `deploy`."""
+    """Each pass: `observe`, `arrange`, `deploy`."""
 
     def __init__(
-        self, plan: PoolPlan, deployments: Deployments, events: Events, settings: OperatorSettings
+        self,
+        cluster: Cluster,
+        namespace: Namespace,
+        events: Events,
+        settings: OperatorSettings,
+        plan: PoolPlan,
     ) -> None:
-        self.plan, self.deployments = plan, deployments
-        self._events, self._settings = events, settings
-        deployments.on_repair = lambda what: self._tell("Repaired", f"{what}, and was put back")
-        self.sizer = Sizer(shares_memory=bool(settings.shm_claim))
-        self._lookout, self._incidents = Lookout(self.mounted), Incidents()
+        self.plan = plan
+        self._namespace, self._events, self._settings = namespace, events, settings
+        self._deployments = Deployments(plan.owner.name, cluster, namespace, self._tell_of_repair)
+        self._sizer = Sizer(shares_memory=bool(settings.shm_claim))
+        self._lookout, self._incidents = Lookout(self._deployments.claims), Incidents()
         self._mounts = Mounts()
         self._templates: dict[Stage, Json] = {}
         """Built again only when the plan or the mounts change."""
@@ -37,71 +47,80 @@ class Pool:
         self._problem: Verdict | None = verdicts.APPLYING
 
     @property
-    def mounted(self) -> frozenset[str]:
-        """Read from the Deployments, so that a new operator replaces no pod."""
-        return frozenset().union(*(each.claims for each in self.deployments.live.values()))
+    def is_in_a_hurry(self) -> bool:
+        return self._sizer.is_in_a_hurry
 
-    @property
-    def proved(self) -> frozenset[str]:
-        """The mounts that pods have started with. One that they cannot start with would jam every rollout."""
-        return self.mounted & self._lookout.proved_mounts
-
-    def declare(self, plan: PoolPlan, mounts: Mounts) -> None:
+    def declare(self, plan: PoolPlan, used: frozenset[str]) -> None:
+        """`used` are the claims that its models' sources lie on."""
+        mounted, proved = self._deployments.claims, self._lookout.proved_mounts
+        downloads = plan.spec.downloads.claim_name if plan.spec else ""
+        mounts = plans.mounts(used, mounted, proved, downloads, self._namespace.claims)
         if (plan.spec, mounts) != (self.plan.spec, self._mounts):
             self._templates.clear()
         self.plan, self._mounts = plan, mounts
 
     def observe(self, survey: Survey | None, now: float) -> None:
         """Takes the pods, the counts and the reports. There is no survey while Redis is away."""
-        self._survey, lookout, live = survey, self._lookout, self.deployments.live
+        self._survey, lookout, live = survey, self._lookout, self._deployments.live
         for stage in Stage:
-            lookout.see_pods(stage, live.get(stage), self.deployments.pods(stage), now, time.time())
+            lookout.see_pods(stage, live.get(stage), self._deployments.pods(stage), now, time.time())
         lookout.see_reports(survey.reports if survey else None)
-        for each in self._incidents.news(lookout.crews.values(), survey.reports, now) if survey else ():
+        incidents = self._incidents.news(lookout.crews.values(), survey.reports, now) if survey else []
+        for each in incidents:
             self._events.tell(self.plan.owner, each.reason, each.message, warning=True, about=each.id)
 
     def view(self) -> View:
-        return self._lookout.view(self.deployments.live, self.plan.obstacle or self._problem)
+        return self._lookout.view(self._deployments.live, self.plan.obstacle or self._problem)
 
     def arrange(self, now: float) -> None:
-        """Keeps drains from taking all the infer pods at once, and draws workers to them."""
+        """Keeps drains from taking all the infer pods at once, and draws workers to them.
+
+        It comes before `deploy`, so that new workers find their marks, and a scale-down takes the stranded.
+        """
         crews = self._lookout.crews
         infer = crews[Stage.INFER]
         if infer.replicas > 1 and not self._mounts.one_node:  # else no replacement starts until all have gone
             budget = manifests.budget(self.plan.owner, 1 + infer.lacking, self._settings)
-            self.deployments.keep_budget(budget, now)
+            self._deployments.keep_budget(budget, now)
         else:
-            self.deployments.drop_budget()
+            self._deployments.drop_budget()
         if not self._settings.shm_claim:
             return
         for pod, metadata in placement.marks(crews).items():
-            self.deployments.mark(pod, metadata)
+            self._deployments.mark(pod, metadata)
         for stage in placement.WORKERS:
             stray, self._unrest[stage] = placement.move(infer, crews[stage], self._unrest.get(stage), now)
             if stray:
-                self.deployments.evict(stray)
+                self._deployments.evict(stray)
                 self._tell("Moving", f"replacing {stray.name}, so that each infer pod has workers beside it")
 
     def deploy(self, wanted: Set[Stage], now: float) -> None:
         """`wanted` are the stages that some model's update waits for."""
-        spec, crews, sizer = self.plan.spec, self._lookout.crews, self.sizer
+        spec, crews, sizer = self.plan.spec, self._lookout.crews, self._sizer
         load = sizer.weigh(self._survey, crews, wanted) if self._survey else None
         if spec is None:
             sizer.stand_down()
             for stage in load.wanted if load else ():
-                self.deployments.wake(stage)
+                self._deployments.wake(stage)
         elif spec.autoscaling == "external":
             sizer.stand_down()
-            self._apply(spec, dict.fromkeys((Stage.INFER, *placement.WORKERS)), now)
+            self._apply(spec, dict.fromkeys(_INFER_FIRST), now)
         else:
-            replicas = sizer.replicas(spec, crews, load, now)
-            is_coming = bool(replicas[Stage.INFER]) and not (self._problem and self._problem.is_bad)
-            workers = (
-                () if sizer.workers_must_wait(crews, now, infer_is_coming=is_coming) else placement.WORKERS
-            )
-            self._apply(spec, {stage: replicas[stage] for stage in (Stage.INFER, *workers)}, now)
+            self._scale(spec, load, now)
+
+    def remove(self) -> None:
+        self._deployments.remove()
+
+    def _scale(self, spec: PoolSpec, load: Load | None, now: float) -> None:
+        crews = self._lookout.crews
+        replicas = self._sizer.replicas(spec, crews, load, now)
+        is_coming = bool(replicas[Stage.INFER]) and not (self._problem and self._problem.is_bad)
+        must_wait = self._sizer.workers_must_wait(crews, now, infer_is_coming=is_coming)
+        stages = (Stage.INFER,) if must_wait else _INFER_FIRST
+        self._apply(spec, {stage: replicas[stage] for stage in stages}, now)
 
     def _apply(self, spec: PoolSpec, replicas: dict[Stage, int | None], now: float) -> None:
+        """`replicas` is None for a stage that someone else scales."""
         self._problem = verdicts.APPLYING  # which stands if the API server does not answer
         refusals = [self._ensure(spec, stage, count, now) for stage, count in replicas.items()]
         refusal = next(filter(None, refusals), None)
@@ -109,11 +128,11 @@ class Pool:
 
     def _ensure(self, spec: PoolSpec, stage: Stage, replicas: int | None, now: float) -> str | None:
         crew = self._lookout.crews[stage]
-        refusal = self.deployments.ensure(self._manifest(spec, stage, replicas), now)
+        refusal = self._deployments.ensure(self._manifest(spec, stage, replicas), now)
         if refusal and replicas:
-            self.deployments.wake(stage)
+            self._deployments.wake(stage)
         elif not refusal and crew.deployment and replicas not in (None, crew.replicas):
-            why = f"with {self.sizer.scales[stage].backlog} items waiting on it"
+            why = f"with {self._sizer.scales[stage].backlog} items waiting on it"
             self._tell("Scaled", f"{stage} from {crew.replicas} to {replicas}, {why}")
         return refusal
 
@@ -126,6 +145,9 @@ class Pool:
             target = crew.replicas if replicas is None else replicas
             unavailable = max(target - crew.fewest_ready(template_of(template["spec"])), 1)
         return manifests.deployment(owner, stage, template, replicas, unavailable, self._settings)
+
+    def _tell_of_repair(self, what: str) -> None:
+        self._tell("Repaired", f"{what}, and was put back")
 
     def _tell(self, reason: str, message: str) -> None:
         self._events.tell(self.plan.owner, reason, message)

@@ -31,6 +31,7 @@ class Sizer:
     def weigh(self, survey: Survey, crews: Crews, wanted: Set[Stage]) -> Load:
         """`wanted` are the stages that some model's update waits for."""
         was_called, self._last_call = survey.last_call not in (None, self._last_call), survey.last_call
+        is_in_use = was_called or any(each.waiting for each in survey.counts.values())
         reports = survey.reports
         is_loading = any(state.state == "loading" for each in reports for state in each.models.values())
         # Old pods that stand in for a rollout which has not worked would not come back once removed.
@@ -39,9 +40,7 @@ class Sizer:
             waiting=survey.waiting,
             held={stage: count.held for stage, count in survey.counts.items()},
             held_up={s: {id for each in reports if each.stage is s for id in each.held_up} for s in Stage},
-            wanted=set(Stage)
-            if was_called or any(each.waiting for each in survey.counts.values())
-            else wanted,
+            wanted=set(Stage) if is_in_use else wanted,
             starting=standing_in | {stage for stage, crew in crews.items() if crew.is_starting},
             is_loading=is_loading,
         )
@@ -56,15 +55,12 @@ class Sizer:
         self._homes = min(homes, replicas[Stage.INFER])
         for stage in placement.WORKERS:
             if replicas[stage] and load and self._shares_memory:
-                replicas[stage] = max(replicas[stage], min(self._homes, getattr(spec, stage).max_replicas))
+                replicas[stage] = max(replicas[stage], min(self._homes, spec.stage(stage).max_replicas))
         return replicas
 
     def workers_must_wait(self, crews: Crews, now: float, *, infer_is_coming: bool) -> bool:
-        if (
-            infer_is_coming
-            and self._workers_due is None
-            and not any(crew.replicas for crew in crews.values())
-        ):
+        is_waking = infer_is_coming and not any(crew.replicas for crew in crews.values())
+        if is_waking and self._workers_due is None:
             self._workers_due = now + HEAD_START_SECONDS
         is_placed = any(pod.node or pod.fault for pod in crews[Stage.INFER].pods)
         if self._workers_due is not None and (is_placed or now >= self._workers_due):

@@ -84,10 +84,13 @@ class World:
         self.restart()
 
     def restart(self):
-        self.keyring = Keyring(self.cluster, lambda: self.now)
-        reconciler = Reconciler(make_settings(idleSeconds=10), self.cluster, Control(self.url), self.keyring)
-        self.loop = Loop(reconciler, lambda: self.now)
+        self.keyring, settings = Keyring(self.cluster, self.clock), make_settings(idleSeconds=10)
+        reconciler = Reconciler(settings, self.cluster, Control(self.url), self.keyring, self.clock)
+        self.loop = Loop(reconciler, self.clock)
         self.cluster.notice = self.loop.notice
+
+    def clock(self):
+        return self.now
 
     def empty_redis(self):
         with redis.Redis.from_url(self.url) as client:
