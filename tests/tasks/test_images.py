@@ -1,6 +1,7 @@
 """Each format, mode, depth, orientation and colour space, against pixels that are known."""
 
 import struct
+import subprocess
 import sys
 import zlib
 
@@ -120,6 +121,25 @@ def test_an_orientation_is_found_among_a_pngs_texts():
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
 def test_damaged_metadata_is_passed_over(format, tags):
     assert difference(saved(CAT, format, exif=tags), CAT) <= allowance(format)
+
+
+def test_damaged_metadata_leaves_nothing_in_the_log(tmp_path):
+    """In a process of its own, since pytest takes over warnings and the log."""
+    one_sample, too_many = (struct.pack("<HHIH", 277, 3, 1, count) for count in (1, 4242))
+    (tmp_path / "scan").write_bytes(tiff(GREY).replace(one_sample, too_many))
+    (tmp_path / "photo").write_bytes(saved(CAT, "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\x05\0cut"))
+    script = """
+from pathlib import Path
+from batchyard.errors import InvalidInput
+from batchyard.tasks.media.pictures import read_image
+for name in ("scan", "photo"):
+    try:
+        print(read_image(Path(name).read_bytes()).size)
+    except InvalidInput:
+        print("refused")
+"""
+    ended = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert (ended.stdout.splitlines(), ended.stderr) == (["refused", str(CAT.size)], "")
 
 
 def ycck_jpeg():

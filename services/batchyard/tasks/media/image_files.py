@@ -4,8 +4,10 @@ A small file can ask for gigabytes or minutes, and not only by the size that it 
 """
 
 import io
+import logging
 import re
 import struct
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
 
@@ -40,8 +42,12 @@ MAX_METADATA_BYTES = 16 << 20
 """One block, unpacked."""
 
 PngImagePlugin.MAX_TEXT_CHUNK = MAX_METADATA_BYTES  # Photoshop's XMP and some profiles outgrow Pillow's 1 MiB
+# It reads all EXIF too, and would report each damaged file with numbers from it, which are the caller's.
+warnings.filterwarnings("ignore", module=TiffImagePlugin.__name__)
+logging.getLogger(TiffImagePlugin.__name__).setLevel(logging.CRITICAL)
 
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _PNG_KEYWORDS = (b"Raw profile type exif\0", b"Raw profile type APP1\0", b"XML:com.adobe.xmp\0", b"exif\0")
 """The texts that can hold an orientation."""
 
@@ -58,6 +64,12 @@ def open_image(name: str, data: bytes) -> ImageFile.ImageFile:
 
 def too_many_pixels(most: int = MAX_PIXELS) -> InvalidInput:
     return InvalidInput(f"the image has more than {most:,} pixels: scale it down")
+
+
+def too_much_metadata() -> InvalidInput:
+    return InvalidInput(
+        f"the image has a block of metadata of more than {MAX_METADATA_BYTES >> 20} MiB: save it without"
+    )
 
 
 def _check_size(width: int, height: int, most: int) -> None:
@@ -87,11 +99,12 @@ class _Rationed(io.BytesIO):
 
 def _jpeg(data: bytes) -> ImageFile.ImageFile:
     at = scans = exif_bytes = pieces = 0
-    while (marker := _JPEG_MARKER.search(data, at)) and not (scans and marker[0] == b"\xff\xd9"):
-        _check_pieces(pieces := pieces + 1)
+    while (marker := _JPEG_MARKER.search(data, at)) and not (scans and marker[0] == _END_OF_IMAGE):
+        pieces += 1
+        _check_pieces(pieces)
         at = marker.end()
-        length = 0 if marker[0] == b"\xff\xd9" else int.from_bytes(data[at : at + 2])
-        scans += marker[0] == b"\xff\xda"
+        length = 0 if marker[0] == _END_OF_IMAGE else int.from_bytes(data[at : at + 2])
+        scans += marker[0] == _START_OF_SCAN
         # Pillow copies all that it has of EXIF for each further segment, so a small one counts as a full one.
         exif_bytes += 1 << 16 if data.startswith(b"Exif\0\0", at + 2) else 0
         if scans > MAX_SCANS:
@@ -100,12 +113,6 @@ def _jpeg(data: bytes) -> ImageFile.ImageFile:
             raise too_much_metadata()
         at += length
     return JpegImagePlugin.JpegImageFile(_Rationed(data))
-
-
-def too_much_metadata() -> InvalidInput:
-    return InvalidInput(
-        f"the image has a block of metadata of more than {MAX_METADATA_BYTES >> 20} MiB: save it without"
-    )
 
 
 def _png(data: bytes) -> ImageFile.ImageFile:
@@ -123,12 +130,14 @@ def _png(data: bytes) -> ImageFile.ImageFile:
 
 
 def _png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """Each one's kind, start and end."""
     at, count = 8, 0
     while at + 8 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, at)
         if kind == b"IEND":
             return
-        _check_pieces(count := count + 1)
+        count += 1
+        _check_pieces(count)
         yield kind, at, at + length + 12
         at += length + 12
 
