@@ -38,16 +38,12 @@ class Prompt(NamedTuple):
 def read(body: bytes, content_type: str, settings: Settings) -> Prompt:
     """Fields that the protocol does not name are parameters too. The route says whether to stream."""
     fields = bodies.read_fields(body, content_type, _objects, _SHAPE, settings)
-    text, parameters, id = (
-        fields.pop("text_input", None),
-        fields.pop("parameters", None),
-        fields.pop("id", None),
-    )
+    text, parameters, id = (fields.pop(name, None) for name in ("text_input", "parameters", "id"))
     if not isinstance(text, str) or not isinstance(parameters, dict | None) or not isinstance(id, str | None):
         raise MalformedRequest(f"'text_input' and 'id' must be strings, and 'parameters' an object: {_SHAPE}")
     if id and len(id) > tensors.LONGEST_ID:  # each event repeats it
         raise MalformedRequest(f"'id' may have {tensors.LONGEST_ID} characters")
-    parameters = fields | tensors.checked(parameters)
+    parameters = fields | tensors.supported(parameters)
     parameters.pop("stream", None)
     return Prompt(text, parameters, id)
 
@@ -66,9 +62,8 @@ def write_whole(head: dict[str, Any], reply: Reply) -> bytes:
     answer = msgspec.json.decode(reply.answer)
     parts = list(map(_fields, [answer] if reply.chunks is None else answer))
     others = {name: value for part in parts for name, value in part.items()}
-    return msgspec.json.encode(
-        others | head | {"text_output": "".join(part["text_output"] for part in parts)}
-    )
+    text = "".join(part["text_output"] for part in parts)
+    return msgspec.json.encode(others | head | {"text_output": text})
 
 
 def _fields(answer: object) -> dict[str, Any]:

@@ -43,6 +43,7 @@ def growth(asked: Asked) -> int:
 
 
 def as_call(asked: Asked, is_raw: bool, settings: Settings) -> bodies.Parsed:
+    """One input for each row: its tensors if the model is raw, and else their values."""
     count = count_items(asked.tensors)
     # Of a request with no items, one of zeros is run all the same, to learn the shapes of the outputs.
     items = 1 if count is None or (is_raw and not count) else count
@@ -66,6 +67,7 @@ def as_call(asked: Asked, is_raw: bool, settings: Settings) -> bodies.Parsed:
 
 
 def stack(asked: Asked, answer: Answer, is_raw: bool) -> list[WireTensor]:
+    """The outputs, each with one row for each item."""
     count = count_items(asked.tensors)
     if answer.replies and answer.model.is_raw != is_raw:
         raise LoadError("the model gained or lost its processor while the request waited: send it again")
@@ -97,24 +99,25 @@ def output_of(model: ServedModel) -> tuple[str, tuple[int, ...]]:
     """The datatype and shape of `OUTPUT`. BYTES hold JSON."""
     if model.embeds:
         return "FP32", (-1, -1)
-    return "FP32" if model.task == "text-ranking" else BYTES, (-1,)
+    if model.task == "text-ranking":
+        return "FP32", (-1,)
+    return BYTES, (-1,)
 
 
 def _size(tensor: WireTensor, items: int) -> int:
+    """The bytes of all its rows. A scalar is repeated, and a tensor with no rows is given some of zeros."""
     if not tensor.shape:
         return len(tensor.data) * items
-    return (
-        len(tensor.data) if tensor.shape[0] else items * math.prod(tensor.shape[1:]) * width(tensor.datatype)
-    )
+    if tensor.shape[0]:
+        return len(tensor.data)
+    return items * math.prod(tensor.shape[1:]) * width(tensor.datatype)
 
 
 def _check_as_json(tensors: Sequence[WireTensor], settings: Settings) -> None:
     """An empty tensor may still make any number of empty lists, and so may sizes of 1."""
     nodes = sum(_nodes(each.shape) for each in tensors)
-    most = min(
-        bodies.most_values(settings), 4 * sum(len(each.data) for each in tensors) + 2 * settings.max_items
-    )
-    if nodes > most:
+    in_proportion = 4 * sum(len(each.data) for each in tensors) + 2 * settings.max_items
+    if nodes > min(bodies.most_values(settings), in_proportion):
         raise TooLarge(
             f"a model with a processor takes its inputs as JSON, and these would be {nodes} values"
         )
@@ -175,14 +178,13 @@ def _nested(flat: list[Any], shape: Sequence[int]) -> object:
 def _as_outputs(answers: Sequence[bytes], model: ServedModel) -> list[WireTensor]:
     datatype, shape = output_of(model)
     if datatype != BYTES:
-        with suppress(
-            msgspec.ValidationError, OverflowError
-        ):  # as when an embedding model is asked for labels
-            vectors = [_vectors.decode(each) if shape[1:] else [_numbers.decode(each)] for each in answers]
-            return [
-                WireTensor(
-                    OUTPUT, datatype, (len(each),) if shape[1:] else (), struct.pack(f"<{len(each)}f", *each)
-                )
-                for each in vectors
-            ]
+        # Answers that are not numbers go as JSON, as when an embedding model is asked for labels.
+        with suppress(msgspec.ValidationError, OverflowError):
+            return [_as_floats(each, is_vector=len(shape) > 1) for each in answers]
     return [WireTensor(OUTPUT, BYTES, (), join_strings([each])) for each in answers]
+
+
+def _as_floats(answer: bytes, *, is_vector: bool) -> WireTensor:
+    numbers = _vectors.decode(answer) if is_vector else [_numbers.decode(answer)]
+    shape = (len(numbers),) if is_vector else ()
+    return WireTensor(OUTPUT, "FP32", shape, struct.pack(f"<{len(numbers)}f", *numbers))

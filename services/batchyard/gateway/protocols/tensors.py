@@ -55,12 +55,15 @@ class InferRequest(msgspec.Struct, forbid_unknown_fields=True):
 
 @dataclass
 class Asked:
+    """An `InferRequest`, with every tensor in binary."""
+
     tensors: list[WireTensor]
     parameters: dict[str, Any]
     id: str | None
     outputs: dict[str, bool] | None
     """Whether each that is wanted is to be binary. None: all are wanted."""
     is_binary: bool
+    """Whether outputs are binary by default."""
 
 
 _requests = msgspec.json.Decoder(InferRequest)
@@ -69,11 +72,11 @@ _requests = msgspec.json.Decoder(InferRequest)
 def read(header_length: str | None, body: bytes, content_type: str, settings: Settings) -> Asked:
     length = len(body) if header_length is None else _length(header_length, len(body))
     request = bodies.read_fields(body[:length], content_type, _requests, _SHAPE, settings)
-    parameters = checked(request.parameters)
+    parameters = supported(request.parameters)
     is_binary = bool(parameters.pop("binary_data_output", False))
     tensors, rest = [], memoryview(body)[length:]
     for each in request.inputs:
-        if (size := checked(each.parameters).get("binary_data_size")) is None:
+        if (size := supported(each.parameters).get("binary_data_size")) is None:
             tensors.append(_from_json(each))
             continue
         if type(size) is not int or not 0 <= size <= len(rest):
@@ -87,16 +90,17 @@ def read(header_length: str | None, body: bytes, content_type: str, settings: Se
     if len({each.name for each in tensors}) < len(tensors):
         raise MalformedRequest("two inputs have the same name")
     outputs = {
-        each.name: bool(checked(each.parameters).get("binary_data", is_binary))
+        each.name: bool(supported(each.parameters).get("binary_data", is_binary))
         for each in request.outputs or ()
     }
     return Asked(tensors, parameters, request.id, outputs or None, is_binary)
 
 
-def checked(parameters: Parameters) -> dict[str, Any]:
+def supported(parameters: Parameters) -> dict[str, Any]:
+    """The parameters, unless one of them asks for a feature of Triton's that is not here."""
     for name in parameters or ():
         for start, why in _UNSUPPORTED.items():
-            if name.startswith(start) if start.endswith("_") else name == start:
+            if name == start or (start.endswith("_") and name.startswith(start)):
                 raise MalformedRequest(f"the parameter {name[:80]!r} is not supported: {why}")
     return parameters or {}
 
@@ -106,20 +110,21 @@ def write(
 ) -> tuple[bytes, dict[str, str]]:
     """The body and its headers. `head` has the fields that go before the outputs."""
     found = {each.name: each for each in outputs}
-    described, binaries, room = [], [], bodies.most_values(settings)
+    described, binaries, values_left = [], [], bodies.most_values(settings)
     for name, is_binary in (asked.outputs or dict.fromkeys(found, asked.is_binary)).items():
         if name not in found:
             raise InvalidInput(f"the model has no output {name!r}: it gave {', '.join(found)[:200]}")
         tensor = found[name]
-        if (room := room - (0 if is_binary else math.prod(tensor.shape))) < 0:
-            raise TooLarge(f"the output {name!r} is too large for JSON: ask for it with binary_data")
-        content = (
-            {"parameters": {"binary_data_size": len(tensor.data)}}
-            if is_binary
-            else {"data": _to_json(tensor)}
-        )
-        described.append({"name": name, "datatype": tensor.datatype, "shape": tensor.shape, **content})
-        binaries += [tensor.data] if is_binary else []
+        entry: dict[str, Any] = {"name": name, "datatype": tensor.datatype, "shape": tensor.shape}
+        if is_binary:
+            entry["parameters"] = {"binary_data_size": len(tensor.data)}
+            binaries.append(tensor.data)
+        else:
+            values_left -= math.prod(tensor.shape)
+            if values_left < 0:
+                raise TooLarge(f"the output {name!r} is too large for JSON: ask for it with binary_data")
+            entry["data"] = _to_json(tensor)
+        described.append(entry)
     text = msgspec.json.encode(head | {"outputs": described})
     if not binaries:
         return text, {}
@@ -127,7 +132,7 @@ def write(
 
 
 def values(tensor: WireTensor) -> list[Any]:
-    """Flat."""
+    """Its elements, in one flat list."""
     if tensor.datatype == BYTES:
         return list(split_strings(tensor.data))
     return list(struct.unpack(f"<{math.prod(tensor.shape)}{FORMATS[tensor.datatype]}", tensor.data))
@@ -151,6 +156,7 @@ def _what(given: Input) -> str:
 
 
 def _count(given: Input) -> int:
+    """How many elements the shape calls for. It refuses an unknown datatype."""
     if given.datatype != BYTES and given.datatype not in FORMATS:
         known = ", ".join([*FORMATS, BYTES])
         raise MalformedRequest(f"{_what(given)} has the datatype {given.datatype[:20]!r}: use one of {known}")
