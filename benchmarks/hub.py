@@ -6,10 +6,6 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 
-def no_files(source: str) -> dict[str, bytes]:
-    raise LookupError(f"no benchmark declares a ConfigMap, yet {source} was asked for")
-
-
 @cache
 def folder(repo: str) -> Path:
     return Path(snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"]))

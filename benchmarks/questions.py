@@ -12,7 +12,7 @@ import skimage.data
 from numpy.typing import NDArray
 from PIL import Image
 
-from benchmarks import hub, references, workload
+from benchmarks import hub, prose, references
 from benchmarks.checkpoints import RESNET
 from benchmarks.load import Question
 
@@ -34,9 +34,8 @@ def of_text(
         given = np.array(answer, np.float32)
         if given.shape != vector.shape:
             return False
-        return bool(
-            np.square(given - vector).sum(-1).max() <= 2 * (1 - cosine)
-        )  # it must have unit length too
+        # By distance and not by angle, since it must have unit length too.
+        return bool(np.square(given - vector).sum(-1).max() <= 2 * (1 - cosine))
 
     return of_json(model, text, is_right)
 
@@ -55,7 +54,7 @@ def of_files(model: str, files: Sequence[tuple[bytes, Check]], count: int) -> Qu
 
 def short_texts() -> list[str]:
     """They are answered soonest, so a delay shows most."""
-    return [text for text in workload.texts() if len(text.split()) <= 20][:200]
+    return [text for text in prose.texts() if len(text.split()) <= 20][:200]
 
 
 def for_embedder(model: str, repo: str) -> list[Question]:
@@ -65,20 +64,27 @@ def for_embedder(model: str, repo: str) -> list[Question]:
 
 
 def for_resnet(model: str, count: int) -> Question:
-    images = photos((256, 256), quality=80)
+    """One request that holds `count` small photos."""
+    return of_files(model, _labelled(photos((256, 256), quality=80)), count)
+
+
+def large_photos(model: str) -> list[Question]:
+    """For ResNet-50: each subject as the whole body of a request, at 1280 by 960."""
+    images = photos((1280, 960), quality=90, subjects=SUBJECTS)
+    return [Question(model, image, is_right, "image/jpeg") for image, is_right in _labelled(images)]
+
+
+def _labelled(images: Sequence[bytes]) -> list[tuple[bytes, Check]]:
     labels = references.best_labels(hub.folder(RESNET), images)
-    return of_files(
-        model, [(each, partial(ranks_first, labels[at])) for at, each in enumerate(images)], count
-    )
+    return [(image, partial(ranks_first, best)) for image, best in zip(images, labels, strict=True)]
 
 
 def photos(size: tuple[int, int], quality: int, subjects: Sequence[str] = SUBJECTS[:3]) -> list[bytes]:
     """As JPEGs: by default a cat, a cup and a rocket."""
     files = []
     for pixels in (getattr(skimage.data, subject)() for subject in subjects):
-        Image.fromarray(pixels).resize(size).save(
-            file := io.BytesIO(), "JPEG", quality=quality, optimize=True
-        )
+        file = io.BytesIO()
+        Image.fromarray(pixels).resize(size).save(file, "JPEG", quality=quality, optimize=True)
         files.append(file.getvalue())
     return files
 

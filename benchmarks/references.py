@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.checkpoints import KEPT
+from benchmarks.paths import KEPT
 
 
 def vectors(folders: Sequence[Path], texts: Sequence[str]) -> NDArray[np.float32]:

@@ -14,8 +14,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks.load import Failed
-
-ROOT = Path(__file__).parents[1]
+from benchmarks.paths import ROOT
 
 
 @dataclass(frozen=True)

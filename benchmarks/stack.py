@@ -2,11 +2,10 @@
 
 import itertools
 import re
-import signal
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,8 +18,9 @@ import yaml
 from batchyard.messages import Stage
 from batchyard.resources import specs
 from benchmarks import load, servers
-from benchmarks.checkpoints import KEPT
 from benchmarks.load import Failed, Question, Sample
+from benchmarks.paths import KEPT
+from benchmarks.processes import children_running, family, frozen
 
 POOL = "shared"
 ENV = {"BATCHYARD_CACHE_DIR": str(KEPT / "cache")}
@@ -124,9 +124,7 @@ class Stack(Endpoint):
         return sum(len(names.split(", ")) + int(more or 0) for names, more in groups)
 
     def processes(self) -> list[psutil.Process]:
-        """Parents come before their children."""
-        supervisor = psutil.Process(self.program.process.pid)
-        return [supervisor, *supervisor.children(recursive=True)]
+        return family(self.program.process.pid)
 
     def frozen(self) -> AbstractContextManager[None]:
         """Stops all its processes meanwhile, so that its upkeep is not charged to another stack."""
@@ -134,7 +132,7 @@ class Stack(Endpoint):
 
     def by_role(self) -> dict[str, list[psutil.Process]]:
         """The gateway, and each stage's keepers and workers."""
-        found = {"gateway": _children(psutil.Process(self.program.process.pid), "gateway")}
+        found = {"gateway": children_running(psutil.Process(self.program.process.pid), "gateway")}
         found |= {stage.value: [*itertools.chain(*self.replicas(stage))] for stage in Stage}
         if absent := [role for role, processes in found.items() if not processes]:
             raise Failed(f"no process was found for {', '.join(absent)}")
@@ -142,34 +140,8 @@ class Stack(Endpoint):
 
     def replicas(self, stage: str) -> list[Replica]:
         """Those that have a worker just now."""
-        keepers = _children(psutil.Process(self.program.process.pid), stage)
-        return [Replica(keeper, worker) for keeper in keepers for worker in _children(keeper, stage)]
-
-
-def _children(parent: psutil.Process, role: str) -> list[psutil.Process]:
-    found = []
-    with suppress(psutil.NoSuchProcess):  # any of them may end as we look
-        for each in parent.children():
-            with suppress(psutil.NoSuchProcess):
-                if each.cmdline()[-1:] == [role]:
-                    found.append(each)
-    return found
-
-
-@contextmanager
-def frozen(processes: Sequence[psutil.Process]) -> Iterator[None]:
-    """Give parents first: they stop first and go on last, so that none sees a child stand still."""
-    try:
-        send(signal.SIGSTOP, processes)
-        yield
-    finally:
-        send(signal.SIGCONT, processes[::-1])
-
-
-def send(number: signal.Signals, processes: Sequence[psutil.Process]) -> None:
-    for each in processes:
-        with suppress(psutil.NoSuchProcess):  # also raised when its id has gone to another process
-            each.send_signal(number)
+        keepers = children_running(psutil.Process(self.program.process.pid), stage)
+        return [Replica(keeper, worker) for keeper in keepers for worker in children_running(keeper, stage)]
 
 
 @contextmanager

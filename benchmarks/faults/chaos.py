@@ -26,7 +26,6 @@ import uvloop
 
 from batchyard.messages import Stage
 from benchmarks import stack
-from benchmarks.checkpoints import KEPT
 from benchmarks.faults import numbered, schedule, verdicts
 from benchmarks.faults.client import Client
 from benchmarks.faults.journal import Journal
@@ -38,6 +37,7 @@ from benchmarks.faults.schedule import Fault, Strike
 from benchmarks.faults.traffic import Callers
 from benchmarks.faults.verdicts import Footprint, Tally
 from benchmarks.load import Failed
+from benchmarks.paths import KEPT
 from benchmarks.scenario import Options, Target, say
 
 CALLERS = 64
@@ -157,7 +157,9 @@ def _judge(record: Record, requests: int, seconds: float) -> list[Target]:
         verdicts.on_strikes(record.strikes),
         verdicts.on_transport("through shared memory", record.tally.right),
     ]
-    return targets + [verdicts.on_recovery(times)] * any(each.fault.alone for each in record.strikes)
+    if any(each.fault.alone for each in record.strikes):
+        targets.append(verdicts.on_recovery(times))
+    return targets
 
 
 def _idle_footprint(rig: Rig) -> Footprint:

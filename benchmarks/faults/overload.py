@@ -23,7 +23,7 @@ from dataclasses import dataclass
 import psutil
 import uvloop
 
-from benchmarks import hub, load, questions, references, stack, workload
+from benchmarks import hub, load, prose, questions, references, stack
 from benchmarks.checkpoints import MINILM
 from benchmarks.faults import numbered, strain
 from benchmarks.faults.client import MOST_CONNECTIONS, Client
@@ -60,7 +60,7 @@ def _numbers() -> list[Question]:
 
 
 def _texts() -> list[Question]:
-    texts = workload.texts()[:257]  # a prime, so that no rhythm of admission picks out the same few
+    texts = prose.texts()[:257]  # a prime, so that no rhythm of admission picks out the same few
     (vectors,) = references.vectors([hub.folder(MINILM)], texts)
     return [questions.of_text(NAME, text, vector) for text, vector in zip(texts, vectors, strict=True)]
 

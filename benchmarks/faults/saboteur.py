@@ -16,6 +16,7 @@ from benchmarks.faults.journal import Journal
 from benchmarks.faults.rig import Rig
 from benchmarks.faults.schedule import Act, Fault, Kind, Strike
 from benchmarks.faults.traffic import Callers, until, within
+from benchmarks.processes import frozen, signal_all
 
 REPLICAS = 2
 AIM_SECONDS = 2
@@ -69,10 +70,10 @@ class Saboteur:
         replica = await self._aim(stage)
         victims = list(replica) if kind.with_keeper else [replica.worker]
         if kind.act is Act.KILL:
-            stack.send(signal.SIGKILL, victims)
+            signal_all(signal.SIGKILL, victims)
             yield self._journal.running()[replica.worker.pid]
         else:
-            with stack.frozen(victims):
+            with frozen(victims):
                 yield self._journal.running()[replica.worker.pid]
 
     async def _aim(self, stage: Stage) -> stack.Replica:
@@ -87,10 +88,10 @@ class Saboteur:
         """Leaves its worker stopped, or the item might end before the fault's own signal came."""
         for each in replicas:
             if self._journal.running()[each.worker.pid] and _is_awake(each.worker):
-                stack.send(signal.SIGSTOP, [each.worker])
+                signal_all(signal.SIGSTOP, [each.worker])
                 if self._journal.running()[each.worker.pid]:
                     return each
-                stack.send(signal.SIGCONT, [each.worker])
+                signal_all(signal.SIGCONT, [each.worker])
         return None
 
     def _working(self, stage: Stage) -> list[stack.Replica]:
@@ -108,7 +109,7 @@ class Saboteur:
             await within(AIM_SECONDS, redis.items, AIM_PAUSE_SECONDS)
             items = redis.items()
             if act is Act.FREEZE_REDIS:
-                with stack.frozen([redis.process()]):
+                with frozen([redis.process()]):
                     yield items
             elif act is Act.RESTART_REDIS:
                 redis.kill()

@@ -16,12 +16,11 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import uvloop
 
-from benchmarks import hub, questions, references, stack
+from benchmarks import questions, stack
 from benchmarks.checkpoints import RESNET
 from benchmarks.faults.client import Client
 from benchmarks.faults.outcomes import Outcome, examples, shared_memory_share, shared_memory_shares
@@ -45,12 +44,7 @@ class Record:
 def run(options: Options) -> list[Target]:
     if why := obstacle():
         return [Target("a 16 MiB tmpfs", f"NOT RUN, since none can be mounted: {why}", "a run", met=False)]
-    photos = questions.photos((1280, 960), quality=90, subjects=questions.SUBJECTS)
-    labels = references.best_labels(hub.folder(RESNET), photos)
-    asked = [
-        Question(NAME, photo, partial(questions.ranks_first, label), "image/jpeg")
-        for photo, label in zip(photos, labels, strict=True)
-    ]
+    asked = questions.large_photos(NAME)
     model = stack.model(NAME, f"hf://{RESNET}", engine=options.size("auto", "torch"))
     record = measure(model, asked, *options.size((900, 64), (120, 16)))
     for name, outcomes in record.phases.items():

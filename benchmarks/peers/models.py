@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from benchmarks import workload
+from benchmarks.checkpoints import MINILM, MINILM_ON_ONNX, MINILM_TOKENS, RESNET
 
 KIND, PORT = os.environ["PEER_MODEL"], int(os.environ["PEER_PORT"])
 BATCH, WORKERS = int(os.environ["PEER_BATCH"]), int(os.environ["PEER_WORKERS"])
@@ -29,8 +29,8 @@ def _inputs(body: Any) -> str:
 def _tokenizer(tensors: str) -> Callable[[Sequence[bytes]], Any]:
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(workload.MODEL)
-    options = {"padding": True, "truncation": True, "max_length": workload.MAX_TOKENS}
+    tokenizer = AutoTokenizer.from_pretrained(MINILM)
+    options = {"padding": True, "truncation": True, "max_length": MINILM_TOKENS}
     return lambda bodies: tokenizer([_inputs(each) for each in bodies], return_tensors=tensors, **options)
 
 
@@ -45,7 +45,7 @@ def _on_torch(auto_class: str, repository: str) -> tuple[Any, Any]:
 
 
 def _text() -> Predict:
-    tokenize, (torch, model) = _tokenizer("pt"), _on_torch("AutoModel", workload.MODEL)
+    tokenize, (torch, model) = _tokenizer("pt"), _on_torch("AutoModel", MINILM)
 
     @torch.inference_mode()
     def predict(bodies: Sequence[bytes]) -> list[Any]:
@@ -63,7 +63,7 @@ def _text_on_onnx() -> Predict:
 
     options, tokenize = onnxruntime.SessionOptions(), _tokenizer("np")
     options.intra_op_num_threads = THREADS
-    session = onnxruntime.InferenceSession(hf_hub_download(*workload.EXPORTED), options)
+    session = onnxruntime.InferenceSession(hf_hub_download(*MINILM_ON_ONNX), options)
 
     def predict(bodies: Sequence[bytes]) -> list[Any]:
         tokens = tokenize(bodies)
@@ -77,8 +77,8 @@ def _image() -> Predict:
     from PIL import Image
     from transformers import AutoImageProcessor
 
-    processor = AutoImageProcessor.from_pretrained(workload.IMAGE_MODEL, backend="pil")
-    torch, model = _on_torch("AutoModelForImageClassification", workload.IMAGE_MODEL)
+    processor = AutoImageProcessor.from_pretrained(RESNET, backend="pil")
+    torch, model = _on_torch("AutoModelForImageClassification", RESNET)
 
     @torch.inference_mode()
     def predict(bodies: Sequence[bytes]) -> list[Any]:

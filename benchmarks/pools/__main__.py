@@ -14,7 +14,7 @@ def main() -> None:
     parser.add_argument("--engine", choices=["auto", "torch", "onnx"], default="auto", help="for crowded")
     chosen, given = choose(parser, SCENARIOS)
     if not sealing.is_sealed():
-        for repo in checkpoints.REPOS:
+        for repo in (checkpoints.MINILM, checkpoints.E5, checkpoints.RESNET):
             hub.folder(repo)
     sealing.seal()
     run_all(chosen, crowded.EngineOptions(given.quick, given.engine))

@@ -17,13 +17,11 @@ import msgspec
 import uvloop
 from aiohttp import web
 
-from batchyard.arrays import as_tensors
 from batchyard.authoring import Item, Model, Request
 from batchyard.local.documents import DeclaredModel, DeclaredPool, from_yaml
-from batchyard.registry.revisions import revision_of
 from batchyard.settings import Settings
 from batchyard.tasks import loading
-from benchmarks import hub
+from benchmarks import direct
 
 
 @dataclass(frozen=True)
@@ -43,16 +41,8 @@ class Server:
     def __init__(self, file: Path) -> None:
         self._settings, declared = Settings.read(), from_yaml(file.read_bytes(), file.parent, None)
         (self._room,) = (each.spec.cache.max_models for each in declared if isinstance(each, DeclaredPool))
-        self._fetched = {
-            each.name: loading.fetch(
-                revision_of(each.name, each.spec, each.spec.source),
-                self._settings,
-                hub.no_files,
-                weights=True,
-            )
-            for each in declared
-            if isinstance(each, DeclaredModel)
-        }
+        models = [each for each in declared if isinstance(each, DeclaredModel)]
+        self._fetched = {each.name: direct.fetch(each, self._settings) for each in models}
         self._processors = {name: loading.load_processor(each) for name, each in self._fetched.items()}
         for processor in self._processors.values():
             loading.warm(processor)
@@ -62,7 +52,7 @@ class Server:
 
     async def predict(self, http: web.Request) -> web.Response:
         name, request = http.match_info["name"], Request(msgspec.json.decode(await http.read())["inputs"])
-        item = Item(as_tensors(self._processors[name].preprocess(request), "preprocess"))
+        item = direct.preprocess(self._processors[name], request)
         self._queue.append(waiter := Waiter(name, item, asyncio.get_running_loop().create_future()))
         self._arrival.set()
         answer = self._processors[name].postprocess(request, await waiter.outputs)

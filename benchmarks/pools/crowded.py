@@ -20,8 +20,9 @@ from pathlib import Path
 import numpy as np
 import uvloop
 
-from benchmarks import checkpoints, load, questions, references, servers, stack, workload
+from benchmarks import load, prose, questions, references, servers, stack
 from benchmarks.load import Failed, Question, Sample, percentile
+from benchmarks.pools.tuned import tuned_minilm
 from benchmarks.scenario import Options, Target, in_turn, latencies, ms, say
 
 LEAST_RATIO = 3
@@ -44,8 +45,8 @@ class Contender:
 def run(options: EngineOptions) -> list[Target]:
     count, room = options.size((12, 4), (3, 2))
     seconds, warmup = options.size((15, 4), (5, 1))
-    folders = {f"tuned-{number}": checkpoints.tuned_minilm(number) for number in range(count)}
-    asked = _questions(folders, workload.texts()[: options.size(256, 16)])
+    folders = {f"tuned-{number}": tuned_minilm(number) for number in range(count)}
+    asked = _questions(folders, prose.texts()[: options.size(256, 16)])
     models = [stack.model(name, f"file://{path}", engine=options.engine) for name, path in folders.items()]
     with stack.serving(stack.pool(cache={"maxModels": room}), *models) as served:
         engines = [served.settle(name) for name in folders]

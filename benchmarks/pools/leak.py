@@ -8,7 +8,7 @@ the cycle and so with the same two models loaded.
 
 import time
 
-from benchmarks import hub, questions, references, stack, workload
+from benchmarks import hub, prose, questions, references, stack
 from benchmarks.checkpoints import E5, MINILM, RESNET
 from benchmarks.load import Failed, Question
 from benchmarks.scenario import Options, Target, say
@@ -46,7 +46,7 @@ def run(options: Options) -> list[Target]:
 def _question(name: str, repo: str) -> Question:
     if repo == RESNET:
         return questions.for_resnet(name, 4)
-    texts = workload.texts()[:8]
+    texts = prose.texts()[:8]
     return questions.of_text(name, texts, references.vectors([hub.folder(repo)], texts)[0])
 
 

@@ -23,9 +23,10 @@ from functools import partial
 import httpx
 import uvloop
 
-from benchmarks import load, questions, servers, stack
+from benchmarks import load, questions, stack
 from benchmarks.checkpoints import MINILM
 from benchmarks.load import Failed
+from benchmarks.paths import ROOT
 from benchmarks.scenario import Options, Target, in_turn, say
 
 ACTIVE = 10
@@ -39,10 +40,8 @@ def run(options: Options) -> list[Target]:
 
 
 def _multipliers(count: int) -> list[stack.Document]:
-    source, code = (
-        f"file://{servers.ROOT}/examples/scale",
-        {"model": "model:Scale", "processor": "model:Numbers"},
-    )
+    source = f"file://{ROOT}/examples/scale"
+    code = {"model": "model:Scale", "processor": "model:Numbers"}
     return [
         stack.model(f"times-{at}", source, custom=code | {"options": {"factor": at}}) for at in range(count)
     ]

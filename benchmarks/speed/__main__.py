@@ -4,7 +4,8 @@ import argparse
 
 from huggingface_hub import hf_hub_download
 
-from benchmarks import hub, sealing, workload
+from benchmarks import hub, sealing
+from benchmarks.checkpoints import MINILM, MINILM_ON_ONNX, RESNET
 from benchmarks.scenario import choose, run_all
 from benchmarks.speed import alone, echo, footprint, growth, image, replicas, text
 from benchmarks.speed.races import RaceOptions
@@ -20,9 +21,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=8, help="of each server's turn in a round")
     chosen, given = choose(parser, SCENARIOS)
     if not sealing.is_sealed():
-        for repo in (workload.MODEL, workload.IMAGE_MODEL):
+        for repo in (MINILM, RESNET):
             hub.folder(repo)
-        hf_hub_download(*workload.EXPORTED)
+        hf_hub_download(*MINILM_ON_ONNX)
     sealing.seal()
     run_all(chosen, RaceOptions(given.quick, *((1, 2) if given.quick else (given.rounds, given.seconds))))
 

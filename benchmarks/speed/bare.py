@@ -11,53 +11,60 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from batchyard.arrays import as_tensors
-from batchyard.authoring import Item, Request
-from batchyard.local.documents import from_yaml
-from batchyard.registry.revisions import revision_of
+from batchyard.authoring import Item, Processor, Request
+from batchyard.local.documents import DeclaredModel, from_yaml
 from batchyard.settings import Settings
 from batchyard.tasks import loading
-from benchmarks import hub, stack
+from batchyard.tasks.network_model import NetworkModel
+from benchmarks import direct, stack
 from benchmarks.speed import workloads
+from benchmarks.speed.workloads import Workload
+
+Job = Callable[[], list[Item]]
+"""Gives one batch."""
 
 
 def main(name: str) -> None:
-    workload, settings = (
-        getattr(workloads, name)(),
-        Settings(cache_dir=Path(stack.ENV["BATCHYARD_CACHE_DIR"])),
-    )
+    workload = {"text": workloads.text, "image": workloads.image}[name]()
+    settings = Settings(cache_dir=Path(stack.ENV["BATCHYARD_CACHE_DIR"]))
     (declared,) = from_yaml(stack.as_yaml(workload.resource).encode(), Path(), None)
-    fetched = loading.fetch(
-        revision_of(name, declared.spec, declared.spec.source), settings, hub.no_files, weights=True
-    )
+    assert isinstance(declared, DeclaredModel)
+    fetched = direct.fetch(declared, settings)
     processor, model = loading.load_processor(fetched), loading.model_maker(fetched, settings)()
-
-    def item(inputs: object) -> Item:
-        return Item(as_tensors(processor.preprocess(Request(inputs)), "preprocess"))
-
-    if name == "text":
-        items = [item(json.loads(each.body)["inputs"]) for each in workload.questions]
-        jobs = [
-            lambda at=at: items[at : at + workload.callers] for at in range(0, len(items), workload.callers)
-        ]
-    else:
-        jobs = [lambda body=each.body: [item(body)] for each in workload.questions]
-
-    def keep_busy(queue: Iterator[Callable[[], list[Item]]], seconds: float) -> tuple[int, float]:
-        count, started = 0, time.perf_counter()
-        while time.perf_counter() < started + seconds:
-            count += len(model.predict(next(queue)()))
-        return count, count / (time.perf_counter() - started)
-
+    assert isinstance(model, NetworkModel)
+    jobs = _text_jobs(workload, processor) if name == "text" else _image_jobs(workload, processor)
     while model.optimizing:
         time.sleep(0.1)
     print(model.engine, flush=True)
     with ThreadPoolExecutor(model.lanes) as lanes:
         for line in sys.stdin:
-            done = lanes.map(keep_busy, [itertools.cycle(jobs)] * model.lanes, itertools.repeat(float(line)))
-            print(*map(sum, zip(*done, strict=True)), flush=True)
+            keep_busy = partial(_keep_busy, model, itertools.cycle(jobs))
+            counts, rates = zip(*lanes.map(keep_busy, [float(line)] * model.lanes), strict=True)
+            print(sum(counts), sum(rates), flush=True)
+
+
+def _text_jobs(workload: Workload, processor: Processor) -> list[Job]:
+    texts = (json.loads(each.body)["inputs"] for each in workload.questions)
+    items, size = [direct.preprocess(processor, Request(text)) for text in texts], workload.callers
+    return [items[at : at + size].copy for at in range(0, len(items), size)]
+
+
+def _image_jobs(workload: Workload, processor: Processor) -> list[Job]:
+    def decode(photo: bytes) -> list[Item]:
+        return [direct.preprocess(processor, Request(photo))]
+
+    return [partial(decode, each.body) for each in workload.questions]
+
+
+def _keep_busy(model: NetworkModel, jobs: Iterator[Job], seconds: float) -> tuple[int, float]:
+    """How many items one lane ran, and how many a second."""
+    count, started = 0, time.perf_counter()
+    while time.perf_counter() < started + seconds:
+        count += len(model.predict(next(jobs)()))
+    return count, count / (time.perf_counter() - started)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """Starts each server, hands it over once it is at full speed, and measures a turn of it."""
 
 import itertools
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ import uvloop
 
 from batchyard.hardware import has_cuda_driver
 from benchmarks import load, sealing, servers, stack
-from benchmarks.checkpoints import KEPT
+from benchmarks.paths import KEPT, ROOT
+from benchmarks.processes import cpu_seconds, family, memory, signal_all
 from benchmarks.speed.workloads import Workload
 
 PEERS_PYTHON = KEPT / "peers/bin/python"
@@ -49,7 +51,7 @@ class Setting(NamedTuple):
 MOSEC, LITSERVE = Peer("Mosec", "on_mosec"), Peer("LitServe", "on_litserve")
 RAY, BATCHER = Peer("Ray Serve", "on_ray"), Peer("One process", "batcher")
 MOSEC_ONNX = Peer("Mosec on ONNX", "on_mosec", "-onnx")
-ON_TORCH = (MOSEC, LITSERVE, BATCHER, *[RAY] * sealing.is_sealed())
+ON_TORCH = (MOSEC, LITSERVE, BATCHER, *([RAY] if sealing.is_sealed() else []))
 """Ray probes the network as it starts, so it runs only where loopback is all that there is."""
 
 
@@ -62,8 +64,7 @@ class Entrant:
     port: int = 0
 
     def processes(self) -> list[psutil.Process]:
-        """Parents come before their children."""
-        return [first := psutil.Process(self.pid), *first.children(recursive=True)]
+        return family(self.pid)
 
     def send(self, seconds: float) -> list[load.Sample]:
         asked = itertools.cycle(self.workload.questions)
@@ -89,23 +90,6 @@ class Bare(Entrant):
         print(seconds, file=self.process.stdin, flush=True)
         count, rate = map(float, self.process.stdout.readline().split())
         return Turn(rate, (cpu_seconds(processes) - before) / count, memory(processes))
-
-
-def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
-    total = 0.0
-    for each in processes:
-        with suppress(psutil.NoSuchProcess):
-            total += sum(each.cpu_times()[:2])
-    return total
-
-
-def memory(processes: Sequence[psutil.Process]) -> int:
-    """Their proportional set size, in which a page that several share is counted once."""
-    total = 0
-    for each in processes:
-        with suppress(psutil.NoSuchProcess):
-            total += each.memory_full_info().pss
-    return total
 
 
 @contextmanager
@@ -155,7 +139,8 @@ def peer(which: Peer, setting: Setting, workload: Workload) -> Iterator[Entrant]
             _wait_until_quiet(entrant)
             yield entrant
         finally:
-            stack.send(9, entrant.processes())  # some take a long while to stop, and leave workers behind
+            # Some take a long while to stop, and leave workers behind.
+            signal_all(signal.SIGKILL, entrant.processes())
 
 
 def _wait_until_quiet(entrant: Entrant) -> None:
@@ -172,5 +157,5 @@ def bare(workload: Workload) -> Iterator[Entrant]:
     """Start it after ours, whose built engine it takes up."""
     command = [sys.executable, "-m", "benchmarks.speed.bare", workload.name]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=servers.ROOT, **pipes) as process:
+    with subprocess.Popen(command, cwd=ROOT, **pipes) as process:
         yield Bare(BARE, process.stdout.readline().strip(), workload, process.pid, process=process)

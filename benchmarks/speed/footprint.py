@@ -9,7 +9,9 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks import hub, servers, stack, workload
+from benchmarks import hub, servers, stack
+from benchmarks.checkpoints import MINILM
+from benchmarks.processes import cpu_seconds, memory
 from benchmarks.scenario import Target, say
 from benchmarks.speed import entrants, races, workloads
 
@@ -38,10 +40,10 @@ def _at_rest(options: races.RaceOptions) -> list[Target]:
         entrants.entered(running, text).send(options.seconds)
         time.sleep(3)
         roles = running.by_role() | {"all": running.processes()}
-        before = {role: entrants.cpu_seconds(each) for role, each in roles.items()}
+        before = {role: cpu_seconds(each) for role, each in roles.items()}
         time.sleep(seconds)
-        idle = {role: (entrants.cpu_seconds(each) - before[role]) / seconds for role, each in roles.items()}
-        sizes = {role: entrants.memory(each) / MIB for role, each in roles.items()}
+        idle = {role: (cpu_seconds(each) - before[role]) / seconds for role, each in roles.items()}
+        sizes = {role: memory(each) / MIB for role, each in roles.items()}
         gateway = roles["gateway"][0].memory_info().rss / MIB
     for role in roles:
         say(role, f"{sizes[role]:,.0f} MiB, {idle[role]:.2%} of a core")
@@ -56,9 +58,7 @@ def _starts(rounds: int) -> list[Target]:
     times: dict[str, list[float]] = {"a bare script": [], "the first start": [], "a later start": []}
     for _ in range(rounds):
         started = time.perf_counter()
-        subprocess.run(
-            [sys.executable, "-c", SCRIPT, hub.folder(workload.MODEL)], check=True, capture_output=True
-        )
+        subprocess.run([sys.executable, "-c", SCRIPT, hub.folder(MINILM)], check=True, capture_output=True)
         times["a bare script"].append(time.perf_counter() - started)
         with tempfile.TemporaryDirectory() as cache:
             times["the first start"].append(_first_answer(cache))

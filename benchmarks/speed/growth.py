@@ -4,11 +4,9 @@ The first is the echo. In the second, callers wait for the model that sleeps. Th
 the queue grows long on few connections.
 """
 
-import operator
 from dataclasses import replace
-from functools import partial
 
-from benchmarks import questions, workload
+from benchmarks import prose
 from benchmarks.scenario import Target
 from benchmarks.speed import entrants, races, reports, workloads
 
@@ -26,9 +24,9 @@ def of_callers(options: races.RaceOptions) -> Target:
 
 
 def of_the_queue(options: races.RaceOptions) -> Target:
-    texts = workload.texts()
+    texts = prose.texts()
     lists = (texts[at : at + ITEMS] for at in range(0, len(texts) - ITEMS + 1, ITEMS))
-    asked = [questions.of_json("echo", each, partial(operator.eq, [*map(len, each)])) for each in lists]
+    asked = list(map(workloads.for_echo, lists))
     return _tenfold(replace(workloads.sleeping(8), questions=asked), ITEMS, "waiting", options)
 
 

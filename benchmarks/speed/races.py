@@ -12,10 +12,9 @@ from dataclasses import dataclass
 import psutil
 
 from batchyard.hardware import usable_cpus
-from benchmarks import stack
-from benchmarks.checkpoints import KEPT
+from benchmarks.paths import KEPT, ROOT
+from benchmarks.processes import frozen, signal_all
 from benchmarks.scenario import Options, Target, in_turn, say
-from benchmarks.servers import ROOT
 from benchmarks.speed import entrants
 from benchmarks.speed.entrants import Entrant, Peer, Setting, Turn
 from benchmarks.speed.workloads import Workload
@@ -36,7 +35,8 @@ def at_its_best(peer: Peer, workload: Workload, batches: Sequence[int]) -> Abstr
     """Each batch size is tried with one worker on all the cores, and with one on each. The rates are kept."""
     counts = [1] if peer is entrants.BATCHER else sorted({1, min(usable_cpus(), 8)})
     known = json.loads(TUNED.read_text()) if TUNED.exists() else {}
-    known = known if known.get("for") == (setup := _setup()) else {"for": setup}
+    if known.get("for") != (setup := _setup()):
+        known = {"for": setup}
     keys = {Setting(b, n): f"{workload.name}: {peer.name}, {Setting(b, n)}" for n in counts for b in batches}
     for setting, key in keys.items():
         if key not in known:
@@ -63,18 +63,18 @@ def lined_up(*starts: AbstractContextManager[Entrant]) -> Iterator[list[Entrant]
         for start in starts:
             field.append(entrant := running.enter_context(start))
             entrant.take_turn(2 * WARM_SECONDS)
-            running.enter_context(stack.frozen(entrant.processes()))
+            running.enter_context(frozen(entrant.processes()))
         yield field
 
 
 @contextmanager
 def awake(entrant: Entrant) -> Iterator[None]:
-    stack.send(signal.SIGCONT, entrant.processes()[::-1])
+    signal_all(signal.SIGCONT, entrant.processes()[::-1])
     try:
         entrant.take_turn(WARM_SECONDS)
         yield
     finally:
-        stack.send(signal.SIGSTOP, entrant.processes())
+        signal_all(signal.SIGSTOP, entrant.processes())
 
 
 def race(field: Sequence[Entrant], options: RaceOptions) -> "Results":
@@ -92,7 +92,9 @@ class Results:
     turns: Mapping[Entrant, Sequence[Turn]]
 
     def of(self, name: str, measure: str = "rate") -> list[float]:
-        return next([getattr(t, measure) for t in turns] for e, turns in self.turns.items() if e.name == name)
+        """One of `Turn`'s fields, round by round."""
+        turns = next(turns for entrant, turns in self.turns.items() if entrant.name == name)
+        return [getattr(turn, measure) for turn in turns]
 
     def median(self, name: str, measure: str = "rate") -> float:
         return statistics.median(self.of(name, measure))

@@ -13,6 +13,7 @@ import numpy as np
 import uvloop
 
 from benchmarks import load
+from benchmarks.processes import cpu_seconds
 from benchmarks.scenario import Target
 from benchmarks.speed import entrants, races, reports, workloads
 
@@ -59,8 +60,8 @@ def _measure(count: int, seconds: float) -> Point:
             return uvloop.run(load.closed_loop(stack.port, asked, seconds, warmup, workload.callers))
 
         send(WARM_SECONDS, 0)
-        before, start = {role: entrants.cpu_seconds(roles[role]) for role in ROLES}, time.perf_counter() + 1
+        before, start = {role: cpu_seconds(roles[role]) for role in ROLES}, time.perf_counter() + 1
         done = send(seconds, 1)
-        cpu = {role: (entrants.cpu_seconds(roles[role]) - before[role]) / len(done.every) for role in ROLES}
+        cpu = {role: (cpu_seconds(roles[role]) - before[role]) / len(done.every) for role in ROLES}
         sleeps = np.loadtxt(log.name).clip(start, start + seconds)
     return Point(done.rate, np.diff(sleeps).sum() / seconds / count, cpu)

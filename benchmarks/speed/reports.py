@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from benchmarks.checkpoints import KEPT
+from benchmarks.paths import KEPT
 from benchmarks.speed.entrants import BARE, OURS
 from benchmarks.speed.races import Results
 
@@ -25,10 +25,8 @@ def show(results: Results, name: str) -> None:
             figure(results.median(server, each) * 1000) if results.of(server, each)[0] else ""
             for each in ("p50", "p99", "cpu")
         )
-        spread, mebibytes = (
-            f"{figure(min(rates))} to {figure(max(rates))}",
-            results.median(server, "memory") / 2**20,
-        )
+        spread = f"{figure(min(rates))} to {figure(max(rates))}"
+        mebibytes = results.median(server, "memory") / 2**20
         return [server, setting, figure(results.median(server)), spread, *times, f"{mebibytes:,.0f}"]
 
     headings = "Server", "Setting", "Requests/s", "Range", "p50 ms", "p99 ms", "CPU ms a request", "MiB"

@@ -13,7 +13,7 @@ import numpy as np
 import uvloop
 
 from batchyard.hardware import has_cuda_driver
-from benchmarks import load, workload
+from benchmarks import load, prose
 from benchmarks.scenario import Target, say
 from benchmarks.speed import entrants, races, reports, workloads
 from benchmarks.speed.entrants import BARE, MOSEC_ONNX, ON_TORCH, OURS, Entrant
@@ -31,11 +31,10 @@ def run(options: races.RaceOptions) -> list[Target]:
         for each in (ON_TORCH if on_gpu else (*ON_TORCH, MOSEC_ONNX))
     ]
     variants = [_variant(0.998, precision="bfloat16")]
-    variants += (
-        [_variant(engine="compile")]
-        if on_gpu
-        else [_variant(0.97, precision="int8"), _variant(engine="torch")]
-    )
+    if on_gpu:
+        variants += [_variant(engine="compile")]
+    else:
+        variants += [_variant(0.97, precision="int8"), _variant(engine="torch")]
     with races.lined_up(entrants.ours(text), entrants.bare(text), *variants, *peers) as field:
         results = races.race(field, options)
         reports.show(results, "text")
@@ -50,8 +49,9 @@ def run(options: races.RaceOptions) -> list[Target]:
     return targets
 
 
-def _variant(*cosine: float, **spec: str) -> AbstractContextManager[Entrant]:
-    return entrants.ours(workloads.text(*cosine).with_spec(**spec), ", ".join([OURS, *spec.values()]))
+def _variant(cosine: float = workloads.USUAL_COSINE, **spec: str) -> AbstractContextManager[Entrant]:
+    """Batchyard with more in its spec. `cosine` is how close its answers must be."""
+    return entrants.ours(workloads.text(cosine).with_spec(**spec), ", ".join([OURS, *spec.values()]))
 
 
 def _offer(field: Sequence[Entrant], rates: Sequence[float], seconds: float) -> None:
@@ -71,7 +71,7 @@ def _offer(field: Sequence[Entrant], rates: Sequence[float], seconds: float) -> 
 
 
 def _mean_cosine(entrant: Entrant) -> float:
-    url, body = f"http://127.0.0.1:{entrant.port}/models/text", json.dumps({"inputs": workload.texts()})
+    url, body = f"http://127.0.0.1:{entrant.port}/models/text", json.dumps({"inputs": prose.texts()})
     with races.awake(entrant):
         vectors = httpx.post(url, content=body, timeout=120, trust_env=False).raise_for_status().json()
     cosines = (np.array(vectors) * workloads.vectors()).sum(1) / np.linalg.norm(vectors, axis=1)

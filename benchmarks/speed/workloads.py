@@ -6,12 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+import numpy as np
+from numpy.typing import NDArray
+
 from batchyard.hardware import has_cuda_driver
 from batchyard.resources import specs
-from benchmarks import hub, questions, references, stack, workload
+from benchmarks import hub, prose, questions, references, stack
+from benchmarks.checkpoints import MINILM, RESNET
 from benchmarks.load import Question
 
-PHOTO = 1280, 960
+USUAL_COSINE = 0.999 if has_cuda_driver() else questions.SAME_COSINE
+"""A GPU computes in half precision."""
 
 
 @dataclass(frozen=True)
@@ -42,31 +47,31 @@ def on_its_own(resource: stack.Document) -> stack.Document:
 
 
 @cache
-def vectors() -> Sequence:
-    return references.vectors([hub.folder(workload.MODEL)], workload.texts())[0]
+def vectors() -> NDArray[np.float32]:
+    """MiniLM's right answer to each text."""
+    return references.vectors([hub.folder(MINILM)], prose.texts())[0]
 
 
-def text(cosine: float = 0.999 if has_cuda_driver() else questions.SAME_COSINE) -> Workload:
-    asked = [
-        questions.of_text("text", *each, cosine) for each in zip(workload.texts(), vectors(), strict=True)
-    ]
-    return Workload(
-        "text", 64, asked, on_its_own(stack.model("text", f"file://{hub.folder(workload.MODEL)}"))
-    )
+def text(cosine: float = USUAL_COSINE) -> Workload:
+    asked = [questions.of_text("text", *each, cosine) for each in zip(prose.texts(), vectors(), strict=True)]
+    resource = stack.model("text", f"file://{hub.folder(MINILM)}")
+    return Workload("text", 64, asked, on_its_own(resource))
 
 
 def image() -> Workload:
-    photos, folder = questions.photos(PHOTO, 90, questions.SUBJECTS), hub.folder(workload.IMAGE_MODEL)
-    asked = [
-        Question("image", photo, partial(questions.ranks_first, best), "image/jpeg")
-        for photo, best in zip(photos, references.best_labels(folder, photos), strict=True)
-    ]
-    return Workload("image", 16, asked, on_its_own(stack.model("image", f"file://{folder}")))
+    resource = stack.model("image", f"file://{hub.folder(RESNET)}")
+    return Workload("image", 16, questions.large_photos("image"), on_its_own(resource))
 
 
 def echo() -> Workload:
-    asked = [questions.of_json("echo", each, partial(operator.eq, len(each))) for each in workload.texts()]
-    return Workload("echo", 64, asked, on_its_own(stack.custom("echo", "Echo", "Length", {}, "echoes")))
+    resource = stack.custom("echo", "Echo", "Length", {}, "echoes")
+    return Workload("echo", 64, list(map(for_echo, prose.texts())), on_its_own(resource))
+
+
+def for_echo(inputs: str | list[str]) -> Question:
+    """Its right answer is each text's length."""
+    lengths = len(inputs) if isinstance(inputs, str) else list(map(len, inputs))
+    return questions.of_json("echo", inputs, partial(operator.eq, lengths))
 
 
 def sleeping(callers: int, replicas: int = 1) -> Workload:

@@ -1,13 +1,7 @@
-"""The models that are measured, and their texts: real prose of mixed length."""
+"""The texts that are sent: real prose of mixed length."""
 
 import random
 from pydoc_data.topics import topics
-
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-MAX_TOKENS = 256
-EXPORTED = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
-"""The same model, as someone has exported it by hand."""
-IMAGE_MODEL = "microsoft/resnet-50"
 
 
 def texts() -> list[str]:

@@ -1,0 +1,21 @@
+"""Batchyard's own loader with no server around it, for the baselines."""
+
+from batchyard.arrays import as_tensors
+from batchyard.authoring import Item, Processor, Request
+from batchyard.local.documents import DeclaredModel
+from batchyard.registry.revisions import revision_of
+from batchyard.settings import Settings
+from batchyard.tasks import loading
+
+
+def fetch(model: DeclaredModel, settings: Settings) -> loading.Fetched:
+    revision = revision_of(model.name, model.spec, model.spec.source)
+    return loading.fetch(revision, settings, _no_files, weights=True)
+
+
+def preprocess(processor: Processor, request: Request) -> Item:
+    return Item(as_tensors(processor.preprocess(request), "preprocess"))
+
+
+def _no_files(source: str) -> dict[str, bytes]:
+    raise LookupError(f"no benchmark declares a ConfigMap, yet {source} was asked for")
