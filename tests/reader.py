@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -41,59 +40,68 @@ def shows(output, expected):
     return bool(re.search(pattern, re.sub(r"[^\S\n]+", " ", output)))
 
 
+class Terminal:
+    def __init__(self, file):
+        self.file, self._seen = file, 0
+        file.touch()
+
+    def clear(self):
+        self._seen = self.file.stat().st_size
+
+    def screen(self):
+        return self.file.read_bytes()[self._seen :].decode(errors="replace")
+
+
 class Reader:
     def __init__(self, folder, env, addresses, exits):
-        self._folder, self._env, self._addresses, self._exits = folder, env, addresses, exits
-        self._terminals, self._seen = folder / "terminals", 0
-        self._output = exits.enter_context(self._terminals.open("ab", buffering=0))
-        self._place, self._servers = folder / "clone", []
+        self._folder, self._addresses, self._exits = folder, addresses, exits
+        self._env, self._server = env | {"PWD": str(folder / "clone")}, None
+        self.serving, self.typing = Terminal(folder / "serving"), Terminal(folder / "typing")
 
     def follow(self, text):
         for language, code in manual.fenced(text):
             match language:
                 case "sh":
-                    self._seen = self._terminals.stat().st_size
+                    self.serving.clear()
+                    self.typing.clear()
                     for command in _split(code):
                         self._type(command)
                 case "text":
-                    self._wait_for(code)
+                    self._expect(code)
                 case "yaml":
                     assert any(code in each.read_text() for each in manual.ROOT.glob("examples/**/*.yaml"))
                 case _:
                     raise AssertionError(f"no test would check this block of {language!r}:\n{code}")
 
-    def news(self):
-        """What all terminals have printed since the last block of commands began."""
-        return self._terminals.read_bytes()[self._seen :].decode(errors="replace")
+    def _expect(self, output):
+        def is_shown():
+            return any(shows(each.screen(), output) for each in (self.serving, self.typing))
 
-    def _wait_for(self, expected):
-        # Only a server can still print something.
-        eventually(lambda: shows(self.news(), expected) or not self._servers_run(), 300)
-        assert shows(self.news(), expected), f"expected:\n{expected}"
-
-    def _servers_run(self):
-        return self._servers and all(each.poll() is None for each in self._servers)
+        # Only a server can still print something. Its first start may download a checkpoint.
+        eventually(lambda: is_shown() or not self._server or self._server.poll() is not None, 300)
+        assert is_shown(), f"expected:\n{output}"
 
     def _type(self, command):
         command = STAND_INS.get(command, command)
         for theirs, ours in self._addresses.items():
             command = command.replace(theirs, ours)
-        terminal = {"cwd": self._place, "env": self._env, "stdout": self._output, "stderr": subprocess.STDOUT}
-        (self._start if command.startswith(SERVERS) else self._run)(command, terminal)
+        (self._start if command.startswith(SERVERS) else self._run)(command)
 
-    def _start(self, command, terminal):
-        self._servers.append(
-            self._exits.enter_context(running(["bash", "-c", f"exec {command}"], **terminal))
-        )
-        self._wait_for("is ready. Try:")
+    def _start(self, command):
+        self._server = self._exits.enter_context(self._shell(f"exec {command}", self.serving))
+        self._expect("is ready. Try:")
 
-    def _run(self, command, terminal):
-        state = self._folder / "environment"
-        script = f"{command} || exit\nenv -0 > '{state}'"  # so that `cd`, `export` and `source` last
-        done = subprocess.run(["bash", "-o", "pipefail", "-c", script], stdin=subprocess.DEVNULL, **terminal)
-        assert done.returncode == 0, command
+    def _run(self, command):
+        state = self._folder / "environment"  # so that `cd`, `export` and `source` last
+        with self._shell(f"{command} || exit\nenv -0 > '{state}'", self.typing) as shell:
+            assert shell.wait() == 0, command
         self._env = dict(each.split("=", 1) for each in state.read_text().split("\0")[:-1])
-        self._place = self._env["PWD"]
+
+    @contextmanager
+    def _shell(self, script, terminal):
+        command, place = ["bash", "-o", "pipefail", "-c", script], {"cwd": self._env["PWD"], "env": self._env}
+        with terminal.file.open("ab") as file, running(command, stdout=file, stderr=file, **place) as shell:
+            yield shell
 
 
 def _clone(folder):
@@ -117,8 +125,7 @@ def _environment(folder):
 def reading(folder, env, addresses):
     """`addresses` has, for each HOST:PORT of the page, the one to use."""
     _clone(folder / "clone")
-    try:
-        with ExitStack() as exits:
-            yield Reader(folder, _environment(folder) | env, addresses, exits)
-    finally:
-        print((folder / "terminals").read_text(errors="replace"))
+    with ExitStack() as exits:
+        reader = Reader(folder, _environment(folder) | env, addresses, exits)
+        exits.callback(lambda: print(*(each.file.read_text() for each in (reader.serving, reader.typing))))
+        yield reader

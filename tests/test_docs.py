@@ -79,6 +79,13 @@ def test_the_fields_of_the_resources_have_the_defaults_of_the_code(section, spec
         assert said == default or (not default and said in (None, {}) and default not in (0, False)), name
 
 
+def test_the_fields_of_a_status_are_those_of_the_crds():
+    versions = [yaml.safe_load(file.read_text())["spec"]["versions"][0] for file in ROOT.glob("crds/*.yaml")]
+    schemas = [each["schema"]["openAPIV3Schema"]["properties"]["status"] for each in versions]
+    table = manual.page("docs/resources.md", "Status").partition("```")[0]
+    assert defaults(table).keys() == {name for each in schemas for name in each["properties"]}
+
+
 def test_the_readme_names_every_page():
     linked = set(re.findall(r"\]\((docs/[\w-]+\.md)\)", manual.page("README.md", "The manual")))
     assert linked == {f"docs/{page.name}" for page in PAGES[1:]}

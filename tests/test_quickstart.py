@@ -15,7 +15,11 @@ LAPTOP, CLUSTER = manual.page("docs/quickstart.md"), manual.page("docs/quickstar
 @pytest.fixture
 def reader(tmp_path):
     port = free_port()
-    env = {"BATCHYARD_PORT": str(port), "BATCHYARD_CACHE_DIR": str(tmp_path / "cache")}
+    env = {
+        "BATCHYARD_PORT": str(port),
+        "BATCHYARD_URL": f"http://127.0.0.1:{port}",
+        "BATCHYARD_CACHE_DIR": str(tmp_path / "cache"),
+    }
     with reading(tmp_path, env, {"localhost:8000": f"localhost:{port}"}) as reader:
         yield reader
     assert not is_listening(port)
@@ -23,13 +27,13 @@ def reader(tmp_path):
 
 def test_the_readme_leads_to_a_vector(reader):
     reader.follow(README.replace(ON_A_CLUSTER, ""))
-    vector, _ = json.JSONDecoder().raw_decode(reader.news(), reader.news().index("["))
+    vector, _ = json.JSONDecoder().raw_decode(reader.typing.screen())
     assert len(vector) == 384
 
 
 def test_the_quick_start_leads_to_a_model_of_ones_own(reader):
     reader.follow(LAPTOP)
-    assert "scale: the update has taken over" in reader.news()
+    assert "scale: the update has taken over" in reader.serving.screen()
 
 
 def test_the_readmes_commands_for_a_cluster_are_among_those_that_the_cluster_tests_run():
