@@ -21,6 +21,8 @@ BACKGROUND_NICENESS = 5
 
 @dataclass(frozen=True)
 class Order:
+    """All that the builder's process is told."""
+
     recipe: Recipe
     store: Store
     slot: Slot
@@ -32,7 +34,8 @@ def build(order: Order, *, background: bool) -> Verdict:
     """Waits for the export, unless another process has made it."""
     if verdict := order.slot.verdict():
         return verdict
-    arguments = [msgspec.json.encode(order, enc_hook=str).decode(), str(BACKGROUND_NICENESS * background)]
+    niceness = BACKGROUND_NICENESS if background else 0
+    arguments = [msgspec.json.encode(order, enc_hook=str).decode(), str(niceness)]
     # The builder exits when this pipe closes, which it does however this process ends.
     reader, writer = os.pipe()
     with os.fdopen(writer, "wb"), os.fdopen(reader, "rb") as lifeline:

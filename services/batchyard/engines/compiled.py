@@ -88,8 +88,10 @@ class CompiledEngine:
             if self._has_failed or self._ordered == MOST_BUCKETS or self._calls[key] >= CALLS_TO_COMPILE:
                 return False
             self._calls[key] += calls
-            self._ordered += (is_due := self._calls[key] >= CALLS_TO_COMPILE)
-            return is_due
+            if self._calls[key] < CALLS_TO_COMPILE:
+                return False
+            self._ordered += 1
+            return True
 
     def _warm(self, recipe: Recipe) -> None:
         """Compiles each network for a lone item, before any has come."""
@@ -101,9 +103,8 @@ class CompiledEngine:
 
     def _compile(self, network: str, inputs: Tensors, bucket: Bucket) -> None:
         expected = self._eager.run(network, inputs)
-        padded = self._run_compiled(
-            network, inputs, bucket, nullcontext()
-        )  # no caller waits for the compiler
+        no_turn = nullcontext()  # so that no caller waits for the compiler
+        padded = self._run_compiled(network, inputs, bucket, no_turn)
         found = {name: each[tuple(map(slice, expected[name].shape))] for name, each in padded.items()}
         if name := differing([(found, expected)], self._precision):
             log.info("%s stays on torch for %s: compiled, %r differs", self._model, dict(bucket.shapes), name)
@@ -120,6 +121,7 @@ class CompiledEngine:
         _backlog().put((weakref.ref(self), chore))
 
     def do(self, chore: Chore) -> None:
+        """Called on the thread that compiles. It never raises."""
         try:
             if not self._has_failed:
                 chore(self)

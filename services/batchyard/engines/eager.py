@@ -28,8 +28,9 @@ class EagerEngine:
                 "this %s has no bfloat16 instructions, so that precision will be slow", device.upper()
             )
         self.networks = _moved(torch.nn.ModuleDict(networks).eval(), device, dtype)
-        self.lanes, self.turn = self.device.lanes, threading.Lock()
-        """Some networks change their own state as they run."""
+        self.lanes = self.device.lanes
+        self.turn = threading.Lock()
+        """Held while a network runs, since some change their own state as they do."""
         tensors = itertools.chain(self.networks.parameters(), self.networks.buffers())
         self.memory_bytes = sum(tensor.nbytes for tensor in tensors)
 

@@ -39,6 +39,7 @@ class OnnxEngine:
 
 
 def count_copies(sizes: Mapping[str, int], threads: int, max_memory: int | None) -> dict[str, int]:
+    """How many sessions each network gets."""
     has_room = max_memory is None or 2 * sum(sizes.values()) <= max_memory * SECOND_COPY_SHARE
     return {
         name: 2 if threads > 1 and has_room and size <= SECOND_COPY_BYTES else 1
@@ -88,14 +89,14 @@ class _Network:
         self._inputs = [each.name for each in self._first.get_inputs()]  # the export drops unused ones
         self._outputs = [each.name for each in self._first.get_outputs()]
         self._seconds_to_go = time.perf_counter() - started
-        self._pairings = threading.Semaphore()
+        self._pairing = threading.Lock()  # taken once, and never released
 
     def run(self, inputs: Tensors, crowded: bool) -> Tensors:
         session, started = self._sessions.get(crowded, self._first), time.perf_counter()
         outputs = session.run(self._outputs, {name: inputs[name] for name in self._inputs})
         if crowded not in self._sessions:
             self._seconds_to_go -= time.perf_counter() - started
-            if self._seconds_to_go <= 0 and self._pairings.acquire(blocking=False):
+            if self._seconds_to_go <= 0 and self._pairing.acquire(blocking=False):
                 # Not a daemon: one that is ended inside ONNX Runtime aborts the process.
                 threading.Thread(
                     target=self._pair, args=(crowded,), name="second session", daemon=False

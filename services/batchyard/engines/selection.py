@@ -16,6 +16,7 @@ from batchyard.sources.store import Hold, Store
 log = logging.getLogger(__name__)
 
 _EXPORTED = ("auto", "float32"), ("onnx", "float32"), ("onnx", "int8")
+"""The engines and precisions that may run on ONNX Runtime."""
 
 
 @dataclass(frozen=True)
@@ -54,15 +55,16 @@ class Plan:
         return Order(self.recipe, self.store, slot, self.threads, self.dtype)
 
     def kept(self) -> Verdict | None:
-        """That of an earlier build, if the model would start on it."""
+        """The verdict on an earlier build, if the model would start on that build."""
         verdict = self.order.slot.verdict() if self.may_export else None
-        if verdict and not (verdict.fault if self.engine == "onnx" else verdict.objection):
-            return verdict
-        return None
+        if verdict is None:
+            return None
+        obstacle = verdict.fault if self.engine == "onnx" else verdict.objection
+        return None if obstacle else verdict
 
 
 class Selection:
-    """`engine` is the one to use now. Read it again for each call."""
+    """A loaded model's engine. `engine` is the one to use now, so read it again for each call."""
 
     engine: Engine
 

@@ -35,7 +35,8 @@ def wanted(files: Collection[str], need: Need) -> list[str]:
         for path in paths
         if path.suffix in _CONFIGURATION or (need.reader == "remote-code" and path.suffix not in WEIGHTS)
     ]
-    return small + one_copy(map(str, paths)) if need.weights else small
+    weights = one_copy(map(str, paths)) if need.weights else []
+    return small + weights
 
 
 def one_copy(files: Iterable[str]) -> list[str]:

@@ -60,6 +60,7 @@ class Sources:
                 return self._download(remote, need, entry, sibling)
 
     def _download(self, remote: Remote, need: Need, entry: Path, sibling: Path) -> Path:
+        """`sibling` is the source's other entry, with or without the weights. It lends what it has."""
         if sibling.is_dir() and not need.weights:  # it has them all, so the source need not be asked
             sizes: Mapping[str, int] = {
                 file.relative_to(sibling).as_posix(): file.stat().st_size for file in files_in(sibling)
@@ -78,6 +79,7 @@ class Sources:
         return entry
 
     def _in_place(self, source: str) -> Path | None:
+        """The source's own folder, if that is on this machine."""
         scheme, _, location = source.partition("://")
         if scheme not in ("pvc", "file"):
             return None
@@ -101,11 +103,8 @@ class Sources:
 
     def _entry(self, remote: Remote, need: Need) -> Path:
         # A ConfigMap is small and comes whole, so one copy serves every stage.
-        key = (
-            remote.source
-            if isinstance(remote, ConfigMap)
-            else f"{need.reader} {need.weights} {remote.source}"
-        )
+        is_whole = isinstance(remote, ConfigMap)
+        key = remote.source if is_whole else f"{need.reader} {need.weights} {remote.source}"
         label = "-".join(re.findall("[A-Za-z0-9]+", remote.source.rpartition("@")[0]))[:80]
         return self.store.downloads / f"{label}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
 
@@ -114,10 +113,10 @@ class Sources:
         try:
             yield
         except OSError as error:
-            is_download = not source.startswith(("pvc://", "file://"))
-            fault = (
-                f"cannot be stored: {self.store.root} must be writable" if is_download else "cannot be read"
-            )
+            if source.startswith(("pvc://", "file://")):
+                fault = "cannot be read"
+            else:
+                fault = f"cannot be stored: {self.store.root} must be writable"
             raise LoadError(f"{source} {fault}. {describe(error)}") from None
 
 
@@ -135,9 +134,8 @@ def _read(folder: Path, names: Collection[str]) -> dict[str, bytes]:
 def _fill(folder: Path, names: Sequence[str], remote: Remote, sibling: Path | None) -> None:
     """Downloads only what this machine does not have."""
     lenders = [each for each in (sibling, remote.copy_elsewhere()) if each]
-    if missing := [
-        name for name in names if not any(_borrow(each / name, folder / name) for each in lenders)
-    ]:
+    missing = [name for name in names if not any(_borrow(each / name, folder / name) for each in lenders)]
+    if missing:
         remote.download(missing, folder)
 
 

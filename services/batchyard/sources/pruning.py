@@ -26,16 +26,17 @@ def choose_victims(
     what is in use may fill it.
     """
     held = sum(entry.size for entry in entries if entry.held)
-    if held + size > (room if limit is None else min(limit, room)):
+    most = room if limit is None else min(limit, room)
+    if held + size > most:
         beside = f", and models in use hold {in_words(held)} of that" if held else ""
         if limit is not None and limit <= room:
             remedy = "raise the pool's downloads.maxSize, or BATCHYARD_MAX_DOWNLOADS"
             lack = f"downloads are limited to {in_words(limit)}{beside}: {remedy}"
         else:
             lack = f"the disk has {in_words(room)} for downloads{beside}: give it more room"
-        error = NoRoomYet if size <= (room if limit is None else min(limit, room)) else LoadError
+        error = NoRoomYet if size <= most else LoadError
         raise error(f"{what} needs {in_words(size)}, but {lack}")
-    excess = sum(entry.size for entry in entries) + size - (room // 2 if limit is None else min(limit, room))
+    excess = sum(entry.size for entry in entries) + size - (room // 2 if limit is None else most)
     victims = []
     for entry in sorted(entries, key=lambda entry: entry.used_at):
         if not entry.held and (excess > 0 or not entry.size):

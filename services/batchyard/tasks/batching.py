@@ -12,12 +12,15 @@ from batchyard.engines.interface import Tensors
 Items = Sequence[Mapping[str, NDArray[Any]]]
 
 LENGTHS = "lengths"
+"""The tensor that marks an item of several rows, and says how long each is."""
 _PER_TOKEN = ("input_ids", "token_type_ids")
 _SAMPLES_A_TOKEN = 320
 
 
 @dataclass(frozen=True)
 class Limits:
+    """What one call of a network may hold."""
+
     padding: int
     """The most padding tokens in one call: about what it costs to make another call instead."""
     tokens: int
@@ -44,6 +47,7 @@ def join_rows(name: str, rows: Sequence[ArrayLike], dtype: type[np.generic] = np
 
 
 def split_rows(item: Mapping[str, NDArray[Any]]) -> list[Tensors]:
+    """Undoes `join_rows`. A picture that came with the texts is the first row."""
     name = "input_ids" if "input_ids" in item else "input_values"
     rows = [{name: row} for row in np.split(item[name], np.cumsum(item[LENGTHS])[:-1])]
     if "prompt_length" in item:
@@ -55,11 +59,9 @@ def cost(row: Mapping[str, NDArray[Any]], limits: Limits) -> int:
     """In tokens, or what takes about as long."""
     if "input_ids" in row:
         return len(row["input_ids"])
-    return (
-        len(row["input_values"]) // _SAMPLES_A_TOKEN
-        if "input_values" in row
-        else limits.tokens // limits.images
-    )
+    if "input_values" in row:
+        return len(row["input_values"]) // _SAMPLES_A_TOKEN
+    return limits.tokens // limits.images
 
 
 def plan_calls(items: Items, limits: Limits) -> list[list[int]]:
@@ -86,6 +88,7 @@ def _by_shape(items: Items) -> list[list[int]]:
 
 
 def cut_by_length(lengths: Sequence[int], limits: Limits) -> list[list[int]]:
+    """The positions of the texts in each call, longest first."""
     calls: list[list[int]] = []
     width = padding = 0
     for at in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):

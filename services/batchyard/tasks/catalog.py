@@ -36,10 +36,13 @@ from batchyard.tasks.whisper import WhisperModel, WhisperProcessor
 
 @dataclass(frozen=True)
 class Task:
+    """One name may have several of these, for different families of checkpoint."""
+
     name: specs.Task
     processor: type[BuiltinProcessor]
     model: type[NetworkModel]
     embeds: tuple[str, ...] = ()
+    """The kinds of input that it makes vectors of."""
 
 
 TEXT_EMBEDDING = Task("feature-extraction", TextEmbeddingProcessor, TextEmbeddingModel, ("text",))
@@ -72,6 +75,7 @@ _BY_HEAD: dict[str, specs.Task] = {
 
 
 def detect(path: Path, asked: str | None) -> Task:
+    """The task of the checkpoint in a folder. `asked` is the spec's, if it names one."""
     with reading("configuration"):
         files = {name: (path / name).read_bytes() for name in DECIDING_FILES if (path / name).is_file()}
     return decide(files, asked)
@@ -86,10 +90,12 @@ def decide(files: Mapping[str, bytes], asked: str | None) -> Task:
         modules = json.loads(files.get("modules.json", b"[]"))
         # sentence-transformers saves a cross-encoder as one module, with its head in the transformer.
         is_cross_encoder = len(modules) == 1 and "ForSequenceClassification" in _architecture(config)
-        if embeds := "modules.json" in files and not is_cross_encoder:
-            module_kinds(modules)
-        stated = TEXT_EMBEDDING.name if embeds else _stated(config, is_cross_encoder)
-        possible = [TEXT_EMBEDDING, SIMILARITY] if embeds else _possible(config)
+        stated: specs.Task | None
+        if "modules.json" in files and not is_cross_encoder:
+            module_kinds(modules)  # it refuses those that are not built in
+            stated, possible = TEXT_EMBEDDING.name, [TEXT_EMBEDDING, SIMILARITY]
+        else:
+            stated, possible = _stated(config, is_cross_encoder), _possible(config)
         if task := next((each for each in possible if each.name == (asked or stated)), None):
             return task
     kind = "timm" if is_timm(config) else _architecture(config) or config.get("model_type")
@@ -101,12 +107,7 @@ def _possible(config: dict[str, Any]) -> list[Task]:
     """The tasks whose kind of input the checkpoint takes."""
     family = config.get("model_type")
     if family in dual_embedding.FAMILIES:
-        return [
-            DUAL_EMBEDDING,
-            DUAL_IMAGE_EMBEDDING,
-            ZERO_SHOT,
-            IMAGE_CLASSIFICATION,
-        ]
+        return [DUAL_EMBEDDING, DUAL_IMAGE_EMBEDDING, ZERO_SHOT, IMAGE_CLASSIFICATION]
     if family == "whisper":
         return [WHISPER]
     if family in wav2vec2.FAMILIES:
@@ -143,12 +144,11 @@ def _stated(config: dict[str, Any], is_cross_encoder: bool) -> specs.Task | None
 def _ranks(config: dict[str, Any], is_cross_encoder: bool) -> bool:
     """One score with no name is a reranker's, unless it was trained as a regression on single texts."""
     names = list((config.get("id2label") or {}).values())
-    is_cross_encoder |= bool(
-        {"sentence_transformers", "sbert_ce_default_activation_function"} & config.keys()
-    )
     if (len(names) or config.get("num_labels")) != 1:
         return False
-    return is_cross_encoder or (names in ([], ["LABEL_0"]) and config.get("problem_type") != "regression")
+    if is_cross_encoder or {"sentence_transformers", "sbert_ce_default_activation_function"} & config.keys():
+        return True
+    return names in ([], ["LABEL_0"]) and config.get("problem_type") != "regression"
 
 
 def _architecture(config: dict[str, Any]) -> str:

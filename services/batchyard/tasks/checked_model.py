@@ -16,10 +16,8 @@ class CheckedModel:
     def __init__(self, model: Model, revision: Revision) -> None:
         """Raises LoadError if what the model declares is not usable."""
         self._model, self._revision = model, revision
-        self._inputs, self._outputs = (
-            Declared(model.inputs or (), "input"),
-            Declared(model.outputs or (), "output"),
-        )
+        self._inputs = Declared(model.inputs or (), "input")
+        self._outputs = Declared(model.outputs or (), "output")
         self.streaming = bool(model.streaming)
         self.signature = Signature(self._inputs.ports, self._outputs.ports, self.streaming)
 
@@ -61,6 +59,7 @@ class CheckedModel:
         return self._outputs.check(as_tensors(result, "predict"))
 
     def _filled(self, items: Sequence[Item]) -> list[Item]:
+        """With `fixedSize`, copies of the last item make up the batch."""
         lacking = self._revision.max_batch - len(items) if self._revision.fixed_size else 0
         return [*items, *(Item(items[-1], items[-1].parameters) for _ in range(lacking))]
 

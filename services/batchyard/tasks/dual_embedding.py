@@ -33,15 +33,14 @@ class TextLength:
 
 FAMILIES = {"clip": TextLength(77, fixed=False), "siglip": TextLength(64, fixed=True)}
 MOST_LABELS = 4096
-"""Whose vectors a model keeps."""
+"""How many labels' vectors a model keeps."""
 
 
 def text_length(path: Path) -> TextLength:
     config = read_config(path / "config.json")
     usual = FAMILIES[config["model_type"]]
-    return replace(
-        usual, tokens=(config.get("text_config") or {}).get("max_position_embeddings", usual.tokens)
-    )
+    text_config = config.get("text_config") or {}
+    return replace(usual, tokens=text_config.get("max_position_embeddings", usual.tokens))
 
 
 class DualEmbeddingProcessor(PictureProcessor):
@@ -76,9 +75,8 @@ class DualEmbeddingProcessor(PictureProcessor):
 
     def _ids(self, request: Request, text: str) -> list[int]:
         ids = self._tokenizer.for_request(request, text)
-        return (
-            ids + [self._tokenizer.pad_id] * (self._length.tokens - len(ids)) if self._length.fixed else ids
-        )
+        padding = self._length.tokens - len(ids) if self._length.fixed else 0
+        return ids + [self._tokenizer.pad_id] * padding
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -103,13 +101,13 @@ class DualEmbeddingModel(NetworkModel):
     def run_rows(self, rows: Items) -> list[Tensors]:
         """Callers send the same labels with picture after picture, so those are embedded once."""
         keys = [row["input_ids"].tobytes() if "input_ids" in row else b"" for row in rows]
-        labels = {key: self._labels.get(key) for key in keys if key}
-        lacking = {key: row for key, row in zip(keys, rows, strict=True) if key and labels[key] is None}
+        known = {key: self._labels.get(key) for key in keys if key}  # another lane may empty the store
+        lacking = {key: row for key, row in zip(keys, rows, strict=True) if key and known[key] is None}
         learnt = dict(zip(lacking, super().run_rows(list(lacking.values())), strict=True))
         if learnt:
             self._labels = (self._labels if len(self._labels) < MOST_LABELS else {}) | learnt
         images = iter(super().run_rows([row for row in rows if "input_ids" not in row]))
-        return [labels[key] or learnt[key] if key else next(images) for key in keys]
+        return [(known[key] or learnt[key]) if key else next(images) for key in keys]
 
     def join(self, item: Item, rows: Sequence[Tensors]) -> Tensors:
         image, *labels = (vectors.unit(row["embedding"]) for row in rows)

@@ -1,4 +1,4 @@
-"""`image-classification`."""
+"""`image-classification`: a picture's likeliest labels, of those that the checkpoint was trained on."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +24,7 @@ class ImageClassificationProcessor(PictureProcessor):
         return {"pixel_values": self.pixels(read_image(request.inputs))}
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
-        return self._labels.rank(outputs["logits"], request.parameters, 5)
+        return self._labels.rank(outputs["logits"], request.parameters, most=5)
 
 
 class ImageClassificationModel(NetworkModel):

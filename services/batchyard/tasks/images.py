@@ -14,6 +14,7 @@ from batchyard.tasks.builtin import BuiltinProcessor
 from batchyard.tasks.remote_code import from_pretrained
 from batchyard.tasks.timm_files import TimmResizing
 
+_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _NARROW = 10
 """From this ratio of its sides on, resizing may leave a picture no rows."""
 
@@ -25,9 +26,7 @@ class ImageProcessor:
         self._timm = TimmResizing(config) if (config := timm_files.read(folder)) else None
         if self._timm:
             return
-        if not any(
-            (folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json")
-        ):
+        if not any((folder / name).exists() for name in _CONFIGS):
             raise LoadError(f"the checkpoint has no preprocessor_config.json in {folder}")
         with from_pretrained("image processor", folder, trusted) as options:
             from transformers import AutoImageProcessor

@@ -44,7 +44,8 @@ class Fetched:
 def check(draft: Revision, settings: Settings, read_files: ReadFiles) -> Checked:
     """Pins the source, and reads just enough of it to know its task. Raises LoadError."""
     sources = Sources(_store(settings), settings.claims_dir, read_files)
-    source, files = sources.inspect(draft.source, _need(draft, False), () if draft.custom else DECIDING_FILES)
+    names = () if draft.custom else DECIDING_FILES
+    source, files = sources.inspect(draft.source, _need(draft, weights=False), names)
     if draft.custom:
         return Checked(source, draft.task)
     task = decide(files, draft.task)
@@ -56,16 +57,16 @@ def fetch(revision: Revision, settings: Settings, read_files: ReadFiles, *, weig
     sources = Sources(_store(settings), settings.claims_dir, read_files)
     with ExitStack() as holds:
         # The small files come first, so that an unsupported checkpoint is refused before a long download.
-        path = sources.fetch(revision.source, _need(revision, False), holds)
+        path = sources.fetch(revision.source, _need(revision, weights=False), holds)
         memory_bytes = 0
         if revision.custom:
             holds.enter_context(classes.in_use(revision.id))
             if weights:
-                path = sources.fetch(revision.source, _need(revision, True), holds)
+                path = sources.fetch(revision.source, _need(revision, weights=True), holds)
                 memory_bytes = footprint.guess_bytes(path)
         elif weights:
             task = _vet(revision, path)
-            path = sources.fetch(revision.source, _need(revision, True), holds)
+            path = sources.fetch(revision.source, _need(revision, weights=True), holds)
             device = _likely_device(settings.device, revision.engine)
             memory_bytes = task.model.least_bytes(_plan(revision, task, path, device, settings))
         return Fetched(revision, path, memory_bytes, holds.pop_all())
@@ -101,6 +102,7 @@ def model_maker(fetched: Fetched, settings: Settings) -> Callable[[], Model]:
 
 
 def choose_device(asked: str, engine: str) -> str:
+    """`cpu` or `cuda`. Raises LoadError if `cuda` is asked for, and there is none."""
     if _is_cpu_by_choice(asked, engine):
         return "cpu"
     if not hardware.has_cuda_driver():
@@ -126,6 +128,7 @@ def _is_cpu_by_choice(asked: str, engine: str) -> bool:
 
 
 def _vet(revision: Revision, path: Path) -> Task:
+    """Raises LoadError for all that a checkpoint's small files show to be wrong."""
     task = detect(path, revision.task)
     task.processor(Context(path), revision.trust_remote_code)  # it reads the configuration, and may refuse it
     if revision.trust_remote_code:
@@ -133,7 +136,7 @@ def _vet(revision: Revision, path: Path) -> Task:
     return task
 
 
-def _need(revision: Revision, weights: bool) -> Need:
+def _need(revision: Revision, *, weights: bool) -> Need:
     if revision.custom:
         return Need("custom", weights)
     return Need("remote-code" if revision.trust_remote_code else "built-in", weights)

@@ -25,6 +25,7 @@ _MOST_FOUND = {
 }
 """These score each label of each box on its own, and keep the best. None: as many as there are boxes."""
 FAMILIES = (*_ONE_LABEL_A_BOX, *_MOST_FOUND)
+_USUAL_THRESHOLD = 0.5
 
 
 class ObjectDetectionProcessor(PictureProcessor):
@@ -40,7 +41,8 @@ class ObjectDetectionProcessor(PictureProcessor):
         return self.pixels.with_mask(picture)
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
-        threshold = request.parameters.get("threshold")
+        asked = request.parameters.get("threshold")
+        threshold = _USUAL_THRESHOLD if asked is None else asked
         centres, sizes = np.hsplit(outputs["boxes"], 2)
         corners = np.hstack([centres - sizes / 2, centres + sizes / 2]) * np.tile(request.state["size"], 2)
         return [
@@ -50,7 +52,7 @@ class ObjectDetectionProcessor(PictureProcessor):
                 "box": dict(zip(("xmin", "ymin", "xmax", "ymax"), map(int, corners[box]), strict=True)),
             }
             for box, label, score in zip(*self._candidates(outputs["logits"].astype(np.float64)), strict=True)
-            if score > (0.5 if threshold is None else threshold)
+            if score > threshold
         ]
 
     def _candidates(self, logits: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:

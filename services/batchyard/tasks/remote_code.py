@@ -50,10 +50,11 @@ def refuse_code_from_elsewhere(folder: Path) -> None:
 
 
 def _strings(value: object) -> list[str]:
-    if isinstance(value, dict | list):
-        return [
-            text for each in (value.values() if isinstance(value, dict) else value) for text in _strings(each)
-        ]
+    """All that a JSON value holds, however deep."""
+    if isinstance(value, dict):
+        return _strings(list(value.values()))
+    if isinstance(value, list):
+        return [text for each in value for text in _strings(each)]
     return [value] if isinstance(value, str) else []
 
 

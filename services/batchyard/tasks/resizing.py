@@ -56,9 +56,8 @@ def _guess(processor: Any) -> Resizing | None:
 def _changes_nothing(resizing: Resizing, processor: Any) -> bool:
     random, side = np.random.default_rng(0), max(resizing.width, resizing.height)
     for across, down in _TRIAL_SHAPES:
-        noise = Image.fromarray(
-            random.integers(256, size=(int(side * down) + 1, int(side * across), 3), dtype=np.uint8)
-        )
+        shape = int(side * down) + 1, int(side * across), 3
+        noise = Image.fromarray(random.integers(256, size=shape, dtype=np.uint8))
         plain, short = (processor(images=each)["pixel_values"][0] for each in (noise, resizing(noise)))
         if not np.array_equal(plain, short):
             return False

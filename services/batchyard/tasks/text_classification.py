@@ -33,12 +33,11 @@ class TextClassificationProcessor(TextProcessor):
         check_names(request.parameters, (*labels.PARAMETERS, *CUTTING))
         labels.check(request.parameters)
         sent = request.inputs
-        return self.tokens(
-            request, *(_read_pair(sent) if isinstance(sent, dict | list) else [read_text(sent)])
-        )
+        texts = _read_pair(sent) if isinstance(sent, dict | list) else [read_text(sent)]
+        return self.tokens(request, *texts)
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
-        return self._labels.rank(outputs["logits"], request.parameters, None)
+        return self._labels.rank(outputs["logits"], request.parameters, most=None)
 
     def tokens(self, request: Request, *texts: str) -> Mapping[str, ArrayLike]:
         encoding = self.tokenizer.in_full(request, *texts)
@@ -77,9 +76,11 @@ class TextClassificationModel(NetworkModel):
         if self._end is None:
             return super().run(rows)
         ends = [int((row["input_ids"] == self._end).sum()) for row in rows]
-        run = super().run
-        found = {n: iter(run([row for row, m in zip(rows, ends, strict=True) if m == n])) for n in set(ends)}
-        return [next(found[each]) for each in ends]
+        answers = {}
+        for count in set(ends):
+            alike = [row for row, its_count in zip(rows, ends, strict=True) if its_count == count]
+            answers[count] = iter(super().run(alike))
+        return [next(answers[count]) for count in ends]
 
 
 def _read_pair(sent: object) -> list[str]:

@@ -55,9 +55,8 @@ class TextEmbeddingProcessor(BuiltinProcessor):
     def _finished(self, vector: NDArray[Any], parameters: Mapping[str, Any]) -> NDArray[Any]:
         config = self._config
         if config.normalizes and parameters.get("normalize") is None and not parameters.get("dimensions"):
-            return vectors.unit(vector)[
-                : config.dimensions
-            ]  # the library's order, which leaves a cut one short
+            # The library scales first and cuts after, which leaves a cut vector short of unit length.
+            return vectors.unit(vector)[: config.dimensions]
         return vectors.finish(vector[: config.dimensions], parameters, normalize=config.normalizes)
 
     def _cased(self, text: str) -> str:

@@ -48,6 +48,7 @@ class Tokenizer:
             self._encode = lambda text: backend.encode(text).ids
         else:
             self._encode = lambda text: tokenizer.encode(text, verbose=False)
+        # How many markers go before and after every text, which a cut must keep.
         markers, word = self._encode(""), self._encode("a")
         self._leading = next((at for at, marker in enumerate(markers) if marker != word[at]), len(markers))
         self._trailing = len(markers) - self._leading
@@ -55,10 +56,8 @@ class Tokenizer:
     @classmethod
     def within_positions(cls, folder: Path, limit: int | None, trusted: bool) -> Self:
         """One that never gives more tokens than the folder's network can take."""
-        tokenizer, positions = (
-            cls(folder, limit, trusted),
-            count_positions(read_config(folder / "config.json")),
-        )
+        tokenizer = cls(folder, limit, trusted)
+        positions = count_positions(read_config(folder / "config.json"))
         tokenizer.limit = min(tokenizer.limit, positions or limit or _UNSTATED_LIMIT)
         return tokenizer
 
@@ -106,10 +105,9 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str], **options: Any) -> Any:
         """A text or a pair, as a batch of one: alone, an empty second text would count as none."""
+        batches = ([_SURROGATE.sub("\ufffd", text)] for text in texts)
         try:
-            return self.library(
-                *([_SURROGATE.sub("\ufffd", text)] for text in texts), verbose=False, **options
-            )
+            return self.library(*batches, verbose=False, **options)
         finally:
             if backend := getattr(self.library, "backend_tokenizer", None):
                 backend.no_truncation()
@@ -182,11 +180,15 @@ def _kept_part(text: str, length: int, keep_end: bool) -> str:
     reach = length + _LONGEST_WORD
     part = text[: -reach - 1 : -1] if keep_end else text[:reach]
     space = _SPACE.search(part, length)
-    part = part[: space.start() if space else reach if len(text) <= reach else length]
+    if space:
+        part = part[: space.start()]
+    elif len(text) > reach:  # the word has no end within reach
+        part = part[:length]
     return part[::-1] if keep_end else part
 
 
 def _note(request: Request, tokens: int, was_cut: bool) -> None:
+    """For the answer's count of tokens, and its mark of a cut."""
     request.state[TOKENS] = request.state.get(TOKENS, 0) + tokens
     if was_cut:
         request.state[TRUNCATED] = True

@@ -61,11 +61,12 @@ class SpellingModel(NetworkModel):
         super().__init__(plan, fixed_size)
 
     def join(self, item: Item, rows: Sequence[Tensors]) -> Tensors:
+        """Spells the windows' letters as one text, without the margins where they overlap."""
         samples, letters = int(item[LENGTHS][0]), len(rows[0]["letters"])
         hop = round(samples / (letters + 1))  # the first layers leave a window one letter short
         margin, end = samples // MARGINS // hop, samples // hop
-        kept = [
-            row["letters"][margin if at else 0 : end - margin if at < len(rows) - 1 else None]
-            for at, row in enumerate(rows)
-        ]
+        kept = []
+        for at, row in enumerate(rows):
+            is_first, is_last = at == 0, at == len(rows) - 1
+            kept.append(row["letters"][0 if is_first else margin : None if is_last else end - margin])
         return {"text": np.array(self._tokenizer.decode(np.concatenate(kept)), object)}

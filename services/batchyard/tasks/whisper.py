@@ -89,7 +89,8 @@ class WhisperProcessor(SoundProcessor):
             return np.asarray(extract(samples, sampling_rate=rate)["input_features"][0])
         parts, length, margin = [], 4 * extract.n_samples, 10 * hop
         for at in range(0, len(samples), length):
-            part = samples[(start := max(at - margin, 0)) : at + length + margin]
+            start = max(at - margin, 0)
+            part = samples[start : at + length + margin]
             made = extract(part, sampling_rate=rate, truncation=False, padding="longest")
             frames = made["input_features"][0]
             parts.append(frames[:, (at - start) // hop :][:, : length // hop])
@@ -109,6 +110,10 @@ class _Hearing:
     def window(self) -> Samples:
         part = self.features[:, self.frame : self.frame + WINDOW_FRAMES]
         return np.pad(part, ((0, 0), (0, WINDOW_FRAMES - part.shape[1])))
+
+    @property
+    def frames_left(self) -> int:
+        return int(self.features.shape[1]) - self.frame
 
 
 class WhisperModel(NetworkModel):
@@ -130,7 +135,7 @@ class WhisperModel(NetworkModel):
     def steps(self, batch: Sequence[Item]) -> Iterator[list[Tensors | None]]:
         """Each hears one window of a few items, beginning with the item that has got least far."""
         hearings = list(map(_Hearing, batch))
-        while waiting := [h for h in hearings if h.frame < h.features.shape[1] and not h.item.ended]:
+        while waiting := [each for each in hearings if each.frames_left > 0 and not each.item.ended]:
             waiting.sort(key=lambda each: each.frame)
             call = [each for each in waiting if each.options == waiting[0].options][: self.limits.windows]
             windows = np.stack([each.window for each in call])
@@ -138,9 +143,9 @@ class WhisperModel(NetworkModel):
             answers = {}
             for each, tokens in zip(call, self.run_network("speech", inputs)["tokens"].tolist(), strict=True):
                 self._take(each, tokens)
-                if each.frame >= each.features.shape[1]:
-                    answers[id(each)] = self._answer(each)
-            yield [answers.get(id(each)) for each in hearings]
+                if each.frames_left <= 0:
+                    answers[each] = self._answer(each)
+            yield [answers.get(each) for each in hearings]
 
     def _take(self, hearing: _Hearing, tokens: list[int]) -> None:
         """Later windows keep the language and the task that the first was found to have."""
@@ -148,7 +153,7 @@ class WhisperModel(NetworkModel):
         task = next((each for each in tokens if each in self._tasks), 0)
         hearing.options = hearing.options._replace(language=language, task=task)
         said = [each for each in tokens if not self._first_marker <= each < self._first_timestamp]
-        frames = min(hearing.features.shape[1] - hearing.frame, WINDOW_FRAMES)
+        frames = min(hearing.frames_left, WINDOW_FRAMES)
         segments, heard = cut_segments(said, self._first_timestamp, frames)
         for words, *span in segments:
             start, end = ((hearing.frame + frame) * FRAME_SECONDS for frame in span)
@@ -184,4 +189,5 @@ def cut_segments(
         return [(words(0, len(tokens)), 0, last or frames)], frames
     edges = [0, *cuts, len(tokens)] if is_finished else [0, *cuts]
     segments = [(words(a, b), times[a] or 0, times[b - 1] or 0) for a, b in pairwise(edges)]
-    return segments, frames if is_finished else segments[-1][2] or frames
+    _, _, last_end = segments[-1]
+    return segments, frames if is_finished else (last_end or frames)

@@ -60,11 +60,13 @@ def without_overlaps(found: Iterable[Entity]) -> list[Entity]:
 
 
 def _judge(word: Sequence[Token], scores: NDArray[Any], labels: Labels, strategy: str) -> Entity:
-    row = (
-        scores.mean(0)
-        if strategy == "average"
-        else scores[scores.max(1).argmax() if strategy == "max" else 0]
-    )
+    """One label for a word, from its tokens' `scores`."""
+    if strategy == "average":
+        row = scores.mean(0)
+    elif strategy == "max":
+        row = scores[scores.max(1).argmax()]
+    else:
+        row = scores[0]
     pieces, first = [token.piece for token in word], word[0]
     return Entity(labels[row.argmax()], float(row.max()), pieces, first.start, word[-1].end, first.position)
 

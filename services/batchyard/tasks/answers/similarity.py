@@ -25,9 +25,8 @@ def read_texts(sent: object) -> list[str] | None:
 def compare(vectors: NDArray[Any], measure: str) -> Any:
     """`measure` is sentence-transformers' name. Distances are negated, so that more is always closer."""
     if measure in ("euclidean", "manhattan"):
-        return (
-            -np.linalg.norm(vectors[1:] - vectors[0], 1 if measure == "manhattan" else 2, axis=1)
-        ).tolist()
+        distances = np.linalg.norm(vectors[1:] - vectors[0], 1 if measure == "manhattan" else 2, axis=1)
+        return (-distances).tolist()
     if measure not in ("dot", "dot_product"):
         vectors = np.array(list(map(unit, vectors)))
     return (vectors[1:] @ vectors[0]).tolist()

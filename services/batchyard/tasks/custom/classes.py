@@ -91,6 +91,7 @@ def in_use(revision: str) -> Iterator[None]:
 
 
 def _holds(folder: Path, module: str) -> bool:
+    """Whether the module is the folder's own, and not an installed one."""
     top = module.partition(".")[0]
     if (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file():
         return True
@@ -99,6 +100,7 @@ def _holds(folder: Path, module: str) -> bool:
 
 
 def _package(folder: Path, revision: str) -> str:
+    """Makes the folder importable, and returns its name as a package."""
     name = f"{_PREFIX}{revision}_{hashlib.sha256(bytes(folder)).hexdigest()[:8]}"
     spec = ModuleSpec(name, None, is_package=True)
     spec.submodule_search_locations = [str(folder)]

@@ -1,6 +1,8 @@
 """A model's `inputs` or `outputs`, and whether tensors are as they say."""
 
+import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ _COUNTING = ' for each item. A list as "inputs" counts items, and so does a firs
 
 
 class Declared:
-    """With no specs, anything goes."""
+    """One side of a model's declaration. With no specs, anything goes."""
 
     def __init__(self, specs: Any, role: str) -> None:
         """`role` is `input` or `output`. Raises LoadError if the specs are not usable."""
@@ -78,15 +80,11 @@ class Declared:
             raise LoadError(
                 f"{what} is declared as {spec.dtype!r}: use a NumPy dtype, bytes or str"
             ) from None
-        try:
-            shape = tuple(size.__index__() for size in spec.shape)
-        except (TypeError, AttributeError):
-            shape = (-2,)
-        if min(shape, default=0) < -1:
-            raise LoadError(
-                f"{what} has the shape {spec.shape!r}: give a list of sizes, with -1 for any size"
-            )
-        return dtype, shape
+        with suppress(TypeError):
+            shape = tuple(map(operator.index, spec.shape))
+            if all(size >= -1 for size in shape):
+                return dtype, shape
+        raise LoadError(f"{what} has the shape {spec.shape!r}: give a list of sizes, with -1 for any size")
 
     def _typed(
         self, name: str, array: NDArray[Any], dtype: np.dtype[Any], error: type[BatchyardError]

@@ -3,6 +3,8 @@
 import io
 from collections.abc import Iterator
 from importlib.util import find_spec
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,7 +35,7 @@ def read_audio(sent: object, rate: int) -> Samples:
     if name not in ("audio", "video"):
         raise InvalidInput(f"this model takes audio, not a {name} file: {AUDIO.how}")
     try:
-        samples = _resampled(_decode(data), rate)
+        samples = _resampled(_within_limits(_decode(data)), rate)
     except InvalidInput:
         raise
     except Exception as error:  # each decoder raises its own kinds
@@ -46,26 +48,36 @@ def read_audio(sent: object, rate: int) -> Samples:
     return samples
 
 
-def _resampled(blocks: Iterator[Block], rate: int) -> Samples:
-    import soxr
-
-    parts, seconds, count = [np.zeros(0, np.float32)], 0.0, 0
-    resampler, its_rate = None, rate
-    for block, block_rate in blocks:
-        seconds, count = seconds + len(block) / block_rate, count + block.size
+def _within_limits(blocks: Iterator[Block]) -> Iterator[Block]:
+    """Stops the decoder as soon as it has given too much."""
+    seconds, count = 0.0, 0
+    for block, rate in blocks:
+        seconds += len(block) / rate
+        count += block.size
         if seconds > MAX_SECONDS or count > MAX_SAMPLES:
             raise InvalidInput(
                 f"the audio may last {MAX_SECONDS // 60} minutes, or less above 48 kHz in stereo"
                 ": send it in parts"
             )
-        if block_rate != its_rate:
-            if block_rate not in RATES:
-                raise InvalidInput(f"the audio has {block_rate} samples a second: send 1,000 to 768,000")
-            parts += [resampler.resample_chunk(parts[0], last=True)] if resampler else []
-            resampler, its_rate = soxr.ResampleStream(block_rate, rate, 1), block_rate
-        mono = block.mean(axis=1, dtype=np.float32)
-        parts.append(resampler.resample_chunk(mono) if resampler else mono)
-    parts += [resampler.resample_chunk(parts[0], last=True)] if resampler else []
+        if rate not in RATES:
+            raise InvalidInput(f"the audio has {rate} samples a second: send 1,000 to 768,000")
+        yield block, rate
+
+
+def _resampled(blocks: Iterator[Block], rate: int) -> Samples:
+    """In mono. A file's rate may change as it goes."""
+    import soxr
+
+    nothing = np.zeros(0, np.float32)
+    parts = [nothing]
+    for its_rate, stretch in groupby(blocks, key=itemgetter(1)):
+        monos = (block.mean(axis=1, dtype=np.float32) for block, _ in stretch)
+        if its_rate == rate:
+            parts += monos
+        else:
+            resampler = soxr.ResampleStream(its_rate, rate, 1)
+            parts += map(resampler.resample_chunk, monos)
+            parts.append(resampler.resample_chunk(nothing, last=True))
     return np.concatenate(parts)
 
 

@@ -49,10 +49,10 @@ def unwrap(sent: bytes | str, medium: Medium = IMAGE) -> tuple[str, bytes]:
         raise InvalidInput(f"the input is empty: {medium.how}")
     text = original = sent if isinstance(sent, str) else as_text(sent)
     for _ in range(_MOST_LAYERS):
-        if (
-            text is None
-            or (data := _peel(text.removeprefix("\ufeff").encode(errors="replace"), medium)) is None
-        ):
+        if text is None:
+            break
+        data = _peel(text.removeprefix("\ufeff").encode(errors="replace"), medium)
+        if data is None:
             break
         if name := format_of(data):
             return name, data
@@ -134,9 +134,8 @@ def _with_pluses(text: bytes) -> bytes:
     missing = -len(restored) % 4
     if restored.endswith(b"="):
         return text if missing else restored
-    return (
-        restored + b"+" * missing if missing < 3 and text.startswith(b" " * missing, len(inner)) else restored
-    )
+    ends_in_pluses = missing < 3 and text.startswith(b" " * missing, len(inner))
+    return restored + b"+" * missing if ends_in_pluses else restored
 
 
 def _is_in_lines(text: bytes) -> bool:
