@@ -12,13 +12,11 @@ import psutil
 import pytest
 
 from batchyard.engines.interface import Recipe
-from batchyard.engines.selection import Plan, Selection
-from batchyard.engines.store import Slot, fingerprint
+from batchyard.engines.store import fingerprint
 from batchyard.errors import LoadError, ModelError
 from batchyard.sources.store import Store
+from tests.engines.toy import Checkpoint
 from tests.servers import eventually, has_ended
-
-TOY = "tests.engines.toy"
 
 
 @pytest.fixture(autouse=True)
@@ -32,23 +30,6 @@ def no_collector():
     gc.disable()
     yield
     gc.enable()
-
-
-class Checkpoint:
-    """It lies in the store, as a download does."""
-
-    def __init__(self, folder, behaviour, name="toy", limit=None):
-        self.store = Store(folder / "cache", limit)
-        self.recipe = Recipe(TOY, self.store.downloads / f"{name}-{'0' * 24}")
-        self.recipe.path.mkdir(parents=True)
-        (self.recipe.path / "behaviour").write_text(behaviour)
-        self.slot = Slot.of(self.recipe, self.store)
-
-    def plan(self, engine="auto", precision="auto"):
-        return Plan("toy", self.recipe, "cpu", engine, precision, 2, self.store)
-
-    def start(self, engine="auto", precision="auto"):
-        return Selection(self.plan(engine, precision))
 
 
 def answer(selection, value=1):
@@ -189,6 +170,6 @@ def test_onnx_refuses_half_precision(tmp_path):
 def test_changed_files_are_not_served_from_an_old_build(tmp_path):
     recipe = Checkpoint(tmp_path, "faster").recipe
     before = fingerprint(recipe)
-    assert fingerprint(recipe) == before != fingerprint(Recipe(TOY, recipe.path, trusted=True))
+    assert fingerprint(recipe) == before != fingerprint(Recipe(recipe.module, recipe.path, trusted=True))
     (recipe.path / "behaviour").write_text("size-bound")
     assert fingerprint(recipe) != before

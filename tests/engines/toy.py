@@ -5,6 +5,28 @@ import time
 import numpy as np
 import torch
 
+from batchyard.engines.interface import Recipe
+from batchyard.engines.selection import Plan, Selection
+from batchyard.engines.store import Slot
+from batchyard.sources.store import Store
+
+
+class Checkpoint:
+    """It lies in the store, as a download does."""
+
+    def __init__(self, folder, behaviour, name="toy", limit=None):
+        self.store = Store(folder / "cache", limit)
+        self.recipe = Recipe(__name__, self.store.downloads / f"{name}-{'0' * 24}")
+        self.recipe.path.mkdir(parents=True)
+        (self.recipe.path / "behaviour").write_text(behaviour)
+        self.slot = Slot.of(self.recipe, self.store)
+
+    def plan(self, engine="auto", precision="auto"):
+        return Plan("toy", self.recipe, "cpu", engine, precision, 2, self.store)
+
+    def start(self, engine="auto", precision="auto"):
+        return Selection(self.plan(engine, precision))
+
 
 class Toy(torch.nn.Module):
     def __init__(self, path):

@@ -10,7 +10,7 @@ import torch
 
 from batchyard.engines import compiled
 from tests.checkpoints import Pipeline, least_cosine, tiny_encoder
-from tests.engines.test_selection import Checkpoint
+from tests.engines.toy import Checkpoint
 from tests.servers import eventually
 
 SHORT, LONG = "the cat", "the dog sat " * 7

@@ -6,9 +6,16 @@ import torch
 import transformers
 
 from batchyard.errors import InvalidInput
-from tests.checkpoints import TEXTS, Pipeline, photo, picture, tiny_clip
+from batchyard.settings import Settings
+from tests.checkpoints import TEXTS, Pipeline, assert_same, photo, picture, tiny_clip
 
 NAMES = ["chelsea", "coffee", "rocket"]
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    """One cache for all these tests, so that the checkpoint is exported once."""
+    return Settings(cache_dir=tmp_path_factory.mktemp("cache"), device="cpu", threads=1)
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +37,23 @@ def test_clip_embeddings_equal_those_of_transformers(engine, clip, settings):
         np.testing.assert_allclose(found, expected.text_embeds, atol=1e-5)
     for found in pipeline.alone_and_together([photo(name, "PNG") for name in NAMES]):
         np.testing.assert_allclose(found, expected.image_embeds, atol=1e-5)
+
+
+@pytest.mark.parametrize("engine", ["torch", "onnx"])
+def test_clip_gives_labels_as_transformers_does(engine, clip, settings):
+    images = transformers.AutoImageProcessor.from_pretrained(clip, backend="pil")
+    theirs = transformers.pipeline(
+        "zero-shot-image-classification", str(clip), image_processor=images, device="cpu"
+    )
+    ours = Pipeline(clip, settings, task="zero-shot-image-classification", engine=engine)
+    for labels in (["cat", "a cup", "rocket"], ["rocket", "dog"]):
+        expected = [theirs(picture(name), candidate_labels=labels) for name in ("chelsea", "coffee")]
+        assert_same(
+            ours.batch([photo(name, "PNG") for name in ("chelsea", "coffee")], candidate_labels=labels),
+            expected,
+        )
+    with pytest.raises(InvalidInput, match="give the labels"):
+        ours.one(photo())
 
 
 def test_a_data_url_is_an_image_and_any_other_string_is_text(clip, settings):

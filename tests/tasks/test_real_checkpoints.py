@@ -10,7 +10,8 @@ import transformers
 from PIL import Image
 from sentence_transformers import SentenceTransformer
 
-from tests.checkpoints import Pipeline, least_cosine, photo
+from batchyard.tasks import loading
+from tests.checkpoints import Pipeline, least_cosine, no_files, photo, revision_of
 from tests.published import E5, MINILM, RESNET, SIGLIP, VIT, folder, pinned
 from tests.servers import eventually
 
@@ -106,10 +107,10 @@ def test_the_top_five_labels_equal_those_of_transformers(name, engine, settings)
     ("engine", "precision", "least"), [("torch", "bfloat16", 0.999), ("onnx", "int8", 0.97)]
 )
 def test_lower_precisions_stay_close_in_less_memory(engine, precision, least, settings):
-    full, minilm = (
-        Pipeline(pinned(MINILM), settings, engine=engine, precision=each) for each in ("auto", precision)
-    )
-    assert minilm.model.memory_bytes < 0.7 * full.model.memory_bytes
+    minilm = Pipeline(pinned(MINILM), settings, engine=engine, precision=precision)
+    # This needs no second export, and `assert_estimated` holds it to the size in float32 on either engine.
+    full = loading.fetch(revision_of(pinned(MINILM)), settings, no_files, weights=True)
+    assert minilm.model.memory_bytes < 0.69 * full.memory_bytes
     assert_same_vectors(minilm, TEXTS, reference_sentences(MINILM), least)
     assert least_cosine(*minilm.alone_and_together([TEXTS[0], TEXTS[2], TEXTS[3]])) >= 0.999
     assert_same_best_labels(Pipeline(pinned(VIT), settings, engine=engine, precision=precision), VIT)

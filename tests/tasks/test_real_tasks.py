@@ -3,7 +3,6 @@
 import io
 
 import numpy as np
-import pytest
 import soundfile
 import torch
 import transformers
@@ -42,11 +41,9 @@ def opened(file):
 
 
 def reference(task, name, *, images=False):
-    more = (
-        {"image_processor": transformers.AutoImageProcessor.from_pretrained(folder(name), backend="pil")}
-        if images
-        else {}
-    )
+    more = {}
+    if images:
+        more["image_processor"] = transformers.AutoImageProcessor.from_pretrained(folder(name), backend="pil")
     return transformers.pipeline(task, folder(name), device="cpu", **more)
 
 
@@ -62,10 +59,8 @@ def assert_matches(pipeline, inputs, expected, **parameters):
 
 
 def test_text_classification(settings):
-    ours, theirs = (
-        served(SENTIMENT, "text-classification", settings),
-        reference("text-classification", SENTIMENT),
-    )
+    ours = served(SENTIMENT, "text-classification", settings)
+    theirs = reference("text-classification", SENTIMENT)
     inputs = [*TEXTS, {"text": "It was long.", "text_pair": "Every minute was a joy."}]
     assert_matches(ours, inputs, [theirs([each], top_k=None, truncation=True)[0] for each in inputs])
     options = {"top_k": 1, "function_to_apply": "none"}
@@ -88,23 +83,20 @@ def test_token_classification(settings):
     assert_same(ours.batch(texts, **options), windowed)
 
 
-@pytest.mark.parametrize("engine", ["torch", "onnx"])
-def test_reranking(engine, settings):
-    ours, theirs = (
-        Pipeline(pinned(RERANKER), settings, engine=engine),
-        CrossEncoder(folder(RERANKER), device="cpu"),
-    )
-    assert (ours.checked.task, ours.model.engine) == ("text-ranking", engine)
+def test_reranking_on_both_engines(settings):
     pairs = [
         *(["Where did Mozart go?", text] for text in TEXTS),
         [TEXTS[4], "Merkel"],
         [TEXTS[4], TEXTS[4] * 2],
     ]
+    theirs = CrossEncoder(folder(RERANKER), device="cpu")
     logits = theirs.predict(pairs, batch_size=1, activation_fn=torch.nn.Identity())
-    assert_matches(
-        ours, [{"text": a, "text_pair": b} for a, b in pairs], torch.tensor(logits).sigmoid().tolist()
-    )
-    assert_matches(ours, pairs, logits.tolist(), function_to_apply="none")
+    scores = torch.tensor(logits).sigmoid().tolist()
+    for engine in ("torch", "onnx"):
+        ours = Pipeline(pinned(RERANKER), settings, engine=engine)
+        assert (ours.checked.task, ours.model.engine) == ("text-ranking", engine)
+        assert_matches(ours, [{"text": a, "text_pair": b} for a, b in pairs], scores)
+        assert_matches(ours, pairs, logits.tolist(), function_to_apply="none")
 
 
 def test_sentence_similarity(settings):
@@ -117,20 +109,16 @@ def test_sentence_similarity(settings):
 
 
 def test_image_embeddings(settings):
-    ours, theirs = (
-        served(DINO, "image-feature-extraction", settings),
-        reference("image-feature-extraction", DINO, images=True),
-    )
+    ours = served(DINO, "image-feature-extraction", settings)
+    theirs = reference("image-feature-extraction", DINO, images=True)
     expected = [theirs(opened(each), pool=True)[0] for each in PHOTOS]
     assert_matches(ours, PHOTOS, expected)
     assert least_cosine(ours.batch(PHOTOS, normalize=True), expected) >= 0.9999
 
 
 def test_zero_shot_image_classification(settings):
-    ours, theirs = (
-        Pipeline(pinned(SIGLIP), settings),
-        reference("zero-shot-image-classification", SIGLIP, images=True),
-    )
+    ours = Pipeline(pinned(SIGLIP), settings)
+    theirs = reference("zero-shot-image-classification", SIGLIP, images=True)
     options = {
         "candidate_labels": ["a cup of coffee", "a cat", "a man"],
         "hypothesis_template": "a photo of {}",
@@ -154,16 +142,14 @@ def test_object_detection_with_boxes_in_upright_coordinates(settings):
 
 
 def recordings():
-    return [path.read_bytes() for path in (SHORT_SPEECH, LONG_SPEECH)], [
-        soundfile.read(path, dtype="float32")[0] for path in (SHORT_SPEECH, LONG_SPEECH)
-    ]
+    """The short one and the long one, as files and as samples."""
+    paths = SHORT_SPEECH, LONG_SPEECH
+    return [path.read_bytes() for path in paths], [soundfile.read(path, dtype="float32")[0] for path in paths]
 
 
 def test_whisper_on_a_clip_and_on_more_than_thirty_seconds(settings):
-    ours, theirs = (
-        served(WHISPER, "automatic-speech-recognition", settings),
-        reference("automatic-speech-recognition", WHISPER),
-    )
+    ours = served(WHISPER, "automatic-speech-recognition", settings)
+    theirs = reference("automatic-speech-recognition", WHISPER)
     files, (short, long) = recordings()
     clip = theirs(short)
     assert "brown fox" in clip["text"].lower() and ours.one(files[0]) == clip
@@ -183,10 +169,8 @@ def test_whisper_on_a_clip_and_on_more_than_thirty_seconds(settings):
 
 
 def test_wav2vec2_on_a_clip_and_on_more_than_thirty_seconds(settings):
-    ours, theirs = (
-        served(WAV2VEC, "automatic-speech-recognition", settings),
-        reference("automatic-speech-recognition", WAV2VEC),
-    )
+    ours = served(WAV2VEC, "automatic-speech-recognition", settings)
+    theirs = reference("automatic-speech-recognition", WAV2VEC)
     files, (short, long) = recordings()
     expected = [theirs(short), theirs(long, chunk_length_s=30)]
     assert "WEATHER" in expected[1]["text"]

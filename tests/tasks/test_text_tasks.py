@@ -18,7 +18,6 @@ from tests.checkpoints import (
     Pipeline,
     assert_same,
     photo,
-    picture,
     tiny_clip,
     tiny_encoder,
     write_json,
@@ -75,14 +74,10 @@ def test_bart_takes_texts_and_pairs_in_one_batch(tmp_path, settings):
     transformers.BartForSequenceClassification(config).save_pretrained(tiny_encoder(tmp_path))
     alone, together = Pipeline(tmp_path, settings).alone_and_together(["a cat", ["a", "dog"], "the cat sat"])
     assert_same(together, alone)
-    (network,), (samples,) = (
-        text_classifier.load(tmp_path, False).values(),
-        text_classifier.samples(tmp_path, False).values(),
-    )
-    for each in samples:
-        assert len(network(**{name: torch.from_numpy(ids) for name, ids in each.items()})["logits"]) == len(
-            each["input_ids"]
-        )
+    network = text_classifier.load(tmp_path, False)["text"]
+    for sample in text_classifier.samples(tmp_path, False)["text"]:
+        logits = network(**{name: torch.from_numpy(ids) for name, ids in sample.items()})["logits"]
+        assert len(logits) == len(sample["input_ids"])
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -133,23 +128,6 @@ def test_a_long_comparison_takes_many_steps_and_a_short_one_beside_it_ends_first
     first, *middle, last = [[each is not None for each in step] for step in ours.model.steps(batch)]
     assert (first, last, len(middle) > 3) == ([False, True, False], [True, False, False], True)
     assert TRUNCATED in requests[0].state
-
-
-@pytest.mark.parametrize("engine", ["torch", "onnx"])
-def test_clip_gives_labels_as_transformers_does(engine, folders, settings):
-    images = transformers.AutoImageProcessor.from_pretrained(folders["clip"], backend="pil")
-    theirs = transformers.pipeline(
-        "zero-shot-image-classification", str(folders["clip"]), image_processor=images, device="cpu"
-    )
-    ours = Pipeline(folders["clip"], settings, task="zero-shot-image-classification", engine=engine)
-    for labels in (["cat", "a cup", "rocket"], ["rocket", "dog"]):
-        expected = [theirs(picture(name), candidate_labels=labels) for name in ("chelsea", "coffee")]
-        assert_same(
-            ours.batch([photo(name, "PNG") for name in ("chelsea", "coffee")], candidate_labels=labels),
-            expected,
-        )
-    with pytest.raises(InvalidInput, match="give the labels"):
-        ours.one(photo())
 
 
 @pytest.mark.parametrize(

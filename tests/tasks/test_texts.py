@@ -15,6 +15,7 @@ from batchyard.settings import Settings
 from batchyard.tasks.media.text import read_text
 from batchyard.tasks.texts import MAX_CHARACTERS, Tokenizer
 from tests.checkpoints import Pipeline, photo, tiny_classifier, tiny_clip, tiny_encoder
+from tests.published import SIGLIP
 from tests.tasks.capped import capped
 
 
@@ -27,9 +28,9 @@ def pipelines(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sentencepiece():
-    return huggingface_hub.snapshot_download(
-        "google/siglip-base-patch16-224", allow_patterns=["*.json", "*.model"]
-    )
+    """Ours, and the library's."""
+    folder = huggingface_hub.snapshot_download(SIGLIP, allow_patterns=["*.json", "*.model"])
+    return Tokenizer(Path(folder), 64, trusted=False), transformers.AutoTokenizer.from_pretrained(folder)
 
 
 @pytest.mark.parametrize(("name", "words"), [("encoder", 46), ("clip", 75)])
@@ -75,11 +76,11 @@ def test_raw_text_for_a_model_whose_bytes_are_images_is_told_how_to_be_sent(pipe
 
 
 @pytest.mark.parametrize("length", range(9000, 9004))
-@pytest.mark.parametrize("rest", ["", " and more" * 5000])
+@pytest.mark.parametrize("rest", ["", " and more" * 5000], ids=["alone", "before other words"])
 def test_a_very_long_word_is_split_as_sentencepiece_splits_all_of_it(sentencepiece, length, rest):
+    ours, theirs = sentencepiece
     text = "a" * length + rest
-    expected = transformers.AutoTokenizer.from_pretrained(sentencepiece).encode(text, truncation=True)
-    assert Tokenizer(Path(sentencepiece), 64, trusted=False)(text) == (expected, True)
+    assert ours(text) == (theirs.encode(text, truncation=True), True)
 
 
 @pytest.fixture(scope="module")
