@@ -11,7 +11,8 @@ SwaggerUIBundle({
   requestInterceptor(request) {
     const root = `${location.origin}/`;
     const gateway = new URL(".", location.href).href;
-    if (request.url.startsWith(root) && !request.loadSpec) request.url = gateway + request.url.slice(root.length);
+    if (request.url.startsWith(root) && !request.loadSpec)
+      request.url = gateway + request.url.slice(root.length);
     return request;
   },
 });

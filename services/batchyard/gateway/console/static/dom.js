@@ -12,7 +12,8 @@ export function el(selector, ...children) {
   if (classes.length) element.classList.add(...classes);
   const { style = {}, ...attributes } = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(style)) element.style.setProperty(name, value);
-  for (const [name, value] of Object.entries(attributes)) if (isGiven(value)) element.setAttribute(name, value);
+  for (const [name, value] of Object.entries(attributes))
+    if (isGiven(value)) element.setAttribute(name, value);
   element.append(...children.flat(Infinity).filter(isGiven));
   return element;
 }

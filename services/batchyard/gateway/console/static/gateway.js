@@ -16,7 +16,11 @@ export async function ask(path, { headers, ...options }) {
   const authorization = key ? { Authorization: `Bearer ${asBytes(key)}` } : {};
   let response;
   try {
-    response = await fetch(path, { ...options, cache: "no-store", headers: { ...headers, ...authorization } });
+    response = await fetch(path, {
+      ...options,
+      cache: "no-store",
+      headers: { ...headers, ...authorization },
+    });
   } catch (cause) {
     throw new Error("the gateway does not answer", { cause });
   }

@@ -3,20 +3,36 @@
 import { byId, say } from "./dom.js";
 import { hasKey, setKey } from "./gateway.js";
 
-const [form, input, toggle, forget, problem] = ["key-form", "key", "key-toggle", "key-forget", "key-problem"].map(byId);
+const [form, input, toggle, forget, problem] = [
+  "key-form",
+  "key",
+  "key-toggle",
+  "key-forget",
+  "key-problem",
+].map(byId);
 
 /** Whether the form waits for the gateway's word on a key. Only then does a poll close it. */
 let isPending = false;
+/** The models that the last poll reached, or null if it was refused. */
+let reached = null;
 
 export function askForKey() {
   say(problem, hasKey() ? "That key is wrong: the gateway refused it." : "This gateway needs a key.");
   input.setAttribute("aria-invalid", hasKey());
   isPending = true;
+  reached = null;
   if (form.hidden) setOpen(true);
 }
 
-export function keyWasAccepted() {
-  if (isPending) setOpen(false);
+/** Where only some models have keys, the gateway refuses no key: a wrong one merely opens nothing. */
+export function keyWasAccepted(models) {
+  if (isPending && hasKey() && reached?.join() === models.join()) {
+    say(problem, "That key opens no other model, so it may be wrong.");
+  } else if (isPending) {
+    setOpen(false);
+  }
+  isPending = false;
+  reached = models;
 }
 
 export function onNewKey(listener) {

@@ -12,7 +12,7 @@ let lastAnswered = null;
 async function refresh(signal) {
   const overview = await (await ask("status", { signal })).json();
   lastAnswered = new Date();
-  keyWasAccepted();
+  keyWasAccepted(modelsOf(overview).map((model) => model.name));
   showConnection("Live");
   show(overview);
 }
@@ -30,8 +30,10 @@ function fail(error) {
 
 function show(overview) {
   showOverview(overview);
-  offerModels(overview?.pools.flatMap((pool) => pool.models) ?? []);
+  offerModels(modelsOf(overview));
 }
+
+const modelsOf = (overview) => overview?.pools.flatMap((pool) => pool.models) ?? [];
 
 function showConnection(state, outage = "") {
   document.body.dataset.connection = state.toLowerCase();

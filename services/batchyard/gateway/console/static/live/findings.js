@@ -11,26 +11,35 @@ export function verdict(models) {
   if (!models.length) {
     return {
       title: "No models yet",
-      detail: "Declare an InferenceModel, and it appears here. One that has keys of its own appears once you give a key.",
+      detail:
+        "Declare an InferenceModel, and it appears here. One that has keys of its own appears once you give a key.",
     };
   }
   const [worst] = slowestFirst(models.filter((model) => model.traffic.slowest));
-  if (!worst) return { title: "All quiet", detail: "No model has answered in the last 10 seconds, and nothing waits." };
+  if (!worst)
+    return { title: "All quiet", detail: "No model has answered in the last 10 seconds, and nothing waits." };
 
   const { name: model, traffic } = worst;
   const stage = traffic.slowest;
-  if (isStuck(traffic)) {
-    const waiting = queued(traffic) ? `, with ${count(queued(traffic), "item")} queued` : "";
-    const loading = worst.state === "loading" ? " It is loading." : "";
-    return { model, stage, link: "is waiting on", detail: `It has given no answer in the last 10 seconds${waiting}.${loading}` };
-  }
-  const { wait_ms, work_ms } = traffic.stages[stage];
-  return {
-    model,
-    stage,
-    link: "is the slowest model, mostly in",
-    detail: `Its p95 is ${duration(traffic.p95_ms)}. In ${stage}, an item waits ${duration(wait_ms)} and works ${duration(work_ms)}.`,
-  };
+  if (isStuck(traffic)) return { model, stage, link: "is waiting on", detail: whyStuck(worst) };
+  return { model, stage, link: "is the slowest model, mostly in", detail: whySlow(traffic) };
+}
+
+function whySlow({ p95_ms, stages, slowest }) {
+  const { wait_ms, work_ms } = stages[slowest];
+  const before = STAGES[STAGES.indexOf(slowest) - 1];
+  return (
+    `Its p95 is ${duration(p95_ms)}. In ${slowest}, an item takes ` +
+    `${duration(wait_ms)} of waiting and ${duration(work_ms)} of work.` +
+    (stages[before]?.held_up
+      ? ` It also holds items up in ${before}, for ${duration(stages[before].wait_ms)}.`
+      : "")
+  );
+}
+
+function whyStuck({ state, traffic }) {
+  const waiting = queued(traffic) ? `, with ${count(queued(traffic), "item")} queued` : "";
+  return `It has given no answer in the last 10 seconds${waiting}.${state === "loading" ? " It is loading." : ""}`;
 }
 
 export function troubles(pools, models) {
@@ -41,7 +50,9 @@ export function troubles(pools, models) {
     failed.length > 0 && `Failed to load: ${some(failed)}.`,
     erring.length > 0 && `Errors, ${number(errors)} a second: ${some(erring)}.`,
     ...STAGES.map((stage) => {
-      const unserved = pools.filter((pool) => pool.traffic.stages[stage].queued && !hasReady(pool.crews[stage]));
+      const unserved = pools.filter(
+        (pool) => pool.traffic.stages[stage].queued && !hasReady(pool.crews[stage]),
+      );
       return unserved.length > 0 && `Items wait for ${stage}, which has no ready replica: ${some(unserved)}.`;
     }),
   ].filter(Boolean);

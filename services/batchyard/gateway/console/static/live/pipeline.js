@@ -11,9 +11,21 @@ export function pipeline(pool) {
   const isAsleep = STAGES.every((stage) => !pool.crews[stage].replicas.length);
   return el(
     "section.pool.card",
-    { "data-key": pool.name, "aria-label": `Pool ${pool.name}`, "data-flowing": pool.traffic.requests_per_second > 0 },
-    el("header", el("h3", pool.name), el("p.hint", count(pool.models.length, "model"), isAsleep && " · at zero replicas")),
-    el("ol.pipeline", gateway(pool.traffic), STAGES.map((stage) => step(pool, stage))),
+    {
+      "data-key": pool.name,
+      "aria-label": `Pool ${pool.name}`,
+      "data-flowing": pool.traffic.requests_per_second > 0,
+    },
+    el(
+      "header",
+      el("h3", pool.name),
+      el("p.hint", count(pool.models.length, "model"), isAsleep && " · at zero replicas"),
+    ),
+    el(
+      "ol.pipeline",
+      gateway(pool.traffic),
+      STAGES.map((stage) => step(pool, stage)),
+    ),
   );
 }
 
@@ -59,7 +71,10 @@ function queue(items) {
   const crates = Math.min(Math.ceil(Math.log2(items + 1)), MOST_CRATES);
   return el(
     "div.queue",
-    el("span.crates", Array.from({ length: crates }, () => el("i"))),
+    el(
+      "span.crates",
+      Array.from({ length: crates }, () => el("i")),
+    ),
     el("span.track"),
     el("p", el("b", number(items)), " queued"),
   );

@@ -24,14 +24,24 @@ function replica({ id, ready, cache }) {
   return el(
     "li.replica",
     { "data-key": id },
-    el("p.state", { "data-state": ready ? "loaded" : "loading", title: id }, el("span", id), !ready && " not ready"),
-    cache.length ? folded("ul.cache", entries.map(cached), MOST_CACHED) : el("p.empty", "empty cache"),
+    el(
+      "p.state",
+      { "data-state": ready ? "loaded" : "loading", title: id },
+      el("span", id),
+      ready ? " holds" : " not ready",
+    ),
+    cache.length ? folded("ul.cache", entries.map(cached), MOST_CACHED) : el("p.empty", "nothing"),
   );
 }
 
 function cached({ model, state, memory_bytes }) {
   const note = state === "loaded" ? memory_bytes > 0 && bytes(memory_bytes) : state;
-  return el("li", { "data-key": model, "data-state": state, title: model }, el("span", model), note && el("small", note));
+  return el(
+    "li",
+    { "data-key": model, "data-state": state, title: model },
+    el("span", model),
+    note && el("small", note),
+  );
 }
 
 function folded(list, items, most) {

@@ -17,10 +17,28 @@ export function summary(pools, models) {
     ),
     el(
       "dl.totals",
-      el("div", el("dt", "requests/s"), el("dd", total((traffic) => traffic.requests_per_second))),
-      el("div", el("dt", "errors/s"), el("dd", total((traffic) => traffic.errors_per_second))),
+      el(
+        "div",
+        el("dt", "requests/s"),
+        el(
+          "dd",
+          total((traffic) => traffic.requests_per_second),
+        ),
+      ),
+      el(
+        "div",
+        el("dt", "errors/s"),
+        el(
+          "dd",
+          total((traffic) => traffic.errors_per_second),
+        ),
+      ),
       el("div", el("dt", "queued"), el("dd", total(queued))),
     ),
-    wrong.length > 0 && el("ul.troubles", wrong.map((trouble) => el("li", trouble))),
+    wrong.length > 0 &&
+      el(
+        "ul.troubles",
+        wrong.map((trouble) => el("li", trouble)),
+      ),
   ];
 }

@@ -21,7 +21,10 @@ export function showOverview(overview) {
 }
 
 export function onTry(listener) {
-  modelList.element.addEventListener("click", ({ target }) => target.dataset.try && listener(target.dataset.try));
+  modelList.element.addEventListener(
+    "click",
+    ({ target }) => target.dataset.try && listener(target.dataset.try),
+  );
 }
 
 /** With `steady`, nothing moves from under the reader's pointer, focus or selection. */

@@ -13,7 +13,8 @@ const COLOURS = 6;
 export function drawAnswer(answer, inputs, media) {
   const drawn = drawing(answer, inputs);
   return [
-    media && el("div.media", media, isListOf(answer, isBox) && media.naturalWidth > 0 && boxes(answer, media)),
+    media &&
+      el("div.media", media, isListOf(answer, isBox) && media.naturalWidth > 0 && boxes(answer, media)),
     drawn ?? json(answer),
     drawn && el("details", el("summary", "JSON"), json(answer)),
   ].filter(Boolean);
@@ -39,10 +40,12 @@ function drawing(answer, inputs) {
 const isListOf = (value, test) => Array.isArray(value) && value.length > 0 && value.every(test);
 const isNumber = (value) => typeof value === "number";
 const isLabel = (value) => typeof value?.label === "string" && isNumber(value.score);
-const isBox = (value) => isLabel(value) && ["xmin", "ymin", "xmax", "ymax"].every((edge) => isNumber(value.box?.[edge]));
+const isBox = (value) =>
+  isLabel(value) && ["xmin", "ymin", "xmax", "ymax"].every((edge) => isNumber(value.box?.[edge]));
 const isEntity = (value) => typeof kindOf(value) === "string" && isNumber(value.start) && isNumber(value.end);
 const kindOf = (entity) => entity?.entity_group ?? entity?.entity;
-const textOf = (value) => [value, value?.text, value?.text_output, value?.generated_text].find((each) => typeof each === "string");
+const textOf = (value) =>
+  [value, value?.text, value?.text_output, value?.generated_text].find((each) => typeof each === "string");
 
 /** Gives each name a colour, in the order in which they come. */
 function palette(names) {
@@ -86,7 +89,10 @@ function entities(found, text) {
   const upTo = (end) => characters.slice(reached, (reached = Math.max(reached, end))).join("");
   for (const entity of found.toSorted((a, b) => a.start - b.start)) {
     const kind = kindOf(entity);
-    parts.push(upTo(entity.start), el("mark", { "data-colour": colour(kind) }, upTo(entity.end), el("small", kind)));
+    parts.push(
+      upTo(entity.start),
+      el("mark", { "data-colour": colour(kind) }, upTo(entity.end), el("small", kind)),
+    );
   }
   return el("p.text", parts, upTo(characters.length));
 }
@@ -98,12 +104,20 @@ function vector(values) {
   const cut = values.length > MOST_BARS ? `. The first ${MOST_BARS} are drawn` : "";
   return el(
     "figure.vector",
-    el("div", first.map((value) => el("i", { style: { "--value": value / largest } }))),
+    el(
+      "div",
+      first.map((value) => el("i", { style: { "--value": value / largest } })),
+    ),
     el("figcaption.hint", `${count(values.length, "dimension")}, of length ${length.toFixed(3)}${cut}`),
   );
 }
 
 function json(value) {
   const text = JSON.stringify(value, null, 2);
-  return el("pre", { tabindex: 0 }, text.slice(0, MOST_CHARACTERS), text.length > MOST_CHARACTERS && "\n… cut short here");
+  return el(
+    "pre",
+    { tabindex: 0 },
+    text.slice(0, MOST_CHARACTERS),
+    text.length > MOST_CHARACTERS && "\n… cut short here",
+  );
 }

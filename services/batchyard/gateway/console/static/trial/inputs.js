@@ -54,17 +54,26 @@ export function requestOf(values) {
 
 function parametersOf({ parameters, labels = "" }) {
   const given = parameters.trim() ? parse(parameters, "The parameters") : {};
-  if (given?.constructor !== Object) throw new Error('The parameters must be a JSON object, such as {"top_k": 3}');
+  if (given?.constructor !== Object)
+    throw new Error('The parameters must be a JSON object, such as {"top_k": 3}');
   const candidates = split(labels, ",");
   return candidates.length ? { ...given, candidate_labels: candidates } : given;
 }
 
 function parse(text, what) {
   try {
-    return JSON.parse(text);
+    return JSON.parse(text, asTyped);
   } catch (error) {
     throw new Error(`${what} are not JSON: ${error.message}`);
   }
 }
 
-const split = (text, separator) => text.split(separator).map((part) => part.trim()).filter(Boolean);
+/** JavaScript would send 1.0 as 1, and round a long integer. */
+const asTyped = (_, value, context) =>
+  typeof value === "number" && JSON.rawJSON ? JSON.rawJSON(context.source) : value;
+
+const split = (text, separator) =>
+  text
+    .split(separator)
+    .map((part) => part.trim())
+    .filter(Boolean);

@@ -16,7 +16,10 @@ let trial = new AbortController();
 export function offerModels(offered) {
   models = offered.toSorted(byName);
   byId("trial").hidden = !models.length;
-  patch(chooser, models.map(({ name }) => el("option", { "data-key": name, value: name }, name)));
+  patch(
+    chooser,
+    models.map(({ name }) => el("option", { "data-key": name, value: name }, name)),
+  );
   fitToModel();
 }
 
@@ -34,6 +37,7 @@ function fitToModel() {
   if (isAnother) {
     endTrial();
     clear();
+    form.elements.parameters.value = ""; // they may be folded away, and another model would refuse them
   }
   if (!chosen) return;
   const kinds = kindsFor(chosen);
@@ -41,7 +45,8 @@ function fitToModel() {
   if (isAnother || !kinds.includes(kind.value)) kind.value = kinds[0];
   if (isAnother || chosen.streams !== before.streams) form.elements.stream.checked = chosen.streams;
   const fields = fieldsFor(chosen, kind.value);
-  for (const control of form.querySelectorAll("[data-field] > *")) offer(control, fields.includes(control.name));
+  for (const control of form.querySelectorAll("[data-field] > *"))
+    offer(control, fields.includes(control.name));
 }
 
 /** A disabled control is neither checked nor sent. */

@@ -29,8 +29,13 @@ export async function run(values, signal) {
     say(progress, "Running…");
     const response = await ask(path, { method: "POST", signal, ...request });
     times.replaceChildren(...timing(response.headers, values.stream ? "to the first chunk" : "in all"));
-    const outcome = await (values.stream ? showStream(response) : showWhole(response, inputs, values.kind, signal));
-    say(progress, response.headers.has("Batchyard-Truncated") ? `${outcome}. The input was cut to fit` : outcome);
+    const outcome = await (values.stream
+      ? showStream(response)
+      : showWhole(response, inputs, values.kind, signal));
+    say(
+      progress,
+      response.headers.has("Batchyard-Truncated") ? `${outcome}. The input was cut to fit` : outcome,
+    );
   } catch (error) {
     if (signal.aborted) return;
     say(progress, "");
@@ -61,5 +66,8 @@ async function mediaOf(file, kind) {
   mediaUrl = URL.createObjectURL(file);
   if (kind === "audio") return el("audio", { src: mediaUrl, controls: "", "aria-label": file.name });
   const picture = el("img", { src: mediaUrl, alt: file.name });
-  return picture.decode().then(() => picture, () => null);
+  return picture.decode().then(
+    () => picture,
+    () => null,
+  );
 }

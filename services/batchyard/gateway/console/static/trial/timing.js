@@ -6,23 +6,36 @@ import { STAGES, slowestTag, spent, timeBar } from "../stages.js";
 
 export function timing(headers, caption) {
   const header = headers.get("Server-Timing") ?? "";
-  const ms = Object.fromEntries(Array.from(header.matchAll(/([\w-]+);dur=([\d.]+)/g), ([, name, value]) => [name, Number(value)]));
+  const ms = Object.fromEntries(
+    Array.from(header.matchAll(/([\w-]+);dur=([\d.]+)/g), ([, name, value]) => [name, Number(value)]),
+  );
   if (!STAGES.every((stage) => stage in ms)) return [];
-  const stages = Object.fromEntries(STAGES.map((stage) => [stage, { wait_ms: ms[`${stage}-wait`], work_ms: ms[stage] }]));
+  const stages = Object.fromEntries(
+    STAGES.map((stage) => [stage, { wait_ms: ms[`${stage}-wait`], work_ms: ms[stage] }]),
+  );
   const slowest = STAGES.reduce((a, b) => (spent(stages[b]) > spent(stages[a]) ? b : a));
   const row = (stage) =>
     el(
       "tr",
       { "data-stage": stage },
       el("th", { scope: "row" }, stage),
-      el("td", stage === slowest && slowestTag(), timeBar(stages, stage)),
+      el("td", timeBar(stages, stage)),
+      el("td", stage === slowest && slowestTag()),
       el("td", duration(stages[stage].wait_ms)),
       el("td", duration(stages[stage].work_ms)),
     );
   return [
     el(
       "table",
-      el("thead", el("tr", el("th", { colspan: 2 }, `${duration(ms.total)} ${caption}`), el("th", "wait"), el("th", "work"))),
+      el(
+        "thead",
+        el(
+          "tr",
+          el("th", { colspan: 3 }, `${duration(ms.total)} ${caption}`),
+          el("th", "wait"),
+          el("th", "work"),
+        ),
+      ),
       el("tbody", STAGES.map(row)),
     ),
     el("p.hint", "Request ", el("code", headers.get("X-Request-Id"))),

@@ -1,0 +1,259 @@
+"""The console in Chromium, on a real `batchyard serve`."""
+
+import hashlib
+import io
+import json
+import re
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from tests.console.pages import button, expect_slowest, headline, model, pool, sideways_scroll, visit
+from tests.published import SHORT_SPEECH
+from tests.stacks import model_pool, probe, resource, save, serving
+
+STAGES = ("preprocess", "infer", "postprocess")
+MARKUP = '<img src="/gotcha" onerror="document.title=1"><b>cat</b>'
+
+
+def mimic(name, **custom):
+    source = f"file://{Path(__file__).with_name('mimic')}"
+    return resource(name, source=source, custom=custom, pool="shared", pinned=True, batching={"maxSize": 1})
+
+
+@pytest.fixture(scope="module")
+def stack(browser, tmp_path_factory):
+    path = save(
+        tmp_path_factory.mktemp("console") / "models.yaml",
+        model_pool(),
+        *(probe(f"slow-{stage}", {"memory": 3 * 2**20}, pool="shared", pinned=True) for stage in STAGES),
+        probe("broken", {"load": "raise"}, pool="shared"),
+        mimic("mimic", model="mimic:Same", processor="mimic:Mimic"),
+        mimic("words", model="mimic:Words"),
+    )
+    with serving(path) as stack:
+        stack.wait_until_loaded("mimic", "words", *(f"slow-{stage}" for stage in STAGES))
+        yield stack
+
+
+@pytest.fixture
+def console(page, stack):
+    visit(page, stack)
+    return page
+
+
+@contextmanager
+def traffic(stack, name, inputs):
+    done = threading.Event()
+
+    def call():
+        while not done.wait(0.02):
+            stack.answer(inputs, name)
+
+    caller = threading.Thread(target=call)
+    caller.start()
+    try:
+        yield
+    finally:
+        done.set()
+        caller.join()
+
+
+def run(page, name, kind, field, value, labels=None, **parameters):
+    page.get_by_role("combobox", name="Model").select_option(name)
+    page.get_by_role("radio", name=kind).check()
+    control = page.locator("label[data-field]").get_by_label(field, exact=True)
+    if isinstance(value, str):
+        control.fill(value)
+    else:
+        control.set_input_files(value)
+    if labels:
+        page.get_by_label("Candidate labels").fill(labels)
+    if not page.get_by_label("Parameters, as JSON").is_visible():
+        page.get_by_text("Parameters", exact=True).click()
+    page.get_by_label("Parameters, as JSON").fill(json.dumps(parameters))
+    button(page, "Run").click()
+    return page.locator("#answer")
+
+
+def picture(width, height):
+    file = io.BytesIO()
+    Image.new("RGB", (width, height), "teal").save(file, "PNG")
+    return {"name": "teal.png", "mimeType": "image/png", "buffer": file.getvalue()}
+
+
+def found(label, *edges):
+    return {
+        "label": label,
+        "score": 0.9,
+        "box": dict(zip(["xmin", "ymin", "xmax", "ymax"], edges, strict=True)),
+    }
+
+
+# The live view
+
+
+@pytest.mark.parametrize(("stage", "seconds"), [("preprocess", 0.3), ("infer", 0.6), ("postprocess", 1.2)])
+def test_a_delay_in_each_stage_is_pointed_at(console, stack, stage, seconds):
+    """Each is longer than the last, and so need not wait for that to leave the window."""
+    name = f"slow-{stage}"
+    with traffic(stack, name, {stage: seconds}):
+        expect(headline(console)).to_have_text(f"{name} is the slowest model, mostly in {stage}")
+        expect_slowest(model(console, name), stage)
+        expect_slowest(pool(console, "shared"), stage)
+        expect(console.get_by_role("rowheader").first).to_contain_text(name)
+
+
+def test_a_pool_shows_its_queues_replicas_caches_and_rates(console, stack, gate, callers):
+    shared = pool(console, "shared")
+    infer = shared.locator("[data-stage=infer]")
+    expect(shared.get_by_role("heading", level=4)).to_have_text(["gateway", *STAGES])
+    expect(infer.locator(".cache li", has_text="slow-infer")).to_contain_text("3 MiB")
+
+    held = [callers.submit(stack.answer, {"preprocess": gate.path}, "slow-preprocess")]
+    gate.reached()
+    held += [callers.submit(stack.answer, "next", "slow-preprocess") for _ in range(3)]
+    expect(shared.locator("[data-stage=preprocess] .queue")).to_have_text("3 queued")
+    expect(shared.locator("[data-stage=preprocess]")).to_contain_text("1 replica · 1 running")
+    gate.open()
+    assert [each.result()["say"] for each in held[1:]] == ["next"] * 3
+    expect(shared.locator(".queue")).to_have_text(["0 queued"] * 3)
+    with traffic(stack, "slow-infer", "hello"):
+        expect(shared.locator(".gateway")).to_contain_text(re.compile(r"[1-9]0* requests/s.*p95[\d.]+\sm?s"))
+
+
+def test_a_model_that_fails_to_load_is_named_with_the_cause(console, stack):
+    assert stack.ask("hello", "broken").status_code == 503
+    expect(console.get_by_role("region", name="Summary")).to_contain_text("Failed to load: broken.")
+    expect(model(console, "broken")).to_contain_text(re.compile("failed.*load broke"))
+
+
+# Trying a model
+
+
+def test_labels_are_drawn_with_where_the_time_went(console):
+    labels = [[{"label": "glad", "score": 0.75}, {"label": "sad", "score": 0.25}]]
+    answer = run(console, "mimic", "Text", "Text", "hello", answer=labels)
+    expect(answer.get_by_role("listitem")).to_have_text(["glad0.750", "sad0.250"])
+
+    run(console, "slow-infer", "JSON", "Inputs, as JSON", '{"postprocess": 1.0, "say": "hi"}')
+    expect(answer).to_contain_text('"say": "hi"')
+    row = console.locator("#timing [data-stage=postprocess]")
+    expect(row.get_by_role("cell").last).to_have_text(re.compile(r"^[\d.]+\ss$"))
+    expect(console.locator("#timing").get_by_text("Slowest")).to_have_count(1)
+
+
+def test_boxes_lie_over_the_picture_at_any_size(console):
+    answer = run(
+        console, "mimic", "Picture", "Picture", picture(800, 400), answer=[found("cat", 200, 100, 600, 450)]
+    )
+    expect(answer.locator(".box")).to_have_text("cat")
+    frame, box = answer.get_by_role("img").bounding_box(), answer.locator(".box").bounding_box()
+    scale = 800 / frame["width"]
+    drawn = [box["x"] - frame["x"], box["y"] - frame["y"], box["width"], box["height"]]
+    assert scale > 2
+    assert [scale * each for each in drawn] == pytest.approx([200, 100, 400, 300], abs=3)
+
+
+def test_files_and_candidate_labels_reach_the_model(console):
+    answer = run(console, "mimic", "Audio", "Recording", SHORT_SPEECH)
+    expect(answer.locator(".text")).to_have_text(hashlib.sha256(SHORT_SPEECH.read_bytes()).hexdigest())
+    expect(answer.locator("audio")).to_be_visible()
+
+    run(console, "mimic", "Picture", "Picture", picture(8, 8), labels="a cat, a dog,")
+    expect(answer.get_by_role("listitem")).to_have_text(["a cat0.500", "a dog0.500"])
+
+
+def test_entities_and_vectors_are_drawn(console):
+    answer = run(
+        console,
+        "mimic",
+        "Text",
+        "Text",
+        "🙂 Ada wrote",
+        answer=[{"entity_group": "PER", "start": 2, "end": 5}],
+    )
+    expect(answer.locator("mark")).to_have_text("AdaPER")
+    expect(answer.locator(".text")).to_have_text("🙂 AdaPER wrote")
+
+    run(console, "mimic", "Text", "Text", "hello", answer=[3, -4])
+    expect(answer.get_by_role("figure")).to_have_text("2 dimensions, of length 5.000")
+
+
+def test_a_stream_is_shown_as_it_comes_and_can_be_stopped(console, gate):
+    answer = run(console, "words", "Text", "Text", "never … ending", gate=f"{gate.path}-shut")
+    expect(answer).to_have_text("never")
+    button(console, "Stop").click()
+    expect(console.locator("#progress")).to_have_text("Stopped")
+
+    run(console, "words", "Text", "Text", "one two … three", gate=gate.path)
+    expect(answer).to_have_text("one two")
+    gate.open()
+    expect(console.locator("#progress")).to_have_text("Done, in 4 chunks")
+    expect(answer).to_have_text("one two … three")
+
+    run(console, "words", "Text", "Text", "so far !")
+    expect(console.get_by_role("alert")).to_contain_text("lost for words")
+    expect(answer).to_have_text("so far")
+
+
+def test_json_that_is_broken_is_explained(console):
+    run(console, "mimic", "JSON", "Inputs, as JSON", "{oops")
+    expect(console.get_by_role("alert")).to_contain_text("The inputs are not JSON")
+
+
+def test_markup_from_a_model_is_shown_as_text(console):
+    answer = run(console, "mimic", "Picture", "Picture", picture(80, 40), answer=[found(MARKUP, 0, 0, 9, 9)])
+    expect(answer.locator(".box")).to_have_text(MARKUP)
+    expect(answer.get_by_role("listitem")).to_contain_text(MARKUP)
+    expect(console.locator("img[src='/gotcha']")).to_have_count(0)
+
+    expect(run(console, "words", "Text", "Text", MARKUP)).to_have_text(MARKUP)
+    run(console, "mimic", "Text", "Text", "hello", refuse=MARKUP)
+    expect(console.get_by_role("alert")).to_contain_text(MARKUP)
+    assert console.title() == "Batchyard"
+
+
+def test_a_model_can_be_found_and_tried_by_keyboard_alone(console):
+    expect(button(console, "Try mimic")).to_be_visible()
+    keys = console.keyboard
+
+    def tab_to(target):
+        for _ in range(12):
+            keys.press("Tab")
+            if target.evaluate("element => element === document.activeElement"):
+                assert target.evaluate("element => getComputedStyle(element).outlineStyle") == "solid"
+                return
+        pytest.fail(f"Tab does not reach {target}")
+
+    tab_to(console.get_by_role("searchbox"))
+    keys.type("mim")
+    tab_to(button(console, "Try mimic"))
+    keys.press("Enter")
+    keys.press("Shift+Tab")
+    keys.press("ArrowLeft")
+    expect(console.get_by_role("radio", name="JSON")).to_be_checked()
+    keys.press("Tab")
+    keys.type('"by hand"')
+    keys.press("Control+Enter")
+    expect(console.locator("#answer .text")).to_have_text("by hand")
+
+
+def test_nothing_scrolls_sideways_on_any_screen(console):
+    run(
+        console,
+        "mimic",
+        "Picture",
+        "Picture",
+        picture(2000, 500),
+        answer=[found("w" * 200, 1900, 0, 2100, 50)],
+    )
+    console.locator("#answer").get_by_text("JSON").click()
+    for width in (360, 700, 820, 1220):
+        console.set_viewport_size({"width": width, "height": 700})
+        assert sideways_scroll(console) == 0
+        assert console.locator("#trial").evaluate("panel => panel.scrollWidth - panel.clientWidth") == 0

@@ -1,0 +1,209 @@
+"""The console in Chromium, on a real gateway that has no stages: keys, crowds, outages and proxies."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from batchyard.broker.control import Control
+from batchyard.registry.keys import digest
+from tests.console.pages import button, expect_slowest, headline, model, pool, sideways_scroll, visit
+from tests.gateway.doors import echo, gateway, request
+from tests.servers import running_redis
+
+KEY = "sésame-鍵"
+
+
+@pytest.fixture(scope="module")
+def registry(browser):
+    with running_redis() as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def door(registry, tmp_path_factory):
+    with gateway(registry, tmp_path_factory.mktemp("console")) as door:
+        yield door
+
+
+@pytest.fixture(autouse=True)
+def publish(registry):
+    control = Control(registry, None)
+    control.publish([echo()])
+    return control.publish
+
+
+def give_key(page, key):
+    expect(page.get_by_label("API key")).to_be_focused()
+    page.keyboard.insert_text(key)
+    page.keyboard.press("Enter")
+
+
+def test_a_wrong_key_is_refused_and_a_right_one_lasts_for_the_tab(page, registry, tmp_path):
+    with gateway(registry, tmp_path, api_keys=KEY) as locked:
+        visit(page, locked)
+        expect(page.get_by_role("alert")).to_have_text("This gateway needs a key.")
+        give_key(page, "guess")
+        expect(page.get_by_role("alert")).to_contain_text("That key is wrong")
+        expect(model(page, "echo")).to_be_hidden()
+
+        give_key(page, KEY)
+        expect(model(page, "echo")).to_be_visible()
+        expect(page.get_by_label("API key")).to_be_hidden()
+        page.reload()
+        button(page, "Run").click()
+        expect(headline(page)).to_have_text("echo is waiting on preprocess")  # so the trial was let in
+
+        other_tab = page.context.new_page()
+        visit(other_tab, locked)
+        expect(other_tab.get_by_role("alert")).to_have_text("This gateway needs a key.")
+        other_tab.close()
+
+        button(page, "Key").click()
+        button(page, "Forget key").click()
+        expect(page.get_by_role("alert")).to_have_text("This gateway needs a key.")
+        assert "echo" not in page.locator("body").text_content()
+
+
+def test_a_models_own_key_adds_it_to_the_view(page, door, publish):
+    publish([echo(), echo("private", keys=(digest(KEY.encode()),))])
+    visit(page, door)
+    expect(model(page, "echo")).to_be_visible()
+    button(page, "Key").click()
+    give_key(page, "guess")
+    expect(page.get_by_role("alert")).to_contain_text("That key opens no other model")
+    expect(model(page, "private")).to_be_hidden()
+    give_key(page, KEY)
+    expect(model(page, "private")).to_be_visible()
+
+
+def test_from_no_models_to_two_hundred(page, door, publish):
+    publish([])
+    visit(page, door)
+    expect(headline(page)).to_have_text("No models yet")
+    expect(button(page, "Run")).to_be_hidden()
+
+    publish([echo(f"{'long' * 10}-{number}", pool=f"pool-{number % 50}") for number in range(200)])
+    expect(button(page, "Show all 50 pools")).to_be_visible()
+    expect(page.get_by_role("rowheader")).to_have_count(12)
+    button(page, "Show all 200 models").click()
+    expect(page.locator("[data-try]")).to_have_count(200)
+
+    page.locator("#filter").fill("-173")
+    expect(page.get_by_role("rowheader")).to_have_text([re.compile("long-173")])
+    expect(page.get_by_role("heading", level=3)).to_have_text(["pool-23"])
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert sideways_scroll(page) == 0
+
+
+def test_a_request_to_a_pool_at_zero_replicas_is_seen_to_wait(page, door, publish):
+    publish([echo("idle"), echo("sleeper", pool="asleep")])
+    visit(page, door)
+    expect(headline(page)).to_have_text("All quiet")
+    expect(pool(page, "asleep")).to_contain_text("at zero replicas")
+
+    button(page, "Try sleeper").click()
+    button(page, "Run").click()
+    expect(headline(page)).to_have_text("sleeper is waiting on preprocess")
+    expect(page.get_by_text("Items wait for preprocess, which has no ready replica: asleep.")).to_be_visible()
+    expect_slowest(pool(page, "asleep"), "preprocess")
+
+    button(page, "Stop").click()
+    expect(pool(page, "asleep").locator(".queue").first).to_have_text("0 queued")
+
+
+def test_updates_leave_focus_selection_and_order_alone(page, door, publish):
+    publish([echo("first"), echo("second")])
+    visit(page, door)
+    second = button(page, "Try second")
+    second.select_text()
+    second.focus()
+    with door.dial(request(b"hello", "/models/second")):
+        expect(model(page, "second")).to_contain_text("1 queued")
+        expect(second).to_be_focused()
+        assert page.evaluate("getSelection().toString()") == "second"
+        assert page.locator("[data-try]").all_inner_texts() == ["first", "second"]
+
+        page.get_by_role("searchbox").click()
+        expect(page.locator("[data-try]")).to_have_text(["second", "first"])
+
+
+def test_an_outage_is_told_and_the_view_comes_back(page, door, publish):
+    visit(page, door)
+    expect(model(page, "echo")).to_be_visible()
+    page.context.set_offline(True)
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("does not answer.*These figures are from"))
+    expect(model(page, "echo")).to_be_visible()
+
+    publish([echo("newcomer")])
+    page.context.set_offline(False)
+    expect(model(page, "newcomer")).to_be_visible()
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_hidden_or_paused_tab_asks_nothing(page, door):
+    page.clock.install()
+    page.add_init_script("const real = fetch; window.asked = 0; fetch = (...all) => (asked++, real(...all))")
+    visit(page, door)
+    expect(model(page, "echo")).to_be_visible()
+
+    def set_hidden(value):  # a headless browser shows every tab
+        page.evaluate(
+            """value => {
+                Object.defineProperty(document, "hidden", {value, configurable: true});
+                document.dispatchEvent(new Event("visibilitychange"));
+            }""",
+            value,
+        )
+
+    for stop, resume in [
+        (lambda: set_hidden(True), lambda: set_hidden(False)),
+        (button(page, "Pause").click, button(page, "Resume").click),
+    ]:
+        stop()
+        asked = page.evaluate("asked")
+        page.clock.run_for(30_000)
+        assert page.evaluate("asked") == asked
+        with page.expect_response("**/status"):
+            resume()
+
+
+def test_it_follows_the_systems_light_and_dark(page, door):
+    visit(page, door)
+
+    def brightness(scheme, of):
+        page.emulate_media(color_scheme=scheme)
+        colour = page.evaluate(f"getComputedStyle(document.body).{of}")
+        return max(map(int, re.findall(r"\d+", colour)))
+
+    assert brightness("light", "color") < 64 < 192 < brightness("light", "backgroundColor")
+    assert brightness("dark", "backgroundColor") < 64 < 192 < brightness("dark", "color")
+
+
+def test_the_console_and_the_docs_work_behind_a_prefix(page, door):
+    strays = []
+
+    def proxy(route):
+        if "/yard/" not in route.request.url:
+            strays.append(route.request.url)
+        route.continue_(url=route.request.url.replace("/yard/", "/", 1))
+
+    page.route("**/*", proxy)
+    visit(page, door, "/yard/")
+    expect(model(page, "echo")).to_be_visible()
+    page.get_by_role("link", name="API docs").click()
+    page.get_by_text("/healthz", exact=True).click()
+    button(page, "Try it out").click()
+    button(page, "Execute").click()
+    expect(page.locator(".live-responses-table")).to_contain_text('"status": "ok"')
+    assert strays == []
+
+
+def test_the_files_come_with_a_policy_and_nothing_else_is_served(door):
+    for path in ("/", "/docs", "/console/main.js", "/console/swagger-ui.css"):
+        headers = door.get(path).headers
+        assert headers["content-security-policy"].startswith("default-src 'self';")
+        assert headers["x-content-type-options"] == "nosniff"
+        assert door.get(path, headers={"If-None-Match": headers["etag"]}).status_code == 304
+    for path in ("", "live", "absent.js", "%2e%2e/__init__.py", "%00", "a" * 5000):
+        assert door.get(f"/console/{path}").json()["code"] == "not_found"
