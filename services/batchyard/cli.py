@@ -45,7 +45,9 @@ InputNames = Annotated[
 Parameters = Annotated[str, typer.Option(help="A JSON object, for every input.")]
 ReadAs = Annotated[
     Literal["bytes", "text", "json", "lines", "jsonl"] | None,
-    typer.Option(help="What files and standard input hold.", show_default="by the file's ending"),
+    typer.Option(
+        metavar="FORM", help="What files hold, whatever their names: bytes, text, json, lines, jsonl."
+    ),
 ]
 
 
@@ -105,7 +107,7 @@ def predict(
     parameters: Parameters = "{}",
     read_as: ReadAs = None,
     stream: Annotated[bool, typer.Option("--stream", help="Print each chunk as it comes.")] = False,
-    concurrency: Annotated[int, typer.Option(min=1, max=1000, help="Requests at a time.")] = 32,
+    concurrency: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="Requests at a time.")] = 32,
     as_json: AsJson = False,
     url: Url = LOCAL_URL,
     key: Key = None,

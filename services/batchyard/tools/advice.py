@@ -4,13 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from batchyard.messages import Stage
-from batchyard.policy.traffic import slowest
+from batchyard.overview import StageFlow, Traffic
+from batchyard.policy.rates import slowest
 from batchyard.tools.levels import Level, spent
 from batchyard.tools.terminal import amount, duration
 
 OWN_CPU_LIMIT = 0.85
 NEAR_THE_BEST = 0.9
 """A rate within this share of the best is as good, since short runs differ by that much."""
+COMPETING = 0.05
+"""The share of a replica's time from which another model matters."""
 MOSTLY_IDLE = 0.5
 FULL_BATCH = 0.75
 BATCHING_PAYS = 0.7
@@ -29,7 +32,7 @@ class Setup:
     optimizing: bool
     max_batch: int | None
     neighbours: list[str]
-    """The pool's other models that had requests."""
+    """The pool's other models that took a part of its time."""
 
 
 @dataclass(frozen=True)
@@ -104,8 +107,8 @@ def _steps(stage: Stage, light: Level, heavy: Level, setup: Setup) -> Iterator[s
         if stage is Stage.INFER and not _is_full(heavy, setup):
             yield "Batches wait and are not full. If `batching.maxWaitMilliseconds` is set, lower it."
         yield (
-            f"The model's own work keeps {stage} busy only {_busy(stage, heavy, setup):.0%} of the time. If the "
-            "rest goes to moving items, or the machine is short of cores, send lists of inputs or add cores."
+            f"The model's own work keeps {stage} busy only {_busy(stage, heavy, setup):.0%} of the time. "
+            "If the rest goes to moving items, or the machine is short of cores, send lists or add cores."
         )
     elif stage is Stage.INFER:
         yield from _batching_steps(light, heavy, setup)
@@ -187,11 +190,20 @@ def _notes(answered: Sequence[Level], levels: Sequence[Level], setup: Setup) -> 
         )
 
 
+def competes(traffic: Traffic) -> bool:
+    each_ms = max(_work_on_one_ms(Stage(stage), flow) for stage, flow in traffic.stages.items())
+    return traffic.requests_per_second * each_ms / 1000 >= COMPETING
+
+
 def _busy(stage: Stage, level: Level, setup: Setup) -> float:
-    """The share of its replicas' time that the model's own code ran. Infer's work is that of a whole batch."""
-    flow = level.stages[stage]
-    each_ms = (flow.work_ms or 0) / ((flow.batch or 1) if stage is Stage.INFER else 1)
+    """The share of its replicas' time that the model's own code ran."""
+    each_ms = _work_on_one_ms(stage, level.stages[stage])
     return level.items_per_second * each_ms / 1000 / max(setup.replicas[stage], 1)
+
+
+def _work_on_one_ms(stage: Stage, flow: StageFlow) -> float:
+    """Infer reports the work of a whole batch, and a worker that of one item."""
+    return (flow.work_ms or 0) / ((flow.batch or 1) if stage is Stage.INFER else 1)
 
 
 def _is_full(level: Level, setup: Setup) -> bool:

@@ -10,7 +10,7 @@ from batchyard.errors import BatchyardError, DeadlineExceeded, Overloaded, Setup
 from batchyard.messages import Stage
 from batchyard.overview import ModelOverview, PoolOverview
 from batchyard.tools import report
-from batchyard.tools.advice import Setup, advise
+from batchyard.tools.advice import Setup, advise, competes
 from batchyard.tools.client import Failed, Server
 from batchyard.tools.inputs import Inputs, Question
 from batchyard.tools.levels import Level, Samples
@@ -68,7 +68,7 @@ class Trial:
     def __init__(self, server: Server, model: str, questions: Iterator[Named]) -> None:
         self._server, self._model, self._questions = server, model, questions
         self._was_optimizing = False
-        self._neighbours: set[str] = set()
+        self._neighbours: list[str] = []
 
     async def warm(self, seconds: float) -> None:
         """Waits for a first answer, and then for the engine that is to stay."""
@@ -107,7 +107,7 @@ class Trial:
             for task in (*callers, look):
                 task.cancel()
             await asyncio.gather(*callers, look, return_exceptions=True)
-        self._neighbours |= {each.name for each in pool.models if each.traffic.requests_per_second}
+        self._neighbours = [each.name for each in pool.models if each is not model and competes(each.traffic)]
         seen = {Stage(name): flow for name, flow in model.traffic.stages.items()}
         return samples.level(count, took, len(still_open), cpu, seen)
 
@@ -122,7 +122,7 @@ class Trial:
             engine=model.engine,
             optimizing=self._was_optimizing,
             max_batch=model.max_batch,
-            neighbours=sorted(self._neighbours - {model.name}),
+            neighbours=self._neighbours,
         )
 
     async def _first_answer(self, name: str, question: Question) -> None:

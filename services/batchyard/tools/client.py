@@ -29,6 +29,7 @@ CONNECT_SECONDS = 5
 LOOK_SECONDS = 10
 """For a GET. A model's answer has the server's own deadline."""
 LONGEST_EVENT = 2**27
+UNREADABLE = "unreadable_input"
 
 _JSON, _MEDIA = "application/json", "application/octet-stream"
 
@@ -208,7 +209,11 @@ def _body(question: Question, stream: bool) -> Iterator[aiohttp.Payload]:
             msgspec.json.encode(fields | ({"stream": True} if stream else {})), content_type=_JSON
         )
         return
-    with inputs.open("rb") if isinstance(inputs, Path) else io.BytesIO(inputs) as file:
+    try:
+        file = inputs.open("rb") if isinstance(inputs, Path) else io.BytesIO(inputs)
+    except OSError as error:  # it has gone while it waited for its turn
+        raise Failed(str(error.strerror), UNREADABLE) from None
+    with file:
         if parameters:
             form = aiohttp.FormData({"parameters": msgspec.json.encode(parameters).decode()})
             form.add_field("file", file, filename="input", content_type=_MEDIA)

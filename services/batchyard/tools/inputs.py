@@ -115,7 +115,7 @@ class _File:
                     # Files that were joined have a byte order mark at each seam.
                     if (text := line.removeprefix("\ufeff").removesuffix("\n")).strip():
                         name = f"{self._name}:{number}"
-                        yield Input(name, partial(_json if self._form == "jsonl" else _text, text, name))
+                        yield Input(name, partial(_json_line if self._form == "jsonl" else _text, text, name))
         except (OSError, UnicodeError) as error:
             yield Input(self._name, partial(_refuse, self._name, error))
 
@@ -200,12 +200,19 @@ def _json_or_text(text: str, name: str) -> object:
     return _json(text, name) if _is_json(text) else _text(text, name)
 
 
-def _json(text: str, name: str, advice: str = "A text takes double quotes, or --read-as lines") -> object:
+def _json_line(text: str, name: str) -> object:
+    if text.strip() in ("[", "{"):
+        return _json(text, name, "Each line is one input. If the whole file is one, add --read-as json")
+    is_prose = not text.lstrip().startswith(("{", "[", '"'))
+    return _json(text, name, "For lines of plain text, add --read-as lines" if is_prose else "")
+
+
+def _json(text: str, name: str, advice: str = "") -> object:
     try:
         return msgspec.json.decode(_text(text, name))
     except _NOT_JSON as error:
         reason = str(error).removeprefix("JSON is malformed: ")
-        raise SetupError(f"{name}: not valid JSON: {reason}. {advice}") from None
+        raise SetupError(f"{name}: not valid JSON: {reason}{advice and '. '}{advice}") from None
 
 
 def _text(text: str, name: str) -> str:

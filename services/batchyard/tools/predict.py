@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from batchyard.errors import Overloaded, SetupError
-from batchyard.tools.client import Answer, Dropped, Failed, Server
+from batchyard.tools.client import UNREADABLE, Answer, Dropped, Failed, Server
 from batchyard.tools.inputs import Inputs, Question
 from batchyard.tools.results import Results
 
@@ -60,6 +60,8 @@ async def predict(
             for caller in callers:
                 caller.cancel()
             await asyncio.wait(callers)
+    if not results.ended:
+        raise SetupError("there was no input")
     return 1 if results.failures else 0
 
 
@@ -87,7 +89,7 @@ def _read(
 
 async def _send(server: Server, model: str, job: Job, stream: bool, results: Results) -> None:
     if isinstance(job.question, SetupError):
-        return await job.news.put(Failed(str(job.question).removeprefix(f"{job.name}: "), "unreadable_input"))
+        return await job.news.put(Failed(str(job.question).removeprefix(f"{job.name}: "), UNREADABLE))
     may_repeat = True
     while True:
         try:

@@ -18,7 +18,7 @@ class Results:
         self._shows_names = self._is_watched and not inputs.is_single
         self._noted: set[str] = set()
         self._is_in_a_line = False
-        self.failures = self._ended = 0
+        self.failures = self.ended = 0
         screen = console(stderr=True)
         # A stream's unfinished line cannot share a terminal with a bar.
         self._has_bar = screen.is_interactive and not (inputs.is_single or (stream and self._is_watched))
@@ -45,10 +45,8 @@ class Results:
             self._bar.stop()
         if error:
             self._end_the_line()
-        elif not self._ended:
-            say("there was no input")
-        elif self.failures and self._ended > 1:
-            say(f"{self.failures} of {self._ended} inputs failed")
+        elif self.failures and self.ended > 1:
+            say(f"{self.failures} of {self.ended} inputs failed")
 
     def answer(self, name: str, answer: Answer) -> None:
         """Or one chunk of it."""
@@ -67,7 +65,7 @@ class Results:
 
     def end(self, name: str, failure: Failed | None) -> None:
         self._end_the_line()
-        self._ended += 1
+        self.ended += 1
         if failure:
             self.failures += 1
             fields = {"error": inert(str(failure)), "code": failure.code}

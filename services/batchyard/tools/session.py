@@ -1,6 +1,7 @@
 """Runs a tool against a server, and makes an exit code of how it ended."""
 
 import asyncio
+import io
 import os
 import re
 import signal
@@ -23,6 +24,10 @@ COMPLETION_SECONDS = 1
 
 
 def run(url: str, key: str | None, tool: Callable[[Server], Awaitable[int]]) -> NoReturn:
+    if sys.stdin is None:  # closed. The loop would take its descriptor, and abort when it gave that back
+        os.open(os.devnull, os.O_RDONLY)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as JSON is, whatever the locale
     sys.exit(_exit_code(url, key, tool))
 
 
@@ -45,7 +50,7 @@ def _exit_code(url: str, key: str | None, tool: Callable[[Server], Awaitable[int
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit would flush it again
         if isinstance(error, BrokenPipeError):
             return 128 + signal.SIGPIPE
-        say(str(error))
+        say(f"{error.filename or 'cannot write the output'}: {error.strerror}")
         return 1
     return code
 
