@@ -94,11 +94,16 @@ class Deployments:
         if budget and budget.owner:
             self._delete(Kind.BUDGET, budget)
 
-    def wake(self, stage: Stage) -> None:
-        """For when a manifest cannot be built or applied. Replicas that someone else has set are left."""
+    def wake(self, stage: Stage) -> bool:
+        """For when a manifest cannot be built or applied. Says whether it went from no replicas to one.
+
+        Replicas that someone else has set are left.
+        """
         live = self.live.get(stage)
-        if live and not live.replicas and live.has_our_replicas:
-            self._namespace.record(Kind.DEPLOYMENT, live.name, self._cluster.set_replicas(live, 1))
+        if not live or live.replicas or not live.has_our_replicas:
+            return False
+        self._namespace.record(Kind.DEPLOYMENT, live.name, self._cluster.set_replicas(live, 1))
+        return True
 
     def mark(self, pod: str, metadata: Json) -> None:
         with contextlib.suppress(NotFound):

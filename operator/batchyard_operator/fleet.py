@@ -60,6 +60,8 @@ class Fleet:
             models[uid] = self._models.get(uid) or Model(each)
             models[uid].declare(each, running, keys)
         self._plan, self._models, self._keys, self.has_plan = plan, models, keys, True
+        for name in self.pools.keys() - running.keys():
+            self.pools[name].forget()
         self.pools = {name: self.pools.get(name) or self._new_pool(each) for name, each in running.items()}
         self._declare_pools()
 

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from batchyard_operator import metrics
 from batchyard_operator.objects import Json, Kind
 from batchyard_operator.reconcile import Reconciler
 
@@ -41,5 +42,8 @@ class Loop:
         """Says whether the next one should follow at once."""
         steps = self._reconciler.steps
         steps.begin_pass()
-        self._reconciler.reconcile(self._clock())
+        with metrics.RECONCILE_SECONDS.time():
+            self._reconciler.reconcile(self._clock())
+        if steps.failed:
+            metrics.RECONCILE_ERRORS.inc()
         return not steps.failed and self._reconciler.is_busy

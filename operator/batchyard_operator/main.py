@@ -1,12 +1,15 @@
-"""`batchyard-operator`: reads the settings, and runs the loop and the keyring beside kopf's watches."""
+"""`batchyard-operator`: reads the settings, and runs the loop, the keyring and /metrics beside kopf."""
 
 import sys
 import threading
 from importlib.util import find_spec
 
-from batchyard import lineage, logs
+from prometheus_client import generate_latest
+
+from batchyard import lineage, logs, monitor
 from batchyard.broker.control import Control
 from batchyard.errors import BatchyardError, SetupError
+from batchyard.listening import listen
 from batchyard_operator.settings import OperatorSettings
 
 
@@ -39,6 +42,8 @@ def _run(settings: OperatorSettings) -> None:
     from batchyard_operator.reconcile import Reconciler
 
     cluster = Cluster.connect(settings.namespace)
+    if settings.monitor_port:
+        monitor.serve(listen(settings.host, settings.monitor_port), {}, generate_latest)
     keyring = Keyring(cluster)
     loop = Loop(Reconciler(settings, cluster, Control(*settings.redis), keyring))
     stop = threading.Event()

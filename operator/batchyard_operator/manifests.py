@@ -186,6 +186,7 @@ def _env(pool: str, pool_spec: PoolSpec, stage: Stage, settings: OperatorSetting
         "BATCHYARD_CLAIMS_DIR": CLAIMS_DIR,
         "BATCHYARD_DEVICE": "cuda" if stage is Stage.INFER and pool_spec.infer.has_gpu else "cpu",
         "BATCHYARD_MONITOR_PORT": str(_MONITOR_PORT),
+        "BATCHYARD_LOG_FORMAT": settings.log_format,
         "HOME": _HOME,
     }
     password = {"secretKeyRef": {"name": settings.redis_secret, "key": "password"}}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple, Self
 
+from batchyard_operator import last_words
 from batchyard_operator.objects import Json, Kind, Stamp, template_of
 
 UNSCHEDULABLE = "Unschedulable"
@@ -110,9 +111,9 @@ def _container_fault(pod: str, container: Json) -> Fault | None:
     if ended.get("reason") == "OOMKilled":
         return Fault(OUT_OF_MEMORY, f"was killed for memory. {MORE_MEMORY}")
     if ended.get("exitCode") and (reason == "CrashLoopBackOff" or container.get("restartCount", 0) > 1):
-        last_words = _quote(ended.get("message", "").strip().rpartition("\n")[2]) or "it said nothing"
+        said = _quote(last_words.of(ended.get("message", ""))) or "it said nothing"
         remedy = f"See: kubectl logs --previous {pod}"
-        return Fault("CrashLoop", f"exited with code {ended['exitCode']}: {last_words}. {remedy}")
+        return Fault("CrashLoop", f"exited with code {ended['exitCode']}: {said}. {remedy}")
     return None
 
 

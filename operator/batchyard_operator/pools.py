@@ -13,6 +13,7 @@ from batchyard_operator.events import Events
 from batchyard_operator.incidents import Incidents
 from batchyard_operator.lookout import Lookout
 from batchyard_operator.manifests import Mounts
+from batchyard_operator.metrics import PoolSeries
 from batchyard_operator.namespace import Namespace
 from batchyard_operator.objects import Json, template_of
 from batchyard_operator.plans import PoolPlan
@@ -39,6 +40,7 @@ class Pool:
         self._deployments = Deployments(plan.owner.name, cluster, namespace, self._tell_of_repair)
         self._sizer = Sizer(shares_memory=bool(settings.shm_claim))
         self._lookout, self._incidents = Lookout(self._deployments.claims), Incidents()
+        self._series = PoolSeries(plan.owner.name)
         self._mounts = Mounts()
         self._templates: dict[Stage, Json] = {}
         """Built again only when the plan or the mounts change."""
@@ -96,24 +98,31 @@ class Pool:
 
     def deploy(self, wanted: Set[Stage], now: float) -> None:
         """`wanted` are the stages that some model's update waits for."""
-        spec, crews, sizer = self.plan.spec, self._lookout.crews, self._sizer
-        load = sizer.weigh(self._survey, crews, wanted) if self._survey else None
-        if spec is None:
-            sizer.stand_down()
-            for stage in load.wanted if load else ():
-                self._deployments.wake(stage)
-        elif spec.autoscaling == "external":
-            sizer.stand_down()
-            self._apply(spec, dict.fromkeys(_INFER_FIRST), now)
-        else:
+        spec, crews = self.plan.spec, self._lookout.crews
+        load = self._sizer.weigh(self._survey, crews, wanted) if self._survey else None
+        if spec and spec.autoscaling == "builtin":
             self._scale(spec, load, now)
+            return
+        self._sizer.stand_down()
+        self._series.show_decision({}, {})
+        if spec:
+            self._apply(spec, dict.fromkeys(_INFER_FIRST), now)
+        elif load:
+            for stage in load.wanted:
+                self._wake(stage)
 
     def remove(self) -> None:
         self._deployments.remove()
 
+    def forget(self) -> None:
+        """Call when no plan has it any more."""
+        self._series.remove()
+
     def _scale(self, spec: PoolSpec, load: Load | None, now: float) -> None:
         crews = self._lookout.crews
         replicas = self._sizer.replicas(spec, crews, load, now)
+        backlogs = {stage: scale.backlog for stage, scale in self._sizer.scales.items()} if load else {}
+        self._series.show_decision(replicas, backlogs)
         is_coming = bool(replicas[Stage.INFER]) and not (self._problem and self._problem.is_bad)
         must_wait = self._sizer.workers_must_wait(crews, now, infer_is_coming=is_coming)
         stages = (Stage.INFER,) if must_wait else _INFER_FIRST
@@ -130,11 +139,16 @@ class Pool:
         crew = self._lookout.crews[stage]
         refusal = self._deployments.ensure(self._manifest(spec, stage, replicas), now)
         if refusal and replicas:
-            self._deployments.wake(stage)
-        elif not refusal and crew.deployment and replicas not in (None, crew.replicas):
+            self._wake(stage)
+        elif not refusal and crew.deployment and replicas is not None and replicas != crew.replicas:
+            self._series.count_scaling(stage, crew.replicas, replicas)
             why = f"with {self._sizer.scales[stage].backlog} items waiting on it"
             self._tell("Scaled", f"{stage} from {crew.replicas} to {replicas}, {why}")
         return refusal
+
+    def _wake(self, stage: Stage) -> None:
+        if self._deployments.wake(stage):
+            self._series.count_scaling(stage, 0, 1)
 
     def _manifest(self, spec: PoolSpec, stage: Stage, replicas: int | None) -> Json:
         owner, crew = self.plan.owner, self._lookout.crews[stage]

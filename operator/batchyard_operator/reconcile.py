@@ -6,13 +6,14 @@ from functools import partial
 
 from batchyard.broker.control import Control
 from batchyard.messages import Survey
-from batchyard_operator import plans
+from batchyard_operator import metrics, plans, status
 from batchyard_operator.cluster import Cluster
 from batchyard_operator.declarations import Declarations
 from batchyard_operator.events import Events
 from batchyard_operator.fleet import Fleet
 from batchyard_operator.keyring import Keyring
 from batchyard_operator.namespace import Namespace
+from batchyard_operator.objects import Kind
 from batchyard_operator.outbox import Outbox
 from batchyard_operator.pools import Pool
 from batchyard_operator.settings import OperatorSettings
@@ -62,6 +63,8 @@ class Reconciler:
                     pool.deploy(self._fleet.awaited.get(name, set()), now)
         with step("writing statuses"):
             self._write_statuses()
+        with step("counting the stalled resources"):
+            self._count_stalled()
         with step("writing Events"):
             self._write_events()
 
@@ -125,6 +128,12 @@ class Reconciler:
         end = self._clock() + WRITE_SECONDS
         while self._outbox and (now := self._clock()) < end:
             self._outbox.send(now)
+
+    def _count_stalled(self) -> None:
+        """By the statuses as they are stored, so that the count agrees with kubectl."""
+        for kind, resources in ((Kind.MODEL, self.namespace.models), (Kind.POOL, self.namespace.pools)):
+            stalled = [each for each in resources.values() if status.stored_stall(each)]
+            metrics.STALLED.labels(kind.title).set(len(stalled))
 
     def _write_events(self) -> None:
         """Only one a pass while statuses wait, since those are what others wait for."""

@@ -18,6 +18,10 @@ def waiting(reason, message):
     return container(state={"waiting": {"reason": reason, "message": message}})
 
 
+def crashed(log):
+    return container(restartCount=2, lastState={"terminated": {"exitCode": 1, "message": log}})
+
+
 @pytest.mark.parametrize(
     ("status", "reason", "words"),
     [
@@ -29,11 +33,8 @@ def waiting(reason, message):
         ),
         (waiting("CreateContainerConfigError", 'secret "a" not found'), "ConfigMissing", 'secret "a" not'),
         (container(restartCount=1, lastState=KILLED), "OutOfMemory", "Raise the stage's resources.limits"),
-        (
-            container(restartCount=2, lastState={"terminated": {"exitCode": 1, "message": "first\nlast\n"}}),
-            "CrashLoop",
-            "code 1: last. See: kubectl logs --previous infer",
-        ),
+        (crashed("first\nlast\n"), "CrashLoop", "code 1: last. See: kubectl logs --previous infer"),
+        (crashed('first\n{"level": "error", "message": "no room"}\n'), "CrashLoop", "code 1: no room. See"),
     ],
 )
 def test_a_pod_that_cannot_start_stalls_its_pool_and_the_models_that_it_served(shared, status, reason, words):

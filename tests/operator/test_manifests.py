@@ -119,9 +119,8 @@ def test_pods_get_the_pools_identity_labels_and_variables_over_the_charts(stage)
     spec = build(stage, defaults, dedicatedPool=own)["spec"]
     metadata, pod_spec = spec["template"]["metadata"], spec["template"]["spec"]
     assert spec["selector"] == build(stage)["spec"]["selector"]
-    assert (spec["selector"]["matchLabels"] | {"team": "a", "tier": "b"}).items() <= metadata[
-        "labels"
-    ].items()
+    labels = spec["selector"]["matchLabels"] | {"team": "a", "tier": "b"}
+    assert labels.items() <= metadata["labels"].items()
     assert metadata["annotations"] == {"note": "c"}
     assert (pod_spec["serviceAccountName"], pod_spec["priorityClassName"]) == ("reader", "high")
     assert pod_spec["containers"][0]["envFrom"] == defaults["envFrom"] + own["envFrom"]
@@ -142,6 +141,16 @@ def test_limits_reach_the_stages_that_keep_them():
 def test_the_password_comes_from_the_secret():
     reference = {"secretKeyRef": {"name": "batchyard-redis", "key": "password"}}
     assert env(Stage.INFER)["BATCHYARD_REDIS_PASSWORD"] == reference
+
+
+@pytest.mark.parametrize("log_format", ["text", "json"])
+def test_pods_log_as_the_operator_does_unless_their_pool_says_otherwise(log_format):
+    name, chart = "BATCHYARD_LOG_FORMAT", {"log_format": log_format}
+    assert {env(stage, chart=chart)[name] for stage in Stage} == {log_format}
+    assert (
+        env(Stage.INFER, chart=chart, dedicatedPool={"env": [{"name": name, "value": "text"}]})[name]
+        == "text"
+    )
 
 
 def test_a_later_variable_replaces_an_earlier_one():

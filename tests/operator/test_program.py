@@ -2,13 +2,13 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager
 
 import httpx
-import pytest
 
 from tests.servers import eventually, free_port, is_listening, running
 
@@ -21,7 +21,7 @@ main.main()
 
 
 @contextmanager
-def operator(folder, redis_url, stuck_seconds):
+def operator(folder, redis_url, stuck_seconds=120, **variables):
     with socket.socket() as refusing:
         refusing.bind(("127.0.0.1", 0))
         kubeconfig = {
@@ -46,20 +46,38 @@ def operator(folder, redis_url, stuck_seconds):
         port = free_port()
         url = f"http://127.0.0.1:{port}/healthz"
         program = PROGRAM.format(url=url, stuck_seconds=stuck_seconds)
-        with running([sys.executable, "-c", program], env=env) as process:
+        with (
+            (folder / "log").open("w") as log,
+            running([sys.executable, "-c", program], env=env | variables, stderr=log) as process,
+        ):
             eventually(lambda: is_listening(port))
             yield process, url
 
 
-@pytest.mark.parametrize(("stuck_seconds", "status"), [(120, 200), (-1, 500)])
-def test_liveness_follows_the_loop_and_sigterm_ends_it(tmp_path, redis_url, stuck_seconds, status):
-    with operator(tmp_path, redis_url, stuck_seconds) as (process, url):
-        assert httpx.get(url, trust_env=False).status_code == status
+def test_it_serves_its_metrics_and_its_liveness_and_logs_json_until_sigterm(tmp_path, redis_url):
+    port = free_port()
+    variables = {"BATCHYARD_MONITOR_PORT": str(port), "BATCHYARD_LOG_FORMAT": "json"}
+
+    def errors():
+        text = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
+        return float(re.search(r"^batchyard_reconcile_errors_total (.*)", text, re.MULTILINE)[1])
+
+    with operator(tmp_path, redis_url, **variables) as (process, url):
+        eventually(errors)
+        assert httpx.get(url, trust_env=False).status_code == 200
     assert process.returncode == 0
+    records = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    assert any(each["message"].startswith("reading the namespace: ") for each in records)
+
+
+def test_liveness_fails_when_the_loop_is_stuck(tmp_path, redis_url):
+    with operator(tmp_path, redis_url, stuck_seconds=-1) as (process, url):
+        assert httpx.get(url, trust_env=False).status_code == 500
+        process.kill()  # kopf takes seconds to stop
 
 
 def test_missing_settings_are_named_without_a_traceback():
     command = [sys.executable, "-c", "from batchyard_operator.main import main; main()"]
-    result = subprocess.run(command, env={}, capture_output=True, text=True)
+    result = subprocess.run(command, env={"BATCHYARD_LOG_FORMAT": "json"}, capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr.startswith("batchyard-operator: BATCHYARD_NAMESPACE: Field required")

@@ -1,0 +1,46 @@
+"""What the operator tells Prometheus."""
+
+from collections.abc import Mapping
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from batchyard.messages import Stage
+from batchyard.scrapes import SECONDS
+
+RECONCILE_SECONDS = Histogram("batchyard_reconcile_seconds", "How long each pass took.", buckets=SECONDS)
+RECONCILE_ERRORS = Counter("batchyard_reconcile_errors_total", "Passes in which some step failed.")
+STALLED = Gauge("batchyard_stalled_resources", "Resources whose status is Stalled.", ["kind"])
+
+_DECISIONS = Counter(
+    "batchyard_scaling_decisions_total",
+    "Changes of replicas that were written.",
+    ["pool", "stage", "direction"],
+)
+_DESIRED = Gauge("batchyard_desired_replicas", "The replicas that a stage should have.", ["pool", "stage"])
+_BACKLOG = Gauge("batchyard_scaling_backlog_items", "The items that a stage holds up.", ["pool", "stage"])
+
+
+class PoolSeries:
+    """One pool's, for as long as it runs."""
+
+    def __init__(self, pool: str) -> None:
+        self._pool = pool
+        for stage in Stage:
+            for direction in ("up", "down"):
+                _DECISIONS.labels(pool, stage, direction)  # from 0, or increase() would miss the first
+
+    def count_scaling(self, stage: Stage, before: int, after: int) -> None:
+        _DECISIONS.labels(self._pool, stage, "up" if after > before else "down").inc()
+
+    def show_decision(self, replicas: Mapping[Stage, int], backlogs: Mapping[Stage, int]) -> None:
+        """A stage that is left out has no series, since an old number or a 0 would be believed."""
+        for gauge, values in ((_DESIRED, replicas), (_BACKLOG, backlogs)):
+            for stage in Stage:
+                if stage in values:
+                    gauge.labels(self._pool, stage).set(values[stage])
+                else:
+                    gauge.remove(self._pool, stage)
+
+    def remove(self) -> None:
+        for metric in (_DECISIONS, _DESIRED, _BACKLOG):
+            metric.remove_by_labels({"pool": self._pool})
