@@ -25,9 +25,16 @@ def has_ended(process):
         return True
 
 
+_given = set()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Never the same twice, since the last may not have been taken yet."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            if (port := listener.getsockname()[1]) not in _given:
+                _given.add(port)
+                return port
 
 
 def is_listening(port):

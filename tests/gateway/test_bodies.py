@@ -5,6 +5,7 @@ import codecs
 import gzip
 import hashlib
 import json
+import re
 import zlib
 
 import pytest
@@ -204,4 +205,5 @@ def test_nothing_that_a_caller_gets_wrong_is_logged(door):
             response = caller.response()
         assert "not valid HTTP/1.1" in refusal(response)[2]
         assert "x-request-id" in response.headers
-    assert door.log() == before
+    outcome = r".* gateway \[\w+\]: (echo: 400 malformed_request|no model: 404 unknown_model) in \d+ ms\n"
+    assert re.sub(outcome, "", door.log().removeprefix(before)) == "", "but the outcomes, at level debug"

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchyard.errors import BatchyardError
-from batchyard.gateway import bodies, outline, uploads
+from batchyard.gateway import bodies, codings, outline
 from batchyard.gateway.calls import query
 from batchyard.gateway.terms import Terms
 from batchyard.settings import Settings
@@ -126,14 +126,14 @@ packers = st.sampled_from(
 @seeded
 @given(st.binary(min_size=1, max_size=50), st.sampled_from([1, 50_000]), packers)
 def test_a_compressed_body_is_restored(unit, times, pack):
-    assert b"".join(uploads.inflate(pack(unit * times), "deflate")) == unit * times
+    assert b"".join(codings.inflate(pack(unit * times), "deflate")) == unit * times
 
 
 @seeded
 @given(damaged(packers.map(lambda pack: pack(b"words " * 50))), st.sampled_from(["gzip", "deflate"]))
 def test_a_damaged_compressed_body_is_read_or_refused(body, coding):
     with only_4xx():
-        b"".join(uploads.inflate(body, coding))
+        b"".join(codings.inflate(body, coding))
 
 
 @seeded
@@ -145,7 +145,7 @@ def test_any_header_or_query_is_read_or_refused(name, value):
     with only_4xx():
         assert Terms.read([(name, value)]).timeout > 0
     with only_4xx():
-        uploads.compression(value.decode("latin-1"))
+        codings.compression(value.decode("latin-1"))
     with only_4xx():
         query(value, "text", "model")
     with only_4xx():

@@ -43,7 +43,10 @@ def prometheus(tmp_path_factory, ports):
         text = resource(
             "text", source=f"file://{tiny_encoder(folder / 'text')}", engine="torch", pool="shared"
         )
-        text["spec"] |= {"task": "feature-extraction", "batching": {"maxSize": 4, "fixedSize": True}}
+        text["spec"] |= {
+            "task": "feature-extraction",
+            "batching": {"maxSize": 3, "fixedSize": True, "maxWaitMilliseconds": 2000},
+        }
         models = [probe("a", pool="shared", aliases=["also-a"]), probe("b", pool="shared"), text]
         first.control.publish(list(map(served, [*models, probe("broken", {"load": "raise"}, pool="shared")])))
         for role, port in ports.items():
@@ -60,12 +63,14 @@ def prometheus(tmp_path_factory, ports):
             list(threads.map(lambda n: (first, second)[n % 2].answer({"size": LARGE}, "also-a"), range(100)))
         assert second.ask({"preprocess": "refuse"}, "a").status_code == 422
         assert first.ask({"postprocess": "raise"}, "a").status_code == 500
-        assert first.answer("the cat sat", "text") and first.post("/models/a/unload").is_success
+        assert (
+            first.answer(["the", "cat", "the cat sat"], "text") and first.post("/models/a/unload").is_success
+        )
         for number in range(20):
             assert second.ask(1, f"made-up-{number}").status_code == 404
         eventually(lambda: prometheus.value("batchyard_requests_total") == 127)
         eventually(lambda: prometheus.value("batchyard_cache_evictions_total{model='a', stage='infer'}"))
-        eventually(lambda: prometheus.value("batchyard_stage_work_seconds_count{model='text'}") == 6)
+        eventually(lambda: prometheus.value("batchyard_stage_work_seconds_count{model='text'}") == 12)
         yield prometheus
 
 
@@ -114,7 +119,7 @@ def test_padding_and_busy_time_are_counted(prometheus):
     real, padding = (
         prometheus.value(f"batchyard_tokens_total{{kind='{kind}'}}") for kind in ("input", "padding")
     )
-    assert (real, padding, prometheus.value("batchyard_filler_items_total")) == (9, 27, 6)
+    assert (real, padding, prometheus.value("batchyard_filler_items_total")) == (3 * 4 + 3 + 3 + 5, 2 + 2, 2)
     assert prometheus.value("batchyard_device_busy_seconds_total") > 0
 
 
