@@ -6,9 +6,9 @@ import zlib
 
 import pytest
 
-from batchyard.gateway.bodies import MAX_PARAMETER_VALUES
 from batchyard.gateway.connections import MAX_HEADER_BYTES, MAX_HEADERS, MAX_URL_BYTES
-from batchyard.gateway.jsontext import MAX_DEPTH
+from batchyard.gateway.parsing.bodies import MAX_PARAMETER_VALUES
+from batchyard.gateway.parsing.jsontext import MAX_DEPTH
 from batchyard.settings import Settings
 from tests.gateway.doors import head, request
 from tests.stacks import refusal

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchyard.errors import BatchyardError
-from batchyard.gateway import bodies, codings, outline
 from batchyard.gateway.calls import query
+from batchyard.gateway.parsing import bodies, codings, outline
 from batchyard.gateway.terms import Terms
 from batchyard.settings import Settings
 

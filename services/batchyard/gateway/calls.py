@@ -10,10 +10,10 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from batchyard.errors import BatchyardError, MalformedRequest
-from batchyard.gateway import bodies
 from batchyard.gateway.attempts import Call
 from batchyard.gateway.budget import ITEM_BYTES
 from batchyard.gateway.events import Framing
+from batchyard.gateway.parsing import bodies
 from batchyard.gateway.refusals import refuse
 from batchyard.gateway.visits import Desk, Visit
 

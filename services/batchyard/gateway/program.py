@@ -24,17 +24,17 @@ from batchyard.gateway.connections import Connection, Crowd
 from batchyard.gateway.directory import Directory
 from batchyard.gateway.exchange import Exchange
 from batchyard.gateway.keyring import Keyring
-from batchyard.gateway.metrics import Metrics
 from batchyard.gateway.mirror import Mirror
+from batchyard.gateway.observing.metrics import Metrics
+from batchyard.gateway.observing.recorder import Recorder
+from batchyard.gateway.observing.tallies import Tallier
+from batchyard.gateway.observing.watchtower import Watchtower
 from batchyard.gateway.orders import Orders
 from batchyard.gateway.pipeline import Pipeline
 from batchyard.gateway.protocols import inference, openai, rerank
 from batchyard.gateway.refusals import refuse
 from batchyard.gateway.routes import routes
-from batchyard.gateway.tallies import Tallier
-from batchyard.gateway.trails import Trails
 from batchyard.gateway.visits import Desk
-from batchyard.gateway.watchtower import Watchtower
 from batchyard.listening import listen
 from batchyard.settings import Settings
 
@@ -112,7 +112,7 @@ def application(settings: Settings, crowd: Crowd) -> ASGIApp:
         app.include_router(protocol)
     for kind in (BatchyardError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
-    return Trails(Shortcut(app, calls), mirror, metrics, tallier, tracer)
+    return Recorder(Shortcut(app, calls), mirror, metrics, tallier, tracer)
 
 
 def _report_end(loop: asyncio.Task[None]) -> None:

@@ -11,13 +11,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from batchyard.errors import BatchyardError
-from batchyard.gateway import uploads
-from batchyard.gateway.bodies import Parsed
 from batchyard.gateway.budget import Budget, Hold
 from batchyard.gateway.chunks import Feed, Spool
 from batchyard.gateway.directory import Directory
 from batchyard.gateway.events import Events, Framing
 from batchyard.gateway.headers import truncated
+from batchyard.gateway.parsing import uploads
+from batchyard.gateway.parsing.bodies import Parsed
 from batchyard.gateway.pipeline import Answer, Caller, Pipeline
 from batchyard.gateway.terms import Deadline, Terms
 from batchyard.gateway.trails import Trail

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from batchyard.errors import MalformedRequest
-from batchyard.gateway import bodies
+from batchyard.gateway.parsing import bodies
 from batchyard.gateway.protocols import tensors
 from batchyard.messages import Reply
 from batchyard.settings import Settings

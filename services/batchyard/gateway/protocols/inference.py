@@ -9,11 +9,12 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from batchyard.errors import LoadError, MalformedRequest, UnknownModel
-from batchyard.gateway import bodies, openapi
+from batchyard.gateway import openapi
 from batchyard.gateway.calls import query
 from batchyard.gateway.events import Framing
 from batchyard.gateway.openapi import keyed_route, model_route, open_route, order_route
 from batchyard.gateway.orders import Orders
+from batchyard.gateway.parsing import bodies
 from batchyard.gateway.protocols import generation, metadata, rows, tensors
 from batchyard.gateway.terms import Terms
 from batchyard.gateway.visits import Desk, Visit

@@ -9,9 +9,10 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from batchyard.errors import InvalidInput, MalformedRequest, ModelError
-from batchyard.gateway import bodies, openapi
+from batchyard.gateway import openapi
 from batchyard.gateway.calls import query
 from batchyard.gateway.openapi import for_openai, keyed_route, model_route
+from batchyard.gateway.parsing import bodies
 from batchyard.gateway.pipeline import Answer
 from batchyard.gateway.terms import Terms
 from batchyard.gateway.visits import Desk, Visit

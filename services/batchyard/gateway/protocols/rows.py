@@ -11,7 +11,7 @@ import msgspec
 
 from batchyard.datatypes import BYTES, join_strings, split_strings
 from batchyard.errors import InvalidInput, LoadError, MalformedRequest, TooLarge
-from batchyard.gateway import bodies
+from batchyard.gateway.parsing import bodies
 from batchyard.gateway.pipeline import Answer
 from batchyard.gateway.protocols.tensors import Asked, values, width
 from batchyard.messages import STREAMS, ServedModel, WireTensor

@@ -11,7 +11,7 @@ import msgspec
 
 from batchyard.datatypes import BYTES, FORMATS, join_strings, split_strings
 from batchyard.errors import InvalidInput, MalformedRequest, TooLarge
-from batchyard.gateway import bodies
+from batchyard.gateway.parsing import bodies
 from batchyard.messages import WireTensor
 from batchyard.settings import Settings
 

@@ -8,8 +8,8 @@ from starlette.types import Message
 
 from batchyard.errors import MalformedRequest, TooLarge, TooSlow
 from batchyard.gateway.budget import Hold
-from batchyard.gateway.codings import compression, inflate
 from batchyard.gateway.pace import MIN_RATE, Pace
+from batchyard.gateway.parsing.codings import compression, inflate
 from batchyard.settings import Settings
 
 

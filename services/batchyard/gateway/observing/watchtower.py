@@ -11,10 +11,10 @@ from fastapi.responses import PlainTextResponse
 from batchyard import monitor, scrapes
 from batchyard.broker.intake import GLANCE_SECONDS, Intake
 from batchyard.errors import BrokerUnavailable
-from batchyard.gateway import overviews
-from batchyard.gateway.metrics import Metrics
+from batchyard.gateway.observing import overviews
+from batchyard.gateway.observing.metrics import Metrics
+from batchyard.gateway.observing.tallies import Tallier
 from batchyard.gateway.openapi import keyed_route
-from batchyard.gateway.tallies import Tallier
 from batchyard.gateway.terms import Terms
 from batchyard.gateway.visits import Desk
 from batchyard.messages import ServedModel

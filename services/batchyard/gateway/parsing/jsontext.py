@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from batchyard.errors import MalformedRequest, UnsupportedEncoding
-from batchyard.gateway import outline
+from batchyard.gateway.parsing import outline
 
 MAX_DEPTH = 500
 """Half of what Python can recurse, as the workers must to parse it."""

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from batchyard.errors import MalformedRequest, TooLarge
-from batchyard.gateway import forms, jsontext, outline
 from batchyard.gateway.attempts import Call, Input
 from batchyard.gateway.budget import ITEM_BYTES, VALUE_BYTES
-from batchyard.gateway.codings import GZIP_MAGIC
-from batchyard.gateway.jsontext import SHAPE
-from batchyard.gateway.uploads import too_large
+from batchyard.gateway.parsing import forms, jsontext, outline
+from batchyard.gateway.parsing.codings import GZIP_MAGIC
+from batchyard.gateway.parsing.jsontext import SHAPE
+from batchyard.gateway.parsing.uploads import too_large
 from batchyard.settings import Settings
 
 MAX_PARAMETER_VALUES = 1_000_000

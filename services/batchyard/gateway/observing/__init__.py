@@ -1,0 +1,1 @@
+"""What the gateway records of each request, and how it shows that and the pools."""
