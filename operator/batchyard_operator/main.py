@@ -9,7 +9,6 @@ from prometheus_client import generate_latest
 from batchyard import lineage, logs, monitor
 from batchyard.broker.control import Control
 from batchyard.errors import BatchyardError, SetupError
-from batchyard.listening import listen
 from batchyard_operator.settings import OperatorSettings
 
 
@@ -42,8 +41,8 @@ def _run(settings: OperatorSettings) -> None:
     from batchyard_operator.reconcile import Reconciler
 
     cluster = Cluster.connect(settings.namespace)
-    if settings.monitor_port:
-        monitor.serve(listen(settings.host, settings.monitor_port), {}, generate_latest)
+    if own_port := monitor.open_port(settings):
+        monitor.serve(own_port, {}, generate_latest)
     keyring = Keyring(cluster)
     loop = Loop(Reconciler(settings, cluster, Control(*settings.redis), keyring))
     stop = threading.Event()

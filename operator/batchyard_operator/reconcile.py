@@ -120,7 +120,7 @@ class Reconciler:
         if self._fleet.is_addressed(pool):
             return False
         # Asked afresh: items may have been admitted between this pass's survey and its publication.
-        return not any(each.waiting or each.held for each in self._control.survey(pool).counts.values())
+        return self._control.survey(pool).is_empty
 
     def _write_statuses(self) -> None:
         for resource, verdict, fields in self._fleet.judge():

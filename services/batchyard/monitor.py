@@ -9,6 +9,9 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
+from batchyard.listening import listen
+from batchyard.settings import Settings
+
 log = logging.getLogger(__name__)
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -17,6 +20,14 @@ READ_SECONDS, WRITE_SECONDS = 1, 5
 
 Probes = Mapping[str, Callable[[], str | None]]
 """By path: what is wrong, if anything."""
+
+
+def open_port(settings: Settings) -> socket.socket | None:
+    return (
+        listen(settings.host, settings.monitor_port, "BATCHYARD_MONITOR_PORT")
+        if settings.monitor_port
+        else None
+    )
 
 
 def serve(listener: socket.socket, probes: Probes, metrics: Callable[[], bytes]) -> None:

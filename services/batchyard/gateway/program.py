@@ -35,7 +35,6 @@ from batchyard.gateway.protocols import inference, openai, rerank
 from batchyard.gateway.refusals import refuse
 from batchyard.gateway.routes import routes
 from batchyard.gateway.visits import Desk
-from batchyard.listening import listen
 from batchyard.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -77,7 +76,7 @@ def application(settings: Settings, crowd: Crowd) -> ASGIApp:
     calls, orders = Calls(desk), Orders(intake, directory)
     metrics, tallier, tracer = Metrics(), Tallier(intake), tracing.start("gateway")
     watchtower = Watchtower(desk, intake, metrics, tallier)
-    own_port = listen(settings.host, settings.monitor_port) if settings.monitor_port else None
+    own_port = monitor.open_port(settings)
     duties = {
         "following the registry": mirror.run,
         "exchanging items": exchange.run,

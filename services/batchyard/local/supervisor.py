@@ -88,7 +88,7 @@ class Supervisor:
         self._publish()
         # Redis now refuses items addressed to a spare pool, so one that is found empty stays empty.
         for pool in self._fleet.spare_pools():
-            if not any(count.waiting or count.held for count in self._control.survey(pool).counts.values()):
+            if self._control.survey(pool).is_empty:
                 self._fleet.retire(pool)
         self._announcer.announce(self._fleet.entries, reports, time.monotonic())
 

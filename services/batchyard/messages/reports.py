@@ -100,5 +100,9 @@ class Survey(NamedTuple):
     shared_bytes: int = 0
     """Of the tensors that wait in shared memory."""
 
+    @property
+    def is_empty(self) -> bool:
+        return not any(each.waiting or each.held for each in self.counts.values())
+
     def queued(self, revision: str) -> int:
         return sum(each[revision] for each in self.waiting.values())

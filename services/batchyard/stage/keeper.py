@@ -24,7 +24,6 @@ from batchyard import hardware, monitor, scrapes
 from batchyard.broker.witness import Witness
 from batchyard.errors import BrokerUnavailable, SetupError
 from batchyard.lineage import adopt_orphans, die_with_parent, kill_children
-from batchyard.listening import listen
 from batchyard.messages import KILLED_FOR_MEMORY, Stage
 from batchyard.policy import watchdog
 from batchyard.policy.watchdog import Call, Death, Notes, Watch
@@ -48,7 +47,7 @@ class Keeper:
             raise SetupError("BATCHYARD_POOL is not set: it names the pool that this process works for")
         self._pool, self._stage, self._stuck_seconds = settings.pool, stage, settings.stuck_seconds
         self._witness = Witness(*settings.redis, settings.pool, stage)
-        self._listener = listen(settings.host, settings.monitor_port) if settings.monitor_port else None
+        self._listener = monitor.open_port(settings)
         self._own_folder = _private_folder() if self._listener and not settings.metrics_dir else None
         self._metrics_dir = settings.metrics_dir or self._own_folder
         self._slate = Slate(f"{settings.pool}-{stage}")
