@@ -107,14 +107,18 @@ def _slowest(traffic: Traffic) -> Text:
 
 
 def _pools(pools: Sequence[PoolOverview]) -> Table:
-    rows = table(Column("pool", overflow="fold"), *(Column(stage, no_wrap=True) for stage in STAGES))
+    headers = (f"{stage}\nready  run  queue" for stage in STAGES)
+    rows = table(Column("\npool", overflow="fold"), *figures(*headers), gap=3)
     for pool in pools:
-        cells = [_replicas(pool.crews[stage]).append(" up") for stage in STAGES]
-        for cell, stage in zip(cells, STAGES, strict=True):
-            if queued := pool.traffic.stages[stage].queued:
-                cell.append(f", {amount(queued)} wait", "yellow")
+        cells = (_crew(pool.crews[stage], pool.traffic.stages[stage].queued) for stage in STAGES)
         rows.add_row(Text(inert(pool.name)), *cells)
     return rows
+
+
+def _crew(crew: Crew, queued: int) -> Text:
+    return Text.assemble(
+        _replicas(crew), f"{amount(crew.running):>5}", (f"{amount(queued):>7}", "yellow" if queued else "")
+    )
 
 
 def _stages(model: ModelOverview, pool: PoolOverview) -> Table:

@@ -1,0 +1,22 @@
+"""Overviews, made up."""
+
+from batchyard.overview import Crew, ModelOverview, Overview, PoolOverview, Replica, StageFlow, Traffic
+
+STAGES = ("preprocess", "infer", "postprocess")
+
+
+def traffic(slowest=None, ms=None, queued=0):
+    stages = dict.fromkeys(STAGES, StageFlow(0, None, None, None, False))
+    if slowest:
+        stages[slowest] = StageFlow(queued, 0, ms, 1, False)
+    return Traffic(12345 if ms else 0, 0, ms, ms, stages, slowest)
+
+
+def model(name, state="loaded", error=None, **figures):
+    return ModelOverview(name, None, state, error, None, False, 32, traffic(**figures))
+
+
+def overview(*models):
+    """Each has a pool of its own."""
+    crews = dict.fromkeys(STAGES, Crew(0, [Replica("one", True, [])]))
+    return Overview([PoolOverview(each.name, crews, each.traffic, [each]) for each in models])
