@@ -93,7 +93,7 @@ gateway:
   # An existing Secret, each of whose values is a key good for every model. Edits need no restart.
   # While it is missing or empty, every model is closed. Left empty, only models with an apiKeysSecret need a key.
   apiKeysSecret: ""
-  # The gateway's own environment, as in a pod spec. docs/serve.md lists the settings.
+  # The gateway's own environment, as in a pod spec. docs/settings.md lists the settings.
   env: []
   #  - {name: BATCHYARD_MAX_BODY_BYTES, value: "134217728"}
   #  - {name: BATCHYARD_MAX_QUEUED_BYTES, value: 256MiB}

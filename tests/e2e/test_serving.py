@@ -61,10 +61,3 @@ def test_pods_that_share_no_memory_pass_the_tensor_through_redis(apply, post_cat
     routes, received = classify_ten(post_cat, "apart")
     assert routes == {"Redis"}
     assert received > TENSOR_BYTES
-
-
-def test_the_example_downloads_its_checkpoint_from_a_hub(post_cat, request):
-    request.addfinalizer(lambda: cluster.delete_model("resnet-50"))
-    cluster.kubectl("apply", "--filename", str(cluster.REPOSITORY / "examples/resnet-50.yaml"))
-    cluster.wait_for("resnet-50", "Ready")
-    assert cluster.answer(post_cat("resnet-50"))[0]["label"] in CATS

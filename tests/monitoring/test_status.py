@@ -34,11 +34,12 @@ def test_any_gateway_shows_the_traffic_of_all_and_only_the_models_of_the_callers
 
 
 def test_a_stage_that_answers_nothing_is_found_by_where_the_items_stand(pool, gate, callers):
-    pool.publish(pinned=True, probe={})
+    pool.publish(pinned=True, probe={}, quiet={})
     pool.start("gateway", *STAGES)
     pool.wait_until_loaded("probe")
     first = callers.submit(pool.answer, {"infer": gate.path})
     gate.reached()
+    assert [each["traffic"]["slowest"] for each in the_pool(pool)["models"]] == ["infer", None]
     rest = callers.submit(pool.answer, [{"size": LARGE}] * 5)
     traffic = eventually(lambda: (t := the_pool(pool)["traffic"])["stages"]["infer"]["queued"] == 5 and t)
     assert (traffic["slowest"], traffic["p50_ms"]) == ("infer", None)

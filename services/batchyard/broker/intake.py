@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -101,6 +102,12 @@ class Intake:
     async def survey(self, pool: str) -> Survey:
         async with self._few:
             return wire.read_survey(await self._run("survey", pool, *Stage))
+
+    async def running(self, pool: str) -> dict[Stage, Counter[str]]:
+        """The items that each stage's processes hold, by revision."""
+        async with self._few:
+            found = await self._run("running", pool, *Stage)
+        return {stage: Counter(map(bytes.decode, each)) for stage, each in zip(Stage, found, strict=True)}
 
     async def order(self, pool: str, order: Order) -> None:
         """Tells the processes that are alive now."""

@@ -1,14 +1,12 @@
 """How the tools write. What a server, a model or a file's name says is shown, and never obeyed."""
 
-import re
 import sys
 
 import msgspec
 from rich.console import Console
 from rich.table import Column, Table
 
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-"""What ends a line, steers a terminal or reverses the direction of text, and bytes that were no text."""
+from batchyard.logs import CONTROLS
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -21,13 +19,13 @@ class _Console(Console):
 
 
 def inert(text: str, keep: str = "") -> str:
-    return _CONTROLS.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+    return CONTROLS.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 def json_line(value: object) -> str:
     """JSON lets some controls stand in a string as they are. Their escapes mean the same."""
     text = msgspec.json.format(msgspec.json.encode(value), indent=-1).decode()
-    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def say(text: str) -> None:

@@ -1,5 +1,6 @@
 """Draws a pool for `GET /status` from its survey and its recent requests. No I/O lives here."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from batchyard.gateway.directory import info
@@ -8,26 +9,34 @@ from batchyard.overview import Cached, Crew, ModelOverview, PoolOverview, Replic
 from batchyard.policy.rates import Second, Standing, summarize
 
 Recent = Mapping[str, Sequence[Second]]
+"""By model."""
+Items = Mapping[Stage, Counter[str]]
+"""By revision."""
 
 
-def of_pool(name: str, models: Sequence[ServedModel], survey: Survey, recent: Recent) -> PoolOverview:
-    """It names no model but those given."""
-    running = {stage: count.held for stage, count in survey.counts.items()}
+def of_pool(
+    name: str, models: Sequence[ServedModel], survey: Survey, running: Items, recent: Recent
+) -> PoolOverview:
+    """It names and counts no model but those given."""
+    standing = _standing(models, survey, running)
     names = {revision.id: model.name for model in models for revision in model.revisions}
     reports = sorted(survey.reports, key=lambda report: report.process)
+    crews = {
+        stage.value: Crew(
+            standing.running[stage], [_replica(each, names) for each in reports if each.stage is stage]
+        )
+        for stage in Stage
+    }
     return PoolOverview(
         name,
-        {s.value: Crew(running[s], [_replica(r, names) for r in reports if r.stage is s]) for s in Stage},
-        summarize((recent.get(each.name, ()) for each in models), _standing(models, survey, running)),
-        # Redis does not count by model what is running.
-        [_of_model(each, survey, recent, {} if models[1:] else running) for each in models],
+        crews,
+        summarize((recent.get(each.name, ()) for each in models), standing),
+        [_of_model(each, survey, running, recent) for each in models],
         survey.shared_bytes,
     )
 
 
-def _of_model(
-    model: ServedModel, survey: Survey, recent: Recent, running: Mapping[Stage, int]
-) -> ModelOverview:
+def _of_model(model: ServedModel, survey: Survey, running: Items, recent: Recent) -> ModelOverview:
     about, revision = info(model, survey), model.revision
     loaded = loaded_in(revision.id, survey.reports).get(Stage.INFER) if revision else None
     return ModelOverview(
@@ -42,11 +51,11 @@ def _of_model(
     )
 
 
-def _standing(models: Sequence[ServedModel], survey: Survey, running: Mapping[Stage, int]) -> Standing:
+def _standing(models: Sequence[ServedModel], survey: Survey, running: Items) -> Standing:
     ids = {revision.id for model in models for revision in model.revisions}
     return Standing(
         {stage: sum(waiting[id] for id in ids) for stage, waiting in survey.waiting.items()},
-        running,
+        {stage: sum(held[id] for id in ids) for stage, held in running.items()},
         {report.stage for report in survey.reports if report.held_up & ids},
     )
 

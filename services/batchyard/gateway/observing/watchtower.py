@@ -48,12 +48,13 @@ class Watchtower:
         try:
             async with asyncio.timeout(GLANCE_SECONDS):
                 recent = await self._tallier.recent()
-            surveys = {pool: await self._intake.survey(pool) for pool in sorted(members)}
         except TimeoutError:
             raise BrokerUnavailable("Redis does not answer") from None
-        return Overview(
-            [overviews.of_pool(pool, members[pool], each, recent) for pool, each in surveys.items()]
-        )
+        pools = []
+        for pool in sorted(members):
+            survey, running = await self._intake.survey(pool), await self._intake.running(pool)
+            pools.append(overviews.of_pool(pool, members[pool], survey, running, recent))
+        return Overview(pools)
 
     async def scrape(self) -> bytes:
         """With those of the stages, where they share a folder with this gateway."""
