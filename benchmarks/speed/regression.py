@@ -50,8 +50,8 @@ def scraped() -> Iterator[entrants.Entrant]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed.regression", description=__doc__)
     parser.add_argument("commit")
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--seconds", type=float, default=5, help="of each one's turn in a round")
+    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--seconds", type=float, default=1, help="of each one's turn in a round")
     given = parser.parse_args()
     sealing.seal()
     with races.lined_up(scraped(), older(given.commit)) as field:

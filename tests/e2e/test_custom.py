@@ -38,7 +38,7 @@ def test_the_first_model_serves_from_a_config_map_and_an_edit_fails_no_request(
         edit("factor = 4", "factor = {}['weights']")
         assert "KeyError: 'weights'" in cluster.wait_for("triple", "Stalled")["message"]
     assert (traffic.results[0], traffic.results[-1], set(traffic.results)) == (3, 4, {3, 4})
-    assert 'line 18, in __init__' in cluster.logs(cluster.pod_of("triple-infer"))
+    assert "line 18, in __init__" in cluster.logs(cluster.pod_of("triple-infer"))
     assert cluster.containers("triple") == containers
     record_property("a ConfigMap edited under load", traffic)
 

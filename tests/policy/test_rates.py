@@ -1,17 +1,15 @@
 import pytest
 
 from batchyard.messages import Stage, Tally, Timing
-from batchyard.policy.rates import Second, Standing, count_answer, summarize
+from batchyard.policy.rates import Second, Standing, count_answers, summarize
 
 STILL = Standing({}, {}, set())
 
 
 def tally(latencies=(0.1,), waits=(0, 0, 0), works=(1, 1, 1), errors=0):
     made = Tally(errors=errors)
-    for seconds in latencies:
-        count_answer(
-            made, seconds, [Timing(*each, 2, False) for each in zip(Stage, waits, works, strict=True)]
-        )
+    timings = [Timing(*each, 2, False) for each in zip(Stage, waits, works, strict=True)]
+    count_answers(made, latencies, [timings] * len(latencies))
     return made
 
 

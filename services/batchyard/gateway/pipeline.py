@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -68,33 +67,34 @@ class Pipeline:
     async def run(self, name: str, call: Call, caller: Caller) -> Answer:
         """Admits a request, and sends its items until all are answered, one fails or its time is up."""
         model, _ = await self._directory.find(name, caller.terms)
-        with self._admitted(model, call, caller) as pending:
-            try:
-                async with asyncio.timeout(pending.deadline.seconds):
-                    while not pending.is_answered:
-                        await self._step(name, pending, caller.terms)
-                        if caller.hang_up.done():
-                            raise CallerLeft("the caller hung up")
-            except TimeoutError:
-                raise await self._missed(pending) from None
+        pending = self._admit(model, call, caller)
+        try:
+            async with asyncio.timeout(pending.deadline.seconds):
+                while not pending.is_answered:
+                    await self._step(name, pending, caller.terms)
+                    if caller.hang_up.done():
+                        raise CallerLeft("the caller hung up")
+        except TimeoutError:
+            raise await self._missed(pending) from None
+        finally:
+            self._release(pending, caller)
         return Answer(pending.replies, pending.model or model)
 
-    @contextlib.contextmanager
-    def _admitted(self, model: ServedModel, call: Call, caller: Caller) -> Iterator[Pending]:
-        """However the request ends, what is left of it is withdrawn from every stage."""
+    def _admit(self, model: ServedModel, call: Call, caller: Caller) -> Pending:
         terms, hang_up, spool, trail = caller
         self._check(model, len(call.inputs), terms)
         flow, deadline = self._flows[model.name], Deadline(min(model.timeout, terms.timeout))
         pending = Pending(call, terms.priority, deadline, flow, self._settings.replay, spool, trail)
         hang_up.add_done_callback(pending.wake)
         self._open.add(pending)
-        try:
-            yield pending
-        finally:
-            hang_up.remove_done_callback(pending.wake)
-            self._exchange.withdraw(pending)
-            self._open.remove(pending)
-            pending.close()
+        return pending
+
+    def _release(self, pending: Pending, caller: Caller) -> None:
+        """What is left of it is withdrawn from every stage."""
+        caller.hang_up.remove_done_callback(pending.wake)
+        self._exchange.withdraw(pending)
+        self._open.remove(pending)
+        pending.close()
 
     async def _step(self, name: str, pending: Pending, terms: Terms) -> None:
         """Sends what is due, at first every item and later those that were lost, and waits for news."""

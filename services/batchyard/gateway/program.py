@@ -25,9 +25,8 @@ from batchyard.gateway.directory import Directory
 from batchyard.gateway.exchange import Exchange
 from batchyard.gateway.keyring import Keyring
 from batchyard.gateway.mirror import Mirror
-from batchyard.gateway.observing.metrics import Metrics
+from batchyard.gateway.observing.books import Books
 from batchyard.gateway.observing.recorder import Recorder
-from batchyard.gateway.observing.tallies import Tallier
 from batchyard.gateway.observing.watchtower import Watchtower
 from batchyard.gateway.orders import Orders
 from batchyard.gateway.pipeline import Pipeline
@@ -74,15 +73,15 @@ def application(settings: Settings, crowd: Crowd) -> ASGIApp:
     directory = Directory(intake, mirror, keyring)
     desk = Desk(settings, directory, Pipeline(settings, mirror, directory, exchange))
     calls, orders = Calls(desk), Orders(intake, directory)
-    metrics, tallier, tracer = Metrics(), Tallier(intake), tracing.start("gateway")
-    watchtower = Watchtower(desk, intake, metrics, tallier)
+    books, tracer = Books(intake), tracing.start("gateway")
+    watchtower = Watchtower(desk, intake, books)
     own_port = monitor.open_port(settings)
     duties = {
         "following the registry": mirror.run,
         "exchanging items": exchange.run,
         "watching its keys": keyring.run,
         "watching its connections": crowd.run,
-        "sharing its tallies": tallier.run,
+        "counting its requests": books.run,
     }
     loops: list[asyncio.Task[None]] = []
 
@@ -111,7 +110,7 @@ def application(settings: Settings, crowd: Crowd) -> ASGIApp:
         app.include_router(protocol)
     for kind in (BatchyardError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
-    return Recorder(Shortcut(app, calls), mirror, metrics, tallier, tracer)
+    return Recorder(Shortcut(app, calls), mirror, books, tracer)
 
 
 def _report_end(loop: asyncio.Task[None]) -> None:

@@ -28,6 +28,8 @@ class Trail:
         self.timings: Sequence[Timing] = ()
         """Of the item that ended last or failed first, or of a stream's first chunk."""
         self.status, self.outcome, self.replays = 200, "ok", 0
+        self.seconds = 0.0
+        """How long it took, once it has ended."""
         self.span: Span | None = None
         self.traceparent: str | None = None
 

@@ -11,8 +11,10 @@ from batchyard.errors import BrokerUnavailable
 from batchyard.infer.lanes import Lanes
 from batchyard.infer.resident import ResidentModel
 from batchyard.infer.run import Run, Step
+from batchyard.messages import read_chunk_id
 from batchyard.policy.runs import Underway
-from batchyard.stage.jobs import Job
+from batchyard.stage import metrics
+from batchyard.stage.jobs import Job, timings_of
 from batchyard.stage.station import Station, Turn
 
 log = logging.getLogger(__name__)
@@ -69,6 +71,9 @@ class Runner:
     def _publish(self, running: Running, step: Step) -> None:
         """Each step opens a new claim. An old one that stayed open would hide the loss of later ones."""
         work, turn, run = self._station.work, running.turn, running.run
+        firsts = [each for each in step.chunks if read_chunk_id(each.ticket.item)[1] == 0]
+        if timings := timings_of([*firsts, *step.ends]):  # a stream counts once, as its first chunk
+            metrics.of(turn.model).passed_on(timings)
         before, turn.claim = turn.claim, work.open_claim()
         try:
             run.drop(work.emit(turn.claim, run.items, step.chunks))

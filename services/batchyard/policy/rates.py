@@ -27,13 +27,14 @@ class Standing(NamedTuple):
     held_up: Set[Stage]
 
 
-def count_answer(tally: Tally, seconds: float, timings: Sequence[Timing]) -> None:
-    bucket = round(STEPS * math.log2(max(seconds, 1e-5)))
-    tally.answers += 1
-    tally.latencies[bucket] = tally.latencies.get(bucket, 0) + 1
-    if len(timings) == len(Stage):  # a stream of no chunks has none
-        tally.timed += 1
-        for sums, timing in zip(tally.stages, timings, strict=True):
+def count_answers(tally: Tally, seconds: Sequence[float], timings: Iterable[Sequence[Timing]]) -> None:
+    tally.answers += len(seconds)
+    for bucket, count in Counter([round(STEPS * math.log2(max(each, 1e-5))) for each in seconds]).items():
+        tally.latencies[bucket] = tally.latencies.get(bucket, 0) + count
+    whole = [each for each in timings if len(each) == len(tally.stages)]  # a stream of no chunks has none
+    tally.timed += len(whole)
+    for sums, of_stage in zip(tally.stages, zip(*whole, strict=True), strict=False):
+        for timing in of_stage:
             sums.wait += timing.wait
             sums.work += timing.work
             sums.group += timing.group

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -85,7 +85,7 @@ class Job:
         onward = self._onward(self.item, kind, tensors, timings := self._timings(seconds, group))
         if onward.ticket.nbytes > INLINE_BYTES:
             metrics.count_transfer(shared=onward.queue.place != ANYWHERE)
-        self._record(timings[-1])
+        self._trace(timings[-1])
         return onward
 
     def linger(self) -> None:
@@ -93,11 +93,11 @@ class Job:
         self._allowance = Allowance(0)
 
     def chunk(self, number: int, tensors: Tensors, seconds: float, group: int) -> Onward:
-        """The first stands for the stream in the metrics and in its trace."""
+        """The first stands for the stream in its trace."""
         timings = self._timings(seconds, group)
         chunk = self._onward(chunk_id(self.item, number), CHUNKS, tensors, timings)
         if number == 0:
-            self._record(timings[-1])
+            self._trace(timings[-1])
             self._payload.trace = None
         copied = len(self._payload.parameters) + len(self._payload.state)
         return chunk._replace(ticket=replace(chunk.ticket, nbytes=chunk.ticket.nbytes + copied))
@@ -107,7 +107,7 @@ class Job:
         text = msgspec.msgpack.encode(value) if packed else to_json(value, "what postprocess returns")
         _check_size(len(text), "an answer")
         timings, tokens = self._timings(seconds, group), int(state[TOKENS]) if TOKENS in state else 0
-        self._record(timings[-1])
+        self._trace(timings[-1])
         return Reply(self.item, text, timings=timings, truncated=TRUNCATED in state, tokens=tokens)
 
     def fail(self, error: BaseException) -> Reply:
@@ -118,8 +118,7 @@ class Job:
         elif isinstance(error, ModelError):
             log.error("%s: %s", self._model, error)
         logs.request_id.reset(before)
-        if self._payload.trace:
-            spans.record(self._payload.trace, self._model, timings[-1], self._claimed_at, failure.code)
+        self._trace(timings[-1], failure.code)
         self._transport.discard(self.item, self._stage)
         return Reply(self.item, failure=failure, timings=timings)
 
@@ -133,10 +132,9 @@ class Job:
         finally:
             logs.request_id.reset(before)
 
-    def _record(self, timing: Timing) -> None:
-        metrics.of(self._model).item(timing)
+    def _trace(self, timing: Timing, error: str | None = None) -> None:
         if self._payload.trace:
-            spans.record(self._payload.trace, self._model, timing, self._claimed_at)
+            spans.record(self._payload.trace, self._model, timing, self._claimed_at, error)
 
     def _onward(self, item: str, kind: str, tensors: Tensors, timings: list[Timing]) -> Onward:
         following = self._stage.following
@@ -153,6 +151,17 @@ class Job:
     def _timings(self, seconds: float, group: int) -> list[Timing]:
         shared = self._payload.tensors is not None and self._payload.tensors.data is None
         return [*self._payload.timings, Timing(self._stage, self._waited, seconds * 1000, group, shared)]
+
+
+def timings_of(outcomes: Iterable[Outcome]) -> list[Timing]:
+    """This stage's, of those that it did not fail."""
+    timings = []
+    for outcome in outcomes:
+        if isinstance(outcome, Onward):
+            timings.append(outcome.payload.timings[-1])
+        elif outcome.timings and not outcome.failure:
+            timings.append(outcome.timings[-1])
+    return timings
 
 
 def bytes_sent(outcome: Outcome) -> int:

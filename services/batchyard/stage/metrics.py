@@ -6,13 +6,14 @@ The counts lie in mapped files, so they outlast the process, and its keeper can 
 import logging
 import os
 import shutil
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, cached_property
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, values
+from prometheus_client import CollectorRegistry, Counter, values
 
 from batchyard.messages import Timing
-from batchyard.scrapes import SECONDS
+from batchyard.scrapes import SECONDS, BulkHistogram
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +32,8 @@ def _counter(name: str, help: str, labels: tuple[str, ...]) -> Counter:
 
 def _histogram(
     name: str, help: str, labels: tuple[str, ...], buckets: tuple[float, ...] = SECONDS
-) -> Histogram:
-    return Histogram(f"batchyard_{name}", help, labels, registry=REGISTRY, buckets=buckets)
+) -> BulkHistogram:
+    return BulkHistogram(f"batchyard_{name}", help, labels, registry=REGISTRY, buckets=buckets)
 
 
 _WAIT = _histogram("stage_wait_seconds", "How long an item stood in the stage's queue", _MODEL)
@@ -64,16 +65,20 @@ class Meter:
         self._loads, self.failed_loads = _LOADS.labels(*labels, "ok"), _LOADS.labels(*labels, "failed")
         self.evictions, self._labels = _EVICTIONS.labels(*labels), labels
 
+    @cached_property
+    def _batch(self) -> BulkHistogram:
+        return _BATCH.labels(*self._labels)
+
     def loaded(self, seconds: float) -> None:
         self._loads.inc()
         _LOADING.labels(_pool, _stage).observe(seconds)
 
-    def item(self, timing: Timing) -> None:
-        self._wait.observe(timing.wait / 1000)
-        self._work.observe(timing.work / 1000)
+    def passed_on(self, timings: Sequence[Timing]) -> None:
+        self._wait.observe_all([each.wait / 1000 for each in timings])
+        self._work.observe_all([each.work / 1000 for each in timings])
 
     def batch(self, items: int, fillers: int) -> None:
-        _BATCH.labels(*self._labels).observe(items)
+        self._batch.observe(items)
         if fillers:
             _FILLERS.labels(*self._labels).inc(fillers)
 

@@ -25,7 +25,7 @@ from batchyard.shm import SharedFolder
 from batchyard.stage import metrics
 from batchyard.stage.entry import R
 from batchyard.stage.heartbeat import Roster
-from batchyard.stage.jobs import Job, Outcome, bytes_sent
+from batchyard.stage.jobs import Job, Outcome, bytes_sent, timings_of
 from batchyard.stage.logbook import Logbook
 from batchyard.stage.steward import Steward, Stock
 from batchyard.tasks.loading import Fetched
@@ -156,6 +156,7 @@ class Station(Generic[R]):
         self.charge(turn, seconds)
         if outcomes:
             self._item_bytes.record(queue, sum(map(bytes_sent, outcomes)), len(outcomes))
+            metrics.of(turn.model).passed_on(timings_of(outcomes))
         del turn.resident
         self.steward.cache.release(queue.revision)
 

@@ -1,14 +1,14 @@
 """The gateway's Prometheus metrics: its own requests, and how the pools stand in Redis at a scrape."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 
 from batchyard.errors import DeadlineExceeded, LoadError, ModelError, Overloaded
 from batchyard.overview import Overview
-from batchyard.scrapes import SECONDS
+from batchyard.scrapes import SECONDS, BulkHistogram
 
 _FORESEEN = (ModelError, LoadError, DeadlineExceeded, Overloaded)
 """Their series start at zero, since Prometheus sees no rise in a series' first value."""
@@ -21,7 +21,7 @@ class Metrics:
         self._requests = Counter(
             "batchyard_requests", "Requests that ended", ["model", "status", "outcome"], registry=registry
         )
-        self._seconds = Histogram(
+        self._seconds = BulkHistogram(
             "batchyard_request_seconds",
             "How long an answer took",
             ["model"],
@@ -33,21 +33,22 @@ class Metrics:
         )
         self._of_answers = cache(self._begin)
 
-    def count(self, model: str, status: int, outcome: str, seconds: float, replays: int) -> None:
+    def count_answers(self, model: str, seconds: Sequence[float]) -> None:
         answers, times = self._of_answers(model)
-        if status == 200:
-            answers.inc()
-            times.observe(seconds)
-        else:
-            self._requests.labels(model, status, outcome).inc()
-        if replays:
-            self._replays.labels(model).inc(replays)
+        answers.inc(len(seconds))
+        times.observe_all(seconds)
+
+    def count_error(self, model: str, status: int, outcome: str) -> None:
+        self._requests.labels(model, status, outcome).inc()
+
+    def count_replays(self, model: str, items: int) -> None:
+        self._replays.labels(model).inc(items)
 
     def render(self, overview: Overview | None, held_bytes: int) -> bytes:
         """There is no overview while Redis is away."""
         return generate_latest(self._registry) + generate_latest(_Gauges(overview, held_bytes))
 
-    def _begin(self, model: str) -> tuple[Counter, Histogram]:
+    def _begin(self, model: str) -> tuple[Counter, BulkHistogram]:
         for error in _FORESEEN:
             self._requests.labels(model, error.status, error.code)
         self._replays.labels(model)

@@ -8,8 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from batchyard import logs, tracing
 from batchyard.gateway.headers import stamps
 from batchyard.gateway.mirror import Mirror
-from batchyard.gateway.observing.metrics import Metrics
-from batchyard.gateway.observing.tallies import Tallier
+from batchyard.gateway.observing.books import Books
 from batchyard.gateway.trails import Trail
 
 log = logging.getLogger(__name__)
@@ -18,11 +17,9 @@ log = logging.getLogger(__name__)
 class Recorder:
     """The outermost layer. It gives each request its trail, stamps the answer, and records how it ended."""
 
-    def __init__(
-        self, app: ASGIApp, mirror: Mirror, metrics: Metrics, tallier: Tallier, tracer: tracing.Tracer | None
-    ) -> None:
-        self._app, self._mirror, self._metrics = app, mirror, metrics
-        self._tallier, self._tracer = tallier, tracer
+    def __init__(self, app: ASGIApp, mirror: Mirror, books: Books, tracer: tracing.Tracer | None) -> None:
+        self._app, self._mirror, self._books, self._tracer = app, mirror, books, tracer
+        self._logs_all = log.isEnabledFor(logging.DEBUG)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -49,14 +46,13 @@ class Recorder:
 
     def _record(self, trail: Trail, name: str) -> None:
         """Only a declared model's own name is kept, so callers can neither add series nor write logs."""
-        catalog, seconds = self._mirror.catalog, time.perf_counter() - trail.started
+        catalog, trail.seconds = self._mirror.catalog, time.perf_counter() - trail.started
         model = catalog.find(name).name if catalog and name in catalog else ""
-        self._metrics.count(model, trail.status, trail.outcome, seconds, trail.replays)
-        self._tallier.count(model, trail.status == 200, seconds, trail.timings)
-        level = logging.WARNING if trail.status >= 500 else logging.DEBUG
-        log.log(
-            level, "%s: %d %s in %.0f ms", model or "no model", trail.status, trail.outcome, seconds * 1000
-        )
+        self._books.enter(model, trail)
+        if trail.status >= 500 or self._logs_all:
+            level = logging.WARNING if trail.status >= 500 else logging.DEBUG
+            how = model or "no model", trail.status, trail.outcome, trail.seconds * 1000
+            log.log(level, "%s: %d %s in %.0f ms", *how)
         if trail.span:
             about: tracing.Attributes = {
                 "batchyard.model": model,

@@ -12,8 +12,7 @@ from batchyard import monitor, scrapes
 from batchyard.broker.intake import GLANCE_SECONDS, Intake
 from batchyard.errors import BrokerUnavailable
 from batchyard.gateway.observing import overviews
-from batchyard.gateway.observing.metrics import Metrics
-from batchyard.gateway.observing.tallies import Tallier
+from batchyard.gateway.observing.books import Books
 from batchyard.gateway.openapi import keyed_route
 from batchyard.gateway.terms import Terms
 from batchyard.gateway.visits import Desk
@@ -22,8 +21,8 @@ from batchyard.overview import Overview
 
 
 class Watchtower:
-    def __init__(self, desk: Desk, intake: Intake, metrics: Metrics, tallier: Tallier) -> None:
-        self._desk, self._intake, self._metrics, self._tallier = desk, intake, metrics, tallier
+    def __init__(self, desk: Desk, intake: Intake, books: Books) -> None:
+        self._desk, self._intake, self._books = desk, intake, books
 
     def routes(self) -> APIRouter:
         router, directory = APIRouter(), self._desk.directory
@@ -47,7 +46,7 @@ class Watchtower:
             members[model.pool].append(model)
         try:
             async with asyncio.timeout(GLANCE_SECONDS):
-                recent = await self._tallier.recent()
+                recent = await self._books.recent()
         except TimeoutError:
             raise BrokerUnavailable("Redis does not answer") from None
         pools = []
@@ -62,5 +61,6 @@ class Watchtower:
         with contextlib.suppress(BrokerUnavailable):
             if catalog := self._desk.directory.catalog:
                 overview = await self.overview(catalog.models)
-        own = await asyncio.to_thread(self._metrics.render, overview, self._desk.budget.total)
+        self._books.settle()
+        own = await asyncio.to_thread(self._books.metrics.render, overview, self._desk.budget.total)
         return own + await asyncio.to_thread(scrapes.of_stages, self._desk.settings.metrics_dir)
