@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from batchyard.gateway.directory import info
 from batchyard.messages import Report, ServedModel, Stage, Survey, loaded_in
-from batchyard.overview import Cached, Crew, ModelOverview, PoolOverview, Replica
+from batchyard.overview import Cached, Crew, ModelOverview, PoolOverview, Replica, StageName
 from batchyard.policy.rates import Second, Standing, summarize
 
 Recent = Mapping[str, Sequence[Second]]
@@ -21,7 +21,7 @@ def of_pool(
     standing = _standing(models, survey, running)
     names = {revision.id: model.name for model in models for revision in model.revisions}
     reports = sorted(survey.reports, key=lambda report: report.process)
-    crews = {
+    crews: dict[StageName, Crew] = {
         stage.value: Crew(
             standing.running[stage], [_replica(each, names) for each in reports if each.stage is stage]
         )
