@@ -61,5 +61,6 @@ class Hold:
 
     def set(self, nbytes: int) -> None:
         """Never refuses: an answer that has been computed is sent, and later requests make way for it."""
-        self._budget.add(self._model, nbytes - self._held)
-        self._held = nbytes
+        if nbytes != self._held:
+            self._budget.add(self._model, nbytes - self._held)
+            self._held = nbytes

@@ -42,6 +42,8 @@ class Flow:
     def __init__(self) -> None:
         self._open = [0] * len(Priority)
         self._spans: deque[Span] = deque(maxlen=10)
+        self._longest_wait = 0.0
+        """No span's is longer. It spares nearly every request a look at them all."""
         self._began: float | None = None
         self._answers, self._waits = 0, 0.0
         self._misses = Misses(-math.inf, -math.inf, 0)
@@ -100,7 +102,7 @@ class Flow:
         if self._began is not None and (seconds := now - self._began) >= SPAN_SECONDS:
             wait = max(self._waits / self._answers, self._misses.seconds * (self._misses.last > self._began))
             self._spans.append(Span(now, seconds, self._answers / seconds, wait))
-            self._began = None
+            self._longest_wait, self._began = max(span.wait for span in self._spans), None
         if self._began is None:
             self._began, self._answers, self._waits = now, 0, 0.0
         self._answers += 1
@@ -108,6 +110,8 @@ class Flow:
 
     def _capacity(self, seconds: float) -> float | None:
         """None without a recent standing queue: until then, the rate is only that at which callers came."""
+        if self._longest_wait < min(seconds / 4, QUEUED_SECONDS):
+            return None
         rates = [
             span.rate
             for span in self._spans

@@ -31,25 +31,25 @@ class Logbook:
     """Any thread may call it."""
 
     def __init__(self, slate: Slate, notes: Notes) -> None:
-        self._slate, self._notes, self._lock = slate, notes, threading.Lock()
+        self._slate, self._notes, self._writing = slate, notes, _Writing(slate, notes)
         self.process, self.last_death = notes.process, notes.last_death
         self._paces, self._numbers = dict(notes.paces), itertools.count()
         self._uncalled: set[str] = set()
         """The revisions that have not run since they were loaded."""
 
     def start(self, place: str) -> None:
-        with self._writing() as notes:
+        with self._writing as notes:
             notes.started, notes.place = True, place
 
     def ready(self) -> None:
-        with self._writing() as notes:
+        with self._writing as notes:
             notes.is_ready = True
 
     def looked(self) -> None:
         self._notes.looks += 1  # the next heartbeat writes it
 
     def beaten(self, place: str, has_work: bool) -> None:
-        with self._writing() as notes:
+        with self._writing as notes:
             notes.beats, notes.place, notes.has_work = notes.beats + 1, place, has_work
 
     @contextmanager
@@ -64,7 +64,7 @@ class Logbook:
         if goes_on and (opening := self._paces.get(first.revision)):
             pace = replace(pace, slowest=max(pace.slowest, opening.slowest))
         call = Call(next(self._numbers), line, first.item, len(jobs), first.timeout, pace, is_first)
-        with self._writing() as notes:
+        with self._writing as notes:
             notes.calls.append(call)
         try:
             yield
@@ -75,12 +75,12 @@ class Logbook:
                 self.die(error, call=call)
             raise
         finally:
-            with self._writing() as notes:
+            with self._writing as notes:
                 notes.calls.remove(call)
 
     @contextmanager
     def loading(self, revision: str) -> Iterator[None]:
-        with self._writing() as notes:
+        with self._writing as notes:
             notes.loads.append(revision)
             self._uncalled |= {revision, f"{revision}+"}
         try:
@@ -90,7 +90,7 @@ class Logbook:
                 self.die(error, load=revision)
             raise
         finally:
-            with self._writing() as notes:
+            with self._writing as notes:
                 notes.loads.remove(revision)
                 notes.crashes.pop(revision, None)
 
@@ -107,17 +107,28 @@ class Logbook:
     def die(self, error: Exception, *, call: Call | None = None, load: str | None = None) -> NoReturn:
         """At once, since nothing that an unsound process goes on to answer can be trusted."""
         log.error("the process is unsound", exc_info=error)
-        with self._lock:
-            self._notes.calls, self._notes.loads = [call] if call else [], [load] if load else []
-            self._notes.last_words = describe(error)[:250]
-            self._slate.write(self._notes)
+        with self._writing as notes:
+            notes.calls, notes.loads = [call] if call else [], [load] if load else []
+            notes.last_words = describe(error)[:250]
+            self._slate.write(notes)
             os._exit(os.EX_SOFTWARE)
 
-    @contextmanager
-    def _writing(self) -> Iterator[Notes]:
-        with self._lock:
-            yield self._notes
+
+class _Writing:
+    """Changes the notes under a lock, and puts them on the slate. A generator would cost each item more."""
+
+    def __init__(self, slate: Slate, notes: Notes) -> None:
+        self._slate, self._notes, self._lock = slate, notes, threading.Lock()
+
+    def __enter__(self) -> Notes:
+        self._lock.acquire()
+        return self._notes
+
+    def __exit__(self, *_: object) -> None:
+        try:
             self._slate.write(self._notes)
+        finally:
+            self._lock.release()
 
 
 def _is_fatal(error: BaseException) -> bool:
