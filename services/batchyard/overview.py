@@ -1,6 +1,6 @@
 """The answer of `GET /status`, which the console and `batchyard status` draw.
 
-Rates and times cover the last `WINDOW_SECONDS`, over all gateways. A time is None when nothing was answered.
+Rates and times cover the last `WINDOW_SECONDS`, over all gateways. A time is None when no request was timed.
 """
 
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class StageFlow:
     work_ms: float | None
     batch: float | None
     held_up: bool
-    """It leaves items waiting because the following stage has no room, so that wait is not its own."""
+    """Items wait, or mostly did, because the following stage has no room. That wait is not its own."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Traffic:
     p95_ms: float | None
     stages: dict[StageName, StageFlow]
     slowest: StageName | None
-    """The stage that costs an item most time. While none is answered, the one in which they stand."""
+    """The stage that costs an item most time. While none is answered, the one in which they linger."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class Tracer:
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+        logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it quotes a bad tracestate
         service = os.environ.get("OTEL_SERVICE_NAME") or "batchyard"
         resource = Resource.create({"service.name": f"{service}-{role}", "process.pid": os.getpid()})
         self._provider = TracerProvider(resource=resource)

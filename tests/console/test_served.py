@@ -201,6 +201,16 @@ def test_a_stream_is_shown_as_it_comes_and_can_be_stopped(console, gate):
     expect(answer).to_have_text("so far")
 
 
+def test_a_trials_wait_that_was_held_up_counts_against_the_following_stage(console):
+    header = (
+        'preprocess-wait;dur=900;desc="held up", preprocess;dur=1, infer-wait;dur=50, infer;dur=20, '
+        "postprocess-wait;dur=100, postprocess;dur=1, total;dur=1072"
+    )
+    console.route("**/models/mimic", lambda route: route.fulfill(json="a", headers={"Server-Timing": header}))
+    run(console, "mimic", "Text", "Text", "a")
+    expect(console.locator("tr[data-stage]", has_text="Slowest")).to_have_attribute("data-stage", "infer")
+
+
 def test_json_that_is_broken_is_explained(console):
     run(console, "mimic", "JSON", "Inputs, as JSON", "{oops")
     expect(console.get_by_role("alert")).to_contain_text("The inputs are not JSON")

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from tests.servers import free_port
 from tests.stacks import model_pool, probe, resource, save, serving
 
 KEY = "sk-for-all"
@@ -63,6 +64,7 @@ def collector():
 def stack(tmp_path_factory, collector):
     """With traces, JSON logs, a key, and two of each worker."""
     counting = {"model": "streams:Count", "processor": "streams:Orders"}
+    code, monitor_port = f"file://{Path(__file__).parents[1]}/authoring/code", free_port()
     file = save(
         tmp_path_factory.mktemp("models") / "models.yaml",
         model_pool(
@@ -70,19 +72,17 @@ def stack(tmp_path_factory, collector):
         ),
         probe(pool="shared"),
         probe("counted", pool="shared"),
-        resource(
-            "count",
-            source=f"file://{Path(__file__).parents[1]}/authoring/code",
-            custom=counting,
-            pool="shared",
-        ),
+        probe("late", pool="shared"),
+        *(resource(name, source=code, custom=counting, pool="shared") for name in ("count", "long")),
     )
     env = {
         "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}",
         "OTEL_BSP_SCHEDULE_DELAY": "100",
         "BATCHYARD_LOG_FORMAT": "json",
         "BATCHYARD_API_KEYS": KEY,
+        "BATCHYARD_MONITOR_PORT": str(monitor_port),
     }
     with serving(file, env=env) as stack:
         stack.headers["authorization"] = f"Bearer {KEY}"
+        stack.monitor_port = monitor_port
         yield stack

@@ -11,7 +11,7 @@ pytestmark = needs_prometheus
 
 ANSWERS = 'requests_total{model="m", status="200"}'
 QUEUED = 'queue_depth{pool="p", stage="infer", model="m"}'
-PASSED = 'stage_work_seconds_count{pool="p", stage="infer", model="m"}'
+BUSY = 'busy_seconds_total{pool="p", stage="infer", model="m"}'
 
 CASES = {
     # The alert: the series that stay as they are, the one that decides, and its bad and good values.
@@ -27,7 +27,7 @@ CASES = {
         "0+9x30",
         "0+2x30",
     ),
-    "BatchyardStageStandsStill": ({QUEUED: "5+0x30"}, PASSED, "7+0x30", "7+1x30"),
+    "BatchyardStageStandsStill": ({QUEUED: "5+0x30"}, BUSY, "7+0x30", "7+1x30"),
     "BatchyardModelCannotLoad": ({}, 'model_failed{pool="p", model="m"}', "1+0x30", "0+0x27 1 1 1"),
     "BatchyardProcessesDie": (
         {},

@@ -5,7 +5,7 @@ import re
 import secrets
 
 from tests.monitoring.prometheus import total
-from tests.servers import eventually
+from tests.servers import eventually, is_listening
 
 STAGES = ("preprocess", "infer", "postprocess")
 CALLERS_SPAN = "00f067aa0ba902b7"
@@ -79,6 +79,7 @@ def test_logs_carry_the_request_id_and_hold_no_input_or_key(stack):
     response = stack.ask({"dtype": "my-secret-input"}, headers={"x-request-id": "look-for-me"})
     assert response.status_code == 500 and "my-secret-input" in response.text
     stack.post("/embed-text?text=my-secret-input&model=my-secret-input")
+    stack.answer(1, headers=traced()[1] | {"tracestate": "my-secret-input"})
 
     def mine():
         return {each["role"]: each for each in records(stack) if each.get("request_id") == "look-for-me"}
@@ -105,16 +106,37 @@ def test_the_gateway_serves_the_sum_of_all_processes_and_only_to_a_key(stack, ca
     list(callers.map(lambda _: stack.answer({"preprocess": 0.01, "postprocess": 0.01}, "counted"), range(60)))
     assert stack.post("/v2/models/counted/generate", json={"text_input": "a"}).status_code == 200
     assert stack.post("/models/counted?a=1").status_code == 400
+    assert stack.post("/v2/models/counted/infer?a=1").status_code == 400
+    assert stack.post("/embed-text?model=counted&text=a").status_code == 422
     assert stack.post("/v2/repository/index", json={}).status_code == 200
     text = stack.get("/metrics").text
     assert total(text, "requests_total", model="counted", outcome="ok") == 61
-    assert total(text, "requests_total", model="counted") == 62
+    assert total(text, "requests_total", model="counted") == 64
     assert total(text, "requests_total", model="", outcome="ok") == 0
     assert [total(text, "stage_work_seconds_count", model="counted", stage=each) for each in STAGES] == [
         61
     ] * 3
     for path in ("/metrics", "/status"):
         assert stack.get(path, headers={"authorization": "Bearer wrong"}).status_code == 401
+
+
+def test_serve_opens_no_port_for_metrics_that_asks_for_no_key(stack):
+    assert not is_listening(stack.monitor_port)
+
+
+def test_a_stream_under_way_is_not_taken_for_an_item_that_lingers(stack, gate, callers):
+    def slowest():
+        (pool,) = stack.get("/status").json()["pools"]
+        return {each["name"]: each["traffic"]["slowest"] for each in pool["models"]}
+
+    streamed = callers.submit(
+        stack.ask, {"name": "a", "count": 3, "at": {"2": gate.path}}, "long", stream=True
+    )
+    gate.reached()
+    later = callers.submit(stack.answer, {"preprocess": gate.path}, "late")
+    assert eventually(lambda: (found := slowest())["late"] and found)["long"] is None
+    gate.open()
+    assert streamed.result().text.count("data:") == 3 and later.result()
 
 
 def test_a_stream_that_breaks_counts_as_an_error(stack):

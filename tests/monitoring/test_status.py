@@ -1,9 +1,12 @@
 """`GET /status` and the gauges, with several gateways and with parts missing."""
 
+import re
+from functools import partial
+
 from batchyard.registry.keys import digest
 from tests.monitoring.prometheus import total
 from tests.roles import LARGE
-from tests.servers import eventually, free_port
+from tests.servers import eventually, free_port, is_listening
 from tests.stacks import Client, probe, served
 
 STAGES = ("preprocess", "infer", "postprocess")
@@ -39,7 +42,7 @@ def test_a_stage_that_answers_nothing_is_found_by_where_the_items_stand(pool, ga
     pool.wait_until_loaded("probe")
     first = callers.submit(pool.answer, {"infer": gate.path})
     gate.reached()
-    assert [each["traffic"]["slowest"] for each in the_pool(pool)["models"]] == ["infer", None]
+    eventually(lambda: [each["traffic"]["slowest"] for each in the_pool(pool)["models"]] == ["infer", None])
     rest = callers.submit(pool.answer, [{"size": LARGE}] * 5)
     traffic = eventually(lambda: (t := the_pool(pool)["traffic"])["stages"]["infer"]["queued"] == 5 and t)
     assert (traffic["slowest"], traffic["p50_ms"]) == ("infer", None)
@@ -49,6 +52,48 @@ def test_a_stage_that_answers_nothing_is_found_by_where_the_items_stand(pool, ga
     assert total(text, "shared_memory_bytes") >= 5 * 4 * LARGE
     gate.open()
     assert first.result() and rest.result()
+
+
+def test_a_wait_for_room_further_on_is_marked_and_counts_against_the_stage_that_is_full(pool, gate, callers):
+    pool.publish(pinned=True, spec={"batching": {"maxSize": 1}}, probe={})
+    pool.start("gateway", *STAGES, shm_size="4MiB")
+    pool.wait_until_loaded("probe")
+    first = callers.submit(pool.answer, {"infer": gate.path})
+    gate.reached()
+    rest = callers.submit(pool.ask, [{"size": 10 * LARGE}] * 60)
+    eventually(lambda: the_pool(pool)["traffic"]["stages"]["preprocess"]["held_up"])
+    traffic = eventually(lambda: (t := the_pool(pool)["traffic"])["slowest"] and t)
+    assert traffic["stages"]["preprocess"]["queued"] > 30 and traffic["slowest"] == "infer"
+    gate.open()
+    assert first.result()
+    assert re.match(r'preprocess-wait;dur=\d+;desc="held up", ', rest.result().headers["server-timing"])
+
+
+def test_a_model_that_only_misses_its_deadlines_is_slow_in_the_stage_that_had_its_items(pool):
+    pool.publish(pinned=True, probe={})
+    pool.start("gateway", *STAGES)
+    pool.wait_until_loaded("probe")
+
+    def timed():
+        assert pool.ask({"postprocess": 1.5}, headers={"batchyard-timeout": "1"}).status_code == 504
+        traffic = the_pool(pool)["traffic"]
+        return traffic["p95_ms"] and traffic["slowest"] == "postprocess" and traffic
+
+    traffic = eventually(timed)
+    assert traffic["p95_ms"] > 950 and traffic["errors_per_second"] == traffic["requests_per_second"]
+
+
+def test_counts_go_on_when_a_whole_container_is_killed(pool, tmp_path):
+    pool.publish(probe={})
+    for restarts in range(3):
+        (keeper,) = pool.start("preprocess", monitor_port=(port := free_port()))
+        eventually(partial(is_listening, port))
+        with Client(port) as monitor:
+            eventually(lambda: monitor.get("/readyz").is_success)
+            assert total(monitor.get("/metrics").text, "process_restarts_total") == restarts
+        keeper.kill()  # and its child dies with it
+        keeper.wait()
+    assert len(list(tmp_path.rglob("*.metrics"))) == 1
 
 
 def test_while_redis_is_away_the_counts_are_still_served(pool):

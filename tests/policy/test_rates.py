@@ -1,7 +1,7 @@
 import pytest
 
 from batchyard.messages import Stage, Tally, Timing
-from batchyard.policy.rates import Second, Standing, count_answers, summarize
+from batchyard.policy.rates import Second, Standing, count_answers, count_miss, summarize
 
 STILL = Standing({}, {}, set())
 
@@ -33,6 +33,30 @@ def test_percentiles_are_of_all_gateways_together():
 def test_a_wait_counts_against_the_stage_that_has_no_room(held_up, slowest):
     seconds = [Second(0, tally(waits=(900, 50, 50)))]
     assert summarize([seconds], STILL._replace(held_up=set(held_up))).slowest == slowest
+
+
+def test_a_wait_that_was_held_up_is_not_its_stages_own_when_the_backlog_is_over():
+    made = Tally()
+    timings = [Timing(stage, wait, 1, 2, False) for stage, wait in zip(Stage, (900, 50, 5), strict=True)]
+    timings[0].held_up = True
+    count_answers(made, [1], [timings])
+    assert summarize([[Second(0, made)]], STILL).slowest == "infer"
+
+
+@pytest.mark.parametrize("was_running", [True, False])
+def test_a_missed_deadline_counts_against_the_stage_that_its_item_was_in(was_running):
+    made = tally(works=(50, 1, 1))
+    count_miss(made, 4, Stage.INFER, was_running=was_running)
+    traffic = summarize([[Second(0, made)]], STILL)
+    flow = traffic.stages["infer"]
+    assert (traffic.slowest, traffic.p95_ms, flow.batch) == ("infer", 4000, 2)
+    assert (flow.work_ms if was_running else flow.wait_ms) >= 2000
+
+
+def test_items_of_an_idle_model_are_news_only_once_they_linger():
+    standing = STILL._replace(running={Stage.INFER: 1})
+    assert summarize([[]], standing).slowest is None
+    assert summarize([[]], standing._replace(lingers=True)).slowest == "infer"
 
 
 def test_an_idle_model_has_no_times_and_no_slowest_stage():

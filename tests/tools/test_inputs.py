@@ -70,6 +70,8 @@ def test_an_argument_is_a_file_if_there_is_one_unless_it_is_quoted():
         [1],
         long,
     ]
+    for text in ("3/4.5", "see https://example.com/cat.jpg", "a good cat.jpg", '{"file": "a/b.txt"}'):
+        assert len(read(text)) == 1
     assert read("@a.txt") == {"a.txt": Path("a.txt")}
     assert read("a.txt", form="lines") == {"a.txt:1": "x", "a.txt:2": "y"}
 
@@ -78,6 +80,8 @@ def test_an_argument_is_a_file_if_there_is_one_unless_it_is_quoted():
     ("argument", "message"),
     [
         ("cat.jpg", "cat.jpg: No such file"),
+        ("data/texts.parquet", "texts.parquet: No such file"),
+        ("my photos/cat.jpg", "cat.jpg: No such file"),
         ("photos/", "photos: No such file"),
         ("@cat", "cat: No such file"),
         ("empty", "holds no file"),

@@ -25,11 +25,11 @@ groups:
       - alert: BatchyardStageStandsStill
         expr: |
           max by (namespace, pool, stage, model) (batchyard_queue_depth{namespace=~".*"}) > 0
-            unless sum by (namespace, pool, stage, model) (rate(batchyard_stage_work_seconds_count{namespace=~".*"}[2m])) > 0
+            unless sum by (namespace, pool, stage, model) (rate(batchyard_busy_seconds_total{namespace=~".*"}[2m])) > 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "Items of {{ $labels.model }} wait for {{ $labels.stage }}, which passes none on"
+          summary: "Items of {{ $labels.model }} wait for {{ $labels.stage }}, which works on none"
           description: "`kubectl describe inferencemodel` says why. If several stages stand still, start with the last."
 
       - alert: BatchyardModelCannotLoad

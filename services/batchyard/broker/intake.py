@@ -53,6 +53,13 @@ class Whereabouts(NamedTuple):
     claimed: bool
 
 
+class Running(NamedTuple):
+    items: dict[Stage, Counter[str]]
+    """Those that each stage's processes hold, by revision."""
+    lingering: set[str]
+    """The revisions with an item that has long been in one stage, held or queued."""
+
+
 class Intake:
     """Every method raises BrokerUnavailable when Redis cannot be reached."""
 
@@ -103,11 +110,11 @@ class Intake:
         async with self._few:
             return wire.read_survey(await self._run("survey", pool, *Stage))
 
-    async def running(self, pool: str) -> dict[Stage, Counter[str]]:
-        """The items that each stage's processes hold, by revision."""
+    async def running(self, pool: str, lingering_seconds: int) -> Running:
         async with self._few:
-            found = await self._run("running", pool, *Stage)
-        return {stage: Counter(map(bytes.decode, each)) for stage, each in zip(Stage, found, strict=True)}
+            held, lingering = await self._run("running", pool, lingering_seconds * 1000, *Stage)
+        items = {stage: Counter(map(bytes.decode, each)) for stage, each in zip(Stage, held, strict=True)}
+        return Running(items, set(map(bytes.decode, lingering)))
 
     async def order(self, pool: str, order: Order) -> None:
         """Tells the processes that are alive now."""

@@ -58,7 +58,7 @@ class Pending:
         spool: Spool,
         trail: Trail,
     ) -> None:
-        self.call, self.deadline, self.spool, self._trail = call, deadline, spool, trail
+        self.call, self.deadline, self.spool, self.trail = call, deadline, spool, trail
         self._priority, self._flow, self._replay = priority, flow, replay
         now = time.monotonic()
         self._came = now - flow.head_start(deadline.left(), now)
@@ -110,8 +110,8 @@ class Pending:
         for position in self.due:
             self.out[item := new_id()] = position
             items[item] = payload = Payload(parameters, timeout=model.timeout, packed=self.call.is_packed)
-            payload.request = self._trail.id
-            payload.trace = self._trail.traceparent if position < TRACED_ITEMS else None
+            payload.request = self.trail.id
+            payload.trace = self.trail.traceparent if position < TRACED_ITEMS else None
             if isinstance(each := inputs[position], bytes):
                 payload.media = each
             else:
@@ -159,7 +159,7 @@ class Pending:
     def _conclude(self, reply: Reply) -> None:
         position, failure = self.out.pop(reply.item), reply.failure
         if reply.timings and not self.failed and not self.spool.has_begun:
-            self._trail.timings = reply.timings
+            self.trail.timings = reply.timings
         if failure is None:
             self.answers[position] = reply
             self._flow.answered(sum(each.wait for each in reply.timings) / 1000, time.monotonic())
@@ -172,7 +172,7 @@ class Pending:
             failure = self._histories[position].record(failure.message, reply.blame)
             if failure is None:
                 self.due.append(position)
-                self._trail.replays += 1
+                self.trail.replays += 1
             if reply.blame is Blame.NONE:
                 self.unexplained[reply.item] = position
         if failure and not self.failed:

@@ -46,8 +46,7 @@ class Calls:
                 raise MalformedRequest("the query parameter 'text': Field required")
             if request.headers.get("content-length", "").strip("0"):
                 raise _takes_no_body()
-            name = await self._desk.directory.embedder("text", given.get("model"), visit.terms)
-            await visit.expect(name)
+            name = await visit.expect_embedder("text", given.get("model"))
             if await visit.read(lambda body, *_: body):
                 raise _takes_no_body()
             text = msgspec.Raw(msgspec.json.encode(given["text"]))
@@ -56,8 +55,7 @@ class Calls:
     async def embed_image(self, request: Request) -> Response:
         with Visit(self._desk, request) as visit:
             given = query(request.scope["query_string"], "model")
-            name = await self._desk.directory.embedder("image", given.get("model"), visit.terms)
-            await visit.expect(name)
+            name = await visit.expect_embedder("image", given.get("model"))
             call, nbytes, _ = await visit.read(bodies.parse)
             if call.is_list or not isinstance(call.inputs[0], bytes):
                 raise MalformedRequest("send one image: with curl, write -F file=@PATH")

@@ -30,7 +30,7 @@ def server_timing(timings: Sequence[Timing], seconds: float) -> str:
         elif each.stage is not Stage.PREPROCESS:
             note += ", shared memory" if each.shared_memory else ", Redis"
         entries += [
-            f"{each.stage}-wait;dur={each.wait:.0f}",
+            f"{each.stage}-wait;dur={each.wait:.0f}" + (';desc="held up"' if each.held_up else ""),
             f'{each.stage};dur={each.work:.1f};desc="{note}"',
         ]
     return ", ".join([*entries, f"total;dur={seconds * 1000:.1f}"])

@@ -178,7 +178,7 @@ class Pipeline:
         return BrokerUnavailable(str(missed)) if away else missed
 
     async def _locate(self, pending: Pending) -> str | None:
-        where = await self._exchange.intake.whereabouts(next(iter(pending.out), ""))
+        pending.trail.missed_at = where = await self._exchange.intake.whereabouts(next(iter(pending.out), ""))
         if where is None:
             return None
         if where.claimed:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from batchyard import tracing
+from batchyard.broker.intake import Whereabouts
 from batchyard.errors import BatchyardError
 from batchyard.messages import Timing
 
@@ -29,7 +30,9 @@ class Trail:
         """Of the item that ended last or failed first, or of a stream's first chunk."""
         self.status, self.outcome, self.replays = 200, "ok", 0
         self.seconds = 0.0
-        """How long it took, once it has ended."""
+        """Until its answer began, which for a stream is its first chunk."""
+        self.missed_at: Whereabouts | None = None
+        """Where its item was when the deadline came."""
         self.span: Span | None = None
         self.traceparent: str | None = None
 

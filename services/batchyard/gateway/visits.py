@@ -81,6 +81,12 @@ class Visit:
             self.terms = replace(self.terms, timeout=round(max(deadline.left(), 0.01), 2))
         return model
 
+    async def expect_embedder(self, kind: str, name: str | None) -> str:
+        """The same, for a route that picks the model if none is named. Returns its name."""
+        self._trail.name = name or ""
+        await self.expect(name := await self._desk.directory.embedder(kind, name, self.terms))
+        return name
+
     async def read(self, parse: Callable[[bytes, str, Settings], T]) -> T:
         """`parse` is given the body, its Content-Type and the settings."""
         settings = self._desk.settings

@@ -42,8 +42,7 @@ def stages(pools: Mapping[str, PlannedPool], settings: Settings, scratch: Path) 
     programs = {}
     for name, pool in pools.items():
         place = {"BATCHYARD_POOL": name, "BATCHYARD_SHM_DIR": str(settings.shm_dir / name)}
-        # A model's code has no use for the keys, and the stages cannot all have one port.
-        place |= {"BATCHYARD_API_KEYS": "", "BATCHYARD_MONITOR_PORT": ""}
+        place["BATCHYARD_API_KEYS"] = ""  # a model's code has no use for them
         for stage in Stage:
             program = _role(stage, settings, scratch, pool.env | pool.spec.settings(stage) | place)
             for number in range(max(getattr(pool.spec, stage).min_replicas, 1)):
@@ -55,5 +54,6 @@ def _role(role: str, settings: Settings, scratch: Path, env: dict[str, str]) -> 
     # Libraries leave files in the temporary folder, so it is one that goes when we do.
     common = {"BATCHYARD_REDIS_URL": settings.redis_url, "TMPDIR": str(scratch)}
     common["BATCHYARD_METRICS_DIR"] = str(scratch / "metrics")  # so the gateway serves those of all stages
+    common["BATCHYARD_MONITOR_PORT"] = ""  # it asks for no key, and they cannot all have one port
     # -P: a file in the working folder must not stand in for a module of the same name.
     return Program([sys.executable, "-P", "-m", "batchyard", role], env | common)

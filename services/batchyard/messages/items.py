@@ -36,6 +36,8 @@ class Timing(Struct, array_like=True):
     group: int
     """Zero in the stage that it failed in."""
     shared_memory: bool
+    held_up: bool = False
+    """It was left waiting because the following stage had no room."""
 
 
 class Payload(Struct, tag="payload.1", omit_defaults=True):

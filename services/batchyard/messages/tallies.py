@@ -11,6 +11,8 @@ class StageSums(Struct, array_like=True):
     wait: float = 0
     work: float = 0
     group: int = 0
+    held_up: float = 0
+    """Of `wait`, what the following stage was at fault for."""
 
 
 class Tally(Struct, array_like=True):
@@ -19,9 +21,11 @@ class Tally(Struct, array_like=True):
     answers: int = 0
     errors: int = 0
     latencies: dict[int, int] = field(default_factory=dict)
-    """How many answers fell into each bucket of `policy.rates`."""
+    """How many answers and missed deadlines fell into each bucket of `policy.rates`."""
     timed: int = 0
     """The answers that `stages` are the sums of."""
+    missed: int = 0
+    """And the missed deadlines, which add to the times of one stage."""
     stages: list[StageSums] = field(default_factory=lambda: [StageSums() for _ in Stage])
 
 

@@ -10,6 +10,8 @@ from batchyard.overview import WINDOW_SECONDS, StageFlow, Traffic
 
 STEPS = 16
 """Buckets of latency to each doubling, so a percentile is right to about 2%."""
+LINGERING_SECONDS = 2
+"""An idle model's request is no news for as long as this."""
 
 
 class Second(NamedTuple):
@@ -25,12 +27,13 @@ class Standing(NamedTuple):
     queued: Mapping[Stage, int]
     running: Mapping[Stage, int]
     held_up: Set[Stage]
+    lingers: bool = False
+    """Some item has been in its stage for `LINGERING_SECONDS`."""
 
 
 def count_answers(tally: Tally, seconds: Sequence[float], timings: Iterable[Sequence[Timing]]) -> None:
     tally.answers += len(seconds)
-    for bucket, count in Counter([round(STEPS * math.log2(max(each, 1e-5))) for each in seconds]).items():
-        tally.latencies[bucket] = tally.latencies.get(bucket, 0) + count
+    _count_latencies(tally, seconds)
     whole = [each for each in timings if len(each) == len(tally.stages)]  # a stream of no chunks has none
     tally.timed += len(whole)
     for sums, of_stage in zip(tally.stages, zip(*whole, strict=True), strict=False):
@@ -38,6 +41,24 @@ def count_answers(tally: Tally, seconds: Sequence[float], timings: Iterable[Sequ
             sums.wait += timing.wait
             sums.work += timing.work
             sums.group += timing.group
+            if timing.held_up:
+                sums.held_up += timing.wait
+
+
+def count_miss(tally: Tally, seconds: float, stage: Stage, *, was_running: bool) -> None:
+    """All of its time goes to the stage that it was found in, or the slowest models would seem idle."""
+    _count_latencies(tally, [seconds])
+    tally.missed += 1
+    sums = tally.stages[list(Stage).index(stage)]
+    if was_running:
+        sums.work += seconds * 1000
+    else:
+        sums.wait += seconds * 1000
+
+
+def _count_latencies(tally: Tally, seconds: Sequence[float]) -> None:
+    for bucket, count in Counter([round(STEPS * math.log2(max(each, 1e-5))) for each in seconds]).items():
+        tally.latencies[bucket] = tally.latencies.get(bucket, 0) + count
 
 
 def summarize(by_model: Iterable[Sequence[Second]], standing: Standing) -> Traffic:
@@ -53,7 +74,7 @@ def summarize(by_model: Iterable[Sequence[Second]], standing: Standing) -> Traff
     for tally in tallies:
         latencies.update(tally.latencies)
     flows = {stage: _flow(stage, tallies, standing) for stage in Stage}
-    blamed = slowest(flows, standing.running)
+    blamed = slowest(flows, standing.running) if latencies or standing.lingers else None
     return Traffic(
         requests_per_second=round(answers + errors, 2),
         errors_per_second=round(errors, 2),
@@ -80,19 +101,24 @@ def slowest(flows: Mapping[Stage, StageFlow], running: Mapping[Stage, int]) -> S
 
 
 def _flow(stage: Stage, tallies: Sequence[Tally], standing: Standing) -> StageFlow:
-    timed, position = sum(each.timed for each in tallies), list(Stage).index(stage)
-    sums = [each.stages[position] for each in tallies]
+    timed, missed = sum(each.timed for each in tallies), sum(each.missed for each in tallies)
+    sums = [each.stages[list(Stage).index(stage)] for each in tallies]
+    wait = sum(each.wait for each in sums)
 
-    def mean(values: Iterable[float]) -> float | None:
-        return round(sum(values) / timed, 2) if timed else None
+    def mean(total: float, count: int) -> float | None:
+        return round(total / count, 2) if count else None
 
     return StageFlow(
         queued=standing.queued.get(stage, 0),
-        wait_ms=mean(each.wait for each in sums),
-        work_ms=mean(each.work for each in sums),
-        batch=mean(each.group for each in sums),
-        held_up=stage in standing.held_up,
+        wait_ms=mean(wait, timed + missed),
+        work_ms=mean(sum(each.work for each in sums), timed + missed),
+        batch=mean(sum(each.group for each in sums), timed),
+        held_up=stage in standing.held_up or is_mostly_held_up(wait, sum(each.held_up for each in sums)),
     )
+
+
+def is_mostly_held_up(wait: float, held_up: float) -> bool:
+    return held_up > wait / 2
 
 
 def _percentile(latencies: Counter[int], share: float) -> float | None:

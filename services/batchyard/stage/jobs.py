@@ -49,9 +49,11 @@ class Job:
         transport: Transport,
         allowance: Allowance,
         revision: Revision | None = None,
+        held_up: bool = False,
     ):
         self.item, self._payload, self._waited, neighbours = claimed
         self.size, self.revision, self.timeout = size, queue.revision, self._payload.timeout
+        self._held_up = held_up
         self._stage, self._transport, self._claimed_at = stage, transport, time.time()
         self._model, self._is_raw = (revision.model, revision.is_raw) if revision else ("", False)
         self._allowance = allowance if neighbours and not self._payload.inline else Allowance(0)
@@ -113,10 +115,8 @@ class Job:
     def fail(self, error: BaseException) -> Reply:
         failure, timings = Failure.of(error), self._timings(max(time.time() - self._claimed_at, 0), 0)
         before = logs.request_id.set(self._payload.request)
-        if not isinstance(error, BatchyardError):
+        if isinstance(error, ModelError) or not isinstance(error, BatchyardError):
             log.error("%s raised", self._model, exc_info=error, extra=logs.QUOTES_INPUT)
-        elif isinstance(error, ModelError):
-            log.error("%s: %s", self._model, error)
         logs.request_id.reset(before)
         self._trace(timings[-1], failure.code)
         self._transport.discard(self.item, self._stage)
@@ -150,7 +150,8 @@ class Job:
 
     def _timings(self, seconds: float, group: int) -> list[Timing]:
         shared = self._payload.tensors is not None and self._payload.tensors.data is None
-        return [*self._payload.timings, Timing(self._stage, self._waited, seconds * 1000, group, shared)]
+        own = Timing(self._stage, self._waited, seconds * 1000, group, shared, self._held_up)
+        return [*self._payload.timings, own]
 
 
 def timings_of(outcomes: Iterable[Outcome]) -> list[Timing]:

@@ -13,7 +13,6 @@ import secrets
 import shutil
 import signal
 import sys
-import tempfile
 import time
 from collections import deque
 from functools import partial
@@ -48,9 +47,10 @@ class Keeper:
         self._pool, self._stage, self._stuck_seconds = settings.pool, stage, settings.stuck_seconds
         self._witness = Witness(*settings.redis, settings.pool, stage)
         self._listener = monitor.open_port(settings)
-        self._own_folder = _private_folder() if self._listener and not settings.metrics_dir else None
-        self._metrics_dir = settings.metrics_dir or self._own_folder
         self._slate = Slate(f"{settings.pool}-{stage}")
+        needs_folder = self._listener and not settings.metrics_dir
+        self._own_folder = _folder_beside(self._slate.path) if needs_folder else None
+        self._metrics_dir = settings.metrics_dir or self._own_folder
         self._watch = Watch(Notes(secrets.token_hex(6)))
         self._untold: deque[tuple[Notes, Death]] = deque(maxlen=16)
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # safe to use from a signal handler
@@ -80,10 +80,10 @@ class Keeper:
         return self._exit(0)
 
     def _exit(self, code: int) -> NoReturn:
-        self._slate.remove()
-        self._testify()
         if self._own_folder:
             shutil.rmtree(self._own_folder, ignore_errors=True)
+        self._slate.remove()
+        self._testify()
         sys.exit(code)
 
     def _spawn(self) -> int:
@@ -187,9 +187,15 @@ class Keeper:
         return None if self._watch.notes.is_ready else "it has yet to read the registry and load its models"
 
 
-def _private_folder() -> Path | None:
+def _folder_beside(slate: Path | None) -> Path | None:
+    """For the counts. Like the slate, it passes to the next keeper when a whole container is killed."""
     try:
-        return Path(tempfile.mkdtemp(prefix="batchyard-metrics-"))
+        if slate is None:
+            raise OSError("the temporary folder cannot be written")
+        (folder := slate.with_suffix(".metrics")).mkdir(0o700, exist_ok=True)
+        if folder.lstat().st_uid != os.getuid():
+            raise OSError(f"{folder} is another user's")
+        return folder
     except OSError as error:
         log.warning("this process has no metrics: %s", error)
         return None

@@ -27,7 +27,7 @@ _notes = msgspec.msgpack.Decoder(Notes)
 class Slate:
     def __init__(self, name: str) -> None:
         """Takes the first of that name that no live process has."""
-        self._path: Path | None = None
+        self.path: Path | None = None
         self._memory = mmap.mmap(-1, SIZE)
         with contextlib.suppress(OSError):  # there is no folder to write in, or no room there
             for number in itertools.count():
@@ -46,7 +46,7 @@ class Slate:
         return None
 
     def remove(self) -> None:
-        path, self._path = self._path, None
+        path, self.path = self.path, None
         if path:
             path.unlink(missing_ok=True)
 
@@ -62,5 +62,5 @@ class Slate:
         lacking = bytes(max(SIZE - found.st_size, 0))
         if found.st_uid != os.getuid() or os.pwrite(file, lacking, found.st_size) < len(lacking):
             raise OSError(f"{path} cannot be used")
-        self._path, self._memory = path, mmap.mmap(file, SIZE)
+        self.path, self._memory = path, mmap.mmap(file, SIZE)
         return True

@@ -229,4 +229,8 @@ class Station(Generic[R]):
         won = self.work.claim(claim, waiting.queue, tickets)
         sizes = {ticket.item: ticket.size for ticket in tickets}
         queue, revision = waiting.queue, self.steward.cache.revision(waiting.queue.revision)
-        return [Job(c, sizes[c.item], self._stage, queue, self._transport, allowance, revision) for c in won]
+        held_up = self.steward.is_held_up(queue.revision, time.monotonic())
+        return [
+            Job(each, sizes[each.item], self._stage, queue, self._transport, allowance, revision, held_up)
+            for each in won
+        ]

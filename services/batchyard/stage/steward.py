@@ -61,6 +61,9 @@ class Steward(Generic[R]):
         self._no_worse_since = math.inf
         self.no_gpu: str | None = None
 
+    def is_held_up(self, revision: str, now: float) -> bool:
+        return now - self._held_up.get(revision, -math.inf) < HELD_UP_SECONDS
+
     def note_held_up(self, revisions: Set[str], now: float) -> None:
         """The operator must hear of it before it takes their backlog for this stage's own."""
         recent = self._held_up_at(now)
@@ -129,7 +132,7 @@ class Steward(Generic[R]):
         )
 
     def _held_up_at(self, now: float) -> dict[str, float]:
-        return {id: when for id, when in self._held_up.items() if now - when < HELD_UP_SECONDS}
+        return {id: when for id, when in self._held_up.items() if self.is_held_up(id, now)}
 
     def _has_warmed_up(self, states: Mapping[str, ModelState]) -> bool:
         """Once it has, it stays ready: a model that is added later must not stop a rollout or a drain."""

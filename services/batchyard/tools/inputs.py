@@ -17,9 +17,12 @@ import msgspec
 from batchyard.errors import SetupError
 
 _FORMS = {".txt": "text", ".md": "text", ".json": "json", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+_KNOWN = "txt|md|csv|jsonl?|ndjson|jpe?g|png|webp|avif|gif|bmp|tiff?|heic|wav|mp3|flac|ogg|opus|m4a|webm"
 _LIKE_A_PATH = re.compile(
-    r"(\.{0,2}|~)/\S*|[^\s:]+(/|\.(txt|md|jsonl?|ndjson|jpe?g|png|webp|gif|bmp|tiff?|heic|wav|mp3|flac|ogg|m4a))",
-    re.IGNORECASE,
+    rf"""(\.{{0,2}}|~)/\S*  # from some folder
+    | [^\s:"]+ (/ | \.({_KNOWN}) | /[^\s:/"]+\.[a-z]\w{{0,7}})  # a folder, a known kind, or any in a folder
+    | [^:/"]+ / [^:"]+ \.({_KNOWN})  # with spaces""",
+    re.IGNORECASE | re.VERBOSE,
 )
 _NOT_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
 _STDIN = "stdin"

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from batchyard.messages import Stage
 from batchyard.overview import StageFlow
+from batchyard.policy.rates import is_mostly_held_up
 
-_ENTRY = re.compile(r'([\w-]+);dur=(\d+(?:\.\d+)?)(?:;desc="(?:batch|group) of (\d+))?')
+_ENTRY = re.compile(r'([\w-]+);dur=(\d+(?:\.\d+)?)(?:;desc="(?:(?:batch|group) of (\d+)|(held up)))?')
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Samples:
         cpu_seconds: float,
         seen: Mapping[Stage, StageFlow],
     ) -> Level:
-        """`seen` is what `/status` said under this load. Its times span other loads too, and are not used."""
+        """`seen` is what `/status` said under this load. All but its queues span other loads too."""
         ordered = sorted(self.latencies_ms)
 
         def mean(name: str) -> float | None:
@@ -71,12 +72,12 @@ class Samples:
         def percentile(share: float) -> float | None:
             return round(ordered[math.ceil(share * len(ordered)) - 1], 2) if ordered else None
 
-        stages = {
-            stage: StageFlow(
-                flow.queued, mean(f"{stage}-wait"), mean(stage), mean(f"{stage}-group"), flow.held_up
-            )
-            for stage, flow in seen.items()
-        }
+        def of_stage(stage: Stage) -> StageFlow:
+            wait = mean(f"{stage}-wait")
+            held_up = is_mostly_held_up(wait or 0, mean(f"{stage}-wait-held") or 0)
+            return StageFlow(seen[stage].queued, wait, mean(stage), mean(f"{stage}-group"), held_up)
+
+        stages = {stage: of_stage(stage) for stage in seen}
         in_stages, total = sum(map(spent, stages.values())), mean("total") or 0
         return Level(
             callers=callers,
@@ -101,10 +102,15 @@ def spent(flow: StageFlow) -> float:
 
 
 def read_timing(header: str) -> dict[str, float]:
-    """The durations of a `Server-Timing` by name, and as `STAGE-group` how many items each stage took."""
+    """The durations of a `Server-Timing` by name.
+
+    `STAGE-group` is how many items a stage took, and `STAGE-wait-held` repeats a wait that was held up.
+    """
     found = {}
-    for name, duration, group in _ENTRY.findall(header):
+    for name, duration, group, held_up in _ENTRY.findall(header):
         found[name] = float(duration)
+        if held_up:
+            found[f"{name}-held"] = float(duration)
         if group:
             found[f"{name}-group"] = float(group)
     return found

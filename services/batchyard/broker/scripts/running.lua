@@ -1,14 +1,26 @@
 -- What a pool's processes hold. It reads every such item, so it is not a part of the survey.
--- ARGV: pool, stages...
--- Returns, for each stage, the revision of each item.
+-- ARGV: pool, the ms after which an item lingers, stages...
+-- Returns, for each stage, the revision of each item; and that of each item which lingers, held or at the front of
+--   a queue. One that takes steps is at work, however long it stays.
 
-local stages = {}
-for i = 2, #ARGV do
-  local revisions = {}
-  for _, id in ipairs(redis.call('ZRANGE', stage_keys(ARGV[1], ARGV[i]).held, now, '+inf', 'BYSCORE')) do
-    local name = redis.call('HGET', item_key(id), 'queue')
-    if name then revisions[#revisions + 1] = string.match(name, '/([^/]+)') end
+local stages, lingering = {}, {}
+
+local function revision_of(id)
+  local name, since, chunks = unpack(redis.call('HMGET', item_key(id), 'queue', 'since', 'chunks'))
+  local revision = name and string.match(name, '/([^/]+)')
+  if revision and not chunks and now - since >= tonumber(ARGV[2]) then lingering[#lingering + 1] = revision end
+  return revision or nil
+end
+
+for i = 3, #ARGV do
+  local keys, revisions = stage_keys(ARGV[1], ARGV[i]), {}
+  for _, id in ipairs(redis.call('ZRANGE', keys.held, now, '+inf', 'BYSCORE')) do
+    revisions[#revisions + 1] = revision_of(id)
+  end
+  for _, name in ipairs(redis.call('HKEYS', keys.backlog)) do
+    local front = redis.call('ZRANGE', keys.queue(name), 0, 0)[1]
+    if front then revision_of(item_of(front)) end
   end
   stages[#stages + 1] = revisions
 end
-return stages
+return {stages, lingering}

@@ -59,3 +59,5 @@ class Books:
             if trail.status != 200:
                 self.metrics.count_error(model, trail.status, trail.outcome)
                 tally.errors += 1
+            if where := trail.missed_at:
+                rates.count_miss(tally, trail.seconds, where.stage, was_running=where.claimed)

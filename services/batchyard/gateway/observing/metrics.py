@@ -23,7 +23,7 @@ class Metrics:
         )
         self._seconds = BulkHistogram(
             "batchyard_request_seconds",
-            "How long an answer took",
+            "How long an answer took to begin",
             ["model"],
             registry=registry,
             buckets=SECONDS,

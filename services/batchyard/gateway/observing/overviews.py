@@ -1,21 +1,20 @@
 """Draws a pool for `GET /status` from its survey and its recent requests. No I/O lives here."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from batchyard.broker.intake import Running
 from batchyard.gateway.directory import info
 from batchyard.messages import Report, ServedModel, Stage, Survey, loaded_in
-from batchyard.overview import Cached, Crew, ModelOverview, PoolOverview, Replica, StageName
+from batchyard.overview import Cached, Crew, ModelOverview, PoolOverview, Replica, StageName, Traffic
 from batchyard.policy.rates import Second, Standing, summarize
 
 Recent = Mapping[str, Sequence[Second]]
 """By model."""
-Items = Mapping[Stage, Counter[str]]
-"""By revision."""
+_IDLE = summarize([], Standing({}, {}, set()))
 
 
 def of_pool(
-    name: str, models: Sequence[ServedModel], survey: Survey, running: Items, recent: Recent
+    name: str, models: Sequence[ServedModel], survey: Survey, running: Running, recent: Recent
 ) -> PoolOverview:
     """It names and counts no model but those given."""
     standing = _standing(models, survey, running)
@@ -27,16 +26,24 @@ def of_pool(
         )
         for stage in Stage
     }
+    present = set[str]().union(*survey.waiting.values(), *running.items.values())
+
+    def traffic(model: ServedModel) -> Traffic:
+        """Of a thousand models most are idle, and this runs beside live requests."""
+        if model.name not in recent and not any(each.id in present for each in model.revisions):
+            return _IDLE
+        return summarize([recent.get(model.name, ())], _standing([model], survey, running))
+
     return PoolOverview(
         name,
         crews,
         summarize((recent.get(each.name, ()) for each in models), standing),
-        [_of_model(each, survey, running, recent) for each in models],
+        [_of_model(each, survey, traffic(each)) for each in models],
         survey.shared_bytes,
     )
 
 
-def _of_model(model: ServedModel, survey: Survey, running: Items, recent: Recent) -> ModelOverview:
+def _of_model(model: ServedModel, survey: Survey, traffic: Traffic) -> ModelOverview:
     about, revision = info(model, survey), model.revision
     loaded = loaded_in(revision.id, survey.reports).get(Stage.INFER) if revision else None
     return ModelOverview(
@@ -47,16 +54,17 @@ def _of_model(model: ServedModel, survey: Survey, running: Items, recent: Recent
         engine=about.engine,
         streams=bool(loaded and loaded.signature and loaded.signature.streaming),
         max_batch=revision.max_batch if revision else None,
-        traffic=summarize([recent.get(model.name, ())], _standing([model], survey, running)),
+        traffic=traffic,
     )
 
 
-def _standing(models: Sequence[ServedModel], survey: Survey, running: Items) -> Standing:
+def _standing(models: Sequence[ServedModel], survey: Survey, running: Running) -> Standing:
     ids = {revision.id for model in models for revision in model.revisions}
     return Standing(
         {stage: sum(waiting[id] for id in ids) for stage, waiting in survey.waiting.items()},
-        {stage: sum(held[id] for id in ids) for stage, held in running.items()},
+        {stage: sum(held[id] for id in ids) for stage, held in running.items.items()},
         {report.stage for report in survey.reports if report.held_up & ids},
+        bool(running.lingering & ids),
     )
 
 

@@ -30,7 +30,8 @@ class Recorder:
 
         async def stamp(message: Message) -> None:
             if message["type"] == "http.response.start":
-                added = stamps(trail.id, trail.timings, time.perf_counter() - trail.started)
+                trail.seconds = time.perf_counter() - trail.started
+                added = stamps(trail.id, trail.timings, trail.seconds)
                 if b"expect" in headers and message["status"] >= 300:
                     # The body may never follow, and then the next request would be taken for it.
                     added.append((b"connection", b"close"))
@@ -46,13 +47,13 @@ class Recorder:
 
     def _record(self, trail: Trail, name: str) -> None:
         """Only a declared model's own name is kept, so callers can neither add series nor write logs."""
-        catalog, trail.seconds = self._mirror.catalog, time.perf_counter() - trail.started
+        catalog = self._mirror.catalog
         model = catalog.find(name).name if catalog and name in catalog else ""
         self._books.enter(model, trail)
         if trail.status >= 500 or self._logs_all:
             level = logging.WARNING if trail.status >= 500 else logging.DEBUG
-            how = model or "no model", trail.status, trail.outcome, trail.seconds * 1000
-            log.log(level, "%s: %d %s in %.0f ms", *how)
+            took = 1000 * (time.perf_counter() - trail.started)
+            log.log(level, "%s: %d %s in %.0f ms", model or "no model", trail.status, trail.outcome, took)
         if trail.span:
             about: tracing.Attributes = {
                 "batchyard.model": model,

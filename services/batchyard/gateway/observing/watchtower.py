@@ -5,6 +5,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 
+import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
@@ -18,6 +19,7 @@ from batchyard.gateway.terms import Terms
 from batchyard.gateway.visits import Desk
 from batchyard.messages import ServedModel
 from batchyard.overview import Overview
+from batchyard.policy.rates import LINGERING_SECONDS
 
 
 class Watchtower:
@@ -27,10 +29,11 @@ class Watchtower:
     def routes(self) -> APIRouter:
         router, directory = APIRouter(), self._desk.directory
 
-        @router.get("/status", **keyed_route())
-        async def status(request: Request) -> Overview:
+        @router.get("/status", response_model=Overview, **keyed_route())
+        async def status(request: Request) -> Response:
             """Queues, replicas, caches, rates and latency, for the models that the caller's key reaches."""
-            return await self.overview(await directory.reachable(Terms.key_of(request.headers.raw)))
+            overview = await self.overview(await directory.reachable(Terms.key_of(request.headers.raw)))
+            return Response(msgspec.json.encode(overview), media_type="application/json")
 
         @router.get("/metrics", response_class=PlainTextResponse, **keyed_route())
         async def metrics(request: Request) -> Response:
@@ -51,7 +54,8 @@ class Watchtower:
             raise BrokerUnavailable("Redis does not answer") from None
         pools = []
         for pool in sorted(members):
-            survey, running = await self._intake.survey(pool), await self._intake.running(pool)
+            survey = await self._intake.survey(pool)
+            running = await self._intake.running(pool, LINGERING_SECONDS)
             pools.append(overviews.of_pool(pool, members[pool], survey, running, recent))
         return Overview(pools)
 

@@ -50,7 +50,7 @@ def _add_calls(router: APIRouter, desk: Desk) -> None:
     @router.post("/models/{name:path}/infer", **route)
     async def infer(name: str, request: Request) -> Response:
         """The first dimension of each tensor counts items."""
-        with Visit(desk, request) as visit:
+        with Visit(desk, request, name) as visit:
             query(request.scope["query_string"])
             name = _unversioned(name, desk)
             await visit.expect(name)
@@ -75,7 +75,7 @@ def _add_calls(router: APIRouter, desk: Desk) -> None:
     @router.post("/models/{name:path}/generate", **model_route(generation.BODY))
     async def generate(name: str, request: Request) -> Response:
         """Text in, and all of the text out."""
-        with Visit(desk, request) as visit:
+        with Visit(desk, request, name) as visit:
             query(request.scope["query_string"])
             name = _unversioned(name, desk)
             parsed, head = await prompt(visit, name)
@@ -87,7 +87,7 @@ def _add_calls(router: APIRouter, desk: Desk) -> None:
     @router.post("/models/{name:path}/generate_stream", **openapi.streaming(model_route(generation.BODY)))
     async def generate_stream(name: str, request: Request) -> Response:
         """The same as server-sent events. A late failure is an event with `error`."""
-        with Visit(desk, request) as visit:
+        with Visit(desk, request, name) as visit:
             query(request.scope["query_string"])
             name = _unversioned(name, desk)
             parsed, head = await prompt(visit, name)

@@ -16,8 +16,11 @@ export function verdict(models) {
     };
   }
   const [worst] = slowestFirst(models.filter((model) => model.traffic.slowest));
-  if (!worst)
-    return { title: "All quiet", detail: "No model has answered in the last 10 seconds, and nothing waits." };
+  if (!worst) {
+    const hasErrors = models.some((model) => model.traffic.errors_per_second > 0);
+    const title = hasErrors ? "Only errors" : "All quiet";
+    return { title, detail: "No model has answered in the last 10 seconds, and no item lingers." };
+  }
 
   const { name: model, traffic } = worst;
   const stage = traffic.slowest;

@@ -2,7 +2,7 @@
 
 import { el } from "../dom.js";
 import { duration } from "../format.js";
-import { STAGES, slowestTag, spent, timeBar } from "../stages.js";
+import { STAGES, slowestTag, timeBar } from "../stages.js";
 
 export function timing(headers, caption) {
   const header = headers.get("Server-Timing") ?? "";
@@ -13,7 +13,7 @@ export function timing(headers, caption) {
   const stages = Object.fromEntries(
     STAGES.map((stage) => [stage, { wait_ms: ms[`${stage}-wait`], work_ms: ms[stage] }]),
   );
-  const slowest = STAGES.reduce((a, b) => (spent(stages[b]) > spent(stages[a]) ? b : a));
+  const slowest = mostAtFault(stages, header);
   const row = (stage) =>
     el(
       "tr",
@@ -40,4 +40,17 @@ export function timing(headers, caption) {
     ),
     el("p.hint", "Request ", el("code", headers.get("X-Request-Id"))),
   ];
+}
+
+/** A wait that was held up counts against the following stage, as it does in the live view. */
+function mostAtFault(stages, header) {
+  const times = {};
+  let passedOn = 0;
+  for (const stage of STAGES) {
+    const isHeldUp = new RegExp(`${stage}-wait;dur=[\\d.]+;desc="held up"`).test(header);
+    const waits = passedOn + stages[stage].wait_ms;
+    times[stage] = stages[stage].work_ms + (isHeldUp ? 0 : waits);
+    passedOn = isHeldUp ? waits : 0;
+  }
+  return STAGES.reduce((a, b) => (times[b] > times[a] ? b : a));
 }
