@@ -60,7 +60,9 @@ def row(table, name):
 
 @contextmanager
 def started(*arguments, **streams):
-    with subprocess.Popen([BATCHYARD, *map(str, arguments)], **streams) as process:
+    """Tests that run as a shell's background job would hand down that Ctrl-C is ignored."""
+    command = ["env", "--default-signal=INT", BATCHYARD, *map(str, arguments)]
+    with subprocess.Popen(command, **streams) as process:
         try:
             yield process
         finally:
