@@ -1,13 +1,13 @@
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from tests.authoring.declared import counter
 from tests.servers import free_port
-from tests.stacks import model_pool, probe, resource, save, serving
+from tests.stacks import model_pool, probe, save, serving
 
 KEY = "sk-for-all"
 
@@ -63,8 +63,7 @@ def collector():
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory, collector):
     """With traces, JSON logs, a key, and two of each worker."""
-    counting = {"model": "streams:Count", "processor": "streams:Orders"}
-    code, monitor_port = f"file://{Path(__file__).parents[1]}/authoring/code", free_port()
+    monitor_port = free_port()
     file = save(
         tmp_path_factory.mktemp("models") / "models.yaml",
         model_pool(
@@ -73,7 +72,8 @@ def stack(tmp_path_factory, collector):
         probe(pool="shared"),
         probe("counted", pool="shared"),
         probe("late", pool="shared"),
-        *(resource(name, source=code, custom=counting, pool="shared") for name in ("count", "long")),
+        counter(),
+        counter("long"),
     )
     env = {
         "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}",

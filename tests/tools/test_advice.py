@@ -113,7 +113,7 @@ def test_a_level_is_worked_out_from_the_gateways_own_header():
         timings = [Timing(stage, 2, 10 * (at + 1), n % 2 + 1, True) for at, stage in enumerate(Stage)]
         timings[1].held_up, timings[2].held_up = n > 40, n > 60
         samples.answer(0.1 + n / 1000, 3, server_timing(timings, 0.07))
-    found = samples.level(4, 2, 0, 0.5, dict.fromkeys(Stage, flow(999, 999)))
+    found = samples.level(4, 2, 0, 0.5, dict.fromkeys(Stage, 0))
     assert not found.stages[Stage.POSTPROCESS].held_up
     assert found.stages[Stage.INFER] == flow(2, 20, 1.5, held_up=True)
     assert (found.requests_per_second, found.items_per_second, found.p50_ms, found.p95_ms) == (

@@ -70,8 +70,8 @@ def test_an_argument_is_a_file_if_there_is_one_unless_it_is_quoted():
         [1],
         long,
     ]
-    for text in ("3/4.5", "see https://example.com/cat.jpg", "a good cat.jpg", '{"file": "a/b.txt"}'):
-        assert len(read(text)) == 1
+    texts = ["3/4.5", "see https://example.com/cat.jpg", "a good cat.jpg"]
+    assert list(read(*texts, '{"file": "a/b.txt"}').values()) == [*texts, {"file": "a/b.txt"}]
     assert read("@a.txt") == {"a.txt": Path("a.txt")}
     assert read("a.txt", form="lines") == {"a.txt:1": "x", "a.txt:2": "y"}
 

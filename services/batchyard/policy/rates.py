@@ -102,7 +102,8 @@ def slowest(flows: Mapping[Stage, StageFlow], running: Mapping[Stage, int]) -> S
 
 def _flow(stage: Stage, tallies: Sequence[Tally], standing: Standing) -> StageFlow:
     timed, missed = sum(each.timed for each in tallies), sum(each.missed for each in tallies)
-    sums = [each.stages[list(Stage).index(stage)] for each in tallies]
+    position = list(Stage).index(stage)
+    sums = [each.stages[position] for each in tallies]
     wait = sum(each.wait for each in sums)
 
     def mean(total: float, count: int) -> float | None:

@@ -108,8 +108,8 @@ class Trial:
                 task.cancel()
             await asyncio.gather(*callers, look, return_exceptions=True)
         self._neighbours = [each.name for each in pool.models if each is not model and competes(each.traffic)]
-        seen = {Stage(name): flow for name, flow in model.traffic.stages.items()}
-        return samples.level(count, took, len(still_open), cpu, seen)
+        queued = {Stage(name): flow.queued for name, flow in model.traffic.stages.items()}
+        return samples.level(count, took, len(still_open), cpu, queued)
 
     async def setup(self) -> Setup:
         model, pool = await self._look()

@@ -61,9 +61,9 @@ class Samples:
         seconds: float,
         unanswered: int,
         cpu_seconds: float,
-        seen: Mapping[Stage, StageFlow],
+        queued: Mapping[Stage, int],
     ) -> Level:
-        """`seen` is what `/status` said under this load. All but its queues span other loads too."""
+        """Only `queued` comes from `/status`, whose times span other loads too."""
         ordered = sorted(self.latencies_ms)
 
         def mean(name: str) -> float | None:
@@ -75,9 +75,9 @@ class Samples:
         def of_stage(stage: Stage) -> StageFlow:
             wait = mean(f"{stage}-wait")
             held_up = is_mostly_held_up(wait or 0, mean(f"{stage}-wait-held") or 0)
-            return StageFlow(seen[stage].queued, wait, mean(stage), mean(f"{stage}-group"), held_up)
+            return StageFlow(queued[stage], wait, mean(stage), mean(f"{stage}-group"), held_up)
 
-        stages = {stage: of_stage(stage) for stage in seen}
+        stages = {stage: of_stage(stage) for stage in queued}
         in_stages, total = sum(map(spent, stages.values())), mean("total") or 0
         return Level(
             callers=callers,

@@ -40,6 +40,7 @@ local function stage_keys(pool, stage)
 end
 
 local function place_of(queue) return string.match(queue, '^[^/]+') end
+local function revision_of(queue) return string.match(queue, '/([^/]+)') end
 local function holds_chunks(queue) return string.sub(queue, -9) == '/(chunks)' end
 local function item_of(ticket) return string.match(ticket, '^[^:]+') end
 local function bytes_of(ticket) return tonumber(string.match(ticket, '^[^:]+:%d+:(%d+)')) end

@@ -5,21 +5,23 @@
 
 local stages, lingering = {}, {}
 
-local function revision_of(id)
+-- Notes the item if it lingers, and returns its revision unless it has gone.
+local function inspect(id)
   local name, since, chunks = unpack(redis.call('HMGET', item_key(id), 'queue', 'since', 'chunks'))
-  local revision = name and string.match(name, '/([^/]+)')
-  if revision and not chunks and now - since >= tonumber(ARGV[2]) then lingering[#lingering + 1] = revision end
-  return revision or nil
+  if not name then return nil end
+  local revision = revision_of(name)
+  if not chunks and now - since >= tonumber(ARGV[2]) then lingering[#lingering + 1] = revision end
+  return revision
 end
 
 for i = 3, #ARGV do
   local keys, revisions = stage_keys(ARGV[1], ARGV[i]), {}
   for _, id in ipairs(redis.call('ZRANGE', keys.held, now, '+inf', 'BYSCORE')) do
-    revisions[#revisions + 1] = revision_of(id)
+    revisions[#revisions + 1] = inspect(id)
   end
   for _, name in ipairs(redis.call('HKEYS', keys.backlog)) do
     local front = redis.call('ZRANGE', keys.queue(name), 0, 0)[1]
-    if front then revision_of(item_of(front)) end
+    if front then inspect(item_of(front)) end
   end
   stages[#stages + 1] = revisions
 end

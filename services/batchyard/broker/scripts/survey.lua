@@ -10,7 +10,7 @@ for i = 2, #ARGV do
     local length = redis.call('ZCARD', keys.queue(name))
     waiting = waiting + length
     if place_of(name) ~= ANYWHERE then shared = shared + redis.call('HGET', keys.backlog, name) end
-    queues[#queues + 1] = {ARGV[i], string.match(name, '/([^/]+)'), length}
+    queues[#queues + 1] = {ARGV[i], revision_of(name), length}
   end
   counts[#counts + 1] = {waiting, redis.call('ZCOUNT', keys.held, now, '+inf')}
 end
