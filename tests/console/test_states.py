@@ -9,7 +9,7 @@ from batchyard.broker.control import Control
 from batchyard.registry.keys import digest
 from tests.console.pages import button, expect_slowest, headline, model, pool, sideways_scroll, visit
 from tests.gateway.doors import echo, gateway, request
-from tests.servers import running_redis
+from tests.servers import eventually, running_redis
 
 KEY = "sésame-鍵"
 
@@ -110,6 +110,18 @@ def test_a_request_to_a_pool_at_zero_replicas_is_seen_to_wait(page, door, publis
 
     button(page, "Stop").click()
     expect(pool(page, "asleep").locator(".queue").first).to_have_text("0 queued")
+
+
+def test_a_model_whose_requests_all_fail_is_not_called_quiet(page, door, publish):
+    publish([echo("erring")])
+    visit(page, door)
+    expect(headline(page)).to_have_text("All quiet")
+
+    def is_told():  # asks again each time, since an error is forgotten after ten seconds
+        assert door.post("/models/erring?unknown=1").status_code == 400
+        return headline(page).inner_text() == "Only errors"
+
+    eventually(is_told, 60)
 
 
 def test_updates_leave_focus_selection_and_order_alone(page, door, publish):

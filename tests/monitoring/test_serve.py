@@ -94,6 +94,15 @@ def test_logs_carry_the_request_id_and_hold_no_input_or_key(stack):
     assert "my-secret-input" not in stack.log() and "sk-for-all" not in stack.log()
 
 
+def test_what_is_wrong_with_an_answer_is_told_to_its_caller_and_not_to_the_log(stack):
+    response = stack.ask({"answer": "not json"}, headers={"x-request-id": "no-json"})
+    assert "an instance of object" in response.text
+    (record,) = eventually(
+        lambda: [r for r in records(stack) if r.get("request_id") == "no-json" and "traceback" in r]
+    )
+    assert "ModelError" in record["traceback"] and "an instance of object" not in stack.log()
+
+
 def test_an_error_has_the_timing_of_the_stages_that_it_reached(stack):
     timing = stack.ask({"preprocess": 0.1, "infer": "refuse"}).headers["server-timing"]
     names = re.findall(r"([\w-]+);dur=", timing)
