@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: help install run test lint format e2e e2e-no-nodes e2e-image bench cuda bench-pools chaos overload small-shm image kind-up crds redis
+.PHONY: help install run test lint format e2e e2e-no-nodes e2e-image bench cuda cuda-bundle bench-pools chaos overload small-shm image kind-up crds redis
 
 help: ## List these
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -41,11 +41,11 @@ bench: $(INSTALLED) redis ## Measure against Mosec, LitServe and Ray Serve (ARGS
 	scripts/install-peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-cuda: $(INSTALLED) redis ## Run the CUDA tests, and the benchmark on the GPU
-	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch sees no GPU")'
-	@scripts/install-compiler
-	$(BIN)/pytest -s -m cuda
-	$(MAKE) bench ARGS='text image'
+cuda: $(if $(wildcard vendor),,install) ## Check answers, faults and speed on a GPU (ARGS='--cpu --quick' rehearses)
+	@scripts/check-cuda $(ARGS)
+
+cuda-bundle: install ## Pack that check for a GPU host that has no network
+	$(BIN)/python -m benchmarks.cuda.bundle
 
 bench-pools: $(INSTALLED) redis ## Measure many models in one pool (ARGS='noisy --quick')
 	$(BIN)/python -m benchmarks.pools $(ARGS)

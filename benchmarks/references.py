@@ -17,15 +17,18 @@ from benchmarks.paths import KEPT
 
 def vectors(folders: Sequence[Path], texts: Sequence[str]) -> NDArray[np.float32]:
     """Of unit length, by checkpoint and then by text."""
-    return np.array(_kept(_embed, list(map(str, folders)), list(texts)), np.float32)
+    return np.array(kept(_embed, list(map(str, folders)), list(texts)), np.float32)
 
 
 def best_labels(folder: Path, images: Sequence[bytes]) -> list[dict[str, Any]]:
-    return list(_kept(_classify, str(folder), list(images)))
+    return list(kept(_classify, str(folder), list(images)))
 
 
-def _kept(function: Callable[..., object], *arguments: object) -> Any:
-    """In a process that then ends, so that the callers' process never carries torch's threads and heap."""
+def kept(function: Callable[..., object], *arguments: object) -> Any:
+    """Return a function's result, which is cached on disk.
+
+    It runs in a process that then ends, so that the load generator never carries torch's threads and heap.
+    """
     key = hashlib.sha256(repr((function.__name__, arguments)).encode()).hexdigest()[:16]
     file = KEPT / "references" / f"{key}.json"
     if not file.exists():

@@ -16,7 +16,10 @@ app, queue = FastAPI(), asyncio.Queue[tuple[bytes, asyncio.Future[Any]]]()
 @app.post(models.PATH)
 async def infer(request: Request) -> Response:
     queue.put_nowait((await request.body(), answer := asyncio.get_running_loop().create_future()))
-    return Response(json.dumps(await answer), media_type="application/json")
+    result = await answer
+    return Response(
+        result if isinstance(result, bytes) else json.dumps(result), media_type="application/json"
+    )
 
 
 async def run_batches(predict: models.Predict) -> None:

@@ -18,10 +18,11 @@ Predict = Callable[[Sequence[bytes]], list[Any]]
 
 
 def load() -> Predict:
-    return {"text": _text, "text-onnx": _text_on_onnx, "image": _image, "echo": _echo}[KIND]()
+    texts = {"text": _text, "text-onnx": _text_on_onnx, "text-lists": _text_lists}
+    return {**texts, "image": _image, "echo": _echo}[KIND]()
 
 
-def _inputs(body: Any) -> str:
+def _inputs(body: Any) -> Any:
     """LitServe has parsed it already."""
     return (body if isinstance(body, dict) else json.loads(body))["inputs"]
 
@@ -39,6 +40,7 @@ def _on_torch(auto_class: str, repository: str) -> tuple[Any, Any]:
     import transformers
 
     torch.set_num_threads(THREADS)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would plan anew for each shape
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = getattr(transformers, auto_class).from_pretrained(repository)
     return torch, model.to(device, torch.float16 if device == "cuda" else torch.float32).eval()
@@ -54,6 +56,27 @@ def _text() -> Predict:
         return torch.nn.functional.normalize(summed).tolist()
 
     return predict
+
+
+def _text_lists() -> Predict:
+    """Embed each request's list of texts as one batch, with the checkpoint in `PEER_CHECKPOINT`.
+
+    It encodes its own answers, since the standard library's JSON would take longer than a GPU does.
+    """
+    import msgspec
+    from transformers import AutoTokenizer
+
+    folder = os.environ["PEER_CHECKPOINT"]
+    tokenizer, (torch, model) = AutoTokenizer.from_pretrained(folder), _on_torch("AutoModel", folder)
+
+    @torch.inference_mode()
+    def embed(texts: str | list[str]) -> Any:
+        tokens = tokenizer(texts, padding=True, truncation=True, return_tensors="pt").to(model.device)
+        summed = (model(**tokens)[0].float() * tokens["attention_mask"][..., None]).sum(1)
+        vectors = torch.nn.functional.normalize(summed).tolist()
+        return msgspec.json.encode(vectors[0] if isinstance(texts, str) else vectors)
+
+    return lambda bodies: [embed(_inputs(each)) for each in bodies]
 
 
 def _text_on_onnx() -> Predict:
