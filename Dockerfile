@@ -5,20 +5,22 @@
 ARG BASE_IMAGE=python:3.11-slim
 FROM ${BASE_IMAGE}
 
-# cpu or cuda
+# cpu, cuda (CUDA 13, for driver 580 or newer) or cuda12 (for older drivers, and for the V100)
 ARG TORCH=cpu
 ARG PIP_NO_CACHE_DIR=1
 ARG PIP_DISABLE_PIP_VERSION_CHECK=1
 ENV PATH=/opt/batchyard/bin:$PATH
 
 # The dependencies come first, so that a change to the source rebuilds only the last, small layers.
-# The CUDA image gets the compiler that `engine: compile` needs.
+# The CUDA image gets the compiler that `engine: compile` needs. The lock pins the libraries of CUDA 13, so
+# the CUDA 12 build takes the versions that its torch asks for.
 COPY pyproject.toml requirements.lock /usr/src/batchyard/
 COPY scripts/install-torch /usr/src/batchyard/scripts/
-RUN case "$TORCH" in cpu | cuda) ;; *) echo "TORCH must be cpu or cuda, not $TORCH" >&2; exit 1 ;; esac \
-    && if [ "$TORCH" = cuda ]; then apt-get update && apt-get install --yes --no-install-recommends g++ \
+RUN case "$TORCH" in cpu | cuda | cuda12) ;; *) echo "TORCH must be cpu, cuda or cuda12, not $TORCH" >&2; exit 1 ;; esac \
+    && if [ "$TORCH" != cpu ]; then apt-get update && apt-get install --yes --no-install-recommends g++ \
         && rm -r /var/lib/apt/lists; fi \
     && cd /usr/src/batchyard \
+    && if [ "$TORCH" = cuda12 ]; then sed -i -E '/^(cuda|nvidia)-/d' requirements.lock; fi \
     && python3 -m venv /opt/batchyard \
     && scripts/install-torch /opt/batchyard/bin/python "$TORCH" \
     && /opt/batchyard/bin/python -c 'import tomllib; \
@@ -40,6 +42,8 @@ RUN cd /usr/src/batchyard \
 
 # Only /cache, /tmp and /dev/shm are written to, so the root may be read-only.
 ENV HOME=/cache PYTHONUNBUFFERED=1
+# GKE mounts the NVIDIA driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 EXPOSE 8000
 CMD ["batchyard", "--help"]

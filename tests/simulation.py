@@ -66,7 +66,11 @@ class World:
         self.most_models = self.most_bytes = 0
         self.running = None
         self._queues, self._events, self._numbers = defaultdict(deque), [], itertools.count()
-        self._ledger, self._pace, self._look_at = scheduler.Ledger(), batches.Averages(), math.inf
+        self._ledger, self._costs, self._look_at = (
+            scheduler.Ledger(),
+            defaultdict(batches.CostModel),
+            math.inf,
+        )
         self._beat()
 
     def at(self, delay, action):
@@ -199,15 +203,15 @@ class World:
     def _run_batch(self, queue):
         toy, waiting = self.toys[queue.revision], self._queues[queue.revision]
         self.cache.acquire(toy.id).batches += 1
-        tickets = [Ticket("", 1)] * min(len(waiting), toy.max_batch)
-        batch = [waiting.popleft() for _ in batches.trim_to_time(tickets, self._pace.of(queue))]
+        sizes = [1] * min(len(waiting), toy.max_batch)
+        batch = [waiting.popleft() for _ in range(self._costs[toy.id].fitting(sizes))]
         seconds, self.running = toy.item_seconds * len(batch), toy.id
         self._ledger.serve(queue, self.now)
         self.batches.append((self.now, toy.id, len(batch)))
 
         def finish():
             self.running = None
-            self._pace.record(queue, seconds, len(batch))
+            self._costs[toy.id].record(len(batch), seconds)
             self._ledger.charge(queue, seconds, self.now)
             self.cache.release(toy.id)
             self._end(batch, None)

@@ -8,9 +8,9 @@ from argparse import ArgumentParser
 from importlib.metadata import version
 
 from benchmarks import scenario, sealing
-from benchmarks.cuda import answers, checkpoints, faults, host, speech, speed
+from benchmarks.cuda import answers, checkpoints, faults, flat_cost, host, speech, speed
 
-SCENARIOS = {"answers": answers, "speech": speech, "faults": faults, "speed": speed}
+SCENARIOS = {"answers": answers, "speech": speech, "faults": faults, "flat-cost": flat_cost, "speed": speed}
 
 
 def main() -> None:

@@ -51,8 +51,8 @@ class Toy(torch.nn.Module):
         return {"y": y}
 
 
-def load(path, trusted):
-    return {"toy": Toy(path)}
+def load(path, trusted, precision):
+    return {"toy": Toy(path).to(getattr(torch, precision))}
 
 
 def samples(path, trusted):

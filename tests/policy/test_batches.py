@@ -1,10 +1,13 @@
+import random
+import statistics
+
 import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from batchyard.messages import Priority, Queue, Ticket
 from batchyard.policy import batches
-from batchyard.policy.batches import Averages, CostCurve, cut_batch, cut_group, group_length, trim_to_time
+from batchyard.policy.batches import Averages, CostModel, cut_batch, cut_group, group_length
 
 
 def tickets(*sizes):
@@ -28,13 +31,8 @@ def test_items_of_one_size_go_in_the_order_they_came():
     assert cut_batch(tickets(*[7] * 10), 4) == tickets(7, 7, 7, 7)
 
 
-def test_a_batch_stops_short_of_a_long_run():
-    assert len(trim_to_time(tickets(*[100] * 32), batches.BATCH_SECONDS / 450)) == 4
-
-
 def test_work_of_unknown_or_great_cost_goes_one_item_at_a_time():
-    queue = tickets(5, 5, 5)
-    assert trim_to_time(queue, None) == trim_to_time(queue, 10) == queue[:1]
+    assert CostModel().fitting([5, 5, 5]) == 1
     assert group_length(None) == group_length(10) == 1
 
 
@@ -49,13 +47,18 @@ def test_a_group_ends_early_when_it_has_spent_its_time_or_its_room():
 
 
 @seed(3)
-@given(st.lists(st.integers(0, 5000), min_size=1, max_size=80), st.integers(1, 64), st.floats(0, 1e-3))
-def test_every_batch_holds_the_front_item_and_keeps_its_limits(lengths, max_size, pace):
-    queue = tickets(*lengths)
-    batch = trim_to_time(cut_batch(queue, max_size), pace)
+@given(
+    st.lists(st.integers(0, 5000), min_size=1, max_size=80),
+    st.integers(1, 64),
+    st.lists(st.tuples(st.integers(0, 5000), st.floats(0, 10))),
+)
+def test_every_batch_holds_the_front_item_and_keeps_its_limits(lengths, max_size, history):
+    queue, costs = tickets(*lengths), CostModel()
+    for size, seconds in history:
+        costs.record(size, seconds)
+    batch = cut_batch(queue, max_size)
     assert batch[0] == queue[0]
-    assert len(set(batch)) == len(batch) <= max_size
-    assert len(batch) == 1 or sum(sizes(batch)) * pace <= batches.BATCH_SECONDS + 1e-9
+    assert 1 <= costs.fitting(sizes(batch)) <= len(set(batch)) == len(batch) <= max_size
 
 
 def test_an_average_follows_a_change_and_is_kept_for_each_line():
@@ -67,24 +70,49 @@ def test_an_average_follows_a_change_and_is_kept_for_each_line():
     assert pace.of(images) is None
 
 
-@pytest.mark.parametrize("warm_up", [0, 5])
-@pytest.mark.parametrize(
-    ("fixed", "each", "settled"),
-    [(0, 1, {1}), (0, 0.04, {4, 5}), (2, 0, {32}), (2, 0.02, {8, 9}), (0, 0.0001, {32})],
-)
-def test_an_unknown_models_batches_grow_only_while_that_costs_little(fixed, each, settled, warm_up):
-    curve, now, lengths = CostCurve(), 0, []
-    curve.record(1, warm_up + fixed + each, now)
-    for _ in range(20):
-        lengths.append(min(curve.longest(), 32))
-        now += fixed + each * lengths[-1]
-        curve.record(lengths[-1], fixed + each * lengths[-1], now)
-    assert set(lengths[6:]) <= settled | ({2} if warm_up and each == 1 else set())
+def flood(costs, fixed, each, count, size=1, noise=0.0):
+    """Run `count` batches from a queue that always has 32 items, and return their lengths."""
+    lengths, chance = [], random.Random(0)
+    for _ in range(count):
+        lengths.append(costs.fitting([size] * 32))
+        costs.record(size * lengths[-1], fixed + each * lengths[-1] + chance.uniform(0, noise))
+    return lengths
+
+
+@pytest.mark.parametrize("size", [1, 150_528])
+@pytest.mark.parametrize("first_call", [0, 5])
+@pytest.mark.parametrize("fixed", [0.005, 0.05, 0.2, 2])
+def test_a_device_whose_time_is_fixed_gets_full_batches(fixed, first_call, size):
+    costs = CostModel()
+    costs.record(size, first_call + fixed)
+    assert set(flood(costs, fixed, 0, 200, size, noise=0.02)[8:]) == {32}
+
+
+@pytest.mark.parametrize("first_call", [0, 5])
+@pytest.mark.parametrize(("fixed", "each", "usual"), [(0, 1, 1), (0, 0.04, 3), (2, 0.02, 7), (0, 0.0001, 32)])
+def test_a_batch_spends_a_short_turn_on_top_of_its_fixed_time(fixed, each, usual, first_call):
+    costs = CostModel()
+    costs.record(1, first_call + fixed + each)
+    lengths = flood(costs, fixed, each, 200)
+    assert statistics.mode(lengths) == usual
+    assert max(lengths[40:]) <= max(usual + 1, 2)
+
+
+@pytest.mark.parametrize("batches_before", [1, 2, 3, 50])
+def test_one_stall_does_not_shorten_batches_for_good(batches_before):
+    costs = CostModel()
+    flood(costs, 0.2, 0, batches_before)
+    flood(costs, 3, 0, 1)
+    assert flood(costs, 0.2, 0, batches.RELEARN_AFTER + 8)[-1] == 32
+
+
+def test_batches_fill_again_after_the_fixed_time_has_grown():
+    costs = CostModel()
+    flood(costs, 0.05, 0, 50)
+    assert flood(costs, 0.4, 0, batches.RELEARN_AFTER + 8)[-1] == 32
 
 
 def test_one_batch_of_costlier_items_shortens_the_next():
-    curve = CostCurve()
-    for length in range(1, 33):
-        curve.record(length, length / 1000, 0)
-    curve.record(32, 3.2, 1)
-    assert curve.longest() == 2
+    costs = CostModel()
+    flood(costs, 0, 0.001, 50)
+    assert flood(costs, 0, 0.1, 2) == [32, 2]

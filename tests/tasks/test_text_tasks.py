@@ -74,7 +74,7 @@ def test_bart_takes_texts_and_pairs_in_one_batch(tmp_path, settings):
     transformers.BartForSequenceClassification(config).save_pretrained(tiny_encoder(tmp_path))
     alone, together = Pipeline(tmp_path, settings).alone_and_together(["a cat", ["a", "dog"], "the cat sat"])
     assert_same(together, alone)
-    network = text_classifier.load(tmp_path, False)["text"]
+    network = text_classifier.load(tmp_path, False, "float32")["text"]
     for sample in text_classifier.samples(tmp_path, False)["text"]:
         logits = network(**{name: torch.from_numpy(ids) for name, ids in sample.items()})["logits"]
         assert len(logits) == len(sample["input_ids"])

@@ -42,6 +42,8 @@ class Cuda:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
+        # cuDNN's attention makes a plan for each new shape on each thread, and the shapes of texts vary.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     @property
     def has_bfloat16(self) -> bool:
@@ -59,7 +61,7 @@ class Cuda:
                 outputs = network(**{name: _cast(each, self.dtype) for name, each in arguments.items()})
                 outputs = {name: _cast(each, torch.float32) for name, each in outputs.items()}
             finally:  # after an error too, or the arguments' memory could be reused while it is read
-                copying.wait_stream(computing)
+                computing.synchronize()
         with torch.cuda.stream(copying):
             results = {name: each.to("cpu", non_blocking=True) for name, each in outputs.items()}
         copying.synchronize()

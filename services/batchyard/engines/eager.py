@@ -2,11 +2,11 @@
 
 import itertools
 import logging
-import threading
 from collections.abc import Mapping
 
 import torch
 
+from batchyard.engines.device_lock import DeviceLock
 from batchyard.engines.devices import Cpu, Cuda
 from batchyard.engines.interface import Tensors
 
@@ -20,6 +20,7 @@ class EagerEngine:
     def __init__(
         self, networks: Mapping[str, torch.nn.Module], device: str, precision: str, threads: int
     ) -> None:
+        """Move the networks, which were loaded in `precision`, to the device."""
         torch.set_num_threads(threads)
         dtype: torch.dtype = getattr(torch, precision)
         self.device = Cuda(dtype) if device == "cuda" else Cpu(dtype)
@@ -27,26 +28,12 @@ class EagerEngine:
             log.warning(
                 "this %s has no bfloat16 instructions, so that precision will be slow", device.upper()
             )
-        self.networks = _moved(torch.nn.ModuleDict(networks).eval(), device, dtype)
-        self.lanes = self.device.lanes
-        self.turn = threading.Lock()
+        self.networks = torch.nn.ModuleDict(networks).eval().to(device)
+        self.lanes, self.precision = self.device.lanes, precision
+        self.turn = DeviceLock()
         """Held while a network runs, since some change their own state as they do."""
         tensors = itertools.chain(self.networks.parameters(), self.networks.buffers())
         self.memory_bytes = sum(tensor.nbytes for tensor in tensors)
 
     def run(self, network: str, inputs: Tensors) -> Tensors:
         return self.device.call(self.networks[network], inputs, self.turn)
-
-
-def _moved(networks: torch.nn.ModuleDict, device: str, dtype: torch.dtype) -> torch.nn.ModuleDict:
-    """Rotary frequencies stay in float32: rounded, their error would grow with a token's position."""
-    exact = [
-        (module, name, buffer)
-        for module in networks.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if "inv_freq" in name
-    ]
-    networks.to(device, dtype)
-    for module, name, buffer in exact:
-        setattr(module, name, buffer.to(device))
-    return networks

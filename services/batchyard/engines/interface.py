@@ -39,16 +39,19 @@ class Recipe:
     """How to build a checkpoint's networks, in a form that can be handed to another process."""
 
     module: str
-    """The import name of a module with `load(path, trusted)` and `samples(path, trusted)`."""
+    """The import name of a module with `load(path, trusted, precision)` and `samples(path, trusted)`."""
     path: Path
     trusted: bool = False
     """Whether the checkpoint's own code may run."""
 
-    def load(self) -> Mapping[str, torch.nn.Module]:
-        """The networks by name, in float32. Each takes tensors by keyword, and returns a dict of them."""
+    def load(self, precision: str = "float32") -> Mapping[str, torch.nn.Module]:
+        """Return the networks by name. Each takes tensors by keyword, and returns a dict of them."""
         with using_transformers():
-            return dict(importlib.import_module(self.module).load(self.path, self.trusted))
+            return dict(importlib.import_module(self.module).load(self.path, self.trusted, precision))
 
     def samples(self) -> Mapping[str, list[Tensors]]:
-        """Inputs for each network: one to trace, a lone item, and others. Each size that can vary does."""
+        """Return made-up inputs for each network.
+
+        One that can be exported has a sample to trace, a lone item, and others. Each size that can vary does.
+        """
         return dict(importlib.import_module(self.module).samples(self.path, self.trusted))

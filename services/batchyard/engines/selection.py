@@ -36,6 +36,7 @@ class Plan:
 
     @property
     def dtype(self) -> str:
+        """The precision to load in. On a GPU, the warm-up may replace `auto`'s choice with a wider one."""
         if self.precision != "auto":
             return self.precision
         return "float16" if self.device == "cuda" else "float32"
@@ -72,7 +73,7 @@ class Selection:
         if plan.engine == "onnx" and not plan.may_export:
             raise LoadError(f"the onnx engine runs float32 on a CPU, or int8: {plan.way_out}")
         self._is_exporting = False
-        self._plan = plan
+        self._plan, self.precision = plan, plan.dtype
         self._lock = threading.Lock()
         self._build = plan.store.hold(plan.order.slot.folder) if plan.may_export else Hold()
         try:
@@ -144,15 +145,21 @@ class Selection:
 
     def _torch(self) -> Engine:
         plan = self._plan
-        networks = plan.recipe.load()
-        from batchyard.engines.eager import EagerEngine
+        if plan.device == "cuda":
+            from batchyard.engines.warmup import warm_engine
 
-        eager = EagerEngine(networks, plan.device, plan.dtype, plan.threads)
+            eager = warm_engine(plan.name, plan.recipe, plan.device, plan.precision, plan.threads)
+        else:
+            networks = plan.recipe.load(plan.dtype)
+            from batchyard.engines.eager import EagerEngine
+
+            eager = EagerEngine(networks, plan.device, plan.dtype, plan.threads)
+        self.precision = eager.precision
         if plan.engine != "compile":
             return eager
         from batchyard.engines.compiled import CompiledEngine
 
-        return CompiledEngine(eager, plan.name, plan.recipe, plan.dtype)
+        return CompiledEngine(eager, plan.name, plan.recipe, eager.precision)
 
     def _onnx(self, verdict: Verdict) -> Engine:
         libraries.read_onnxruntime()

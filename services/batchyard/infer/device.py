@@ -27,9 +27,21 @@ def why_no_gpu(settings: Settings) -> str | None:
 
 
 def cache_limits(settings: Settings) -> Callable[[Roster], Limits]:
-    """By default, a model that has the pool to itself may take whatever it can get."""
-    alone = shared = Limits(settings.max_models or math.inf, settings.max_memory or math.inf)
-    if not settings.max_memory:
-        with contextlib.suppress(LoadError):  # there is no GPU, which each load will say
-            shared = Limits(alone.models, memory.for_models(loading.choose_device(settings.device, "auto")))
-    return lambda roster: shared if roster.is_shared else alone
+    """Return a function that gives the cache's limits at each heartbeat.
+
+    By default, a model that has the pool to itself may take whatever it can get. Models that share a pool get
+    a share of the device, which is measured each time, since other pools may be using the same GPU.
+    """
+    stated = Limits(settings.max_models or math.inf, settings.max_memory or math.inf)
+    try:
+        device = None if settings.max_memory else loading.choose_device(settings.device, "auto")
+    except LoadError:  # there is no GPU, which each load will say
+        device = None
+
+    def limits(roster: Roster) -> Limits:
+        if device and roster.is_shared:
+            with contextlib.suppress(RuntimeError):  # the GPU has failed, and the next call ends the process
+                return Limits(stated.models, memory.for_models(device))
+        return stated
+
+    return limits

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from batchyard.engines.device_lock import own_time
 from batchyard.errors import BrokerUnavailable
 from batchyard.infer import device
 from batchyard.infer.alarm import RECONNECT_SECONDS, Alarm
@@ -30,7 +31,7 @@ LONG_BATCH_SECONDS = 0.25
 
 class Infer:
     def __init__(self, settings: Settings, logbook: Logbook) -> None:
-        self._alarm, self._lanes, self._pace = Alarm(), Lanes(metrics.count_device_time), batches.Averages()
+        self._alarm, self._lanes = Alarm(), Lanes(metrics.count_device_time)
         self._settings, self._logbook, self._stopping = settings, logbook, False
         self._station = Station(
             Stage.INFER, settings, logbook, self._build, device.cache_limits(settings), self._alarm.sound
@@ -95,24 +96,23 @@ class Infer:
             return batch[: min(room, model.longest_batch)]
         if model.revision.fixed_size:  # a shorter one would take as long
             return batch
-        if model.revision.custom is None:
-            return batches.trim_to_time(batch, self._pace.of(queue))
-        is_shared = self._station.steward.heartbeat.roster.is_shared
-        return batch[: model.costs[queue.kind].longest()] if is_shared else batch
+        if model.revision.custom and not self._station.steward.heartbeat.roster.is_shared:
+            return batch
+        sizes = model.cost_sizes([ticket.size for ticket in batch])
+        return batch[: model.costs[queue.kind].fitting(sizes)]
 
     def _compute(self, turn: Turn[ResidentModel], jobs: list[Job]) -> list[Outcome]:
-        started, outcomes = time.monotonic(), list[Outcome]()
+        started, outcomes = own_time(), list[Outcome]()
         try:
             outcomes = turn.resident.run(jobs)
         except Exception as error:  # a fault of our own, which must not strand the batch
             outcomes = [job.fail(error) for job in jobs]
         finally:
-            queue, now = turn.waiting.queue, time.monotonic()
-            if jobs and turn.resident.revision.custom:
-                turn.resident.costs[queue.kind].record(len(jobs), now - started, now)
-            elif jobs:
-                self._pace.record(queue, now - started, sum(job.size for job in jobs))
-            self._station.end(turn, now - started, outcomes)
+            model, seconds = turn.resident, own_time() - started
+            if jobs:
+                size = sum(model.cost_sizes([job.size for job in jobs]))
+                model.costs[turn.waiting.queue.kind].record(size, seconds)
+            self._station.end(turn, seconds, outcomes)
         return outcomes
 
     def _build(self, fetched: loading.Fetched) -> ResidentModel:

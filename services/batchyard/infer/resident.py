@@ -12,7 +12,7 @@ from batchyard.authoring import Item, Model
 from batchyard.errors import AUTHOR_ERRORS
 from batchyard.infer.run import Run
 from batchyard.messages import ModelState
-from batchyard.policy.batches import CostCurve
+from batchyard.policy.batches import CostModel
 from batchyard.settings import Settings
 from batchyard.stage import memory, metrics
 from batchyard.stage.jobs import Job, Outcome
@@ -36,7 +36,7 @@ class ResidentModel:
         """`make_room` evicts some other model, and says whether it could."""
         started = time.monotonic()
         self.revision, self._logbook, self._make_room = fetched.revision, logbook, make_room
-        self.costs: dict[str, CostCurve] = defaultdict(CostCurve)
+        self.costs: dict[str, CostModel] = defaultdict(CostModel)
         """By kind of input."""
         self._cramped = 0, -math.inf
         """The longest batch to try, and until when."""
@@ -65,6 +65,10 @@ class ResidentModel:
     def longest_batch(self) -> int:
         longest, until = self._cramped
         return longest if time.monotonic() < until else self.revision.max_batch
+
+    def cost_sizes(self, sizes: Sequence[int]) -> Sequence[int]:
+        """Return the sizes that `costs` counts. For a custom model, each item counts as one."""
+        return sizes if self._network else [1] * len(sizes)
 
     def takes_steps(self, kind: str) -> bool:
         """Whether such items go to `begin`, and not to `run`."""

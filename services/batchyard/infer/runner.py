@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
+from batchyard.engines.device_lock import own_time
 from batchyard.errors import BrokerUnavailable
 from batchyard.infer.lanes import Lanes
 from batchyard.infer.resident import ResidentModel
@@ -58,7 +59,7 @@ class Runner:
         self._lanes.start(lanes, partial(self._compute, running), partial(self._publish, running))
 
     def _compute(self, running: Running) -> Step:
-        started = time.monotonic()
+        started = own_time()
         try:
             return running.run.step()
         except Exception:  # a fault of our own, which must not leave the batch under way for good
@@ -66,7 +67,7 @@ class Runner:
             running.run.close()
             return Step()
         finally:
-            self._station.charge(running.turn, time.monotonic() - started)
+            self._station.charge(running.turn, own_time() - started)
 
     def _publish(self, running: Running, step: Step) -> None:
         """Each step opens a new claim. An old one that stayed open would hide the loss of later ones."""

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from collections.abc import Sequence
 
 from batchyard.messages import Queue, Ticket
@@ -11,7 +12,8 @@ GROUP_SECONDS = 0.05
 GROUP_ITEMS = 256
 GROUP_SIZE = 16 * 2**20
 BATCH_SECONDS = 0.15
-STALE_SECONDS = 60
+RELEARN_AFTER = 32
+"""How many batches may be trimmed on the strength of one baseline."""
 
 
 def group_length(item_seconds: float | None) -> int:
@@ -22,7 +24,7 @@ def group_length(item_seconds: float | None) -> int:
 
 
 def cut_group(tickets: Sequence[Ticket]) -> list[Ticket]:
-    return _within(tickets, GROUP_SIZE)
+    return list(tickets[: _count_within([ticket.size for ticket in tickets], GROUP_SIZE)])
 
 
 def is_spent(seconds: float, sent: Sequence[int], room_bytes: float) -> bool:
@@ -36,16 +38,8 @@ def cut_batch(tickets: Sequence[Ticket], max_size: int) -> list[Ticket]:
     return sorted(tickets, key=lambda t: (t.priority, abs(math.log(max(t.size, 1) / front))))[:max_size]
 
 
-def trim_to_time(batch: Sequence[Ticket], element_seconds: float | None) -> list[Ticket]:
-    """For a model whose cost follows the size of its inputs: the start of a batch that is over soon."""
-    if element_seconds is None:
-        return [batch[0]]
-    return _within(batch, BATCH_SECONDS / element_seconds if element_seconds else math.inf)
-
-
-def _within(tickets: Sequence[Ticket], size: float) -> list[Ticket]:
-    totals = itertools.accumulate(ticket.size for ticket in tickets)
-    return list(tickets[: max(1, sum(total <= size for total in totals))])
+def _count_within(sizes: Sequence[int], most: float) -> int:
+    return max(1, sum(total <= most for total in itertools.accumulate(sizes)))
 
 
 class Averages:
@@ -62,38 +56,48 @@ class Averages:
         self._by_line[line_of(queue)] = now if before is None else 0.7 * before + 0.3 * now
 
 
-class CostCurve:
-    """How long batches of each length have taken, for a model of which nothing else is known.
+class CostModel:
+    """Learns what a model's batches cost, as a fixed time plus a marginal time for each unit of size.
 
-    It may take as long for one item as for many, and then short batches would ruin it and help no one. So a
-    batch may take `BATCH_SECONDS` longer than the quickest has.
+    A batch may spend `BATCH_SECONDS` on top of the fixed time. A GPU's time is mostly fixed, and a shorter
+    batch there would lower the rate without sparing anyone a wait. The marginal time is the slope from the
+    baseline, which is the smallest batch seen, to recent larger batches. The baseline is measured again after
+    `RELEARN_AFTER` trimmed batches, so that no wrong estimate lasts.
+
+    The infer loop calls `fitting`, and the lanes call `record`.
     """
 
     def __init__(self) -> None:
-        self._seconds: dict[int, tuple[float, float]] = {}
-        """By length, with when that was seen."""
+        self._lock = threading.Lock()
+        self._forget()
 
-    def record(self, length: int, seconds: float, now: float) -> None:
-        quickest = min(self._seconds, key=self._seconds.__getitem__, default=None)
-        # A batch that overran shows that the items have changed, so what shorter ones took says nothing.
-        overran = quickest is not None and seconds > self._seconds[quickest][0] + BATCH_SECONDS
-        self._seconds = {
-            other: seen
-            for other, seen in self._seconds.items()
-            if other == quickest or (not overran and now - seen[1] < STALE_SECONDS)
-        } | {length: (seconds, now)}
+    def fitting(self, sizes: Sequence[int]) -> int:
+        """Return how many of the items with these sizes make the next batch, which is at least one."""
+        with self._lock:
+            if self._trimmed >= RELEARN_AFTER:
+                self._forget()
+            most = self._reach
+            if self._extra_seconds > 0:
+                most = min(most, BATCH_SECONDS * self._extra_size / self._extra_seconds)
+            count = _count_within(sizes, most)
+            self._trimmed += count < len(sizes)
+            return count
 
-    def longest(self) -> int:
-        took = {length: seconds for length, (seconds, _) in self._seconds.items()}
-        if not took:
-            return 1
-        allowed = min(took.values()) + BATCH_SECONDS
-        fits = max(length for length, seconds in took.items() if seconds <= allowed)
-        if over := min((length for length in took if length > fits), default=None):
-            return fits + int((over - fits) * (allowed - took[fits]) / (took[over] - took[fits]))
-        first = min(took)
-        if first == fits:  # one point shows no slope, so try a little more
-            return max(fits + 1, int(fits * allowed / max(took[fits], 1e-6)))
-        slope = (took[fits] - took[first]) / (fits - first)
-        reach = fits + (allowed - took[fits]) / slope if slope > 0 else math.inf
-        return int(max(min(reach, 2 * fits), fits * allowed / max(took[fits], 1e-6)))
+    def record(self, size: int, seconds: float) -> None:
+        size, seconds = max(size, 1), max(seconds, 1e-6)
+        with self._lock:
+            self._reach = max(self._reach, 2 * size, size * BATCH_SECONDS / seconds)
+            (small, quick), (large, slow) = sorted([self._baseline or (size, seconds), (size, seconds)])
+            if large >= 1.5 * small:  # between closer sizes, the slope would be mostly noise
+                self._extra_size = self._extra_size / 2 + large - small
+                self._extra_seconds = self._extra_seconds / 2 + max(slow - quick, 0)
+            # A smaller batch is never really slower, so a slow first call leaves no trace.
+            self._baseline = small, min(quick, slow)
+
+    def _forget(self) -> None:
+        self._baseline: tuple[int, float] | None = None
+        self._extra_size = self._extra_seconds = 0.0
+        """Decaying sums of how far batches exceeded the baseline. Their ratio is the marginal time."""
+        self._reach = 0.0
+        """The largest size to try, which keeps a batch close to what has been measured."""
+        self._trimmed = 0

@@ -15,14 +15,22 @@ SHARE = 0.7
 """Of a device's memory, for weights. The rest is for batches, and for the process itself."""
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "failed to allocate memory", "bad_alloc")
+_OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "failed to allocate memory",
+    "bad_alloc",
+    "_status_alloc_failed",
+)
 
 
 def for_models(device: str) -> int:
+    """Return the bytes that weights may take. On a GPU, what other processes hold now is left out first."""
     if device == "cuda":
         import torch
 
-        return int(SHARE * torch.cuda.get_device_properties(0).total_memory)
+        free, _ = torch.cuda.mem_get_info()
+        return int(SHARE * (free + torch.cuda.memory_reserved()))
     return int(SHARE * hardware.usable_memory())
 
 

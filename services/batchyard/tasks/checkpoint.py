@@ -1,6 +1,7 @@
 """Reads a checkpoint's small files, without the seconds that importing transformers takes."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -45,6 +46,11 @@ def count_positions(config: dict[str, Any]) -> int | None:
     if config.get("model_type") in _POSITIONS_AFTER_PADDING:
         positions -= 2
     return positions if positions > 0 else None
+
+
+def count_embeddings(config: dict[str, Any]) -> tuple[float, float]:
+    """Return how many tokens and how many token types have an embedding, or infinity if there is no table."""
+    return config.get("vocab_size") or math.inf, config.get("type_vocab_size") or math.inf
 
 
 def has_vocabulary(folder: Path) -> bool:

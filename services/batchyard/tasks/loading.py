@@ -112,10 +112,21 @@ def choose_device(asked: str, engine: str) -> str:
 
         if torch.cuda.is_available():
             return "cuda"
-        lack = "torch sees no GPU" if torch.version.cuda else "this is the CPU build of torch"
+        lack = _why_torch_sees_no_gpu() if torch.version.cuda else "this is the CPU build of torch"
     if asked == "cuda":
         raise LoadError(f"the device is set to cuda, but {lack}")
     return "cpu"
+
+
+def _why_torch_sees_no_gpu() -> str:
+    import torch
+
+    lack = f"torch, which was built for CUDA {torch.version.cuda}, sees no GPU"
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    except RuntimeError as error:
+        return f"{lack}: {error}"
+    return lack
 
 
 def _likely_device(asked: str, engine: str) -> str:

@@ -12,7 +12,7 @@ from batchyard.authoring import Context, Item, Model
 from batchyard.engines import footprint, libraries
 from batchyard.engines.interface import Tensors
 from batchyard.engines.selection import Plan, Selection
-from batchyard.errors import LoadError
+from batchyard.errors import LoadError, ModelError
 from batchyard.tasks.batching import (
     LENGTHS,
     LIMITS,
@@ -155,7 +155,13 @@ class NetworkModel(Model):
         return [answers[at] for at in range(len(rows))]
 
     def run_network(self, network: str, inputs: Tensors) -> Tensors:
-        return self._selection.engine.run(network, inputs)
+        """Make one call. Raises ModelError if an output is NaN or infinite."""
+        outputs = self._selection.engine.run(network, inputs)
+        if all(np.isfinite(each).all() for each in outputs.values()):
+            return outputs
+        precision = self._selection.precision
+        advice = "set precision to bfloat16 or float32" if precision == "float16" else "check its weights"
+        raise ModelError(f"the model's output for this input is NaN or infinite in {precision}: {advice}")
 
     def close(self) -> None:
         self._selection.close()

@@ -10,7 +10,7 @@ from batchyard.authoring import Request
 from batchyard.errors import InvalidInput, LoadError
 from batchyard.messages import TOKENS, TRUNCATED
 from batchyard.tasks.builtin import BuiltinProcessor
-from batchyard.tasks.checkpoint import count_positions, has_vocabulary, read_config
+from batchyard.tasks.checkpoint import count_embeddings, count_positions, has_vocabulary, read_config
 from batchyard.tasks.parameters import read_choice, read_flag
 from batchyard.tasks.remote_code import from_pretrained, untrusted
 
@@ -38,6 +38,8 @@ class Tokenizer:
         self.limit: int = limit or tokenizer.model_max_length
         self.pad_id: int = tokenizer.pad_token_id or 0
         self.special_ids = frozenset(tokenizer.all_special_ids)
+        config = read_config(folder / "config.json")
+        self._table_sizes = count_embeddings(config.get("text_config") or config)
         self._keeps_end = tokenizer.truncation_side == "left"
         self._encode: Callable[[str], list[int]]
         is_the_librarys = type(tokenizer).__module__.startswith("transformers.")
@@ -80,6 +82,7 @@ class Tokenizer:
         """The ids, cut or not as the request says. Its caller is told of a cut."""
         truncate, keep_end = self._cutting(request)
         ids, was_cut = self(text, truncate=truncate, keep_end=keep_end)
+        self._refuse_unknown(ids)
         _note(request, len(ids), was_cut)
         return ids
 
@@ -100,6 +103,7 @@ class Tokenizer:
             if parts[1:] and self.library.is_fast:
                 parts = self._shortened(texts, parts, keep_end)
             encoding = self.encode(parts, truncation=True, max_length=self.limit, **options)
+        self._refuse_unknown(encoding["input_ids"][0], *encoding.get("token_type_ids", ()))
         _note(request, len(encoding["input_ids"][0]), was_cut)
         return encoding
 
@@ -140,6 +144,17 @@ class Tokenizer:
         side = read_choice(request.parameters, "truncation_direction", ("left", "right", "Left", "Right"))
         keep_end = side.lower() == "left" if side else self._keeps_end
         return read_flag(request.parameters, "truncate") is not False, keep_end
+
+    def _refuse_unknown(self, ids: Sequence[int], type_ids: Sequence[int] = (0,)) -> None:
+        """Refuse an id that has no embedding. On a GPU, looking one up would end the infer process."""
+        tokens, types = self._table_sizes
+        if (highest := max(ids)) >= tokens:
+            token = self.library.convert_ids_to_tokens(highest)
+            raise InvalidInput(
+                f"the model has no embedding for the token {token!r} (id {highest}): send the text without it"
+            )
+        if max(type_ids) >= types:
+            raise InvalidInput("the model has no embedding for the second text of a pair: send a single text")
 
     def _too_long(self) -> InvalidInput:
         return InvalidInput(f"the text is over this model's {self.limit} tokens: shorten it, or set truncate")

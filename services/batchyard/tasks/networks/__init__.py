@@ -1,1 +1,1 @@
-"""The torch side of the built-in tasks. A task's module has `load`, and `samples` if it is exported."""
+"""The torch side of the built-in tasks. Each task's module has `load` and `samples`."""

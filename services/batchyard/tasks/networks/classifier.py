@@ -19,8 +19,8 @@ class Classifier(torch.nn.Module):
         return {"logits": self.model(pixel_values=pixel_values, return_dict=True).logits}
 
 
-def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
-    return {"image": Classifier(load_pretrained(AutoModelForImageClassification, path, trusted))}
+def load(path: Path, trusted: bool, precision: str) -> dict[str, torch.nn.Module]:
+    return {"image": Classifier(load_pretrained(AutoModelForImageClassification, path, trusted, precision))}
 
 
 def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:

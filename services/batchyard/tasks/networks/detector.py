@@ -25,8 +25,8 @@ class Detector(torch.nn.Module):
         return {"logits": outputs.logits, "boxes": outputs.pred_boxes}
 
 
-def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
-    return {"image": Detector(load_pretrained(AutoModelForObjectDetection, path, trusted))}
+def load(path: Path, trusted: bool, precision: str) -> dict[str, torch.nn.Module]:
+    return {"image": Detector(load_pretrained(AutoModelForObjectDetection, path, trusted, precision))}
 
 
 def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:

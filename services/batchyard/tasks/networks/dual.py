@@ -35,8 +35,8 @@ class ImageTower(_Tower):
         }
 
 
-def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
-    model = load_pretrained(AutoModel, path, trusted, unused=("logit_",))
+def load(path: Path, trusted: bool, precision: str) -> dict[str, torch.nn.Module]:
+    model = load_pretrained(AutoModel, path, trusted, precision, unused=("logit_",))
     return {"text": TextTower(model), "image": ImageTower(model)}
 
 

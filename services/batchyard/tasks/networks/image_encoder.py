@@ -24,8 +24,8 @@ class ImageEncoder(torch.nn.Module):
         return {"embedding": pooled.flatten(1)}
 
 
-def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
-    model, lacking = load_with_gaps(AutoModel, path, trusted)
+def load(path: Path, trusted: bool, precision: str) -> dict[str, torch.nn.Module]:
+    model, lacking = load_with_gaps(AutoModel, path, trusted, precision)
     refuse_gaps(lacking, ("pooler.",))
     if lacking:  # as in a ViT that was saved as a classifier
         model.pooler = None

@@ -29,9 +29,11 @@ def load_config(folder: Path, trusted: bool) -> Any:
         return transformers.AutoConfig.from_pretrained(folder, **options)
 
 
-def load_pretrained(auto_class: Any, folder: Path, trusted: bool, unused: tuple[str, ...] = ()) -> Any:
+def load_pretrained(
+    auto_class: Any, folder: Path, trusted: bool, precision: str, unused: tuple[str, ...] = ()
+) -> Any:
     """`unused` holds the prefixes of weights that may be missing, because no output depends on them."""
-    model, lacking = load_with_gaps(auto_class, folder, trusted)
+    model, lacking = load_with_gaps(auto_class, folder, trusted, precision)
     refuse_gaps(lacking, unused)
     return model
 
@@ -42,8 +44,12 @@ def refuse_gaps(lacking: Iterable[str], unused: tuple[str, ...]) -> None:
         raise LoadError(f"the checkpoint lacks weights that this task needs: {missing[0]}{more}")
 
 
-def load_with_gaps(auto_class: Any, folder: Path, trusted: bool) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that were left random."""
+def load_with_gaps(auto_class: Any, folder: Path, trusted: bool, precision: str) -> tuple[Any, list[str]]:
+    """Return the model, and the names of the weights that were left random.
+
+    transformers casts the weights as it reads them. It knows which layers of a family must stay in float32,
+    and it never holds a float32 copy of a 16-bit checkpoint.
+    """
     if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
         raise LoadError(f"the checkpoint has no weights (model.safetensors or pytorch_model.bin) in {folder}")
     transformers.logging.set_verbosity_error()  # its report of unused heads reads like a failure
@@ -55,7 +61,7 @@ def load_with_gaps(auto_class: Any, folder: Path, trusted: bool) -> tuple[Any, l
             model, report = auto_class.from_pretrained(
                 folder,
                 config=config,
-                dtype=torch.float32,
+                dtype=getattr(torch, precision),
                 weights_only=True,
                 output_loading_info=True,
                 **options,

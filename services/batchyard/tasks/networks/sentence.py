@@ -92,18 +92,18 @@ def _activation(name: str) -> torch.nn.Module:
     return found()
 
 
-def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
+def load(path: Path, trusted: bool, precision: str) -> dict[str, torch.nn.Module]:
     config = sentence_config.read(path)
     stated = load_config(config.encoder, trusted)
     is_its_own = trusted and "AutoModel" in getattr(stated, "auto_map", ())
     # For T5 and its kin, this mapping gives the encoder alone.
     is_mapped = not is_its_own and type(stated) in MODEL_FOR_TEXT_ENCODING_MAPPING
     encoder = load_pretrained(
-        AutoModelForTextEncoding if is_mapped else AutoModel, config.encoder, trusted, ("pooler.",)
+        AutoModelForTextEncoding if is_mapped else AutoModel, config.encoder, trusted, precision, ("pooler.",)
     )
     with reading("Dense module"):
         head = [Dense(step.folder) if step.kind == "Dense" else Normalize() for step in config.head]
-    return {"text": SentenceEncoder(encoder, config.pooling, torch.nn.Sequential(*head))}
+    return {"text": SentenceEncoder(encoder, config.pooling, torch.nn.Sequential(*head).to(encoder.dtype))}
 
 
 def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from transformers import AutoModelForCTC
 
+from batchyard.engines.interface import Tensors
 from batchyard.tasks.networks.pretrained import load_with_gaps, refuse_gaps
 
 
@@ -14,10 +16,17 @@ class Speller(torch.nn.Module):
         self.model = model
 
     def forward(self, input_values: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {"letters": self.model(input_values=input_values, return_dict=True).logits.argmax(-1)}
+        """Return the letters, and their logits, which show an overflow that the letters would hide."""
+        logits, letters = self.model(input_values=input_values, return_dict=True).logits.max(-1)
+        return {"letters": letters, "logits": logits}
 
 
-def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
-    model, lacking = load_with_gaps(AutoModelForCTC, path, trusted)
+def load(path: Path, trusted: bool, precision: str) -> dict[str, torch.nn.Module]:
+    model, lacking = load_with_gaps(AutoModelForCTC, path, trusted, precision)
     refuse_gaps((name for name in lacking if not name.endswith("masked_spec_embed")), ())  # only for training
     return {"speech": Speller(model)}
+
+
+def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:
+    noise = np.random.default_rng(0).standard_normal((1, 16_000), np.float32)
+    return {"speech": [{"input_values": noise}]}

@@ -12,8 +12,10 @@ from batchyard.tasks.networks.samples import text_samples
 from batchyard.tasks.networks.text_classifier import TextClassifier
 
 
-def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
-    return {"text": TextClassifier(load_pretrained(AutoModelForTokenClassification, path, trusted))}
+def load(path: Path, trusted: bool, precision: str) -> dict[str, torch.nn.Module]:
+    return {
+        "text": TextClassifier(load_pretrained(AutoModelForTokenClassification, path, trusted, precision))
+    }
 
 
 def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:

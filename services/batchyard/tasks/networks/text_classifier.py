@@ -18,7 +18,9 @@ class TextClassifier(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model: Any = model
-        if getattr(model.config, "pad_token_id", None) is None:  # a decoder finds a text's end by it
+        # A decoder finds a text's end by its padding, so that token must exist and have an embedding.
+        padding = getattr(model.config, "pad_token_id", None)
+        if padding is None or not 0 <= padding < getattr(model.config, "vocab_size", padding + 1):
             model.config.pad_token_id = model.config.vocab_size - 1
 
     def forward(
@@ -29,8 +31,10 @@ class TextClassifier(torch.nn.Module):
         return {"logits": self.model(input_ids=padded, attention_mask=attention_mask, **types).logits}
 
 
-def load(path: Path, trusted: bool) -> dict[str, torch.nn.Module]:
-    return {"text": TextClassifier(load_pretrained(AutoModelForSequenceClassification, path, trusted))}
+def load(path: Path, trusted: bool, precision: str) -> dict[str, torch.nn.Module]:
+    return {
+        "text": TextClassifier(load_pretrained(AutoModelForSequenceClassification, path, trusted, precision))
+    }
 
 
 def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:

@@ -1,0 +1,32 @@
+"""The lock that gives one call at a time the use of a network, and the time that threads spend behind it."""
+
+import threading
+import time
+
+
+class _Waits(threading.local):
+    seconds = 0.0
+
+
+_waits = _Waits()
+
+
+class DeviceLock:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        started = time.monotonic()
+        self._lock.acquire()
+        _waits.seconds += time.monotonic() - started
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+def own_time() -> float:
+    """Read a monotonic clock that stands still while this thread waits for a `DeviceLock`.
+
+    A batch is timed by this clock, so that its cost does not include the batch that ran before it.
+    """
+    return time.monotonic() - _waits.seconds
