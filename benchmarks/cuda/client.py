@@ -18,7 +18,7 @@ def post(server: Endpoint, model: str, inputs: object, **parameters: object) -> 
     url = f"http://127.0.0.1:{server.port}/models/{model}"
     with httpx.Client(timeout=PATIENCE_SECONDS, trust_env=False, verify=False) as client:
         if isinstance(inputs, bytes):
-            return client.post(url, content=inputs, params={k: str(v) for k, v in parameters.items()})
+            return client.post(url, content=inputs)
         return client.post(url, json={"inputs": inputs, "parameters": parameters})
 
 

@@ -39,8 +39,8 @@ def run(options: Options) -> list[Target]:
             for milliseconds in MILLISECONDS:
                 server.load(name := f"flat-{milliseconds}")
                 asked = itertools.repeat(questions.of_json(name, "the cat sat on the mat", bool))
-                uvloop.run(load.closed_loop(server.port, asked, 3, 0, CALLERS))
-                rate = uvloop.run(load.closed_loop(server.port, asked, 4, 0, CALLERS)).rate
+                seconds = max(3, 40 * milliseconds / 1000)
+                rate = uvloop.run(load.closed_loop(server.port, asked, seconds, 3, CALLERS)).rate
                 share = rate / (BATCH * 1000 / milliseconds)
                 measured = f"{rate:,.0f} texts/s, {share:.0%} of the rate of full batches"
                 say(f"{milliseconds} ms a call", measured)

@@ -1,5 +1,6 @@
 """Whisper large-v3: its transcripts, and the memory that its load and its batches take."""
 
+import base64
 import io
 import time
 from functools import partial
@@ -51,7 +52,8 @@ def load(server: Stack, options: Options) -> list[Target]:
 
 
 def transcripts(server: Stack, options: Options) -> list[Target]:
-    said = client.answers(server, "whisper", map(as_wav, sounds()), num_beams=1, task="transcribe")
+    encoded = [base64.b64encode(as_wav(each)).decode() for each in sounds()]
+    said = client.answers(server, "whisper", encoded, num_beams=1, task="transcribe")
     tokens = [[int(word.removeprefix("w")) for word in each["text"].split()] for each in said]
     shortfalls = expected.shortfalls(checkpoints.folder("whisper", options), sounds(), tokens)
     own, other = shortfalls.diagonal().max(), np.fliplr(shortfalls).diagonal().min()

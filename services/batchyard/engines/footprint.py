@@ -12,7 +12,7 @@ from pathlib import Path
 
 from batchyard.sources.choice import WEIGHTS, one_copy
 
-_WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
+WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 _HEADER_BYTES = 100_000_000
 _MOST_FILES = 2000
 _UNUSED = re.compile(r"(^|\.)(decoder|cls|pooler|lm_\w+|mlm\w*|embed_out|vocab_\w+|\w+_predictions)\.")
@@ -21,7 +21,7 @@ _UNUSED = re.compile(r"(^|\.)(decoder|cls|pooler|lm_\w+|mlm\w*|embed_out|vocab_\
 
 def least_bytes(folder: Path, precision: str, unused: tuple[str, ...] = ()) -> int:
     """Errs low, and counts nothing for a damaged file: its load says what is wrong with it."""
-    size, width = 0, _WIDTHS[precision]
+    size, width = 0, WIDTHS[precision]
     for name in one_copy(file.name for file in folder.glob("*model*")):
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             if name.endswith(".safetensors"):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from batchyard.authoring import Context, Item, Request
+from batchyard.engines.footprint import WIDTHS
 from batchyard.engines.interface import Tensors
 from batchyard.engines.selection import Plan
 from batchyard.errors import InvalidInput, LoadError
@@ -23,6 +24,8 @@ WINDOW_FRAMES = 3000
 FRAME_SECONDS = 0.01
 FRAMES_A_TIMESTAMP = 2
 USUAL_BEAMS, MOST_BEAMS = 5, 10
+CACHE_BYTES = 12 * 2**30
+"""The most attention cache that one call may need. With it, large-v3 fits a 24 GB card."""
 
 
 class Options(NamedTuple):
@@ -42,6 +45,12 @@ def read_generation(folder: Path) -> dict[str, Any]:
             " copy that of the Whisper model that it was tuned from"
         )
     return config
+
+
+def beam_bytes(config: Mapping[str, Any], precision: str) -> int:
+    """Return the size of one beam's attention cache, which has a key and a value by layer and position."""
+    positions = config.get("max_source_positions", 1500) + config.get("max_target_positions", 448)
+    return int(2 * config["decoder_layers"] * positions * config["d_model"] * WIDTHS[precision])
 
 
 class WhisperProcessor(SoundProcessor):
@@ -128,6 +137,9 @@ class WhisperModel(NetworkModel):
         self._languages = set((config.get("lang_to_id") or {}).values())
         self._tasks = set((config.get("task_to_id") or {}).values())
         super().__init__(plan, fixed_size)
+        self._beam_bytes = beam_bytes(
+            read_config(plan.recipe.path / "config.json"), self._selection.precision
+        )
 
     def takes_steps(self, names: Collection[str]) -> bool:
         return True
@@ -137,9 +149,11 @@ class WhisperModel(NetworkModel):
         hearings = list(map(_Hearing, batch))
         while waiting := [each for each in hearings if each.frames_left > 0 and not each.item.ended]:
             waiting.sort(key=lambda each: each.frame)
-            call = [each for each in waiting if each.options == waiting[0].options][: self.limits.windows]
+            options = waiting[0].options
+            most = min(self.limits.windows, max(CACHE_BYTES // (self._beam_bytes * options.beams), 1))
+            call = [each for each in waiting if each.options == options][:most]
             windows = np.stack([each.window for each in call])
-            inputs = {"features": windows, "options": np.array(call[0].options)}
+            inputs = {"features": windows, "options": np.array(options)}
             answers = {}
             for each, tokens in zip(call, self.run_network("speech", inputs)["tokens"].tolist(), strict=True):
                 self._take(each, tokens)
