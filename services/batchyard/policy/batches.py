@@ -71,6 +71,14 @@ class CostModel:
         self._lock = threading.Lock()
         self._forget()
 
+    def _forget(self) -> None:
+        self._baseline: tuple[int, float] | None = None
+        self._extra_size = self._extra_seconds = 0.0
+        """Decaying sums of how far batches exceeded the baseline. Their ratio is the marginal time."""
+        self._reach = 0.0
+        """The largest size to try, which keeps a batch close to what has been measured."""
+        self._trimmed = 0
+
     def fitting(self, sizes: Sequence[int]) -> int:
         """Return how many of the items with these sizes make the next batch, which is at least one."""
         with self._lock:
@@ -93,11 +101,3 @@ class CostModel:
                 self._extra_seconds = self._extra_seconds / 2 + max(slow - quick, 0)
             # A smaller batch is never really slower, so a slow first call leaves no trace.
             self._baseline = small, min(quick, slow)
-
-    def _forget(self) -> None:
-        self._baseline: tuple[int, float] | None = None
-        self._extra_size = self._extra_seconds = 0.0
-        """Decaying sums of how far batches exceeded the baseline. Their ratio is the marginal time."""
-        self._reach = 0.0
-        """The largest size to try, which keeps a batch close to what has been measured."""
-        self._trimmed = 0

@@ -123,7 +123,7 @@ def _why_torch_sees_no_gpu() -> str:
 
     lack = f"torch, which was built for CUDA {torch.version.cuda}, sees no GPU"
     try:
-        torch.cuda.init()  # type: ignore[no-untyped-call]
+        torch.cuda.init()
     except RuntimeError as error:
         return f"{lack}: {error}"
     return lack
