@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchyard.engines.buckets import bucket_of, fill
+from batchyard.engines.pytorch.buckets import bucket_of, fill
 from batchyard.tasks.batching import collate
 
 

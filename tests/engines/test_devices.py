@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from batchyard.engines import devices
+from batchyard.engines.pytorch import devices
 
 
 class Stream:
@@ -20,7 +20,7 @@ class Stream:
         self._events.append(f"the host waits for {self.name}")
 
 
-class Pretence(torch.overrides.TorchFunctionMode):
+class FakeCuda(torch.overrides.TorchFunctionMode):
     def __init__(self, monkeypatch):
         super().__init__()
         self.events, self.current = [], "compute"
@@ -46,13 +46,13 @@ class Pretence(torch.overrides.TorchFunctionMode):
 
 def test_copies_have_their_own_stream_and_half_precision_stays_on_the_device(monkeypatch):
     def network(x):
-        pretence.events.append(f"{x.dtype} on {pretence.current}")
+        fake.events.append(f"{x.dtype} on {fake.current}")
         return {"y": 2 * x}
 
-    with Pretence(monkeypatch) as pretence:
+    with FakeCuda(monkeypatch) as fake:
         found = devices.Cuda(torch.float16).call(network, {"x": np.ones(2, np.float32)}, nullcontext())["y"]
     assert (found.tolist(), found.dtype) == ([2, 2], np.float32)
-    assert pretence.events == [
+    assert fake.events == [
         "pin",
         "to cuda on copy",
         "compute waits for copy",
@@ -64,6 +64,6 @@ def test_copies_have_their_own_stream_and_half_precision_stays_on_the_device(mon
 
 
 def test_after_an_error_the_next_copy_waits_for_the_kernels_that_were_started(monkeypatch):
-    with Pretence(monkeypatch) as pretence, pytest.raises(ZeroDivisionError):
+    with FakeCuda(monkeypatch) as fake, pytest.raises(ZeroDivisionError):
         devices.Cuda(torch.float16).call(lambda x: 1 / 0, {"x": np.ones(2)}, nullcontext())
-    assert pretence.events[-1] == "copy waits for compute"
+    assert fake.events[-1] == "copy waits for compute"

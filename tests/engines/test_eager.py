@@ -2,7 +2,7 @@ import numpy as np
 import torch
 import transformers
 
-from batchyard.engines.eager import EagerEngine
+from batchyard.engines.pytorch.eager import EagerEngine
 
 
 def test_in_sixteen_bits_late_positions_of_a_rotary_model_lose_no_more_than_in_transformers(tmp_path):

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
-from batchyard.engines import runtime
+from batchyard.engines.onnx import runtime
 from tests.servers import eventually
 
 MIB = 2**20
@@ -14,12 +14,12 @@ MIB = 2**20
 def test_calls_count_as_crowded_while_they_overlap_and_for_a_while_after(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 100.0)
     monkeypatch.setattr(runtime, "time", clock)
-    traffic = runtime.Traffic()
+    traffic = runtime.CallOverlap()
     with traffic.call() as first, traffic.call() as second:
         assert (first, second) == (False, True)
     with traffic.call() as soon_after:
         assert soon_after
-    clock.monotonic = lambda: 100.1 + runtime.CROWDED_SECONDS
+    clock.monotonic = lambda: 100.1 + runtime.OVERLAP_SECONDS
     with traffic.call() as later:
         assert not later
 
@@ -32,9 +32,9 @@ def test_a_second_copy_is_kept_only_of_a_small_network_in_a_large_cache():
     assert runtime.count_copies(sizes, 1, None) == {"text": 1, "image": 1}
 
 
-@pytest.mark.parametrize(("crowded", "threads"), [(False, [2, 1]), (True, [1, 2])])
+@pytest.mark.parametrize(("overlapping", "threads"), [(False, [2, 1]), (True, [1, 2])])
 def test_the_session_that_suits_is_opened_first_and_the_other_once_when_it_is_wanted(
-    tmp_path, monkeypatch, crowded, threads
+    tmp_path, monkeypatch, overlapping, threads
 ):
     text = '<ir_version: 8, opset_import: ["": 18]> g (float[N] x) => (float[N] y) { y = Neg(x) }'
     onnx.save(onnx.parser.parse_model(text), graph := tmp_path / "graph.onnx")
@@ -50,11 +50,11 @@ def test_the_session_that_suits_is_opened_first_and_the_other_once_when_it_is_wa
         return opened
 
     monkeypatch.setattr(runtime, "_session", counted)
-    monkeypatch.setattr(runtime, "TRAFFIC", runtime.Traffic())
-    another_models_call = runtime.TRAFFIC.call
-    with another_models_call() if crowded else nullcontext():
+    monkeypatch.setattr(runtime, "CALL_OVERLAP", runtime.CallOverlap())
+    another_models_call = runtime.CALL_OVERLAP.call
+    with another_models_call() if overlapping else nullcontext():
         engine = runtime.OnnxEngine({"g": graph}, threads=2)
         assert (run_some(), engine.memory_bytes) == (threads[:1], 2 * graph.stat().st_size)
-    with nullcontext() if crowded else another_models_call():
+    with nullcontext() if overlapping else another_models_call():
         eventually(lambda: len(run_some()) == 2)
         assert run_some() == threads

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from batchyard.engines.interface import Recipe
-from batchyard.engines.store import fingerprint
+from batchyard.engines.onnx.export_store import fingerprint
 from batchyard.errors import LoadError, ModelError
 from batchyard.sources.store import Store
 from tests.engines.toy import Checkpoint
@@ -32,17 +32,19 @@ def no_collector():
     gc.enable()
 
 
-def answer(selection, value=1):
-    return selection.engine.run("toy", {"x": np.full((1, 4), value, np.float32)})["y"].item()
+def answer(selector, value=1):
+    return selector.engine.run("toy", {"x": np.full((1, 4), value, np.float32)})["y"].item()
 
 
-def settled(selection):
-    eventually(lambda: not selection.optimizing)
-    return selection.engine.name
+def settled(selector):
+    eventually(lambda: not selector.optimizing)
+    return selector.engine.name
 
 
 def builders(parent):
-    return [child for child in parent.children() if "batchyard.engines.builder" in child.cmdline()]
+    return [
+        child for child in parent.children() if "batchyard.engines.onnx.export_process" in child.cmdline()
+    ]
 
 
 def test_auto_answers_from_torch_then_switches_and_keeps_the_build(tmp_path, no_collector):
@@ -59,12 +61,12 @@ def test_auto_answers_from_torch_then_switches_and_keeps_the_build(tmp_path, no_
     later = checkpoint.start()
     assert (later.engine.name, later.optimizing, later.engine.lanes, answer(later)) == ("onnx", False, 2, 8)
 
-    checkpoint.slot.graph("toy").write_bytes(b"damaged")
+    checkpoint.export_folder.graph("toy").write_bytes(b"damaged")
     mended = checkpoint.start()
     assert (mended.engine.name, answer(mended)) == ("torch", 8)
     assert settled(mended) == "onnx"
 
-    shutil.rmtree(checkpoint.slot.graph("toy").parent)
+    shutil.rmtree(checkpoint.export_folder.graph("toy").parent)
     assert checkpoint.start("onnx").engine.run("toy", {"x": np.ones((1, 1), np.float32)})
 
 
@@ -81,21 +83,21 @@ def test_a_graph_that_is_wrong_on_other_shapes_is_never_used(tmp_path, caplog):
     assert settled(checkpoint.start()) == "torch"
     assert "gives other values" in caplog.text
     assert not checkpoint.start().optimizing
-    assert not checkpoint.slot.graph("toy").exists()
+    assert not checkpoint.export_folder.graph("toy").exists()
     with pytest.raises(LoadError, match="gives other values"):
         checkpoint.start("onnx")
 
 
 def test_a_failed_export_leaves_torch_serving_or_fails_the_load(tmp_path, caplog):
     checkpoint = Checkpoint(tmp_path, "unexportable")
-    selection = checkpoint.start()
+    selector = checkpoint.start()
     with pytest.raises(
         LoadError, match="export to ONNX failed: RuntimeError: this operator has no ONNX form"
     ):
         checkpoint.start("onnx")
-    assert (settled(selection), answer(selection)) == ("torch", 8)
+    assert (settled(selector), answer(selector)) == ("torch", 8)
     assert "this operator has no ONNX form" in caplog.text
-    assert not checkpoint.slot.draft.folder.exists()
+    assert not checkpoint.export_folder.draft.folder.exists()
     assert not checkpoint.start().optimizing
 
 
@@ -116,7 +118,7 @@ def test_builds_run_one_at_a_time_and_only_one_that_has_begun_outlives_its_model
     dropped, queued = (Checkpoint(tmp_path, "faster", name) for name in ("dropped", "queued"))
     evicted = running.start()
     try:
-        eventually(running.slot.draft.folder.exists)
+        eventually(running.export_folder.draft.folder.exists)
         dropped.start().close()
         waiting = queued.start()
         weights = weakref.ref(evicted.engine)
@@ -134,7 +136,7 @@ def test_builds_run_one_at_a_time_and_only_one_that_has_begun_outlives_its_model
         (running.recipe.path / ".open").touch()
 
     assert settled(waiting) == "onnx"
-    assert (bool(running.slot.verdict()), dropped.slot.verdict()) == (True, None)
+    assert (bool(running.export_folder.result()), dropped.export_folder.result()) == (True, None)
     assert evicted.engine.name == "torch"
 
 
@@ -142,18 +144,18 @@ def test_the_builder_dies_with_its_parent(tmp_path):
     checkpoint = Checkpoint(tmp_path, "gated")
     script = f"""
 from pathlib import PosixPath
-from batchyard.engines.builder import Order, Recipe, Slot, Store, build
-build({checkpoint.plan().order!r}, background=False)
+from batchyard.engines.onnx.export_process import ExportRequest, Recipe, ExportFolder, Store, build
+build({checkpoint.config().export_request!r}, background=False)
 """
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
         try:
-            eventually(checkpoint.slot.draft.folder.exists)
+            eventually(checkpoint.export_folder.draft.folder.exists)
             (builder,) = builders(psutil.Process(parent.pid))
         finally:
             parent.kill()
 
     eventually(lambda: has_ended(builder))
-    assert not checkpoint.slot.draft.folder.exists()
+    assert not checkpoint.export_folder.draft.folder.exists()
 
 
 def test_torch_builds_nothing(tmp_path):

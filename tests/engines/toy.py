@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from batchyard.engines.interface import Recipe
-from batchyard.engines.selection import Plan, Selection
-from batchyard.engines.store import Slot
+from batchyard.engines.onnx.export_store import ExportFolder
+from batchyard.engines.selection import EngineConfig, EngineSelector
 from batchyard.sources.store import Store
 
 
@@ -19,13 +19,13 @@ class Checkpoint:
         self.recipe = Recipe(__name__, self.store.downloads / f"{name}-{'0' * 24}")
         self.recipe.path.mkdir(parents=True)
         (self.recipe.path / "behaviour").write_text(behaviour)
-        self.slot = Slot.of(self.recipe, self.store)
+        self.export_folder = ExportFolder.of(self.recipe, self.store)
 
-    def plan(self, engine="auto", precision="auto"):
-        return Plan("toy", self.recipe, "cpu", engine, precision, 2, self.store)
+    def config(self, engine="auto", precision="auto"):
+        return EngineConfig("toy", self.recipe, "cpu", engine, precision, 2, self.store)
 
     def start(self, engine="auto", precision="auto"):
-        return Selection(self.plan(engine, precision))
+        return EngineSelector(self.config(engine, precision))
 
 
 class Toy(torch.nn.Module):

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchyard.engines.eager import EagerEngine
+from batchyard.engines.pytorch.eager import EagerEngine
 from batchyard.tasks.batching import Limits, collate, cut_by_length, plan_calls, plan_fixed_calls
 from tests.checkpoints import TEXTS, Pipeline, photo, tiny_classifier, tiny_encoder
 

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 
-from batchyard.engines import compiled
+from batchyard.engines.pytorch import compiled
 from tests.checkpoints import Pipeline, least_cosine, tiny_encoder
 from tests.engines.toy import Checkpoint
 from tests.servers import eventually
@@ -78,7 +78,7 @@ def test_compiled_buckets_give_eager_answers_and_never_compile_on_a_callers_thre
 def test_with_no_cpp_compiler_eager_torch_serves_and_the_log_says_why(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     with torch._inductor.config.patch({"cpp.cxx": (None, "no-such-compiler")}):
-        monkeypatch.setattr(compiled.CompiledEngine, "_later", lambda engine, chore: engine.do(chore))
+        monkeypatch.setattr(compiled.CompiledEngine, "_schedule", lambda engine, job: engine.run_job(job))
         selection = Checkpoint(tmp_path, "plain").start("compile")
     assert selection.engine.name == "torch"
     assert selection.engine.run("toy", {"x": torch.ones(1, 5).numpy()})["y"].item() == 10

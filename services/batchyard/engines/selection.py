@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from batchyard.engines import libraries
-from batchyard.engines.backlog import BACKLOG
-from batchyard.engines.builder import Order, build
 from batchyard.engines.interface import Engine, Recipe, Tensors
-from batchyard.engines.store import Slot, Verdict
+from batchyard.engines.onnx.export_process import ExportRequest, build
+from batchyard.engines.onnx.export_queue import EXPORT_QUEUE
+from batchyard.engines.onnx.export_store import ExportFolder, ExportResult
 from batchyard.errors import LoadError, ModelError, describe
 from batchyard.sources.store import Hold, Store
 
@@ -20,7 +20,7 @@ _EXPORTED = ("auto", "float32"), ("onnx", "float32"), ("onnx", "int8")
 
 
 @dataclass(frozen=True)
-class Plan:
+class EngineConfig:
     """What a model is to run on. Asking it anything imports no model library."""
 
     name: str
@@ -46,42 +46,44 @@ class Plan:
         return self.device == "cpu" and (self.engine, self.dtype) in _EXPORTED
 
     @property
-    def way_out(self) -> str:
+    def remedy(self) -> str:
         """For a model that needs ONNX Runtime, and cannot have it."""
         return "leave out precision int8" if self.precision == "int8" else "use engine auto or torch"
 
     @cached_property
-    def order(self) -> Order:
-        slot = Slot.of(self.recipe, self.store, self.dtype)
-        return Order(self.recipe, self.store, slot, self.threads, self.dtype)
+    def export_request(self) -> ExportRequest:
+        export_folder = ExportFolder.of(self.recipe, self.store, self.dtype)
+        return ExportRequest(self.recipe, self.store, export_folder, self.threads, self.dtype)
 
-    def kept(self) -> Verdict | None:
+    def usable_export(self) -> ExportResult | None:
         """The verdict on an earlier build, if the model would start on that build."""
-        verdict = self.order.slot.verdict() if self.may_export else None
-        if verdict is None:
+        result = self.export_request.export_folder.result() if self.may_export else None
+        if result is None:
             return None
-        obstacle = verdict.fault if self.engine == "onnx" else verdict.objection
-        return None if obstacle else verdict
+        obstacle = result.fault if self.engine == "onnx" else result.reason_to_skip
+        return None if obstacle else result
 
 
-class Selection:
+class EngineSelector:
     """A loaded model's engine. `engine` is the one to use now, so read it again for each call."""
 
     engine: Engine
 
-    def __init__(self, plan: Plan) -> None:
-        if plan.engine == "onnx" and not plan.may_export:
-            raise LoadError(f"the onnx engine runs float32 on a CPU, or int8: {plan.way_out}")
+    def __init__(self, config: EngineConfig) -> None:
+        if config.engine == "onnx" and not config.may_export:
+            raise LoadError(f"the onnx engine runs float32 on a CPU, or int8: {config.remedy}")
         self._is_exporting = False
-        self._plan, self.precision = plan, plan.dtype
+        self._config, self.precision = config, config.dtype
         self._lock = threading.Lock()
-        self._build = plan.store.hold(plan.order.slot.folder) if plan.may_export else Hold()
+        self._export_hold = (
+            config.store.hold(config.export_request.export_folder.folder) if config.may_export else Hold()
+        )
         try:
-            self.engine = self._reopen() or (self._export() if plan.engine == "onnx" else self._torch())
+            self.engine = self._reopen() or (self._export() if config.engine == "onnx" else self._torch())
         except BaseException:
-            self._build.close()
+            self._export_hold.close()
             raise
-        if plan.may_export and self.engine.name == "torch":
+        if config.may_export and self.engine.name == "torch":
             self._optimize()
 
     @property
@@ -93,49 +95,51 @@ class Selection:
         with self._lock:
             self.engine = _Closed(self.engine.name)
             if self._is_exporting:
-                BACKLOG.withdraw(self._plan.order, self._switch)
+                EXPORT_QUEUE.withdraw(self._config.export_request, self._switch)
             self._is_exporting = False
-        self._build.close()
+        self._export_hold.close()
 
     def _reopen(self) -> Engine | None:
         """Takes up an earlier build, or throws it away if it has been damaged."""
-        if verdict := self._plan.kept():
+        if result := self._config.usable_export():
             try:
-                return self._onnx(verdict)
+                return self._onnx(result)
             except Exception as error:
-                slot = self._plan.order.slot
-                log.warning("%s: cannot read %s, so rebuilding: %s", self._plan.name, slot.folder, error)
-                slot.clear()
+                export_folder = self._config.export_request.export_folder
+                log.warning(
+                    "%s: cannot read %s, so rebuilding: %s", self._config.name, export_folder.folder, error
+                )
+                export_folder.clear()
         return None
 
     def _export(self) -> Engine:
-        verdict = build(self._plan.order, background=False)
-        if verdict.fault:
-            raise LoadError(f"{verdict.fault}: {self._plan.way_out}")
-        return self._onnx(verdict)
+        result = build(self._config.export_request, background=False)
+        if result.fault:
+            raise LoadError(f"{result.fault}: {self._config.remedy}")
+        return self._onnx(result)
 
     def _optimize(self) -> None:
-        order = self._plan.order
-        verdict = order.slot.verdict() or BACKLOG.failure(order)
-        if verdict and verdict.objection:
-            log.debug("%s stays on torch: %s", self._plan.name, verdict.objection)
+        export_request = self._config.export_request
+        result = export_request.export_folder.result() or EXPORT_QUEUE.failure(export_request)
+        if result and result.reason_to_skip:
+            log.debug("%s stays on torch: %s", self._config.name, result.reason_to_skip)
         else:
             self._is_exporting = True
-            BACKLOG.add(order, self._switch)
+            EXPORT_QUEUE.add(export_request, self._switch)
 
-    def _switch(self, verdict: Verdict) -> None:
-        name = self._plan.name
+    def _switch(self, result: ExportResult) -> None:
+        name = self._config.name
         try:
-            if verdict.objection:
-                level = logging.WARNING if verdict.fault else logging.INFO
-                log.log(level, "%s stays on torch: %s", name, verdict.objection)
+            if result.reason_to_skip:
+                level = logging.WARNING if result.fault else logging.INFO
+                log.log(level, "%s stays on torch: %s", name, result.reason_to_skip)
             elif self._is_exporting:
-                engine = self._onnx(verdict)
+                engine = self._onnx(result)
                 with self._lock:
                     if not self._is_exporting:  # closed meanwhile
                         return
                     self.engine = engine
-                log.info("%s now runs on ONNX Runtime, in %d%% of the CPU time", name, 100 / verdict.speedup)
+                log.info("%s now runs on ONNX Runtime, in %d%% of the CPU time", name, 100 / result.speedup)
         except Exception as error:
             log.warning("%s stays on torch: %s", name, describe(error))
         finally:
@@ -144,29 +148,31 @@ class Selection:
     # Each library is imported when it is chosen: a start from a kept build never pays for torch.
 
     def _torch(self) -> Engine:
-        plan = self._plan
-        if plan.device == "cuda":
-            from batchyard.engines.warmup import warm_engine
+        config = self._config
+        if config.device == "cuda":
+            from batchyard.engines.pytorch.warmup import warm_engine
 
-            eager = warm_engine(plan.name, plan.recipe, plan.device, plan.precision, plan.threads)
+            eager = warm_engine(config.name, config.recipe, config.device, config.precision, config.threads)
         else:
-            networks = plan.recipe.load(plan.dtype)
-            from batchyard.engines.eager import EagerEngine
+            networks = config.recipe.load(config.dtype)
+            from batchyard.engines.pytorch.eager import EagerEngine
 
-            eager = EagerEngine(networks, plan.device, plan.dtype, plan.threads)
+            eager = EagerEngine(networks, config.device, config.dtype, config.threads)
         self.precision = eager.precision
-        if plan.engine != "compile":
+        if config.engine != "compile":
             return eager
-        from batchyard.engines.compiled import CompiledEngine
+        from batchyard.engines.pytorch.compiled import CompiledEngine
 
-        return CompiledEngine(eager, plan.name, plan.recipe, eager.precision)
+        return CompiledEngine(eager, config.name, config.recipe, eager.precision)
 
-    def _onnx(self, verdict: Verdict) -> Engine:
+    def _onnx(self, result: ExportResult) -> Engine:
         libraries.read_onnxruntime()
-        from batchyard.engines.runtime import OnnxEngine
+        from batchyard.engines.onnx.runtime import OnnxEngine
 
-        plan = self._plan
-        return OnnxEngine(plan.order.slot.graphs(verdict.networks), plan.threads, plan.max_memory)
+        config = self._config
+        return OnnxEngine(
+            config.export_request.export_folder.graphs(result.networks), config.threads, config.max_memory
+        )
 
 
 @dataclass

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from batchyard.authoring import Context, Item, Request
 from batchyard.engines.interface import Tensors
-from batchyard.engines.selection import Plan
+from batchyard.engines.selection import EngineConfig
 from batchyard.errors import InvalidInput
 from batchyard.tasks.answers import vectors, zero_shot
 from batchyard.tasks.batching import Items, join_rows
@@ -94,7 +94,7 @@ class ZeroShotProcessor(DualEmbeddingProcessor):
 class DualEmbeddingModel(NetworkModel):
     networks = "batchyard.tasks.networks.dual"
 
-    def __init__(self, plan: Plan, fixed_size: bool) -> None:
+    def __init__(self, plan: EngineConfig, fixed_size: bool) -> None:
         super().__init__(plan, fixed_size)
         self._labels: dict[bytes, Tensors] = {}
 

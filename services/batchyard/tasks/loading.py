@@ -11,7 +11,7 @@ from batchyard import hardware
 from batchyard.authoring import Context, Model, Processor
 from batchyard.engines import footprint
 from batchyard.engines.interface import Recipe
-from batchyard.engines.selection import Plan
+from batchyard.engines.selection import EngineConfig
 from batchyard.errors import LoadError
 from batchyard.messages import Checked, Revision
 from batchyard.settings import Settings
@@ -157,8 +157,8 @@ def _store(settings: Settings) -> Store:
     return Store(settings.cache_dir.absolute(), int(settings.max_downloads or 0) or None)
 
 
-def _plan(revision: Revision, task: Task, path: Path, device: str, settings: Settings) -> Plan:
-    return Plan(
+def _plan(revision: Revision, task: Task, path: Path, device: str, settings: Settings) -> EngineConfig:
+    return EngineConfig(
         revision.model,
         Recipe(task.model.networks, path, revision.trust_remote_code),
         device,

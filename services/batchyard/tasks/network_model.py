@@ -11,7 +11,7 @@ import numpy as np
 from batchyard.authoring import Context, Item, Model
 from batchyard.engines import footprint, libraries
 from batchyard.engines.interface import Tensors
-from batchyard.engines.selection import Plan, Selection
+from batchyard.engines.selection import EngineConfig, EngineSelector
 from batchyard.errors import LoadError, ModelError
 from batchyard.tasks.batching import (
     LENGTHS,
@@ -35,10 +35,10 @@ class NetworkModel(Model):
     """The prefixes of weights that a checkpoint may hold for another task."""
     is_exportable: ClassVar[bool] = True
 
-    def __init__(self, plan: Plan, fixed_size: bool) -> None:
+    def __init__(self, plan: EngineConfig, fixed_size: bool) -> None:
         super().__init__(Context(plan.recipe.path, plan.device))
         self._fixed_size, self.limits = fixed_size, LIMITS[plan.device]
-        self._selection = Selection(plan)
+        self._selection = EngineSelector(plan)
         self.on_tokens: Callable[[int, int], None] = lambda real, padding: None
         """Hears of each call on texts."""
 
@@ -56,18 +56,18 @@ class NetworkModel(Model):
         return asked if cls.is_exportable else "torch"
 
     @classmethod
-    def least_bytes(cls, plan: Plan) -> int:
+    def least_bytes(cls, plan: EngineConfig) -> int:
         """What `memory_bytes` will be at least, or nearly."""
-        if verdict := plan.kept():
-            return plan.order.slot.size(verdict.networks)
+        if export := plan.usable_export():
+            return plan.export_request.export_folder.size(export.networks)
         return footprint.least_bytes(cls.transformer(plan.recipe.path), plan.dtype, cls.unused)
 
     @classmethod
-    def import_libraries(cls, plan: Plan) -> None:
+    def import_libraries(cls, plan: EngineConfig) -> None:
         """Those that the load will need, so that their memory is not taken for the model's."""
-        if plan.engine == "onnx" or plan.kept():
+        if plan.engine == "onnx" or plan.usable_export():
             libraries.read_onnxruntime()
-            importlib.import_module("batchyard.engines.runtime")
+            importlib.import_module("batchyard.engines.onnx.runtime")
             return
         libraries.link_torch()
         with libraries.using_transformers():

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from batchyard.authoring import Context, Request
 from batchyard.engines.interface import Tensors
-from batchyard.engines.selection import Plan
+from batchyard.engines.selection import EngineConfig
 from batchyard.errors import InvalidInput
 from batchyard.tasks.answers import labels
 from batchyard.tasks.batching import Items
@@ -64,7 +64,7 @@ class RankingProcessor(TextClassificationProcessor):
 class TextClassificationModel(NetworkModel):
     networks = "batchyard.tasks.networks.text_classifier"
 
-    def __init__(self, plan: Plan, fixed_size: bool) -> None:
+    def __init__(self, plan: EngineConfig, fixed_size: bool) -> None:
         super().__init__(plan, fixed_size)
         config = read_config(plan.recipe.path / "config.json")
         self._end = config.get("eos_token_id") if config.get("is_encoder_decoder") else None

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from batchyard.authoring import Item, Request
 from batchyard.engines.interface import Tensors
-from batchyard.engines.selection import Plan
+from batchyard.engines.selection import EngineConfig
 from batchyard.errors import InvalidInput
 from batchyard.tasks.batching import LENGTHS, join_rows
 from batchyard.tasks.media.audio import read_audio
@@ -56,7 +56,7 @@ class SpellingModel(NetworkModel):
     networks = "batchyard.tasks.networks.speller"
     is_exportable = False
 
-    def __init__(self, plan: Plan, fixed_size: bool) -> None:
+    def __init__(self, plan: EngineConfig, fixed_size: bool) -> None:
         self._tokenizer = load_tokenizer(plan.recipe.path, plan.recipe.trusted)
         super().__init__(plan, fixed_size)
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from batchyard.authoring import Context, Item, Request
 from batchyard.engines.footprint import WIDTHS
 from batchyard.engines.interface import Tensors
-from batchyard.engines.selection import Plan
+from batchyard.engines.selection import EngineConfig
 from batchyard.errors import InvalidInput, LoadError
 from batchyard.tasks.checkpoint import read_config
 from batchyard.tasks.media.audio import Samples, read_audio
@@ -129,7 +129,7 @@ class WhisperModel(NetworkModel):
     networks = "batchyard.tasks.networks.transcriber"
     is_exportable = False
 
-    def __init__(self, plan: Plan, fixed_size: bool) -> None:
+    def __init__(self, plan: EngineConfig, fixed_size: bool) -> None:
         config = read_generation(plan.recipe.path)
         self._tokenizer = load_tokenizer(plan.recipe.path, plan.recipe.trusted)
         self._first_marker = int(np.min(config["eos_token_id"]))

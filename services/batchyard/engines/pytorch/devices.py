@@ -9,7 +9,7 @@ import torch
 from batchyard.engines.interface import Tensors
 
 Network = Callable[..., Mapping[str, torch.Tensor]]
-Turn = AbstractContextManager[object]
+NetworkLock = AbstractContextManager[object]
 """Held while a network runs, and not while tensors travel."""
 
 
@@ -25,9 +25,9 @@ class Cpu:
         return any(found.get(each) for each in ("avx512_bf16", "amx_bf16", "bf16"))
 
     @torch.inference_mode()
-    def call(self, network: Network, inputs: Tensors, turn: Turn) -> Tensors:
+    def call(self, network: Network, inputs: Tensors, lock: NetworkLock) -> Tensors:
         arguments = {name: _cast(torch.from_numpy(each), self.dtype) for name, each in inputs.items()}
-        with turn:
+        with lock:
             outputs = network(**arguments)
         return {name: _cast(each, torch.float32).numpy() for name, each in outputs.items()}
 
@@ -50,12 +50,12 @@ class Cuda:
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
 
     @torch.inference_mode()
-    def call(self, network: Network, inputs: Tensors, turn: Turn) -> Tensors:
+    def call(self, network: Network, inputs: Tensors, lock: NetworkLock) -> Tensors:
         copying, computing = _copy_stream(), torch.cuda.default_stream()
         with torch.cuda.stream(copying):  # torch keeps pinned buffers, and reuses one when its copy is over
             pinned = {name: torch.from_numpy(each).pin_memory() for name, each in inputs.items()}
             arguments = {name: each.to("cuda", non_blocking=True) for name, each in pinned.items()}
-        with turn:
+        with lock:
             computing.wait_stream(copying)
             try:
                 outputs = network(**{name: _cast(each, self.dtype) for name, each in arguments.items()})

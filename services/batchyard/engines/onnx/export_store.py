@@ -21,7 +21,7 @@ _FORMAT = 2
 _LIBRARIES = ("batchyard", "onnxruntime", "torch", "transformers")
 
 
-class Verdict(msgspec.Struct, frozen=True, tag="verdict.1"):
+class ExportResult(msgspec.Struct, frozen=True, tag="verdict.1"):
     """How the exported graphs compared with eager torch."""
 
     fault: str | None = None
@@ -30,7 +30,7 @@ class Verdict(msgspec.Struct, frozen=True, tag="verdict.1"):
     speedup: float = 0.0
 
     @property
-    def objection(self) -> str | None:
+    def reason_to_skip(self) -> str | None:
         """Why `engine: auto` should stay with torch."""
         if self.fault or self.speedup > 1:
             return self.fault
@@ -38,7 +38,7 @@ class Verdict(msgspec.Struct, frozen=True, tag="verdict.1"):
 
 
 @dataclass(frozen=True)
-class Slot:
+class ExportFolder:
     """The folder of one build. It appears whole, by a rename, or not at all."""
 
     folder: Path
@@ -48,8 +48,8 @@ class Slot:
         return cls(store.engines / fingerprint(recipe, precision))
 
     @property
-    def draft(self) -> "Slot":
-        return Slot(self.folder.with_suffix(".draft"))
+    def draft(self) -> "ExportFolder":
+        return ExportFolder(self.folder.with_suffix(".draft"))
 
     def graph(self, network: str) -> Path:
         return self.folder / network / "graph.onnx"
@@ -60,18 +60,18 @@ class Slot:
     def size(self, networks: Iterable[str]) -> int:
         return sum(size_of(self.folder / network) for network in networks)
 
-    def verdict(self) -> Verdict | None:
+    def result(self) -> ExportResult | None:
         try:
-            return msgspec.json.decode((self.folder / "verdict.json").read_bytes(), type=Verdict)
+            return msgspec.json.decode((self.folder / "verdict.json").read_bytes(), type=ExportResult)
         except (OSError, msgspec.DecodeError):
             return None
 
-    def publish(self, verdict: Verdict) -> None:
+    def publish(self, result: ExportResult) -> None:
         """Makes the draft the build. Call it while the store lets us write it."""
-        if verdict.fault:
+        if result.fault:
             self.draft.clear()
         self.draft.folder.mkdir(exist_ok=True)
-        (self.draft.folder / "verdict.json").write_bytes(msgspec.json.encode(verdict))
+        (self.draft.folder / "verdict.json").write_bytes(msgspec.json.encode(result))
         self.clear()
         publish(self.draft.folder)
 

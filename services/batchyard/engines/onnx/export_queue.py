@@ -6,42 +6,42 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from batchyard.engines.builder import Order, build
-from batchyard.engines.store import Verdict
+from batchyard.engines.onnx.export_process import ExportRequest, build
+from batchyard.engines.onnx.export_store import ExportResult
 from batchyard.errors import describe
 from batchyard.sources.store import Hold
 
 RETRY_SECONDS = 3600
 """How long a build that failed is left alone."""
 
-Listener = Callable[[Verdict], None]
+Listener = Callable[[ExportResult], None]
 
 
 @dataclass
 class _Job:
-    order: Order
+    export_request: ExportRequest
     files: Hold
     listeners: list[Listener] = field(default_factory=list)
     running: bool = False
 
 
-class Backlog:
+class ExportQueue:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._jobs: dict[Path, _Job] = {}
-        self._failures: dict[Path, tuple[float, Verdict]] = {}
+        self._failures: dict[Path, tuple[float, ExportResult]] = {}
         self._working = False
 
-    def failure(self, order: Order) -> Verdict | None:
+    def failure(self, export_request: ExportRequest) -> ExportResult | None:
         """How the same build ended, if it failed lately."""
-        when, verdict = self._failures.get(order.slot.folder, (0, None))
-        return verdict if time.monotonic() < when + RETRY_SECONDS else None
+        when, result = self._failures.get(export_request.export_folder.folder, (0, None))
+        return result if time.monotonic() < when + RETRY_SECONDS else None
 
-    def add(self, order: Order, listener: Listener) -> None:
+    def add(self, export_request: ExportRequest, listener: Listener) -> None:
         """The listener is called on another thread, and must not raise."""
-        files = order.store.hold(order.recipe.path)
+        files = export_request.store.hold(export_request.recipe.path)
         with self._lock:
-            job = self._jobs.setdefault(order.slot.folder, _Job(order, files))
+            job = self._jobs.setdefault(export_request.export_folder.folder, _Job(export_request, files))
             job.listeners.append(listener)
             if not self._working:
                 threading.Thread(target=self._work, name="optimize", daemon=True).start()
@@ -49,15 +49,15 @@ class Backlog:
         if job.files is not files:
             files.close()
 
-    def withdraw(self, order: Order, listener: Listener) -> None:
+    def withdraw(self, export_request: ExportRequest, listener: Listener) -> None:
         """A build that nobody awaits is dropped, unless it has begun: a model that is often evicted would
         otherwise never get one."""
         with self._lock:
-            job = self._jobs.get(order.slot.folder)
+            job = self._jobs.get(export_request.export_folder.folder)
             if job and listener in job.listeners:
                 job.listeners.remove(listener)
                 if not job.listeners and not job.running:
-                    del self._jobs[order.slot.folder]
+                    del self._jobs[export_request.export_folder.folder]
                     job.files.close()
 
     def _work(self) -> None:
@@ -72,17 +72,17 @@ class Backlog:
             return job
 
     def _run(self, job: _Job) -> None:
-        folder = job.order.slot.folder
+        folder = job.export_request.export_folder.folder
         try:
-            verdict = build(job.order, background=True)
+            result = build(job.export_request, background=True)
         except Exception as error:
-            verdict = Verdict(fault=describe(error))
-            self._failures[folder] = time.monotonic(), verdict
+            result = ExportResult(fault=describe(error))
+            self._failures[folder] = time.monotonic(), result
         with self._lock:
             del self._jobs[folder]
         job.files.close()
         while job.listeners:
-            job.listeners.pop(0)(verdict)
+            job.listeners.pop(0)(result)
 
 
-BACKLOG = Backlog()
+EXPORT_QUEUE = ExportQueue()

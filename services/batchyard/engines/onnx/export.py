@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchyard.engines import int8
 from batchyard.engines.comparison import differing
-from batchyard.engines.eager import EagerEngine
 from batchyard.engines.interface import Engine, Recipe, Tensors
-from batchyard.engines.runtime import OnnxEngine
-from batchyard.engines.store import Slot, Verdict
+from batchyard.engines.onnx import int8
+from batchyard.engines.onnx.export_store import ExportFolder, ExportResult
+from batchyard.engines.onnx.runtime import OnnxEngine
+from batchyard.engines.pytorch.eager import EagerEngine
 from batchyard.errors import describe
 
 TIMING_ROUNDS = 5
@@ -25,8 +25,8 @@ Calls = Sequence[tuple[str, Tensors]]
 
 
 def build(
-    recipe: Recipe, draft: Slot, threads: int, precision: str, reserve: Callable[[int], None]
-) -> Verdict:
+    recipe: Recipe, draft: ExportFolder, threads: int, precision: str, reserve: Callable[[int], None]
+) -> ExportResult:
     """`reserve` is given the size of the graphs before they are written."""
     networks, samples = recipe.load(), recipe.samples()
     eager = EagerEngine(networks, "cpu", "float32", threads=1)
@@ -40,10 +40,10 @@ def build(
     # A trace can bake in a size or a branch, which shows only on shapes that it did not see.
     calls = [(name, sample) for name in networks for sample in samples[name][1:]]
     if fault := _find_fault(eager, exported, calls, precision):
-        return Verdict(fault=fault)
+        return ExportResult(fault=fault)
     # Each is timed as it runs under load: torch on all the threads, ONNX Runtime in one-thread lanes.
     torch.set_num_threads(threads)
-    return Verdict(networks=tuple(networks), speedup=_speedup(eager, exported, calls))
+    return ExportResult(networks=tuple(networks), speedup=_speedup(eager, exported, calls))
 
 
 class _Positional(torch.nn.Module):

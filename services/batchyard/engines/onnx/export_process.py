@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from batchyard.engines.interface import Recipe
-from batchyard.engines.store import Slot, Verdict
+from batchyard.engines.onnx.export_store import ExportFolder, ExportResult
 from batchyard.errors import LoadError, describe
 from batchyard.sources.store import Store
 
@@ -20,33 +20,33 @@ BACKGROUND_NICENESS = 5
 
 
 @dataclass(frozen=True)
-class Order:
+class ExportRequest:
     """All that the builder's process is told."""
 
     recipe: Recipe
     store: Store
-    slot: Slot
+    export_folder: ExportFolder
     threads: int
     precision: str
 
 
-def build(order: Order, *, background: bool) -> Verdict:
+def build(export_request: ExportRequest, *, background: bool) -> ExportResult:
     """Waits for the export, unless another process has made it."""
-    if verdict := order.slot.verdict():
-        return verdict
+    if result := export_request.export_folder.result():
+        return result
     niceness = BACKGROUND_NICENESS if background else 0
-    arguments = [msgspec.json.encode(order, enc_hook=str).decode(), str(niceness)]
+    arguments = [msgspec.json.encode(export_request, enc_hook=str).decode(), str(niceness)]
     # The builder exits when this pipe closes, which it does however this process ends.
     reader, writer = os.pipe()
-    with os.fdopen(writer, "wb"), os.fdopen(reader, "rb") as lifeline:
+    with os.fdopen(writer, "wb"), os.fdopen(reader, "rb") as parent_pipe:
         ended = subprocess.run(
             [sys.executable, "-P", "-m", __name__, *arguments],
-            stdin=lifeline,
+            stdin=parent_pipe,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
         )
-    if verdict := order.slot.verdict():
-        return verdict
+    if result := export_request.export_folder.result():
+        return result
     lines = ended.stderr.decode(errors="replace").strip().splitlines()
     if ended.returncode == 1 and lines:
         raise LoadError(f"the export to ONNX failed: {lines[-1]}")
@@ -55,32 +55,32 @@ def build(order: Order, *, background: bool) -> Verdict:
 
 def _main(encoded: str, niceness: str) -> None:
     os.nice(int(niceness))
-    order = msgspec.json.decode(encoded, type=Order, dec_hook=lambda _, path: Path(path))
-    store, slot, building = order.store, order.slot, threading.Event()
-    threading.Thread(target=_exit_with_parent, args=(slot, building), daemon=True).start()
-    with closing(store.hold(slot.folder)), store.writing(slot.folder):
-        if slot.verdict():
+    export_request = msgspec.json.decode(encoded, type=ExportRequest, dec_hook=lambda _, path: Path(path))
+    store, export_folder, building = export_request.store, export_request.export_folder, threading.Event()
+    threading.Thread(target=_exit_with_parent, args=(export_folder, building), daemon=True).start()
+    with closing(store.hold(export_folder.folder)), store.writing(export_folder.folder):
+        if export_folder.result():
             return
         building.set()
         try:
-            from batchyard.engines import export
+            from batchyard.engines.onnx import export
 
-            verdict = export.build(
-                order.recipe,
-                slot.draft,
-                order.threads,
-                order.precision,
-                reserve=lambda size: store.reserve(slot.folder, size, "the graph"),
+            result = export.build(
+                export_request.recipe,
+                export_folder.draft,
+                export_request.threads,
+                export_request.precision,
+                reserve=lambda size: store.reserve(export_folder.folder, size, "the graph"),
             )
-            slot.publish(verdict)
+            export_folder.publish(result)
         finally:
             building.clear()
 
 
-def _exit_with_parent(slot: Slot, building: threading.Event) -> None:
+def _exit_with_parent(export_folder: ExportFolder, building: threading.Event) -> None:
     os.read(sys.stdin.fileno(), 1)
     if building.is_set():  # otherwise the draft is another builder's
-        slot.draft.clear()
+        export_folder.draft.clear()
     os._exit(2)
 
 

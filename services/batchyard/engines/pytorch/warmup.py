@@ -9,8 +9,8 @@ from contextlib import ExitStack
 
 import torch
 
-from batchyard.engines.eager import EagerEngine
 from batchyard.engines.interface import Recipe
+from batchyard.engines.pytorch.eager import EagerEngine
 
 log = logging.getLogger(__name__)
 

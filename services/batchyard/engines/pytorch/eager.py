@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import torch
 
 from batchyard.engines.device_lock import DeviceLock
-from batchyard.engines.devices import Cpu, Cuda
 from batchyard.engines.interface import Tensors
+from batchyard.engines.pytorch.devices import Cpu, Cuda
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +30,10 @@ class EagerEngine:
             )
         self.networks = torch.nn.ModuleDict(networks).eval().to(device)
         self.lanes, self.precision = self.device.lanes, precision
-        self.turn = DeviceLock()
+        self.lock = DeviceLock()
         """Held while a network runs, since some change their own state as they do."""
         tensors = itertools.chain(self.networks.parameters(), self.networks.buffers())
         self.memory_bytes = sum(tensor.nbytes for tensor in tensors)
 
     def run(self, network: str, inputs: Tensors) -> Tensors:
-        return self.device.call(self.networks[network], inputs, self.turn)
+        return self.device.call(self.networks[network], inputs, self.lock)

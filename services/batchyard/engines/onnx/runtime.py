@@ -14,7 +14,7 @@ import onnxruntime
 from batchyard.engines.interface import Tensors
 from batchyard.sources.store import size_of
 
-CROWDED_SECONDS = 0.5
+OVERLAP_SECONDS = 0.5
 """How long after calls have overlapped we expect them to do so again."""
 SECOND_COPY_BYTES = 256 * 2**20
 """A session holds its own copy of the weights. Above this size, all calls share one session's threads."""
@@ -34,8 +34,8 @@ class OnnxEngine:
         self._networks = {name: _Network(graph, threads, copies[name] > 1) for name, graph in graphs.items()}
 
     def run(self, network: str, inputs: Tensors) -> Tensors:
-        with TRAFFIC.call() as crowded:
-            return self._networks[network].run(inputs, crowded)
+        with CALL_OVERLAP.call() as overlapping:
+            return self._networks[network].run(inputs, overlapping)
 
 
 def count_copies(sizes: Mapping[str, int], threads: int, max_memory: int | None) -> dict[str, int]:
@@ -47,68 +47,73 @@ def count_copies(sizes: Mapping[str, int], threads: int, max_memory: int | None)
     }
 
 
-class Traffic:
+class CallOverlap:
     """Knows whether calls have overlapped lately."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running = 0
-        self._crowded_until = 0.0
+        self._overlapping_until = 0.0
 
     @contextmanager
     def call(self) -> Iterator[bool]:
         with self._lock:
             self._running += 1
-            crowded = self._running > 1 or time.monotonic() < self._crowded_until
+            overlapping = self._running > 1 or time.monotonic() < self._overlapping_until
         try:
-            yield crowded
+            yield overlapping
         finally:
             with self._lock:
                 self._running -= 1
                 if self._running:
-                    self._crowded_until = time.monotonic() + CROWDED_SECONDS
+                    self._overlapping_until = time.monotonic() + OVERLAP_SECONDS
 
 
-TRAFFIC = Traffic()
+CALL_OVERLAP = CallOverlap()
 """Of all models, since they share the cores. Opening a session takes one, and counts as a call."""
 
 
 class _Network:
-    """If `paired`, it has a session for crowded calls and one for lone calls.
+    """If `two_sessions`, it has a session for crowded calls and one for lone calls.
 
     It opens the one that suits now, and the other once calls that wanted it have taken as long as opening
     does. So a load does not wait for it, and a model that is soon evicted never pays for it.
     """
 
-    def __init__(self, graph: Path, threads: int, paired: bool) -> None:
+    def __init__(self, graph: Path, threads: int, two_sessions: bool) -> None:
         started = time.perf_counter()
         self._graph, self._threads = graph, threads
-        with TRAFFIC.call() as crowded:
-            self._first = self._open(crowded) if paired else _session(graph, threads, spin=False)
-        self._sessions = {crowded: self._first} if paired else dict.fromkeys((False, True), self._first)
+        with CALL_OVERLAP.call() as overlapping:
+            self._first = self._open(overlapping) if two_sessions else _session(graph, threads, spin=False)
+        self._sessions = (
+            {overlapping: self._first} if two_sessions else dict.fromkeys((False, True), self._first)
+        )
         self._inputs = [each.name for each in self._first.get_inputs()]  # the export drops unused ones
         self._outputs = [each.name for each in self._first.get_outputs()]
-        self._seconds_to_go = time.perf_counter() - started
-        self._pairing = threading.Lock()  # taken once, and never released
+        self._seconds_until_second = time.perf_counter() - started
+        self._opening_second = threading.Lock()  # taken once, and never released
 
-    def run(self, inputs: Tensors, crowded: bool) -> Tensors:
-        session, started = self._sessions.get(crowded, self._first), time.perf_counter()
+    def run(self, inputs: Tensors, overlapping: bool) -> Tensors:
+        session, started = self._sessions.get(overlapping, self._first), time.perf_counter()
         outputs = session.run(self._outputs, {name: inputs[name] for name in self._inputs})
-        if crowded not in self._sessions:
-            self._seconds_to_go -= time.perf_counter() - started
-            if self._seconds_to_go <= 0 and self._pairing.acquire(blocking=False):
+        if overlapping not in self._sessions:
+            self._seconds_until_second -= time.perf_counter() - started
+            if self._seconds_until_second <= 0 and self._opening_second.acquire(blocking=False):
                 # Not a daemon: one that is ended inside ONNX Runtime aborts the process.
                 threading.Thread(
-                    target=self._pair, args=(crowded,), name="second session", daemon=False
+                    target=self._open_second, args=(overlapping,), name="second session", daemon=False
                 ).start()
         return dict(zip(self._outputs, outputs, strict=True))
 
-    def _open(self, crowded: bool) -> onnxruntime.InferenceSession:
-        return _session(self._graph, 1 if crowded else self._threads, spin=not crowded)
+    def _open(self, overlapping: bool) -> onnxruntime.InferenceSession:
+        return _session(self._graph, 1 if overlapping else self._threads, spin=not overlapping)
 
-    def _pair(self, crowded: bool) -> None:
-        with suppress(Exception), TRAFFIC.call():  # if the graph has been deleted, the one session serves on
-            self._sessions[crowded] = self._open(crowded)
+    def _open_second(self, overlapping: bool) -> None:
+        with (
+            suppress(Exception),
+            CALL_OVERLAP.call(),
+        ):  # if the graph has been deleted, the one session serves on
+            self._sessions[overlapping] = self._open(overlapping)
 
 
 def _session(graph: Path, threads: int, spin: bool) -> onnxruntime.InferenceSession:

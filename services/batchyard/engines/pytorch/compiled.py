@@ -12,12 +12,12 @@ from functools import cache, cached_property, partial
 
 import torch
 
-from batchyard.engines import buckets
-from batchyard.engines.buckets import Bucket
 from batchyard.engines.comparison import differing
-from batchyard.engines.devices import Network, Turn
-from batchyard.engines.eager import EagerEngine
 from batchyard.engines.interface import Recipe, Tensors
+from batchyard.engines.pytorch import buckets
+from batchyard.engines.pytorch.buckets import Bucket
+from batchyard.engines.pytorch.devices import Network, NetworkLock
+from batchyard.engines.pytorch.eager import EagerEngine
 from batchyard.errors import describe
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ CALLS_TO_COMPILE = 3
 MOST_BUCKETS = 64
 
 Key = tuple[str, Bucket]
-Chore = Callable[["CompiledEngine"], None]
+CompileJob = Callable[["CompiledEngine"], None]
 
 
 class CompiledEngine:
@@ -37,9 +37,9 @@ class CompiledEngine:
         self._lock = threading.Lock()
         self._calls: Counter[Key] = Counter()
         self._ready: set[Key] = set()
-        self._longest = self._ordered = self._chores = 0
+        self._longest = self._scheduled = self._pending_jobs = 0
         self._has_failed = False
-        self._later(partial(CompiledEngine._warm, recipe=recipe))
+        self._schedule(partial(CompiledEngine._warm, recipe=recipe))
 
     @property
     def name(self) -> str:
@@ -47,13 +47,13 @@ class CompiledEngine:
 
     @property
     def is_warming(self) -> bool:
-        return bool(self._chores)
+        return bool(self._pending_jobs)
 
     def run(self, network: str, inputs: Tensors) -> Tensors:
         bucket, failure = buckets.bucket_of(inputs, self._longest), None
         if bucket and (network, bucket) in self._ready and not self._has_failed:
             try:
-                return self._run_compiled(network, inputs, bucket, self._eager.turn)
+                return self._run_compiled(network, inputs, bucket, self._eager.lock)
             except torch.OutOfMemoryError:
                 pass  # the call may fit without its padding
             except Exception as error:
@@ -63,7 +63,7 @@ class CompiledEngine:
             self._give_up(failure)
         self._longest = max(self._longest, buckets.tokens_of(inputs))
         if bucket and self._is_due((network, bucket)):
-            self._later(partial(CompiledEngine._compile, network=network, inputs=inputs, bucket=bucket))
+            self._schedule(partial(CompiledEngine._compile, network=network, inputs=inputs, bucket=bucket))
         return outputs
 
     @cached_property
@@ -77,20 +77,20 @@ class CompiledEngine:
         )
         return {name: compile_(network) for name, network in self._eager.networks.items()}
 
-    def _run_compiled(self, network: str, inputs: Tensors, bucket: Bucket, turn: Turn) -> Tensors:
-        outputs = self._eager.device.call(self._compiled[network], buckets.fill(inputs, bucket), turn)
+    def _run_compiled(self, network: str, inputs: Tensors, bucket: Bucket, lock: NetworkLock) -> Tensors:
+        outputs = self._eager.device.call(self._compiled[network], buckets.fill(inputs, bucket), lock)
         items = len(next(iter(inputs.values())))
         return {name: each[:items] for name, each in outputs.items()}
 
     def _is_due(self, key: Key, calls: int = 1) -> bool:
         """Counts calls. It is true once for each bucket."""
         with self._lock:
-            if self._has_failed or self._ordered == MOST_BUCKETS or self._calls[key] >= CALLS_TO_COMPILE:
+            if self._has_failed or self._scheduled == MOST_BUCKETS or self._calls[key] >= CALLS_TO_COMPILE:
                 return False
             self._calls[key] += calls
             if self._calls[key] < CALLS_TO_COMPILE:
                 return False
-            self._ordered += 1
+            self._scheduled += 1
             return True
 
     def _warm(self, recipe: Recipe) -> None:
@@ -103,8 +103,8 @@ class CompiledEngine:
 
     def _compile(self, network: str, inputs: Tensors, bucket: Bucket) -> None:
         expected = self._eager.run(network, inputs)
-        no_turn = nullcontext()  # so that no caller waits for the compiler
-        padded = self._run_compiled(network, inputs, bucket, no_turn)
+        no_lock = nullcontext()  # so that no caller waits for the compiler
+        padded = self._run_compiled(network, inputs, bucket, no_lock)
         found = {name: each[tuple(map(slice, expected[name].shape))] for name, each in padded.items()}
         if name := differing([(found, expected)], self._precision):
             log.info("%s stays on torch for %s: compiled, %r differs", self._model, dict(bucket.shapes), name)
@@ -115,39 +115,39 @@ class CompiledEngine:
         self._has_failed = True
         log.warning("%s runs on eager torch, since torch.compile failed: %s", self._model, why[:500])
 
-    def _later(self, chore: Chore) -> None:
+    def _schedule(self, job: CompileJob) -> None:
         with self._lock:
-            self._chores += 1
-        _backlog().put((weakref.ref(self), chore))
+            self._pending_jobs += 1
+        _compile_queue().put((weakref.ref(self), job))
 
-    def do(self, chore: Chore) -> None:
+    def run_job(self, job: CompileJob) -> None:
         """Called on the thread that compiles. It never raises."""
         try:
             if not self._has_failed:
-                chore(self)
+                job(self)
         except torch.OutOfMemoryError:
             log.warning("%s had no memory to compile a shape, which stays on torch", self._model)
         except Exception as error:
             self._give_up(describe(error))
         finally:
             with self._lock:
-                self._chores -= 1
+                self._pending_jobs -= 1
 
 
 @cache
-def _backlog() -> "queue.SimpleQueue[tuple[weakref.ref[CompiledEngine], Chore]]":
+def _compile_queue() -> "queue.SimpleQueue[tuple[weakref.ref[CompiledEngine], CompileJob]]":
     """One thread compiles for all models. The chores of one that has been evicted are dropped."""
-    chores: queue.SimpleQueue[tuple[weakref.ref[CompiledEngine], Chore]] = queue.SimpleQueue()
+    jobs: queue.SimpleQueue[tuple[weakref.ref[CompiledEngine], CompileJob]] = queue.SimpleQueue()
 
-    def do(reference: weakref.ref[CompiledEngine], chore: Chore) -> None:
+    def run_job(reference: weakref.ref[CompiledEngine], job: CompileJob) -> None:
         if engine := reference():
-            engine.do(chore)
+            engine.run_job(job)
 
     def work() -> None:
         while True:
-            do(*chores.get())
-            if chores.empty():
+            run_job(*jobs.get())
+            if jobs.empty():
                 gc.collect()  # a model that was evicted meanwhile lies in the compiler's cycles
 
     threading.Thread(target=work, name="compile", daemon=True).start()
-    return chores
+    return jobs
