@@ -86,9 +86,9 @@ class Endpoint:
 
 
 class Replica(NamedTuple):
-    """A stage's command runs a small keeper, which forks the worker and replaces it when it dies."""
+    """A stage's command runs a small supervisor, which forks the worker and replaces it when it dies."""
 
-    keeper: psutil.Process
+    supervisor: psutil.Process
     worker: psutil.Process
 
 
@@ -131,7 +131,7 @@ class Stack(Endpoint):
         return frozen(self.processes())
 
     def by_role(self) -> dict[str, list[psutil.Process]]:
-        """The gateway, and each stage's keepers and workers."""
+        """The gateway, and each stage's supervisors and workers."""
         found = {"gateway": children_running(psutil.Process(self.program.process.pid), "gateway")}
         found |= {stage.value: [*itertools.chain(*self.replicas(stage))] for stage in Stage}
         if absent := [role for role, processes in found.items() if not processes]:
@@ -140,8 +140,12 @@ class Stack(Endpoint):
 
     def replicas(self, stage: str) -> list[Replica]:
         """Those that have a worker just now."""
-        keepers = children_running(psutil.Process(self.program.process.pid), stage)
-        return [Replica(keeper, worker) for keeper in keepers for worker in children_running(keeper, stage)]
+        supervisors = children_running(psutil.Process(self.program.process.pid), stage)
+        return [
+            Replica(supervisor, worker)
+            for supervisor in supervisors
+            for worker in children_running(supervisor, stage)
+        ]
 
 
 @contextmanager

@@ -57,7 +57,7 @@ def redis_url(_session_redis):
 @pytest.fixture
 def simulated(monkeypatch):
     """Simulated models hold no memory, and to give it back would take most of a test's time."""
-    monkeypatch.setattr("batchyard.stage.memory.give_back", lambda collect: None)
+    monkeypatch.setattr("batchyard.stage.models.memory.release_unused", lambda collect: None)
 
 
 @pytest.fixture

@@ -62,9 +62,9 @@ class Pool(Client):
         return list(self._folder.rglob("*.tensors"))
 
 
-def worker_of(keeper):
+def worker_of(supervisor):
     """The process that does a stage's work, under the one that was started."""
-    (worker,) = eventually(psutil.Process(keeper.pid).children)
+    (worker,) = eventually(psutil.Process(supervisor.pid).children)
     return worker
 
 

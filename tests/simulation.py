@@ -12,7 +12,7 @@ from batchyard.errors import LoadError, NoRoomYet
 from batchyard.messages import CustomCode, ModelState, Priority, Queue, Revision, Ticket, Waiting
 from batchyard.policy import batches, scheduler
 from batchyard.policy.residency import Limits, Need, Phase
-from batchyard.stage.cache import Cache
+from batchyard.stage.models.cache import ModelCache
 
 
 @dataclass
@@ -56,7 +56,7 @@ class World:
     def __init__(self, *toys, models=math.inf, nbytes=math.inf, downloads=math.inf):
         self.toys = {toy.id: toy for toy in toys}
         self.now, self.limits, self._downloads = 0.0, Limits(models, nbytes), downloads
-        self.cache = Cache(
+        self.cache = ModelCache(
             self._fetch, self._build, self.limits, lambda: self.at(0, self._step), self._clock, self._start
         )
         self.declared, self.pinned, self.successors = set(self.toys), [], []
@@ -121,7 +121,7 @@ class World:
         pinned, successors = (
             [self.toys[id].revision for id in ids] for ids in (self.pinned, self.successors)
         )
-        self.cache.follow(self.declared, pinned, successors)
+        self.cache.set_registry(self.declared, pinned, successors)
         self.at(1, self._beat)
 
     def _start(self, work):
@@ -153,7 +153,7 @@ class World:
 
     def _build(self, files):
         toy = self.toys[files.revision.id]
-        while toy.breaks == "memory" and self.cache.shed(toy.id):
+        while toy.breaks == "memory" and self.cache.evict_for(toy.id):
             pass
         if toy.breaks:
             self.held.remove(toy.id)
@@ -173,7 +173,7 @@ class World:
         if self.running:
             return
         for id, requests in self._queues.items():
-            if why := self.cache.refusal(id):
+            if why := self.cache.load_error(id):
                 self._end([requests.popleft() for _ in range(len(requests))], why)
         queues = [
             Waiting(
@@ -186,7 +186,7 @@ class World:
         needs = {
             each.queue.revision: Need(self._ledger.unserved_since(each.queue), each.length) for each in queues
         }
-        self.cache.expect([self.toys[id].revision for id in needs], needs)
+        self.cache.set_demand([self.toys[id].revision for id in needs], needs)
         candidates = [
             self._ledger.candidate(each, toy.max_batch, toy.max_wait, self.now)
             for each in queues

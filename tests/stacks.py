@@ -136,8 +136,8 @@ class Stack(Client):
         return found
 
     def workers(self, role=""):
-        """The processes under the stages' keepers."""
-        return [worker for keeper in self.children(role) for worker in keeper.children()]
+        """The processes under the stages' supervisors."""
+        return [worker for supervisor in self.children(role) for worker in supervisor.children()]
 
     def tensor_files(self):
         return list(self.shm.rglob("*.tensors"))

@@ -68,7 +68,7 @@ class Saboteur:
     @asynccontextmanager
     async def _harm_a_replica(self, kind: Kind, stage: Stage) -> AsyncIterator[int]:
         replica = await self._aim(stage)
-        victims = list(replica) if kind.with_keeper else [replica.worker]
+        victims = list(replica) if kind.with_supervisor else [replica.worker]
         if kind.act is Act.KILL:
             signal_all(signal.SIGKILL, victims)
             yield self._journal.running()[replica.worker.pid]

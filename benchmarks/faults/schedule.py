@@ -35,10 +35,10 @@ class Kind:
     seconds: int = 0
     """Until the harness undoes it."""
     stage: Stage | None = None
-    with_keeper: bool = False
+    with_supervisor: bool = False
 
     def __str__(self) -> str:
-        victim = f" {self.stage}{' and keeper' * self.with_keeper}" if self.stage else ""
+        victim = f" {self.stage}{' and supervisor' * self.with_supervisor}" if self.stage else ""
         return f"{self.act}{victim}" + (f", {self.seconds} s" if self.seconds else "")
 
 

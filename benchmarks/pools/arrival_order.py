@@ -48,7 +48,7 @@ class Server:
             loading.warm(processor)
         self._queue, self._arrival = deque[Waiter](), asyncio.Event()
         self._residents, self._loads = OrderedDict[str, Resident](), Counter[str]()
-        self._lanes: dict[int, ThreadPoolExecutor] = {}
+        self._executors: dict[int, ThreadPoolExecutor] = {}
 
     async def predict(self, http: web.Request) -> web.Response:
         name, request = http.match_info["name"], Request(msgspec.json.decode(await http.read())["inputs"])
@@ -90,9 +90,9 @@ class Server:
         oldest.model.close()
 
     async def _run(self, model: Model, batch: list[Waiter]) -> None:
-        if (lanes := getattr(model, "lanes", 1)) not in self._lanes:
-            self._lanes[lanes] = ThreadPoolExecutor(lanes)
-        running = self._lanes[lanes].submit(model.predict, [each.item for each in batch])
+        if (concurrency := getattr(model, "concurrency", 1)) not in self._executors:
+            self._executors[concurrency] = ThreadPoolExecutor(concurrency)
+        running = self._executors[concurrency].submit(model.predict, [each.item for each in batch])
         for waiter, outputs in zip(batch, await asyncio.wrap_future(running), strict=True):
             waiter.outputs.set_result(outputs)
 

@@ -1,4 +1,4 @@
-"""The limit: Batchyard's own engine with no server, kept busy on every lane.
+"""The limit: Batchyard's own engine with no server, kept busy on every execution slot.
 
 Texts are tokenized beforehand, and come 64 at a time, as they could from 64 callers.
 Photos are decoded as they go. It prints its engine's name, and then a count and a rate for each line of
@@ -39,10 +39,10 @@ def main(name: str) -> None:
     while model.optimizing:
         time.sleep(0.1)
     print(model.engine, flush=True)
-    with ThreadPoolExecutor(model.lanes) as lanes:
+    with ThreadPoolExecutor(model.concurrency) as slots:
         for line in sys.stdin:
             keep_busy = partial(_keep_busy, model, itertools.cycle(jobs))
-            counts, rates = zip(*lanes.map(keep_busy, [float(line)] * model.lanes), strict=True)
+            counts, rates = zip(*slots.map(keep_busy, [float(line)] * model.concurrency), strict=True)
             print(sum(counts), sum(rates), flush=True)
 
 
@@ -60,7 +60,7 @@ def _image_jobs(workload: Workload, processor: Processor) -> list[Job]:
 
 
 def _keep_busy(model: NetworkModel, jobs: Iterator[Job], seconds: float) -> tuple[int, float]:
-    """How many items one lane ran, and how many a second."""
+    """How many items one execution slot ran, and how many a second."""
     count, started = 0, time.perf_counter()
     while time.perf_counter() < started + seconds:
         count += len(model.predict(next(jobs)()))

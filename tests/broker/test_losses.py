@@ -73,7 +73,7 @@ def test_items_that_no_live_process_can_reach_are_lost(broker, client):
     assert broker.counts(Stage.INFER) == Count(held=1)
 
 
-def test_a_keepers_word_frees_a_dead_process_items_and_leaves_no_key_of_it(broker, client):
+def test_a_supervisors_word_frees_a_dead_process_items_and_leaves_no_key_of_it(broker, client):
     (culprit, bystander, _), dead = broker.submit(3), broker.work()
     claim_front(dead, 2)
     dead.beat(REPORT)
@@ -84,7 +84,7 @@ def test_a_keepers_word_frees_a_dead_process_items_and_leaves_no_key_of_it(broke
     assert client.keys(f"*{dead.process}*") == []
 
 
-def test_a_keeper_renews_a_lease_and_learns_whether_others_wait(broker, client):
+def test_a_supervisor_renews_a_lease_and_learns_whether_others_wait(broker, client):
     broker.submit()
     work, witness = broker.work(), Witness(broker.url, None, "pool", Stage.PREPROCESS)
     claim_front(work)

@@ -50,16 +50,26 @@ def builders(parent):
 def test_auto_answers_from_torch_then_switches_and_keeps_the_build(tmp_path, no_collector):
     checkpoint = Checkpoint(tmp_path, "faster")
     first, replica = checkpoint.start(), checkpoint.start()
-    assert (first.engine.name, first.optimizing, first.engine.lanes, answer(first)) == ("torch", True, 1, 8)
+    assert (first.engine.name, first.optimizing, first.engine.concurrency, answer(first)) == (
+        "torch",
+        True,
+        1,
+        8,
+    )
     eager = weakref.ref(first.engine)
 
     assert (settled(first), settled(replica)) == ("onnx", "onnx")
     assert eager() is None
-    with ThreadPoolExecutor(first.engine.lanes) as lanes:
-        assert list(lanes.map(lambda n: answer(first, n), range(200))) == [8 * n for n in range(200)]
+    with ThreadPoolExecutor(first.engine.concurrency) as slots:
+        assert list(slots.map(lambda n: answer(first, n), range(200))) == [8 * n for n in range(200)]
 
     later = checkpoint.start()
-    assert (later.engine.name, later.optimizing, later.engine.lanes, answer(later)) == ("onnx", False, 2, 8)
+    assert (later.engine.name, later.optimizing, later.engine.concurrency, answer(later)) == (
+        "onnx",
+        False,
+        2,
+        8,
+    )
 
     checkpoint.export_folder.graph("toy").write_bytes(b"damaged")
     mended = checkpoint.start()

@@ -86,13 +86,13 @@ def test_a_model_that_only_misses_its_deadlines_is_slow_in_the_stage_that_had_it
 def test_counts_go_on_when_a_whole_container_is_killed(pool, tmp_path):
     pool.publish(probe={})
     for restarts in range(3):
-        (keeper,) = pool.start("preprocess", monitor_port=(port := free_port()))
+        (supervisor,) = pool.start("preprocess", monitor_port=(port := free_port()))
         eventually(partial(is_listening, port))
         with Client(port) as monitor:
             eventually(lambda: monitor.get("/readyz").is_success)
             assert total(monitor.get("/metrics").text, "process_restarts_total") == restarts
-        keeper.kill()  # and its child dies with it
-        keeper.wait()
+        supervisor.kill()  # and its child dies with it
+        supervisor.wait()
     assert len(list(tmp_path.rglob("*.metrics"))) == 1
 
 

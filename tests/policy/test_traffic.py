@@ -37,7 +37,7 @@ def random_world(rng, errands):
         )
         world.at(rng.uniform(2, 40), send)
     for toy in rng.choices(toys, k=errands):
-        world.at(rng.uniform(2, 40), partial(world.cache.order, toy.revision, load=rng.random() < 0.5))
+        world.at(rng.uniform(2, 40), partial(world.cache.apply_order, toy.revision, load=rng.random() < 0.5))
         world.at(rng.uniform(2, 40), partial(update, world, toy, rng.choice([None, None, "load"])))
     return world
 

@@ -25,7 +25,7 @@ def stack(tmp_path_factory):
 
 
 def test_a_thousand_good_items_are_answered_among_ten_that_raise_and_three_that_kill(stack, callers):
-    stages, keepers = list(map(str, Stage)), stack.children()
+    stages, supervisors = list(map(str, Stage)), stack.children()
     good = [{"say": number, "size": 1000 + number} for number in range(1000)]
     bad = [{stages[number % 3]: "raise"} for number in range(10)] + [{stage: "kill"} for stage in stages]
     items = random.Random(4).sample(good + bad, 1013)
@@ -38,7 +38,7 @@ def test_a_thousand_good_items_are_answered_among_ten_that_raise_and_three_that_
         killed = f"this input ended its process 3 times: the {stage} process was killed, perhaps for memory"
         message = killed if action == "kill" else f"RuntimeError: {stage} broke"
         assert refusal(response) == (500, "model_error", message)
-    assert stack.children() == keepers
+    assert stack.children() == supervisors
     eventually(lambda: not stack.tensor_files())
 
 
@@ -108,15 +108,15 @@ def test_a_load_that_kills_its_process_is_remembered_and_blamed_on_no_item(pool,
     assert pool.answer(1, "good")["pid"] == worker.pid
 
 
-def test_an_item_that_takes_its_whole_container_along_is_blamed_by_the_next_keeper(pool, gate, callers):
+def test_an_item_that_takes_its_whole_container_along_is_blamed_by_the_next_supervisor(pool, gate, callers):
     pool.publish(probe={})
     pool.start("gateway", "preprocess", "postprocess")
     killer = callers.submit(pool.ask, {"infer": gate.path, "size": LARGE})
     for _ in range(3):
-        (keeper,) = pool.start("infer")
+        (supervisor,) = pool.start("infer")
         gate.reached()
-        worker = worker_of(keeper)
-        keeper.kill()
+        worker = worker_of(supervisor)
+        supervisor.kill()
         eventually(lambda worker=worker: has_ended(worker))
         gate.reset()
     pool.start("infer")
@@ -129,10 +129,10 @@ def test_that_blame_counts_though_a_spare_replica_has_taken_the_item_meanwhile(p
     pool.start("gateway", "preprocess", "postprocess")
     killer = callers.submit(pool.ask, {"infer": gate.path})
     for pod in "abc":
-        (keeper,) = pool.start("infer", pod=pod)
+        (supervisor,) = pool.start("infer", pod=pod)
         gate.reached()
-        worker = worker_of(keeper)
-        keeper.kill()
+        worker = worker_of(supervisor)
+        supervisor.kill()
         eventually(lambda worker=worker: has_ended(worker))
         gate.reset()
     assert not killer.done()
@@ -180,7 +180,7 @@ def test_tensors_too_large_for_redis_fail_their_item(tmp_path, monkeypatch):
 class Probed:
     def __init__(self, pool, stage):
         self._port = free_port()
-        (self.keeper,) = pool.start(stage, monitor_port=self._port, stuck_seconds=3)
+        (self.supervisor,) = pool.start(stage, monitor_port=self._port, stuck_seconds=3)
         eventually(lambda: is_listening(self._port))
 
     def status(self):
@@ -206,7 +206,7 @@ def test_a_probe_passes_while_a_model_is_slow_or_redis_is_away(pool, callers, tm
     with frozen(pool.redis_client().info()["process_id"]):
         until = time.monotonic() + 7
         infer.stays_healthy(lambda: time.monotonic() < until)
-    assert worker_of(infer.keeper).pid == pid
+    assert worker_of(infer.supervisor).pid == pid
 
 
 def test_a_probe_fails_when_a_loop_is_stuck_and_then_the_process_is_replaced(pool):
@@ -214,7 +214,7 @@ def test_a_probe_fails_when_a_loop_is_stuck_and_then_the_process_is_replaced(poo
     worker = Probed(pool, "preprocess")
     pool.start("gateway", "infer", "postprocess")
     pool.answer(1)
-    stuck = worker_of(worker.keeper)
+    stuck = worker_of(worker.supervisor)
     with frozen(stuck.pid):
         eventually(lambda: worker.status() == 503)
         assert pool.answer("after")["say"] == "after"

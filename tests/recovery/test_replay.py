@@ -23,15 +23,15 @@ def hold(pool, gate, callers, stage, **orders):
 
 
 @pytest.mark.parametrize("stage", Stage)
-def test_what_a_killed_process_held_is_run_again_and_its_keeper_stays(pool, gate, callers, stage):
+def test_what_a_killed_process_held_is_run_again_and_its_supervisor_stays(pool, gate, callers, stage):
     pool.publish(probe={})
-    keeper = dict(zip(Stage, pool.start(*Stage, "gateway"), strict=False))[stage]
+    supervisor = dict(zip(Stage, pool.start(*Stage, "gateway"), strict=False))[stage]
     held = hold(pool, gate, callers, stage)
-    (victim := worker_of(keeper)).kill()
+    (victim := worker_of(supervisor)).kill()
     eventually(lambda: has_ended(victim))
     gate.open()
     assert held.result().json()["sum"] == SUM
-    assert keeper.poll() is None
+    assert supervisor.poll() is None
     eventually(lambda: not pool.tensor_files())
 
 

@@ -65,7 +65,7 @@ def test_a_slow_download_or_a_hung_load_holds_up_no_other_load_for_long():
 
 def test_a_model_that_is_asked_for_is_kept_for_its_first_request():
     world = World(*toys("ab"), models=1)
-    world.cache.order(world.toys["a"].revision, load=True)
+    world.cache.apply_order(world.toys["a"].revision, load=True)
     world.run(1)
     world.send("b")
     world.run(3)
@@ -78,7 +78,7 @@ def test_an_unload_waits_for_the_running_batch():
     world = World(Toy("a", item_seconds=5))
     request = world.send("a")
     world.run(1)
-    world.cache.order(world.toys["a"].revision, load=False)
+    world.cache.apply_order(world.toys["a"].revision, load=False)
     world.run(4)
     assert world.loaded() == {"a"}
     world.run(1)
@@ -221,7 +221,7 @@ def test_a_model_in_the_middle_of_a_stream_is_the_last_to_go_though_it_began_fir
     world.use("a")
     id = world.toys["a"].revision.id
     assert world.cache.acquire(id)
-    world.cache.linger(id, 1)
+    world.cache.count_streams(id, 1)
     for _ in range(20):
         world.use("b")
     world.use("c")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from batchyard.stage import memory
+from batchyard.stage.models import memory
 
 
 @pytest.mark.parametrize("allocate", [np.empty, torch.empty, bytearray])
@@ -14,8 +14,8 @@ def test_each_librarys_way_to_run_out_is_known_even_when_wrapped(allocate):
             allocate(2**55)
         except Exception as error:
             raise ValueError("wrapped") from error
-    assert memory.has_run_out(caught.value)
-    assert not memory.has_run_out(ValueError("wrapped"))
+    assert memory.is_out_of_memory(caught.value)
+    assert not memory.is_out_of_memory(ValueError("wrapped"))
 
 
 def test_weights_that_are_mapped_and_not_read_count(tmp_path):

@@ -128,7 +128,7 @@ def assert_same_best_labels(pipeline, name):
 @pytest.mark.parametrize(
     ("engine", "precision"), [("torch", "auto"), ("torch", "bfloat16"), ("compile", "auto")]
 )
-def test_on_cuda_answers_stay_close_with_both_lanes_busy(engine, precision, settings):
+def test_on_cuda_answers_stay_close_with_both_execution_slots_busy(engine, precision, settings):
     def start(name):
         on_gpu = settings.model_copy(update={"device": "cuda"})
         pipeline = Pipeline(pinned(name), on_gpu, engine=engine, precision=precision)
@@ -138,8 +138,8 @@ def test_on_cuda_answers_stay_close_with_both_lanes_busy(engine, precision, sett
 
     before, minilm = torch.cuda.memory_allocated(), start(MINILM)
     assert torch.cuda.memory_allocated() - before >= minilm.model.memory_bytes
-    with ThreadPoolExecutor(minilm.model.lanes) as lanes:
-        found = list(lanes.map(minilm.one, TEXTS * 50))
+    with ThreadPoolExecutor(minilm.model.concurrency) as slots:
+        found = list(slots.map(minilm.one, TEXTS * 50))
     assert least_cosine(found, [*reference_sentences(MINILM)] * 50) >= 0.999
     siglip = start(SIGLIP)
     for inputs, expected in zip((TEXTS, PHOTOS), reference_siglip(), strict=True):

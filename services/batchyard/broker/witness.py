@@ -1,4 +1,4 @@
-"""What a keeper tells Redis about the process that it watches."""
+"""What a supervisor tells Redis about the process that it watches."""
 
 import redis
 
@@ -7,7 +7,7 @@ from batchyard.broker.work import ALIVE_MS
 from batchyard.messages import Blame, Stage
 
 PATIENCE_SECONDS = 1
-"""The keeper has one thread, and its watch must go on while Redis is frozen."""
+"""The supervisor has one thread, and its watch must go on while Redis is frozen."""
 
 
 class Witness:

@@ -20,7 +20,7 @@ Tensors = dict[str, NDArray[Any]]
 
 
 class Engine(Protocol):
-    lanes: int
+    concurrency: int
     """How many calls of `run` may be made at once."""
     memory_bytes: int
 

@@ -178,7 +178,7 @@ class EngineSelector:
 @dataclass
 class _Closed:
     name: str
-    lanes: int = 1
+    concurrency: int = 1
     memory_bytes: int = 0
     is_warming: bool = False
 

@@ -66,7 +66,7 @@ class Pending:
         self.out: dict[str, int] = {}
         """The positions of the items that Redis has, or is being sent, by their ids."""
         self.unexplained: dict[str, int] = {}
-        """Likewise, the attempts that were lost with no blame. A keeper may bring that later."""
+        """Likewise, the attempts that were lost with no blame. A supervisor may bring that later."""
         self.answers: dict[int, Reply] = {}
         self.model: ServedModel | None = None
         self._version, self._most = "", 0

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from batchyard.errors import LoadError
 from batchyard.policy.residency import Limits
 from batchyard.settings import Settings
-from batchyard.stage import memory
-from batchyard.stage.heartbeat import Roster
+from batchyard.stage.heartbeat import PoolRevisions
+from batchyard.stage.models import memory
 from batchyard.tasks import loading
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def why_no_gpu(settings: Settings) -> str | None:
     return None
 
 
-def cache_limits(settings: Settings) -> Callable[[Roster], Limits]:
+def cache_limits(settings: Settings) -> Callable[[PoolRevisions], Limits]:
     """Return a function that gives the cache's limits at each heartbeat.
 
     By default, a model that has the pool to itself may take whatever it can get. Models that share a pool get
@@ -38,7 +38,7 @@ def cache_limits(settings: Settings) -> Callable[[Roster], Limits]:
     except LoadError:  # there is no GPU, which each load will say
         device = None
 
-    def limits(roster: Roster) -> Limits:
+    def limits(roster: PoolRevisions) -> Limits:
         if device and roster.is_shared:
             with contextlib.suppress(RuntimeError):  # the GPU has failed, and the next call ends the process
                 return Limits(stated.models, memory.for_models(device))

@@ -9,18 +9,18 @@ from functools import partial
 from batchyard.engines.device_lock import own_time
 from batchyard.errors import BrokerUnavailable
 from batchyard.infer import device
-from batchyard.infer.alarm import RECONNECT_SECONDS, Alarm
-from batchyard.infer.lanes import Lanes
-from batchyard.infer.resident import ResidentModel
-from batchyard.infer.runner import Runner, Running
+from batchyard.infer.model import LoadedModel
+from batchyard.infer.slots import ExecutionSlots
+from batchyard.infer.streams import Runner, Running
+from batchyard.infer.wakeup import RECONNECT_SECONDS, Wakeup
 from batchyard.messages import Stage, Ticket
 from batchyard.policy import batches, runs
 from batchyard.settings import Settings
 from batchyard.stage import metrics
 from batchyard.stage.jobs import Job, Outcome
-from batchyard.stage.keeper import Keeper
-from batchyard.stage.logbook import Logbook
-from batchyard.stage.station import Station, Turn
+from batchyard.stage.scheduler import BatchLease, Station
+from batchyard.stage.supervisor.activity import ActivityRecorder
+from batchyard.stage.supervisor.process import ProcessSupervisor
 from batchyard.tasks import loading
 
 DEPTH = 8
@@ -30,8 +30,8 @@ LONG_BATCH_SECONDS = 0.25
 
 
 class Infer:
-    def __init__(self, settings: Settings, logbook: Logbook) -> None:
-        self._alarm, self._lanes = Alarm(), Lanes(metrics.count_device_time)
+    def __init__(self, settings: Settings, logbook: ActivityRecorder) -> None:
+        self._alarm, self._lanes = Wakeup(), ExecutionSlots(metrics.count_device_time)
         self._settings, self._logbook, self._stopping = settings, logbook, False
         self._station = Station(
             Stage.INFER, settings, logbook, self._build, device.cache_limits(settings), self._alarm.sound
@@ -68,16 +68,16 @@ class Infer:
         else:
             self._alarm.wait(self._station.look_again_at)
 
-    def _start(self, turn: Turn[ResidentModel] | Running) -> None:
+    def _start(self, turn: BatchLease[LoadedModel] | Running) -> None:
         if isinstance(turn, Running):
             self._runner.step(turn)
         else:
             self._start_batch(turn)
 
-    def _start_batch(self, turn: Turn[ResidentModel]) -> None:
+    def _start_batch(self, turn: BatchLease[LoadedModel]) -> None:
         """Claims it, and has a lane compute it and hand it on."""
         model, queue = turn.resident, turn.waiting.queue
-        lanes = 1 if queue.is_solitary else model.lanes
+        lanes = 1 if queue.is_solitary else model.concurrency
         self._lanes.wait_for_room(lanes)
         jobs = self._station.claim(turn, DEPTH * model.revision.max_batch, partial(self._cut, turn))
         if jobs and model.takes_steps(queue.kind):
@@ -86,7 +86,7 @@ class Infer:
             hand_on = partial(self._station.hand_on, turn.claim)
             self._lanes.start(lanes, partial(self._compute, turn, jobs), hand_on)
 
-    def _cut(self, turn: Turn[ResidentModel], tickets: Sequence[Ticket]) -> list[Ticket]:
+    def _cut(self, turn: BatchLease[LoadedModel], tickets: Sequence[Ticket]) -> list[Ticket]:
         model, queue = turn.resident, turn.waiting.queue
         if queue.is_solitary:
             return [tickets[0]]
@@ -101,7 +101,7 @@ class Infer:
         sizes = model.cost_sizes([ticket.size for ticket in batch])
         return batch[: model.costs[queue.kind].fitting(sizes)]
 
-    def _compute(self, turn: Turn[ResidentModel], jobs: list[Job]) -> list[Outcome]:
+    def _compute(self, turn: BatchLease[LoadedModel], jobs: list[Job]) -> list[Outcome]:
         started, outcomes = own_time(), list[Outcome]()
         try:
             outcomes = turn.resident.run(jobs)
@@ -115,13 +115,13 @@ class Infer:
             self._station.end(turn, seconds, outcomes)
         return outcomes
 
-    def _build(self, fetched: loading.Fetched) -> ResidentModel:
-        make_room = partial(self._station.steward.cache.shed, fetched.revision.id)
-        return ResidentModel(self._settings, fetched, self._logbook, make_room)
+    def _build(self, fetched: loading.Fetched) -> LoadedModel:
+        make_room = partial(self._station.steward.cache.evict_for, fetched.revision.id)
+        return LoadedModel(self._settings, fetched, self._logbook, make_room)
 
 
 def run(settings: Settings) -> None:
-    infer = Infer(settings, Keeper(Stage.INFER, settings).fork())
+    infer = Infer(settings, ProcessSupervisor(Stage.INFER, settings).fork())
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: infer.stop())
     infer.run()

@@ -64,7 +64,7 @@ class CostModel:
     baseline, which is the smallest batch seen, to recent larger batches. The baseline is measured again after
     `RELEARN_AFTER` trimmed batches, so that no wrong estimate lasts.
 
-    The infer loop calls `fitting`, and the lanes call `record`.
+    The infer loop calls `fitting`, and the execution slots call `record`.
     """
 
     def __init__(self) -> None:

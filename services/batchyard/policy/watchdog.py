@@ -88,7 +88,7 @@ class Crash(Struct, frozen=True, array_like=True):
 
 
 class Notes(Struct, tag="notes.1"):
-    """What a stage process is doing, as its keeper reads it."""
+    """What a stage process is doing, as its supervisor reads it."""
 
     process: str
     place: str = ""
@@ -140,7 +140,7 @@ def inheritance(dead: Notes, process: str, why: str, hung: Call | None, now: flo
 
 
 class Watch:
-    """Times a process by the keeper's own ticks, so that a freeze of both counts against no call."""
+    """Times a process by the supervisor's own ticks, so that a freeze of both counts against no call."""
 
     def __init__(self, notes: Notes) -> None:
         self.notes = notes

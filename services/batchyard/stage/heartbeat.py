@@ -9,7 +9,7 @@ from batchyard.broker.work import Work
 from batchyard.errors import BrokerUnavailable
 from batchyard.logs import Trouble
 from batchyard.messages import Elsewhere, Order, Report, ServedModel
-from batchyard.stage.logbook import Logbook
+from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.transport import Transport
 
 BEAT_SECONDS = 1
@@ -18,7 +18,7 @@ PAUSE_SECONDS = 0.02
 SWEEP_SECONDS = 2
 
 
-class Roster:
+class PoolRevisions:
     """One pool's part of the registry."""
 
     def __init__(self, pool: str, version: str | None = None, models: Sequence[ServedModel] = ()) -> None:
@@ -38,13 +38,13 @@ class Heartbeat:
         self,
         work: Work,
         transport: Transport,
-        logbook: Logbook,
+        logbook: ActivityRecorder,
         report: Callable[[], Report],
-        follow: Callable[[Roster, Sequence[Order]], None],
+        follow: Callable[[PoolRevisions, Sequence[Order]], None],
     ) -> None:
         self._work, self._transport, self._logbook = work, transport, logbook
         self._report, self._follow = report, follow
-        self.roster = Roster(work.pool)
+        self.roster = PoolRevisions(work.pool)
         self.elsewhere = Elsewhere()
         self._sweep_at = 0.0
         self._stopping = False
@@ -66,7 +66,7 @@ class Heartbeat:
         with contextlib.suppress(BrokerUnavailable):
             self._work.leave()
             registry = self._work.registry()
-            is_deleted = registry and not Roster(self._work.pool, *registry).revisions
+            is_deleted = registry and not PoolRevisions(self._work.pool, *registry).revisions
             self._transport.sweep(set if is_deleted else self._work.ended)  # no later process may come here
 
     def _keep_beating(self) -> None:
@@ -94,4 +94,4 @@ class Heartbeat:
 
     def _read_roster(self) -> None:
         if registry := self._work.registry():
-            self.roster = Roster(self._work.pool, *registry)
+            self.roster = PoolRevisions(self._work.pool, *registry)

@@ -1,6 +1,6 @@
 """What a stage counts for Prometheus.
 
-The counts lie in mapped files, so they outlast the process, and its keeper can serve them while it is busy.
+The counts lie in mapped files, so they outlast the process, and its supervisor can serve them while it is busy.
 """
 
 import logging
@@ -52,7 +52,7 @@ _RESTARTS = _counter("process_restarts", "Processes that died, hung or got stuck
 _pool = _stage = ""
 
 
-class Meter:
+class ModelMetrics:
     """One model's series. Most start at zero, so that Prometheus sees their first step."""
 
     def __init__(self, model: str) -> None:
@@ -88,8 +88,8 @@ class Meter:
 
 
 @cache
-def of(model: str) -> Meter:
-    return Meter(model)
+def of(model: str) -> ModelMetrics:
+    return ModelMetrics(model)
 
 
 def count_device_time(seconds: float) -> None:
@@ -102,7 +102,7 @@ def count_transfer(*, shared: bool) -> None:
 
 
 def start(pool: str, stage: str, folder: Path | None, *, is_restart: bool) -> None:
-    """Call in a keeper's child. With no folder, or none that can be written, nothing reads the counts."""
+    """Call in a supervisor's child. With no folder, or none that can be written, nothing reads the counts."""
     global _pool, _stage
     _pool, _stage, in_memory = pool, stage, values.ValueClass
     try:
@@ -117,10 +117,10 @@ def start(pool: str, stage: str, folder: Path | None, *, is_restart: bool) -> No
 
 
 def _count_in(folder: Path) -> None:
-    """In the files of the keeper's last child, so that deaths neither reset the counts nor add files."""
+    """In the files of the supervisor's last child, so that deaths neither reset the counts nor add files."""
     folder.mkdir(parents=True, exist_ok=True)
     if shutil.disk_usage(folder).free < LEAST_ROOM_BYTES:
         raise OSError(f"{folder} is full")
     os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
-    names = {os.getpid(): f"keeper{os.getppid()}"}  # what a model forks must write elsewhere
+    names = {os.getpid(): f"supervisor{os.getppid()}"}  # what a model forks must write elsewhere
     values.ValueClass = values.MultiProcessValue(lambda: names.get(pid := os.getpid(), pid))  # type: ignore[no-untyped-call]

@@ -101,7 +101,7 @@ class DualEmbeddingModel(NetworkModel):
     def run_rows(self, rows: Items) -> list[Tensors]:
         """Callers send the same labels with picture after picture, so those are embedded once."""
         keys = [row["input_ids"].tobytes() if "input_ids" in row else b"" for row in rows]
-        known = {key: self._labels.get(key) for key in keys if key}  # another lane may empty the store
+        known = {key: self._labels.get(key) for key in keys if key}  # another batch may empty the store
         lacking = {key: row for key, row in zip(keys, rows, strict=True) if key and known[key] is None}
         learnt = dict(zip(lacking, super().run_rows(list(lacking.values())), strict=True))
         if learnt:

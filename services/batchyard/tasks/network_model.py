@@ -27,7 +27,7 @@ from batchyard.tasks.batching import (
 
 
 class NetworkModel(Model):
-    """`engine`, `lanes` and `memory_bytes` change when `optimizing` ends in a switch."""
+    """`engine`, `concurrency` and `memory_bytes` change when `optimizing` ends in a switch."""
 
     networks: ClassVar[str]
     """The module that builds the networks. It is named, not imported, because it imports torch."""
@@ -89,9 +89,9 @@ class NetworkModel(Model):
         return self._selection.engine.memory_bytes
 
     @property
-    def lanes(self) -> int:
+    def concurrency(self) -> int:
         """How many calls of `predict` may run at once."""
-        return self._selection.engine.lanes
+        return self._selection.engine.concurrency
 
     def predict(self, batch: Sequence[Item]) -> list[Tensors]:
         """Takes items whose tensors have the same names."""

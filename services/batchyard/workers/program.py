@@ -21,8 +21,8 @@ from batchyard.broker.wire import BLOCK_SECONDS, KEEPALIVE
 from batchyard.errors import BrokerUnavailable
 from batchyard.messages import Stage
 from batchyard.settings import Settings
-from batchyard.stage.keeper import Keeper
-from batchyard.workers.steps import Worker
+from batchyard.stage.supervisor.process import ProcessSupervisor
+from batchyard.workers.worker import Worker
 
 TASK = "batchyard.drain"
 RECONNECT_SECONDS = 0.3
@@ -38,7 +38,7 @@ class EagerConsumer(Consumer):  # type: ignore[misc]
 
 
 def run(stage: Stage, settings: Settings) -> None:
-    logbook = Keeper(stage, settings).fork()
+    logbook = ProcessSupervisor(stage, settings).fork()
     worker = Worker(stage, settings, logbook)
     stopping = threading.Event()
     app = _celery(settings, worker.station.work.bell)

@@ -16,7 +16,7 @@ local function free_held_items()
       redis.call('ZREM', keys.held, id)
     elseif not oldest then
       lose(id, 'the ' .. stage .. ' process that held it fell silent')
-      redis.call('SADD', lapsed_key(holder), id) -- its container's next keeper may yet say why
+      redis.call('SADD', lapsed_key(holder), id) -- its container's next supervisor may yet say why
       redis.call('PEXPIRE', lapsed_key(holder), RESTART_MS)
     elseif (tonumber(claim) or oldest) < oldest then
       lose(id, 'the ' .. stage .. ' process that held it lost touch with Redis')

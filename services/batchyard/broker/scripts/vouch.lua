@@ -1,4 +1,4 @@
--- A keeper says that its process is at work, though a call that holds the GIL may have stopped its heartbeat.
+-- A supervisor says that its process is at work, though a call that holds the GIL may have stopped its heartbeat.
 -- ARGV: pool, stage, place, process, ms that its report stands
 -- Returns 1 if the process keeps others waiting: it holds several items, or some are queued for it.
 

@@ -41,7 +41,7 @@ def build(
     calls = [(name, sample) for name in networks for sample in samples[name][1:]]
     if fault := _find_fault(eager, exported, calls, precision):
         return ExportResult(fault=fault)
-    # Each is timed as it runs under load: torch on all the threads, ONNX Runtime in one-thread lanes.
+    # Each is timed as it runs under load: torch on all the threads, ONNX Runtime on one per batch.
     torch.set_num_threads(threads)
     return ExportResult(networks=tuple(networks), speedup=_speedup(eager, exported, calls))
 

@@ -27,7 +27,7 @@ class OnnxEngine:
     is_warming = False
 
     def __init__(self, graphs: Mapping[str, Path], threads: int, max_memory: int | None = None) -> None:
-        self.lanes = threads
+        self.concurrency = threads
         sizes = {name: size_of(graph.parent) for name, graph in graphs.items()}  # large weights lie beside it
         copies = count_copies(sizes, threads, max_memory)
         self.memory_bytes = sum(sizes[name] * copies[name] for name in graphs)

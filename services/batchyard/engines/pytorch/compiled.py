@@ -32,7 +32,7 @@ CompileJob = Callable[["CompiledEngine"], None]
 
 class CompiledEngine:
     def __init__(self, eager: EagerEngine, model: str, recipe: Recipe, precision: str) -> None:
-        self.lanes, self.memory_bytes = eager.lanes, eager.memory_bytes
+        self.concurrency, self.memory_bytes = eager.concurrency, eager.memory_bytes
         self._eager, self._model, self._precision = eager, model, precision
         self._lock = threading.Lock()
         self._calls: Counter[Key] = Counter()

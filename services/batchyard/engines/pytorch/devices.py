@@ -14,7 +14,7 @@ NetworkLock = AbstractContextManager[object]
 
 
 class Cpu:
-    lanes = 1
+    concurrency = 1
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -35,10 +35,10 @@ class Cpu:
 class Cuda:
     """All calls compute on the default stream, one behind another. Each thread copies on a stream of its own.
 
-    So with two lanes, one batch's tensors travel while the other batch computes.
+    So with two execution slots, one batch's tensors travel while the other batch computes.
     """
 
-    lanes = 2
+    concurrency = 2
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype

@@ -29,7 +29,7 @@ class EagerEngine:
                 "this %s has no bfloat16 instructions, so that precision will be slow", device.upper()
             )
         self.networks = torch.nn.ModuleDict(networks).eval().to(device)
-        self.lanes, self.precision = self.device.lanes, precision
+        self.concurrency, self.precision = self.device.concurrency, precision
         self.lock = DeviceLock()
         """Held while a network runs, since some change their own state as they do."""
         tensors = itertools.chain(self.networks.parameters(), self.networks.buffers())

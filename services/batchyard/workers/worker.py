@@ -11,10 +11,10 @@ from batchyard.messages import ModelState, Stage
 from batchyard.policy import batches
 from batchyard.policy.residency import Limits
 from batchyard.settings import Settings
-from batchyard.stage.heartbeat import Roster
+from batchyard.stage.heartbeat import PoolRevisions
 from batchyard.stage.jobs import Job, Outcome, bytes_sent
-from batchyard.stage.logbook import Logbook
-from batchyard.stage.station import Station, Turn
+from batchyard.stage.scheduler import BatchLease, Station
+from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.tasks import loading
 
 MOST_PROCESSORS = 64
@@ -22,7 +22,7 @@ LINGER_SECONDS = 2
 """How long a task stays to answer the bell itself. A new one for each group would cost more than its work."""
 
 
-class ResidentProcessor:
+class LoadedProcessor:
     memory_bytes = 0
 
     def __init__(self, stage: Stage, fetched: loading.Fetched) -> None:
@@ -52,15 +52,13 @@ class ResidentProcessor:
 
 
 class Worker:
-    def __init__(self, stage: Stage, settings: Settings, logbook: Logbook) -> None:
-        def limits(roster: Roster) -> Limits:
+    def __init__(self, stage: Stage, settings: Settings, logbook: ActivityRecorder) -> None:
+        def limits(roster: PoolRevisions) -> Limits:
             return Limits(models=settings.max_models or MOST_PROCESSORS + len(roster.pinned))
 
         self._logbook = logbook
-        self.station = Station(stage, settings, logbook, partial(ResidentProcessor, stage), limits)
-        self._step = (
-            ResidentProcessor.preprocess if stage is Stage.PREPROCESS else ResidentProcessor.postprocess
-        )
+        self.station = Station(stage, settings, logbook, partial(LoadedProcessor, stage), limits)
+        self._step = LoadedProcessor.preprocess if stage is Stage.PREPROCESS else LoadedProcessor.postprocess
         self._pace = batches.Averages()
 
     def drain(self, stopping: Callable[[], bool]) -> None:
@@ -75,7 +73,7 @@ class Worker:
         for turn in self.station.last_turns():
             self._take(turn)
 
-    def _take(self, turn: Turn[ResidentProcessor]) -> None:
+    def _take(self, turn: BatchLease[LoadedProcessor]) -> None:
         queue = turn.waiting.queue
         jobs = self.station.claim(turn, batches.group_length(self._pace.of(queue)), batches.cut_group)
         outcomes, seconds = self._run(turn, jobs)
@@ -84,7 +82,7 @@ class Worker:
         self.station.end(turn, seconds, outcomes)
         self.station.hand_on(turn.claim, outcomes, untouched=jobs[len(outcomes) :])
 
-    def _run(self, turn: Turn[ResidentProcessor], jobs: list[Job]) -> tuple[list[Outcome], float]:
+    def _run(self, turn: BatchLease[LoadedProcessor], jobs: list[Job]) -> tuple[list[Outcome], float]:
         started, outcomes, sent = time.perf_counter(), [], []
         for job in jobs:
             outcomes.append(job.attempt(partial(self._call, turn.resident, len(jobs))))
@@ -93,6 +91,6 @@ class Worker:
                 break
         return outcomes, time.perf_counter() - started
 
-    def _call(self, processor: ResidentProcessor, group: int, job: Job) -> Outcome:
+    def _call(self, processor: LoadedProcessor, group: int, job: Job) -> Outcome:
         with self._logbook.calling([job]):
             return self._step(processor, job, group)

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Lanes:
+class ExecutionSlots:
     """Batches run side by side only as far as every one of them allows.
 
     The lowest free lane is always taken, so a model that runs alone always sees the same thread.

@@ -11,7 +11,7 @@ from batchyard.errors import BrokerUnavailable
 RECONNECT_SECONDS = 0.5
 
 
-class Alarm:
+class Wakeup:
     """Wakes the loop. It is a queue, since that is safe to use from a signal handler."""
 
     def __init__(self) -> None:

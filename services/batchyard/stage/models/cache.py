@@ -10,8 +10,9 @@ from batchyard.errors import AUTHOR_ERRORS, BrokerUnavailable, NoRoomYet, descri
 from batchyard.messages import ModelState, Revision
 from batchyard.policy import residency
 from batchyard.policy.residency import Limits, Need, Needs, Phase
-from batchyard.stage import memory, metrics
-from batchyard.stage.entry import Entry, R
+from batchyard.stage import metrics
+from batchyard.stage.models import memory
+from batchyard.stage.models.entry import Entry, R
 from batchyard.tasks.loading import Fetched
 
 SHED_SECONDS = 5
@@ -26,7 +27,7 @@ def in_background(work: Callable[[], None]) -> None:
     threading.Thread(target=work, name="loader", daemon=True).start()  # a download must not hold up an exit
 
 
-class Cache(Generic[R]):
+class ModelCache(Generic[R]):
     """Residents by revision id. Any thread may call it, and none waits for a load."""
 
     def __init__(
@@ -57,12 +58,12 @@ class Cache(Generic[R]):
         entry = self._entries.get(id)
         return entry is None or not entry.is_present
 
-    def refusal(self, id: str) -> str | None:
+    def load_error(self, id: str) -> str | None:
         """Why its items cannot be served, while its load backs off."""
         entry = self._entries.get(id)
         return entry.error if entry and self._clock() < entry.retry_at else None
 
-    def expect(self, revisions: Iterable[Revision], awaited: Needs) -> None:
+    def set_demand(self, revisions: Iterable[Revision], awaited: Needs) -> None:
         """Says what waits in the queues, and starts what that calls for."""
         with self._lock:
             before, self._awaited = self._awaited, awaited
@@ -71,7 +72,7 @@ class Cache(Generic[R]):
             if not all(map(self.is_ready, (*awaited, *before))):
                 self._tend()
 
-    def follow(
+    def set_registry(
         self, declared: Collection[str], pinned: Collection[Revision], successors: Collection[Revision]
     ) -> None:
         """Says what the registry holds. Call it every so often, since some rules wait on time."""
@@ -84,7 +85,7 @@ class Cache(Generic[R]):
                     del self._entries[id]
             self._tend()
 
-    def order(self, revision: Revision, *, load: bool) -> None:
+    def apply_order(self, revision: Revision, *, load: bool) -> None:
         with self._lock:
             entry = self._entry(revision)
             entry.asked = load and entry.phase is not Phase.LOADED and self._clock() >= entry.retry_at
@@ -102,7 +103,7 @@ class Cache(Generic[R]):
             entry.served, entry.used_at = True, self._clock()
             return entry.resident
 
-    def linger(self, id: str, change: int) -> None:
+    def count_streams(self, id: str, change: int) -> None:
         """Says that one more, or one fewer, of those who have acquired it takes many steps."""
         with self._lock:
             self._entries[id].lingerers += change
@@ -116,7 +117,7 @@ class Cache(Generic[R]):
                 self._lock.notify_all()
                 self._tend()
 
-    def shed(self, id: str) -> bool:
+    def evict_for(self, id: str) -> bool:
         """Evicts a model for one that has run out of memory, and waits for that. False if none can go."""
         with self._lock:
             needy, present = self._entries[id], self._present()
@@ -234,7 +235,7 @@ class Cache(Generic[R]):
         else:
             self._admit(entry)
         if entry.phase is Phase.COLD:
-            memory.give_back(collect=True)  # what a failed load had allocated
+            memory.release_unused(collect=True)  # what a failed load had allocated
         with self._lock:
             self._tend()
 
@@ -253,7 +254,7 @@ class Cache(Generic[R]):
         entry.close_resident()
         entry.release_files()
         metrics.of(entry.revision.model).evictions.inc()
-        memory.give_back(collect=entry.revision.custom is not None or entry.revision.engine == "compile")
+        memory.release_unused(collect=entry.revision.custom is not None or entry.revision.engine == "compile")
         with self._lock:
             self._let_go(entry)
             self._tend()

@@ -9,9 +9,9 @@ from functools import partial
 
 from batchyard.errors import BrokerUnavailable, describe
 from batchyard.messages import Checked, Revision
-from batchyard.stage.cache import in_background
+from batchyard.stage.models.cache import in_background
 
-AT_ONCE = 4
+MAX_CONCURRENT_CHECKS = 4
 """For each kind of source."""
 LONGEST_DELAY = 60.0
 
@@ -29,7 +29,7 @@ class _Check:
         return self.draft.source.partition(":")[0]
 
 
-class Checker:
+class SourceResolver:
     def __init__(
         self,
         check: Callable[[Revision], Checked],
@@ -47,7 +47,7 @@ class Checker:
             self._checks = {draft.id: self._checks.get(draft.id) or _Check(draft) for draft in drafts}
             running = Counter(each.scheme for each in self._checks.values() if each.running)
             for scheme in {each.scheme for each in self._checks.values()}:
-                for _ in range(AT_ONCE - running[scheme]):
+                for _ in range(MAX_CONCURRENT_CHECKS - running[scheme]):
                     if first := self._take(scheme):
                         self._start(partial(self._work_through, first))
 

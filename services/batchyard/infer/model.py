@@ -10,13 +10,14 @@ from functools import partial
 from batchyard import logs
 from batchyard.authoring import Item, Model
 from batchyard.errors import AUTHOR_ERRORS
-from batchyard.infer.run import Run
+from batchyard.infer.streaming_batch import Run
 from batchyard.messages import ModelState
 from batchyard.policy.batches import CostModel
 from batchyard.settings import Settings
-from batchyard.stage import memory, metrics
+from batchyard.stage import metrics
 from batchyard.stage.jobs import Job, Outcome
-from batchyard.stage.logbook import Logbook
+from batchyard.stage.models import memory
+from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.tasks import loading
 from batchyard.tasks.checked_model import CheckedModel
 from batchyard.tasks.network_model import NetworkModel
@@ -29,9 +30,13 @@ CRAMPED_SECONDS = 60
 """How long batches stay short after one has run out of memory."""
 
 
-class ResidentModel:
+class LoadedModel:
     def __init__(
-        self, settings: Settings, fetched: loading.Fetched, logbook: Logbook, make_room: Callable[[], bool]
+        self,
+        settings: Settings,
+        fetched: loading.Fetched,
+        logbook: ActivityRecorder,
+        make_room: Callable[[], bool],
     ) -> None:
         """`make_room` evicts some other model, and says whether it could."""
         started = time.monotonic()
@@ -57,9 +62,9 @@ class ResidentModel:
         return self._network.memory_bytes if self._network else self._memory_bytes
 
     @property
-    def lanes(self) -> int:
+    def concurrency(self) -> int:
         """How many batches may share the device with one of this model's, that one included."""
-        return self._network.lanes if self._network else 1
+        return self._network.concurrency if self._network else 1
 
     @property
     def longest_batch(self) -> int:
@@ -101,9 +106,9 @@ class ResidentModel:
             try:
                 return make(), in_use() - before
             except AUTHOR_ERRORS as error:
-                if not memory.has_run_out(error) or not self._make_room():
+                if not memory.is_out_of_memory(error) or not self._make_room():
                     raise
-            memory.give_back(collect=True)
+            memory.release_unused(collect=True)
 
     def _admit(self, jobs: Sequence[Job]) -> tuple[Batch, list[Outcome]]:
         batch, refused = Batch(), list[Outcome]()
@@ -125,7 +130,7 @@ class ResidentModel:
             with self._logbook.calling([job for job, _ in batch]):
                 return self._run_whole(batch)
         except AUTHOR_ERRORS as error:
-            is_relieved = memory.has_run_out(error) and self._relieve(len(batch))
+            is_relieved = memory.is_out_of_memory(error) and self._relieve(len(batch))
             if not is_relieved and len(batch) == 1:
                 return [batch[0][0].fail(error)]
             if not is_relieved:
@@ -133,7 +138,7 @@ class ResidentModel:
         # Only here has the traceback let go of the batch's memory.
         if not is_relieved:  # alone, only the items that caused it fail
             return [outcome for member in batch for outcome in self._predict([member])]
-        memory.give_back(collect=False)
+        memory.release_unused(collect=False)
         return self._predict(batch)
 
     def _tell_of_split(self, error: BaseException) -> None:

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from batchyard.policy.watchdog import Notes
-from batchyard.stage.logbook import Logbook
-from batchyard.stage.slate import Slate
+from batchyard.stage.supervisor.activity import ActivityRecorder
+from batchyard.stage.supervisor.state_file import CrashStateFile
 
 JOBS = [SimpleNamespace(revision="r", item="a", timeout=40)]
 
@@ -13,10 +13,10 @@ JOBS = [SimpleNamespace(revision="r", item="a", timeout=40)]
 @pytest.fixture
 def call(monkeypatch):
     """Logs a call of so many seconds, and returns how many it was allowed while others waited."""
-    slate, clock = Slate("logbook-test"), SimpleNamespace(now=0)
-    logbook = Logbook(slate, Notes("p"))
+    slate, clock = CrashStateFile("logbook-test"), SimpleNamespace(now=0)
+    logbook = ActivityRecorder(slate, Notes("p"))
     times = SimpleNamespace(monotonic=lambda: clock.now, time=time.time)
-    monkeypatch.setattr("batchyard.stage.logbook.time", times)
+    monkeypatch.setattr("batchyard.stage.supervisor.activity.time", times)
 
     def call(seconds, goes_on=False):
         with logbook.calling(JOBS, goes_on=goes_on):

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from batchyard.infer.lanes import Lanes
+from batchyard.infer.slots import ExecutionSlots
 
 
 @pytest.mark.parametrize(
@@ -11,10 +11,10 @@ from batchyard.infer.lanes import Lanes
 )
 def test_batches_share_the_device_only_if_all_of_them_allow_it(running, joining, fits):
     finish = threading.Event()
-    with Lanes() as lanes, ThreadPoolExecutor() as threads:
+    with ExecutionSlots() as slots, ThreadPoolExecutor() as threads:
         for allowed in running:
-            lanes.start(allowed, finish.wait, lambda _: None)
-        room = threads.submit(lanes.wait_for_room, joining)
+            slots.start(allowed, finish.wait, lambda _: None)
+        room = threads.submit(slots.wait_for_room, joining)
         try:
             if fits:
                 room.result(30)
@@ -28,8 +28,8 @@ def test_batches_share_the_device_only_if_all_of_them_allow_it(running, joining,
 
 def test_a_model_that_runs_alone_stays_on_one_thread():
     seen = []
-    with Lanes() as lanes:
+    with ExecutionSlots() as slots:
         for _ in range(50):
-            lanes.wait_for_room(1)
-            lanes.start(1, threading.get_ident, seen.append)
+            slots.wait_for_room(1)
+            slots.start(1, threading.get_ident, seen.append)
     assert (len(seen), len(set(seen))) == (50, 1)

@@ -1,13 +1,13 @@
 from batchyard.errors import LoadError
 from batchyard.messages import Checked
-from batchyard.stage.checker import AT_ONCE, Checker
+from batchyard.stage.models.resolver import MAX_CONCURRENT_CHECKS, SourceResolver
 from tests.stacks import resource, served
 
 
 class Bench:
     def __init__(self):
         self.now, self.asked, self.threads, self.broken = 0, [], [], False
-        self.checker = Checker(self._check, lambda: None, lambda: self.now, self.threads.append)
+        self.checker = SourceResolver(self._check, lambda: None, lambda: self.now, self.threads.append)
 
     def _check(self, draft):
         self.asked.append(self.now)
@@ -46,6 +46,6 @@ def test_a_silent_hub_holds_up_no_other_kind_of_source():
     bench, on_the_hub, local = Bench(), [draft(f"hf://org/m{n}") for n in range(50)], draft("file:///m")
     bench.checker.follow(on_the_hub)
     hung, bench.threads[:] = list(bench.threads), []
-    assert (len(hung), list(bench.follow(*on_the_hub, local))) == (AT_ONCE, [local.id])
+    assert (len(hung), list(bench.follow(*on_the_hub, local))) == (MAX_CONCURRENT_CHECKS, [local.id])
     hung[0]()
-    assert len(bench.checker.results()) == 51 - (AT_ONCE - 1)
+    assert len(bench.checker.results()) == 51 - (MAX_CONCURRENT_CHECKS - 1)

@@ -13,11 +13,11 @@ from batchyard.policy.replicas import Stance, Warmth
 from batchyard.policy.residency import Limits, Need
 from batchyard.policy.scheduler import WEIGHTS, Ledger
 from batchyard.settings import Settings
-from batchyard.stage.cache import Cache
-from batchyard.stage.checker import Checker
-from batchyard.stage.entry import R
-from batchyard.stage.heartbeat import Heartbeat, Roster
-from batchyard.stage.logbook import Logbook
+from batchyard.stage.heartbeat import Heartbeat, PoolRevisions
+from batchyard.stage.models.cache import ModelCache
+from batchyard.stage.models.entry import R
+from batchyard.stage.models.resolver import SourceResolver
+from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.tasks import loading
 from batchyard.transport import Transport
 
@@ -41,17 +41,19 @@ class Steward(Generic[R]):
         self,
         work: Work,
         transport: Transport,
-        logbook: Logbook,
+        logbook: ActivityRecorder,
         settings: Settings,
         build: Callable[[loading.Fetched], R],
-        limits: Callable[[Roster], Limits],
+        limits: Callable[[PoolRevisions], Limits],
         on_change: Callable[[], None],
     ) -> None:
         self._work, self._settings, self._limits, self._on_change = work, settings, limits, on_change
         self._logbook, self._build = logbook, build
         self.heartbeat = Heartbeat(work, transport, logbook, self._report, self._follow)
-        self.cache: Cache[R] = Cache(self._fetch, self._load, limits(self.heartbeat.roster), self._changed)
-        self._checker = Checker(self._check, self.heartbeat.hurry)
+        self.cache: ModelCache[R] = ModelCache(
+            self._fetch, self._load, limits(self.heartbeat.roster), self._changed
+        )
+        self._checker = SourceResolver(self._check, self.heartbeat.hurry)
         mounted = settings.claims_dir.glob("*") if settings.claims_dir else ()
         self._claims = frozenset(folder.name for folder in mounted)
         self._colleagues: tuple[float, list[Report]] = -math.inf, []
@@ -90,14 +92,14 @@ class Steward(Generic[R]):
                 need = Need(ledger.unserved_since(queue), items, insistent=stance is Stance.LOAD)
                 needs[revision.id] = need + needs[revision.id] if revision.id in needs else need
                 ours.append((waiting, revision))
-        self.cache.expect((revision for _, revision in ours), needs)
+        self.cache.set_demand((revision for _, revision in ours), needs)
         return Stock(
             [(each, revision) for each, revision in ours if self.cache.is_ready(revision.id)], hopeless
         )
 
     def _loadable(self, id: str) -> Revision | LoadError:
         try:
-            if why := self.cache.refusal(id):
+            if why := self.cache.load_error(id):
                 raise LoadError(why)
             return self.cache.revision(id) or self._work.revision(id)
         except LoadError as error:
@@ -146,14 +148,14 @@ class Steward(Generic[R]):
             self._logbook.ready()
         return self._is_ready
 
-    def _follow(self, roster: Roster, orders: Sequence[Order]) -> None:
+    def _follow(self, roster: PoolRevisions, orders: Sequence[Order]) -> None:
         if self._work.stage is Stage.PREPROCESS:
             self._checker.follow(roster.drafts)
         self.cache.limits = self._limits(roster)
-        self.cache.follow(roster.revisions, roster.pinned, roster.successors)
+        self.cache.set_registry(roster.revisions, roster.pinned, roster.successors)
         for order in orders:
             if revision := roster.revisions.get(order.revision):
-                self.cache.order(revision, load=order.load)
+                self.cache.apply_order(revision, load=order.load)
 
     def _changed(self) -> None:
         self.heartbeat.hurry()

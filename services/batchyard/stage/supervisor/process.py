@@ -29,8 +29,8 @@ from batchyard.policy.watchdog import Call, Death, Notes, Watch
 from batchyard.resources import quantities
 from batchyard.settings import Settings
 from batchyard.stage import metrics, spans
-from batchyard.stage.logbook import Logbook
-from batchyard.stage.slate import Slate
+from batchyard.stage.supervisor.activity import ActivityRecorder
+from batchyard.stage.supervisor.state_file import CrashStateFile
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +40,14 @@ SHORTEST_LIFE_SECONDS = 1
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD)
 
 
-class Keeper:
+class ProcessSupervisor:
     def __init__(self, stage: Stage, settings: Settings) -> None:
         if settings.pool is None:
             raise SetupError("BATCHYARD_POOL is not set: it names the pool that this process works for")
         self._pool, self._stage, self._stuck_seconds = settings.pool, stage, settings.stuck_seconds
         self._witness = Witness(*settings.redis, settings.pool, stage)
         self._listener = monitor.open_port(settings)
-        self._slate = Slate(f"{settings.pool}-{stage}")
+        self._slate = CrashStateFile(f"{settings.pool}-{stage}")
         needs_folder = self._listener and not settings.metrics_dir
         self._own_folder = _folder_beside(self._slate.path) if needs_folder else None
         self._metrics_dir = settings.metrics_dir or self._own_folder
@@ -57,7 +57,7 @@ class Keeper:
         self._stopping = self._frozen = False
         self._ticked_at = time.monotonic()
 
-    def fork(self) -> Logbook:
+    def fork(self) -> ActivityRecorder:
         """Returns in each new child. The parent stays in here, and exits when it has been told to stop."""
         if earlier := self._slate.read():
             self._bury(earlier, "was killed with its parent, as a container is when its memory runs out")
@@ -74,7 +74,7 @@ class Keeper:
                 is_restart = self._watch.notes.last_death is not None
                 metrics.start(self._pool, self._stage, self._metrics_dir, is_restart=is_restart)
                 spans.start(self._stage)
-                return Logbook(self._slate, self._watch.notes)
+                return ActivityRecorder(self._slate, self._watch.notes)
             self._keep(child)
             kill_children()  # what its models had started, which would keep their memory
         return self._exit(0)
@@ -188,7 +188,7 @@ class Keeper:
 
 
 def _folder_beside(slate: Path | None) -> Path | None:
-    """For the counts. Like the slate, it passes to the next keeper when a whole container is killed."""
+    """For the counts. Like the slate, it passes to the next supervisor when a whole container is killed."""
     try:
         if slate is None:
             raise OSError("the temporary folder cannot be written")

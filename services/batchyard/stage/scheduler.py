@@ -23,11 +23,11 @@ from batchyard.policy.shares import Room, Shares
 from batchyard.settings import Settings
 from batchyard.shm import SharedFolder
 from batchyard.stage import metrics
-from batchyard.stage.entry import R
-from batchyard.stage.heartbeat import Roster
+from batchyard.stage.heartbeat import PoolRevisions
 from batchyard.stage.jobs import Job, Outcome, bytes_sent, timings_of
-from batchyard.stage.logbook import Logbook
-from batchyard.stage.steward import Steward, Stock
+from batchyard.stage.models.entry import R
+from batchyard.stage.models.manager import Steward, Stock
+from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.tasks.loading import Fetched
 from batchyard.transport import Allowance, Transport
 
@@ -44,7 +44,7 @@ U = TypeVar("U", bound=Underway)
 
 
 @dataclass
-class Turn(Generic[R]):
+class BatchLease(Generic[R]):
     """The queue whose turn it is, and what runs its items. Give it to `Station.end`, then to `hand_on`."""
 
     claim: int
@@ -60,12 +60,12 @@ class Station(Generic[R]):
         self,
         stage: Stage,
         settings: Settings,
-        logbook: Logbook,
+        logbook: ActivityRecorder,
         build: Callable[[Fetched], R],
-        limits: Callable[[Roster], Limits],
+        limits: Callable[[PoolRevisions], Limits],
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
-        assert settings.pool, "the keeper has seen to that"
+        assert settings.pool, "the supervisor has seen to that"
         self._stage, self._shm_size, self._logbook = stage, settings.shm_size, logbook
         self._transport = Transport(SharedFolder(settings.shm_dir))
         self.work = Work(*settings.redis, settings.pool, stage, self._transport.place, logbook.process)
@@ -95,7 +95,7 @@ class Station(Generic[R]):
             self._refuse(waiting, error)
         return snapshot, stock
 
-    def next_turn(self, underway: Sequence[U] = ()) -> Turn[R] | U | None:
+    def next_turn(self, underway: Sequence[U] = ()) -> BatchLease[R] | U | None:
         """A queue's turn, or that of a batch `underway` to take its next step. None when nothing can run."""
         while True:
             snapshot, (ready, hopeless) = self.look()
@@ -122,7 +122,7 @@ class Station(Generic[R]):
 
     def last_turns(
         self, underway: Callable[[], Sequence[U]] = tuple, pause: Callable[[float], None] = time.sleep
-    ) -> Iterator[Turn[R] | U]:
+    ) -> Iterator[BatchLease[R] | U]:
         """After a signal to stop: those of batches under way, and of tensors that no other can reach."""
         self.steward.is_leaving = True
         self.steward.heartbeat.hurry()
@@ -137,7 +137,9 @@ class Station(Generic[R]):
                     pause(LOOK_AGAIN_SECONDS)
                 debt = self.work.retire()
 
-    def claim(self, turn: Turn[R], depth: int, cut: Callable[[list[Ticket]], list[Ticket]]) -> list[Job]:
+    def claim(
+        self, turn: BatchLease[R], depth: int, cut: Callable[[list[Ticket]], list[Ticket]]
+    ) -> list[Job]:
         """Claims what `cut` picks from the `depth` tickets in front. It may win fewer, or none."""
         self._ledger.serve(turn.waiting.queue, time.monotonic())
         try:
@@ -146,11 +148,11 @@ class Station(Generic[R]):
         except BrokerUnavailable:
             return []
 
-    def charge(self, turn: Turn[R], seconds: float) -> None:
+    def charge(self, turn: BatchLease[R], seconds: float) -> None:
         self._ledger.charge(turn.waiting.queue, seconds, time.monotonic())
         metrics.of(turn.model).busy.inc(seconds)
 
-    def end(self, turn: Turn[R], seconds: float, outcomes: Sequence[Outcome]) -> None:
+    def end(self, turn: BatchLease[R], seconds: float, outcomes: Sequence[Outcome]) -> None:
         """Call when the work is done. The turn lets go of its resident, which may then be evicted."""
         queue = turn.waiting.queue
         self.charge(turn, seconds)
@@ -173,11 +175,11 @@ class Station(Generic[R]):
         finally:
             self.work.close_claim(claim)
 
-    def _open_turn(self, waiting: Waiting, room: Room, allowance: Allowance) -> Turn[R] | None:
+    def _open_turn(self, waiting: Waiting, room: Room, allowance: Allowance) -> BatchLease[R] | None:
         """None if the model is on its way out of the cache."""
         cache, id = self.steward.cache, waiting.queue.revision
         if (revision := cache.revision(id)) and (resident := cache.acquire(id)):
-            return Turn(self.work.open_claim(), waiting, revision.model, resident, room, allowance)
+            return BatchLease(self.work.open_claim(), waiting, revision.model, resident, room, allowance)
         return None
 
     def _candidate(

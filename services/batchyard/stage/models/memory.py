@@ -54,7 +54,7 @@ def in_use(device: str) -> int:
     return total
 
 
-def give_back(*, collect: bool) -> None:
+def release_unused(*, collect: bool) -> None:
     """Returns freed memory to the system. `collect` is for what lies in cycles: modules, compiled code."""
     if collect:
         gc.collect()
@@ -64,7 +64,7 @@ def give_back(*, collect: bool) -> None:
         _malloc_trim(0)
 
 
-def has_run_out(error: BaseException | None) -> bool:
+def is_out_of_memory(error: BaseException | None) -> bool:
     """Libraries say so only in words, and some wrap the error in their own."""
     return any(
         isinstance(each, MemoryError) or any(words in str(each).lower() for words in _OUT_OF_MEMORY)

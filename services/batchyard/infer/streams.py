@@ -9,14 +9,14 @@ from typing import Self
 
 from batchyard.engines.device_lock import own_time
 from batchyard.errors import BrokerUnavailable
-from batchyard.infer.lanes import Lanes
-from batchyard.infer.resident import ResidentModel
-from batchyard.infer.run import Run, Step
+from batchyard.infer.model import LoadedModel
+from batchyard.infer.slots import ExecutionSlots
+from batchyard.infer.streaming_batch import Run, Step
 from batchyard.messages import read_chunk_id
 from batchyard.policy.runs import Underway
 from batchyard.stage import metrics
 from batchyard.stage.jobs import Job, timings_of
-from batchyard.stage.station import Station, Turn
+from batchyard.stage.scheduler import BatchLease, Station
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +25,14 @@ log = logging.getLogger(__name__)
 class Running(Underway):
     """It keeps its turn open, and so its model loaded, until it is over."""
 
-    turn: Turn[ResidentModel]
+    turn: BatchLease[LoadedModel]
     run: Run
 
 
 class Runner:
-    def __init__(self, station: Station[ResidentModel], lanes: Lanes, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, station: Station[LoadedModel], lanes: ExecutionSlots, on_change: Callable[[], None]
+    ) -> None:
         self._station, self._lanes, self._on_change = station, lanes, on_change
         self._running: list[Running] = []
 
@@ -44,17 +46,17 @@ class Runner:
     def underway(self) -> list[Running]:
         return self._running.copy()
 
-    def begin(self, turn: Turn[ResidentModel], jobs: Sequence[Job]) -> None:
+    def begin(self, turn: BatchLease[LoadedModel], jobs: Sequence[Job]) -> None:
         model = turn.resident
         sizes = model.revision.max_batch, model.longest_batch
         running = Running(turn.waiting, len(jobs), time.monotonic(), True, *sizes, turn, model.begin(jobs))
         self._running.append(running)
-        self._station.steward.cache.linger(turn.waiting.queue.revision, 1)
+        self._station.steward.cache.count_streams(turn.waiting.queue.revision, 1)
         self.step(running)
 
     def step(self, running: Running) -> None:
         running.is_stepping = True
-        lanes = 1 if running.waiting.queue.is_solitary else running.turn.resident.lanes
+        lanes = 1 if running.waiting.queue.is_solitary else running.turn.resident.concurrency
         self._lanes.wait_for_room(lanes)
         self._lanes.start(lanes, partial(self._compute, running), partial(self._publish, running))
 
@@ -90,7 +92,7 @@ class Runner:
     def _rest(self, running: Running) -> None:
         if running.run.is_over:
             self._running.remove(running)
-            self._station.steward.cache.linger(running.waiting.queue.revision, -1)
+            self._station.steward.cache.count_streams(running.waiting.queue.revision, -1)
             self._station.end(running.turn, 0, ())
             self._station.work.close_claim(running.turn.claim)
         else:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from batchyard.errors import FatalError, causes, describe
 from batchyard.policy.watchdog import Call, Notes, Pace
 from batchyard.stage.jobs import Job
-from batchyard.stage.slate import Slate
+from batchyard.stage.supervisor.state_file import CrashStateFile
 
 log = logging.getLogger(__name__)
 
@@ -27,10 +27,10 @@ _STICKY = re.compile(
 """After one of these, every later call on the device fails too."""
 
 
-class Logbook:
+class ActivityRecorder:
     """Any thread may call it."""
 
-    def __init__(self, slate: Slate, notes: Notes) -> None:
+    def __init__(self, slate: CrashStateFile, notes: Notes) -> None:
         self._slate, self._notes, self._writing = slate, notes, _Writing(slate, notes)
         self.process, self.last_death = notes.process, notes.last_death
         self._paces, self._numbers = dict(notes.paces), itertools.count()
@@ -117,7 +117,7 @@ class Logbook:
 class _Writing:
     """Changes the notes under a lock, and puts them on the slate. A generator would cost each item more."""
 
-    def __init__(self, slate: Slate, notes: Notes) -> None:
+    def __init__(self, slate: CrashStateFile, notes: Notes) -> None:
         self._slate, self._notes, self._lock = slate, notes, threading.Lock()
 
     def __enter__(self) -> Notes:

@@ -1,7 +1,7 @@
 """A page of memory on which a stage process writes what it is doing. It outlasts any kind of death.
 
 It is a file in the temporary folder, where possible: when a whole container is killed for memory, the
-keeper goes too, and the next one reads there what happened.
+supervisor goes too, and the next one reads there what happened.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _HEADER = struct.Struct("<II")
 _notes = msgspec.msgpack.Decoder(Notes)
 
 
-class Slate:
+class CrashStateFile:
     def __init__(self, name: str) -> None:
         """Takes the first of that name that no live process has."""
         self.path: Path | None = None

@@ -16,9 +16,9 @@ from batchyard.authoring import Item
 from batchyard.broker.work import Onward
 from batchyard.errors import AUTHOR_ERRORS, ItemLost
 from batchyard.messages import Blame, Failure, Reply
-from batchyard.stage import memory
 from batchyard.stage.jobs import Job, Outcome
-from batchyard.stage.logbook import Logbook
+from batchyard.stage.models import memory
+from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.tasks.checked_model import CheckedModel
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class Run:
     def __init__(
         self,
         model: CheckedModel,
-        logbook: Logbook,
+        logbook: ActivityRecorder,
         batch: Sequence[tuple[Job, Item]],
         refused: list[Outcome],
         relieve: Callable[[int], bool],
@@ -170,8 +170,8 @@ class Run:
             self._end(member)
 
     def _split(self, call: _Call, error: BaseException) -> None:
-        is_relieved = memory.has_run_out(error) and self._relieve(len(call.members))
-        self._is_cramped |= memory.has_run_out(error)
+        is_relieved = memory.is_out_of_memory(error) and self._relieve(len(call.members))
+        self._is_cramped |= memory.is_out_of_memory(error)
         if len(call.members) == 1 and not is_relieved:
             return self._finish(call.members[0], call.members[0].job.fail(error))
         log.warning("a stream's batch is run again singly", exc_info=error, extra=logs.QUOTES_INPUT)
