@@ -3,5 +3,5 @@
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-KEPT = ROOT / "build" / "bench"
+BUILD_DIR = ROOT / "build" / "bench"
 """What is slow to make, and the same each time. Delete it to start afresh."""

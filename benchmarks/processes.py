@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 
-def family(pid: int) -> list[psutil.Process]:
+def process_tree(pid: int) -> list[psutil.Process]:
     """The process and all below it. Parents come before their children."""
     first = psutil.Process(pid)
     return [first, *first.children(recursive=True)]

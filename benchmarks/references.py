@@ -12,25 +12,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.paths import KEPT
+from benchmarks.paths import BUILD_DIR
 
 
 def vectors(folders: Sequence[Path], texts: Sequence[str]) -> NDArray[np.float32]:
     """Of unit length, by checkpoint and then by text."""
-    return np.array(kept(_embed, list(map(str, folders)), list(texts)), np.float32)
+    return np.array(cached(_embed, list(map(str, folders)), list(texts)), np.float32)
 
 
 def best_labels(folder: Path, images: Sequence[bytes]) -> list[dict[str, Any]]:
-    return list(kept(_classify, str(folder), list(images)))
+    return list(cached(_classify, str(folder), list(images)))
 
 
-def kept(function: Callable[..., object], *arguments: object) -> Any:
+def cached(function: Callable[..., object], *arguments: object) -> Any:
     """Return a function's result, which is cached on disk.
 
     It runs in a process that then ends, so that the load generator never carries torch's threads and heap.
     """
     key = hashlib.sha256(repr((function.__name__, arguments)).encode()).hexdigest()[:16]
-    file = KEPT / "references" / f"{key}.json"
+    file = BUILD_DIR / "references" / f"{key}.json"
     if not file.exists():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _quieten) as process:
             answers = process.submit(function, *arguments).result()

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Options:
+class ScenarioOptions:
     quick: bool
 
     def size(self, full: T, quick: T) -> T:
@@ -34,7 +34,7 @@ class Target:
         return f"{'met   ' if self.met else 'MISSED'} {self.subject}: {self.measured}; target {self.wanted}"
 
 
-def choose(
+def parse_arguments(
     parser: ArgumentParser, scenarios: Mapping[str, ModuleType]
 ) -> tuple[dict[str, ModuleType], Namespace]:
     """Adds the arguments that every benchmark has, and reads the command line."""
@@ -46,14 +46,14 @@ def choose(
     return {name: scenarios[name] for name in given.scenarios or scenarios}, given
 
 
-def run_all(scenarios: Mapping[str, ModuleType], options: Options) -> NoReturn:
+def run_all(scenarios: Mapping[str, ModuleType], options: ScenarioOptions) -> NoReturn:
     """Each is a module with a docstring and a `run`. The exit status is 1 if a target is missed."""
     targets = [target for name, module in scenarios.items() for target in _run(name, module, options)]
     print(f"\nOn {usable_cpus()} cores{', in a quick trial' if options.quick else ''}:", *targets, sep="\n")
     sys.exit(0 if all(target.met for target in targets) else 1)
 
 
-def _run(name: str, module: ModuleType, options: Options) -> list[Target]:
+def _run(name: str, module: ModuleType, options: ScenarioOptions) -> list[Target]:
     print(f"\n== {name}: {str(module.__doc__).splitlines()[0]}", flush=True)
     started = time.monotonic()
     try:
@@ -65,7 +65,7 @@ def _run(name: str, module: ModuleType, options: Options) -> list[Target]:
     return targets
 
 
-def say(label: str, figures: str) -> None:
+def print_row(label: str, figures: str) -> None:
     print(f"  {label:38} {figures}", flush=True)
 
 
@@ -80,6 +80,6 @@ def latencies(samples: Sequence[Sample]) -> str:
     return f"p50 {p50}, p99 {p99}, max {longest}, of {len(samples):,}"
 
 
-def in_turn(pair: Sequence[T], number: int) -> Sequence[T]:
+def alternating(pair: Sequence[T], number: int) -> Sequence[T]:
     """The order for a round. It alternates, so that a machine whose speed drifts favours neither."""
     return pair[::-1] if number % 2 else pair

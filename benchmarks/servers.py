@@ -13,12 +13,12 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks.load import Failed
+from benchmarks.load import BenchmarkError
 from benchmarks.paths import ROOT
 
 
 @dataclass(frozen=True)
-class Running:
+class ServerProcess:
     process: subprocess.Popen[bytes]
     log: Path
 
@@ -29,19 +29,19 @@ class Running:
                 if condition():
                     return
             time.sleep(0.1)
-        raise Failed(f"waited in vain for {what}")
+        raise BenchmarkError(f"waited in vain for {what}")
 
 
 @contextmanager
 def running(
     module: list[str], env: dict[str, str], launcher: Sequence[str] = (), python: Path = Path(sys.executable)
-) -> Iterator[Running]:
+) -> Iterator[ServerProcess]:
     """`LAUNCHER... python -m MODULE...`. The end of its log is shown if the run fails."""
     with tempfile.NamedTemporaryFile() as log:
         command = [*launcher, str(python), "-m", *module]
         process = subprocess.Popen(command, cwd=ROOT, env=os.environ | env, stdout=log, stderr=log)
         try:
-            yield Running(process, Path(log.name))
+            yield ServerProcess(process, Path(log.name))
         except Exception:
             print(f"The log of {module[0]} ends:\n{Path(log.name).read_text()[-3000:]}", file=sys.stderr)
             raise

@@ -18,12 +18,12 @@ import yaml
 from batchyard.messages import Stage
 from batchyard.resources import specs
 from benchmarks import load, servers
-from benchmarks.load import Failed, Question, Sample
-from benchmarks.paths import KEPT
-from benchmarks.processes import children_running, family, frozen
+from benchmarks.load import BenchmarkError, CheckedRequest, Sample
+from benchmarks.paths import BUILD_DIR
+from benchmarks.processes import children_running, frozen, process_tree
 
 POOL = "shared"
-ENV = {"BATCHYARD_CACHE_DIR": str(KEPT / "cache")}
+ENV = {"BATCHYARD_CACHE_DIR": str(BUILD_DIR / "cache")}
 """Built engines are kept from run to run."""
 
 Document = dict[str, Any]
@@ -62,11 +62,11 @@ class Endpoint:
     """A server that answers `POST /models/NAME` and `GET /models`."""
 
     port: int
-    program: servers.Running
+    program: servers.ServerProcess
 
     def call(self, method: str, path: str) -> Any:
         url = f"http://127.0.0.1:{self.port}{path}"
-        reply = httpx.request(method, url, timeout=load.PATIENCE_SECONDS, trust_env=False)
+        reply = httpx.request(method, url, timeout=load.REQUEST_TIMEOUT_SECONDS, trust_env=False)
         return reply.raise_for_status().json()
 
     def models(self) -> dict[str, Any]:
@@ -75,17 +75,17 @@ class Endpoint:
     def loads(self) -> int:
         return sum(each["loads"] for each in self.models().values())
 
-    def ask(self, *questions: Question) -> list[Sample]:
+    def send(self, *questions: CheckedRequest) -> list[Sample]:
         """One after another."""
 
         async def in_order() -> list[Sample]:
             async with load.connect(self.port) as session:
-                return [await load.ask(session, question) for question in questions]
+                return [await load.send(session, question) for question in questions]
 
         return uvloop.run(in_order())
 
 
-class Replica(NamedTuple):
+class ReplicaProcesses(NamedTuple):
     """A stage's command runs a small supervisor, which forks the worker and replaces it when it dies."""
 
     supervisor: psutil.Process
@@ -106,7 +106,7 @@ class Stack(Endpoint):
         self.call("POST", f"/models/{name}/load")
         return time.perf_counter() - started
 
-    def settle(self, name: str) -> str:
+    def wait_for_engine(self, name: str) -> str:
         """Loads a model, and returns its engine once that has been chosen for good."""
         self.load(name)
         self.program.wait(
@@ -119,12 +119,12 @@ class Stack(Endpoint):
         """How many models `serve` has announced. `GET /models` calls a model cold before and after."""
         log = self.program.log.read_text()
         if failure := re.search(r".* cannot be loaded: .*", log):
-            raise Failed(failure[0])
+            raise BenchmarkError(failure[0])
         groups = re.findall(r"^(.+?)(?: and (\d+) more)? (?:is|are) ready\.", log, re.MULTILINE)
         return sum(len(names.split(", ")) + int(more or 0) for names, more in groups)
 
     def processes(self) -> list[psutil.Process]:
-        return family(self.program.process.pid)
+        return process_tree(self.program.process.pid)
 
     def frozen(self) -> AbstractContextManager[None]:
         """Stops all its processes meanwhile, so that its upkeep is not charged to another stack."""
@@ -135,14 +135,14 @@ class Stack(Endpoint):
         found = {"gateway": children_running(psutil.Process(self.program.process.pid), "gateway")}
         found |= {stage.value: [*itertools.chain(*self.replicas(stage))] for stage in Stage}
         if absent := [role for role, processes in found.items() if not processes]:
-            raise Failed(f"no process was found for {', '.join(absent)}")
+            raise BenchmarkError(f"no process was found for {', '.join(absent)}")
         return found
 
-    def replicas(self, stage: str) -> list[Replica]:
+    def replicas(self, stage: str) -> list[ReplicaProcesses]:
         """Those that have a worker just now."""
         supervisors = children_running(psutil.Process(self.program.process.pid), stage)
         return [
-            Replica(supervisor, worker)
+            ReplicaProcesses(supervisor, worker)
             for supervisor in supervisors
             for worker in children_running(supervisor, stage)
         ]

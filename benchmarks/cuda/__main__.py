@@ -7,7 +7,7 @@ import time
 from argparse import ArgumentParser
 from importlib.metadata import version
 
-from benchmarks import scenario, sealing
+from benchmarks import isolation, scenario
 from benchmarks.cuda import answers, checkpoints, faults, flat_cost, host, speech, speed
 
 SCENARIOS = {"answers": answers, "speech": speech, "faults": faults, "flat-cost": flat_cost, "speed": speed}
@@ -16,8 +16,8 @@ SCENARIOS = {"answers": answers, "speech": speech, "faults": faults, "flat-cost"
 def main() -> None:
     parser = ArgumentParser(prog="make cuda", description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="rehearse on the CPU, best with --quick")
-    chosen, given = scenario.choose(parser, SCENARIOS)
-    sealing.seal()
+    chosen, given = scenario.parse_arguments(parser, SCENARIOS)
+    isolation.isolate()
     os.environ["BATCHYARD_DEVICE"] = "cpu" if given.cpu else "cuda"
     if given.cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -27,7 +27,7 @@ def main() -> None:
     else:
         print(f"{host.query_gpu('name')}, driver {host.query_gpu('driver_version')}")
     print(", ".join(f"{name} {version(name)}" for name in ("batchyard", "torch", "transformers")))
-    options, started = scenario.Options(given.quick), time.monotonic()
+    options, started = scenario.ScenarioOptions(given.quick), time.monotonic()
     checkpoints.build_all(options)
     print(f"The checkpoints took {time.monotonic() - started:.0f} s to build.", flush=True)
     scenario.run_all(chosen, options)

@@ -4,13 +4,13 @@ import statistics
 
 import numpy as np
 
-from benchmarks import prose, questions, references, stack
+from benchmarks import checked_requests, corpus, references, stack
 from benchmarks.cuda import checkpoints, client, expected
-from benchmarks.scenario import Options, Target, ms
+from benchmarks.scenario import ScenarioOptions, Target, ms
 from benchmarks.stack import Stack
 
 
-def run(options: Options) -> list[Target]:
+def run(options: ScenarioOptions) -> list[Target]:
     def model(name: str, checkpoint: str = "", **spec: object) -> stack.Document:
         return stack.model(name, checkpoints.source(checkpoint or name, options), engine="torch", **spec)
 
@@ -28,15 +28,15 @@ def run(options: Options) -> list[Target]:
 
 def texts() -> list[str]:
     """Return texts of mixed length, of which the last is cut to the model's limit."""
-    return [*prose.texts()[:23], " ".join(prose.texts()[100:140])]
+    return [*corpus.texts()[:23], " ".join(corpus.texts()[100:140])]
 
 
-def first_calls(server: Stack, options: Options) -> list[Target]:
+def first_calls(server: Stack, options: ScenarioOptions) -> list[Target]:
     """Time a model's first request, and each length of text as it first comes and as it comes again."""
     server.load("bert")
-    lengths = [questions.of_json("bert", "the " * words, bool) for words in range(5, 45)]
-    first, *new = (each.latency for each in server.ask(*lengths))
-    fresh, usual = statistics.median(new), statistics.median(each.latency for each in server.ask(*lengths))
+    lengths = [checked_requests.of_json("bert", "the " * words, bool) for words in range(5, 45)]
+    first, *new = (each.latency for each in server.send(*lengths))
+    fresh, usual = statistics.median(new), statistics.median(each.latency for each in server.send(*lengths))
     beside = f"beside {usual * 1000:.1f} ms later"
     return [
         Target("the first request", f"{ms(first)}, {beside}", "at most 100 ms more", first <= usual + 0.1),
@@ -46,16 +46,18 @@ def first_calls(server: Stack, options: Options) -> list[Target]:
     ]
 
 
-def _embeds(server: Stack, options: Options, model: str, checkpoint: str, least: float = 0.999) -> Target:
+def _embeds(
+    server: Stack, options: ScenarioOptions, model: str, checkpoint: str, least: float = 0.999
+) -> Target:
     (wanted,) = references.vectors([checkpoints.folder(checkpoint, options)], texts())
     return expected.compare(model, client.answers(server, model, texts()), wanted, least)
 
 
-def bert(server: Stack, options: Options) -> list[Target]:
+def bert(server: Stack, options: ScenarioOptions) -> list[Target]:
     return [_embeds(server, options, model, "bert") for model in ("bert", "bert-bfloat16")]
 
 
-def resnet(server: Stack, options: Options) -> list[Target]:
+def resnet(server: Stack, options: ScenarioOptions) -> list[Target]:
     photos = checkpoints.photos()
     wanted = expected.log_scores(checkpoints.folder("resnet", options), photos)
     by_label = [{e["label"]: e["score"] for e in each} for each in client.answers(server, "resnet", photos)]
@@ -63,8 +65,8 @@ def resnet(server: Stack, options: Options) -> list[Target]:
     return [expected.compare("resnet", *(each - each.mean(1, keepdims=True) for each in (found, wanted)))]
 
 
-def clip(server: Stack, options: Options) -> list[Target]:
-    captions, photos = questions.short_texts()[:8], checkpoints.photos()
+def clip(server: Stack, options: ScenarioOptions) -> list[Target]:
+    captions, photos = checked_requests.short_texts()[:8], checkpoints.photos()
     for_texts, for_photos = expected.clip_vectors(checkpoints.folder("clip", options), captions, photos)
     return [
         expected.compare("clip, texts", client.answers(server, "clip", captions), for_texts),
@@ -72,7 +74,7 @@ def clip(server: Stack, options: Options) -> list[Target]:
     ]
 
 
-def overflow(server: Stack, options: Options) -> list[Target]:
+def overflow(server: Stack, options: ScenarioOptions) -> list[Target]:
     reply = client.post(server, "overflowing-float16", "Hello")
     is_refused = reply.is_server_error and "precision" in reply.text
     return [
@@ -81,10 +83,10 @@ def overflow(server: Stack, options: Options) -> list[Target]:
     ]
 
 
-def t5(server: Stack, options: Options) -> list[Target]:
+def t5(server: Stack, options: ScenarioOptions) -> list[Target]:
     return [_embeds(server, options, "t5", "t5")]
 
 
-def unknown_token(server: Stack, options: Options) -> list[Target]:
+def unknown_token(server: Stack, options: ScenarioOptions) -> list[Target]:
     reply = client.post(server, "overflowing", f"Hello {checkpoints.UNKNOWN_TOKEN}")
     return [Target("a token with no embedding", client.describe(reply), "a 422", reply.status_code == 422)]

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from batchyard.hardware import usable_cpus
-from benchmarks import prose, questions
-from benchmarks.paths import KEPT
-from benchmarks.scenario import Options
+from benchmarks import checked_requests, corpus
+from benchmarks.paths import BUILD_DIR
+from benchmarks.scenario import ScenarioOptions
 
 UNKNOWN_TOKEN = "[ADDED]"
 """The tokenizer of `overflowing` knows this token, and the network has no embedding for it."""
@@ -21,21 +21,21 @@ WHISPER_TOKENS = 128
 """The length of each transcript, which is about what 30 s of fast speech gives."""
 
 
-def folder(name: str, options: Options) -> Path:
-    return KEPT / "cuda" / options.size("full", "quick") / name
+def folder(name: str, options: ScenarioOptions) -> Path:
+    return BUILD_DIR / "cuda" / options.size("full", "quick") / name
 
 
-def source(name: str, options: Options) -> str:
+def source(name: str, options: ScenarioOptions) -> str:
     return f"file://{folder(name, options)}"
 
 
-def build_all(options: Options) -> None:
+def build_all(options: ScenarioOptions) -> None:
     missing = [name for name in BUILDERS if not folder(name, options).exists()]
     with ProcessPoolExecutor(max(usable_cpus() // 2, 1), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_build, missing, [options] * len(missing)))
 
 
-def _build(name: str, options: Options) -> None:
+def _build(name: str, options: ScenarioOptions) -> None:
     import torch
     import transformers
 
@@ -53,16 +53,16 @@ def _build(name: str, options: Options) -> None:
 def _wordpiece(transformers: Any) -> Any:
     """Return a tokenizer trained on the texts that the check sends, so that their lengths are realistic."""
     return transformers.BertTokenizer(model_max_length=512).train_new_from_iterator(
-        prose.texts(), 4000, show_progress=False
+        corpus.texts(), 4000, show_progress=False
     )
 
 
-def _bert(transformers: Any, options: Options) -> list[Any]:
+def _bert(transformers: Any, options: ScenarioOptions) -> list[Any]:
     config = transformers.BertConfig(num_hidden_layers=options.size(12, 1))
     return [transformers.BertModel(config), _wordpiece(transformers)]
 
 
-def _overflowing(transformers: Any, options: Options) -> list[Any]:
+def _overflowing(transformers: Any, options: ScenarioOptions) -> list[Any]:
     """A BERT whose weights fit float16 and whose activations do not, as in embedders based on Gemma."""
     tokenizer = _wordpiece(transformers)
     model = transformers.BertModel(transformers.BertConfig(num_hidden_layers=2, vocab_size=len(tokenizer)))
@@ -72,7 +72,7 @@ def _overflowing(transformers: Any, options: Options) -> list[Any]:
     return [model, tokenizer]
 
 
-def _t5(transformers: Any, options: Options) -> list[Any]:
+def _t5(transformers: Any, options: ScenarioOptions) -> list[Any]:
     """An encoder the size of flan-t5-small's, which also needs its `wo` layers in float32."""
     config = transformers.T5Config(num_layers=options.size(8, 2), d_ff=1024, feed_forward_proj="gated-gelu")
     model = transformers.T5EncoderModel(config)
@@ -81,7 +81,7 @@ def _t5(transformers: Any, options: Options) -> list[Any]:
     return [model, _wordpiece(transformers)]
 
 
-def _resnet(transformers: Any, options: Options) -> list[Any]:
+def _resnet(transformers: Any, options: ScenarioOptions) -> list[Any]:
     """ResNet-50. Its batch norms are fitted to photos, without which its activations grow without bound."""
     import io
 
@@ -100,7 +100,7 @@ def _resnet(transformers: Any, options: Options) -> list[Any]:
     return [model.eval(), processor]
 
 
-def _clip(transformers: Any, options: Options) -> list[Any]:
+def _clip(transformers: Any, options: ScenarioOptions) -> list[Any]:
     """CLIP ViT-L/14."""
     tokenizer = _wordpiece(transformers)
     text = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
@@ -111,7 +111,7 @@ def _clip(transformers: Any, options: Options) -> list[Any]:
     return [transformers.CLIPModel(config), tokenizer, transformers.CLIPImageProcessorPil()]
 
 
-def _whisper(transformers: Any, options: Options) -> list[Any]:
+def _whisper(transformers: Any, options: ScenarioOptions) -> list[Any]:
     """Whisper large-v3, saved in float16 as the real one is. Token N is the word "wN"."""
     words, layers, width = 50257, options.size(32, 2), options.size(1280, 320)
     markers = ["endoftext", "startoftranscript", "en", "translate", "transcribe", "startofprev"]
@@ -143,10 +143,10 @@ def _whisper(transformers: Any, options: Options) -> list[Any]:
 
 
 def photos() -> list[bytes]:
-    return questions.photos((256, 256), quality=90, subjects=questions.SUBJECTS[:4])
+    return checked_requests.photos((256, 256), quality=90, subjects=checked_requests.SUBJECTS[:4])
 
 
-BUILDERS: dict[str, Callable[[Any, Options], list[Any]]] = {
+BUILDERS: dict[str, Callable[[Any, ScenarioOptions], list[Any]]] = {
     "whisper": _whisper,  # the slowest starts first
     "clip": _clip,
     "bert": _bert,

@@ -6,7 +6,7 @@ from typing import Any
 
 import httpx
 
-from benchmarks.load import Failed
+from benchmarks.load import BenchmarkError
 from benchmarks.scenario import Target
 from benchmarks.stack import Endpoint
 
@@ -25,7 +25,7 @@ def post(server: Endpoint, model: str, inputs: object, **parameters: object) -> 
 def answer(server: Endpoint, model: str, inputs: object, **parameters: object) -> Any:
     reply = post(server, model, inputs, **parameters)
     if reply.status_code != 200:
-        raise Failed(f"{model} answered {describe(reply)}")
+        raise BenchmarkError(f"{model} answered {describe(reply)}")
     return reply.json()
 
 

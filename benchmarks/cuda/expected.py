@@ -14,12 +14,12 @@ from benchmarks.scenario import Target
 
 def log_scores(folder: Path, images: Sequence[bytes]) -> NDArray[np.float32]:
     """Return each image's log-probability of each label."""
-    return np.array(references.kept(_log_scores, str(folder), list(images)), np.float32)
+    return np.array(references.cached(_log_scores, str(folder), list(images)), np.float32)
 
 
 def clip_vectors(folder: Path, texts: Sequence[str], images: Sequence[bytes]) -> list[Any]:
     """Return the texts' vectors, and the images'."""
-    return list(references.kept(_clip_vectors, str(folder), list(texts), list(images)))
+    return list(references.cached(_clip_vectors, str(folder), list(texts), list(images)))
 
 
 def shortfalls(folder: Path, sounds: list[list[float]], transcripts: list[list[int]]) -> NDArray[np.float32]:
@@ -28,7 +28,7 @@ def shortfalls(folder: Path, sounds: list[list[float]], transcripts: list[list[i
     The unit is the logits' standard deviation. Whole transcripts cannot be compared: with random weights,
     rounding settles a near tie sooner or later, and all that follows then differs.
     """
-    return np.array(references.kept(_shortfalls, str(folder), sounds, transcripts), np.float32)
+    return np.array(references.cached(_shortfalls, str(folder), sounds, transcripts), np.float32)
 
 
 def compare(subject: str, found: ArrayLike, wanted: ArrayLike, least: float = 0.999) -> Target:

@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks import references, stack
 from benchmarks.cuda import checkpoints, client, expected, host
 from benchmarks.cuda.answers import texts
-from benchmarks.scenario import Options, Target
+from benchmarks.scenario import ScenarioOptions, Target
 from benchmarks.stack import Stack
 
 MIB = 2**20
 
 
-def run(options: Options) -> list[Target]:
+def run(options: ScenarioOptions) -> list[Target]:
     models = [
         stack.model(name, checkpoints.source(name, options), engine="torch") for name in ("bert", "clip")
     ]
@@ -24,7 +24,7 @@ def run(options: Options) -> list[Target]:
         return client.run_checks((full_device, out_of_memory, evictions, device_assert), server, options)
 
 
-def _bert_answers(server: Stack, options: Options, when: str) -> Target:
+def _bert_answers(server: Stack, options: ScenarioOptions, when: str) -> Target:
     (wanted,) = references.vectors([checkpoints.folder("bert", options)], texts())
     return expected.compare(f"bert {when}", client.answers(server, "bert", texts()), wanted)
 
@@ -33,14 +33,14 @@ def _infer_pid(server: Stack) -> int:
     return server.replicas("infer")[0].worker.pid
 
 
-def full_device(server: Stack, options: Options) -> list[Target]:
+def full_device(server: Stack, options: ScenarioOptions) -> list[Target]:
     """This runs first, so that the infer process has yet to make its threads' cuBLAS handles."""
     server.load("bert")
     client.answer(server, "filling", 0)
     return [_bert_answers(server, options, "after a neighbour has filled the device")]
 
 
-def out_of_memory(server: Stack, options: Options) -> list[Target]:
+def out_of_memory(server: Stack, options: ScenarioOptions) -> list[Target]:
     before, shares = _infer_pid(server), list(range(30, 38))
     found = client.answer(server, "allocating", shares)
     reply = client.post(server, "allocating", 200)
@@ -52,7 +52,7 @@ def out_of_memory(server: Stack, options: Options) -> list[Target]:
     ]
 
 
-def evictions(server: Stack, options: Options) -> list[Target]:
+def evictions(server: Stack, options: ScenarioOptions) -> list[Target]:
     """CLIP is used and then evicted by two models that hold nothing, three times over."""
     loaded, evicted = [], []
     for _ in range(3):
@@ -70,7 +70,7 @@ def evictions(server: Stack, options: Options) -> list[Target]:
     return [Target("evictions", measured, "the weights freed, and at most 64 MiB of growth", is_met)]
 
 
-def device_assert(server: Stack, options: Options) -> list[Target]:
+def device_assert(server: Stack, options: ScenarioOptions) -> list[Target]:
     server.load("bert")
     server.load("indexing")
     before, started = _infer_pid(server), time.perf_counter()

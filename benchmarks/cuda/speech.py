@@ -11,7 +11,7 @@ import soundfile
 from benchmarks import stack
 from benchmarks.cuda import checkpoints, client, expected, host
 from benchmarks.cuda.host import GIB
-from benchmarks.scenario import Options, Target
+from benchmarks.scenario import ScenarioOptions, Target
 from benchmarks.stack import Stack
 
 RATE = 16_000
@@ -19,7 +19,7 @@ CARD_BYTES = 22 * GIB
 """What a process can use of a card that is sold as having 24 GB."""
 
 
-def run(options: Options) -> list[Target]:
+def run(options: ScenarioOptions) -> list[Target]:
     models = [
         stack.model(name, checkpoints.source(name, options), engine="torch") for name in ("whisper", "bert")
     ]
@@ -41,7 +41,7 @@ def as_wav(samples: list[float]) -> bytes:
     return file.getvalue()
 
 
-def load(server: Stack, options: Options) -> list[Target]:
+def load(server: Stack, options: ScenarioOptions) -> list[Target]:
     worker = server.replicas("infer")[0].worker
     size = sum(file.stat().st_size for file in checkpoints.folder("whisper", options).glob("*.safetensors"))
     with host.sampling(lambda: worker.memory_info().rss, every=0.02) as resident:
@@ -51,7 +51,7 @@ def load(server: Stack, options: Options) -> list[Target]:
     return [Target("host memory of a load", measured, "at most 1 GiB more", growth <= size + GIB)]
 
 
-def transcripts(server: Stack, options: Options) -> list[Target]:
+def transcripts(server: Stack, options: ScenarioOptions) -> list[Target]:
     encoded = [base64.b64encode(as_wav(each)).decode() for each in sounds()]
     said = client.answers(server, "whisper", encoded, num_beams=1, task="transcribe")
     tokens = [[int(word.removeprefix("w")) for word in each["text"].split()] for each in said]
@@ -61,7 +61,7 @@ def transcripts(server: Stack, options: Options) -> list[Target]:
     return [Target("whisper", measured, "within 0.05", bool(own <= 0.05 < other))]
 
 
-def full_batches(server: Stack, options: Options) -> list[Target]:
+def full_batches(server: Stack, options: ScenarioOptions) -> list[Target]:
     clips, started = [as_wav(sounds()[0])] * options.size(32, 4), time.perf_counter()
     with host.sampling(partial(host.device_memory, server)) as used:
         client.answers(server, "whisper", clips)

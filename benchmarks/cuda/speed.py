@@ -14,10 +14,10 @@ from typing import NamedTuple
 import uvloop
 
 from batchyard.hardware import usable_cpus
-from benchmarks import load, processes, prose, questions, references, servers, stack
+from benchmarks import checked_requests, corpus, load, processes, references, servers, stack
 from benchmarks.cuda import checkpoints, host
-from benchmarks.load import Question
-from benchmarks.scenario import Options, Target, say
+from benchmarks.load import CheckedRequest
+from benchmarks.scenario import ScenarioOptions, Target, print_row
 from benchmarks.stack import Endpoint, Stack
 
 LIST, CALLERS, COSINE = 32, 32, 0.999
@@ -34,17 +34,17 @@ class Speed(NamedTuple):
         )
 
 
-def run(options: Options) -> list[Target]:
+def run(options: ScenarioOptions) -> list[Target]:
     folder, seconds = checkpoints.folder("bert", options), options.size(6, 3)
-    texts = prose.texts()[: LIST * options.size(16, 2)]
+    texts = corpus.texts()[: LIST * options.size(16, 2)]
     (vectors,) = references.vectors([folder], texts)
     lists = [slice(at, at + LIST) for at in range(0, len(texts), LIST)]
-    asked = [questions.of_text("text", texts[each], vectors[each], COSINE) for each in lists]
-    lone = [questions.of_text("text", *each, COSINE) for each in zip(texts, vectors, strict=True)]
+    asked = [checked_requests.of_text("text", texts[each], vectors[each], COSINE) for each in lists]
+    lone = [checked_requests.of_text("text", *each, COSINE) for each in zip(texts, vectors, strict=True)]
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         bare = process.submit(_bare_loop, folder, [texts[each] for each in lists], seconds).result()
-    say("bare torch loop", str(bare))
+    print_row("bare torch loop", str(bare))
     with _batcher(folder) as batcher:
         _measure("one-process batcher", batcher, asked, lone, seconds)
     with _batchyard(options, workers=1, batch=32) as server:
@@ -100,7 +100,7 @@ def _batcher(folder: Path) -> Iterator[Endpoint]:
 
 
 @contextmanager
-def _batchyard(options: Options, workers: int, batch: int) -> Iterator[Stack]:
+def _batchyard(options: ScenarioOptions, workers: int, batch: int) -> Iterator[Stack]:
     spec = {"engine": "torch", "parameters": {"normalize": True}, "batching": {"maxSize": batch}}
     model = stack.model("text", checkpoints.source("bert", options), pinned=True, **spec)
     replicas = {"minReplicas": workers}
@@ -110,9 +110,9 @@ def _batchyard(options: Options, workers: int, batch: int) -> Iterator[Stack]:
 
 
 def _measure(
-    name: str, server: Endpoint, asked: list[Question], lone: list[Question], seconds: float
+    name: str, server: Endpoint, asked: list[CheckedRequest], lone: list[CheckedRequest], seconds: float
 ) -> Speed:
-    def flood(seconds: float) -> load.Round:
+    def flood(seconds: float) -> load.ClosedLoopResult:
         callers = CALLERS if host.has_gpu() else 2
         return uvloop.run(load.closed_loop(server.port, itertools.cycle(asked), seconds, 0, callers))
 
@@ -123,8 +123,8 @@ def _measure(
         speed = Speed(flood(seconds).rate * LIST, statistics.median(busy))
     elapsed = time.perf_counter() - started
     cores = [f"{role} {(processes.cpu_seconds(roles[role]) - before[role]) / elapsed:.1f}" for role in roles]
-    server.ask(*lone[:64])
-    say(name, f"{speed}; a lone text in {load.percentile(server.ask(*lone[:64]), 50) * 1000:.1f} ms")
+    server.send(*lone[:64])
+    print_row(name, f"{speed}; a lone text in {load.percentile(server.send(*lone[:64]), 50) * 1000:.1f} ms")
     if cores:
-        say("  cores in use", ", ".join(cores))
+        print_row("  cores in use", ", ".join(cores))
     return speed

@@ -3,9 +3,9 @@
 import argparse
 import signal
 
-from benchmarks import checkpoints, hub, sealing
+from benchmarks import checkpoints, hub, isolation
 from benchmarks.faults import chaos, overload, schedule, small_shm
-from benchmarks.scenario import Options, run_all
+from benchmarks.scenario import ScenarioOptions, run_all
 
 SCENARIOS = {"chaos": chaos, "overload": overload, "small-shm": small_shm}
 
@@ -13,7 +13,7 @@ SCENARIOS = {"chaos": chaos, "overload": overload, "small-shm": small_shm}
 def main() -> None:
     parser = _parser()
     given = parser.parse_args()
-    options, repos = Options(given.quick), []
+    options, repos = ScenarioOptions(given.quick), []
     if given.scenario == "chaos":
         options = _chaos_options(given, parser)
     elif given.scenario == "overload":
@@ -21,10 +21,10 @@ def main() -> None:
         repos = [checkpoints.MINILM] if "minilm" in options.cases else []
     else:
         repos = [checkpoints.RESNET]
-    if not sealing.is_sealed():
+    if not isolation.is_isolated():
         for repo in repos:
             hub.folder(repo)
-    sealing.seal()
+    isolation.isolate()
     for number in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C, which thaws and stops all that was started
         signal.signal(number, signal.default_int_handler)
     run_all({given.scenario: SCENARIOS[given.scenario]}, options)
@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _chaos_options(given: argparse.Namespace, parser: argparse.ArgumentParser) -> chaos.ChaosOptions:
-    size = Options(given.quick).size
+    size = ScenarioOptions(given.quick).size
     requests = size(20_000, 4000) if given.requests is None else given.requests
     faults = size(80, 31) if given.faults is None else given.faults
     if faults < 1 or requests < schedule.SHORTEST_STRETCH * (faults + 1):

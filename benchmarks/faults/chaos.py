@@ -26,29 +26,29 @@ import uvloop
 
 from batchyard.messages import Stage
 from benchmarks import stack
-from benchmarks.faults import numbered, schedule, verdicts
+from benchmarks.faults import chaos_checks, digest_requests, schedule
+from benchmarks.faults.chaos_checks import AnswerGroups, StorageUsage
 from benchmarks.faults.client import Client
+from benchmarks.faults.digest_requests import DigestRequest
+from benchmarks.faults.harness import Harness, shm_folder, start_harness
+from benchmarks.faults.injector import REPLICAS, FaultInjector
 from benchmarks.faults.journal import Journal
-from benchmarks.faults.numbered import Numbered
 from benchmarks.faults.outcomes import Outcome
-from benchmarks.faults.rig import Rig, rigged, shm_folder
-from benchmarks.faults.saboteur import REPLICAS, Saboteur
-from benchmarks.faults.schedule import Fault, Strike
+from benchmarks.faults.schedule import InjectedFault, PlannedFault
 from benchmarks.faults.traffic import Callers
-from benchmarks.faults.verdicts import Footprint, Tally
-from benchmarks.load import Failed
-from benchmarks.paths import KEPT
-from benchmarks.scenario import Options, Target, say
+from benchmarks.load import BenchmarkError
+from benchmarks.paths import BUILD_DIR
+from benchmarks.scenario import ScenarioOptions, Target, print_row
 
 CALLERS = 64
 WORK = {"step": 0.003, "batch": 0.005, "item": 0.002}
 CALM_REQUESTS = 200
 SETTLING_SECONDS = 90
-LOG = KEPT / "chaos.log"
+LOG = BUILD_DIR / "chaos.log"
 
 
 @dataclass(frozen=True)
-class ChaosOptions(Options):
+class ChaosOptions(ScenarioOptions):
     seed: int
     requests: int
     faults: int
@@ -56,46 +56,54 @@ class ChaosOptions(Options):
 
 
 @dataclass(frozen=True)
-class Record:
+class ChaosRecord:
     outcomes: dict[int, Outcome]
-    tally: Tally
-    strikes: list[Strike]
+    answers: AnswerGroups
+    injected: list[InjectedFault]
     reruns: int
     """How many more times preprocess ran than there were items."""
 
 
 @dataclass(frozen=True)
-class Arena:
-    rig: Rig
+class ChaosRunner:
+    harness: Harness
     journal: Journal
 
-    def play(self, seed: int, requests: int, faults: int, until_a_loss: bool = False) -> Record:
-        questions = list(itertools.islice(numbered.mixture(seed), requests))
-        saboteur, before = Saboteur(self.rig, self.journal), self.journal.begun(Stage.PREPROCESS)
-        self.rig.served.program.wait(saboteur.is_whole, "every replica to be up")
+    def run_with_faults(
+        self, seed: int, requests: int, faults: int, stop_at_first_loss: bool = False
+    ) -> ChaosRecord:
+        questions = list(itertools.islice(digest_requests.mixture(seed), requests))
+        injector, before = FaultInjector(self.harness, self.journal), self.journal.begun(Stage.PREPROCESS)
+        self.harness.served.program.wait(injector.is_whole, "every replica to be up")
         outcomes = uvloop.run(
-            self._play(questions, saboteur, schedule.plan(seed, requests, faults), until_a_loss)
+            self._play(questions, injector, schedule.plan(seed, requests, faults), stop_at_first_loss)
         )
         items = sum(len(questions[position].digests) for position in outcomes)
         reruns = self.journal.begun(Stage.PREPROCESS) - before - items
-        return Record(outcomes, verdicts.tally(questions, outcomes), saboteur.strikes, reruns)
+        return ChaosRecord(
+            outcomes, chaos_checks.group_answers(questions, outcomes), injector.injected, reruns
+        )
 
-    def calm(self) -> list[Outcome]:
+    def run_without_faults(self) -> list[Outcome]:
         """Some requests with no fault, once the stack is whole."""
-        counted = self.play(-1, CALM_REQUESTS, faults=0).tally
-        if not (answers := verdicts.on_answers(counted, CALM_REQUESTS)).met:
-            raise Failed(f"with no fault: {answers.measured}")
+        counted = self.run_with_faults(-1, CALM_REQUESTS, faults=0).answers
+        if not (answers := chaos_checks.check_answers(counted, CALM_REQUESTS)).met:
+            raise BenchmarkError(f"with no fault: {answers.measured}")
         return counted.right
 
     async def _play(
-        self, questions: Sequence[Numbered], saboteur: Saboteur, faults: Sequence[Fault], until_a_loss: bool
+        self,
+        questions: Sequence[DigestRequest],
+        injector: FaultInjector,
+        faults: Sequence[PlannedFault],
+        stop_at_first_loss: bool,
     ) -> dict[int, Outcome]:
-        with Client(self.rig.served.port) as client:
+        with Client(self.harness.served.port) as client:
             callers = Callers(client, questions, CALLERS)
             async with asyncio.TaskGroup() as group:
                 calling = group.create_task(callers.run())
-                harming = group.create_task(saboteur.carry_out(faults, callers, len(questions)))
-                if until_a_loss:
+                harming = group.create_task(injector.carry_out(faults, callers, len(questions)))
+                if stop_at_first_loss:
                     loss = group.create_task(callers.first_failure.wait())
                     await asyncio.wait([calling, loss], return_when=asyncio.FIRST_COMPLETED)
                     for task in (calling, harming, loss):
@@ -104,77 +112,83 @@ class Arena:
 
 
 @contextmanager
-def arena(replay: bool, log: Path) -> Iterator[Arena]:
+def chaos_runner(replay: bool, log: Path) -> Iterator[ChaosRunner]:
     """The stack's log is left in `log`."""
     replicas = {stage.value: {"minReplicas": REPLICAS, "maxReplicas": REPLICAS} for stage in Stage}
     with shm_folder() as shm, tempfile.NamedTemporaryFile(buffering=0) as journal:
         options = WORK | {"journal": journal.name}
-        models = [numbered.model(name, options, batching={"maxSize": 8}) for name in numbered.SALTS]
-        with rigged(
+        models = [
+            digest_requests.model(name, options, batching={"maxSize": 8}) for name in digest_requests.SALTS
+        ]
+        with start_harness(
             shm, stack.pool(**replicas), *models, env={"BATCHYARD_REPLAY": str(replay).lower()}
-        ) as rig:
+        ) as harness:
             try:
-                yield Arena(rig, Journal(journal))
+                yield ChaosRunner(harness, Journal(journal))
             finally:
                 log.parent.mkdir(parents=True, exist_ok=True)
-                log.write_bytes(rig.served.program.log.read_bytes())
+                log.write_bytes(harness.served.program.log.read_bytes())
 
 
 def run(options: ChaosOptions) -> list[Target]:
     size = options.seed, options.requests, options.faults
-    say(
+    print_row(
         f"seed {options.seed}",
         f"{options.requests:,} requests, {options.faults} faults; the log goes to {LOG}",
     )
-    with arena(options.replay, LOG) as ring:
-        ring.calm()
-        idle, started = _idle_footprint(ring.rig), time.perf_counter()
-        record = ring.play(*size)
+    with chaos_runner(options.replay, LOG) as runner:
+        runner.run_without_faults()
+        idle, started = _idle_footprint(runner.harness), time.perf_counter()
+        record = runner.run_with_faults(*size)
         targets = _judge(record, options.requests, time.perf_counter() - started)
-        targets += _settle(ring.rig, idle)
-        targets += [verdicts.on_transport("through shared memory, afterwards", ring.calm())]
+        targets += _settle(runner.harness, idle)
+        targets += [
+            chaos_checks.check_transport("through shared memory, afterwards", runner.run_without_faults())
+        ]
     if options.replay:
-        with arena(False, LOG.with_stem("chaos-control")) as ring:
-            ring.calm()
-            control = ring.play(*size, until_a_loss=True)
-        targets += [verdicts.on_control(control.tally, control.strikes)]
+        with chaos_runner(False, LOG.with_stem("chaos-control")) as runner:
+            runner.run_without_faults()
+            control = runner.run_with_faults(*size, stop_at_first_loss=True)
+        targets += [chaos_checks.check_control_run(control.answers, control.injected)]
     return targets
 
 
-def _judge(record: Record, requests: int, seconds: float) -> list[Target]:
-    times = verdicts.recoveries(record.strikes, record.outcomes)
+def _judge(record: ChaosRecord, requests: int, seconds: float) -> list[Target]:
+    times = chaos_checks.recoveries(record.injected, record.outcomes)
     for kind in schedule.KINDS:
-        hits = [each.hit for each in record.strikes if each.fault.kind == kind]
+        hits = [each.hit for each in record.injected if each.fault.kind == kind]
         alone = " and ".join(f"{each:.1f} s" for each in times.get(kind, ()))
-        say(str(kind), f"{sum(map(bool, hits))} of {len(hits)} hit" + (alone and f"; alone, over in {alone}"))
+        print_row(
+            str(kind), f"{sum(map(bool, hits))} of {len(hits)} hit" + (alone and f"; alone, over in {alone}")
+        )
     slowest = max(each.latency for each in record.outcomes.values())
-    say(
+    print_row(
         "the traffic",
         f"{seconds:.0f} s, {record.reruns:,} items run again, the slowest request {slowest:.1f} s",
     )
     targets = [
-        verdicts.on_answers(record.tally, requests),
-        verdicts.on_strikes(record.strikes),
-        verdicts.on_transport("through shared memory", record.tally.right),
+        chaos_checks.check_answers(record.answers, requests),
+        chaos_checks.check_injected_faults(record.injected),
+        chaos_checks.check_transport("through shared memory", record.answers.right),
     ]
-    if any(each.fault.alone for each in record.strikes):
-        targets.append(verdicts.on_recovery(times))
+    if any(each.fault.alone for each in record.injected):
+        targets.append(chaos_checks.check_recovery(times))
     return targets
 
 
-def _idle_footprint(rig: Rig) -> Footprint:
-    rig.served.program.wait(lambda: not rig.footprint().work(), "the stack to be idle")
+def _idle_footprint(harness: Harness) -> StorageUsage:
+    harness.served.program.wait(lambda: not harness.storage_usage().item_data(), "the stack to be idle")
     time.sleep(2)  # in which every process beats, and so has all its keys
-    return rig.footprint()
+    return harness.storage_usage()
 
 
-def _settle(rig: Rig, idle: Footprint) -> list[Target]:
+def _settle(harness: Harness, idle: StorageUsage) -> list[Target]:
     """Only watches: a request might do the clearing up."""
-    started, judges = time.perf_counter(), (verdicts.on_shared_memory, verdicts.on_redis)
-    targets = [judge(idle, rig.footprint(), 0) for judge in judges]
+    started, judges = time.perf_counter(), (chaos_checks.check_shared_memory, chaos_checks.check_redis)
+    targets = [judge(idle, harness.storage_usage(), 0) for judge in judges]
     while not all(each.met for each in targets) and time.perf_counter() < started + SETTLING_SECONDS:
         time.sleep(1)
-        now, seconds = rig.footprint(), time.perf_counter() - started
+        now, seconds = harness.storage_usage(), time.perf_counter() - started
         targets = [
             last if last.met else judge(idle, now, seconds)
             for last, judge in zip(targets, judges, strict=True)

@@ -8,7 +8,7 @@ from typing import Self, cast
 import httptools
 
 from benchmarks.faults.outcomes import Outcome
-from benchmarks.load import PATIENCE_SECONDS, Question
+from benchmarks.load import REQUEST_TIMEOUT_SECONDS, CheckedRequest
 
 IDLE_SECONDS = 30
 """A connection is given up sooner than the server would hang up on it."""
@@ -23,7 +23,7 @@ class _Connection(asyncio.Protocol):
         self._reply: asyncio.Future[tuple[int, dict[bytes, bytes], bytes]] | None = None
         self.used_at = 0.0
 
-    def ask(self, request: bytes) -> asyncio.Future[tuple[int, dict[bytes, bytes], bytes]]:
+    def send(self, request: bytes) -> asyncio.Future[tuple[int, dict[bytes, bytes], bytes]]:
         self._headers, self._chunks = dict[bytes, bytes](), list[bytes]()
         self._reply = asyncio.get_running_loop().create_future()
         self.transport.write(request)
@@ -67,7 +67,7 @@ class Client:
         while self._idle:
             self._idle.pop().transport.abort()
 
-    async def ask(self, question: Question, due: float) -> Outcome:
+    async def send(self, question: CheckedRequest, due: float) -> Outcome:
         head = (
             f"POST /models/{question.model} HTTP/1.1\r\nhost: 127.0.0.1\r\n{self._headers}"
             f"content-type: {question.content_type}\r\ncontent-length: {len(question.body)}\r\n\r\n"
@@ -75,10 +75,10 @@ class Client:
         connection, sent = None, float("inf")
         self.open += 1
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(REQUEST_TIMEOUT_SECONDS):
                 connection = await self._connect()
                 sent = time.perf_counter()
-                status, headers, body = await connection.ask(head.encode() + question.body)
+                status, headers, body = await connection.send(head.encode() + question.body)
             connection.used_at = answered = time.perf_counter()
             self._idle.append(connection)
             connection = None

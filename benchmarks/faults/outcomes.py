@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from benchmarks.load import Question
+from benchmarks.load import CheckedRequest
 
 HOPS = "infer", "postprocess"
 """By the stage that the tensors go to."""
@@ -16,7 +16,7 @@ HOPS = "infer", "postprocess"
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    question: Question
+    question: CheckedRequest
     due: float
     sent: float
     answered: float

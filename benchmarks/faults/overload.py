@@ -23,15 +23,15 @@ from dataclasses import dataclass
 import psutil
 import uvloop
 
-from benchmarks import hub, load, prose, questions, references, stack
+from benchmarks import checked_requests, corpus, hub, load, references, stack
 from benchmarks.checkpoints import MINILM
-from benchmarks.faults import numbered, strain
+from benchmarks.faults import digest_requests, overload_checks
 from benchmarks.faults.client import MOST_CONNECTIONS, Client
-from benchmarks.faults.rig import Rig, rigged, shm_folder
-from benchmarks.faults.strain import Flood
+from benchmarks.faults.harness import Harness, shm_folder, start_harness
+from benchmarks.faults.overload_checks import OverloadRecord
 from benchmarks.faults.traffic import arrive
-from benchmarks.load import Question
-from benchmarks.scenario import Options, Target, say
+from benchmarks.load import CheckedRequest
+from benchmarks.scenario import ScenarioOptions, Target, print_row
 
 NAME = "left"
 CALM_SHARE, BEFORE_SECONDS, AFTER_SECONDS = 0.2, 5, 15
@@ -39,30 +39,30 @@ MODEL_TIMEOUT_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class OverloadOptions(Options):
+class OverloadOptions(ScenarioOptions):
     cases: Sequence[str]
 
 
 @dataclass(frozen=True)
 class Case:
     model: stack.Document
-    questions: Callable[[], list[Question]]
+    questions: Callable[[], list[CheckedRequest]]
     timeout: float | None = None
     is_judged: bool = True
 
 
 def _sleeper(**spec: object) -> stack.Document:
-    return numbered.model(NAME, {"batch": 0.02, "item": 0.0075}, batching={"maxSize": 8}, **spec)
+    return digest_requests.model(NAME, {"batch": 0.02, "item": 0.0075}, batching={"maxSize": 8}, **spec)
 
 
-def _numbers() -> list[Question]:
-    return [numbered.question(NAME, number) for number in range(10_000)]
+def _numbers() -> list[CheckedRequest]:
+    return [digest_requests.request(NAME, number) for number in range(10_000)]
 
 
-def _texts() -> list[Question]:
-    texts = prose.texts()[:257]  # a prime, so that no rhythm of admission picks out the same few
+def _texts() -> list[CheckedRequest]:
+    texts = corpus.texts()[:257]  # a prime, so that no rhythm of admission picks out the same few
     (vectors,) = references.vectors([hub.folder(MINILM)], texts)
-    return [questions.of_text(NAME, text, vector) for text, vector in zip(texts, vectors, strict=True)]
+    return [checked_requests.of_text(NAME, text, vector) for text, vector in zip(texts, vectors, strict=True)]
 
 
 CASES = {
@@ -78,40 +78,44 @@ def run(options: OverloadOptions) -> list[Target]:
     return [target for name in options.cases for target in _measure(name, CASES[name], options)]
 
 
-def _measure(name: str, case: Case, options: Options) -> list[Target]:
+def _measure(name: str, case: Case, options: ScenarioOptions) -> list[Target]:
     asked = itertools.cycle(case.questions())
-    with shm_folder() as shm, rigged(shm, stack.pool(), case.model) as rig:
-        engine = rig.served.settle(NAME)
-        peak = uvloop.run(load.closed_loop(rig.served.port, asked, options.size(10, 3), warmup=2)).rate
-        say(name, f"on {engine}, a peak of {peak:.1f} requests/s")
+    with shm_folder() as shm, start_harness(shm, stack.pool(), case.model) as harness:
+        engine = harness.served.wait_for_engine(NAME)
+        peak = uvloop.run(load.closed_loop(harness.served.port, asked, options.size(10, 3), warmup=2)).rate
+        print_row(name, f"on {engine}, a peak of {peak:.1f} requests/s")
         gc.disable()  # a collection over all the outcomes would hold up the sender, and count as latency
         try:
-            flood = uvloop.run(_flood(rig, asked, peak, case.timeout, options.size(60, 9)))
+            flood = uvloop.run(_flood(harness, asked, peak, case.timeout, options.size(60, 9)))
         finally:
             gc.enable()
     statuses = Counter(each.status for each in flood.during)
-    say("  in the flood", ", ".join(f"{count:,} x {status}" for status, count in sorted(statuses.items())))
-    figures = [judge(name, flood) for judge in strain.JUDGES]
+    print_row(
+        "  in the flood", ", ".join(f"{count:,} x {status}" for status, count in sorted(statuses.items()))
+    )
+    figures = [judge(name, flood) for judge in overload_checks.FIGURE_CHECKS]
     if case.is_judged:
-        return [strain.on_answers(name, flood), *figures]
+        return [overload_checks.check_answers(name, flood), *figures]
     for each in figures:
-        say("  not judged", each.measured)
-    return [strain.on_answers(name, flood)]
+        print_row("  not judged", each.measured)
+    return [overload_checks.check_answers(name, flood)]
 
 
 async def _flood(
-    rig: Rig, asked: Iterator[Question], peak: float, timeout: float | None, seconds: int
-) -> Flood:
-    processes = rig.served.by_role() | {"Redis": [rig.redis.process()]}
-    with Client(rig.served.port, {"Batchyard-Timeout": str(timeout)} if timeout else {}) as client:
+    harness: Harness, asked: Iterator[CheckedRequest], peak: float, timeout: float | None, seconds: int
+) -> OverloadRecord:
+    processes = harness.served.by_role() | {"Redis": [harness.redis.process()]}
+    with Client(harness.served.port, {"Batchyard-Timeout": str(timeout)} if timeout else {}) as client:
         before = await arrive(client, asked, CALM_SHARE * peak, time.perf_counter(), BEFORE_SECONDS)
         start = time.perf_counter()
         during, after, memory = await asyncio.gather(
-            arrive(client, asked, strain.TIMES_CAPACITY * peak, start, seconds),
+            arrive(client, asked, overload_checks.TIMES_CAPACITY * peak, start, seconds),
             arrive(client, asked, CALM_SHARE * peak, start + seconds, AFTER_SECONDS),
             _watch_memory(processes, seconds),
         )
-    return Flood(peak, timeout or MODEL_TIMEOUT_SECONDS, start, seconds, before, during, after, memory)
+    return OverloadRecord(
+        peak, timeout or MODEL_TIMEOUT_SECONDS, start, seconds, before, during, after, memory
+    )
 
 
 async def _watch_memory(

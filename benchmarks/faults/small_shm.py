@@ -20,14 +20,14 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import questions, stack
+from benchmarks import checked_requests, stack
 from benchmarks.checkpoints import RESNET
 from benchmarks.faults.client import Client
+from benchmarks.faults.harness import start_harness
 from benchmarks.faults.outcomes import Outcome, examples, shared_memory_share, shared_memory_shares
-from benchmarks.faults.rig import rigged
 from benchmarks.faults.traffic import Callers
-from benchmarks.load import Failed, Question
-from benchmarks.scenario import Options, Target, say
+from benchmarks.load import BenchmarkError, CheckedRequest
+from benchmarks.scenario import ScenarioOptions, Target, print_row
 
 NAME = "photos"
 SIZE = 16 * 2**20
@@ -35,24 +35,24 @@ PHASES = ROOMY, FULL, ROOMY_AGAIN = "with room", "while full", "with room again"
 
 
 @dataclass(frozen=True)
-class Record:
+class SmallShmRecord:
     outcomes: list[Outcome]
     phases: dict[str, list[Outcome]]
     died: list[str]
 
 
-def run(options: Options) -> list[Target]:
-    if why := obstacle():
+def run(options: ScenarioOptions) -> list[Target]:
+    if why := mount_error():
         return [Target("a 16 MiB tmpfs", f"NOT RUN, since none can be mounted: {why}", "a run", met=False)]
-    asked = questions.large_photos(NAME)
+    asked = checked_requests.large_photos(NAME)
     model = stack.model(NAME, f"hf://{RESNET}", engine=options.size("auto", "torch"))
     record = measure(model, asked, *options.size((900, 64), (120, 16)))
     for name, outcomes in record.phases.items():
-        say(f"through shared memory, {name}", f"{shared_memory_shares(outcomes)}, of {len(outcomes)}")
-    return judge(record)
+        print_row(f"through shared memory, {name}", f"{shared_memory_shares(outcomes)}, of {len(outcomes)}")
+    return check_record(record)
 
 
-def obstacle() -> str | None:
+def mount_error() -> str | None:
     """Why this machine lets us mount no tmpfs, if it does not."""
     if not shutil.which("unshare"):
         return "there is no `unshare` here"
@@ -61,17 +61,19 @@ def obstacle() -> str | None:
     return f"`unshare -rm` and `mount` gave: {trial.stderr.strip()}" if trial.returncode else None
 
 
-def measure(model: stack.Document, asked: Sequence[Question], requests: int, callers: int) -> Record:
+def measure(
+    model: stack.Document, asked: Sequence[CheckedRequest], requests: int, callers: int
+) -> SmallShmRecord:
     with (
         tempfile.TemporaryDirectory() as folder,
-        rigged(Path(folder), stack.pool(), model, launcher=_on_a_tmpfs(folder)) as rig,
+        start_harness(Path(folder), stack.pool(), model, launcher=_on_a_tmpfs(folder)) as harness,
     ):
-        served = rig.served
+        served = harness.served
         tmpfs = Path(f"/proc/{served.program.process.pid}/root{folder}")
         if shutil.disk_usage(tmpfs).total != SIZE:  # lest we fill a real disk
-            raise Failed(f"{tmpfs} is not the tmpfs")
-        served.settle(NAME)
-        served.ask(*asked)
+            raise BenchmarkError(f"{tmpfs} is not the tmpfs")
+        served.wait_for_engine(NAME)
+        served.send(*asked)
         processes = {each: role for role, group in served.by_role().items() for each in group}
         sent = list(itertools.islice(itertools.cycle(asked), requests))
         outcomes, edges = uvloop.run(_play(served.port, sent, callers, tmpfs / "filler"))
@@ -80,10 +82,12 @@ def measure(model: stack.Document, asked: Sequence[Question], requests: int, cal
         name: [each for each in outcomes if start <= each.sent and each.answered <= end]
         for name, (start, end) in zip(PHASES, itertools.pairwise(edges), strict=True)
     }
-    return Record(outcomes, phases, [role for process, role in processes.items() if process not in alive])
+    return SmallShmRecord(
+        outcomes, phases, [role for process, role in processes.items() if process not in alive]
+    )
 
 
-def judge(record: Record) -> list[Target]:
+def check_record(record: SmallShmRecord) -> list[Target]:
     bad = [each for each in record.outcomes if not each.is_right()]
     shares = {name: shared_memory_share(outcomes, "infer") for name, outcomes in record.phases.items()}
     was_tried = all(record.phases.values()) and shares[FULL] < 0.5 < min(shares[ROOMY], shares[ROOMY_AGAIN])
@@ -105,7 +109,7 @@ def _on_a_tmpfs(folder: str) -> list[str]:
 
 
 async def _play(
-    port: int, asked: Sequence[Question], count: int, filler: Path
+    port: int, asked: Sequence[CheckedRequest], count: int, filler: Path
 ) -> tuple[list[Outcome], list[float]]:
     """Also returns the times at which the phases begin and end."""
     with Client(port) as client:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from benchmarks.faults.client import Client
 from benchmarks.faults.outcomes import Outcome
-from benchmarks.load import Failed, Question
+from benchmarks.load import BenchmarkError, CheckedRequest
 
 PATIENCE_SECONDS = 300
 
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 async def until(condition: Callable[[], T], what: str, pause: float = 0.005) -> T:
     if not (value := await within(PATIENCE_SECONDS, condition, pause)):
-        raise Failed(f"waited in vain for {what}")
+        raise BenchmarkError(f"waited in vain for {what}")
     return value
 
 
@@ -31,7 +31,7 @@ async def within(seconds: float, condition: Callable[[], T], pause: float) -> T:
 class Callers:
     """Ask each question once and in order, as far as they have been allowed to."""
 
-    def __init__(self, client: Client, questions: Sequence[Question], count: int) -> None:
+    def __init__(self, client: Client, questions: Sequence[CheckedRequest], count: int) -> None:
         self._client, self._questions, self._count = client, questions, count
         self._allowed, self._more = 0, asyncio.Event()
         self.sent = 0
@@ -61,24 +61,24 @@ class Callers:
                 await self._more.wait()
                 continue
             self.sent += 1
-            self.outcomes[position] = await self._client.ask(self._questions[position], time.perf_counter())
+            self.outcomes[position] = await self._client.send(self._questions[position], time.perf_counter())
             if self.outcomes[position].status != 200:
                 self.first_failure.set()
 
 
 async def arrive(
-    client: Client, questions: Iterator[Question], rate: float, start: float, seconds: float
+    client: Client, questions: Iterator[CheckedRequest], rate: float, start: float, seconds: float
 ) -> list[Outcome]:
     """Evenly spaced from `start`, however many are still open."""
     outcomes = []
 
-    async def ask(question: Question, due: float) -> None:
-        outcomes.append(await client.ask(question, due))
+    async def send(question: CheckedRequest, due: float) -> None:
+        outcomes.append(await client.send(question, due))
 
     async with asyncio.TaskGroup() as group:
         for number in range(round(rate * seconds)):
             due = start + number / rate
             while (early := due - time.perf_counter()) > 0:
                 await asyncio.sleep(max(early, 0.001))  # the loop's timers count in milliseconds
-            group.create_task(ask(next(questions), due))
+            group.create_task(send(next(questions), due))
     return outcomes

@@ -2,9 +2,9 @@
 
 import argparse
 
-from benchmarks import checkpoints, hub, sealing
+from benchmarks import checkpoints, hub, isolation
 from benchmarks.pools import crowded, leak, noisy, scale, slow_load
-from benchmarks.scenario import choose, run_all
+from benchmarks.scenario import parse_arguments, run_all
 
 SCENARIOS = {"noisy": noisy, "slow-load": slow_load, "crowded": crowded, "leak": leak, "scale": scale}
 
@@ -12,11 +12,11 @@ SCENARIOS = {"noisy": noisy, "slow-load": slow_load, "crowded": crowded, "leak":
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pools", description=__doc__)
     parser.add_argument("--engine", choices=["auto", "torch", "onnx"], default="auto", help="for crowded")
-    chosen, given = choose(parser, SCENARIOS)
-    if not sealing.is_sealed():
+    chosen, given = parse_arguments(parser, SCENARIOS)
+    if not isolation.is_isolated():
         for repo in (checkpoints.MINILM, checkpoints.E5, checkpoints.RESNET):
             hub.folder(repo)
-    sealing.seal()
+    isolation.isolate()
     run_all(chosen, crowded.EngineOptions(given.quick, given.engine))
 
 

@@ -20,16 +20,16 @@ from pathlib import Path
 import numpy as np
 import uvloop
 
-from benchmarks import load, prose, questions, references, servers, stack
-from benchmarks.load import Failed, Question, Sample, percentile
+from benchmarks import checked_requests, corpus, load, references, servers, stack
+from benchmarks.load import BenchmarkError, CheckedRequest, Sample, percentile
 from benchmarks.pools.tuned import tuned_minilm
-from benchmarks.scenario import Options, Target, in_turn, latencies, ms, say
+from benchmarks.scenario import ScenarioOptions, Target, alternating, latencies, ms, print_row
 
 LEAST_RATIO = 3
 
 
 @dataclass(frozen=True)
-class EngineOptions(Options):
+class EngineOptions(ScenarioOptions):
     engine: str
 
 
@@ -46,33 +46,33 @@ def run(options: EngineOptions) -> list[Target]:
     count, room = options.size((12, 4), (3, 2))
     seconds, warmup = options.size((15, 4), (5, 1))
     folders = {f"tuned-{number}": tuned_minilm(number) for number in range(count)}
-    asked = _questions(folders, prose.texts()[: options.size(256, 16)])
+    asked = _questions(folders, corpus.texts()[: options.size(256, 16)])
     models = [stack.model(name, f"file://{path}", engine=options.engine) for name, path in folders.items()]
     with stack.serving(stack.pool(cache={"maxModels": room}), *models) as served:
-        engines = [served.settle(name) for name in folders]
-        say("engines", ", ".join(f"{engines.count(each)} on {each}" for each in sorted(set(engines))))
+        engines = [served.wait_for_engine(name) for name in folders]
+        print_row("engines", ", ".join(f"{engines.count(each)} on {each}" for each in sorted(set(engines))))
         with _in_arrival_order(served.folder / "models.yaml") as baseline:
             pair = Contender("Batchyard", served), Contender("Arrival order", baseline)
             for contender in pair:  # so that neither pays for imports or a cold disk in a round
-                contender.endpoint.ask(*(each[0] for each in reversed(asked)))
+                contender.endpoint.send(*(each[0] for each in reversed(asked)))
             for number in range(options.size(3, 1)):
-                for contender in in_turn(pair, number):
+                for contender in alternating(pair, number):
                     _play(contender, _zipf(asked, seed=number), seconds, warmup)
     return _judge(*pair, list(folders)[-1], seconds)
 
 
-def _questions(folders: dict[str, Path], texts: Sequence[str]) -> list[list[Question]]:
+def _questions(folders: dict[str, Path], texts: Sequence[str]) -> list[list[CheckedRequest]]:
     vectors = references.vectors(list(folders.values()), texts)
     closest = max(np.max((one * other).sum(-1)) for one, other in itertools.combinations(vectors, 2))
-    if closest >= questions.SAME_COSINE:
-        raise Failed(f"two of the models cannot be told apart: a cosine of {closest:.5f}")
+    if closest >= checked_requests.SAME_COSINE:
+        raise BenchmarkError(f"two of the models cannot be told apart: a cosine of {closest:.5f}")
     return [
-        [questions.of_text(name, text, vector) for text, vector in zip(texts, own, strict=True)]
+        [checked_requests.of_text(name, text, vector) for text, vector in zip(texts, own, strict=True)]
         for name, own in zip(folders, vectors, strict=True)
     ]
 
 
-def _zipf(by_model: Sequence[Sequence[Question]], seed: int) -> Iterator[Question]:
+def _zipf(by_model: Sequence[Sequence[CheckedRequest]], seed: int) -> Iterator[CheckedRequest]:
     draws, weights = random.Random(seed), [1 / rank for rank in range(1, len(by_model) + 1)]
     while True:
         yield draws.choice(draws.choices(by_model, weights)[0])
@@ -87,22 +87,22 @@ def _in_arrival_order(file: Path) -> Iterator[stack.Endpoint]:
         yield endpoint
 
 
-def _play(contender: Contender, asked: Iterator[Question], seconds: float, warmup: float) -> None:
+def _play(contender: Contender, asked: Iterator[CheckedRequest], seconds: float, warmup: float) -> None:
     before = contender.endpoint.loads()
     done = uvloop.run(load.closed_loop(contender.endpoint.port, asked, seconds, warmup))
     loads = contender.endpoint.loads() - before
     contender.rates.append(done.rate)
     contender.samples += done.every
     contender.loads += loads
-    say(f"round {len(contender.rates)}, {contender.name}", f"{done.rate:.1f} requests/s, {loads} loads")
+    print_row(f"round {len(contender.rates)}, {contender.name}", f"{done.rate:.1f} requests/s, {loads} loads")
 
 
 def _judge(ours: Contender, baseline: Contender, rarest: str, seconds: float) -> list[Target]:
     for each in (ours, baseline):
         loads = f"{each.loads} loads for {len(each.samples):,} requests"
-        say(each.name, f"{statistics.median(each.rates):.1f} requests/s, {loads}")
-        say("  every model", latencies(each.samples))
-        say("  the rarest", latencies([sample for sample in each.samples if sample.model == rarest]))
+        print_row(each.name, f"{statistics.median(each.rates):.1f} requests/s, {loads}")
+        print_row("  every model", latencies(each.samples))
+        print_row("  the rarest", latencies([sample for sample in each.samples if sample.model == rarest]))
     ratios = [one / other for one, other in zip(ours.rates, baseline.rates, strict=True)]
     ratio, longest = statistics.median(ratios), percentile(ours.samples, 100)
     faster = f"{ratio:.1f} times arrival order's throughput ({min(ratios):.1f} to {max(ratios):.1f})"

@@ -8,10 +8,10 @@ the cycle and so with the same two models loaded.
 
 import time
 
-from benchmarks import hub, prose, questions, references, stack
+from benchmarks import checked_requests, corpus, hub, references, stack
 from benchmarks.checkpoints import E5, MINILM, RESNET
-from benchmarks.load import Failed, Question
-from benchmarks.scenario import Options, Target, say
+from benchmarks.load import BenchmarkError, CheckedRequest
+from benchmarks.scenario import ScenarioOptions, Target, print_row
 
 MODELS = {
     "minilm-torch": (MINILM, "torch"),
@@ -24,18 +24,18 @@ ROOM = 2
 MOST_CHANGE = 0.15
 
 
-def run(options: Options) -> list[Target]:
+def run(options: ScenarioOptions) -> list[Target]:
     cycle = [_question(name, repo) for name, (repo, _) in MODELS.items()]
     models = [stack.model(name, f"hf://{repo}", engine=engine) for name, (repo, engine) in MODELS.items()]
     sizes: dict[int, int] = {}
     with stack.serving(stack.pool(cache={"maxModels": ROOM}), *models) as served:
         (infer,) = served.replicas("infer")  # were its worker replaced, reading its memory would fail
         for loads in options.size((10, 50, 100, 150, 200), (5, 10)):
-            served.ask(*cycle * ((loads - max(sizes, default=0)) // len(cycle)))
+            served.send(*cycle * ((loads - max(sizes, default=0)) // len(cycle)))
             time.sleep(1)
             _confirm(served, loads)
             sizes[loads] = infer.worker.memory_info().rss
-            say(f"after {loads} loads", f"{sizes[loads] / 2**20:,.0f} MiB")
+            print_row(f"after {loads} loads", f"{sizes[loads] / 2**20:,.0f} MiB")
     first, last = min(sizes), max(sizes)
     change = sizes[last] / sizes[first] - 1
     wanted = f"within {MOST_CHANGE:.0%} of {sizes[first] / 2**20:,.0f} MiB after {first}"
@@ -43,11 +43,11 @@ def run(options: Options) -> list[Target]:
     return [Target("no leak", measured, wanted, abs(change) <= MOST_CHANGE)]
 
 
-def _question(name: str, repo: str) -> Question:
+def _question(name: str, repo: str) -> CheckedRequest:
     if repo == RESNET:
-        return questions.for_resnet(name, 4)
-    texts = prose.texts()[:8]
-    return questions.of_text(name, texts, references.vectors([hub.folder(repo)], texts)[0])
+        return checked_requests.for_resnet(name, 4)
+    texts = corpus.texts()[:8]
+    return checked_requests.of_text(name, texts, references.vectors([hub.folder(repo)], texts)[0])
 
 
 def _confirm(served: stack.Stack, loads: int) -> None:
@@ -55,4 +55,6 @@ def _confirm(served: stack.Stack, loads: int) -> None:
     loaded = {name: each["engine"] for name, each in served.models().items() if each["state"] == "loaded"}
     expected = {name: engine for name, (_, engine) in list(MODELS.items())[-ROOM:]}
     if (served.loads(), loaded) != (loads, expected):
-        raise Failed(f"{served.loads()} loads left {loaded} loaded, where {loads} should leave {expected}")
+        raise BenchmarkError(
+            f"{served.loads()} loads left {loaded} loaded, where {loads} should leave {expected}"
+        )

@@ -22,10 +22,10 @@ import numpy as np
 import uvloop
 from PIL import Image
 
-from benchmarks import load, questions, stack
+from benchmarks import checked_requests, load, stack
 from benchmarks.checkpoints import MINILM, RESNET
-from benchmarks.load import Question, Sample, percentile
-from benchmarks.scenario import Options, Target, latencies, ms, say
+from benchmarks.load import CheckedRequest, Sample, percentile
+from benchmarks.scenario import ScenarioOptions, Target, latencies, ms, print_row
 
 PHOTOS_A_REQUEST = 20
 SLACK_SECONDS = 0.25
@@ -35,8 +35,8 @@ SLACK_SECONDS = 0.25
 class Case:
     name: str
     busy: stack.Document
-    one: Question
-    many: Question
+    one: CheckedRequest
+    many: CheckedRequest
     waits_in: str | None = None
 
 
@@ -47,11 +47,14 @@ class Flood:
     queued: list[int] = field(default_factory=list)
 
 
-def run(options: Options) -> list[Target]:
+def run(options: ScenarioOptions) -> list[Target]:
     resnet = stack.model("busy", f"hf://{RESNET}", timeoutSeconds=3600)
     shrinker = stack.custom("busy", "Mean", "Thumbnail", {}, timeoutSeconds=3600)
-    large = [(each, _has_the_mean_of(each)) for each in questions.photos((3000, 2000), quality=30)]
-    labelling, shrinking = partial(questions.for_resnet, "busy"), partial(questions.of_files, "busy", large)
+    large = [(each, _has_the_mean_of(each)) for each in checked_requests.photos((3000, 2000), quality=30)]
+    labelling, shrinking = (
+        partial(checked_requests.for_resnet, "busy"),
+        partial(checked_requests.of_files, "busy", large),
+    )
     cases = [
         Case("ResNet-50 flooded", resnet, labelling(1), labelling(PHOTOS_A_REQUEST)),
         Case("preprocess flooded", shrinker, shrinking(1), shrinking(PHOTOS_A_REQUEST), "preprocess"),
@@ -59,23 +62,26 @@ def run(options: Options) -> list[Target]:
     return [target for case in cases for target in _measure(case, options)]
 
 
-def _measure(case: Case, options: Options) -> list[Target]:
-    texts = questions.for_embedder("quiet", MINILM)[: options.size(200, 15)]
+def _measure(case: Case, options: ScenarioOptions) -> list[Target]:
+    texts = checked_requests.for_embedder("quiet", MINILM)[: options.size(200, 15)]
     callers, least = options.size((125, 2000), (15, 200))
     with stack.serving(stack.pool(), stack.model("quiet", f"hf://{MINILM}"), case.busy) as served:
-        say(case.name, ", ".join(f"{name} model on {served.settle(name)}" for name in ("quiet", "busy")))
-        served.ask(*texts[:10], case.one)
-        item = percentile(served.ask(*[case.one] * options.size(21, 3)), 50)
+        print_row(
+            case.name,
+            ", ".join(f"{name} model on {served.wait_for_engine(name)}" for name in ("quiet", "busy")),
+        )
+        served.send(*texts[:10], case.one)
+        item = percentile(served.send(*[case.one] * options.size(21, 3)), 50)
         idle = uvloop.run(_ask_idly(served.port, texts))
         flood = uvloop.run(_ask_in_a_flood(served.port, texts, case.many, callers, least))
 
     waits = _share_of_waiting(flood.busy)
-    say("quiet model, idle", latencies(idle))
-    say("one busy item", ms(item))
-    say("quiet model, in the flood", latencies(flood.quiet))
-    say("busy items queued", f"{min(flood.queued):,} to {max(flood.queued):,}")
-    say("busy items answered", f"{len(flood.busy) * PHOTOS_A_REQUEST:,}")
-    say("where they waited", ", ".join(f"{stage} {share:.0%}" for stage, share in waits.items()))
+    print_row("quiet model, idle", latencies(idle))
+    print_row("one busy item", ms(item))
+    print_row("quiet model, in the flood", latencies(flood.quiet))
+    print_row("busy items queued", f"{min(flood.queued):,} to {max(flood.queued):,}")
+    print_row("busy items answered", f"{len(flood.busy) * PHOTOS_A_REQUEST:,}")
+    print_row("where they waited", ", ".join(f"{stage} {share:.0%}" for stage, share in waits.items()))
     base, p99, fewest = percentile(idle, 99), percentile(flood.quiet, 99), min(flood.queued)
     limit = 3 * base + item + SLACK_SECONDS
     wanted = f"at most 3 x {ms(base)} + {ms(item)} + {ms(SLACK_SECONDS)} = {ms(limit)}"
@@ -89,23 +95,23 @@ def _measure(case: Case, options: Options) -> list[Target]:
     return targets
 
 
-async def _ask_idly(port: int, texts: Sequence[Question]) -> list[Sample]:
+async def _ask_idly(port: int, texts: Sequence[CheckedRequest]) -> list[Sample]:
     samples, jitter = [], random.Random(0)
     async with load.connect(port) as session:
         for question in texts:
             await asyncio.sleep(jitter.uniform(0, 0.1))
-            samples.append(await load.ask(session, question))
+            samples.append(await load.send(session, question))
     return samples
 
 
 async def _ask_in_a_flood(
-    port: int, texts: Sequence[Question], many: Question, callers: int, least: int
+    port: int, texts: Sequence[CheckedRequest], many: CheckedRequest, callers: int, least: int
 ) -> Flood:
     flood = Flood()
 
     async def call(session: aiohttp.ClientSession) -> None:
         while True:
-            flood.busy.append(await load.ask(session, many))
+            flood.busy.append(await load.send(session, many))
 
     async def watch(session: aiohttp.ClientSession) -> None:
         while True:
@@ -138,6 +144,6 @@ def _share_of_waiting(samples: Sequence[Sample]) -> dict[str, float]:
     return {stage: wait / waits.total() for stage, wait in waits.items()}
 
 
-def _has_the_mean_of(photo: bytes) -> questions.Check:
+def _has_the_mean_of(photo: bytes) -> checked_requests.Check:
     mean = float(np.asarray(Image.open(io.BytesIO(photo))).mean())
     return lambda answer: abs(answer - mean) < 1

@@ -23,18 +23,18 @@ from functools import partial
 import httpx
 import uvloop
 
-from benchmarks import load, questions, stack
+from benchmarks import checked_requests, load, stack
 from benchmarks.checkpoints import MINILM
-from benchmarks.load import Failed
+from benchmarks.load import BenchmarkError
 from benchmarks.paths import ROOT
-from benchmarks.scenario import Options, Target, in_turn, say
+from benchmarks.scenario import ScenarioOptions, Target, alternating, print_row
 
 ACTIVE = 10
 MOST_LOSS = 0.10
 SLACK_SECONDS = 5
 
 
-def run(options: Options) -> list[Target]:
+def run(options: ScenarioOptions) -> list[Target]:
     many = options.size(1000, 100)
     return [_compare(many, options), *_add_to(many)]
 
@@ -47,14 +47,14 @@ def _multipliers(count: int) -> list[stack.Document]:
     ]
 
 
-def _compare(many: int, options: Options) -> Target:
+def _compare(many: int, options: ScenarioOptions) -> Target:
     rates: dict[int, list[float]] = {many: [], ACTIVE: []}
     for number in range(options.size(5, 1)):
-        for declared, rate in _throughputs(in_turn(list(rates), number), options.size(15, 2)).items():
+        for declared, rate in _throughputs(alternating(list(rates), number), options.size(15, 2)).items():
             rates[declared].append(rate)
-            say(f"round {number + 1}, {declared:,} declared", f"{rate:,.0f} requests/s")
+            print_row(f"round {number + 1}, {declared:,} declared", f"{rate:,.0f} requests/s")
     for declared, each in rates.items():
-        say(f"{declared:,} declared", f"{statistics.median(each):,.0f} requests/s")
+        print_row(f"{declared:,} declared", f"{statistics.median(each):,.0f} requests/s")
     ratios = [one / other for one, other in zip(*rates.values(), strict=True)]
     ratio = statistics.median(ratios)
     measured = f"{ratio:.0%} of the throughput with {ACTIVE} ({min(ratios):.0%} to {max(ratios):.0%})"
@@ -63,16 +63,18 @@ def _compare(many: int, options: Options) -> Target:
 
 def _throughputs(counts: Sequence[int], pairs: int) -> dict[int, float]:
     answers = {f"times-{at}": {"sent": "1 2 3", "y": [at, 2 * at, 3 * at]} for at in range(ACTIVE)}
-    asked = [questions.of_json(name, "1 2 3", partial(operator.eq, each)) for name, each in answers.items()]
+    asked = [
+        checked_requests.of_json(name, "1 2 3", partial(operator.eq, each)) for name, each in answers.items()
+    ]
     rates: dict[int, list[float]] = {count: [] for count in counts}
     with ExitStack() as exits:
         stacks = {
             n: exits.enter_context(stack.serving(stack.pool(), *_multipliers(n), apart=True)) for n in counts
         }
         for each in stacks.values():
-            each.ask(*asked * 10)
+            each.send(*asked * 10)
         for pair in range(pairs):
-            for running, resting in itertools.permutations(in_turn(counts, pair)):
+            for running, resting in itertools.permutations(alternating(counts, pair)):
                 with stacks[resting].frozen():
                     turn = load.closed_loop(stacks[running].port, itertools.cycle(asked), 1, warmup=0.2)
                     rates[running].append(uvloop.run(turn).rate)
@@ -88,13 +90,15 @@ def _add_to(many: int) -> list[Target]:
             ("appended", "models.yaml", "their file"),
             ("apart", "new.yaml", "a new file"),
         ):
-            question = questions.for_embedder(name, MINILM)[0]
+            question = checked_requests.for_embedder(name, MINILM)[0]
             with (served.folder / file).open("a") as text:
                 text.write(stack.as_yaml(minilm(name)))
             saved = time.perf_counter()
             known = _wait_until_known(served, name) - saved
-            seconds = served.ask(question)[0].answered - saved
-            say(f"a model added in {where}", f"known after {known:.2f} s, answered after {seconds:.2f} s")
+            seconds = served.send(question)[0].answered - saved
+            print_row(
+                f"a model added in {where}", f"known after {known:.2f} s, answered after {seconds:.2f} s"
+            )
             wanted, met = f"at most {SLACK_SECONDS} s + {loading:.2f} s", seconds <= SLACK_SECONDS + loading
             targets.append(Target(f"added to {many:,}, in {where}", f"{seconds:.2f} s", wanted, met))
     return targets
@@ -105,6 +109,6 @@ def _wait_until_known(served: stack.Stack, name: str) -> float:
     with httpx.Client(base_url=f"http://127.0.0.1:{served.port}", trust_env=False) as client:
         while client.get(f"/models/{name}").status_code == 404:
             if time.perf_counter() > deadline:
-                raise Failed(f"{name} was not published")
+                raise BenchmarkError(f"{name} was not published")
             time.sleep(0.1)
     return time.perf_counter()

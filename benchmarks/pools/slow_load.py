@@ -15,21 +15,21 @@ from collections.abc import Sequence
 
 import uvloop
 
-from benchmarks import hub, load, questions, stack
+from benchmarks import checked_requests, hub, load, stack
 from benchmarks.checkpoints import MINILM, RESNET
-from benchmarks.load import Failed, Question, Sample
-from benchmarks.scenario import Options, Target, latencies, ms, say
+from benchmarks.load import BenchmarkError, CheckedRequest, Sample
+from benchmarks.scenario import ScenarioOptions, Target, latencies, ms, print_row
 
 LONGEST_PAUSE_SECONDS = 0.5
 
 
-def run(options: Options) -> list[Target]:
-    seconds, texts = options.size(10, 2), questions.for_embedder("loaded", MINILM)
+def run(options: ScenarioOptions) -> list[Target]:
+    seconds, texts = options.size(10, 2), checked_requests.for_embedder("loaded", MINILM)
     slow = {"seconds": seconds, "checkpoints": [str(hub.folder(repo)) for repo in (MINILM, RESNET)]}
-    numbers = questions.of_json("cold", [[1, 2, 6]], lambda answer: answer == [3])
-    photo, resnet = questions.for_resnet("cold", 1), stack.model("cold", f"hf://{RESNET}")
+    numbers = checked_requests.of_json("cold", [[1, 2, 6]], lambda answer: answer == [3])
+    photo, resnet = checked_requests.for_resnet("cold", 1), stack.model("cold", f"hf://{RESNET}")
     with stack.serving(stack.pool(), resnet) as served:
-        chosen = served.settle("cold")
+        chosen = served.wait_for_engine("cold")
     cases = {
         "a load that works": (stack.custom("cold", "Working", "Numbers", slow), numbers),
         "a load that sleeps": (stack.custom("cold", "Sleeping", "Numbers", slow), numbers),
@@ -44,25 +44,27 @@ def run(options: Options) -> list[Target]:
 
 
 def _measure(
-    name: str, cold: stack.Document, first: Question, texts: Sequence[Question], engine: str
+    name: str, cold: stack.Document, first: CheckedRequest, texts: Sequence[CheckedRequest], engine: str
 ) -> Target:
     with stack.serving(stack.pool(), stack.model("loaded", f"hf://{MINILM}", engine=engine), cold) as served:
-        engine = served.settle("loaded")
-        served.ask(*texts[:10])
+        engine = served.wait_for_engine("loaded")
+        served.send(*texts[:10])
         if served.info("cold")["state"] != "cold":
-            raise Failed("the model was loaded before its first request")
+            raise BenchmarkError("the model was loaded before its first request")
         answers, waited = uvloop.run(_ask_during(served.port, texts, first))
     pause = max(later.answered - earlier.answered for earlier, later in itertools.pairwise(answers))
-    say(name, f"first answer after {waited.latency:.1f} s")
-    say(f"MiniLM meanwhile ({engine})", latencies(answers))
+    print_row(name, f"first answer after {waited.latency:.1f} s")
+    print_row(f"MiniLM meanwhile ({engine})", latencies(answers))
     wanted = f"at most {ms(LONGEST_PAUSE_SECONDS)}"
     return Target(name, f"longest pause {ms(pause)}", wanted, pause <= LONGEST_PAUSE_SECONDS)
 
 
-async def _ask_during(port: int, texts: Sequence[Question], first: Question) -> tuple[list[Sample], Sample]:
+async def _ask_during(
+    port: int, texts: Sequence[CheckedRequest], first: CheckedRequest
+) -> tuple[list[Sample], Sample]:
     async def start_the_load() -> Sample:
         await asyncio.sleep(1)
-        waited = await load.ask(session, first)
+        waited = await load.send(session, first)
         await asyncio.sleep(1)
         return waited
 
@@ -70,5 +72,5 @@ async def _ask_during(port: int, texts: Sequence[Question], first: Question) -> 
     async with load.connect(port) as session, asyncio.TaskGroup() as group:
         loading = group.create_task(start_the_load())
         while not loading.done():
-            answers.append(await load.ask(session, next(turn)))
+            answers.append(await load.send(session, next(turn)))
     return answers, loading.result()

@@ -8,14 +8,14 @@ import safetensors.numpy
 
 from benchmarks import hub
 from benchmarks.checkpoints import MINILM
-from benchmarks.paths import KEPT
+from benchmarks.paths import BUILD_DIR
 
 NOISE = 0.05
 
 
 def tuned_minilm(number: int) -> Path:
     """Each matrix has seeded noise, so its vectors are its own."""
-    folder = KEPT / "checkpoints" / f"minilm-{number}"
+    folder = BUILD_DIR / "checkpoints" / f"minilm-{number}"
     if not folder.exists():
         draft, random = folder.with_suffix(".draft"), np.random.default_rng(number)
         shutil.copytree(hub.folder(MINILM), draft, copy_function=shutil.copyfile, dirs_exist_ok=True)

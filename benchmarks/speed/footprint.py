@@ -12,8 +12,8 @@ import httpx
 from benchmarks import hub, servers, stack
 from benchmarks.checkpoints import MINILM
 from benchmarks.processes import cpu_seconds, memory
-from benchmarks.scenario import Target, say
-from benchmarks.speed import entrants, races, workloads
+from benchmarks.scenario import Target, print_row
+from benchmarks.speed import comparison, contestants, workloads
 
 MIB = 2**20
 SCRIPT = """
@@ -26,18 +26,18 @@ os._exit(0)
 """
 
 
-def run(options: races.RaceOptions) -> list[Target]:
+def run(options: comparison.RaceOptions) -> list[Target]:
     return [*_at_rest(options), *_starts(min(options.rounds, 3))]
 
 
-def _at_rest(options: races.RaceOptions) -> list[Target]:
+def _at_rest(options: comparison.RaceOptions) -> list[Target]:
     """With an empty cache, so that infer has had torch in its memory too."""
     text, seconds = workloads.text(), 4 * options.seconds
     with (
         tempfile.TemporaryDirectory() as cache,
-        entrants.served(text, {"BATCHYARD_CACHE_DIR": cache}) as running,
+        contestants.served(text, {"BATCHYARD_CACHE_DIR": cache}) as running,
     ):
-        entrants.entered(running, text).send(options.seconds)
+        contestants.entered(running, text).send(options.seconds)
         time.sleep(3)
         roles = running.by_role() | {"all": running.processes()}
         before = {role: cpu_seconds(each) for role, each in roles.items()}
@@ -46,7 +46,7 @@ def _at_rest(options: races.RaceOptions) -> list[Target]:
         sizes = {role: memory(each) / MIB for role, each in roles.items()}
         gateway = roles["gateway"][0].memory_info().rss / MIB
     for role in roles:
-        say(role, f"{sizes[role]:,.0f} MiB, {idle[role]:.2%} of a core")
+        print_row(role, f"{sizes[role]:,.0f} MiB, {idle[role]:.2%} of a core")
     return [
         Target("idle, the whole stack", f"{idle['all']:.1%} of a core", "under 2%", idle["all"] < 0.02),
         Target("the gateway, resident", f"{gateway:.0f} MiB", "under 150", gateway < 150),

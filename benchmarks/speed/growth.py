@@ -6,33 +6,35 @@ the queue grows long on few connections.
 
 from dataclasses import replace
 
-from benchmarks import prose
+from benchmarks import corpus
 from benchmarks.scenario import Target
-from benchmarks.speed import entrants, races, reports, workloads
+from benchmarks.speed import comparison, contestants, reports, workloads
 
 ITEMS = 16
 """In each list."""
 
 
-def run(options: races.RaceOptions) -> list[Target]:
+def run(options: comparison.RaceOptions) -> list[Target]:
     options = replace(options, rounds=min(options.rounds, 3))
     return [of_callers(options), of_the_queue(options)]
 
 
-def of_callers(options: races.RaceOptions) -> Target:
+def of_callers(options: comparison.RaceOptions) -> Target:
     return _tenfold(workloads.echo(), 1, "callers", options)
 
 
-def of_the_queue(options: races.RaceOptions) -> Target:
-    texts = prose.texts()
+def of_the_queue(options: comparison.RaceOptions) -> Target:
+    texts = corpus.texts()
     lists = (texts[at : at + ITEMS] for at in range(0, len(texts) - ITEMS + 1, ITEMS))
     asked = list(map(workloads.for_echo, lists))
     return _tenfold(replace(workloads.sleeping(8), questions=asked), ITEMS, "waiting", options)
 
 
-def _tenfold(few: workloads.Workload, items: int, what: str, options: races.RaceOptions) -> Target:
+def _tenfold(few: workloads.Workload, items: int, what: str, options: comparison.RaceOptions) -> Target:
     both = few, replace(few, callers=10 * few.callers)
-    with races.lined_up(*(entrants.ours(each, f"{items * each.callers} {what}") for each in both)) as field:
-        results = races.race(field, options)
+    with comparison.lined_up(
+        *(contestants.ours(each, f"{items * each.callers} {what}") for each in both)
+    ) as field:
+        results = comparison.race(field, options)
     reports.show(results, f"growth-{what}")
     return results.at_most(1.2, field[0].name, field[1].name, "cpu")

@@ -2,13 +2,16 @@
 
 from batchyard.hardware import has_cuda_driver
 from benchmarks.scenario import Target
-from benchmarks.speed import entrants, races, reports, workloads
+from benchmarks.speed import comparison, contestants, reports, workloads
 
 
-def run(options: races.RaceOptions) -> list[Target]:
+def run(options: comparison.RaceOptions) -> list[Target]:
     image, batches = workloads.image(), (1, 4, 16) if has_cuda_driver() else (1, 4)
-    peers = [races.at_its_best(each, image, batches) for each in entrants.ON_TORCH]
-    with races.lined_up(entrants.ours(image), entrants.bare(image), *peers) as field:
-        results = races.race(field, options)
+    peers = [comparison.at_its_best(each, image, batches) for each in contestants.ON_TORCH]
+    with comparison.lined_up(contestants.ours(image), contestants.bare(image), *peers) as field:
+        results = comparison.race(field, options)
     reports.show(results, "image")
-    return [results.at_least(1.4, results.fastest(entrants.ON_TORCH)), results.at_least(0.9, entrants.BARE)]
+    return [
+        results.at_least(1.4, results.fastest(contestants.ON_TORCH)),
+        results.at_least(0.9, contestants.BARE),
+    ]

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 
 import httpx
 
-from benchmarks import sealing
+from benchmarks import isolation
 from benchmarks.paths import ROOT
-from benchmarks.speed import entrants, races, workloads
+from benchmarks.speed import comparison, contestants, workloads
 
 
 @contextmanager
-def older(commit: str) -> Iterator[entrants.Entrant]:
+def older(commit: str) -> Iterator[contestants.Entrant]:
     """Its source, on the libraries that are installed now."""
     echo = workloads.echo()
     archive = subprocess.run(
@@ -24,19 +24,19 @@ def older(commit: str) -> Iterator[entrants.Entrant]:
     )
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["tar", "--extract", "--directory", folder], input=archive.stdout, check=True)
-        with entrants.served(echo, {"PYTHONPATH": f"{folder}/services"}) as running:
-            yield entrants.entered(running, echo, commit)
+        with contestants.served(echo, {"PYTHONPATH": f"{folder}/services"}) as running:
+            yield contestants.entered(running, echo, commit)
 
 
 @contextmanager
-def scraped() -> Iterator[entrants.Entrant]:
+def scraped() -> Iterator[contestants.Entrant]:
     def scrape(client: httpx.Client) -> None:
         while not done.wait(1):
             client.get("/metrics").raise_for_status()  # it waits while the stack is frozen
 
     done = threading.Event()
     with (
-        entrants.ours(workloads.echo()) as ours,
+        contestants.ours(workloads.echo()) as ours,
         httpx.Client(base_url=f"http://127.0.0.1:{ours.port}", timeout=None, trust_env=False) as client,
     ):
         (scraper := threading.Thread(target=scrape, args=(client,))).start()
@@ -53,9 +53,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--seconds", type=float, default=1, help="of each one's turn in a round")
     given = parser.parse_args()
-    sealing.seal()
-    with races.lined_up(scraped(), older(given.commit)) as field:
-        results = races.race(field, races.RaceOptions(False, given.rounds, given.seconds))
+    isolation.isolate()
+    with comparison.lined_up(scraped(), older(given.commit)) as field:
+        results = comparison.race(field, comparison.RaceOptions(False, given.rounds, given.seconds))
     print(target := results.at_least(0.95, given.commit))
     sys.exit(not target.met)
 

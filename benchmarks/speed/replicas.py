@@ -15,7 +15,7 @@ import uvloop
 from benchmarks import load
 from benchmarks.processes import cpu_seconds
 from benchmarks.scenario import Target
-from benchmarks.speed import entrants, races, reports, workloads
+from benchmarks.speed import comparison, contestants, reports, workloads
 
 BATCH = 32
 WARM_SECONDS = 3
@@ -28,7 +28,7 @@ class Point(NamedTuple):
     cpu: Mapping[str, float]
 
 
-def run(options: races.RaceOptions) -> list[Target]:
+def run(options: comparison.RaceOptions) -> list[Target]:
     points = {count: _measure(count, 2 * options.seconds) for count in options.size((1, 2, 4, 6, 8), (1, 4))}
     reports.table(
         ["Replicas", "Requests/s", "Times one", "Device busy", *(f"{role}, µs" for role in ROLES)],
@@ -52,10 +52,13 @@ def run(options: races.RaceOptions) -> list[Target]:
 
 def _measure(count: int, seconds: float) -> Point:
     workload = workloads.sleeping(3 * BATCH * count, count)
-    with tempfile.NamedTemporaryFile() as log, entrants.served(workload, {"SLEEPER_LOG": log.name}) as stack:
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        contestants.served(workload, {"SLEEPER_LOG": log.name}) as stack,
+    ):
         roles = stack.by_role() | {"redis": [each for each in stack.processes() if "redis" in each.name()]}
 
-        def send(seconds: float, warmup: float) -> load.Round:
+        def send(seconds: float, warmup: float) -> load.ClosedLoopResult:
             asked = itertools.cycle(workload.questions)
             return uvloop.run(load.closed_loop(stack.port, asked, seconds, warmup, workload.callers))
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from benchmarks.paths import KEPT
-from benchmarks.speed.entrants import BARE, OURS
-from benchmarks.speed.races import Results
+from benchmarks.paths import BUILD_DIR
+from benchmarks.speed.comparison import Results
+from benchmarks.speed.contestants import BARE, OURS
 
 _COLOURS = {OURS: "#2563eb", BARE: "#cbd5e1"}
 
@@ -51,7 +51,7 @@ def _plot_rates(results: Results, name: str) -> None:
         color=[_COLOURS.get(each.partition(",")[0], "#94a3b8") for each in servers],
     )
     axes.spines[["top", "right"]].set_visible(False)
-    page.savefig(KEPT / f"{name}.png", dpi=120)
+    page.savefig(BUILD_DIR / f"{name}.png", dpi=120)
 
 
 def plot_latency(curves: Mapping[str, Sequence[tuple[float, float, float]]]) -> None:
@@ -65,4 +65,4 @@ def plot_latency(curves: Mapping[str, Sequence[tuple[float, float, float]]]) -> 
             axes.plot([each[0] for each in points], [each[at] * 1000 for each in points], "o-", label=name)
         axes.spines[["top", "right"]].set_visible(False)
     axes.legend()
-    page.savefig(KEPT / "latency.png", dpi=120)
+    page.savefig(BUILD_DIR / "latency.png", dpi=120)

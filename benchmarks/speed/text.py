@@ -13,21 +13,21 @@ import numpy as np
 import uvloop
 
 from batchyard.hardware import has_cuda_driver
-from benchmarks import load, prose
-from benchmarks.scenario import Target, say
-from benchmarks.speed import entrants, races, reports, workloads
-from benchmarks.speed.entrants import BARE, MOSEC_ONNX, ON_TORCH, OURS, Entrant
+from benchmarks import corpus, load
+from benchmarks.scenario import Target, print_row
+from benchmarks.speed import comparison, contestants, reports, workloads
+from benchmarks.speed.contestants import BARE, MOSEC_ONNX, ON_TORCH, OURS, Entrant
 
 BFLOAT16, INT8 = f"{OURS}, bfloat16", f"{OURS}, int8"
 SHARES = 0.25, 0.5, 0.7, 0.85
 """Of the rate that Batchyard reached in the closed loop."""
 
 
-def run(options: races.RaceOptions) -> list[Target]:
+def run(options: comparison.RaceOptions) -> list[Target]:
     """With a GPU, what runs only on a CPU is left out."""
     on_gpu, text = has_cuda_driver(), workloads.text()
     peers = [
-        races.at_its_best(each, text, (1, 8, 32) if on_gpu else (1, 4))
+        comparison.at_its_best(each, text, (1, 8, 32) if on_gpu else (1, 4))
         for each in (ON_TORCH if on_gpu else (*ON_TORCH, MOSEC_ONNX))
     ]
     variants = [_variant(0.998, precision="bfloat16")]
@@ -35,8 +35,8 @@ def run(options: races.RaceOptions) -> list[Target]:
         variants += [_variant(engine="compile")]
     else:
         variants += [_variant(0.97, precision="int8"), _variant(engine="torch")]
-    with races.lined_up(entrants.ours(text), entrants.bare(text), *variants, *peers) as field:
-        results = races.race(field, options)
+    with comparison.lined_up(contestants.ours(text), contestants.bare(text), *variants, *peers) as field:
+        results = comparison.race(field, options)
         reports.show(results, "text")
         best = results.fastest(ON_TORCH)
         rates = [share * results.median(OURS) for share in SHARES]
@@ -51,13 +51,13 @@ def run(options: races.RaceOptions) -> list[Target]:
 
 def _variant(cosine: float = workloads.USUAL_COSINE, **spec: str) -> AbstractContextManager[Entrant]:
     """Batchyard with more in its spec. `cosine` is how close its answers must be."""
-    return entrants.ours(workloads.text(cosine).with_spec(**spec), ", ".join([OURS, *spec.values()]))
+    return contestants.ours(workloads.text(cosine).with_spec(**spec), ", ".join([OURS, *spec.values()]))
 
 
 def _offer(field: Sequence[Entrant], rates: Sequence[float], seconds: float) -> None:
     curves: dict[str, list[tuple[float, float, float]]] = {each.name: [] for each in field}
     for rate, entrant in itertools.product(rates, field):
-        with races.awake(entrant):
+        with comparison.awake(entrant):
             samples = uvloop.run(load.open_loop(entrant.port, entrant.workload.questions, rate, seconds))
         curves[entrant.name].append((rate, *(load.percentile(samples, rank) for rank in (50, 99))))
     reports.table(
@@ -71,9 +71,9 @@ def _offer(field: Sequence[Entrant], rates: Sequence[float], seconds: float) -> 
 
 
 def _mean_cosine(entrant: Entrant) -> float:
-    url, body = f"http://127.0.0.1:{entrant.port}/models/text", json.dumps({"inputs": prose.texts()})
-    with races.awake(entrant):
+    url, body = f"http://127.0.0.1:{entrant.port}/models/text", json.dumps({"inputs": corpus.texts()})
+    with comparison.awake(entrant):
         vectors = httpx.post(url, content=body, timeout=120, trust_env=False).raise_for_status().json()
     cosines = (np.array(vectors) * workloads.vectors()).sum(1) / np.linalg.norm(vectors, axis=1)
-    say(f"{entrant.name}, cosine", f"{cosines.mean():.5f}, at worst {cosines.min():.5f}")
+    print_row(f"{entrant.name}, cosine", f"{cosines.mean():.5f}, at worst {cosines.min():.5f}")
     return float(cosines.mean())

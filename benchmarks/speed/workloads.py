@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from batchyard.hardware import has_cuda_driver
 from batchyard.resources import specs
-from benchmarks import hub, prose, questions, references, stack
+from benchmarks import checked_requests, corpus, hub, references, stack
 from benchmarks.checkpoints import MINILM, RESNET
-from benchmarks.load import Question
+from benchmarks.load import CheckedRequest
 
-USUAL_COSINE = 0.999 if has_cuda_driver() else questions.SAME_COSINE
+USUAL_COSINE = 0.999 if has_cuda_driver() else checked_requests.SAME_COSINE
 """A GPU computes in half precision."""
 
 
@@ -23,7 +23,7 @@ USUAL_COSINE = 0.999 if has_cuda_driver() else questions.SAME_COSINE
 class Workload:
     name: str
     callers: int
-    questions: Sequence[Question]
+    questions: Sequence[CheckedRequest]
     resource: stack.Document
 
     def with_spec(self, **spec: object) -> "Workload":
@@ -34,7 +34,7 @@ class Workload:
         if self.questions[0].content_type == "application/json":
             return self
         asked = [
-            questions.of_json(self.name, base64.b64encode(q.body).decode(), q.is_right)
+            checked_requests.of_json(self.name, base64.b64encode(q.body).decode(), q.is_right)
             for q in self.questions
         ]
         return replace(self, questions=asked)
@@ -49,29 +49,32 @@ def on_its_own(resource: stack.Document) -> stack.Document:
 @cache
 def vectors() -> NDArray[np.float32]:
     """MiniLM's right answer to each text."""
-    return references.vectors([hub.folder(MINILM)], prose.texts())[0]
+    return references.vectors([hub.folder(MINILM)], corpus.texts())[0]
 
 
 def text(cosine: float = USUAL_COSINE) -> Workload:
-    asked = [questions.of_text("text", *each, cosine) for each in zip(prose.texts(), vectors(), strict=True)]
+    asked = [
+        checked_requests.of_text("text", *each, cosine)
+        for each in zip(corpus.texts(), vectors(), strict=True)
+    ]
     resource = stack.model("text", f"file://{hub.folder(MINILM)}")
     return Workload("text", 64, asked, on_its_own(resource))
 
 
 def image() -> Workload:
     resource = stack.model("image", f"file://{hub.folder(RESNET)}")
-    return Workload("image", 16, questions.large_photos("image"), on_its_own(resource))
+    return Workload("image", 16, checked_requests.large_photos("image"), on_its_own(resource))
 
 
 def echo() -> Workload:
     resource = stack.custom("echo", "Echo", "Length", {}, "echoes")
-    return Workload("echo", 64, list(map(for_echo, prose.texts())), on_its_own(resource))
+    return Workload("echo", 64, list(map(for_echo, corpus.texts())), on_its_own(resource))
 
 
-def for_echo(inputs: str | list[str]) -> Question:
+def for_echo(inputs: str | list[str]) -> CheckedRequest:
     """Its right answer is each text's length."""
     lengths = len(inputs) if isinstance(inputs, str) else list(map(len, inputs))
-    return questions.of_json("echo", inputs, partial(operator.eq, lengths))
+    return checked_requests.of_json("echo", inputs, partial(operator.eq, lengths))
 
 
 def sleeping(callers: int, replicas: int = 1) -> Workload:

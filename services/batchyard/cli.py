@@ -29,9 +29,9 @@ LOCAL_URL = "http://127.0.0.1:8000"
 
 
 def _model_names(context: typer.Context) -> list[str]:
-    from batchyard.tools import session
+    from batchyard.tools import runner
 
-    return session.model_names(context.params.get("url") or LOCAL_URL, context.params.get("key"))
+    return runner.model_names(context.params.get("url") or LOCAL_URL, context.params.get("key"))
 
 
 Url = Annotated[str, typer.Option(envvar="BATCHYARD_URL", help="The server.")]
@@ -78,10 +78,10 @@ def check(
     model: Annotated[str | None, typer.Option(help="Which, if the file declares several.")] = None,
 ) -> None:
     """Run a model in this one process, where a debugger works, alone and in a batch."""
-    from batchyard.tools import rehearsal
+    from batchyard.tools import check
 
-    sys.excepthook = rehearsal.print_from_the_author_on
-    raise typer.Exit(rehearsal.check(file, model, inputs, parameters, _begin("check")))
+    sys.excepthook = check.print_author_traceback
+    raise typer.Exit(check.run_check(file, model, inputs, parameters, _begin("check")))
 
 
 @app.command(rich_help_panel=TOOLS)
@@ -95,9 +95,9 @@ def status(
     key: Key = None,
 ) -> None:
     """Watch which model is slow, and in which stage."""
-    from batchyard.tools import session, status
+    from batchyard.tools import runner, status
 
-    session.run(url, key, lambda server: status.status(server, model, once=once, as_json=as_json))
+    runner.run(url, key, lambda server: status.status(server, model, once=once, as_json=as_json))
 
 
 @app.command(rich_help_panel=TOOLS)
@@ -113,10 +113,10 @@ def predict(
     key: Key = None,
 ) -> None:
     """Send inputs to a model, and print its answers in order."""
-    from batchyard.tools import predict, session
+    from batchyard.tools import predict, runner
     from batchyard.tools.inputs import Inputs
 
-    session.run(
+    runner.run(
         url,
         key,
         lambda server: predict.predict(
@@ -144,10 +144,10 @@ def bench(
     key: Key = None,
 ) -> None:
     """Measure a model on your own inputs, and say what holds it back."""
-    from batchyard.tools import bench, session
+    from batchyard.tools import bench, runner
     from batchyard.tools.inputs import Inputs
 
-    session.run(
+    runner.run(
         url,
         key,
         lambda server: bench.bench(

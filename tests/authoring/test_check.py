@@ -9,7 +9,7 @@ import pytest
 
 from batchyard.errors import SetupError
 from batchyard.settings import Settings
-from batchyard.tools import rehearsal
+from batchyard.tools import check as check_tool
 from tests.authoring.declared import counter, custom
 from tests.checkpoints import photo, tiny_classifier
 from tests.stacks import BATCHYARD, resource, save
@@ -39,7 +39,9 @@ def author(folder, body):
 @pytest.fixture
 def check(tmp_path, capsys):
     def check(file, *inputs, model=None, parameters="{}"):
-        code = rehearsal.check(str(file), model, inputs, parameters, Settings(cache_dir=tmp_path / "cache"))
+        code = check_tool.run_check(
+            str(file), model, inputs, parameters, Settings(cache_dir=tmp_path / "cache")
+        )
         printed = capsys.readouterr()
         return code, list(map(json.loads, printed.out.splitlines())), printed.err
 

@@ -14,7 +14,7 @@ import pytest
 from batchyard.engines.interface import Recipe
 from batchyard.engines.onnx.export_store import fingerprint
 from batchyard.errors import LoadError, ModelError
-from batchyard.sources.store import Store
+from batchyard.sources.store import DiskStore
 from tests.engines.toy import Checkpoint
 from tests.servers import eventually, has_ended
 
@@ -139,7 +139,7 @@ def test_builds_run_one_at_a_time_and_only_one_that_has_begun_outlives_its_model
         running.start().close()  # a reload joins the same build
         assert len(builders(psutil.Process())) == 1
 
-        crowded, newcomer = Store(running.store.root, limit=1), running.store.downloads / ("1" * 24)
+        crowded, newcomer = DiskStore(running.store.root, limit=1), running.store.downloads / ("1" * 24)
         with pytest.raises(LoadError, match="in use hold"), crowded.writing(newcomer):
             crowded.reserve(newcomer, 1, "a newcomer")
     finally:

@@ -8,14 +8,14 @@ import torch
 from batchyard.engines.interface import Recipe
 from batchyard.engines.onnx.export_store import ExportFolder
 from batchyard.engines.selection import EngineConfig, EngineSelector
-from batchyard.sources.store import Store
+from batchyard.sources.store import DiskStore
 
 
 class Checkpoint:
     """It lies in the store, as a download does."""
 
     def __init__(self, folder, behaviour, name="toy", limit=None):
-        self.store = Store(folder / "cache", limit)
+        self.store = DiskStore(folder / "cache", limit)
         self.recipe = Recipe(__name__, self.store.downloads / f"{name}-{'0' * 24}")
         self.recipe.path.mkdir(parents=True)
         (self.recipe.path / "behaviour").write_text(behaviour)

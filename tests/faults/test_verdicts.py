@@ -7,12 +7,16 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.faults import numbered, schedule, strain, verdicts
+from benchmarks.faults import chaos_checks, digest_requests, overload_checks, schedule
+from benchmarks.faults.chaos_checks import StorageUsage
 from benchmarks.faults.outcomes import Outcome
-from benchmarks.faults.schedule import KILLS, KINDS, Fault, Strike
-from benchmarks.faults.verdicts import Footprint
+from benchmarks.faults.schedule import KILLS, KINDS, InjectedFault, PlannedFault
 
-ASKED = [numbered.question("left", 0), numbered.question("left", [1, 2]), numbered.question("right", 3)]
+ASKED = [
+    digest_requests.request("left", 0),
+    digest_requests.request("left", [1, 2]),
+    digest_requests.request("right", 3),
+]
 ANSWERS = [
     {"number": 0, "digest": ASKED[0].digests[0]},
     [{"number": 1, "digest": ASKED[1].digests[0]}, {"number": 2, "digest": ASKED[1].digests[1]}],
@@ -26,12 +30,12 @@ def outcome(position=0, answer=None, due=0.0, latency=0.1, status=200, **fields)
 
 
 def tally(changed):
-    return verdicts.tally(ASKED, {position: outcome(position) for position in range(3)} | changed)
+    return chaos_checks.group_answers(ASKED, {position: outcome(position) for position in range(3)} | changed)
 
 
 def test_right_answers_pass_only_if_all_are_there():
-    assert verdicts.on_answers(tally({}), 3).met
-    assert not verdicts.on_answers(tally({}), 4).met
+    assert chaos_checks.check_answers(tally({}), 3).met
+    assert not chaos_checks.check_answers(tally({}), 4).met
 
 
 @pytest.mark.parametrize(
@@ -40,7 +44,7 @@ def test_right_answers_pass_only_if_all_are_there():
         (0, outcome(status=503), "lost"),
         (0, outcome(status=0), "lost"),
         (0, outcome(answer=ANSWERS[0] | {"digest": "0" * 16}), "wrong"),
-        (0, outcome(answer=ANSWERS[0] | {"digest": numbered.question("right", 0).digests[0]}), "wrong"),
+        (0, outcome(answer=ANSWERS[0] | {"digest": digest_requests.request("right", 0).digests[0]}), "wrong"),
         (0, replace(outcome(), body=b"\xff not JSON"), "wrong"),
         (1, outcome(1, ANSWERS[1][::-1]), "wrong"),
         (1, outcome(1, ANSWERS[1][:1]), "wrong"),
@@ -52,16 +56,18 @@ def test_right_answers_pass_only_if_all_are_there():
 def test_a_bad_answer_is_caught_and_named(position, bad, heap):
     counted = tally({position: bad})
     assert getattr(counted, heap) == [bad]
-    assert not verdicts.on_answers(counted, 3).met
+    assert not chaos_checks.check_answers(counted, 3).met
 
 
 def test_no_two_items_have_the_same_answer():
-    digests = [digest for each in itertools.islice(numbered.mixture(0), 2000) for digest in each.digests]
+    digests = [
+        digest for each in itertools.islice(digest_requests.mixture(0), 2000) for digest in each.digests
+    ]
     assert len(set(digests)) == len(digests) > 2000
 
 
 def strike(hit=1, alone=True, kind=KILLS[0]):
-    return Strike(Fault(kind, 1, range(2), alone), time=5, hit=hit)
+    return InjectedFault(PlannedFault(kind, 1, range(2), alone), time=5, hit=hit)
 
 
 @pytest.mark.parametrize(
@@ -76,31 +82,31 @@ def strike(hit=1, alone=True, kind=KILLS[0]):
 )
 def test_recovery_is_timed_from_a_lone_kill_that_hit(held, struck, met):
     outcomes = {0: outcome(), 1: held, 2: outcome(due=6, latency=60)}
-    assert verdicts.on_recovery(verdicts.recoveries([struck], outcomes)).met is met
+    assert chaos_checks.check_recovery(chaos_checks.recoveries([struck], outcomes)).met is met
 
 
 def test_faults_that_hit_nothing_or_lack_a_kind_show_nothing():
-    assert verdicts.on_strikes([strike(kind=kind) for kind in KINDS]).met
-    assert not verdicts.on_strikes([strike(kind=kind, hit=0) for kind in KINDS]).met
-    assert not verdicts.on_strikes([strike(kind=kind) for kind in KINDS[1:]]).met
+    assert chaos_checks.check_injected_faults([strike(kind=kind) for kind in KINDS]).met
+    assert not chaos_checks.check_injected_faults([strike(kind=kind, hit=0) for kind in KINDS]).met
+    assert not chaos_checks.check_injected_faults([strike(kind=kind) for kind in KINDS[1:]]).met
 
 
 def test_the_control_needs_a_loss_that_a_fault_caused():
-    assert verdicts.on_control(tally({0: outcome(due=6, status=503)}), [strike()]).met
-    assert not verdicts.on_control(tally({0: outcome(due=1, status=503)}), [strike()]).met
-    assert not verdicts.on_control(tally({}), [strike()]).met
+    assert chaos_checks.check_control_run(tally({0: outcome(due=6, status=503)}), [strike()]).met
+    assert not chaos_checks.check_control_run(tally({0: outcome(due=1, status=503)}), [strike()]).met
+    assert not chaos_checks.check_control_run(tally({}), [strike()]).met
 
 
 def test_a_key_that_is_gone_does_not_hide_one_that_is_left():
-    idle = Footprint(Counter([".id"]), 12, Counter(["batchyard:registry", "batchyard:process:*"]), 2**20)
-    assert verdicts.on_redis(idle, idle, 0).met and verdicts.on_shared_memory(idle, idle, 0).met
+    idle = StorageUsage(Counter([".id"]), 12, Counter(["batchyard:registry", "batchyard:process:*"]), 2**20)
+    assert chaos_checks.check_redis(idle, idle, 0).met and chaos_checks.check_shared_memory(idle, idle, 0).met
     left = replace(
         idle, keys=Counter(["batchyard:registry", "batchyard:item:*"]), files=Counter(["*.tensors"])
     )
-    assert not verdicts.on_redis(idle, left, 0).met
-    assert not verdicts.on_redis(idle, replace(idle, redis_bytes=3 * 2**20), 0).met
-    assert not verdicts.on_shared_memory(idle, left, 0).met
-    assert (idle.work(), left.work()) == ([], ["*.tensors", "batchyard:item:*"])
+    assert not chaos_checks.check_redis(idle, left, 0).met
+    assert not chaos_checks.check_redis(idle, replace(idle, redis_bytes=3 * 2**20), 0).met
+    assert not chaos_checks.check_shared_memory(idle, left, 0).met
+    assert (idle.item_data(), left.item_data()) == ([], ["*.tensors", "batchyard:item:*"])
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -110,8 +116,8 @@ def test_a_seed_gives_one_schedule_with_every_kind_within_the_traffic(seed):
     assert len(faults) == 80
     for alone in (True, False):
         assert {each.kind for each in faults if each.alone is alone} == set(KINDS)
-    assert all(0 < each.at < each.stretch.stop < 20_000 for each in faults)
-    unwiped = itertools.takewhile(lambda each: each.kind.act not in schedule.WIPES, reversed(faults))
+    assert all(0 < each.at < each.request_range.stop < 20_000 for each in faults)
+    unwiped = itertools.takewhile(lambda each: each.kind.action not in schedule.WIPES, reversed(faults))
     assert {each.kind for each in unwiped} >= {kind for kind in KINDS if kind.stage}
 
 
@@ -126,7 +132,7 @@ def flood(admitted=10, refusal=0.002, offered=100, slow_for=0, growth=0, retry_a
     ]
     after = [outcome(due=9 + at / 2, latency=1 if at / 2 < slow_for else 0.1) for at in range(30)]
     memory = {"gateway": [50 * 2**20 + growth * second for second in range(9)]}
-    return strain.Flood(10, 2, 0, 9, [outcome(due=-1)], during, after, memory)
+    return overload_checks.OverloadRecord(10, 2, 0, 9, [outcome(due=-1)], during, after, memory)
 
 
 @pytest.mark.parametrize(
@@ -134,16 +140,18 @@ def flood(admitted=10, refusal=0.002, offered=100, slow_for=0, growth=0, retry_a
     [
         (flood(), []),
         (flood(slow_for=4), []),
-        (flood(retry_after=""), [strain.on_answers]),
-        (flood(offered=90), [strain.on_offer]),
-        (flood(admitted=7), [strain.on_throughput]),
-        (replace(flood(), deadline=0.05), [strain.on_throughput]),
-        (flood(refusal=0.06), [strain.on_refusals]),
-        (flood(growth=2**20), [strain.on_memory]),
-        (flood(slow_for=7), [strain.on_return]),
+        (flood(retry_after=""), [overload_checks.check_answers]),
+        (flood(offered=90), [overload_checks.check_offered_load]),
+        (flood(admitted=7), [overload_checks.check_throughput]),
+        (replace(flood(), deadline=0.05), [overload_checks.check_throughput]),
+        (flood(refusal=0.06), [overload_checks.check_refusals]),
+        (flood(growth=2**20), [overload_checks.check_memory]),
+        (flood(slow_for=7), [overload_checks.check_return_to_normal]),
     ],
 )
 def test_each_way_of_bearing_an_overload_badly_misses_its_own_target(strained, missed):
     assert [
-        judge for judge in (strain.on_answers, *strain.JUDGES) if not judge("case", strained).met
+        judge
+        for judge in (overload_checks.check_answers, *overload_checks.FIGURE_CHECKS)
+        if not judge("case", strained).met
     ] == missed

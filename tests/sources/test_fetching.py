@@ -3,7 +3,7 @@
 import pytest
 
 from batchyard.errors import LoadError
-from batchyard.sources.choice import Need, wanted
+from batchyard.sources.file_filter import FileFilter, select_files
 from tests.sources.folders import BERT, check, fetch, fetched_files, write
 
 CONFIG_MAP = "configmap://code@0123456789ab"
@@ -80,8 +80,8 @@ def test_each_reader_gets_only_the_files_that_it_can_use():
         "checkpoint-500/model.safetensors",
         "onnx/config.json",
     ]
-    assert wanted(files, Need("built-in", weights=False)) == small
-    assert wanted(files, Need("built-in", weights=True)) == small + weights
-    assert wanted(files, Need("remote-code", weights=True)) == small + extras + weights
-    assert wanted(files, Need("custom", weights=False)) == [*small, *extras, "onnx/config.json"]
-    assert wanted(files, Need("custom", weights=True)) == files
+    assert select_files(files, FileFilter("built-in", weights=False)) == small
+    assert select_files(files, FileFilter("built-in", weights=True)) == small + weights
+    assert select_files(files, FileFilter("remote-code", weights=True)) == small + extras + weights
+    assert select_files(files, FileFilter("custom", weights=False)) == [*small, *extras, "onnx/config.json"]
+    assert select_files(files, FileFilter("custom", weights=True)) == files

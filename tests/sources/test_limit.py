@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from batchyard.errors import LoadError
 from batchyard.sources import store as storing
-from batchyard.sources.pruning import Entry, choose_victims
+from batchyard.sources.eviction import StoreEntry, choose_evictions
 from tests.sources.folders import contents, fetch, write
 
 KIB = 1024
@@ -77,8 +77,8 @@ def test_another_process_holds_its_files_and_its_reservation_until_it_dies(setti
     script = """
 import sys
 from pathlib import Path
-from batchyard.sources.store import Store
-store, used = Store(Path(sys.argv[1])), Path(sys.argv[2])
+from batchyard.sources.store import DiskStore
+store, used = DiskStore(Path(sys.argv[1])), Path(sys.argv[2])
 holds = store.hold(used), store.hold(coming := store.downloads / ("1" * 24))
 with store.writing(coming) as draft:
     store.reserve(coming, 2048, "it")
@@ -133,7 +133,7 @@ def test_under_contention_every_holder_sees_whole_files_and_the_limit_holds(sett
 
 
 ENTRIES = st.lists(
-    st.builds(Entry, st.uuids().map(str), st.integers(1, 50), st.integers(0, 9), st.booleans())
+    st.builds(StoreEntry, st.uuids().map(str), st.integers(1, 50), st.integers(0, 9), st.booleans())
 )
 
 
@@ -141,9 +141,9 @@ ENTRIES = st.lists(
 def test_just_enough_of_the_oldest_go_and_never_one_that_is_held(entries, size, limit):
     if sum(entry.size for entry in entries if entry.held) + size > limit:
         with pytest.raises(LoadError, match="BATCHYARD_MAX_DOWNLOADS"):
-            choose_victims(entries, "it", size, limit, room=10_000)
+            choose_evictions(entries, "it", size, limit, room=10_000)
         return
-    victims = choose_victims(entries, "it", size, limit, room=10_000)
+    victims = choose_evictions(entries, "it", size, limit, room=10_000)
     staying = [entry for entry in entries if entry not in victims]
     total = sum(entry.size for entry in staying) + size
     assert total <= limit
@@ -153,9 +153,9 @@ def test_just_enough_of_the_oldest_go_and_never_one_that_is_held(entries, size, 
 
 
 def test_with_no_limit_half_the_disk_is_kept_free_unless_it_is_needed():
-    old, new = Entry(Path("old"), 20, 1, held=False), Entry(Path("new"), 20, 2, held=False)
-    assert choose_victims([new, old], "it", 10, None, room=100) == []
-    assert choose_victims([new, old], "it", 11, None, room=100) == [old]
-    assert choose_victims([new, old], "it", 100, None, room=100) == [old, new]
+    old, new = StoreEntry(Path("old"), 20, 1, held=False), StoreEntry(Path("new"), 20, 2, held=False)
+    assert choose_evictions([new, old], "it", 10, None, room=100) == []
+    assert choose_evictions([new, old], "it", 11, None, room=100) == [old]
+    assert choose_evictions([new, old], "it", 100, None, room=100) == [old, new]
     with pytest.raises(LoadError, match="needs 101 B, but the disk has 100 B"):
-        choose_victims([new, old], "it", 101, None, room=100)
+        choose_evictions([new, old], "it", 101, None, room=100)

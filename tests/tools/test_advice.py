@@ -9,8 +9,8 @@ from batchyard.gateway.headers import server_timing
 from batchyard.messages import Stage, Timing
 from batchyard.overview import StageFlow
 from batchyard.resources.specs import parse_model
-from batchyard.tools.advice import Setup, advise, competes
-from batchyard.tools.levels import Level, Samples
+from batchyard.tools.bench_advice import Setup, advise, competes
+from batchyard.tools.bench_stats import Level, Samples
 from tests.tools.figures import traffic
 
 CUSTOM = Setup("m", "m", dict.fromkeys(Stage, 1), None, False, 32, [])

@@ -3,7 +3,7 @@ import io
 import pytest
 from rich.console import Console
 
-from batchyard.tools import board
+from batchyard.tools import status_table
 from tests.tools.figures import model, overview
 
 LONG = "a-model-whose-name-is-as-long-as-any-name-can-be-01"
@@ -18,7 +18,7 @@ CROWD = overview(
 
 def drawn(overview, height=None):
     screen = Console(file=io.StringIO(), width=80)
-    screen.print(board.draw(overview, screen, height))
+    screen.print(status_table.draw(overview, screen, height))
     return screen.file.getvalue().splitlines()
 
 

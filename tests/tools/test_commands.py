@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from batchyard.tools.levels import read_timing
+from batchyard.tools.bench_stats import read_timing
 from batchyard.tools.predict import WINDOW
 from tests.authoring.declared import counter
 from tests.servers import eventually

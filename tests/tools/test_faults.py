@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from batchyard.tools import session
+from batchyard.tools import runner
 from tests.servers import free_port
 from tests.tools.figures import model, overview
 from tests.tools.standin import FACTS
@@ -81,13 +81,13 @@ def test_what_a_server_says_is_shown_and_not_obeyed(batchyard, standin):
 
 
 def test_completion_offers_only_plain_names_and_is_silent_about_faults(standin, capsys, monkeypatch):
-    monkeypatch.setattr(session, "COMPLETION_SECONDS", 60)
+    monkeypatch.setattr(runner, "COMPLETION_SECONDS", 60)
     standin.replies["GET /models"] = [(200, {"models": [FACTS, FACTS | {"name": "$(x) *"}]}, {})]
-    assert session.model_names(standin.url, None) == ["m"]
-    monkeypatch.setattr(session, "COMPLETION_SECONDS", 0.05)
+    assert runner.model_names(standin.url, None) == ["m"]
+    monkeypatch.setattr(runner, "COMPLETION_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         for url in (f"127.0.0.1:{mute.getsockname()[1]}", f"127.0.0.1:{free_port()}", "http://"):
-            assert session.model_names(url, None) == []
+            assert runner.model_names(url, None) == []
     assert capsys.readouterr() == ("", "")
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from batchyard.sources.choice import WEIGHTS, one_copy
+from batchyard.sources.file_filter import WEIGHT_SUFFIXES, preferred_weights
 
 WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 _HEADER_BYTES = 100_000_000
@@ -22,7 +22,7 @@ _UNUSED = re.compile(r"(^|\.)(decoder|cls|pooler|lm_\w+|mlm\w*|embed_out|vocab_\
 def least_bytes(folder: Path, precision: str, unused: tuple[str, ...] = ()) -> int:
     """Errs low, and counts nothing for a damaged file: its load says what is wrong with it."""
     size, width = 0, WIDTHS[precision]
-    for name in one_copy(file.name for file in folder.glob("*model*")):
+    for name in preferred_weights(file.name for file in folder.glob("*model*")):
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
             if name.endswith(".safetensors"):
                 size += _count_values(folder / name, unused) * width
@@ -35,7 +35,7 @@ def guess_bytes(folder: Path) -> int:
     """For a custom model: the files of whichever format has the most, as a folder often holds several."""
     sizes = Counter[str]()
     for file in itertools.islice(_walk(folder), _MOST_FILES):
-        if file.suffix in WEIGHTS:
+        if file.suffix in WEIGHT_SUFFIXES:
             with suppress(OSError):
                 sizes[file.suffix] += file.stat().st_size
     return max(sizes.values(), default=0)

@@ -11,7 +11,7 @@ from batchyard.engines.onnx.export_process import ExportRequest, build
 from batchyard.engines.onnx.export_queue import EXPORT_QUEUE
 from batchyard.engines.onnx.export_store import ExportFolder, ExportResult
 from batchyard.errors import LoadError, ModelError, describe
-from batchyard.sources.store import Hold, Store
+from batchyard.sources.store import DiskStore, EntryHold
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class EngineConfig:
     engine: str
     precision: str
     threads: int
-    store: Store
+    store: DiskStore
     max_memory: int | None = None
     """Of the cache that the model shares."""
 
@@ -76,7 +76,9 @@ class EngineSelector:
         self._config, self.precision = config, config.dtype
         self._lock = threading.Lock()
         self._export_hold = (
-            config.store.hold(config.export_request.export_folder.folder) if config.may_export else Hold()
+            config.store.hold(config.export_request.export_folder.folder)
+            if config.may_export
+            else EntryHold()
         )
         try:
             self.engine = self._reopen() or (self._export() if config.engine == "onnx" else self._torch())

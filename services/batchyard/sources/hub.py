@@ -16,7 +16,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from batchyard.errors import LoadError
-from batchyard.sources.remote import Remote, without_secrets
+from batchyard.sources.remote import RemoteSource, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _unlisted_until: dict[str, float] = {}
 """By source. Without it, every reload of a model would wait for a hub that is away."""
 
 
-class Repository(Remote):
+class HubSource(RemoteSource):
     """`notes` is a folder for what the hub has said, so that a later start needs no network."""
 
     def __init__(self, source: str, notes: Path) -> None:

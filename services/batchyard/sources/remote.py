@@ -14,7 +14,7 @@ ReadFiles = Callable[[str], Mapping[str, bytes]]
 _SECRETS = ("HF_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
-class Remote:
+class RemoteSource:
     """One source, for the length of one check or fetch. Its methods raise LoadError."""
 
     source: str
@@ -32,7 +32,7 @@ class Remote:
         return None
 
 
-class ConfigMap(Remote):
+class ConfigMapSource(RemoteSource):
     def __init__(self, source: str, read_files: ReadFiles) -> None:
         self.source = source
         self._read_files = read_files

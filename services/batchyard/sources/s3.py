@@ -18,7 +18,7 @@ from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 
 from batchyard.errors import LoadError
-from batchyard.sources.remote import Remote, without_secrets
+from batchyard.sources.remote import RemoteSource, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class Object(NamedTuple):
     etag: str
 
 
-class Prefix(Remote):
+class S3Source(RemoteSource):
     def __init__(self, source: str) -> None:
         match = _SOURCE.fullmatch(source)
         if not match:

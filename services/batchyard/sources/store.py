@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from batchyard.errors import NoRoomYet
+from batchyard.sources.eviction import StoreEntry, choose_evictions
 from batchyard.sources.locks import if_free, lock
-from batchyard.sources.pruning import Entry, choose_victims
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _OURS = re.compile(r"((?:[\w-]+-)?[0-9a-f]{24})(?:\.hold|\.lock|\.draft)?")
 """Nothing with another name is counted or deleted."""
 
 
-class Hold:
+class EntryHold:
     """Keeps an entry from being deleted, until it is closed or this process ends."""
 
     def __init__(self, file: BinaryIO | None = None) -> None:
@@ -47,7 +47,7 @@ class Hold:
 
 
 @dataclass(frozen=True)
-class Store:
+class DiskStore:
     root: Path
     limit: int | None = None
 
@@ -59,17 +59,17 @@ class Store:
     def engines(self) -> Path:
         return self.root / "engines"
 
-    def hold(self, folder: Path) -> Hold:
+    def hold(self, folder: Path) -> EntryHold:
         """The entry need not exist yet. Any other folder is never deleted, and needs no holding."""
         if folder.parent not in (self.downloads, self.engines):
-            return Hold()
+            return EntryHold()
         with suppress(OSError):
-            return Hold(lock(folder.with_suffix(".hold"), fcntl.LOCK_SH))
+            return EntryHold(lock(folder.with_suffix(".hold"), fcntl.LOCK_SH))
         with suppress(OSError):  # read-only here, but another pod may be able to write
-            hold = Hold(file := folder.with_suffix(".hold").open("rb"))
+            hold = EntryHold(file := folder.with_suffix(".hold").open("rb"))
             fcntl.flock(file, fcntl.LOCK_SH)
             return hold
-        return Hold()
+        return EntryHold()
 
     @contextmanager
     def writing(self, folder: Path) -> Iterator[Path]:
@@ -92,7 +92,7 @@ class Store:
                 others = [_survey(each) for each in self._folders() - {folder}]
                 room = shutil.disk_usage(self.root).free + sum(written for _, written in others)
                 try:
-                    victims = choose_victims([entry for entry, _ in others], what, size, self.limit, room)
+                    victims = choose_evictions([entry for entry, _ in others], what, size, self.limit, room)
                 except NoRoomYet:
                     # A survey takes time, and counts twice a process that moves from one entry to another.
                     if (held := {entry.folder for entry, _ in others if entry.held}) == before:
@@ -126,7 +126,7 @@ def files_in(folder: Path) -> Iterator[Path]:
     return (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
 
 
-def size_of(folder: Path) -> int:
+def folder_size(folder: Path) -> int:
     size = 0
     for file in files_in(folder):
         with suppress(OSError):  # a draft changes as we look
@@ -134,7 +134,7 @@ def size_of(folder: Path) -> int:
     return size
 
 
-def _survey(folder: Path) -> tuple[Entry, int]:
+def _survey(folder: Path) -> tuple[StoreEntry, int]:
     """An entry, and how much of it is on disk. Clears what a killed writer left."""
     draft, hold, writer = (folder.with_suffix(suffix) for suffix in (".draft", ".hold", ".lock"))
     reserved = drafted = 0
@@ -145,17 +145,17 @@ def _survey(folder: Path) -> tuple[Entry, int]:
             else:
                 with suppress(OSError, ValueError):
                     reserved = int(writer.read_bytes())
-                drafted = size_of(draft)
-    written = size_of(folder) + drafted
+                drafted = folder_size(draft)
+    written = folder_size(folder) + drafted
     is_new = not hold.exists()
     with if_free(hold) as free:
         if is_new and free:  # never held, so unused since it was made: asking must not count as a use
             os.utime(hold, (0, 0))
         used_at = hold.stat().st_mtime if free else 0
-    return Entry(folder, max(written, reserved), used_at, held=not free), written
+    return StoreEntry(folder, max(written, reserved), used_at, held=not free), written
 
 
-def _delete(entry: Entry) -> bool:
+def _delete(entry: StoreEntry) -> bool:
     folder = entry.folder
     draft, hold, writer = (folder.with_suffix(suffix) for suffix in (".draft", ".hold", ".lock"))
     with if_free(hold) as free:

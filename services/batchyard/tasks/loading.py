@@ -15,10 +15,10 @@ from batchyard.engines.selection import EngineConfig
 from batchyard.errors import LoadError
 from batchyard.messages import Checked, Revision
 from batchyard.settings import Settings
-from batchyard.sources.choice import Need
-from batchyard.sources.fetching import Sources
+from batchyard.sources.fetcher import SourceFetcher
+from batchyard.sources.file_filter import FileFilter
 from batchyard.sources.remote import ReadFiles as ReadFiles
-from batchyard.sources.store import Store
+from batchyard.sources.store import DiskStore
 from batchyard.tasks.builtin import BuiltinProcessor
 from batchyard.tasks.catalog import DECIDING_FILES, Task, decide, detect
 from batchyard.tasks.custom import classes
@@ -43,7 +43,7 @@ class Fetched:
 
 def check(draft: Revision, settings: Settings, read_files: ReadFiles) -> Checked:
     """Pins the source, and reads just enough of it to know its task. Raises LoadError."""
-    sources = Sources(_store(settings), settings.claims_dir, read_files)
+    sources = SourceFetcher(_store(settings), settings.claims_dir, read_files)
     names = () if draft.custom else DECIDING_FILES
     source, files = sources.inspect(draft.source, _need(draft, weights=False), names)
     if draft.custom:
@@ -54,7 +54,7 @@ def check(draft: Revision, settings: Settings, read_files: ReadFiles) -> Checked
 
 def fetch(revision: Revision, settings: Settings, read_files: ReadFiles, *, weights: bool) -> Fetched:
     """Downloads, and loads nothing. Several threads may call it at once."""
-    sources = Sources(_store(settings), settings.claims_dir, read_files)
+    sources = SourceFetcher(_store(settings), settings.claims_dir, read_files)
     with ExitStack() as holds:
         # The small files come first, so that an unsupported checkpoint is refused before a long download.
         path = sources.fetch(revision.source, _need(revision, weights=False), holds)
@@ -147,14 +147,14 @@ def _vet(revision: Revision, path: Path) -> Task:
     return task
 
 
-def _need(revision: Revision, *, weights: bool) -> Need:
+def _need(revision: Revision, *, weights: bool) -> FileFilter:
     if revision.custom:
-        return Need("custom", weights)
-    return Need("remote-code" if revision.trust_remote_code else "built-in", weights)
+        return FileFilter("custom", weights)
+    return FileFilter("remote-code" if revision.trust_remote_code else "built-in", weights)
 
 
-def _store(settings: Settings) -> Store:
-    return Store(settings.cache_dir.absolute(), int(settings.max_downloads or 0) or None)
+def _store(settings: Settings) -> DiskStore:
+    return DiskStore(settings.cache_dir.absolute(), int(settings.max_downloads or 0) or None)
 
 
 def _plan(revision: Revision, task: Task, path: Path, device: str, settings: Settings) -> EngineConfig:

@@ -9,11 +9,11 @@ from typing import NamedTuple, Self
 from batchyard.errors import BatchyardError, DeadlineExceeded, Overloaded, SetupError, UnknownModel
 from batchyard.messages import Stage
 from batchyard.overview import ModelOverview, PoolOverview
-from batchyard.tools import report
-from batchyard.tools.advice import Setup, advise, competes
+from batchyard.tools import bench_report
+from batchyard.tools.bench_advice import Setup, advise, competes
+from batchyard.tools.bench_stats import Level, Samples
 from batchyard.tools.client import Failed, Server
 from batchyard.tools.inputs import Inputs, Question
-from batchyard.tools.levels import Level, Samples
 from batchyard.tools.terminal import amount, json_line, say
 
 MOST_INPUTS = 10_000
@@ -56,7 +56,7 @@ async def bench(server: Server, model: str, inputs: Inputs, plan: Plan, as_json:
     if as_json:
         print(json_line({"setup": setup, "levels": levels, "advice": advice}))
     else:
-        report.show(levels, advice)
+        bench_report.show(levels, advice)
     if fault := next((each.first_error for each in levels if each.first_error), None):
         raise BatchyardError(f"{sum(each.failed for each in levels)} requests failed. The first was {fault}")
     if advice is None:

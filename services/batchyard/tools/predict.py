@@ -9,7 +9,7 @@ from typing import NamedTuple
 from batchyard.errors import Overloaded, SetupError
 from batchyard.tools.client import UNREADABLE, Answer, Dropped, Failed, Server
 from batchyard.tools.inputs import Inputs, Question
-from batchyard.tools.results import Results
+from batchyard.tools.predict_output import Results
 
 WINDOW = 4
 """For each request at a time, how many inputs may have been read and not yet printed."""

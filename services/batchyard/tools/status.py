@@ -10,7 +10,7 @@ from rich.text import Text
 
 from batchyard.errors import BatchyardError
 from batchyard.overview import WINDOW_SECONDS, Overview
-from batchyard.tools import board
+from batchyard.tools import status_table
 from batchyard.tools.client import Server
 from batchyard.tools.terminal import console, inert, json_line
 
@@ -24,7 +24,7 @@ async def status(server: Server, model: str | None, *, once: bool, as_json: bool
         print(json_line(overview))
         return 0
     if once or not screen.is_interactive:
-        screen.print(board.draw(overview, screen))
+        screen.print(status_table.draw(overview, screen))
         return 0
     seen, fault = time.strftime("%X"), None
     with Live(console=screen, screen=True, auto_refresh=False) as live:
@@ -33,7 +33,7 @@ async def status(server: Server, model: str | None, *, once: bool, as_json: bool
             if fault:
                 head = Text(f"No news since {seen}: {inert(str(fault))}", "bold red")
             height = screen.height - len(head.wrap(screen, screen.width)) - 1
-            live.update(Group(head, "", board.draw(overview, screen, height)), refresh=True)
+            live.update(Group(head, "", status_table.draw(overview, screen, height)), refresh=True)
             await asyncio.sleep(REFRESH_SECONDS)
             try:
                 overview, seen, fault = only(await server.overview(), name), time.strftime("%X"), None

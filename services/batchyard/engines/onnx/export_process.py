@@ -13,7 +13,7 @@ import msgspec
 from batchyard.engines.interface import Recipe
 from batchyard.engines.onnx.export_store import ExportFolder, ExportResult
 from batchyard.errors import LoadError, describe
-from batchyard.sources.store import Store
+from batchyard.sources.store import DiskStore
 
 BACKGROUND_NICENESS = 5
 """Requests come first, but a server that is never idle needs the faster engine most."""
@@ -24,7 +24,7 @@ class ExportRequest:
     """All that the builder's process is told."""
 
     recipe: Recipe
-    store: Store
+    store: DiskStore
     export_folder: ExportFolder
     threads: int
     precision: str

@@ -9,7 +9,7 @@ from pathlib import Path
 from batchyard.engines.onnx.export_process import ExportRequest, build
 from batchyard.engines.onnx.export_store import ExportResult
 from batchyard.errors import describe
-from batchyard.sources.store import Hold
+from batchyard.sources.store import EntryHold
 
 RETRY_SECONDS = 3600
 """How long a build that failed is left alone."""
@@ -20,7 +20,7 @@ Listener = Callable[[ExportResult], None]
 @dataclass
 class _Job:
     export_request: ExportRequest
-    files: Hold
+    files: EntryHold
     listeners: list[Listener] = field(default_factory=list)
     running: bool = False
 

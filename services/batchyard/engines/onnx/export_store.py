@@ -14,7 +14,7 @@ from typing import Self
 import msgspec
 
 from batchyard.engines.interface import Recipe
-from batchyard.sources.store import Store, publish, size_of
+from batchyard.sources.store import DiskStore, folder_size, publish
 
 _FORMAT = 2
 """Raise it when the export changes, so that earlier builds are left behind."""
@@ -44,7 +44,7 @@ class ExportFolder:
     folder: Path
 
     @classmethod
-    def of(cls, recipe: Recipe, store: Store, precision: str = "float32") -> Self:
+    def of(cls, recipe: Recipe, store: DiskStore, precision: str = "float32") -> Self:
         return cls(store.engines / fingerprint(recipe, precision))
 
     @property
@@ -58,7 +58,7 @@ class ExportFolder:
         return {network: self.graph(network) for network in networks}
 
     def size(self, networks: Iterable[str]) -> int:
-        return sum(size_of(self.folder / network) for network in networks)
+        return sum(folder_size(self.folder / network) for network in networks)
 
     def result(self) -> ExportResult | None:
         try:

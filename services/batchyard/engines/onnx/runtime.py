@@ -12,7 +12,7 @@ from pathlib import Path
 import onnxruntime
 
 from batchyard.engines.interface import Tensors
-from batchyard.sources.store import size_of
+from batchyard.sources.store import folder_size
 
 OVERLAP_SECONDS = 0.5
 """How long after calls have overlapped we expect them to do so again."""
@@ -28,7 +28,9 @@ class OnnxEngine:
 
     def __init__(self, graphs: Mapping[str, Path], threads: int, max_memory: int | None = None) -> None:
         self.concurrency = threads
-        sizes = {name: size_of(graph.parent) for name, graph in graphs.items()}  # large weights lie beside it
+        sizes = {
+            name: folder_size(graph.parent) for name, graph in graphs.items()
+        }  # large weights lie beside it
         copies = count_copies(sizes, threads, max_memory)
         self.memory_bytes = sum(sizes[name] * copies[name] for name in graphs)
         self._networks = {name: _Network(graph, threads, copies[name] > 1) for name, graph in graphs.items()}

@@ -15,20 +15,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from batchyard.errors import LoadError, describe
-from batchyard.sources.choice import Need, check_names, wanted
-from batchyard.sources.remote import ConfigMap, ReadFiles, Remote
-from batchyard.sources.store import Store, files_in, publish
+from batchyard.sources.file_filter import FileFilter, check_names, select_files
+from batchyard.sources.remote import ConfigMapSource, ReadFiles, RemoteSource
+from batchyard.sources.store import DiskStore, files_in, publish
 
 
 @dataclass(frozen=True)
-class Sources:
+class SourceFetcher:
     """Its methods raise LoadError, and may be called by several threads and processes at once."""
 
-    store: Store
+    store: DiskStore
     claims: Path | None
     read_files: ReadFiles
 
-    def inspect(self, source: str, need: Need, names: Collection[str]) -> tuple[str, dict[str, bytes]]:
+    def inspect(self, source: str, need: FileFilter, names: Collection[str]) -> tuple[str, dict[str, bytes]]:
         """The source fixed to the files that it has now, and the contents of those named that are there."""
         with self._explained(source):
             if folder := self._in_place(source):
@@ -45,7 +45,7 @@ class Sources:
                 _fill(Path(scratch), [name for name in names if name in sizes], remote, None)
                 return remote.source, _read(Path(scratch), names)
 
-    def fetch(self, source: str, need: Need, holds: ExitStack) -> Path:
+    def fetch(self, source: str, need: FileFilter, holds: ExitStack) -> Path:
         """The folder with the files. It stays until `holds` is closed."""
         with self._explained(source):
             if folder := self._in_place(source):
@@ -59,7 +59,7 @@ class Sources:
             with closing(self.store.hold(sibling)):
                 return self._download(remote, need, entry, sibling)
 
-    def _download(self, remote: Remote, need: Need, entry: Path, sibling: Path) -> Path:
+    def _download(self, remote: RemoteSource, need: FileFilter, entry: Path, sibling: Path) -> Path:
         """`sibling` is the source's other entry, with or without the weights. It lends what it has."""
         if sibling.is_dir() and not need.weights:  # it has them all, so the source need not be asked
             sizes: Mapping[str, int] = {
@@ -67,7 +67,7 @@ class Sources:
             }
         else:
             sizes = _sizes(remote)
-        names = list(sizes) if isinstance(remote, ConfigMap) else wanted(sizes, need)
+        names = list(sizes) if isinstance(remote, ConfigMapSource) else select_files(sizes, need)
         elsewhere = remote.copy_elsewhere()
         if names and elsewhere and all((elsewhere / name).is_file() for name in names):
             return elsewhere
@@ -90,20 +90,20 @@ class Sources:
             raise LoadError(f"{source} {'is not a folder' if folder.exists() else 'does not exist'}")
         return folder
 
-    def _remote(self, source: str) -> Remote:
+    def _remote(self, source: str) -> RemoteSource:
         if source.startswith("hf://"):
-            from batchyard.sources.hub import Repository
+            from batchyard.sources.hub import HubSource
 
-            return Repository(source, self.store.root / "hub")
+            return HubSource(source, self.store.root / "hub")
         if source.startswith("s3://"):
-            from batchyard.sources.s3 import Prefix
+            from batchyard.sources.s3 import S3Source
 
-            return Prefix(source)
-        return ConfigMap(source, self.read_files)
+            return S3Source(source)
+        return ConfigMapSource(source, self.read_files)
 
-    def _entry(self, remote: Remote, need: Need) -> Path:
+    def _entry(self, remote: RemoteSource, need: FileFilter) -> Path:
         # A ConfigMap is small and comes whole, so one copy serves every stage.
-        is_whole = isinstance(remote, ConfigMap)
+        is_whole = isinstance(remote, ConfigMapSource)
         key = remote.source if is_whole else f"{need.reader} {need.weights} {remote.source}"
         label = "-".join(re.findall("[A-Za-z0-9]+", remote.source.rpartition("@")[0]))[:80]
         return self.store.downloads / f"{label}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
@@ -120,7 +120,7 @@ class Sources:
             raise LoadError(f"{source} {fault}. {describe(error)}") from None
 
 
-def _sizes(remote: Remote) -> Mapping[str, int]:
+def _sizes(remote: RemoteSource) -> Mapping[str, int]:
     if not (sizes := remote.sizes()):
         raise LoadError(f"{remote.source} holds no files")
     check_names(remote.source, sizes)
@@ -131,7 +131,7 @@ def _read(folder: Path, names: Collection[str]) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
 
 
-def _fill(folder: Path, names: Sequence[str], remote: Remote, sibling: Path | None) -> None:
+def _fill(folder: Path, names: Sequence[str], remote: RemoteSource, sibling: Path | None) -> None:
     """Downloads only what this machine does not have."""
     lenders = [each for each in (sibling, remote.copy_elsewhere()) if each]
     missing = [name for name in names if not any(_borrow(each / name, folder / name) for each in lenders)]

@@ -6,8 +6,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from batchyard.messages import Stage
-from batchyard.tools.advice import Advice
-from batchyard.tools.levels import Level
+from batchyard.tools.bench_advice import Advice
+from batchyard.tools.bench_stats import Level
 from batchyard.tools.terminal import amount, console, duration, figures, inert, table
 
 

@@ -12,40 +12,40 @@ from dataclasses import dataclass
 import psutil
 
 from batchyard.hardware import usable_cpus
-from benchmarks.paths import KEPT, ROOT
+from benchmarks.paths import BUILD_DIR, ROOT
 from benchmarks.processes import frozen, signal_all
-from benchmarks.scenario import Options, Target, in_turn, say
-from benchmarks.speed import entrants
-from benchmarks.speed.entrants import Entrant, Peer, Setting, Turn
+from benchmarks.scenario import ScenarioOptions, Target, alternating, print_row
+from benchmarks.speed import contestants
+from benchmarks.speed.contestants import Entrant, Peer, Setting, Turn
 from benchmarks.speed.workloads import Workload
 
 WARM_SECONDS = 0.7
 TUNING_SECONDS = 3
-TUNED = KEPT / "tuned.json"
+TUNED = BUILD_DIR / "tuned.json"
 """Delete it to try every setting again."""
 
 
 @dataclass(frozen=True)
-class RaceOptions(Options):
+class RaceOptions(ScenarioOptions):
     rounds: int
     seconds: float
 
 
 def at_its_best(peer: Peer, workload: Workload, batches: Sequence[int]) -> AbstractContextManager[Entrant]:
     """Each batch size is tried with one worker on all the cores, and with one on each. The rates are kept."""
-    counts = [1] if peer is entrants.BATCHER else sorted({1, min(usable_cpus(), 8)})
+    counts = [1] if peer is contestants.BATCHER else sorted({1, min(usable_cpus(), 8)})
     known = json.loads(TUNED.read_text()) if TUNED.exists() else {}
     if known.get("for") != (setup := _setup()):
         known = {"for": setup}
     keys = {Setting(b, n): f"{workload.name}: {peer.name}, {Setting(b, n)}" for n in counts for b in batches}
     for setting, key in keys.items():
         if key not in known:
-            with entrants.peer(peer, setting, workload) as entrant:
+            with contestants.peer(peer, setting, workload) as entrant:
                 entrant.take_turn(WARM_SECONDS)
                 known[key] = entrant.take_turn(TUNING_SECONDS).rate
             TUNED.write_text(json.dumps(known, indent=1))
-            say(key, f"{known[key]:,.1f} requests/s")
-    return entrants.peer(peer, max(keys, key=lambda setting: known[keys[setting]]), workload)
+            print_row(key, f"{known[key]:,.1f} requests/s")
+    return contestants.peer(peer, max(keys, key=lambda setting: known[keys[setting]]), workload)
 
 
 def _setup() -> str:
@@ -80,10 +80,10 @@ def awake(entrant: Entrant) -> Iterator[None]:
 def race(field: Sequence[Entrant], options: RaceOptions) -> "Results":
     turns: dict[Entrant, list[Turn]] = {each: [] for each in field}
     for number in range(options.rounds):
-        for entrant in in_turn(field, number):
+        for entrant in alternating(field, number):
             with awake(entrant):
                 turns[entrant].append(entrant.take_turn(options.seconds))
-        say(f"round {number + 1}", "  ".join(f"{each[-1].rate:,.1f}" for each in turns.values()))
+        print_row(f"round {number + 1}", "  ".join(f"{each[-1].rate:,.1f}" for each in turns.values()))
     return Results(turns)
 
 
@@ -103,13 +103,13 @@ class Results:
         return max((each.name for each in peers), key=self.median)
 
     def at_least(
-        self, wanted: float, other: str, subject: str = entrants.OURS, measure: str = "rate"
+        self, wanted: float, other: str, subject: str = contestants.OURS, measure: str = "rate"
     ) -> Target:
         ratio, measured = self._ratio(subject, other, measure)
         return Target(self._title(subject, other, measure), measured, f"at least {wanted}", ratio >= wanted)
 
     def at_most(
-        self, wanted: float, other: str, subject: str = entrants.OURS, measure: str = "p50"
+        self, wanted: float, other: str, subject: str = contestants.OURS, measure: str = "p50"
     ) -> Target:
         ratio, measured = self._ratio(subject, other, measure)
         return Target(self._title(subject, other, measure), measured, f"at most {wanted}", ratio <= wanted)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from batchyard.errors import LoadError
 
-WEIGHTS = frozenset(
+WEIGHT_SUFFIXES = frozenset(
     {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
     | {".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".gguf", ".tflite"}
 )
@@ -18,28 +18,29 @@ _NOT_THE_MODEL = re.compile(r"onnx|openvino|coreml|checkpoint-\d+")
 
 
 @dataclass(frozen=True)
-class Need:
+class FileFilter:
     reader: Literal["built-in", "remote-code", "custom"]
     """Whose code reads the files. Only ours is known to read nothing but configuration and weights."""
     weights: bool
 
 
-def wanted(files: Collection[str], need: Need) -> list[str]:
+def select_files(files: Collection[str], need: FileFilter) -> list[str]:
     """Processors get no weights, built-in models one copy of them, and a custom model every file."""
     paths = [PurePosixPath(file) for file in files]
     if need.reader == "custom":
-        return [str(path) for path in paths if need.weights or path.suffix not in WEIGHTS]
+        return [str(path) for path in paths if need.weights or path.suffix not in WEIGHT_SUFFIXES]
     paths = [path for path in paths if not _NOT_THE_MODEL.fullmatch(path.parts[0])]
     small = [
         str(path)
         for path in paths
-        if path.suffix in _CONFIGURATION or (need.reader == "remote-code" and path.suffix not in WEIGHTS)
+        if path.suffix in _CONFIGURATION
+        or (need.reader == "remote-code" and path.suffix not in WEIGHT_SUFFIXES)
     ]
-    weights = one_copy(map(str, paths)) if need.weights else []
+    weights = preferred_weights(map(str, paths)) if need.weights else []
     return small + weights
 
 
-def one_copy(files: Iterable[str]) -> list[str]:
+def preferred_weights(files: Iterable[str]) -> list[str]:
     """The weights that transformers reads in each folder: safetensors if there are any, else pickles."""
     paths = [path for path in map(PurePosixPath, files) if "." not in path.stem]  # as in model.fp16.bin
     safe = [path for path in paths if path.match("model*.safetensors")]

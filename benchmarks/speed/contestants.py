@@ -15,12 +15,12 @@ import psutil
 import uvloop
 
 from batchyard.hardware import has_cuda_driver
-from benchmarks import load, sealing, servers, stack
-from benchmarks.paths import KEPT, ROOT
-from benchmarks.processes import cpu_seconds, family, memory, signal_all
+from benchmarks import isolation, load, servers, stack
+from benchmarks.paths import BUILD_DIR, ROOT
+from benchmarks.processes import cpu_seconds, memory, process_tree, signal_all
 from benchmarks.speed.workloads import Workload
 
-PEERS_PYTHON = KEPT / "peers/bin/python"
+PEERS_PYTHON = BUILD_DIR / "peers/bin/python"
 OURS, BARE = "Batchyard", "The bare engine"
 
 
@@ -51,7 +51,7 @@ class Setting(NamedTuple):
 MOSEC, LITSERVE = Peer("Mosec", "on_mosec"), Peer("LitServe", "on_litserve")
 RAY, BATCHER = Peer("Ray Serve", "on_ray"), Peer("One process", "batcher")
 MOSEC_ONNX = Peer("Mosec on ONNX", "on_mosec", "-onnx")
-ON_TORCH = (MOSEC, LITSERVE, BATCHER, *([RAY] if sealing.is_sealed() else []))
+ON_TORCH = (MOSEC, LITSERVE, BATCHER, *([RAY] if isolation.is_isolated() else []))
 """Ray probes the network as it starts, so it runs only where loopback is all that there is."""
 
 
@@ -64,7 +64,7 @@ class Entrant:
     port: int = 0
 
     def processes(self) -> list[psutil.Process]:
-        return family(self.pid)
+        return process_tree(self.pid)
 
     def send(self, seconds: float) -> list[load.Sample]:
         asked = itertools.cycle(self.workload.questions)
@@ -95,7 +95,7 @@ class Bare(Entrant):
 @contextmanager
 def served(workload: Workload, env: Mapping[str, str] | None = None) -> Iterator[stack.Stack]:
     with stack.serving(workload.resource, env=env) as running:
-        running.settle(workload.name)
+        running.wait_for_engine(workload.name)
         while has_cuda_driver():  # shapes are compiled as they come
             entered(running, workload).send(5)
             if not running.info(workload.name)["optimizing"]:
@@ -129,7 +129,7 @@ def peer(which: Peer, setting: Setting, workload: Workload) -> Iterator[Entrant]
         url, headers = f"http://127.0.0.1:{port}/models/{first.model}", {"content-type": first.content_type}
         reply = httpx.post(url, content=first.body, headers=headers, timeout=120, trust_env=False)
         if reply.status_code in (400, 422, 500):
-            raise load.Failed(f"{which.name} answered {reply.status_code}: {reply.text[:400]}")
+            raise load.BenchmarkError(f"{which.name} answered {reply.status_code}: {reply.text[:400]}")
         return reply.is_success
 
     with servers.running([f"benchmarks.peers.{which.module}"], env, python=PEERS_PYTHON) as program:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from batchyard.messages import Stage
 from batchyard.overview import StageFlow, Traffic
 from batchyard.policy.rates import slowest
-from batchyard.tools.levels import Level, spent
+from batchyard.tools.bench_stats import Level, spent
 from batchyard.tools.terminal import amount, duration
 
 OWN_CPU_LIMIT = 0.85

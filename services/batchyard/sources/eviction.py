@@ -9,7 +9,7 @@ from batchyard.resources.quantities import in_words
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoreEntry:
     folder: Path
     size: int
     """With what is yet to come, if it is being written."""
@@ -17,9 +17,9 @@ class Entry:
     held: bool
 
 
-def choose_victims(
-    entries: Sequence[Entry], what: str, size: int, limit: int | None, room: int
-) -> list[Entry]:
+def choose_evictions(
+    entries: Sequence[StoreEntry], what: str, size: int, limit: int | None, room: int
+) -> list[StoreEntry]:
     """The least recently used entries that must go for `size` more bytes. Raises LoadError if none will do.
 
     `room` is the disk's free space with all the entries gone. With no limit they are kept to half of it, but

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from benchmarks.faults.numbered import Numbered
+from benchmarks.faults.digest_requests import DigestRequest
 from benchmarks.faults.outcomes import HOPS, Outcome, examples, shared_memory_share, shared_memory_shares
-from benchmarks.faults.schedule import KILLS, KINDS, Kind, Strike
+from benchmarks.faults.schedule import KILLS, KINDS, FaultKind, InjectedFault
 from benchmarks.scenario import Target
 
 LONGEST_RECOVERY_SECONDS = 10
@@ -18,7 +18,7 @@ _WORK = re.compile(r"\.tensors$|:(item|tickets|replies):|:(backlog|held)$")
 
 
 @dataclass
-class Tally:
+class AnswerGroups:
     """Each request is in one of these."""
 
     right: list[Outcome] = field(default_factory=list)
@@ -29,9 +29,9 @@ class Tally:
     """It holds an answer that belongs to another request."""
 
 
-def tally(questions: Sequence[Numbered], outcomes: Mapping[int, Outcome]) -> Tally:
+def group_answers(questions: Sequence[DigestRequest], outcomes: Mapping[int, Outcome]) -> AnswerGroups:
     owners = {digest: position for position, each in enumerate(questions) for digest in each.digests}
-    counted = Tally()
+    counted = AnswerGroups()
     for position, outcome in outcomes.items():
         found = re.findall(r"[0-9a-f]{16}", outcome.body.decode(errors="replace"))
         if outcome.status != 200:
@@ -45,43 +45,47 @@ def tally(questions: Sequence[Numbered], outcomes: Mapping[int, Outcome]) -> Tal
     return counted
 
 
-def on_answers(counted: Tally, requests: int) -> Target:
+def check_answers(counted: AnswerGroups, requests: int) -> Target:
     bad = {"lost": counted.lost, "wrong": counted.wrong, "given to another caller": counted.swapped}
     measured = ", ".join(f"{len(each):,} {name}{examples(each)}" for name, each in bad.items())
     right = len(counted.right)
     return Target("answers", f"{right:,} right, {measured}", f"all {requests:,} right", right == requests)
 
 
-def on_control(counted: Tally, strikes: Sequence[Strike]) -> Target:
+def check_control_run(counted: AnswerGroups, injected: Sequence[InjectedFault]) -> Target:
     """Only the loss that replay prevents will do: a stack that failed in some other way shows nothing."""
     lost = [
-        each for each in counted.lost if each.status == 503 and strikes and each.answered > strikes[0].time
+        each for each in counted.lost if each.status == 503 and injected and each.answered > injected[0].time
     ]
-    measured = f"{len(lost):,} lost by fault {len(strikes)}{examples(counted.lost)}"
+    measured = f"{len(lost):,} lost by fault {len(injected)}{examples(counted.lost)}"
     return Target("with replay off", measured, "a 503 after a fault", bool(lost))
 
 
-def on_strikes(strikes: Sequence[Strike]) -> Target:
-    hits, kinds = [each.hit for each in strikes if each.hit], {each.fault.kind for each in strikes}
-    measured = f"{len(strikes)}, of {len(kinds)} kinds; {len(hits)} hit items in flight, {sum(hits):,} in all"
-    met = len(kinds) == len(KINDS) and len(hits) > len(strikes) / 2
+def check_injected_faults(injected: Sequence[InjectedFault]) -> Target:
+    hits, kinds = [each.hit for each in injected if each.hit], {each.fault.kind for each in injected}
+    measured = (
+        f"{len(injected)}, of {len(kinds)} kinds; {len(hits)} hit items in flight, {sum(hits):,} in all"
+    )
+    met = len(kinds) == len(KINDS) and len(hits) > len(injected) / 2
     return Target("faults", measured, f"all {len(KINDS)} kinds, and over half hit", met)
 
 
-def on_transport(subject: str, outcomes: Sequence[Outcome]) -> Target:
+def check_transport(subject: str, outcomes: Sequence[Outcome]) -> Target:
     met = all(shared_memory_share(outcomes, hop) > 0.5 for hop in HOPS)
     return Target(subject, shared_memory_shares(outcomes), "over 50% each", met)
 
 
-def recoveries(strikes: Sequence[Strike], outcomes: Mapping[int, Outcome]) -> dict[Kind, list[float]]:
+def recoveries(
+    injected: Sequence[InjectedFault], outcomes: Mapping[int, Outcome]
+) -> dict[FaultKind, list[float]]:
     """For each lone fault that hit something: the longest that any request of its stretch waited after it.
 
     That takes in what the victim had claimed and not yet begun, of which the journal knows nothing.
     """
     found = defaultdict(list)
-    for strike in strikes:
+    for strike in injected:
         if strike.fault.alone and strike.hit:
-            own = (outcomes[position] for position in strike.fault.stretch if position in outcomes)
+            own = (outcomes[position] for position in strike.fault.request_range if position in outcomes)
             waits = (
                 each.answered - max(each.due, strike.time) if each.status == 200 else float("inf")
                 for each in own
@@ -90,7 +94,7 @@ def recoveries(strikes: Sequence[Strike], outcomes: Mapping[int, Outcome]) -> di
     return {kind: found[kind] for kind in KINDS if kind in found}
 
 
-def on_recovery(times: Mapping[Kind, Sequence[float]]) -> Target:
+def check_recovery(times: Mapping[FaultKind, Sequence[float]]) -> Target:
     kills = [seconds for kind in KILLS for seconds in times.get(kind, ())]
     measured = (
         f"answered within {max(kills):.1f} s, in {len(kills)} lone kills" if kills else "no lone kill hit"
@@ -100,7 +104,7 @@ def on_recovery(times: Mapping[Kind, Sequence[float]]) -> Target:
 
 
 @dataclass(frozen=True)
-class Footprint:
+class StorageUsage:
     """Files and keys are counted by name, with `*` for each id, since processes get replaced."""
 
     files: Counter[str]
@@ -114,19 +118,19 @@ class Footprint:
     def in_redis(self) -> str:
         return f"{self.keys.total()} keys, {self.redis_bytes / 2**20:.2f} MiB"
 
-    def work(self) -> list[str]:
+    def item_data(self) -> list[str]:
         """The files and keys that only items make."""
         return [name for name in self.files + self.keys if _WORK.search(name)]
 
 
-def on_shared_memory(idle: Footprint, now: Footprint, seconds: float) -> Target:
+def check_shared_memory(idle: StorageUsage, now: StorageUsage, seconds: float) -> Target:
     extra = now.files - idle.files
     measured = f"{now.in_shared_memory()}, {seconds:.0f} s after the run{_named(extra)}"
     met = not extra and now.file_bytes <= idle.file_bytes
     return Target("shared memory", measured, f"its idle {idle.in_shared_memory()}", met)
 
 
-def on_redis(idle: Footprint, now: Footprint, seconds: float) -> Target:
+def check_redis(idle: StorageUsage, now: StorageUsage, seconds: float) -> Target:
     extra = now.keys - idle.keys
     measured = f"{now.in_redis()}, {seconds:.0f} s after the run{_named(extra)}"
     wanted = f"its idle {idle.in_redis()}, give or take {REDIS_MARGIN_BYTES / 2**20:g} MiB"

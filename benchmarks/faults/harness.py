@@ -17,8 +17,8 @@ from redis.retry import Retry
 from batchyard.local import programs
 from batchyard.local.children import Child, Program
 from benchmarks import servers, stack
+from benchmarks.faults.chaos_checks import StorageUsage
 from benchmarks.faults.traffic import until
-from benchmarks.faults.verdicts import Footprint
 
 _ID = re.compile(r"[0-9a-f]{8,}[\w-]*")
 
@@ -63,7 +63,7 @@ class OwnRedis:
 
 
 @dataclass(frozen=True)
-class Rig:
+class Harness:
     served: stack.Stack
     redis: OwnRedis
     shm: Path
@@ -72,7 +72,7 @@ class Rig:
         """All that is in the pool's folder."""
         return list(self.shm.glob(f"*/{stack.POOL}/*"))
 
-    def footprint(self) -> Footprint:
+    def storage_usage(self) -> StorageUsage:
         sizes = {}
         for file in self.files():
             with suppress(FileNotFoundError):
@@ -83,7 +83,7 @@ class Rig:
                 sizes |= {Path(each.path).name.removesuffix(" (deleted)"): each.size for each in maps}
         keys = Counter(_ID.sub("*", str(key)) for key in self.redis.client.keys("*"))
         files = Counter(_ID.sub("*", name) for name in sizes)
-        return Footprint(files, sum(sizes.values()), keys, self.redis.client.info("memory")["used_memory"])
+        return StorageUsage(files, sum(sizes.values()), keys, self.redis.client.info("memory")["used_memory"])
 
 
 @contextmanager
@@ -93,14 +93,14 @@ def shm_folder() -> Iterator[Path]:
 
 
 @contextmanager
-def rigged(
+def start_harness(
     shm: Path, *documents: stack.Document, env: Mapping[str, str] | None = None, launcher: Sequence[str] = ()
-) -> Iterator[Rig]:
+) -> Iterator[Harness]:
     with ExitStack() as exits:
         own = OwnRedis(Path(exits.enter_context(tempfile.TemporaryDirectory())))
         exits.callback(own.kill)
         uvloop.run(until(own.answers, "Redis to start"))
         flags = ["--redis-url", own.url, "--shm-dir", str(shm)]
-        yield Rig(
+        yield Harness(
             exits.enter_context(stack.serving(*documents, flags=flags, env=env, launcher=launcher)), own, shm
         )

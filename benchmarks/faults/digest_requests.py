@@ -11,14 +11,14 @@ from typing import Any
 
 from benchmarks import stack
 from benchmarks.custom import digests
-from benchmarks.load import Question
+from benchmarks.load import CheckedRequest
 
 SALTS = {"left": 0x35, "right": 0xCA}
 """By model."""
 
 
 @dataclass(frozen=True)
-class Numbered(Question):
+class DigestRequest(CheckedRequest):
     digests: Sequence[str] = ()
     """One for each item."""
 
@@ -29,7 +29,7 @@ def model(name: str, options: Mapping[str, object], **spec: Any) -> stack.Docume
     )
 
 
-def question(name: str, inputs: int | bytes | list[int]) -> Numbered:
+def request(name: str, inputs: int | bytes | list[int]) -> DigestRequest:
     answers = [
         digests.sum_up(digests.number_of(each), digests.mix(digests.expand(each), SALTS[name]))
         for each in (inputs if isinstance(inputs, list) else [inputs])
@@ -37,18 +37,18 @@ def question(name: str, inputs: int | bytes | list[int]) -> Numbered:
     is_right = partial(operator.eq, answers if isinstance(inputs, list) else answers[0])
     own = [each["digest"] for each in answers]
     if isinstance(inputs, bytes):
-        return Numbered(name, inputs, is_right, "application/octet-stream", own)
-    return Numbered(name, json.dumps({"inputs": inputs}).encode(), is_right, digests=own)
+        return DigestRequest(name, inputs, is_right, "application/octet-stream", own)
+    return DigestRequest(name, json.dumps({"inputs": inputs}).encode(), is_right, digests=own)
 
 
-def mixture(seed: int) -> Iterator[Numbered]:
+def mixture(seed: int) -> Iterator[DigestRequest]:
     """To either model: a tenth are lists, a fifth raw bodies, and the rest one number."""
     draws, numbers = random.Random(seed), itertools.count()
     while True:
         name, form = draws.choice(list(SALTS)), draws.random()
         if form < 0.1:
-            yield question(name, list(itertools.islice(numbers, draws.randint(1, 8))))
+            yield request(name, list(itertools.islice(numbers, draws.randint(1, 8))))
         elif form < 0.3:
-            yield question(name, next(numbers).to_bytes(4) + draws.randbytes(draws.randint(100, 5000)))
+            yield request(name, next(numbers).to_bytes(4) + draws.randbytes(draws.randint(100, 5000)))
         else:
-            yield question(name, next(numbers))
+            yield request(name, next(numbers))

@@ -12,13 +12,13 @@ _MARK = "BENCHMARK_SEALED"
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
-def is_sealed() -> bool:
+def is_isolated() -> bool:
     return _MARK in os.environ
 
 
-def seal() -> None:
+def isolate() -> None:
     """Starts this program again in namespaces of its own, which also end all that it leaves running."""
-    if is_sealed():
+    if is_isolated():
         with socket.socket() as handle:
             fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
         return

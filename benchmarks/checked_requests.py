@@ -12,9 +12,9 @@ import skimage.data
 from numpy.typing import NDArray
 from PIL import Image
 
-from benchmarks import hub, prose, references
+from benchmarks import corpus, hub, references
 from benchmarks.checkpoints import RESNET
-from benchmarks.load import Question
+from benchmarks.load import CheckedRequest
 
 SAME_COSINE = 0.9999
 SAME_SCORE = 0.02
@@ -23,13 +23,13 @@ SUBJECTS = "chelsea", "coffee", "rocket", "astronaut", "hubble_deep_field", "ret
 Check = Callable[[Any], bool]
 
 
-def of_json(model: str, inputs: object, is_right: Check) -> Question:
-    return Question(model, json.dumps({"inputs": inputs}).encode(), is_right)
+def of_json(model: str, inputs: object, is_right: Check) -> CheckedRequest:
+    return CheckedRequest(model, json.dumps({"inputs": inputs}).encode(), is_right)
 
 
 def of_text(
     model: str, text: str | list[str], vector: NDArray[np.float32], cosine: float = SAME_COSINE
-) -> Question:
+) -> CheckedRequest:
     def is_right(answer: Any) -> bool:
         given = np.array(answer, np.float32)
         if given.shape != vector.shape:
@@ -40,7 +40,7 @@ def of_text(
     return of_json(model, text, is_right)
 
 
-def of_files(model: str, files: Sequence[tuple[bytes, Check]], count: int) -> Question:
+def of_files(model: str, files: Sequence[tuple[bytes, Check]], count: int) -> CheckedRequest:
     """One request that holds `count` JPEGs, going round `files`."""
     chosen = [files[at % len(files)] for at in range(count)]
     form = httpx.Request("POST", "/", files=[("file", ("photo.jpg", content)) for content, _ in chosen])
@@ -49,29 +49,29 @@ def of_files(model: str, files: Sequence[tuple[bytes, Check]], count: int) -> Qu
         answers = answer if count > 1 else [answer]
         return all(check(each) for (_, check), each in zip(chosen, answers, strict=True))
 
-    return Question(model, form.read(), is_right, form.headers["content-type"])
+    return CheckedRequest(model, form.read(), is_right, form.headers["content-type"])
 
 
 def short_texts() -> list[str]:
     """They are answered soonest, so a delay shows most."""
-    return [text for text in prose.texts() if len(text.split()) <= 20][:200]
+    return [text for text in corpus.texts() if len(text.split()) <= 20][:200]
 
 
-def for_embedder(model: str, repo: str) -> list[Question]:
+def for_embedder(model: str, repo: str) -> list[CheckedRequest]:
     texts = short_texts()
     (vectors,) = references.vectors([hub.folder(repo)], texts)
     return [of_text(model, text, vector) for text, vector in zip(texts, vectors, strict=True)]
 
 
-def for_resnet(model: str, count: int) -> Question:
+def for_resnet(model: str, count: int) -> CheckedRequest:
     """One request that holds `count` small photos."""
     return of_files(model, _labelled(photos((256, 256), quality=80)), count)
 
 
-def large_photos(model: str) -> list[Question]:
+def large_photos(model: str) -> list[CheckedRequest]:
     """For ResNet-50: each subject as the whole body of a request, at 1280 by 960."""
     images = photos((1280, 960), quality=90, subjects=SUBJECTS)
-    return [Question(model, image, is_right, "image/jpeg") for image, is_right in _labelled(images)]
+    return [CheckedRequest(model, image, is_right, "image/jpeg") for image, is_right in _labelled(images)]
 
 
 def _labelled(images: Sequence[bytes]) -> list[tuple[bytes, Check]]:

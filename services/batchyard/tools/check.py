@@ -29,7 +29,9 @@ MOST_STEPS = 10_000
 """Of a stream, which may be meant to last until its caller leaves."""
 
 
-def check(target: str, name: str | None, inputs: Sequence[str], parameters: str, settings: Settings) -> int:
+def run_check(
+    target: str, name: str | None, inputs: Sequence[str], parameters: str, settings: Settings
+) -> int:
     """Returns the exit code. What the author's own code raises is left to Python, and so to a debugger."""
     if target.endswith(".py"):
         raise SetupError(f"{target}: give the YAML file that declares the model, and not its code")
@@ -39,7 +41,7 @@ def check(target: str, name: str | None, inputs: Sequence[str], parameters: str,
     plan = Declarations([target], settings.claims_dir).plan
     doing = "loading the model"
     try:
-        rehearsal = Rehearsal(plan, _choose(plan, name), given, settings)
+        rehearsal = InProcessPipeline(plan, _choose(plan, name), given, settings)
         alone = []
         for number, value in enumerate(values, 1):
             doing = f"input {number}"
@@ -59,7 +61,7 @@ def check(target: str, name: str | None, inputs: Sequence[str], parameters: str,
     return 0
 
 
-def print_from_the_author_on(
+def print_author_traceback(
     kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
     """An `excepthook` that leaves out the frames which lead to the author's."""
@@ -69,7 +71,7 @@ def print_from_the_author_on(
     traceback.print_exception(kind, error, trace)
 
 
-class Rehearsal:
+class InProcessPipeline:
     """Values cross between the steps as they do between the stages: as read-only tensors, and as JSON."""
 
     def __init__(

@@ -19,7 +19,7 @@ NORMAL_SECONDS = 3
 
 
 @dataclass(frozen=True)
-class Flood:
+class OverloadRecord:
     peak: float
     """Answers a second."""
     deadline: float
@@ -36,7 +36,7 @@ class Flood:
         return self.start + self.seconds
 
 
-def on_answers(subject: str, flood: Flood) -> Target:
+def check_answers(subject: str, flood: OverloadRecord) -> Target:
     def is_proper(outcome: Outcome) -> bool:
         if outcome.status == 429:
             return outcome.retry_after.isdecimal()
@@ -47,7 +47,7 @@ def on_answers(subject: str, flood: Flood) -> Target:
     return Target(subject, f"{len(bad):,} other answers{examples(bad)}", wanted, not bad)
 
 
-def on_offer(subject: str, flood: Flood) -> Target:
+def check_offered_load(subject: str, flood: OverloadRecord) -> Target:
     rate = sum(each.sent <= flood.end for each in flood.during) / flood.seconds
     late = statistics.median(each.sent - each.due for each in flood.during)
     measured = (
@@ -58,7 +58,7 @@ def on_offer(subject: str, flood: Flood) -> Target:
     )
 
 
-def on_throughput(subject: str, flood: Flood) -> Target:
+def check_throughput(subject: str, flood: OverloadRecord) -> Target:
     """What is answered only once the flood is over does not count."""
     timely = [each for each in flood.during if each.answered <= flood.end and each.latency <= flood.deadline]
     rate = sum(each.is_right() for each in timely) / flood.seconds
@@ -66,7 +66,7 @@ def on_throughput(subject: str, flood: Flood) -> Target:
     return Target(subject, measured, f"over {LEAST_USEFUL:.0%}", rate > LEAST_USEFUL * flood.peak)
 
 
-def on_refusals(subject: str, flood: Flood) -> Target:
+def check_refusals(subject: str, flood: OverloadRecord) -> Target:
     """A 504 is a refusal too, and a slow one."""
     times = sorted(each.latency for each in flood.during if each.status != 200) or [math.inf]
     median, p99 = statistics.median(times), times[len(times) * 99 // 100]
@@ -76,7 +76,7 @@ def on_refusals(subject: str, flood: Flood) -> Target:
     )
 
 
-def on_memory(subject: str, flood: Flood) -> Target:
+def check_memory(subject: str, flood: OverloadRecord) -> Target:
     """The most in the last third of the flood, against the most in the middle third."""
     figures, met = [], True
     for name, sizes in flood.memory.items():
@@ -88,7 +88,7 @@ def on_memory(subject: str, flood: Flood) -> Target:
     return Target(subject, ", ".join(figures), wanted, met)
 
 
-def on_return(subject: str, flood: Flood) -> Target:
+def check_return_to_normal(subject: str, flood: OverloadRecord) -> Target:
     """A second is normal if all its requests are answered, at a median within half again of the usual."""
     usual = statistics.median(each.latency for each in flood.before)
     drained = max(flood.end, *(each.answered for each in flood.during))
@@ -107,4 +107,4 @@ def on_return(subject: str, flood: Flood) -> Target:
     return Target(subject, measured, f"within {LONGEST_RETURN_SECONDS} s", delay <= LONGEST_RETURN_SECONDS)
 
 
-JUDGES = on_offer, on_throughput, on_refusals, on_memory, on_return
+FIGURE_CHECKS = check_offered_load, check_throughput, check_refusals, check_memory, check_return_to_normal
