@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from batchyard.broker.control import Control
 from batchyard.registry.keys import digest
 from tests.console.pages import button, expect_slowest, headline, model, pool, sideways_scroll, visit
-from tests.gateway.doors import echo, gateway, request
+from tests.gateway.harness import echo, request, running_gateway
 from tests.servers import eventually, running_redis
 
 KEY = "sésame-鍵"
@@ -22,7 +22,7 @@ def registry(browser):
 
 @pytest.fixture(scope="module")
 def door(registry, tmp_path_factory):
-    with gateway(registry, tmp_path_factory.mktemp("console")) as door:
+    with running_gateway(registry, tmp_path_factory.mktemp("console")) as door:
         yield door
 
 
@@ -40,7 +40,7 @@ def give_key(page, key):
 
 
 def test_a_wrong_key_is_refused_and_a_right_one_lasts_for_the_tab(page, registry, tmp_path):
-    with gateway(registry, tmp_path, api_keys=KEY) as locked:
+    with running_gateway(registry, tmp_path, api_keys=KEY) as locked:
         visit(page, locked)
         expect(page.get_by_role("alert")).to_have_text("This gateway needs a key.")
         give_key(page, "guess")
@@ -130,7 +130,7 @@ def test_updates_leave_focus_selection_and_order_alone(page, door, publish):
     second = button(page, "Try second")
     second.select_text()
     second.focus()
-    with door.dial(request(b"hello", "/models/second")):
+    with door.connect(request(b"hello", "/models/second")):
         expect(model(page, "second")).to_contain_text("1 queued")
         expect(second).to_be_focused()
         assert page.evaluate("getSelection().toString()") == "second"

@@ -4,7 +4,7 @@ import pytest
 
 from batchyard.broker.control import Control
 from batchyard.messages import Stage
-from tests.gateway.doors import echo, embedder, environment, gateway
+from tests.gateway.harness import echo, embedder, environment, running_gateway
 from tests.servers import running, running_redis
 from tests.stacks import BATCHYARD
 
@@ -27,7 +27,7 @@ class Backstage:
         self._control.publish([*MODELS, *more])
 
     def gateway(self, **settings):
-        return gateway(self.url, self._folder, **settings)
+        return running_gateway(self.url, self._folder, **settings)
 
 
 @pytest.fixture(scope="package")

@@ -10,7 +10,7 @@ import zlib
 
 import pytest
 
-from tests.gateway.doors import head, request
+from tests.gateway.harness import head, request
 from tests.stacks import refusal
 
 TEXT = '{"inputs": ["café \\"[", "b"], "parameters": {"k": {"a": 1}}}'
@@ -162,7 +162,7 @@ def test_bytes_that_only_resemble_json_stay_bytes(door, body):
 
 
 def test_a_caller_that_asks_first_is_told_to_go_on(door):
-    with door.dial(head("/models/echo", len(CLEAN), "Expect: 100-Continue")) as caller:
+    with door.connect(head("/models/echo", len(CLEAN), "Expect: 100-Continue")) as caller:
         assert caller.response().status_code == 100
         caller.sendall(CLEAN)
         assert caller.response().json() == ANSWER
@@ -170,7 +170,7 @@ def test_a_caller_that_asks_first_is_told_to_go_on(door):
 
 def test_an_offer_of_http2_is_declined_and_the_body_kept(door):
     offer = ("Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk")
-    with door.dial(request(CLEAN, "/models/echo", *offer) * 2) as caller:
+    with door.connect(request(CLEAN, "/models/echo", *offer) * 2) as caller:
         assert [caller.response().json(), caller.response().json()] == [ANSWER] * 2
 
 
@@ -201,7 +201,7 @@ def test_nothing_that_a_caller_gets_wrong_is_logged(door):
         head("/a b"),
         head("/models/echo", None, "Transfer-Encoding: chunked") + b"z",
     ):
-        with door.dial(sent) as caller:
+        with door.connect(sent) as caller:
             response = caller.response()
         assert "not valid HTTP/1.1" in refusal(response)[2]
         assert "x-request-id" in response.headers

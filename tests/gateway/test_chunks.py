@@ -1,8 +1,8 @@
 from hypothesis import given, strategies
 
 from batchyard.errors import ItemLost
-from batchyard.gateway.budget import Budget, Hold
-from batchyard.gateway.chunks import Feed, Reel, Spool
+from batchyard.gateway.budget import MemoryBudget, MemoryReservation
+from batchyard.gateway.dispatch.chunks import ChunkBuffer, ReorderBuffer, StreamBuffer
 from batchyard.messages import Failure, Reply, chunk_id
 
 LOST = Failure.of(ItemLost("gone"))
@@ -10,15 +10,15 @@ CHUNKS = [(number, Reply(chunk_id("a", number), b"%d" % number)) for number in r
 END = (None, Reply("a", chunks=5))
 
 
-def reel(kind=Spool):
-    budget = Budget(10_000)
-    spool = kind(Hold(budget, "model"), 1000)
-    return Reel("a", spool), spool, budget
+def reel(kind=ChunkBuffer):
+    budget = MemoryBudget(10_000)
+    spool = kind(MemoryReservation(budget, "model"), 1000)
+    return ReorderBuffer("a", spool), spool, budget
 
 
 @given(strategies.permutations([*CHUNKS, END]))
 def test_chunks_are_passed_on_in_order_however_they_come(arrivals):
-    live, feed, budget = reel(Feed)
+    live, feed, budget = reel(StreamBuffer)
     *earlier, ending = [live.take(*each) for each in arrivals]
     assert (earlier, ending.chunks, feed.take()) == ([None] * 5, 5, [b"0", b"1", b"2", b"3", b"4"])
     assert budget.total == 0

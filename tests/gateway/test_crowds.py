@@ -10,8 +10,8 @@ from contextlib import ExitStack, suppress
 import pytest
 import requests
 
-from batchyard.gateway.connections import MAX_LADEN, SPARE_FILES
-from tests.gateway.doors import head, request
+from batchyard.gateway.server.connections import MAX_BUFFERING, SPARE_FILES
+from tests.gateway.harness import head, request
 from tests.servers import eventually
 from tests.stacks import refusal
 
@@ -46,14 +46,14 @@ def flooded(small):
     """The model `unserved` holds its whole share: five requests of a little over 1 MiB."""
     with ExitStack() as exits:
         for count in range(1, 6):
-            exits.enter_context(small.dial(request(bytes(MIB), "/models/unserved")))
+            exits.enter_context(small.connect(request(bytes(MIB), "/models/unserved")))
             eventually(lambda count=count: queued(small) == count)
         yield small
     eventually(lambda: queued(small) == 0)
 
 
 def test_a_flood_of_one_model_is_refused_before_its_body_and_leaves_room_for_others(flooded):
-    with flooded.dial(head("/models/unserved", MIB)) as caller:
+    with flooded.connect(head("/models/unserved", MIB)) as caller:
         response = caller.response()
     assert (*refusal(response)[:2], response.headers["retry-after"]) == (429, "queue_full", "1")
     assert flooded.post("/models/unserved", content=iter([bytes(MIB)])).status_code == 429
@@ -64,7 +64,7 @@ def test_a_flood_of_one_model_is_refused_before_its_body_and_leaves_room_for_oth
 
 def test_ten_times_the_budget_costs_no_memory(flooded, kept):
     with flooded.capped(mebibytes=16, cpu_seconds=5):
-        callers = [kept(flooded.dial(request(bytes(MIB), "/models/unserved"))) for _ in range(80)]
+        callers = [kept(flooded.connect(request(bytes(MIB), "/models/unserved"))) for _ in range(80)]
         assert {caller.response().status_code for caller in callers} == {429}
 
 
@@ -88,13 +88,13 @@ def test_every_end_of_a_request_gives_its_bytes_back(small):
         assert small.post("/models/terse", content=b"{" * 3 * MIB).status_code == 400
         late = small.post("/models/unserved", content=bytes(3 * MIB), headers={"Batchyard-Timeout": "0.05"})
         assert late.status_code == 504
-        small.dial(head("/models/terse", 4 * MIB) + bytes(3 * MIB)).close()
+        small.connect(head("/models/terse", 4 * MIB) + bytes(3 * MIB)).close()
         eventually(lambda: small.post("/models/terse", content=bytes(4 * MIB)).status_code == 200, 20)
 
 
 def test_to_declare_a_large_body_takes_no_room(small, kept):
     for _ in range(20):
-        caller = kept(small.dial(head("/models/terse", 4 * MIB, "Expect: 100-continue")))
+        caller = kept(small.connect(head("/models/terse", 4 * MIB, "Expect: 100-continue")))
         assert caller.response().status_code == 100
     assert small.post("/models/terse", content=bytes(4 * MIB)).json() == 1
 
@@ -104,7 +104,7 @@ def test_the_largest_body_fits_the_smallest_budget(hasty):
 
 
 def test_an_unread_answer_takes_room_until_its_caller_is_dropped(hasty):
-    with hasty.dial(request(SMALL, "/models/wordy")) as caller:
+    with hasty.connect(request(SMALL, "/models/wordy")) as caller:
         caller.recv(1, socket.MSG_PEEK)
         assert hasty.ask(1, "terse").status_code == 429
         eventually(lambda: hasty.ask(1, "terse").status_code == 200)
@@ -113,7 +113,7 @@ def test_an_unread_answer_takes_room_until_its_caller_is_dropped(hasty):
 
 
 def test_a_slow_but_steady_caller_is_served(hasty):
-    with hasty.dial(head("/models/wordy", 15 * 4096)) as caller:
+    with hasty.connect(head("/models/wordy", 15 * 4096)) as caller:
         for _ in range(15):
             caller.sendall(bytes(4096))
             time.sleep(0.1)
@@ -124,8 +124,8 @@ def test_a_slow_but_steady_caller_is_served(hasty):
 
 def test_callers_that_stall_or_drip_get_a_408(hasty, kept):
     starts = [b"POST /models/echo HTTP/1.1\r\nCookie: ", head("/models/echo", MIB)]
-    stalling, dripping = ([kept(hasty.dial(start)) for start in starts] for _ in range(2))
-    silent, refused = kept(hasty.dial()), kept(hasty.dial(head("/models/unknown", MIB)))
+    stalling, dripping = ([kept(hasty.connect(start)) for start in starts] for _ in range(2))
+    silent, refused = kept(hasty.connect()), kept(hasty.connect(head("/models/unknown", MIB)))
     assert refused.response().status_code == 404
 
     def all_are_dropped():
@@ -140,7 +140,7 @@ def test_callers_that_stall_or_drip_get_a_408(hasty, kept):
 
 
 def test_a_caller_that_waits_for_a_slow_model_or_between_requests_is_kept(hasty):
-    with hasty.dial(request(SMALL, "/models/terse")) as idle:
+    with hasty.connect(request(SMALL, "/models/terse")) as idle:
         assert idle.response().json() == 1
         assert hasty.ask(1, "unserved", {"Batchyard-Timeout": "1.6"}).status_code == 504
         idle.sendall(request(SMALL, "/models/terse"))
@@ -149,20 +149,24 @@ def test_a_caller_that_waits_for_a_slow_model_or_between_requests_is_kept(hasty)
 
 def test_pipelined_requests_are_answered_in_order(door):
     sent = b"".join(request(b'{"inputs": %d}' % number) for number in range(150))
-    with door.dial(sent + b"rubbish\r\n") as caller:
+    with door.connect(sent + b"rubbish\r\n") as caller:
         assert [caller.response().json()["sent"] for _ in range(150)] == list(range(150))
         eventually(caller.is_dropped)
 
 
 def test_a_pipeline_that_reads_nothing_costs_little_and_is_dropped(hasty):
-    with hasty.capped(mebibytes=16, cpu_seconds=30), hasty.dial() as caller, pytest.raises(ConnectionError):
+    with (
+        hasty.capped(mebibytes=16, cpu_seconds=30),
+        hasty.connect() as caller,
+        pytest.raises(ConnectionError),
+    ):
         for _ in range(2000):
             caller.sendall(b"GET /openapi.json HTTP/1.1\r\n\r\n" * 2000)
 
 
 def test_few_connections_may_keep_long_unfinished_headers(door, kept):
     start = b"POST /models/echo HTTP/1.1\r\nCookie: " + b"a" * 60_000
-    callers = [kept(door.dial(start)) for _ in range(MAX_LADEN + 50)]
+    callers = [kept(door.connect(start)) for _ in range(MAX_BUFFERING + 50)]
     eventually(lambda: sum(caller.is_dropped() for caller in callers) == 50, 20)
 
 
@@ -171,16 +175,16 @@ def test_idle_connections_make_way_and_busy_ones_are_limited(backstage, kept):
     with backstage.gateway(prefix=["sh", "-c", f'ulimit -n {limit + SPARE_FILES}; exec "$@"', "-"]) as door:
         idle = []
         for _ in range(10):  # in turns, lest a burst meet the limit on files first
-            idle += [kept(door.dial()) for _ in range(50)]
+            idle += [kept(door.connect()) for _ in range(50)]
             assert door.get("/healthz").status_code == 200
         eventually(lambda: sum(not caller.is_dropped() for caller in idle) <= limit, 20)
         busy = []
         for _ in range(limit):
-            busy.append(kept(door.dial(head("/models/terse", 1, "Expect: 100-continue"))))
+            busy.append(kept(door.connect(head("/models/terse", 1, "Expect: 100-continue"))))
             assert busy[-1].response().status_code == 100
-        assert refusal(kept(door.dial(request(SMALL))).response())[:2] == (429, "queue_full")
+        assert refusal(kept(door.connect(request(SMALL))).response())[:2] == (429, "queue_full")
         busy[0].sendall(b"x")
         assert busy[0].response().json() == 1
-        assert kept(door.dial(request(SMALL, "/models/terse"))).response().json() == 1
+        assert kept(door.connect(request(SMALL, "/models/terse"))).response().json() == 1
         for caller in busy:
             caller.close()

@@ -3,10 +3,10 @@ import codecs
 import pytest
 import redis
 
-from batchyard.gateway.keyring import Keyring
+from batchyard.gateway.models.keys import GlobalKeys
 from batchyard.registry.keys import digest
 from batchyard.settings import Settings
-from tests.gateway.doors import echo, embedder, head
+from tests.gateway.harness import echo, embedder, head
 from tests.servers import eventually
 from tests.stacks import refusal
 
@@ -129,14 +129,14 @@ def test_a_models_key_is_rotated_at_once(door, backstage):
 
 
 def test_a_caller_with_no_key_is_refused_before_its_body(locked):
-    with locked.dial(head("/models/echo", 1000, "Expect: 100-continue")) as caller:
+    with locked.connect(head("/models/echo", 1000, "Expect: 100-continue")) as caller:
         assert caller.response().status_code == 401
         eventually(caller.is_dropped)
 
 
 def test_a_trailer_does_not_pass_for_a_header(locked):
     body = f"1\r\nx\r\n0\r\nAuthorization: Bearer {ALL}\r\n\r\n".encode()
-    with locked.dial(head("/models/echo", None, "Transfer-Encoding: chunked") + body) as caller:
+    with locked.connect(head("/models/echo", None, "Transfer-Encoding: chunked") + body) as caller:
         assert caller.response().status_code == 401
 
 
@@ -170,12 +170,12 @@ def test_the_file_of_keys_is_followed_and_closes_everything_while_it_has_none(ba
 )
 def test_a_file_of_keys_is_read_as_people_save_it(tmp_path, content):
     (tmp_path / "keys").write_bytes(content)
-    assert set(Keyring(Settings(api_keys_file=tmp_path / "keys")).keys) == {digest(b"one"), digest(b"two")}
+    assert set(GlobalKeys(Settings(api_keys_file=tmp_path / "keys")).keys) == {digest(b"one"), digest(b"two")}
 
 
 def test_the_words_of_a_passphrase_are_no_keys(tmp_path):
     (tmp_path / "keys").write_text("a long phrase\n")
-    assert Keyring(Settings(api_keys_file=tmp_path / "keys")).keys == (digest(b"a long phrase"),)
+    assert GlobalKeys(Settings(api_keys_file=tmp_path / "keys")).keys == (digest(b"a long phrase"),)
 
 
 def test_a_mounted_secret_and_the_setting_add_up(tmp_path):
@@ -183,8 +183,8 @@ def test_a_mounted_secret_and_the_setting_add_up(tmp_path):
     (tmp_path / "..data/team").write_text("#o,n e\n")
     (tmp_path / "team").symlink_to("..data/team")
     (tmp_path / ".swap").write_text("hidden")
-    assert set(Keyring(Settings(api_keys_file=tmp_path, api_keys="two")).keys) == {
+    assert set(GlobalKeys(Settings(api_keys_file=tmp_path, api_keys="two")).keys) == {
         digest(b"#o,n e"),
         digest(b"two"),
     }
-    assert (Keyring(Settings(api_keys=" , ")).keys, Keyring(Settings()).keys) == ((), None)
+    assert (GlobalKeys(Settings(api_keys=" , ")).keys, GlobalKeys(Settings()).keys) == ((), None)

@@ -3,10 +3,10 @@ import asyncio
 import httpx
 from starlette.testclient import TestClient
 
-from batchyard.gateway.connections import Crowd
-from batchyard.gateway.program import application
+from batchyard.gateway.program import create_app
+from batchyard.gateway.server.connections import ConnectionLimiter
 from batchyard.settings import Settings
-from tests.gateway.doors import head
+from tests.gateway.harness import head
 from tests.servers import eventually, free_port, is_listening
 from tests.stacks import refusal
 
@@ -17,7 +17,7 @@ def test_health_fails_when_a_loop_has_ended_and_not_because_redis_is_away():
         task.cancel()
 
     settings = Settings(redis_url=f"redis://127.0.0.1:{free_port()}/0")
-    with TestClient(application(settings, Crowd(30))) as client:
+    with TestClient(create_app(settings, ConnectionLimiter(30))) as client:
         assert refusal(client.get("/readyz"))[:2] == (503, "broker_unavailable")
         assert client.get("/healthz").status_code == 200
         client.portal.call(end, "exchanging items")
@@ -26,7 +26,10 @@ def test_health_fails_when_a_loop_has_ended_and_not_because_redis_is_away():
 
 
 def test_an_open_request_is_finished_after_sigterm(backstage):
-    with backstage.gateway() as door, door.dial(head("/models/terse", 1, "Expect: 100-continue")) as caller:
+    with (
+        backstage.gateway() as door,
+        door.connect(head("/models/terse", 1, "Expect: 100-continue")) as caller,
+    ):
         assert caller.response().status_code == httpx.codes.CONTINUE
         door.process.terminate()
         eventually(lambda: not is_listening(door.port))
@@ -37,7 +40,7 @@ def test_an_open_request_is_finished_after_sigterm(backstage):
 
 def test_a_connection_that_was_refused_does_not_hold_up_sigterm(backstage):
     broken = b"POST /models/terse HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n"
-    with backstage.gateway() as door, door.dial(broken) as caller:
+    with backstage.gateway() as door, door.connect(broken) as caller:
         assert caller.response().status_code == 400
         door.process.terminate()
         door.process.wait(60)

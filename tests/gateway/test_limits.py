@@ -6,11 +6,11 @@ import zlib
 
 import pytest
 
-from batchyard.gateway.connections import MAX_HEADER_BYTES, MAX_HEADERS, MAX_URL_BYTES
 from batchyard.gateway.parsing.bodies import MAX_PARAMETER_VALUES
 from batchyard.gateway.parsing.jsontext import MAX_DEPTH
+from batchyard.gateway.server.connections import MAX_HEADER_BYTES, MAX_HEADERS, MAX_URL_BYTES
 from batchyard.settings import Settings
-from tests.gateway.doors import head, request
+from tests.gateway.harness import head, request
 from tests.stacks import refusal
 
 MIB = 2**20
@@ -95,7 +95,7 @@ def test_the_number_of_values_in_the_parameters(door):
 
 
 def exchange(door, sent):
-    with door.capped(mebibytes=8, cpu_seconds=2), door.dial(sent) as caller:
+    with door.capped(mebibytes=8, cpu_seconds=2), door.connect(sent) as caller:
         return caller.response()
 
 

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchyard.errors import BatchyardError
-from batchyard.gateway.calls import query
 from batchyard.gateway.parsing import bodies, codings, outline
-from batchyard.gateway.terms import Terms
+from batchyard.gateway.protocols.native import query
+from batchyard.gateway.requests import RequestOptions
 from batchyard.settings import Settings
 
 SETTINGS = Settings(max_items=8)
@@ -143,7 +143,7 @@ def test_a_damaged_compressed_body_is_read_or_refused(body, coding):
 )
 def test_any_header_or_query_is_read_or_refused(name, value):
     with only_4xx():
-        assert Terms.read([(name, value)]).timeout > 0
+        assert RequestOptions.read([(name, value)]).timeout > 0
     with only_4xx():
         codings.compression(value.decode("latin-1"))
     with only_4xx():

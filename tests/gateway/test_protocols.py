@@ -5,7 +5,7 @@ import json
 import pytest
 
 from batchyard.registry.keys import digest
-from tests.gateway.doors import echo, head
+from tests.gateway.harness import echo, head
 from tests.servers import eventually
 
 KEY = {"Authorization": "Bearer sesame"}
@@ -70,7 +70,7 @@ def test_a_deadline_passes_and_a_full_queue_refuses(door, route):
     assert code(post(door, route, "stuck", {"Batchyard-Timeout": "0.2"})) == (504, "deadline_exceeded")
     name = f"stuck-{ROUTES[route][0]}"
     eventually(lambda: door.info(name)["queued"] == 0)
-    with door.dial(head(f"/models/{name}", 1) + b"a"):
+    with door.connect(head(f"/models/{name}", 1) + b"a"):
         eventually(lambda: door.info(name)["queued"] == 1)
         full = post(door, route, "stuck")
     assert (code(full), "retry-after" in full.headers) == ((429, "queue_full"), True)
@@ -81,13 +81,13 @@ def test_a_body_is_bounded_and_counts_until_its_answer_and_is_not_read_without_a
     with backstage.gateway(max_body_bytes=2**20, max_queued_bytes=2**21, api_keys="sesame") as door:
         for route in ROUTES:
             assert code(post(door, route, "locked", KEY, id="x" * 2**20)) == (413, "too_large")
-            with door.dial(head(route.format("locked-vectors"), 100)) as caller:
+            with door.connect(head(route.format("locked-vectors"), 100)) as caller:
                 assert caller.response().status_code == 401
         documents = [{"text": "b", "notes": "x" * 900_000}]
         body = json.dumps(
             {"model": "roomy-scores", "query": "a", "documents": documents, "return_documents": True}
         )
-        with door.dial(head("/v1/rerank", len(body), "Authorization: Bearer sesame") + body.encode()):
+        with door.connect(head("/v1/rerank", len(body), "Authorization: Bearer sesame") + body.encode()):
             eventually(lambda: door.get("/models/roomy-scores", headers=KEY).json()["queued"] == 1)
             wordy = post(door, "/v1/rerank", "roomy", KEY, documents=["b" * 500_000])
             assert code(wordy) == (429, "queue_full")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from batchyard.gateway.headers import server_timing
+from batchyard.gateway.http.headers import server_timing
 from batchyard.messages import Stage, Timing
 from batchyard.overview import StageFlow
 from batchyard.resources.specs import parse_model

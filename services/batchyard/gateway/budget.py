@@ -12,7 +12,7 @@ GREED = 3
 """A model may hold this many times what it leaves free: alone three quarters, and of two 43% each."""
 
 
-class Budget:
+class MemoryBudget:
     def __init__(self, limit: int) -> None:
         self.limit, self.total = limit, 0
         self._by_model: Counter[str] = Counter()
@@ -32,13 +32,13 @@ class Budget:
             del self._by_model[model]
 
 
-class Hold:
+class MemoryReservation:
     """One request's part of the budget.
 
     Only bytes that have come are held, so to declare a large body takes nothing from others.
     """
 
-    def __init__(self, budget: Budget, model: str) -> None:
+    def __init__(self, budget: MemoryBudget, model: str) -> None:
         self._budget, self._model, self._held = budget, model, 0
 
     def expect(self, nbytes: int) -> None:

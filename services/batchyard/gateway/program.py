@@ -18,22 +18,24 @@ from starlette.types import ASGIApp
 from batchyard import monitor, tracing
 from batchyard.broker.intake import Intake
 from batchyard.errors import BatchyardError
-from batchyard.gateway import console, openapi
-from batchyard.gateway.calls import Calls, Shortcut
-from batchyard.gateway.connections import Connection, Crowd
-from batchyard.gateway.directory import Directory
-from batchyard.gateway.exchange import Exchange
-from batchyard.gateway.keyring import Keyring
-from batchyard.gateway.mirror import Mirror
-from batchyard.gateway.observing.books import Books
-from batchyard.gateway.observing.recorder import Recorder
-from batchyard.gateway.observing.watchtower import Watchtower
-from batchyard.gateway.orders import Orders
-from batchyard.gateway.pipeline import Pipeline
-from batchyard.gateway.protocols import inference, openai, rerank
-from batchyard.gateway.refusals import refuse
+from batchyard.gateway import console
+from batchyard.gateway.dispatch.dispatcher import Dispatcher
+from batchyard.gateway.http import openapi
+from batchyard.gateway.http.call import Desk
+from batchyard.gateway.http.errors import handle_error
+from batchyard.gateway.http.middleware import Recorder
+from batchyard.gateway.models.keys import GlobalKeys
+from batchyard.gateway.models.loading import LoadController
+from batchyard.gateway.models.registry_cache import RegistryCache
+from batchyard.gateway.models.resolver import ModelResolver
+from batchyard.gateway.protocols import openai, rerank
+from batchyard.gateway.protocols.native import Calls, Shortcut
+from batchyard.gateway.protocols.oip import routes as oip
 from batchyard.gateway.routes import routes
-from batchyard.gateway.visits import Desk
+from batchyard.gateway.server.connections import ConnectionLimiter, LimitedHttpProtocol
+from batchyard.gateway.service import Pipeline
+from batchyard.gateway.telemetry.stats import RequestStatsCollector
+from batchyard.gateway.telemetry.status import Watchtower
 from batchyard.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -47,10 +49,10 @@ YOUNG_OBJECTS = 10_000
 def run(settings: Settings, listener: socket.socket) -> None:
     for name in Settings.left_empty("api_keys", "api_keys_file"):
         log.warning("%s is empty, and so asks for no key", name)
-    crowd = Crowd(settings.stuck_seconds)
-    protocol: Any = functools.partial(Connection, crowd)
+    crowd = ConnectionLimiter(settings.stuck_seconds)
+    protocol: Any = functools.partial(LimitedHttpProtocol, crowd)
     config = uvicorn.Config(
-        application(settings, crowd),
+        create_app(settings, crowd),
         http=protocol,
         ws="none",
         log_config=None,
@@ -67,13 +69,13 @@ def run(settings: Settings, listener: socket.socket) -> None:
         uvicorn.Server(config).run([listener, *(listener.dup() for _ in range(DOORS - 1))])
 
 
-def application(settings: Settings, crowd: Crowd) -> ASGIApp:
-    intake, keyring = Intake(*settings.redis), Keyring(settings)
-    mirror, exchange = Mirror(intake), Exchange(intake)
-    directory = Directory(intake, mirror, keyring)
+def create_app(settings: Settings, crowd: ConnectionLimiter) -> ASGIApp:
+    intake, keyring = Intake(*settings.redis), GlobalKeys(settings)
+    mirror, exchange = RegistryCache(intake), Dispatcher(intake)
+    directory = ModelResolver(intake, mirror, keyring)
     desk = Desk(settings, directory, Pipeline(settings, mirror, directory, exchange))
-    calls, orders = Calls(desk), Orders(intake, directory)
-    books, tracer = Books(intake), tracing.start("gateway")
+    calls, orders = Calls(desk), LoadController(intake, directory)
+    books, tracer = RequestStatsCollector(intake), tracing.start("gateway")
     watchtower = Watchtower(desk, intake, books)
     own_port = monitor.open_port(settings)
     duties = {
@@ -106,10 +108,10 @@ def application(settings: Settings, crowd: Crowd) -> ASGIApp:
     app.include_router(routes(directory, calls, orders, loops))
     app.include_router(console.routes())
     app.include_router(watchtower.routes())
-    for protocol in (openai.routes(desk), rerank.routes(desk), inference.routes(desk, orders)):
+    for protocol in (openai.routes(desk), rerank.routes(desk), oip.routes(desk, orders)):
         app.include_router(protocol)
     for kind in (BatchyardError, HTTPException, Exception):
-        app.add_exception_handler(kind, refuse)
+        app.add_exception_handler(kind, handle_error)
     return Recorder(Shortcut(app, calls), mirror, books, tracer)
 
 

@@ -7,12 +7,12 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
 from batchyard.errors import BatchyardError
-from batchyard.gateway import openapi
-from batchyard.gateway.calls import Calls, query
-from batchyard.gateway.directory import Directory, ModelInfo
-from batchyard.gateway.openapi import keyed_route, model_route, open_route, order_route
-from batchyard.gateway.orders import Orders
-from batchyard.gateway.terms import Terms
+from batchyard.gateway.http import openapi
+from batchyard.gateway.http.openapi import keyed_route, model_route, open_route, order_route
+from batchyard.gateway.models.loading import LoadController
+from batchyard.gateway.models.resolver import ModelInfo, ModelResolver
+from batchyard.gateway.protocols.native import Calls, query
+from batchyard.gateway.requests import RequestOptions
 
 
 class ModelList(BaseModel):
@@ -29,7 +29,7 @@ class Unhealthy(BatchyardError):
 
 
 def routes(
-    directory: Directory, calls: Calls, orders: Orders, loops: Collection[asyncio.Task[None]]
+    directory: ModelResolver, calls: Calls, orders: LoadController, loops: Collection[asyncio.Task[None]]
 ) -> APIRouter:
     """`calls.Shortcut` reaches the three that run a model sooner. They are here for /docs and for 405."""
     router = APIRouter()
@@ -38,7 +38,7 @@ def routes(
         query(request.scope["query_string"])
         if f"{name}/{verb}" in await directory.latest():  # an alias may end in that word
             return await calls.predict(f"{name}/{verb}", request)
-        return await orders.carry_out(name, Terms.read(request.headers.raw), load=verb == "load")
+        return await orders.carry_out(name, RequestOptions.read(request.headers.raw), load=verb == "load")
 
     @router.post("/models/{name:path}/load", response_model=ModelInfo, **order_route())
     async def load(name: str, request: Request) -> Response | ModelInfo:
@@ -62,12 +62,14 @@ def routes(
     async def list_models(request: Request) -> ModelList:
         """Those that the caller's key reaches."""
         return ModelList(
-            models=await directory.describe(await directory.reachable(Terms.key_of(request.headers.raw)))
+            models=await directory.describe(
+                await directory.reachable(RequestOptions.key_of(request.headers.raw))
+            )
         )
 
     @router.get("/models/{name:path}", **keyed_route(404))
     async def get_model(name: str, request: Request) -> ModelInfo:
-        model, _ = await directory.find(name, Terms.key_of(request.headers.raw), fresh=True)
+        model, _ = await directory.find(name, RequestOptions.key_of(request.headers.raw), fresh=True)
         return (await directory.describe([model]))[0]
 
     @router.post("/embed-text", response_model=Embedding, **model_route(None, text=True, model=False))

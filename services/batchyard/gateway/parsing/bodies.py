@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from batchyard.errors import MalformedRequest, TooLarge
-from batchyard.gateway.attempts import Call, Input
 from batchyard.gateway.budget import ITEM_BYTES, VALUE_BYTES
+from batchyard.gateway.dispatch.inflight import InferenceRequest, ItemInput
+from batchyard.gateway.http.uploads import too_large
 from batchyard.gateway.parsing import forms, jsontext, outline
 from batchyard.gateway.parsing.codings import GZIP_MAGIC
 from batchyard.gateway.parsing.jsontext import SHAPE
-from batchyard.gateway.parsing.uploads import too_large
 from batchyard.settings import Settings
 
 MAX_PARAMETER_VALUES = 1_000_000
@@ -34,7 +34,7 @@ _URL_ENCODED = re.compile(rb"(?:inputs|parameters)(?:=|\[|%5B)|%7B(?:\+|%20|%0A)
 class Parsed(NamedTuple):
     """What a body comes to."""
 
-    call: Call
+    call: InferenceRequest
     nbytes: int
     """About what the call takes until it is answered."""
     stream: bool = False
@@ -156,7 +156,7 @@ def _with_other_fields(text: bytes, fields: _Body, quotes: int) -> bytes:
 
 def _from_form(parts: list[forms.Part], settings: Settings) -> Parsed:
     """Each file is an input, and so is each text named `inputs`. A part named `parameters` is JSON."""
-    inputs: list[Input] = []
+    inputs: list[ItemInput] = []
     parameters = set()
     for part in parts:
         what = f"the part {part.name[:80]!r}"
@@ -210,7 +210,7 @@ def call_of_values(
 
 
 def call_of(
-    inputs: list[Input], is_list: bool, parameters: bytes, settings: Settings, *, stream: bool = False
+    inputs: list[ItemInput], is_list: bool, parameters: bytes, settings: Settings, *, stream: bool = False
 ) -> Parsed:
     """Every call is made here, within the limits on its size. `parameters` is JSON, or empty."""
     nbytes = sum(map(len, inputs))
@@ -218,7 +218,7 @@ def call_of(
         raise too_large(settings.max_body_bytes, " as JSON")
     nbytes += len(inputs) * ITEM_BYTES
     if parameters in (b"", b"null", b"{}"):
-        return Parsed(Call(inputs, is_list, {}), nbytes, stream)
+        return Parsed(InferenceRequest(inputs, is_list, {}), nbytes, stream)
     values = outline.count_values(parameters)
     if values > MAX_PARAMETER_VALUES:
         raise TooLarge(f"the parameters may hold {MAX_PARAMETER_VALUES} values: put large data in the inputs")
@@ -230,4 +230,4 @@ def call_of(
         )
     if parameters.count(b":") > len(parsed):  # else no key can have been overwritten
         jsontext.refuse_rival_keys(parameters, "'parameters'")
-    return Parsed(Call(inputs, is_list, parsed), nbytes + copies + values * VALUE_BYTES, stream)
+    return Parsed(InferenceRequest(inputs, is_list, parsed), nbytes + copies + values * VALUE_BYTES, stream)

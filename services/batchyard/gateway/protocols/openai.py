@@ -9,13 +9,13 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from batchyard.errors import InvalidInput, MalformedRequest, ModelError
-from batchyard.gateway import openapi
-from batchyard.gateway.calls import query
-from batchyard.gateway.openapi import for_openai, keyed_route, model_route
+from batchyard.gateway.http import openapi
+from batchyard.gateway.http.call import Desk, Visit
+from batchyard.gateway.http.openapi import for_openai, keyed_route, model_route
 from batchyard.gateway.parsing import bodies
-from batchyard.gateway.pipeline import Answer
-from batchyard.gateway.terms import Terms
-from batchyard.gateway.visits import Desk, Visit
+from batchyard.gateway.protocols.native import query
+from batchyard.gateway.requests import RequestOptions
+from batchyard.gateway.service import InferenceResult
 from batchyard.messages import ServedModel
 from batchyard.settings import Settings
 
@@ -55,7 +55,7 @@ def routes(desk: Desk) -> APIRouter:
     @router.get("/models", **for_openai(keyed_route()))
     async def list_openai_models(request: Request) -> dict[str, Any]:
         """Each name and alias that the caller's key reaches."""
-        models = await desk.directory.reachable(Terms.key_of(request.headers.raw))
+        models = await desk.directory.reachable(RequestOptions.key_of(request.headers.raw))
         return {
             "object": "list",
             "data": [_entry(id) for each in models for id in (each.name, *each.aliases)],
@@ -63,7 +63,7 @@ def routes(desk: Desk) -> APIRouter:
 
     @router.get("/models/{name:path}", **for_openai(keyed_route(404)))
     async def get_openai_model(name: str, request: Request) -> dict[str, Any]:
-        await desk.directory.find(name, Terms.key_of(request.headers.raw), fresh=True)
+        await desk.directory.find(name, RequestOptions.key_of(request.headers.raw), fresh=True)
         return _entry(name)
 
     return router
@@ -101,7 +101,7 @@ def _parameters(asked: EmbeddingRequest, model: ServedModel) -> dict[str, object
     return {} if "normalize" in model.parameters else {"normalize": True}
 
 
-def _render(asked: EmbeddingRequest, answer: Answer) -> bytes:
+def _render(asked: EmbeddingRequest, answer: InferenceResult) -> bytes:
     data = [
         {"object": "embedding", "index": index, "embedding": _embedding(reply.answer, asked, answer.model)}
         for index, reply in enumerate(answer.replies)

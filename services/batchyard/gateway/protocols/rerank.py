@@ -7,12 +7,12 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 
 from batchyard.errors import InvalidInput, MalformedRequest, ModelError, TooLarge
-from batchyard.gateway import openapi
-from batchyard.gateway.calls import query
-from batchyard.gateway.openapi import model_route
+from batchyard.gateway.http import openapi
+from batchyard.gateway.http.call import Desk, Visit
+from batchyard.gateway.http.openapi import model_route
 from batchyard.gateway.parsing import bodies
-from batchyard.gateway.pipeline import Answer
-from batchyard.gateway.visits import Desk, Visit
+from batchyard.gateway.protocols.native import query
+from batchyard.gateway.service import InferenceResult
 from batchyard.messages import ServedModel
 from batchyard.settings import Settings
 
@@ -129,7 +129,7 @@ def _text(document: str | dict[str, Any], at: int, fields: list[str]) -> str:
     return "\n".join(document[name] for name in fields)
 
 
-def _render(asked: _Asked, name: str, answer: Answer) -> bytes:
+def _render(asked: _Asked, name: str, answer: InferenceResult) -> bytes:
     try:
         scores = [_scores.decode(reply.answer) for reply in answer.replies]
     except msgspec.ValidationError:

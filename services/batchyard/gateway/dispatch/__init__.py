@@ -1,0 +1,1 @@
+"""Sends a request's items to the stages, and collects the replies."""

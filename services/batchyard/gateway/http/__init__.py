@@ -1,0 +1,1 @@
+"""The HTTP code that all routes share."""

@@ -1,0 +1,63 @@
+"""Every error has the shape that its route's clients read, and none a traceback."""
+
+from http import HTTPStatus
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from batchyard.errors import BatchyardError, Overloaded
+
+_OPENAI_ROUTES = ("/v1/embeddings", "/v1/models")
+_RERANK_ROUTES = ("/rerank", "/v1/rerank", "/v2/rerank")
+_OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+def as_public_error(error: BaseException) -> BatchyardError:
+    return (
+        error
+        if isinstance(error, BatchyardError)
+        else BatchyardError("the gateway failed: its log has the cause")
+    )
+
+
+def error_response(error: Exception, path: str = "") -> Response:
+    error, headers = as_public_error(error), None
+    if error.status == HTTPStatus.TOO_MANY_REQUESTS:
+        headers = {"retry-after": str(error.retry_after if isinstance(error, Overloaded) else 1)}
+    elif error.status == HTTPStatus.UNAUTHORIZED:
+        headers = {"www-authenticate": "Bearer"}
+    elif error.status == HTTPStatus.REQUEST_TIMEOUT:
+        headers = {"connection": "close"}
+    elif error.status == HTTPStatus.UNSUPPORTED_MEDIA_TYPE:
+        headers = {"accept-encoding": "gzip, deflate"}
+    return Response(error_body(error, path), error.status, headers, "application/json")
+
+
+async def handle_error(request: Request, error: Exception) -> Response:
+    """The handler of what any route, or FastAPI's router, raises."""
+    if not isinstance(error, HTTPException):
+        request.scope["state"]["trail"].fail(as_public_error(error))
+        return error_response(error, request.scope["path"])
+    status = HTTPStatus(error.status_code)
+    path = repr(request.scope["path"][:200])[1:-1]
+    message = f"{request.method} {path}: {status.phrase.lower()}. /docs lists the routes"
+    body = _body(message, status.name.lower(), status, request.scope["path"])
+    return Response(body, status, error.headers, "application/json")
+
+
+def error_body(error: BatchyardError, path: str = "") -> bytes:
+    return _body(str(error), error.code, error.status, path)
+
+
+def _body(message: str, code: str, status: int, path: str) -> bytes:
+    message = message.encode(errors="replace").decode()
+    if path.startswith(_OPENAI_ROUTES):
+        kind = _OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        return msgspec.json.encode({"error": {"message": message, "type": kind, "param": None, "code": code}})
+    if path in _RERANK_ROUTES:  # as Cohere's, Jina's and text-embeddings-inference's clients look for it
+        return msgspec.json.encode(
+            {"error": message, "code": code, "message": message, "detail": message, "error_type": code}
+        )
+    return msgspec.json.encode({"error": message, "code": code})

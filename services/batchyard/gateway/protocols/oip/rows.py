@@ -1,0 +1,190 @@
+"""Splits tensors into items along their first dimension, and stacks the items' answers again."""
+
+import math
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from batchyard.datatypes import BYTES, join_strings, split_strings
+from batchyard.errors import InvalidInput, LoadError, MalformedRequest, TooLarge
+from batchyard.gateway.parsing import bodies
+from batchyard.gateway.protocols.oip.tensors import Asked, values, width
+from batchyard.gateway.service import InferenceResult
+from batchyard.messages import STREAMS, ServedModel, WireTensor
+from batchyard.settings import Settings
+
+OUTPUT = "output"
+"""The one output of a model that has a processor."""
+MOST_GROWTH = 16 * 2**20
+
+_tensors = msgspec.msgpack.Decoder(list[WireTensor])
+_vectors, _numbers = msgspec.json.Decoder(list[float]), msgspec.json.Decoder(float)
+
+
+def count_items(tensors: Sequence[WireTensor]) -> int | None:
+    """None if all are scalars. Beside other tensors, a scalar goes to every item."""
+    counts = {each.shape[0] for each in tensors if each.shape}
+    if len(counts) > 1:
+        sizes = " and ".join(map(str, sorted(counts)[:3]))
+        raise MalformedRequest(
+            f"the first dimension counts items, so all inputs must agree on it: they have {sizes}"
+        )
+    return counts.pop() if counts else None
+
+
+def growth(asked: Asked) -> int:
+    """About what splitting takes beyond the tensors' own bytes, which follows from their shapes."""
+    items = count_items(asked.tensors) or 1
+    return sum(items * (len(each.name) + 64) + _size(each, items) - len(each.data) for each in asked.tensors)
+
+
+def as_call(asked: Asked, is_raw: bool, settings: Settings) -> bodies.Parsed:
+    """One input for each row: its tensors if the model is raw, and else their values."""
+    count = count_items(asked.tensors)
+    # Of a request with no items, one of zeros is run all the same, to learn the shapes of the outputs.
+    items = 1 if count is None or (is_raw and not count) else count
+    if items > settings.max_items:
+        raise TooLarge(
+            f"the first dimension counts items, and a request may hold {settings.max_items}: "
+            "to send one large tensor, put a 1 in front of its shape"
+        )
+    if growth(asked) > max(MOST_GROWTH, settings.max_body_bytes // 4):
+        raise TooLarge("split into items, these tensors would take too much room: send fewer at a time")
+    if not is_raw:
+        _check_as_json(asked.tensors, settings)
+    rows = list(zip(*(_rows(each, items) for each in asked.tensors), strict=True))
+    if not is_raw:
+        return bodies.call_of_values(list(map(_as_input, rows)), bool(count), asked.parameters, settings)
+    inputs = list(map(msgspec.msgpack.encode, rows))
+    call, overhead, _ = bodies.call_of(
+        [b""] * items, bool(count), msgspec.json.encode(asked.parameters), settings
+    )
+    return bodies.Parsed(replace(call, inputs=[*inputs], is_packed=True), overhead + sum(map(len, inputs)))
+
+
+def stack(asked: Asked, answer: InferenceResult, is_raw: bool) -> list[WireTensor]:
+    """The outputs, each with one row for each item."""
+    count = count_items(asked.tensors)
+    if answer.replies and answer.model.is_raw != is_raw:
+        raise LoadError("the model gained or lost its processor while the request waited: send it again")
+    if any(reply.chunks is not None for reply in answer.replies):
+        raise InvalidInput(STREAMS)
+    if is_raw:
+        rows = [_tensors.decode(reply.answer) for reply in answer.replies]
+    else:
+        rows = [[each] for each in _as_outputs([reply.answer for reply in answer.replies], answer.model)]
+    if count is None:
+        return rows[0]
+    if not rows:
+        datatype, shape = output_of(answer.model)
+        return [WireTensor(OUTPUT, datatype, (0,) * len(shape), b"")]
+    by_name = [{each.name: each for each in row} for row in rows]
+    forms = [{each.name: (each.datatype, list(each.shape)) for each in row} for row in rows]
+    if at := next((at for at, form in enumerate(forms) if form != forms[0]), 0):
+        raise InvalidInput(
+            f"the outputs cannot be stacked, since item 0 gave {str(forms[0])[:150]} and item {at} "
+            f"{str(forms[at])[:150]}: send one item a request"
+        )
+    return [
+        WireTensor(name, datatype, (count, *shape), b"".join(row[name].data for row in by_name[:count]))
+        for name, (datatype, shape) in forms[0].items()
+    ]
+
+
+def output_of(model: ServedModel) -> tuple[str, tuple[int, ...]]:
+    """The datatype and shape of `OUTPUT`. BYTES hold JSON."""
+    if model.embeds:
+        return "FP32", (-1, -1)
+    if model.task == "text-ranking":
+        return "FP32", (-1,)
+    return BYTES, (-1,)
+
+
+def _size(tensor: WireTensor, items: int) -> int:
+    """The bytes of all its rows. A scalar is repeated, and a tensor with no rows is given some of zeros."""
+    if not tensor.shape:
+        return len(tensor.data) * items
+    if tensor.shape[0]:
+        return len(tensor.data)
+    return items * math.prod(tensor.shape[1:]) * width(tensor.datatype)
+
+
+def _check_as_json(tensors: Sequence[WireTensor], settings: Settings) -> None:
+    """An empty tensor may still make any number of empty lists, and so may sizes of 1."""
+    nodes = sum(_nodes(each.shape) for each in tensors)
+    in_proportion = 4 * sum(len(each.data) for each in tensors) + 2 * settings.max_items
+    if nodes > min(bodies.most_values(settings), in_proportion):
+        raise TooLarge(
+            f"a model with a processor takes its inputs as JSON, and these would be {nodes} values"
+        )
+
+
+def _nodes(shape: Sequence[int]) -> int:
+    """The lists and values that it makes as JSON."""
+    return sum(math.prod(shape[:depth]) for depth in range(len(shape) + 1))
+
+
+def _rows(tensor: WireTensor, items: int) -> list[WireTensor]:
+    if not tensor.shape:
+        return [tensor] * items
+    shape, elements = tensor.shape[1:], math.prod(tensor.shape[1:])
+    parts: list[Any]
+    if not tensor.shape[0]:
+        parts = [bytes(_size(tensor, 1)) for _ in range(items)]
+    elif tensor.datatype == BYTES:
+        strings = list(split_strings(tensor.data))
+        parts = [join_strings(strings[at * elements : (at + 1) * elements]) for at in range(items)]
+    else:
+        size, view = len(tensor.data) // items, memoryview(tensor.data)
+        parts = [view[at * size : (at + 1) * size] for at in range(items)]
+    return [WireTensor(tensor.name, tensor.datatype, shape, part) for part in parts]
+
+
+def _as_input(row: Sequence[WireTensor]) -> object:
+    """What a processor gets: one tensor's value, or an object of several."""
+    if len(row) > 1:
+        return {each.name: _as_value(each, is_alone=False) for each in row}
+    return _as_value(row[0], is_alone=True)
+
+
+def _as_value(tensor: WireTensor, *, is_alone: bool) -> object:
+    flat = values(tensor)
+    if tensor.datatype != BYTES:
+        return _nested(flat, tensor.shape)
+    try:
+        texts = [each.decode() for each in flat]
+    except UnicodeError:
+        if is_alone and len(flat) == 1:
+            return flat[0]
+        raise InvalidInput(
+            f"the input {tensor.name!r} is not text: send a file as an item's only input"
+        ) from None
+    if is_alone and len(flat) == 1 and "\0" in texts[0]:
+        return flat[0]
+    return texts[0] if is_alone and len(texts) == 1 else _nested(texts, tensor.shape)
+
+
+def _nested(flat: list[Any], shape: Sequence[int]) -> object:
+    if len(shape) <= 1:
+        return flat if shape else flat[0]
+    size = math.prod(shape[1:])
+    return [_nested(flat[at * size : (at + 1) * size], shape[1:]) for at in range(shape[0])]
+
+
+def _as_outputs(answers: Sequence[bytes], model: ServedModel) -> list[WireTensor]:
+    datatype, shape = output_of(model)
+    if datatype != BYTES:
+        # Answers that are not numbers go as JSON, as when an embedding model is asked for labels.
+        with suppress(msgspec.ValidationError, OverflowError):
+            return [_as_floats(each, is_vector=len(shape) > 1) for each in answers]
+    return [WireTensor(OUTPUT, BYTES, (), join_strings([each])) for each in answers]
+
+
+def _as_floats(answer: bytes, *, is_vector: bool) -> WireTensor:
+    numbers = _vectors.decode(answer) if is_vector else [_numbers.decode(answer)]
+    shape = (len(numbers),) if is_vector else ()
+    return WireTensor(OUTPUT, "FP32", shape, struct.pack(f"<{len(numbers)}f", *numbers))

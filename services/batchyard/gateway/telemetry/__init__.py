@@ -1,0 +1,1 @@
+"""What the gateway records about requests and pools."""
