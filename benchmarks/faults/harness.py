@@ -14,8 +14,8 @@ import uvloop
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from batchyard.local import programs
-from batchyard.local.children import Child, Program
+from batchyard.local import process_specs
+from batchyard.local.processes import ManagedProcess, ProcessSpec
 from benchmarks import servers, stack
 from benchmarks.faults.chaos_checks import StorageUsage
 from benchmarks.faults.traffic import until
@@ -28,10 +28,10 @@ class OwnRedis:
 
     def __init__(self, folder: Path) -> None:
         port, socket = servers.free_port(), folder / "redis.sock"
-        self._program = Program(
-            [*programs.redis(socket).command, "--bind", "127.0.0.1", "--port", str(port)], {}
+        self._program = ProcessSpec(
+            [*process_specs.redis(socket).command, "--bind", "127.0.0.1", "--port", str(port)], {}
         )
-        self._child = Child(self._program)
+        self._child = ManagedProcess(self._program)
         self.url = f"redis://127.0.0.1:{port}/0"
         self.client = redis.Redis(
             unix_socket_path=str(socket),
@@ -58,7 +58,7 @@ class OwnRedis:
         self._child.process.wait()
 
     async def start_again(self) -> None:
-        self._child = Child(self._program)
+        self._child = ManagedProcess(self._program)
         await until(self.answers, "Redis to start")
 
 

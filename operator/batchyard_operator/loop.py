@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 
 from batchyard_operator import metrics
-from batchyard_operator.objects import Json, Kind
-from batchyard_operator.reconcile import Reconciler
+from batchyard_operator.kube.objects import Json, Kind
+from batchyard_operator.reconciler import Reconciler
 
 TICK_SECONDS = 1.0
 QUICK_SECONDS = 0.1
@@ -15,7 +15,7 @@ STUCK_SECONDS = 120.0
 """Longer than one step can take when each of its calls times out."""
 
 
-class Loop:
+class ReconcileLoop:
     def __init__(self, reconciler: Reconciler, clock: Callable[[], float] = time.monotonic) -> None:
         self._reconciler, self._clock = reconciler, clock
         self._news = threading.Event()

@@ -28,28 +28,28 @@ def main() -> None:
 
 def _uninstall(settings: OperatorSettings) -> None:
     from batchyard_operator import uninstall
-    from batchyard_operator.cluster import Cluster
+    from batchyard_operator.kube.client import KubeClient
 
-    uninstall.run(Cluster.connect(settings.namespace))
+    uninstall.run(KubeClient.connect(settings.namespace))
 
 
 def _run(settings: OperatorSettings) -> None:
-    from batchyard_operator import handlers  # these need the extra
-    from batchyard_operator.cluster import Cluster
-    from batchyard_operator.keyring import Keyring
-    from batchyard_operator.loop import Loop
-    from batchyard_operator.reconcile import Reconciler
+    from batchyard_operator import watches
+    from batchyard_operator.kube.client import KubeClient
+    from batchyard_operator.kube.secret_poller import SecretPoller
+    from batchyard_operator.loop import ReconcileLoop
+    from batchyard_operator.reconciler import Reconciler
 
-    cluster = Cluster.connect(settings.namespace)
+    cluster = KubeClient.connect(settings.namespace)
     if own_port := monitor.open_port(settings):
         monitor.serve(own_port, {}, generate_latest)
-    keyring = Keyring(cluster)
-    loop = Loop(Reconciler(settings, cluster, Control(*settings.redis), keyring))
+    keyring = SecretPoller(cluster)
+    loop = ReconcileLoop(Reconciler(settings, cluster, Control(*settings.redis), keyring))
     stop = threading.Event()
     # A daemon, since each write is atomic and the next operator starts from what it observes.
     threading.Thread(target=loop.run, args=(stop,), name="loop", daemon=True).start()
     threading.Thread(target=keyring.run, args=(stop,), name="keyring", daemon=True).start()
     try:
-        handlers.watch(loop, settings.namespace)
+        watches.watch(loop, settings.namespace)
     finally:
         stop.set()

@@ -20,7 +20,7 @@ _DESIRED = Gauge("batchyard_desired_replicas", "The replicas that a stage should
 _BACKLOG = Gauge("batchyard_scaling_backlog_items", "The items that a stage holds up.", ["pool", "stage"])
 
 
-class PoolSeries:
+class PoolScalingMetrics:
     """One pool's, for as long as it runs."""
 
     def __init__(self, pool: str) -> None:

@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from batchyard_operator import status
-from batchyard_operator.cluster import Cluster, Conflict, NotFound
-from batchyard_operator.objects import Json, Kind, Resource, owner_of
-from batchyard_operator.verdicts import stalled
+from batchyard_operator.kube.client import ApiConflict, ApiNotFound, KubeClient
+from batchyard_operator.kube.objects import CustomResource, Json, Kind, owner_of
+from batchyard_operator.status import serialization
+from batchyard_operator.status.rules import stalled
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _UNINSTALLED = stalled(
 )
 
 
-def run(cluster: Cluster) -> None:
+def run(cluster: KubeClient) -> None:
     if operator := cluster.get(Kind.DEPLOYMENT, OPERATOR):  # first, or it would put everything back
         _delete(cluster, Kind.DEPLOYMENT, operator)
         _wait(lambda: not cluster.get(Kind.DEPLOYMENT, OPERATOR))
@@ -34,23 +34,23 @@ def run(cluster: Cluster) -> None:
         for body in [each for each in cluster.list(kind) if owner_of(each["metadata"])]:
             _delete(cluster, kind, body)
     for kind in (Kind.MODEL, Kind.POOL):
-        with contextlib.suppress(NotFound):  # an old release has no such CRD
-            for resource in [Resource.of(kind, body) for body in cluster.list(kind)]:
+        with contextlib.suppress(ApiNotFound):  # an old release has no such CRD
+            for resource in [CustomResource.of(kind, body) for body in cluster.list(kind)]:
                 _mark(cluster, resource)
     _wait(lambda: not any(cluster.list(Kind.POD)))
 
 
-def _delete(cluster: Cluster, kind: Kind, body: Json) -> None:
+def _delete(cluster: KubeClient, kind: Kind, body: Json) -> None:
     metadata = body["metadata"]
     log.info("deleting the %s %s", kind.title, metadata["name"])
-    with contextlib.suppress(NotFound):
+    with contextlib.suppress(ApiNotFound):
         cluster.delete(kind, metadata["name"], metadata["uid"], pods_first=metadata["name"] == OPERATOR)
 
 
-def _mark(cluster: Cluster, resource: Resource) -> None:
+def _mark(cluster: KubeClient, resource: CustomResource) -> None:
     """The record of what served is kept, for the next operator."""
-    new = resource.status | status.build(resource, _UNINSTALLED, {}, datetime.now(UTC))
-    with contextlib.suppress(NotFound, Conflict):
+    new = resource.status | serialization.build(resource, _UNINSTALLED, {}, datetime.now(UTC))
+    with contextlib.suppress(ApiNotFound, ApiConflict):
         cluster.write_status(resource, new)
 
 

@@ -62,9 +62,9 @@ def serve(
     ] = None,
 ) -> None:
     """Run the whole stack on this machine, and follow changes to the files."""
-    from batchyard.local import supervisor
+    from batchyard.local import stack
 
-    supervisor.serve(models, _begin("serve", host=host, port=port, redis_url=redis_url, shm_dir=shm_dir))
+    stack.serve(models, _begin("serve", host=host, port=port, redis_url=redis_url, shm_dir=shm_dir))
 
 
 @app.command()

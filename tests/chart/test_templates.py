@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from batchyard_operator.objects import WATCHED
+from batchyard_operator.kube.objects import WATCHED
 
 REPOSITORY = Path(__file__).parents[2]
 HELM = shutil.which("helm", path=REPOSITORY / "build/tools/bin") or shutil.which("helm")

@@ -5,7 +5,7 @@ from pathlib import Path
 import yaml
 
 from batchyard.local.documents import from_yaml
-from batchyard.local.plans import Plan, make_plan
+from batchyard.local.planner import LocalPlan, make_plan
 from batchyard.messages import Checked, ModelState, Report, Stage
 from tests.stacks import resource
 
@@ -24,7 +24,7 @@ def secret(name, **sections):
 
 def plan(*documents, before=None):
     resources = from_yaml(yaml.safe_dump_all(documents).encode(), Path(), None)
-    return make_plan([("a.yaml", each) for each in resources], before or Plan())
+    return make_plan([("a.yaml", each) for each in resources], before or LocalPlan())
 
 
 def reports_on(entries, *, loaded=True, error=None):

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from batchyard.local.announcer import GATHER_SECONDS, Announcer
-from batchyard.local.fleet import Fleet
+from batchyard.local.controller import LocalController
 from batchyard.messages import ModelState, Report, Stage
 from tests.local.declared import model, never_asked, plan, reports_on, settle
 from tests.stacks import model_pool
@@ -27,7 +27,7 @@ def hear(capsys, caplog):
 
 
 def checked(*documents):
-    fleet = Fleet(plan(model_pool(), *documents))
+    fleet = LocalController(plan(model_pool(), *documents))
     settle(fleet, loaded=False)
     return fleet
 
@@ -79,7 +79,7 @@ def test_many_models_are_counted_and_not_named(hear):
 
 def test_news_that_trickles_in_is_gathered(hear):
     documents = [model(f"m{number}", pool="shared") for number in range(20)]
-    drafts, ready = Fleet(plan(model_pool(), *documents)).entries, checked(*documents).entries
+    drafts, ready = LocalController(plan(model_pool(), *documents)).entries, checked(*documents).entries
     assert hear(ready[:1] + drafts[1:]) == ["m0 is ready. Try:"]
     assert [hear(ready[:count] + drafts[count:], now=1) for count in range(2, 10)] == [[]] * 8
     assert hear(ready[:10] + drafts[10:], now=GATHER_SECONDS) == ["m1, m2, m3 and 6 more are ready. Try:"]

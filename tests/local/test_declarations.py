@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from batchyard.errors import SetupError
-from batchyard.local import files
-from batchyard.local.declarations import EMPTY_SECONDS, Declarations
+from batchyard.local import file_scanner
+from batchyard.local.watcher import EMPTY_SECONDS, ResourceWatcher
 from tests.local.declared import model
 from tests.stacks import model_pool, save
 
@@ -24,7 +24,7 @@ spec:
 
 
 def declare(*targets, claims=None):
-    return Declarations(list(map(str, targets)), claims)
+    return ResourceWatcher(list(map(str, targets)), claims)
 
 
 def names(declarations):
@@ -135,7 +135,7 @@ def test_a_file_caught_half_saved_or_broken_changes_nothing(tmp_path, caplog):
 
 def test_a_save_that_stalls_with_the_file_empty_removes_no_model_but_an_empty_file_does_in_time(tmp_path):
     file, now = save(tmp_path / "a.yaml", model("a")), [0.0]
-    declarations = Declarations([str(file)], None, lambda: now[0])
+    declarations = ResourceWatcher([str(file)], None, lambda: now[0])
     file.write_text("")
     for now[0] in (0, 0.25, 0.5, EMPTY_SECONDS - 1):
         assert settle(declarations) == ["a"]
@@ -188,7 +188,7 @@ def test_a_secret_that_is_not_yaml_is_not_repeated_in_the_complaint(tmp_path):
 
 
 def test_only_a_file_that_has_changed_is_read_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "COARSEST_CLOCK_SECONDS", 0)
+    monkeypatch.setattr(file_scanner, "COARSEST_CLOCK_SECONDS", 0)
     for name in "abc":
         save(tmp_path / f"{name}.yaml", model(name))
     declarations = declare(tmp_path)
@@ -208,7 +208,7 @@ def test_only_a_file_that_has_changed_is_read_again(tmp_path, monkeypatch):
 def test_two_saves_that_the_file_system_cannot_tell_apart_are_both_seen(tmp_path, monkeypatch):
     file = save(tmp_path / "a.yaml", model("a"))
     first, stat = file.stat(), os.stat
-    monkeypatch.setattr(files, "COARSEST_CLOCK_SECONDS", 3600)
+    monkeypatch.setattr(file_scanner, "COARSEST_CLOCK_SECONDS", 3600)
     monkeypatch.setattr(os, "stat", lambda path, **more: first if path == str(file) else stat(path, **more))
     declarations = declare(tmp_path)
     save(file, model("b"))

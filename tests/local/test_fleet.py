@@ -1,12 +1,12 @@
 """Which revisions serve, and which pools run, as the plan changes."""
 
-from batchyard.local.fleet import Fleet
+from batchyard.local.controller import LocalController
 from tests.local.declared import model, never_asked, plan, settle
 from tests.stacks import model_pool
 
 
 def serving(*documents):
-    fleet = Fleet(plan(*documents))
+    fleet = LocalController(plan(*documents))
     settle(fleet)
     return fleet
 

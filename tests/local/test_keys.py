@@ -4,8 +4,8 @@ import base64
 
 import pytest
 
-from batchyard.local.declarations import Declarations
-from batchyard.local.fleet import Fleet
+from batchyard.local.controller import LocalController
+from batchyard.local.watcher import ResourceWatcher
 from batchyard.registry.keys import digest
 from tests.local.declared import config_map, model, plan, secret, settle
 from tests.stacks import save
@@ -15,7 +15,7 @@ KEYED = model("a", apiKeysSecret="keys")
 
 def test_each_value_that_is_not_blank_is_a_key_of_the_models_that_name_the_secret():
     keys = secret("keys", data={"a": base64.b64encode(b"one\n").decode()}, stringData={"b": "two", "c": " "})
-    keyed, plain = Fleet(plan(KEYED, model("b", maxQueued=3), keys)).entries
+    keyed, plain = LocalController(plan(KEYED, model("b", maxQueued=3), keys)).entries
     assert (keyed.keys, keyed.max_queued) == (tuple(sorted([digest(b"one"), digest(b"two")])), None)
     assert (plain.keys, plain.max_queued) == (None, 3)
 
@@ -32,7 +32,7 @@ def test_each_value_that_is_not_blank_is_a_key_of_the_models_that_name_the_secre
 )
 def test_a_secret_that_gives_no_key_closes_its_models_and_is_told_once(document, why):
     planned = plan(KEYED, model("b", apiKeysSecret="keys"), document)
-    assert [(each.keys, each.error) for each in Fleet(planned).entries] == [((), None)] * 2
+    assert [(each.keys, each.error) for each in LocalController(planned).entries] == [((), None)] * 2
     (fault,) = planned.faults
     assert fault.startswith("a and 1 more are closed: ") and why in fault and "hunter" not in fault
 
@@ -44,7 +44,7 @@ def test_a_second_secret_of_one_name_is_no_rotation_and_that_is_told():
 
 
 def test_keys_guard_the_old_revision_of_an_update_that_cannot_be_tried():
-    fleet = Fleet(plan(model("a")))
+    fleet = LocalController(plan(model("a")))
     settle(fleet)
     old = fleet.entries[0].revision
     fleet.follow(plan(model("a", pool="gone", apiKeysSecret="keys"), secret("keys", stringData={"a": "one"})))
@@ -53,8 +53,8 @@ def test_keys_guard_the_old_revision_of_an_update_that_cannot_be_tried():
 
 def test_a_secrets_file_is_followed_with_no_new_revision_and_no_change_to_the_pool(tmp_path, caplog):
     save(tmp_path / "model.yaml", KEYED)
-    declarations = Declarations([str(tmp_path)], None)
-    fleet = Fleet(declarations.plan)
+    declarations = ResourceWatcher([str(tmp_path)], None)
+    fleet = LocalController(declarations.plan)
     settle(fleet)
     before = fleet.entries[0].revisions, dict(fleet.pools)
 

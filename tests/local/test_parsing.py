@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from batchyard.errors import SetupError
 from batchyard.local.documents import from_yaml
-from batchyard.local.files import Files
-from batchyard.local.loaders import MAX_BYTES, MAX_DEPTH, MAX_VALUES
-from batchyard.local.parsing import parse
+from batchyard.local.file_scanner import FileScanner
+from batchyard.local.yaml_loader import MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from batchyard.local.yaml_parser import parse
 from tests.local.declared import config_map, model, secret
 from tests.tasks.capped import capped
 
@@ -135,7 +135,7 @@ def test_what_is_ambiguous_is_told_with_its_cause(content, message, either_parse
 
 @pytest.fixture(scope="module")
 def read():
-    with capped("from batchyard.local.parsing import parse", "len(parse(sent))") as run:
+    with capped("from batchyard.local.yaml_parser import parse", "len(parse(sent))") as run:
         yield run
 
 
@@ -179,7 +179,7 @@ def test_a_limit_admits_what_is_just_below_and_cheaply_refuses_ten_times_as_much
 def test_a_huge_file_is_not_read_to_its_end(tmp_path):
     with (tmp_path / "a.yaml").open("wb") as file:
         file.truncate(MAX_BYTES * 10)
-    (content,) = Files([tmp_path]).read().values()
+    (content,) = FileScanner([tmp_path]).read().values()
     assert len(content) == MAX_BYTES + 1
 
 

@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from batchyard.local import programs
+from batchyard.local import process_specs
 from batchyard.settings import Settings
 from tests.local.declared import config_map, model, plan, secret
 from tests.stacks import model_pool
@@ -21,17 +21,17 @@ def key_of(kind, name, key, **more):
 def test_a_pool_runs_min_replicas_of_each_stage_with_its_limits_however_many_models_it_has(tmp_path):
     pool = model_pool(infer={"minReplicas": 2}, cache={"maxModels": 4}, sharedMemory={"size": "1Mi"})
     planned = plan(model("a", pool="shared"), model("b", pool="shared"), pool)
-    running = programs.stages(planned.pools, Settings(), tmp_path)
+    running = process_specs.stages(planned.pools, Settings(), tmp_path)
     assert [*running] == ["shared-preprocess-0", "shared-infer-0", "shared-infer-1", "shared-postprocess-0"]
     assert running["shared-infer-1"].env["BATCHYARD_MAX_MODELS"] == "4"
     assert "BATCHYARD_MAX_MODELS" not in running["shared-preprocess-0"].env
     assert {each.env["BATCHYARD_SHM_SIZE"] for each in running.values()} == {str(2**20)}
-    assert running == programs.stages(plan(pool).pools, Settings(), tmp_path)
+    assert running == process_specs.stages(plan(pool).pools, Settings(), tmp_path)
 
 
 def test_a_pool_that_would_sleep_on_a_cluster_runs_one_of_each_stage(tmp_path):
     pool = model_pool(autoscaling="external", infer={"minReplicas": 0}, postprocess={"minReplicas": 0})
-    running = programs.stages(plan(pool).pools, Settings(), tmp_path)
+    running = process_specs.stages(plan(pool).pools, Settings(), tmp_path)
     assert [*running] == ["shared-preprocess-0", "shared-infer-0", "shared-postprocess-0"]
 
 

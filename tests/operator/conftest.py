@@ -1,13 +1,13 @@
 import pytest
 
-from batchyard_operator import sizing
+from batchyard_operator.scaling import autoscaler
 from tests.operator.world import World
 
 
 @pytest.fixture(autouse=True)
 def no_head_start(monkeypatch):
     """No scheduler runs here, so each new pool's workers would wait a tick in vain."""
-    monkeypatch.setattr(sizing, "HEAD_START_SECONDS", 0)
+    monkeypatch.setattr(autoscaler, "HEAD_START_SECONDS", 0)
 
 
 @pytest.fixture

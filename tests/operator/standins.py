@@ -5,8 +5,8 @@ import itertools
 import json
 from datetime import UTC, datetime
 
-from batchyard_operator.cluster import Conflict, NotFound, Refused, Unreachable
-from batchyard_operator.objects import WATCHED, Kind, Resource, Stamp, owner_of
+from batchyard_operator.kube.client import ApiConflict, ApiNotFound, ApiRefused, ApiUnreachable
+from batchyard_operator.kube.objects import WATCHED, CustomResource, Kind, ObjectVersion, owner_of
 from batchyard_operator.settings import OperatorSettings
 
 COMMIT = "a" * 40
@@ -23,8 +23,8 @@ def make_settings(**defaults):
 
 
 def make_resource(spec=None, status=None, generation=1, kind=Kind.MODEL):
-    stamp = Stamp("uid-1", generation, False)
-    return Resource(kind, "minilm", stamp, "2026-01-01T00:00:00Z", spec or {}, status or {})
+    stamp = ObjectVersion("uid-1", generation, False)
+    return CustomResource(kind, "minilm", stamp, "2026-01-01T00:00:00Z", spec or {}, status or {})
 
 
 def phase_of(status, generation):
@@ -89,12 +89,12 @@ class MemoryCluster:
         self.put(kind, name, metadata={"deletionTimestamp": datetime.now(UTC).isoformat()})
 
     def refuse(self, name, message):
-        self.refused[name] = Refused(message)
+        self.refused[name] = ApiRefused(message)
 
     def list(self, kind, *, metadata_only=False):
         self._reach(self.reads, "list metadata" if metadata_only else "list", kind.plural)
         if self.old_crds and kind is Kind.POOL:
-            raise NotFound("HTTP 404 Not Found")
+            raise ApiNotFound("HTTP 404 Not Found")
         bodies = self.objects[kind].values()
         return _as_stored([{"metadata": each["metadata"]} if metadata_only else each for each in bodies])
 
@@ -108,7 +108,7 @@ class MemoryCluster:
         kind, spec = Kind.of(manifest), manifest["spec"]
         old = self.objects[kind].get(name)
         if old and not force:
-            raise Conflict("conflict")
+            raise ApiConflict("conflict")
         ours = {"f:spec": {"f:replicas": {}} if "replicas" in spec else {}}
         record = [{"manager": "batchyard-operator", "operation": "Apply", "fieldsV1": ours}]
         if kind is Kind.DEPLOYMENT and "replicas" not in spec:
@@ -134,7 +134,7 @@ class MemoryCluster:
     def create(self, event):
         self._reach([], "create", name := event["metadata"]["name"])
         if self.events.setdefault(name, event) is not event:
-            raise Conflict("already exists")
+            raise ApiConflict("already exists")
 
     def delete(self, kind, name, uid, *, pods_first=False):
         self._write("delete", name)
@@ -146,7 +146,7 @@ class MemoryCluster:
 
     def write_status(self, resource, status):
         if self.old_crds and "serving" in status:
-            raise Refused(
+            raise ApiRefused(
                 "failed to create typed patch object: .status.serving: field not declared in schema"
             )
         self._write("status", resource.name)
@@ -164,7 +164,7 @@ class MemoryCluster:
 
     def _reach(self, calls, *call):
         if self.away:
-            raise Unreachable("the API server cannot be reached")
+            raise ApiUnreachable("the API server cannot be reached")
         calls.append(call)
         if calls is self.reads and call[1] in self.unreadable:
             raise self.unreadable[call[1]]

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 
 from batchyard.messages import Stage
 from batchyard.resources.specs import parse_pool
-from batchyard_operator.autoscaling import Load, backlogs, decide
+from batchyard_operator.scaling.replica_policy import PoolLoad, backlogs, decide
 
 PRE, INFER, POST = Stage
 
 
 def load(*waiting, held=(0, 0, 0), **more):
     queues = {stage: {"model": count} for stage, count in zip(Stage, waiting, strict=True)}
-    return Load(queues, dict(zip(Stage, held, strict=True)), **more)
+    return PoolLoad(queues, dict(zip(Stage, held, strict=True)), **more)
 
 
 def follow(backlogs, *, current=1, idle=10, **bounds):

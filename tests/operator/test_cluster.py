@@ -9,14 +9,21 @@ import urllib3
 from kubernetes import client
 
 from batchyard.messages import Stage
-from batchyard_operator import manifests
-from batchyard_operator.cluster import Cluster, ClusterError, Conflict, NotFound, Refused, Unreachable
-from batchyard_operator.objects import Kind
+from batchyard_operator.kube.client import (
+    ApiConflict,
+    ApiNotFound,
+    ApiRefused,
+    ApiServerError,
+    ApiUnreachable,
+    KubeClient,
+)
+from batchyard_operator.kube.objects import Kind
+from batchyard_operator.manifests import builders
 from tests.operator.standins import make_resource, make_settings
 
 SETTINGS = make_settings()
-TEMPLATE = manifests.template("minilm", SETTINGS.pool_defaults, manifests.Mounts(), Stage.INFER, SETTINGS)
-MANIFEST = manifests.deployment(make_resource(), Stage.INFER, TEMPLATE, 1, 0, SETTINGS)
+TEMPLATE = builders.template("minilm", SETTINGS.pool_defaults, builders.PvcMounts(), Stage.INFER, SETTINGS)
+MANIFEST = builders.deployment(make_resource(), Stage.INFER, TEMPLATE, 1, 0, SETTINGS)
 DEPLOYMENTS = "/apis/apps/v1/namespaces/team/deployments"
 OURS = "/apis/batchyard.dev/v1alpha1/namespaces/team"
 CONFIG_MAPS = "/api/v1/namespaces/team/configmaps"
@@ -31,7 +38,7 @@ def answering(*bodies, status=200):
         for body in bodies
     ]
     request = api.rest_client.pool_manager.request = Mock(side_effect=responses)
-    return Cluster(api, "team"), request
+    return KubeClient(api, "team"), request
 
 
 def sent(request):
@@ -87,17 +94,17 @@ def test_an_object_that_is_not_there_is_none():
 @pytest.mark.parametrize(
     ("status", "message", "kind"),
     [
-        (422, "must be less than or equal to cpu limit", Refused),
-        (403, "exceeded quota", Refused),
-        (500, "failed to create typed patch object: field not declared in schema", Refused),
-        (500, "etcdserver: request timed out", ClusterError),
-        (404, "the server could not find the requested resource", NotFound),
-        (409, "Apply failed with 1 conflict", Conflict),
+        (422, "must be less than or equal to cpu limit", ApiRefused),
+        (403, "exceeded quota", ApiRefused),
+        (500, "failed to create typed patch object: field not declared in schema", ApiRefused),
+        (500, "etcdserver: request timed out", ApiServerError),
+        (404, "the server could not find the requested resource", ApiNotFound),
+        (409, "Apply failed with 1 conflict", ApiConflict),
     ],
 )
 def test_a_refusal_is_told_from_a_passing_failure(status, message, kind):
     cluster, _ = answering({"message": message}, status=status)
-    with pytest.raises(ClusterError, match=f"^{message}$") as caught:
+    with pytest.raises(ApiServerError, match=f"^{message}$") as caught:
         cluster.apply(MANIFEST, force=False)
     assert caught.type is kind
 
@@ -105,5 +112,5 @@ def test_a_refusal_is_told_from_a_passing_failure(status, message, kind):
 def test_a_lost_connection_is_told_from_an_answer():
     cluster, request = answering({})
     request.side_effect = urllib3.exceptions.ProtocolError("reset")
-    with pytest.raises(Unreachable, match="cannot be reached"):
+    with pytest.raises(ApiUnreachable, match="cannot be reached"):
         cluster.get(Kind.MODEL, "minilm")

@@ -3,8 +3,9 @@
 import pytest
 
 from batchyard.messages import Stage
-from batchyard_operator import ownership, uninstall
-from batchyard_operator.objects import Kind
+from batchyard_operator import uninstall
+from batchyard_operator.kube import managed_fields
+from batchyard_operator.kube.objects import Kind
 
 INFER = Stage.INFER
 KILLED = {"terminated": {"reason": "OOMKilled", "exitCode": 137}}
@@ -118,9 +119,9 @@ def test_only_edits_by_hand_are_reclaimed():
         entry("kubectl-label", {"f:metadata": {"f:c": {}}}),
         entry("a-mesh", {"f:spec": {"f:d": {}}}),
     ]
-    assert ownership.reclaimed([ours, *others]) is None
+    assert managed_fields.reclaimed([ours, *others]) is None
     edit = entry("kubectl-edit", {"f:spec": {"f:a": {"f:y": {}}}, "f:metadata": {"f:e": {}}})
-    assert ownership.reclaimed([ours, edit, *others]) == [
+    assert managed_fields.reclaimed([ours, edit, *others]) == [
         ours | {"fieldsV1": {"f:spec": {"f:a": {"f:x": {}, "f:y": {}}}}},
         edit | {"fieldsV1": {"f:metadata": {"f:e": {}}}},
         *others,

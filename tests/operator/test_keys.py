@@ -9,10 +9,10 @@ import pytest
 import redis
 
 from batchyard.registry.keys import digest
-from batchyard_operator import keyring
-from batchyard_operator.cluster import ClusterError, Refused
-from batchyard_operator.keyring import Keyring
-from batchyard_operator.objects import Kind
+from batchyard_operator.kube import secret_poller
+from batchyard_operator.kube.client import ApiRefused, ApiServerError
+from batchyard_operator.kube.objects import Kind
+from batchyard_operator.kube.secret_poller import SecretPoller
 from tests.operator.standins import MemoryCluster
 from tests.servers import eventually
 
@@ -66,7 +66,7 @@ def test_a_rotation_changes_the_keys_and_nothing_else(keyed):
         (lambda cluster: put_secret(cluster), "holds no key"),
         (lambda cluster: put_secret(cluster, b"", b" \n"), "holds no key"),
         (lambda cluster: cluster.start_deleting(Kind.SECRET, "keys"), "is being deleted"),
-        (lambda cluster: cluster.unreadable.update(keys=Refused("forbidden")), "Let its Role get it"),
+        (lambda cluster: cluster.unreadable.update(keys=ApiRefused("forbidden")), "Let its Role get it"),
     ],
     ids=["missing", "empty", "blank", "deleting", "forbidden"],
 )
@@ -140,7 +140,7 @@ def test_a_new_operator_writes_no_status_that_is_right_already(keyed, values):
 
 
 def test_a_new_operator_that_cannot_read_the_secret_closes_the_model(keyed):
-    keyed.cluster.unreadable["keys"] = ClusterError("etcdserver: request timed out")
+    keyed.cluster.unreadable["keys"] = ApiServerError("etcdserver: request timed out")
     keyed.restart()
     keyed.tick()
     assert (keys(keyed), keyed.phase("m")) == ((), CLOSED)
@@ -152,7 +152,7 @@ def test_a_new_operator_that_cannot_read_the_secret_closes_the_model(keyed):
 def test_keys_outlast_an_api_server_that_is_away(keyed):
     keyed.cluster.away = True
     keyed.tick()
-    keyed.now += 2 * keyring.PATIENCE_SECONDS
+    keyed.now += 2 * secret_poller.PATIENCE_SECONDS
     keyed.empty_redis()
     keyed.tick()
     assert keys(keyed) == (digest(FIRST),)
@@ -160,22 +160,22 @@ def test_keys_outlast_an_api_server_that_is_away(keyed):
 
 def test_keys_outlast_errors_that_pass_but_not_those_that_last(keyed):
     def fail():
-        keyed.cluster.unreadable["keys"] = ClusterError("failed to decrypt")
+        keyed.cluster.unreadable["keys"] = ApiServerError("failed to decrypt")
         keyed.tick()
 
     fail()
     keyed.cluster.unreadable.clear()
-    keyed.now += keyring.PATIENCE_SECONDS
+    keyed.now += secret_poller.PATIENCE_SECONDS
     keyed.tick()
     fail()
     assert keys(keyed) == (digest(FIRST),)
-    keyed.now += keyring.PATIENCE_SECONDS
+    keyed.now += secret_poller.PATIENCE_SECONDS
     keyed.tick()
     assert (keys(keyed), keyed.phase("m")) == ((), CLOSED)
 
 
 def test_a_key_is_revoked_while_the_rest_of_the_namespace_cannot_be_read(keyed):
-    keyed.cluster.unreadable["deployments"] = ClusterError("etcdserver: request timed out")
+    keyed.cluster.unreadable["deployments"] = ApiServerError("etcdserver: request timed out")
     keyed.now += 30
     put_secret(keyed.cluster, SECOND)
     keyed.tick()
@@ -214,17 +214,17 @@ def test_a_secret_is_read_once_a_round_however_many_name_it_and_never_by_the_loo
 
 
 def test_a_thousand_secrets_are_read_at_a_bounded_rate():
-    ring, rests = Keyring(MemoryCluster(), clock=lambda: 0), []
+    ring, rests = SecretPoller(MemoryCluster(), clock=lambda: 0), []
     ring.follow({f"keys-{number}" for number in range(1000)})
     ring.poll(rests.append)
-    assert sum(rests) == pytest.approx(1000 / keyring.READS_A_SECOND)
+    assert sum(rests) == pytest.approx(1000 / secret_poller.READS_A_SECOND)
 
 
 def test_slow_first_reads_leave_the_rest_closed_until_the_next_round():
     cluster, names = MemoryCluster(), set("abcd")
     for name in names:
         put_secret(cluster, FIRST, name=name)
-    ring = Keyring(cluster, clock=lambda: len(cluster.reads) * keyring.FIRST_READS_SECONDS / 2)
+    ring = SecretPoller(cluster, clock=lambda: len(cluster.reads) * secret_poller.FIRST_READS_SECONDS / 2)
     ring.follow(names)
     assert {name for name in names if ring.keys[name].digests} == {"a", "b"}
     ring.poll(lambda seconds: None)
@@ -232,9 +232,9 @@ def test_slow_first_reads_leave_the_rest_closed_until_the_next_round():
 
 
 def test_the_keyrings_thread_follows_each_rotation_and_stops(monkeypatch):
-    monkeypatch.setattr(keyring, "ROUND_SECONDS", 0.01)
+    monkeypatch.setattr(secret_poller, "ROUND_SECONDS", 0.01)
     cluster, stop = MemoryCluster(), threading.Event()
-    ring = Keyring(cluster)
+    ring = SecretPoller(cluster)
     ring.follow({"keys"})
     thread = threading.Thread(target=ring.run, args=(stop,), daemon=True)
     thread.start()

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from batchyard_operator import last_words
+from batchyard_operator.kube.pods import termination_message
 
 KEPT_BYTES = 2048
 """By the kubelet."""
@@ -29,7 +29,7 @@ def test_a_record_in_json_is_quoted_by_its_message_and_its_exception():
     lines = subprocess.run(
         [sys.executable, "-c", PROGRAM], capture_output=True, text=True
     ).stderr.splitlines()
-    assert [last_words.of(f"earlier\n{line}\n"[-KEPT_BYTES:]) for line in lines] == [
+    assert [termination_message(f"earlier\n{line}\n"[-KEPT_BYTES:]) for line in lines] == [
         'there is no "café"',
         'the model failed: ValueError: no "café"',
         'loading: ValueError: no "café"',
@@ -43,4 +43,4 @@ def test_a_record_in_json_is_quoted_by_its_message_and_its_exception():
     ids=["empty", "plain", "number", "no message", "no text", "deep"],
 )
 def test_any_other_line_is_quoted_as_it_is(line):
-    assert last_words.of(f"{line}\n") == line
+    assert termination_message(f"{line}\n") == line

@@ -1,8 +1,9 @@
 import pytest
 
 from batchyard.messages import Stage
-from batchyard_operator import declarations, manifests
-from batchyard_operator.objects import Deployment, Kind
+from batchyard_operator.kube.objects import Deployment, Kind
+from batchyard_operator.manifests import builders
+from batchyard_operator.planning import parsing
 from tests.operator.standins import make_resource, make_settings
 
 WORKERS = (Stage.PREPROCESS, Stage.POSTPROCESS)
@@ -10,15 +11,15 @@ WORKERS = (Stage.PREPROCESS, Stage.POSTPROCESS)
 
 def declare(defaults=None, **spec):
     resource = make_resource({"source": "hf://org/model"} | spec)
-    return declarations.model(resource, make_settings(**defaults or {}).pool_defaults)
+    return parsing.model(resource, make_settings(**defaults or {}).pool_defaults)
 
 
 def build(stage, defaults=None, replicas=1, claims=(), kind=Kind.MODEL, one_node=False, chart=None, **spec):
     pool, settings = declare(defaults, **spec).pool.spec, make_settings().model_copy(update=chart)
-    template = manifests.template(
-        "minilm", pool, manifests.Mounts(frozenset(claims), one_node), stage, settings
+    template = builders.template(
+        "minilm", pool, builders.PvcMounts(frozenset(claims), one_node), stage, settings
     )
-    return manifests.deployment(make_resource(kind=kind), stage, template, replicas, 0, settings)
+    return builders.deployment(make_resource(kind=kind), stage, template, replicas, 0, settings)
 
 
 def pod(stage, **options):

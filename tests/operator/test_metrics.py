@@ -6,8 +6,8 @@ import pytest
 from prometheus_client import REGISTRY
 
 from batchyard.messages import Stage
-from batchyard_operator.cluster import ClusterError, Refused
-from batchyard_operator.objects import Kind
+from batchyard_operator.kube.client import ApiRefused, ApiServerError
+from batchyard_operator.kube.objects import Kind
 from tests.operator.world import World
 from tests.servers import running_redis
 
@@ -47,7 +47,7 @@ def test_each_change_of_replicas_is_counted_once_beside_the_backlog_that_caused_
     assert (by_stage(DESIRED, name), by_stage(BACKLOG, name)) == ([1, 1, 1], [0, 0, 0])
 
 
-@pytest.mark.parametrize("error", [ClusterError("etcd timed out"), Refused("exceeded quota")])
+@pytest.mark.parametrize("error", [ApiServerError("etcd timed out"), ApiRefused("exceeded quota")])
 def test_a_change_is_not_counted_until_it_has_been_written(world, name, error):
     world.serve(name)
     world.cluster.refused[f"{name}-preprocess"] = error

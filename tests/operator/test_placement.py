@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 
 from batchyard.messages import Stage
-from batchyard_operator import crews
-from batchyard_operator.objects import Kind
+from batchyard_operator.kube.objects import Kind
+from batchyard_operator.status import stage_pods
 
 PRE, INFER, POST = Stage
 
@@ -145,7 +145,7 @@ def test_the_budget_waits_for_a_replica_that_is_starting_and_for_no_other(world)
     world.put_pod("minilm", INFER, "slow", "b", ready=False)
     world.tick()
     assert allowed_away(world) == 1
-    world.now += crews.LONGEST_START_SECONDS
+    world.now += stage_pods.LONGEST_START_SECONDS
     world.tick()
     assert allowed_away(world) == 2
 

@@ -3,7 +3,7 @@
 import pytest
 
 from batchyard.messages import ModelState, Report, Stage
-from batchyard_operator.objects import Kind
+from batchyard_operator.kube.objects import Kind
 
 
 def test_a_pool_gets_three_deployments_and_is_ready_when_they_run(world):

@@ -7,8 +7,8 @@ import pytest
 
 from batchyard.messages import Stage
 from batchyard_operator import loop
-from batchyard_operator.cluster import ClusterError
-from batchyard_operator.objects import Kind
+from batchyard_operator.kube.client import ApiServerError
+from batchyard_operator.kube.objects import Kind
 from tests.operator.standins import COMMIT
 from tests.operator.world import World
 from tests.servers import eventually, free_port, running_redis
@@ -172,7 +172,7 @@ def test_a_refused_deployment_stalls_and_is_tried_again_slowly(world):
 
 @pytest.mark.parametrize("failing", ["first-infer", "first"], ids=["deployment", "status"])
 def test_a_failed_write_is_logged_once_retried_and_holds_up_no_other_model(world, caplog, failing):
-    world.cluster.refused[failing] = ClusterError("etcd timed out")
+    world.cluster.refused[failing] = ApiServerError("etcd timed out")
     world.declare("first")
     world.serve("second")
     assert world.phase("second") == ("Ready", "Loaded")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from batchyard_operator.objects import Kind
+from batchyard_operator.kube.objects import Kind
 
 MODELS = 1000
 COSTLY = ("parse_model", "revision_of", "template", "build", "of_model", "make")

@@ -5,9 +5,10 @@ from unittest.mock import Mock
 import pytest
 
 from batchyard.messages import Stage
-from batchyard_operator import crews, sizing
-from batchyard_operator.cluster import Refused
-from batchyard_operator.objects import Kind
+from batchyard_operator.kube.client import ApiRefused
+from batchyard_operator.kube.objects import Kind
+from batchyard_operator.scaling import autoscaler
+from batchyard_operator.status import stage_pods
 
 SLEEPY = {stage: {"minReplicas": 0} for stage in Stage}
 
@@ -44,8 +45,8 @@ def test_a_request_wakes_every_stage(asleep, edit):
 
 
 def test_a_request_wakes_it_though_the_api_server_refuses_its_manifests(asleep, monkeypatch):
-    monkeypatch.setattr(sizing, "HEAD_START_SECONDS", 1)
-    monkeypatch.setattr(asleep.cluster, "apply", Mock(side_effect=Refused("requests exceed limits")))
+    monkeypatch.setattr(autoscaler, "HEAD_START_SECONDS", 1)
+    monkeypatch.setattr(asleep.cluster, "apply", Mock(side_effect=ApiRefused("requests exceed limits")))
     asleep.declare("minilm", dedicatedPool=SLEEPY | {"image": "mine:2"})
     asleep.submit("minilm", 1)
     asleep.tick(2)
@@ -124,7 +125,7 @@ def test_a_load_that_is_asked_for_wakes_it(asleep):
 
 
 def test_infer_is_given_a_node_before_the_workers_come(asleep, monkeypatch):
-    monkeypatch.setattr(sizing, "HEAD_START_SECONDS", 5)
+    monkeypatch.setattr(autoscaler, "HEAD_START_SECONDS", 5)
     asleep.submit("minilm", 1)
     asleep.tick(2)
     assert asleep.replicas("minilm") == [0, 1, 0] and asleep.busy
@@ -140,7 +141,7 @@ def test_a_pod_that_is_starting_is_kept_though_its_caller_has_gone_but_not_for_e
     asleep.put_unschedulable_pod("minilm", Stage.INFER, "infer")
     asleep.tick(30)
     assert asleep.replicas("minilm") == [1, 1, 1]
-    asleep.now += crews.LONGEST_START_SECONDS
+    asleep.now += stage_pods.LONGEST_START_SECONDS
     asleep.tick()
     assert asleep.replicas("minilm") == [0, 0, 0]
 

@@ -6,7 +6,7 @@ import msgspec
 import redis
 
 from batchyard.broker import wire
-from batchyard_operator.objects import Kind
+from batchyard_operator.kube.objects import Kind
 
 ON_CLAIM = {"pool": "shared", "source": "pvc://weights/a"}
 IN_CONFIG_MAP = {"pool": "shared", "source": "configmap://code"}

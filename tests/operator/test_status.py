@@ -5,8 +5,9 @@ import pytest
 from batchyard.messages import Checked, ModelState, Report, Stage
 from batchyard.registry.rollouts import Rollout
 from batchyard.resources.specs import parse_model
-from batchyard_operator import status, verdicts
-from batchyard_operator.verdicts import View
+from batchyard_operator.kube.objects import stored_serving
+from batchyard_operator.status import rules, serialization
+from batchyard_operator.status.rules import PoolState
 from tests.operator.standins import COMMIT, make_resource, phase_of
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
@@ -36,10 +37,10 @@ ALL = [*WORKERS, report(Stage.INFER)]
 
 
 def derive(reports, old=None, generation=1, now=NOW):
-    view = View() if reports is None else View.of(reports, dict.fromkeys(Stage, "new"))
-    verdict = verdicts.of_model(ROLLOUT.entry, view, dedicated=True, claim=None)
+    view = PoolState() if reports is None else PoolState.of(reports, dict.fromkeys(Stage, "new"))
+    verdict = rules.of_model(ROLLOUT.entry, view, dedicated=True, claim=None)
     resource = make_resource(status=old, generation=generation)
-    new = status.build(resource, verdict, status.of_rollout(ROLLOUT), now)
+    new = serialization.build(resource, verdict, serialization.of_rollout(ROLLOUT), now)
     phase_of(new, generation)
     return new
 
@@ -77,7 +78,7 @@ def test_the_current_pods_reports_decide(reports, reason, message):
 def test_the_failures_of_a_pod_that_is_being_replaced_do_not_count():
     checked = {"bad": Checked(error="HTTP 401"), "good": Checked(PINNED)}
     old = Report(Stage.PREPROCESS, "old", {"bad": FAILED, "good": LOADED}, checked=checked)
-    (seen,) = View.of([old], dict.fromkeys(Stage, "new")).reports
+    (seen,) = PoolState.of([old], dict.fromkeys(Stage, "new")).reports
     assert list(seen.models) == list(seen.checked) == ["good"]
 
 
@@ -89,8 +90,8 @@ def test_a_ready_model_shows_its_commit_and_task():
 
 def test_what_serves_is_read_back_exactly():
     stored = derive(ALL)
-    assert repr(status.stored_serving(stored)) == repr(ROLLOUT.serving)
-    assert status.stored_resolved(stored) == ROLLOUT.resolved
+    assert repr(stored_serving(stored)) == repr(ROLLOUT.serving)
+    assert serialization.stored_resolved(stored) == ROLLOUT.resolved
 
 
 def test_a_transition_time_moves_only_with_its_condition():
@@ -102,6 +103,6 @@ def test_a_transition_time_moves_only_with_its_condition():
 def test_only_a_change_of_ours_is_written():
     old = derive(ALL)
     stored = old | {"conditions": [{"type": "Audited", "status": "True"}, *reversed(old["conditions"])]}
-    assert not status.differs(stored, derive(ALL[::-1], old=stored, now=NOW + timedelta(hours=1)))
-    assert status.differs(stored, derive(ALL, old=stored, generation=2))
-    assert status.differs({}, old)
+    assert not serialization.differs(stored, derive(ALL[::-1], old=stored, now=NOW + timedelta(hours=1)))
+    assert serialization.differs(stored, derive(ALL, old=stored, generation=2))
+    assert serialization.differs({}, old)

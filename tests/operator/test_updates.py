@@ -2,8 +2,8 @@
 
 import pytest
 
-from batchyard_operator.namespace import UPGRADE_CRDS
-from batchyard_operator.objects import Kind
+from batchyard_operator.kube.cache import UPGRADE_CRDS
+from batchyard_operator.kube.objects import Kind
 from tests.operator.standins import COMMIT
 
 HUB = {"source": "hf://org/model"}

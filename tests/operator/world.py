@@ -11,10 +11,10 @@ from batchyard.broker.control import Control
 from batchyard.broker.intake import Entrance, Intake, Submission
 from batchyard.broker.work import Work
 from batchyard.messages import ANYWHERE, Checked, ModelState, Order, Payload, Queue, Report, Stage
-from batchyard_operator.keyring import Keyring
-from batchyard_operator.loop import Loop
-from batchyard_operator.objects import TEMPLATE_LABEL, Deployment, Kind
-from batchyard_operator.reconcile import Reconciler
+from batchyard_operator.kube.objects import TEMPLATE_LABEL, Deployment, Kind
+from batchyard_operator.kube.secret_poller import SecretPoller
+from batchyard_operator.loop import ReconcileLoop
+from batchyard_operator.reconciler import Reconciler
 from tests.operator.standins import COMMIT, MemoryCluster, make_settings, phase_of
 
 
@@ -84,9 +84,9 @@ class World:
         self.restart()
 
     def restart(self):
-        self.keyring, settings = Keyring(self.cluster, self.clock), make_settings(idleSeconds=10)
+        self.keyring, settings = SecretPoller(self.cluster, self.clock), make_settings(idleSeconds=10)
         reconciler = Reconciler(settings, self.cluster, Control(self.url), self.keyring, self.clock)
-        self.loop = Loop(reconciler, self.clock)
+        self.loop = ReconcileLoop(reconciler, self.clock)
         self.cluster.notice = self.loop.notice
 
     def clock(self):

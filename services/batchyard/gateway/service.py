@@ -17,7 +17,7 @@ from batchyard.gateway.requests import Deadline, RequestOptions
 from batchyard.gateway.telemetry.request import RequestTelemetry
 from batchyard.messages import Failure, Reply, ServedModel
 from batchyard.policy.admission import Flow
-from batchyard.registry.naming import Catalog
+from batchyard.registry.naming import RegistrySnapshot
 from batchyard.settings import Settings
 
 MAX_QUEUED = 10_000
@@ -138,7 +138,7 @@ class Pipeline:
     def _most(self, model: ServedModel) -> int:
         return model.max_queued or max(MAX_QUEUED, self._settings.max_items)
 
-    def _follow(self, catalog: Catalog) -> None:
+    def _follow(self, catalog: RegistrySnapshot) -> None:
         for name in [name for name in self._flows if name not in catalog]:
             del self._flows[name]
         for pending in self._open:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from batchyard.messages import ServedModel, Stage, loaded_in
-from batchyard.registry.rollouts import Reports, is_pending, is_under_way, load_failure
+from batchyard.registry.rollouts import ReportsByPool, is_in_progress, is_pending, load_failure
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ _EXAMPLES = {
 
 
 @dataclass
-class _Told:
+class _Announced:
     revision: str | None = None
     failure: object = None
 
@@ -44,19 +44,19 @@ class Announcer:
     def __init__(self, host: str, port: int, *, has_keys: bool = False) -> None:
         self._has_keys = has_keys
         self._address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port
-        self._told: dict[str, _Told] = {}
+        self._told: dict[str, _Announced] = {}
         self._spoke_at = -math.inf
         self._all_told: Sequence[ServedModel] | None = None
 
-    def announce(self, models: Sequence[ServedModel], reports: Reports, now: float) -> None:
+    def announce(self, models: Sequence[ServedModel], reports: ReportsByPool, now: float) -> None:
         """Does nothing when given the same list as last time, unless something in it is still untold."""
         if models is self._all_told:
             return
-        self._told = {model.name: self._told.get(model.name) or _Told() for model in models}
+        self._told = {model.name: self._told.get(model.name) or _Announced() for model in models}
         untold = [model for model in models if self._is_untold(model)]
         ready = [model for model in untold if _is_ready(model, reports)]
         failures = [(model, cause) for model in models if (cause := self._untold_failure(model, reports))]
-        may_speak = now >= self._spoke_at + GATHER_SECONDS or not any(map(is_under_way, models))
+        may_speak = now >= self._spoke_at + GATHER_SECONDS or not any(map(is_in_progress, models))
         if not ready and not failures:
             self._all_told = None if untold else models
         elif may_speak and self._gateway_listens():
@@ -74,7 +74,7 @@ class Announcer:
     def _is_untold(self, model: ServedModel) -> bool:
         return model.revision is not None and not self._is_told(model)
 
-    def _untold_failure(self, model: ServedModel, reports: Reports) -> str | None:
+    def _untold_failure(self, model: ServedModel, reports: ReportsByPool) -> str | None:
         cause = model.error
         if cause is None and model.pinned and model.revision and self._is_untold(model):
             cause = load_failure(model.revision, reports(model.pool))
@@ -122,7 +122,7 @@ class Announcer:
         return True
 
 
-def _is_ready(model: ServedModel, reports: Reports) -> bool:
+def _is_ready(model: ServedModel, reports: ReportsByPool) -> bool:
     """One that is loaded only on demand is ready once its source has been checked."""
     assert model.revision
     return not model.pinned or len(loaded_in(model.revision.id, reports(model.pool))) == len(Stage)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from batchyard.errors import SetupError
-from batchyard.local import parsing
-from batchyard.local.bundles import CONFIG_MAP, SECRET, Bundle, read_bundle
+from batchyard.local import yaml_parser
+from batchyard.local.config_data import CONFIG_MAP, SECRET, ConfigData, read_config_data
 from batchyard.resources import specs
 from batchyard.resources.specs import ModelSpec, PoolSpec, parse_model, parse_model_pool
 
@@ -30,7 +30,7 @@ class DeclaredPool:
     spec: PoolSpec
 
 
-Resource = DeclaredModel | DeclaredPool | Bundle
+DeclaredResource = DeclaredModel | DeclaredPool | ConfigData
 
 
 def from_hub(source: str) -> DeclaredModel:
@@ -48,9 +48,11 @@ def from_hub(source: str) -> DeclaredModel:
 
 def from_yaml(
     content: bytes, folder: Path, claims: Path | None, warn: Callable[[str], None] = lambda _: None
-) -> list[Resource]:
+) -> list[DeclaredResource]:
     """The file's models, pools, ConfigMaps and Secrets. Other kinds of Kubernetes object are passed over."""
-    resources = (_resource(document, folder, claims) for document in _unlisted(parsing.parse(content, warn)))
+    resources = (
+        _resource(document, folder, claims) for document in _unlisted(yaml_parser.parse(content, warn))
+    )
     return [each for each in resources if each]
 
 
@@ -66,13 +68,13 @@ def _unlisted(documents: list[Any]) -> Iterator[Any]:
             raise SetupError(f"the items of a {kind} must be a list")
 
 
-def _resource(document: object, folder: Path, claims: Path | None) -> Resource | None:
+def _resource(document: object, folder: Path, claims: Path | None) -> DeclaredResource | None:
     if not isinstance(document, dict):
         raise SetupError("each document must be a Kubernetes object, with apiVersion and kind")
     version, kind, metadata = map(document.get, ("apiVersion", "kind", "metadata"))
     name: Any = metadata.get("name") if isinstance(metadata, dict) else None
     if version == "v1" and kind in (CONFIG_MAP, SECRET) and isinstance(name, str):
-        return read_bundle(kind, name, document)
+        return read_config_data(kind, name, document)
     if version and kind and kind not in _KINDS and not str(version).startswith(specs.GROUP):
         return None
     _check_envelope(document)

@@ -8,18 +8,20 @@ from typing import NamedTuple
 from batchyard.errors import UnknownModel
 from batchyard.messages import ServedModel
 
-HINT_REACH = 32
+SUGGESTION_RANGE = 32
 """A hint is sought among this many names on either side in the alphabet, since each comparison is slow."""
 
 
-class Names(NamedTuple):
+class NameAssignment(NamedTuple):
     owners: dict[str, str]
     """The model that each name or alias means."""
     refused: dict[str, str]
     """By the name of each model that wants what an older one has, the reason."""
 
 
-def award(oldest_first: Iterable[tuple[str, Sequence[str]]], serving: Container[str] = ()) -> Names:
+def assign_names(
+    oldest_first: Iterable[tuple[str, Sequence[str]]], serving: Container[str] = ()
+) -> NameAssignment:
     """A model gets its name and all its aliases, or none. One that is `serving` needs only its name."""
     owners, refused = dict[str, str](), dict[str, str]()
     for name, aliases in oldest_first:
@@ -29,10 +31,10 @@ def award(oldest_first: Iterable[tuple[str, Sequence[str]]], serving: Container[
             )
         if not taken or (name in serving and name not in taken):
             owners |= {each: name for each in (name, *aliases) if each not in taken}
-    return Names(owners, refused)
+    return NameAssignment(owners, refused)
 
 
-class Catalog:
+class RegistrySnapshot:
     """One version of the registry."""
 
     def __init__(self, version: str, models: Iterable[ServedModel]) -> None:
@@ -41,7 +43,7 @@ class Catalog:
         self._by_name = {name: model for model in self.models for name in (model.name, *model.aliases)}
         self._names = sorted(self._by_name)
         self.keys = [key for model in self.models for key in model.keys or ()]
-        self.names_a_secret = any(model.keys is not None for model in self.models)
+        self.any_model_has_keys = any(model.keys is not None for model in self.models)
 
     def __contains__(self, name: str) -> bool:
         return name in self._by_name
@@ -49,8 +51,10 @@ class Catalog:
     def find(self, name: str, may_hint_at: Callable[[ServedModel], bool] = lambda _: True) -> ServedModel:
         if name in self._by_name:
             return self._by_name[name]
-        start = max(min(bisect.bisect(self._names, name), len(self._names) - HINT_REACH) - HINT_REACH, 0)
-        near = self._names[start : start + 2 * HINT_REACH]
+        start = max(
+            min(bisect.bisect(self._names, name), len(self._names) - SUGGESTION_RANGE) - SUGGESTION_RANGE, 0
+        )
+        near = self._names[start : start + 2 * SUGGESTION_RANGE]
         close = difflib.get_close_matches(
             name[:253], [each for each in near if may_hint_at(self._by_name[each])], n=1
         )

@@ -29,7 +29,7 @@ def revision_of(name: str, spec: ModelSpec, source: str) -> Revision:
     return msgspec.structs.replace(unnamed, id=_digest([unnamed, spec.revision]))
 
 
-def pin_config_map(name: str, files: Mapping[str, bytes]) -> str:
+def config_map_source(name: str, files: Mapping[str, bytes]) -> str:
     """The source that stands for just these files."""
     return f"configmap://{name}@{_digest(dict(files))}"
 

@@ -17,11 +17,11 @@ from batchyard.resources.specs import ModelSpec
 _ADMISSION = {"max_queued", "api_keys_secret"}
 """Fields that only the gateway heeds. An update that is under way, or has failed, takes no notice of them."""
 
-Reports = Callable[[str], Sequence[Report]]
+ReportsByPool = Callable[[str], Sequence[Report]]
 """Gives the heartbeats of a pool's processes."""
 
 
-class Resolved(Struct, frozen=True):
+class ResolvedSource(Struct, frozen=True):
     """A spec's `source` and `revision`, and the files that they were found to mean."""
 
     source: str
@@ -29,10 +29,10 @@ class Resolved(Struct, frozen=True):
     pinned: str
 
 
-class Release(Struct, frozen=True):
+class RevisionRecord(Struct, frozen=True):
     """A revision whose source has been checked, with what takes effect along with it."""
 
-    resolved: Resolved
+    resolved: ResolvedSource
     revision: Revision
     parameters: dict[str, Any]
     task: str | None
@@ -45,11 +45,13 @@ class Rollout:
     entry: ServedModel
     """What the registry should say. It is there once `declare` has been called."""
 
-    def __init__(self, name: str, resolved: Resolved | None = None, serving: Release | None = None) -> None:
+    def __init__(
+        self, name: str, resolved: ResolvedSource | None = None, serving: RevisionRecord | None = None
+    ) -> None:
         self._name, self.resolved, self.serving = name, resolved, serving
         self._declared: tuple[str, str, str | None] | None = None
         self._draft: Revision | None = None
-        self._successor: Release | None = None
+        self._successor: RevisionRecord | None = None
         self._error: str | None = None
 
     def declare(
@@ -74,7 +76,7 @@ class Rollout:
         elif (self.entry.max_queued, self.entry.keys) != (spec.max_queued, self._keys):
             self._write_entry()
 
-    def observe(self, reports: Reports) -> bool:
+    def observe(self, reports: ReportsByPool) -> bool:
         """Moves on as far as the reports allow, and says whether the entry changed.
 
         It asks for no reports once the spec is served.
@@ -117,13 +119,13 @@ class Rollout:
         self._error = checked.error
         if not checked.error:
             spec = self._spec
-            self._draft, self.resolved = None, Resolved(self._source, spec.revision, checked.source)
+            self._draft, self.resolved = None, ResolvedSource(self._source, spec.revision, checked.source)
             revision = revision_of(self._name, spec, checked.source)
-            self._successor = Release(
+            self._successor = RevisionRecord(
                 self.resolved, revision, dict(spec.parameters), checked.task, checked.embeds
             )
 
-    def _take_over(self, successor: Release, reports: Sequence[Report]) -> None:
+    def _take_over(self, successor: RevisionRecord, reports: Sequence[Report]) -> None:
         if self.serving is None or _has_loaded(successor.revision, reports):
             self.serving, self._successor, self._error = successor, None, None
         else:
@@ -158,7 +160,7 @@ def is_pending(entry: ServedModel) -> bool:
     return bool(entry.draft or entry.successor)
 
 
-def is_under_way(entry: ServedModel) -> bool:
+def is_in_progress(entry: ServedModel) -> bool:
     """It is pending and has not failed, so its pool's word should come soon."""
     return is_pending(entry) and not entry.error
 

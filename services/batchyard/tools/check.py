@@ -14,8 +14,8 @@ import msgspec
 from batchyard.arrays import Tensors, as_tensors, pack, unpack
 from batchyard.authoring import Item, Request
 from batchyard.errors import BatchyardError, SetupError, describe
-from batchyard.local.declarations import Declarations
-from batchyard.local.plans import Plan, PlannedModel
+from batchyard.local.planner import LocalModelPlan, LocalPlan
+from batchyard.local.watcher import ResourceWatcher
 from batchyard.registry.revisions import revision_of
 from batchyard.settings import Settings
 from batchyard.stage.jobs import to_json
@@ -38,7 +38,7 @@ def run_check(
     values, given = list(map(read_argument, inputs)), read_parameters(parameters)
     if any(map(is_whole_body, values)):
         _warn('--input is one input, with no {"inputs": …} around it')
-    plan = Declarations([target], settings.claims_dir).plan
+    plan = ResourceWatcher([target], settings.claims_dir).plan
     doing = "loading the model"
     try:
         rehearsal = InProcessPipeline(plan, _choose(plan, name), given, settings)
@@ -75,7 +75,7 @@ class InProcessPipeline:
     """Values cross between the steps as they do between the stages: as read-only tensors, and as JSON."""
 
     def __init__(
-        self, plan: Plan, planned: PlannedModel, parameters: dict[str, Any], settings: Settings
+        self, plan: LocalPlan, planned: LocalModelPlan, parameters: dict[str, Any], settings: Settings
     ) -> None:
         spec, read_files = planned.spec, plan.files.__getitem__
         self._parameters = dict(spec.parameters) | parameters
@@ -185,7 +185,7 @@ def _carried(tensors: Tensors) -> Tensors:
     return unpack(layout, b"".join(pieces))
 
 
-def _choose(plan: Plan, name: str | None) -> PlannedModel:
+def _choose(plan: LocalPlan, name: str | None) -> LocalModelPlan:
     models = [each for each in plan.models if name in (None, each.name, *each.spec.aliases)]
     if len(models) != 1:
         names = ", ".join(each.name for each in plan.models)

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 
 from batchyard.errors import Unauthorized
 from batchyard.messages import ServedModel
-from batchyard.registry.naming import Catalog
+from batchyard.registry.naming import RegistrySnapshot
 
 
 class Permissions:
     """One caller's rights. `for_all` holds the keys for all models, and is None when none are set."""
 
-    def __init__(self, catalog: Catalog, for_all: Sequence[str] | None, key: str | None) -> None:
+    def __init__(self, catalog: RegistrySnapshot, for_all: Sequence[str] | None, key: str | None) -> None:
         self._catalog, self._for_all, self._key = catalog, for_all, key
         self._has_all = self._is_among(for_all or ())
 
@@ -39,7 +39,7 @@ class Permissions:
 
     def require_key_for_all(self, action: str) -> None:
         """For what takes from other callers. It is open only while there is no key of any kind."""
-        if not self._has_all and (self._for_all is not None or self._catalog.names_a_secret):
+        if not self._has_all and (self._for_all is not None or self._catalog.any_model_has_keys):
             raise Unauthorized(f"{action} needs a key for all models, from BATCHYARD_API_KEYS or its file")
 
     def require_some_key(self) -> None:

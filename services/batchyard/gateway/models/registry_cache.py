@@ -7,7 +7,7 @@ from collections.abc import Callable
 from batchyard.broker.intake import Intake
 from batchyard.errors import BrokerUnavailable
 from batchyard.logs import Trouble
-from batchyard.registry.naming import Catalog
+from batchyard.registry.naming import RegistrySnapshot
 
 log = logging.getLogger(__name__)
 
@@ -20,8 +20,8 @@ class RegistryCache:
 
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
-        self.catalog: Catalog | None = None
-        self.on_change: Callable[[Catalog], None] = lambda _: None
+        self.catalog: RegistrySnapshot | None = None
+        self.on_change: Callable[[RegistrySnapshot], None] = lambda _: None
         self._reading: asyncio.Task[None] | None = None
         self._trouble = Trouble("reading the registry")
 
@@ -35,13 +35,13 @@ class RegistryCache:
             await self._read()
             await asyncio.sleep(RETRY_SECONDS if self.error else FOLLOW_SECONDS)
 
-    async def latest(self) -> Catalog:
+    async def latest(self) -> RegistrySnapshot:
         """As it is now, or as it was if Redis is away."""
         if not self.error:
             await self._read()
         return self.catalog or await self.refresh()
 
-    async def refresh(self) -> Catalog:
+    async def refresh(self) -> RegistrySnapshot:
         await self._read()
         if self.error or self.catalog is None:
             raise BrokerUnavailable(self.error)
@@ -67,5 +67,5 @@ class RegistryCache:
                     raise BrokerUnavailable(
                         "the list of models has not been published yet: is the operator running?"
                     )
-                self.catalog = Catalog(*registry)
+                self.catalog = RegistrySnapshot(*registry)
                 self.on_change(self.catalog)

@@ -13,7 +13,7 @@ from batchyard.gateway.models.permissions import Permissions
 from batchyard.gateway.models.registry_cache import RegistryCache
 from batchyard.gateway.requests import Deadline, RequestOptions
 from batchyard.messages import Priority, ServedModel, Stage, State, Survey, loaded_in, states_of
-from batchyard.registry.naming import Catalog
+from batchyard.registry.naming import RegistrySnapshot
 
 _NOUNS = {"text": "text", "image": "images"}
 
@@ -37,13 +37,13 @@ class ModelResolver:
         self._intake, self._mirror, self._keyring = intake, mirror, keyring
 
     @property
-    def catalog(self) -> Catalog | None:
+    def catalog(self) -> RegistrySnapshot | None:
         return self._mirror.catalog
 
-    async def refresh(self) -> Catalog:
+    async def refresh(self) -> RegistrySnapshot:
         return await self._mirror.refresh()
 
-    async def latest(self) -> Catalog:
+    async def latest(self) -> RegistrySnapshot:
         return await self._mirror.latest()
 
     async def find(self, name: str, terms: RequestOptions, *, fresh: bool = False) -> tuple[ServedModel, str]:
@@ -70,14 +70,14 @@ class ModelResolver:
             model, _ = await self.find(name, terms, fresh=True)
         return model
 
-    def _found(self, catalog: Catalog, name: str, terms: RequestOptions) -> tuple[ServedModel, str]:
+    def _found(self, catalog: RegistrySnapshot, name: str, terms: RequestOptions) -> tuple[ServedModel, str]:
         access = self._access(catalog, terms)
         model = access.find(name)
         if terms.priority is Priority.HIGH:
             access.require_key_for_all("high priority")
         return model, catalog.version
 
-    def _access(self, catalog: Catalog, terms: RequestOptions) -> Permissions:
+    def _access(self, catalog: RegistrySnapshot, terms: RequestOptions) -> Permissions:
         return Permissions(catalog, self._keyring.keys, terms.key)
 
     async def reachable(self, terms: RequestOptions) -> list[ServedModel]:
@@ -120,7 +120,7 @@ class ModelResolver:
         if not able and len(unknown) > 1:
             raise LoadError(f"{_some(unknown)} are not loaded yet: add ?model= to say which {verb}s {what}")
         if not able + unknown:
-            if terms.key is None and (await self.latest()).names_a_secret:
+            if terms.key is None and (await self.latest()).any_model_has_keys:
                 raise Unauthorized(f"no open model {verb}s {what}: send the header Authorization: Bearer KEY")
             raise UnknownModel(f"no model here {verb}s {what}: GET /models lists those that are served")
         return (able + unknown)[0]

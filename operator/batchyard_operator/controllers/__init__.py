@@ -1,0 +1,1 @@
+"""Brings each model and each pool into line with its plan."""

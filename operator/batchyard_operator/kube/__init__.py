@@ -1,0 +1,1 @@
+"""Talks to the Kubernetes API server, and caches what it has read."""

@@ -1,0 +1,175 @@
+"""Every call to the Kubernetes API, but for kopf's watches."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Self
+
+import urllib3
+from kubernetes import client, config
+
+from batchyard.errors import BatchyardError, SetupError, describe
+from batchyard_operator.kube.managed_fields import MANAGER, REPLICAS_MANAGER
+from batchyard_operator.kube.objects import OUR_PODS, CustomResource, Deployment, Json, Kind
+
+_TIMEOUT = 10.0
+_PAGE = 250
+_JSON = "application/json"
+_METADATA_ONLY = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+
+
+class ApiServerError(BatchyardError):
+    """A call to the API server failed. The same call may well succeed next time."""
+
+
+class ApiRefused(ApiServerError):
+    """The API server will not take this object: it is invalid, or a policy or quota forbids it."""
+
+
+class ApiNotFound(ApiServerError):
+    """There is no such object, or no such kind."""
+
+
+class ApiConflict(ApiServerError):
+    """The object exists already, or has changed since it was read."""
+
+
+class ApiUnreachable(ApiServerError):
+    """The API server gave no answer."""
+
+
+class KubeClient:
+    """One namespace. Every method raises ClusterError when it fails."""
+
+    def __init__(self, api: client.ApiClient, namespace: str) -> None:
+        self._api = api
+        self._namespace = namespace
+
+    @classmethod
+    def connect(cls, namespace: str) -> Self:
+        """With the pod's service account, or else the kubeconfig: the order that kopf tries."""
+        configuration = client.Configuration()
+        try:
+            try:
+                config.load_incluster_config(client_configuration=configuration)
+            except config.ConfigException:
+                config.load_kube_config(client_configuration=configuration)
+        except config.ConfigException as error:
+            raise SetupError(f"there is no service account, and no kubeconfig: {error}") from None
+        configuration.retries = 0  # The loop tries again at its next tick, and logs the error once.
+        return cls(client.ApiClient(configuration), namespace)
+
+    def list(self, kind: Kind, *, metadata_only: bool = False) -> Iterator[Json]:
+        """A page at a time, so that a large namespace is never in memory whole. Of pods, only the pools'."""
+        query: Json = {"limit": _PAGE} | ({"labelSelector": OUR_PODS} if kind is Kind.POD else {})
+        while True:
+            page = self._call("GET", kind, query=query, accept=_METADATA_ONLY if metadata_only else _JSON)
+            yield from page["items"] or ()
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
+
+    def get(self, kind: Kind, name: str) -> Json | None:
+        try:
+            return self._call("GET", kind, name)
+        except ApiNotFound:
+            return None
+
+    def apply(self, manifest: Json, *, force: bool) -> Json:
+        """Without `force`, a field that someone else has set to another value fails the call."""
+        return self._apply(Kind.of(manifest), manifest["metadata"]["name"], manifest, force=force)
+
+    def set_replicas(self, deployment: Deployment, replicas: int) -> Json:
+        """Apart from the manifest, and only if the Deployment is still as it was read."""
+        kind = Kind.DEPLOYMENT
+        body = {
+            "apiVersion": kind.api_version,
+            "kind": kind.title,
+            "metadata": {"name": deployment.name, "resourceVersion": deployment.stamp.version},
+            "spec": {"replicas": replicas},
+        }
+        return self._apply(kind, deployment.name, body, force=True, manager=REPLICAS_MANAGER)
+
+    def patch(self, kind: Kind, name: str, metadata: Json) -> Json:
+        query, body = {"fieldManager": MANAGER}, {"metadata": metadata}
+        return self._call(
+            "PATCH", kind, name, query=query, body=body, content_type="application/merge-patch+json"
+        )
+
+    def create(self, body: Json) -> None:
+        self._call("POST", Kind.of(body), body=body)
+
+    def delete(self, kind: Kind, name: str, uid: str, *, pods_first: bool = False) -> None:
+        options = {
+            "preconditions": {"uid": uid},
+            "propagationPolicy": "Foreground" if pods_first else "Background",
+        }
+        self._call("DELETE", kind, name, body=options)
+
+    def evict(self, pod: str, uid: str) -> None:
+        """Unlike a deletion, this heeds the user's disruption budgets."""
+        body = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": pod},
+            "deleteOptions": {"preconditions": {"uid": uid}},
+        }
+        self._call("POST", Kind.POD, f"{pod}/eviction", body=body)
+
+    def write_status(self, resource: CustomResource, status: Json) -> None:
+        body = {
+            "apiVersion": resource.kind.api_version,
+            "kind": resource.kind.title,
+            # The uid keeps this status off a newer resource of the same name.
+            "metadata": {"name": resource.name, "uid": resource.stamp.uid},
+            "status": status,
+        }
+        self._apply(resource.kind, f"{resource.name}/status", body, force=True)
+
+    def _apply(self, kind: Kind, path: str, body: Json, *, force: bool, manager: str = MANAGER) -> Json:
+        query = {"fieldManager": manager, "force": force}
+        return self._call(
+            "PATCH", kind, path, query=query, body=body, content_type="application/apply-patch+yaml"
+        )
+
+    def _call(
+        self,
+        method: str,
+        kind: Kind,
+        path: str = "",
+        *,
+        query: Json | None = None,
+        body: Json | None = None,
+        accept: str = _JSON,
+        content_type: str = _JSON,
+    ) -> Json:
+        """Takes and returns plain JSON: the client's own classes are slow, and refuse what is new to them."""
+        root = "apis" if "/" in kind.api_version else "api"
+        url = f"/{root}/{kind.api_version}/namespaces/{self._namespace}/{kind.plural}/{path}".rstrip("/")
+        request = self._api.param_serialize(
+            method,
+            url,
+            query_params=list((query or {}).items()),
+            header_params={"Accept": accept, "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        try:
+            response = self._api.call_api(*request, _request_timeout=_TIMEOUT)
+            data = response.read()
+        except (client.ApiException, urllib3.exceptions.HTTPError) as error:
+            raise ApiUnreachable(f"the API server cannot be reached: {describe(error)}") from None
+        if response.status >= 300:
+            raise _explain(response)
+        answer: Json = json.loads(data)
+        return answer
+
+
+def _explain(response: Any) -> ApiServerError:
+    try:
+        message = json.loads(response.data)["message"]
+    except (TypeError, ValueError, KeyError):
+        message = f"HTTP {response.status} {response.reason}"
+    # An unknown field or a wrong type in an applied object is reported as a 500.
+    if response.status in (400, 403, 422) or "failed to create typed patch object" in message:
+        return ApiRefused(message)
+    return {404: ApiNotFound, 409: ApiConflict}.get(response.status, ApiServerError)(message)

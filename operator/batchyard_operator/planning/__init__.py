@@ -1,0 +1,1 @@
+"""Works out from the resources which models and pools there should be."""

@@ -1,0 +1,1 @@
+"""Decides how many replicas each stage has, and where they run."""

@@ -1,0 +1,1 @@
+"""Derives each resource's status, and writes it."""
