@@ -1,4 +1,4 @@
-"""The order in which a call on CUDA uses its streams, played through on the CPU."""
+"""Checks the order in which a call on CUDA uses its streams, with fake streams on the CPU."""
 
 from contextlib import contextmanager, nullcontext
 
@@ -57,13 +57,13 @@ def test_copies_have_their_own_stream_and_half_precision_stays_on_the_device(mon
         "to cuda on copy",
         "compute waits for copy",
         "torch.float16 on compute",
-        "copy waits for compute",
+        "the host waits for compute",
         "to cpu on copy",
         "the host waits for copy",
     ]
 
 
-def test_after_an_error_the_next_copy_waits_for_the_kernels_that_were_started(monkeypatch):
+def test_after_an_error_the_host_waits_for_the_kernels_that_were_started(monkeypatch):
     with FakeCuda(monkeypatch) as fake, pytest.raises(ZeroDivisionError):
         devices.Cuda(torch.float16).call(lambda x: 1 / 0, {"x": np.ones(2)}, nullcontext())
-    assert fake.events[-1] == "copy waits for compute"
+    assert fake.events[-1] == "the host waits for compute"

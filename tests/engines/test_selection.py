@@ -136,7 +136,7 @@ def test_builds_run_one_at_a_time_and_only_one_that_has_begun_outlives_its_model
         assert (weights(), evicted.optimizing, waiting.optimizing) == (None, False, True)
         with pytest.raises(ModelError, match="closed"):
             answer(evicted)
-        running.start().close()  # a reload joins the same build
+        running.start().close()  # A reload joins the same export.
         assert len(builders(psutil.Process())) == 1
 
         crowded, newcomer = DiskStore(running.store.root, limit=1), running.store.downloads / ("1" * 24)

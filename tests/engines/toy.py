@@ -1,4 +1,4 @@
-"""A network whose checkpoint is one word, which says how it behaves when exported."""
+"""Defines a toy network. Its checkpoint is one word, which says how it behaves when it is exported."""
 
 import time
 
@@ -12,7 +12,7 @@ from batchyard.sources.store import DiskStore
 
 
 class Checkpoint:
-    """It lies in the store, as a download does."""
+    """A toy checkpoint, which is kept in the store as a download is."""
 
     def __init__(self, folder, behaviour, name="toy", limit=None):
         self.store = DiskStore(folder / "cache", limit)
@@ -34,6 +34,10 @@ class Toy(torch.nn.Module):
         self.behaviour = (path / "behaviour").read_text()
         self.gate = path / ".open"
         self.weight = torch.nn.Parameter(torch.tensor(2.0))
+        if self.behaviour == "large":  # Its weights fit in float16, and its output does not.
+            self.layer = torch.nn.Linear(1, 1)
+            torch.nn.init.constant_(self.layer.weight, 40_000)
+            torch.nn.init.constant_(self.layer.bias, 40_000)
 
     def forward(self, x):
         tracing = torch.jit.is_tracing()
@@ -42,8 +46,10 @@ class Toy(torch.nn.Module):
         while tracing and self.behaviour == "gated" and not self.gate.exists():
             time.sleep(0.05)
         y = x.sum(1) * self.weight
+        if self.behaviour == "large":
+            y = y + self.layer(x[:, :1])[:, 0]
         if self.behaviour == "size-bound":
-            y = y / int(x.shape[1])  # a trace keeps the size that it saw
+            y = y / int(x.shape[1])  # A trace keeps the size that it saw.
         if self.behaviour == "slower" and tracing:
             y = y + (torch.ones(500_000) * y.sum()).cumsum(0).sin().sum() * 1e-20
         if self.behaviour == "faster" and not tracing:

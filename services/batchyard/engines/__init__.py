@@ -1,4 +1,5 @@
-"""What runs a built-in model's networks. Only this package uses ONNX Runtime.
+"""Runs the networks of built-in models on torch or ONNX Runtime.
 
-Nothing here knows about tasks: a `Recipe` names the module that builds the networks.
+This package knows nothing about tasks: a `Recipe` names the module that builds the networks. Start reading at
+`selection.py`, which chooses a model's engine.
 """

@@ -1,4 +1,4 @@
-"""Whether one engine's outputs pass for another's."""
+"""Checks that one engine's outputs are close enough to another's."""
 
 from collections.abc import Sequence
 
@@ -9,11 +9,14 @@ from batchyard.engines.interface import Tensors
 TOLERANCES = {"float32": 2e-4, "float16": 1e-2, "bfloat16": 5e-2}
 """The largest difference allowed, as a share of a call's largest output."""
 INT8_TOLERANCE = 0.3
-"""Rounding moves every value, so this bounds the error's length over all calls, against the outputs'."""
+"""The largest norm of the error over all calls, as a share of the outputs' norm.
+
+int8 rounding moves every value, so a bound on single values would be too strict.
+"""
 
 
 def differing(calls: Sequence[tuple[Tensors, Tensors]], precision: str) -> str | None:
-    """The name of an output that is not close enough. Each call has what was found, and what is right."""
+    """Return the name of an output that differs too much. Each call is a pair of (found, expected)."""
     for name in calls[0][1]:
         pairs = [(found[name], right[name]) for found, right in calls]
         if any(found.shape != right.shape for found, right in pairs):

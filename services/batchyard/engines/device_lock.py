@@ -1,4 +1,4 @@
-"""The lock that gives one call at a time the use of a network, and the time that threads spend behind it."""
+"""Gives one call at a time the use of a network, and measures how long each thread waits for it."""
 
 import threading
 import time

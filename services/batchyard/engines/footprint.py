@@ -1,4 +1,4 @@
-"""How much memory a model's weights take, told from their files without reading them."""
+"""Estimates the memory that a model's weights need, from the sizes and headers of their files."""
 
 import itertools
 import json
@@ -16,11 +16,11 @@ WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 _HEADER_BYTES = 100_000_000
 _MOST_FILES = 2000
 _UNUSED = re.compile(r"(^|\.)(decoder|cls|pooler|lm_\w+|mlm\w*|embed_out|vocab_\w+|\w+_predictions)\.")
-"""Parts that were saved for training, and that a task may leave out."""
+"""Matches the names of weights that were saved for training, and that a task may not load."""
 
 
 def least_bytes(folder: Path, precision: str, unused: tuple[str, ...] = ()) -> int:
-    """Errs low, and counts nothing for a damaged file: its load says what is wrong with it."""
+    """Return a lower bound on the weights' size. A damaged file counts as 0, and its load fails later."""
     size, width = 0, WIDTHS[precision]
     for name in preferred_weights(file.name for file in folder.glob("*model*")):
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
@@ -32,7 +32,7 @@ def least_bytes(folder: Path, precision: str, unused: tuple[str, ...] = ()) -> i
 
 
 def guess_bytes(folder: Path) -> int:
-    """For a custom model: the files of whichever format has the most, as a folder often holds several."""
+    """Estimate a custom model's size. A folder often holds several formats, so only the largest counts."""
     sizes = Counter[str]()
     for file in itertools.islice(_walk(folder), _MOST_FILES):
         if file.suffix in WEIGHT_SUFFIXES:
@@ -42,7 +42,7 @@ def guess_bytes(folder: Path) -> int:
 
 
 def _walk(folder: Path) -> Iterator[Path]:
-    """Nearest first, and without listing a huge folder to its end."""
+    """Yield a folder's entries breadth first, and lazily, so that a huge folder is never fully listed."""
     folders = deque([folder])
     while folders:
         with suppress(OSError), os.scandir(folders.popleft()) as entries:
@@ -65,6 +65,6 @@ def _count_values(file: Path, unused: tuple[str, ...]) -> int:
 
 
 def _guess_values(pickle: Path) -> int:
-    """A pickle's contents are not known until it is read, so it is taken for float32."""
+    """Estimate the number of weights in a pickle, which has no header, by assuming float32."""
     config = json.loads(pickle.with_name("config.json").read_bytes())
     return pickle.stat().st_size // 4 // (3 if config.get("is_encoder_decoder") else 1)

@@ -1,4 +1,4 @@
-"""What an engine is made from, and what it does."""
+"""Defines the `Engine` interface, and the `Recipe` that an engine's networks are built from."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ if TYPE_CHECKING:
     import torch
 
 Tensors = dict[str, NDArray[Any]]
-"""One call's inputs or outputs. The first dimension of each counts items."""
+"""The inputs or outputs of one call, by name. The first dimension of each array is the batch."""
 
 
 class Engine(Protocol):
     concurrency: int
-    """How many calls of `run` may be made at once."""
+    """The number of calls of `run` that may be in progress at once."""
     memory_bytes: int
 
     @property
@@ -29,14 +29,14 @@ class Engine(Protocol):
 
     @property
     def is_warming(self) -> bool:
-        """Whether it is making itself faster in the background."""
+        """Return whether the engine is still compiling in the background."""
 
     def run(self, network: str, inputs: Tensors) -> Tensors: ...
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to build a checkpoint's networks, in a form that can be handed to another process."""
+    """Describes how to build a checkpoint's networks, in a form that can be sent to another process."""
 
     module: str
     """The import name of a module with `load(path, trusted, precision)` and `samples(path, trusted)`."""
@@ -52,6 +52,7 @@ class Recipe:
     def samples(self) -> Mapping[str, list[Tensors]]:
         """Return made-up inputs for each network.
 
-        One that can be exported has a sample to trace, a lone item, and others. Each size that can vary does.
+        A network that can be exported has at least three samples. The first is traced, the second holds a
+        single item, and the rest check the export. Every size that can vary differs between them.
         """
         return dict(importlib.import_module(self.module).samples(self.path, self.trusted))

@@ -1,6 +1,6 @@
-"""Readies the large native libraries for their import, while other threads go on answering.
+"""Prepares the import of large native libraries, so that other threads keep serving meanwhile.
 
-Python holds the GIL while it links an extension, which for these takes up to a second from a cold disk.
+Python holds the GIL while it links an extension, which takes up to a second for these from a cold disk.
 """
 
 import ctypes
@@ -19,9 +19,10 @@ _TRANSFORMERS = threading.RLock()
 
 @contextmanager
 def using_transformers() -> Iterator[None]:
-    """Its lazy imports fail when two threads make them, and a load patches torch for the whole process.
+    """Give one thread at a time the use of transformers, and collect garbage less often meanwhile.
 
-    Garbage is seldom collected meanwhile. An import leaves none, and would spend a sixth of its time on that.
+    The library's lazy imports fail when two threads make them, and a load patches torch for the whole
+    process. An import leaves no garbage, yet would spend a sixth of its time in the collector.
     """
     with _TRANSFORMERS:
         before = gc.get_threshold()
@@ -34,7 +35,7 @@ def using_transformers() -> Iterator[None]:
 
 @cache
 def link_torch() -> None:
-    """As torch does it, but by a foreign call, which lets the GIL go. The import reports any failure."""
+    """Link torch's libraries through ctypes, which releases the GIL. `import torch` reports any failure."""
     link, folder = ctypes.CDLL(None).dlopen, _folder("torch") / "lib"
     link.restype = ctypes.c_void_p
     if link(bytes(folder / "libtorch_global_deps.so"), os.RTLD_NOW | os.RTLD_GLOBAL):
@@ -43,7 +44,7 @@ def link_torch() -> None:
 
 @cache
 def read_onnxruntime() -> None:
-    """Into the page cache. It is all one extension, which must not be linked without the GIL."""
+    """Read ONNX Runtime into the page cache. It is one extension, which must be linked under the GIL."""
     for library in _folder("onnxruntime").glob("capi/onnxruntime_pybind11_state*.so"):
         with library.open("rb") as file:
             while file.read(2**20):

@@ -1,4 +1,4 @@
-"""Picks a model's engine, and under `engine: auto` swaps in a faster one while it serves."""
+"""Chooses a model's engine, and under `engine: auto` switches to a faster one while the model serves."""
 
 import logging
 import threading
@@ -21,10 +21,10 @@ _EXPORTED = ("auto", "float32"), ("onnx", "float32"), ("onnx", "int8")
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """What a model is to run on. Asking it anything imports no model library."""
+    """Holds the settings that decide a model's engine. None of its methods imports a model library."""
 
     name: str
-    """The model's, for the log."""
+    """The model's name, which is used in log lines."""
     recipe: Recipe
     device: str
     engine: str
@@ -32,11 +32,11 @@ class EngineConfig:
     threads: int
     store: DiskStore
     max_memory: int | None = None
-    """Of the cache that the model shares."""
+    """The memory budget of the model cache, in bytes."""
 
     @property
     def dtype(self) -> str:
-        """The precision to load in. On a GPU, the warm-up may replace `auto`'s choice with a wider one."""
+        """Return the precision to load in. On a GPU, warm-up may replace `auto`'s choice with a wider one."""
         if self.precision != "auto":
             return self.precision
         return "float16" if self.device == "cuda" else "float32"
@@ -47,7 +47,7 @@ class EngineConfig:
 
     @property
     def remedy(self) -> str:
-        """For a model that needs ONNX Runtime, and cannot have it."""
+        """Return the advice for a user whose model needs ONNX Runtime and cannot run on it."""
         return "leave out precision int8" if self.precision == "int8" else "use engine auto or torch"
 
     @cached_property
@@ -56,7 +56,7 @@ class EngineConfig:
         return ExportRequest(self.recipe, self.store, export_folder, self.threads, self.dtype)
 
     def usable_export(self) -> ExportResult | None:
-        """The verdict on an earlier build, if the model would start on that build."""
+        """Return the result of an earlier export, if the model can start on that export."""
         result = self.export_request.export_folder.result() if self.may_export else None
         if result is None:
             return None
@@ -65,7 +65,13 @@ class EngineConfig:
 
 
 class EngineSelector:
-    """A loaded model's engine. `engine` is the one to use now, so read it again for each call."""
+    """Owns the engine of one loaded model, and replaces it when a faster one is ready.
+
+    Under `engine: auto` on a CPU, a model starts on an earlier ONNX export if there is one. Otherwise it
+    starts on torch and queues an export, and the export thread switches `engine` if the graph proves correct
+    and faster. Any thread may read `engine`, and must read it again for each call. A lock orders the switch
+    against `close`, so that a closed model never gets a new engine.
+    """
 
     engine: Engine
 
@@ -93,7 +99,7 @@ class EngineSelector:
         return self._is_exporting or self.engine.is_warming
 
     def close(self) -> None:
-        """Returns at once. The weights go as soon as no call is using them."""
+        """Drop the engine without waiting. Its weights are freed when the last call that uses them ends."""
         with self._lock:
             self.engine = _Closed(self.engine.name)
             if self._is_exporting:
@@ -102,7 +108,7 @@ class EngineSelector:
         self._export_hold.close()
 
     def _reopen(self) -> Engine | None:
-        """Takes up an earlier build, or throws it away if it has been damaged."""
+        """Open an earlier export, or delete it if it is damaged."""
         if result := self._config.usable_export():
             try:
                 return self._onnx(result)
@@ -138,7 +144,7 @@ class EngineSelector:
             elif self._is_exporting:
                 engine = self._onnx(result)
                 with self._lock:
-                    if not self._is_exporting:  # closed meanwhile
+                    if not self._is_exporting:  # The model was closed meanwhile.
                         return
                     self.engine = engine
                 log.info("%s now runs on ONNX Runtime, in %d%% of the CPU time", name, 100 / result.speedup)
@@ -147,7 +153,7 @@ class EngineSelector:
         finally:
             self._is_exporting = False
 
-    # Each library is imported when it is chosen: a start from a kept build never pays for torch.
+    # Each library is imported only when it is chosen, so a start from an export never imports torch.
 
     def _torch(self) -> Engine:
         config = self._config

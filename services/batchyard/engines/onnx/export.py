@@ -1,4 +1,4 @@
-"""Exports networks to ONNX, and judges the result against eager torch."""
+"""Exports networks to ONNX, and compares the graphs' answers and speed with eager torch."""
 
 import time
 import warnings
@@ -27,7 +27,7 @@ Calls = Sequence[tuple[str, Tensors]]
 def build(
     recipe: Recipe, draft: ExportFolder, threads: int, precision: str, reserve: Callable[[int], None]
 ) -> ExportResult:
-    """`reserve` is given the size of the graphs before they are written."""
+    """Export each network into `draft`. `reserve` gets the graphs' size before they are written."""
     networks, samples = recipe.load(), recipe.samples()
     eager = EagerEngine(networks, "cpu", "float32", threads=1)
     reserve(eager.memory_bytes)
@@ -47,7 +47,7 @@ def build(
 
 
 class _Positional(torch.nn.Module):
-    """The tracer passes and takes tensors by position."""
+    """Wraps a network for the tracer, which passes and takes tensors by position."""
 
     def __init__(self, network: torch.nn.Module, inputs: Sequence[str]) -> None:
         super().__init__()
@@ -70,13 +70,13 @@ def _export(network: torch.nn.Module, samples: Sequence[Tensors], outputs: list[
             output_names=outputs,
             dynamic_axes={**_varying_axes(samples), **{name: {0: "items"} for name in outputs}},
             opset_version=18,
-            dynamo=False,  # the tracer exports several times sooner, and its graph runs faster
+            dynamo=False,  # The tracer exports several times sooner, and its graph runs faster.
         )
 
 
 @contextmanager
 def _plain_attention(network: torch.nn.Module) -> Iterator[None]:
-    """torch's fused attention is exported with a search for NaN in every layer, which slows long texts."""
+    """Use unfused attention, since the fused form exports with a slow check for NaN in every layer."""
     children: list[Any] = list(network.children())
     models = [child for child in children if hasattr(child, "set_attn_implementation")]
     before = [model.config._attn_implementation for model in models]
@@ -88,7 +88,7 @@ def _plain_attention(network: torch.nn.Module) -> Iterator[None]:
 
 
 def _varying_axes(samples: Sequence[Tensors]) -> Mapping[str, Mapping[int, str]]:
-    """Axes whose sizes agree in every sample get one name, which lets the runtime simplify the graph."""
+    """Name the dynamic axes. Those that always agree share a name, so the runtime can simplify more."""
     labels: dict[tuple[int, ...], str] = {}
     axes: dict[str, dict[int, str]] = {}
     for name in samples[0]:
@@ -113,7 +113,7 @@ def _find_fault(eager: Engine, exported: Engine, calls: Calls, precision: str) -
 
 
 def _speedup(eager: Engine, exported: Engine, calls: Calls) -> float:
-    """Compares CPU time, which holds steady while the machine is busy serving."""
+    """Return torch's CPU time over the export's. Unlike wall time, it is steady on a busy machine."""
     rounds: list[list[float]] = []
     while len(rounds) < TIMING_ROUNDS and np.sum(rounds) < TIMING_SECONDS:
         rounds.append([_cpu_seconds(engine, calls) for engine in (eager, exported)])

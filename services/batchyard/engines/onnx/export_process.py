@@ -16,12 +16,12 @@ from batchyard.errors import LoadError, describe
 from batchyard.sources.store import DiskStore
 
 BACKGROUND_NICENESS = 5
-"""Requests come first, but a server that is never idle needs the faster engine most."""
+"""The niceness of a background export. It is moderate, since a busy server needs the export most."""
 
 
 @dataclass(frozen=True)
 class ExportRequest:
-    """All that the builder's process is told."""
+    """Holds everything that the export process needs, and is passed to it as JSON."""
 
     recipe: Recipe
     store: DiskStore
@@ -31,12 +31,12 @@ class ExportRequest:
 
 
 def build(export_request: ExportRequest, *, background: bool) -> ExportResult:
-    """Waits for the export, unless another process has made it."""
+    """Run the export process and return its result, unless the export already exists."""
     if result := export_request.export_folder.result():
         return result
     niceness = BACKGROUND_NICENESS if background else 0
     arguments = [msgspec.json.encode(export_request, enc_hook=str).decode(), str(niceness)]
-    # The builder exits when this pipe closes, which it does however this process ends.
+    # The child exits when this pipe closes, which happens however this process ends.
     reader, writer = os.pipe()
     with os.fdopen(writer, "wb"), os.fdopen(reader, "rb") as parent_pipe:
         ended = subprocess.run(
@@ -79,7 +79,7 @@ def _main(encoded: str, niceness: str) -> None:
 
 def _exit_with_parent(export_folder: ExportFolder, building: threading.Event) -> None:
     os.read(sys.stdin.fileno(), 1)
-    if building.is_set():  # otherwise the draft is another builder's
+    if building.is_set():  # Otherwise the draft belongs to another export process.
         export_folder.draft.clear()
     os._exit(2)
 

@@ -1,4 +1,4 @@
-"""Runs a process's background builds one at a time, however many models it loads and evicts."""
+"""Runs a process's background exports one at a time, however many models it loads and evicts."""
 
 import threading
 import time
@@ -12,13 +12,13 @@ from batchyard.errors import describe
 from batchyard.sources.store import EntryHold
 
 RETRY_SECONDS = 3600
-"""How long a build that failed is left alone."""
+"""The time after a failed export during which it is not tried again."""
 
 Listener = Callable[[ExportResult], None]
 
 
 @dataclass
-class _Job:
+class _ExportJob:
     export_request: ExportRequest
     files: EntryHold
     listeners: list[Listener] = field(default_factory=list)
@@ -26,22 +26,30 @@ class _Job:
 
 
 class ExportQueue:
+    """Holds the pending exports, and runs them in order on one thread.
+
+    Any thread may add or withdraw a request. Requests for the same folder share one export, and the
+    checkpoint is protected from pruning until that export ends.
+    """
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._jobs: dict[Path, _Job] = {}
+        self._jobs: dict[Path, _ExportJob] = {}
         self._failures: dict[Path, tuple[float, ExportResult]] = {}
         self._working = False
 
     def failure(self, export_request: ExportRequest) -> ExportResult | None:
-        """How the same build ended, if it failed lately."""
+        """Return the result of the same export, if it failed within `RETRY_SECONDS`."""
         when, result = self._failures.get(export_request.export_folder.folder, (0, None))
         return result if time.monotonic() < when + RETRY_SECONDS else None
 
     def add(self, export_request: ExportRequest, listener: Listener) -> None:
-        """The listener is called on another thread, and must not raise."""
+        """Queue an export. The listener gets its result on the export thread, and must not raise."""
         files = export_request.store.hold(export_request.recipe.path)
         with self._lock:
-            job = self._jobs.setdefault(export_request.export_folder.folder, _Job(export_request, files))
+            job = self._jobs.setdefault(
+                export_request.export_folder.folder, _ExportJob(export_request, files)
+            )
             job.listeners.append(listener)
             if not self._working:
                 threading.Thread(target=self._work, name="optimize", daemon=True).start()
@@ -50,8 +58,11 @@ class ExportQueue:
             files.close()
 
     def withdraw(self, export_request: ExportRequest, listener: Listener) -> None:
-        """A build that nobody awaits is dropped, unless it has begun: a model that is often evicted would
-        otherwise never get one."""
+        """Remove a listener, and drop the export if it has no listener left and has not started.
+
+        An export that has started runs to its end. Otherwise a model that is often evicted would never get
+        one.
+        """
         with self._lock:
             job = self._jobs.get(export_request.export_folder.folder)
             if job and listener in job.listeners:
@@ -64,14 +75,14 @@ class ExportQueue:
         while job := self._next():
             self._run(job)
 
-    def _next(self) -> _Job | None:
+    def _next(self) -> _ExportJob | None:
         with self._lock:
             if job := next(iter(self._jobs.values()), None):
                 job.running = True
             self._working = job is not None
             return job
 
-    def _run(self, job: _Job) -> None:
+    def _run(self, job: _ExportJob) -> None:
         folder = job.export_request.export_folder.folder
         try:
             result = build(job.export_request, background=True)

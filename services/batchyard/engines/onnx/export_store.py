@@ -1,4 +1,4 @@
-"""Where built engines are kept, so that a checkpoint is exported once."""
+"""Stores ONNX exports in the downloads folder, so that each checkpoint is exported once."""
 
 import hashlib
 import importlib.metadata
@@ -17,21 +17,21 @@ from batchyard.engines.interface import Recipe
 from batchyard.sources.store import DiskStore, folder_size, publish
 
 _FORMAT = 2
-"""Raise it when the export changes, so that earlier builds are left behind."""
+"""The version of the export. Increase it when the export changes, so that older ones are not used."""
 _LIBRARIES = ("batchyard", "onnxruntime", "torch", "transformers")
 
 
 class ExportResult(msgspec.Struct, frozen=True, tag="verdict.1"):
-    """How the exported graphs compared with eager torch."""
+    """Records how the exported graphs compared with eager torch. It is stored as `verdict.json`."""
 
     fault: str | None = None
-    """Why they must not be used."""
+    """The reason why the graphs must not be used, or None if they are correct."""
     networks: tuple[str, ...] = ()
     speedup: float = 0.0
 
     @property
     def reason_to_skip(self) -> str | None:
-        """Why `engine: auto` should stay with torch."""
+        """Return the reason why `engine: auto` should stay on torch, or None if it should switch."""
         if self.fault or self.speedup > 1:
             return self.fault
         return f"ONNX Runtime is no faster ({self.speedup:.2f}x)"
@@ -39,7 +39,7 @@ class ExportResult(msgspec.Struct, frozen=True, tag="verdict.1"):
 
 @dataclass(frozen=True)
 class ExportFolder:
-    """The folder of one build. It appears whole, by a rename, or not at all."""
+    """Locates the files of one export. The folder appears whole, through a rename, or not at all."""
 
     folder: Path
 
@@ -67,7 +67,7 @@ class ExportFolder:
             return None
 
     def publish(self, result: ExportResult) -> None:
-        """Makes the draft the build. Call it while the store lets us write it."""
+        """Rename the draft to the final folder. The caller must hold the store's write lock for it."""
         if result.fault:
             self.draft.clear()
         self.draft.folder.mkdir(exist_ok=True)
@@ -80,12 +80,12 @@ class ExportFolder:
 
 
 def fingerprint(recipe: Recipe, precision: str = "float32") -> str:
-    """Changes with anything that could change the graphs: the files, our networks and the libraries."""
+    """Return a hash of all that could change the graphs: the files, our networks and the libraries."""
     facts: list[object] = [_code(recipe.module), recipe.trusted, precision]
     for file in sorted(recipe.path.rglob("*")):
         name = file.relative_to(recipe.path)
         if file.is_file() and not any(part.startswith(".") for part in name.parts):
-            stat = file.stat()  # hashing the weights would take longer than loading them
+            stat = file.stat()  # Hashing the weights would take longer than loading them.
             facts.append((str(name), str(file.resolve()), stat.st_size, stat.st_mtime_ns))
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
 

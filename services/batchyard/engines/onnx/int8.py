@@ -1,7 +1,7 @@
-"""Turns a graph's matrix products with weights into int8 ones. Convolutions stay in float32, which is faster.
+"""Quantizes a graph's matrix products to int8. Convolutions stay in float32, which is faster for them.
 
-Each token gets a scale of its own. ONNX Runtime's quantizer gives a whole call one, and an answer would then
-depend on the other callers' texts.
+Each token gets its own scale. ONNX Runtime's quantizer uses one scale for a whole call, and an answer would
+then depend on the other callers' texts.
 """
 
 import shutil
@@ -15,7 +15,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from batchyard.engines.interface import Tensors
 
 WEIGHT_LEVELS = 63
-"""On each side of zero. With 127, sums overflow on an x86 CPU that lacks VNNI."""
+"""The number of weight levels on each side of zero. With 127, sums overflow on x86 without VNNI."""
 _CONSTANTS: Tensors = {
     "int8/step": np.array(1 / 127, np.float32),
     "int8/zero": np.array(128, np.uint8),
@@ -25,7 +25,7 @@ _CONSTANTS: Tensors = {
 
 
 def quantize(file: Path) -> None:
-    """In place. The file's folder holds nothing else."""
+    """Quantize a graph in place. Its folder is rewritten, and must hold nothing else."""
     model = onnx.load(file)
     graph = model.graph
     matrices = {
@@ -54,7 +54,7 @@ def quantize(file: Path) -> None:
     file.parent.mkdir()
     data = file.with_suffix(".int8-weights")
     onnx.save(model, file, save_as_external_data=True, location=data.name)
-    if data.exists():  # it is written for its owner alone
+    if data.exists():  # onnx makes this file readable by its owner alone.
         shutil.copymode(file, data)
 
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime on a CPU.
+"""Runs exported graphs with ONNX Runtime on a CPU.
 
 Calls that overlap get one thread each, because no core then waits for another. A lone call gets every core.
 """
@@ -15,11 +15,11 @@ from batchyard.engines.interface import Tensors
 from batchyard.sources.store import folder_size
 
 OVERLAP_SECONDS = 0.5
-"""How long after calls have overlapped we expect them to do so again."""
+"""The time after an overlap during which new calls are expected to overlap too."""
 SECOND_COPY_BYTES = 256 * 2**20
-"""A session holds its own copy of the weights. Above this size, all calls share one session's threads."""
+"""The largest network that gets a second session, which holds its own copy of the weights."""
 SECOND_COPY_SHARE = 0.25
-"""They do so too if both copies would take more than this share of the cache."""
+"""The largest share of the model cache that both copies together may take."""
 
 
 class OnnxEngine:
@@ -28,9 +28,8 @@ class OnnxEngine:
 
     def __init__(self, graphs: Mapping[str, Path], threads: int, max_memory: int | None = None) -> None:
         self.concurrency = threads
-        sizes = {
-            name: folder_size(graph.parent) for name, graph in graphs.items()
-        }  # large weights lie beside it
+        # The whole folder counts, because large weights are stored beside the graph.
+        sizes = {name: folder_size(graph.parent) for name, graph in graphs.items()}
         copies = count_copies(sizes, threads, max_memory)
         self.memory_bytes = sum(sizes[name] * copies[name] for name in graphs)
         self._networks = {name: _Network(graph, threads, copies[name] > 1) for name, graph in graphs.items()}
@@ -41,7 +40,7 @@ class OnnxEngine:
 
 
 def count_copies(sizes: Mapping[str, int], threads: int, max_memory: int | None) -> dict[str, int]:
-    """How many sessions each network gets."""
+    """Return the number of sessions that each network gets."""
     has_room = max_memory is None or 2 * sum(sizes.values()) <= max_memory * SECOND_COPY_SHARE
     return {
         name: 2 if threads > 1 and has_room and size <= SECOND_COPY_BYTES else 1
@@ -50,7 +49,7 @@ def count_copies(sizes: Mapping[str, int], threads: int, max_memory: int | None)
 
 
 class CallOverlap:
-    """Knows whether calls have overlapped lately."""
+    """Tracks whether calls have overlapped recently. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -72,14 +71,15 @@ class CallOverlap:
 
 
 CALL_OVERLAP = CallOverlap()
-"""Of all models, since they share the cores. Opening a session takes one, and counts as a call."""
+"""One tracker serves all models, since they share the cores. Opening a session counts as a call."""
 
 
 class _Network:
-    """If `two_sessions`, it has a session for crowded calls and one for lone calls.
+    """Runs one graph. With `two_sessions`, overlapping calls and lone calls each have their own session.
 
-    It opens the one that suits now, and the other once calls that wanted it have taken as long as opening
-    does. So a load does not wait for it, and a model that is soon evicted never pays for it.
+    Only the session that suits the current load is opened at first. The other is opened in the background,
+    once the calls that wanted it have taken as long as opening does. So a load does not wait for it, and a
+    model that is soon evicted never pays for it.
     """
 
     def __init__(self, graph: Path, threads: int, two_sessions: bool) -> None:
@@ -90,10 +90,10 @@ class _Network:
         self._sessions = (
             {overlapping: self._first} if two_sessions else dict.fromkeys((False, True), self._first)
         )
-        self._inputs = [each.name for each in self._first.get_inputs()]  # the export drops unused ones
+        self._inputs = [each.name for each in self._first.get_inputs()]  # The export drops unused inputs.
         self._outputs = [each.name for each in self._first.get_outputs()]
         self._seconds_until_second = time.perf_counter() - started
-        self._opening_second = threading.Lock()  # taken once, and never released
+        self._opening_second = threading.Lock()  # This lock is taken once, and never released.
 
     def run(self, inputs: Tensors, overlapping: bool) -> Tensors:
         session, started = self._sessions.get(overlapping, self._first), time.perf_counter()
@@ -101,7 +101,7 @@ class _Network:
         if overlapping not in self._sessions:
             self._seconds_until_second -= time.perf_counter() - started
             if self._seconds_until_second <= 0 and self._opening_second.acquire(blocking=False):
-                # Not a daemon: one that is ended inside ONNX Runtime aborts the process.
+                # A daemon thread that is ended inside ONNX Runtime would abort the process.
                 threading.Thread(
                     target=self._open_second, args=(overlapping,), name="second session", daemon=False
                 ).start()
@@ -111,19 +111,18 @@ class _Network:
         return _session(self._graph, 1 if overlapping else self._threads, spin=not overlapping)
 
     def _open_second(self, overlapping: bool) -> None:
-        with (
-            suppress(Exception),
-            CALL_OVERLAP.call(),
-        ):  # if the graph has been deleted, the one session serves on
+        # If the graph has been deleted, the first session keeps serving every call.
+        with suppress(Exception), CALL_OVERLAP.call():
             self._sessions[overlapping] = self._open(overlapping)
 
 
 def _session(graph: Path, threads: int, spin: bool) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    options.log_severity_level = 4  # errors are raised as well as logged
-    options.enable_mem_pattern = False  # it keeps a plan for each shape, and texts have thousands
+    options.log_severity_level = 4  # Errors are raised, so they need not be logged too.
+    # The pattern keeps a plan for each shape, and texts have thousands of shapes.
+    options.enable_mem_pattern = False
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
-    # Threads that spin on after a call take the cores from the other stages.
+    # Threads that keep spinning after a call would take the cores from the other stages.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])

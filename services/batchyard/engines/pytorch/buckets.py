@@ -12,9 +12,9 @@ _SHORTEST = 16
 
 class Bucket(NamedTuple):
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
-    """By input."""
+    """The padded shape of each input, by name."""
     adds_tokens: bool
-    """Some networks mind that, so calls that fill their bucket's length are checked apart from the rest."""
+    """Whether the call gets padding tokens. Those can change an answer, so such calls are checked apart."""
 
 
 def tokens_of(inputs: Tensors) -> int:
@@ -22,9 +22,9 @@ def tokens_of(inputs: Tensors) -> int:
 
 
 def bucket_of(inputs: Tensors, longest: int) -> Bucket | None:
-    """None if texts would grow past the `longest` that the network is known to take.
+    """Return a call's bucket, or None if padding would exceed the `longest` length known to be safe.
 
-    On a GPU, one position too many is an error that only a new process recovers from.
+    On a GPU, one position too many causes a device assert, which only a new process recovers from.
     """
     tokens = tokens_of(inputs)
     length = tokens and _length_for(tokens)
@@ -38,7 +38,7 @@ def bucket_of(inputs: Tensors, longest: int) -> Bucket | None:
 
 
 def fill(inputs: Tensors, bucket: Bucket) -> Tensors:
-    """Further tokens are masked, and further items repeat the last."""
+    """Pad a call to its bucket. Added tokens are masked, and added items repeat the last item."""
     filled = {}
     for name, shape in bucket.shapes:
         given = inputs[name]
@@ -53,6 +53,6 @@ def _power_of_two(count: int) -> int:
 
 
 def _length_for(tokens: int) -> int:
-    """16, 32, 64, 96, 128, 192, 256, 384, 512 and so on."""
+    """Round a length up to the next of 16, 32, 64, 96, 128, 192, 256, 384, 512 and so on."""
     length = max(_power_of_two(tokens), _SHORTEST)
     return length * 3 // 4 if 64 < tokens <= length * 3 // 4 else length

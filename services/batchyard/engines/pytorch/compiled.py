@@ -1,4 +1,4 @@
-"""`torch.compile`, one bucket of shapes at a time and in the background. Eager torch runs all other calls."""
+"""Compiles a model with `torch.compile` in the background, one bucket of shapes at a time."""
 
 import gc
 import logging
@@ -23,7 +23,7 @@ from batchyard.errors import describe
 log = logging.getLogger(__name__)
 
 CALLS_TO_COMPILE = 3
-"""A shape that comes once, as a detector's pictures may, is not worth a minute of CPU."""
+"""The calls that a bucket needs before it is compiled. A rare shape is not worth a minute of CPU."""
 MOST_BUCKETS = 64
 
 Key = tuple[str, Bucket]
@@ -31,6 +31,12 @@ CompileJob = Callable[["CompiledEngine"], None]
 
 
 class CompiledEngine:
+    """Runs a call compiled if its bucket of shapes is ready, and on eager torch otherwise.
+
+    Batch threads call `run`, and never wait for the compiler, which has its own thread. A bucket is used only
+    after its outputs have matched eager torch. If compilation fails, the model stays on eager torch.
+    """
+
     def __init__(self, eager: EagerEngine, model: str, recipe: Recipe, precision: str) -> None:
         self.concurrency, self.memory_bytes = eager.concurrency, eager.memory_bytes
         self._eager, self._model, self._precision = eager, model, precision
@@ -55,11 +61,11 @@ class CompiledEngine:
             try:
                 return self._run_compiled(network, inputs, bucket, self._eager.lock)
             except torch.OutOfMemoryError:
-                pass  # the call may fit without its padding
+                pass  # The call may fit without its padding.
             except Exception as error:
                 failure = describe(error)
         outputs = self._eager.run(network, inputs)
-        if failure:  # only now is it known that the inputs were not at fault
+        if failure:  # Eager torch succeeded, so the inputs were not at fault.
             self._give_up(failure)
         self._longest = max(self._longest, buckets.tokens_of(inputs))
         if bucket and self._is_due((network, bucket)):
@@ -71,9 +77,9 @@ class CompiledEngine:
         compile_ = partial(
             torch.compile,
             dynamic=False,
-            isolate_recompiles=True,  # or all models of one class would share the limit
+            isolate_recompiles=True,  # Otherwise all models of one class would share the limit.
             recompile_limit=2 * MOST_BUCKETS,
-            options={"compile_threads": 1},  # or it starts a process for each of the host's cores
+            options={"compile_threads": 1},  # Otherwise torch starts a process for each of the host's cores.
         )
         return {name: compile_(network) for name, network in self._eager.networks.items()}
 
@@ -83,7 +89,7 @@ class CompiledEngine:
         return {name: each[:items] for name, each in outputs.items()}
 
     def _is_due(self, key: Key, calls: int = 1) -> bool:
-        """Counts calls. It is true once for each bucket."""
+        """Count calls of a bucket, and return True exactly once, when it should be compiled."""
         with self._lock:
             if self._has_failed or self._scheduled == MOST_BUCKETS or self._calls[key] >= CALLS_TO_COMPILE:
                 return False
@@ -94,7 +100,7 @@ class CompiledEngine:
             return True
 
     def _warm(self, recipe: Recipe) -> None:
-        """Compiles each network for a lone item, before any has come."""
+        """Compile each network for a single item, before any request arrives."""
         for network, samples in recipe.samples().items():
             self._longest = max(self._longest, *map(buckets.tokens_of, samples))
             bucket = buckets.bucket_of(samples[1], self._longest)
@@ -103,7 +109,7 @@ class CompiledEngine:
 
     def _compile(self, network: str, inputs: Tensors, bucket: Bucket) -> None:
         expected = self._eager.run(network, inputs)
-        no_lock = nullcontext()  # so that no caller waits for the compiler
+        no_lock = nullcontext()  # No caller should wait for the compiler.
         padded = self._run_compiled(network, inputs, bucket, no_lock)
         found = {name: each[tuple(map(slice, expected[name].shape))] for name, each in padded.items()}
         if name := differing([(found, expected)], self._precision):
@@ -121,7 +127,7 @@ class CompiledEngine:
         _compile_queue().put((weakref.ref(self), job))
 
     def run_job(self, job: CompileJob) -> None:
-        """Called on the thread that compiles. It never raises."""
+        """Run one job on the compile thread. This method never raises."""
         try:
             if not self._has_failed:
                 job(self)
@@ -136,7 +142,7 @@ class CompiledEngine:
 
 @cache
 def _compile_queue() -> "queue.SimpleQueue[tuple[weakref.ref[CompiledEngine], CompileJob]]":
-    """One thread compiles for all models. The chores of one that has been evicted are dropped."""
+    """Start the one thread that compiles for all models. It drops the jobs of evicted models."""
     jobs: queue.SimpleQueue[tuple[weakref.ref[CompiledEngine], CompileJob]] = queue.SimpleQueue()
 
     def run_job(reference: weakref.ref[CompiledEngine], job: CompileJob) -> None:
@@ -147,7 +153,7 @@ def _compile_queue() -> "queue.SimpleQueue[tuple[weakref.ref[CompiledEngine], Co
         while True:
             run_job(*jobs.get())
             if jobs.empty():
-                gc.collect()  # a model that was evicted meanwhile lies in the compiler's cycles
+                gc.collect()  # The compiler's reference cycles may hold a model that was evicted meanwhile.
 
     threading.Thread(target=work, name="compile", daemon=True).start()
     return jobs

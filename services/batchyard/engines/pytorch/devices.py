@@ -1,4 +1,4 @@
-"""Takes a call's arrays to the device, and its results back."""
+"""Copies a call's arrays to the device, runs the network, and copies the results back."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -10,7 +10,7 @@ from batchyard.engines.interface import Tensors
 
 Network = Callable[..., Mapping[str, torch.Tensor]]
 NetworkLock = AbstractContextManager[object]
-"""Held while a network runs, and not while tensors travel."""
+"""A lock that is held while a network runs, and not while its tensors are copied."""
 
 
 class Cpu:
@@ -33,9 +33,9 @@ class Cpu:
 
 
 class Cuda:
-    """All calls compute on the default stream, one behind another. Each thread copies on a stream of its own.
+    """Runs calls on a GPU, so that one batch's tensors are copied while another batch computes.
 
-    So with two execution slots, one batch's tensors travel while the other batch computes.
+    All calls compute in turn on the default stream. Each thread copies on its own stream.
     """
 
     concurrency = 2
@@ -52,7 +52,8 @@ class Cuda:
     @torch.inference_mode()
     def call(self, network: Network, inputs: Tensors, lock: NetworkLock) -> Tensors:
         copying, computing = _copy_stream(), torch.cuda.default_stream()
-        with torch.cuda.stream(copying):  # torch keeps pinned buffers, and reuses one when its copy is over
+        # torch caches pinned buffers, and reuses one when its copy has finished.
+        with torch.cuda.stream(copying):
             pinned = {name: torch.from_numpy(each).pin_memory() for name, each in inputs.items()}
             arguments = {name: each.to("cuda", non_blocking=True) for name, each in pinned.items()}
         with lock:
@@ -60,7 +61,8 @@ class Cuda:
             try:
                 outputs = network(**{name: _cast(each, self.dtype) for name, each in arguments.items()})
                 outputs = {name: _cast(each, torch.float32) for name, each in outputs.items()}
-            finally:  # after an error too, or the arguments' memory could be reused while it is read
+            # Without this wait after an error, the arguments' memory could be reused while a kernel reads it.
+            finally:
                 computing.synchronize()
         with torch.cuda.stream(copying):
             results = {name: each.to("cpu", non_blocking=True) for name, each in outputs.items()}

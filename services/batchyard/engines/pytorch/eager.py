@@ -1,4 +1,4 @@
-"""Plain torch: ready as soon as the weights are read, and the measure for every other engine."""
+"""Runs networks on eager torch, which is ready first and is the reference for the other engines."""
 
 import itertools
 import logging
@@ -31,7 +31,7 @@ class EagerEngine:
         self.networks = torch.nn.ModuleDict(networks).eval().to(device)
         self.concurrency, self.precision = self.device.concurrency, precision
         self.lock = DeviceLock()
-        """Held while a network runs, since some change their own state as they do."""
+        """The lock is held while a network runs, since some networks change their own state as they run."""
         tensors = itertools.chain(self.networks.parameters(), self.networks.buffers())
         self.memory_bytes = sum(tensor.nbytes for tensor in tensors)
 

@@ -26,7 +26,7 @@ def warm_engine(name: str, recipe: Recipe, device: str, precision: str, threads:
         return engine
     wider = "bfloat16" if engine.device.has_bfloat16 else "float32"
     log.info("%s runs in %s, because its activations are too large for float16", name, wider)
-    del engine  # the device may not have room for both
+    del engine  # The device may not have room for both copies.
     return warm_engine(name, recipe, device, wider, threads)
 
 

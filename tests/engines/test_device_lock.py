@@ -1,0 +1,25 @@
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+from batchyard.engines import device_lock
+
+
+def test_a_threads_clock_stands_still_while_it_waits_for_the_device_and_not_while_it_uses_it(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(device_lock, "time", clock)
+
+    def wait_five_seconds():
+        clock.now += 5
+
+    def run_batch():
+        lock = device_lock.DeviceLock()
+        lock._lock = SimpleNamespace(acquire=wait_five_seconds, release=lambda: None)
+        started = device_lock.own_time()
+        with lock:
+            clock.now += 2
+        return device_lock.own_time() - started
+
+    started = device_lock.own_time()
+    with ThreadPoolExecutor(1) as other_thread:
+        assert other_thread.submit(run_batch).result() == 2
+    assert round(device_lock.own_time() - started) == 7
