@@ -8,7 +8,7 @@ from batchyard.settings import Settings
 from batchyard.tasks import loading
 
 
-def fetch(model: DeclaredModel, settings: Settings) -> loading.Fetched:
+def fetch(model: DeclaredModel, settings: Settings) -> loading.FetchedRevision:
     revision = revision_of(model.name, model.spec, model.spec.source)
     return loading.fetch(revision, settings, _no_files, weights=True)
 

@@ -111,7 +111,7 @@ def no_files(source: str):
 
 
 def load_model(revision: Revision, settings: Settings):
-    return loading.model_maker(loading.fetch(revision, settings, no_files, weights=True), settings)()
+    return loading.model_factory(loading.fetch(revision, settings, no_files, weights=True), settings)()
 
 
 def load_processor(revision: Revision, settings: Settings):
@@ -123,9 +123,9 @@ class Pipeline:
 
     def __init__(self, source: Path | str, settings: Settings, **fields) -> None:
         revision = revision_of(source, **fields)
-        self.checked = loading.check(revision, settings, no_files)
+        self.checked = loading.resolve(revision, settings, no_files)
         self.fetched = loading.fetch(revision, settings, no_files, weights=True)
-        self.model = loading.model_maker(self.fetched, settings)()
+        self.model = loading.model_factory(self.fetched, settings)()
         self.before, self.after = load_processor(revision, settings), load_processor(revision, settings)
         loading.warm(self.before)
 

@@ -78,7 +78,7 @@ class Server:
         if name not in self._residents:
             if len(self._residents) == self._room:
                 await self._evict()
-            make = loading.model_maker(self._fetched[name], self._settings)
+            make = loading.model_factory(self._fetched[name], self._settings)
             self._residents[name] = Resident(await asyncio.to_thread(make))
             self._loads[name] += 1
         self._residents.move_to_end(name)

@@ -18,7 +18,7 @@ from batchyard.authoring import Item, Processor, Request
 from batchyard.local.documents import DeclaredModel, from_yaml
 from batchyard.settings import Settings
 from batchyard.tasks import loading
-from batchyard.tasks.network_model import NetworkModel
+from batchyard.tasks.base.model import BuiltinModel
 from benchmarks import direct, stack
 from benchmarks.speed import workloads
 from benchmarks.speed.workloads import Workload
@@ -33,8 +33,8 @@ def main(name: str) -> None:
     (declared,) = from_yaml(stack.as_yaml(workload.resource).encode(), Path(), None)
     assert isinstance(declared, DeclaredModel)
     fetched = direct.fetch(declared, settings)
-    processor, model = loading.load_processor(fetched), loading.model_maker(fetched, settings)()
-    assert isinstance(model, NetworkModel)
+    processor, model = loading.load_processor(fetched), loading.model_factory(fetched, settings)()
+    assert isinstance(model, BuiltinModel)
     jobs = _text_jobs(workload, processor) if name == "text" else _image_jobs(workload, processor)
     while model.optimizing:
         time.sleep(0.1)
@@ -59,7 +59,7 @@ def _image_jobs(workload: Workload, processor: Processor) -> list[Job]:
     return [partial(decode, each.body) for each in workload.questions]
 
 
-def _keep_busy(model: NetworkModel, jobs: Iterator[Job], seconds: float) -> tuple[int, float]:
+def _keep_busy(model: BuiltinModel, jobs: Iterator[Job], seconds: float) -> tuple[int, float]:
     """How many items one execution slot ran, and how many a second."""
     count, started = 0, time.perf_counter()
     while time.perf_counter() < started + seconds:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchyard.engines.pytorch.buckets import bucket_of, fill
-from batchyard.tasks.batching import collate
+from batchyard.tasks.base.batching import collate
 
 
 def texts(*lengths):

@@ -27,7 +27,7 @@ def test_only_the_source_is_required():
     ],
 )
 def test_each_kind_of_source_is_taken(source, claim):
-    assert parse(source=source).claim == claim
+    assert parse(source=source).pvc == claim
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_a_pool_takes_what_it_leaves_out_from_the_defaults():
         "infer": {"resources": {"limits": {}}},
     }
     own = {"image": "", "idleSeconds": 300, "env": [{"name": "B"}], "infer": {"gpus": 1}}
-    pool = parse_pool(own).over(parse_pool(defaults))
+    pool = parse_pool(own).with_defaults(parse_pool(defaults))
     assert (pool.image, pool.idle_seconds, pool.as_written()["env"]) == (
         "a:1",
         300,
@@ -129,5 +129,5 @@ def test_a_pool_takes_what_it_leaves_out_from_the_defaults():
 @pytest.mark.parametrize(("own", "bounds"), [({"minReplicas": 6}, (6, 6)), ({"maxReplicas": 1}, (1, 1))])
 def test_a_default_bound_gives_way_to_the_resource(own, bounds):
     defaults = parse_pool({"preprocess": {"minReplicas": 2, "maxReplicas": 4}})
-    stage = parse_pool({"preprocess": own}).over(defaults).preprocess
+    stage = parse_pool({"preprocess": own}).with_defaults(defaults).preprocess
     assert (stage.min_replicas, stage.max_replicas) == bounds

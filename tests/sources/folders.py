@@ -26,7 +26,7 @@ def write(folder, files):
 
 
 def check(source, settings, read_files=no_files, custom=CUSTOM):
-    return loading.check(revision_of(source, custom=custom), settings, read_files)
+    return loading.resolve(revision_of(source, custom=custom), settings, read_files)
 
 
 def fetch(source, settings, read_files=no_files, custom=CUSTOM, weights=True):

@@ -12,9 +12,9 @@ import transformers
 
 from batchyard import Context, InvalidInput, Request
 from batchyard.errors import LoadError
-from batchyard.tasks.media import audio
-from batchyard.tasks.media.audio import read_audio
-from batchyard.tasks.whisper import WhisperProcessor, cut_segments
+from batchyard.tasks.audio.whisper import WhisperProcessor, cut_segments
+from batchyard.tasks.media import decode_audio
+from batchyard.tasks.media.decode_audio import read_audio
 from tests.checkpoints import photo
 from tests.published import WHISPER, folder
 
@@ -76,7 +76,7 @@ def test_common_formats_are_read_at_any_rate(format, subtype, rate, channels):
 )
 def test_what_phones_and_browsers_record_takes_the_ffmpeg_extra(kind, monkeypatch):
     assert_is_the_tone(read_audio(muxed(*kind), RATE))
-    monkeypatch.setattr(audio, "find_spec", lambda _: None)
+    monkeypatch.setattr(decode_audio, "find_spec", lambda _: None)
     with pytest.raises(InvalidInput, match="the ffmpeg extra"):
         read_audio(muxed(*kind), RATE)
 

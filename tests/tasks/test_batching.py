@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchyard.engines.pytorch.eager import EagerEngine
-from batchyard.tasks.batching import Limits, collate, cut_by_length, plan_calls, plan_fixed_calls
+from batchyard.tasks.base.batching import CallLimits, collate, cut_by_length, plan_calls, plan_fixed_calls
 from tests.checkpoints import TEXTS, Pipeline, photo, tiny_classifier, tiny_encoder
 
-LIMITS = Limits(padding=10, tokens=200, images=2)
+LIMITS = CallLimits(padding=10, tokens=200, images=2)
 
 
 @given(st.lists(st.integers(1, 300), min_size=1))

@@ -87,7 +87,7 @@ def test_code_is_read_again_only_when_nothing_holds_its_revision(tmp_path, setti
 
     def load():
         fetched = loading.fetch(revision, settings, no_files, weights=True)
-        return fetched, loading.model_maker(fetched, settings)()
+        return fetched, loading.model_factory(fetched, settings)()
 
     fetched, model = load()
     source(folder, "3")

@@ -20,7 +20,7 @@ BODY = 64 << 20
 
 @pytest.fixture(scope="module")
 def read():
-    with capped("from batchyard.tasks.media.pictures import read_image", "read_image(sent).size") as run:
+    with capped("from batchyard.tasks.media.decode_image import read_image", "read_image(sent).size") as run:
         yield run
 
 

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageCms
 
 from batchyard.errors import InvalidInput
 from batchyard.tasks.media import image_files
-from batchyard.tasks.media.pictures import read_image, read_sized_image
+from batchyard.tasks.media.decode_image import read_image, read_sized_image
 from tests.checkpoints import encoded, photo, picture
 from tests.tasks import pictures
 from tests.tasks.pictures import CAT, chunk, heic, icon, png, tiff
@@ -131,7 +131,7 @@ def test_damaged_metadata_leaves_nothing_in_the_log(tmp_path):
     script = """
 from pathlib import Path
 from batchyard.errors import InvalidInput
-from batchyard.tasks.media.pictures import read_image
+from batchyard.tasks.media.decode_image import read_image
 for name in ("scan", "photo"):
     try:
         print(read_image(Path(name).read_bytes()).size)
@@ -301,7 +301,7 @@ def test_srgb_and_unusable_profiles_change_no_bit(profile):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_a_very_large_photo_is_shrunk_and_still_upright_and_in_srgb(format, monkeypatch):
-    monkeypatch.setattr("batchyard.tasks.media.pictures.WORKING_PIXELS", 40_000)
+    monkeypatch.setattr("batchyard.tasks.media.decode_image.WORKING_PIXELS", 40_000)
     large = Image.fromarray(AS_STORED[6]).resize((320, 488), Image.Resampling.NEAREST)
     profile, expected = in_space("Adobe RGB")
     sent = saved(large, format, exif=exif(6), icc_profile=profile)
@@ -309,7 +309,7 @@ def test_a_very_large_photo_is_shrunk_and_still_upright_and_in_srgb(format, monk
 
 
 def test_a_huge_picture_is_shrunk_but_keeps_its_upright_size(monkeypatch):
-    monkeypatch.setattr("batchyard.tasks.media.pictures.WORKING_PIXELS", 10_000)
+    monkeypatch.setattr("batchyard.tasks.media.decode_image.WORKING_PIXELS", 10_000)
     shrunk, size = read_sized_image(encoded(picture(), "JPEG", exif=exif(6)))
     assert (size, shrunk.height < 451 / 3) == ((300, 451), True)
 

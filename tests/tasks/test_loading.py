@@ -7,7 +7,7 @@ import pytest
 
 from batchyard import hardware
 from batchyard.errors import LoadError
-from batchyard.tasks.loading import check, warm
+from batchyard.tasks.loading import resolve, warm
 from tests.checkpoints import (
     Pipeline,
     load_model,
@@ -64,7 +64,7 @@ def config(architecture, **more):
 )
 def test_the_task_comes_from_the_checkpoint_unless_given(stated, asked, task, embeds, tmp_path, settings):
     write_json(tmp_path / "config.json", stated)
-    checked = check(revision_of(tmp_path, task=asked), settings, no_files)
+    checked = resolve(revision_of(tmp_path, task=asked), settings, no_files)
     assert (checked.task, checked.embeds) == (task, embeds)
 
 
@@ -84,7 +84,7 @@ def test_the_task_comes_from_the_checkpoint_unless_given(stated, asked, task, em
 )
 def test_an_unsupported_checkpoint_is_told_what_is_supported(stated, asked, tmp_path, settings):
     write_json(tmp_path / "config.json", stated)
-    for load in (load_processor, load_model, partial(check, read_files=no_files)):
+    for load in (load_processor, load_model, partial(resolve, read_files=no_files)):
         with pytest.raises(LoadError, match=r"feature-extraction, .* object-detection, .* custom model"):
             load(revision_of(tmp_path, task=asked), settings)
 
@@ -145,7 +145,7 @@ for folder in sys.argv[1:]:
     assert load_processor(fetch(revision, Settings(), None, weights=True)).postprocess(Request(None), outputs)
 assert not {"torch", "transformers", "onnxruntime"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script, *folders], check=True)
+    subprocess.run([sys.executable, "-c", script, *folders], resolve=True)
 
 
 def test_first_loads_that_overlap_on_threads_all_succeed(tmp_path):
@@ -163,4 +163,4 @@ def load(folder):
 sizes = list(ThreadPoolExecutor(6).map(load, sys.argv[1:] * 2))
 assert all(sizes) and sizes[:3] == sizes[3:]
 """
-    subprocess.run([sys.executable, "-c", script, *folders], check=True, cwd=Path(__file__).parents[2])
+    subprocess.run([sys.executable, "-c", script, *folders], resolve=True, cwd=Path(__file__).parents[2])

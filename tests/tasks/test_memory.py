@@ -45,7 +45,7 @@ def test_a_kept_graph_is_estimated_as_one_copy_which_is_all_that_a_small_cache_g
     revision = roomy.fetched.revision
     settings = settings.model_copy(update={"max_memory": roomy.model.memory_bytes})
     fetched = loading.fetch(revision, settings, no_files, weights=True)
-    assert fetched.memory_bytes == loading.model_maker(fetched, settings)().memory_bytes
+    assert fetched.memory_bytes == loading.model_factory(fetched, settings)().memory_bytes
     assert fetched.memory_bytes == roomy.model.memory_bytes / 2
 
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchyard.errors import InvalidInput
-from batchyard.tasks.media.pictures import read_image
-from batchyard.tasks.media.wrappings import unwrap
+from batchyard.tasks.media.base64_input import unwrap
+from batchyard.tasks.media.decode_image import read_image
 from tests.checkpoints import encoded
 from tests.tasks import pictures
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import transformers
 
-from batchyard.tasks.resizing import Resizing, first_step_of
+from batchyard.tasks.vision.resizing import EarlyResize, early_resize_for
 from tests.checkpoints import picture
 
 SIZES = [(1280, 960), (961, 1279), (700, 700), (1500, 501), (1700, 400), (257, 300), (90, 60)]
@@ -23,8 +23,8 @@ SIZES = [(1280, 960), (961, 1279), (700, 700), (1500, 501), (1700, 400), (257, 3
 )
 def test_resizing_first_changes_no_pixel(kind, settings, is_taken):
     processor = getattr(transformers, f"{kind}ImageProcessorPil")(**settings)
-    first_step = first_step_of(processor)
-    assert isinstance(first_step, Resizing) == is_taken
+    first_step = early_resize_for(processor)
+    assert isinstance(first_step, EarlyResize) == is_taken
     for photo in map(picture().resize, SIZES):
         plain, short = (processor(images=each)["pixel_values"][0] for each in (photo, first_step(photo)))
         assert np.array_equal(plain, short)

@@ -10,7 +10,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 from batchyard.errors import InvalidInput, LoadError
-from batchyard.tasks.texts import Tokenizer
+from batchyard.tasks.text.tokenizer import Tokenizer
 from tests.checkpoints import TEXTS, Pipeline, least_cosine, photo, tiny_encoder, write_json
 
 FLAGS = ["cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"]

@@ -11,7 +11,7 @@ from batchyard import InvalidInput, Item, Request
 from batchyard.errors import LoadError
 from batchyard.messages import TRUNCATED
 from batchyard.tasks.networks import text_classifier
-from batchyard.tasks.texts import Tokenizer
+from batchyard.tasks.text.tokenizer import Tokenizer
 from tests.checkpoints import (
     TEXTS,
     WORDS,

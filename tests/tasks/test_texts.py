@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from batchyard import InvalidInput, Request
 from batchyard.messages import TRUNCATED
 from batchyard.settings import Settings
-from batchyard.tasks.media.text import read_text
-from batchyard.tasks.texts import MAX_CHARACTERS, Tokenizer
+from batchyard.tasks.media.decode_text import read_text
+from batchyard.tasks.text.tokenizer import MAX_CHARACTERS, Tokenizer
 from tests.checkpoints import Pipeline, photo, tiny_classifier, tiny_clip, tiny_encoder
 from tests.published import SIGLIP
 from tests.tasks.capped import capped
@@ -87,8 +87,8 @@ def test_a_very_long_word_is_split_as_sentencepiece_splits_all_of_it(sentencepie
 def tokenise(tmp_path_factory):
     folder = tiny_encoder(tmp_path_factory.mktemp("capped"))
     setup = f"""
-from batchyard.tasks.media.text import read_text
-from batchyard.tasks.texts import Tokenizer
+from batchyard.tasks.media.decode_text import read_text
+from batchyard.tasks.text.tokenizer import Tokenizer
 tokenizer = Tokenizer(Path({str(folder)!r}), 48, False)
 """
     with capped(setup, "len(tokenizer(read_text(sent))[0])") as run:

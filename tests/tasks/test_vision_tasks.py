@@ -12,8 +12,9 @@ import transformers
 from PIL import Image
 
 from batchyard.errors import InvalidInput, LoadError
-from batchyard.tasks import images, timm_files
-from batchyard.tasks.timm_import import spare_timm_torchvision
+from batchyard.tasks.checkpoints import timm_config
+from batchyard.tasks.checkpoints.timm_import import stub_torchvision_for_timm
+from batchyard.tasks.vision import features
 from tests.checkpoints import Pipeline, assert_same, encoded, photo, picture, tiny_classifier, write_json
 from tests.published import TIMM, folder, pinned
 
@@ -73,7 +74,7 @@ def test_timm_checkpoints_answer_as_they_do_with_torchvision(tmp_path, settings)
         subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE).stdout
     )
 
-    ours = [timm_files.TimmResizing(each)(one) for each in RESIZINGS for one in pictures]
+    ours = [timm_config.TimmTransform(each)(one) for each in RESIZINGS for one in pictures]
     for found, expected in zip(ours, np.load(tmp_path / "pixels.npz").values(), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-5)
     files = list(map(encoded, pictures))
@@ -84,7 +85,7 @@ def test_timm_checkpoints_answer_as_they_do_with_torchvision(tmp_path, settings)
 
 
 def test_only_timm_is_spared_torchvision_and_is_told_if_it_needs_it():
-    spare_timm_torchvision()
+    stub_torchvision_for_timm()
     import timm.data
 
     with pytest.raises(ImportError, match="needs torchvision"):
@@ -93,10 +94,10 @@ def test_only_timm_is_spared_torchvision_and_is_told_if_it_needs_it():
 
 
 def test_a_timm_checkpoint_says_when_timm_is_missing_and_may_name_its_own_labels(monkeypatch):
-    monkeypatch.setattr(timm_files, "find_spec", lambda _: None)
-    assert timm_files.labels({"num_classes": 2, "label_names": ["no", "yes"]}) == {"0": "no", "1": "yes"}
+    monkeypatch.setattr(timm_config, "find_spec", lambda _: None)
+    assert timm_config.labels({"num_classes": 2, "label_names": ["no", "yes"]}) == {"0": "no", "1": "yes"}
     with pytest.raises(LoadError, match="pip install --no-deps timm"):
-        timm_files.labels({"num_classes": 1000})
+        timm_config.labels({"num_classes": 1000})
 
 
 def tiny_detector(kind, folder):
@@ -142,11 +143,11 @@ def test_a_picture_that_resizing_leaves_no_rows_is_refused(tmp_path):
     }
     write_json(tmp_path / "preprocessor_config.json", resizing)
     with pytest.raises(InvalidInput, match="too narrow"):
-        images.ImageProcessor(tmp_path, False)(Image.new("RGB", (1000, 10)))
+        features.PixelExtractor(tmp_path, False)(Image.new("RGB", (1000, 10)))
 
 
 def test_an_encoder_with_no_pooler_gives_its_class_token(tmp_path, settings):
-    pixels = images.ImageProcessor(tiny_classifier(tmp_path), False)(picture())
+    pixels = features.PixelExtractor(tiny_classifier(tmp_path), False)(picture())
     theirs = transformers.AutoModelForImageClassification.from_pretrained(tmp_path).vit
     expected = theirs(torch.from_numpy(pixels)[None]).last_hidden_state[0, 0].tolist()
     assert_same(

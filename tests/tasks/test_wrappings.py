@@ -5,7 +5,7 @@ from urllib.parse import quote
 import pytest
 
 from batchyard.errors import InvalidInput
-from batchyard.tasks.media.wrappings import is_data_url, unwrap
+from batchyard.tasks.media.base64_input import is_data_url, unwrap
 from tests.checkpoints import encoded
 from tests.tasks.pictures import CAT
 

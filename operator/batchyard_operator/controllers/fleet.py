@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from batchyard.messages import ServedModel, Stage
 from batchyard.registry.rollouts import is_in_progress
-from batchyard.resources.specs import claim_of
+from batchyard.resources.specs import pvc_of
 from batchyard_operator.controllers.model import ModelController
 from batchyard_operator.controllers.pool import PoolController
 from batchyard_operator.kube.objects import SERVING, CustomResource, Json, Kind, SecretKeys, stored_serving
@@ -113,7 +113,7 @@ class FleetController:
         used = defaultdict(set)
         for model in self._models.values():
             for revision in model.entry.revisions:
-                if claim := claim_of(revision.source):
+                if claim := pvc_of(revision.source):
                     used[revision.pool].add(claim)
         for each in self._plan.pools:
             if each.runs:

@@ -88,7 +88,7 @@ class ModelController:
         plan, spec = self.plan, self.plan.spec
         if plan.obstacle:
             return rules.despite(self.entry, plan.obstacle)
-        verdict = rules.of_model(self.entry, views[plan.pool], dedicated=not spec.pool, claim=spec.claim)
+        verdict = rules.of_model(self.entry, views[plan.pool], dedicated=not spec.pool, claim=spec.pvc)
         stall = serialization.stored_stall(plan.resource) if verdict.reason == rules.ASLEEP.reason else None
         if stall and stall.reason == "LoadFailed":  # sleep has not mended it
             return stall
@@ -99,5 +99,5 @@ class ModelController:
 
     def _reports(self, pool: str, view: PoolState) -> Sequence[Report]:
         """None until every pod mounts the source, since any of them may be handed a request."""
-        claim = self.plan.spec.claim
+        claim = self.plan.spec.pvc
         return () if claim and pool == self.plan.pool and claim not in view.mounted else view.reports

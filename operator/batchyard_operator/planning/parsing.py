@@ -60,7 +60,7 @@ class SpecParser:
 
 def pool(resource: CustomResource, defaults: PoolSpec) -> ParsedPool:
     try:
-        return ParsedPool(specs.parse_model_pool(resource.name, resource.spec).over(defaults))
+        return ParsedPool(specs.parse_model_pool(resource.name, resource.spec).with_defaults(defaults))
     except SetupError as error:
         return ParsedPool(None, describe(error))
 
@@ -68,8 +68,8 @@ def pool(resource: CustomResource, defaults: PoolSpec) -> ParsedPool:
 def model(resource: CustomResource, defaults: PoolSpec) -> ParsedModel:
     try:
         spec = specs.parse_model(resource.name, resource.spec)
-        own = None if spec.pool else ParsedPool(spec.dedicated_pool.over(defaults))
-        if own and own.spec and (fault := spec.misfit(own.spec)):
+        own = None if spec.pool else ParsedPool(spec.dedicated_pool.with_defaults(defaults))
+        if own and own.spec and (fault := spec.conflict_with(own.spec)):
             raise SetupError(fault)
     except SetupError as error:
         spec, fault = _salvage(resource), describe(error)

@@ -207,11 +207,11 @@ def _model(
         obstacle = _unusable_pool(spec, pools.get((Kind.POOL.title, spec.pool)))
     else:
         obstacle = pools[resource.key].obstacle
-    obstacle = obstacle or _missing_claim(spec.claim, around)
-    if not obstacle and spec.pool and spec.claim and not around.claims[spec.claim].is_bound:
+    obstacle = obstacle or _missing_claim(spec.pvc, around)
+    if not obstacle and spec.pool and spec.pvc and not around.claims[spec.pvc].is_bound:
         # Pods that wait for it would take the pool's other models with them.
         obstacle = stalled(
-            "ClaimMissing", f"the PersistentVolumeClaim {spec.claim} is not bound: give it a volume"
+            "ClaimMissing", f"the PersistentVolumeClaim {spec.pvc} is not bound: give it a volume"
         )
     if not (name := spec.config_map):
         return ModelPlan(resource, spec, None, obstacle)
@@ -228,7 +228,7 @@ def _unusable_pool(spec: ModelSpec, pool: PoolPlan | None) -> Condition | None:
         return stalled("PoolMissing", f"there is no ModelPool {spec.pool}: create it, or name another")
     if pool.obstacle and not pool.runs:
         return stalled("PoolStalled", f"its pool is stalled: {pool.obstacle.message}")
-    fault = pool.spec and spec.misfit(pool.spec)
+    fault = pool.spec and spec.conflict_with(pool.spec)
     return stalled("InvalidSpec", fault) if fault else None
 
 

@@ -43,6 +43,8 @@ class Recipe:
     path: Path
     trusted: bool = False
     """Whether the checkpoint's own code may run."""
+    shared_code: tuple[str, ...] = ()
+    """Packages whose code `module` builds on. Like its own folder, they are part of an export's key."""
 
     def load(self, precision: str = "float32") -> Mapping[str, torch.nn.Module]:
         """Return the networks by name. Each takes tensors by keyword, and returns a dict of them."""

@@ -19,8 +19,8 @@ from batchyard.stage.jobs import Job, Outcome
 from batchyard.stage.models import memory
 from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.tasks import loading
+from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.checked_model import CheckedModel
-from batchyard.tasks.network_model import NetworkModel
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class LoadedModel:
     def __init__(
         self,
         settings: Settings,
-        fetched: loading.Fetched,
+        fetched: loading.FetchedRevision,
         logbook: ActivityRecorder,
         make_room: Callable[[], bool],
     ) -> None:
@@ -46,10 +46,10 @@ class LoadedModel:
         self._cramped = 0, -math.inf
         """The longest batch to try, and until when."""
         device = loading.choose_device(settings.device, self.revision.engine)
-        self._model, growth = self._build(loading.model_maker(fetched, settings), device)
+        self._model, growth = self._build(loading.model_factory(fetched, settings), device)
         self._checked = CheckedModel(self._model, self.revision)
         self._has_split = False
-        self._network = self._model if isinstance(self._model, NetworkModel) else None
+        self._network = self._model if isinstance(self._model, BuiltinModel) else None
         self._meter = metrics.of(self.revision.model)
         if self._network:
             self._network.on_tokens = self._meter.tokens
@@ -75,9 +75,9 @@ class LoadedModel:
         """Return the sizes that `costs` counts. For a custom model, each item counts as one."""
         return sizes if self._network else [1] * len(sizes)
 
-    def takes_steps(self, kind: str) -> bool:
+    def runs_in_steps(self, kind: str) -> bool:
         """Whether such items go to `begin`, and not to `run`."""
-        return self._network.takes_steps(kind.split(",")) if self._network else self._checked.streaming
+        return self._network.runs_in_steps(kind.split(",")) if self._network else self._checked.streaming
 
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
         batch, refused = self._admit(jobs)

@@ -80,7 +80,7 @@ class Infer:
         lanes = 1 if queue.is_solitary else model.concurrency
         self._lanes.wait_for_room(lanes)
         jobs = self._station.claim(turn, DEPTH * model.revision.max_batch, partial(self._cut, turn))
-        if jobs and model.takes_steps(queue.kind):
+        if jobs and model.runs_in_steps(queue.kind):
             self._runner.begin(turn, jobs)
         else:
             hand_on = partial(self._station.hand_on, turn.claim)
@@ -91,7 +91,7 @@ class Infer:
         if queue.is_solitary:
             return [tickets[0]]
         batch = batches.cut_batch(tickets, model.revision.max_batch)
-        if model.takes_steps(queue.kind):  # others get their turns between its steps
+        if model.runs_in_steps(queue.kind):  # others get their turns between its steps
             room = runs.room(self._runner.underway(), queue, model.revision.max_batch)
             return batch[: min(room, model.longest_batch)]
         if model.revision.fixed_size:  # a shorter one would take as long
@@ -115,7 +115,7 @@ class Infer:
             self._station.end(turn, seconds, outcomes)
         return outcomes
 
-    def _build(self, fetched: loading.Fetched) -> LoadedModel:
+    def _build(self, fetched: loading.FetchedRevision) -> LoadedModel:
         make_room = partial(self._station.steward.cache.evict_for, fetched.revision.id)
         return LoadedModel(self._settings, fetched, self._logbook, make_room)
 

@@ -134,7 +134,7 @@ def _pool_fault(model: DeclaredModel, plan: LocalPlan) -> str | None:
     wanted = model.spec.pool
     pool = plan.pools.get(wanted or model.name)
     if pool and pool.shared == bool(wanted):
-        return model.spec.misfit(pool.spec)
+        return model.spec.conflict_with(pool.spec)
     if wanted is None:
         return f"its own pool would have the name of the older ModelPool {model.name!r}: rename one of them"
     if pool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from batchyard.messages import Revision
-from batchyard.resources.quantities import in_words
+from batchyard.resources.quantities import format_bytes
 
 OVERDUE_SECONDS = 5.0
 """A model that has waited this long for a load goes before every one that has not."""
@@ -147,9 +147,9 @@ def obstacle(slot: Slot, present: Iterable[Slot], limits: Limits) -> str | None:
             f"pinned models take all {limits.models} places in the cache: raise cache.maxModels, or unpin one"
         )
     taken = sum(each.nbytes for each in pinned)
-    pins = f", of which pinned models take {in_words(taken)}" if taken else ""
+    pins = f", of which pinned models take {format_bytes(taken)}" if taken else ""
     return (
-        f"it needs {in_words(slot.nbytes)}, and the cache holds {in_words(int(limits.nbytes))}{pins}:"
+        f"it needs {format_bytes(slot.nbytes)}, and the cache holds {format_bytes(int(limits.nbytes))}{pins}:"
         " raise cache.maxMemory"
     )
 

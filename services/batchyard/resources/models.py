@@ -123,7 +123,7 @@ class ModelSpec(Spec):
             raise ValueError(INT8_RULE)
         return self
 
-    def misfit(self, pool: PoolSpec) -> str | None:
+    def conflict_with(self, pool: PoolSpec) -> str | None:
         """Why it cannot run in the pool. The API server sees neither the chart's defaults nor a ModelPool."""
         if not (self.needs_onnx and pool.infer.has_gpu):
             return None
@@ -134,9 +134,9 @@ class ModelSpec(Spec):
         return self.engine == "onnx" or self.precision == "int8"
 
     @property
-    def claim(self) -> str | None:
+    def pvc(self) -> str | None:
         """The PersistentVolumeClaim that holds the source, if one does."""
-        return claim_of(self.source)
+        return pvc_of(self.source)
 
     @property
     def config_map(self) -> str | None:
@@ -144,7 +144,7 @@ class ModelSpec(Spec):
         return config_map_of(self.source)
 
 
-def claim_of(source: str) -> str | None:
+def pvc_of(source: str) -> str | None:
     return source.split("/")[2] if source.startswith("pvc://") else None
 
 

@@ -144,7 +144,7 @@ class PoolSpec(Spec):
     def stage(self, name: str) -> WorkerSpec:
         return {"preprocess": self.preprocess, "infer": self.infer, "postprocess": self.postprocess}[name]
 
-    def over(self, defaults: "PoolSpec") -> "PoolSpec":
+    def with_defaults(self, defaults: "PoolSpec") -> "PoolSpec":
         """This spec with the fields that it leaves out taken from `defaults`, and their `env` first."""
         base, own = defaults.as_written(), self.as_written()
         merged = base | own | {"image": self.image or defaults.image}

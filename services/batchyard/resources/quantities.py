@@ -19,7 +19,7 @@ def to_bytes(size: int | str) -> int:
     return max(1, int(Decimal(match[1]) * _UNITS[match[3] or ""]))
 
 
-def in_words(size: int) -> str:
+def format_bytes(size: int) -> str:
     unit = next((unit for unit in ("Ti", "Gi", "Mi", "Ki") if size >= _UNITS[unit]), "")
     return f"{size / _UNITS[unit]:.4g} {unit}B"
 

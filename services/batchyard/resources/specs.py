@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from batchyard.errors import SetupError
 from batchyard.resources.base import NAME_LENGTH, NAME_PATTERN, NAME_RULE, Spec
-from batchyard.resources.models import ModelSpec, Task, claim_of, config_map_of
+from batchyard.resources.models import ModelSpec, Task, config_map_of, pvc_of
 from batchyard.resources.pools import InferSpec, PoolSpec, WorkerSpec
 
 __all__ = [
@@ -25,11 +25,11 @@ __all__ = [
     "PoolSpec",
     "Task",
     "WorkerSpec",
-    "claim_of",
     "config_map_of",
     "parse_model",
     "parse_model_pool",
     "parse_pool",
+    "pvc_of",
 ]
 
 GROUP = "batchyard.dev"

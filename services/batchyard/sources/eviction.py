@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from batchyard.errors import LoadError, NoRoomYet
-from batchyard.resources.quantities import in_words
+from batchyard.resources.quantities import format_bytes
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ def choose_evictions(
     held = sum(entry.size for entry in entries if entry.held)
     most = room if limit is None else min(limit, room)
     if held + size > most:
-        beside = f", and models in use hold {in_words(held)} of that" if held else ""
+        beside = f", and models in use hold {format_bytes(held)} of that" if held else ""
         if limit is not None and limit <= room:
             remedy = "raise the pool's downloads.maxSize, or BATCHYARD_MAX_DOWNLOADS"
-            lack = f"downloads are limited to {in_words(limit)}{beside}: {remedy}"
+            lack = f"downloads are limited to {format_bytes(limit)}{beside}: {remedy}"
         else:
-            lack = f"the disk has {in_words(room)} for downloads{beside}: give it more room"
+            lack = f"the disk has {format_bytes(room)} for downloads{beside}: give it more room"
         error = NoRoomYet if size <= most else LoadError
-        raise error(f"{what} needs {in_words(size)}, but {lack}")
+        raise error(f"{what} needs {format_bytes(size)}, but {lack}")
     excess = sum(entry.size for entry in entries) + size - (room // 2 if limit is None else most)
     victims = []
     for entry in sorted(entries, key=lambda entry: entry.used_at):

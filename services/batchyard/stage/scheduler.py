@@ -28,7 +28,7 @@ from batchyard.stage.jobs import Job, Outcome, bytes_sent, timings_of
 from batchyard.stage.models.entry import R
 from batchyard.stage.models.manager import Steward, Stock
 from batchyard.stage.supervisor.activity import ActivityRecorder
-from batchyard.tasks.loading import Fetched
+from batchyard.tasks.loading import FetchedRevision
 from batchyard.transport import Allowance, Transport
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Station(Generic[R]):
         stage: Stage,
         settings: Settings,
         logbook: ActivityRecorder,
-        build: Callable[[Fetched], R],
+        build: Callable[[FetchedRevision], R],
         limits: Callable[[PoolRevisions], Limits],
         on_change: Callable[[], None] = lambda: None,
     ) -> None:

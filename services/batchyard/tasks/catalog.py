@@ -8,30 +8,31 @@ from typing import Any, get_args
 
 from batchyard.errors import LoadError
 from batchyard.resources import specs
-from batchyard.tasks import dual_embedding, object_detection, wav2vec2
-from batchyard.tasks.builtin import BuiltinProcessor
-from batchyard.tasks.checkpoint import parse_config, reading
-from batchyard.tasks.dual_embedding import (
-    DualEmbeddingModel,
-    DualEmbeddingProcessor,
-    DualImageProcessor,
-    ZeroShotProcessor,
-)
-from batchyard.tasks.image_classification import ImageClassificationModel, ImageClassificationProcessor
-from batchyard.tasks.image_embedding import ImageEmbeddingModel, ImageEmbeddingProcessor
-from batchyard.tasks.network_model import NetworkModel
-from batchyard.tasks.object_detection import ObjectDetectionModel, ObjectDetectionProcessor
-from batchyard.tasks.sentence_config import module_kinds
-from batchyard.tasks.text_classification import (
+from batchyard.tasks.audio import ctc
+from batchyard.tasks.audio.ctc import CtcModel, CtcProcessor
+from batchyard.tasks.audio.whisper import WhisperModel, WhisperProcessor
+from batchyard.tasks.base.model import BuiltinModel
+from batchyard.tasks.base.processor import BuiltinProcessor
+from batchyard.tasks.checkpoints.config import as_load_error, parse_config
+from batchyard.tasks.checkpoints.sentence_config import module_kinds
+from batchyard.tasks.checkpoints.timm_config import is_timm
+from batchyard.tasks.text.classification import (
     RankingProcessor,
     TextClassificationModel,
     TextClassificationProcessor,
 )
-from batchyard.tasks.text_embedding import TextEmbeddingModel, TextEmbeddingProcessor
-from batchyard.tasks.timm_files import is_timm
-from batchyard.tasks.token_classification import TokenClassificationModel, TokenClassificationProcessor
-from batchyard.tasks.wav2vec2 import SpellingModel, SpellingProcessor
-from batchyard.tasks.whisper import WhisperModel, WhisperProcessor
+from batchyard.tasks.text.embedding import TextEmbeddingModel, TextEmbeddingProcessor
+from batchyard.tasks.text.token_classification import TokenClassificationModel, TokenClassificationProcessor
+from batchyard.tasks.vision import clip, object_detection
+from batchyard.tasks.vision.classification import ImageClassificationModel, ImageClassificationProcessor
+from batchyard.tasks.vision.clip import (
+    ClipImageProcessor,
+    ClipModel,
+    ClipProcessor,
+    ZeroShotProcessor,
+)
+from batchyard.tasks.vision.embedding import ImageEmbeddingModel, ImageEmbeddingProcessor
+from batchyard.tasks.vision.object_detection import ObjectDetectionModel, ObjectDetectionProcessor
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Task:
 
     name: specs.Task
     processor: type[BuiltinProcessor]
-    model: type[NetworkModel]
+    model: type[BuiltinModel]
     embeds: tuple[str, ...] = ()
     """The kinds of input that it makes vectors of."""
 
@@ -50,14 +51,14 @@ SIMILARITY = replace(TEXT_EMBEDDING, name="sentence-similarity")
 TEXT_CLASSIFICATION = Task("text-classification", TextClassificationProcessor, TextClassificationModel)
 RANKING = Task("text-ranking", RankingProcessor, TextClassificationModel)
 TOKEN_CLASSIFICATION = Task("token-classification", TokenClassificationProcessor, TokenClassificationModel)
-DUAL_EMBEDDING = Task("feature-extraction", DualEmbeddingProcessor, DualEmbeddingModel, ("text", "image"))
-DUAL_IMAGE_EMBEDDING = Task("image-feature-extraction", DualImageProcessor, DualEmbeddingModel, ("image",))
-ZERO_SHOT = Task("zero-shot-image-classification", ZeroShotProcessor, DualEmbeddingModel)
+DUAL_EMBEDDING = Task("feature-extraction", ClipProcessor, ClipModel, ("text", "image"))
+DUAL_IMAGE_EMBEDDING = Task("image-feature-extraction", ClipImageProcessor, ClipModel, ("image",))
+ZERO_SHOT = Task("zero-shot-image-classification", ZeroShotProcessor, ClipModel)
 IMAGE_CLASSIFICATION = Task("image-classification", ImageClassificationProcessor, ImageClassificationModel)
 IMAGE_EMBEDDING = Task("image-feature-extraction", ImageEmbeddingProcessor, ImageEmbeddingModel, ("image",))
 OBJECT_DETECTION = Task("object-detection", ObjectDetectionProcessor, ObjectDetectionModel)
 WHISPER = Task("automatic-speech-recognition", WhisperProcessor, WhisperModel)
-SPELLING = Task("automatic-speech-recognition", SpellingProcessor, SpellingModel)
+SPELLING = Task("automatic-speech-recognition", CtcProcessor, CtcModel)
 
 DECIDING_FILES = ("config.json", "modules.json")
 
@@ -76,7 +77,7 @@ _BY_HEAD: dict[str, specs.Task] = {
 
 def detect(path: Path, asked: str | None) -> Task:
     """The task of the checkpoint in a folder. `asked` is the spec's, if it names one."""
-    with reading("configuration"):
+    with as_load_error("configuration"):
         files = {name: (path / name).read_bytes() for name in DECIDING_FILES if (path / name).is_file()}
     return decide(files, asked)
 
@@ -85,7 +86,7 @@ def decide(files: Mapping[str, bytes], asked: str | None) -> Task:
     """`files` holds those of `DECIDING_FILES` that the source has."""
     if not files:
         raise LoadError(f"the source has no config.json, so it is not a Hugging Face checkpoint. {_ADVICE}")
-    with reading("configuration"):
+    with as_load_error("configuration"):
         config = parse_config("config.json", files.get("config.json", b"{}"))
         modules = json.loads(files.get("modules.json", b"[]"))
         # sentence-transformers saves a cross-encoder as one module, with its head in the transformer.
@@ -106,11 +107,11 @@ def decide(files: Mapping[str, bytes], asked: str | None) -> Task:
 def _possible(config: dict[str, Any]) -> list[Task]:
     """The tasks whose kind of input the checkpoint takes."""
     family = config.get("model_type")
-    if family in dual_embedding.FAMILIES:
+    if family in clip.FAMILIES:
         return [DUAL_EMBEDDING, DUAL_IMAGE_EMBEDDING, ZERO_SHOT, IMAGE_CLASSIFICATION]
     if family == "whisper":
         return [WHISPER]
-    if family in wav2vec2.FAMILIES:
+    if family in ctc.FAMILIES:
         return [SPELLING]
     if family in object_detection.FAMILIES:
         return [OBJECT_DETECTION]
@@ -129,7 +130,7 @@ def _stated(config: dict[str, Any], is_cross_encoder: bool) -> specs.Task | None
         return task
     if "ForSequenceClassification" in architecture:
         return RANKING.name if _ranks(config, is_cross_encoder) else TEXT_CLASSIFICATION.name
-    if config.get("model_type") in dual_embedding.FAMILIES:
+    if config.get("model_type") in clip.FAMILIES:
         return DUAL_EMBEDDING.name
     is_encoder = (
         architecture.endswith(("Model", "ForMaskedLM", "ForPreTraining"))

@@ -8,16 +8,16 @@ from batchyard.arrays import Tensors, as_tensors
 from batchyard.authoring import Item, Model
 from batchyard.errors import InvalidInput, ModelError
 from batchyard.messages import STREAMS, Revision, Signature
-from batchyard.tasks.custom.declared import Declared
-from batchyard.tasks.network_model import NetworkModel
+from batchyard.tasks.base.model import BuiltinModel
+from batchyard.tasks.custom.declared import DeclaredTensors
 
 
 class CheckedModel:
     def __init__(self, model: Model, revision: Revision) -> None:
         """Raises LoadError if what the model declares is not usable."""
         self._model, self._revision = model, revision
-        self._inputs = Declared(model.inputs or (), "input")
-        self._outputs = Declared(model.outputs or (), "output")
+        self._inputs = DeclaredTensors(model.inputs or (), "input")
+        self._outputs = DeclaredTensors(model.outputs or (), "output")
         self.streaming = bool(model.streaming)
         self.signature = Signature(self._inputs.ports, self._outputs.ports, self.streaming)
 
@@ -40,7 +40,7 @@ class CheckedModel:
 
     def steps(self, items: Sequence[Item]) -> Generator[Sequence[object]]:
         """The same at each step, where a result may be None. The model is first called by the first."""
-        if isinstance(self._model, NetworkModel):  # it cuts its own calls, so fillers would fix no size
+        if isinstance(self._model, BuiltinModel):  # it cuts its own calls, so fillers would fix no size
             yield from self._model.steps(items)
             return
         batch = self._filled(items)

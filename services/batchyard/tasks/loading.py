@@ -19,15 +19,15 @@ from batchyard.sources.fetcher import SourceFetcher
 from batchyard.sources.file_filter import FileFilter
 from batchyard.sources.remote import ReadFiles as ReadFiles
 from batchyard.sources.store import DiskStore
-from batchyard.tasks.builtin import BuiltinProcessor
+from batchyard.tasks.base.processor import BuiltinProcessor
 from batchyard.tasks.catalog import DECIDING_FILES, Task, decide, detect
+from batchyard.tasks.checkpoints.remote_code import refuse_external_code
 from batchyard.tasks.custom import classes
 from batchyard.tasks.custom.raw import RawProcessor
-from batchyard.tasks.remote_code import refuse_code_from_elsewhere
 
 
 @dataclass(frozen=True)
-class Fetched:
+class FetchedRevision:
     """A revision's files. They stay on disk until `release`."""
 
     revision: Revision
@@ -41,7 +41,7 @@ class Fetched:
         self._holds.close()
 
 
-def check(draft: Revision, settings: Settings, read_files: ReadFiles) -> Checked:
+def resolve(draft: Revision, settings: Settings, read_files: ReadFiles) -> Checked:
     """Pins the source, and reads just enough of it to know its task. Raises LoadError."""
     sources = SourceFetcher(_store(settings), settings.claims_dir, read_files)
     names = () if draft.custom else DECIDING_FILES
@@ -52,7 +52,7 @@ def check(draft: Revision, settings: Settings, read_files: ReadFiles) -> Checked
     return Checked(source, task.name, task.embeds)
 
 
-def fetch(revision: Revision, settings: Settings, read_files: ReadFiles, *, weights: bool) -> Fetched:
+def fetch(revision: Revision, settings: Settings, read_files: ReadFiles, *, weights: bool) -> FetchedRevision:
     """Downloads, and loads nothing. Several threads may call it at once."""
     sources = SourceFetcher(_store(settings), settings.claims_dir, read_files)
     with ExitStack() as holds:
@@ -69,10 +69,10 @@ def fetch(revision: Revision, settings: Settings, read_files: ReadFiles, *, weig
             path = sources.fetch(revision.source, _need(revision, weights=True), holds)
             device = _likely_device(settings.device, revision.engine)
             memory_bytes = task.model.least_bytes(_plan(revision, task, path, device, settings))
-        return Fetched(revision, path, memory_bytes, holds.pop_all())
+        return FetchedRevision(revision, path, memory_bytes, holds.pop_all())
 
 
-def load_processor(fetched: Fetched) -> Processor:
+def load_processor(fetched: FetchedRevision) -> Processor:
     revision, path = fetched.revision, fetched.path
     if revision.is_raw:
         return RawProcessor(Context(path))
@@ -88,7 +88,7 @@ def warm(processor: Processor) -> None:
         processor.warm()
 
 
-def model_maker(fetched: Fetched, settings: Settings) -> Callable[[], Model]:
+def model_factory(fetched: FetchedRevision, settings: Settings) -> Callable[[], Model]:
     """Imports the model's code. What it returns loads the weights, so that their memory can be measured."""
     revision, path = fetched.revision, fetched.path
     device = choose_device(settings.device, revision.engine)
@@ -143,7 +143,7 @@ def _vet(revision: Revision, path: Path) -> Task:
     task = detect(path, revision.task)
     task.processor(Context(path), revision.trust_remote_code)  # it reads the configuration, and may refuse it
     if revision.trust_remote_code:
-        refuse_code_from_elsewhere(path)
+        refuse_external_code(path)
     return task
 
 
@@ -160,7 +160,7 @@ def _store(settings: Settings) -> DiskStore:
 def _plan(revision: Revision, task: Task, path: Path, device: str, settings: Settings) -> EngineConfig:
     return EngineConfig(
         revision.model,
-        Recipe(task.model.networks, path, revision.trust_remote_code),
+        Recipe(task.model.networks, path, revision.trust_remote_code, ("batchyard.tasks.networks",)),
         device,
         task.model.engine_for(revision.engine),
         revision.precision,

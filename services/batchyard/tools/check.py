@@ -82,13 +82,13 @@ class InProcessPipeline:
         if spec.engine == "auto" and not spec.custom:  # or an export would start in the background
             spec = spec.model_copy(update={"engine": "torch"})
         draft = revision_of(planned.name, spec, planned.source or spec.source)
-        self._revision = revision_of(planned.name, spec, loading.check(draft, settings, read_files).source)
+        self._revision = revision_of(planned.name, spec, loading.resolve(draft, settings, read_files).source)
         self._fetched = loading.fetch(self._revision, settings, read_files, weights=True)
         self._before, self._after = (
             loading.load_processor(self._fetched),
             loading.load_processor(self._fetched),
         )
-        self._model = loading.model_maker(self._fetched, settings)()
+        self._model = loading.model_factory(self._fetched, settings)()
         self._checked = CheckedModel(self._model, self._revision)
 
     def run(self, values: Sequence[object]) -> list[Any]:

@@ -25,7 +25,7 @@ LINGER_SECONDS = 2
 class LoadedProcessor:
     memory_bytes = 0
 
-    def __init__(self, stage: Stage, fetched: loading.Fetched) -> None:
+    def __init__(self, stage: Stage, fetched: loading.FetchedRevision) -> None:
         self._processor, self._is_raw = loading.load_processor(fetched), fetched.revision.is_raw
         if stage is Stage.PREPROCESS:
             loading.warm(self._processor)

@@ -81,7 +81,7 @@ class ExportFolder:
 
 def fingerprint(recipe: Recipe, precision: str = "float32") -> str:
     """Return a hash of all that could change the graphs: the files, our networks and the libraries."""
-    facts: list[object] = [_code(recipe.module), recipe.trusted, precision]
+    facts: list[object] = [*map(_code, (recipe.module, *recipe.shared_code)), recipe.trusted, precision]
     for file in sorted(recipe.path.rglob("*")):
         name = file.relative_to(recipe.path)
         if file.is_file() and not any(part.startswith(".") for part in name.parts):

@@ -13,7 +13,7 @@ from batchyard.policy.residency import Limits, Need, Needs, Phase
 from batchyard.stage import metrics
 from batchyard.stage.models import memory
 from batchyard.stage.models.entry import Entry, R
-from batchyard.tasks.loading import Fetched
+from batchyard.tasks.loading import FetchedRevision
 
 SHED_SECONDS = 5
 """How long a batch waits for another model's to end. That one may in turn be waiting for its lane."""
@@ -32,8 +32,8 @@ class ModelCache(Generic[R]):
 
     def __init__(
         self,
-        fetch: Callable[[Revision], Fetched],
-        build: Callable[[Fetched], R],
+        fetch: Callable[[Revision], FetchedRevision],
+        build: Callable[[FetchedRevision], R],
         limits: Limits,
         on_change: Callable[[], None],
         clock: Callable[[], float] = time.monotonic,

@@ -11,7 +11,7 @@ from batchyard.messages import ModelState
 from batchyard.policy import residency
 from batchyard.policy.residency import Phase, Slot
 from batchyard.stage import metrics
-from batchyard.tasks.loading import Fetched
+from batchyard.tasks.loading import FetchedRevision
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ R = TypeVar("R", bound=Resident)
 
 @dataclass(eq=False)
 class Entry(Slot, Generic[R]):
-    files: Fetched | None = None
+    files: FetchedRevision | None = None
     resident: R | None = None
     measured: bool = False
     loads: int = 0
@@ -56,7 +56,7 @@ class Entry(Slot, Generic[R]):
         """It should be loaded though no item waits for it."""
         return not self.is_present and (self.pinned or self.asked or (self.successor and not self.loads))
 
-    def take_files(self, files: Fetched, room: float) -> None:
+    def take_files(self, files: FetchedRevision, room: float) -> None:
         self.files, self.short_since = files, None
         if not self.revision.custom:
             self.nbytes = max(self.nbytes, files.memory_bytes)

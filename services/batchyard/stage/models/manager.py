@@ -43,7 +43,7 @@ class Steward(Generic[R]):
         transport: Transport,
         logbook: ActivityRecorder,
         settings: Settings,
-        build: Callable[[loading.Fetched], R],
+        build: Callable[[loading.FetchedRevision], R],
         limits: Callable[[PoolRevisions], Limits],
         on_change: Callable[[], None],
     ) -> None:
@@ -161,16 +161,16 @@ class Steward(Generic[R]):
         self.heartbeat.hurry()
         self._on_change()
 
-    def _fetch(self, revision: Revision) -> loading.Fetched:
+    def _fetch(self, revision: Revision) -> loading.FetchedRevision:
         if why := self._logbook.refusal(revision.id):  # here, so that nothing is evicted for it
             raise LoadError(why)
         return loading.fetch(
             revision, self._settings, self._work.files, weights=self._work.stage is Stage.INFER
         )
 
-    def _load(self, fetched: loading.Fetched) -> R:
+    def _load(self, fetched: loading.FetchedRevision) -> R:
         with self._logbook.loading(fetched.revision.id):
             return self._build(fetched)
 
     def _check(self, draft: Revision) -> Checked:
-        return loading.check(draft, self._settings, self._work.files)
+        return loading.resolve(draft, self._settings, self._work.files)

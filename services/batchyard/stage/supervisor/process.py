@@ -205,7 +205,7 @@ def _in_words(code: int, *, for_memory: bool) -> str:
     if code >= 0:
         return f"exited with code {code}"
     if code == -signal.SIGKILL and for_memory:
-        return f"{KILLED_FOR_MEMORY}, of which it may use {quantities.in_words(hardware.usable_memory())}"
+        return f"{KILLED_FOR_MEMORY}, of which it may use {quantities.format_bytes(hardware.usable_memory())}"
     if code == -signal.SIGKILL:
         return "was killed, perhaps for memory"
     return f"was ended by a signal: {signal.strsignal(-code)}"

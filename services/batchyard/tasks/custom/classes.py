@@ -21,7 +21,7 @@ from typing import Any, TypeGuard, TypeVar
 
 from batchyard.engines.libraries import link_torch
 from batchyard.errors import LoadError
-from batchyard.tasks.timm_import import spare_timm_torchvision
+from batchyard.tasks.checkpoints.timm_import import stub_torchvision_for_timm
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def find_class(reference: str, base: type[T], folder: Path, revision: str) -> ty
     """The class that `module:Class` names, in the folder or else among the installed packages."""
     module_name, _, class_name = reference.partition(":")
     name = module_name
-    spare_timm_torchvision()
+    stub_torchvision_for_timm()
     if _holds(folder, module_name):
         name = f"{_package(folder, revision)}.{module_name}"
     try:

@@ -18,7 +18,7 @@ from batchyard.tasks.custom.raw import UNNAMED, datatype_of
 _COUNTING = ' for each item. A list as "inputs" counts items, and so does a first dimension on /v2'
 
 
-class Declared:
+class DeclaredTensors:
     """One side of a model's declaration. With no specs, anything goes."""
 
     def __init__(self, specs: Any, role: str) -> None:

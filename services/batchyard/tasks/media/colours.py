@@ -14,7 +14,7 @@ _PROFILE_SPACES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 _LEVELS = range(0, 256, 15)
 
 
-class Colours:
+class ColourConverter:
     """How one file's values are to be read. It decodes the file, and may then be applied a part at a time."""
 
     def __init__(self, image: ImageFile.ImageFile) -> None:

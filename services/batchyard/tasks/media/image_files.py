@@ -26,7 +26,7 @@ from PIL import (
 )
 
 from batchyard.errors import InvalidInput
-from batchyard.tasks.media.signatures import format_of
+from batchyard.tasks.media.file_formats import format_of
 
 MAX_PHOTO_PIXELS = 250_000_000
 """For JPEG and HEIC, in which phones save up to 200 million."""
@@ -86,7 +86,7 @@ def _check_pieces(count: int) -> None:
         raise InvalidInput(f"the image file is in more than {MAX_PIECES:,} pieces: save it again")
 
 
-class _Rationed(io.BytesIO):
+class _LimitedReader(io.BytesIO):
     """Stops a reader that goes through megabytes a few bytes at a time. A piece takes up to four reads."""
 
     reads = 0
@@ -112,7 +112,7 @@ def _jpeg(data: bytes) -> ImageFile.ImageFile:
         if exif_bytes > MAX_METADATA_BYTES:
             raise too_much_metadata()
         at += length
-    return JpegImagePlugin.JpegImageFile(_Rationed(data))
+    return JpegImagePlugin.JpegImageFile(_LimitedReader(data))
 
 
 def _png(data: bytes) -> ImageFile.ImageFile:
@@ -144,7 +144,7 @@ def _png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
 
 def _tiff(data: bytes) -> ImageFile.ImageFile:
     _check_pieces(max(_tiff_list_lengths(data), default=0))
-    image = TiffImagePlugin.TiffImageFile(_Rationed(data))
+    image = TiffImagePlugin.TiffImageFile(_LimitedReader(data))
     tags = image.tag_v2
     if TiffImagePlugin.TILEWIDTH in tags:  # a tile is decoded whole, however little of it the picture covers
         across, down = int(tags[TiffImagePlugin.TILEWIDTH]), int(tags[TiffImagePlugin.TILELENGTH])
@@ -202,12 +202,12 @@ _OPENERS: dict[str, Callable[[bytes], ImageFile.ImageFile]] = {
     "JPEG": _jpeg,
     "PNG": _png,
     "WebP": lambda data: WebPImagePlugin.WebPImageFile(io.BytesIO(data)),
-    "GIF": lambda data: GifImagePlugin.GifImageFile(_Rationed(data)),
+    "GIF": lambda data: GifImagePlugin.GifImageFile(_LimitedReader(data)),
     "BMP": lambda data: BmpImagePlugin.BmpImageFile(io.BytesIO(data)),
     "TIFF": _tiff,
     "AVIF": lambda data: AvifImagePlugin.AvifImageFile(io.BytesIO(data)),
     "HEIC": _heic,
-    "JPEG 2000": lambda data: Jpeg2KImagePlugin.Jpeg2KImageFile(_Rationed(data)),
+    "JPEG 2000": lambda data: Jpeg2KImagePlugin.Jpeg2KImageFile(_LimitedReader(data)),
     "ICO": _ico,
     "PPM": lambda data: PpmImagePlugin.PpmImageFile(io.BytesIO(data)),
 }

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModel
 
 from batchyard.engines.interface import Tensors
-from batchyard.tasks.networks.pretrained import load_with_gaps, refuse_gaps
+from batchyard.tasks.networks.pretrained import load_allowing_missing, refuse_missing
 from batchyard.tasks.networks.samples import image_samples
 
 
@@ -25,8 +25,8 @@ class ImageEncoder(torch.nn.Module):
 
 
 def load(path: Path, trusted: bool, precision: str) -> dict[str, torch.nn.Module]:
-    model, lacking = load_with_gaps(AutoModel, path, trusted, precision)
-    refuse_gaps(lacking, ("pooler.",))
+    model, lacking = load_allowing_missing(AutoModel, path, trusted, precision)
+    refuse_missing(lacking, ("pooler.",))
     if lacking:  # as in a ViT that was saved as a classifier
         model.pooler = None
     if hasattr(model.config, "mask_ratio"):  # a masked autoencoder would hide patches at random

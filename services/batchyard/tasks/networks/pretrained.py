@@ -10,14 +10,14 @@ import torch
 import transformers
 
 from batchyard.errors import LoadError
-from batchyard.tasks.checkpoint import read_config
-from batchyard.tasks.remote_code import from_pretrained
-from batchyard.tasks.timm_import import show_timm_to_transformers
+from batchyard.tasks.checkpoints.config import read_config
+from batchyard.tasks.checkpoints.remote_code import pretrained_options
+from batchyard.tasks.checkpoints.timm_import import enable_timm_in_transformers
 
 
 def import_architecture(folder: Path) -> None:
     """transformers imports a family's code when it is first named, and the first takes seconds."""
-    show_timm_to_transformers()
+    enable_timm_in_transformers()
     for name in read_config(folder / "config.json").get("architectures") or ["PreTrainedModel"]:
         with suppress(Exception):  # the load says what is wrong
             getattr(transformers, name)
@@ -25,7 +25,7 @@ def import_architecture(folder: Path) -> None:
 
 def load_config(folder: Path, trusted: bool) -> Any:
     read_config(folder / "config.json")  # its errors are plainer than the library's
-    with from_pretrained("config.json", folder, trusted) as options:
+    with pretrained_options("config.json", folder, trusted) as options:
         return transformers.AutoConfig.from_pretrained(folder, **options)
 
 
@@ -33,18 +33,20 @@ def load_pretrained(
     auto_class: Any, folder: Path, trusted: bool, precision: str, unused: tuple[str, ...] = ()
 ) -> Any:
     """`unused` holds the prefixes of weights that may be missing, because no output depends on them."""
-    model, lacking = load_with_gaps(auto_class, folder, trusted, precision)
-    refuse_gaps(lacking, unused)
+    model, lacking = load_allowing_missing(auto_class, folder, trusted, precision)
+    refuse_missing(lacking, unused)
     return model
 
 
-def refuse_gaps(lacking: Iterable[str], unused: tuple[str, ...]) -> None:
+def refuse_missing(lacking: Iterable[str], unused: tuple[str, ...]) -> None:
     if missing := sorted(name for name in lacking if not name.startswith(unused)):
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise LoadError(f"the checkpoint lacks weights that this task needs: {missing[0]}{more}")
 
 
-def load_with_gaps(auto_class: Any, folder: Path, trusted: bool, precision: str) -> tuple[Any, list[str]]:
+def load_allowing_missing(
+    auto_class: Any, folder: Path, trusted: bool, precision: str
+) -> tuple[Any, list[str]]:
     """Return the model, and the names of the weights that were left random.
 
     transformers casts the weights as it reads them. It knows which layers of a family must stay in float32,
@@ -56,7 +58,7 @@ def load_with_gaps(auto_class: Any, folder: Path, trusted: bool, precision: str)
     transformers.logging.disable_progress_bar()
     config = load_config(folder, trusted)
     config.use_cache = False
-    with from_pretrained("weights", folder, trusted) as options:
+    with pretrained_options("weights", folder, trusted) as options:
         try:
             model, report = auto_class.from_pretrained(
                 folder,

@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image
 
 from batchyard.engines.interface import Tensors
-from batchyard.tasks.batching import collate
-from batchyard.tasks.images import ImageProcessor
+from batchyard.tasks.base.batching import collate
+from batchyard.tasks.vision.features import PixelExtractor
 
 # The first is padded, so that the trace holds the masking. The last is past any short attention window.
 _TEXT_LENGTHS = ((12, 7), (3,), (40,), (30, 28, 21), (300,))
@@ -25,7 +25,7 @@ def text_samples(vocabulary: int, limit: int, *, fixed: bool = False) -> list[Te
 
 def image_samples(folder: Path, trusted: bool, *, masked: bool = False) -> list[Tensors]:
     """They go through the checkpoint's processor, which alone knows whether sizes vary."""
-    random, pixels = np.random.default_rng(0), ImageProcessor(folder, trusted)
+    random, pixels = np.random.default_rng(0), PixelExtractor(folder, trusted)
 
     def image(width: int, height: int) -> Tensors:
         blots = Image.fromarray(random.integers(256, size=(12, 12, 3), dtype=np.uint8))

@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification
 from batchyard.engines.interface import Tensors
 from batchyard.tasks.networks.pretrained import load_config, load_pretrained
 from batchyard.tasks.networks.samples import text_samples
-from batchyard.tasks.texts import Tokenizer
+from batchyard.tasks.text.tokenizer import Tokenizer
 
 
 class TextClassifier(torch.nn.Module):

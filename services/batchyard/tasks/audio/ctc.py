@@ -1,0 +1,72 @@
+"""`automatic-speech-recognition` for wav2vec 2.0 and its kin, which give a letter for each 20 ms."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from batchyard.authoring import Item, Request
+from batchyard.engines.interface import Tensors
+from batchyard.engines.selection import EngineConfig
+from batchyard.errors import InvalidInput
+from batchyard.tasks.audio.speech_recognition import AudioProcessor
+from batchyard.tasks.base.batching import LENGTHS, join_rows
+from batchyard.tasks.base.model import BuiltinModel
+from batchyard.tasks.media.decode_audio import read_audio
+from batchyard.tasks.text.tokenizer import load_tokenizer
+
+FAMILIES = (
+    "wav2vec2",
+    "wav2vec2-conformer",
+    "hubert",
+    "wavlm",
+    "data2vec-audio",
+    "unispeech",
+    "unispeech-sat",
+    "sew",
+    "sew-d",
+)
+WINDOW_SECONDS = 30
+MARGINS = 6
+"""A window is this many times as long as each end of it that is heard only for context."""
+
+
+class CtcProcessor(AudioProcessor):
+    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        if request.parameters:
+            raise InvalidInput(
+                f"unknown parameter {next(iter(request.parameters))[:40]!r}: this model takes none"
+            )
+        rate = self.features.sampling_rate
+        samples, window = read_audio(request.inputs, rate), WINDOW_SECONDS * rate
+        samples = np.pad(samples, (0, max(rate // 10 - len(samples), 0)))  # the first layers need some length
+        overlap = 2 * window // MARGINS
+        starts = range(0, max(len(samples) - overlap, 1), window - overlap)
+        rows = [
+            self.features(samples[at : at + window], sampling_rate=rate)["input_values"][0] for at in starts
+        ]
+        return join_rows("input_values", rows, np.float32)
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        return {"text": outputs["text"].item()}
+
+
+class CtcModel(BuiltinModel):
+    networks = "batchyard.tasks.networks.ctc"
+    is_exportable = False
+
+    def __init__(self, plan: EngineConfig, fixed_size: bool) -> None:
+        self._tokenizer = load_tokenizer(plan.recipe.path, plan.recipe.trusted)
+        super().__init__(plan, fixed_size)
+
+    def join(self, item: Item, rows: Sequence[Tensors]) -> Tensors:
+        """Spells the windows' letters as one text, without the margins where they overlap."""
+        samples, letters = int(item[LENGTHS][0]), len(rows[0]["letters"])
+        hop = round(samples / (letters + 1))  # the first layers leave a window one letter short
+        margin, end = samples // MARGINS // hop, samples // hop
+        kept = []
+        for at, row in enumerate(rows):
+            is_first, is_last = at == 0, at == len(rows) - 1
+            kept.append(row["letters"][0 if is_first else margin : None if is_last else end - margin])
+        return {"text": np.array(self._tokenizer.decode(np.concatenate(kept)), object)}

@@ -1,0 +1,21 @@
+"""Turns samples of sound into a checkpoint's features."""
+
+from functools import cached_property
+from typing import Any
+
+from batchyard.tasks.base.processor import BuiltinProcessor
+from batchyard.tasks.checkpoints.remote_code import pretrained_options
+
+
+class AudioProcessor(BuiltinProcessor):
+    """The base of the processors that take audio."""
+
+    def warm(self) -> None:
+        _ = self.features
+
+    @cached_property
+    def features(self) -> Any:
+        with pretrained_options("feature extractor", self.context.path, self.trusted) as options:
+            from transformers import AutoFeatureExtractor
+
+            return AutoFeatureExtractor.from_pretrained(self.context.path, **options)

@@ -1,0 +1,208 @@
+"""`automatic-speech-recognition` for Whisper, which hears 30 s at a time and says how far it got."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from batchyard.authoring import Context, Item, Request
+from batchyard.engines.footprint import WIDTHS
+from batchyard.engines.interface import Tensors
+from batchyard.engines.selection import EngineConfig
+from batchyard.errors import InvalidInput, LoadError
+from batchyard.tasks.audio.speech_recognition import AudioProcessor
+from batchyard.tasks.base.model import BuiltinModel
+from batchyard.tasks.base.parameters import check_names, read_choice, read_count, read_flag
+from batchyard.tasks.checkpoints.config import read_config
+from batchyard.tasks.media.decode_audio import Samples, read_audio
+from batchyard.tasks.text.tokenizer import load_tokenizer
+
+WINDOW_FRAMES = 3000
+FRAME_SECONDS = 0.01
+FRAMES_PER_TIMESTAMP = 2
+DEFAULT_BEAMS, MAX_BEAMS = 5, 10
+MAX_CACHE_BYTES = 12 * 2**30
+"""The most attention cache that one call may need. With it, large-v3 fits a 24 GB card."""
+
+
+class DecodingOptions(NamedTuple):
+    """Windows share a call when these agree. The first two are tokens, or 0 to leave them to the model."""
+
+    language: int
+    task: int
+    timestamps: int
+    beams: int
+
+
+def read_generation(folder: Path) -> dict[str, Any]:
+    config = read_config(folder / "generation_config.json", required=False)
+    if not {"eos_token_id", "no_timestamps_token_id"} <= config.keys():
+        raise LoadError(
+            "the checkpoint's generation_config.json is missing, or too old to name the timestamp tokens:"
+            " copy that of the Whisper model that it was tuned from"
+        )
+    return config
+
+
+def beam_bytes(config: Mapping[str, Any], precision: str) -> int:
+    """Return the size of one beam's attention cache, which has a key and a value by layer and position."""
+    positions = config.get("max_source_positions", 1500) + config.get("max_target_positions", 448)
+    return int(2 * config["decoder_layers"] * positions * config["d_model"] * WIDTHS[precision])
+
+
+class WhisperProcessor(AudioProcessor):
+    def __init__(self, context: Context, trusted: bool) -> None:
+        super().__init__(context, trusted)
+        self._config = read_generation(context.path)
+
+    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        parameters, tasks = request.parameters, self._config.get("task_to_id") or {}
+        check_names(parameters, ("language", "task", "return_timestamps", "num_beams"))
+        beams = read_count(parameters, "num_beams") or self._config.get("num_beams") or DEFAULT_BEAMS
+        if beams > MAX_BEAMS:
+            raise InvalidInput(f"num_beams may be {MAX_BEAMS} at most")
+        language, task = self._language(parameters.get("language")), read_choice(parameters, "task", tasks)
+        timestamps = read_flag(parameters, "return_timestamps")
+        features = self._spectrogram(read_audio(request.inputs, self.features.sampling_rate))
+        is_long = features.shape[1] > WINDOW_FRAMES  # only timestamps show where the next window starts
+        options = DecodingOptions(language, tasks.get(task, 0), bool(timestamps or is_long), beams)
+        # Under another name, long recordings have a queue of their own, and hold up no short one.
+        return {"recording" if is_long else "clip": features, "options": np.array(options, np.int32)}
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        texts, times = outputs["texts"].tolist(), outputs["times"].round(2).tolist()
+        if not request.parameters.get("return_timestamps"):
+            return {"text": "".join(texts)}
+        chunks = [{"text": text, "timestamp": span} for text, span in zip(texts, times, strict=True)]
+        return {"text": "".join(texts), "chunks": chunks}
+
+    def _language(self, name: object) -> int:
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+        known = self._config.get("lang_to_id") or {}
+        code = TO_LANGUAGE_CODE.get(str(name).lower(), str(name).lower())
+        if name is None or (not known and code == "en"):
+            return 0
+        if f"<|{code}|>" not in known:
+            advice = "give a code such as en, or a name such as english" if known else "it knows only English"
+            raise InvalidInput(f"this model does not know the language {str(name)[:40]!r}: {advice}")
+        return int(known[f"<|{code}|>"])
+
+    def _spectrogram(self, samples: Samples) -> Samples:
+        """A long one is made in overlapping parts, since it takes many times its size meanwhile."""
+        extract, rate, hop = self.features, self.features.sampling_rate, self.features.hop_length
+        if len(samples) <= extract.n_samples:
+            return np.asarray(extract(samples, sampling_rate=rate)["input_features"][0])
+        parts, length, margin = [], 4 * extract.n_samples, 10 * hop
+        for at in range(0, len(samples), length):
+            start = max(at - margin, 0)
+            part = samples[start : at + length + margin]
+            made = extract(part, sampling_rate=rate, truncation=False, padding="longest")
+            frames = made["input_features"][0]
+            parts.append(frames[:, (at - start) // hop :][:, : length // hop])
+        whole: Samples = np.hstack(parts)
+        return whole.clip(whole.max() - 2)  # Whisper's floor lies 80 dB below the loudest
+
+
+class _Transcription:
+    """How far one item has got."""
+
+    def __init__(self, item: Item) -> None:
+        self.item, self.features = item, item["clip" if "clip" in item else "recording"]
+        self.options, self.frame = DecodingOptions(*item["options"].tolist()), 0
+        self.segments: list[tuple[list[int], float, float]] = []
+
+    @property
+    def window(self) -> Samples:
+        part = self.features[:, self.frame : self.frame + WINDOW_FRAMES]
+        return np.pad(part, ((0, 0), (0, WINDOW_FRAMES - part.shape[1])))
+
+    @property
+    def frames_left(self) -> int:
+        return int(self.features.shape[1]) - self.frame
+
+
+class WhisperModel(BuiltinModel):
+    networks = "batchyard.tasks.networks.whisper"
+    is_exportable = False
+
+    def __init__(self, plan: EngineConfig, fixed_size: bool) -> None:
+        config = read_generation(plan.recipe.path)
+        self._tokenizer = load_tokenizer(plan.recipe.path, plan.recipe.trusted)
+        self._first_marker = int(np.min(config["eos_token_id"]))
+        self._first_timestamp = config["no_timestamps_token_id"] + 1
+        self._languages = set((config.get("lang_to_id") or {}).values())
+        self._tasks = set((config.get("task_to_id") or {}).values())
+        super().__init__(plan, fixed_size)
+        self._beam_bytes = beam_bytes(
+            read_config(plan.recipe.path / "config.json"), self._selection.precision
+        )
+
+    def runs_in_steps(self, names: Collection[str]) -> bool:
+        return True
+
+    def steps(self, batch: Sequence[Item]) -> Iterator[list[Tensors | None]]:
+        """Each hears one window of a few items, beginning with the item that has got least far."""
+        hearings = list(map(_Transcription, batch))
+        while waiting := [each for each in hearings if each.frames_left > 0 and not each.item.ended]:
+            waiting.sort(key=lambda each: each.frame)
+            options = waiting[0].options
+            most = min(self.limits.windows, max(MAX_CACHE_BYTES // (self._beam_bytes * options.beams), 1))
+            call = [each for each in waiting if each.options == options][:most]
+            windows = np.stack([each.window for each in call])
+            inputs = {"features": windows, "options": np.array(options)}
+            answers = {}
+            for each, tokens in zip(call, self.run_network("speech", inputs)["tokens"].tolist(), strict=True):
+                self._take(each, tokens)
+                if each.frames_left <= 0:
+                    answers[each] = self._answer(each)
+            yield [answers.get(each) for each in hearings]
+
+    def _take(self, hearing: _Transcription, tokens: list[int]) -> None:
+        """Later windows keep the language and the task that the first was found to have."""
+        language = next((each for each in tokens if each in self._languages), 0)
+        task = next((each for each in tokens if each in self._tasks), 0)
+        hearing.options = hearing.options._replace(language=language, task=task)
+        said = [each for each in tokens if not self._first_marker <= each < self._first_timestamp]
+        frames = min(hearing.frames_left, WINDOW_FRAMES)
+        segments, heard = cut_segments(said, self._first_timestamp, frames)
+        for words, *span in segments:
+            start, end = ((hearing.frame + frame) * FRAME_SECONDS for frame in span)
+            hearing.segments.append((words, start, end))
+        hearing.frame += heard
+
+    def _answer(self, hearing: _Transcription) -> Tensors:
+        segments = [each for each in hearing.segments if each[0]]
+        return {
+            "texts": np.array([self._tokenizer.decode(words) for words, _, _ in segments], object),
+            "times": np.array([span for _, *span in segments], np.float64).reshape(-1, 2),
+        }
+
+
+def cut_segments(
+    tokens: Sequence[int], first_timestamp: int, frames: int
+) -> tuple[list[tuple[list[int], int, int]], int]:
+    """The words of each finished segment with its first and last frame, and how many frames are done with.
+
+    Two timestamps in a row end one segment and begin the next. One that the window cut off is heard again.
+    """
+    times = [
+        (each - first_timestamp) * FRAMES_PER_TIMESTAMP if each >= first_timestamp else None
+        for each in tokens
+    ]
+    cuts = [at for at in range(1, len(tokens)) if times[at - 1] is not None and times[at] is not None]
+    is_finished = len(times) > 1 and times[-2] is None and times[-1] is not None
+
+    def words(start: int, end: int) -> list[int]:
+        return [each for each in tokens[start:end] if each < first_timestamp]
+
+    if not cuts:
+        last = next((each for each in reversed(times) if each is not None), None)
+        return [(words(0, len(tokens)), 0, last or frames)], frames
+    edges = [0, *cuts, len(tokens)] if is_finished else [0, *cuts]
+    segments = [(words(a, b), times[a] or 0, times[b - 1] or 0) for a, b in pairwise(edges)]
+    _, _, last_end = segments[-1]
+    return segments, frames if is_finished else (last_end or frames)

@@ -1,0 +1,59 @@
+"""A classifier's labels, and how its logits become scores."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchyard.tasks.base.parameters import read_choice, read_count
+from batchyard.tasks.checkpoints import timm_config
+from batchyard.tasks.checkpoints.config import read_config
+
+PARAMETERS = ("top_k", "function_to_apply")
+
+
+def softmax(logits: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)))
+
+
+def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(np.exp(-np.logaddexp(0, -logits)))
+
+
+FUNCTIONS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
+    "softmax": softmax,
+    "sigmoid": sigmoid,
+    "none": lambda logits: logits,
+}
+
+
+def check(parameters: Mapping[str, Any]) -> None:
+    read_count(parameters, "top_k")
+    read_choice(parameters, "function_to_apply", FUNCTIONS)
+
+
+class Labels:
+    def __init__(self, folder: Path) -> None:
+        config = read_config(folder / "config.json")
+        names = config.get("id2label") or (timm_config.labels(config) if timm_config.is_timm(config) else {})
+        self._names: dict[str, str] = names
+        self._problem: str | None = config.get("problem_type")
+
+    def __getitem__(self, number: int) -> str:
+        return self._names.get(str(number), f"LABEL_{number}")
+
+    def rank(
+        self, logits: NDArray[Any], parameters: Mapping[str, Any], most: int | None
+    ) -> list[dict[str, Any]]:
+        """Best first. `most` is the default of `top_k`."""
+        function = parameters.get("function_to_apply") or self._usual_function(len(logits))
+        scores = FUNCTIONS[function](logits.astype(np.float64))
+        best = np.argsort(-logits, kind="stable")[: parameters.get("top_k") or most]
+        return [{"label": self[at], "score": float(scores[at])} for at in best]
+
+    def _usual_function(self, labels: int) -> str:
+        if self._problem == "regression":
+            return "none"
+        return "sigmoid" if self._problem == "multi_label_classification" or labels == 1 else "softmax"

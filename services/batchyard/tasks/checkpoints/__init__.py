@@ -1,0 +1,1 @@
+"""Reads a Hugging Face checkpoint's configuration, and decides which code may be imported for it."""

@@ -1,0 +1,74 @@
+"""Reads a checkpoint's small files, without the seconds that importing transformers takes."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from batchyard.errors import LoadError, describe
+
+_POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer"}
+"""These families never use their first two positions."""
+
+
+def read_json(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except FileNotFoundError:
+        raise LoadError(f"the checkpoint has no {file.name} in {file.parent}") from None
+    except (OSError, ValueError) as error:
+        raise LoadError(f"{file} cannot be read: {describe(error)}") from None
+
+
+def read_config(file: Path, *, required: bool = True) -> dict[str, Any]:
+    return _as_object(file, read_json(file) if required or file.exists() else {})
+
+
+def parse_config(name: str, data: bytes) -> dict[str, Any]:
+    try:
+        return _as_object(name, json.loads(data))
+    except ValueError as error:
+        raise LoadError(f"{name} cannot be read: {describe(error)}") from None
+
+
+def _as_object(name: object, config: object) -> dict[str, Any]:
+    if not isinstance(config, dict):
+        raise LoadError(f"{name} must hold a JSON object")
+    return config
+
+
+def count_positions(config: dict[str, Any]) -> int | None:
+    """The most tokens that the network can take."""
+    positions = config.get("max_position_embeddings") or config.get("n_positions") or 0
+    if config.get("model_type") in _POSITIONS_AFTER_PADDING:
+        positions -= 2
+    return positions if positions > 0 else None
+
+
+def count_embeddings(config: dict[str, Any]) -> tuple[float, float]:
+    """Return how many tokens and how many token types have an embedding, or infinity if there is no table."""
+    return config.get("vocab_size") or math.inf, config.get("type_vocab_size") or math.inf
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model"))
+
+
+def missing_timm_error() -> LoadError:
+    return LoadError("the checkpoint needs timm: run `pip install --no-deps timm`, or install the timm extra")
+
+
+@contextmanager
+def as_load_error(part: str) -> Iterator[None]:
+    """Turns whatever a library raises into a `LoadError` that names the part."""
+    try:
+        yield
+    except LoadError:
+        raise
+    except Exception as error:
+        if isinstance(error, ImportError) and "timm" in str(error) and not find_spec("timm"):
+            raise missing_timm_error() from None
+        raise LoadError(f"the checkpoint's {part} cannot be loaded: {describe(error)}") from error

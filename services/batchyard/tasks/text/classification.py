@@ -1,0 +1,91 @@
+"""`text-classification`, of a text or a pair, and `text-ranking`, which scores a query with a document."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from batchyard.authoring import Context, Request
+from batchyard.engines.interface import Tensors
+from batchyard.engines.selection import EngineConfig
+from batchyard.errors import InvalidInput
+from batchyard.tasks.base import labels
+from batchyard.tasks.base.batching import Rows
+from batchyard.tasks.base.model import BuiltinModel
+from batchyard.tasks.base.parameters import check_names, read_choice, read_count
+from batchyard.tasks.checkpoints.config import read_config
+from batchyard.tasks.media.decode_text import read_text
+from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, TextProcessor
+
+_PAIR = '{"text": "…", "text_pair": "…"}'
+_UNPADDABLE = ("xlnet", "fnet", "convbert", "funnel")
+"""Padding on the right changes their answers."""
+
+
+class TextClassificationProcessor(TextProcessor):
+    def __init__(self, context: Context, trusted: bool) -> None:
+        super().__init__(context, trusted)
+        self._labels = labels.Labels(context.path)
+
+    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        check_names(request.parameters, (*labels.PARAMETERS, *TRUNCATION_PARAMETERS))
+        labels.check(request.parameters)
+        sent = request.inputs
+        texts = _read_pair(sent) if isinstance(sent, dict | list) else [read_text(sent)]
+        return self.tokens(request, *texts)
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        return self._labels.rank(outputs["logits"], request.parameters, most=None)
+
+    def tokens(self, request: Request, *texts: str) -> Mapping[str, ArrayLike]:
+        encoding = self.tokenizer.in_full(request, *texts)
+        names = (name for name in ("input_ids", "token_type_ids") if name in encoding)
+        return {name: np.array(encoding[name][0], np.int32) for name in names}
+
+
+class RankingProcessor(TextClassificationProcessor):
+    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        check_names(request.parameters, ("function_to_apply", "max_tokens_per_doc", *TRUNCATION_PARAMETERS))
+        read_choice(request.parameters, "function_to_apply", ("sigmoid", "none"))
+        query, document = _read_pair(request.inputs)
+        if most := read_count(request.parameters, "max_tokens_per_doc"):
+            document = self.tokenizer.start_of(document, most)
+        return self.tokens(request, query, document)
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        logits = outputs["logits"].astype(np.float64)
+        # With several labels, the last means relevant. These odds are what softmax would give it.
+        odds = logits[-1] - (np.logaddexp.reduce(logits[:-1]) if len(logits) > 1 else 0)
+        return float(labels.FUNCTIONS[request.parameters.get("function_to_apply") or "sigmoid"](odds))
+
+
+class TextClassificationModel(BuiltinModel):
+    networks = "batchyard.tasks.networks.text_classifier"
+
+    def __init__(self, plan: EngineConfig, fixed_size: bool) -> None:
+        super().__init__(plan, fixed_size)
+        config = read_config(plan.recipe.path / "config.json")
+        self._end = config.get("eos_token_id") if config.get("is_encoder_decoder") else None
+        if config.get("model_type") in _UNPADDABLE:
+            self.limits = replace(self.limits, padding=0)
+
+    def run(self, rows: Rows) -> list[Tensors]:
+        """In one call, BART takes only texts with as many end markers, and a pair has more."""
+        if self._end is None:
+            return super().run(rows)
+        ends = [int((row["input_ids"] == self._end).sum()) for row in rows]
+        answers = {}
+        for count in set(ends):
+            alike = [row for row, its_count in zip(rows, ends, strict=True) if its_count == count]
+            answers[count] = iter(super().run(alike))
+        return [next(answers[count]) for count in ends]
+
+
+def _read_pair(sent: object) -> list[str]:
+    if isinstance(sent, dict) and sent.keys() == {"text", "text_pair"}:
+        sent = [sent["text"], sent["text_pair"]]
+    if not (isinstance(sent, list) and len(sent) == 2 and all(isinstance(each, str) for each in sent)):
+        raise InvalidInput(f'send a pair of texts as {{"inputs": {_PAIR}}}')
+    return sent

@@ -1,0 +1,79 @@
+"""`feature-extraction` and `sentence-similarity`, for sentence-transformers and plain text encoders."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from batchyard.authoring import Context, Request
+from batchyard.tasks.base import vectors
+from batchyard.tasks.base.batching import join_rows
+from batchyard.tasks.base.model import BuiltinModel
+from batchyard.tasks.base.parameters import check_names, read_choice
+from batchyard.tasks.base.processor import BuiltinProcessor
+from batchyard.tasks.checkpoints import sentence_config
+from batchyard.tasks.media.decode_text import read_text
+from batchyard.tasks.text import similarity
+from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, Tokenizer
+
+
+class TextEmbeddingProcessor(BuiltinProcessor):
+    def __init__(self, context: Context, trusted: bool) -> None:
+        super().__init__(context, trusted)
+        self._config = sentence_config.read(context.path)
+
+    def warm(self) -> None:
+        self._tokenizer("warm")
+
+    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        config, parameters = self._config, request.parameters
+        compared = similarity.read_texts(request.inputs)
+        texts = compared or [read_text(request.inputs)]
+        check_names(parameters, (*vectors.PARAMETERS, *TRUNCATION_PARAMETERS, "prompt_name"))
+        vectors.check(parameters)
+        prompt_name = read_choice(parameters, "prompt_name", config.prompts) or config.default_prompt
+        prompt = config.prompts.get(prompt_name or "", "")
+        rows = [self._tokenizer.for_request(request, self._cased(prompt + text)) for text in texts]
+        tensors = join_rows("input_ids", rows) if compared else {"input_ids": np.array(rows[0], np.int32)}
+        if not config.pools_prompt:
+            tensors["prompt_length"] = np.array(self._prompt_length(prompt), np.int32)
+        return tensors
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        config, found = self._config, outputs["embedding"]
+        if found.ndim == 1:
+            return self._finished(found, request.parameters).tolist()
+        finished = np.array([self._finished(each, request.parameters) for each in found])
+        return similarity.compare(finished, config.similarity)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer.within_positions(self._config.encoder, self._config.max_length, self.trusted)
+
+    def _finished(self, vector: NDArray[Any], parameters: Mapping[str, Any]) -> NDArray[Any]:
+        config = self._config
+        if config.normalizes and parameters.get("normalize") is None and not parameters.get("dimensions"):
+            # The library scales first and cuts after, which leaves a cut vector short of unit length.
+            return vectors.unit(vector)[: config.dimensions]
+        return vectors.finish(vector[: config.dimensions], parameters, normalize=config.normalizes)
+
+    def _cased(self, text: str) -> str:
+        return text.lower() if self._config.lower_case else text
+
+    def _prompt_length(self, prompt: str) -> int:
+        if not prompt:
+            return 0
+        ids, _ = self._tokenizer(self._cased(prompt))
+        return len(ids) - (ids[-1] in self._tokenizer.special_ids)  # an end marker belongs to the text
+
+
+class TextEmbeddingModel(BuiltinModel):
+    networks = "batchyard.tasks.networks.sentence_encoder"
+    unused = ("classifier.", "pre_classifier.", "score.", "qa_outputs.")
+
+    @staticmethod
+    def transformer(path: Path) -> Path:
+        return sentence_config.read(path).encoder

@@ -1,0 +1,32 @@
+"""`sentence-similarity`: one sentence against several, by their vectors."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchyard.errors import InvalidInput
+from batchyard.tasks.base.parameters import read_strings
+from batchyard.tasks.base.vectors import unit
+
+_FIELDS = {"source_sentence", "sentences"}
+
+
+def read_texts(sent: object) -> list[str] | None:
+    """The source and then the others. None if the input is not meant as a comparison."""
+    if not isinstance(sent, dict) or not _FIELDS & sent.keys():
+        return None
+    others = read_strings(sent, "sentences", may_be_empty=True)
+    if sent.keys() != _FIELDS or others is None or not isinstance(sent["source_sentence"], str):
+        raise InvalidInput('to compare texts, send {"inputs": {"source_sentence": "…", "sentences": ["…"]}}')
+    return [sent["source_sentence"], *others]
+
+
+def compare(vectors: NDArray[Any], measure: str) -> Any:
+    """`measure` is sentence-transformers' name. Distances are negated, so that more is always closer."""
+    if measure in ("euclidean", "manhattan"):
+        distances = np.linalg.norm(vectors[1:] - vectors[0], 1 if measure == "manhattan" else 2, axis=1)
+        return (-distances).tolist()
+    if measure not in ("dot", "dot_product"):
+        vectors = np.array(list(map(unit, vectors)))
+    return (vectors[1:] @ vectors[0]).tolist()

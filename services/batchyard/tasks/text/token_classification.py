@@ -1,0 +1,127 @@
+"""`token-classification`: names, parts of speech and the like, with their places in the text."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from batchyard.authoring import Context, Request
+from batchyard.engines.interface import Tensors
+from batchyard.errors import InvalidInput, LoadError
+from batchyard.tasks.base.batching import Rows, join_rows
+from batchyard.tasks.base.labels import Labels, softmax
+from batchyard.tasks.base.parameters import check_names, read_choice, read_flag, read_strings
+from batchyard.tasks.media.decode_text import read_text
+from batchyard.tasks.text import entities
+from batchyard.tasks.text.classification import TextClassificationModel
+from batchyard.tasks.text.entities import Token
+from batchyard.tasks.text.tokenizer import TextProcessor
+
+MAX_CHARACTERS = 100_000
+"""Of a text that is read in overlapping windows."""
+
+_DETAILS = {"return_offsets_mapping": True, "return_special_tokens_mask": True}
+
+
+class TokenClassificationProcessor(TextProcessor):
+    def __init__(self, context: Context, trusted: bool) -> None:
+        super().__init__(context, trusted)
+        self._labels = Labels(context.path)
+
+    def warm(self) -> None:
+        _ = self._decoder
+
+    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        parameters, text = request.parameters, read_text(request.inputs)
+        check_names(parameters, ("aggregation_strategy", "ignore_labels", "stride", "truncate"))
+        read_choice(parameters, "aggregation_strategy", entities.STRATEGIES)
+        read_strings(parameters, "ignore_labels", may_be_empty=True)
+        read_flag(parameters, "truncate")
+        if parameters.get("stride") is None:
+            from_start = Request(text, parameters | {"truncation_direction": "right"}, request.state)
+            encoding = self.tokenizer.in_full(from_start, text, **_DETAILS)
+        else:
+            encoding = self._in_windows(text, parameters["stride"])
+        rows = encoding["input_ids"]
+        request.state["windows"] = [self._tokens(text, encoding, row) for row in range(len(rows))]
+        request.state["lengths"], request.state["decoder"] = list(map(len, rows)), self._decoder
+        return join_rows("input_ids", rows) if rows[1:] else {"input_ids": np.array(rows[0], np.int32)}
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        state, parameters = request.state, request.parameters
+        strategy = parameters.get("aggregation_strategy") or "simple"
+        ignored = ["O"] if parameters.get("ignore_labels") is None else parameters["ignore_labels"]
+        scores = np.split(softmax(outputs["logits"].astype(np.float64)), np.cumsum(state["lengths"])[:-1])
+        found = [
+            entity
+            for tokens, rows in zip(state["windows"], scores, strict=True)
+            for entity in entities.find([Token(*each) for each in tokens], rows, self._labels, strategy)
+            if entity.label not in ignored
+        ]
+        spell = _read_decoder(state["decoder"])
+        return [
+            {"entity": each.label, "index": each.index, "word": each.pieces[0], **each.place}
+            if strategy == "none"
+            else {"entity_group": each.label, "word": spell(each.pieces), **each.place}
+            for each in (entities.without_overlaps(found) if len(scores) > 1 else found)
+        ]
+
+    @cached_property
+    def _decoder(self) -> str:
+        """How tokens are spelt as text. It goes along with each item, as postprocess has no tokenizer."""
+        backend = getattr(self.tokenizer.library, "backend_tokenizer", None)
+        if backend is None:
+            raise LoadError(
+                "the checkpoint's tokenizer cannot tell where its tokens lie: give it a tokenizer.json"
+            )
+        return str(backend.decoder.__getstate__().decode()) if backend.decoder else "null"
+
+    def _in_windows(self, text: str, stride: object) -> Any:
+        most = self.tokenizer.limit // 2
+        if type(stride) is not int or not 0 <= stride <= most:
+            raise InvalidInput(f"stride must be a whole number of tokens, from 0 to {most}")
+        if len(text) > MAX_CHARACTERS:
+            raise InvalidInput(
+                f"with a stride, a text may have {MAX_CHARACTERS:,} characters: send it in parts"
+            )
+        self.tokenizer.library.truncation_side = "right"
+        cutting = {"truncation": True, "max_length": self.tokenizer.limit, "stride": stride}
+        return self.tokenizer.encode([text], return_overflowing_tokens=True, **cutting, **_DETAILS)
+
+    def _tokens(self, text: str, encoding: Any, row: int) -> list[Token]:
+        library, ids = self.tokenizer.library, encoding["input_ids"][row]
+        marks_pieces = bool(getattr(library.backend_tokenizer.model, "continuing_subword_prefix", None))
+        places = zip(encoding.tokens(row), encoding["offset_mapping"][row], strict=True)
+        tokens = []
+        for index, (piece, (start, end)) in enumerate(places):
+            if encoding["special_tokens_mask"][row][index]:
+                continue
+            is_joined = start > 0 and " " not in text[start - 1 : start + 1]
+            continues = len(piece) != end - start if marks_pieces else is_joined
+            if ids[index] == library.unk_token_id:
+                piece, continues = text[start:end], False
+            tokens.append(Token(index, piece, start, end, continues))
+        return tokens
+
+
+class TokenClassificationModel(TextClassificationModel):
+    networks = "batchyard.tasks.networks.token_classifier"
+
+    def run(self, rows: Rows) -> list[Tensors]:
+        padded: Sequence[Tensors] = super().run(rows)
+        return [
+            {"logits": each["logits"][: len(row["input_ids"])]}
+            for row, each in zip(rows, padded, strict=True)
+        ]
+
+
+@lru_cache(8)
+def _read_decoder(text: str) -> Any:
+    import tokenizers
+
+    shell = {"model": {"type": "WordLevel", "vocab": {}, "unk_token": ""}, "decoder": json.loads(text)}
+    decoder = tokenizers.Tokenizer.from_str(json.dumps(shell)).decoder
+    return decoder.decode if decoder else " ".join

@@ -1,0 +1,32 @@
+"""`image-classification`: a picture's likeliest labels, of those that the checkpoint was trained on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import ArrayLike, NDArray
+
+from batchyard.authoring import Context, Request
+from batchyard.tasks.base import labels
+from batchyard.tasks.base.model import BuiltinModel
+from batchyard.tasks.base.parameters import check_names
+from batchyard.tasks.media.decode_image import read_image
+from batchyard.tasks.vision.features import VisionProcessor
+
+
+class ImageClassificationProcessor(VisionProcessor):
+    def __init__(self, context: Context, trusted: bool) -> None:
+        super().__init__(context, trusted)
+        self._labels = labels.Labels(context.path)
+
+    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        check_names(request.parameters, labels.PARAMETERS)
+        labels.check(request.parameters)
+        return {"pixel_values": self.pixels(read_image(request.inputs))}
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        return self._labels.rank(outputs["logits"], request.parameters, most=5)
+
+
+class ImageClassificationModel(BuiltinModel):
+    networks = "batchyard.tasks.networks.image_classifier"
+    unused = ("text_model.", "text_projection.")

@@ -1,0 +1,28 @@
+"""`image-feature-extraction`, for DINOv2, ViT, ResNet, timm's models and their like."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import ArrayLike, NDArray
+
+from batchyard.authoring import Request
+from batchyard.tasks.base import vectors
+from batchyard.tasks.base.model import BuiltinModel
+from batchyard.tasks.base.parameters import check_names
+from batchyard.tasks.media.decode_image import read_image
+from batchyard.tasks.vision.features import VisionProcessor
+
+
+class ImageEmbeddingProcessor(VisionProcessor):
+    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        check_names(request.parameters, vectors.PARAMETERS)
+        vectors.check(request.parameters)
+        return {"pixel_values": self.pixels(read_image(request.inputs))}
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        return vectors.finish(outputs["embedding"], request.parameters, normalize=False).tolist()
+
+
+class ImageEmbeddingModel(BuiltinModel):
+    networks = "batchyard.tasks.networks.image_encoder"
+    unused = ("classifier.", "fc.", "head.")

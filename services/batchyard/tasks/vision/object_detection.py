@@ -1,0 +1,69 @@
+"""`object-detection`, for DETR and the families that follow it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from batchyard.authoring import Context, Request
+from batchyard.tasks.base.labels import Labels, sigmoid, softmax
+from batchyard.tasks.base.model import BuiltinModel
+from batchyard.tasks.base.parameters import check_names, read_fraction
+from batchyard.tasks.checkpoints.config import read_config
+from batchyard.tasks.media.decode_image import read_sized_image
+from batchyard.tasks.vision.features import VisionProcessor
+
+_ONE_LABEL_A_BOX = ("detr", "table-transformer", "yolos")
+"""Their last class stands for no object."""
+_MOST_FOUND = {
+    "conditional_detr": 100,
+    "deformable_detr": 100,
+    "rt_detr": None,
+    "rt_detr_v2": None,
+    "d_fine": None,
+}
+"""These score each label of each box on its own, and keep the best. None: as many as there are boxes."""
+FAMILIES = (*_ONE_LABEL_A_BOX, *_MOST_FOUND)
+_USUAL_THRESHOLD = 0.5
+
+
+class ObjectDetectionProcessor(VisionProcessor):
+    def __init__(self, context: Context, trusted: bool) -> None:
+        super().__init__(context, trusted)
+        self._labels = Labels(context.path)
+        self._family = read_config(context.path / "config.json")["model_type"]
+
+    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        check_names(request.parameters, ("threshold",))
+        read_fraction(request.parameters, "threshold")
+        picture, request.state["size"] = read_sized_image(request.inputs)
+        return self.pixels.with_mask(picture)
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        asked = request.parameters.get("threshold")
+        threshold = _USUAL_THRESHOLD if asked is None else asked
+        centres, sizes = np.hsplit(outputs["boxes"], 2)
+        corners = np.hstack([centres - sizes / 2, centres + sizes / 2]) * np.tile(request.state["size"], 2)
+        return [
+            {
+                "label": self._labels[label],
+                "score": float(score),
+                "box": dict(zip(("xmin", "ymin", "xmax", "ymax"), map(int, corners[box]), strict=True)),
+            }
+            for box, label, score in zip(*self._candidates(outputs["logits"].astype(np.float64)), strict=True)
+            if score > threshold
+        ]
+
+    def _candidates(self, logits: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+        """Boxes, labels and scores."""
+        if self._family in _ONE_LABEL_A_BOX:
+            scores = softmax(logits)[:, :-1]
+            return np.arange(len(scores)), scores.argmax(1), scores.max(1)
+        best = np.argsort(-logits, axis=None, kind="stable")[: _MOST_FOUND[self._family] or len(logits)]
+        boxes, labels = np.unravel_index(best, logits.shape)
+        return boxes, labels, sigmoid(logits[boxes, labels])
+
+
+class ObjectDetectionModel(BuiltinModel):
+    networks = "batchyard.tasks.networks.object_detector"

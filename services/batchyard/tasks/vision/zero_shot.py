@@ -1,0 +1,37 @@
+"""`zero-shot-image-classification`: a picture against labels that its caller chooses."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchyard.errors import InvalidInput
+from batchyard.tasks.base.labels import sigmoid, softmax
+from batchyard.tasks.base.parameters import read_strings
+
+PARAMETERS = ("candidate_labels", "hypothesis_template")
+
+_TEMPLATE = "This is a photo of {}."
+_LONGEST_TEMPLATE = 1000
+
+
+def hypotheses(parameters: Mapping[str, Any], *, required: bool) -> list[str] | None:
+    """The text for each label. None if the caller wants a vector."""
+    labels, template = read_strings(parameters, "candidate_labels"), parameters.get("hypothesis_template")
+    if labels is None:
+        if required or template is not None:
+            raise InvalidInput(
+                'give the labels to choose from: "parameters": {"candidate_labels": ["…", "…"]}'
+            )
+        return None
+    template = _TEMPLATE if template is None else template
+    if not isinstance(template, str) or template.count("{}") != 1 or len(template) > _LONGEST_TEMPLATE:
+        raise InvalidInput("hypothesis_template must be a short text with one {}, where the label goes")
+    return [template.replace("{}", label) for label in labels]
+
+
+def rank(labels: Sequence[str], logits: NDArray[Any], *, independent: bool) -> list[dict[str, Any]]:
+    """SigLIP judges each label on its own, so its scores do not add up to one."""
+    scores = (sigmoid if independent else softmax)(logits.astype(np.float64))
+    return [{"label": labels[at], "score": float(scores[at])} for at in np.argsort(-logits, kind="stable")]
