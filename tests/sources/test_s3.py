@@ -120,7 +120,7 @@ def test_changed_objects_fail_unless_the_pinned_files_are_on_disk(bucket, settin
 @pytest.mark.parametrize("change", [lambda file: file.write_bytes(b"x y z"), Path.unlink])
 def test_an_object_that_changes_after_the_listing_is_noticed(change, bucket, tmp_path):
     write(bucket, FILES)
-    listed = s3.Prefix(f"s3://{bucket.name}")
+    listed = s3.S3Source(f"s3://{bucket.name}")
     change(bucket / "parts/vocab.txt")
     with pytest.raises(LoadError, match="have changed"):
         listed.download(list(FILES), tmp_path)
