@@ -13,8 +13,8 @@ import httpx
 from tests.servers import eventually, free_port, is_listening, running
 
 PROGRAM = """
-from batchyard_operator import handlers, loop, main
-handlers.LIVENESS = {url!r}
+from batchyard_operator import loop, main, watches
+watches.LIVENESS = {url!r}
 loop.STUCK_SECONDS = {stuck_seconds}
 main.main()
 """
