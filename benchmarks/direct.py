@@ -1,11 +1,11 @@
 """Batchyard's own loader with no server around it, for the baselines."""
 
-from batchyard.arrays import as_tensors
 from batchyard.authoring import Item, Processor, Request
 from batchyard.local.documents import DeclaredModel
 from batchyard.registry.revisions import revision_of
 from batchyard.settings import Settings
 from batchyard.tasks import loading
+from batchyard.tensors.arrays import as_tensors
 
 
 def fetch(model: DeclaredModel, settings: Settings) -> loading.FetchedRevision:

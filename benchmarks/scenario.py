@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import NoReturn, TypeVar
 
-from batchyard.hardware import usable_cpus
+from batchyard.system.hardware import usable_cpus
 from benchmarks.load import Sample, percentile
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 import redis
 
-from batchyard.hardware import has_cuda_driver
+from batchyard.system.hardware import has_cuda_driver
 from tests.roles import Pool
 from tests.servers import running_redis
 from tests.stacks import Gate

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import redis
 
-from batchyard.broker.control import Control
+from batchyard.broker.control_client import ControlClient
 from tests.servers import eventually, free_port, is_listening, running, running_redis
 from tests.stacks import BATCHYARD, Client, probe, served
 
@@ -20,7 +20,7 @@ class Pool(Client):
         super().__init__(free_port())
         self._folder, self._exits, self.redis_port = folder, exits, free_port()
         self.redis = exits.enter_context(ExitStack())
-        self.control = Control(self.start_redis(), PASSWORD)
+        self.control = ControlClient(self.start_redis(), PASSWORD)
 
     def start_redis(self):
         self.url = self.redis.enter_context(running_redis("--requirepass", PASSWORD, port=self.redis_port))
@@ -50,10 +50,10 @@ class Pool(Client):
         )
 
     def wait_for_processes(self, count):
-        eventually(lambda: len(self.control.survey("shared").reports) == count)
+        eventually(lambda: len(self.control.pool_snapshot("shared").reports) == count)
 
     def wait_for_count(self, stage, count):
-        eventually(lambda: self.control.survey("shared").counts[stage] == count)
+        eventually(lambda: self.control.pool_snapshot("shared").counts[stage] == count)
 
     def redis_client(self):
         return redis.Redis.from_url(self.url, password=PASSWORD)

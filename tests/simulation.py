@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
-from batchyard.errors import LoadError, NoRoomYet
-from batchyard.messages import CustomCode, ModelState, Priority, Queue, Revision, Ticket, Waiting
+from batchyard.errors import DownloadsFull, LoadError
+from batchyard.messages import CustomCode, ModelState, Priority, Queue, QueueEntry, QueueHead, Revision
 from batchyard.policy import batches, scheduler
-from batchyard.policy.residency import Limits, Need, Phase
+from batchyard.policy.cache_policy import CacheLimits, CachePhase, Demand
 from batchyard.stage.models.cache import ModelCache
 
 
@@ -55,7 +55,7 @@ class Request:
 class World:
     def __init__(self, *toys, models=math.inf, nbytes=math.inf, downloads=math.inf):
         self.toys = {toy.id: toy for toy in toys}
-        self.now, self.limits, self._downloads = 0.0, Limits(models, nbytes), downloads
+        self.now, self.limits, self._downloads = 0.0, CacheLimits(models, nbytes), downloads
         self.cache = ModelCache(
             self._fetch, self._build, self.limits, lambda: self.at(0, self._step), self._clock, self._start
         )
@@ -67,7 +67,7 @@ class World:
         self.running = None
         self._queues, self._events, self._numbers = defaultdict(deque), [], itertools.count()
         self._ledger, self._costs, self._look_at = (
-            scheduler.Ledger(),
+            scheduler.FairShareUsage(),
             defaultdict(batches.CostModel),
             math.inf,
         )
@@ -127,14 +127,17 @@ class World:
     def _start(self, work):
         (slot,) = work.args
         toy = self.toys[slot.revision.id]
-        if slot.phase is Phase.LOADING:
+        if slot.phase is CachePhase.LOADING:
             assert toy.id not in self.held, "it is loaded twice"
             self.held.add(toy.id)
             self.loads.append(toy.id)
             self.most_models = max(self.most_models, len({id.partition("@")[0] for id in self.held}))
             self.most_bytes = max(self.most_bytes, sum(self.toys[id].nbytes for id in self.held))
         self.at(
-            {Phase.FETCHING: toy.fetch_seconds, Phase.LOADING: toy.load_seconds}.get(slot.phase, 0.01), work
+            {CachePhase.FETCHING: toy.fetch_seconds, CachePhase.LOADING: toy.load_seconds}.get(
+                slot.phase, 0.01
+            ),
+            work,
         )
 
     def _fetch(self, revision):
@@ -142,7 +145,7 @@ class World:
         if toy.breaks == "fetch":
             raise LoadError("no such source")
         if self.leases >= self._downloads:
-            raise NoRoomYet("the disk is full")
+            raise DownloadsFull("the disk is full")
         self.leases += 1
 
         def release():
@@ -176,15 +179,20 @@ class World:
             if why := self.cache.load_error(id):
                 self._end([requests.popleft() for _ in range(len(requests))], why)
         queues = [
-            Waiting(
-                Queue("any", id, "x"), len(each), Ticket("", 1, 0, each[0].priority), each[0].sent, math.inf
+            QueueHead(
+                Queue("any", id, "x"),
+                len(each),
+                QueueEntry("", 1, 0, each[0].priority),
+                each[0].sent,
+                math.inf,
             )
             for id, each in self._queues.items()
             if each
         ]
-        self._ledger.see(queues)
+        self._ledger.observe(queues)
         needs = {
-            each.queue.revision: Need(self._ledger.unserved_since(each.queue), each.length) for each in queues
+            each.queue.revision: Demand(self._ledger.unserved_since(each.queue), each.length)
+            for each in queues
         }
         self.cache.set_demand([self.toys[id].revision for id in needs], needs)
         candidates = [
@@ -193,9 +201,9 @@ class World:
             if self.cache.is_ready((toy := self.toys[each.queue.revision]).id)
         ]
         if chosen := scheduler.choose(candidates, self.now):
-            self._run_batch(chosen.waiting.queue)
+            self._run_batch(chosen.head.queue)
         elif queues:
-            soon = min([self.now + 0.05, *map(scheduler.due, candidates)])
+            soon = min([self.now + 0.05, *map(scheduler.due_at, candidates)])
             if not self.now < self._look_at <= soon:
                 self._look_at = soon
                 heapq.heappush(self._events, (soon, next(self._numbers), self._step))
@@ -206,7 +214,7 @@ class World:
         sizes = [1] * min(len(waiting), toy.max_batch)
         batch = [waiting.popleft() for _ in range(self._costs[toy.id].fitting(sizes))]
         seconds, self.running = toy.item_seconds * len(batch), toy.id
-        self._ledger.serve(queue, self.now)
+        self._ledger.mark_served(queue, self.now)
         self.batches.append((self.now, toy.id, len(batch)))
 
         def finish():

@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from batchyard.hardware import memory_kills, usable_cpus, usable_memory
+from batchyard.system.hardware import memory_kills, usable_cpus, usable_memory
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ import sys
 import pytest
 
 from batchyard.errors import BrokerUnavailable
-from batchyard.logs import Trouble
+from batchyard.telemetry.logs import SuppressAndLogOnce
 
 
 def test_a_lasting_failure_is_logged_once_and_so_is_its_end(caplog):
     caplog.set_level("INFO")
-    trouble = Trouble("reading")
+    trouble = SuppressAndLogOnce("reading")
     for fails in (False, True, True, False, False):
         with trouble:
             if fails:
@@ -19,7 +19,7 @@ def test_a_lasting_failure_is_logged_once_and_so_is_its_end(caplog):
 
 
 def test_a_request_to_stop_is_not_swallowed():
-    with pytest.raises(KeyboardInterrupt), Trouble("reading"):
+    with pytest.raises(KeyboardInterrupt), SuppressAndLogOnce("reading"):
         raise KeyboardInterrupt
 
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from batchyard.errors import ItemLost
-from batchyard.messages import ANYWHERE, Stage
-from batchyard.shm import SharedFolder
-from batchyard.transport import Allowance, Transport
+from batchyard.messages import ANY_DOMAIN, Stage
+from batchyard.tensors.shm import ShmFolder
+from batchyard.tensors.transport import ShmBudget, TensorTransport
 
 LARGE = {"x": np.arange(10_000)}
 TENSORS = arrays.arrays(
@@ -25,17 +25,17 @@ TENSORS = arrays.arrays(
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    return Transport(SharedFolder(tmp_path_factory.mktemp("shm")))
+    return TensorTransport(ShmFolder(tmp_path_factory.mktemp("shm")))
 
 
 @pytest.fixture
 def transport(tmp_path):
-    return Transport(SharedFolder(tmp_path))
+    return TensorTransport(ShmFolder(tmp_path))
 
 
 @given(st.dictionaries(st.text(max_size=3), TENSORS.map(np.transpose), max_size=3), st.booleans())
 def test_any_tensors_arrive_as_they_were_sent(shared, tensors, neighbour):
-    parcel, _ = shared.send("item", Stage.INFER, tensors, Allowance(neighbour * 10**9))
+    parcel, _ = shared.send("item", Stage.INFER, tensors, ShmBudget(neighbour * 10**9))
     received = shared.receive("item", Stage.INFER, parcel)
     assert received.keys() == tensors.keys()
     for name, array in received.items():
@@ -44,8 +44,8 @@ def test_any_tensors_arrive_as_they_were_sent(shared, tensors, neighbour):
 
 
 def test_a_file_is_opened_once_and_its_tensors_outlive_it(transport, tmp_path):
-    parcel, place = transport.send("item", Stage.INFER, LARGE, Allowance(10**9))
-    assert (parcel.data, place) == (None, SharedFolder(tmp_path).id)
+    parcel, place = transport.send("item", Stage.INFER, LARGE, ShmBudget(10**9))
+    assert (parcel.data, place) == (None, ShmFolder(tmp_path).id)
     received = transport.receive("item", Stage.INFER, parcel)
     assert list(tmp_path.glob("*.tensors")) == []
     assert received["x"].sum() == LARGE["x"].sum()
@@ -57,24 +57,24 @@ def test_tensors_that_the_folder_has_no_room_for_go_through_redis(transport, tmp
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
     try:
-        parcel, place = transport.send("item", Stage.INFER, LARGE, Allowance(10**9))
+        parcel, place = transport.send("item", Stage.INFER, LARGE, ShmBudget(10**9))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert place == ANYWHERE
+    assert place == ANY_DOMAIN
     assert list(tmp_path.glob("*.tensors")) == []
     np.testing.assert_array_equal(transport.receive("item", Stage.INFER, parcel)["x"], LARGE["x"])
 
 
 def test_tensors_past_the_allowance_go_through_redis(transport):
-    allowance = Allowance(2 * LARGE["x"].nbytes)
+    allowance = ShmBudget(2 * LARGE["x"].nbytes)
     places = [transport.send(item, Stage.INFER, LARGE, allowance)[1] for item in "abc"]
-    assert places == [transport.place, transport.place, ANYWHERE]
+    assert places == [transport.shm_domain, transport.shm_domain, ANY_DOMAIN]
 
 
 def test_the_sweep_takes_only_the_files_of_ended_items(transport, tmp_path):
     for item in ("ended", "live"):
-        transport.send(item, Stage.INFER, LARGE, Allowance(10**9))
+        transport.send(item, Stage.INFER, LARGE, ShmBudget(10**9))
     transport.sweep(lambda items: set(items) - {"live"})
     assert [file.name for file in tmp_path.glob("*.tensors")] == ["live.infer.tensors"]
 
@@ -86,21 +86,21 @@ def test_an_id_is_never_taken_for_a_path(transport):
 
 @pytest.mark.parametrize("size", [0, 4096])
 def test_a_file_that_was_cut_short_is_a_loss_and_no_bus_error(transport, tmp_path, size):
-    parcel, _ = transport.send("item", Stage.INFER, LARGE, Allowance(10**9))
+    parcel, _ = transport.send("item", Stage.INFER, LARGE, ShmBudget(10**9))
     (tmp_path / "item.infer.tensors").write_bytes(bytes(size))
     with pytest.raises(ItemLost):
         transport.receive("item", Stage.INFER, parcel)
 
 
 def test_a_folder_that_was_deleted_is_made_again_under_one_id(tmp_path):
-    first, second = (Transport(SharedFolder(tmp_path / "shm")) for _ in range(2))
-    before = first.place
+    first, second = (TensorTransport(ShmFolder(tmp_path / "shm")) for _ in range(2))
+    before = first.shm_domain
     shutil.rmtree(tmp_path / "shm")
-    assert first.send("item", Stage.INFER, LARGE, Allowance(10**9))[1] == ANYWHERE
-    second.tend()
-    assert first.send("item", Stage.INFER, LARGE, Allowance(10**9))[1] == second.place == before
+    assert first.send("item", Stage.INFER, LARGE, ShmBudget(10**9))[1] == ANY_DOMAIN
+    second.ensure_folder()
+    assert first.send("item", Stage.INFER, LARGE, ShmBudget(10**9))[1] == second.shm_domain == before
 
     shutil.rmtree(tmp_path / "shm")
-    newcomer = Transport(SharedFolder(tmp_path / "shm"))
-    first.tend()
-    assert first.place == newcomer.place != before
+    newcomer = TensorTransport(ShmFolder(tmp_path / "shm"))
+    first.ensure_folder()
+    assert first.shm_domain == newcomer.shm_domain != before

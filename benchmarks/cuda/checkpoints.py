@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from batchyard.hardware import usable_cpus
+from batchyard.system.hardware import usable_cpus
 from benchmarks import checked_requests, corpus
 from benchmarks.paths import BUILD_DIR
 from benchmarks.scenario import ScenarioOptions

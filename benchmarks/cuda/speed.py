@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import uvloop
 
-from batchyard.hardware import usable_cpus
+from batchyard.system.hardware import usable_cpus
 from benchmarks import checked_requests, corpus, load, processes, references, servers, stack
 from benchmarks.cuda import checkpoints, host
 from benchmarks.load import CheckedRequest

@@ -9,8 +9,8 @@ from functools import partial
 
 import psutil
 
-from batchyard import shm
 from batchyard.messages import Stage
+from batchyard.tensors import shm
 from benchmarks import stack
 from benchmarks.faults.harness import Harness
 from benchmarks.faults.journal import Journal

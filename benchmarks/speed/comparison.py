@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from batchyard.hardware import usable_cpus
+from batchyard.system.hardware import usable_cpus
 from benchmarks.paths import BUILD_DIR, ROOT
 from benchmarks.processes import frozen, signal_all
 from benchmarks.scenario import ScenarioOptions, Target, alternating, print_row

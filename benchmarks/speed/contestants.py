@@ -14,7 +14,7 @@ import httpx
 import psutil
 import uvloop
 
-from batchyard.hardware import has_cuda_driver
+from batchyard.system.hardware import has_cuda_driver
 from benchmarks import isolation, load, servers, stack
 from benchmarks.paths import BUILD_DIR, ROOT
 from benchmarks.processes import cpu_seconds, memory, process_tree, signal_all

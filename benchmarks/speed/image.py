@@ -1,6 +1,6 @@
 """ResNet-50, with 16 callers who each send one 1280 by 960 JPEG a request."""
 
-from batchyard.hardware import has_cuda_driver
+from batchyard.system.hardware import has_cuda_driver
 from benchmarks.scenario import Target
 from benchmarks.speed import comparison, contestants, reports, workloads
 

@@ -12,7 +12,7 @@ import httpx
 import numpy as np
 import uvloop
 
-from batchyard.hardware import has_cuda_driver
+from batchyard.system.hardware import has_cuda_driver
 from benchmarks import corpus, load
 from benchmarks.scenario import Target, print_row
 from benchmarks.speed import comparison, contestants, reports, workloads

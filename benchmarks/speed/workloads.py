@@ -9,8 +9,8 @@ from functools import cache, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from batchyard.hardware import has_cuda_driver
 from batchyard.resources import specs
+from batchyard.system.hardware import has_cuda_driver
 from benchmarks import checked_requests, corpus, hub, references, stack
 from benchmarks.checkpoints import MINILM, RESNET
 from benchmarks.load import CheckedRequest

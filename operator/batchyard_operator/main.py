@@ -6,14 +6,15 @@ from importlib.util import find_spec
 
 from prometheus_client import generate_latest
 
-from batchyard import lineage, logs, monitor
-from batchyard.broker.control import Control
+from batchyard.broker.control_client import ControlClient
 from batchyard.errors import BatchyardError, SetupError
+from batchyard.system import process_tree
+from batchyard.telemetry import logs, monitor
 from batchyard_operator.settings import OperatorSettings
 
 
 def main() -> None:
-    lineage.heed_sigterm()
+    process_tree.exit_on_sigterm()
     try:
         if not all(map(find_spec, ("kopf", "kubernetes"))):
             raise SetupError("install Batchyard with its operator extra: pip install '.[operator]'")
@@ -44,7 +45,7 @@ def _run(settings: OperatorSettings) -> None:
     if own_port := monitor.open_port(settings):
         monitor.serve(own_port, {}, generate_latest)
     keyring = SecretPoller(cluster)
-    loop = ReconcileLoop(Reconciler(settings, cluster, Control(*settings.redis), keyring))
+    loop = ReconcileLoop(Reconciler(settings, cluster, ControlClient(*settings.redis), keyring))
     stop = threading.Event()
     # A daemon, since each write is atomic and the next operator starts from what it observes.
     threading.Thread(target=loop.run, args=(stop,), name="loop", daemon=True).start()

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 from prometheus_client import Counter, Gauge, Histogram
 
 from batchyard.messages import Stage
-from batchyard.scrapes import SECONDS
+from batchyard.telemetry.prometheus import SECONDS_BUCKETS
 
-RECONCILE_SECONDS = Histogram("batchyard_reconcile_seconds", "How long each pass took.", buckets=SECONDS)
+RECONCILE_SECONDS = Histogram(
+    "batchyard_reconcile_seconds", "How long each pass took.", buckets=SECONDS_BUCKETS
+)
 RECONCILE_ERRORS = Counter("batchyard_reconcile_errors_total", "Passes in which some step failed.")
 STALLED = Gauge("batchyard_stalled_resources", "Resources whose status is Stalled.", ["kind"])
 

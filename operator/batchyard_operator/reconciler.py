@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from batchyard.broker.control import Control
-from batchyard.logs import Trouble
-from batchyard.messages import Survey
+from batchyard.broker.control_client import ControlClient
+from batchyard.messages import PoolSnapshot
+from batchyard.telemetry.logs import SuppressAndLogOnce
 from batchyard_operator import metrics
 from batchyard_operator.controllers.fleet import FleetController
 from batchyard_operator.controllers.pool import PoolController
@@ -33,7 +33,7 @@ class Reconciler:
         self,
         settings: OperatorSettings,
         cluster: KubeClient,
-        control: Control,
+        control: ControlClient,
         keyring: SecretPoller,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -103,10 +103,10 @@ class Reconciler:
 
     def _survey(self, now: float) -> None:
         """One failure stands for the pass, lest every pool wait out a timeout."""
-        surveys: dict[str, Survey] = {}
+        surveys: dict[str, PoolSnapshot] = {}
         try:
             for name in self._fleet.pools:
-                surveys[name] = self._control.survey(name)
+                surveys[name] = self._control.pool_snapshot(name)
         finally:
             for name, pool in self._fleet.pools.items():
                 pool.observe(surveys.get(name), now)
@@ -125,7 +125,7 @@ class Reconciler:
         if self._fleet.is_addressed(pool):
             return False
         # Asked afresh: items may have been admitted between this pass's survey and its publication.
-        return self._control.survey(pool).is_empty
+        return self._control.pool_snapshot(pool).is_empty
 
     def _write_statuses(self) -> None:
         for resource, verdict, fields in self._fleet.judge():
@@ -156,17 +156,17 @@ class StepRunner:
         self._clock = clock
         self.last_ended = clock()
         """When a step last came to its end, good or bad."""
-        self.failed: dict[str, Trouble] = {}
+        self.failed: dict[str, SuppressAndLogOnce] = {}
         """Those of this pass."""
-        self._failed_before: dict[str, Trouble] = {}
+        self._failed_before: dict[str, SuppressAndLogOnce] = {}
 
     def begin_pass(self) -> None:
         self._failed_before, self.failed = self.failed, {}
 
     @contextmanager
-    def step(self, what: str) -> Iterator[Trouble]:
+    def step(self, what: str) -> Iterator[SuppressAndLogOnce]:
         """Swallows the block's exception. Afterwards, what it yielded has the `error`."""
-        trouble = self._failed_before.get(what) or Trouble(what)
+        trouble = self._failed_before.get(what) or SuppressAndLogOnce(what)
         with trouble:
             yield trouble
         if trouble.error is not None:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from batchyard import hardware, lineage, logs
 from batchyard.errors import SetupError
+from batchyard.system import hardware, process_tree
+from batchyard.telemetry import logs
 
 if TYPE_CHECKING:
     from batchyard.settings import Settings
@@ -164,7 +165,7 @@ def bench(
 def gateway(host: Host = None, port: Port = None) -> None:
     """Take HTTP requests."""
     from batchyard.gateway import program
-    from batchyard.listening import listen
+    from batchyard.system.listening import listen
 
     settings = _begin("gateway", host=host, port=port)
     program.run(settings, listen(settings.host, settings.port))
@@ -213,7 +214,7 @@ def _begin(role: str, **flags: object) -> "Settings":
 
 
 def main() -> None:
-    lineage.heed_sigterm()
+    process_tree.exit_on_sigterm()
     try:
         app(prog_name="batchyard")
     except SetupError as error:

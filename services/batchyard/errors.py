@@ -89,7 +89,7 @@ class LoadError(BatchyardError):
     code = "model_unavailable"
 
 
-class NoRoomYet(LoadError):
+class DownloadsFull(LoadError):
     """A download would fit, but for those that are in use."""
 
 

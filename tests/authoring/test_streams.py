@@ -5,8 +5,8 @@ import signal
 import pytest
 import redis
 
-from batchyard.broker.control import Control
-from batchyard.policy import runs
+from batchyard.broker.control_client import ControlClient
+from batchyard.policy import stream_limits
 from tests.authoring.declared import counted, counter, custom, events, streaming, told
 from tests.servers import eventually, running_redis
 from tests.stacks import Gate, model_pool, probe, refusal, save, serving
@@ -264,11 +264,16 @@ def test_a_stream_waits_for_a_slow_postprocess_and_a_hang_up_takes_its_chunks_al
         with streaming(stack, orders, "small") as stream:
             next(stream)
             late.open()
-            eventually(lambda: waiting() >= runs.FEWEST_CHUNKS)
+            eventually(lambda: waiting() >= stream_limits.FEWEST_CHUNKS)
             eventually(
-                lambda: any(each.held_up for each in Control(stack.redis_url, None).survey("shared").reports)
+                lambda: any(
+                    each.held_up
+                    for each in ControlClient(stack.redis_url, None).pool_snapshot("shared").reports
+                )
             )
-            assert waiting() < 3 * runs.FEWEST_CHUNKS  # a step may be under way, and workers put some back
+            assert (
+                waiting() < 3 * stream_limits.FEWEST_CHUNKS
+            )  # a step may be under way, and workers put some back
         eventually(lambda: not waiting())
 
 

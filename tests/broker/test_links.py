@@ -5,7 +5,7 @@ import pytest
 import redis
 import redis.asyncio
 
-from batchyard.broker import wire
+from batchyard.broker import connection
 from batchyard.broker.links import AsyncLink, Link
 
 
@@ -13,18 +13,18 @@ from batchyard.broker.links import AsyncLink, Link
 def call(request, redis_url, run):
     """Calls a link's method by name."""
     if request.param == "threads":
-        link = Link(wire.connect(redis.Redis, redis_url, None, seconds=2))
+        link = Link(connection.connect(redis.Redis, redis_url, None, seconds=2))
         yield lambda method, *arguments: getattr(link, method)(*arguments)
     else:
-        link = AsyncLink(client := wire.connect(redis.asyncio.Redis, redis_url, None, seconds=2))
+        link = AsyncLink(client := connection.connect(redis.asyncio.Redis, redis_url, None, seconds=2))
         yield lambda method, *arguments: run(getattr(link, method)(*arguments))
         run(client.aclose())
 
 
 def test_a_script_that_redis_has_forgotten_is_sent_again(call):
     call("call", "SCRIPT", "FLUSH")
-    assert call("run", "survey", "pool", "infer")[0] == [[0, 0]]
-    assert call("run", "survey", "pool", "infer")[0] == [[0, 0]]
+    assert call("run", "pool_snapshot", "pool", "infer")[0] == [[0, 0]]
+    assert call("run", "pool_snapshot", "pool", "infer")[0] == [[0, 0]]
 
 
 def test_a_connection_that_was_closed_while_idle_fails_no_command(call, redis_url, run):
@@ -44,6 +44,6 @@ def test_after_an_error_or_a_timeout_each_command_gets_its_own_answer(call):
 
 
 def test_threads_get_their_own_answers(redis_url):
-    link = Link(wire.connect(redis.Redis, redis_url, None))
+    link = Link(connection.connect(redis.Redis, redis_url, None))
     with ThreadPoolExecutor(8) as threads:
         assert list(threads.map(lambda n: int(link.call("ECHO", n)), range(2000))) == list(range(2000))

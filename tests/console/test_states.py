@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from batchyard.broker.control import Control
+from batchyard.broker.control_client import ControlClient
 from batchyard.registry.keys import digest
 from tests.console.pages import button, expect_slowest, headline, model, pool, sideways_scroll, visit
 from tests.gateway.harness import echo, request, running_gateway
@@ -28,7 +28,7 @@ def door(registry, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def publish(registry):
-    control = Control(registry, None)
+    control = ControlClient(registry, None)
     control.publish([echo()])
     return control.publish
 

@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from batchyard.broker.control import Control
+from batchyard.broker.control_client import ControlClient
 from batchyard.messages import Stage
 from tests.gateway.harness import echo, embedder, environment, running_gateway
 from tests.servers import running, running_redis
@@ -21,7 +21,7 @@ class Backstage:
     """Redis and one pool's stages, which every gateway of these tests shares."""
 
     def __init__(self, url, folder):
-        self.url, self._folder, self._control = url, folder, Control(url, None)
+        self.url, self._folder, self._control = url, folder, ControlClient(url, None)
 
     def publish(self, *more):
         self._control.publish([*MODELS, *more])

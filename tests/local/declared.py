@@ -6,7 +6,7 @@ import yaml
 
 from batchyard.local.documents import from_yaml
 from batchyard.local.planner import LocalPlan, make_plan
-from batchyard.messages import Checked, ModelState, Report, Stage
+from batchyard.messages import ModelState, ProcessReport, SourceResolution, Stage
 from tests.stacks import resource
 
 
@@ -31,12 +31,12 @@ def reports_on(entries, *, loaded=True, error=None):
     """What the pools would say, had they checked each draft and tried each revision that they were given."""
 
     def reports(pool):
-        checked = {each.draft.id: Checked(each.draft.source) for each in entries if each.draft}
+        checked = {each.draft.id: SourceResolution(each.draft.source) for each in entries if each.draft}
         serving = ModelState("loaded", loads=1) if loaded else ModelState("loading")
         states = {each.revision.id: serving for each in entries if each.revision}
         coming = ModelState("failed", error) if error else serving
         states |= {each.successor.id: coming for each in entries if each.successor}
-        return [Report(stage, "", states, checked=checked) for stage in Stage]
+        return [ProcessReport(stage, "", states, checked=checked) for stage in Stage]
 
     return reports
 

@@ -5,7 +5,7 @@ import pytest
 
 from batchyard.local.announcer import GATHER_SECONDS, Announcer
 from batchyard.local.controller import LocalController
-from batchyard.messages import ModelState, Report, Stage
+from batchyard.messages import ModelState, ProcessReport, Stage
 from tests.local.declared import model, never_asked, plan, reports_on, settle
 from tests.stacks import model_pool
 
@@ -43,7 +43,7 @@ def test_a_first_load_that_fails_is_told_once_however_often_it_is_tried(hear):
     entries = checked(model("a")).entries
 
     def failing(_):
-        return [Report(Stage.INFER, "", {entries[0].revision.id: ModelState("failed", "no weights")})]
+        return [ProcessReport(Stage.INFER, "", {entries[0].revision.id: ModelState("failed", "no weights")})]
 
     assert hear(entries, failing) == ["a cannot be loaded: infer: no weights"]
     assert hear(entries, reports_on(entries, loaded=False)) == hear(entries, failing) == []

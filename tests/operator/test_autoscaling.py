@@ -130,10 +130,10 @@ class Pipeline:
         could = min(
             self.waiting[stage], sum(at <= self.now for at in self.ready_at[stage]) * self.rates[stage] // 10
         )
-        done = min(could, self.room - self.waiting[stage.following]) if stage.following else could
+        done = min(could, self.room - self.waiting[stage.next_stage]) if stage.next_stage else could
         self.waiting[stage] -= done
-        if stage.following:
-            self.waiting[stage.following] += done
+        if stage.next_stage:
+            self.waiting[stage.next_stage] += done
         else:
             self.answered += done
         return done < could

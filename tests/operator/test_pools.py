@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchyard.messages import ModelState, Report, Stage
+from batchyard.messages import ModelState, ProcessReport, Stage
 from batchyard_operator.kube.objects import Kind
 
 
@@ -47,7 +47,7 @@ def test_a_load_on_demand_that_fails_stalls_that_model_alone(shared):
     shared.serve("bad", pool="shared")
     infer = shared.pods.pop(1)
     failed = {shared.serving("bad").id: ModelState("failed", "no room")}
-    infer.work.beat(Report(Stage.INFER, infer.deployment.template, failed))
+    infer.work.heartbeat(ProcessReport(Stage.INFER, infer.deployment.template, failed))
     shared.tick()
     assert (shared.phase("bad"), shared.message("bad")) == (("Stalled", "LoadFailed"), "infer: no room")
     assert shared.phase("good") == ("Ready", "Checked")

@@ -52,7 +52,7 @@ def test_an_idle_pass_surveys_once_and_does_nothing_for_any_model(crowded, secon
     crowded.now += seconds
     with counting_calls() as calls:
         assert not crowded.loop.tick()
-    assert calls["Control.survey"] == 1
+    assert calls["ControlClient.pool_snapshot"] == 1
     assert not calls.keys() & set(COSTLY)
 
 

@@ -5,7 +5,7 @@ import base64
 import msgspec
 import redis
 
-from batchyard.broker import wire
+from batchyard.broker import connection
 from batchyard_operator.kube.objects import Kind
 
 ON_CLAIM = {"pool": "shared", "source": "pvc://weights/a"}
@@ -26,7 +26,7 @@ def serve_from_a_claim(world):
 
 def files(world, name):
     with redis.Redis.from_url(world.url) as client:
-        return msgspec.msgpack.decode(client.get(wire.FILES.format(source=world.serving(name).source)))
+        return msgspec.msgpack.decode(client.get(connection.FILES.format(source=world.serving(name).source)))
 
 
 def test_only_the_first_model_on_a_claim_replaces_the_pods(shared):

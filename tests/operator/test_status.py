@@ -2,7 +2,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from batchyard.messages import Checked, ModelState, Report, Stage
+from batchyard.messages import ModelState, ProcessReport, SourceResolution, Stage
 from batchyard.registry.rollouts import Rollout
 from batchyard.resources.specs import parse_model
 from batchyard_operator.kube.objects import stored_serving
@@ -20,8 +20,8 @@ FAILED = ModelState("failed", error="config.json is missing")
 def checked_rollout():
     rollout = Rollout("minilm")
     rollout.declare(parse_model("minilm", {"source": "hf://org/model", "custom": CUSTOM}))
-    checked = {rollout.entry.draft.id: Checked(PINNED, "feature-extraction", ("text",))}
-    rollout.observe(lambda pool: [Report(Stage.PREPROCESS, "new", {}, checked=checked)])
+    checked = {rollout.entry.draft.id: SourceResolution(PINNED, "feature-extraction", ("text",))}
+    rollout.observe(lambda pool: [ProcessReport(Stage.PREPROCESS, "new", {}, checked=checked)])
     return rollout
 
 
@@ -29,7 +29,7 @@ ROLLOUT = checked_rollout()
 
 
 def report(stage, state=LOADED, template="new", revision=ROLLOUT.entry.revision.id):
-    return Report(stage, template, {revision: state})
+    return ProcessReport(stage, template, {revision: state})
 
 
 WORKERS = [report(Stage.PREPROCESS), report(Stage.POSTPROCESS)]
@@ -76,8 +76,8 @@ def test_the_current_pods_reports_decide(reports, reason, message):
 
 
 def test_the_failures_of_a_pod_that_is_being_replaced_do_not_count():
-    checked = {"bad": Checked(error="HTTP 401"), "good": Checked(PINNED)}
-    old = Report(Stage.PREPROCESS, "old", {"bad": FAILED, "good": LOADED}, checked=checked)
+    checked = {"bad": SourceResolution(error="HTTP 401"), "good": SourceResolution(PINNED)}
+    old = ProcessReport(Stage.PREPROCESS, "old", {"bad": FAILED, "good": LOADED}, checked=checked)
     (seen,) = PoolState.of([old], dict.fromkeys(Stage, "new")).reports
     assert list(seen.models) == list(seen.checked) == ["good"]
 

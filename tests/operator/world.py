@@ -7,10 +7,19 @@ from datetime import UTC, datetime, timedelta
 
 import redis
 
-from batchyard.broker.control import Control
-from batchyard.broker.intake import Entrance, Intake, Submission
-from batchyard.broker.work import Work
-from batchyard.messages import ANYWHERE, Checked, ModelState, Order, Payload, Queue, Report, Stage
+from batchyard.broker.control_client import ControlClient
+from batchyard.broker.gateway_client import GatewayClient, Submission, SubmitResult
+from batchyard.broker.stage_client import StageClient
+from batchyard.messages import (
+    ANY_DOMAIN,
+    LoadCommand,
+    ModelState,
+    Payload,
+    ProcessReport,
+    Queue,
+    SourceResolution,
+    Stage,
+)
 from batchyard_operator.kube.objects import TEMPLATE_LABEL, Deployment, Kind
 from batchyard_operator.kube.secret_poller import SecretPoller
 from batchyard_operator.loop import ReconcileLoop
@@ -24,7 +33,7 @@ class Pod:
     def __init__(self, world, pool, stage):
         self._world, self.pool, self.stage = world, pool, stage
         self.deployment = Deployment.of(world.cluster.stored[f"{pool}-{stage}"])
-        self.work = Work(world.url, None, pool, stage, "node", secrets.token_hex(6))
+        self.work = StageClient(world.url, None, pool, stage, "node", secrets.token_hex(6))
         self._checked, self.says = {}, {}
 
     def beat(self, entries):
@@ -34,8 +43,8 @@ class Pod:
             self._checked = {each.id: known.get(each.id) or self._check(each.source) for each in drafts}
         wanted = [each for entry in entries for each in (entry.pinned and entry.revision, entry.successor)]
         models = {each.id: self._load(each.source) for each in wanted if self._is_ours(each)}
-        self.work.beat(
-            Report(
+        self.work.heartbeat(
+            ProcessReport(
                 self.stage,
                 self.deployment.template,
                 models,
@@ -53,12 +62,12 @@ class Pod:
         if source.startswith("hf://") and "@" not in source:
             self._world.lookups[source] += 1
             if source not in hub:
-                return Checked(error=f"{source} was not found")
+                return SourceResolution(error=f"{source} was not found")
             source = f"{source}@{hub[source]}"
         return (
-            Checked(error=error)
+            SourceResolution(error=error)
             if (error := self._unmounted(source))
-            else Checked(source, "feature-extraction")
+            else SourceResolution(source, "feature-extraction")
         )
 
     def _load(self, source):
@@ -85,7 +94,7 @@ class World:
 
     def restart(self):
         self.keyring, settings = SecretPoller(self.cluster, self.clock), make_settings(idleSeconds=10)
-        reconciler = Reconciler(settings, self.cluster, Control(self.url), self.keyring, self.clock)
+        reconciler = Reconciler(settings, self.cluster, ControlClient(self.url), self.keyring, self.clock)
         self.loop = ReconcileLoop(reconciler, self.clock)
         self.cluster.notice = self.loop.notice
 
@@ -152,7 +161,7 @@ class World:
 
     def stop_pods(self, pool):
         for pod in [pod for pod in self.pods if pod.pool == pool]:
-            pod.work.leave()
+            pod.work.deregister()
             self.pods.remove(pod)
 
     def events(self, reason):
@@ -176,7 +185,7 @@ class World:
         return [Deployment.of(self.cluster.stored[name]) for name in names if name in self.cluster.stored]
 
     def registry(self):
-        registry = self._intake(lambda intake: intake.registry())
+        registry = self._intake(lambda intake: intake.read_registry())
         return registry and {model.name: model for model in registry.models}
 
     def serving(self, name):
@@ -185,13 +194,13 @@ class World:
 
     def submit(self, name, count):
         revision = self.serving(name)
-        queue = Queue(ANYWHERE, revision.id, "text")
+        queue = Queue(ANY_DOMAIN, revision.id, "text")
 
         async def submit(intake):
-            items = {intake.new_item(): Payload(b"{}", json=b'"a"') for _ in range(count)}
-            version = (await intake.registry()).version
+            items = {intake.new_item_id(): Payload(b"{}", json=b'"a"') for _ in range(count)}
+            version = (await intake.read_registry()).version
             assert await intake.submit([Submission(version, revision.pool, queue, 600, items)]) == [
-                Entrance.ADMITTED
+                SubmitResult.ADMITTED
             ]
             return list(items)
 
@@ -199,14 +208,14 @@ class World:
 
     def order_load(self, name):
         revision = self.serving(name)
-        self._intake(lambda intake: intake.order(revision.pool, Order(revision.id, load=True)))
+        self._intake(lambda intake: intake.send_command(revision.pool, LoadCommand(revision.id, load=True)))
 
     def cancel(self, items):
         self._intake(lambda intake: intake.cancel(items))
 
     def _intake(self, use):
         async def run():
-            intake = Intake(self.url, None)
+            intake = GatewayClient(self.url, None)
             try:
                 return await use(intake)
             finally:

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from batchyard.broker.control import Control
+from batchyard.broker.control_client import ControlClient
 from batchyard.errors import BrokerUnavailable, SetupError
-from batchyard.messages import Count, Stage
+from batchyard.messages import ItemCounts, Stage
 from tests.roles import LARGE, PASSWORD
 from tests.servers import eventually, free_port, is_listening, make_certificate, running_redis
 
@@ -15,11 +15,11 @@ SUM = LARGE * (LARGE - 1) / 2
 
 
 def reports(pool, stage):
-    return [each for each in pool.control.survey("shared").reports if each.stage is stage]
+    return [each for each in pool.control.pool_snapshot("shared").reports if each.stage is stage]
 
 
 def wait_until_ready(pool, count):
-    eventually(lambda: sum(each.takes_more for each in pool.control.survey("shared").reports) == count)
+    eventually(lambda: sum(each.takes_more for each in pool.control.pool_snapshot("shared").reports) == count)
 
 
 def probe(port):
@@ -36,7 +36,7 @@ def test_the_last_process_of_a_node_finishes_what_only_it_can_read(pool, gate, c
     first = callers.submit(pool.answer, {stage: gate.path})
     gate.reached()
     queued = callers.submit(pool.answer, [{"size": LARGE}] * 5)
-    pool.wait_for_count(stage, Count(waiting=5, held=1))
+    pool.wait_for_count(stage, ItemCounts(waiting=5, claimed=1))
     assert len(pool.tensor_files()) == 5
     processes[stage].terminate()
     gate.open()
@@ -101,7 +101,7 @@ def test_a_replica_on_another_node_takes_over_the_backlog_of_one_that_stands_sti
     stuck = callers.submit(pool.answer, {"infer": gate.path})
     gate.reached()
     tied = callers.submit(pool.answer, [{"size": LARGE}] * 4)
-    pool.wait_for_count(Stage.INFER, Count(waiting=4, held=1))
+    pool.wait_for_count(Stage.INFER, ItemCounts(waiting=4, claimed=1))
     (worker,) = reports(pool, Stage.PREPROCESS)
     others = pool.start(*(Stage if with_workers else ["infer"]), shm_dir=tmp_path / "another-node")
     wait_until_ready(pool, 3 + len(others))
@@ -146,12 +146,12 @@ def test_every_role_reaches_redis_over_tls_and_checks_its_certificate(pool, tmp_
         )
         own = f"ssl_certfile={certificate}&ssl_keyfile={key}"
         url = f"rediss://localhost:{port}/2?{own}&ssl_ca_certs={certificate}"
-        pool.control = Control(url, PASSWORD)
+        pool.control = ControlClient(url, PASSWORD)
         pool.publish(probe={})
         pool.start("gateway", *Stage, redis_url=url)
         assert pool.answer("safe")["say"] == "safe"
         for wrong in (f"rediss://localhost:{port}/2?{own}", url.replace("localhost", "127.0.0.1")):
             with pytest.raises(BrokerUnavailable, match="certificate verify failed"):
-                Control(wrong, PASSWORD).survey("shared")
+                ControlClient(wrong, PASSWORD).pool_snapshot("shared")
     with pytest.raises(SetupError, match="ssl_ca_certs names /absent, which is no file"):
-        Control("rediss://localhost?ssl_ca_certs=/absent")
+        ControlClient("rediss://localhost?ssl_ca_certs=/absent")

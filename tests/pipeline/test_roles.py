@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from batchyard.messages import Count, Stage
-from batchyard.policy.residency import IDLE_SECONDS
+from batchyard.messages import ItemCounts, Stage
+from batchyard.policy.cache_policy import IDLE_SECONDS
 from tests.roles import LARGE
 from tests.servers import eventually
 from tests.stacks import refusal
@@ -26,7 +26,7 @@ def test_one_infer_process_serves_more_models_than_it_can_hold(pool, callers):
 
     def in_infer():
         (report,) = [
-            report for report in pool.control.survey("shared").reports if report.stage is Stage.INFER
+            report for report in pool.control.pool_snapshot("shared").reports if report.stage is Stage.INFER
         ]
         return [state for state in report.models.values() if state.state == "loaded"]
 
@@ -78,7 +78,7 @@ def test_a_second_worker_takes_what_a_busy_one_leaves(pool, gate, callers):
     stuck = callers.submit(pool.answer, {"preprocess": gate.path})
     gate.reached()
     assert [pool.answer(number)["say"] for number in range(5)] == list(range(5))
-    assert pool.control.survey("shared").counts[Stage.PREPROCESS] == Count(waiting=0, held=1)
+    assert pool.control.pool_snapshot("shared").counts[Stage.PREPROCESS] == ItemCounts(waiting=0, claimed=1)
     gate.open()
     assert stuck.result()["sum"] == 3
 
@@ -89,7 +89,9 @@ def test_a_worker_that_cannot_load_leaves_the_items_to_one_that_can(pool):
     pool.wait_until_loaded("probe")
     pool.start("preprocess", env={"PROBE_WORKER": "raise"})
     eventually(
-        lambda: any(s.error for each in pool.control.survey("shared").reports for s in each.models.values())
+        lambda: any(
+            s.error for each in pool.control.pool_snapshot("shared").reports for s in each.models.values()
+        )
     )
     assert [pool.answer(number)["say"] for number in range(30)] == list(range(30))
     assert pool.info()["state"] == "loaded"
@@ -124,4 +126,4 @@ def test_on_sigterm_a_role_finishes_what_it_holds(pool, gate, callers, role):
     gate.open()
     assert held.result()["say"] == "kept"
     assert processes[role].wait(30) in (0, -signal.SIGTERM if role == "gateway" else 0)
-    assert role not in [report.stage for report in pool.control.survey("shared").reports]
+    assert role not in [report.stage for report in pool.control.pool_snapshot("shared").reports]

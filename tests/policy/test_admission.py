@@ -7,7 +7,7 @@ import pytest
 
 from batchyard.errors import Overloaded
 from batchyard.messages import Priority
-from batchyard.policy.admission import Flow
+from batchyard.policy.admission import AdmissionController
 
 STEP = 0.02
 
@@ -18,7 +18,7 @@ class Device:
     def __init__(self, batch_seconds, item_seconds, timeout):
         self._cost, self._timeout = lambda count: batch_seconds + count * item_seconds, timeout
         self.capacity = 32 / self._cost(32)
-        self.flow, self.now, self._random = Flow(), 0.0, random.Random(1)
+        self.flow, self.now, self._random = AdmissionController(), 0.0, random.Random(1)
         self._queue, self._running, self._began = [], [], 0.0
         self.answered = self.late = self.refused = 0
 
@@ -50,10 +50,10 @@ class Device:
     def _end(self, came):
         if self.now <= came + self._timeout:
             self.answered += 1
-            self.flow.answered(self._began - came, self.now)
+            self.flow.record_answer(self._began - came, self.now)
         else:
             self.late += 1
-            self.flow.missed(self._timeout, self.now)
+            self.flow.record_miss(self._timeout, self.now)
         self.flow.leave(1, Priority.NORMAL)
 
 

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from batchyard.messages import Priority, Queue, Ticket
+from batchyard.messages import Priority, Queue, QueueEntry
 from batchyard.policy import batches
-from batchyard.policy.batches import Averages, CostModel, cut_batch, cut_group, group_length
+from batchyard.policy.batches import CostModel, MovingAverages, group_length, select_batch, select_group
 
 
 def tickets(*sizes):
-    return [Ticket(str(number), size) for number, size in enumerate(sizes)]
+    return [QueueEntry(str(number), size) for number, size in enumerate(sizes)]
 
 
 def sizes(batch):
@@ -19,16 +19,16 @@ def sizes(batch):
 
 
 def test_a_batch_is_the_front_item_and_those_most_like_it():
-    assert sizes(cut_batch(tickets(100, 10, 250, 95, 110, 100), 4)) == [100, 100, 95, 110]
+    assert sizes(select_batch(tickets(100, 10, 250, 95, 110, 100), 4)) == [100, 100, 95, 110]
 
 
 def test_priority_goes_before_likeness():
-    queue = [Ticket("a", 9, 0, Priority.HIGH), Ticket("b", 900, 0, Priority.HIGH), *tickets(9, 9)]
-    assert cut_batch(queue, 3) == queue[:3]
+    queue = [QueueEntry("a", 9, 0, Priority.HIGH), QueueEntry("b", 900, 0, Priority.HIGH), *tickets(9, 9)]
+    assert select_batch(queue, 3) == queue[:3]
 
 
 def test_items_of_one_size_go_in_the_order_they_came():
-    assert cut_batch(tickets(*[7] * 10), 4) == tickets(7, 7, 7, 7)
+    assert select_batch(tickets(*[7] * 10), 4) == tickets(7, 7, 7, 7)
 
 
 def test_work_of_unknown_or_great_cost_goes_one_item_at_a_time():
@@ -38,12 +38,12 @@ def test_work_of_unknown_or_great_cost_goes_one_item_at_a_time():
 
 def test_a_group_is_capped_by_time_count_and_size():
     assert (group_length(batches.GROUP_SECONDS / 5), group_length(0)) == (5, batches.GROUP_ITEMS)
-    assert len(cut_group(tickets(*[batches.GROUP_SIZE // 3] * 9))) == 3
+    assert len(select_group(tickets(*[batches.GROUP_SIZE // 3] * 9))) == 3
 
 
 def test_a_group_ends_early_when_it_has_spent_its_time_or_its_room():
-    assert [batches.is_spent(0, [100] * count, 350) for count in (1, 2, 3)] == [False, False, True]
-    assert [batches.is_spent(seconds, [0], 0) for seconds in (0, 1)] == [False, True]
+    assert [batches.is_group_exhausted(0, [100] * count, 350) for count in (1, 2, 3)] == [False, False, True]
+    assert [batches.is_group_exhausted(seconds, [0], 0) for seconds in (0, 1)] == [False, True]
 
 
 @seed(3)
@@ -56,18 +56,18 @@ def test_every_batch_holds_the_front_item_and_keeps_its_limits(lengths, max_size
     queue, costs = tickets(*lengths), CostModel()
     for size, seconds in history:
         costs.record(size, seconds)
-    batch = cut_batch(queue, max_size)
+    batch = select_batch(queue, max_size)
     assert batch[0] == queue[0]
     assert 1 <= costs.fitting(sizes(batch)) <= len(set(batch)) == len(batch) <= max_size
 
 
 def test_an_average_follows_a_change_and_is_kept_for_each_line():
-    pace, text, images = Averages(), Queue("any", "a", "text"), Queue("any", "a", "pixels")
+    pace, text, images = MovingAverages(), Queue("any", "a", "text"), Queue("any", "a", "pixels")
     pace.record(text, 10, 10)
     for _ in range(20):
         pace.record(text, 1, 10)
-    assert round(pace.of(text), 2) == 0.1
-    assert pace.of(images) is None
+    assert round(pace.get(text), 2) == 0.1
+    assert pace.get(images) is None
 
 
 def flood(costs, fixed, each, count, size=1, noise=0.0):

@@ -1,12 +1,12 @@
 import pytest
 
-from batchyard.messages import Elsewhere, Queue
-from batchyard.policy.outlets import choose
+from batchyard.messages import OtherDomains, Queue
+from batchyard.policy.backpressure import choose_route
 
 
 def outlet(here, in_redis=0, neighbours=1, **elsewhere):
     lengths = {Queue("here", "a", "x"): here, Queue("any", "a", "x"): in_redis, Queue("here", "b", "x"): 999}
-    return choose("a", 8, lengths, neighbours, Elsewhere(**elsewhere))
+    return choose_route("a", 8, lengths, neighbours, OtherDomains(**elsewhere))
 
 
 @pytest.mark.parametrize("neighbours", [0, 1])

@@ -6,14 +6,16 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 from msgspec import structs
 
-from batchyard.messages import Priority, Queue, Ticket, Waiting
-from batchyard.policy.scheduler import OVERDUE_SECONDS, Candidate, Ledger, choose, due, score
+from batchyard.messages import Priority, Queue, QueueEntry, QueueHead
+from batchyard.policy.scheduler import OVERDUE_SECONDS, Candidate, FairShareUsage, choose, due_at, score
 
 NOW = 1000.0
 
 
 def waiting(name="a", length=1, waited=0.0, priority=Priority.NORMAL, left=60.0):
-    return Waiting(Queue("any", name, "x"), length, Ticket("", 1, 0, priority), NOW - waited, NOW + left)
+    return QueueHead(
+        Queue("any", name, "x"), length, QueueEntry("", 1, 0, priority), NOW - waited, NOW + left
+    )
 
 
 def candidate(*, used=0.0, max_wait=0.0, **fields):
@@ -35,17 +37,17 @@ CANDIDATES = st.builds(
 @seed(1)
 @given(CANDIDATES, st.floats(0, 10), st.integers(0, 100))
 def test_more_waiting_never_lowers_a_score_in_time_or_in_items(each, later, more):
-    fuller = replace(each, waiting=structs.replace(each.waiting, length=each.waiting.length + more))
+    fuller = replace(each, head=structs.replace(each.head, length=each.head.length + more))
     assert score(each, NOW + later) >= score(each, NOW)
     assert score(fuller, NOW) >= score(each, NOW)
-    assert due(fuller) <= due(each)
+    assert due_at(fuller) <= due_at(each)
 
 
 @seed(2)
 @given(st.lists(CANDIDATES, min_size=1))
 def test_whatever_else_waits_the_longest_overdue_goes_first(candidates):
     chosen, since = choose(candidates, NOW), min(each.unserved_since for each in candidates)
-    assert (chosen is None) == all(due(each) > NOW for each in candidates)
+    assert (chosen is None) == all(due_at(each) > NOW for each in candidates)
     assert NOW - since < OVERDUE_SECONDS or chosen.unserved_since == since
 
 
@@ -76,17 +78,17 @@ def test_fullness_waiting_use_priority_and_deadlines_are_weighed(first, second):
 )
 def test_a_batch_waits_to_fill_unless_it_is_full_or_urgent(fields, seconds):
     each = candidate(max_wait=4, **fields)
-    assert due(each) - NOW == seconds
+    assert due_at(each) - NOW == seconds
     assert (choose([each], NOW) is None) == (seconds > 0)
 
 
 def test_a_queues_wait_runs_from_its_last_turn_whichever_item_is_in_front():
-    ledger, queue = Ledger(), waiting().queue
-    ledger.see([waiting(waited=100)])
-    ledger.serve(queue, NOW - 3)
+    ledger, queue = FairShareUsage(), waiting().queue
+    ledger.observe([waiting(waited=100)])
+    ledger.mark_served(queue, NOW - 3)
     for front in (waiting(waited=100), waiting(priority=Priority.HIGH)):
-        ledger.see([front])
+        ledger.observe([front])
         assert ledger.unserved_since(queue) == NOW - 3
-    ledger.see([])
-    ledger.see([waiting(waited=1)])
+    ledger.observe([])
+    ledger.observe([waiting(waited=1)])
     assert ledger.unserved_since(queue) == NOW - 1

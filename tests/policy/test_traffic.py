@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from batchyard.messages import Priority
-from batchyard.policy import batches, residency, scheduler
+from batchyard.policy import batches, cache_policy, scheduler
 from tests.simulation import Toy, World
 
 pytestmark = pytest.mark.usefixtures("simulated")
@@ -68,8 +68,8 @@ def test_nothing_is_lost_or_run_twice_and_limits_and_waits_are_bounded(seed, err
     assert world.leases == len(world.held)
 
     # Each other model can go first once: to be loaded, to have its stay, and to end a batch.
-    turn = sum(t.load_seconds + residency.tenure(t.load_seconds) + 0.5 for t in world.toys.values())
-    assert longest_unserved(world) <= 2 + residency.OVERDUE_SECONDS + scheduler.OVERDUE_SECONDS + turn
+    turn = sum(t.load_seconds + cache_policy.min_residency(t.load_seconds) + 0.5 for t in world.toys.values())
+    assert longest_unserved(world) <= 2 + cache_policy.OVERDUE_SECONDS + scheduler.OVERDUE_SECONDS + turn
 
 
 def longest_unserved(world):
@@ -133,7 +133,7 @@ def test_three_busy_models_with_room_for_two_take_turns_and_seldom_load():
         world.send(name, 20_000)
     world.run(60)
     served = Counter(each.model for each in world.requests if each.ended)
-    assert len(world.loads) <= 2 * 60 / (1 + residency.tenure(1))
+    assert len(world.loads) <= 2 * 60 / (1 + cache_policy.min_residency(1))
     assert min(served.values()) > 0.9 * 60 / 0.005 / 4
 
 
@@ -152,4 +152,4 @@ def test_zipf_traffic_over_more_models_than_room_goes_three_times_as_fast_as_in_
         if len(held) > 4:
             held.popitem(last=False)
     assert seconds >= 3 * max(each.ended for each in world.requests)
-    assert max(each.seconds for each in world.requests) < 2 * residency.OVERDUE_SECONDS
+    assert max(each.seconds for each in world.requests) < 2 * cache_policy.OVERDUE_SECONDS

@@ -4,21 +4,28 @@ import pytest
 from msgspec.structs import replace
 
 from batchyard.messages import Blame
-from batchyard.policy.replays import History
-from batchyard.policy.watchdog import Call, Notes, Pace, Watch, inheritance, inquest
+from batchyard.policy.poison import AttemptHistory
+from batchyard.policy.watchdog import (
+    CallPace,
+    HangDetector,
+    ModelCall,
+    ProcessActivity,
+    activity_after_crash,
+    assign_blame,
+)
 
-QUICK = Pace(0.1, 32)
-IDLE = Notes("process", started=True)
+QUICK = CallPace(0.1, 32)
+IDLE = ProcessActivity("process", started=True)
 
 
 def call(pace=QUICK, count=1, number=0):
-    return Call(number, "revision", f"item-{number}", count, 120, pace)
+    return ModelCall(number, "revision", f"item-{number}", count, 120, pace)
 
 
 def watched(notes, seconds, *, frozen=False, beating=False, looking=False):
-    watch = Watch(notes)
+    watch = HangDetector(notes)
     for tick in range(seconds + 1):
-        watch.see(replace(notes, beats=tick * beating, looks=tick * looking), 1, frozen=frozen)
+        watch.observe(replace(notes, beats=tick * beating, looks=tick * looking), 1, frozen=frozen)
     return watch
 
 
@@ -26,31 +33,34 @@ def watched(notes, seconds, *, frozen=False, beating=False, looking=False):
     ("running", "in_the_way", "alone"),
     [
         (call(), 30, 120),
-        (call(Pace()), 120, 120),
-        (call(Pace(20, 1)), 80, 120),
-        (call(Pace(2, 1), count=32), 120, 120),
-        (call(Pace(100, 1)), 200, 200),
+        (call(CallPace()), 120, 120),
+        (call(CallPace(20, 1)), 80, 120),
+        (call(CallPace(2, 1), count=32), 120, 120),
+        (call(CallPace(100, 1)), 200, 200),
     ],
 )
 def test_a_call_is_cut_early_only_if_it_is_unusual_and_in_the_way(running, in_the_way, alone):
-    assert (running.limit(others_wait=True), running.limit(others_wait=False)) == (in_the_way, alone)
+    assert (running.time_limit(others_wait=True), running.time_limit(others_wait=False)) == (
+        in_the_way,
+        alone,
+    )
 
 
 def test_a_first_call_that_was_cut_gets_twice_as_long_and_a_later_one_keeps_its_pace():
-    for pace, limit in ((Pace(), 240), (QUICK, 30)):
+    for pace, limit in ((CallPace(), 240), (QUICK, 30)):
         hung = call(pace)
-        heir = inheritance(replace(IDLE, calls=[hung]), "next", "hung", hung, 0)
-        assert call(heir.paces["revision"]).limit(others_wait=True) == limit
+        heir = activity_after_crash(replace(IDLE, calls=[hung]), "next", "hung", hung, 0)
+        assert call(heir.paces["revision"]).time_limit(others_wait=True) == limit
 
 
 def test_a_compilation_excuses_only_first_calls_and_a_slow_call_fades():
     now = 1e9
-    pace = call(call(Pace()).pace_after(50, now)).pace_after(0.1, now)
-    assert call(pace).limit(others_wait=True) == 30
-    assert replace(call(pace), is_first=True).limit(others_wait=True) == 120
+    pace = call(call(CallPace()).pace_after(50, now)).pace_after(0.1, now)
+    assert call(pace).time_limit(others_wait=True) == 30
+    assert replace(call(pace), is_first=True).time_limit(others_wait=True) == 120
     pace = call(pace).pace_after(25, now)
     limits = [
-        call(call(pace).pace_after(0.1, now + later)).limit(others_wait=True) for later in (0, 600, 1200)
+        call(call(pace).pace_after(0.1, now + later)).time_limit(others_wait=True) for later in (0, 600, 1200)
     ]
     assert limits == [100, 50, 30]
 
@@ -58,8 +68,8 @@ def test_a_compilation_excuses_only_first_calls_and_a_slow_call_fades():
 def test_time_spent_frozen_makes_a_process_stuck_and_no_call_overdue():
     busy = replace(IDLE, calls=[call()])
     awake, frozen = watched(busy, 40), watched(busy, 40, frozen=True)
-    assert (awake.overdue(others_wait=True), awake.stuck_seconds < 2) == (call(), True)
-    assert (frozen.overdue(others_wait=True), frozen.stuck_seconds > 30) == (None, True)
+    assert (awake.hung_call(others_wait=True), awake.stuck_seconds < 2) == (call(), True)
+    assert (frozen.hung_call(others_wait=True), frozen.stuck_seconds > 30) == (None, True)
 
 
 @pytest.mark.parametrize(
@@ -79,17 +89,17 @@ def test_a_loop_is_stuck_when_it_leaves_work_waiting_or_its_heartbeat_stops(note
 
 def test_an_item_is_blamed_only_when_nothing_else_was_running():
     one, other = call(), call(number=1)
-    assert inquest(replace(IDLE, calls=[one]), "died") == ("died", Blame.NONE, ("item-0", Blame.KILLED))
-    assert inquest(replace(IDLE, calls=[one, other]), "hung", other).culprit == ("item-1", Blame.HUNG)
+    assert assign_blame(replace(IDLE, calls=[one]), "died") == ("died", Blame.NONE, ("item-0", Blame.KILLED))
+    assert assign_blame(replace(IDLE, calls=[one, other]), "hung", other).culprit == ("item-1", Blame.HUNG)
     for doing in ({"calls": [one, other]}, {"calls": [call(count=2)]}, {"calls": [one], "loads": ["r"]}, {}):
-        assert inquest(replace(IDLE, **doing), "died") == ("died", Blame.SUSPECT, None)
+        assert assign_blame(replace(IDLE, **doing), "died") == ("died", Blame.SUSPECT, None)
 
 
 def test_a_load_is_refused_after_three_deaths_for_ever_longer():
     notes, waits = IDLE, []
     for _ in range(5):
-        notes = inheritance(replace(notes, loads=["revision"]), "next", "it died", None, now=0)
-        waits.append(sum(bool(notes.crashes["revision"].refusal(second)) for second in range(1000)))
+        notes = activity_after_crash(replace(notes, loads=["revision"]), "next", "it died", None, now=0)
+        waits.append(sum(bool(notes.crashes["revision"].backoff_reason(second)) for second in range(1000)))
     assert waits == [0, 0, 30, 60, 120]
 
 
@@ -106,6 +116,6 @@ def test_a_load_is_refused_after_three_deaths_for_ever_longer():
     ],
 )
 def test_an_item_fails_only_when_it_keeps_being_the_cause(blames, fails):
-    history = History()
+    history = AttemptHistory()
     *earlier, last = (history.record("why", blame) for blame in blames)
     assert (any(earlier), last is not None) == (False, fails)

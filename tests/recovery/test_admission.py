@@ -1,6 +1,6 @@
 """A full queue refuses, by items, and only for its own model."""
 
-from batchyard.messages import Count, Stage
+from batchyard.messages import ItemCounts, Stage
 from tests.servers import free_port
 from tests.stacks import Client, probe, refusal, served
 
@@ -13,7 +13,7 @@ def test_a_full_queue_refuses_whole_requests_until_it_has_room(pool, gate, calle
     held = callers.submit(pool.answer, {"infer": gate.path})
     gate.reached()
     queued = callers.submit(pool.answer, [1, 2])
-    pool.wait_for_count(Stage.INFER, Count(waiting=2, held=1))
+    pool.wait_for_count(Stage.INFER, ItemCounts(waiting=2, claimed=1))
 
     response = pool.ask([3, 4])
     full = (429, "queue_full", "this model's queue of 4 inputs (maxQueued) is full: try again later")
@@ -21,7 +21,7 @@ def test_a_full_queue_refuses_whole_requests_until_it_has_room(pool, gate, calle
     assert refusal(second.ask([3, 4, 5])) == full
     assert refusal(pool.ask([1] * 5))[:2] == (413, "too_large")
     last, other = callers.submit(pool.answer, 3), callers.submit(pool.answer, [1] * 4, "other")
-    pool.wait_for_count(Stage.INFER, Count(waiting=7, held=1))
+    pool.wait_for_count(Stage.INFER, ItemCounts(waiting=7, claimed=1))
     assert refusal(pool.ask(4)) == full
 
     gate.open()

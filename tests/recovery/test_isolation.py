@@ -7,11 +7,11 @@ import httpx
 import numpy as np
 import pytest
 
-from batchyard.broker.work import Claimed
-from batchyard.messages import ANYWHERE, Count, Payload, Queue, Stage
-from batchyard.shm import SharedFolder
+from batchyard.broker.stage_client import ClaimedItem
+from batchyard.messages import ANY_DOMAIN, ItemCounts, Payload, Queue, Stage
 from batchyard.stage import jobs
-from batchyard.transport import Allowance, Transport
+from batchyard.tensors.shm import ShmFolder
+from batchyard.tensors.transport import ShmBudget, TensorTransport
 from tests.roles import LARGE, frozen, worker_of
 from tests.servers import eventually, free_port, has_ended, is_listening
 from tests.stacks import probe, refusal, save, serving
@@ -82,9 +82,9 @@ def test_an_item_that_hangs_with_the_gil_fails_alone(pool, gate, callers, stage)
     first = callers.submit(pool.answer, {stage: gate.path})
     gate.reached()
     hung = callers.submit(pool.ask, {stage: "hang"})
-    pool.wait_for_count(stage, Count(waiting=1, held=1))
+    pool.wait_for_count(stage, ItemCounts(waiting=1, claimed=1))
     others = callers.submit(pool.answer, list(range(7)))
-    pool.wait_for_count(stage, Count(waiting=8, held=1))
+    pool.wait_for_count(stage, ItemCounts(waiting=8, claimed=1))
     gate.open()
     assert first.result()["sum"] == 3
     assert [each["say"] for each in others.result()] == list(range(7))
@@ -171,8 +171,8 @@ def test_what_a_model_has_started_goes_with_its_process(pool):
 
 def test_tensors_too_large_for_redis_fail_their_item(tmp_path, monkeypatch):
     monkeypatch.setattr(jobs, "LARGEST_BYTES", 1000)
-    claimed, transport = Claimed("item", Payload(b"{}"), 0, 0), Transport(SharedFolder(tmp_path))
-    job = jobs.Job(claimed, 1, Stage.PREPROCESS, Queue(ANYWHERE, "revision", ""), transport, Allowance(0))
+    claimed, transport = ClaimedItem("item", Payload(b"{}"), 0, 0), TensorTransport(ShmFolder(tmp_path))
+    job = jobs.Job(claimed, 1, Stage.PREPROCESS, Queue(ANY_DOMAIN, "revision", ""), transport, ShmBudget(0))
     reply = job.attempt(lambda job: job.forward({"x": np.zeros(1000)}, 0, 1))
     assert "tensors that do not fit in shared memory may have 1000 bytes" in reply.failure.message
 

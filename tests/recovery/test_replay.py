@@ -8,7 +8,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from batchyard.messages import Count, Stage
+from batchyard.messages import ItemCounts, Stage
 from tests.roles import LARGE, frozen, worker_of
 from tests.servers import eventually, has_ended
 from tests.stacks import refusal
@@ -154,7 +154,7 @@ def test_a_dead_gateways_work_expires_and_frees_its_memory(pool, gate, callers):
     with pytest.raises(httpx.TransportError):
         dropped.result()
     eventually(lambda: not pool.tensor_files())
-    pool.wait_for_count(Stage.INFER, Count())
+    pool.wait_for_count(Stage.INFER, ItemCounts())
     assert pool.redis_client().keys("batchyard:item:*") == []
 
 

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from batchyard.messages import Checked, ModelState, Report, Stage
+from batchyard.messages import ModelState, ProcessReport, SourceResolution, Stage
 from batchyard.registry.rollouts import Rollout
 from batchyard.resources.specs import parse_model
 
@@ -15,13 +15,19 @@ def declare(rollout, **spec):
 
 def check(rollout, **result):
     draft = rollout.entry.draft
-    checked = Checked(**result) if result else Checked(f"{draft.source.partition('@')[0]}@1", "a-task")
-    rollout.observe(lambda pool: [Report(Stage.PREPROCESS, "", {}, checked={draft.id: checked})])
+    checked = (
+        SourceResolution(**result)
+        if result
+        else SourceResolution(f"{draft.source.partition('@')[0]}@1", "a-task")
+    )
+    rollout.observe(lambda pool: [ProcessReport(Stage.PREPROCESS, "", {}, checked={draft.id: checked})])
     return rollout.entry
 
 
 def report(rollout, revision, *states):
-    reports = [Report(stage, "", {revision.id: state}) for stage, state in zip(Stage, states, strict=True)]
+    reports = [
+        ProcessReport(stage, "", {revision.id: state}) for stage, state in zip(Stage, states, strict=True)
+    ]
     rollout.observe(lambda pool: reports if pool == revision.pool else [])
     return rollout.entry
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from batchyard.policy.watchdog import Notes
+from batchyard.policy.watchdog import ProcessActivity
 from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.stage.supervisor.state_file import CrashStateFile
 
@@ -14,14 +14,14 @@ JOBS = [SimpleNamespace(revision="r", item="a", timeout=40)]
 def call(monkeypatch):
     """Logs a call of so many seconds, and returns how many it was allowed while others waited."""
     slate, clock = CrashStateFile("logbook-test"), SimpleNamespace(now=0)
-    logbook = ActivityRecorder(slate, Notes("p"))
+    logbook = ActivityRecorder(slate, ProcessActivity("p"))
     times = SimpleNamespace(monotonic=lambda: clock.now, time=time.time)
     monkeypatch.setattr("batchyard.stage.supervisor.activity.time", times)
 
     def call(seconds, goes_on=False):
         with logbook.calling(JOBS, goes_on=goes_on):
             clock.now += seconds
-            return slate.read().calls[0].limit(others_wait=True)
+            return slate.read().calls[0].time_limit(others_wait=True)
 
     yield call
     slate.remove()

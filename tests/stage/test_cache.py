@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchyard.policy import residency
+from batchyard.policy import cache_policy
 from tests.simulation import Toy, World
 
 pytestmark = pytest.mark.usefixtures("simulated")
@@ -60,7 +60,7 @@ def test_a_slow_download_or_a_hung_load_holds_up_no_other_load_for_long():
     assert world.use("a").seconds < 0.5
     world.send("hung")
     world.run(1)
-    assert world.use("b").seconds < residency.OVERTAKE_SECONDS
+    assert world.use("b").seconds < cache_policy.OVERTAKE_SECONDS
 
 
 def test_a_model_that_is_asked_for_is_kept_for_its_first_request():
@@ -145,7 +145,7 @@ def test_an_update_is_loaded_beside_its_model_and_the_old_revision_goes_later():
     world.run(2)
     assert world.loaded() == {"a@1", "a@2", "b"}
     world.successors, world.declared = [], {"a@2", "b"}
-    world.run(residency.RETIRE_SECONDS + 2)
+    world.run(cache_policy.RETIRE_SECONDS + 2)
     assert (world.loaded(), set(world.cache.states())) == ({"a@2", "b"},) * 2
 
 

@@ -1,5 +1,5 @@
 from batchyard.errors import LoadError
-from batchyard.messages import Checked
+from batchyard.messages import SourceResolution
 from batchyard.stage.models.resolver import MAX_CONCURRENT_CHECKS, SourceResolver
 from tests.stacks import resource, served
 
@@ -13,7 +13,7 @@ class Bench:
         self.asked.append(self.now)
         if self.broken:
             raise LoadError("the hub is away")
-        return Checked(f"{draft.source}@1")
+        return SourceResolution(f"{draft.source}@1")
 
     def follow(self, *drafts):
         self.checker.follow(drafts)
@@ -28,7 +28,9 @@ def draft(source="hf://org/model"):
 
 def test_a_draft_is_checked_once_and_forgotten_with_the_registry():
     bench = Bench()
-    assert bench.follow(draft()) == bench.follow(draft()) == {draft().id: Checked("hf://org/model@1")}
+    assert (
+        bench.follow(draft()) == bench.follow(draft()) == {draft().id: SourceResolution("hf://org/model@1")}
+    )
     assert (bench.asked, bench.follow()) == ([0], {})
 
 

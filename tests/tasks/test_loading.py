@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from batchyard import hardware
 from batchyard.errors import LoadError
+from batchyard.system import hardware
 from batchyard.tasks.loading import resolve, warm
 from tests.checkpoints import (
     Pipeline,

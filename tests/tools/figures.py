@@ -1,15 +1,23 @@
 """Overviews, made up."""
 
-from batchyard.overview import Crew, ModelOverview, Overview, PoolOverview, Replica, StageFlow, Traffic
+from batchyard.telemetry.overview import (
+    ModelOverview,
+    Overview,
+    PoolOverview,
+    ReplicaOverview,
+    StageOverview,
+    StageTraffic,
+    TrafficOverview,
+)
 
 STAGES = ("preprocess", "infer", "postprocess")
 
 
 def traffic(slowest=None, ms=None, queued=0):
-    stages = dict.fromkeys(STAGES, StageFlow(0, None, None, None, False))
+    stages = dict.fromkeys(STAGES, StageTraffic(0, None, None, None, False))
     if slowest:
-        stages[slowest] = StageFlow(queued, 0, ms, 1, False)
-    return Traffic(12345 if ms else 0, 0, ms, ms, stages, slowest)
+        stages[slowest] = StageTraffic(queued, 0, ms, 1, False)
+    return TrafficOverview(12345 if ms else 0, 0, ms, ms, stages, slowest)
 
 
 def model(name, state="loaded", error=None, **figures):
@@ -18,5 +26,5 @@ def model(name, state="loaded", error=None, **figures):
 
 def overview(*models):
     """Each has a pool of its own."""
-    crews = dict.fromkeys(STAGES, Crew(0, [Replica("one", True, [])]))
+    crews = dict.fromkeys(STAGES, StageOverview(0, [ReplicaOverview("one", True, [])]))
     return Overview([PoolOverview(each.name, crews, each.traffic, [each]) for each in models])

@@ -6,9 +6,9 @@ import pytest
 import yaml
 
 from batchyard.gateway.http.headers import server_timing
-from batchyard.messages import Stage, Timing
-from batchyard.overview import StageFlow
+from batchyard.messages import Stage, StageTiming
 from batchyard.resources.specs import parse_model
+from batchyard.telemetry.overview import StageTraffic
 from batchyard.tools.bench_advice import Setup, advise, competes
 from batchyard.tools.bench_stats import Level, Samples
 from tests.tools.figures import traffic
@@ -18,7 +18,7 @@ BUILT_IN = replace(CUSTOM, engine="torch")
 
 
 def flow(wait=1, work=1, batch=1, held_up=False):
-    return StageFlow(0, wait, work, batch, held_up)
+    return StageTraffic(0, wait, work, batch, held_up)
 
 
 def level(callers=64, rate=100, **changes):
@@ -110,8 +110,8 @@ def test_a_neighbour_counts_by_its_work():
 def test_a_level_is_worked_out_from_the_gateways_own_header():
     samples = Samples()
     for n in range(1, 101):
-        timings = [Timing(stage, 2, 10 * (at + 1), n % 2 + 1, True) for at, stage in enumerate(Stage)]
-        timings[1].held_up, timings[2].held_up = n > 40, n > 60
+        timings = [StageTiming(stage, 2, 10 * (at + 1), n % 2 + 1, True) for at, stage in enumerate(Stage)]
+        timings[1].backpressured, timings[2].backpressured = n > 40, n > 60
         samples.answer(0.1 + n / 1000, 3, server_timing(timings, 0.07))
     found = samples.level(4, 2, 0, 0.5, dict.fromkeys(Stage, 0))
     assert not found.stages[Stage.POSTPROCESS].held_up

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from batchyard.messages import Report, ServedModel, Stage
+from batchyard.messages import ProcessReport, ServedModel, Stage
 from batchyard.registry.rollouts import Rollout, is_in_progress
 from batchyard_operator.kube.objects import Json, Kind, SecretKeys, stored_serving
 from batchyard_operator.planning.planner import ModelPlan, PoolPlan
@@ -97,7 +97,7 @@ class ModelController:
         # A new operator has a failed update tried again. Until the pods have answered, it is still failed.
         return self._earlier_failure or verdict
 
-    def _reports(self, pool: str, view: PoolState) -> Sequence[Report]:
+    def _reports(self, pool: str, view: PoolState) -> Sequence[ProcessReport]:
         """None until every pod mounts the source, since any of them may be handed a request."""
         claim = self.plan.spec.pvc
         return () if claim and pool == self.plan.pool and claim not in view.mounted else view.reports

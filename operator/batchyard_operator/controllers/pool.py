@@ -3,7 +3,7 @@
 import time
 from collections.abc import Set
 
-from batchyard.messages import Stage, Survey
+from batchyard.messages import PoolSnapshot, Stage
 from batchyard.resources.specs import PoolSpec
 from batchyard_operator.controllers.applier import DeploymentApplier
 from batchyard_operator.kube.cache import ObjectCache
@@ -47,7 +47,7 @@ class PoolController:
         self._mounts = PvcMounts()
         self._templates: dict[Stage, Json] = {}
         """Built again only when the plan or the mounts change."""
-        self._survey: Survey | None = None
+        self._survey: PoolSnapshot | None = None
         self._unrest: dict[Stage, placement.MoveBackoff | None] = {}
         self._problem: Condition | None = rules.APPLYING
 
@@ -64,7 +64,7 @@ class PoolController:
             self._templates.clear()
         self.plan, self._mounts = plan, mounts
 
-    def observe(self, survey: Survey | None, now: float) -> None:
+    def observe(self, survey: PoolSnapshot | None, now: float) -> None:
         """Takes the pods, the counts and the reports. There is no survey while Redis is away."""
         self._survey, lookout, live = survey, self._lookout, self._deployments.live
         for stage in Stage:

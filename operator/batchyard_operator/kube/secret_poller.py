@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Set
 
 from batchyard.errors import describe
-from batchyard.logs import Trouble
+from batchyard.telemetry.logs import SuppressAndLogOnce
 from batchyard_operator.kube.client import ApiRefused, ApiServerError, ApiUnreachable, KubeClient
 from batchyard_operator.kube.objects import Kind, SecretKeys
 
@@ -31,7 +31,7 @@ class SecretPoller:
         """By Secret. It is a new mapping after each change, and the same one until then."""
         self._lock = threading.Lock()
         self._failing_since: dict[str, float] = {}
-        self._trouble = Trouble("reading Secrets")
+        self._trouble = SuppressAndLogOnce("reading Secrets")
 
     def follow(self, names: Set[str]) -> None:
         """Reads the new ones at once, so that a restart or an edit turns no rightful caller away."""

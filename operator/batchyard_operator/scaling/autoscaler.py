@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Set
 
-from batchyard.messages import Stage, Survey
+from batchyard.messages import PoolSnapshot, Stage
 from batchyard.resources.specs import PoolSpec
 from batchyard_operator.scaling import placement, replica_policy
 from batchyard_operator.scaling.replica_policy import PoolLoad
@@ -28,9 +28,12 @@ class Autoscaler:
         """A decision waits for a moment to pass."""
         return any(scale.is_unsure for scale in self.scales.values()) or self._workers_due is not None
 
-    def weigh(self, survey: Survey, crews: Crews, wanted: Set[Stage]) -> PoolLoad:
+    def weigh(self, survey: PoolSnapshot, crews: Crews, wanted: Set[Stage]) -> PoolLoad:
         """`wanted` are the stages that some model's update waits for."""
-        was_called, self._last_call = survey.last_call not in (None, self._last_call), survey.last_call
+        was_called, self._last_call = (
+            survey.last_activity not in (None, self._last_call),
+            survey.last_activity,
+        )
         is_in_use = was_called or any(each.waiting for each in survey.counts.values())
         reports = survey.reports
         is_loading = any(state.state == "loading" for each in reports for state in each.models.values())
@@ -38,7 +41,7 @@ class Autoscaler:
         standing_in = {stage for stage, crew in crews.items() if crew.ready and not crew.is_proved}
         return PoolLoad(
             waiting=survey.waiting,
-            held={stage: count.held for stage, count in survey.counts.items()},
+            held={stage: count.claimed for stage, count in survey.counts.items()},
             held_up={s: {id for each in reports if each.stage is s for id in each.held_up} for s in Stage},
             wanted=set(Stage) if is_in_use else wanted,
             starting=standing_in | {stage for stage, crew in crews.items() if crew.is_starting},

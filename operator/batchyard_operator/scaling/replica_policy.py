@@ -80,7 +80,7 @@ def backlogs(spec: PoolSpec, current: Mapping[Stage, int], load: PoolLoad) -> Co
         return load.waiting[stage].get(revision, 0) > room
 
     def bottleneck(stage: Stage, revision: str) -> Stage:
-        following = stage.following
+        following = stage.next_stage
         if following is None:
             return stage
         later = bottleneck(following, revision)

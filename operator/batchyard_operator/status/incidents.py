@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from batchyard.messages import KILLED_FOR_MEMORY, Report, Stage
+from batchyard.messages import KILLED_FOR_MEMORY, ProcessReport, Stage
 from batchyard_operator.kube.pods import MORE_MEMORY, OUT_OF_MEMORY
 from batchyard_operator.status.stage_pods import StagePods
 
@@ -24,7 +24,9 @@ class IncidentDetector:
         self._known: set[str] = set()
         self._told_at: dict[tuple[Stage, str], float] = {}
 
-    def news(self, crews: Iterable[StagePods], reports: Sequence[Report], now: float) -> list[Incident]:
+    def news(
+        self, crews: Iterable[StagePods], reports: Sequence[ProcessReport], now: float
+    ) -> list[Incident]:
         found, news = list(_find(crews, reports)), []
         for each in found:
             kind = each.stage, each.reason
@@ -35,7 +37,7 @@ class IncidentDetector:
         return news
 
 
-def _find(crews: Iterable[StagePods], reports: Sequence[Report]) -> Iterator[Incident]:
+def _find(crews: Iterable[StagePods], reports: Sequence[ProcessReport]) -> Iterator[Incident]:
     for crew in crews:
         for pod in crew.pods:
             if (restarts := pod.restarts_at_memory_kill) is not None:

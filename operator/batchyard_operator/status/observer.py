@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from batchyard.messages import Report, Stage
+from batchyard.messages import ProcessReport, Stage
 from batchyard_operator.kube.objects import Deployment
 from batchyard_operator.kube.pods import UNSCHEDULABLE, Pod
 from batchyard_operator.status import rules, stage_pods
@@ -16,7 +16,7 @@ class PoolObserver:
         self.crews = {stage: StagePods(stage) for stage in Stage}
         self.proved_mounts = mounted
         """The claims that pods have started with, or that were there before this operator."""
-        self._reports: Sequence[Report] | None = None
+        self._reports: Sequence[ProcessReport] | None = None
         self._sightings: dict[Stage, stage_pods.Sightings] = {}
         self._faults: dict[Stage, tuple[str, Condition | None]] = {}
         """Each stage's last template, and its fault. That outlasts the pods, since sleep mends nothing."""
@@ -32,7 +32,7 @@ class PoolObserver:
         if live and live.replicas:
             self._faults[stage] = live.template, crew.fault
 
-    def see_reports(self, reports: Sequence[Report] | None) -> None:
+    def see_reports(self, reports: Sequence[ProcessReport] | None) -> None:
         """Call after `see_pods`. There are none to be had while Redis is away."""
         self._reports = reports
         if reports:

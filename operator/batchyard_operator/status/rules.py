@@ -7,7 +7,7 @@ from typing import Self
 
 import msgspec
 
-from batchyard.messages import Report, Revision, ServedModel, Stage, loaded_in
+from batchyard.messages import ProcessReport, Revision, ServedModel, Stage, loaded_in
 from batchyard.registry.rollouts import is_pending, load_failure
 
 
@@ -48,9 +48,9 @@ class PoolState:
     """What is known of one pool's pods."""
 
     surveyed: bool = False
-    reports: Sequence[Report] = ()
+    reports: Sequence[ProcessReport] = ()
     """Of every pod, but without the failures of those being replaced: the new ones may do better."""
-    current: Sequence[Report] = ()
+    current: Sequence[ProcessReport] = ()
     """Of the pods of the latest rollout."""
     mounted: frozenset[str] = frozenset()
     """The claims that every pod can read."""
@@ -63,7 +63,7 @@ class PoolState:
     is_asleep: bool = False
 
     @classmethod
-    def of(cls, reports: Sequence[Report], templates: Mapping[Stage, str]) -> Self:
+    def of(cls, reports: Sequence[ProcessReport], templates: Mapping[Stage, str]) -> Self:
         """`templates` are the latest ones."""
         # That changes all the time under load, and each change has every model of the pool judged again.
         reports = [msgspec.structs.replace(each, held_up=frozenset()) for each in reports]
@@ -134,7 +134,9 @@ def label(revision: Revision) -> str:
     return revision.source.partition("@")[2] if revision.source.startswith("hf://") else revision.id
 
 
-def _progress(entry: ServedModel, view: PoolState, reports: Sequence[Report], claim: str | None) -> Condition:
+def _progress(
+    entry: ServedModel, view: PoolState, reports: Sequence[ProcessReport], claim: str | None
+) -> Condition:
     revision = None if entry.draft else entry.successor or entry.revision
     if revision and (failure := load_failure(revision, reports)):
         return stalled("LoadFailed", failure)
@@ -161,14 +163,14 @@ def _short_of(view: PoolState, ready: Condition) -> Condition:
     return Condition(ConditionType.READY, DEGRADED, f"{ready.message}, but {view.shortfall.message}")
 
 
-def _awaited(view: PoolState, reports: Sequence[Report]) -> Condition | None:
+def _awaited(view: PoolState, reports: Sequence[ProcessReport]) -> Condition | None:
     if not view.surveyed:
         return _NO_REDIS
     absent = [stage for stage in Stage if all(each.stage is not stage for each in reports)]
     return _reconciling("Starting", f"waiting for pods: {', '.join(absent)}") if absent else None
 
 
-def _without_failures(report: Report) -> Report:
+def _without_failures(report: ProcessReport) -> ProcessReport:
     return msgspec.structs.replace(
         report,
         models={id: state for id, state in report.models.items() if not state.error},

@@ -14,7 +14,7 @@ _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
 
 
 @dataclass(frozen=True)
-class Address:
+class RedisAddress:
     host: str = "localhost"
     port: int = 6379
     path: str | None = None
@@ -26,7 +26,7 @@ class Address:
     """The options of a `rediss://` connection, under redis-py's names."""
 
     @classmethod
-    def of(cls, url: str, password: str | None) -> Self:
+    def parse(cls, url: str, password: str | None) -> Self:
         """A password in the URL goes over `password`."""
         try:
             if (scheme := urlsplit(url).scheme) not in ("redis", "rediss", "unix"):

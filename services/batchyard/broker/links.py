@@ -13,12 +13,12 @@ import redis
 import redis.asyncio
 from redis.exceptions import NoScriptError
 
-from batchyard.broker import wire
+from batchyard.broker import connection
 
 
 @cache
 def _digest(script: str) -> str:
-    return hashlib.sha1(wire.script(script).encode(), usedforsecurity=False).hexdigest()
+    return hashlib.sha1(connection.script(script).encode(), usedforsecurity=False).hexdigest()
 
 
 class Link:
@@ -31,7 +31,7 @@ class Link:
         try:
             return self.call("EVALSHA", _digest(script), 0, *arguments)
         except NoScriptError:
-            return self.call("EVAL", wire.script(script), 0, *arguments)
+            return self.call("EVAL", connection.script(script), 0, *arguments)
 
     def call(self, *command: Any) -> Any:
         connection = self._take()
@@ -63,7 +63,7 @@ class AsyncLink:
         try:
             return await self.call("EVALSHA", _digest(script), 0, *arguments)
         except NoScriptError:
-            return await self.call("EVAL", wire.script(script), 0, *arguments)
+            return await self.call("EVAL", connection.script(script), 0, *arguments)
 
     async def call(self, *command: Any) -> Any:
         connection = await self._take()

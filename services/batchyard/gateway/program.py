@@ -15,8 +15,7 @@ from fastapi import FastAPI
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from batchyard import monitor, tracing
-from batchyard.broker.intake import Intake
+from batchyard.broker.gateway_client import GatewayClient
 from batchyard.errors import BatchyardError
 from batchyard.gateway import console
 from batchyard.gateway.dispatch.dispatcher import Dispatcher
@@ -37,6 +36,7 @@ from batchyard.gateway.service import Pipeline
 from batchyard.gateway.telemetry.stats import RequestStatsCollector
 from batchyard.gateway.telemetry.status import Watchtower
 from batchyard.settings import Settings
+from batchyard.telemetry import monitor, tracing
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def run(settings: Settings, listener: socket.socket) -> None:
 
 
 def create_app(settings: Settings, crowd: ConnectionLimiter) -> ASGIApp:
-    intake, keyring = Intake(*settings.redis), GlobalKeys(settings)
+    intake, keyring = GatewayClient(*settings.redis), GlobalKeys(settings)
     mirror, exchange = RegistryCache(intake), Dispatcher(intake)
     directory = ModelResolver(intake, mirror, keyring)
     desk = Desk(settings, directory, Pipeline(settings, mirror, directory, exchange))

@@ -16,7 +16,7 @@ from batchyard.gateway.models.resolver import ModelResolver, wait_for_revision
 from batchyard.gateway.requests import Deadline, RequestOptions
 from batchyard.gateway.telemetry.request import RequestTelemetry
 from batchyard.messages import Failure, Reply, ServedModel
-from batchyard.policy.admission import Flow
+from batchyard.policy.admission import AdmissionController
 from batchyard.registry.naming import RegistrySnapshot
 from batchyard.settings import Settings
 
@@ -56,7 +56,7 @@ class Pipeline:
     ) -> None:
         self._settings, self._directory, self._exchange = settings, directory, exchange
         self._mirror = mirror
-        self._flows: dict[str, Flow] = defaultdict(Flow)
+        self._flows: dict[str, AdmissionController] = defaultdict(AdmissionController)
         self._open: set[InflightRequest] = set()
         self._mirror.on_change = self._follow
 
@@ -182,7 +182,7 @@ class Pipeline:
         return BrokerUnavailable(str(missed)) if away else missed
 
     async def _locate(self, pending: InflightRequest) -> str | None:
-        pending.trail.missed_at = where = await self._exchange.intake.whereabouts(next(iter(pending.out), ""))
+        pending.trail.missed_at = where = await self._exchange.intake.locate(next(iter(pending.out), ""))
         if where is None:
             return None
         if where.claimed:

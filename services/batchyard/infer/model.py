@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from batchyard import logs
 from batchyard.authoring import Item, Model
 from batchyard.errors import AUTHOR_ERRORS
 from batchyard.infer.streaming_batch import Run
@@ -21,6 +20,7 @@ from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.tasks import loading
 from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.checked_model import CheckedModel
+from batchyard.telemetry import logs
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from batchyard.infer.model import LoadedModel
 from batchyard.infer.slots import ExecutionSlots
 from batchyard.infer.streams import Runner, Running
 from batchyard.infer.wakeup import RECONNECT_SECONDS, Wakeup
-from batchyard.messages import Stage, Ticket
-from batchyard.policy import batches, runs
+from batchyard.messages import QueueEntry, Stage
+from batchyard.policy import batches, stream_limits
 from batchyard.settings import Settings
 from batchyard.stage import metrics
 from batchyard.stage.jobs import Job, Outcome
@@ -77,7 +77,7 @@ class Infer:
     def _start_batch(self, turn: BatchLease[LoadedModel]) -> None:
         """Claims it, and has a lane compute it and hand it on."""
         model, queue = turn.resident, turn.waiting.queue
-        lanes = 1 if queue.is_solitary else model.concurrency
+        lanes = 1 if queue.is_quarantine else model.concurrency
         self._lanes.wait_for_room(lanes)
         jobs = self._station.claim(turn, DEPTH * model.revision.max_batch, partial(self._cut, turn))
         if jobs and model.runs_in_steps(queue.kind):
@@ -86,13 +86,13 @@ class Infer:
             hand_on = partial(self._station.hand_on, turn.claim)
             self._lanes.start(lanes, partial(self._compute, turn, jobs), hand_on)
 
-    def _cut(self, turn: BatchLease[LoadedModel], tickets: Sequence[Ticket]) -> list[Ticket]:
+    def _cut(self, turn: BatchLease[LoadedModel], tickets: Sequence[QueueEntry]) -> list[QueueEntry]:
         model, queue = turn.resident, turn.waiting.queue
-        if queue.is_solitary:
+        if queue.is_quarantine:
             return [tickets[0]]
-        batch = batches.cut_batch(tickets, model.revision.max_batch)
+        batch = batches.select_batch(tickets, model.revision.max_batch)
         if model.runs_in_steps(queue.kind):  # others get their turns between its steps
-            room = runs.room(self._runner.underway(), queue, model.revision.max_batch)
+            room = stream_limits.admissible_items(self._runner.underway(), queue, model.revision.max_batch)
             return batch[: min(room, model.longest_batch)]
         if model.revision.fixed_size:  # a shorter one would take as long
             return batch

@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from batchyard import logs
-from batchyard.arrays import Tensors, pack
 from batchyard.authoring import Item
-from batchyard.broker.work import Onward
+from batchyard.broker.stage_client import ForwardedItem
 from batchyard.errors import AUTHOR_ERRORS, ItemLost
 from batchyard.messages import Blame, Failure, Reply
 from batchyard.stage.jobs import Job, Outcome
 from batchyard.stage.models import memory
 from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.tasks.checked_model import CheckedModel
+from batchyard.telemetry import logs
+from batchyard.tensors.arrays import Tensors, pack
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _DIVERGED = Failure.of(ItemLost("its batch failed, and run again alone it gave o
 class Step:
     """What one step has given."""
 
-    chunks: list[Onward] = field(default_factory=list)
+    chunks: list[ForwardedItem] = field(default_factory=list)
     ends: list[Outcome] = field(default_factory=list)
 
 

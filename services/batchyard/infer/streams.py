@@ -13,7 +13,7 @@ from batchyard.infer.model import LoadedModel
 from batchyard.infer.slots import ExecutionSlots
 from batchyard.infer.streaming_batch import Run, Step
 from batchyard.messages import read_chunk_id
-from batchyard.policy.runs import Underway
+from batchyard.policy.stream_limits import StreamProgress
 from batchyard.stage import metrics
 from batchyard.stage.jobs import Job, timings_of
 from batchyard.stage.scheduler import BatchLease, Station
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Running(Underway):
+class Running(StreamProgress):
     """It keeps its turn open, and so its model loaded, until it is over."""
 
     turn: BatchLease[LoadedModel]
@@ -56,7 +56,7 @@ class Runner:
 
     def step(self, running: Running) -> None:
         running.is_stepping = True
-        lanes = 1 if running.waiting.queue.is_solitary else running.turn.resident.concurrency
+        lanes = 1 if running.head.queue.is_quarantine else running.turn.resident.concurrency
         self._lanes.wait_for_room(lanes)
         self._lanes.start(lanes, partial(self._compute, running), partial(self._publish, running))
 
@@ -74,14 +74,14 @@ class Runner:
     def _publish(self, running: Running, step: Step) -> None:
         """Each step opens a new claim. An old one that stayed open would hide the loss of later ones."""
         work, turn, run = self._station.work, running.turn, running.run
-        firsts = [each for each in step.chunks if read_chunk_id(each.ticket.item)[1] == 0]
+        firsts = [each for each in step.chunks if read_chunk_id(each.entry.item)[1] == 0]
         if timings := timings_of([*firsts, *step.ends]):  # a stream counts once, as its first chunk
             metrics.of(turn.model).passed_on(timings)
         before, turn.claim = turn.claim, work.open_claim()
         try:
-            run.drop(work.emit(turn.claim, run.items, step.chunks))
+            run.drop(work.emit_chunks(turn.claim, run.items, step.chunks))
             if step.ends:
-                work.advance(step.ends)
+                work.commit(step.ends)
         except BrokerUnavailable as error:  # their gateways will hear that they are lost
             log.warning("%d streams could not be handed on: %s", len(run.items) + len(step.ends), error)
             run.drop(set(run.items))
@@ -92,10 +92,10 @@ class Runner:
     def _rest(self, running: Running) -> None:
         if running.run.is_over:
             self._running.remove(running)
-            self._station.steward.cache.count_streams(running.waiting.queue.revision, -1)
+            self._station.steward.cache.count_streams(running.head.queue.revision, -1)
             self._station.end(running.turn, 0, ())
             self._station.work.close_claim(running.turn.claim)
         else:
             running.items, running.since = len(running.run.items), time.monotonic()
-            running.fitting, running.is_stepping = running.turn.resident.longest_batch, False
+            running.safe_size, running.is_stepping = running.turn.resident.longest_batch, False
         self._on_change()

@@ -5,7 +5,7 @@ import math
 import queue
 import time
 
-from batchyard.broker.work import Work
+from batchyard.broker.stage_client import StageClient
 from batchyard.errors import BrokerUnavailable
 
 RECONNECT_SECONDS = 0.5
@@ -32,11 +32,11 @@ class Wakeup:
         self.wait(time.monotonic() + seconds)
         self.reset()
 
-    def relay(self, work: Work) -> None:
+    def relay(self, work: StageClient) -> None:
         """Passes on the bell. The loop does not block on it, because Redis times out up to 0.1 s late."""
         while True:
             try:
-                if work.wait():
+                if work.wait_for_wakeup():
                     self.sound()
             except BrokerUnavailable:  # the heartbeat logs it
                 time.sleep(RECONNECT_SECONDS)

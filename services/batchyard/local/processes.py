@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from batchyard.lineage import die_with_parent
+from batchyard.system.process_tree import die_with_parent
 
 log = logging.getLogger(__name__)
 

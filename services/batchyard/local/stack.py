@@ -9,16 +9,16 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-from batchyard.broker.control import Control
+from batchyard.broker.control_client import ControlClient
 from batchyard.errors import BrokerUnavailable, SetupError
-from batchyard.listening import listen
 from batchyard.local import process_specs
 from batchyard.local.announcer import Announcer
 from batchyard.local.controller import LocalController
 from batchyard.local.processes import ProcessSet, ProcessSpec
 from batchyard.local.watcher import ResourceWatcher
-from batchyard.messages import Report
+from batchyard.messages import ProcessReport
 from batchyard.settings import Settings
+from batchyard.system.listening import listen
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class LocalStack:
     ) -> None:
         self._declarations, self._settings, self._scratch = declarations, settings, scratch
         self._services = services
-        self._control = Control(*settings.redis)
+        self._control = ControlClient(*settings.redis)
         self._children, self._fleet = ProcessSet(), LocalController(declarations.plan)
         self._announcer = Announcer(
             settings.host, settings.port, has_keys=bool(settings.api_keys or settings.api_keys_file)
@@ -85,14 +85,14 @@ class LocalStack:
 
     def _roll_out(self) -> None:
         @cache  # a pool is surveyed at most once a tick, and only if some model has news to wait for
-        def reports(pool: str) -> list[Report]:
-            return self._control.survey(pool).reports
+        def reports(pool: str) -> list[ProcessReport]:
+            return self._control.pool_snapshot(pool).reports
 
         self._fleet.observe(reports)
         self._publish()
         # Redis now refuses items addressed to a spare pool, so one that is found empty stays empty.
         for pool in self._fleet.spare_pools():
-            if self._control.survey(pool).is_empty:
+            if self._control.pool_snapshot(pool).is_empty:
                 self._fleet.retire(pool)
         self._announcer.announce(self._fleet.entries, reports, time.monotonic())
 

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from batchyard.errors import BatchyardError, ModelError, describe
 from batchyard.messages.queues import Stage
-from batchyard.messages.tensors import Parcel
+from batchyard.messages.tensors import TensorRef
 
 TOKENS = "batchyard.tokens"
 """A built-in processor sets this key of `request.state` to the number of tokens that the model reads."""
@@ -27,16 +27,16 @@ class Blame(StrEnum):
     """Its call, which ran it alone, would not end."""
 
 
-class Timing(Struct, array_like=True):
+class StageTiming(Struct, array_like=True):
     """What one stage spent on an item, in milliseconds."""
 
     stage: Stage
     wait: float
     work: float
-    group: int
+    batch_size: int
     """Zero in the stage that it failed in."""
     shared_memory: bool
-    held_up: bool = False
+    backpressured: bool = False
     """It was left waiting because the following stage had no room."""
 
 
@@ -47,8 +47,8 @@ class Payload(Struct, tag="payload.1", omit_defaults=True):
     json: bytes | None = None
     media: bytes | None = None
     state: bytes = b"{}"
-    tensors: Parcel | None = None
-    timings: list[Timing] = field(default_factory=list)
+    tensors: TensorRef | None = None
+    timings: list[StageTiming] = field(default_factory=list)
     timeout: float = 120
     """Its model's, from which follows how long one call may take."""
     alone: bool = False
@@ -85,7 +85,7 @@ class Reply(Struct, tag="reply.1", omit_defaults=True):
     item: str
     answer: bytes = b""
     failure: Failure | None = None
-    timings: list[Timing] = field(default_factory=list)
+    timings: list[StageTiming] = field(default_factory=list)
     truncated: bool = False
     blame: Blame = Blame.NONE
     """With the failure `item_lost`, which ends only this attempt."""

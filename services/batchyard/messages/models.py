@@ -34,7 +34,7 @@ class Revision(Struct, frozen=True, tag="revision.1"):
         return self.custom is not None and not self.custom.processor
 
 
-class Checked(Struct, frozen=True, omit_defaults=True):
+class SourceResolution(Struct, frozen=True, omit_defaults=True):
     """What a pool found at a source: its name fixed to those very files, or why it cannot be served."""
 
     source: str = ""

@@ -5,10 +5,10 @@ from enum import IntEnum, StrEnum
 
 from msgspec import Struct
 
-ANYWHERE = "any"
+ANY_DOMAIN = "any"
 """The place of a queue that every replica reads. Any other place is a shared-memory folder's id."""
 
-SOLITARY = "(alone)"
+QUARANTINE = "(alone)"
 """The kind of queue for items that were there at a death. Infer runs each with nothing beside it."""
 
 CHUNKS = "(chunks)"
@@ -21,7 +21,7 @@ class Stage(StrEnum):
     POSTPROCESS = "postprocess"
 
     @property
-    def following(self) -> "Stage | None":
+    def next_stage(self) -> "Stage | None":
         return _FOLLOWING.get(self)
 
 
@@ -36,7 +36,7 @@ class Priority(IntEnum):
     LOW = 2
 
 
-class Ticket(Struct, frozen=True):
+class QueueEntry(Struct, frozen=True):
     """An item's entry in a queue."""
 
     item: str
@@ -52,21 +52,21 @@ class Ticket(Struct, frozen=True):
 class Queue(Struct, frozen=True):
     """One sorted set of a stage: items of one revision and one kind, that one place can read."""
 
-    place: str
+    shm_domain: str
     revision: str
     kind: str
 
     @property
-    def is_solitary(self) -> bool:
-        return self.kind == SOLITARY
+    def is_quarantine(self) -> bool:
+        return self.kind == QUARANTINE
 
 
-class Waiting(Struct, frozen=True):
+class QueueHead(Struct, frozen=True):
     """A queue that holds something. Times are on the clock of the process that looked."""
 
     queue: Queue
     length: int
-    front: Ticket
+    front: QueueEntry
     since: float
     """When the front item reached this stage."""
     deadline: float

@@ -6,17 +6,17 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
-from batchyard.messages.models import Checked
-from batchyard.messages.queues import ANYWHERE, Stage
+from batchyard.messages.models import SourceResolution
+from batchyard.messages.queues import ANY_DOMAIN, Stage
 from batchyard.messages.tensors import Signature
 
 KILLED_FOR_MEMORY = "was killed for memory"
 """Part of the cause of such a death, by which the operator knows it."""
 
-State = Literal["cold", "loading", "loaded", "failed"]
+LoadState = Literal["cold", "loading", "loaded", "failed"]
 
 
-class Order(Struct, frozen=True, tag="order.1"):
+class LoadCommand(Struct, frozen=True, tag="order.1"):
     """What `/load` or `/unload` asks of each process of a pool."""
 
     revision: str
@@ -26,7 +26,7 @@ class Order(Struct, frozen=True, tag="order.1"):
 class ModelState(Struct, frozen=True, omit_defaults=True):
     """How one revision stands in one process."""
 
-    state: State
+    state: LoadState
     error: str | None = None
     backing_off: bool = False
     """The last load failed, and the next may not start yet."""
@@ -38,15 +38,15 @@ class ModelState(Struct, frozen=True, omit_defaults=True):
     """Of a custom model."""
 
 
-class Report(Struct, tag="report.1"):
+class ProcessReport(Struct, tag="report.1"):
     """A stage process's heartbeat. `template` tells the pods of one rollout from those of the last."""
 
     stage: Stage
     template: str
     models: dict[str, ModelState]
-    place: str = ANYWHERE
+    place: str = ANY_DOMAIN
     process: str = ""
-    checked: dict[str, Checked] = field(default_factory=dict)
+    checked: dict[str, SourceResolution] = field(default_factory=dict)
     """By the id of the draft."""
     claims: frozenset[str] = frozenset()
     """Those that it can read sources from."""
@@ -61,48 +61,48 @@ class Report(Struct, tag="report.1"):
     """What ended the process that it replaces."""
 
 
-class Elsewhere(Struct, frozen=True):
+class OtherDomains(Struct, frozen=True):
     """The other places at which the following stage takes tensors."""
 
-    places: int = 0
-    unfed: int = 0
+    total: int = 0
+    without_producer: int = 0
     """Those of them that have no process of this stage."""
 
 
-def states_of(revision: str, reports: Iterable[Report]) -> list[tuple[Stage, ModelState]]:
+def states_of(revision: str, reports: Iterable[ProcessReport]) -> list[tuple[Stage, ModelState]]:
     """How a revision stands in each process that knows of it."""
     return [(each.stage, each.models[revision]) for each in reports if revision in each.models]
 
 
-def loaded_in(revision: str, reports: Iterable[Report]) -> dict[Stage, ModelState]:
+def loaded_in(revision: str, reports: Iterable[ProcessReport]) -> dict[Stage, ModelState]:
     """The stages in which some process has loaded it."""
     return {stage: state for stage, state in states_of(revision, reports) if state.state == "loaded"}
 
 
-class Count(Struct, frozen=True):
+class ItemCounts(Struct, frozen=True):
     """The items of one stage: those in its queues, and those that a process has claimed."""
 
     waiting: int = 0
-    held: int = 0
+    claimed: int = 0
 
 
-class Survey(NamedTuple):
+class PoolSnapshot(NamedTuple):
     """How a pool stands."""
 
-    counts: dict[Stage, Count]
+    counts: dict[Stage, ItemCounts]
     """Read from the queues and claims themselves, so they cannot drift."""
     waiting: dict[Stage, Counter[str]]
     """The items in each stage's queues, by revision."""
-    reports: list[Report]
+    reports: list[ProcessReport]
     """The last heartbeat of each live process."""
-    last_call: bytes | None = None
+    last_activity: bytes | None = None
     """It changes with each request and each order to load, and lasts a few seconds."""
-    shared_bytes: int = 0
+    shm_bytes: int = 0
     """Of the tensors that wait in shared memory."""
 
     @property
     def is_empty(self) -> bool:
-        return not any(each.waiting or each.held for each in self.counts.values())
+        return not any(each.waiting or each.claimed for each in self.counts.values())
 
     def queued(self, revision: str) -> int:
         return sum(each[revision] for each in self.waiting.values())

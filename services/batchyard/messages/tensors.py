@@ -2,7 +2,9 @@
 
 from msgspec import Struct
 
-STREAMS = 'this model streams: use generate_stream, generate, or /models/NAME with "stream": true'
+STREAMING_MODEL_ERROR = (
+    'this model streams: use generate_stream, generate, or /models/NAME with "stream": true'
+)
 """Why such a model cannot answer with tensors."""
 
 
@@ -24,7 +26,7 @@ class WireTensor(Struct, array_like=True):
     data: bytes
 
 
-class Port(Struct, frozen=True, array_like=True):
+class DeclaredTensor(Struct, frozen=True, array_like=True):
     """A tensor that a model declares."""
 
     name: str
@@ -33,12 +35,12 @@ class Port(Struct, frozen=True, array_like=True):
 
 
 class Signature(Struct, frozen=True):
-    inputs: tuple[Port, ...] = ()
-    outputs: tuple[Port, ...] = ()
+    inputs: tuple[DeclaredTensor, ...] = ()
+    outputs: tuple[DeclaredTensor, ...] = ()
     streaming: bool = False
 
 
-class Parcel(Struct, array_like=True):
+class TensorRef(Struct, array_like=True):
     """One item's tensors. Without `data`, they lie in the item's shared-memory file."""
 
     layout: list[TensorLayout]

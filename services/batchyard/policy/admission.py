@@ -19,7 +19,7 @@ MARGIN = 0.7
 LONGEST_RETRY_SECONDS = 60
 
 
-class Span(NamedTuple):
+class RateSample(NamedTuple):
     end: float
     seconds: float
     rate: float
@@ -27,7 +27,7 @@ class Span(NamedTuple):
     """What its items spent in queues, on average; or the time of one that ran out meanwhile."""
 
 
-class Misses(NamedTuple):
+class MissStreak(NamedTuple):
     """A run of requests whose deadlines passed."""
 
     first: float
@@ -36,24 +36,24 @@ class Misses(NamedTuple):
     """What the last one had."""
 
 
-class Flow:
+class AdmissionController:
     """One model's items in one gateway, and the rate at which they have been answered."""
 
     def __init__(self) -> None:
         self._open = [0] * len(Priority)
-        self._spans: deque[Span] = deque(maxlen=10)
+        self._spans: deque[RateSample] = deque(maxlen=10)
         self._longest_wait = 0.0
         """No span's is longer. It spares nearly every request a look at them all."""
         self._began: float | None = None
         self._answers, self._waits = 0, 0.0
-        self._misses = Misses(-math.inf, -math.inf, 0)
+        self._misses = MissStreak(-math.inf, -math.inf, 0)
 
     def check(self, count: int, most: int, priority: Priority, seconds: float, now: float) -> None:
         """Raises if a request of `count` items, with `seconds` to live, is to be refused."""
         if count > most:
             raise TooLarge(f"this model queues {most} inputs (maxQueued), and the request has {count}")
         if sum(self._open) + count > most:
-            raise self.full(count, most)
+            raise self.queue_full_error(count, most)
         if self._spans and not any(self._open) and now - self._spans[-1].end > MEMORY_SECONDS:
             self._spans.clear()
         ahead = sum(self._open[: priority + 1])
@@ -66,7 +66,7 @@ class Flow:
                     _retry_after(min(excess, ahead / rate)),
                 )
 
-    def full(self, count: int, most: int) -> Overloaded:
+    def queue_full_error(self, count: int, most: int) -> Overloaded:
         """It asks for a wait that frees a tenth of the queue, since others are waiting for room too."""
         rate = self._latest_rate()
         return Overloaded(
@@ -85,9 +85,9 @@ class Flow:
             return 0
         return seconds + 2 * (now - first)
 
-    def missed(self, seconds: float, now: float) -> None:
+    def record_miss(self, seconds: float, now: float) -> None:
         is_a_run = now - self._misses.last <= SPAN_SECONDS
-        self._misses = Misses(self._misses.first if is_a_run else now, now, seconds)
+        self._misses = MissStreak(self._misses.first if is_a_run else now, now, seconds)
 
     def enter(self, count: int, priority: Priority) -> None:
         self._open[priority] += count
@@ -97,11 +97,11 @@ class Flow:
         if not any(self._open):
             self._began = None  # idleness says nothing of the model
 
-    def answered(self, waited: float, now: float) -> None:
+    def record_answer(self, waited: float, now: float) -> None:
         """A span runs from one answer to another, so that it holds whole batches however slow they are."""
         if self._began is not None and (seconds := now - self._began) >= SPAN_SECONDS:
             wait = max(self._waits / self._answers, self._misses.seconds * (self._misses.last > self._began))
-            self._spans.append(Span(now, seconds, self._answers / seconds, wait))
+            self._spans.append(RateSample(now, seconds, self._answers / seconds, wait))
             self._longest_wait, self._began = max(span.wait for span in self._spans), None
         if self._began is None:
             self._began, self._answers, self._waits = now, 0, 0.0

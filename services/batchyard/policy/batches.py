@@ -5,8 +5,8 @@ import math
 import threading
 from collections.abc import Sequence
 
-from batchyard.messages import Queue, Ticket
-from batchyard.policy.scheduler import Line, line_of
+from batchyard.messages import Queue, QueueEntry
+from batchyard.policy.scheduler import FairShareKey, fair_share_key
 
 GROUP_SECONDS = 0.05
 GROUP_ITEMS = 256
@@ -23,16 +23,16 @@ def group_length(item_seconds: float | None) -> int:
     return max(1, round(GROUP_SECONDS / max(item_seconds, GROUP_SECONDS / GROUP_ITEMS)))
 
 
-def cut_group(tickets: Sequence[Ticket]) -> list[Ticket]:
+def select_group(tickets: Sequence[QueueEntry]) -> list[QueueEntry]:
     return list(tickets[: _count_within([ticket.size for ticket in tickets], GROUP_SIZE)])
 
 
-def is_spent(seconds: float, sent: Sequence[int], room_bytes: float) -> bool:
+def is_group_exhausted(seconds: float, sent: Sequence[int], room_bytes: float) -> bool:
     """Whether to hand back the rest of a group, whose length was a guess from earlier items."""
     return seconds > 2 * GROUP_SECONDS or (any(sent) and sum(sent) + sent[-1] > room_bytes)
 
 
-def cut_batch(tickets: Sequence[Ticket], max_size: int) -> list[Ticket]:
+def select_batch(tickets: Sequence[QueueEntry], max_size: int) -> list[QueueEntry]:
     """The front item, so that none starves, and then by priority those most like it in size."""
     front = max(tickets[0].size, 1)
     return sorted(tickets, key=lambda t: (t.priority, abs(math.log(max(t.size, 1) / front))))[:max_size]
@@ -42,18 +42,18 @@ def _count_within(sizes: Sequence[int], most: float) -> int:
     return max(1, sum(total <= most for total in itertools.accumulate(sizes)))
 
 
-class Averages:
+class MovingAverages:
     """So much for each unit of a line's work, as a moving average."""
 
     def __init__(self) -> None:
-        self._by_line: dict[Line, float] = {}
+        self._by_line: dict[FairShareKey, float] = {}
 
-    def of(self, queue: Queue) -> float | None:
-        return self._by_line.get(line_of(queue))
+    def get(self, queue: Queue) -> float | None:
+        return self._by_line.get(fair_share_key(queue))
 
     def record(self, queue: Queue, amount: float, units: int) -> None:
-        now, before = amount / max(units, 1), self.of(queue)
-        self._by_line[line_of(queue)] = now if before is None else 0.7 * before + 0.3 * now
+        now, before = amount / max(units, 1), self.get(queue)
+        self._by_line[fair_share_key(queue)] = now if before is None else 0.7 * before + 0.3 * now
 
 
 class CostModel:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from batchyard.messages import Priority, Queue, Waiting
+from batchyard.messages import Priority, Queue, QueueHead
 
 OVERDUE_SECONDS = 2.0
 """A queue that has gone unserved this long goes before every one that has not."""
@@ -19,17 +19,17 @@ TRIFLE_SECONDS = 0.02
 URGENT_SECONDS = 1.0
 WEIGHTS: dict[int, float] = {Priority.HIGH: 4, Priority.NORMAL: 1, Priority.LOW: 0.25}
 
-Line = tuple[str, str]
+FairShareKey = tuple[str, str]
 """A revision and a kind: a model's texts, say. Its items may wait in more than one place."""
 
 
-def line_of(queue: Queue) -> Line:
+def fair_share_key(queue: Queue) -> FairShareKey:
     return queue.revision, queue.kind
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    waiting: Waiting
+    head: QueueHead
     max_size: int
     max_wait: float
     unserved_since: float
@@ -39,12 +39,14 @@ class Candidate:
 
 def choose(candidates: Sequence[Candidate], now: float) -> Candidate | None:
     """None when every batch is still waiting to fill."""
-    return max((each for each in candidates if due(each) <= now), key=lambda c: score(c, now), default=None)
+    return max(
+        (each for each in candidates if due_at(each) <= now), key=lambda c: score(c, now), default=None
+    )
 
 
-def due(candidate: Candidate) -> float:
+def due_at(candidate: Candidate) -> float:
     """When a batch stops waiting to fill. It never spends more than half of an item's time on that."""
-    waiting = candidate.waiting
+    waiting = candidate.head
     if (
         not candidate.max_wait
         or waiting.length >= candidate.max_size
@@ -60,22 +62,22 @@ def score(candidate: Candidate, now: float) -> tuple[float, float]:
     What is bounded is the time since a queue was served. A bound on the age of items would turn into first
     come, first served under overload, when all are old.
     """
-    waiting, waited = candidate.waiting, max(now - candidate.unserved_since, 0)
+    waiting, waited = candidate.head, max(now - candidate.unserved_since, 0)
     fullness = min(waiting.length / candidate.max_size, 1)
     weight = WEIGHTS[waiting.front.priority] * (4 if waiting.deadline - now < URGENT_SECONDS else 1)
     merit = weight * (waited + HEAD_START_SECONDS * (1 + fullness)) / (candidate.used + TRIFLE_SECONDS)
     return (waited if waited >= OVERDUE_SECONDS else 0), merit
 
 
-class Ledger:
+class FairShareUsage:
     """What one process remembers of its turns."""
 
     def __init__(self) -> None:
         self._unserved_since: dict[Queue, float] = {}
         self._served_at: dict[Queue, float] = {}
-        self._used: dict[Line, tuple[float, float]] = {}
+        self._used: dict[FairShareKey, tuple[float, float]] = {}
 
-    def see(self, queues: Collection[Waiting]) -> None:
+    def observe(self, queues: Collection[QueueHead]) -> None:
         """Call with each snapshot. A queue's wait goes on, whichever item comes to its front."""
         before, served = self._unserved_since, self._served_at
         self._unserved_since = {
@@ -87,23 +89,23 @@ class Ledger:
     def unserved_since(self, queue: Queue) -> float:
         return self._unserved_since[queue]
 
-    def candidate(self, waiting: Waiting, max_size: int, max_wait: float, now: float) -> Candidate:
-        used = self._use(line_of(waiting.queue), now)
+    def candidate(self, waiting: QueueHead, max_size: int, max_wait: float, now: float) -> Candidate:
+        used = self._use(fair_share_key(waiting.queue), now)
         return Candidate(waiting, max_size, max_wait, self._unserved_since[waiting.queue], used)
 
-    def step(self, claimed: Waiting, since: float, now: float) -> Candidate:
+    def step_candidate(self, claimed: QueueHead, since: float, now: float) -> Candidate:
         """The next step of a batch under way. Those of one line take turns, whatever their lengths."""
-        used = self._use(line_of(claimed.queue), now)
+        used = self._use(fair_share_key(claimed.queue), now)
         return Candidate(replace(claimed, length=0, deadline=math.inf), 1, 0, since, used)
 
-    def serve(self, queue: Queue, now: float) -> None:
+    def mark_served(self, queue: Queue, now: float) -> None:
         self._unserved_since.pop(queue, None)
         self._served_at[queue] = now
 
     def charge(self, queue: Queue, seconds: float, now: float) -> None:
         """Any thread may call this one."""
-        self._used[line_of(queue)] = self._use(line_of(queue), now) + seconds, now
+        self._used[fair_share_key(queue)] = self._use(fair_share_key(queue), now) + seconds, now
 
-    def _use(self, line: Line, now: float) -> float:
+    def _use(self, line: FairShareKey, now: float) -> float:
         seconds, then = self._used.get(line, (0, now))
         return seconds * math.exp(min(then - now, 0) / MEMORY_SECONDS)

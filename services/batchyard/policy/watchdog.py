@@ -22,7 +22,7 @@ LONGEST_LOAD_BACKOFF_SECONDS = 600
 REMEMBERED = 32
 
 
-class Pace(Struct, frozen=True, array_like=True):
+class CallPace(Struct, frozen=True, array_like=True):
     """What a revision's calls have taken."""
 
     slowest: float = 0
@@ -35,7 +35,7 @@ class Pace(Struct, frozen=True, array_like=True):
     at: float = 0
 
 
-class Call(Struct, frozen=True, array_like=True):
+class ModelCall(Struct, frozen=True, array_like=True):
     """One run of an author's code."""
 
     number: int
@@ -43,22 +43,22 @@ class Call(Struct, frozen=True, array_like=True):
     first_item: str
     count: int
     timeout: float
-    pace: Pace
+    pace: CallPace
     is_first: bool = False
 
-    def pace_after(self, seconds: float, now: float) -> Pace:
+    def pace_after(self, seconds: float, now: float) -> CallPace:
         """Slow calls fade, so that one freeze or one compilation does not hide every later hang."""
         pace = self.pace
         if not pace.largest:  # all that is known until the second call, which replaces it
-            return Pace(seconds, self.count, first=seconds)
+            return CallPace(seconds, self.count, first=seconds)
         if self.is_first:
             return replace(pace, first=seconds)
         kept = 0.5 ** (max(now - pace.at, 0) / HALF_LIFE_SECONDS)
-        return Pace(
+        return CallPace(
             max(kept * pace.slowest, seconds), max(kept * pace.largest, self.count), 0, pace.first, now
         )
 
-    def limit(self, *, others_wait: bool) -> float:
+    def time_limit(self, *, others_wait: bool) -> float:
         """The model's timeout; or, if it is unusually slow and in the way, a quarter of that.
 
         The others then have time to be run again. A first call may be compiling, so it is given the
@@ -73,26 +73,26 @@ class Call(Struct, frozen=True, array_like=True):
         return min(max(self.timeout / 4, UNUSUAL * usual, SHORTEST_SECONDS), longest)
 
 
-class Crash(Struct, frozen=True, array_like=True):
+class LoadCrashes(Struct, frozen=True, array_like=True):
     """Deaths in a row during the load of one revision."""
 
     count: int
     why: str
     at: float
 
-    def refusal(self, now: float) -> str | None:
+    def backoff_reason(self, now: float) -> str | None:
         wait = min(LOAD_BACKOFF_SECONDS * 2.0 ** (self.count - LOAD_DEATHS), LONGEST_LOAD_BACKOFF_SECONDS)
         if self.count < LOAD_DEATHS or now >= self.at + wait:
             return None
         return f"loading it ended its process {self.count} times: {self.why}"
 
 
-class Notes(Struct, tag="notes.1"):
+class ProcessActivity(Struct, tag="notes.1"):
     """What a stage process is doing, as its supervisor reads it."""
 
     process: str
     place: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ModelCall] = field(default_factory=list)
     loads: list[str] = field(default_factory=list)
     started: bool = False
     beats: int = 0
@@ -104,34 +104,36 @@ class Notes(Struct, tag="notes.1"):
     """Its predecessor's."""
     last_words: str = ""
     """Its fatal error."""
-    paces: dict[str, Pace] = field(default_factory=dict)
-    crashes: dict[str, Crash] = field(default_factory=dict)
+    paces: dict[str, CallPace] = field(default_factory=dict)
+    crashes: dict[str, LoadCrashes] = field(default_factory=dict)
     """These two are by revision, and are what its predecessors learnt."""
 
 
-class Death(NamedTuple):
+class CrashReport(NamedTuple):
     why: str
     blame: Blame = Blame.NONE
     """Of the items that the process held."""
     culprit: tuple[str, Blame] | None = None
 
 
-def inquest(notes: Notes, why: str, hung: Call | None = None) -> Death:
+def assign_blame(notes: ProcessActivity, why: str, hung: ModelCall | None = None) -> CrashReport:
     """An item is blamed only if nothing else can have been the cause: no other item, and no load."""
     calls = [hung] if hung else notes.calls
     if len(calls) == 1 and calls[0].count == 1 and not notes.loads:
-        return Death(why, culprit=(calls[0].first_item, Blame.HUNG if hung else Blame.KILLED))
-    return Death(why, Blame.SUSPECT)
+        return CrashReport(why, culprit=(calls[0].first_item, Blame.HUNG if hung else Blame.KILLED))
+    return CrashReport(why, Blame.SUSPECT)
 
 
-def inheritance(dead: Notes, process: str, why: str, hung: Call | None, now: float) -> Notes:
+def activity_after_crash(
+    dead: ProcessActivity, process: str, why: str, hung: ModelCall | None, now: float
+) -> ProcessActivity:
     """The notes that the next process starts with."""
     paces = {call.revision: call.pace for call in dead.calls}
     if hung and not hung.pace.largest:
-        paces[hung.revision] = Pace(overruns=hung.pace.overruns + 1)
+        paces[hung.revision] = CallPace(overruns=hung.pace.overruns + 1)
     counts = {id: dead.crashes[id].count if id in dead.crashes else 0 for id in dead.loads}
-    crashes = {id: Crash(count + 1, why, now) for id, count in counts.items()}
-    return Notes(
+    crashes = {id: LoadCrashes(count + 1, why, now) for id, count in counts.items()}
+    return ProcessActivity(
         process,
         last_death=why,
         paces=dict([*dead.paces.items(), *paces.items()][-REMEMBERED:]),
@@ -139,16 +141,16 @@ def inheritance(dead: Notes, process: str, why: str, hung: Call | None, now: flo
     )
 
 
-class Watch:
+class HangDetector:
     """Times a process by the supervisor's own ticks, so that a freeze of both counts against no call."""
 
-    def __init__(self, notes: Notes) -> None:
-        self.notes = notes
+    def __init__(self, notes: ProcessActivity) -> None:
+        self.activity = notes
         self._running: dict[int, float] = {}
         self._silent = self._unheard = self._still = 0.0
 
-    def see(self, notes: Notes, seconds: float, *, frozen: bool) -> None:
-        before, self.notes = self.notes, notes
+    def observe(self, notes: ProcessActivity, seconds: float, *, frozen: bool) -> None:
+        before, self.activity = self.activity, notes
         awake = 0 if frozen else seconds
         self._running = {
             each.number: self._running[each.number] + awake if each.number in self._running else 0
@@ -165,7 +167,7 @@ class Watch:
         self._unheard = 0 if has_beaten else self._unheard + wasted
         self._still = 0 if has_looked or not notes.has_work else self._still + wasted
 
-    def excuse(self) -> None:
+    def reset_stuck_timers(self) -> None:
         """Redis is away, so neither the heartbeat nor the loop can get on."""
         self._unheard = self._still = 0
 
@@ -178,9 +180,11 @@ class Watch:
         return max(self._silent, self._still) >= LATE_SECONDS
 
     @property
-    def is_at_work(self) -> bool:
-        return bool(self.notes.calls or self.notes.loads)
+    def is_busy(self) -> bool:
+        return bool(self.activity.calls or self.activity.loads)
 
-    def overdue(self, *, others_wait: bool) -> Call | None:
-        calls = self.notes.calls
-        return next((c for c in calls if self._running[c.number] > c.limit(others_wait=others_wait)), None)
+    def hung_call(self, *, others_wait: bool) -> ModelCall | None:
+        calls = self.activity.calls
+        return next(
+            (c for c in calls if self._running[c.number] > c.time_limit(others_wait=others_wait)), None
+        )

@@ -10,14 +10,14 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchyard.messages import Report, Revision, ServedModel, Stage, states_of
+from batchyard.messages import ProcessReport, Revision, ServedModel, Stage, states_of
 from batchyard.registry.revisions import revision_of
 from batchyard.resources.specs import ModelSpec
 
 _ADMISSION = {"max_queued", "api_keys_secret"}
 """Fields that only the gateway heeds. An update that is under way, or has failed, takes no notice of them."""
 
-ReportsByPool = Callable[[str], Sequence[Report]]
+ReportsByPool = Callable[[str], Sequence[ProcessReport]]
 """Gives the heartbeats of a pool's processes."""
 
 
@@ -111,7 +111,7 @@ class Rollout:
                 return known.pinned
         return None
 
-    def _take_check(self, draft: Revision, reports: Sequence[Report]) -> None:
+    def _take_check(self, draft: Revision, reports: Sequence[ProcessReport]) -> None:
         results = [report.checked[draft.id] for report in reports if draft.id in report.checked]
         checked = min(results, key=lambda each: each.error or "", default=None)
         if checked is None:
@@ -125,7 +125,7 @@ class Rollout:
                 self.resolved, revision, dict(spec.parameters), checked.task, checked.embeds
             )
 
-    def _take_over(self, successor: RevisionRecord, reports: Sequence[Report]) -> None:
+    def _take_over(self, successor: RevisionRecord, reports: Sequence[ProcessReport]) -> None:
         if self.serving is None or _has_loaded(successor.revision, reports):
             self.serving, self._successor, self._error = successor, None, None
         else:
@@ -165,7 +165,7 @@ def is_in_progress(entry: ServedModel) -> bool:
     return is_pending(entry) and not entry.error
 
 
-def load_failure(revision: Revision, reports: Sequence[Report]) -> str | None:
+def load_failure(revision: Revision, reports: Sequence[ProcessReport]) -> str | None:
     """Why no process of some stage can load the revision, as `stage: cause`."""
     # Infer comes first: it reads the most of a checkpoint, and its error does not vary with the workers'.
     for stage in (Stage.INFER, Stage.PREPROCESS, Stage.POSTPROCESS):
@@ -176,7 +176,7 @@ def load_failure(revision: Revision, reports: Sequence[Report]) -> str | None:
     return None
 
 
-def _has_loaded(revision: Revision, reports: Sequence[Report]) -> bool:
+def _has_loaded(revision: Revision, reports: Sequence[ProcessReport]) -> bool:
     """Every stage has, whether or not it still holds it."""
     stages = {stage for stage, state in states_of(revision.id, reports) if state.loads}
     return len(stages) == len(Stage) and not load_failure(revision, reports)

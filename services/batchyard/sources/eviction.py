@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchyard.errors import LoadError, NoRoomYet
+from batchyard.errors import DownloadsFull, LoadError
 from batchyard.resources.quantities import format_bytes
 
 
@@ -34,7 +34,7 @@ def choose_evictions(
             lack = f"downloads are limited to {format_bytes(limit)}{beside}: {remedy}"
         else:
             lack = f"the disk has {format_bytes(room)} for downloads{beside}: give it more room"
-        error = NoRoomYet if size <= most else LoadError
+        error = DownloadsFull if size <= most else LoadError
         raise error(f"{what} needs {format_bytes(size)}, but {lack}")
     excess = sum(entry.size for entry in entries) + size - (room // 2 if limit is None else most)
     victims = []

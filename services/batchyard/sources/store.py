@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from batchyard.errors import NoRoomYet
+from batchyard.errors import DownloadsFull
 from batchyard.sources.eviction import StoreEntry, choose_evictions
 from batchyard.sources.locks import if_free, lock
 
@@ -93,7 +93,7 @@ class DiskStore:
                 room = shutil.disk_usage(self.root).free + sum(written for _, written in others)
                 try:
                     victims = choose_evictions([entry for entry, _ in others], what, size, self.limit, room)
-                except NoRoomYet:
+                except DownloadsFull:
                     # A survey takes time, and counts twice a process that moves from one entry to another.
                     if (held := {entry.folder for entry, _ in others if entry.held}) == before:
                         raise

@@ -5,12 +5,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from batchyard.broker.work import Work
+from batchyard.broker.stage_client import StageClient
 from batchyard.errors import BrokerUnavailable
-from batchyard.logs import Trouble
-from batchyard.messages import Elsewhere, Order, Report, ServedModel
+from batchyard.messages import LoadCommand, OtherDomains, ProcessReport, ServedModel
 from batchyard.stage.supervisor.activity import ActivityRecorder
-from batchyard.transport import Transport
+from batchyard.telemetry.logs import SuppressAndLogOnce
+from batchyard.tensors.transport import TensorTransport
 
 BEAT_SECONDS = 1
 PAUSE_SECONDS = 0.02
@@ -36,23 +36,23 @@ class Heartbeat:
 
     def __init__(
         self,
-        work: Work,
-        transport: Transport,
+        work: StageClient,
+        transport: TensorTransport,
         logbook: ActivityRecorder,
-        report: Callable[[], Report],
-        follow: Callable[[PoolRevisions, Sequence[Order]], None],
+        report: Callable[[], ProcessReport],
+        follow: Callable[[PoolRevisions, Sequence[LoadCommand]], None],
     ) -> None:
         self._work, self._transport, self._logbook = work, transport, logbook
         self._report, self._follow = report, follow
         self.roster = PoolRevisions(work.pool)
-        self.elsewhere = Elsewhere()
+        self.elsewhere = OtherDomains()
         self._sweep_at = 0.0
         self._stopping = False
         self._due = threading.Event()
         self._thread = threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True)
 
     def start(self) -> None:
-        self._logbook.start(self._work.place)
+        self._logbook.start(self._work.shm_domain)
         self._thread.start()
 
     def hurry(self) -> None:
@@ -64,13 +64,15 @@ class Heartbeat:
         self._due.set()
         self._thread.join()
         with contextlib.suppress(BrokerUnavailable):
-            self._work.leave()
-            registry = self._work.registry()
+            self._work.deregister()
+            registry = self._work.read_registry()
             is_deleted = registry and not PoolRevisions(self._work.pool, *registry).revisions
-            self._transport.sweep(set if is_deleted else self._work.ended)  # no later process may come here
+            self._transport.sweep(
+                set if is_deleted else self._work.finished_items
+            )  # no later process may come here
 
     def _keep_beating(self) -> None:
-        trouble = Trouble("the heartbeat")
+        trouble = SuppressAndLogOnce("the heartbeat")
         while not self._stopping:
             with trouble:
                 self._beat()
@@ -81,17 +83,17 @@ class Heartbeat:
     def _beat(self) -> None:
         if self.roster.version is None:  # so that the first report says whether there is anything to load
             self._read_roster()
-        version, orders, has_work, self.elsewhere = self._work.beat(self._report())
-        self._logbook.beaten(self._work.place, has_work)
+        version, orders, has_work, self.elsewhere = self._work.heartbeat(self._report())
+        self._logbook.beaten(self._work.shm_domain, has_work)
         if version != self.roster.version:
             self._read_roster()
         self._follow(self.roster, orders)
         if time.monotonic() >= self._sweep_at:
             self._sweep_at = time.monotonic() + SWEEP_SECONDS
-            self._transport.tend()
-            self._work.place = self._transport.place
-            self._transport.sweep(self._work.ended)
+            self._transport.ensure_folder()
+            self._work.shm_domain = self._transport.shm_domain
+            self._transport.sweep(self._work.finished_items)
 
     def _read_roster(self) -> None:
-        if registry := self._work.registry():
+        if registry := self._work.read_registry():
             self.roster = PoolRevisions(self._work.pool, *registry)

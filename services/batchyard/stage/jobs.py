@@ -8,32 +8,32 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from batchyard import logs
-from batchyard.arrays import Tensors, size_of
-from batchyard.broker.work import Claimed, Onward
+from batchyard.broker.stage_client import ClaimedItem, ForwardedItem
 from batchyard.errors import AUTHOR_ERRORS, BatchyardError, MalformedRequest, ModelError
 from batchyard.messages import (
-    ANYWHERE,
+    ANY_DOMAIN,
     CHUNKS,
-    SOLITARY,
+    QUARANTINE,
     TOKENS,
     TRUNCATED,
     Failure,
     Queue,
+    QueueEntry,
     Reply,
     Revision,
     Stage,
-    Ticket,
-    Timing,
+    StageTiming,
     WireTensor,
     chunk_id,
 )
 from batchyard.stage import metrics, spans
-from batchyard.transport import INLINE_BYTES, Allowance, Transport
+from batchyard.telemetry import logs
+from batchyard.tensors.arrays import Tensors, size_of
+from batchyard.tensors.transport import INLINE_BYTES, ShmBudget, TensorTransport
 
 log = logging.getLogger(__name__)
 
-Outcome = Onward | Reply
+Outcome = ForwardedItem | Reply
 
 LARGEST_BYTES = 500 * 2**20
 """Redis takes no value over 512 MiB, and would refuse the whole group with it."""
@@ -42,12 +42,12 @@ LARGEST_BYTES = 500 * 2**20
 class Job:
     def __init__(
         self,
-        claimed: Claimed,
+        claimed: ClaimedItem,
         size: int,
         stage: Stage,
         queue: Queue,
-        transport: Transport,
-        allowance: Allowance,
+        transport: TensorTransport,
+        allowance: ShmBudget,
         revision: Revision | None = None,
         held_up: bool = False,
     ):
@@ -56,7 +56,7 @@ class Job:
         self._held_up = held_up
         self._stage, self._transport, self._claimed_at = stage, transport, time.time()
         self._model, self._is_raw = (revision.model, revision.is_raw) if revision else ("", False)
-        self._allowance = allowance if neighbours and not self._payload.inline else Allowance(0)
+        self._allowance = allowance if neighbours and not self._payload.inline else ShmBudget(0)
 
     @property
     def is_packed(self) -> bool:
@@ -78,23 +78,23 @@ class Job:
         assert self._payload.tensors, "only preprocess gets an item without tensors"
         return self._transport.receive(self.item, self._stage, self._payload.tensors)
 
-    def forward(self, tensors: Tensors, seconds: float, group: int, state: object = None) -> Onward:
+    def forward(self, tensors: Tensors, seconds: float, group: int, state: object = None) -> ForwardedItem:
         if state is not None:
             self._payload = replace(self._payload, state=to_json(state, "request.state"))
         # Items can share a batch when their tensors have the same names: a model's texts, or its images.
         # Callers name a raw model's, and must not be able to add queues.
-        kind = SOLITARY if self._payload.alone else "" if self._is_raw else ",".join(sorted(tensors))
+        kind = QUARANTINE if self._payload.alone else "" if self._is_raw else ",".join(sorted(tensors))
         onward = self._onward(self.item, kind, tensors, timings := self._timings(seconds, group))
-        if onward.ticket.nbytes > INLINE_BYTES:
-            metrics.count_transfer(shared=onward.queue.place != ANYWHERE)
+        if onward.entry.nbytes > INLINE_BYTES:
+            metrics.count_transfer(shared=onward.queue.shm_domain != ANY_DOMAIN)
         self._trace(timings[-1])
         return onward
 
     def linger(self) -> None:
         """Call if it will be held for many steps. Who shares our memory by their end is not known."""
-        self._allowance = Allowance(0)
+        self._allowance = ShmBudget(0)
 
-    def chunk(self, number: int, tensors: Tensors, seconds: float, group: int) -> Onward:
+    def chunk(self, number: int, tensors: Tensors, seconds: float, group: int) -> ForwardedItem:
         """The first stands for the stream in its trace."""
         timings = self._timings(seconds, group)
         chunk = self._onward(chunk_id(self.item, number), CHUNKS, tensors, timings)
@@ -102,7 +102,7 @@ class Job:
             self._trace(timings[-1])
             self._payload.trace = None
         copied = len(self._payload.parameters) + len(self._payload.state)
-        return chunk._replace(ticket=replace(chunk.ticket, nbytes=chunk.ticket.nbytes + copied))
+        return chunk._replace(entry=replace(chunk.entry, nbytes=chunk.entry.nbytes + copied))
 
     def answer(self, value: object, seconds: float, group: int, state: Mapping[str, Any]) -> Reply:
         packed = self._payload.packed
@@ -132,33 +132,33 @@ class Job:
         finally:
             logs.request_id.reset(before)
 
-    def _trace(self, timing: Timing, error: str | None = None) -> None:
+    def _trace(self, timing: StageTiming, error: str | None = None) -> None:
         if self._payload.trace:
             spans.record(self._payload.trace, self._model, timing, self._claimed_at, error)
 
-    def _onward(self, item: str, kind: str, tensors: Tensors, timings: list[Timing]) -> Onward:
-        following = self._stage.following
+    def _onward(self, item: str, kind: str, tensors: Tensors, timings: list[StageTiming]) -> ForwardedItem:
+        following = self._stage.next_stage
         assert following, "postprocess answers"
         parcel, place = self._transport.send(item, following, tensors, self._allowance)
         nbytes = len(parcel.data or b"") + len(self._payload.state)
         _check_size(nbytes, "tensors that do not fit in shared memory")
         payload = replace(self._payload, json=None, media=None, tensors=parcel, timings=timings)
-        ticket = Ticket(
+        ticket = QueueEntry(
             item, sum(tensor.size for tensor in tensors.values()), size_of(parcel.layout, tensors)
         )
-        return Onward(ticket, Queue(place, self.revision, kind), payload)
+        return ForwardedItem(ticket, Queue(place, self.revision, kind), payload)
 
-    def _timings(self, seconds: float, group: int) -> list[Timing]:
+    def _timings(self, seconds: float, group: int) -> list[StageTiming]:
         shared = self._payload.tensors is not None and self._payload.tensors.data is None
-        own = Timing(self._stage, self._waited, seconds * 1000, group, shared, self._held_up)
+        own = StageTiming(self._stage, self._waited, seconds * 1000, group, shared, self._held_up)
         return [*self._payload.timings, own]
 
 
-def timings_of(outcomes: Iterable[Outcome]) -> list[Timing]:
+def timings_of(outcomes: Iterable[Outcome]) -> list[StageTiming]:
     """This stage's, of those that it did not fail."""
     timings = []
     for outcome in outcomes:
-        if isinstance(outcome, Onward):
+        if isinstance(outcome, ForwardedItem):
             timings.append(outcome.payload.timings[-1])
         elif outcome.timings and not outcome.failure:
             timings.append(outcome.timings[-1])
@@ -166,7 +166,7 @@ def timings_of(outcomes: Iterable[Outcome]) -> list[Timing]:
 
 
 def bytes_sent(outcome: Outcome) -> int:
-    return outcome.ticket.nbytes if isinstance(outcome, Onward) else 0
+    return outcome.entry.nbytes if isinstance(outcome, ForwardedItem) else 0
 
 
 def _check_size(nbytes: int, what: str) -> None:

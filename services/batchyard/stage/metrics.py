@@ -12,8 +12,8 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, values
 
-from batchyard.messages import Timing
-from batchyard.scrapes import SECONDS, BulkHistogram
+from batchyard.messages import StageTiming
+from batchyard.telemetry.prometheus import SECONDS_BUCKETS, BulkHistogram
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def _counter(name: str, help: str, labels: tuple[str, ...]) -> Counter:
 
 
 def _histogram(
-    name: str, help: str, labels: tuple[str, ...], buckets: tuple[float, ...] = SECONDS
+    name: str, help: str, labels: tuple[str, ...], buckets: tuple[float, ...] = SECONDS_BUCKETS
 ) -> BulkHistogram:
     return BulkHistogram(f"batchyard_{name}", help, labels, registry=REGISTRY, buckets=buckets)
 
@@ -73,7 +73,7 @@ class ModelMetrics:
         self._loads.inc()
         _LOADING.labels(_pool, _stage).observe(seconds)
 
-    def passed_on(self, timings: Sequence[Timing]) -> None:
+    def passed_on(self, timings: Sequence[StageTiming]) -> None:
         self._wait.observe_all([each.wait / 1000 for each in timings])
         self._work.observe_all([each.work / 1000 for each in timings])
 

@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-from batchyard.arrays import Tensors, as_tensors
 from batchyard.authoring import Item, Model
 from batchyard.errors import InvalidInput, ModelError
-from batchyard.messages import STREAMS, Revision, Signature
+from batchyard.messages import STREAMING_MODEL_ERROR, Revision, Signature
 from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.custom.declared import DeclaredTensors
+from batchyard.tensors.arrays import Tensors, as_tensors
 
 
 class CheckedModel:
@@ -25,7 +25,7 @@ class CheckedModel:
         """`packed` tensors came with their types, and the answer must be tensors too."""
         is_raw = self._revision.is_raw
         if packed and self.streaming:
-            raise InvalidInput(STREAMS)
+            raise InvalidInput(STREAMING_MODEL_ERROR)
         if is_raw and not packed:
             tensors = self._inputs.cast(tensors)
         return Item(self._inputs.check(tensors, from_caller=is_raw), parameters)

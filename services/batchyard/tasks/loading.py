@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from batchyard import hardware
 from batchyard.authoring import Context, Model, Processor
 from batchyard.engines import footprint
 from batchyard.engines.interface import Recipe
 from batchyard.engines.selection import EngineConfig
 from batchyard.errors import LoadError
-from batchyard.messages import Checked, Revision
+from batchyard.messages import Revision, SourceResolution
 from batchyard.settings import Settings
 from batchyard.sources.fetcher import SourceFetcher
 from batchyard.sources.file_filter import FileFilter
 from batchyard.sources.remote import ReadFiles as ReadFiles
 from batchyard.sources.store import DiskStore
+from batchyard.system import hardware
 from batchyard.tasks.base.processor import BuiltinProcessor
 from batchyard.tasks.catalog import DECIDING_FILES, Task, decide, detect
 from batchyard.tasks.checkpoints.remote_code import refuse_external_code
@@ -41,15 +41,15 @@ class FetchedRevision:
         self._holds.close()
 
 
-def resolve(draft: Revision, settings: Settings, read_files: ReadFiles) -> Checked:
+def resolve(draft: Revision, settings: Settings, read_files: ReadFiles) -> SourceResolution:
     """Pins the source, and reads just enough of it to know its task. Raises LoadError."""
     sources = SourceFetcher(_store(settings), settings.claims_dir, read_files)
     names = () if draft.custom else DECIDING_FILES
     source, files = sources.inspect(draft.source, _need(draft, weights=False), names)
     if draft.custom:
-        return Checked(source, draft.task)
+        return SourceResolution(source, draft.task)
     task = decide(files, draft.task)
-    return Checked(source, task.name, task.embeds)
+    return SourceResolution(source, task.name, task.embeds)
 
 
 def fetch(revision: Revision, settings: Settings, read_files: ReadFiles, *, weights: bool) -> FetchedRevision:

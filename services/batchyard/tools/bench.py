@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from batchyard.errors import BatchyardError, DeadlineExceeded, Overloaded, SetupError, UnknownModel
 from batchyard.messages import Stage
-from batchyard.overview import ModelOverview, PoolOverview
+from batchyard.telemetry.overview import ModelOverview, PoolOverview
 from batchyard.tools import bench_report
 from batchyard.tools.bench_advice import Setup, advise, competes
 from batchyard.tools.bench_stats import Level, Samples

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from batchyard.messages import Stage
-from batchyard.overview import StageFlow, Traffic
-from batchyard.policy.rates import slowest
+from batchyard.policy.request_stats import slowest
+from batchyard.telemetry.overview import StageTraffic, TrafficOverview
 from batchyard.tools.bench_stats import Level, spent
 from batchyard.tools.terminal import amount, duration
 
@@ -190,7 +190,7 @@ def _notes(answered: Sequence[Level], levels: Sequence[Level], setup: Setup) -> 
         )
 
 
-def competes(traffic: Traffic) -> bool:
+def competes(traffic: TrafficOverview) -> bool:
     each_ms = max(_work_on_one_ms(Stage(stage), flow) for stage, flow in traffic.stages.items())
     return traffic.requests_per_second * each_ms / 1000 >= COMPETING
 
@@ -201,7 +201,7 @@ def _busy(stage: Stage, level: Level, setup: Setup) -> float:
     return level.items_per_second * each_ms / 1000 / max(setup.replicas[stage], 1)
 
 
-def _work_on_one_ms(stage: Stage, flow: StageFlow) -> float:
+def _work_on_one_ms(stage: Stage, flow: StageTraffic) -> float:
     """Infer reports the work of a whole batch, and a worker that of one item."""
     return (flow.work_ms or 0) / ((flow.batch or 1) if stage is Stage.INFER else 1)
 

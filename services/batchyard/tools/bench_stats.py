@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from batchyard.messages import Stage
-from batchyard.overview import StageFlow
-from batchyard.policy.rates import is_mostly_held_up
+from batchyard.policy.request_stats import is_mostly_backpressure
+from batchyard.telemetry.overview import StageTraffic
 
 _ENTRY = re.compile(r'([\w-]+);dur=(\d+(?:\.\d+)?)(?:;desc="(?:(?:batch|group) of (\d+)|(held up)))?')
 
@@ -26,7 +26,7 @@ class Level:
     """More than the requests, where inputs are lists."""
     p50_ms: float | None
     p95_ms: float | None
-    stages: dict[Stage, StageFlow]
+    stages: dict[Stage, StageTraffic]
     gateway_ms: float
     """Of a request's mean time in the server, what was in no stage."""
     outside_ms: float
@@ -72,10 +72,10 @@ class Samples:
         def percentile(share: float) -> float | None:
             return round(ordered[math.ceil(share * len(ordered)) - 1], 2) if ordered else None
 
-        def of_stage(stage: Stage) -> StageFlow:
+        def of_stage(stage: Stage) -> StageTraffic:
             wait = mean(f"{stage}-wait")
-            held_up = is_mostly_held_up(wait or 0, mean(f"{stage}-wait-held") or 0)
-            return StageFlow(queued[stage], wait, mean(stage), mean(f"{stage}-group"), held_up)
+            held_up = is_mostly_backpressure(wait or 0, mean(f"{stage}-wait-held") or 0)
+            return StageTraffic(queued[stage], wait, mean(stage), mean(f"{stage}-group"), held_up)
 
         stages = {stage: of_stage(stage) for stage in queued}
         in_stages, total = sum(map(spent, stages.values())), mean("total") or 0
@@ -97,7 +97,7 @@ class Samples:
         )
 
 
-def spent(flow: StageFlow) -> float:
+def spent(flow: StageTraffic) -> float:
     return (flow.wait_ms or 0) + (flow.work_ms or 0)
 
 

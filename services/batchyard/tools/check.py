@@ -11,7 +11,6 @@ from typing import Any
 
 import msgspec
 
-from batchyard.arrays import Tensors, as_tensors, pack, unpack
 from batchyard.authoring import Item, Request
 from batchyard.errors import BatchyardError, SetupError, describe
 from batchyard.local.planner import LocalModelPlan, LocalPlan
@@ -21,6 +20,7 @@ from batchyard.settings import Settings
 from batchyard.stage.jobs import to_json
 from batchyard.tasks import loading
 from batchyard.tasks.checked_model import CheckedModel
+from batchyard.tensors.arrays import Tensors, as_tensors, pack, unpack
 from batchyard.tools.inputs import is_whole_body, read_argument, read_parameters
 
 TOLERANCE = 1e-3

@@ -20,7 +20,7 @@ import msgspec
 from yarl import URL
 
 from batchyard.errors import BatchyardError, LoadError, Overloaded, SetupError, Unauthorized, UnknownModel
-from batchyard.overview import Overview
+from batchyard.telemetry.overview import Overview
 from batchyard.tools.inputs import Question
 
 T = TypeVar("T")

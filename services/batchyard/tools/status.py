@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from batchyard.errors import BatchyardError
-from batchyard.overview import WINDOW_SECONDS, Overview
+from batchyard.telemetry.overview import WINDOW_SECONDS, Overview
 from batchyard.tools import status_table
 from batchyard.tools.client import Server
 from batchyard.tools.terminal import console, inert, json_line

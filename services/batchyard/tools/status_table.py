@@ -8,7 +8,14 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from batchyard.overview import Crew, ModelOverview, Overview, PoolOverview, StageName, Traffic
+from batchyard.telemetry.overview import (
+    ModelOverview,
+    Overview,
+    PoolOverview,
+    StageName,
+    StageOverview,
+    TrafficOverview,
+)
 from batchyard.tools.terminal import amount, duration, figures, inert, table
 
 STAGES: tuple[StageName, ...] = get_args(StageName)
@@ -97,7 +104,7 @@ def _models(models: Sequence[ModelOverview]) -> Table:
     return rows
 
 
-def _slowest(traffic: Traffic) -> Text:
+def _slowest(traffic: TrafficOverview) -> Text:
     if traffic.slowest is None:
         return Text("-")
     flow = traffic.stages[traffic.slowest]
@@ -115,7 +122,7 @@ def _pools(pools: Sequence[PoolOverview]) -> Table:
     return rows
 
 
-def _crew(crew: Crew, queued: int) -> Text:
+def _crew(crew: StageOverview, queued: int) -> Text:
     return Text.assemble(
         _replicas(crew), f"{amount(crew.running):>5}", (f"{amount(queued):>7}", "yellow" if queued else "")
     )
@@ -155,7 +162,7 @@ def _facts(model: ModelOverview, pool: PoolOverview) -> Text:
     return Text(inert(", ".join(f"{name} {fact}" for name, fact in facts.items() if fact)), "dim")
 
 
-def _replicas(crew: Crew) -> Text:
+def _replicas(crew: StageOverview) -> Text:
     """Those that are ready, of all."""
     ready = sum(replica.ready for replica in crew.replicas)
     return Text(f"{ready}/{len(crew.replicas)}", _red_if(ready < max(len(crew.replicas), 1)))

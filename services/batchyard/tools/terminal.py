@@ -6,7 +6,7 @@ import msgspec
 from rich.console import Console
 from rich.table import Column, Table
 
-from batchyard.logs import CONTROLS
+from batchyard.telemetry.logs import CONTROL_CHARACTERS
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -19,13 +19,13 @@ class _Console(Console):
 
 
 def inert(text: str, keep: str = "") -> str:
-    return CONTROLS.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+    return CONTROL_CHARACTERS.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 def json_line(value: object) -> str:
     """JSON lets some controls stand in a string as they are. Their escapes mean the same."""
     text = msgspec.json.format(msgspec.json.encode(value), indent=-1).decode()
-    return CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return CONTROL_CHARACTERS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def say(text: str) -> None:

@@ -16,8 +16,8 @@ from celery.worker import state
 from celery.worker.consumer import Consumer
 from kombu import Connection, Queue
 
-from batchyard.broker.address import Address
-from batchyard.broker.wire import BLOCK_SECONDS, KEEPALIVE
+from batchyard.broker.address import RedisAddress
+from batchyard.broker.connection import BLOCK_SECONDS, KEEPALIVE
 from batchyard.errors import BrokerUnavailable
 from batchyard.messages import Stage
 from batchyard.settings import Settings
@@ -41,7 +41,7 @@ def run(stage: Stage, settings: Settings) -> None:
     logbook = ProcessSupervisor(stage, settings).fork()
     worker = Worker(stage, settings, logbook)
     stopping = threading.Event()
-    app = _celery(settings, worker.station.work.bell)
+    app = _celery(settings, worker.station.work.wakeup_queue)
 
     @app.task(name=TASK)  # type: ignore[untyped-decorator]
     def drain() -> None:
@@ -70,7 +70,7 @@ def run(stage: Stage, settings: Settings) -> None:
         """Ends Celery's blocking read, which it would otherwise sit out before it leaves."""
         while True:
             with contextlib.suppress(BrokerUnavailable):
-                worker.station.work.ring()
+                worker.station.work.notify()
             time.sleep(0.1)
 
     signal.signal(signal.SIGTERM, stop)
@@ -85,7 +85,7 @@ def _celery(settings: Settings, bell: str) -> Celery:
         del os.environ[name]  # those of the user's own project, which Celery would put above ours
     # It logs a traceback for each lost connection, of which the heartbeat says all in a line.
     logging.getLogger("celery.worker.consumer.consumer").setLevel(logging.ERROR)
-    address = Address.of(*settings.redis)
+    address = RedisAddress.parse(*settings.redis)
     app = Celery("batchyard", broker=address.celery_url)
     app.conf.update(
         broker_use_ssl=address.tls or False,

@@ -4,18 +4,18 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from batchyard.arrays import as_tensors
 from batchyard.authoring import Request
 from batchyard.errors import InvalidInput
 from batchyard.messages import ModelState, Stage
 from batchyard.policy import batches
-from batchyard.policy.residency import Limits
+from batchyard.policy.cache_policy import CacheLimits
 from batchyard.settings import Settings
 from batchyard.stage.heartbeat import PoolRevisions
 from batchyard.stage.jobs import Job, Outcome, bytes_sent
 from batchyard.stage.scheduler import BatchLease, Station
 from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.tasks import loading
+from batchyard.tensors.arrays import as_tensors
 
 MOST_PROCESSORS = 64
 LINGER_SECONDS = 2
@@ -53,20 +53,20 @@ class LoadedProcessor:
 
 class Worker:
     def __init__(self, stage: Stage, settings: Settings, logbook: ActivityRecorder) -> None:
-        def limits(roster: PoolRevisions) -> Limits:
-            return Limits(models=settings.max_models or MOST_PROCESSORS + len(roster.pinned))
+        def limits(roster: PoolRevisions) -> CacheLimits:
+            return CacheLimits(models=settings.max_models or MOST_PROCESSORS + len(roster.pinned))
 
         self._logbook = logbook
         self.station = Station(stage, settings, logbook, partial(LoadedProcessor, stage), limits)
         self._step = LoadedProcessor.preprocess if stage is Stage.PREPROCESS else LoadedProcessor.postprocess
-        self._pace = batches.Averages()
+        self._pace = batches.MovingAverages()
 
     def drain(self, stopping: Callable[[], bool]) -> None:
         """Runs one group after another, until nothing has come for a while."""
         while not stopping():
             if turn := self.station.next_turn():
                 self._take(turn)
-            elif not self.station.work.wait(LINGER_SECONDS):
+            elif not self.station.work.wait_for_wakeup(LINGER_SECONDS):
                 return
 
     def finish(self) -> None:
@@ -75,7 +75,7 @@ class Worker:
 
     def _take(self, turn: BatchLease[LoadedProcessor]) -> None:
         queue = turn.waiting.queue
-        jobs = self.station.claim(turn, batches.group_length(self._pace.of(queue)), batches.cut_group)
+        jobs = self.station.claim(turn, batches.group_length(self._pace.get(queue)), batches.select_group)
         outcomes, seconds = self._run(turn, jobs)
         if outcomes:
             self._pace.record(queue, seconds, len(outcomes))
@@ -87,7 +87,7 @@ class Worker:
         for job in jobs:
             outcomes.append(job.attempt(partial(self._call, turn.resident, len(jobs))))
             sent.append(bytes_sent(outcomes[-1]))
-            if batches.is_spent(time.perf_counter() - started, sent, turn.room.nbytes):
+            if batches.is_group_exhausted(time.perf_counter() - started, sent, turn.room.nbytes):
                 break
         return outcomes, time.perf_counter() - started
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from batchyard.errors import BatchyardError, TooLarge
 from batchyard.gateway.budget import VALUE_BYTES, MemoryReservation
-from batchyard.messages import Failure, Reply, Timing, chunk_id
+from batchyard.messages import Failure, Reply, StageTiming, chunk_id
 
 TAKE_BYTES = 2**16
 
@@ -45,7 +45,7 @@ class StreamBuffer(ChunkBuffer):
 
     def __init__(self, hold: MemoryReservation, limit: int) -> None:
         super().__init__(hold, limit)
-        self.timings: list[Timing] = []
+        self.timings: list[StageTiming] = []
         """Of the first chunk."""
         self.news = asyncio.Event()
         self._chunks: deque[bytes] = deque()

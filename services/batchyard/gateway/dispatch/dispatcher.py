@@ -4,11 +4,11 @@ import asyncio
 import logging
 from collections import Counter
 
-from batchyard.broker.intake import Entrance, Intake, Submission
+from batchyard.broker.gateway_client import GatewayClient, Submission, SubmitResult
 from batchyard.errors import BrokerFull, BrokerUnavailable, ItemLost, Overloaded, describe
 from batchyard.gateway.dispatch.inflight import InflightRequest
-from batchyard.logs import Trouble
 from batchyard.messages import Failure, Reply, read_chunk_id
+from batchyard.telemetry.logs import SuppressAndLogOnce
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ Group = list[tuple[InflightRequest, Submission]]
 
 
 class Dispatcher:
-    def __init__(self, intake: Intake) -> None:
+    def __init__(self, intake: GatewayClient) -> None:
         self.intake = intake
         self._outbox: dict[InflightRequest, None] = {}
         self._unwanted: list[str] = []
@@ -53,13 +53,13 @@ class Dispatcher:
                 del self._awaited[pending.out.popitem()[0]]
 
     async def _keep_sending(self) -> None:
-        trouble = Trouble("sending items")
+        trouble = SuppressAndLogOnce("sending items")
         while True:
             await self._has_post.wait()
             with trouble:
                 if trouble.error:  # an item whose sending fails counts as lost, so none tests the line
                     await asyncio.sleep(RETRY_SECONDS)
-                    await self.intake.version()
+                    await self.intake.registry_version()
                 while items := self._unwanted[:GROUP_ITEMS]:
                     await self.intake.cancel(items)
                     del self._unwanted[: len(items)]
@@ -74,7 +74,7 @@ class Dispatcher:
                 break
             items += len(pending.due)
             nbytes += sum(len(pending.call.inputs[position]) for position in pending.due)
-            group.append((pending, pending.submission(self.intake.new_item)))
+            group.append((pending, pending.submission(self.intake.new_item_id)))
         for pending, submission in group:
             del self._outbox[pending]
             self._awaited |= dict.fromkeys(submission.items, pending)
@@ -100,12 +100,12 @@ class Dispatcher:
         finally:
             self._travelling = set()
         for (pending, submission), entrance in zip(group, entrances, strict=True):
-            if entrance is Entrance.ADMITTED:
+            if entrance is SubmitResult.ADMITTED:
                 pending.is_admitted = True
                 continue
             self._take_back(pending, submission)
-            pending.is_stale = entrance is Entrance.STALE
-            if entrance is Entrance.FULL:
+            pending.is_stale = entrance is SubmitResult.STALE_REGISTRY
+            if entrance is SubmitResult.QUEUE_FULL:
                 pending.refuse()
 
     def _take_back(self, pending: InflightRequest, submission: Submission) -> None:
@@ -114,10 +114,10 @@ class Dispatcher:
                 pending.take_back(item)
 
     async def _keep_receiving(self) -> None:
-        trouble = Trouble("reading replies")
+        trouble = SuppressAndLogOnce("reading replies")
         while True:
             with trouble:
-                self._deliver(await self.intake.replies())
+                self._deliver(await self.intake.pop_replies())
             if trouble.error:
                 await asyncio.sleep(RETRY_SECONDS)
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import msgspec
 
-from batchyard.broker.intake import Submission
+from batchyard.broker.gateway_client import Submission
 from batchyard.errors import BatchyardError, ItemLost
 from batchyard.gateway.dispatch.chunks import ChunkBuffer, ReorderBuffer
 from batchyard.gateway.requests import Deadline
 from batchyard.gateway.telemetry.request import RequestTelemetry
 from batchyard.messages import (
-    ANYWHERE,
-    SOLITARY,
+    ANY_DOMAIN,
+    QUARANTINE,
     Blame,
     Failure,
     Payload,
@@ -26,8 +26,8 @@ from batchyard.messages import (
     ServedModel,
     read_chunk_id,
 )
-from batchyard.policy.admission import Flow
-from batchyard.policy.replays import History
+from batchyard.policy.admission import AdmissionController
+from batchyard.policy.poison import AttemptHistory
 
 ItemInput = msgspec.Raw | bytes
 """One item: a JSON value, still as text, or media."""
@@ -53,7 +53,7 @@ class InflightRequest:
         call: InferenceRequest,
         priority: Priority,
         deadline: Deadline,
-        flow: Flow,
+        flow: AdmissionController,
         replay: bool,
         spool: ChunkBuffer,
         trail: RequestTelemetry,
@@ -75,7 +75,7 @@ class InflightRequest:
         self.is_stale = False
         self.error: BatchyardError | None = None
         self.failed: tuple[int, Failure] | None = None
-        self._histories: dict[int, History] = defaultdict(History)
+        self._histories: dict[int, AttemptHistory] = defaultdict(AttemptHistory)
         self._reels: dict[str, ReorderBuffer] = {}
         """Of the attempts that have turned out to be streams."""
         self._news = asyncio.Event()
@@ -117,11 +117,11 @@ class InflightRequest:
             else:
                 payload.json = bytes(each)
             if history := self._histories.get(position):
-                payload.alone, payload.inline = history.alone, history.inline
+                payload.alone, payload.inline = history.is_quarantined, history.avoids_shm
         self.due = []
         kind = "media" if isinstance(inputs[0], bytes) else "json"
         is_suspect = bool(self._histories) and any(payload.alone for payload in items.values())
-        queue = Queue(ANYWHERE, model.revision.id, SOLITARY if is_suspect else kind)
+        queue = Queue(ANY_DOMAIN, model.revision.id, QUARANTINE if is_suspect else kind)
         age, most = time.monotonic() - self._came, None if self.is_admitted else self._most
         return Submission(
             self._version, model.pool, queue, self.deadline.left(), items, self._priority, age, most
@@ -134,7 +134,7 @@ class InflightRequest:
 
     def refuse(self, error: BatchyardError | None = None) -> None:
         """By default, because the model's queue is full."""
-        self.error = error or self._flow.full(len(self.call.inputs), self._most)
+        self.error = error or self._flow.queue_full_error(len(self.call.inputs), self._most)
         self.wake()
 
     def take(self, reply: Reply) -> None:
@@ -162,7 +162,7 @@ class InflightRequest:
             self.trail.timings = reply.timings
         if failure is None:
             self.answers[position] = reply
-            self._flow.answered(sum(each.wait for each in reply.timings) / 1000, time.monotonic())
+            self._flow.record_answer(sum(each.wait for each in reply.timings) / 1000, time.monotonic())
             self._flow.leave(1, self._priority)
             if not self.is_answered:
                 return None
@@ -196,7 +196,7 @@ class InflightRequest:
         self.spool.clear()
 
     def note_miss(self) -> None:
-        self._flow.missed(self.deadline.seconds, time.monotonic())
+        self._flow.record_miss(self.deadline.seconds, time.monotonic())
 
     def close(self) -> None:
         self._flow.leave(len(self.call.inputs) - len(self.answers), self._priority)

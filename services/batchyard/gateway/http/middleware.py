@@ -5,11 +5,11 @@ import time
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from batchyard import logs, tracing
 from batchyard.gateway.http.headers import stamps
 from batchyard.gateway.models.registry_cache import RegistryCache
 from batchyard.gateway.telemetry.request import RequestTelemetry
 from batchyard.gateway.telemetry.stats import RequestStatsCollector
+from batchyard.telemetry import logs, tracing
 
 log = logging.getLogger(__name__)
 

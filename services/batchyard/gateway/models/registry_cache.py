@@ -4,10 +4,10 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from batchyard.broker.intake import Intake
+from batchyard.broker.gateway_client import GatewayClient
 from batchyard.errors import BrokerUnavailable
-from batchyard.logs import Trouble
 from batchyard.registry.naming import RegistrySnapshot
+from batchyard.telemetry.logs import SuppressAndLogOnce
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +18,12 @@ RETRY_SECONDS = 0.2
 class RegistryCache:
     """Redis refuses items addressed from a stale copy, so it may lag."""
 
-    def __init__(self, intake: Intake) -> None:
+    def __init__(self, intake: GatewayClient) -> None:
         self._intake = intake
         self.catalog: RegistrySnapshot | None = None
         self.on_change: Callable[[RegistrySnapshot], None] = lambda _: None
         self._reading: asyncio.Task[None] | None = None
-        self._trouble = Trouble("reading the registry")
+        self._trouble = SuppressAndLogOnce("reading the registry")
 
     @property
     def error(self) -> str | None:
@@ -57,12 +57,12 @@ class RegistryCache:
 
     async def _follow(self) -> None:
         with self._trouble:
-            version = await self._intake.version()
+            version = await self._intake.registry_version()
             if self.catalog and version is None:
                 log.warning("Redis has lost the registry: putting it back")
-                await self._intake.restore()
+                await self._intake.restore_registry()
             elif self.catalog is None or self.catalog.version != version:
-                registry = await self._intake.registry()
+                registry = await self._intake.read_registry()
                 if registry is None:
                     raise BrokerUnavailable(
                         "the list of models has not been published yet: is the operator running?"

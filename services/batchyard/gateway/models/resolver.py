@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 
 from pydantic import BaseModel
 
-from batchyard.broker.intake import Intake
+from batchyard.broker.gateway_client import GatewayClient
 from batchyard.errors import InvalidInput, LoadError, MalformedRequest, Unauthorized, UnknownModel
 from batchyard.gateway.models.keys import GlobalKeys
 from batchyard.gateway.models.permissions import Permissions
 from batchyard.gateway.models.registry_cache import RegistryCache
 from batchyard.gateway.requests import Deadline, RequestOptions
-from batchyard.messages import Priority, ServedModel, Stage, State, Survey, loaded_in, states_of
+from batchyard.messages import LoadState, PoolSnapshot, Priority, ServedModel, Stage, loaded_in, states_of
 from batchyard.registry.naming import RegistrySnapshot
 
 _NOUNS = {"text": "text", "image": "images"}
@@ -23,7 +23,7 @@ class ModelInfo(BaseModel):
     aliases: list[str]
     task: str | None
     pool: str
-    state: State
+    state: LoadState
     error: str | None
     engine: str | None
     optimizing: bool
@@ -33,7 +33,7 @@ class ModelInfo(BaseModel):
 
 
 class ModelResolver:
-    def __init__(self, intake: Intake, mirror: RegistryCache, keyring: GlobalKeys) -> None:
+    def __init__(self, intake: GatewayClient, mirror: RegistryCache, keyring: GlobalKeys) -> None:
         self._intake, self._mirror, self._keyring = intake, mirror, keyring
 
     @property
@@ -87,7 +87,7 @@ class ModelResolver:
         self._access(await self.latest(), terms).require_key_for_all(action)
 
     async def describe(self, models: Sequence[ServedModel]) -> list[ModelInfo]:
-        surveys = {pool: await self._intake.survey(pool) for pool in {model.pool for model in models}}
+        surveys = {pool: await self._intake.pool_snapshot(pool) for pool in {model.pool for model in models}}
         return [info(model, surveys[model.pool]) for model in models]
 
     async def require_some_key(self, terms: RequestOptions) -> None:
@@ -139,14 +139,14 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
 
 
-def info(model: ServedModel, survey: Survey) -> ModelInfo:
+def info(model: ServedModel, survey: PoolSnapshot) -> ModelInfo:
     revision = model.revision.id if model.revision else ""
     states, loaded = states_of(revision, survey.reports), loaded_in(revision, survey.reports)
     lacking = [state for stage, state in states if stage not in loaded]
     failure = next((state.error for state in lacking if state.error), None if revision else model.error)
     is_loading = any(state.state == "loading" for state in lacking)
     infer = loaded.get(Stage.INFER)
-    overall: State = "loading" if is_loading else "cold"
+    overall: LoadState = "loading" if is_loading else "cold"
     if failure:
         overall = "failed"
     elif infer:  # workers keep only so many processors, and a missing one is quick to load

@@ -7,8 +7,8 @@ from prometheus_client import CollectorRegistry, Counter, ProcessCollector, gene
 from prometheus_client.core import GaugeMetricFamily
 
 from batchyard.errors import DeadlineExceeded, LoadError, ModelError, Overloaded
-from batchyard.overview import Overview
-from batchyard.scrapes import SECONDS, BulkHistogram
+from batchyard.telemetry.overview import Overview
+from batchyard.telemetry.prometheus import SECONDS_BUCKETS, BulkHistogram
 
 _FORESEEN = (ModelError, LoadError, DeadlineExceeded, Overloaded)
 """Their series start at zero, since Prometheus sees no rise in a series' first value."""
@@ -26,7 +26,7 @@ class GatewayMetrics:
             "How long an answer took to begin",
             ["model"],
             registry=registry,
-            buckets=SECONDS,
+            buckets=SECONDS_BUCKETS,
         )
         self._replays = Counter(
             "batchyard_replays", "Items that were sent again", ["model"], registry=registry

@@ -9,8 +9,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from batchyard import monitor, scrapes
-from batchyard.broker.intake import GLANCE_SECONDS, Intake
+from batchyard.broker.gateway_client import QUICK_READ_SECONDS, GatewayClient
 from batchyard.errors import BrokerUnavailable
 from batchyard.gateway.http.call import Desk
 from batchyard.gateway.http.openapi import keyed_route
@@ -18,12 +17,13 @@ from batchyard.gateway.requests import RequestOptions
 from batchyard.gateway.telemetry import overviews
 from batchyard.gateway.telemetry.stats import RequestStatsCollector
 from batchyard.messages import ServedModel
-from batchyard.overview import Overview
-from batchyard.policy.rates import LINGERING_SECONDS
+from batchyard.policy.request_stats import STALLED_SECONDS
+from batchyard.telemetry import monitor, prometheus
+from batchyard.telemetry.overview import Overview
 
 
 class Watchtower:
-    def __init__(self, desk: Desk, intake: Intake, books: RequestStatsCollector) -> None:
+    def __init__(self, desk: Desk, intake: GatewayClient, books: RequestStatsCollector) -> None:
         self._desk, self._intake, self._books = desk, intake, books
 
     def routes(self) -> APIRouter:
@@ -50,14 +50,14 @@ class Watchtower:
         for model in models:
             members[model.pool].append(model)
         try:
-            async with asyncio.timeout(GLANCE_SECONDS):
+            async with asyncio.timeout(QUICK_READ_SECONDS):
                 recent = await self._books.recent()
         except TimeoutError:
             raise BrokerUnavailable("Redis does not answer") from None
         pools = []
         for pool in sorted(members):
-            survey = await self._intake.survey(pool)
-            running = await self._intake.running(pool, LINGERING_SECONDS)
+            survey = await self._intake.pool_snapshot(pool)
+            running = await self._intake.running_items(pool, STALLED_SECONDS)
             pools.append(overviews.of_pool(pool, members[pool], survey, running, recent))
         return Overview(pools)
 
@@ -69,4 +69,4 @@ class Watchtower:
                 overview = await self.overview(catalog.models)
         self._books.settle()
         own = await asyncio.to_thread(self._books.metrics.render, overview, self._desk.budget.total)
-        return own + await asyncio.to_thread(scrapes.of_stages, self._desk.settings.metrics_dir)
+        return own + await asyncio.to_thread(prometheus.render_stage_metrics, self._desk.settings.metrics_dir)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Generic
 
-from batchyard.errors import AUTHOR_ERRORS, BrokerUnavailable, NoRoomYet, describe
+from batchyard.errors import AUTHOR_ERRORS, BrokerUnavailable, DownloadsFull, describe
 from batchyard.messages import ModelState, Revision
-from batchyard.policy import residency
-from batchyard.policy.residency import Limits, Need, Needs, Phase
+from batchyard.policy import cache_policy
+from batchyard.policy.cache_policy import CacheLimits, CachePhase, Demand, Demands
 from batchyard.stage import metrics
 from batchyard.stage.models import memory
 from batchyard.stage.models.entry import Entry, R
@@ -34,7 +34,7 @@ class ModelCache(Generic[R]):
         self,
         fetch: Callable[[Revision], FetchedRevision],
         build: Callable[[FetchedRevision], R],
-        limits: Limits,
+        limits: CacheLimits,
         on_change: Callable[[], None],
         clock: Callable[[], float] = time.monotonic,
         start: Callable[[Callable[[], None]], None] = in_background,
@@ -42,7 +42,7 @@ class ModelCache(Generic[R]):
         self._fetch, self._build, self.limits, self._on_change = fetch, build, limits, on_change
         self._clock, self._start = clock, start
         self._entries: dict[str, Entry[R]] = {}
-        self._awaited: Needs = {}
+        self._awaited: Demands = {}
         self._errand_at: float | None = None
         self._lock = threading.Condition()
 
@@ -52,7 +52,7 @@ class ModelCache(Generic[R]):
 
     def is_ready(self, id: str) -> bool:
         entry = self._entries.get(id)
-        return bool(entry and entry.phase is Phase.LOADED and not entry.draining)
+        return bool(entry and entry.phase is CachePhase.LOADED and not entry.draining)
 
     def is_cold(self, id: str) -> bool:
         entry = self._entries.get(id)
@@ -63,7 +63,7 @@ class ModelCache(Generic[R]):
         entry = self._entries.get(id)
         return entry.error if entry and self._clock() < entry.retry_at else None
 
-    def set_demand(self, revisions: Iterable[Revision], awaited: Needs) -> None:
+    def set_demand(self, revisions: Iterable[Revision], awaited: Demands) -> None:
         """Says what waits in the queues, and starts what that calls for."""
         with self._lock:
             before, self._awaited = self._awaited, awaited
@@ -79,17 +79,26 @@ class ModelCache(Generic[R]):
         with self._lock:
             pins, heirs = set(map(self._entry, pinned)), set(map(self._entry, successors))
             for id, entry in list(self._entries.items()):
-                entry.declared, entry.pinned, entry.successor = id in declared, entry in pins, entry in heirs
-                is_old = self._clock() - entry.used_at >= residency.RETIRE_SECONDS
-                if entry.phase is Phase.COLD and not entry.declared and is_old and id not in self._awaited:
+                entry.in_registry, entry.pinned, entry.successor = (
+                    id in declared,
+                    entry in pins,
+                    entry in heirs,
+                )
+                is_old = self._clock() - entry.used_at >= cache_policy.RETIRE_SECONDS
+                if (
+                    entry.phase is CachePhase.COLD
+                    and not entry.in_registry
+                    and is_old
+                    and id not in self._awaited
+                ):
                     del self._entries[id]
             self._tend()
 
     def apply_order(self, revision: Revision, *, load: bool) -> None:
         with self._lock:
             entry = self._entry(revision)
-            entry.asked = load and entry.phase is not Phase.LOADED and self._clock() >= entry.retry_at
-            entry.dismissed = not load and entry.is_present
+            entry.asked = load and entry.phase is not CachePhase.LOADED and self._clock() >= entry.retry_at
+            entry.unload_requested = not load and entry.is_present
             entry.used_at = self._clock()
             self._tend()
 
@@ -106,14 +115,14 @@ class ModelCache(Generic[R]):
     def count_streams(self, id: str, change: int) -> None:
         """Says that one more, or one fewer, of those who have acquired it takes many steps."""
         with self._lock:
-            self._entries[id].lingerers += change
+            self._entries[id].streams += change
 
     def release(self, id: str) -> None:
         with self._lock:
             entry = self._entries[id]
             entry.users -= 1
             entry.used_at = self._clock()
-            if entry.draining or entry.phase is Phase.CLOSING:
+            if entry.draining or entry.phase is CachePhase.CLOSING:
                 self._lock.notify_all()
                 self._tend()
 
@@ -123,19 +132,19 @@ class ModelCache(Generic[R]):
             needy, present = self._entries[id], self._present()
             if self._clock() < needy.sheds_from:
                 return False
-            staying = [needy, *residency.pins_against(needy, present)]
-            others = [each for each in present if each.phase is Phase.LOADED and each not in staying]
+            staying = [needy, *cache_policy.pinned_others(needy, present)]
+            others = [each for each in present if each.phase is CachePhase.LOADED and each not in staying]
             if not others:
                 needy.sheds_from = self._clock() + VAIN_SECONDS
                 return False
             victim = min(
                 others,
-                key=lambda each: (each.pinned, each.lingerers, not each.served, each.users, each.used_at),
+                key=lambda each: (each.pinned, each.streams, not each.served, each.users, each.used_at),
             )
-            victim.phase, is_load = Phase.CLOSING, needy.phase is Phase.LOADING
+            victim.phase, is_load = CachePhase.CLOSING, needy.phase is CachePhase.LOADING
             needy.displaced |= is_load
             if not self._lock.wait_for(lambda: not victim.users, None if is_load else SHED_SECONDS):
-                victim.phase = Phase.LOADED
+                victim.phase = CachePhase.LOADED
                 return False
         self._evict(victim)
         return True
@@ -147,9 +156,9 @@ class ModelCache(Generic[R]):
     def close(self) -> None:
         with self._lock:
             self._start = lambda _: None
-            loaded = [entry for entry in self._entries.values() if entry.phase is Phase.LOADED]
+            loaded = [entry for entry in self._entries.values() if entry.phase is CachePhase.LOADED]
             for entry in loaded:
-                entry.phase = Phase.CLOSING
+                entry.phase = CachePhase.CLOSING
         for entry in loaded:
             self._evict(entry)
 
@@ -158,14 +167,15 @@ class ModelCache(Generic[R]):
             self._entries[revision.id] = Entry(revision, self._clock())
         return self._entries[revision.id]
 
-    def _needs(self, now: float) -> Needs:
+    def _needs(self, now: float) -> Demands:
         """Errands count their wait from the start of the last, so that many cannot crowd out callers."""
         errands = [entry for entry in self._entries.values() if entry.is_errand and entry.retry_at <= now]
         since = now if self._errand_at is None else self._errand_at
         self._errand_at = since if errands else None
         # With no caller asking for it, a broken update is not worth a model that is in use.
         needs = {
-            each.revision.id: Need(since, insistent=not (each.successor and each.error)) for each in errands
+            each.revision.id: Demand(since, may_preempt=not (each.successor and each.error))
+            for each in errands
         }
         return needs | dict(self._awaited)
 
@@ -173,9 +183,9 @@ class ModelCache(Generic[R]):
         now = self._clock()
         needs, entries = self._needs(now), self._entries.values()
         for entry in entries:
-            if entry.resident and entry.phase is Phase.LOADED:
+            if entry.resident and entry.phase is CachePhase.LOADED:
                 entry.nbytes = entry.resident.memory_bytes  # a change of engine changes it
-        plan = residency.plan(entries, needs, self.limits, now)
+        plan = cache_policy.plan(entries, needs, self.limits, now)
         for entry in list(entries):
             was_draining, entry.draining = entry.draining, entry in plan.drain
             if entry is plan.next and plan.drain:
@@ -183,19 +193,21 @@ class ModelCache(Generic[R]):
             if entry in plan.refuse:
                 self._fail(entry, plan.refuse[entry])
             elif entry in plan.fetch:
-                self._enter(entry, Phase.FETCHING, self._download)
+                self._enter(entry, CachePhase.FETCHING, self._download)
             elif entry.draining and not entry.users:
-                self._enter(entry, Phase.CLOSING, self._evict)
+                self._enter(entry, CachePhase.CLOSING, self._evict)
             elif entry is plan.next and plan.load:
                 self._errand_at = None if entry.is_errand else self._errand_at
-                self._enter(entry, Phase.LOADING, self._load)
-            elif entry.phase is Phase.FETCHED and entry.revision.id not in needs:
+                self._enter(entry, CachePhase.LOADING, self._load)
+            elif entry.phase is CachePhase.FETCHED and entry.revision.id not in needs:
                 self._let_go(entry)
             elif was_draining and not entry.draining:
                 self._on_change()
 
-    def _enter(self, entry: Entry[R], phase: Phase, work: Callable[[Entry[R]], None] | None = None) -> None:
-        entry.phase, entry.phase_at = phase, self._clock()
+    def _enter(
+        self, entry: Entry[R], phase: CachePhase, work: Callable[[Entry[R]], None] | None = None
+    ) -> None:
+        entry.phase, entry.phase_since = phase, self._clock()
         if work:
             self._start(partial(work, entry))
         self._on_change()
@@ -205,7 +217,7 @@ class ModelCache(Generic[R]):
             files = self._fetch(entry.revision)
         except AUTHOR_ERRORS as error:
             with self._lock:
-                is_short = isinstance(error, NoRoomYet) and self._may_wait_for_disk(entry)
+                is_short = isinstance(error, DownloadsFull) and self._may_wait_for_disk(entry)
                 if is_short or isinstance(error, BrokerUnavailable):  # neither is the model's fault
                     entry.retry_at = self._clock() + 0.5
                     self._let_go(entry)
@@ -213,14 +225,16 @@ class ModelCache(Generic[R]):
                     self._fail(entry, describe(error), error)
                 return self._tend()
         with self._lock:
-            pins = residency.pins_against(entry, self._present())
+            pins = cache_policy.pinned_others(entry, self._present())
             entry.take_files(files, room=self.limits.nbytes - sum(each.nbytes for each in pins))
-            self._enter(entry, Phase.FETCHED)
+            self._enter(entry, CachePhase.FETCHED)
             return self._tend()
 
     def _may_wait_for_disk(self, entry: Entry[R]) -> bool:
         """Each load that is under way will evict a model, and so let go of its files."""
-        ahead = (each for each in self._entries.values() if each.phase in (Phase.FETCHED, Phase.LOADING))
+        ahead = (
+            each for each in self._entries.values() if each.phase in (CachePhase.FETCHED, CachePhase.LOADING)
+        )
         if entry.short_since is None or any(each.revision.id in self._awaited for each in ahead):
             entry.short_since = self._clock()
         return not entry.error and self._clock() - entry.short_since < DISK_SECONDS
@@ -234,7 +248,7 @@ class ModelCache(Generic[R]):
                 self._fail(entry, describe(error), error)
         else:
             self._admit(entry)
-        if entry.phase is Phase.COLD:
+        if entry.phase is CachePhase.COLD:
             memory.release_unused(collect=True)  # what a failed load had allocated
         with self._lock:
             self._tend()
@@ -243,9 +257,9 @@ class ModelCache(Generic[R]):
         with self._lock:
             assert entry.resident
             entry.nbytes, entry.measured = entry.resident.memory_bytes, True
-            if not (why := residency.obstacle(entry, self._present(), self.limits)):
+            if not (why := cache_policy.why_cannot_fit(entry, self._present(), self.limits)):
                 entry.succeed(self._clock())
-                return self._enter(entry, Phase.LOADED)
+                return self._enter(entry, CachePhase.LOADED)
         entry.close_resident()
         with self._lock:
             return self._fail(entry, why)
@@ -265,8 +279,8 @@ class ModelCache(Generic[R]):
 
     def _let_go(self, entry: Entry[R]) -> None:
         entry.release_files()
-        entry.dismissed = False
-        self._enter(entry, Phase.COLD)
+        entry.unload_requested = False
+        self._enter(entry, CachePhase.COLD)
 
     def _present(self) -> list[Entry[R]]:
         return [each for each in self._entries.values() if each.is_present]

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from batchyard.errors import AUTHOR_ERRORS, BatchyardError
 from batchyard.messages import ModelState
-from batchyard.policy import residency
-from batchyard.policy.residency import Phase, Slot
+from batchyard.policy import cache_policy
+from batchyard.policy.cache_policy import CachePhase, CacheSlot
 from batchyard.stage import metrics
 from batchyard.tasks.loading import FetchedRevision
 
@@ -31,7 +31,7 @@ R = TypeVar("R", bound=Resident)
 
 
 @dataclass(eq=False)
-class Entry(Slot, Generic[R]):
+class Entry(CacheSlot, Generic[R]):
     files: FetchedRevision | None = None
     resident: R | None = None
     measured: bool = False
@@ -49,7 +49,7 @@ class Entry(Slot, Generic[R]):
 
     @property
     def is_present(self) -> bool:
-        return self.phase in (Phase.LOADING, Phase.LOADED)
+        return self.phase in (CachePhase.LOADING, CachePhase.LOADED)
 
     @property
     def is_errand(self) -> bool:
@@ -65,9 +65,9 @@ class Entry(Slot, Generic[R]):
 
     def succeed(self, now: float) -> None:
         self.loads += 1
-        self.load_seconds, self.used_at = now - self.phase_at, now
+        self.load_seconds, self.used_at = now - self.phase_since, now
         metrics.of(self.revision.model).loaded(self.load_seconds)
-        stay = residency.FIRST_USE_SECONDS if self.asked else residency.tenure(self.load_seconds)
+        stay = cache_policy.FIRST_USE_SECONDS if self.asked else cache_policy.min_residency(self.load_seconds)
         self.error, self.backoff, self.kept_until = None, 0, now + stay
         self.served = self.asked = self.displaced = False
 
@@ -96,10 +96,10 @@ class Entry(Slot, Generic[R]):
             files.release()
 
     def state(self, now: float) -> ModelState:
-        if self.resident and self.phase is Phase.LOADED:
+        if self.resident and self.phase is CachePhase.LOADED:
             return replace(self.resident.state(), loads=self.loads)
         if self.error:  # it stands while the load is tried again, so that a status does not flicker
             return ModelState("failed", self.error, backing_off=now < self.retry_at, loads=self.loads)
         return ModelState(
-            "cold" if self.phase in (Phase.COLD, Phase.CLOSING) else "loading", loads=self.loads
+            "cold" if self.phase in (CachePhase.COLD, CachePhase.CLOSING) else "loading", loads=self.loads
         )

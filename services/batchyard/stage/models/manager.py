@@ -5,13 +5,21 @@ import time
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Generic, NamedTuple
 
-from batchyard.broker.work import Snapshot, Work
+from batchyard.broker.stage_client import QueueSnapshot, StageClient
 from batchyard.errors import LoadError
-from batchyard.messages import Checked, ModelState, Order, Report, Revision, Stage, Waiting
+from batchyard.messages import (
+    LoadCommand,
+    ModelState,
+    ProcessReport,
+    QueueHead,
+    Revision,
+    SourceResolution,
+    Stage,
+)
 from batchyard.policy import replicas
-from batchyard.policy.replicas import Stance, Warmth
-from batchyard.policy.residency import Limits, Need
-from batchyard.policy.scheduler import WEIGHTS, Ledger
+from batchyard.policy.cache_policy import CacheLimits, Demand
+from batchyard.policy.replicas import LoadDecision, WarmupState
+from batchyard.policy.scheduler import WEIGHTS, FairShareUsage
 from batchyard.settings import Settings
 from batchyard.stage.heartbeat import Heartbeat, PoolRevisions
 from batchyard.stage.models.cache import ModelCache
@@ -19,7 +27,7 @@ from batchyard.stage.models.entry import R
 from batchyard.stage.models.resolver import SourceResolver
 from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.tasks import loading
-from batchyard.transport import Transport
+from batchyard.tensors.transport import TensorTransport
 
 FRESH_SECONDS = 0.05
 """How long the other replicas' reports are taken as they were."""
@@ -32,19 +40,19 @@ HELD_UP_SECONDS = 2
 class Stock(NamedTuple):
     """A snapshot's queues, less those that wait for a load here or elsewhere."""
 
-    ready: list[tuple[Waiting, Revision]]
-    hopeless: list[tuple[Waiting, LoadError]]
+    ready: list[tuple[QueueHead, Revision]]
+    hopeless: list[tuple[QueueHead, LoadError]]
 
 
 class Steward(Generic[R]):
     def __init__(
         self,
-        work: Work,
-        transport: Transport,
+        work: StageClient,
+        transport: TensorTransport,
         logbook: ActivityRecorder,
         settings: Settings,
         build: Callable[[loading.FetchedRevision], R],
-        limits: Callable[[PoolRevisions], Limits],
+        limits: Callable[[PoolRevisions], CacheLimits],
         on_change: Callable[[], None],
     ) -> None:
         self._work, self._settings, self._limits, self._on_change = work, settings, limits, on_change
@@ -56,7 +64,7 @@ class Steward(Generic[R]):
         self._checker = SourceResolver(self._check, self.heartbeat.hurry)
         mounted = settings.claims_dir.glob("*") if settings.claims_dir else ()
         self._claims = frozenset(folder.name for folder in mounted)
-        self._colleagues: tuple[float, list[Report]] = -math.inf, []
+        self._colleagues: tuple[float, list[ProcessReport]] = -math.inf, []
         self._held_up: dict[str, float] = {}
         """When each revision was last passed over for want of room."""
         self._is_ready = self.is_leaving = False
@@ -73,23 +81,23 @@ class Steward(Generic[R]):
         if revisions - recent.keys():
             self.heartbeat.hurry()
 
-    def provide_for(self, snapshot: Snapshot, ledger: Ledger) -> Stock:
+    def provide_for(self, snapshot: QueueSnapshot, ledger: FairShareUsage) -> Stock:
         """Starts the loads that waiting items need."""
-        if snapshot.has_orders or snapshot.version not in (None, self.heartbeat.roster.version):
+        if snapshot.has_commands or snapshot.registry_version not in (None, self.heartbeat.roster.version):
             self.heartbeat.hurry()
-        ours, hopeless, needs = [], [], dict[str, Need]()
+        ours, hopeless, needs = [], [], dict[str, Demand]()
         for waiting in snapshot.queues:
             queue = waiting.queue
             is_unfit = not self._is_ready and not self.cache.is_ready(queue.revision)
-            if is_unfit and replicas.stand_ins(queue, self._work.process, self._reports(snapshot.now)):
+            if is_unfit and replicas.ready_peers(queue, self._work.process, self._reports(snapshot.now)):
                 continue
             revision = self._loadable(queue.revision)
             if isinstance(revision, LoadError):
                 if not replicas.holders(queue, self._work.process, self._reports(snapshot.now)):
                     hopeless.append((waiting, revision))
-            elif (stance := self._stance(waiting, snapshot.now)) is not Stance.LEAVE:
+            elif (stance := self._stance(waiting, snapshot.now)) is not LoadDecision.SKIP:
                 items = waiting.length * WEIGHTS[waiting.front.priority]
-                need = Need(ledger.unserved_since(queue), items, insistent=stance is Stance.LOAD)
+                need = Demand(ledger.unserved_since(queue), items, may_preempt=stance is LoadDecision.LOAD)
                 needs[revision.id] = need + needs[revision.id] if revision.id in needs else need
                 ours.append((waiting, revision))
         self.cache.set_demand((revision for _, revision in ours), needs)
@@ -101,28 +109,28 @@ class Steward(Generic[R]):
         try:
             if why := self.cache.load_error(id):
                 raise LoadError(why)
-            return self.cache.revision(id) or self._work.revision(id)
+            return self.cache.revision(id) or self._work.read_revision(id)
         except LoadError as error:
             return LoadError(f"the model cannot be loaded: {error}")
 
-    def _stance(self, waiting: Waiting, now: float) -> Stance:
+    def _stance(self, waiting: QueueHead, now: float) -> LoadDecision:
         """Every worker loads what it sees, since processors are small."""
         if self._work.stage is not Stage.INFER or not self.cache.is_cold(waiting.queue.revision):
-            return Stance.LOAD
-        return replicas.stance(waiting, self._work.process, self._reports(now), now)
+            return LoadDecision.LOAD
+        return replicas.decide_load(waiting, self._work.process, self._reports(now), now)
 
-    def _reports(self, now: float) -> list[Report]:
+    def _reports(self, now: float) -> list[ProcessReport]:
         if now - self._colleagues[0] >= FRESH_SECONDS:
-            self._colleagues = now, self._work.colleagues()
+            self._colleagues = now, self._work.peer_reports()
         return self._colleagues[1]
 
-    def _report(self) -> Report:
+    def _report(self) -> ProcessReport:
         work, states = self._work, self.cache.states()
-        return Report(
+        return ProcessReport(
             work.stage,
             self._settings.template,
             states,
-            work.place,
+            work.shm_domain,
             work.process,
             self._checker.results(),
             self._claims,
@@ -141,14 +149,16 @@ class Steward(Generic[R]):
         roster, now = self.heartbeat.roster, time.monotonic()
         if self._is_ready or not roster.version or self.no_gpu:
             return self._is_ready
-        warmth = replicas.warmth([each.id for each in roster.pinned], states, self._work.colleagues)
-        self._no_worse_since = min(self._no_worse_since, now) if warmth is Warmth.NO_WORSE else math.inf
-        self._is_ready = warmth is Warmth.WARM or now - self._no_worse_since >= ROLL_CALL_SECONDS
+        warmth = replicas.warmup_state([each.id for each in roster.pinned], states, self._work.peer_reports)
+        self._no_worse_since = (
+            min(self._no_worse_since, now) if warmth is WarmupState.NO_WORSE_THAN_PEERS else math.inf
+        )
+        self._is_ready = warmth is WarmupState.WARM or now - self._no_worse_since >= ROLL_CALL_SECONDS
         if self._is_ready:
             self._logbook.ready()
         return self._is_ready
 
-    def _follow(self, roster: PoolRevisions, orders: Sequence[Order]) -> None:
+    def _follow(self, roster: PoolRevisions, orders: Sequence[LoadCommand]) -> None:
         if self._work.stage is Stage.PREPROCESS:
             self._checker.follow(roster.drafts)
         self.cache.limits = self._limits(roster)
@@ -165,12 +175,12 @@ class Steward(Generic[R]):
         if why := self._logbook.refusal(revision.id):  # here, so that nothing is evicted for it
             raise LoadError(why)
         return loading.fetch(
-            revision, self._settings, self._work.files, weights=self._work.stage is Stage.INFER
+            revision, self._settings, self._work.read_files, weights=self._work.stage is Stage.INFER
         )
 
     def _load(self, fetched: loading.FetchedRevision) -> R:
         with self._logbook.loading(fetched.revision.id):
             return self._build(fetched)
 
-    def _check(self, draft: Revision) -> Checked:
-        return loading.resolve(draft, self._settings, self._work.files)
+    def _check(self, draft: Revision) -> SourceResolution:
+        return loading.resolve(draft, self._settings, self._work.read_files)

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from batchyard import hardware
 from batchyard.errors import causes
-from batchyard.shm import SUFFIX
+from batchyard.system import hardware
+from batchyard.tensors.shm import SUFFIX
 
 SHARE = 0.7
 """Of a device's memory, for weights. The rest is for batches, and for the process itself."""

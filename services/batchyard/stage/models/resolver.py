@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from batchyard.errors import BrokerUnavailable, describe
-from batchyard.messages import Checked, Revision
+from batchyard.messages import Revision, SourceResolution
 from batchyard.stage.models.cache import in_background
 
 MAX_CONCURRENT_CHECKS = 4
@@ -22,7 +22,7 @@ class _Check:
     due: float = 0
     delay: float = 1
     running: bool = False
-    result: Checked | None = None
+    result: SourceResolution | None = None
 
     @property
     def scheme(self) -> str:
@@ -32,7 +32,7 @@ class _Check:
 class SourceResolver:
     def __init__(
         self,
-        check: Callable[[Revision], Checked],
+        check: Callable[[Revision], SourceResolution],
         on_change: Callable[[], None],
         clock: Callable[[], float] = time.monotonic,
         start: Callable[[Callable[[], None]], None] = in_background,
@@ -51,7 +51,7 @@ class SourceResolver:
                     if first := self._take(scheme):
                         self._start(partial(self._work_through, first))
 
-    def results(self) -> dict[str, Checked]:
+    def results(self) -> dict[str, SourceResolution]:
         return {id: each.result for id, each in self._checks.items() if each.result}
 
     def _take(self, scheme: str) -> _Check | None:
@@ -70,7 +70,7 @@ class SourceResolver:
             except BrokerUnavailable:  # that says nothing of the source
                 check.due = self._clock() + 1
             except Exception as error:
-                check.result = Checked(error=describe(error))
+                check.result = SourceResolution(error=describe(error))
                 check.due, check.delay = self._clock() + check.delay, min(2 * check.delay, LONGEST_DELAY)
             check.running = False
             if check.result != before:

@@ -13,7 +13,7 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from batchyard.errors import FatalError, causes, describe
-from batchyard.policy.watchdog import Call, Notes, Pace
+from batchyard.policy.watchdog import CallPace, ModelCall, ProcessActivity
 from batchyard.stage.jobs import Job
 from batchyard.stage.supervisor.state_file import CrashStateFile
 
@@ -30,7 +30,7 @@ _STICKY = re.compile(
 class ActivityRecorder:
     """Any thread may call it."""
 
-    def __init__(self, slate: CrashStateFile, notes: Notes) -> None:
+    def __init__(self, slate: CrashStateFile, notes: ProcessActivity) -> None:
         self._slate, self._notes, self._writing = slate, notes, _Writing(slate, notes)
         self.process, self.last_death = notes.process, notes.last_death
         self._paces, self._numbers = dict(notes.paces), itertools.count()
@@ -60,10 +60,10 @@ class ActivityRecorder:
         """
         first, started = jobs[0], time.monotonic()
         line = f"{first.revision}+" if goes_on else first.revision
-        pace, is_first = self._paces.get(line) or Pace(), line in self._uncalled
+        pace, is_first = self._paces.get(line) or CallPace(), line in self._uncalled
         if goes_on and (opening := self._paces.get(first.revision)):
             pace = replace(pace, slowest=max(pace.slowest, opening.slowest))
-        call = Call(next(self._numbers), line, first.item, len(jobs), first.timeout, pace, is_first)
+        call = ModelCall(next(self._numbers), line, first.item, len(jobs), first.timeout, pace, is_first)
         with self._writing as notes:
             notes.calls.append(call)
         try:
@@ -97,14 +97,14 @@ class ActivityRecorder:
     def refusal(self, revision: str) -> str | None:
         """Why it may not be loaded yet."""
         crash = self._notes.crashes.get(revision)
-        return crash.refusal(time.time()) if crash else None
+        return crash.backoff_reason(time.time()) if crash else None
 
     @property
     def has_suspect_load(self) -> bool:
         """One that was under way at the last death too."""
         return any(revision in self._notes.crashes for revision in list(self._notes.loads))
 
-    def die(self, error: Exception, *, call: Call | None = None, load: str | None = None) -> NoReturn:
+    def die(self, error: Exception, *, call: ModelCall | None = None, load: str | None = None) -> NoReturn:
         """At once, since nothing that an unsound process goes on to answer can be trusted."""
         log.error("the process is unsound", exc_info=error)
         with self._writing as notes:
@@ -117,10 +117,10 @@ class ActivityRecorder:
 class _Writing:
     """Changes the notes under a lock, and puts them on the slate. A generator would cost each item more."""
 
-    def __init__(self, slate: CrashStateFile, notes: Notes) -> None:
+    def __init__(self, slate: CrashStateFile, notes: ProcessActivity) -> None:
         self._slate, self._notes, self._lock = slate, notes, threading.Lock()
 
-    def __enter__(self) -> Notes:
+    def __enter__(self) -> ProcessActivity:
         self._lock.acquire()
         return self._notes
 

@@ -19,18 +19,19 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from batchyard import hardware, monitor, scrapes
-from batchyard.broker.witness import Witness
+from batchyard.broker.supervisor_client import SupervisorClient
 from batchyard.errors import BrokerUnavailable, SetupError
-from batchyard.lineage import adopt_orphans, die_with_parent, kill_children
 from batchyard.messages import KILLED_FOR_MEMORY, Stage
 from batchyard.policy import watchdog
-from batchyard.policy.watchdog import Call, Death, Notes, Watch
+from batchyard.policy.watchdog import CrashReport, HangDetector, ModelCall, ProcessActivity
 from batchyard.resources import quantities
 from batchyard.settings import Settings
 from batchyard.stage import metrics, spans
 from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.stage.supervisor.state_file import CrashStateFile
+from batchyard.system import hardware
+from batchyard.system.process_tree import adopt_orphans, die_with_parent, kill_children
+from batchyard.telemetry import monitor, prometheus
 
 log = logging.getLogger(__name__)
 
@@ -45,14 +46,14 @@ class ProcessSupervisor:
         if settings.pool is None:
             raise SetupError("BATCHYARD_POOL is not set: it names the pool that this process works for")
         self._pool, self._stage, self._stuck_seconds = settings.pool, stage, settings.stuck_seconds
-        self._witness = Witness(*settings.redis, settings.pool, stage)
+        self._witness = SupervisorClient(*settings.redis, settings.pool, stage)
         self._listener = monitor.open_port(settings)
         self._slate = CrashStateFile(f"{settings.pool}-{stage}")
         needs_folder = self._listener and not settings.metrics_dir
         self._own_folder = _folder_beside(self._slate.path) if needs_folder else None
         self._metrics_dir = settings.metrics_dir or self._own_folder
-        self._watch = Watch(Notes(secrets.token_hex(6)))
-        self._untold: deque[tuple[Notes, Death]] = deque(maxlen=16)
+        self._watch = HangDetector(ProcessActivity(secrets.token_hex(6)))
+        self._untold: deque[tuple[ProcessActivity, CrashReport]] = deque(maxlen=16)
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # safe to use from a signal handler
         self._stopping = self._frozen = False
         self._ticked_at = time.monotonic()
@@ -63,18 +64,18 @@ class ProcessSupervisor:
             self._bury(earlier, "was killed with its parent, as a container is when its memory runs out")
         if self._listener:
             probes = {"/healthz": self._trouble, "/readyz": self._unreadiness}
-            monitor.serve(self._listener, probes, partial(scrapes.of_stages, self._metrics_dir))
+            monitor.serve(self._listener, probes, partial(prometheus.render_stage_metrics, self._metrics_dir))
         for number in _SIGNALS:
             signal.signal(number, lambda number, _: self._signals.put(number))
         adopt_orphans()
         gc.freeze()  # what has been imported stays shared with every child
         while not self._stopping:
-            self._slate.write(self._watch.notes)
+            self._slate.write(self._watch.activity)
             if not (child := self._spawn()):
-                is_restart = self._watch.notes.last_death is not None
+                is_restart = self._watch.activity.last_death is not None
                 metrics.start(self._pool, self._stage, self._metrics_dir, is_restart=is_restart)
                 spans.start(self._stage)
-                return ActivityRecorder(self._slate, self._watch.notes)
+                return ActivityRecorder(self._slate, self._watch.activity)
             self._keep(child)
             kill_children()  # what its models had started, which would keep their memory
         return self._exit(0)
@@ -106,7 +107,7 @@ class ProcessSupervisor:
         while (code := self._wait(child)) is None:
             self._testify()
             if hung := self._tick():
-                limit = hung.limit(others_wait=True)
+                limit = hung.time_limit(others_wait=True)
                 how = f"was ended after over {limit:.0f} s in one call (a longer timeoutSeconds allows more)"
                 return self._bury(self._kill(child), how, hung)
             if self._watch.stuck_seconds >= 2 * self._stuck_seconds:
@@ -142,41 +143,47 @@ class ProcessSupervisor:
             if ended == child:
                 self._frozen = os.WIFSTOPPED(status)
 
-    def _tick(self) -> Call | None:
+    def _tick(self) -> ModelCall | None:
         """Looks at the slate, and speaks for a child that is too busy to. Returns a call that has hung."""
         watch, now, others_wait = self._watch, time.monotonic(), False
         # A longer gap is one in which this process did not run either.
-        watch.see(self._read(), min(now - self._ticked_at, 4 * TICK_SECONDS), frozen=self._frozen)
+        watch.observe(self._read(), min(now - self._ticked_at, 4 * TICK_SECONDS), frozen=self._frozen)
         self._ticked_at = now
         try:
-            if watch.is_at_work and not self._frozen and (watch.is_late or watch.overdue(others_wait=True)):
-                others_wait = self._witness.vouch(watch.notes.place, watch.notes.process)
+            if watch.is_busy and not self._frozen and (watch.is_late or watch.hung_call(others_wait=True)):
+                others_wait = self._witness.renew_lease(watch.activity.place, watch.activity.process)
             elif watch.is_late:
                 self._witness.ping()
         except BrokerUnavailable:
-            watch.excuse()
-        return watch.overdue(others_wait=others_wait)
+            watch.reset_stuck_timers()
+        return watch.hung_call(others_wait=others_wait)
 
-    def _read(self) -> Notes:
-        return self._slate.read() or self._watch.notes
+    def _read(self) -> ProcessActivity:
+        return self._slate.read() or self._watch.activity
 
-    def _kill(self, child: int) -> Notes:
+    def _kill(self, child: int) -> ProcessActivity:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
         return self._read()
 
-    def _bury(self, notes: Notes, how: str, hung: Call | None = None, *, blameless: bool = False) -> None:
+    def _bury(
+        self, notes: ProcessActivity, how: str, hung: ModelCall | None = None, *, blameless: bool = False
+    ) -> None:
         why = f"the {self._stage} process {how}"
         log.warning("%s%s", why, "" if self._stopping else ": starting another")
-        self._untold.append((notes, Death(why) if blameless else watchdog.inquest(notes, why, hung)))
-        self._watch = Watch(watchdog.inheritance(notes, secrets.token_hex(6), why, hung, time.time()))
+        self._untold.append(
+            (notes, CrashReport(why) if blameless else watchdog.assign_blame(notes, why, hung))
+        )
+        self._watch = HangDetector(
+            watchdog.activity_after_crash(notes, secrets.token_hex(6), why, hung, time.time())
+        )
         self._testify()
 
     def _testify(self) -> None:
         with contextlib.suppress(BrokerUnavailable):  # then at the next tick
             while self._untold:
                 notes, death = self._untold[0]
-                self._witness.testify(notes.place, notes.process, *death)
+                self._witness.report_death(notes.place, notes.process, *death)
                 self._untold.popleft()
 
     def _trouble(self) -> str | None:
@@ -184,7 +191,9 @@ class ProcessSupervisor:
         return f"the loop has stood still for {seconds:.0f} s" if seconds >= self._stuck_seconds else None
 
     def _unreadiness(self) -> str | None:
-        return None if self._watch.notes.is_ready else "it has yet to read the registry and load its models"
+        return (
+            None if self._watch.activity.is_ready else "it has yet to read the registry and load its models"
+        )
 
 
 def _folder_beside(slate: Path | None) -> Path | None:

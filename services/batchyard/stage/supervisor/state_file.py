@@ -16,12 +16,12 @@ from pathlib import Path
 
 import msgspec
 
-from batchyard.policy.watchdog import Notes
+from batchyard.policy.watchdog import ProcessActivity
 
 SIZE = 128 * 1024
 _HEADER = struct.Struct("<II")
 """The length and the checksum of the notes, which may be read while they are being written."""
-_notes = msgspec.msgpack.Decoder(Notes)
+_notes = msgspec.msgpack.Decoder(ProcessActivity)
 
 
 class CrashStateFile:
@@ -34,11 +34,11 @@ class CrashStateFile:
                 if self._take(Path(tempfile.gettempdir()) / f"batchyard-{os.getuid()}-{name}-{number}.slate"):
                     break
 
-    def write(self, notes: Notes) -> None:
+    def write(self, notes: ProcessActivity) -> None:
         body = msgspec.msgpack.encode(notes)
         self._memory[: _HEADER.size + len(body)] = _HEADER.pack(len(body), zlib.crc32(body)) + body
 
-    def read(self) -> Notes | None:
+    def read(self) -> ProcessActivity | None:
         length, checksum = _HEADER.unpack_from(self._memory)
         body = self._memory[_HEADER.size : _HEADER.size + length]
         with contextlib.suppress(msgspec.DecodeError):

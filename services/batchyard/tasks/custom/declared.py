@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchyard.arrays import Tensors, objects
 from batchyard.authoring import TensorSpec
-from batchyard.datatypes import BYTES
 from batchyard.errors import BatchyardError, InvalidInput, LoadError, ModelError
-from batchyard.messages import Port
+from batchyard.messages import DeclaredTensor
 from batchyard.tasks.custom.raw import UNNAMED, datatype_of
+from batchyard.tensors.arrays import Tensors, object_array
+from batchyard.tensors.datatypes import BYTES
 
 _COUNTING = ' for each item. A list as "inputs" counts items, and so does a first dimension on /v2'
 
@@ -31,9 +31,9 @@ class DeclaredTensors:
             raise LoadError(f"two of the model's {role}s have the same name")
 
     @property
-    def ports(self) -> tuple[Port, ...]:
+    def ports(self) -> tuple[DeclaredTensor, ...]:
         return tuple(
-            Port(name, BYTES if _is_text(dtype) else datatype_of(dtype) or str(dtype), shape)
+            DeclaredTensor(name, BYTES if _is_text(dtype) else datatype_of(dtype) or str(dtype), shape)
             for name, (dtype, shape) in self._specs.items()
         )
 
@@ -98,8 +98,8 @@ class DeclaredTensors:
         values = array.ravel().tolist()
         try:
             if dtype.kind == "U":
-                return objects([v.decode() if isinstance(v, bytes) else v for v in values], array.shape)
-            return objects([v.encode() if isinstance(v, str) else v for v in values], array.shape)
+                return object_array([v.decode() if isinstance(v, bytes) else v for v in values], array.shape)
+            return object_array([v.encode() if isinstance(v, str) else v for v in values], array.shape)
         except UnicodeError:
             raise error(f"the {self._role} {name!r} is not UTF-8 text") from None
 
@@ -113,7 +113,7 @@ def _cast(name: str, array: NDArray[Any], dtype: np.dtype[Any], shape: tuple[int
     if not array.ndim and shape in ((1,), (-1,)):
         array = array.reshape(1)
     if not array.size and _is_text(dtype):
-        return objects([], array.shape)
+        return object_array([], array.shape)
     if array.dtype.kind not in "biuf" or dtype.kind not in "biufc":
         return array
     with np.errstate(all="ignore"):

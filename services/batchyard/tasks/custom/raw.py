@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from batchyard.arrays import objects
 from batchyard.authoring import Processor, Request
-from batchyard.datatypes import BYTES, FORMATS, join_strings, split_strings
 from batchyard.errors import InvalidInput, ModelError
 from batchyard.messages import WireTensor
+from batchyard.tensors.arrays import object_array
+from batchyard.tensors.datatypes import BYTES, FORMATS, join_strings, split_strings
 
 UNNAMED = ""
 """An input that is no object is for the model's only tensor, whose name only infer knows."""
@@ -43,7 +43,7 @@ def datatype_of(dtype: np.dtype[Any]) -> str | None:
 def _from_wire(tensor: WireTensor) -> NDArray[Any]:
     try:
         if tensor.datatype == BYTES:
-            return objects(list(split_strings(tensor.data)), tensor.shape)
+            return object_array(list(split_strings(tensor.data)), tensor.shape)
         array = np.frombuffer(tensor.data, _DTYPES[tensor.datatype]).reshape(tensor.shape)
     except ValueError as error:
         raise InvalidInput(f"the input {tensor.name[:80]!r} cannot be an array: {error}") from None
@@ -66,7 +66,7 @@ def _from_json(name: str, value: object) -> NDArray[Any]:
         values = given.ravel().tolist()
         kinds = set(map(type, values))
         if kinds and kinds <= {str, bytes}:
-            return objects([v.encode() if isinstance(v, str) else v for v in values], given.shape)
+            return object_array([v.encode() if isinstance(v, str) else v for v in values], given.shape)
         if int in kinds and kinds <= {bool, int}:  # left to NumPy, the largest would be rounded to floats
             return np.array(values, "u8" if max(values) >= 2**63 else "i8").reshape(given.shape)
         if kinds <= {bool, int, float}:
@@ -83,7 +83,7 @@ def _to_json(name: str, array: NDArray[Any]) -> Any:
         texts = [each.decode() if isinstance(each, bytes) else each for each in array.ravel().tolist()]
     except UnicodeError:
         raise InvalidInput(f"the output {name!r} is not text, so ask for it on /v2, in binary") from None
-    return objects(texts, array.shape).tolist()
+    return object_array(texts, array.shape).tolist()
 
 
 def _datatype(name: str, array: NDArray[Any]) -> str:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from batchyard.datatypes import BYTES
 from batchyard.gateway.models.resolver import ModelInfo
 from batchyard.gateway.protocols.oip import rows
-from batchyard.messages import Port, ServedModel, Signature
+from batchyard.messages import DeclaredTensor, ServedModel, Signature
+from batchyard.tensors.datatypes import BYTES
 
 VERSION = "1"
 """A name stands for one revision at a time."""
@@ -19,12 +19,14 @@ def as_seen(model: ServedModel, declared: Signature) -> Signature:
         return declared
     datatype, shape = rows.output_of(model)
     return Signature(
-        (Port("input", BYTES, ()),), (Port(rows.OUTPUT, datatype, shape[1:]),), declared.streaming
+        (DeclaredTensor("input", BYTES, ()),),
+        (DeclaredTensor(rows.OUTPUT, datatype, shape[1:]),),
+        declared.streaming,
     )
 
 
 def describe(name: str, signature: Signature) -> dict[str, Any]:
-    def tensors(ports: tuple[Port, ...]) -> list[dict[str, Any]]:
+    def tensors(ports: tuple[DeclaredTensor, ...]) -> list[dict[str, Any]]:
         return [{"name": each.name, "datatype": each.datatype, "shape": [-1, *each.shape]} for each in ports]
 
     inputs, outputs = tensors(signature.inputs), tensors(signature.outputs)
@@ -40,7 +42,7 @@ def describe(name: str, signature: Signature) -> dict[str, Any]:
 def configuration(name: str, max_batch: int, signature: Signature) -> dict[str, Any]:
     """As much of Triton's as its clients read."""
 
-    def tensors(ports: tuple[Port, ...]) -> list[dict[str, Any]]:
+    def tensors(ports: tuple[DeclaredTensor, ...]) -> list[dict[str, Any]]:
         return [
             {
                 "name": each.name,

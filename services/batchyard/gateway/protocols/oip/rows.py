@@ -9,13 +9,13 @@ from typing import Any
 
 import msgspec
 
-from batchyard.datatypes import BYTES, join_strings, split_strings
 from batchyard.errors import InvalidInput, LoadError, MalformedRequest, TooLarge
 from batchyard.gateway.parsing import bodies
 from batchyard.gateway.protocols.oip.tensors import Asked, values, width
 from batchyard.gateway.service import InferenceResult
-from batchyard.messages import STREAMS, ServedModel, WireTensor
+from batchyard.messages import STREAMING_MODEL_ERROR, ServedModel, WireTensor
 from batchyard.settings import Settings
+from batchyard.tensors.datatypes import BYTES, join_strings, split_strings
 
 OUTPUT = "output"
 """The one output of a model that has a processor."""
@@ -72,7 +72,7 @@ def stack(asked: Asked, answer: InferenceResult, is_raw: bool) -> list[WireTenso
     if answer.replies and answer.model.is_raw != is_raw:
         raise LoadError("the model gained or lost its processor while the request waited: send it again")
     if any(reply.chunks is not None for reply in answer.replies):
-        raise InvalidInput(STREAMS)
+        raise InvalidInput(STREAMING_MODEL_ERROR)
     if is_raw:
         rows = [_tensors.decode(reply.answer) for reply in answer.replies]
     else:

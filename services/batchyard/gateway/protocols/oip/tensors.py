@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-from batchyard.datatypes import BYTES, FORMATS, join_strings, split_strings
 from batchyard.errors import InvalidInput, MalformedRequest, TooLarge
 from batchyard.gateway.parsing import bodies
 from batchyard.messages import WireTensor
 from batchyard.settings import Settings
+from batchyard.tensors.datatypes import BYTES, FORMATS, join_strings, split_strings
 
 HEADER = "inference-header-content-length"
 MAX_TENSORS = 1024

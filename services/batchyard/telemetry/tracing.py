@@ -32,7 +32,7 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer, self._w3c = self._provider.get_tracer("batchyard"), TraceContextTextMapPropagator()
 
-    def receive(self, name: str, headers: Mapping[str, str]) -> tuple[Span, str | None]:
+    def start_request_span(self, name: str, headers: Mapping[str, str]) -> tuple[Span, str | None]:
         """Continues the caller's trace, or begins one. If sampled, it has a `traceparent` to pass on."""
         from opentelemetry.trace import SpanKind, set_span_in_context
 
@@ -42,7 +42,7 @@ class Tracer:
             self._w3c.inject(onward, set_span_in_context(span))
         return span, onward.get("traceparent")
 
-    def record(
+    def record_span(
         self,
         name: str,
         parent: str,

@@ -8,7 +8,7 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry, Histogram, disable_created_metrics, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
-SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120)
+SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 30, 120)
 """The buckets of every time."""
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -24,7 +24,7 @@ class BulkHistogram(Histogram):
             self._buckets[bucket].inc(count)
 
 
-def of_stages(folder: Path | None) -> bytes:
+def render_stage_metrics(folder: Path | None) -> bytes:
     """The sum of what all stage processes, alive or dead, have counted in that folder."""
     registry = CollectorRegistry()
     if folder and folder.is_dir():

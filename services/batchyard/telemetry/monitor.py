@@ -9,8 +9,8 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from batchyard.listening import listen
 from batchyard.settings import Settings
+from batchyard.system.listening import listen
 
 log = logging.getLogger(__name__)
 

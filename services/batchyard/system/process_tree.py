@@ -17,7 +17,7 @@ def die_with_parent() -> None:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def heed_sigterm() -> None:
+def exit_on_sigterm() -> None:
     """A container's first process ignores it while it has no handler, and would sit out its grace period."""
     if os.getpid() == 1:
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))

@@ -15,22 +15,22 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from batchyard.errors import SetupError
-from batchyard.logs import Trouble
+from batchyard.telemetry.logs import SuppressAndLogOnce
 
 SUFFIX = ".tensors"
 _NAME = re.compile(r"[\w-]+(\.\w+)?", re.ASCII)
 
 
-class SharedFolder:
+class ShmFolder:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.id = secrets.token_hex(6)
         """Two processes have the same id exactly when they see each other's files."""
         self.capacity: float = math.inf
-        self._trouble = Trouble("shared memory")
-        self.tend()
+        self._trouble = SuppressAndLogOnce("shared memory")
+        self.ensure_exists()
 
-    def tend(self) -> None:
+    def ensure_exists(self) -> None:
         """Makes the folder and its id, or makes them again. While that fails, the id is no one else's."""
         with self._trouble:
             try:

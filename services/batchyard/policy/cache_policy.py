@@ -18,11 +18,11 @@ RETIRE_SECONDS = 10.0
 """How long a revision that has left the registry is kept after its last use."""
 OVERTAKE_SECONDS = 10.0
 """Loads take turns, since libraries patch global state as they load. One this slow is overtaken."""
-MOST_FETCHES = 16
-MOST_ERRANDS = 4
+MAX_FETCHES = 16
+MAX_PRELOADS = 4
 
 
-class Phase(Enum):
+class CachePhase(Enum):
     COLD = auto()
     FETCHING = auto()
     FETCHED = auto()
@@ -32,29 +32,29 @@ class Phase(Enum):
 
 
 @dataclass(frozen=True)
-class Limits:
+class CacheLimits:
     models: float = math.inf
     """Revisions of one model count once, so that an update puts out no other model."""
     nbytes: float = math.inf
 
-    def hold(self, slots: Collection["Slot"]) -> bool:
+    def fits(self, slots: Collection["CacheSlot"]) -> bool:
         names = {slot.revision.model for slot in slots}
         return len(names) <= self.models and sum(slot.nbytes for slot in slots) <= self.nbytes
 
 
 @dataclass(eq=False)
-class Slot:
+class CacheSlot:
     """How one revision stands in a process."""
 
     revision: Revision
     used_at: float
-    phase: Phase = Phase.COLD
-    phase_at: float = 0
+    phase: CachePhase = CachePhase.COLD
+    phase_since: float = 0
     nbytes: int = 0
     """Measured once it has been loaded, and until then expected."""
     load_seconds: float = 0
     users: int = 0
-    lingerers: int = 0
+    streams: int = 0
     """Those of them that take many steps, and so may stay for long."""
     served: bool = False
     """Whether it has run since it was last loaded."""
@@ -62,63 +62,67 @@ class Slot:
     """How long it may wait for that, if no item waits for it."""
     draining: bool = False
     """It starts no more batches, and goes when those that run have ended."""
-    dismissed: bool = False
+    unload_requested: bool = False
     pinned: bool = False
-    declared: bool = True
+    in_registry: bool = True
     retry_at: float = -math.inf
 
 
 @dataclass(frozen=True)
-class Need:
+class Demand:
     """Why a revision is wanted: items wait for it, or else it is an errand, such as a pin or an update."""
 
     since: float
     items: float = 0
     """Weighted by priority."""
-    insistent: bool = True
+    may_preempt: bool = True
     """Whether it may put out a model that is in use, or a pinned revision of its own model."""
 
-    def __add__(self, other: "Need") -> "Need":
-        return Need(min(self.since, other.since), self.items + other.items, self.insistent or other.insistent)
+    def __add__(self, other: "Demand") -> "Demand":
+        return Demand(
+            min(self.since, other.since), self.items + other.items, self.may_preempt or other.may_preempt
+        )
 
 
-Needs = Mapping[str, Need]
+Demands = Mapping[str, Demand]
 
 
 @dataclass
-class Plan:
-    fetch: list[Slot] = field(default_factory=list)
-    refuse: dict[Slot, str] = field(default_factory=dict)
-    drain: list[Slot] = field(default_factory=list)
+class CachePlan:
+    fetch: list[CacheSlot] = field(default_factory=list)
+    refuse: dict[CacheSlot, str] = field(default_factory=dict)
+    drain: list[CacheSlot] = field(default_factory=list)
     """Each is evicted as soon as it has no users."""
-    next: Slot | None = None
+    next: CacheSlot | None = None
     """What the room is made for."""
     load: bool = False
     """Whether `next` may start now."""
 
 
-def plan(slots: Collection[Slot], needs: Needs, limits: Limits, now: float) -> Plan:
+def plan(slots: Collection[CacheSlot], needs: Demands, limits: CacheLimits, now: float) -> CachePlan:
     wanted = [slot for slot in slots if slot.revision.id in needs and slot.retry_at <= now]
     wanted.sort(key=lambda slot: urgency(needs[slot.revision.id], now), reverse=True)
-    present = [slot for slot in slots if slot.phase in (Phase.LOADING, Phase.LOADED, Phase.CLOSING)]
+    present = [
+        slot for slot in slots if slot.phase in (CachePhase.LOADING, CachePhase.LOADED, CachePhase.CLOSING)
+    ]
     room = _Room(present, needs, limits, now)
-    decided = Plan(fetch=_fetches(wanted, needs), drain=room.unwanted)
+    decided = CachePlan(fetch=_fetches(wanted, needs), drain=room.unwanted)
     is_turn = all(
-        slot.phase is not Phase.LOADING or now - slot.phase_at >= OVERTAKE_SECONDS for slot in present
+        slot.phase is not CachePhase.LOADING or now - slot.phase_since >= OVERTAKE_SECONDS for slot in present
     )
-    for slot in (slot for slot in wanted if slot.phase is Phase.FETCHED):
+    for slot in (slot for slot in wanted if slot.phase is CachePhase.FETCHED):
         need = needs[slot.revision.id]
-        if why := obstacle(slot, present, limits):
+        if why := why_cannot_fit(slot, present, limits):
             decided.refuse[slot] = why
         elif is_turn:
-            victims = room.victims(slot, need.insistent)
+            victims = room.victims(slot, need.may_preempt)
             # A run of errands takes one place in turn, rather than put out model after model.
-            if (victims is None and not need.insistent) or (
+            if (victims is None and not need.may_preempt) or (
                 victims != [] and not need.items and room.is_lent
             ):
                 continue
             # No other may jump the line while this one waits for room, or a large model would never get any.
-            decided.next, decided.load = slot, limits.hold([*present, slot])
+            decided.next, decided.load = slot, limits.fits([*present, slot])
             decided.drain += victims or []
             break
     if decided.next is None:  # a model may have turned out larger than expected
@@ -126,21 +130,21 @@ def plan(slots: Collection[Slot], needs: Needs, limits: Limits, now: float) -> P
     return decided
 
 
-def urgency(need: Need, now: float) -> tuple[float, float]:
+def urgency(need: Demand, now: float) -> tuple[float, float]:
     """The load that answers the most waiting goes first, so that each is shared by many callers."""
     waited = max(now - need.since, 0)
     return (waited if waited >= OVERDUE_SECONDS else 0), need.items * (waited + 1)
 
 
-def tenure(load_seconds: float) -> float:
+def min_residency(load_seconds: float) -> float:
     """How long a model that is in use may stay, so that the time goes to serving and not to loading."""
     return min(max(3 * load_seconds, 0.5), 20)
 
 
-def obstacle(slot: Slot, present: Iterable[Slot], limits: Limits) -> str | None:
+def why_cannot_fit(slot: CacheSlot, present: Iterable[CacheSlot], limits: CacheLimits) -> str | None:
     """Why no eviction could make room for it."""
-    pinned = pins_against(slot, present)
-    if limits.hold([*pinned, slot]):
+    pinned = pinned_others(slot, present)
+    if limits.fits([*pinned, slot]):
         return None
     if len({each.revision.model for each in pinned}) >= limits.models:
         return (
@@ -154,78 +158,84 @@ def obstacle(slot: Slot, present: Iterable[Slot], limits: Limits) -> str | None:
     )
 
 
-def pins_against(slot: Slot | None, present: Iterable[Slot]) -> list[Slot]:
+def pinned_others(slot: CacheSlot | None, present: Iterable[CacheSlot]) -> list[CacheSlot]:
     """A pin does not hold against another revision of its own model, which could then never take over."""
     name = slot and slot.revision.model
     return [each for each in present if each.pinned and each.revision.model != name]
 
 
-def _fetches(wanted: list[Slot], needs: Needs) -> list[Slot]:
-    cold = [slot for slot in wanted if slot.phase is Phase.COLD]
-    begun = [slot for slot in wanted if slot.phase in (Phase.FETCHING, Phase.FETCHED)]
-    free = MOST_FETCHES - sum(slot.phase is Phase.FETCHING for slot in begun)
-    errands = MOST_ERRANDS - sum(not (n := needs[slot.revision.id]).items and n.insistent for slot in begun)
+def _fetches(wanted: list[CacheSlot], needs: Demands) -> list[CacheSlot]:
+    cold = [slot for slot in wanted if slot.phase is CachePhase.COLD]
+    begun = [slot for slot in wanted if slot.phase in (CachePhase.FETCHING, CachePhase.FETCHED)]
+    free = MAX_FETCHES - sum(slot.phase is CachePhase.FETCHING for slot in begun)
+    errands = MAX_PRELOADS - sum(not (n := needs[slot.revision.id]).items and n.may_preempt for slot in begun)
     awaited = [slot for slot in cold if needs[slot.revision.id].items]
     others = [slot for slot in cold if not needs[slot.revision.id].items]
     return awaited[: max(free, 0)] + others[: max(errands, 0)]
 
 
 class _Room:
-    def __init__(self, present: list[Slot], needs: Needs, limits: Limits, now: float) -> None:
+    def __init__(self, present: list[CacheSlot], needs: Demands, limits: CacheLimits, now: float) -> None:
         self._needs, self._limits, self._now = needs, limits, now
-        self.unwanted = [slot for slot in present if slot.phase is Phase.LOADED and self._is_unwanted(slot)]
-        self._staying = [s for s in present if s.phase is not Phase.CLOSING and s not in self.unwanted]
+        self.unwanted = [
+            slot for slot in present if slot.phase is CachePhase.LOADED and self._is_unwanted(slot)
+        ]
+        self._staying = [s for s in present if s.phase is not CachePhase.CLOSING and s not in self.unwanted]
         self.is_lent = any(not self._is_awaited(slot) and self._is_new(slot) for slot in self._staying)
         """Whether a model that nothing waits for holds a place that it will soon have to give up."""
 
-    def victims(self, newcomer: Slot | None, insistent: bool) -> list[Slot] | None:
+    def victims(self, newcomer: CacheSlot | None, insistent: bool) -> list[CacheSlot] | None:
         """The fewest that make room, idle and least recently used first. None if those must stay for now."""
         staying = {*self._staying, *filter(None, [newcomer])}
-        if self._limits.hold(staying):
+        if self._limits.fits(staying):
             return []
-        pinned = pins_against(newcomer, self._staying)
+        pinned = pinned_others(newcomer, self._staying)
         movable = [
             s for s in self._staying if s not in pinned and self._may_go(s, insistent, newcomer is None)
         ]
         movable.sort(
             key=lambda s: (
-                s.lingerers > 0,
+                s.streams > 0,
                 not s.draining,
                 s.pinned,
                 self._is_in_use(s),
-                s.declared,
+                s.in_registry,
                 s.used_at,
             )
         )
         staying -= set(movable)
-        if not self._limits.hold(staying):
+        if not self._limits.fits(staying):
             return None
         for slot in reversed(movable):
-            if self._limits.hold([*staying, slot]):
+            if self._limits.fits([*staying, slot]):
                 staying.add(slot)
         return [slot for slot in movable if slot not in staying]
 
-    def _is_awaited(self, slot: Slot) -> bool:
+    def _is_awaited(self, slot: CacheSlot) -> bool:
         need = self._needs.get(slot.revision.id)
         return bool(need and need.items)
 
-    def _is_in_use(self, slot: Slot) -> bool:
+    def _is_in_use(self, slot: CacheSlot) -> bool:
         return bool(slot.users) or self._is_awaited(slot) or self._now - slot.used_at < IDLE_SECONDS
 
-    def _is_new(self, slot: Slot) -> bool:
-        is_unused = slot.phase is Phase.LOADED and not slot.served
+    def _is_new(self, slot: CacheSlot) -> bool:
+        is_unused = slot.phase is CachePhase.LOADED and not slot.served
         return is_unused and (self._is_awaited(slot) or self._now < slot.kept_until)
 
-    def _is_unwanted(self, slot: Slot) -> bool:
-        if slot.dismissed:
+    def _is_unwanted(self, slot: CacheSlot) -> bool:
+        if slot.unload_requested:
             return slot.served or not self._is_awaited(slot)
-        return not slot.declared and not self._is_in_use(slot) and self._now - slot.used_at >= RETIRE_SECONDS
+        return (
+            not slot.in_registry and not self._is_in_use(slot) and self._now - slot.used_at >= RETIRE_SECONDS
+        )
 
-    def _may_go(self, slot: Slot, insistent: bool, overfull: bool) -> bool:
-        if slot.phase is not Phase.LOADED:
+    def _may_go(self, slot: CacheSlot, insistent: bool, overfull: bool) -> bool:
+        if slot.phase is not CachePhase.LOADED:
             return False
         if self._is_new(slot) or (slot.pinned and not insistent):
             return False
         if overfull or not self._is_in_use(slot):
             return True
-        return insistent and (slot.draining or self._now - slot.phase_at >= tenure(slot.load_seconds))
+        return insistent and (
+            slot.draining or self._now - slot.phase_since >= min_residency(slot.load_seconds)
+        )

@@ -13,7 +13,7 @@ MOST_DEATHS = 10
 
 
 @dataclass
-class History:
+class AttemptHistory:
     """Of one item's lost attempts."""
 
     losses: int = 0
@@ -33,10 +33,10 @@ class History:
         return None
 
     @property
-    def alone(self) -> bool:
+    def is_quarantined(self) -> bool:
         return self.deaths > 0
 
     @property
-    def inline(self) -> bool:
+    def avoids_shm(self) -> bool:
         """Whatever keeps losing it may be shared memory."""
         return self.losses > 1

@@ -13,7 +13,7 @@ StateName = Literal["cold", "loading", "loaded", "failed"]
 
 
 @dataclass(frozen=True)
-class StageFlow:
+class StageTraffic:
     """How items pass through one stage. Times and `batch` are the means of answers' `Server-Timing`."""
 
     queued: int
@@ -25,12 +25,12 @@ class StageFlow:
 
 
 @dataclass(frozen=True)
-class Traffic:
+class TrafficOverview:
     requests_per_second: float
     errors_per_second: float
     p50_ms: float | None
     p95_ms: float | None
-    stages: dict[StageName, StageFlow]
+    stages: dict[StageName, StageTraffic]
     slowest: StageName | None
     """The stage that costs an item most time. While none is answered, the one in which they linger."""
 
@@ -45,38 +45,38 @@ class ModelOverview:
     streams: bool
     """Known once it is loaded."""
     max_batch: int | None
-    traffic: Traffic
+    traffic: TrafficOverview
 
 
 @dataclass(frozen=True)
-class Cached:
+class CachedModelOverview:
     model: str
     state: StateName
     memory_bytes: int | None
 
 
 @dataclass(frozen=True)
-class Replica:
+class ReplicaOverview:
     id: str
     ready: bool
-    cache: list[Cached]
+    cache: list[CachedModelOverview]
     """What it has loaded, is loading or has failed to load: models in infer, and processors elsewhere."""
 
 
 @dataclass(frozen=True)
-class Crew:
+class StageOverview:
     """The processes of one stage."""
 
     running: int
     """The items that they hold."""
-    replicas: list[Replica]
+    replicas: list[ReplicaOverview]
 
 
 @dataclass(frozen=True)
 class PoolOverview:
     name: str
-    crews: dict[StageName, Crew]
-    traffic: Traffic
+    crews: dict[StageName, StageOverview]
+    traffic: TrafficOverview
     models: list[ModelOverview]
     shared_memory_bytes: int = 0
     """Of the tensors that wait there."""

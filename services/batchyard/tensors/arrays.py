@@ -54,7 +54,7 @@ def _can_travel(array: NDArray[Any]) -> bool:
     return array.dtype.kind != "V" or (issubclass(array.dtype.type, np.void) and not array.dtype.hasobject)
 
 
-def objects(values: Sequence[object], shape: Sequence[int]) -> NDArray[np.object_]:
+def object_array(values: Sequence[object], shape: Sequence[int]) -> NDArray[np.object_]:
     array = np.empty(len(values), object)
     array[:] = values
     array.flags.writeable = False
@@ -91,7 +91,7 @@ def size_of(layout: Sequence[TensorLayout], tensors: Tensors) -> int:
 
 def _view(data: Any, layout: TensorLayout) -> NDArray[Any]:
     if layout.encoded:
-        return objects(
+        return object_array(
             msgspec.msgpack.decode(data[layout.offset : layout.offset + layout.encoded]), layout.shape
         )
     has_fields = layout.dtype.startswith("[")

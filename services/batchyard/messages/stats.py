@@ -5,17 +5,17 @@ from msgspec import Struct, field
 from batchyard.messages.queues import Stage
 
 
-class StageSums(Struct, array_like=True):
+class StageTotals(Struct, array_like=True):
     """Of the fields of many `Timing`s."""
 
     wait: float = 0
     work: float = 0
-    group: int = 0
-    held_up: float = 0
+    batch_size: int = 0
+    backpressure_wait: float = 0
     """Of `wait`, what the following stage was at fault for."""
 
 
-class Tally(Struct, array_like=True):
+class RequestStats(Struct, array_like=True):
     """The requests for one model that ended within some time."""
 
     answers: int = 0
@@ -26,12 +26,12 @@ class Tally(Struct, array_like=True):
     """The answers that `stages` are the sums of."""
     missed: int = 0
     """And the missed deadlines, which add to the times of one stage."""
-    stages: list[StageSums] = field(default_factory=lambda: [StageSums() for _ in Stage])
+    stages: list[StageTotals] = field(default_factory=lambda: [StageTotals() for _ in Stage])
 
 
-class Tallies(Struct, tag="tallies.1"):
+class GatewayStats(Struct, tag="tallies.1"):
     """What one gateway saw in one second."""
 
     id: str
     """So that two equal ones are two members of a set."""
-    by_model: dict[str, Tally]
+    by_model: dict[str, RequestStats]

@@ -12,9 +12,9 @@ import msgspec
 import redis
 import redis.asyncio
 
-from batchyard.broker.address import Address
+from batchyard.broker.address import RedisAddress
 from batchyard.errors import BrokerFull, BrokerUnavailable
-from batchyard.messages import Count, Queue, Report, ServedModel, Stage, Survey
+from batchyard.messages import ItemCounts, PoolSnapshot, ProcessReport, Queue, ServedModel, Stage
 
 Client = TypeVar("Client", redis.Redis, redis.asyncio.Redis)
 
@@ -41,12 +41,12 @@ encode = msgspec.msgpack.encode
 """For all but the registry, which holds users' JSON and so is JSON itself."""
 
 
-class Registry(NamedTuple):
+class PublishedRegistry(NamedTuple):
     version: str
     models: list[ServedModel]
 
 
-class Edition(NamedTuple):
+class StoredRegistry(NamedTuple):
     """The registry as Redis holds it."""
 
     version: bytes
@@ -62,7 +62,9 @@ class Edition(NamedTuple):
 
 def connect(kind: type[Client], url: str, password: str | None, seconds: float = 30) -> Client:
     """A client that never repeats a command on its own, as `from_url` makes them."""
-    address = Address.of(url, password)  # refuses, in every role, a URL that the workers could not follow
+    address = RedisAddress.parse(
+        url, password
+    )  # refuses, in every role, a URL that the workers could not follow
     options: dict[str, Any] = {"socket_timeout": seconds, "socket_connect_timeout": min(seconds, 3)}
     if not address.path:
         options |= {"socket_keepalive": True, "socket_keepalive_options": KEEPALIVE}
@@ -88,26 +90,26 @@ def reaching_redis() -> Iterator[None]:
 
 
 def queue_name(queue: Queue) -> str:
-    return f"{queue.place}/{queue.revision}/{queue.kind}"
+    return f"{queue.shm_domain}/{queue.revision}/{queue.kind}"
 
 
-def read_registry(fields: list[Any]) -> Registry | None:
+def read_registry(fields: list[Any]) -> PublishedRegistry | None:
     """Reads the `version` and `models` fields. None: no registry has been published."""
     version, models = fields
     if version is None:
         return None
-    return Registry(version.decode(), msgspec.json.decode(models, type=list[ServedModel]))
+    return PublishedRegistry(version.decode(), msgspec.json.decode(models, type=list[ServedModel]))
 
 
-def read_survey(answer: list[Any]) -> Survey:
+def read_survey(answer: list[Any]) -> PoolSnapshot:
     counts, queues, reports, last_call, shared_bytes = answer
     waiting = {stage: Counter[str]() for stage in Stage}
     for stage, revision, length in queues:
         waiting[stage.decode()][revision.decode()] += length
-    return Survey(
-        {stage: Count(*count) for stage, count in zip(Stage, counts, strict=True)},
+    return PoolSnapshot(
+        {stage: ItemCounts(*count) for stage, count in zip(Stage, counts, strict=True)},
         waiting,
-        [msgspec.msgpack.decode(report, type=Report) for report in reports],
+        [msgspec.msgpack.decode(report, type=ProcessReport) for report in reports],
         last_call,
         shared_bytes,
     )

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from batchyard.arrays import Tensors, pack, unpack
 from batchyard.errors import ItemLost
-from batchyard.messages import ANYWHERE, Parcel, Stage
-from batchyard.shm import SharedFolder
+from batchyard.messages import ANY_DOMAIN, Stage, TensorRef
+from batchyard.tensors.arrays import Tensors, pack, unpack
+from batchyard.tensors.shm import ShmFolder
 
 log = logging.getLogger(__name__)
 
@@ -18,38 +18,38 @@ THROUGH_REDIS_BYTES = 256 * 2**20
 
 
 @dataclass
-class Allowance:
+class ShmBudget:
     """How much more shared memory a group may take. It is none if no reader shares our folder."""
 
     nbytes: int
 
 
-class Transport:
-    def __init__(self, folder: SharedFolder) -> None:
+class TensorTransport:
+    def __init__(self, folder: ShmFolder) -> None:
         self._folder = folder
         self._spilling = False
 
     @property
-    def place(self) -> str:
+    def shm_domain(self) -> str:
         return self._folder.id
 
-    def tend(self) -> None:
-        self._folder.tend()
+    def ensure_folder(self) -> None:
+        self._folder.ensure_exists()
 
-    def budget(self, size: int, *, neighbour: bool) -> int:
+    def budget(self, size: int, *, has_local_consumer: bool) -> int:
         """The most that this stage's tensors may take while they wait: half, since two stages send them."""
-        return int(min(size, self._folder.capacity if neighbour else THROUGH_REDIS_BYTES)) // 2
+        return int(min(size, self._folder.capacity if has_local_consumer else THROUGH_REDIS_BYTES)) // 2
 
-    def send(self, item: str, to: Stage, tensors: Tensors, allowance: Allowance) -> tuple[Parcel, str]:
+    def send(self, item: str, to: Stage, tensors: Tensors, allowance: ShmBudget) -> tuple[TensorRef, str]:
         """Returns the parcel, and the place that can open it."""
         layout, chunks = pack(tensors)
         size = sum(map(len, chunks))
         if INLINE_BYTES < size <= allowance.nbytes and self._write(f"{item}.{to}", chunks):
             allowance.nbytes -= size
-            return Parcel(layout, None), self.place
-        return Parcel(layout, b"".join(chunks)), ANYWHERE
+            return TensorRef(layout, None), self.shm_domain
+        return TensorRef(layout, b"".join(chunks)), ANY_DOMAIN
 
-    def receive(self, item: str, at: Stage, parcel: Parcel) -> Tensors:
+    def receive(self, item: str, at: Stage, parcel: TensorRef) -> Tensors:
         """Opens a parcel, once. The arrays are read-only, and their memory is freed with them."""
         try:
             data = self._folder.take(f"{item}.{at}") if parcel.data is None else parcel.data

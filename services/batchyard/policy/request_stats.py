@@ -5,33 +5,35 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from batchyard.messages import Stage, Tally, Timing
-from batchyard.overview import WINDOW_SECONDS, StageFlow, Traffic
+from batchyard.messages import RequestStats, Stage, StageTiming
+from batchyard.telemetry.overview import WINDOW_SECONDS, StageTraffic, TrafficOverview
 
 STEPS = 16
 """Buckets of latency to each doubling, so a percentile is right to about 2%."""
-LINGERING_SECONDS = 2
+STALLED_SECONDS = 2
 """An idle model's request is no news for as long as this."""
 
 
-class Second(NamedTuple):
+class AgedStats(NamedTuple):
     """One gateway's tally of one model, and how long ago it was closed."""
 
     age: float
-    tally: Tally
+    stats: RequestStats
 
 
-class Standing(NamedTuple):
+class PipelineLoad(NamedTuple):
     """Where items are just now."""
 
     queued: Mapping[Stage, int]
     running: Mapping[Stage, int]
-    held_up: Set[Stage]
-    lingers: bool = False
-    """Some item has been in its stage for `LINGERING_SECONDS`."""
+    backpressured: Set[Stage]
+    has_stalled: bool = False
+    """Some item has been in its stage for `STALLED_SECONDS`."""
 
 
-def count_answers(tally: Tally, seconds: Sequence[float], timings: Iterable[Sequence[Timing]]) -> None:
+def count_answers(
+    tally: RequestStats, seconds: Sequence[float], timings: Iterable[Sequence[StageTiming]]
+) -> None:
     tally.answers += len(seconds)
     _count_latencies(tally, seconds)
     whole = [each for each in timings if len(each) == len(tally.stages)]  # a stream of no chunks has none
@@ -40,12 +42,12 @@ def count_answers(tally: Tally, seconds: Sequence[float], timings: Iterable[Sequ
         for timing in of_stage:
             sums.wait += timing.wait
             sums.work += timing.work
-            sums.group += timing.group
-            if timing.held_up:
-                sums.held_up += timing.wait
+            sums.batch_size += timing.batch_size
+            if timing.backpressured:
+                sums.backpressure_wait += timing.wait
 
 
-def count_miss(tally: Tally, seconds: float, stage: Stage, *, was_running: bool) -> None:
+def count_miss(tally: RequestStats, seconds: float, stage: Stage, *, was_running: bool) -> None:
     """All of its time goes to the stage that it was found in, or the slowest models would seem idle."""
     _count_latencies(tally, [seconds])
     tally.missed += 1
@@ -56,26 +58,26 @@ def count_miss(tally: Tally, seconds: float, stage: Stage, *, was_running: bool)
         sums.wait += seconds * 1000
 
 
-def _count_latencies(tally: Tally, seconds: Sequence[float]) -> None:
+def _count_latencies(tally: RequestStats, seconds: Sequence[float]) -> None:
     for bucket, count in Counter([round(STEPS * math.log2(max(each, 1e-5))) for each in seconds]).items():
         tally.latencies[bucket] = tally.latencies.get(bucket, 0) + count
 
 
-def summarize(by_model: Iterable[Sequence[Second]], standing: Standing) -> Traffic:
+def summarize(by_model: Iterable[Sequence[AgedStats]], standing: PipelineLoad) -> TrafficOverview:
     """Of one model, or of several together."""
     answers = errors = 0.0
-    tallies, latencies = list[Tally](), Counter[int]()
+    tallies, latencies = list[RequestStats](), Counter[int]()
     for seconds in filter(None, by_model):
         # From its first request in the window, or a rate would take the whole window to show.
         span = min(int(max(each.age for each in seconds)) + 1, WINDOW_SECONDS)
-        answers += sum(each.tally.answers for each in seconds) / span
-        errors += sum(each.tally.errors for each in seconds) / span
-        tallies += [each.tally for each in seconds]
+        answers += sum(each.stats.answers for each in seconds) / span
+        errors += sum(each.stats.errors for each in seconds) / span
+        tallies += [each.stats for each in seconds]
     for tally in tallies:
         latencies.update(tally.latencies)
     flows = {stage: _flow(stage, tallies, standing) for stage in Stage}
-    blamed = slowest(flows, standing.running) if latencies or standing.lingers else None
-    return Traffic(
+    blamed = slowest(flows, standing.running) if latencies or standing.has_stalled else None
+    return TrafficOverview(
         requests_per_second=round(answers + errors, 2),
         errors_per_second=round(errors, 2),
         p50_ms=_percentile(latencies, 0.5),
@@ -85,11 +87,11 @@ def summarize(by_model: Iterable[Sequence[Second]], standing: Standing) -> Traff
     )
 
 
-def slowest(flows: Mapping[Stage, StageFlow], running: Mapping[Stage, int]) -> Stage | None:
+def slowest(flows: Mapping[Stage, StageTraffic], running: Mapping[Stage, int]) -> Stage | None:
     """By the time of answered items, or with none by where the others stand."""
 
     def at_fault_for_waits(stage: Stage) -> Stage:
-        return at_fault_for_waits(stage.following) if flows[stage].held_up and stage.following else stage
+        return at_fault_for_waits(stage.next_stage) if flows[stage].held_up and stage.next_stage else stage
 
     times, items = dict.fromkeys(Stage, 0.0), dict.fromkeys(Stage, 0.0)
     for stage, flow in flows.items():
@@ -100,7 +102,7 @@ def slowest(flows: Mapping[Stage, StageFlow], running: Mapping[Stage, int]) -> S
     return next((max(each, key=each.__getitem__) for each in (times, items) if any(each.values())), None)
 
 
-def _flow(stage: Stage, tallies: Sequence[Tally], standing: Standing) -> StageFlow:
+def _flow(stage: Stage, tallies: Sequence[RequestStats], standing: PipelineLoad) -> StageTraffic:
     timed, missed = sum(each.timed for each in tallies), sum(each.missed for each in tallies)
     position = list(Stage).index(stage)
     sums = [each.stages[position] for each in tallies]
@@ -109,16 +111,17 @@ def _flow(stage: Stage, tallies: Sequence[Tally], standing: Standing) -> StageFl
     def mean(total: float, count: int) -> float | None:
         return round(total / count, 2) if count else None
 
-    return StageFlow(
+    return StageTraffic(
         queued=standing.queued.get(stage, 0),
         wait_ms=mean(wait, timed + missed),
         work_ms=mean(sum(each.work for each in sums), timed + missed),
-        batch=mean(sum(each.group for each in sums), timed),
-        held_up=stage in standing.held_up or is_mostly_held_up(wait, sum(each.held_up for each in sums)),
+        batch=mean(sum(each.batch_size for each in sums), timed),
+        held_up=stage in standing.backpressured
+        or is_mostly_backpressure(wait, sum(each.backpressure_wait for each in sums)),
     )
 
 
-def is_mostly_held_up(wait: float, held_up: float) -> bool:
+def is_mostly_backpressure(wait: float, held_up: float) -> bool:
     return held_up > wait / 2
 
 

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 """Whatever is logged while it is set carries it, by a model's own code too."""
 
-CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 """What ends a line, steers a terminal or reverses the direction of text, and bytes that were no text."""
 
 _QUOTES_INPUT = "quotes_input"
@@ -82,7 +82,7 @@ def _without_texts(error: BaseException) -> list[str]:
 
 
 def _escaped(text: str) -> str:
-    return CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
+    return CONTROL_CHARACTERS.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def configure(role: str, level: str, format: str = "text") -> None:
@@ -95,7 +95,7 @@ def configure(role: str, level: str, format: str = "text") -> None:
         logging.getLogger(package).setLevel(level.upper())
 
 
-class Trouble:
+class SuppressAndLogOnce:
     """Wraps each pass of a loop that must go on. A failure is logged once, and so is its end."""
 
     def __init__(self, what: str) -> None:

@@ -9,24 +9,24 @@ from typing import Any, NamedTuple
 import msgspec
 import redis
 
-from batchyard.broker import wire
+from batchyard.broker import connection
 from batchyard.broker.links import Link
 from batchyard.errors import BrokerUnavailable, LoadError
 from batchyard.messages import (
     Blame,
-    Elsewhere,
-    Order,
+    LoadCommand,
+    OtherDomains,
     Payload,
+    ProcessReport,
     Queue,
+    QueueEntry,
+    QueueHead,
     Reply,
-    Report,
     Revision,
     Stage,
-    Ticket,
-    Waiting,
 )
 
-ALIVE_MS = 10_000
+REPORT_TTL_MS = 10_000
 """How long a process's last report stands."""
 SCRIPT_BYTES = 64 * 2**20
 """Results go in parts, since Redis drops a client whose one command passes 1 GiB."""
@@ -34,78 +34,78 @@ SCRIPT_BYTES = 64 * 2**20
 _payloads = msgspec.msgpack.Decoder(Payload)
 
 
-class Snapshot(NamedTuple):
+class QueueSnapshot(NamedTuple):
     now: float
     """On our monotonic clock, as the times of `queues` are."""
-    queues: list[Waiting]
-    ahead: dict[Queue, int]
+    queues: list[QueueHead]
+    downstream_bytes: dict[Queue, int]
     """The bytes of tensors in each queue of the following stage that our place feeds."""
-    lengths_ahead: dict[Queue, int]
-    neighbours: int
+    downstream_lengths: dict[Queue, int]
+    local_consumers: int
     """The processes of the following stage that share our shared-memory folder, and want tensors."""
-    version: str | None
-    has_orders: bool
+    registry_version: str | None
+    has_commands: bool
 
 
-class Claimed(NamedTuple):
+class ClaimedItem(NamedTuple):
     item: str
     payload: Payload
     waited_ms: int
-    neighbours: int
+    local_consumers: int
     """As in a snapshot, but at the moment of the claim."""
 
 
-class Beat(NamedTuple):
-    version: str | None
+class HeartbeatReply(NamedTuple):
+    registry_version: str | None
     """The registry's."""
-    orders: list[Order]
+    commands: list[LoadCommand]
     has_work: bool
     """Items wait for this process, or it holds some."""
-    elsewhere: Elsewhere
+    other_domains: OtherDomains
 
 
-class Debt(NamedTuple):
+class DrainStatus(NamedTuple):
     """The items that only a process which is stopping can read."""
 
-    are_waiting: bool
-    may_come: set[str]
+    has_queued: bool
+    incoming: set[str]
     """Those that the preceding stage holds at this place."""
 
 
-class Onward(NamedTuple):
+class ForwardedItem(NamedTuple):
     """An item on its way to a queue of the following stage. It keeps its priority and its deadline."""
 
-    ticket: Ticket
+    entry: QueueEntry
     queue: Queue
     payload: Payload
 
 
-class Work:
+class StageClient:
     """One process's access to one stage of one pool. Threads may share it."""
 
     def __init__(
         self, url: str, password: str | None, pool: str, stage: Stage, place: str, process: str
     ) -> None:
-        self._redis = wire.connect(redis.Redis, url, password)
+        self._redis = connection.connect(redis.Redis, url, password)
         self._link = Link(self._redis)
-        self.pool, self.stage, self.place, self.process = pool, stage, place, process
-        self._following = stage.following or ""
-        self._preceding = next((each for each in Stage if each.following is stage), "")
+        self.pool, self.stage, self.shm_domain, self.process = pool, stage, place, process
+        self._following = stage.next_stage or ""
+        self._preceding = next((each for each in Stage if each.next_stage is stage), "")
         self._numbers, self._open, self._lock = itertools.count(1), set[int](), threading.Lock()
-        self.bell = wire.BELL.format(process=self.process)
+        self.wakeup_queue = connection.BELL.format(process=self.process)
         """The list on which a call arrives when there is news. To a Celery worker, it is its queue."""
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> QueueSnapshot:
         """The queues that this process can read. Until it claims, more work rings its bell."""
-        then, version, orders, neighbours, queues, ahead = self._run("snapshot", self._following)
+        then, version, orders, neighbours, queues, ahead = self._run("queue_snapshot", self._following)
         now = time.monotonic()
 
-        def read(name: bytes, length: int, ticket: bytes, since: bytes) -> Waiting:
+        def read(name: bytes, length: int, ticket: bytes, since: bytes) -> QueueHead:
             front = _read_ticket(ticket)
             times = (now + (each - then) / 1000 for each in (int(since), front.deadline))
-            return Waiting(_read_queue(name), length, front, *times)
+            return QueueHead(_read_queue(name), length, front, *times)
 
-        return Snapshot(
+        return QueueSnapshot(
             now,
             [read(*each) for each in queues],
             {_read_queue(name): int(nbytes) for name, nbytes, _ in ahead},
@@ -115,12 +115,14 @@ class Work:
             bool(orders),
         )
 
-    @wire.reaching_redis()
-    def tickets(self, waiting: Waiting, depth: int) -> list[Ticket]:
+    @connection.reaching_redis()
+    def peek(self, waiting: QueueHead, depth: int) -> list[QueueEntry]:
         """Those at the front of a queue, in their order of service. Never none, though they may be taken."""
         if min(depth, waiting.length) == 1:
             return [waiting.front]
-        key = wire.QUEUE.format(pool=self.pool, stage=self.stage, name=wire.queue_name(waiting.queue))
+        key = connection.QUEUE.format(
+            pool=self.pool, stage=self.stage, name=connection.queue_name(waiting.queue)
+        )
         tickets = self._link.call("ZRANGE", key, 0, depth - 1)
         return [_read_ticket(ticket) for ticket in tickets] or [waiting.front]
 
@@ -137,103 +139,112 @@ class Work:
         with self._lock:
             self._open.remove(number)
 
-    def claim(self, number: int, queue: Queue, tickets: Sequence[Ticket]) -> list[Claimed]:
+    def claim(self, number: int, queue: Queue, tickets: Sequence[QueueEntry]) -> list[ClaimedItem]:
         """The items that this process won. Others may have been quicker."""
         asked = (f"{t.item}:{t.size}:{t.nbytes}:{t.priority}:{t.deadline}" for t in tickets)
-        won = self._run("claim", self._preceding, self._following, number, wire.queue_name(queue), *asked)
-        return [Claimed(item.decode(), _payloads.decode(body), *rest) for item, body, *rest in won]
+        won = self._run(
+            "claim", self._preceding, self._following, number, connection.queue_name(queue), *asked
+        )
+        return [ClaimedItem(item.decode(), _payloads.decode(body), *rest) for item, body, *rest in won]
 
-    def advance(self, outcomes: Sequence[Onward | Reply]) -> list[str]:
+    def commit(self, outcomes: Sequence[ForwardedItem | Reply]) -> list[str]:
         """Lets go of claimed items, and returns those that no caller waits for any more."""
         abandoned, fields, nbytes = [], list[object](), 0
         for number, outcome in enumerate(outcomes, 1):
             if isinstance(outcome, Reply):
-                fields += [outcome.item, "", 0, 0, body := wire.encode(outcome)]
+                fields += [outcome.item, "", 0, 0, body := connection.encode(outcome)]
             else:
-                ticket, queue, body = outcome.ticket, outcome.queue, wire.encode(outcome.payload)
-                fields += [ticket.item, wire.queue_name(queue), ticket.size, ticket.nbytes, body]
+                ticket, queue, body = outcome.entry, outcome.queue, connection.encode(outcome.payload)
+                fields += [ticket.item, connection.queue_name(queue), ticket.size, ticket.nbytes, body]
             nbytes += len(body)
             if nbytes >= SCRIPT_BYTES or number == len(outcomes):
-                abandoned += self._run("advance", self._following, *fields)
+                abandoned += self._run("commit", self._following, *fields)
                 fields, nbytes = [], 0
         return [item.decode() for item in abandoned]
 
-    def emit(self, claim: int, items: Sequence[str], chunks: Sequence[Onward]) -> set[str]:
+    def emit_chunks(self, claim: int, items: Sequence[str], chunks: Sequence[ForwardedItem]) -> set[str]:
         """Sends on chunks of claimed items, and puts those under `claim`. Returns any no longer held."""
         fields, nbytes = list[object](), 0
         for each in chunks:
-            ticket, body = each.ticket, wire.encode(each.payload)
-            fields += [ticket.item, wire.queue_name(each.queue), ticket.size, ticket.nbytes, body]
+            ticket, body = each.entry, connection.encode(each.payload)
+            fields += [ticket.item, connection.queue_name(each.queue), ticket.size, ticket.nbytes, body]
             if (nbytes := nbytes + len(body)) >= SCRIPT_BYTES:
-                self._run("emit", self._following, claim, 0, *fields)
+                self._run("emit_chunks", self._following, claim, 0, *fields)
                 fields, nbytes = [], 0
-        gone = self._run("emit", self._following, claim, len(items), *items, *fields)
+        gone = self._run("emit_chunks", self._following, claim, len(items), *items, *fields)
         return {item.decode() for item in gone}
 
-    def put_back(self, items: Sequence[str]) -> None:
-        self._run("put_back", *items)
+    def requeue(self, items: Sequence[str]) -> None:
+        self._run("requeue", *items)
 
-    def beat(self, report: Report) -> Beat:
+    def heartbeat(self, report: ProcessReport) -> HeartbeatReply:
         """Says that this process is alive, and looks for lost items. Each order comes once."""
         with self._lock:
             holds, oldest = bool(self._open), min(self._open, default=next(self._numbers))
         version, orders, waits, *elsewhere = self._run(
-            "beat", wire.encode(report), ALIVE_MS, oldest, int(report.takes_more), self._following
+            "heartbeat",
+            connection.encode(report),
+            REPORT_TTL_MS,
+            oldest,
+            int(report.takes_more),
+            self._following,
         )
-        return Beat(
+        return HeartbeatReply(
             version.decode() if version else None,
-            [msgspec.msgpack.decode(order, type=Order) for order in orders],
+            [msgspec.msgpack.decode(order, type=LoadCommand) for order in orders],
             holds or bool(waits),
-            Elsewhere(*elsewhere),
+            OtherDomains(*elsewhere),
         )
 
-    @wire.reaching_redis()
-    def colleagues(self) -> list[Report]:
+    @connection.reaching_redis()
+    def peer_reports(self) -> list[ProcessReport]:
         """The reports of this stage's live processes, this one among them."""
-        survey = wire.read_survey(self._link.run("survey", self.pool, *Stage))
+        survey = connection.read_survey(self._link.run("pool_snapshot", self.pool, *Stage))
         return [report for report in survey.reports if report.stage is self.stage]
 
-    def retire(self) -> Debt:
+    def drain(self) -> DrainStatus:
         """From now on, the preceding stage sends nothing that only this process could read."""
-        waits, coming = self._run("retire", self._preceding)
-        return Debt(bool(waits), {item.decode() for item in coming})
+        waits, coming = self._run("drain", self._preceding)
+        return DrainStatus(bool(waits), {item.decode() for item in coming})
 
-    def leave(self) -> None:
-        self._run("leave", f"the {self.stage} process was stopped", Blame.NONE, "", Blame.NONE)
+    def deregister(self) -> None:
+        self._run("deregister", f"the {self.stage} process was stopped", Blame.NONE, "", Blame.NONE)
 
-    def ring(self) -> None:
-        self._run("ring")
+    def notify(self) -> None:
+        self._run("notify")
 
-    @wire.reaching_redis()
-    def wait(self, seconds: float = wire.BLOCK_SECONDS) -> bool:
+    @connection.reaching_redis()
+    def wait_for_wakeup(self, seconds: float = connection.BLOCK_SECONDS) -> bool:
         """Blocks until the bell rings, or for so long. Says whether it rang."""
-        return self._link.call("BRPOP", self.bell, seconds) is not None
+        return self._link.call("BRPOP", self.wakeup_queue, seconds) is not None
 
-    @wire.reaching_redis()
-    def registry(self) -> wire.Registry | None:
-        return wire.read_registry(self._redis.hmget(wire.REGISTRY, ["version", "models"]))
+    @connection.reaching_redis()
+    def read_registry(self) -> connection.PublishedRegistry | None:
+        return connection.read_registry(self._redis.hmget(connection.REGISTRY, ["version", "models"]))
 
-    def revision(self, id: str) -> Revision:
-        return msgspec.json.decode(self._get(wire.REVISION.format(id=id), f"revision {id}"), type=Revision)
+    def read_revision(self, id: str) -> Revision:
+        return msgspec.json.decode(
+            self._get(connection.REVISION.format(id=id), f"revision {id}"), type=Revision
+        )
 
-    def files(self, source: str) -> dict[str, bytes]:
+    def read_files(self, source: str) -> dict[str, bytes]:
         """Those of a pinned `configmap://` source."""
-        body = self._get(wire.FILES.format(source=source), source)
+        body = self._get(connection.FILES.format(source=source), source)
         return msgspec.msgpack.decode(body, type=dict[str, bytes])
 
-    @wire.reaching_redis()
-    def ended(self, items: list[str]) -> set[str]:
+    @connection.reaching_redis()
+    def finished_items(self, items: list[str]) -> set[str]:
         """Which of these items have been answered, cancelled or outlived by their deadline."""
         with self._redis.pipeline(transaction=False) as pipeline:
             for item in items:
-                pipeline.exists(wire.ITEM.format(id=item))
+                pipeline.exists(connection.ITEM.format(id=item))
             return {item for item, exists in zip(items, pipeline.execute(), strict=True) if not exists}
 
-    @wire.reaching_redis()
+    @connection.reaching_redis()
     def _get(self, key: str, what: str) -> Any:
         with self._redis.pipeline(transaction=False) as pipeline:  # a full Redis refuses transactions
             pipeline.get(key)
-            pipeline.exists(wire.REGISTRY)
+            pipeline.exists(connection.REGISTRY)
             body, is_published = pipeline.execute()
         if body is None and not is_published:
             raise BrokerUnavailable("Redis has lost the registry, and it has not been put back yet")
@@ -241,15 +252,15 @@ class Work:
             raise LoadError(f"{what} is no longer in the registry")
         return body
 
-    @wire.reaching_redis()
+    @connection.reaching_redis()
     def _run(self, script: str, *arguments: Any) -> Any:
-        return self._link.run(script, self.pool, self.stage, self.place, self.process, *arguments)
+        return self._link.run(script, self.pool, self.stage, self.shm_domain, self.process, *arguments)
 
 
 def _read_queue(name: bytes) -> Queue:
     return Queue(*name.decode().split("/", 2))
 
 
-def _read_ticket(text: bytes) -> Ticket:
+def _read_ticket(text: bytes) -> QueueEntry:
     item, size, nbytes, priority, deadline = text.split(b":")
-    return Ticket(item.decode(), int(size), int(nbytes), int(priority), int(deadline))
+    return QueueEntry(item.decode(), int(size), int(nbytes), int(priority), int(deadline))

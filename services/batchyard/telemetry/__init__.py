@@ -1,0 +1,1 @@
+"""Logs, metrics, traces and status, as far as several programs share them."""
