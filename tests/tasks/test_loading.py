@@ -145,7 +145,7 @@ for folder in sys.argv[1:]:
     assert load_processor(fetch(revision, Settings(), None, weights=True)).postprocess(Request(None), outputs)
 assert not {"torch", "transformers", "onnxruntime"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script, *folders], resolve=True)
+    subprocess.run([sys.executable, "-c", script, *folders], check=True)
 
 
 def test_first_loads_that_overlap_on_threads_all_succeed(tmp_path):
@@ -163,4 +163,4 @@ def load(folder):
 sizes = list(ThreadPoolExecutor(6).map(load, sys.argv[1:] * 2))
 assert all(sizes) and sizes[:3] == sizes[3:]
 """
-    subprocess.run([sys.executable, "-c", script, *folders], resolve=True, cwd=Path(__file__).parents[2])
+    subprocess.run([sys.executable, "-c", script, *folders], check=True, cwd=Path(__file__).parents[2])

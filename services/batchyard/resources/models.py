@@ -4,12 +4,13 @@
 # ruff: noqa: RUF012
 
 import re
-from typing import Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from batchyard.resources.base import NAME_LENGTH, NAME_PATTERN, Object, Spec
 from batchyard.resources.pools import PoolSpec
+from batchyard.tasks.catalog import TASKS
 
 SECRET_PATTERN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
 SOURCE_PATTERN = (
@@ -24,18 +25,10 @@ INT8_RULE = "precision int8 runs on ONNX Runtime and a CPU: use engine auto or o
 CUSTOM_RULE = "engine and precision apply to built-in tasks: a custom model chooses its own"
 POOL_RULE = "give either pool or dedicatedPool, not both"
 
-Task = Literal[
-    "feature-extraction",
-    "sentence-similarity",
-    "text-classification",
-    "token-classification",
-    "text-ranking",
-    "image-classification",
-    "image-feature-extraction",
-    "zero-shot-image-classification",
-    "object-detection",
-    "automatic-speech-recognition",
-]
+if TYPE_CHECKING:
+    TaskName = str
+else:
+    TaskName = Literal[tuple(TASKS)]
 ClassName = Annotated[str, Field(pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$")]
 Alias = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.:/-]*$", max_length=253)]
 
@@ -63,7 +56,7 @@ class ModelSpec(Spec):
     """hf://ORG/NAME[@REF], s3://BUCKET/PATH, pvc://CLAIM/PATH, configmap://NAME or file://PATH."""
     revision: str = ""
     """Any text. Changing it reads the source again."""
-    task: Task | None = None
+    task: TaskName | None = None
     """Hugging Face's name for the task. Detected from the checkpoint if left out."""
     aliases: list[Alias] = []
     """Other names that callers may use."""

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from batchyard.errors import SetupError
 from batchyard.resources.base import NAME_LENGTH, NAME_PATTERN, NAME_RULE, Spec
-from batchyard.resources.models import ModelSpec, Task, config_map_of, pvc_of
+from batchyard.resources.models import ModelSpec, config_map_of, pvc_of
 from batchyard.resources.pools import InferSpec, PoolSpec, WorkerSpec
 
 __all__ = [
@@ -23,7 +23,6 @@ __all__ = [
     "InferSpec",
     "ModelSpec",
     "PoolSpec",
-    "Task",
     "WorkerSpec",
     "config_map_of",
     "parse_model",

@@ -20,10 +20,10 @@ from batchyard.sources.remote import ReadFiles as ReadFiles
 from batchyard.sources.store import DiskStore
 from batchyard.system import hardware
 from batchyard.tasks.base.processor import BuiltinProcessor
-from batchyard.tasks.catalog import DECIDING_FILES, Task, decide, detect
 from batchyard.tasks.checkpoints.remote_code import refuse_external_code
 from batchyard.tasks.custom import classes
 from batchyard.tasks.custom.raw import RawProcessor
+from batchyard.tasks.detection import CONFIG_FILES, DetectedTask, detect, detect_from_files
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ class FetchedRevision:
 def resolve(draft: Revision, settings: Settings, read_files: ReadFiles) -> SourceResolution:
     """Pins the source, and reads just enough of it to know its task. Raises LoadError."""
     sources = SourceFetcher(_store(settings), settings.claims_dir, read_files)
-    names = () if draft.custom else DECIDING_FILES
+    names = () if draft.custom else CONFIG_FILES
     source, files = sources.inspect(draft.source, _need(draft, weights=False), names)
     if draft.custom:
         return SourceResolution(source, draft.task)
-    task = decide(files, draft.task)
+    task = detect_from_files(files, draft.task)
     return SourceResolution(source, task.name, task.embeds)
 
 
@@ -138,7 +138,7 @@ def _is_cpu_by_choice(asked: str, engine: str) -> bool:
     return asked == "cpu" or (asked == "auto" and engine == "onnx")
 
 
-def _vet(revision: Revision, path: Path) -> Task:
+def _vet(revision: Revision, path: Path) -> DetectedTask:
     """Raises LoadError for all that a checkpoint's small files show to be wrong."""
     task = detect(path, revision.task)
     task.processor(Context(path), revision.trust_remote_code)  # it reads the configuration, and may refuse it
@@ -157,7 +157,9 @@ def _store(settings: Settings) -> DiskStore:
     return DiskStore(settings.cache_dir.absolute(), int(settings.max_downloads or 0) or None)
 
 
-def _plan(revision: Revision, task: Task, path: Path, device: str, settings: Settings) -> EngineConfig:
+def _plan(
+    revision: Revision, task: DetectedTask, path: Path, device: str, settings: Settings
+) -> EngineConfig:
     return EngineConfig(
         revision.model,
         Recipe(task.model.networks, path, revision.trust_remote_code, ("batchyard.tasks.networks",)),

@@ -16,17 +16,6 @@ from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.media.decode_audio import read_audio
 from batchyard.tasks.text.tokenizer import load_tokenizer
 
-FAMILIES = (
-    "wav2vec2",
-    "wav2vec2-conformer",
-    "hubert",
-    "wavlm",
-    "data2vec-audio",
-    "unispeech",
-    "unispeech-sat",
-    "sew",
-    "sew-d",
-)
 WINDOW_SECONDS = 30
 MARGINS = 6
 """A window is this many times as long as each end of it that is heard only for context."""

@@ -5,6 +5,34 @@ from typing import Any
 
 from batchyard.tasks.base.processor import BuiltinProcessor
 from batchyard.tasks.checkpoints.remote_code import pretrained_options
+from batchyard.tasks.descriptor import AUDIO, Implementation, SampleRequest, Task
+
+TASK = Task(
+    name="automatic-speech-recognition",
+    architecture="ForCTC|WhisperForConditionalGeneration",
+    implementations=(
+        Implementation(
+            "audio.whisper:WhisperProcessor", "audio.whisper:WhisperModel", model_types=("whisper",)
+        ),
+        Implementation(
+            "audio.ctc:CtcProcessor",
+            "audio.ctc:CtcModel",
+            model_types=(
+                "wav2vec2",
+                "wav2vec2-conformer",
+                "hubert",
+                "wavlm",
+                "data2vec-audio",
+                "unispeech",
+                "unispeech-sat",
+                "sew",
+                "sew-d",
+            ),
+        ),
+    ),
+    inputs=(AUDIO,),
+    sample=SampleRequest(file="speech.wav"),
+)
 
 
 class AudioProcessor(BuiltinProcessor):

@@ -14,10 +14,26 @@ from batchyard.errors import InvalidInput
 from batchyard.tasks.base import labels
 from batchyard.tasks.base.batching import Rows
 from batchyard.tasks.base.model import BuiltinModel
-from batchyard.tasks.base.parameters import check_names, read_choice, read_count
+from batchyard.tasks.base.parameters import check_names
 from batchyard.tasks.checkpoints.config import read_config
+from batchyard.tasks.descriptor import TEXT, TEXT_PAIR, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_text import read_text
 from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, TextProcessor
+
+TASK = Task(
+    name="text-classification",
+    architecture="ForSequenceClassification",
+    implementations=(
+        Implementation(
+            "text.classification:TextClassificationProcessor",
+            "text.classification:TextClassificationModel",
+            families=("text",),
+        ),
+    ),
+    inputs=(TEXT, TEXT_PAIR),
+    answers_in_list=True,
+    sample=SampleRequest("Hello, world"),
+)
 
 _PAIR = '{"text": "…", "text_pair": "…"}'
 _UNPADDABLE = ("xlnet", "fnet", "convbert", "funnel")
@@ -33,7 +49,7 @@ class TextClassificationProcessor(TextProcessor):
         check_names(request.parameters, (*labels.PARAMETERS, *TRUNCATION_PARAMETERS))
         labels.check(request.parameters)
         sent = request.inputs
-        texts = _read_pair(sent) if isinstance(sent, dict | list) else [read_text(sent)]
+        texts = read_pair(sent) if isinstance(sent, dict | list) else [read_text(sent)]
         return self.tokens(request, *texts)
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
@@ -43,22 +59,6 @@ class TextClassificationProcessor(TextProcessor):
         encoding = self.tokenizer.in_full(request, *texts)
         names = (name for name in ("input_ids", "token_type_ids") if name in encoding)
         return {name: np.array(encoding[name][0], np.int32) for name in names}
-
-
-class RankingProcessor(TextClassificationProcessor):
-    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
-        check_names(request.parameters, ("function_to_apply", "max_tokens_per_doc", *TRUNCATION_PARAMETERS))
-        read_choice(request.parameters, "function_to_apply", ("sigmoid", "none"))
-        query, document = _read_pair(request.inputs)
-        if most := read_count(request.parameters, "max_tokens_per_doc"):
-            document = self.tokenizer.start_of(document, most)
-        return self.tokens(request, query, document)
-
-    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
-        logits = outputs["logits"].astype(np.float64)
-        # With several labels, the last means relevant. These odds are what softmax would give it.
-        odds = logits[-1] - (np.logaddexp.reduce(logits[:-1]) if len(logits) > 1 else 0)
-        return float(labels.FUNCTIONS[request.parameters.get("function_to_apply") or "sigmoid"](odds))
 
 
 class TextClassificationModel(BuiltinModel):
@@ -83,7 +83,7 @@ class TextClassificationModel(BuiltinModel):
         return [next(answers[count]) for count in ends]
 
 
-def _read_pair(sent: object) -> list[str]:
+def read_pair(sent: object) -> list[str]:
     if isinstance(sent, dict) and sent.keys() == {"text", "text_pair"}:
         sent = [sent["text"], sent["text_pair"]]
     if not (isinstance(sent, list) and len(sent) == 2 and all(isinstance(each, str) for each in sent)):

@@ -15,9 +15,30 @@ from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.base.parameters import check_names, read_choice
 from batchyard.tasks.base.processor import BuiltinProcessor
 from batchyard.tasks.checkpoints import sentence_config
+from batchyard.tasks.descriptor import IMAGE_WITH_LABELS, SENTENCES, TEXT, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_text import read_text
 from batchyard.tasks.text import similarity
 from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, Tokenizer
+
+TASK = Task(
+    name="feature-extraction",
+    implementations=(
+        Implementation(
+            "text.embedding:TextEmbeddingProcessor",
+            "text.embedding:TextEmbeddingModel",
+            families=("sentence-transformers", "text"),
+            embeds=("text",),
+        ),
+        Implementation(
+            "vision.clip:ClipProcessor",
+            "vision.clip:ClipModel",
+            model_types=("clip", "siglip"),
+            embeds=("text", "image"),
+        ),
+    ),
+    inputs=(TEXT, SENTENCES, IMAGE_WITH_LABELS),
+    sample=SampleRequest("Hello, world"),
+)
 
 
 class TextEmbeddingProcessor(BuiltinProcessor):

@@ -8,6 +8,21 @@ from numpy.typing import NDArray
 from batchyard.errors import InvalidInput
 from batchyard.tasks.base.parameters import read_strings
 from batchyard.tasks.base.vectors import unit
+from batchyard.tasks.descriptor import SENTENCES, TEXT, Implementation, SampleRequest, Task
+
+TASK = Task(
+    name="sentence-similarity",
+    implementations=(
+        Implementation(
+            "text.embedding:TextEmbeddingProcessor",
+            "text.embedding:TextEmbeddingModel",
+            families=("sentence-transformers", "text"),
+            embeds=("text",),
+        ),
+    ),
+    inputs=(SENTENCES, TEXT),
+    sample=SampleRequest({"source_sentence": "a cat", "sentences": ["a kitten"]}),
+)
 
 _FIELDS = {"source_sentence", "sentences"}
 

@@ -14,11 +14,27 @@ from batchyard.errors import InvalidInput, LoadError
 from batchyard.tasks.base.batching import Rows, join_rows
 from batchyard.tasks.base.labels import Labels, softmax
 from batchyard.tasks.base.parameters import check_names, read_choice, read_flag, read_strings
+from batchyard.tasks.descriptor import TEXT, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_text import read_text
 from batchyard.tasks.text import entities
 from batchyard.tasks.text.classification import TextClassificationModel
 from batchyard.tasks.text.entities import Token
 from batchyard.tasks.text.tokenizer import TextProcessor
+
+TASK = Task(
+    name="token-classification",
+    architecture="ForTokenClassification",
+    implementations=(
+        Implementation(
+            "text.token_classification:TokenClassificationProcessor",
+            "text.token_classification:TokenClassificationModel",
+            families=("text",),
+        ),
+    ),
+    inputs=(TEXT,),
+    answer="spans",
+    sample=SampleRequest("Ada Lovelace lived in London"),
+)
 
 MAX_CHARACTERS = 100_000
 """Of a text that is read in overlapping windows."""

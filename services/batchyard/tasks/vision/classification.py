@@ -9,8 +9,24 @@ from batchyard.authoring import Context, Request
 from batchyard.tasks.base import labels
 from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.base.parameters import check_names
+from batchyard.tasks.descriptor import IMAGE, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_image import read_image
 from batchyard.tasks.vision.features import VisionProcessor
+
+TASK = Task(
+    name="image-classification",
+    architecture="ForImageClassification",
+    implementations=(
+        Implementation(
+            "vision.classification:ImageClassificationProcessor",
+            "vision.classification:ImageClassificationModel",
+            families=("image",),
+            model_types=("clip", "siglip"),
+        ),
+    ),
+    inputs=(IMAGE,),
+    sample=SampleRequest(file="photo.jpg"),
+)
 
 
 class ImageClassificationProcessor(VisionProcessor):

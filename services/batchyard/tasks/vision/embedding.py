@@ -9,8 +9,29 @@ from batchyard.authoring import Request
 from batchyard.tasks.base import vectors
 from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.base.parameters import check_names
+from batchyard.tasks.descriptor import IMAGE, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_image import read_image
 from batchyard.tasks.vision.features import VisionProcessor
+
+TASK = Task(
+    name="image-feature-extraction",
+    implementations=(
+        Implementation(
+            "vision.embedding:ImageEmbeddingProcessor",
+            "vision.embedding:ImageEmbeddingModel",
+            families=("image",),
+            embeds=("image",),
+        ),
+        Implementation(
+            "vision.clip:ClipImageProcessor",
+            "vision.clip:ClipModel",
+            model_types=("clip", "siglip"),
+            embeds=("image",),
+        ),
+    ),
+    inputs=(IMAGE,),
+    sample=SampleRequest(file="photo.jpg"),
+)
 
 
 class ImageEmbeddingProcessor(VisionProcessor):

@@ -11,20 +11,40 @@ from batchyard.tasks.base.labels import Labels, sigmoid, softmax
 from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.base.parameters import check_names, read_fraction
 from batchyard.tasks.checkpoints.config import read_config
+from batchyard.tasks.descriptor import IMAGE, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_image import read_sized_image
 from batchyard.tasks.vision.features import VisionProcessor
 
-_ONE_LABEL_A_BOX = ("detr", "table-transformer", "yolos")
-"""Their last class stands for no object."""
-_MOST_FOUND = {
-    "conditional_detr": 100,
-    "deformable_detr": 100,
-    "rt_detr": None,
-    "rt_detr_v2": None,
-    "d_fine": None,
-}
-"""These score each label of each box on its own, and keep the best. None: as many as there are boxes."""
-FAMILIES = (*_ONE_LABEL_A_BOX, *_MOST_FOUND)
+TASK = Task(
+    name="object-detection",
+    architecture="ForObjectDetection",
+    implementations=(
+        Implementation(
+            "vision.object_detection:ObjectDetectionProcessor",
+            "vision.object_detection:ObjectDetectionModel",
+            model_types=(
+                "detr",
+                "table-transformer",
+                "yolos",
+                "conditional_detr",
+                "deformable_detr",
+                "rt_detr",
+                "rt_detr_v2",
+                "d_fine",
+            ),
+        ),
+    ),
+    inputs=(IMAGE,),
+    sample=SampleRequest(file="photo.jpg"),
+)
+
+_ONE_LABEL_PER_BOX = ("detr", "table-transformer", "yolos")
+"""These model types give each box one label, and their last class means that there is no object.
+
+The others score each label of each box on its own, and keep the best candidates.
+"""
+_MAX_CANDIDATES = {"conditional_detr": 100, "deformable_detr": 100}
+"""How many candidates these model types keep. The others keep as many as they have boxes."""
 _USUAL_THRESHOLD = 0.5
 
 
@@ -57,10 +77,10 @@ class ObjectDetectionProcessor(VisionProcessor):
 
     def _candidates(self, logits: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
         """Boxes, labels and scores."""
-        if self._family in _ONE_LABEL_A_BOX:
+        if self._family in _ONE_LABEL_PER_BOX:
             scores = softmax(logits)[:, :-1]
             return np.arange(len(scores)), scores.argmax(1), scores.max(1)
-        best = np.argsort(-logits, axis=None, kind="stable")[: _MOST_FOUND[self._family] or len(logits)]
+        best = np.argsort(-logits, axis=None, kind="stable")[: _MAX_CANDIDATES.get(self._family, len(logits))]
         boxes, labels = np.unravel_index(best, logits.shape)
         return boxes, labels, sigmoid(logits[boxes, labels])
 

@@ -9,6 +9,18 @@ from numpy.typing import NDArray
 from batchyard.errors import InvalidInput
 from batchyard.tasks.base.labels import sigmoid, softmax
 from batchyard.tasks.base.parameters import read_strings
+from batchyard.tasks.descriptor import IMAGE_WITH_LABELS, TEXT, Implementation, SampleRequest, Task
+
+TASK = Task(
+    name="zero-shot-image-classification",
+    implementations=(
+        Implementation(
+            "vision.clip:ZeroShotProcessor", "vision.clip:ClipModel", model_types=("clip", "siglip")
+        ),
+    ),
+    inputs=(IMAGE_WITH_LABELS, TEXT),
+    sample=SampleRequest(file="photo.jpg", parameters={"candidate_labels": ["cat", "dog"]}),
+)
 
 PARAMETERS = ("candidate_labels", "hypothesis_template")
 

@@ -5,11 +5,12 @@ import { ask } from "./gateway.js";
 import { askForKey, keyWasAccepted, onNewKey } from "./keyform.js";
 import { onTry, showOverview } from "./live/view.js";
 import { poll } from "./polling.js";
-import { chooseModel, offerModels } from "./trial/panel.js";
+import { chooseModel, hasCatalog, offerModels, setCatalog } from "./trial/panel.js";
 
 let lastAnswered = null;
 
 async function refresh(signal) {
+  if (!hasCatalog()) setCatalog(await (await ask("console/tasks.json", { signal })).json());
   const overview = await (await ask("status", { signal })).json();
   lastAnswered = new Date();
   keyWasAccepted(modelsOf(overview).map((model) => model.name));

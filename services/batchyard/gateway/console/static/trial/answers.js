@@ -9,9 +9,12 @@ const MOST_BARS = 96;
 const MOST_CHARACTERS = 100_000;
 const COLOURS = 6;
 
-/** `media` shows the picture or the recording that was sent, if one was. */
-export function drawAnswer(answer, inputs, media) {
-  const drawn = drawing(answer, inputs);
+/**
+ * Returns the elements that show an answer. `media` shows the image or recording that was sent, if any.
+ * `spanned` is the text that the answer points into, if the task's descriptor says that it answers with spans.
+ */
+export function drawAnswer(answer, inputs, media, spanned) {
+  const drawn = drawing(answer, inputs) ?? spans(answer, spanned);
   return [
     media &&
       el("div.media", media, isListOf(answer, isBox) && media.naturalWidth > 0 && boxes(answer, media)),
@@ -33,7 +36,7 @@ function drawing(answer, inputs) {
   if (answer?.length === 1 && isListOf(answer[0], isLabel)) return scores(answer[0]);
   if (isNumber(answer)) return scores([{ label: "score", score: answer }]);
   if (textOf(answer) !== undefined) return el("p.text", textOf(answer));
-  if (Array.isArray(answer) && !answer.length) return el("p.hint", "The model found nothing.");
+  if (Array.isArray(answer) && !answer.length) return nothing();
   return null;
 }
 
@@ -42,7 +45,8 @@ const isNumber = (value) => typeof value === "number";
 const isLabel = (value) => typeof value?.label === "string" && isNumber(value.score);
 const isBox = (value) =>
   isLabel(value) && ["xmin", "ymin", "xmax", "ymax"].every((edge) => isNumber(value.box?.[edge]));
-const isEntity = (value) => typeof kindOf(value) === "string" && isNumber(value.start) && isNumber(value.end);
+const isSpan = (value) => isNumber(value?.start) && isNumber(value.end);
+const isEntity = (value) => typeof kindOf(value) === "string" && isSpan(value);
 const kindOf = (entity) => entity?.entity_group ?? entity?.entity;
 const textOf = (value) =>
   [value, value?.text, value?.text_output, value?.generated_text].find((each) => typeof each === "string");
@@ -80,6 +84,20 @@ function boxes(found, { naturalWidth: width, naturalHeight: height }) {
     return el("span.box", { style, "data-colour": colour(label) }, el("span", label));
   });
 }
+
+/** Marks each span in the text with its score. Where spans overlap, the one that is listed first is shown. */
+function spans(answer, text) {
+  const found = [answer].flat();
+  if (text === undefined || !isListOf(found, (each) => isSpan(each) && isNumber(each.score))) return null;
+  const shown = [];
+  for (const { start, end, score } of found) {
+    const overlaps = shown.some((other) => start < other.end && other.start < end);
+    if (start < end && !overlaps) shown.push({ start, end, entity: score.toFixed(3) });
+  }
+  return shown.length ? entities(shown, text) : nothing();
+}
+
+const nothing = () => el("p.hint", "The model found nothing.");
 
 function entities(found, text) {
   const colour = palette(found.map(kindOf));

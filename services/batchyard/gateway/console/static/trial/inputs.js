@@ -1,47 +1,28 @@
-// What each task takes, and how the form's values become a request.
+// Turns the form's values into a request. The kinds of input come from the tasks' descriptors
+// (tasks/descriptor.py), so this file names no task.
 
-const KINDS_OF_TASK = {
-  "feature-extraction": ["text", "sentences", "picture"],
-  "sentence-similarity": ["sentences", "text"],
-  "text-classification": ["text", "pair"],
-  "text-ranking": ["pair"],
-  "token-classification": ["text"],
-  "image-classification": ["picture"],
-  "image-feature-extraction": ["picture"],
-  "zero-shot-image-classification": ["picture", "text"],
-  "object-detection": ["picture"],
-  "automatic-speech-recognition": ["audio"],
-};
-const TAKE_LABELS = ["feature-extraction", "zero-shot-image-classification"];
+/** Every model can be sent JSON. Its control is in index.html, and the other kinds' controls are generated. */
+export const JSON_KIND = { label: "JSON", fields: [{ label: "JSON", control: "json" }], parameters: [] };
 
-/** The fields that each kind of input shows, and the `inputs` that it makes of them. */
-const KINDS = {
-  text: { fields: ["text"], inputs: ({ text }) => text },
-  pair: { fields: ["text", "pair"], inputs: ({ text, pair }) => ({ text, text_pair: pair }) },
-  sentences: {
-    fields: ["text", "sentences"],
-    inputs: ({ text, sentences }) => ({ source_sentence: text, sentences: split(sentences, "\n") }),
-  },
-  picture: { fields: ["picture"], inputs: ({ picture }) => picture },
-  audio: { fields: ["audio"], inputs: ({ audio }) => audio },
-  json: { fields: ["json"], inputs: ({ json }) => parse(json, "The inputs") },
-};
+/** Returns the name of a field's control in the form. */
+export const controlName = (field) => `field ${field.label}`;
 
-/** The likeliest comes first. A custom model may take anything. */
-export const kindsFor = ({ task }) => [...(KINDS_OF_TASK[task] ?? ["text", "picture", "audio"]), "json"];
-
-export function fieldsFor({ task, streams, state }, kind) {
-  const isCustom = !(task in KINDS_OF_TASK);
-  const isUpload = kind === "picture" || kind === "audio"; // a form cannot ask for a stream
-  const takesLabels = kind === "picture" && (isCustom || TAKE_LABELS.includes(task));
-  const mayStream = !isUpload && (streams || (isCustom && state !== "loaded"));
-  return [...KINDS[kind].fields, takesLabels && "labels", mayStream && "stream"].filter(Boolean);
+/** Returns the names of the controls to show for one kind of input. `task` is undefined for a custom model. */
+export function controlsFor({ streams, state }, task, kind) {
+  const isUpload = kind.fields.some(({ control }) => control === "image" || control === "audio");
+  // An upload cannot ask for a stream. Whether a custom model streams is known only once it is loaded.
+  const mayStream = !isUpload && (streams || (!task && state !== "loaded"));
+  const names = [...kind.fields, ...kind.parameters].map(controlName);
+  return mayStream ? [...names, "stream"] : names;
 }
 
-/** The `inputs`, and the `headers` and `body` that carry them. It throws if the values make no request. */
-export function requestOf(values) {
-  const inputs = KINDS[values.kind].inputs(values);
-  const parameters = parametersOf(values);
+/** Returns the `inputs`, with the `headers` and `body` that carry them. Throws if the values are not valid. */
+export function buildRequest(kind, values) {
+  const read = (fields) => fields.map((field) => [field.key, readValue(field, values[controlName(field)])]);
+  const parts = read(kind.fields);
+  const inputs = kind.fields[0].key ? Object.fromEntries(parts) : parts[0][1];
+  const filledIn = read(kind.parameters).filter(([, value]) => value.length);
+  const parameters = { ...parseParameters(values.parameters), ...Object.fromEntries(filledIn) };
   if (inputs instanceof File) {
     const body = new FormData();
     body.set("file", inputs);
@@ -52,24 +33,36 @@ export function requestOf(values) {
   return { inputs, body, headers: { "Content-Type": "application/json" } };
 }
 
-function parametersOf({ parameters, labels = "" }) {
-  const given = parameters.trim() ? parse(parameters, "The parameters") : {};
+/** Returns the text that the task's answers point into, if they are spans: the last text of the input. */
+export function spannedText(task, inputs) {
+  if (task?.answer !== "spans") return undefined;
+  const text = typeof inputs === "string" ? inputs : inputs?.[task.inputs[0].fields.at(-1).key];
+  return typeof text === "string" ? text : undefined;
+}
+
+function readValue({ control }, value) {
+  if (control === "lines") return split(value, "\n");
+  if (control === "comma-list") return split(value, ",");
+  return control === "json" ? parse(value, "The inputs") : value;
+}
+
+function parseParameters(text) {
+  const given = text.trim() ? parse(text, "The parameters") : {};
   if (given?.constructor !== Object)
     throw new Error('The parameters must be a JSON object, such as {"top_k": 3}');
-  const candidates = split(labels, ",");
-  return candidates.length ? { ...given, candidate_labels: candidates } : given;
+  return given;
 }
 
 function parse(text, what) {
   try {
-    return JSON.parse(text, asTyped);
+    return JSON.parse(text, keepNumberAsTyped);
   } catch (error) {
     throw new Error(`${what} are not JSON: ${error.message}`);
   }
 }
 
-/** JavaScript would send 1.0 as 1, and round a long integer. */
-const asTyped = (_, value, context) =>
+/** Keeps a number's exact digits. JavaScript would otherwise send 1.0 as 1, and round a long integer. */
+const keepNumberAsTyped = (_, value, context) =>
   typeof value === "number" && JSON.rawJSON ? JSON.rawJSON(context.source) : value;
 
 const split = (text, separator) =>

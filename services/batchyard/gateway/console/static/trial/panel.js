@@ -1,17 +1,45 @@
-// The form of "Try it": fits its fields to the chosen model, and starts and stops trials.
+// The "Try it" form. It shows the controls that suit the chosen model, and starts and stops trials.
+// A trial is one request that is sent from this form.
 
 import { byId, el, patch, say } from "../dom.js";
 import { byName } from "../live/ranking.js";
-import { fieldsFor, kindsFor } from "./inputs.js";
+import { JSON_KIND, controlName, controlsFor } from "./inputs.js";
 import { clear, run } from "./run.js";
 
+/** The tag and the attributes for each value of `FormField.control` in tasks/descriptor.py. */
+const CONTROLS = {
+  text: ["textarea", { rows: 3 }],
+  lines: ["textarea", { rows: 3, required: "" }],
+  "comma-list": ["input", { placeholder: "a cat, a dog, a rocket" }],
+  image: ["input", { type: "file", accept: "image/*", required: "" }],
+  audio: ["input", { type: "file", accept: "audio/*", required: "" }],
+};
+
 const form = byId("trial-form");
-const { model: chooser, kind, stop } = form.elements;
+const { model: chooser, stop } = form.elements;
 const runButton = form.querySelector(".primary");
 
+let catalog = null;
 let models = [];
 let chosen = null;
 let trial = new AbortController();
+
+export const hasCatalog = () => catalog !== null;
+
+/** Takes the answer of console/tasks.json, and adds a radio button for each kind of input and its controls. */
+export function setCatalog(given) {
+  if (catalog) return;
+  catalog = given;
+  const kinds = [...catalog.tasks.flatMap((task) => task.inputs), ...catalog.custom_inputs];
+  const fields = [...kinds.flatMap((kind) => kind.fields), ...kinds.flatMap((kind) => kind.parameters)];
+  const radio = ({ label }) => el("label", el("input", { type: "radio", name: "kind", value: label }), label);
+  const control = (field) => {
+    const [tag, attributes] = CONTROLS[field.control];
+    return el("label", { "data-field": "" }, `${field.label} `, el(tag, { name: controlName(field), ...attributes }));
+  };
+  byId("kinds").append(...onePerLabel([...kinds, JSON_KIND]).map(radio));
+  byId("kinds").after(...onePerLabel(fields).map(control));
+}
 
 export function offerModels(offered) {
   models = offered.toSorted(byName);
@@ -29,7 +57,12 @@ export function chooseModel(name) {
   form.querySelector("[data-field]:not([hidden]) > *").focus();
 }
 
-/** A poll comes here too, since a model's task, and whether it streams, are known only in time. */
+const onePerLabel = (items) => [...new Map(items.map((each) => [each.label, each])).values()];
+const chosenTask = () => catalog.tasks.find(({ name }) => name === chosen.task);
+const offeredKinds = () => [...(chosenTask()?.inputs ?? catalog.custom_inputs), JSON_KIND];
+const chosenKind = () => offeredKinds().find(({ label }) => label === form.elements.kind.value);
+
+/** Updates the form. Each poll calls this too, because a model's task and streaming are not known at first. */
 function fitToModel() {
   const before = chosen;
   chosen = models.find(({ name }) => name === chooser.value) ?? null;
@@ -37,19 +70,19 @@ function fitToModel() {
   if (isAnother) {
     endTrial();
     clear();
-    form.elements.parameters.value = ""; // they may be folded away, and another model would refuse them
+    form.elements.parameters.value = ""; // They may be folded out of sight, and this model would refuse them.
   }
   if (!chosen) return;
-  const kinds = kindsFor(chosen);
-  for (const radio of kind) offer(radio, kinds.includes(radio.value));
-  if (isAnother || !kinds.includes(kind.value)) kind.value = kinds[0];
+  const labels = offeredKinds().map(({ label }) => label);
+  for (const radio of form.elements.kind) offer(radio, labels.includes(radio.value));
+  if (isAnother || !chosenKind()) form.elements.kind.value = labels[0];
   if (isAnother || chosen.streams !== before.streams) form.elements.stream.checked = chosen.streams;
-  const fields = fieldsFor(chosen, kind.value);
+  const names = controlsFor(chosen, chosenTask(), chosenKind());
   for (const control of form.querySelectorAll("[data-field] > *"))
-    offer(control, fields.includes(control.name));
+    offer(control, names.includes(control.name));
 }
 
-/** A disabled control is neither checked nor sent. */
+/** Shows or hides a control. A hidden one is disabled too, so that it is neither validated nor sent. */
 function offer(control, isOffered) {
   control.disabled = control.parentElement.hidden = !isOffered;
 }
@@ -58,7 +91,7 @@ async function startTrial() {
   trial.abort();
   const { signal } = (trial = new AbortController());
   stop.hidden = false;
-  await run(Object.fromEntries(new FormData(form)), signal);
+  await run(chosenTask(), chosenKind(), Object.fromEntries(new FormData(form)), signal);
   if (!signal.aborted) endTrial();
 }
 

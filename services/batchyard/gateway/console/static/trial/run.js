@@ -1,11 +1,11 @@
-// One trial: sends the request, and shows what comes back.
+// Runs one trial: sends the request, and shows what comes back.
 
 import { byId, el, say } from "../dom.js";
 import { count } from "../format.js";
 import { ask } from "../gateway.js";
 import { chunkText, drawAnswer } from "./answers.js";
 import { chunksOf } from "./events.js";
-import { requestOf } from "./inputs.js";
+import { buildRequest, spannedText } from "./inputs.js";
 import { timing } from "./timing.js";
 
 const [progress, failure, answer, times] = ["progress", "failure", "answer", "timing"].map(byId);
@@ -20,18 +20,18 @@ export function clear() {
   URL.revokeObjectURL(mediaUrl);
 }
 
-/** Once `signal` is aborted it leaves the page alone, since another trial may have it by then. */
-export async function run(values, signal) {
+/** Once `signal` is aborted, this leaves the page alone, because another trial may be using it by then. */
+export async function run(task, kind, values, signal) {
   clear();
   try {
-    const { inputs, ...request } = requestOf(values);
+    const { inputs, ...request } = buildRequest(kind, values);
     const path = `models/${values.model.split("/").map(encodeURIComponent).join("/")}`;
     say(progress, "Running…");
     const response = await ask(path, { method: "POST", signal, ...request });
     times.replaceChildren(...timing(response.headers, values.stream ? "to the first chunk" : "in all"));
     const outcome = await (values.stream
       ? showStream(response)
-      : showWhole(response, inputs, values.kind, signal));
+      : showWhole(response, inputs, task, kind, signal));
     say(
       progress,
       response.headers.has("Batchyard-Truncated") ? `${outcome}. The input was cut to fit` : outcome,
@@ -43,11 +43,11 @@ export async function run(values, signal) {
   }
 }
 
-async function showWhole(response, inputs, kind, signal) {
+async function showWhole(response, inputs, task, kind, signal) {
   const value = await response.json();
-  const media = inputs instanceof File ? await mediaOf(inputs, kind) : null;
+  const media = inputs instanceof File ? await mediaOf(inputs, kind.fields[0].control) : null;
   signal.throwIfAborted();
-  answer.replaceChildren(...drawAnswer(value, inputs, media));
+  answer.replaceChildren(...drawAnswer(value, inputs, media, spannedText(task, inputs)));
   return "Done";
 }
 
@@ -61,10 +61,10 @@ async function showStream(response) {
   return `Done, in ${count(total, "chunk")}`;
 }
 
-/** Null for a picture that the model can read and the browser cannot, such as a TIFF. */
-async function mediaOf(file, kind) {
+/** Returns an element that shows the file, or null for an image that the browser cannot read, such as a TIFF. */
+async function mediaOf(file, control) {
   mediaUrl = URL.createObjectURL(file);
-  if (kind === "audio") return el("audio", { src: mediaUrl, controls: "", "aria-label": file.name });
+  if (control === "audio") return el("audio", { src: mediaUrl, controls: "", "aria-label": file.name });
   const picture = el("img", { src: mediaUrl, alt: file.name });
   return picture.decode().then(
     () => picture,

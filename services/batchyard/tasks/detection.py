@@ -1,0 +1,136 @@
+"""Decides which task a checkpoint performs, and which classes serve it.
+
+The decision has two parts. The task is the one that the spec asks for, or else the one that the checkpoint
+was saved for. The implementation is the one of that task which serves this kind of checkpoint.
+"""
+
+import json
+import pkgutil
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from batchyard.errors import LoadError
+from batchyard.tasks.base.model import BuiltinModel
+from batchyard.tasks.base.processor import BuiltinProcessor
+from batchyard.tasks.catalog import TASKS
+from batchyard.tasks.checkpoints.config import as_load_error, parse_config
+from batchyard.tasks.checkpoints.sentence_config import module_kinds
+from batchyard.tasks.checkpoints.timm_config import is_timm
+from batchyard.tasks.descriptor import Family, Implementation
+
+CONFIG_FILES = ("config.json", "modules.json")
+"""The only files that detection reads."""
+
+_ADVICE = f"The built-in tasks are {', '.join(TASKS)}. Serve anything else as a custom model (spec.custom)"
+
+
+@dataclass(frozen=True)
+class DetectedTask:
+    """A task's name, with the classes that perform it for one checkpoint."""
+
+    name: str
+    processor: type[BuiltinProcessor]
+    model: type[BuiltinModel]
+    embeds: tuple[str, ...]
+
+
+def _import_classes(name: str, implementation: Implementation) -> DetectedTask:
+    processor = pkgutil.resolve_name(f"batchyard.tasks.{implementation.processor}")
+    model = pkgutil.resolve_name(f"batchyard.tasks.{implementation.model}")
+    return DetectedTask(name, processor, model, implementation.embeds)
+
+
+# All classes are imported now, before the supervisor forks, so that no load has to wait for them.
+_CANDIDATES = [
+    (implementation, _import_classes(task.name, implementation))
+    for task in TASKS.values()
+    for implementation in task.implementations
+]
+
+
+def detect(path: Path, requested: str | None) -> DetectedTask:
+    """Return the task of the checkpoint in a folder. `requested` is the spec's task, if it names one."""
+    with as_load_error("configuration"):
+        files = {name: (path / name).read_bytes() for name in CONFIG_FILES if (path / name).is_file()}
+    return detect_from_files(files, requested)
+
+
+def detect_from_files(files: Mapping[str, bytes], requested: str | None) -> DetectedTask:
+    """Do the same from the contents of those `CONFIG_FILES` that the source has. Raises LoadError."""
+    if not files:
+        raise LoadError(f"the source has no config.json, so it is not a Hugging Face checkpoint. {_ADVICE}")
+    with as_load_error("configuration"):
+        config = parse_config("config.json", files.get("config.json", b"{}"))
+        modules = json.loads(files.get("modules.json", b"[]"))
+        # sentence-transformers saves a cross-encoder as one module, with its head in the transformer.
+        is_cross_encoder = len(modules) == 1 and "ForSequenceClassification" in _architecture(config)
+        default: str | None
+        if "modules.json" in files and not is_cross_encoder:
+            module_kinds(modules)  # This refuses modules that are not built in.
+            default, possible = "feature-extraction", _serving_family("sentence-transformers")
+        else:
+            default, possible = _default_task(config, is_cross_encoder), _possible_tasks(config)
+        if task := next((each for each in possible if each.name == (requested or default)), None):
+            return task
+    kind = "timm" if is_timm(config) else _architecture(config) or config.get("model_type")
+    what = f"a {kind} checkpoint" if kind else "a checkpoint that names no architecture"
+    raise LoadError(f"{what} {f'cannot do {requested}' if requested else 'is not supported'}. {_ADVICE}")
+
+
+def _possible_tasks(config: dict[str, Any]) -> list[DetectedTask]:
+    """Return the tasks that list the checkpoint's model type or, if none does, those of its family."""
+    return _serving_model_type(config) or _serving_family("text" if "vocab_size" in config else "image")
+
+
+def _serving_model_type(config: dict[str, Any]) -> list[DetectedTask]:
+    return [task for each, task in _CANDIDATES if config.get("model_type") in each.model_types]
+
+
+def _serving_family(family: Family) -> list[DetectedTask]:
+    return [task for each, task in _CANDIDATES if family in each.families]
+
+
+def _default_task(config: dict[str, Any], is_cross_encoder: bool) -> str | None:
+    """Return the name of the task that the checkpoint was saved for.
+
+    Most architectures name their task, and the descriptors recognise those. The rules here are for the rest:
+    timm's checkpoints, rerankers, which look like classifiers, and encoders with no head.
+    """
+    architecture = _architecture(config)
+    if is_timm(config):
+        has_head = config.get("num_classes") and architecture != "TimmWrapperModel"
+        return "image-classification" if has_head else "image-feature-extraction"
+    if "ForSequenceClassification" in architecture and _is_reranker(config, is_cross_encoder):
+        return "text-ranking"
+    for task in TASKS.values():
+        if task.architecture and re.search(task.architecture, architecture):
+            return task.name
+    if any(each.name == "feature-extraction" for each in _serving_model_type(config)):  # CLIP and SigLIP
+        return "feature-extraction"
+    is_encoder = (
+        architecture.endswith(("Model", "ForMaskedLM", "ForPreTraining"))
+        and "LMHead" not in architecture
+        and not config.get("is_encoder_decoder")
+    )
+    if is_encoder and "vocab_size" in config:
+        return "feature-extraction"
+    return (
+        "image-feature-extraction" if is_encoder and {"image_size", "num_channels"} & config.keys() else None
+    )
+
+
+def _is_reranker(config: dict[str, Any], is_cross_encoder: bool) -> bool:
+    """A classifier with one unnamed score is a reranker, unless it is a regression on single texts."""
+    names = list((config.get("id2label") or {}).values())
+    if (len(names) or config.get("num_labels")) != 1:
+        return False
+    if is_cross_encoder or {"sentence_transformers", "sbert_ce_default_activation_function"} & config.keys():
+        return True
+    return names in ([], ["LABEL_0"]) and config.get("problem_type") != "regression"
+
+
+def _architecture(config: dict[str, Any]) -> str:
+    return str((config.get("architectures") or [""])[0])

@@ -1,0 +1,42 @@
+"""`text-ranking`: scores how relevant a document is to a query, with a cross-encoder."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from batchyard.authoring import Request
+from batchyard.tasks.base import labels
+from batchyard.tasks.base.parameters import check_names, read_choice, read_count
+from batchyard.tasks.descriptor import TEXT_PAIR, Implementation, SampleRequest, Task
+from batchyard.tasks.text.classification import TextClassificationProcessor, read_pair
+from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS
+
+TASK = Task(
+    name="text-ranking",
+    implementations=(
+        Implementation(
+            "text.ranking:RankingProcessor", "text.classification:TextClassificationModel", families=("text",)
+        ),
+    ),
+    inputs=(TEXT_PAIR,),
+    answer="score",
+    sample=SampleRequest({"text": "What purrs?", "text_pair": "Cats purr."}),
+)
+
+
+class RankingProcessor(TextClassificationProcessor):
+    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        check_names(request.parameters, ("function_to_apply", "max_tokens_per_doc", *TRUNCATION_PARAMETERS))
+        read_choice(request.parameters, "function_to_apply", ("sigmoid", "none"))
+        query, document = read_pair(request.inputs)
+        if most := read_count(request.parameters, "max_tokens_per_doc"):
+            document = self.tokenizer.start_of(document, most)
+        return self.tokens(request, query, document)
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        logits = outputs["logits"].astype(np.float64)
+        # With several labels, the last means relevant. These odds are what softmax would give it.
+        odds = logits[-1] - (np.logaddexp.reduce(logits[:-1]) if len(logits) > 1 else 0)
+        return float(labels.FUNCTIONS[request.parameters.get("function_to_apply") or "sigmoid"](odds))
