@@ -5,8 +5,11 @@ The files hold no data, so they need no key. Every URL in them is relative, for 
 
 from pathlib import Path
 
+import msgspec
 from fastapi import APIRouter, Request, Response
 from starlette.staticfiles import StaticFiles
+
+from batchyard.tasks import catalog
 
 _OWN_FILES_ONLY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
 _CONSOLE_POLICY = (
@@ -36,6 +39,13 @@ def routes() -> APIRouter:
     @router.api_route("/docs", methods=["GET", "HEAD"])
     async def docs(request: Request) -> Response:
         return await serve("docs.html", request, _DOCS_POLICY)
+
+    @router.api_route("/console/tasks.json", methods=["GET", "HEAD"])
+    async def tasks() -> Response:
+        """Send the built-in tasks' descriptors, from which the console builds its form."""
+        body = {"tasks": list(catalog.TASKS.values()), "custom_inputs": catalog.CUSTOM_INPUTS}
+        headers = {"cache-control": "no-cache", "x-content-type-options": "nosniff"}
+        return Response(msgspec.json.encode(body), headers=headers, media_type="application/json")
 
     @router.api_route("/console/{path:path}", methods=["GET", "HEAD"])
     async def file(path: str, request: Request) -> Response:
