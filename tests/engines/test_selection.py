@@ -154,7 +154,7 @@ def test_the_builder_dies_with_its_parent(tmp_path):
     checkpoint = Checkpoint(tmp_path, "gated")
     script = f"""
 from pathlib import PosixPath
-from batchyard.engines.onnx.export_process import DownloadStore, ExportFolder, ExportRequest, Recipe, build
+from batchyard.engines.onnx.export_process import DiskStore, ExportFolder, ExportRequest, Recipe, build
 build({checkpoint.config().export_request!r}, background=False)
 """
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
