@@ -1,4 +1,4 @@
-"""Someone who follows a page in a new clone: types each command, and expects the output shown."""
+"""Follows a page of the manual in a fresh copy of the repository, as a reader would."""
 
 import os
 import re
@@ -11,20 +11,20 @@ from tests import manual
 from tests.servers import eventually, running
 
 STAND_INS = {
-    "make test": "make --dry-run test",  # it is what runs this test
-    "make kind-up": "helm status batchyard",  # it needs Docker: the cluster tests have installed the chart
-    "kind delete cluster --name batchyard": "true",  # scripts/e2e removes the cluster when all tests are done
+    "make test": "make --dry-run test",  # This test is itself part of `make test`.
+    "make kind-up": "helm status batchyard",  # It needs Docker, and the cluster tests install the chart.
+    "kind delete cluster --name batchyard": "true",  # scripts/e2e removes the cluster after the last test.
 }
-"""The only commands that are not run as the page has them."""
+"""The commands that a test cannot run as written, each with its replacement."""
 
 SERVERS = ("make run", "batchyard serve")
-"""These keep their terminal, and the reader goes on in another once a model is ready."""
+"""The commands that keep running. Once a model is ready, the reader continues in another terminal."""
 
 CLONED = ("Makefile", "pyproject.toml", "requirements.lock", "examples", "scripts")
 
 
 def commands(text):
-    """Those of the `sh` blocks, without their comments."""
+    """Return the commands of the `sh` blocks, without their comments."""
     return [each for language, code in manual.fenced(text) if language == "sh" for each in _split(code)]
 
 
@@ -34,13 +34,15 @@ def _split(code):
 
 
 def shows(output, expected):
-    """Whether the output has the expected lines in order. `…` is anything, and all spacing is alike."""
+    """Return whether the output has the expected lines in order. Spacing may differ, and `…` is any text."""
     lines = (map(re.escape, " ".join(line.split()).split("…")) for line in expected.splitlines())
     pattern = r"[\s\S]*?".join(".*".join(parts) for parts in lines)
     return bool(re.search(pattern, re.sub(r"[^\S\n]+", " ", output)))
 
 
 class Terminal:
+    """A file that collects the output of commands. Its screen is what was written since the last `clear`."""
+
     def __init__(self, file):
         self.file, self._seen = file, 0
         file.touch()
@@ -53,6 +55,13 @@ class Terminal:
 
 
 class Reader:
+    """Runs the code blocks of a page in order, and fails at the first one that would fail a real reader.
+
+    Each command of an `sh` block must succeed, a `text` block must match the output of the `sh` block before
+    it, and a `yaml` block must be part of a file in examples/. A server prints to the terminal `serving`, and
+    every other command prints to `typing`.
+    """
+
     def __init__(self, folder, env, addresses, exits):
         self._folder, self._addresses, self._exits = folder, addresses, exits
         self._env, self._server = env | {"PWD": str(folder / "clone")}, None
@@ -92,7 +101,7 @@ class Reader:
         self._expect("is ready. Try:")
 
     def _run(self, command):
-        state = self._folder / "environment"  # so that `cd`, `export` and `source` last
+        state = self._folder / "environment"  # This file carries `cd` and `export` to the next command.
         with self._shell(f"{command} || exit\nenv -0 > '{state}'", self.typing) as shell:
             assert shell.wait() == 0, command
         self._env = dict(each.split("=", 1) for each in state.read_text().split("\0")[:-1])
@@ -105,7 +114,7 @@ class Reader:
 
 
 def _clone(folder):
-    """With our packages as its `.venv`, newer than the rest, so that make finds nothing to install."""
+    """Copy what the pages use. The copy borrows this `.venv`, marked so that make installs nothing."""
     (folder / ".venv").mkdir(parents=True)
     for name in CLONED:
         (shutil.copytree if (manual.ROOT / name).is_dir() else shutil.copy)(manual.ROOT / name, folder / name)
@@ -114,7 +123,7 @@ def _clone(folder):
 
 
 def _environment(folder):
-    """Without what `make test` and an active `.venv` have put in ours. An HTTP error fails curl."""
+    """Return an environment with no trace of `make test` or `.venv`, in which an HTTP error fails curl."""
     (folder / ".curlrc").write_text("fail-with-body\nno-progress-meter\nnoproxy = *\n")
     path = [each for each in os.get_exec_path() if Path(each) != Path(sys.executable).parent]
     kept = {name: value for name, value in os.environ.items() if not re.match("MAKE|ARGS$|BATCHYARD_", name)}
@@ -123,7 +132,7 @@ def _environment(folder):
 
 @contextmanager
 def reading(folder, env, addresses):
-    """`addresses` has, for each HOST:PORT of the page, the one to use."""
+    """Yield a `Reader`. `addresses` maps each HOST:PORT on the page to the one that the test uses."""
     _clone(folder / "clone")
     with ExitStack() as exits:
         reader = Reader(folder, _environment(folder) | env, addresses, exits)

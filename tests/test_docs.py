@@ -1,4 +1,7 @@
-"""The manual against the code, and against itself. tests/resources has the names of the resources' fields."""
+"""Checks the manual's links, and compares its reference tables with the code.
+
+tests/resources checks that every field of the resources has a row.
+"""
 
 import json
 import re
@@ -18,13 +21,14 @@ STAGES = ("preprocess", "infer", "postprocess")
 
 
 def defaults(text):
-    """By each row's name, the code that its second cell starts with, or None."""
+    """Map the name in each table row to its default, which is the code that starts the next cell, or None."""
     rows = re.findall(r"^\| `([\w.]+)` \| ?(?:`([^`]*)`)?", text, re.MULTILINE)
     assert len(dict(rows)) == len(rows)
     return {name: default or None for name, default in rows}
 
 
 def leaves(tree, prefix=""):
+    """Yield the dotted path and the value of each leaf in a nested dict."""
     for name, value in tree.items():
         yield from (
             leaves(value, f"{prefix}{name}.")
@@ -70,7 +74,7 @@ def test_the_fields_of_the_resources_have_the_defaults_of_the_code(section, spec
     listed = {name.replace("STAGE", stage): code for name, code in defaults(text).items() for stage in STAGES}
     for name, code in re.findall(r"^\| `STAGE(\.\w+)` \| `\w+`; infer `(\w+)`", text, re.MULTILINE):
         listed[f"infer{name}"] = code
-    # A spec leaves these to the process that applies them.
+    # These fields have no default in the spec. The process that applies them takes it from its settings.
     elsewhere = {"maxQueued": Settings().max_items, "sharedMemory.size": f"{Settings().shm_size / 2**30:g}Gi"}
     tree = spec.model_dump(by_alias=True, exclude={"dedicated_pool"})
     for name, code in listed.items():

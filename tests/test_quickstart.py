@@ -1,4 +1,4 @@
-"""The README and the laptop's quick start, command by command. tests/e2e has the cluster's."""
+"""Runs the commands of the README and the laptop's quick start. tests/e2e runs the cluster's quick start."""
 
 import json
 
