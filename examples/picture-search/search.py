@@ -24,7 +24,7 @@ def embed(body):
         return json.load(response)
 
 
-with ThreadPoolExecutor(16) as callers:  # requests that come together share batches
+with ThreadPoolExecutor(16) as callers:  # Concurrent requests share batches.
     pictures = np.array(list(callers.map(lambda path: embed(path.read_bytes()), arguments.pictures)))
 scores = pictures @ embed(json.dumps({"inputs": f"a photo of {arguments.words}"}).encode())
 

@@ -1,4 +1,4 @@
-"""A model of your own: it multiplies a string of numbers."""
+"""Shows the smallest useful custom model, which multiplies a string of numbers."""
 
 import numpy as np
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from batchyard import InvalidInput, Model, TensorSpec
 
 MOST_TOKENS = 256
-"""Of a prompt, and of what follows it."""
+"""The longest prompt, and also the longest continuation, in tokens."""
 
 
 class Storyteller(Model):
@@ -35,13 +35,13 @@ class Storyteller(Model):
                 waiting.append(token)
                 text = self.tokenizer.decode(waiting, skip_special_tokens=True)
                 if count == limit or token == self.tokenizer.eos_token_id:
-                    item.end()  # its caller's stream closes now, and the rest go on
-                elif text.endswith("\ufffd"):  # half of a character
+                    item.end()  # This caller's stream closes now, and the others go on.
+                elif text.endswith("\ufffd"):  # The token is half of a character, so wait for the rest.
                     text = ""
                 if text:
                     waiting.clear()
                 step.append({"text_output": text} if text else None)
-            yield step  # once every item has ended or its caller has left, this generator is closed
+            yield step  # This generator is closed once every item has ended or lost its caller.
 
     def likeliest_tokens(self, prompts):
         encoded = self.tokenizer(

@@ -1,4 +1,7 @@
-"""The `batchyard` command. Each role imports its own libraries, and no other's."""
+"""Defines the `batchyard` command.
+
+Each subcommand imports what it needs when it runs, so that no role loads the libraries of another.
+"""
 
 import os
 import sys
@@ -35,15 +38,17 @@ def _model_names(context: typer.Context) -> list[str]:
     return runner.model_names(context.params.get("url") or LOCAL_URL, context.params.get("key"))
 
 
-Url = Annotated[str, typer.Option(envvar="BATCHYARD_URL", help="The server.")]
-Key = Annotated[str | None, typer.Option(envvar="BATCHYARD_API_KEY", help="Its API key, if it has any.")]
+Url = Annotated[str, typer.Option(envvar="BATCHYARD_URL", help="The server's URL.")]
+Key = Annotated[
+    str | None, typer.Option(envvar="BATCHYARD_API_KEY", help="The server's API key, if it needs one.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
-ModelName = Annotated[str, typer.Argument(help="Its name or an alias.", autocompletion=_model_names)]
+ModelName = Annotated[str, typer.Argument(help="The model's name, or an alias.", autocompletion=_model_names)]
 InputNames = Annotated[
     list[str] | None,
     typer.Argument(help="Texts, JSON, files, folders, JSON Lines files, or - for standard input."),
 ]
-Parameters = Annotated[str, typer.Option(help="A JSON object, for every input.")]
+Parameters = Annotated[str, typer.Option(help="A JSON object of parameters for every input.")]
 ReadAs = Annotated[
     Literal["bytes", "text", "json", "lines", "jsonl"] | None,
     typer.Option(
@@ -59,13 +64,13 @@ def serve(
     port: Port = None,
     redis_url: Annotated[str | None, typer.Option(help="A Redis to use in place of a private one.")] = None,
     shm_dir: Annotated[
-        Path | None, typer.Option(help="Where tensors cross.", show_default="/dev/shm")
+        Path | None, typer.Option(help="The folder in which stages pass tensors.", show_default="/dev/shm")
     ] = None,
 ) -> None:
     """Run the whole stack on this machine, and follow changes to the files."""
     from batchyard.local import stack
 
-    stack.serve(models, _begin("serve", host=host, port=port, redis_url=redis_url, shm_dir=shm_dir))
+    stack.serve(models, _configure("serve", host=host, port=port, redis_url=redis_url, shm_dir=shm_dir))
 
 
 @app.command()
@@ -76,19 +81,21 @@ def check(
         typer.Option("--input", "-i", help="One input: JSON, text, or @PATH for a file's bytes. Repeat it."),
     ],
     parameters: Parameters = "{}",
-    model: Annotated[str | None, typer.Option(help="Which, if the file declares several.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The model to check, if the file declares several.")
+    ] = None,
 ) -> None:
     """Run a model in this one process, where a debugger works, alone and in a batch."""
     from batchyard.tools import check
 
     sys.excepthook = check.print_author_traceback
-    raise typer.Exit(check.run_check(file, model, inputs, parameters, _begin("check")))
+    raise typer.Exit(check.run_check(file, model, inputs, parameters, _configure("check")))
 
 
 @app.command(rich_help_panel=TOOLS)
 def status(
     model: Annotated[
-        str | None, typer.Argument(help="One model, stage by stage.", autocompletion=_model_names)
+        str | None, typer.Argument(help="Show only this model, stage by stage.", autocompletion=_model_names)
     ] = None,
     once: Annotated[bool, typer.Option("--once", help="Print the table once, as when piped.")] = False,
     as_json: AsJson = False,
@@ -98,7 +105,7 @@ def status(
     """Watch which model is slow, and in which stage."""
     from batchyard.tools import runner, status
 
-    runner.run(url, key, lambda server: status.status(server, model, once=once, as_json=as_json))
+    runner.run(url, key, lambda client: status.status(client, model, once=once, as_json=as_json))
 
 
 @app.command(rich_help_panel=TOOLS)
@@ -115,15 +122,15 @@ def predict(
 ) -> None:
     """Send inputs to a model, and print its answers in order."""
     from batchyard.tools import predict, runner
-    from batchyard.tools.inputs import Inputs
+    from batchyard.tools.inputs import InputReader
 
     runner.run(
         url,
         key,
-        lambda server: predict.predict(
-            server,
+        lambda client: predict.predict(
+            client,
             model,
-            Inputs(inputs or [], read_as, parameters),
+            InputReader(inputs or [], read_as, parameters),
             concurrency,
             stream=stream,
             as_json=as_json,
@@ -138,24 +145,28 @@ def bench(
     parameters: Parameters = "{}",
     read_as: ReadAs = None,
     callers: Annotated[str, typer.Option(help="The numbers of callers to try.")] = "1,4,16,64",
-    seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="For each of them.")] = 5,
-    wait: Annotated[int, typer.Option(min=1, help="The most seconds for a load and its engine.")] = 300,
+    seconds: Annotated[
+        float, typer.Option(min=0.1, max=3600, help="How long to measure each number of callers.")
+    ] = 5,
+    wait: Annotated[
+        int, typer.Option(min=1, help="Seconds to wait for the model and its engine to load.")
+    ] = 300,
     as_json: AsJson = False,
     url: Url = LOCAL_URL,
     key: Key = None,
 ) -> None:
     """Measure a model on your own inputs, and say what holds it back."""
     from batchyard.tools import bench, runner
-    from batchyard.tools.inputs import Inputs
+    from batchyard.tools.inputs import InputReader
 
     runner.run(
         url,
         key,
-        lambda server: bench.bench(
-            server,
+        lambda client: bench.bench(
+            client,
             model,
-            Inputs(inputs or [], read_as, parameters),
-            bench.Plan.read(callers, seconds, wait),
+            InputReader(inputs or [], read_as, parameters),
+            bench.BenchOptions.read(callers, seconds, wait),
             as_json,
         ),
     )
@@ -167,14 +178,14 @@ def gateway(host: Host = None, port: Port = None) -> None:
     from batchyard.gateway import program
     from batchyard.system.listening import listen
 
-    settings = _begin("gateway", host=host, port=port)
+    settings = _configure("gateway", host=host, port=port)
     program.run(settings, listen(settings.host, settings.port))
 
 
 @app.command(rich_help_panel=ROLES)
 def preprocess() -> None:
     """Turn requests into tensors."""
-    _work("preprocess")
+    _run_worker("preprocess")
 
 
 @app.command(rich_help_panel=ROLES)
@@ -182,30 +193,30 @@ def infer() -> None:
     """Hold the weights, and run batches."""
     from batchyard.infer import program
 
-    program.run(_begin("infer"))
+    program.run(_configure("infer"))
 
 
 @app.command(rich_help_panel=ROLES)
 def postprocess() -> None:
     """Turn tensors into answers."""
-    _work("postprocess")
+    _run_worker("postprocess")
 
 
-def _work(stage: str) -> None:
+def _run_worker(stage: str) -> None:
     from batchyard.messages import Stage
     from batchyard.workers import program
 
-    program.run(Stage(stage), _begin(stage))
+    program.run(Stage(stage), _configure(stage))
 
 
-def _begin(role: str, **flags: object) -> "Settings":
-    """Reads the settings, with the flags that were given over them, and starts the log."""
+def _configure(role: str, **flags: object) -> "Settings":
+    """Read the settings, override them with the flags that were given, and set up logging."""
     from batchyard.settings import Settings
 
     settings = Settings.read().model_copy(
         update={name: flag for name, flag in flags.items() if flag is not None}
     )
-    if settings.pool:  # for a custom model's libraries, which would count the host's cores
+    if settings.pool:  # Otherwise a custom model's libraries would count all the host's cores.
         os.environ.setdefault("OMP_NUM_THREADS", str(settings.threads or hardware.usable_cpus()))
     logs.configure(
         f"{settings.pool}-{role}" if settings.pool else role, settings.log_level, settings.log_format

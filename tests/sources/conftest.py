@@ -11,8 +11,8 @@ def settings(tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def _no_account_of_this_machine(monkeypatch, tmp_path):
-    """Neither the developer's keys nor a cloud's metadata service are ever asked."""
+def _no_real_credentials(monkeypatch, tmp_path):
+    """Keep the tests from using the developer's keys or asking a cloud's metadata service."""
     for name in list(os.environ):
         if name.startswith(("AWS_", "HF_")):
             monkeypatch.delenv(name)

@@ -1,4 +1,4 @@
-"""Hub sources are tested with the real client, against a hub of our own on the loopback."""
+"""Tests `hf://` sources with the real client, against a fake hub on the loopback interface."""
 
 import hashlib
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.servers import eventually
-from tests.sources.folders import BERT, Handler, contents, listening, write
+from tests.sources.helpers import BERT, Handler, contents, listening, write
 
 MAIN, TAGGED = "c0ffee" + "0" * 34, "decade" + "0" * 34
 TOKEN = "hf_opensesame"
@@ -33,10 +33,10 @@ logging.basicConfig(format="%(message)s")
 logging.getLogger("batchyard").setLevel("INFO")
 step, *sources = sys.argv[1:]
 for source in sources:
-    code = messages.CustomCode("a:B", "a:C", {}) if step == "pin" else None
+    code = messages.CustomCode("a:B", "a:C", {}) if step == "resolve" else None
     revision = messages.Revision("", "", "", source, None, "auto", "auto", 1, code)
     try:
-        if step in ("check", "pin"):
+        if step in ("check", "resolve"):
             print(loading.check(revision, Settings(), None).source)
         else:
             print(loading.fetch(revision, Settings(), None, weights=step == "model").path)
@@ -46,7 +46,7 @@ assert not {"torch", "transformers", "onnxruntime", "boto3"} & set(sys.modules)
 """
 
 
-class Hub(Handler):
+class FakeHub(Handler):
     def do_GET(self):
         path = self.path.partition("?")[0]
         self.server.asked.append((self.command, path))
@@ -77,9 +77,9 @@ class Hub(Handler):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with listening(Hub) as server:
+    with listening(FakeHub) as server:
         server.asked, server.lists, server.may_send_weights = [], list(COMMITS), threading.Event()
-        server.handle_error = lambda *_: None  # a client that was killed
+        server.handle_error = lambda *_: None  # A test kills its client, which is no error of the server.
         server.may_send_weights.set()
         monkeypatch.setenv("HF_ENDPOINT", server.url)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "theirs"))
@@ -88,7 +88,7 @@ def hub(tmp_path, monkeypatch):
         server.may_send_weights.set()
 
 
-def begin(step, *sources, **variables):
+def start_step(step, *sources, **variables):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(
         [sys.executable, "-c", SCRIPT, step, *sources], env=os.environ | variables, **pipes
@@ -101,8 +101,8 @@ def finish(process):
     return printed.splitlines()
 
 
-def run(step, *sources, **variables):
-    return finish(begin(step, *sources, **variables))
+def run_step(step, *sources, **variables):
+    return finish(start_step(step, *sources, **variables))
 
 
 def downloaded(hub):
@@ -110,93 +110,96 @@ def downloaded(hub):
 
 
 def test_each_step_downloads_only_what_it_needs_and_nothing_twice(hub, tmp_path):
-    pinned = f"hf://org/model@{MAIN}"
-    assert run("check", "hf://org/model") == [pinned]
+    resolved = f"hf://org/model@{MAIN}"
+    assert run_step("check", "hf://org/model") == [resolved]
     assert downloaded(hub) == ["config.json"]
 
     hub.asked.clear()
-    (light,) = run("processor", pinned)
+    (light,) = run_step("processor", resolved)
     assert contents(light) == SMALL
-    (heavy,) = finish(process := begin("model", pinned))
+    (heavy,) = finish(process := start_step("model", resolved))
     assert process.log == "downloading model.safetensors of org/model (11 MB)\n"
     assert (contents(heavy), downloaded(hub)) == (NEEDED, sorted(NEEDED))
 
     hub.asked.clear()
-    assert run("model", pinned) == [heavy]
-    assert run("check", "hf://org/model", pinned, HF_HUB_OFFLINE="1") == [pinned, pinned]
+    assert run_step("model", resolved) == [heavy]
+    assert run_step("check", "hf://org/model", resolved, HF_HUB_OFFLINE="1") == [resolved, resolved]
     assert not hub.asked
     assert not list((tmp_path / "theirs").glob("hub/models--*"))
 
 
 def test_a_ref_names_its_own_commit_and_an_unsupported_checkpoint_gets_no_weights(hub):
-    assert run("pin", "hf://org/model@v1") == [f"hf://org/model@{TAGGED}"]
+    assert run_step("resolve", "hf://org/model@v1") == [f"hf://org/model@{TAGGED}"]
     assert not downloaded(hub)
-    assert "WhisperForCausalLM checkpoint is not supported" in run("model", f"hf://org/model@{TAGGED}")[0]
+    assert (
+        "WhisperForCausalLM checkpoint is not supported" in run_step("model", f"hf://org/model@{TAGGED}")[0]
+    )
     assert downloaded(hub) == ["config.json"]
 
 
 def test_a_private_repository_needs_the_token_and_no_error_repeats_one(hub):
-    assert "set HF_TOKEN if it is private" in run("check", "hf://org/private")[0]
-    (refusal,) = run("check", "hf://org/private", HF_TOKEN="hf_wrong")
+    assert "set HF_TOKEN if it is private" in run_step("check", "hf://org/private")[0]
+    (refusal,) = run_step("check", "hf://org/private", HF_TOKEN="hf_wrong")
     assert refusal.endswith("(HTTP 401): check the name, and that HF_TOKEN may read it")
-    (refusal,) = run("check", "hf://org/private", HF_TOKEN="hf_open\vsesame")
+    (refusal,) = run_step("check", "hf://org/private", HF_TOKEN="hf_open\vsesame")
     assert "hf://org/private" in refusal
     assert "sesame" not in refusal
-    assert contents(run("model", "hf://org/private", HF_TOKEN=TOKEN)[0]) == NEEDED
+    assert contents(run_step("model", "hf://org/private", HF_TOKEN=TOKEN)[0]) == NEEDED
 
 
 def test_a_source_that_cannot_be_had_is_told_why(hub):
-    absent, no_ref = run("check", "hf://org/absent", "hf://org/model@absent")
+    absent, no_ref = run_step("check", "hf://org/absent", "hf://org/model@absent")
     assert absent.startswith("hf://org/absent was not found or was refused (HTTP 401): check the name")
     assert "no such branch, tag or commit" in no_ref
-    assert "hf://org/model could not be fetched" in run("check", "hf://org/model", HF_HUB_OFFLINE="1")[0]
+    assert "hf://org/model could not be fetched" in run_step("check", "hf://org/model", HF_HUB_OFFLINE="1")[0]
 
 
 def test_a_mirror_that_lists_only_its_default_branch_serves_that_commit_alone(hub):
     hub.lists = ["main"]
-    folder, refusal = run("processor", f"hf://org/model@{MAIN}", f"hf://org/model@{TAGGED}")
+    folder, refusal = run_step("processor", f"hf://org/model@{MAIN}", f"hf://org/model@{TAGGED}")
     assert contents(folder) == SMALL
     assert "no such branch, tag or commit" in refusal
 
 
-def fill_their_cache(tmp_path, files):
+def fill_hub_cache(tmp_path, files):
     home = write(tmp_path / "theirs/hub/models--org--model", {"refs/main": MAIN.encode()})
     return write(home / "snapshots" / MAIN, files)
 
 
 def test_a_cache_that_another_program_filled_serves_in_place_with_no_network_and_no_room(hub, tmp_path):
-    snapshot = fill_their_cache(tmp_path, NEEDED)
+    snapshot = fill_hub_cache(tmp_path, NEEDED)
     (tmp_path / "ours").write_text("a file, so that not even root can write here")
-    assert run("model", "hf://org/model", HF_HUB_OFFLINE="1") == [str(snapshot)]
+    assert run_step("model", "hf://org/model", HF_HUB_OFFLINE="1") == [str(snapshot)]
 
 
 def test_a_hub_that_fails_is_not_asked_again_at_each_reload(hub, tmp_path):
-    hub.lists, snapshot = [], fill_their_cache(tmp_path, NEEDED)
-    assert run("model", *[f"hf://org/model@{MAIN}"] * 3) == [str(snapshot)] * 3
+    hub.lists, snapshot = [], fill_hub_cache(tmp_path, NEEDED)
+    assert run_step("model", *[f"hf://org/model@{MAIN}"] * 3) == [str(snapshot)] * 3
     assert [path for _, path in hub.asked].count(f"/api/models/org/model/tree/{MAIN}") == 1
 
 
-def test_what_the_last_release_downloaded_serves_without_asking_the_hub(hub, tmp_path):
-    snapshot = fill_their_cache(tmp_path, NEEDED)
+def test_a_saved_listing_and_cached_files_serve_without_asking_the_hub(hub, tmp_path):
+    snapshot = fill_hub_cache(tmp_path, NEEDED)
     listing = {name: len(data) for name, data in COMMITS[MAIN].items()}
-    write(snapshot.parents[1], {f"listings/{MAIN}.json": json.dumps(listing).encode()})
-    assert run("model", f"hf://org/model@{MAIN}", BATCHYARD_MAX_DOWNLOADS="1") == [str(snapshot)]
+    write(tmp_path / "ours/hub/models--org--model", {f"listings/{MAIN}.json": json.dumps(listing).encode()})
+    assert run_step("model", f"hf://org/model@{MAIN}", BATCHYARD_MAX_DOWNLOADS="1") == [str(snapshot)]
     assert not hub.asked
 
 
 def test_part_of_a_model_in_the_shared_cache_is_used_and_left_as_it_was(hub, tmp_path):
-    fill_their_cache(tmp_path, {"model.safetensors": NEEDED["model.safetensors"]})
+    fill_hub_cache(tmp_path, {"model.safetensors": NEEDED["model.safetensors"]})
     before = contents(tmp_path / "theirs/hub")
-    assert contents(run("model", "hf://org/model")[0]) == NEEDED
+    assert contents(run_step("model", "hf://org/model")[0]) == NEEDED
     assert (downloaded(hub), contents(tmp_path / "theirs/hub")) == (sorted(SMALL), before)
 
 
 def test_a_killed_download_is_done_again_once_by_those_that_wait_for_it(hub, tmp_path):
     hub.may_send_weights.clear()
-    with begin("model", "hf://org/model") as killed:
+    with start_step("model", "hf://org/model") as killed:
         eventually(lambda: "model.safetensors" in downloaded(hub))
-        waiting = [begin("model", "hf://org/model") for _ in range(2)]
-        assert contents(run("processor", "hf://org/model")[0]) == SMALL  # which waits for no weights
+        waiting = [start_step("model", "hf://org/model") for _ in range(2)]
+        # A processor does not wait for the weights.
+        assert contents(run_step("processor", "hf://org/model")[0]) == SMALL
         killed.kill()
     hub.may_send_weights.set()
     (first,), (second,) = map(finish, waiting)

@@ -1,4 +1,4 @@
-"""The limit on the size of downloads."""
+"""Tests the limit on the size of the downloads folder."""
 
 import errno
 import os
@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchyard.errors import LoadError
-from batchyard.sources import store as storing
+from batchyard.sources import store
 from batchyard.sources.eviction import StoreEntry, choose_evictions
-from tests.sources.folders import contents, fetch, write
+from tests.sources.helpers import contents, fetch, write
 
 KIB = 1024
 ENGINE = "0" * 24
@@ -26,21 +26,21 @@ def settings(settings):
     return settings.model_copy(update={"max_downloads": 3 * KIB})
 
 
-def take(name, settings, size=KIB):
+def hold(name, settings, size=KIB):
     return fetch(f"configmap://{name}@1", settings, lambda _: {name: bytes(size)})
 
 
 def use(names, settings):
     for name in names:
-        take(name, settings).release()
+        hold(name, settings).release()
 
 
-def kept(settings):
+def stored_names(settings):
     return "".join(sorted(file.name for file in settings.cache_dir.glob("downloads/*/?")))
 
 
-def age(settings):
-    """Makes every use so far older than the next, however coarse the file system's clock."""
+def backdate_uses(settings):
+    """Make every use so far older than the next one, however coarse the file system's clock is."""
     for file in settings.cache_dir.rglob("*.hold"):
         os.utime(file, (0, file.stat().st_mtime - 10))
 
@@ -48,28 +48,28 @@ def age(settings):
 def test_the_least_recently_used_goes_and_leaves_nothing(settings):
     for name in "abcad":
         use(name, settings)
-        age(settings)
-    assert kept(settings) == "acd"
+        backdate_uses(settings)
+    assert stored_names(settings) == "acd"
     assert not list(settings.cache_dir.glob("downloads/configmap-b-*"))
 
 
 def test_files_stay_until_every_holder_has_released_them(settings):
-    first, second = take("a", settings), take("a", settings)
+    first, second = hold("a", settings), hold("a", settings)
     first.release()
     first.release()
     use("bcde", settings)
-    assert "a" in kept(settings)
+    assert "a" in stored_names(settings)
     second.release()
-    take("f", settings, 3 * KIB).release()
-    assert kept(settings) == "f"
+    hold("f", settings, 3 * KIB).release()
+    assert stored_names(settings) == "f"
 
 
 def test_what_cannot_fit_is_refused_with_both_figures_and_deletes_nothing(settings):
-    held = take("a", settings)
+    held = hold("a", settings)
     use("b", settings)
     with pytest.raises(LoadError, match=r"needs 2\.5 KiB, but downloads are limited to 3 KiB, .* hold 1 KiB"):
-        take("c", settings, 2560)
-    assert kept(settings) == "ab"
+        hold("c", settings, 2560)
+    assert stored_names(settings) == "ab"
     held.release()
 
 
@@ -86,36 +86,36 @@ with store.writing(coming) as draft:
     print(flush=True)
     input()
 """
-    (fetched := take("a", settings)).release()
+    (fetched := hold("a", settings)).release()
     command = [sys.executable, "-c", script, settings.cache_dir, fetched.path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         with pytest.raises(LoadError, match="in use hold 3 KiB"):
-            take("b", settings)
+            hold("b", settings)
         other.kill()
     use("b", settings)
-    assert kept(settings) == "ab"
+    assert stored_names(settings) == "ab"
     assert not list(settings.cache_dir.rglob("*.draft"))
 
 
-def test_engines_count_and_go_too_but_a_strangers_files_do_not(settings):
-    strangers = {"downloads/photos/cat.png": bytes(9 * KIB), "engines/notes.lock": b"mine"}
-    write(settings.cache_dir, strangers | {f"engines/{ENGINE}/text/graph.onnx": bytes(2 * KIB)})
+def test_engines_count_and_go_too_but_other_programs_files_do_not(settings):
+    foreign = {"downloads/photos/cat.png": bytes(9 * KIB), "engines/notes.lock": b"mine"}
+    write(settings.cache_dir, foreign | {f"engines/{ENGINE}/text/graph.onnx": bytes(2 * KIB)})
     use("a", settings)
     assert (settings.cache_dir / "engines" / ENGINE).exists()
     use("b", settings)
     assert not (settings.cache_dir / "engines" / ENGINE).exists()
-    assert kept(settings) == "ab"
-    assert strangers.items() <= contents(settings.cache_dir).items()
+    assert stored_names(settings) == "ab"
+    assert foreign.items() <= contents(settings.cache_dir).items()
 
 
 def test_a_read_only_folder_still_serves_what_it_has(settings, monkeypatch):
-    def refuse(path, how):  # permissions would not stop root
+    def refuse(path, how):  # File permissions would not stop root.
         raise OSError(errno.EROFS, "Read-only file system")
 
     use("a", settings)
-    monkeypatch.setattr(storing, "lock", refuse)
-    fetched = take("a", settings)
+    monkeypatch.setattr(store, "lock", refuse)
+    fetched = hold("a", settings)
     assert contents(fetched.path) == {"a": bytes(KIB)}
     fetched.release()
 
@@ -123,13 +123,13 @@ def test_a_read_only_folder_still_serves_what_it_has(settings, monkeypatch):
 def test_under_contention_every_holder_sees_whole_files_and_the_limit_holds(settings):
     def churn(seed):
         for name in random.Random(seed).choices("abcdef", k=40):
-            fetched = take(name, settings)
+            fetched = hold(name, settings)
             assert contents(fetched.path) == {name: bytes(KIB)}
             fetched.release()
 
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(churn, range(3)))
-    assert len(kept(settings)) == 3
+    assert len(stored_names(settings)) == 3
 
 
 ENTRIES = st.lists(
@@ -141,9 +141,9 @@ ENTRIES = st.lists(
 def test_just_enough_of_the_oldest_go_and_never_one_that_is_held(entries, size, limit):
     if sum(entry.size for entry in entries if entry.held) + size > limit:
         with pytest.raises(LoadError, match="BATCHYARD_MAX_DOWNLOADS"):
-            choose_evictions(entries, "it", size, limit, room=10_000)
+            choose_evictions(entries, "it", size, limit, capacity=10_000)
         return
-    victims = choose_evictions(entries, "it", size, limit, room=10_000)
+    victims = choose_evictions(entries, "it", size, limit, capacity=10_000)
     staying = [entry for entry in entries if entry not in victims]
     total = sum(entry.size for entry in staying) + size
     assert total <= limit
@@ -154,8 +154,8 @@ def test_just_enough_of_the_oldest_go_and_never_one_that_is_held(entries, size, 
 
 def test_with_no_limit_half_the_disk_is_kept_free_unless_it_is_needed():
     old, new = StoreEntry(Path("old"), 20, 1, held=False), StoreEntry(Path("new"), 20, 2, held=False)
-    assert choose_evictions([new, old], "it", 10, None, room=100) == []
-    assert choose_evictions([new, old], "it", 11, None, room=100) == [old]
-    assert choose_evictions([new, old], "it", 100, None, room=100) == [old, new]
+    assert choose_evictions([new, old], "it", 10, None, capacity=100) == []
+    assert choose_evictions([new, old], "it", 11, None, capacity=100) == [old]
+    assert choose_evictions([new, old], "it", 100, None, capacity=100) == [old, new]
     with pytest.raises(LoadError, match="needs 101 B, but the disk has 100 B"):
-        choose_evictions([new, old], "it", 101, None, room=100)
+        choose_evictions([new, old], "it", 101, None, capacity=100)

@@ -1,4 +1,4 @@
-"""Against a real S3 server on the loopback: rclone, which serves a folder's subfolders as buckets."""
+"""Tests `s3://` sources against a real S3 server: rclone, which serves a folder's subfolders as buckets."""
 
 import http.client
 import os
@@ -12,7 +12,7 @@ import pytest
 from batchyard.errors import LoadError
 from batchyard.sources import s3
 from tests.servers import eventually, free_port, is_listening, running
-from tests.sources.folders import BERT, Handler, check, contents, fetch, fetched_files, listening, write
+from tests.sources.helpers import BERT, Handler, check, contents, fetch, fetched_files, listening, write
 from tests.stacks import PROBE, model_pool, probe, save, serving
 
 KEY, SECRET = "AKIAOFTHETESTS", "secret-of-the-tests"
@@ -61,7 +61,7 @@ def public_port(buckets):
 
 @pytest.fixture
 def bucket(buckets, port, monkeypatch):
-    """The folder behind a new, empty bucket."""
+    """Create an empty bucket, and return the folder that holds its objects."""
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
@@ -71,7 +71,7 @@ def bucket(buckets, port, monkeypatch):
     return folder
 
 
-def test_a_prefix_is_pinned_and_fetched_in_parts_without_its_neighbours(bucket, settings, monkeypatch):
+def test_a_prefix_is_resolved_and_fetched_in_parts_without_its_neighbours(bucket, settings, monkeypatch):
     monkeypatch.setattr(s3, "PART_BYTES", 1000)
     write(bucket / "model", FILES)
     write(bucket / "model-2", {"config.json": b"another's"})
@@ -89,12 +89,12 @@ def test_a_prefix_is_pinned_and_fetched_in_parts_without_its_neighbours(bucket, 
 
 
 @pytest.mark.parametrize("path", ["", "/", "/v@2", "/v@" + "0" * 32, "/a b/ü+%20#?/"])
-def test_any_path_and_any_file_name_survive_pinning(path, bucket, settings):
+def test_any_path_and_any_file_name_survive_resolving(path, bucket, settings):
     files = {"a b+c%20&ü@?.txt": b"odd", "empty": b"", "..hidden/x..y": b"dots"}
     write(bucket / path.strip("/"), files)
-    pinned = check(f"s3://{bucket.name}{path}", settings).source
-    assert pinned.rpartition("@")[0] == f"s3://{bucket.name}{path}"
-    assert fetched_files(pinned, settings) == files
+    resolved = check(f"s3://{bucket.name}{path}", settings).source
+    assert resolved.rpartition("@")[0] == f"s3://{bucket.name}{path}"
+    assert fetched_files(resolved, settings) == files
 
 
 def test_a_listing_is_followed_past_its_first_page(bucket, settings):
@@ -103,7 +103,7 @@ def test_a_listing_is_followed_past_its_first_page(bucket, settings):
     assert (len(files), files["z.py"]) == (1101, b"last")
 
 
-def test_changed_objects_fail_unless_the_pinned_files_are_on_disk(bucket, settings, tmp_path, monkeypatch):
+def test_changed_objects_fail_unless_the_resolved_files_are_on_disk(bucket, settings, tmp_path, monkeypatch):
     write(bucket, FILES)
     old = check(f"s3://{bucket.name}", settings).source
     assert fetched_files(old, settings) == FILES
@@ -157,8 +157,8 @@ def test_a_public_bucket_needs_no_credentials(bucket, public_port, settings, mon
     assert fetched_files(f"s3://{write(bucket, FILES).name}", settings) == FILES
 
 
-class Meddler(Handler):
-    """Stands before the server, and changes the bodies of its answers."""
+class TamperingProxy(Handler):
+    """Forwards requests to the S3 server, and renames a key in its listings or truncates its downloads."""
 
     def do_GET(self):
         connection = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
@@ -175,35 +175,35 @@ class Meddler(Handler):
 
 
 @pytest.fixture
-def meddler(bucket, port, monkeypatch):
-    with listening(Meddler) as server:
+def proxy(bucket, port, monkeypatch):
+    with listening(TamperingProxy) as server:
         server.upstream, server.cuts, server.key = port, 0, b""
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
         yield server
 
 
-def test_a_download_that_is_cut_short_is_tried_again_and_never_taken_for_whole(bucket, meddler, settings):
-    source, meddler.cuts = f"s3://{write(bucket, FILES).name}", 5
+def test_a_download_that_is_cut_short_is_tried_again_and_never_taken_for_whole(bucket, proxy, settings):
+    source, proxy.cuts = f"s3://{write(bucket, FILES).name}", 5
     with pytest.raises(LoadError, match=r"'model\.safetensors' was cut short"):
         fetch(source, settings)
     assert not list(settings.cache_dir.rglob("*.safetensors"))
     assert fetched_files(source, settings) == FILES
-    assert meddler.cuts == 0
+    assert proxy.cuts == 0
 
 
 @pytest.mark.parametrize("key", ["../../../out", "{}/out", "a//b", "config.json/out"])
-def test_a_key_that_is_no_file_name_is_refused(key, bucket, meddler, settings, tmp_path):
+def test_a_key_that_is_no_file_name_is_refused(key, bucket, proxy, settings, tmp_path):
     write(bucket, FILES | {"placeholder": b"x"})
-    meddler.key = key.format(tmp_path).encode()
+    proxy.key = key.format(tmp_path).encode()
     with pytest.raises(LoadError, match="rename"):
         fetch(f"s3://{bucket.name}", settings)
     assert not any(contents(tmp_path).values())
 
 
 @pytest.mark.parametrize("marker", [b"parts/", b"parts", b"unused/"])
-def test_folder_markers_are_not_files(marker, bucket, meddler, settings):
+def test_folder_markers_are_not_files(marker, bucket, proxy, settings):
     write(bucket, FILES | {"placeholder": b""})
-    meddler.key = marker
+    proxy.key = marker
     assert fetched_files(f"s3://{bucket.name}", settings) == FILES
 
 

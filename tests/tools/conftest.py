@@ -1,11 +1,11 @@
 import pytest
 
 from batchyard.cli import app
-from tests.tools.standin import standing_in
+from tests.tools.fake_server import fake_server
 
 
 @pytest.fixture(autouse=True)
-def _plain_surroundings(monkeypatch):
+def _plain_environment(monkeypatch):
     for name in ("BATCHYARD_URL", "BATCHYARD_API_KEY", "FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("COLUMNS", "80")
@@ -15,7 +15,7 @@ def _plain_surroundings(monkeypatch):
 
 @pytest.fixture
 def batchyard(capsys):
-    """Runs a command in this process, which spares each test the imports."""
+    """Return a function that runs a command in this process, which saves each test the imports."""
 
     def run(*arguments):
         capsys.readouterr()
@@ -28,7 +28,7 @@ def batchyard(capsys):
 
 
 @pytest.fixture
-def standin(monkeypatch):
-    with standing_in() as server:
-        monkeypatch.setenv("BATCHYARD_URL", server.url)
-        yield server
+def server(monkeypatch):
+    with fake_server() as fake:
+        monkeypatch.setenv("BATCHYARD_URL", fake.url)
+        yield fake

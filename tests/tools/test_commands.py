@@ -1,4 +1,4 @@
-"""The tools against a real `batchyard serve`."""
+"""Tests the tools against a real `batchyard serve`."""
 
 import hashlib
 import json
@@ -14,11 +14,11 @@ from pathlib import Path
 import pytest
 
 from batchyard.tools.bench_stats import read_timing
-from batchyard.tools.predict import WINDOW
+from batchyard.tools.predict import READ_AHEAD
 from tests.authoring.declared import counter
 from tests.servers import eventually
 from tests.stacks import BATCHYARD, model_pool, probe, save, serving
-from tests.tools.figures import STAGES
+from tests.tools.overviews import STAGES
 
 KEY = "the-s3cret"
 BRIEFLY = ["--callers", "2", "--seconds", "0.2"]
@@ -40,7 +40,7 @@ def stack(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _address(stack, monkeypatch, _plain_surroundings):
+def _address(stack, monkeypatch, _plain_environment):
     monkeypatch.setenv("BATCHYARD_URL", str(stack.base_url))
     monkeypatch.setenv("BATCHYARD_API_KEY", KEY)
 
@@ -60,7 +60,9 @@ def row(table, name):
 
 @contextmanager
 def started(*arguments, **streams):
-    """Tests that run as a shell's background job would hand down that Ctrl-C is ignored."""
+    """Start a command. SIGINT is reset, because tests run as a background job would pass on that it is
+    ignored.
+    """
     command = ["env", "--default-signal=INT", BATCHYARD, *map(str, arguments)]
     with subprocess.Popen(command, **streams) as process:
         try:
@@ -71,7 +73,7 @@ def started(*arguments, **streams):
 
 @contextmanager
 def terminal():
-    """Its end for a process, and a function that gives all that it has been sent."""
+    """Open a pseudo-terminal. Yield the end for a process, and a function that returns its output so far."""
     ours, theirs = pty.openpty()
     shown = bytearray()
 
@@ -89,7 +91,7 @@ def terminal():
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_the_header_bench_and_status_each_point_to_a_delay(batchyard, stack, stage):
-    """The model has the name of the stage, so that each case has its own figures."""
+    """Each case uses a model named after its stage, so that the cases' figures stay apart."""
     timing = read_timing(stack.ask({stage: 0.5}, stage).headers["Server-Timing"])
     assert max(STAGES, key=timing.get) == stage and timing[stage] >= 500
 
@@ -134,10 +136,14 @@ def test_results_keep_their_order_and_a_bad_input_its_place(batchyard, tmp_path)
     values[20]["infer"] = "raise"
     file = write_lines(tmp_path / "inputs.jsonl", values)
     file.write_text(file.read_text() + "{oops\n61")
-    code, out, said = batchyard("predict", "probe", file, "--concurrency", 8)
+    code, out, stderr = batchyard("predict", "probe", file, "--concurrency", 8)
     expected = [*range(20), "model_error", *range(21, 60), "unreadable_input", 61]
     assert (code, [each.get("code") or each["say"] for each in lines(out)]) == (1, expected)
-    assert f"{file}:21: RuntimeError" in said and f"{file}:61: not valid JSON" in said and "2 of 62" in said
+    assert (
+        f"{file}:21: RuntimeError" in stderr
+        and f"{file}:61: not valid JSON" in stderr
+        and "2 of 62" in stderr
+    )
 
 
 @pytest.mark.parametrize("parameters", [{}, {"top_k": 1}])
@@ -197,17 +203,17 @@ def test_the_bar_goes_to_the_terminal_and_the_output_is_no_input(tmp_path):
 
 
 def test_only_so_many_inputs_are_sent_and_read_ahead(stack, gate, tmp_path):
-    """All but the files of the window are removed while the first is held, and so were not yet opened."""
+    """Files beyond the read-ahead are deleted while the first input waits, so they must fail as unread."""
     (folder := tmp_path / "inputs").mkdir()
     files = [write_lines(folder / f"{n:02}.json", [{"preprocess": gate.path}]) for n in range(20)]
     with started("predict", "probe", folder, "--concurrency", 2, stdout=subprocess.PIPE) as process:
         gate.reached()
         assert stack.info()["queued"] <= 1
-        for file in files[2 * WINDOW :]:
+        for file in files[2 * READ_AHEAD :]:
             file.unlink()
         gate.open()
         codes = [each.get("code") for each in lines(process.stdout.read())]
-    assert codes == [None] * 2 * WINDOW + ["unreadable_input"] * (20 - 2 * WINDOW)
+    assert codes == [None] * 2 * READ_AHEAD + ["unreadable_input"] * (20 - 2 * READ_AHEAD)
 
 
 def test_a_full_queue_loses_nothing(batchyard):
@@ -236,22 +242,24 @@ def test_streams_come_in_order_and_one_that_breaks_says_so(batchyard):
     ],
 )
 def test_a_refusal_has_its_cause_and_its_exit_code(batchyard, arguments, code, message):
-    found, out, said = batchyard(*arguments)
-    assert (found, out, message in said, "s3cret" in said) == (code, "", True, False), said
+    found, out, stderr = batchyard(*arguments)
+    assert (found, out, message in stderr, "s3cret" in stderr) == (code, "", True, False), stderr
 
 
 def test_bench_draws_its_figures_and_fails_if_requests_did(batchyard):
-    code, out, said = batchyard("bench", "probe", "x", '{"infer": "refuse"}', "--callers", 2, "--seconds", 1)
-    assert (code, "The first was input 2: infer cannot take this" in said) == (1, True)
+    code, out, stderr = batchyard(
+        "bench", "probe", "x", '{"infer": "refuse"}', "--callers", 2, "--seconds", 1
+    )
+    assert (code, "The first was input 2: infer cannot take this" in stderr) == (1, True)
     assert out.split()[:2] == ["callers", "req/s"] and "wait + work" in out and "\n1. " in out
 
 
 def test_bench_ends_though_the_model_does_not_answer(batchyard, gate):
     held = json.dumps({"preprocess": gate.path})
-    code, out, said = batchyard("bench", "probe", "x", held, held, *BRIEFLY, "--json")
-    assert (code, "raise --seconds" in said, json.loads(out)["levels"][0]["unanswered"]) == (1, True, 2)
-    code, _, said = batchyard("bench", "probe", held, "--wait", 1)
-    assert (code, "raise --wait" in said) == (1, True)
+    code, out, stderr = batchyard("bench", "probe", "x", held, held, *BRIEFLY, "--json")
+    assert (code, "raise --seconds" in stderr, json.loads(out)["levels"][0]["unanswered"]) == (1, True, 2)
+    code, _, stderr = batchyard("bench", "probe", held, "--wait", 1)
+    assert (code, "raise --wait" in stderr) == (1, True)
 
 
 def test_a_shell_completes_the_names_of_models():
@@ -262,4 +270,5 @@ def test_a_shell_completes_the_names_of_models():
             [BATCHYARD], env=os.environ | asked, capture_output=True, text=True
         ).stdout.split()
 
-    assert sorted(eventually(offered)) == ["preprocess", "probe"]  # it gives up on a server that is slow
+    # Completion gives up on a slow server, so try again.
+    assert sorted(eventually(offered)) == ["preprocess", "probe"]

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from batchyard.errors import SetupError
-from batchyard.tools.inputs import Inputs, Question
+from batchyard.tools.inputs import InputReader, RequestContent
 
 LINES = '"héllo\u2028"\n\n{"a": 1}\n  \n[2]\n'
 
@@ -15,7 +15,7 @@ def _here(tmp_path, monkeypatch):
 
 def read(*arguments, form=None):
     found = {}
-    for each in Inputs(arguments, form):
+    for each in InputReader(arguments, form):
         try:
             found[each.name] = each.read()
         except SetupError as error:
@@ -93,12 +93,14 @@ def test_an_argument_is_a_file_if_there_is_one_unless_it_is_quoted():
 def test_a_mistaken_argument_is_refused_before_anything_is_read(argument, message):
     Path("empty").mkdir()
     with pytest.raises(SetupError, match=message):
-        Inputs(["fine", argument])
+        InputReader(["fine", argument])
 
 
 def test_a_whole_body_brings_parameters_over_the_common_ones():
-    inputs = Inputs(['{"inputs": "x", "parameters": {"a": 2}}', '{"text": "y"}'], None, '{"a": 1, "b": 1}')
-    assert list(map(inputs.question, inputs)) == [
-        Question("x", {"a": 2, "b": 1}),
-        Question({"text": "y"}, {"a": 1, "b": 1}),
+    inputs = InputReader(
+        ['{"inputs": "x", "parameters": {"a": 2}}', '{"text": "y"}'], None, '{"a": 1, "b": 1}'
+    )
+    assert list(map(inputs.read_request, inputs)) == [
+        RequestContent("x", {"a": 2, "b": 1}),
+        RequestContent({"text": "y"}, {"a": 1, "b": 1}),
     ]

@@ -1,4 +1,4 @@
-"""Decides what to delete so that a download fits."""
+"""Decides which entries of the disk store to delete so that a new one fits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,33 +10,38 @@ from batchyard.resources.quantities import format_bytes
 
 @dataclass(frozen=True)
 class StoreEntry:
+    """The size and use of one entry, as measured at one moment."""
+
     folder: Path
     size: int
-    """With what is yet to come, if it is being written."""
+    """The entry's bytes. For one that is being written, this includes the bytes still to come."""
     used_at: float
     held: bool
 
 
 def choose_evictions(
-    entries: Sequence[StoreEntry], what: str, size: int, limit: int | None, room: int
+    entries: Sequence[StoreEntry], what: str, size: int, limit: int | None, capacity: int
 ) -> list[StoreEntry]:
-    """The least recently used entries that must go for `size` more bytes. Raises LoadError if none will do.
+    """Return the least recently used entries that must be deleted to fit `size` more bytes.
 
-    `room` is the disk's free space with all the entries gone. With no limit they are kept to half of it, but
-    what is in use may fill it.
+    `capacity` is the free space that the disk would have with every entry deleted. Without a `limit`, the
+    entries are kept to half of that, although those in use may fill all of it.
+
+    Raises DownloadsFull if entries in use are in the way, and LoadError if the new entry could never fit.
+    `what` names it in the message.
     """
     held = sum(entry.size for entry in entries if entry.held)
-    most = room if limit is None else min(limit, room)
-    if held + size > most:
-        beside = f", and models in use hold {format_bytes(held)} of that" if held else ""
-        if limit is not None and limit <= room:
+    allowed = capacity if limit is None else min(limit, capacity)
+    if held + size > allowed:
+        in_use = f", and models in use hold {format_bytes(held)} of that" if held else ""
+        if limit is not None and limit <= capacity:
             remedy = "raise the pool's downloads.maxSize, or BATCHYARD_MAX_DOWNLOADS"
-            lack = f"downloads are limited to {format_bytes(limit)}{beside}: {remedy}"
+            reason = f"downloads are limited to {format_bytes(limit)}{in_use}: {remedy}"
         else:
-            lack = f"the disk has {format_bytes(room)} for downloads{beside}: give it more room"
-        error = DownloadsFull if size <= most else LoadError
-        raise error(f"{what} needs {format_bytes(size)}, but {lack}")
-    excess = sum(entry.size for entry in entries) + size - (room // 2 if limit is None else most)
+            reason = f"the disk has {format_bytes(capacity)} for downloads{in_use}: give it more room"
+        error = DownloadsFull if size <= allowed else LoadError
+        raise error(f"{what} needs {format_bytes(size)}, but {reason}")
+    excess = sum(entry.size for entry in entries) + size - (capacity // 2 if limit is None else allowed)
     victims = []
     for entry in sorted(entries, key=lambda entry: entry.used_at):
         if not entry.held and (excess > 0 or not entry.size):

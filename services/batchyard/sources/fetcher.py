@@ -1,7 +1,7 @@
-"""From a `source` to its files: where they lie if that is this machine, and else by way of the store.
+"""Finds the files of a `source`: in place if they are on this machine, and otherwise by downloading them.
 
-A source's files with and without its weights are two entries, so that a worker which keeps a processor does
-not keep the weights on disk as well.
+A downloaded source can have two entries in the store, one with its weights and one without. A worker that
+keeps a processor loaded therefore does not keep the weights on disk as well.
 """
 
 import hashlib
@@ -22,75 +22,91 @@ from batchyard.sources.store import DiskStore, files_in, publish
 
 @dataclass(frozen=True)
 class SourceFetcher:
-    """Its methods raise LoadError, and may be called by several threads and processes at once."""
+    """Resolves sources, and downloads their files into the disk store.
+
+    It keeps no state of its own, so any number of threads and processes may use it at once. Only one of them
+    downloads an entry, while the others wait, and none ever sees a partial folder. Every method reports a
+    failure as a LoadError.
+    """
 
     store: DiskStore
-    claims: Path | None
+    claims_dir: Path | None
+    """The folder under which the PersistentVolumeClaims of `pvc://` sources are mounted."""
     read_files: ReadFiles
 
-    def inspect(self, source: str, need: FileFilter, names: Collection[str]) -> tuple[str, dict[str, bytes]]:
-        """The source fixed to the files that it has now, and the contents of those named that are there."""
-        with self._explained(source):
-            if folder := self._in_place(source):
+    def inspect(
+        self, source: str, file_filter: FileFilter, names: Collection[str]
+    ) -> tuple[str, dict[str, bytes]]:
+        """Resolve a source, and read a few of its files without downloading the rest.
+
+        Returns the source fixed to its current commit or digest, and the contents of each of `names` that
+        exists.
+        """
+        with self._as_load_error(source):
+            if folder := self._local_folder(source):
                 if not any(folder.iterdir()):
                     raise LoadError(f"{source} is empty")
-                return source, _read(folder, names)
-            remote = self._remote(source)
-            if (entry := self._entry(remote, need)).is_dir():
+                return source, _read_existing(folder, names)
+            remote = self._open_remote(source)
+            if (entry := self._entry_path(remote, file_filter)).is_dir():
                 with closing(self.store.hold(entry)):
                     if entry.is_dir():
-                        return remote.source, _read(entry, names)
-            sizes = _sizes(remote)
+                        return remote.source, _read_existing(entry, names)
+            sizes = _checked_sizes(remote)
             with tempfile.TemporaryDirectory() as scratch:
-                _fill(Path(scratch), [name for name in names if name in sizes], remote, None)
-                return remote.source, _read(Path(scratch), names)
+                _populate(Path(scratch), [name for name in names if name in sizes], remote, None)
+                return remote.source, _read_existing(Path(scratch), names)
 
-    def fetch(self, source: str, need: FileFilter, holds: ExitStack) -> Path:
-        """The folder with the files. It stays until `holds` is closed."""
-        with self._explained(source):
-            if folder := self._in_place(source):
+    def fetch(self, source: str, file_filter: FileFilter, holds: ExitStack) -> Path:
+        """Return a folder with the source's files. The folder is not evicted until `holds` is closed."""
+        with self._as_load_error(source):
+            if folder := self._local_folder(source):
                 return folder
-            remote = self._remote(source)
-            entry = self._entry(remote, need)
+            remote = self._open_remote(source)
+            entry = self._entry_path(remote, file_filter)
             holds.callback(self.store.hold(entry).close)
             if entry.is_dir():
                 return entry
-            sibling = self._entry(remote, replace(need, weights=not need.weights))
+            sibling = self._entry_path(remote, replace(file_filter, weights=not file_filter.weights))
             with closing(self.store.hold(sibling)):
-                return self._download(remote, need, entry, sibling)
+                return self._download(remote, file_filter, entry, sibling)
 
-    def _download(self, remote: RemoteSource, need: FileFilter, entry: Path, sibling: Path) -> Path:
-        """`sibling` is the source's other entry, with or without the weights. It lends what it has."""
-        if sibling.is_dir() and not need.weights:  # it has them all, so the source need not be asked
+    def _download(self, remote: RemoteSource, file_filter: FileFilter, entry: Path, sibling: Path) -> Path:
+        """Create `entry` and return it, or return another program's cache if that has every file.
+
+        `sibling` is the source's other entry, with or without the weights. Its files are reused if it exists.
+        """
+        # The sibling has every file, so the source is not contacted.
+        if sibling.is_dir() and not file_filter.weights:
             sizes: Mapping[str, int] = {
                 file.relative_to(sibling).as_posix(): file.stat().st_size for file in files_in(sibling)
             }
         else:
-            sizes = _sizes(remote)
-        names = list(sizes) if isinstance(remote, ConfigMapSource) else select_files(sizes, need)
-        elsewhere = remote.copy_elsewhere()
-        if names and elsewhere and all((elsewhere / name).is_file() for name in names):
-            return elsewhere
+            sizes = _checked_sizes(remote)
+        names = list(sizes) if isinstance(remote, ConfigMapSource) else select_files(sizes, file_filter)
+        external = remote.external_cache()
+        if names and external and all((external / name).is_file() for name in names):
+            return external
         with self.store.writing(entry) as draft:
             if not entry.is_dir():
                 self.store.reserve(entry, sum(sizes[name] for name in names), remote.source)
-                _fill(draft, names, remote, sibling)
+                _populate(draft, names, remote, sibling)
                 publish(draft)
         return entry
 
-    def _in_place(self, source: str) -> Path | None:
-        """The source's own folder, if that is on this machine."""
+    def _local_folder(self, source: str) -> Path | None:
+        """Return the folder of a `pvc://` or `file://` source, or None for a remote source."""
         scheme, _, location = source.partition("://")
         if scheme not in ("pvc", "file"):
             return None
-        if scheme == "pvc" and self.claims is None:
+        if scheme == "pvc" and self.claims_dir is None:
             raise LoadError(f"{source} is not mounted: set BATCHYARD_CLAIMS_DIR to the folder of claims")
-        folder = self.claims / location if scheme == "pvc" and self.claims else Path(location)
+        folder = self.claims_dir / location if scheme == "pvc" and self.claims_dir else Path(location)
         if not folder.is_dir():
             raise LoadError(f"{source} {'is not a folder' if folder.exists() else 'does not exist'}")
         return folder
 
-    def _remote(self, source: str) -> RemoteSource:
+    def _open_remote(self, source: str) -> RemoteSource:
         if source.startswith("hf://"):
             from batchyard.sources.hub import HubSource
 
@@ -101,49 +117,55 @@ class SourceFetcher:
             return S3Source(source)
         return ConfigMapSource(source, self.read_files)
 
-    def _entry(self, remote: RemoteSource, need: FileFilter) -> Path:
-        # A ConfigMap is small and comes whole, so one copy serves every stage.
-        is_whole = isinstance(remote, ConfigMapSource)
-        key = remote.source if is_whole else f"{need.reader} {need.weights} {remote.source}"
+    def _entry_path(self, remote: RemoteSource, file_filter: FileFilter) -> Path:
+        """Return the entry's folder. Its name must not change, or an upgrade would download it again."""
+        # A ConfigMap is small and is never filtered, so one entry serves every stage.
+        is_config_map = isinstance(remote, ConfigMapSource)
+        key = (
+            remote.source if is_config_map else f"{file_filter.reader} {file_filter.weights} {remote.source}"
+        )
         label = "-".join(re.findall("[A-Za-z0-9]+", remote.source.rpartition("@")[0]))[:80]
         return self.store.downloads / f"{label}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
 
     @contextmanager
-    def _explained(self, source: str) -> Iterator[None]:
+    def _as_load_error(self, source: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             if source.startswith(("pvc://", "file://")):
-                fault = "cannot be read"
+                problem = "cannot be read"
             else:
-                fault = f"cannot be stored: {self.store.root} must be writable"
-            raise LoadError(f"{source} {fault}. {describe(error)}") from None
+                problem = f"cannot be stored: {self.store.root} must be writable"
+            raise LoadError(f"{source} {problem}. {describe(error)}") from None
 
 
-def _sizes(remote: RemoteSource) -> Mapping[str, int]:
+def _checked_sizes(remote: RemoteSource) -> Mapping[str, int]:
     if not (sizes := remote.sizes()):
         raise LoadError(f"{remote.source} holds no files")
     check_names(remote.source, sizes)
     return sizes
 
 
-def _read(folder: Path, names: Collection[str]) -> dict[str, bytes]:
+def _read_existing(folder: Path, names: Collection[str]) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
 
 
-def _fill(folder: Path, names: Sequence[str], remote: RemoteSource, sibling: Path | None) -> None:
-    """Downloads only what this machine does not have."""
-    lenders = [each for each in (sibling, remote.copy_elsewhere()) if each]
-    missing = [name for name in names if not any(_borrow(each / name, folder / name) for each in lenders)]
+def _populate(folder: Path, names: Sequence[str], remote: RemoteSource, sibling: Path | None) -> None:
+    """Put the named files in `folder`, and download only those that this machine does not have."""
+    local_folders = [each for each in (sibling, remote.external_cache()) if each]
+    missing = [
+        name for name in names if not any(_link_or_copy(each / name, folder / name) for each in local_folders)
+    ]
     if missing:
         remote.download(missing, folder)
 
 
-def _borrow(file: Path, copy: Path) -> bool:
+def _link_or_copy(file: Path, copy: Path) -> bool:
+    """Hard-link or copy a file, and return whether it existed."""
     if not file.is_file():
         return False
     copy.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(OSError):  # it is on another file system, or one with no links
+    with suppress(OSError):  # Linking fails across file systems, and on those without hard links.
         os.link(file.resolve(), copy)
         return True
     shutil.copyfile(file, copy)

@@ -1,4 +1,4 @@
-"""Which of a source's files a process needs, and which names are safe to write."""
+"""Chooses which of a source's files to download, and checks that their names are safe to write."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -12,37 +12,43 @@ WEIGHT_SUFFIXES = frozenset(
     {".safetensors", ".bin", ".pt", ".pth", ".ckpt"}
     | {".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".gguf", ".tflite"}
 )
-_CONFIGURATION = {".json", ".txt", ".model", ".spm", ".codes", ".tokenizer", ".tiktoken", ".jinja"}
-_NOT_THE_MODEL = re.compile(r"onnx|openvino|coreml|checkpoint-\d+")
-"""Folders for other runtimes, and those that a training run leaves."""
+_CONFIG_SUFFIXES = {".json", ".txt", ".model", ".spm", ".codes", ".tokenizer", ".tiktoken", ".jinja"}
+_IGNORED_FOLDERS = re.compile(r"onnx|openvino|coreml|checkpoint-\d+")
+"""Matches the folders that hold exports for other runtimes, or checkpoints of a training run."""
 
 
 @dataclass(frozen=True)
 class FileFilter:
+    """Says who will read a source's files, and whether they need the weights."""
+
     reader: Literal["built-in", "remote-code", "custom"]
-    """Whose code reads the files. Only ours is known to read nothing but configuration and weights."""
+    """Whose code reads the files. Only built-in code is known to need just configuration and weights."""
     weights: bool
 
 
-def select_files(files: Collection[str], need: FileFilter) -> list[str]:
-    """Processors get no weights, built-in models one copy of them, and a custom model every file."""
+def select_files(files: Collection[str], file_filter: FileFilter) -> list[str]:
+    """Return the files to download.
+
+    A processor gets no weights, a built-in model gets one copy of them, and a custom model gets every file.
+    """
     paths = [PurePosixPath(file) for file in files]
-    if need.reader == "custom":
-        return [str(path) for path in paths if need.weights or path.suffix not in WEIGHT_SUFFIXES]
-    paths = [path for path in paths if not _NOT_THE_MODEL.fullmatch(path.parts[0])]
-    small = [
+    if file_filter.reader == "custom":
+        return [str(path) for path in paths if file_filter.weights or path.suffix not in WEIGHT_SUFFIXES]
+    paths = [path for path in paths if not _IGNORED_FOLDERS.fullmatch(path.parts[0])]
+    configuration = [
         str(path)
         for path in paths
-        if path.suffix in _CONFIGURATION
-        or (need.reader == "remote-code" and path.suffix not in WEIGHT_SUFFIXES)
+        if path.suffix in _CONFIG_SUFFIXES
+        or (file_filter.reader == "remote-code" and path.suffix not in WEIGHT_SUFFIXES)
     ]
-    weights = preferred_weights(map(str, paths)) if need.weights else []
-    return small + weights
+    weights = preferred_weights(map(str, paths)) if file_filter.weights else []
+    return configuration + weights
 
 
 def preferred_weights(files: Iterable[str]) -> list[str]:
-    """The weights that transformers reads in each folder: safetensors if there are any, else pickles."""
-    paths = [path for path in map(PurePosixPath, files) if "." not in path.stem]  # as in model.fp16.bin
+    """Return the weights that transformers reads in each folder: safetensors if present, else pickles."""
+    # A dot in the stem marks a variant, such as model.fp16.bin.
+    paths = [path for path in map(PurePosixPath, files) if "." not in path.stem]
     safe = [path for path in paths if path.match("model*.safetensors")]
     covered = {path.parent for path in safe}
     pickled = [path for path in paths if path.match("pytorch_model*.bin") and path.parent not in covered]
@@ -50,7 +56,7 @@ def preferred_weights(files: Iterable[str]) -> list[str]:
 
 
 def check_names(source: str, files: Collection[str]) -> None:
-    """Refuses names that would lead out of a folder, or that cannot lie together in one."""
+    """Raise LoadError if a name would lead out of the folder, or is used for both a file and a folder."""
     folders = {str(parent) for file in files for parent in PurePosixPath(file).parents}
     for file in files:
         parts = file.encode(errors="replace").split(b"/")

@@ -1,4 +1,7 @@
-"""`hf://` sources. The Hugging Face cache belongs to the user's other programs too, so it is only read."""
+"""Downloads `hf://` sources from the Hugging Face Hub.
+
+The Hugging Face cache is read but never written, because the user's other programs use it too.
+"""
 
 import json
 import logging
@@ -20,20 +23,27 @@ from batchyard.sources.remote import RemoteSource, without_secrets
 
 log = logging.getLogger(__name__)
 
-_LARGE_BYTES = 10_000_000
+_LARGE_FILE_BYTES = 10_000_000
 _RETRY_SECONDS = 300
 
-_unlisted_until: dict[str, float] = {}
-"""By source. Without it, every reload of a model would wait for a hub that is away."""
+_listing_retry_at: dict[str, float] = {}
+"""When to try again to list each source whose listing failed.
+
+Without this, every reload of a model would wait for an unreachable hub.
+"""
 
 
 class HubSource(RemoteSource):
-    """`notes` is a folder for what the hub has said, so that a later start needs no network."""
+    """One commit of a Hub repository.
 
-    def __init__(self, source: str, notes: Path) -> None:
+    The hub's answers about refs and file sizes are saved in `metadata_dir`, so a later start needs no
+    network.
+    """
+
+    def __init__(self, source: str, metadata_dir: Path) -> None:
         self._repo, _, ref = source.removeprefix("hf://").partition("@")
-        self._notes = notes
-        with _explained(source):
+        self._metadata_dir = metadata_dir
+        with _as_load_error(source):
             self._commit = self._resolve(ref or "main")
         self.source = f"hf://{self._repo}@{self._commit}"
 
@@ -41,27 +51,32 @@ class HubSource(RemoteSource):
         return self._sizes
 
     def download(self, names: Sequence[str], folder: Path) -> None:
-        # The client leaves notes of its own beside what it downloads.
+        # The client writes metadata beside its downloads, which must stay out of the entry.
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             for name in names:
-                if large := self._sizes[name] > _LARGE_BYTES:
+                if large := self._sizes[name] > _LARGE_FILE_BYTES:
                     log.info("downloading %s of %s (%d MB)", name, self._repo, self._sizes[name] / 1e6)
-                with _explained(self.source):
+                with _as_load_error(self.source):
                     file = hub.hf_hub_download(
-                        self._repo, name, revision=self._commit, local_dir=scratch, tqdm_class=_bar(large)
+                        self._repo,
+                        name,
+                        revision=self._commit,
+                        local_dir=scratch,
+                        tqdm_class=_progress_bar(large),
                     )
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(file, folder / name)
 
-    def copy_elsewhere(self) -> Path:
-        return self._within(Path(hub.constants.HF_HUB_CACHE)) / "snapshots" / self._commit
+    def external_cache(self) -> Path:
+        return self._repo_folder(Path(hub.constants.HF_HUB_CACHE)) / "snapshots" / self._commit
 
-    def _within(self, cache: Path) -> Path:
+    def _repo_folder(self, cache: Path) -> Path:
         return cache / f"models--{self._repo.replace('/', '--')}"
 
     def _resolve(self, ref: str) -> str:
+        """Return the commit of a branch or tag, from the Hugging Face cache if nothing else knows it."""
         try:
-            return hub.resolve_revision(self._repo, revision=ref, cache_dir=self._notes).resolved
+            return hub.resolve_revision(self._repo, revision=ref, cache_dir=self._metadata_dir).resolved
         except errors.RevisionResolutionError:
             with suppress(errors.RevisionResolutionError):
                 return hub.resolve_revision(self._repo, revision=ref, local_files_only=True).resolved
@@ -69,58 +84,55 @@ class HubSource(RemoteSource):
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
-        # Version 0.1 kept its listings in the Hugging Face cache.
-        ours, earlier = (
-            self._within(cache) / "listings" / f"{self._commit}.json"
-            for cache in (self._notes, Path(hub.constants.HF_HUB_CACHE))
-        )
-        for listing in (ours, earlier):
-            with suppress(OSError, ValueError):
-                return dict(json.loads(listing.read_bytes()))
+        """Return the file sizes from the saved listing, else the hub, else the Hugging Face cache."""
+        listing = self._repo_folder(self._metadata_dir) / "listings" / f"{self._commit}.json"
+        with suppress(OSError, ValueError):
+            return dict(json.loads(listing.read_bytes()))
         # Another program may have filled the cache, as is done for a machine with no network.
-        snapshot = self.copy_elsewhere()
+        snapshot = self.external_cache()
         files = (file for file in snapshot.rglob("*") if file.is_file())
         present = {file.relative_to(snapshot).as_posix(): file.stat().st_size for file in files}
-        if present and time.monotonic() < _unlisted_until.get(self.source, 0):
+        if present and time.monotonic() < _listing_retry_at.get(self.source, 0):
             return present
         try:
-            with _explained(self.source):
-                sizes = self._ask_for_sizes()
+            with _as_load_error(self.source):
+                sizes = self._list_files()
         except LoadError as error:
             if not present:
                 raise
             log.warning("cannot list the files of %s, so using those on disk: %s", self._repo, error)
-            _unlisted_until[self.source] = time.monotonic() + _RETRY_SECONDS
+            _listing_retry_at[self.source] = time.monotonic() + _RETRY_SECONDS
             return present
-        with suppress(OSError):  # a read-only cache still serves
-            ours.parent.mkdir(parents=True, exist_ok=True)
-            draft = ours.with_suffix(f".{uuid.uuid4().hex}")
+        with suppress(OSError):  # A read-only folder is fine: the listing is just not saved.
+            listing.parent.mkdir(parents=True, exist_ok=True)
+            draft = listing.with_suffix(f".{uuid.uuid4().hex}")
             draft.write_text(json.dumps(sizes))
-            draft.replace(ours)
+            draft.replace(listing)
         return sizes
 
-    def _ask_for_sizes(self) -> dict[str, int]:
+    def _list_files(self) -> dict[str, int]:
         try:
             tree = list(hub.list_repo_tree(self._repo, revision=self._commit, recursive=True))
         except errors.HfHubHTTPError as error:
-            # Some mirrors list only the default branch, which will do while it stands at this commit.
+            # Some mirrors list only the default branch, which is enough if it is at this commit.
             if error.response.status_code != 404 or self._resolve("main") != self._commit:
                 raise
             tree = list(hub.list_repo_tree(self._repo, recursive=True))
         return {entry.path: entry.size for entry in tree if isinstance(entry, hub.RepoFile)}
 
 
-def _bar(shown: bool) -> type:
-    class Bar(tqdm):
+def _progress_bar(shown: bool) -> type:
+    class DownloadBar(tqdm):
         def __init__(self, *arguments: object, **options: object) -> None:
-            # None draws the bar on a terminal, and keeps it out of a log.
+            # With disable=None, tqdm draws on a terminal and writes nothing to a log.
             super().__init__(*arguments, **{**options, "disable": None if shown else True})  # type: ignore[no-untyped-call]
 
-    return Bar
+    return DownloadBar
 
 
 @contextmanager
-def _explained(source: str) -> Iterator[None]:
+def _as_load_error(source: str) -> Iterator[None]:
+    """Turn the client's errors into LoadErrors that say what to do and quote no secret."""
     try:
         yield
     except errors.RevisionNotFoundError:

@@ -1,4 +1,4 @@
-"""Locks between processes. The kernel drops them when their holder dies, so none is ever stale."""
+"""File locks between processes. The kernel releases a lock when its holder dies, so none is ever stale."""
 
 import fcntl
 import os
@@ -8,13 +8,17 @@ from pathlib import Path
 from typing import BinaryIO
 
 
-def lock(path: Path, how: int) -> BinaryIO:
-    """Returns the file, locked until it is closed. Whoever has the exclusive lock may delete it."""
+def lock(path: Path, operation: int) -> BinaryIO:
+    """Open a file and `flock` it, and return it. The lock lasts until the file is closed.
+
+    The holder of an exclusive lock may delete the file. So if the path names another file by the time that
+    the lock is granted, this function starts again.
+    """
     while True:
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a+b", buffering=0)  # NFS gives exclusive locks only to writers
+        file = path.open("a+b", buffering=0)  # NFS gives exclusive locks only to writers.
         try:
-            fcntl.flock(file, how)
+            fcntl.flock(file, operation)
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(file.fileno()), path.stat()):
                     return file
@@ -25,11 +29,12 @@ def lock(path: Path, how: int) -> BinaryIO:
 
 
 @contextmanager
-def if_free(path: Path) -> Iterator[bool]:
-    """Locks the file if nobody else has, and says whether it did."""
+def try_lock(path: Path) -> Iterator[bool]:
+    """Lock a file exclusively for the block if nobody else has it locked, and yield whether that worked."""
     try:
         file = lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):  # what another user made is not ours to delete
+    # Another user's file counts as locked, so that we never delete their entry.
+    except (BlockingIOError, PermissionError):
         file = None
     try:
         yield file is not None

@@ -1,7 +1,8 @@
-"""What the sources that are downloaded have in common."""
+"""Defines the interface of a source that must be downloaded, and implements it for ConfigMaps."""
 
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,26 +10,31 @@ from pathlib import Path
 from batchyard.errors import LoadError, describe
 
 ReadFiles = Callable[[str], Mapping[str, bytes]]
-"""Gives the files of a pinned `configmap://` source, which come through Redis."""
+"""A function that returns the files of a resolved `configmap://` source, which travel through Redis."""
 
-_SECRETS = ("HF_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_SECRET_VARIABLES = ("HF_TOKEN", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
-class RemoteSource:
-    """One source, for the length of one check or fetch. Its methods raise LoadError."""
+class RemoteSource(ABC):
+    """A source whose files are not on this machine.
+
+    An instance lives for one call of `SourceFetcher`, on one thread. Its methods report failures as
+    LoadError.
+    """
 
     source: str
-    """Pinned: it always names the same files."""
+    """The resolved source, which includes a commit or digest and so always names the same files."""
 
+    @abstractmethod
     def sizes(self) -> Mapping[str, int]:
-        """Every file's size, by its name."""
-        raise NotImplementedError
+        """Return the size of every file, by name."""
 
+    @abstractmethod
     def download(self, names: Sequence[str], folder: Path) -> None:
-        raise NotImplementedError
+        """Write the named files into `folder`."""
 
-    def copy_elsewhere(self) -> Path | None:
-        """A folder of another program's that may hold some of the files. It is only ever read."""
+    def external_cache(self) -> Path | None:
+        """Return another program's folder that may hold some of the files. It is never written to."""
         return None
 
 
@@ -51,9 +57,9 @@ class ConfigMapSource(RemoteSource):
 
 
 def without_secrets(error: BaseException) -> str:
-    """A client's error can quote a header, or a URL with a password or a signature in it."""
+    """Describe a client's error without the tokens, passwords and signed URLs that it may quote."""
     text = re.sub(r"(?<=://)[^/\s]*@|(?<=\S)\?[^\s'\"]+|(?<=Bearer )[^'\"]+", "", str(error))
-    for name in _SECRETS:
+    for name in _SECRET_VARIABLES:
         for word in os.environ.get(name, "").split():
             text = text.replace(word, f"${name}")
     return describe(LoadError(f"{type(error).__name__}: {text}"))

@@ -1,10 +1,12 @@
-"""The folder of downloads and built engines, which any number of processes share.
+"""Manages the folder of downloads and built engines, which any number of processes share.
 
-An entry is a folder that appears whole, by a rename, and never changes. Beside `NAME` lie:
+An entry is a folder that appears complete, by a rename, and never changes. Beside the entry `NAME` are:
 
-- `NAME.hold`, under a shared lock while any process uses the entry. Its time is that of the last use.
-- `NAME.lock`, locked by the one process that writes the entry, and holding the size that it has reserved.
-- `NAME.draft`, the entry while it is written or deleted.
+- `NAME.hold`, on which every user of the entry has a shared lock. Its modification time is the last use.
+- `NAME.lock`, which the entry's one writer locks. It contains the number of bytes that the writer reserved.
+- `NAME.draft`, which is the entry while it is being written or deleted.
+
+Old and new versions of Batchyard may use one folder at the same time, so this format must not change.
 """
 
 import fcntl
@@ -20,34 +22,41 @@ from typing import BinaryIO
 
 from batchyard.errors import DownloadsFull
 from batchyard.sources.eviction import StoreEntry, choose_evictions
-from batchyard.sources.locks import if_free, lock
+from batchyard.sources.locks import lock, try_lock
 
 log = logging.getLogger(__name__)
 
-_OURS = re.compile(r"((?:[\w-]+-)?[0-9a-f]{24})(?:\.hold|\.lock|\.draft)?")
-"""Nothing with another name is counted or deleted."""
+_ENTRY_NAME = re.compile(r"((?:[\w-]+-)?[0-9a-f]{24})(?:\.hold|\.lock|\.draft)?")
+"""Matches the names that the store creates. Anything else in the folder is neither counted nor deleted."""
 
 
 class EntryHold:
-    """Keeps an entry from being deleted, until it is closed or this process ends."""
+    """A shared lock that keeps an entry from being evicted, until it is closed or this process ends."""
 
     def __init__(self, file: BinaryIO | None = None) -> None:
         self._file = file
-        self._note_use()
+        self._record_use()
 
     def close(self) -> None:
-        self._note_use()
+        self._record_use()
         if self._file:
             self._file.close()
 
-    def _note_use(self) -> None:
+    def _record_use(self) -> None:
         if self._file:
-            with suppress(OSError, ValueError):  # read-only, or closed already
+            with suppress(OSError, ValueError):  # The folder may be read-only, or the file already closed.
                 os.utime(self._file.fileno())
 
 
 @dataclass(frozen=True)
 class DiskStore:
+    """A folder of entries, kept within a size limit by evicting the least recently used.
+
+    To create an entry, `hold` it, enter `writing`, `reserve` its size, fill the draft and `publish` it. All
+    state is in files and file locks, so any thread of any process may do this. An entry that is held is never
+    evicted, and a process that dies leaves no lock or reservation behind.
+    """
+
     root: Path
     limit: int | None = None
 
@@ -60,12 +69,15 @@ class DiskStore:
         return self.root / "engines"
 
     def hold(self, folder: Path) -> EntryHold:
-        """The entry need not exist yet. Any other folder is never deleted, and needs no holding."""
+        """Keep an entry from being evicted. The entry need not exist yet.
+
+        A folder outside the store is never evicted, so its hold does nothing.
+        """
         if folder.parent not in (self.downloads, self.engines):
             return EntryHold()
         with suppress(OSError):
             return EntryHold(lock(folder.with_suffix(".hold"), fcntl.LOCK_SH))
-        with suppress(OSError):  # read-only here, but another pod may be able to write
+        with suppress(OSError):  # The folder is read-only here, but another pod may be able to evict from it.
             hold = EntryHold(file := folder.with_suffix(".hold").open("rb"))
             fcntl.flock(file, fcntl.LOCK_SH)
             return hold
@@ -73,7 +85,10 @@ class DiskStore:
 
     @contextmanager
     def writing(self, folder: Path) -> Iterator[Path]:
-        """Waits to be a held entry's only writer, and gives an empty draft. The entry may exist by then."""
+        """Wait to become the only writer of a held entry, and yield an empty draft folder.
+
+        Another writer may have created the entry during the wait, so check for that first.
+        """
         draft = folder.with_suffix(".draft")
         with lock(folder.with_suffix(".lock"), fcntl.LOCK_EX) as reservation:
             reservation.truncate(0)
@@ -85,37 +100,44 @@ class DiskStore:
                 shutil.rmtree(draft, ignore_errors=True)
 
     def reserve(self, folder: Path, size: int, what: str) -> None:
-        """Makes room for the entry that we are `writing`, or raises LoadError and deletes no entry."""
+        """Evict entries until `size` bytes fit, and reserve those for the entry that we are `writing`.
+
+        If they cannot fit, this raises LoadError and evicts nothing.
+        """
         with lock(self.root / "store.lock", fcntl.LOCK_EX):
-            before = None
+            previously_held = None
             while True:
-                others = [_survey(each) for each in self._folders() - {folder}]
-                room = shutil.disk_usage(self.root).free + sum(written for _, written in others)
+                others = [_measure_entry(each) for each in self._entry_folders() - {folder}]
+                capacity = shutil.disk_usage(self.root).free + sum(written for _, written in others)
                 try:
-                    victims = choose_evictions([entry for entry, _ in others], what, size, self.limit, room)
+                    victims = choose_evictions(
+                        [entry for entry, _ in others], what, size, self.limit, capacity
+                    )
                 except DownloadsFull:
-                    # A survey takes time, and counts twice a process that moves from one entry to another.
-                    if (held := {entry.folder for entry, _ in others if entry.held}) == before:
+                    # Measuring takes time, so a process that moves from one entry to another can appear to
+                    # hold both. Give up only when two measurements agree.
+                    if (held := {entry.folder for entry, _ in others if entry.held}) == previously_held:
                         raise
-                    before = held
+                    previously_held = held
                     continue
-                if all(_delete(victim) for victim in victims):  # else one has been taken up since the survey
+                # This fails if a victim has been held since we measured it.
+                if all(_delete(victim) for victim in victims):
                     break
             with folder.with_suffix(".lock").open("ab") as reservation:
                 reservation.write(b"%d" % size)
 
-    def _folders(self) -> set[Path]:
+    def _entry_folders(self) -> set[Path]:
         return {
             area / match[1]
             for area in (self.downloads, self.engines)
             if area.is_dir()
             for each in area.iterdir()
-            if (match := _OURS.fullmatch(each.name))
+            if (match := _ENTRY_NAME.fullmatch(each.name))
         }
 
 
 def publish(draft: Path) -> None:
-    """Makes the draft the entry. Its files reach the disk first, so that a power cut leaves none short."""
+    """Rename a draft to its entry. Its files are synced first, so a power cut cannot leave one truncated."""
     for file in files_in(draft):
         with file.open("rb") as written:
             os.fsync(written.fileno())
@@ -129,17 +151,17 @@ def files_in(folder: Path) -> Iterator[Path]:
 def folder_size(folder: Path) -> int:
     size = 0
     for file in files_in(folder):
-        with suppress(OSError):  # a draft changes as we look
+        with suppress(OSError):  # A draft's files may vanish while we count them.
             size += file.lstat().st_size
     return size
 
 
-def _survey(folder: Path) -> tuple[StoreEntry, int]:
-    """An entry, and how much of it is on disk. Clears what a killed writer left."""
+def _measure_entry(folder: Path) -> tuple[StoreEntry, int]:
+    """Return an entry's state and its bytes on disk, and delete any draft that a killed writer left."""
     draft, hold, writer = (folder.with_suffix(suffix) for suffix in (".draft", ".hold", ".lock"))
     reserved = drafted = 0
     if draft.exists():
-        with if_free(writer) as abandoned:
+        with try_lock(writer) as abandoned:
             if abandoned:
                 shutil.rmtree(draft, ignore_errors=True)
             else:
@@ -148,21 +170,22 @@ def _survey(folder: Path) -> tuple[StoreEntry, int]:
                 drafted = folder_size(draft)
     written = folder_size(folder) + drafted
     is_new = not hold.exists()
-    with if_free(hold) as free:
-        if is_new and free:  # never held, so unused since it was made: asking must not count as a use
+    with try_lock(hold) as free:
+        if is_new and free:  # The lock has just created this file, which must not count as a use.
             os.utime(hold, (0, 0))
         used_at = hold.stat().st_mtime if free else 0
     return StoreEntry(folder, max(written, reserved), used_at, held=not free), written
 
 
 def _delete(entry: StoreEntry) -> bool:
+    """Delete an entry unless it is held, and return whether it was deleted."""
     folder = entry.folder
     draft, hold, writer = (folder.with_suffix(suffix) for suffix in (".draft", ".hold", ".lock"))
-    with if_free(hold) as free:
+    with try_lock(hold) as free:
         if free:
             shutil.rmtree(draft, ignore_errors=True)
             with suppress(FileNotFoundError):
-                folder.rename(draft)  # first, so that no part of it is taken for the whole
+                folder.rename(draft)  # Rename first, so that nobody finds a half-deleted entry.
                 log.info("deleting %s, the least recently used, to make room", folder)
             shutil.rmtree(draft, ignore_errors=True)
             writer.unlink(missing_ok=True)

@@ -1,1 +1,5 @@
-"""The commands for people. `check` runs a model here, and the others know a server only by its HTTP API."""
+"""Implements the commands that people run by hand: `check`, `status`, `predict` and `bench`.
+
+`check` runs a model in its own process. The other three are started by `runner`, and reach a server only
+through its HTTP API (`client`).
+"""

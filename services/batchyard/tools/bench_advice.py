@@ -1,4 +1,4 @@
-"""From what `batchyard bench` measured to its bottleneck, and the fields that would move it."""
+"""Finds the bottleneck in what `batchyard bench` measured, and suggests settings that would relieve it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,52 +6,58 @@ from dataclasses import dataclass
 from batchyard.messages import Stage
 from batchyard.policy.request_stats import slowest
 from batchyard.telemetry.overview import StageTraffic, TrafficOverview
-from batchyard.tools.bench_stats import Level, spent
-from batchyard.tools.terminal import amount, duration
+from batchyard.tools.bench_stats import LevelStats, time_in_stage
+from batchyard.tools.terminal import format_duration, format_number
 
 OWN_CPU_LIMIT = 0.85
+"""When `bench` uses this share of a core, it is the bottleneck itself."""
 NEAR_THE_BEST = 0.9
-"""A rate within this share of the best is as good, since short runs differ by that much."""
-COMPETING = 0.05
-"""The share of a replica's time from which another model matters."""
+"""A rate that reaches this share of the best counts as equal, because short runs differ by that much."""
+COMPETING_SHARE = 0.05
+"""Another model competes with the measured one when it takes this share of a replica's time."""
 MOSTLY_IDLE = 0.5
+"""A stage is mostly idle when the model's code runs for less than this share of its time."""
 FULL_BATCH = 0.75
+"""Batches count as full when their mean size reaches this share of the limit."""
 BATCHING_PAYS = 0.7
-"""An item's work in a large batch, over that in a small one."""
+"""Batching pays when an item in a large batch costs at most this share of one in a small batch."""
 
 
 @dataclass(frozen=True)
-class Setup:
-    """How the model was served."""
+class ServingSetup:
+    """How the model was served during the run. `--json` prints these fields."""
 
     model: str
     pool: str
     replicas: dict[Stage, int]
     engine: str | None
-    """None for a custom model."""
+    """The engine's name, or None for a custom model."""
     optimizing: bool
     max_batch: int | None
     neighbours: list[str]
-    """The pool's other models that took a part of its time."""
+    """The other models that competed for the pool."""
 
 
 @dataclass(frozen=True)
 class Advice:
+    """The bottleneck, and what to do about it. `--json` prints these fields."""
+
     bottleneck: str
-    """A stage, `gateway`, `network`, or `bench` itself."""
+    """The name of a stage, or `gateway`, `network` or `bench`."""
     finding: str
     steps: list[str]
     notes: list[str]
 
 
-def advise(levels: Sequence[Level], setup: Setup) -> Advice | None:
-    """Judged under the heaviest load that was answered. None if there was none."""
+def advise(levels: Sequence[LevelStats], setup: ServingSetup) -> Advice | None:
+    """Return advice for the heaviest load that got any answer, or None if no load did."""
     if not (answered := sorted((each for each in levels if each.answered), key=lambda each: each.callers)):
         return None
-    return Advice(*_verdict(answered[0], answered[-1], setup), list(_notes(answered, levels, setup)))
+    return Advice(*_find_bottleneck(answered[0], answered[-1], setup), list(_notes(answered, levels, setup)))
 
 
-def _verdict(light: Level, heavy: Level, setup: Setup) -> tuple[str, str, list[str]]:
+def _find_bottleneck(light: LevelStats, heavy: LevelStats, setup: ServingSetup) -> tuple[str, str, list[str]]:
+    """Return the bottleneck's name, a sentence of evidence, and the steps to take."""
     if heavy.own_cpu >= OWN_CPU_LIMIT:
         finding = (
             "This command is the limit: "
@@ -59,13 +65,13 @@ def _verdict(light: Level, heavy: Level, setup: Setup) -> tuple[str, str, list[s
         )
         return "bench", finding, ["Run several at once, on other machines, and add up their rates."]
     stage = slowest(heavy.stages, {})
-    longest = max(map(spent, heavy.stages.values()))
-    whole = sum(map(spent, heavy.stages.values())) + heavy.gateway_ms + heavy.outside_ms
-    of_all = f"of a request's {duration(whole)} with {_callers(heavy)}"
+    longest = max(map(time_in_stage, heavy.stages.values()))
+    whole = sum(map(time_in_stage, heavy.stages.values())) + heavy.gateway_ms + heavy.outside_ms
+    of_all = f"of a request's {format_duration(whole)} with {_callers(heavy)}"
     if heavy.outside_ms > max(longest, heavy.gateway_ms):
         finding = (
             "The way to the gateway is the bottleneck: "
-            f"{duration(heavy.outside_ms)} {of_all} pass before or after it."
+            f"{format_duration(heavy.outside_ms)} {of_all} pass before or after it."
         )
         nearer = (
             "Run this nearer to the server, with no `kubectl port-forward`, "
@@ -75,13 +81,13 @@ def _verdict(light: Level, heavy: Level, setup: Setup) -> tuple[str, str, list[s
     if stage is None or heavy.gateway_ms > longest:
         finding = (
             "The gateway and Redis are the bottleneck: "
-            f"{duration(heavy.gateway_ms)} {of_all} pass in no stage."
+            f"{format_duration(heavy.gateway_ms)} {of_all} pass in no stage."
         )
         return "gateway", finding, list(_GATEWAY_STEPS)
     flow = heavy.stages[stage]
     finding = (
-        f"{stage.capitalize()} is the bottleneck: {of_all}, {duration(flow.wait_ms)} go to waiting for it "
-        f"and {duration(flow.work_ms)} to its work."
+        f"{stage.capitalize()} is the bottleneck: {of_all}, {format_duration(flow.wait_ms)} "
+        f"go to waiting for it and {format_duration(flow.work_ms)} to its work."
     )
     if held := [each for each in Stage if heavy.stages[each].held_up and each is not stage]:
         finding += f" Items wait in {' and '.join(held)} only because there is no room further on."
@@ -94,8 +100,8 @@ _GATEWAY_STEPS = (
 )
 
 
-def _steps(stage: Stage, light: Level, heavy: Level, setup: Setup) -> Iterator[str]:
-    """The cheapest first."""
+def _steps(stage: Stage, light: LevelStats, heavy: LevelStats, setup: ServingSetup) -> Iterator[str]:
+    """Yield the steps that would speed up a stage, the cheapest first."""
     if setup.neighbours:
         others = ", ".join(setup.neighbours[:3]) + (" and others" if setup.neighbours[3:] else "")
         yield (
@@ -103,11 +109,12 @@ def _steps(stage: Stage, light: Level, heavy: Level, setup: Setup) -> Iterator[s
             "Put `dedicatedPool` in place of `pool` to give it its own processes."
         )
     flow = heavy.stages[stage]
-    if _busy(stage, heavy, setup) < MOSTLY_IDLE and (flow.wait_ms or 0) > (flow.work_ms or 0):
-        if stage is Stage.INFER and not _is_full(heavy, setup):
+    busy = _busy_share(stage, heavy, setup)
+    if busy < MOSTLY_IDLE and (flow.wait_ms or 0) > (flow.work_ms or 0):
+        if stage is Stage.INFER and not _batches_are_full(heavy, setup):
             yield "Batches wait and are not full. If `batching.maxWaitMilliseconds` is set, lower it."
         yield (
-            f"The model's own work keeps {stage} busy only {_busy(stage, heavy, setup):.0%} of the time. "
+            f"The model's own work keeps {stage} busy only {busy:.0%} of the time. "
             "If the rest goes to moving items, or the machine is short of cores, send lists or add cores."
         )
     elif stage is Stage.INFER:
@@ -125,18 +132,18 @@ def _steps(stage: Stage, light: Level, heavy: Level, setup: Setup) -> Iterator[s
     )
 
 
-def _batching_steps(light: Level, heavy: Level, setup: Setup) -> Iterator[str]:
+def _batching_steps(light: LevelStats, heavy: LevelStats, setup: ServingSetup) -> Iterator[str]:
     small, large = light.stages[Stage.INFER], heavy.stages[Stage.INFER]
     if not (small.batch and small.work_ms and large.batch and large.work_ms):
         return
-    if large.batch < 2 * small.batch:  # nothing was seen of what a longer batch costs
-        if _is_full(heavy, setup):
+    if large.batch < 2 * small.batch:  # The batches were too alike to show what a larger one costs.
+        if _batches_are_full(heavy, setup):
             yield f"Batches are full at {setup.max_batch}: try a larger `batching.maxSize`."
         return
     before, after = small.work_ms / small.batch, large.work_ms / large.batch
     costs = (
-        f"an item costs {duration(before)} in a batch of {amount(small.batch)}, "
-        f"and {duration(after)} in one of {amount(large.batch)}"
+        f"an item costs {format_duration(before)} in a batch of {format_number(small.batch)}, "
+        f"and {format_duration(after)} in one of {format_number(large.batch)}"
     )
     if after > BATCHING_PAYS * before:
         if setup.engine is None:
@@ -149,11 +156,11 @@ def _batching_steps(light: Level, heavy: Level, setup: Setup) -> Iterator[str]:
                 f"Batching gains little: {costs}. "
                 "A smaller `batching.maxSize` may answer sooner at the same rate."
             )
-    elif _is_full(heavy, setup):
+    elif _batches_are_full(heavy, setup):
         yield f"Batches are full, and they pay: {costs}. Raise `batching.maxSize` above {setup.max_batch}."
 
 
-def _engine_steps(setup: Setup) -> Iterator[str]:
+def _engine_steps(setup: ServingSetup) -> Iterator[str]:
     if setup.engine:
         yield "On a CPU, try `precision: int8`, and check that its answers are good enough."
     if setup.engine == "torch":
@@ -167,13 +174,17 @@ def _engine_steps(setup: Setup) -> Iterator[str]:
     )
 
 
-def _notes(answered: Sequence[Level], levels: Sequence[Level], setup: Setup) -> Iterator[str]:
+def _notes(
+    answered: Sequence[LevelStats], levels: Sequence[LevelStats], setup: ServingSetup
+) -> Iterator[str]:
+    """Yield the remarks that qualify the figures."""
     best = max(each.requests_per_second for each in answered)
     enough = next(each for each in answered if each.requests_per_second >= NEAR_THE_BEST * best)
     if enough is not answered[-1]:
         yield (
-            f"The rate levels off with {_callers(enough)}, at {amount(enough.requests_per_second)} a second "
-            f"and a p95 of {duration(enough.p95_ms)}. More only wait longer."
+            f"The rate levels off with {_callers(enough)}, "
+            f"at {format_number(enough.requests_per_second)} a second "
+            f"and a p95 of {format_duration(enough.p95_ms)}. More only wait longer."
         )
     elif len(answered) > 1:
         yield f"The rate was still rising with {_callers(enough)}: try `--callers {enough.callers * 2}`."
@@ -191,30 +202,31 @@ def _notes(answered: Sequence[Level], levels: Sequence[Level], setup: Setup) -> 
 
 
 def competes(traffic: TrafficOverview) -> bool:
-    each_ms = max(_work_on_one_ms(Stage(stage), flow) for stage, flow in traffic.stages.items())
-    return traffic.requests_per_second * each_ms / 1000 >= COMPETING
+    """Return whether a model's traffic takes enough of some stage's time to slow another model."""
+    each_ms = max(_work_per_item_ms(Stage(stage), flow) for stage, flow in traffic.stages.items())
+    return traffic.requests_per_second * each_ms / 1000 >= COMPETING_SHARE
 
 
-def _busy(stage: Stage, level: Level, setup: Setup) -> float:
-    """The share of its replicas' time that the model's own code ran."""
-    each_ms = _work_on_one_ms(stage, level.stages[stage])
+def _busy_share(stage: Stage, level: LevelStats, setup: ServingSetup) -> float:
+    """Return the share of a stage's time, over all its replicas, in which the model's own code ran."""
+    each_ms = _work_per_item_ms(stage, level.stages[stage])
     return level.items_per_second * each_ms / 1000 / max(setup.replicas[stage], 1)
 
 
-def _work_on_one_ms(stage: Stage, flow: StageTraffic) -> float:
-    """Infer reports the work of a whole batch, and a worker that of one item."""
+def _work_per_item_ms(stage: Stage, flow: StageTraffic) -> float:
+    """Return the work on one item. Infer reports its work for a whole batch, and the workers for one item."""
     return (flow.work_ms or 0) / ((flow.batch or 1) if stage is Stage.INFER else 1)
 
 
-def _is_full(level: Level, setup: Setup) -> bool:
+def _batches_are_full(level: LevelStats, setup: ServingSetup) -> bool:
     return (level.stages[Stage.INFER].batch or 0) >= FULL_BATCH * (setup.max_batch or float("inf"))
 
 
-def _pool_field(path: str, setup: Setup) -> str:
+def _pool_field(path: str, setup: ServingSetup) -> str:
     return (
         f"`dedicatedPool.{path}`" if setup.pool == setup.model else f"`{path}` in the ModelPool {setup.pool}"
     )
 
 
-def _callers(level: Level) -> str:
+def _callers(level: LevelStats) -> str:
     return f"{level.callers} caller{'s' * (level.callers != 1)}"

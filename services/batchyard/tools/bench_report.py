@@ -1,4 +1,4 @@
-"""Draws what `batchyard bench` found."""
+"""Prints the results of `batchyard bench` as two tables, followed by the advice."""
 
 from collections.abc import Sequence
 
@@ -7,41 +7,50 @@ from rich.text import Text
 
 from batchyard.messages import Stage
 from batchyard.tools.bench_advice import Advice
-from batchyard.tools.bench_stats import Level
-from batchyard.tools.terminal import amount, console, duration, figures, inert, table
+from batchyard.tools.bench_stats import LevelStats
+from batchyard.tools.terminal import (
+    escape_controls,
+    format_duration,
+    format_number,
+    make_console,
+    number_columns,
+    plain_table,
+)
 
 
-def show(levels: Sequence[Level], advice: Advice | None) -> None:
-    screen = console()
-    screen.print(_rates(levels), "", _stages(levels, advice), sep="\n")
+def show(levels: Sequence[LevelStats], advice: Advice | None) -> None:
+    screen = make_console()
+    screen.print(_rates_table(levels), "", _stages_table(levels, advice), sep="\n")
     if advice:
         screen.print("", Text(advice.finding, "bold"), sep="\n")
         steps = Table.grid(Column(), Column(overflow="fold"), padding=(0, 1))
         for number, step in enumerate(advice.steps, 1):
-            steps.add_row(f"{number}.", _prose(step))
+            steps.add_row(f"{number}.", _highlight_code(step))
         screen.print(steps)
         for note in advice.notes:
-            screen.print("", _prose(note), sep="\n")
+            screen.print("", _highlight_code(note), sep="\n")
 
 
-def _rates(levels: Sequence[Level]) -> Table:
-    rows = table(*figures("callers", "req/s", "items/s", "p50", "p95", "batch", "answered", "429", "failed"))
+def _rates_table(levels: Sequence[LevelStats]) -> Table:
+    rows = plain_table(
+        *number_columns("callers", "req/s", "items/s", "p50", "p95", "batch", "answered", "429", "failed")
+    )
     for level in levels:
         rows.add_row(
             str(level.callers),
-            amount(level.requests_per_second),
-            amount(level.items_per_second),
-            duration(level.p50_ms),
-            duration(level.p95_ms),
-            amount(level.stages[Stage.INFER].batch),
+            format_number(level.requests_per_second),
+            format_number(level.items_per_second),
+            format_duration(level.p50_ms),
+            format_duration(level.p95_ms),
+            format_number(level.stages[Stage.INFER].batch),
             *map(str, (level.answered, level.refused, level.failed)),
         )
     return rows
 
 
-def _stages(levels: Sequence[Level], advice: Advice | None) -> Table:
-    rows = table(
-        *figures("\ncallers", *(f"{stage}\nwait + work" for stage in Stage), "gateway\n", "network\n")
+def _stages_table(levels: Sequence[LevelStats], advice: Advice | None) -> Table:
+    rows = plain_table(
+        *number_columns("\ncallers", *(f"{stage}\nwait + work" for stage in Stage), "gateway\n", "network\n")
     )
     for column, name in zip(rows.columns[1:], [*Stage, "gateway", "network"], strict=True):
         column.style = "bold yellow" if advice and advice.bottleneck == name else ""
@@ -49,14 +58,14 @@ def _stages(levels: Sequence[Level], advice: Advice | None) -> Table:
         flows = (level.stages[stage] for stage in Stage)
         rows.add_row(
             str(level.callers),
-            *(f"{duration(flow.wait_ms)} + {duration(flow.work_ms):>5}" for flow in flows),
-            duration(level.gateway_ms),
-            duration(level.outside_ms),
+            *(f"{format_duration(flow.wait_ms)} + {format_duration(flow.work_ms):>5}" for flow in flows),
+            format_duration(level.gateway_ms),
+            format_duration(level.outside_ms),
         )
     return rows
 
 
-def _prose(sentence: str) -> Text:
-    text = Text(inert(sentence))
+def _highlight_code(sentence: str) -> Text:
+    text = Text(escape_controls(sentence))
     text.highlight_regex("`[^`]+`", "cyan")
     return text

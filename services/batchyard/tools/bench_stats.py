@@ -1,4 +1,4 @@
-"""What `batchyard bench` measures at one number of callers."""
+"""Turns the requests that `batchyard bench` sent at one level of concurrency into statistics."""
 
 import math
 import re
@@ -9,35 +9,39 @@ from batchyard.messages import Stage
 from batchyard.policy.request_stats import is_mostly_backpressure
 from batchyard.telemetry.overview import StageTraffic
 
-_ENTRY = re.compile(r'([\w-]+);dur=(\d+(?:\.\d+)?)(?:;desc="(?:(?:batch|group) of (\d+)|(held up)))?')
+_TIMING_ENTRY = re.compile(r'([\w-]+);dur=(\d+(?:\.\d+)?)(?:;desc="(?:(?:batch|group) of (\d+)|(held up)))?')
 
 
 @dataclass(frozen=True)
-class Level:
+class LevelStats:
+    """The results for one number of callers. `--json` prints these fields."""
+
     callers: int
     answered: int
     refused: int
-    """With a 429."""
+    """How many requests got a 429."""
     failed: int
     unanswered: int
-    """Still open when the time was up, and so missing from the latencies."""
+    """How many requests were still open when the time ran out. The latencies leave them out."""
     requests_per_second: float
     items_per_second: float
-    """More than the requests, where inputs are lists."""
+    """The rate of items, which exceeds that of requests when the inputs are lists."""
     p50_ms: float | None
     p95_ms: float | None
     stages: dict[Stage, StageTraffic]
     gateway_ms: float
-    """Of a request's mean time in the server, what was in no stage."""
+    """The mean time that a request spent in the server but in no stage."""
     outside_ms: float
-    """What the caller waited beyond that."""
+    """The mean time that a caller waited beyond the server's own total."""
     own_cpu: float
-    """The share of a core that `bench` used. It has only one."""
+    """The share of a core that `bench` used. It cannot use more than one."""
     first_error: str | None
 
 
 @dataclass
-class Samples:
+class LevelSamples:
+    """Collects the outcome of each request while a level runs."""
+
     latencies_ms: list[float] = field(default_factory=list)
     sums: dict[str, float] = field(default_factory=dict)
     items: int = 0
@@ -45,25 +49,29 @@ class Samples:
     failed: int = 0
     first_error: str | None = None
 
-    def answer(self, seconds: float, items: int, server_timing: str) -> None:
+    def add_answer(self, seconds: float, items: int, server_timing: str) -> None:
         self.latencies_ms.append(seconds * 1000)
         self.items += items
         for name, value in read_timing(server_timing).items():
             self.sums[name] = self.sums.get(name, 0) + value
 
-    def fail(self, error: str) -> None:
+    def add_failure(self, error: str) -> None:
         self.failed += 1
         self.first_error = self.first_error or error
 
-    def level(
+    def summarize(
         self,
         callers: int,
         seconds: float,
         unanswered: int,
         cpu_seconds: float,
         queued: Mapping[Stage, int],
-    ) -> Level:
-        """Only `queued` comes from `/status`, whose times span other loads too."""
+    ) -> LevelStats:
+        """Return the level's statistics.
+
+        Only `queued` comes from `/status`. The times come from the answers' own headers, because those in
+        `/status` include other traffic.
+        """
         ordered = sorted(self.latencies_ms)
 
         def mean(name: str) -> float | None:
@@ -74,12 +82,12 @@ class Samples:
 
         def of_stage(stage: Stage) -> StageTraffic:
             wait = mean(f"{stage}-wait")
-            held_up = is_mostly_backpressure(wait or 0, mean(f"{stage}-wait-held") or 0)
-            return StageTraffic(queued[stage], wait, mean(stage), mean(f"{stage}-group"), held_up)
+            backpressured = is_mostly_backpressure(wait or 0, mean(f"{stage}-wait-held") or 0)
+            return StageTraffic(queued[stage], wait, mean(stage), mean(f"{stage}-group"), backpressured)
 
         stages = {stage: of_stage(stage) for stage in queued}
-        in_stages, total = sum(map(spent, stages.values())), mean("total") or 0
-        return Level(
+        in_stages, total = sum(map(time_in_stage, stages.values())), mean("total") or 0
+        return LevelStats(
             callers=callers,
             answered=len(ordered),
             refused=self.refused,
@@ -97,19 +105,20 @@ class Samples:
         )
 
 
-def spent(flow: StageTraffic) -> float:
+def time_in_stage(flow: StageTraffic) -> float:
     return (flow.wait_ms or 0) + (flow.work_ms or 0)
 
 
 def read_timing(header: str) -> dict[str, float]:
-    """The durations of a `Server-Timing` by name.
+    """Parse a `Server-Timing` header into its durations by name.
 
-    `STAGE-group` is how many items a stage took, and `STAGE-wait-held` repeats a wait that was held up.
+    Two more kinds of key are added. `STAGE-group` is how many items the stage took at once. `STAGE-wait-held`
+    repeats the wait if it was caused by backpressure from a later stage.
     """
     found = {}
-    for name, duration, group, held_up in _ENTRY.findall(header):
+    for name, duration, group, backpressured in _TIMING_ENTRY.findall(header):
         found[name] = float(duration)
-        if held_up:
+        if backpressured:
             found[f"{name}-held"] = float(duration)
         if group:
             found[f"{name}-group"] = float(group)

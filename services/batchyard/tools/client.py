@@ -1,7 +1,7 @@
-"""A server's HTTP API, and each way in which a call can fail, in words.
+"""Calls a server's HTTP API, and turns each kind of failure into an error that tells the user what to do.
 
-It is on aiohttp because httpx2 spends more on a request than the whole server does, and so `bench` would
-measure itself.
+The client uses aiohttp because httpx2 spends more time on a request than the whole server does, so `bench`
+would measure itself.
 """
 
 import contextlib
@@ -21,59 +21,72 @@ from yarl import URL
 
 from batchyard.errors import BatchyardError, LoadError, Overloaded, SetupError, Unauthorized, UnknownModel
 from batchyard.telemetry.overview import Overview
-from batchyard.tools.inputs import Question
+from batchyard.tools.inputs import RequestContent
 
 T = TypeVar("T")
 
-CONNECT_SECONDS = 5
-LOOK_SECONDS = 10
-"""For a GET. A model's answer has the server's own deadline."""
-LONGEST_EVENT = 2**27
-UNREADABLE = "unreadable_input"
+CONNECT_TIMEOUT_SECONDS = 5
+GET_TIMEOUT_SECONDS = 10
+"""The timeout of a GET. A prediction has none here, because the server enforces its own deadline."""
+MAX_EVENT_BYTES = 2**27
+UNREADABLE_INPUT = "unreadable_input"
+"""The error code of an input that could not be read, and so was never sent."""
 
 _JSON, _MEDIA = "application/json", "application/octet-stream"
 
 
-class Unreachable(BatchyardError):
-    """No Batchyard answers at the address."""
+class ServerUnreachable(BatchyardError):
+    """No working Batchyard server answers at the address."""
 
 
-class Failed(BatchyardError):
-    """One request failed, and the next may not."""
+class RequestFailed(BatchyardError):
+    """One request failed, but others may still succeed."""
 
     def __init__(self, message: str, code: str) -> None:
         super().__init__(message)
         self.code = code
 
 
-class Dropped(Failed):
+class ConnectionDropped(RequestFailed):
+    """The connection closed before the whole answer had arrived."""
+
     def __init__(self) -> None:
         super().__init__("the connection was lost before the answer had come", "connection_lost")
 
 
-class ModelFacts(msgspec.Struct):
+class ModelSummary(msgspec.Struct):
+    """The fields of `GET /models/NAME` that the tools use."""
+
     name: str
     pool: str
     engine: str | None
     optimizing: bool
 
 
-class _ModelList(msgspec.Struct):
-    models: list[ModelFacts]
+class _ModelSummaries(msgspec.Struct):
+    models: list[ModelSummary]
 
 
-class _Refusal(msgspec.Struct):
+class _ErrorBody(msgspec.Struct):
     error: str
     code: str
 
 
 @dataclass(frozen=True)
-class Answer:
+class ApiAnswer:
+    """A model's answer, or one chunk of it, as unparsed JSON with the response's headers."""
+
     json: msgspec.Raw
     headers: Mapping[str, str]
 
 
-class Server:
+class ApiClient:
+    """An async context manager with a pool of connections to one server.
+
+    Any number of tasks on one event loop may share it. It follows no redirect, and leaves retries to its
+    caller. It reports every failure as a BatchyardError whose message quotes no key or password.
+    """
+
     def __init__(self, url: str, key: str | None) -> None:
         self.url, self._key = _checked_url(url), (key or "").strip()
         if not self._key.isprintable():
@@ -83,7 +96,7 @@ class Server:
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
             connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS),
+            timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             proxy=_proxy(URL(self.url)),
         )
@@ -93,51 +106,53 @@ class Server:
         await self._session.close()
 
     async def overview(self) -> Overview:
-        return await self._look("/status", Overview)
+        return await self._get("/status", Overview)
 
-    async def names(self) -> list[str]:
-        return [model.name for model in (await self._look("/models", _ModelList)).models]
+    async def model_names(self) -> list[str]:
+        return [model.name for model in (await self._get("/models", _ModelSummaries)).models]
 
-    async def model(self, name: str) -> ModelFacts:
-        """By its name or an alias."""
-        return await self._look(f"/models/{quote(os.fsencode(name), safe='')}", ModelFacts)
+    async def model(self, name: str) -> ModelSummary:
+        """Look up a model by its name or an alias."""
+        return await self._get(f"/models/{quote(os.fsencode(name), safe='')}", ModelSummary)
 
-    async def ask(self, model: str, question: Question) -> Answer:
-        async with self._post(model, question, stream=False) as response:
-            return Answer(self._decode(await response.read(), msgspec.Raw), response.headers)
+    async def predict(self, model: str, request: RequestContent) -> ApiAnswer:
+        async with self._post(model, request, stream=False) as response:
+            return ApiAnswer(self._decode(await response.read(), msgspec.Raw), response.headers)
 
-    async def stream(self, model: str, question: Question) -> AsyncGenerator[Answer, None]:
-        """The chunks. Only JSON can ask for a stream, so a file's answer comes as one."""
-        async with self._post(model, question, stream=True) as response:
+    async def stream(self, model: str, request: RequestContent) -> AsyncGenerator[ApiAnswer, None]:
+        """Yield the answer's chunks. Only a JSON body can ask for a stream, so a file gets one chunk."""
+        async with self._post(model, request, stream=True) as response:
             if response.content_type != "text/event-stream":
-                yield Answer(self._decode(await response.read(), msgspec.Raw), response.headers)
+                yield ApiAnswer(self._decode(await response.read(), msgspec.Raw), response.headers)
                 return
             event = b""
-            while line := await response.content.readline(max_line_length=LONGEST_EVENT):
+            while line := await response.content.readline(max_line_length=MAX_EVENT_BYTES):
                 name, _, value = line.strip().partition(b": ")
                 if name == b"event" and (event := value) == b"end":
                     return
                 if name == b"data" and event == b"error":
-                    refusal = self._decode(value, _Refusal)
-                    raise Failed(refusal.error, refusal.code)
+                    error_body = self._decode(value, _ErrorBody)
+                    raise RequestFailed(error_body.error, error_body.code)
                 if name == b"data":
-                    yield Answer(self._decode(value, msgspec.Raw), response.headers)
-            raise Dropped
+                    yield ApiAnswer(self._decode(value, msgspec.Raw), response.headers)
+            raise ConnectionDropped
 
-    async def _look(self, path: str, shape: type[T]) -> T:
+    async def _get(self, path: str, json_type: type[T]) -> T:
         try:
-            async with self._request("GET", path, timeout=aiohttp.ClientTimeout(LOOK_SECONDS)) as response:
-                return self._decode(await response.read(), shape)
-        except Dropped:
-            raise self._stranger("it closed the connection") from None
-        except Failed as error:
-            raise self._stranger(f"GET {path} gave: {error}") from None
+            async with self._request(
+                "GET", path, timeout=aiohttp.ClientTimeout(GET_TIMEOUT_SECONDS)
+            ) as response:
+                return self._decode(await response.read(), json_type)
+        except ConnectionDropped:
+            raise self._not_batchyard_error("it closed the connection") from None
+        except RequestFailed as error:
+            raise self._not_batchyard_error(f"GET {path} gave: {error}") from None
 
     @contextlib.asynccontextmanager
     async def _post(
-        self, model: str, question: Question, *, stream: bool
+        self, model: str, request: RequestContent, *, stream: bool
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        with _body(question, stream) as body:
+        with _body(request, stream) as body:
             async with self._request("POST", f"/models/{quote(model, safe='')}", data=body) as response:
                 yield response
 
@@ -147,47 +162,53 @@ class Server:
         try:
             async with self._session.request(method, url, allow_redirects=False, **options) as response:
                 if response.status != HTTPStatus.OK:
-                    raise self._refusal(response, await response.read())
+                    raise self._error_for(response, await response.read())
                 yield response
         except aiohttp.ClientConnectorError as error:
-            raise Unreachable(self._why_not_connected(error)) from None
+            raise ServerUnreachable(self._why_not_connected(error)) from None
         except TimeoutError:
-            raise Unreachable(f"{self.url} does not answer") from None
+            raise ServerUnreachable(f"{self.url} does not answer") from None
         except aiohttp.ClientResponseError:
-            raise self._stranger("its answer is not HTTP") from None
+            raise self._not_batchyard_error("its answer is not HTTP") from None
         except aiohttp.ClientError:
-            raise Dropped from None
+            raise ConnectionDropped from None
 
-    def _refusal(self, response: aiohttp.ClientResponse, body: bytes) -> BatchyardError:
+    def _error_for(self, response: aiohttp.ClientResponse, body: bytes) -> BatchyardError:
+        """Return the error that stands for a response other than a 200."""
         try:
-            refusal = msgspec.json.decode(body, type=_Refusal)
-        except (msgspec.DecodeError, UnicodeError):  # a proxy's, or a stranger's
-            moved = f", to {place}" if (place := response.headers.get("Location")) else ""
-            refusal = _Refusal(f"HTTP {response.status} {response.reason}{moved}", f"http_{response.status}")
+            error_body = msgspec.json.decode(body, type=_ErrorBody)
+        except (msgspec.DecodeError, UnicodeError):
+            # The response is from a proxy, or from some other kind of server.
+            moved = f", to {location}" if (location := response.headers.get("Location")) else ""
+            error_body = _ErrorBody(
+                f"HTTP {response.status} {response.reason}{moved}", f"http_{response.status}"
+            )
         if response.status == HTTPStatus.TOO_MANY_REQUESTS:
             seconds = response.headers.get("Retry-After", "")
-            return Overloaded(refusal.error, max(int(seconds), 1) if seconds.isdecimal() else 1)
+            return Overloaded(error_body.error, max(int(seconds), 1) if seconds.isdecimal() else 1)
         if response.status == HTTPStatus.UNAUTHORIZED:
-            cause = refusal.error.removesuffix(": send the header Authorization: Bearer KEY")
+            cause = error_body.error.removesuffix(": send the header Authorization: Bearer KEY")
             verb = "check" if self._key else "give one with"
             return Unauthorized(f"{cause}: {verb} --key or BATCHYARD_API_KEY")
-        if refusal.code == UnknownModel.code:
-            return UnknownModel(refusal.error.replace("GET /models", "`batchyard status`"))
-        if refusal.code == LoadError.code:
-            return LoadError(refusal.error)
-        if refusal.code.startswith("broker_") and response.method == "GET":
-            return Unreachable(f"{self.url} cannot serve: {refusal.error}")
-        return Failed(refusal.error, refusal.code)
+        if error_body.code == UnknownModel.code:
+            return UnknownModel(error_body.error.replace("GET /models", "`batchyard status`"))
+        if error_body.code == LoadError.code:
+            return LoadError(error_body.error)
+        if error_body.code.startswith("broker_") and response.method == "GET":
+            return ServerUnreachable(f"{self.url} cannot serve: {error_body.error}")
+        return RequestFailed(error_body.error, error_body.code)
 
-    def _decode(self, body: bytes, shape: type[T]) -> T:
+    def _decode(self, body: bytes, json_type: type[T]) -> T:
         try:
-            body.decode()  # which a Raw would leave unchecked
-            return msgspec.json.decode(body, type=shape)
+            body.decode()  # msgspec.Raw would not check that the body is UTF-8.
+            return msgspec.json.decode(body, type=json_type)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
-            raise self._stranger("its answer is not the JSON that was expected") from None
+            raise self._not_batchyard_error("its answer is not the JSON that was expected") from None
 
-    def _stranger(self, sign: str) -> Unreachable:
-        return Unreachable(f"{self.url} does not answer as a Batchyard of this version ({sign}): check --url")
+    def _not_batchyard_error(self, symptom: str) -> ServerUnreachable:
+        return ServerUnreachable(
+            f"{self.url} does not answer as a Batchyard of this version ({symptom}): check --url"
+        )
 
     def _why_not_connected(self, error: aiohttp.ClientConnectorError) -> str:
         if isinstance(error, aiohttp.ClientProxyConnectionError):
@@ -201,8 +222,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def _body(question: Question, stream: bool) -> Iterator[aiohttp.Payload]:
-    inputs, parameters = question.inputs, question.parameters
+def _body(request: RequestContent, stream: bool) -> Iterator[aiohttp.Payload]:
+    """Yield the request's body: JSON for a value, raw bytes for a file, or a form for one with parameters."""
+    inputs, parameters = request.inputs, request.parameters
     if not isinstance(inputs, bytes | Path):
         fields = {"inputs": inputs} | ({"parameters": parameters} if parameters else {})
         yield aiohttp.BytesPayload(
@@ -211,8 +233,8 @@ def _body(question: Question, stream: bool) -> Iterator[aiohttp.Payload]:
         return
     try:
         file = inputs.open("rb") if isinstance(inputs, Path) else io.BytesIO(inputs)
-    except OSError as error:  # it has gone while it waited for its turn
-        raise Failed(str(error.strerror), UNREADABLE) from None
+    except OSError as error:  # The file was removed while it waited to be sent.
+        raise RequestFailed(str(error.strerror), UNREADABLE_INPUT) from None
     with file:
         if parameters:
             form = aiohttp.FormData({"parameters": msgspec.json.encode(parameters).decode()})
@@ -223,13 +245,13 @@ def _body(question: Question, stream: bool) -> Iterator[aiohttp.Payload]:
 
 
 def _checked_url(text: str) -> str:
-    """No message quotes it, since it may hold a password."""
+    """Validate and normalise the server's URL. No error quotes it, because it may contain a password."""
     try:
         url = URL(text.strip() if "://" in text else f"http://{text.strip()}")
-        is_sound = url.scheme in ("http", "https") and url.host and url.port
+        is_valid = url.scheme in ("http", "https") and url.host and url.port
     except ValueError:
-        is_sound = False
-    if not is_sound or url.query or url.fragment:
+        is_valid = False
+    if not is_valid or url.query or url.fragment:
         raise SetupError("--url, or BATCHYARD_URL, must be like http://HOST:PORT")
     if url.user or url.password:
         raise SetupError("--url cannot hold a user or a password: give a key with --key")
@@ -237,7 +259,7 @@ def _checked_url(text: str) -> str:
 
 
 def _proxy(url: URL) -> str | None:
-    """Read once. aiohttp's own `trust_env` would do so on a thread for each request."""
+    """Return a URL's proxy. aiohttp's `trust_env` would look it up on a thread for each request."""
     if url.host in ("localhost", "127.0.0.1", "::1") or urllib.request.proxy_bypass(url.host or ""):
         return None
     return urllib.request.getproxies().get(url.scheme)

@@ -1,4 +1,7 @@
-"""`batchyard predict`: several requests at a time, and their results in the order of the inputs."""
+"""Implements `batchyard predict`, which sends inputs concurrently and prints the results in input order.
+
+One thread reads the inputs. On the event loop, `--concurrency` tasks send them, and the main task prints.
+"""
 
 import asyncio
 import contextlib
@@ -7,114 +10,130 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from batchyard.errors import Overloaded, SetupError
-from batchyard.tools.client import UNREADABLE, Answer, Dropped, Failed, Server
-from batchyard.tools.inputs import Inputs, Question
-from batchyard.tools.predict_output import Results
+from batchyard.tools.client import UNREADABLE_INPUT, ApiAnswer, ApiClient, ConnectionDropped, RequestFailed
+from batchyard.tools.inputs import InputReader, RequestContent
+from batchyard.tools.predict_output import ResultPrinter
 
-WINDOW = 4
-"""For each request at a time, how many inputs may have been read and not yet printed."""
+READ_AHEAD = 4
+"""How many inputs may be read but not yet printed, for each concurrent request.
+
+It is also how many chunks of one stream may wait to be printed.
+"""
 
 
-class Job(NamedTuple):
+class PendingInput(NamedTuple):
+    """An input that has been read, and whose result has not been printed yet."""
+
     name: str
-    question: Question | SetupError
-    news: "asyncio.Queue[Answer | Exception | None]"
-    """Its answer or its chunks, and then an error or None."""
+    request: RequestContent | SetupError
+    events: "asyncio.Queue[ApiAnswer | Exception | None]"
+    """Receives the answer or its chunks, and then None for success or an exception for failure."""
 
 
 async def predict(
-    server: Server,
+    client: ApiClient,
     model: str,
-    inputs: Inputs,
+    inputs: InputReader,
     concurrency: int,
     *,
     stream: bool,
     as_json: bool,
 ) -> int:
-    model = (await server.model(model)).name
-    to_send: asyncio.Queue[Job] = asyncio.Queue()
-    to_print: asyncio.Queue[Job | Exception | None] = asyncio.Queue()
-    room = threading.Semaphore(concurrency * WINDOW)
+    """Send every input and print its result. Returns the exit code, which is 1 if any input failed."""
+    model = (await client.model(model)).name
+    to_send: asyncio.Queue[PendingInput] = asyncio.Queue()
+    to_print: asyncio.Queue[PendingInput | Exception | None] = asyncio.Queue()
+    read_ahead = threading.Semaphore(concurrency * READ_AHEAD)
 
-    def enter(job: Job | Exception | None) -> None:
-        to_print.put_nowait(job)
-        if isinstance(job, Job):
-            to_send.put_nowait(job)
+    def enqueue(pending: PendingInput | Exception | None) -> None:
+        to_print.put_nowait(pending)
+        if isinstance(pending, PendingInput):
+            to_send.put_nowait(pending)
 
     async def call() -> None:
         while True:
-            await _send(server, model, await to_send.get(), stream, results)
+            await _send(client, model, await to_send.get(), stream, printer)
 
-    with Results(inputs, as_json=as_json, stream=stream) as results:
-        # A pipe may keep its reader waiting for ever, which must hold up neither the answers nor the exit.
-        reading = (inputs, room, asyncio.get_running_loop(), enter)
-        threading.Thread(target=_read, args=reading, daemon=True).start()
+    with ResultPrinter(inputs, as_json=as_json, stream=stream) as printer:
+        # Reading a pipe can block for ever. A daemon thread holds up neither the answers nor the exit.
+        reading = (inputs, read_ahead, asyncio.get_running_loop(), enqueue)
+        threading.Thread(target=_read_inputs, args=reading, daemon=True).start()
         callers = [asyncio.create_task(call()) for _ in range(concurrency)]
         try:
-            while job := await to_print.get():
-                if isinstance(job, Exception):
-                    raise job
-                await _print(job, results)
-                room.release()
+            while pending := await to_print.get():
+                if isinstance(pending, Exception):
+                    raise pending
+                await _print_result(pending, printer)
+                read_ahead.release()
         finally:
             for caller in callers:
                 caller.cancel()
             await asyncio.wait(callers)
-    if not results.ended:
+    if not printer.ended:
         raise SetupError("there was no input")
-    return 1 if results.failures else 0
+    return 1 if printer.failures else 0
 
 
-def _read(
-    inputs: Inputs,
-    room: threading.Semaphore,
+def _read_inputs(
+    inputs: InputReader,
+    read_ahead: threading.Semaphore,
     loop: asyncio.AbstractEventLoop,
-    enter: Callable[[Job | Exception | None], None],
+    enqueue: Callable[[PendingInput | Exception | None], None],
 ) -> None:
-    ending = None
+    """Pass each input to `enqueue` on the event loop, and then None, or the error that ended the reading."""
+    error_or_end = None
     try:
         for each in inputs:
-            room.acquire()
-            question: Question | SetupError
+            read_ahead.acquire()
+            request: RequestContent | SetupError
             try:
-                question = inputs.question(each)
+                request = inputs.read_request(each)
             except SetupError as error:
-                question = error
-            loop.call_soon_threadsafe(enter, Job(each.name, question, asyncio.Queue(WINDOW)))
+                request = error
+            loop.call_soon_threadsafe(enqueue, PendingInput(each.name, request, asyncio.Queue(READ_AHEAD)))
     except Exception as error:
-        ending = error
-    with contextlib.suppress(RuntimeError):  # the run was stopped, and its loop is closed
-        loop.call_soon_threadsafe(enter, ending)
+        error_or_end = error
+    with contextlib.suppress(RuntimeError):  # The loop is closed if the run was stopped.
+        loop.call_soon_threadsafe(enqueue, error_or_end)
 
 
-async def _send(server: Server, model: str, job: Job, stream: bool, results: Results) -> None:
-    if isinstance(job.question, SetupError):
-        return await job.news.put(Failed(str(job.question).removeprefix(f"{job.name}: "), UNREADABLE))
-    may_repeat = True
+async def _send(
+    client: ApiClient, model: str, pending: PendingInput, stream: bool, printer: ResultPrinter
+) -> None:
+    """Send one input, and put the outcome in its `events`.
+
+    A 429 is retried after the time that the server asks for. A dropped connection is retried once, unless a
+    chunk has already arrived.
+    """
+    if isinstance(pending.request, SetupError):
+        return await pending.events.put(
+            RequestFailed(str(pending.request).removeprefix(f"{pending.name}: "), UNREADABLE_INPUT)
+        )
+    may_retry = True
     while True:
         try:
             if stream:
-                async with contextlib.aclosing(server.stream(model, job.question)) as chunks:
+                async with contextlib.aclosing(client.stream(model, pending.request)) as chunks:
                     async for chunk in chunks:
-                        may_repeat = False
-                        await job.news.put(chunk)
+                        may_retry = False
+                        await pending.events.put(chunk)
             else:
-                await job.news.put(await server.ask(model, job.question))
-            return await job.news.put(None)
+                await pending.events.put(await client.predict(model, pending.request))
+            return await pending.events.put(None)
         except Overloaded as error:
-            results.note_once("the server is full: waiting as long as it asks")
+            printer.note_once("the server is full: waiting as long as it asks")
             await asyncio.sleep(error.retry_after)
         except Exception as error:
-            # A gateway that is replaced closes its connections, and another one takes the next.
-            if not (isinstance(error, Dropped) and may_repeat):
-                return await job.news.put(error)
-            may_repeat = False
+            # A gateway that is being replaced closes its connections, and another takes the retry.
+            if not (isinstance(error, ConnectionDropped) and may_retry):
+                return await pending.events.put(error)
+            may_retry = False
 
 
-async def _print(job: Job, results: Results) -> None:
-    """An error that is not this input's own, such as a key that was revoked, ends the run here."""
-    while isinstance(news := await job.news.get(), Answer):
-        results.answer(job.name, news)
-    if not isinstance(news, Failed | None):
-        raise news
-    results.end(job.name, news)
+async def _print_result(pending: PendingInput, printer: ResultPrinter) -> None:
+    """Print one input's result. An error that is not specific to it, such as a revoked key, is raised."""
+    while isinstance(event := await pending.events.get(), ApiAnswer):
+        printer.answer(pending.name, event)
+    if not isinstance(event, RequestFailed | None):
+        raise event
+    printer.end(pending.name, event)

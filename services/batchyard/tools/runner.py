@@ -1,4 +1,4 @@
-"""Runs a tool against a server, and makes an exit code of how it ended."""
+"""Connects a tool to a server, runs it, and turns its outcome into an exit code."""
 
 import asyncio
 import io
@@ -12,57 +12,65 @@ from typing import NoReturn
 import uvloop
 
 from batchyard.errors import BatchyardError, SetupError, Unauthorized, UnknownModel
-from batchyard.tools.client import Server, Unreachable
+from batchyard.tools.client import ApiClient, ServerUnreachable
 
 EXIT_CODES: dict[type[BatchyardError], int] = {
     SetupError: 2,
     UnknownModel: 2,
-    Unreachable: 3,
+    ServerUnreachable: 3,
     Unauthorized: 4,
 }
 COMPLETION_SECONDS = 1
 
 
-def run(url: str, key: str | None, tool: Callable[[Server], Awaitable[int]]) -> NoReturn:
-    if sys.stdin is None:  # closed. The loop would take its descriptor, and abort when it gave that back
+def run(url: str, key: str | None, tool: Callable[[ApiClient], Awaitable[int]]) -> NoReturn:
+    """Run a tool with a client for the server, and exit the process."""
+    # Standard input is closed. The event loop would reuse descriptor 0, and abort on closing it.
+    if sys.stdin is None:
         os.open(os.devnull, os.O_RDONLY)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # as JSON is, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale.
     sys.exit(_exit_code(url, key, tool))
 
 
-def _exit_code(url: str, key: str | None, tool: Callable[[Server], Awaitable[int]]) -> int:
-    from batchyard.tools.terminal import say  # not above, so that completion is spared Rich
+def _exit_code(url: str, key: str | None, tool: Callable[[ApiClient], Awaitable[int]]) -> int:
+    # Importing this here keeps Rich out of shell completion.
+    from batchyard.tools.terminal import print_notice
 
-    async def connected() -> int:
-        async with Server(url, key) as server:
-            return await tool(server)
+    async def run_with_client() -> int:
+        async with ApiClient(url, key) as client:
+            return await tool(client)
 
     try:
-        code = uvloop.run(connected())
+        code = uvloop.run(run_with_client())
         sys.stdout.flush()
     except BatchyardError as error:
-        say(str(error))
+        print_notice(str(error))
         return EXIT_CODES.get(type(error), 1)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit would flush it again
+        # Standard output is redirected, because the exit would otherwise flush it and fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return 128 + signal.SIGPIPE
-        say(f"{error.filename or 'cannot write the output'}: {error.strerror}")
+        print_notice(f"{error.filename or 'cannot write the output'}: {error.strerror}")
         return 1
     return code
 
 
 def model_names(url: str, key: str | None) -> list[str]:
-    """For a shell, which can show no error, and which would expand whatever is not a plain name."""
+    """Return the server's model names for shell completion.
 
-    async def ask() -> list[str]:
-        async with asyncio.timeout(COMPLETION_SECONDS), Server(url, key) as server:
-            return await server.names()
+    A failure gives an empty list, because a shell cannot show an error. Only plain names are returned,
+    because a shell would expand any other.
+    """
+
+    async def fetch_names() -> list[str]:
+        async with asyncio.timeout(COMPLETION_SECONDS), ApiClient(url, key) as client:
+            return await client.model_names()
 
     try:
-        return [name for name in uvloop.run(ask()) if re.fullmatch(r"[a-z0-9][a-z0-9-]*", name)]
+        return [name for name in uvloop.run(fetch_names()) if re.fullmatch(r"[a-z0-9][a-z0-9-]*", name)]
     except (BatchyardError, TimeoutError):
         return []

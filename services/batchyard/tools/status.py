@@ -1,4 +1,4 @@
-"""`batchyard status`: asks for the overview, once or every second."""
+"""Implements `batchyard status`, which fetches the server's overview once or every second."""
 
 import asyncio
 import time
@@ -11,38 +11,43 @@ from rich.text import Text
 from batchyard.errors import BatchyardError
 from batchyard.telemetry.overview import WINDOW_SECONDS, Overview
 from batchyard.tools import status_table
-from batchyard.tools.client import Server
-from batchyard.tools.terminal import console, inert, json_line
+from batchyard.tools.client import ApiClient
+from batchyard.tools.terminal import escape_controls, json_line, make_console
 
 REFRESH_SECONDS = 1
 
 
-async def status(server: Server, model: str | None, *, once: bool, as_json: bool) -> int:
-    name = None if model is None else (await server.model(model)).name
-    overview, screen = only(await server.overview(), name), console()
+async def status(client: ApiClient, model: str | None, *, once: bool, as_json: bool) -> int:
+    """Print the overview, or on a terminal keep it up to date until Ctrl-C. Returns the exit code."""
+    name = None if model is None else (await client.model(model)).name
+    overview, screen = only_model(await client.overview(), name), make_console()
     if as_json:
         print(json_line(overview))
         return 0
     if once or not screen.is_interactive:
         screen.print(status_table.draw(overview, screen))
         return 0
-    seen, fault = time.strftime("%X"), None
+    updated_at, last_error = time.strftime("%X"), None
     with Live(console=screen, screen=True, auto_refresh=False) as live:
         while True:
-            head = Text(f"{server.url} at {seen}, over {WINDOW_SECONDS} s. Ctrl-C quits", "dim")
-            if fault:
-                head = Text(f"No news since {seen}: {inert(str(fault))}", "bold red")
-            height = screen.height - len(head.wrap(screen, screen.width)) - 1
-            live.update(Group(head, "", status_table.draw(overview, screen, height)), refresh=True)
+            header = Text(f"{client.url} at {updated_at}, over {WINDOW_SECONDS} s. Ctrl-C quits", "dim")
+            if last_error:
+                header = Text(f"No news since {updated_at}: {escape_controls(str(last_error))}", "bold red")
+            height = screen.height - len(header.wrap(screen, screen.width)) - 1
+            live.update(Group(header, "", status_table.draw(overview, screen, height)), refresh=True)
             await asyncio.sleep(REFRESH_SECONDS)
             try:
-                overview, seen, fault = only(await server.overview(), name), time.strftime("%X"), None
-            except BatchyardError as error:  # whoever watches a restart wants to see its end
-                fault = error
+                overview, updated_at, last_error = (
+                    only_model(await client.overview(), name),
+                    time.strftime("%X"),
+                    None,
+                )
+            except BatchyardError as error:  # Keep polling, because the server may only be restarting.
+                last_error = error
 
 
-def only(overview: Overview, name: str | None) -> Overview:
-    """One model, in its pool."""
+def only_model(overview: Overview, name: str | None) -> Overview:
+    """Return the overview reduced to one model and its pool, or all of it if `name` is None."""
     if name is None:
         return overview
     pools = (

@@ -1,4 +1,4 @@
-"""Draws an overview as tables, with whatever needs attention at the top."""
+"""Draws the tables of `batchyard status`, with the models that need attention at the top."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,33 +16,39 @@ from batchyard.telemetry.overview import (
     StageOverview,
     TrafficOverview,
 )
-from batchyard.tools.terminal import amount, duration, figures, inert, table
+from batchyard.tools.terminal import (
+    escape_controls,
+    format_duration,
+    format_number,
+    number_columns,
+    plain_table,
+)
 
 STAGES: tuple[StageName, ...] = get_args(StageName)
 
 _STATE_STYLES = {"cold": "dim", "loading": "yellow", "loaded": "green", "failed": "bold red"}
 _LONG_NAME = 16
-"""What fits in 80 columns beside the figures, with two spaces between them."""
+"""The longest model name that fits in 80 columns while the table's columns are two spaces apart."""
 
 
 def draw(overview: Overview, screen: Console, height: int | None = None) -> RenderableType:
-    """Within `height` lines, the least urgent rows give way to a count of them."""
+    """Return the tables. To fit in `height` lines, the least urgent rows are replaced by a count of them."""
     models = sorted((model for pool in overview.pools for model in pool.models), key=_urgency)
     if not models:
         return Text("No model is served here, or none that this key reaches.")
     pools = sorted(overview.pools, key=lambda pool: min(map(_urgency, pool.models), default=(0,)))
-    most = len(models) if height is None else min(len(models), max(height, 1))
+    max_rows = len(models) if height is None else min(len(models), max(height, 1))
     while True:
-        drawn = Group(*_parts(models, pools, most, is_brief=height is not None))
-        if height is None or most == 1:
+        drawn = Group(*_sections(models, pools, max_rows, is_brief=height is not None))
+        if height is None or max_rows == 1:
             return drawn
         if (excess := len(screen.render_lines(drawn, screen.options.reset_height())) - height) <= 0:
             return drawn
-        most = max(most - max(excess // 3, 1), 1)
+        max_rows = max(max_rows - max(excess // 3, 1), 1)
 
 
 def _urgency(model: ModelOverview) -> tuple[float, ...]:
-    """Models whose items stand, then those that fail requests, then the slowest, then failed loads."""
+    """Return a sort key: stalled models first, then failing requests, slow answers and failed loads."""
     traffic = model.traffic
     return (
         not (traffic.slowest and traffic.p95_ms is None),
@@ -53,36 +59,38 @@ def _urgency(model: ModelOverview) -> tuple[float, ...]:
     )
 
 
-def _parts(
-    models: Sequence[ModelOverview], pools: Sequence[PoolOverview], most: int, *, is_brief: bool
+def _sections(
+    models: Sequence[ModelOverview], pools: Sequence[PoolOverview], max_rows: int, *, is_brief: bool
 ) -> Iterator[RenderableType]:
-    yield _models(models[:most])
-    if rest := Counter(model.state for model in models[most:]):
+    yield _models_table(models[:max_rows])
+    if rest := Counter(model.state for model in models[max_rows:]):
         states = ", ".join(f"{count} {state}" for state, count in rest.items())
         yield Text(f"and {rest.total()} more ({states}): --once lists all", "dim")
     yield ""
     if len(models) == 1:
         pool = next(pool for pool in pools if pool.models)
-        yield from (_stages(models[0], pool), "", _facts(models[0], pool))
+        yield from (_stages_table(models[0], pool), "", _details_line(models[0], pool))
     else:
-        shown = pools[: max(most // 3, 1)] if most < len(models) else pools
-        yield _pools(shown)
+        shown = pools[: max(max_rows // 3, 1)] if max_rows < len(models) else pools
+        yield _pools_table(shown)
         if len(shown) < len(pools):
             yield Text(f"and {len(pools) - len(shown)} more", "dim")
-    if faulty := [model for model in models if model.error]:
+    if with_errors := [model for model in models if model.error]:
         yield ""
-        is_cut = is_brief and len(models) > 1
-        for model in faulty[: max(most // 4, 1)] if most < len(models) else faulty:
-            line = Text.assemble((inert(model.name), "bold red"), f": {inert(model.error or '')}")
-            line.no_wrap, line.overflow = is_cut, "ellipsis" if is_cut else "fold"
+        is_truncated = is_brief and len(models) > 1
+        for model in with_errors[: max(max_rows // 4, 1)] if max_rows < len(models) else with_errors:
+            line = Text.assemble(
+                (escape_controls(model.name), "bold red"), f": {escape_controls(model.error or '')}"
+            )
+            line.no_wrap, line.overflow = is_truncated, "ellipsis" if is_truncated else "fold"
             yield line
 
 
-def _models(models: Sequence[ModelOverview]) -> Table:
-    rows = table(
+def _models_table(models: Sequence[ModelOverview]) -> Table:
+    rows = plain_table(
         Column("model", overflow="fold"),
         Column("state", no_wrap=True),
-        *figures("req/s", "err/s", "p50", "p95", "queue"),
+        *number_columns("req/s", "err/s", "p50", "p95", "queue"),
         Column("slowest stage", no_wrap=True),
         gap=1 if any(len(model.name) > _LONG_NAME for model in models) else 2,
     )
@@ -90,82 +98,87 @@ def _models(models: Sequence[ModelOverview]) -> Table:
         traffic, queued = model.traffic, sum(flow.queued for flow in model.traffic.stages.values())
         is_active = traffic.requests_per_second or traffic.errors_per_second or queued
         rows.add_row(
-            Text(inert(model.name)),
+            Text(escape_controls(model.name)),
             Text(model.state, _STATE_STYLES[model.state]),
-            amount(traffic.requests_per_second if is_active else None),
+            format_number(traffic.requests_per_second if is_active else None),
             Text(
-                amount(traffic.errors_per_second if is_active else None), _red_if(traffic.errors_per_second)
+                format_number(traffic.errors_per_second if is_active else None),
+                _red_if(traffic.errors_per_second),
             ),
-            duration(traffic.p50_ms),
-            duration(traffic.p95_ms),
-            amount(queued if is_active else None),
-            _slowest(traffic),
+            format_duration(traffic.p50_ms),
+            format_duration(traffic.p95_ms),
+            format_number(queued if is_active else None),
+            _slowest_cell(traffic),
         )
     return rows
 
 
-def _slowest(traffic: TrafficOverview) -> Text:
+def _slowest_cell(traffic: TrafficOverview) -> Text:
     if traffic.slowest is None:
         return Text("-")
     flow = traffic.stages[traffic.slowest]
     if flow.work_ms is None:
         return Text(f"in {traffic.slowest}", "bold red")
-    return Text.assemble((traffic.slowest, "bold yellow"), f" {duration((flow.wait_ms or 0) + flow.work_ms)}")
+    return Text.assemble(
+        (traffic.slowest, "bold yellow"), f" {format_duration((flow.wait_ms or 0) + flow.work_ms)}"
+    )
 
 
-def _pools(pools: Sequence[PoolOverview]) -> Table:
+def _pools_table(pools: Sequence[PoolOverview]) -> Table:
     headers = (f"{stage}\nready  run  queue" for stage in STAGES)
-    rows = table(Column("\npool", overflow="fold"), *figures(*headers), gap=3)
+    rows = plain_table(Column("\npool", overflow="fold"), *number_columns(*headers), gap=3)
     for pool in pools:
-        cells = (_crew(pool.crews[stage], pool.traffic.stages[stage].queued) for stage in STAGES)
-        rows.add_row(Text(inert(pool.name)), *cells)
+        cells = (_stage_cell(pool.crews[stage], pool.traffic.stages[stage].queued) for stage in STAGES)
+        rows.add_row(Text(escape_controls(pool.name)), *cells)
     return rows
 
 
-def _crew(crew: StageOverview, queued: int) -> Text:
+def _stage_cell(overview: StageOverview, queued: int) -> Text:
     return Text.assemble(
-        _replicas(crew), f"{amount(crew.running):>5}", (f"{amount(queued):>7}", "yellow" if queued else "")
+        _replicas_cell(overview),
+        f"{format_number(overview.running):>5}",
+        (f"{format_number(queued):>7}", "yellow" if queued else ""),
     )
 
 
-def _stages(model: ModelOverview, pool: PoolOverview) -> Table:
-    rows = table(
-        Column("stage"), *figures("replicas", "running", "queue", "wait", "work", "batch"), Column("")
+def _stages_table(model: ModelOverview, pool: PoolOverview) -> Table:
+    rows = plain_table(
+        Column("stage"), *number_columns("replicas", "running", "queue", "wait", "work", "batch"), Column("")
     )
     for stage in STAGES:
-        flow, crew, is_slowest = (
+        flow, overview, is_slowest = (
             model.traffic.stages[stage],
             pool.crews[stage],
             stage == model.traffic.slowest,
         )
         rows.add_row(
             stage,
-            _replicas(crew),
-            amount(crew.running),
-            amount(flow.queued),
-            duration(flow.wait_ms),
-            duration(flow.work_ms),
-            amount(flow.batch),
+            _replicas_cell(overview),
+            format_number(overview.running),
+            format_number(flow.queued),
+            format_duration(flow.wait_ms),
+            format_duration(flow.work_ms),
+            format_number(flow.batch),
             "slowest" if is_slowest else "held up by the next" if flow.held_up else "",
             style="bold yellow" if is_slowest else None,
         )
     return rows
 
 
-def _facts(model: ModelOverview, pool: PoolOverview) -> Text:
+def _details_line(model: ModelOverview, pool: PoolOverview) -> Text:
     facts = {
         "pool": pool.name,
         "task": model.task,
         "engine": model.engine,
         "batches of up to": model.max_batch,
     }
-    return Text(inert(", ".join(f"{name} {fact}" for name, fact in facts.items() if fact)), "dim")
+    return Text(escape_controls(", ".join(f"{name} {fact}" for name, fact in facts.items() if fact)), "dim")
 
 
-def _replicas(crew: StageOverview) -> Text:
-    """Those that are ready, of all."""
-    ready = sum(replica.ready for replica in crew.replicas)
-    return Text(f"{ready}/{len(crew.replicas)}", _red_if(ready < max(len(crew.replicas), 1)))
+def _replicas_cell(overview: StageOverview) -> Text:
+    """Return "ready/total", in red unless there are replicas and all are ready."""
+    ready = sum(replica.ready for replica in overview.replicas)
+    return Text(f"{ready}/{len(overview.replicas)}", _red_if(ready < max(len(overview.replicas), 1)))
 
 
 def _red_if(condition: object) -> str:

@@ -1,10 +1,10 @@
-"""Folders that are used in place, ConfigMaps, and which files each reader gets."""
+"""Tests local folders, ConfigMaps, and the choice of files for each kind of reader."""
 
 import pytest
 
 from batchyard.errors import LoadError
 from batchyard.sources.file_filter import FileFilter, select_files
-from tests.sources.folders import BERT, check, fetch, fetched_files, write
+from tests.sources.helpers import BERT, check, fetch, fetched_files, write
 
 CONFIG_MAP = "configmap://code@0123456789ab"
 

@@ -1,4 +1,4 @@
-"""Sources of made-up files, and ways to look at what was fetched."""
+"""Helps the tests to create sources, fetch them, and look at the fetched files."""
 
 import threading
 from contextlib import contextmanager

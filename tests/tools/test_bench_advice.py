@@ -9,11 +9,11 @@ from batchyard.gateway.http.headers import server_timing
 from batchyard.messages import Stage, StageTiming
 from batchyard.resources.specs import parse_model
 from batchyard.telemetry.overview import StageTraffic
-from batchyard.tools.bench_advice import Setup, advise, competes
-from batchyard.tools.bench_stats import Level, Samples
-from tests.tools.figures import traffic
+from batchyard.tools.bench_advice import ServingSetup, advise, competes
+from batchyard.tools.bench_stats import LevelSamples, LevelStats
+from tests.tools.overviews import traffic
 
-CUSTOM = Setup("m", "m", dict.fromkeys(Stage, 1), None, False, 32, [])
+CUSTOM = ServingSetup("m", "m", dict.fromkeys(Stage, 1), None, False, 32, [])
 BUILT_IN = replace(CUSTOM, engine="torch")
 
 
@@ -23,7 +23,7 @@ def flow(wait=1, work=1, batch=1, held_up=False):
 
 def level(callers=64, rate=100, **changes):
     stages = {stage: changes.pop(stage.value, flow()) for stage in Stage}
-    return replace(Level(callers, 500, 0, 0, 0, rate, rate, 10, 20, stages, 1, 1, 0.1, None), **changes)
+    return replace(LevelStats(callers, 500, 0, 0, 0, rate, rate, 10, 20, stages, 1, 1, 0.1, None), **changes)
 
 
 ALONE = level(1, 20, infer=flow(1, 40))
@@ -62,11 +62,11 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("heavy", "setup", "bottleneck", "said", "not_said"), CASES)
-def test_the_advice_fits_the_bottleneck(heavy, setup, bottleneck, said, not_said):
+@pytest.mark.parametrize(("heavy", "setup", "bottleneck", "present", "absent"), CASES)
+def test_the_advice_fits_the_bottleneck(heavy, setup, bottleneck, present, absent):
     advice = advise([ALONE, heavy], setup)
     steps = " ".join(advice.steps)
-    assert (advice.bottleneck, said in steps, not_said in steps) == (bottleneck, True, False), steps
+    assert (advice.bottleneck, present in steps, absent in steps) == (bottleneck, True, False), steps
 
 
 def test_every_field_that_is_named_exists():
@@ -108,12 +108,12 @@ def test_a_neighbour_counts_by_its_work():
 
 
 def test_a_level_is_worked_out_from_the_gateways_own_header():
-    samples = Samples()
+    samples = LevelSamples()
     for n in range(1, 101):
         timings = [StageTiming(stage, 2, 10 * (at + 1), n % 2 + 1, True) for at, stage in enumerate(Stage)]
         timings[1].backpressured, timings[2].backpressured = n > 40, n > 60
-        samples.answer(0.1 + n / 1000, 3, server_timing(timings, 0.07))
-    found = samples.level(4, 2, 0, 0.5, dict.fromkeys(Stage, 0))
+        samples.add_answer(0.1 + n / 1000, 3, server_timing(timings, 0.07))
+    found = samples.summarize(4, 2, 0, 0.5, dict.fromkeys(Stage, 0))
     assert not found.stages[Stage.POSTPROCESS].held_up
     assert found.stages[Stage.INFER] == flow(2, 20, 1.5, held_up=True)
     assert (found.requests_per_second, found.items_per_second, found.p50_ms, found.p95_ms) == (

@@ -1,4 +1,4 @@
-"""Overviews, made up."""
+"""Builds made-up answers of `GET /status`."""
 
 from batchyard.telemetry.overview import (
     ModelOverview,
@@ -20,11 +20,11 @@ def traffic(slowest=None, ms=None, queued=0):
     return TrafficOverview(12345 if ms else 0, 0, ms, ms, stages, slowest)
 
 
-def model(name, state="loaded", error=None, **figures):
-    return ModelOverview(name, None, state, error, None, False, 32, traffic(**figures))
+def model(name, state="loaded", error=None, **traffic_options):
+    return ModelOverview(name, None, state, error, None, False, 32, traffic(**traffic_options))
 
 
 def overview(*models):
-    """Each has a pool of its own."""
+    """Return an overview in which each model has a pool of its own."""
     crews = dict.fromkeys(STAGES, StageOverview(0, [ReplicaOverview("one", True, [])]))
     return Overview([PoolOverview(each.name, crews, each.traffic, [each]) for each in models])

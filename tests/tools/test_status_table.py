@@ -4,10 +4,10 @@ import pytest
 from rich.console import Console
 
 from batchyard.tools import status_table
-from tests.tools.figures import model, overview
+from tests.tools.overviews import model, overview
 
 LONG = "a-model-whose-name-is-as-long-as-any-name-can-be-01"
-CROWD = overview(
+MANY_MODELS = overview(
     *(model(f"idle-{n}", "cold") for n in range(150)),
     *(model(f"quick-{n}", slowest="infer", ms=5) for n in range(47)),
     model("broken", "failed", "no weights " * 30),
@@ -24,7 +24,7 @@ def drawn(overview, height=None):
 
 @pytest.mark.parametrize("height", [16, 22, 50])
 def test_200_models_fit_a_terminal_with_the_trouble_in_sight(height):
-    lines = drawn(CROWD, height)
+    lines = drawn(MANY_MODELS, height)
     assert len(lines) <= height
     assert lines[1].split() == ["stuck", "loaded", "0", "0", "-", "-", "7", "in", "preprocess"]
     assert lines[2].split()[1:] == ["loaded", "12k", "0", "12s", "12s", "100k", "postprocess", "12s"]
@@ -33,8 +33,8 @@ def test_200_models_fit_a_terminal_with_the_trouble_in_sight(height):
 
 
 def test_with_no_height_every_model_and_the_whole_error_are_there():
-    text = "\n".join(drawn(CROWD))
-    assert all(f"\n{pool.name[:12]}" in text for pool in CROWD.pools)
+    text = "\n".join(drawn(MANY_MODELS))
+    assert all(f"\n{pool.name[:12]}" in text for pool in MANY_MODELS.pools)
     assert (text.count("weights"), "…" in text) == (30, False)
 
 

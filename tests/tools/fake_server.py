@@ -1,4 +1,4 @@
-"""A server for what a real stack does not do on demand: to drop a connection, or to be no Batchyard."""
+"""Provides a fake server for what a real one will not do on demand, such as dropping a connection."""
 
 import threading
 from contextlib import contextmanager
@@ -6,14 +6,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import msgspec
 
-from tests.tools.figures import model, overview
+from tests.tools.overviews import model, overview
 
-FACTS = {"name": "m", "pool": "m", "engine": None, "optimizing": False}
+MODEL_SUMMARY = {"name": "m", "pool": "m", "engine": None, "optimizing": False}
 TIMING = "preprocess;dur=1, infer;dur=5, postprocess;dur=1, total;dur=8"
 
 
 class Handler(BaseHTTPRequestHandler):
-    """`server.replies` has a list for each route, whose last entry stays. None drops the connection."""
+    """Answers from `server.replies`, which has a list for each route.
+
+    The last reply of a list is repeated, and a reply of None drops the connection.
+    """
 
     def do_GET(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -35,11 +38,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def standing_in():
+def fake_server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.seen = f"http://127.0.0.1:{server.server_port}", []
         server.replies = {
-            "GET /models/m": [(200, FACTS, {})],
+            "GET /models/m": [(200, MODEL_SUMMARY, {})],
             "GET /status": [(200, overview(model("m")), {})],
             "POST /models/m": [(200, 1, {"Server-Timing": TIMING})],
         }
