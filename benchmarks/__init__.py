@@ -1,4 +1,5 @@
-"""Batchyard against its peers (`speed`), many models in one pool (`pools`), and failures (`faults`).
+"""Measures speed (`speed`), many models in one pool (`pools`), failures (`faults`) and GPUs (`cuda`).
 
-All three start it with `stack`, ask it with `questions` and `load`, and report with `scenario`.
+Each benchmark is a set of scenarios. A scenario starts Batchyard with `stack`, builds requests with
+`checked_requests`, sends them with `load`, and reports whether it met its targets with `scenario`.
 """

@@ -1,4 +1,4 @@
-"""Requests, each of which knows its right answer."""
+"""Builds requests that carry a check of their own answer."""
 
 import io
 import json
@@ -30,18 +30,20 @@ def of_json(model: str, inputs: object, is_right: Check) -> CheckedRequest:
 def of_text(
     model: str, text: str | list[str], vector: NDArray[np.float32], cosine: float = SAME_COSINE
 ) -> CheckedRequest:
+    """Return a request for an embedding, which must be within `cosine` of `vector`."""
+
     def is_right(answer: Any) -> bool:
         given = np.array(answer, np.float32)
         if given.shape != vector.shape:
             return False
-        # By distance and not by angle, since it must have unit length too.
+        # Distance is compared instead of angle, because the answer must also have unit length.
         return bool(np.square(given - vector).sum(-1).max() <= 2 * (1 - cosine))
 
     return of_json(model, text, is_right)
 
 
 def of_files(model: str, files: Sequence[tuple[bytes, Check]], count: int) -> CheckedRequest:
-    """One request that holds `count` JPEGs, going round `files`."""
+    """Return one request that holds `count` JPEGs, cycling through `files`."""
     chosen = [files[at % len(files)] for at in range(count)]
     form = httpx.Request("POST", "/", files=[("file", ("photo.jpg", content)) for content, _ in chosen])
 
@@ -53,7 +55,7 @@ def of_files(model: str, files: Sequence[tuple[bytes, Check]], count: int) -> Ch
 
 
 def short_texts() -> list[str]:
-    """They are answered soonest, so a delay shows most."""
+    """Return short texts. They are answered fastest, so they show a delay most clearly."""
     return [text for text in corpus.texts() if len(text.split()) <= 20][:200]
 
 
@@ -64,23 +66,25 @@ def for_embedder(model: str, repo: str) -> list[CheckedRequest]:
 
 
 def for_resnet(model: str, count: int) -> CheckedRequest:
-    """One request that holds `count` small photos."""
-    return of_files(model, _labelled(photos((256, 256), quality=80)), count)
+    """Return one request to ResNet-50 that holds `count` small photos."""
+    return of_files(model, _with_label_checks(photos((256, 256), quality=80)), count)
 
 
 def large_photos(model: str) -> list[CheckedRequest]:
-    """For ResNet-50: each subject as the whole body of a request, at 1280 by 960."""
+    """Return a request to ResNet-50 for each subject, whose whole body is a 1280 by 960 JPEG."""
     images = photos((1280, 960), quality=90, subjects=SUBJECTS)
-    return [CheckedRequest(model, image, is_right, "image/jpeg") for image, is_right in _labelled(images)]
+    return [
+        CheckedRequest(model, image, is_right, "image/jpeg") for image, is_right in _with_label_checks(images)
+    ]
 
 
-def _labelled(images: Sequence[bytes]) -> list[tuple[bytes, Check]]:
+def _with_label_checks(images: Sequence[bytes]) -> list[tuple[bytes, Check]]:
     labels = references.best_labels(hub.folder(RESNET), images)
     return [(image, partial(ranks_first, best)) for image, best in zip(images, labels, strict=True)]
 
 
 def photos(size: tuple[int, int], quality: int, subjects: Sequence[str] = SUBJECTS[:3]) -> list[bytes]:
-    """As JPEGs: by default a cat, a cup and a rocket."""
+    """Return sample photos as JPEGs. By default they show a cat, a cup and a rocket."""
     files = []
     for pixels in (getattr(skimage.data, subject)() for subject in subjects):
         file = io.BytesIO()
@@ -90,4 +94,5 @@ def photos(size: tuple[int, int], quality: int, subjects: Sequence[str] = SUBJEC
 
 
 def ranks_first(best: dict[str, Any], answer: Any) -> bool:
+    """Return whether an answer's top label and score match the reference's."""
     return answer[0]["label"] == best["label"] and abs(answer[0]["score"] - best["score"]) <= SAME_SCORE

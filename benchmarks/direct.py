@@ -1,4 +1,4 @@
-"""Batchyard's own loader with no server around it, for the baselines."""
+"""Loads models with Batchyard's own loader but without a server, for the baselines."""
 
 from batchyard.authoring import Item, Processor, Request
 from batchyard.local.documents import DeclaredModel

@@ -1,4 +1,4 @@
-"""Fills the Hugging Face cache, which every server reads, so that the run itself needs no network."""
+"""Downloads checkpoints into the Hugging Face cache beforehand, so that the run itself needs no network."""
 
 from functools import cache
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Load on a server of this machine. Every answer is checked."""
+"""Generates load on a server on this machine, and checks every answer."""
 
 import asyncio
 import itertools
@@ -16,11 +16,13 @@ REQUEST_TIMEOUT_SECONDS = 600
 
 
 class BenchmarkError(Exception):
-    """The run shows nothing, because a server did not start or did not give the right answer."""
+    """The run is invalid, for example because a server did not start or gave a wrong answer."""
 
 
 @dataclass(frozen=True)
 class CheckedRequest:
+    """A request to a model, with a function that says whether its parsed answer is right."""
+
     model: str
     body: bytes
     is_right: Callable[[Any], bool] | None = None
@@ -29,11 +31,13 @@ class CheckedRequest:
 
 @dataclass(frozen=True)
 class Sample:
+    """The times of one answered request, from `time.perf_counter`."""
+
     model: str
     sent: float
     answered: float
     timing: str
-    """The `Server-Timing` header."""
+    """The response's `Server-Timing` header."""
 
     @property
     def latency(self) -> float:
@@ -43,45 +47,47 @@ class Sample:
 @dataclass(frozen=True)
 class ClosedLoopResult:
     every: list[Sample]
-    """From the first request of the warm-up to the last that was open at the end."""
+    """Every request, including those of the warm-up and those that were open at the end."""
     measured: list[Sample]
+    """The requests that were answered within the measured time. Only these count towards `rate`."""
     rate: float
 
 
 def connect(port: int) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         f"http://127.0.0.1:{port}",
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),  # sooner than the server hangs up
+        # Idle connections are closed before the server would close them.
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(REQUEST_TIMEOUT_SECONDS),
     )
 
 
-async def send(session: aiohttp.ClientSession, question: CheckedRequest) -> Sample:
-    """Any answer but a 200 that is right ends the run."""
-    sent, headers = time.perf_counter(), {"content-type": question.content_type}
-    async with session.post(f"/models/{question.model}", data=question.body, headers=headers) as reply:
+async def send(session: aiohttp.ClientSession, request: CheckedRequest) -> Sample:
+    """Send a request and time it. Raises BenchmarkError unless it gets a 200 with the right answer."""
+    sent, headers = time.perf_counter(), {"content-type": request.content_type}
+    async with session.post(f"/models/{request.model}", data=request.body, headers=headers) as reply:
         body = await reply.read()
-    sample = Sample(question.model, sent, time.perf_counter(), reply.headers.get("server-timing", ""))
+    sample = Sample(request.model, sent, time.perf_counter(), reply.headers.get("server-timing", ""))
     if reply.status != 200:
         raise BenchmarkError(
-            f"{question.model} answered {reply.status}: {body[:400].decode(errors='replace')}"
+            f"{request.model} answered {reply.status}: {body[:400].decode(errors='replace')}"
         )
-    if question.is_right and not question.is_right(msgspec.json.decode(body)):
-        raise BenchmarkError(f"{question.model} gave a wrong answer: {body[:200].decode()}")
+    if request.is_right and not request.is_right(msgspec.json.decode(body)):
+        raise BenchmarkError(f"{request.model} gave a wrong answer: {body[:200].decode()}")
     return sample
 
 
 async def closed_loop(
-    port: int, questions: Iterator[CheckedRequest], seconds: float, warmup: float, callers: int = 64
+    port: int, requests: Iterator[CheckedRequest], seconds: float, warmup: float, callers: int = 64
 ) -> ClosedLoopResult:
-    """Each caller sends again as soon as it is answered."""
+    """Run a fixed number of callers, each of which sends again as soon as it is answered."""
     every: list[Sample] = []
     start = time.perf_counter() + warmup
     end = start + seconds
 
     async def call(session: aiohttp.ClientSession) -> None:
         while time.perf_counter() < end:
-            every.append(await send(session, next(questions)))
+            every.append(await send(session, next(requests)))
 
     async with connect(port) as session, asyncio.TaskGroup() as group:
         for _ in range(callers):
@@ -91,20 +97,23 @@ async def closed_loop(
 
 
 async def open_loop(
-    port: int, questions: Iterable[CheckedRequest], rate: float, seconds: float
+    port: int, requests: Iterable[CheckedRequest], rate: float, seconds: float
 ) -> list[Sample]:
-    """Requests come at the same random times in every run. Each is timed from when it was due."""
-    gaps, due, asked = random.Random(0), time.perf_counter(), []
+    """Send requests at a mean rate, whether or not earlier ones have been answered.
+
+    The random arrival times are the same in every run. A request's latency counts from when it was due.
+    """
+    gaps, due, started = random.Random(0), time.perf_counter(), []
     async with connect(port) as session, asyncio.TaskGroup() as group:
-        for question in itertools.islice(itertools.cycle(questions), round(rate * seconds)):
+        for request in itertools.islice(itertools.cycle(requests), round(rate * seconds)):
             due += gaps.expovariate(rate)
             await asyncio.sleep(due - time.perf_counter())
-            asked.append((due, group.create_task(send(session, question))))
-    return [replace(task.result(), sent=due) for due, task in asked]
+            started.append((due, group.create_task(send(session, request))))
+    return [replace(task.result(), sent=due) for due, task in started]
 
 
 def percentile(samples: Iterable[Sample], rank: int) -> float:
-    """Of the latencies. 100 is the longest."""
+    """Return a percentile of the latencies. Rank 100 is the longest."""
     latencies = [each.latency for each in samples]
     if rank == 100 or len(latencies) == 1:
         return max(latencies)

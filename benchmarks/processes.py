@@ -1,4 +1,4 @@
-"""Finds, signals and measures a server's processes. Any of them may end meanwhile."""
+"""Finds, signals and measures a server's processes, any of which may exit at any moment."""
 
 import signal
 from collections.abc import Iterator, Sequence
@@ -8,12 +8,13 @@ import psutil
 
 
 def process_tree(pid: int) -> list[psutil.Process]:
-    """The process and all below it. Parents come before their children."""
+    """Return a process and all its descendants, with parents before their children."""
     first = psutil.Process(pid)
     return [first, *first.children(recursive=True)]
 
 
 def children_running(parent: psutil.Process, role: str) -> list[psutil.Process]:
+    """Return the children whose command line ends with `role`."""
     found = []
     with suppress(psutil.NoSuchProcess):
         for each in parent.children():
@@ -25,7 +26,11 @@ def children_running(parent: psutil.Process, role: str) -> list[psutil.Process]:
 
 @contextmanager
 def frozen(processes: Sequence[psutil.Process]) -> Iterator[None]:
-    """Give parents first: they stop first and go on last, so that none sees a child stand still."""
+    """Stop the processes for the length of the block.
+
+    List parents first. They are then stopped first and resumed last, so that no supervisor sees its child
+    hang.
+    """
     try:
         signal_all(signal.SIGSTOP, processes)
         yield
@@ -35,7 +40,7 @@ def frozen(processes: Sequence[psutil.Process]) -> Iterator[None]:
 
 def signal_all(number: signal.Signals, processes: Sequence[psutil.Process]) -> None:
     for each in processes:
-        with suppress(psutil.NoSuchProcess):  # also raised when its id has gone to another process
+        with suppress(psutil.NoSuchProcess):  # psutil also raises this if another process has reused the id.
             each.send_signal(number)
 
 
@@ -48,7 +53,7 @@ def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
 
 
 def memory(processes: Sequence[psutil.Process]) -> int:
-    """Their proportional set size, in which a page that several share is counted once."""
+    """Return the processes' proportional set size, in which a page that several share counts once."""
     total = 0
     for each in processes:
         with suppress(psutil.NoSuchProcess):

@@ -1,4 +1,4 @@
-"""The right answers, from the libraries that the checkpoints were made for. No Batchyard code has a part."""
+"""Computes the right answers with the checkpoints' own libraries, without using any Batchyard code."""
 
 import hashlib
 import io
@@ -16,7 +16,7 @@ from benchmarks.paths import BUILD_DIR
 
 
 def vectors(folders: Sequence[Path], texts: Sequence[str]) -> NDArray[np.float32]:
-    """Of unit length, by checkpoint and then by text."""
+    """Return unit-length embeddings, indexed by checkpoint and then by text."""
     return np.array(cached(_embed, list(map(str, folders)), list(texts)), np.float32)
 
 
@@ -32,7 +32,7 @@ def cached(function: Callable[..., object], *arguments: object) -> Any:
     key = hashlib.sha256(repr((function.__name__, arguments)).encode()).hexdigest()[:16]
     file = BUILD_DIR / "references" / f"{key}.json"
     if not file.exists():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _quieten) as process:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _silence_transformers) as process:
             answers = process.submit(function, *arguments).result()
         file.parent.mkdir(parents=True, exist_ok=True)
         file.with_suffix(".draft").write_text(json.dumps(answers))
@@ -40,7 +40,7 @@ def cached(function: Callable[..., object], *arguments: object) -> Any:
     return json.loads(file.read_bytes())
 
 
-def _quieten() -> None:
+def _silence_transformers() -> None:
     import transformers
 
     transformers.logging.set_verbosity_error()

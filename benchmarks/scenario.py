@@ -1,4 +1,7 @@
-"""What a scenario is given, how it is run, and how it reports."""
+"""Runs scenarios and prints their results.
+
+A scenario is a module whose docstring describes its method, and whose `run(options)` returns its targets.
+"""
 
 import sys
 import time
@@ -20,11 +23,14 @@ class ScenarioOptions:
     quick: bool
 
     def size(self, full: T, quick: T) -> T:
+        """Return the value for a full run, or the one for `--quick`."""
         return quick if self.quick else full
 
 
 @dataclass(frozen=True)
 class Target:
+    """A measured result, the goal for it, and whether that goal was met."""
+
     subject: str
     measured: str
     wanted: str
@@ -37,17 +43,17 @@ class Target:
 def parse_arguments(
     parser: ArgumentParser, scenarios: Mapping[str, ModuleType]
 ) -> tuple[dict[str, ModuleType], Namespace]:
-    """Adds the arguments that every benchmark has, and reads the command line."""
+    """Add the arguments that every benchmark has, and return the chosen scenarios and all the arguments."""
     parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"{', '.join(scenarios)}; or all")
     parser.add_argument("--quick", action="store_true", help="a trial of the scripts, too small to judge by")
-    given = parser.parse_args()
-    if unknown := [name for name in given.scenarios if name not in scenarios]:
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.scenarios if name not in scenarios]:
         parser.error(f"there is no scenario {unknown[0]!r}: choose from {', '.join(scenarios)}")
-    return {name: scenarios[name] for name in given.scenarios or scenarios}, given
+    return {name: scenarios[name] for name in arguments.scenarios or scenarios}, arguments
 
 
 def run_all(scenarios: Mapping[str, ModuleType], options: ScenarioOptions) -> NoReturn:
-    """Each is a module with a docstring and a `run`. The exit status is 1 if a target is missed."""
+    """Run the scenarios, print a summary, and exit with status 1 if any target was missed."""
     targets = [target for name, module in scenarios.items() for target in _run(name, module, options)]
     print(f"\nOn {usable_cpus()} cores{', in a quick trial' if options.quick else ''}:", *targets, sep="\n")
     sys.exit(0 if all(target.met for target in targets) else 1)
@@ -58,7 +64,7 @@ def _run(name: str, module: ModuleType, options: ScenarioOptions) -> list[Target
     started = time.monotonic()
     try:
         targets: list[Target] = module.run(options)
-    except Exception:  # the other scenarios still have something to say
+    except Exception:  # One failed scenario must not stop the others.
         traceback.print_exc()
         targets = [Target(name, "the run failed", "a run to its end", met=False)]
     print(*targets, f"({time.monotonic() - started:.0f} s)", sep="\n", flush=True)
@@ -81,5 +87,5 @@ def latencies(samples: Sequence[Sample]) -> str:
 
 
 def alternating(pair: Sequence[T], number: int) -> Sequence[T]:
-    """The order for a round. It alternates, so that a machine whose speed drifts favours neither."""
+    """Return the order for a round. It is reversed in odd rounds, so that drift in speed favours nobody."""
     return pair[::-1] if number % 2 else pair

@@ -1,4 +1,4 @@
-"""Starts a server's program, waits for it, and ends it."""
+"""Starts a server's process, waits for it to be ready, and stops it."""
 
 import os
 import socket
@@ -23,20 +23,21 @@ class ServerProcess:
     log: Path
 
     def wait(self, condition: Callable[[], object], what: str = "the server to be ready") -> None:
+        """Poll until the condition is true. Raises BenchmarkError if the server exits or takes too long."""
         deadline = time.monotonic() + 180
         while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(httpx.HTTPError):
                 if condition():
                     return
             time.sleep(0.1)
-        raise BenchmarkError(f"waited in vain for {what}")
+        raise BenchmarkError(f"timed out waiting for {what}")
 
 
 @contextmanager
 def running(
     module: list[str], env: dict[str, str], launcher: Sequence[str] = (), python: Path = Path(sys.executable)
 ) -> Iterator[ServerProcess]:
-    """`LAUNCHER... python -m MODULE...`. The end of its log is shown if the run fails."""
+    """Run `LAUNCHER... python -m MODULE...` for the block, and print the end of its log on a failure."""
     with tempfile.NamedTemporaryFile() as log:
         command = [*launcher, str(python), "-m", *module]
         process = subprocess.Popen(command, cwd=ROOT, env=os.environ | env, stdout=log, stderr=log)

@@ -1,4 +1,4 @@
-"""`batchyard serve` on default settings, with one pool, as a user would run and watch it."""
+"""Runs `batchyard serve` on default settings, and observes it as a user would."""
 
 import itertools
 import re
@@ -24,7 +24,7 @@ from benchmarks.processes import children_running, frozen, process_tree
 
 POOL = "shared"
 ENV = {"BATCHYARD_CACHE_DIR": str(BUILD_DIR / "cache")}
-"""Built engines are kept from run to run."""
+"""The stack's environment. Its cache folder keeps built engines from one run to the next."""
 
 Document = dict[str, Any]
 
@@ -40,7 +40,7 @@ def model(name: str, source: str, **spec: object) -> Document:
 def custom(
     name: str, model_class: str, processor_class: str, options: object, module: str = "models", **spec: object
 ) -> Document:
-    """One made of the classes in a module of `custom/`."""
+    """Return a custom model's resource, whose classes are in a module of `benchmarks/custom`."""
     code = {
         "model": f"{module}:{model_class}",
         "processor": f"{module}:{processor_class}",
@@ -75,18 +75,18 @@ class Endpoint:
     def loads(self) -> int:
         return sum(each["loads"] for each in self.models().values())
 
-    def send(self, *questions: CheckedRequest) -> list[Sample]:
-        """One after another."""
+    def send(self, *requests: CheckedRequest) -> list[Sample]:
+        """Send the requests one after another."""
 
         async def in_order() -> list[Sample]:
             async with load.connect(self.port) as session:
-                return [await load.send(session, question) for question in questions]
+                return [await load.send(session, request) for request in requests]
 
         return uvloop.run(in_order())
 
 
 class ReplicaProcesses(NamedTuple):
-    """A stage's command runs a small supervisor, which forks the worker and replaces it when it dies."""
+    """The two processes of a stage's replica. The supervisor forks the worker, and replaces it if it dies."""
 
     supervisor: psutil.Process
     worker: psutil.Process
@@ -94,20 +94,22 @@ class ReplicaProcesses(NamedTuple):
 
 @dataclass(frozen=True)
 class Stack(Endpoint):
+    """A running `batchyard serve`, with access to its HTTP API, its log and its processes."""
+
     folder: Path
-    """Where the YAML files lie."""
+    """The folder of YAML files that it serves and watches."""
 
     def info(self, name: str) -> Any:
         return self.call("GET", f"/models/{name}")
 
     def load(self, name: str) -> float:
-        """Returns how many seconds it took."""
+        """Load a model, and return how many seconds that took."""
         started = time.perf_counter()
         self.call("POST", f"/models/{name}/load")
         return time.perf_counter() - started
 
     def wait_for_engine(self, name: str) -> str:
-        """Loads a model, and returns its engine once that has been chosen for good."""
+        """Load a model, wait until its final engine has been chosen, and return that engine's name."""
         self.load(name)
         self.program.wait(
             lambda: (info := self.info(name))["state"] == "loaded" and not info["optimizing"],
@@ -115,8 +117,8 @@ class Stack(Endpoint):
         )
         return str(self.info(name)["engine"] or "its own code")
 
-    def ready(self) -> int:
-        """How many models `serve` has announced. `GET /models` calls a model cold before and after."""
+    def count_ready(self) -> int:
+        """Count the models that the log calls ready. `GET /models` says "cold" both before and after that."""
         log = self.program.log.read_text()
         if failure := re.search(r".* cannot be loaded: .*", log):
             raise BenchmarkError(failure[0])
@@ -127,11 +129,11 @@ class Stack(Endpoint):
         return process_tree(self.program.process.pid)
 
     def frozen(self) -> AbstractContextManager[None]:
-        """Stops all its processes meanwhile, so that its upkeep is not charged to another stack."""
+        """Stop the stack's processes for the block, so that their idle work does not slow another stack."""
         return frozen(self.processes())
 
     def by_role(self) -> dict[str, list[psutil.Process]]:
-        """The gateway, and each stage's supervisors and workers."""
+        """Return the gateway's process, and each stage's supervisors and workers."""
         found = {"gateway": children_running(psutil.Process(self.program.process.pid), "gateway")}
         found |= {stage.value: [*itertools.chain(*self.replicas(stage))] for stage in Stage}
         if absent := [role for role, processes in found.items() if not processes]:
@@ -139,7 +141,7 @@ class Stack(Endpoint):
         return found
 
     def replicas(self, stage: str) -> list[ReplicaProcesses]:
-        """Those that have a worker just now."""
+        """Return the stage's replicas that have a worker at this moment."""
         supervisors = children_running(psutil.Process(self.program.process.pid), stage)
         return [
             ReplicaProcesses(supervisor, worker)
@@ -151,14 +153,18 @@ class Stack(Endpoint):
 @contextmanager
 def serving(
     *documents: Document,
-    apart: bool = False,
+    separate_files: bool = False,
     flags: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
     launcher: Sequence[str] = (),
 ) -> Iterator[Stack]:
-    """Hands it over once every model has been checked. `apart` gives each document a file of its own."""
+    """Serve the resources, and yield the stack once every model's source has been resolved.
+
+    `separate_files` puts each resource in a file of its own, and `launcher` is a command to run the server
+    under.
+    """
     groups: Mapping[str, Sequence[Document]] = (
-        {each["metadata"]["name"]: [each] for each in documents} if apart else {"models": documents}
+        {each["metadata"]["name"]: [each] for each in documents} if separate_files else {"models": documents}
     )
     count, port = sum(each["kind"] == specs.KIND for each in documents), servers.free_port()
     with tempfile.TemporaryDirectory() as folder:
@@ -167,5 +173,7 @@ def serving(
         command = ["batchyard", "serve", folder, "--port", str(port), *flags]
         with servers.running(command, {**ENV, **(env or {})}, launcher) as program:
             stack = Stack(port, program, Path(folder))
-            program.wait(lambda: stack.ready() >= count and stack.models(), f"{count} models to be ready")
+            program.wait(
+                lambda: stack.count_ready() >= count and stack.models(), f"{count} models to be ready"
+            )
             yield stack

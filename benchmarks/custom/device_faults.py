@@ -1,4 +1,4 @@
-"""Models that provoke real faults of a GPU. On a CPU they raise the nearest thing that it has."""
+"""Defines models that cause real GPU faults. On a CPU they raise the nearest equivalent."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +20,7 @@ class Number(Processor):
 
 
 class Allocating(Model):
-    """Each item is a percentage of the device's memory, which its batch allocates. It answers the same."""
+    """Treats each item as a percentage of the device's memory, allocates the batch's total, and echoes it."""
 
     def predict(self, batch: Batch) -> list[Mapping[str, Any]]:
         import torch

@@ -1,4 +1,4 @@
-"""Models that cost no CPU, so that only the server shows."""
+"""Defines models that use no CPU time, so that only the server's own cost is measured."""
 
 import os
 import time
@@ -24,7 +24,7 @@ class Echo(Model):
 
 
 class Sleeper(Model):
-    """It waits as a process does for a GPU, and notes each wait in the file that SLEEPER_LOG names."""
+    """Sleeps like a process that waits for a GPU, and records each wait in the file named by SLEEPER_LOG."""
 
     def predict(self, batch: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
         started, seconds = time.perf_counter(), BATCH_SECONDS + ITEM_SECONDS * len(batch)

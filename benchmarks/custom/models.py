@@ -1,4 +1,4 @@
-"""Models that are costly in one place alone."""
+"""Defines models that are slow in exactly one place: in preprocess, or while they load."""
 
 import io
 import itertools
@@ -20,7 +20,7 @@ class Numbers(Processor):
 
 
 class Thumbnail(Numbers):
-    """Decodes the whole of a photo, and shrinks it."""
+    """Decodes a whole photo and shrinks it, which makes preprocess the bottleneck."""
 
     def preprocess(self, request: Request) -> Mapping[str, Any]:
         from PIL import Image
@@ -35,12 +35,14 @@ class Mean(Model):
 
 
 class Sleeping(Mean):
+    """Sleeps while it loads."""
+
     def __init__(self, context: Context) -> None:
         time.sleep(context.options["seconds"])
 
 
 class Working(Mean):
-    """Imports transformers, and loads real checkpoints with it over and over, reading every weight."""
+    """Keeps the CPU busy while it loads, by importing transformers and rereading real checkpoints."""
 
     def __init__(self, context: Context) -> None:
         import transformers

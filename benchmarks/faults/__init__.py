@@ -1,4 +1,7 @@
-"""Faults and overload. Each scenario drives a real `batchyard serve`, and describes its method.
+"""Tests a real `batchyard serve` under faults and overload.
 
-`schedule`, `verdicts` and `strain` decide, and do no I/O.
+The scenarios are `chaos`, `overload` and `small_shm`, and each describes its own method. They start a
+`harness` and send `traffic` to it. `schedule` plans the faults, and `injector` carries them out.
+`chaos_checks` and `overload_checks` compare the records with the targets. The schedule and the checks do no
+I/O.
 """

@@ -12,12 +12,12 @@ SCENARIOS = {"chaos": chaos, "overload": overload, "small-shm": small_shm}
 
 def main() -> None:
     parser = _parser()
-    given = parser.parse_args()
-    options, repos = ScenarioOptions(given.quick), []
-    if given.scenario == "chaos":
-        options = _chaos_options(given, parser)
-    elif given.scenario == "overload":
-        options = overload.OverloadOptions(given.quick, given.case or list(overload.CASES))
+    arguments = parser.parse_args()
+    options, repos = ScenarioOptions(arguments.quick), []
+    if arguments.scenario == "chaos":
+        options = _chaos_options(arguments, parser)
+    elif arguments.scenario == "overload":
+        options = overload.OverloadOptions(arguments.quick, arguments.case or list(overload.CASES))
         repos = [checkpoints.MINILM] if "minilm" in options.cases else []
     else:
         repos = [checkpoints.RESNET]
@@ -25,9 +25,10 @@ def main() -> None:
         for repo in repos:
             hub.folder(repo)
     isolation.isolate()
-    for number in (signal.SIGTERM, signal.SIGHUP):  # as Ctrl-C, which thaws and stops all that was started
+    # Treat these like Ctrl-C, which resumes and stops everything that was started.
+    for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
-    run_all({given.scenario: SCENARIOS[given.scenario]}, options)
+    run_all({arguments.scenario: SCENARIOS[arguments.scenario]}, options)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,13 +50,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _chaos_options(given: argparse.Namespace, parser: argparse.ArgumentParser) -> chaos.ChaosOptions:
-    size = ScenarioOptions(given.quick).size
-    requests = size(20_000, 4000) if given.requests is None else given.requests
-    faults = size(80, 31) if given.faults is None else given.faults
-    if faults < 1 or requests < schedule.SHORTEST_STRETCH * (faults + 1):
-        parser.error(f"give at least one fault, and over {schedule.SHORTEST_STRETCH} requests for each")
-    return chaos.ChaosOptions(given.quick, given.seed, requests, faults, replay=not given.no_replay)
+def _chaos_options(arguments: argparse.Namespace, parser: argparse.ArgumentParser) -> chaos.ChaosOptions:
+    size = ScenarioOptions(arguments.quick).size
+    requests = size(20_000, 4000) if arguments.requests is None else arguments.requests
+    faults = size(80, 31) if arguments.faults is None else arguments.faults
+    if faults < 1 or requests < schedule.MIN_REQUESTS_PER_FAULT * (faults + 1):
+        parser.error(f"give at least one fault, and over {schedule.MIN_REQUESTS_PER_FAULT} requests for each")
+    return chaos.ChaosOptions(
+        arguments.quick, arguments.seed, requests, faults, replay=not arguments.no_replay
+    )
 
 
 if __name__ == "__main__":

@@ -1,16 +1,18 @@
-"""Requests that each have an answer of their own, while processes, Redis and shared memory fail.
+"""Checks that every request gets its own right answer while processes, Redis and shared memory fail.
 
-Two models share a pool with two replicas of each stage. An item sleeps a few milliseconds in every stage, and
-its answer is a digest of the 8 KiB that crossed each hop. 64 callers send the requests, and never retry.
+Two models share a pool with two replicas of each stage. An item sleeps for a few milliseconds in every stage,
+and its answer is a digest of the 8 KiB that passed between the stages. 64 callers send the requests, and
+never retry.
 
-The seed fixes the requests, the faults, and after which request each strikes. The traffic waits for a fault
-that is late, so all fall within it. A signal goes to a replica that the model's journal shows in the middle
-of an item. First every kind of fault strikes a whole stack alone, and the kills twice: these give the
-recovery times, which run from the fault to the answer. The rest come as a storm, and overlap.
+The seed fixes the requests, the faults, and the request after which each fault is injected. The traffic waits
+for a late fault, so every fault happens under load. A signal goes to a replica that the model's journal shows
+in the middle of an item. First each kind of fault is injected alone into a healthy stack, and each kind of
+kill twice. These give the recovery times, which run from the fault to the answer. The remaining faults
+overlap.
 
-Then the stack is left alone until shared memory and Redis are as they were when idle. Every kind of kill and
-freeze has struck since either was last wiped. Last comes the control: the same run with
-`BATCHYARD_REPLAY=false`, which must lose a request, and stops when it has.
+Then the stack is left alone until shared memory and Redis are back to their idle size. Every kind of kill and
+freeze has happened since either was last wiped. Last comes the control: the same run with
+`BATCHYARD_REPLAY=false`, which must lose a request, and stops when it does.
 """
 
 import asyncio
@@ -28,22 +30,22 @@ from batchyard.messages import Stage
 from benchmarks import stack
 from benchmarks.faults import chaos_checks, digest_requests, schedule
 from benchmarks.faults.chaos_checks import AnswerGroups, StorageUsage
-from benchmarks.faults.client import Client
+from benchmarks.faults.client import RawHttpClient
 from benchmarks.faults.digest_requests import DigestRequest
 from benchmarks.faults.harness import Harness, shm_folder, start_harness
 from benchmarks.faults.injector import REPLICAS, FaultInjector
 from benchmarks.faults.journal import Journal
 from benchmarks.faults.outcomes import Outcome
 from benchmarks.faults.schedule import InjectedFault, PlannedFault
-from benchmarks.faults.traffic import Callers
+from benchmarks.faults.traffic import ClosedLoopCallers
 from benchmarks.load import BenchmarkError
 from benchmarks.paths import BUILD_DIR
 from benchmarks.scenario import ScenarioOptions, Target, print_row
 
 CALLERS = 64
 WORK = {"step": 0.003, "batch": 0.005, "item": 0.002}
-CALM_REQUESTS = 200
-SETTLING_SECONDS = 90
+FAULT_FREE_REQUESTS = 200
+CLEANUP_SECONDS = 90
 LOG = BUILD_DIR / "chaos.log"
 
 
@@ -57,63 +59,68 @@ class ChaosOptions(ScenarioOptions):
 
 @dataclass(frozen=True)
 class ChaosRecord:
+    """What happened in one run."""
+
     outcomes: dict[int, Outcome]
     answers: AnswerGroups
     injected: list[InjectedFault]
     reruns: int
-    """How many more times preprocess ran than there were items."""
+    """How many items preprocess ran, beyond one for each item that was sent."""
 
 
 @dataclass(frozen=True)
 class ChaosRunner:
+    """Sends traffic to one stack while faults are injected into it."""
+
     harness: Harness
     journal: Journal
 
     def run_with_faults(
         self, seed: int, requests: int, faults: int, stop_at_first_loss: bool = False
     ) -> ChaosRecord:
-        questions = list(itertools.islice(digest_requests.mixture(seed), requests))
-        injector, before = FaultInjector(self.harness, self.journal), self.journal.begun(Stage.PREPROCESS)
-        self.harness.served.program.wait(injector.is_whole, "every replica to be up")
+        to_send = list(itertools.islice(digest_requests.mixture(seed), requests))
+        injector, before = (
+            FaultInjector(self.harness, self.journal),
+            self.journal.items_started(Stage.PREPROCESS),
+        )
+        self.harness.served.program.wait(injector.is_healthy, "every replica to be up")
         outcomes = uvloop.run(
-            self._play(questions, injector, schedule.plan(seed, requests, faults), stop_at_first_loss)
+            self._send_all(to_send, injector, schedule.plan(seed, requests, faults), stop_at_first_loss)
         )
-        items = sum(len(questions[position].digests) for position in outcomes)
-        reruns = self.journal.begun(Stage.PREPROCESS) - before - items
-        return ChaosRecord(
-            outcomes, chaos_checks.group_answers(questions, outcomes), injector.injected, reruns
-        )
+        items = sum(len(to_send[position].digests) for position in outcomes)
+        reruns = self.journal.items_started(Stage.PREPROCESS) - before - items
+        return ChaosRecord(outcomes, chaos_checks.group_answers(to_send, outcomes), injector.injected, reruns)
 
     def run_without_faults(self) -> list[Outcome]:
-        """Some requests with no fault, once the stack is whole."""
-        counted = self.run_with_faults(-1, CALM_REQUESTS, faults=0).answers
-        if not (answers := chaos_checks.check_answers(counted, CALM_REQUESTS)).met:
+        """Wait for a healthy stack, and send some requests, all of which must be answered correctly."""
+        groups = self.run_with_faults(-1, FAULT_FREE_REQUESTS, faults=0).answers
+        if not (answers := chaos_checks.check_answers(groups, FAULT_FREE_REQUESTS)).met:
             raise BenchmarkError(f"with no fault: {answers.measured}")
-        return counted.right
+        return groups.right
 
-    async def _play(
+    async def _send_all(
         self,
-        questions: Sequence[DigestRequest],
+        to_send: Sequence[DigestRequest],
         injector: FaultInjector,
         faults: Sequence[PlannedFault],
         stop_at_first_loss: bool,
     ) -> dict[int, Outcome]:
-        with Client(self.harness.served.port) as client:
-            callers = Callers(client, questions, CALLERS)
+        with RawHttpClient(self.harness.served.port) as client:
+            callers = ClosedLoopCallers(client, to_send, CALLERS)
             async with asyncio.TaskGroup() as group:
                 calling = group.create_task(callers.run())
-                harming = group.create_task(injector.carry_out(faults, callers, len(questions)))
+                injecting = group.create_task(injector.inject_all(faults, callers, len(to_send)))
                 if stop_at_first_loss:
                     loss = group.create_task(callers.first_failure.wait())
                     await asyncio.wait([calling, loss], return_when=asyncio.FIRST_COMPLETED)
-                    for task in (calling, harming, loss):
+                    for task in (calling, injecting, loss):
                         task.cancel()
         return callers.outcomes
 
 
 @contextmanager
 def chaos_runner(replay: bool, log: Path) -> Iterator[ChaosRunner]:
-    """The stack's log is left in `log`."""
+    """Start the stack, and yield a runner for it. Afterwards the stack's log is saved in `log`."""
     replicas = {stage.value: {"minReplicas": REPLICAS, "maxReplicas": REPLICAS} for stage in Stage}
     with shm_folder() as shm, tempfile.NamedTemporaryFile(buffering=0) as journal:
         options = WORK | {"journal": journal.name}
@@ -138,10 +145,10 @@ def run(options: ChaosOptions) -> list[Target]:
     )
     with chaos_runner(options.replay, LOG) as runner:
         runner.run_without_faults()
-        idle, started = _idle_footprint(runner.harness), time.perf_counter()
+        idle, started = _idle_usage(runner.harness), time.perf_counter()
         record = runner.run_with_faults(*size)
-        targets = _judge(record, options.requests, time.perf_counter() - started)
-        targets += _settle(runner.harness, idle)
+        targets = _check_record(record, options.requests, time.perf_counter() - started)
+        targets += _wait_for_cleanup(runner.harness, idle)
         targets += [
             chaos_checks.check_transport("through shared memory, afterwards", runner.run_without_faults())
         ]
@@ -153,7 +160,7 @@ def run(options: ChaosOptions) -> list[Target]:
     return targets
 
 
-def _judge(record: ChaosRecord, requests: int, seconds: float) -> list[Target]:
+def _check_record(record: ChaosRecord, requests: int, seconds: float) -> list[Target]:
     times = chaos_checks.recoveries(record.injected, record.outcomes)
     for kind in schedule.KINDS:
         hits = [each.hit for each in record.injected if each.fault.kind == kind]
@@ -176,21 +183,21 @@ def _judge(record: ChaosRecord, requests: int, seconds: float) -> list[Target]:
     return targets
 
 
-def _idle_footprint(harness: Harness) -> StorageUsage:
+def _idle_usage(harness: Harness) -> StorageUsage:
     harness.served.program.wait(lambda: not harness.storage_usage().item_data(), "the stack to be idle")
-    time.sleep(2)  # in which every process beats, and so has all its keys
+    time.sleep(2)  # In this time every process sends a heartbeat, and so creates all its keys.
     return harness.storage_usage()
 
 
-def _settle(harness: Harness, idle: StorageUsage) -> list[Target]:
-    """Only watches: a request might do the clearing up."""
-    started, judges = time.perf_counter(), (chaos_checks.check_shared_memory, chaos_checks.check_redis)
-    targets = [judge(idle, harness.storage_usage(), 0) for judge in judges]
-    while not all(each.met for each in targets) and time.perf_counter() < started + SETTLING_SECONDS:
+def _wait_for_cleanup(harness: Harness, idle: StorageUsage) -> list[Target]:
+    """Wait for shared memory and Redis to return to idle. No request is sent, as it might do the cleanup."""
+    started, checks = time.perf_counter(), (chaos_checks.check_shared_memory, chaos_checks.check_redis)
+    targets = [check(idle, harness.storage_usage(), 0) for check in checks]
+    while not all(each.met for each in targets) and time.perf_counter() < started + CLEANUP_SECONDS:
         time.sleep(1)
         now, seconds = harness.storage_usage(), time.perf_counter() - started
         targets = [
-            last if last.met else judge(idle, now, seconds)
-            for last, judge in zip(targets, judges, strict=True)
+            last if last.met else check(idle, now, seconds)
+            for last, check in zip(targets, checks, strict=True)
         ]
     return targets

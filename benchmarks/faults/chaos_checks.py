@@ -1,4 +1,4 @@
-"""What the records of a chaos run come to."""
+"""Compares the record of a chaos run with the targets."""
 
 import re
 from collections import Counter, defaultdict
@@ -12,52 +12,52 @@ from benchmarks.scenario import Target
 
 LONGEST_RECOVERY_SECONDS = 10
 REDIS_MARGIN_BYTES = 2**20
-"""Redis keeps a histogram for each command that it has seen, and a buffer for each connection."""
+"""How much Redis may grow. It keeps a histogram for each command, and a buffer for each connection."""
 
-_WORK = re.compile(r"\.tensors$|:(item|tickets|replies):|:(backlog|held)$")
+_ITEM_DATA = re.compile(r"\.tensors$|:(item|tickets|replies):|:(backlog|held)$")
 
 
 @dataclass
 class AnswerGroups:
-    """Each request is in one of these."""
+    """The outcomes of a run, each of which is in exactly one group."""
 
     right: list[Outcome] = field(default_factory=list)
     lost: list[Outcome] = field(default_factory=list)
-    """Anything but a 200."""
+    """The requests that got anything but a 200."""
     wrong: list[Outcome] = field(default_factory=list)
     swapped: list[Outcome] = field(default_factory=list)
-    """It holds an answer that belongs to another request."""
+    """The requests that got an answer which belongs to another request."""
 
 
-def group_answers(questions: Sequence[DigestRequest], outcomes: Mapping[int, Outcome]) -> AnswerGroups:
-    owners = {digest: position for position, each in enumerate(questions) for digest in each.digests}
-    counted = AnswerGroups()
+def group_answers(requests: Sequence[DigestRequest], outcomes: Mapping[int, Outcome]) -> AnswerGroups:
+    owners = {digest: position for position, each in enumerate(requests) for digest in each.digests}
+    groups = AnswerGroups()
     for position, outcome in outcomes.items():
         found = re.findall(r"[0-9a-f]{16}", outcome.body.decode(errors="replace"))
         if outcome.status != 200:
-            counted.lost.append(outcome)
+            groups.lost.append(outcome)
         elif outcome.is_right():
-            counted.right.append(outcome)
+            groups.right.append(outcome)
         elif any(owners.get(digest, position) != position for digest in found):
-            counted.swapped.append(outcome)
+            groups.swapped.append(outcome)
         else:
-            counted.wrong.append(outcome)
-    return counted
+            groups.wrong.append(outcome)
+    return groups
 
 
-def check_answers(counted: AnswerGroups, requests: int) -> Target:
-    bad = {"lost": counted.lost, "wrong": counted.wrong, "given to another caller": counted.swapped}
+def check_answers(groups: AnswerGroups, requests: int) -> Target:
+    bad = {"lost": groups.lost, "wrong": groups.wrong, "given to another caller": groups.swapped}
     measured = ", ".join(f"{len(each):,} {name}{examples(each)}" for name, each in bad.items())
-    right = len(counted.right)
+    right = len(groups.right)
     return Target("answers", f"{right:,} right, {measured}", f"all {requests:,} right", right == requests)
 
 
-def check_control_run(counted: AnswerGroups, injected: Sequence[InjectedFault]) -> Target:
-    """Only the loss that replay prevents will do: a stack that failed in some other way shows nothing."""
+def check_control_run(groups: AnswerGroups, injected: Sequence[InjectedFault]) -> Target:
+    """Check that the run without replay got a 503 after a fault. Any other failure proves nothing."""
     lost = [
-        each for each in counted.lost if each.status == 503 and injected and each.answered > injected[0].time
+        each for each in groups.lost if each.status == 503 and injected and each.answered > injected[0].time
     ]
-    measured = f"{len(lost):,} lost by fault {len(injected)}{examples(counted.lost)}"
+    measured = f"{len(lost):,} lost by fault {len(injected)}{examples(groups.lost)}"
     return Target("with replay off", measured, "a 503 after a fault", bool(lost))
 
 
@@ -78,19 +78,20 @@ def check_transport(subject: str, outcomes: Sequence[Outcome]) -> Target:
 def recoveries(
     injected: Sequence[InjectedFault], outcomes: Mapping[int, Outcome]
 ) -> dict[FaultKind, list[float]]:
-    """For each lone fault that hit something: the longest that any request of its stretch waited after it.
+    """Return the recovery time of each fault that happened alone and hit an item, by kind.
 
-    That takes in what the victim had claimed and not yet begun, of which the journal knows nothing.
+    This is the longest that any of the fault's requests waited after it. It therefore covers the items that
+    the target had claimed but not started, which the journal does not show.
     """
     found = defaultdict(list)
-    for strike in injected:
-        if strike.fault.alone and strike.hit:
-            own = (outcomes[position] for position in strike.fault.request_range if position in outcomes)
+    for event in injected:
+        if event.fault.alone and event.hit:
+            own = (outcomes[position] for position in event.fault.request_range if position in outcomes)
             waits = (
-                each.answered - max(each.due, strike.time) if each.status == 200 else float("inf")
+                each.answered - max(each.due, event.time) if each.status == 200 else float("inf")
                 for each in own
             )
-            found[strike.fault.kind].append(max(waits, default=float("inf")))
+            found[event.fault.kind].append(max(waits, default=float("inf")))
     return {kind: found[kind] for kind in KINDS if kind in found}
 
 
@@ -105,7 +106,10 @@ def check_recovery(times: Mapping[FaultKind, Sequence[float]]) -> Target:
 
 @dataclass(frozen=True)
 class StorageUsage:
-    """Files and keys are counted by name, with `*` for each id, since processes get replaced."""
+    """What a stack keeps in shared memory and in Redis.
+
+    Files and keys are counted by name, with `*` in place of each id, because processes get replaced.
+    """
 
     files: Counter[str]
     file_bytes: int
@@ -119,25 +123,25 @@ class StorageUsage:
         return f"{self.keys.total()} keys, {self.redis_bytes / 2**20:.2f} MiB"
 
     def item_data(self) -> list[str]:
-        """The files and keys that only items make."""
-        return [name for name in self.files + self.keys if _WORK.search(name)]
+        """Return the files and keys that exist only while there are items."""
+        return [name for name in self.files + self.keys if _ITEM_DATA.search(name)]
 
 
 def check_shared_memory(idle: StorageUsage, now: StorageUsage, seconds: float) -> Target:
     extra = now.files - idle.files
-    measured = f"{now.in_shared_memory()}, {seconds:.0f} s after the run{_named(extra)}"
+    measured = f"{now.in_shared_memory()}, {seconds:.0f} s after the run{_describe_extra(extra)}"
     met = not extra and now.file_bytes <= idle.file_bytes
     return Target("shared memory", measured, f"its idle {idle.in_shared_memory()}", met)
 
 
 def check_redis(idle: StorageUsage, now: StorageUsage, seconds: float) -> Target:
     extra = now.keys - idle.keys
-    measured = f"{now.in_redis()}, {seconds:.0f} s after the run{_named(extra)}"
+    measured = f"{now.in_redis()}, {seconds:.0f} s after the run{_describe_extra(extra)}"
     wanted = f"its idle {idle.in_redis()}, give or take {REDIS_MARGIN_BYTES / 2**20:g} MiB"
     return Target(
         "Redis", measured, wanted, not extra and now.redis_bytes <= idle.redis_bytes + REDIS_MARGIN_BYTES
     )
 
 
-def _named(extra: Counter[str]) -> str:
+def _describe_extra(extra: Counter[str]) -> str:
     return "".join(f" [{count} more {name}]" for name, count in extra.most_common(5))

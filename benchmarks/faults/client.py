@@ -1,4 +1,4 @@
-"""An HTTP client that never retries, and that is cheap enough to flood a server from the same two cores."""
+"""Provides an HTTP client that never retries, and is cheap enough to overload a server on shared cores."""
 
 import asyncio
 import time
@@ -11,11 +11,11 @@ from benchmarks.faults.outcomes import Outcome
 from benchmarks.load import REQUEST_TIMEOUT_SECONDS, CheckedRequest
 
 IDLE_SECONDS = 30
-"""A connection is given up sooner than the server would hang up on it."""
-MOST_CONNECTIONS = 8000
+"""How long an idle connection is reused. The server would close it only later."""
+MAX_CONNECTIONS = 8000
 
 
-class _Connection(asyncio.Protocol):
+class _ClientConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
@@ -23,10 +23,10 @@ class _Connection(asyncio.Protocol):
         self._reply: asyncio.Future[tuple[int, dict[bytes, bytes], bytes]] | None = None
         self.used_at = 0.0
 
-    def send(self, request: bytes) -> asyncio.Future[tuple[int, dict[bytes, bytes], bytes]]:
+    def send(self, raw_request: bytes) -> asyncio.Future[tuple[int, dict[bytes, bytes], bytes]]:
         self._headers, self._chunks = dict[bytes, bytes](), list[bytes]()
         self._reply = asyncio.get_running_loop().create_future()
-        self.transport.write(request)
+        self.transport.write(raw_request)
         return self._reply
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -52,13 +52,15 @@ class _Connection(asyncio.Protocol):
             self.transport.close()
 
 
-class Client:
+class RawHttpClient:
+    """Sends requests over a pool of keep-alive connections, from one event loop."""
+
     def __init__(self, port: int, headers: Mapping[str, str] | None = None) -> None:
         self._port = port
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in (headers or {}).items())
-        self._idle: list[_Connection] = []
+        self._idle: list[_ClientConnection] = []
         self.open = 0
-        """How many requests have not ended."""
+        """The number of requests that are in flight."""
 
     def __enter__(self) -> Self:
         return self
@@ -67,10 +69,11 @@ class Client:
         while self._idle:
             self._idle.pop().transport.abort()
 
-    async def send(self, question: CheckedRequest, due: float) -> Outcome:
+    async def send(self, request: CheckedRequest, due: float) -> Outcome:
+        """Send a request that was due at `due`. A network error is returned as an outcome with status 0."""
         head = (
-            f"POST /models/{question.model} HTTP/1.1\r\nhost: 127.0.0.1\r\n{self._headers}"
-            f"content-type: {question.content_type}\r\ncontent-length: {len(question.body)}\r\n\r\n"
+            f"POST /models/{request.model} HTTP/1.1\r\nhost: 127.0.0.1\r\n{self._headers}"
+            f"content-type: {request.content_type}\r\ncontent-length: {len(request.body)}\r\n\r\n"
         )
         connection, sent = None, float("inf")
         self.open += 1
@@ -78,20 +81,20 @@ class Client:
             async with asyncio.timeout(REQUEST_TIMEOUT_SECONDS):
                 connection = await self._connect()
                 sent = time.perf_counter()
-                status, headers, body = await connection.send(head.encode() + question.body)
+                status, headers, body = await connection.send(head.encode() + request.body)
             connection.used_at = answered = time.perf_counter()
             self._idle.append(connection)
             connection = None
         except OSError as error:
-            return Outcome(question, due, sent, time.perf_counter(), 0, repr(error).encode())
+            return Outcome(request, due, sent, time.perf_counter(), 0, repr(error).encode())
         finally:
             self.open -= 1
             if connection:
                 connection.transport.abort()
         timing, retry_after = (headers.get(name, b"").decode() for name in (b"server-timing", b"retry-after"))
-        return Outcome(question, due, sent, answered, status, body, timing, retry_after)
+        return Outcome(request, due, sent, answered, status, body, timing, retry_after)
 
-    async def _connect(self) -> _Connection:
+    async def _connect(self) -> _ClientConnection:
         while self._idle:
             connection = self._idle.pop()
             if (
@@ -100,9 +103,9 @@ class Client:
             ):
                 return connection
             connection.transport.abort()
-        if self.open > MOST_CONNECTIONS:
-            raise ConnectionError(f"not sent, since {MOST_CONNECTIONS} requests are open")
+        if self.open > MAX_CONNECTIONS:
+            raise ConnectionError(f"not sent, since {MAX_CONNECTIONS} requests are open")
         _, connection = await asyncio.get_running_loop().create_connection(
-            _Connection, "127.0.0.1", self._port
+            _ClientConnection, "127.0.0.1", self._port
         )
         return connection

@@ -1,4 +1,4 @@
-"""Requests to the model in `custom/digests.py`. No two items have the same answer."""
+"""Builds requests to the model in `custom/digests.py`. No two items have the same answer."""
 
 import itertools
 import json
@@ -14,13 +14,13 @@ from benchmarks.custom import digests
 from benchmarks.load import CheckedRequest
 
 SALTS = {"left": 0x35, "right": 0xCA}
-"""By model."""
+"""The salt of each of the two models, by name."""
 
 
 @dataclass(frozen=True)
 class DigestRequest(CheckedRequest):
     digests: Sequence[str] = ()
-    """One for each item."""
+    """The expected digest of each item."""
 
 
 def model(name: str, options: Mapping[str, object], **spec: Any) -> stack.Document:
@@ -31,7 +31,7 @@ def model(name: str, options: Mapping[str, object], **spec: Any) -> stack.Docume
 
 def request(name: str, inputs: int | bytes | list[int]) -> DigestRequest:
     answers = [
-        digests.sum_up(digests.number_of(each), digests.mix(digests.expand(each), SALTS[name]))
+        digests.summarize(digests.number_of(each), digests.mix(digests.expand(each), SALTS[name]))
         for each in (inputs if isinstance(inputs, list) else [inputs])
     ]
     is_right = partial(operator.eq, answers if isinstance(inputs, list) else answers[0])
@@ -42,7 +42,7 @@ def request(name: str, inputs: int | bytes | list[int]) -> DigestRequest:
 
 
 def mixture(seed: int) -> Iterator[DigestRequest]:
-    """To either model: a tenth are lists, a fifth raw bodies, and the rest one number."""
+    """Yield requests to both models: a tenth are lists, a fifth raw bodies, and the rest one number."""
     draws, numbers = random.Random(seed), itertools.count()
     while True:
         name, form = draws.choice(list(SALTS)), draws.random()

@@ -1,4 +1,4 @@
-"""A stack whose Redis and shared-memory folder are the harness's own, so that it may break them."""
+"""Runs a stack on a Redis and a shared-memory folder that the benchmark owns, and may therefore break."""
 
 import re
 import tempfile
@@ -18,13 +18,17 @@ from batchyard.local import process_specs
 from batchyard.local.processes import ManagedProcess, ProcessSpec
 from benchmarks import servers, stack
 from benchmarks.faults.chaos_checks import StorageUsage
-from benchmarks.faults.traffic import until
+from benchmarks.faults.traffic import wait_until
 
 _ID = re.compile(r"[0-9a-f]{8,}[\w-]*")
 
 
-class OwnRedis:
-    """The stack reaches it by TCP. We use a socket in our own folder, so no other Redis gets our orders."""
+class BreakableRedis:
+    """A Redis server that can be killed and restarted on the same port.
+
+    The stack connects by TCP. We use a socket in our own folder, so that our commands cannot reach another
+    Redis.
+    """
 
     def __init__(self, folder: Path) -> None:
         port, socket = servers.free_port(), folder / "redis.sock"
@@ -59,25 +63,28 @@ class OwnRedis:
 
     async def start_again(self) -> None:
         self._child = ManagedProcess(self._program)
-        await until(self.answers, "Redis to start")
+        await wait_until(self.answers, "Redis to start")
 
 
 @dataclass(frozen=True)
 class Harness:
+    """A running stack, with its Redis and its shared-memory folder."""
+
     served: stack.Stack
-    redis: OwnRedis
+    redis: BreakableRedis
     shm: Path
 
     def files(self) -> list[Path]:
-        """All that is in the pool's folder."""
+        """Return every file in the pool's shared-memory folder."""
         return list(self.shm.glob(f"*/{stack.POOL}/*"))
 
     def storage_usage(self) -> StorageUsage:
+        """Measure what the stack keeps in shared memory and in Redis."""
         sizes = {}
         for file in self.files():
             with suppress(FileNotFoundError):
                 sizes[file.name] = file.lstat().st_size
-        for process in self.served.processes():  # a file that is unlinked takes memory while it is mapped
+        for process in self.served.processes():  # An unlinked file still takes memory while it is mapped.
             with suppress(psutil.NoSuchProcess):
                 maps = (each for each in process.memory_maps() if each.path.startswith(str(self.shm)))
                 sizes |= {Path(each.path).name.removesuffix(" (deleted)"): each.size for each in maps}
@@ -97,9 +104,9 @@ def start_harness(
     shm: Path, *documents: stack.Document, env: Mapping[str, str] | None = None, launcher: Sequence[str] = ()
 ) -> Iterator[Harness]:
     with ExitStack() as exits:
-        own = OwnRedis(Path(exits.enter_context(tempfile.TemporaryDirectory())))
+        own = BreakableRedis(Path(exits.enter_context(tempfile.TemporaryDirectory())))
         exits.callback(own.kill)
-        uvloop.run(until(own.answers, "Redis to start"))
+        uvloop.run(wait_until(own.answers, "Redis to start"))
         flags = ["--redis-url", own.url, "--shm-dir", str(shm)]
         yield Harness(
             exits.enter_context(stack.serving(*documents, flags=flags, env=env, launcher=launcher)), own, shm

@@ -1,4 +1,4 @@
-"""Carries out a schedule of faults on a rig, in step with its callers."""
+"""Injects a schedule of faults into a harness, in step with the traffic."""
 
 import asyncio
 import signal
@@ -15,98 +15,112 @@ from benchmarks import stack
 from benchmarks.faults.harness import Harness
 from benchmarks.faults.journal import Journal
 from benchmarks.faults.schedule import FaultAction, FaultKind, InjectedFault, PlannedFault
-from benchmarks.faults.traffic import Callers, until, within
+from benchmarks.faults.traffic import ClosedLoopCallers, poll, wait_until
 from benchmarks.processes import frozen, signal_all
 
 REPLICAS = 2
-AIM_SECONDS = 2
-"""How long a fault waits for something to hit. Other faults may have brought the traffic to a halt."""
-AIM_PAUSE_SECONDS = 0.001
+TARGET_WAIT_SECONDS = 2
+"""How long a fault waits for an item to hit. Other faults may have brought the traffic to a halt."""
+TARGET_POLL_SECONDS = 0.001
 
 
 class FaultInjector:
+    """Kills and freezes processes, breaks Redis, and deletes tensor files.
+
+    It runs on the callers' event loop, and holds their requests back so that every fault happens under load.
+    It signals only the harness's own processes. `injected` records each fault, with how many items it hit.
+    """
+
     def __init__(self, harness: Harness, journal: Journal) -> None:
-        self._rig, self._journal = harness, journal
+        self._harness, self._journal = harness, journal
         self._redis_is_up = asyncio.Lock()
-        self._lasting = 0
+        self._active_faults = 0
         self.injected: list[InjectedFault] = []
 
-    def is_whole(self) -> bool:
-        """No fault lasts, and every replica has a worker that has loaded a model."""
-        return not self._lasting and all(len(self._working(stage)) == REPLICAS for stage in Stage)
+    def is_healthy(self) -> bool:
+        """Return whether no fault is active, and every replica has a worker that has loaded a model."""
+        return not self._active_faults and all(len(self._live_replicas(stage)) == REPLICAS for stage in Stage)
 
-    async def carry_out(self, faults: Sequence[PlannedFault], callers: Callers, requests: int) -> None:
-        """Cancelling it thaws whatever is frozen."""
+    async def inject_all(
+        self, faults: Sequence[PlannedFault], callers: ClosedLoopCallers, requests: int
+    ) -> None:
+        """Inject each fault at its point in the traffic. Cancelling this resumes whatever is frozen."""
         async with asyncio.TaskGroup() as group:
-            after_a_lone_one = False
+            previous_was_alone = False
             for fault in faults:
-                if fault.alone or after_a_lone_one:
-                    await until(lambda: callers.are_idle() and self.is_whole(), "a whole stack", pause=0.1)
+                if fault.alone or previous_was_alone:
+                    await wait_until(
+                        lambda: callers.is_idle() and self.is_healthy(), "a whole stack", pause=0.1
+                    )
                 callers.allow(fault.request_range.stop)
-                await callers.reach(fault.at)
-                group.create_task(self._strike(fault, struck := asyncio.Event()))
-                await struck.wait()
-                after_a_lone_one = fault.alone
+                await callers.wait_until_sent(fault.at)
+                group.create_task(self._inject(fault, has_begun := asyncio.Event()))
+                await has_begun.wait()
+                previous_was_alone = fault.alone
             callers.allow(requests)
 
-    async def _strike(self, fault: PlannedFault, struck: asyncio.Event) -> None:
-        self._lasting += 1
-        async with self._harm(fault.kind) as hit:
+    async def _inject(self, fault: PlannedFault, has_begun: asyncio.Event) -> None:
+        self._active_faults += 1
+        async with self._apply(fault.kind) as hit:
             self.injected.append(InjectedFault(fault, time.perf_counter(), hit))
-            struck.set()
+            has_begun.set()
             await asyncio.sleep(fault.kind.seconds)
-        self._lasting -= 1
+        self._active_faults -= 1
 
-    def _harm(self, kind: FaultKind) -> AbstractAsyncContextManager[int]:
-        """The harm lasts for the block, which is told how many items were hit."""
+    def _apply(self, kind: FaultKind) -> AbstractAsyncContextManager[int]:
+        """Return a context manager in which the fault is active. It yields how many items were hit."""
         if kind.stage:
-            return self._harm_a_replica(kind, kind.stage)
+            return self._signal_replica(kind, kind.stage)
         if kind.action in (FaultAction.DELETE_TENSORS, FaultAction.EMPTY_FOLDER):
             return self._delete_files(kind.action)
-        return self._harm_redis(kind.action)
+        return self._break_redis(kind.action)
 
     @asynccontextmanager
-    async def _harm_a_replica(self, kind: FaultKind, stage: Stage) -> AsyncIterator[int]:
-        replica = await self._aim(stage)
-        victims = list(replica) if kind.with_supervisor else [replica.worker]
+    async def _signal_replica(self, kind: FaultKind, stage: Stage) -> AsyncIterator[int]:
+        replica = await self._choose_replica(stage)
+        targets = list(replica) if kind.with_supervisor else [replica.worker]
         if kind.action is FaultAction.KILL:
-            signal_all(signal.SIGKILL, victims)
+            signal_all(signal.SIGKILL, targets)
             yield self._journal.running()[replica.worker.pid]
         else:
-            with frozen(victims):
+            with frozen(targets):
                 yield self._journal.running()[replica.worker.pid]
 
-    async def _aim(self, stage: Stage) -> stack.ReplicaProcesses:
-        """One that is in the middle of an item, if there is one soon."""
+    async def _choose_replica(self, stage: Stage) -> stack.ReplicaProcesses:
+        """Return a replica of the stage, preferably one that is in the middle of an item."""
         while True:
-            replicas = await until(lambda: self._working(stage), f"a replica of {stage}", pause=0.05)
-            caught = await within(AIM_SECONDS, partial(self._catch, replicas), AIM_PAUSE_SECONDS)
-            if found := caught or next((each for each in replicas if _is_awake(each.worker)), None):
+            replicas = await wait_until(
+                lambda: self._live_replicas(stage), f"a replica of {stage}", pause=0.05
+            )
+            caught = await poll(
+                TARGET_WAIT_SECONDS, partial(self._stop_busy_replica, replicas), TARGET_POLL_SECONDS
+            )
+            if found := caught or next((each for each in replicas if _is_running(each.worker)), None):
                 return found
 
-    def _catch(self, replicas: Sequence[stack.ReplicaProcesses]) -> stack.ReplicaProcesses | None:
-        """Leaves its worker stopped, or the item might end before the fault's own signal came."""
+    def _stop_busy_replica(self, replicas: Sequence[stack.ReplicaProcesses]) -> stack.ReplicaProcesses | None:
+        """Find a busy replica and leave its worker stopped, so that its item cannot end before the fault."""
         for each in replicas:
-            if self._journal.running()[each.worker.pid] and _is_awake(each.worker):
+            if self._journal.running()[each.worker.pid] and _is_running(each.worker):
                 signal_all(signal.SIGSTOP, [each.worker])
                 if self._journal.running()[each.worker.pid]:
                     return each
                 signal_all(signal.SIGCONT, [each.worker])
         return None
 
-    def _working(self, stage: Stage) -> list[stack.ReplicaProcesses]:
+    def _live_replicas(self, stage: Stage) -> list[stack.ReplicaProcesses]:
         known = self._journal.running()
         return [
             each
-            for each in self._rig.served.replicas(stage)
-            if each.worker.pid in known and _is_awake(each.worker)
+            for each in self._harness.served.replicas(stage)
+            if each.worker.pid in known and _is_running(each.worker)
         ]
 
     @asynccontextmanager
-    async def _harm_redis(self, action: FaultAction) -> AsyncIterator[int]:
-        redis = self._rig.redis
+    async def _break_redis(self, action: FaultAction) -> AsyncIterator[int]:
+        redis = self._harness.redis
         async with self._redis_is_up:
-            await within(AIM_SECONDS, redis.items, AIM_PAUSE_SECONDS)
+            await poll(TARGET_WAIT_SECONDS, redis.items, TARGET_POLL_SECONDS)
             items = redis.items()
             if action is FaultAction.FREEZE_REDIS:
                 with frozen([redis.process()]):
@@ -126,18 +140,18 @@ class FaultInjector:
         deleted = []
 
         def delete() -> bool:
-            for file in self._rig.files():
+            for file in self._harness.files():
                 if action is FaultAction.EMPTY_FOLDER or file.suffix == shm.SUFFIX:
-                    with suppress(FileNotFoundError):  # its reader was quicker
+                    with suppress(FileNotFoundError):  # Its reader has already removed it.
                         file.unlink()
                         deleted.append(file.suffix)
             return shm.SUFFIX in deleted
 
-        await within(AIM_SECONDS, delete, AIM_PAUSE_SECONDS)
+        await poll(TARGET_WAIT_SECONDS, delete, TARGET_POLL_SECONDS)
         yield deleted.count(shm.SUFFIX)
 
 
-def _is_awake(process: psutil.Process) -> bool:
+def _is_running(process: psutil.Process) -> bool:
     try:
         return process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:

@@ -1,4 +1,4 @@
-"""Follows what the model in `custom/digests.py` writes down: which process is running how many items."""
+"""Reads the journal of the model in `custom/digests.py`, to learn which process is running how many items."""
 
 from collections import Counter
 from typing import IO
@@ -8,18 +8,20 @@ class Journal:
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._rest = file, b""
         self._running: dict[int, int] = {}
-        self._begun = Counter[str]()
+        self._started = Counter[str]()
 
     def running(self) -> dict[int, int]:
-        """By process id, for every process that has ever loaded a model. A dead one's last word stands."""
+        """Return the running items of every process that ever loaded a model. A dead one keeps its last
+        count.
+        """
         *lines, self._rest = (self._rest + self._file.read()).split(b"\n")
         for line in lines:
             what, pid, items = line.decode().split()
             self._running[int(pid)] = int(items)
-            self._begun[what] += int(items)
+            self._started[what] += int(items)
         return self._running
 
-    def begun(self, stage: str) -> int:
-        """An item counts each time that it is run."""
+    def items_started(self, stage: str) -> int:
+        """Return how many items a stage has started. An item counts again each time that it is rerun."""
         self.running()
-        return self._begun[stage]
+        return self._started[stage]

@@ -1,4 +1,4 @@
-"""What became of a request, whether or not it was answered."""
+"""Records what happened to each request, whether or not it was answered."""
 
 import re
 from collections import Counter
@@ -11,24 +11,24 @@ import msgspec
 from benchmarks.load import CheckedRequest
 
 HOPS = "infer", "postprocess"
-"""By the stage that the tensors go to."""
+"""The two transfers of tensors, each named after the stage that receives them."""
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    question: CheckedRequest
+    request: CheckedRequest
     due: float
     sent: float
     answered: float
     status: int
-    """0 when no answer came. `body` then says why."""
+    """The HTTP status, or 0 if no response came, in which case `body` says why."""
     body: bytes
     timing: str = ""
     retry_after: str = ""
 
     @property
     def latency(self) -> float:
-        """From when it was due, so that a late sender hides no delay."""
+        """The time since the request was due, so that a late sender cannot hide a delay."""
         return self.answered - self.due
 
     def answer(self) -> Any:
@@ -38,10 +38,10 @@ class Outcome:
             return None
 
     def is_right(self) -> bool:
-        assert self.question.is_right
+        assert self.request.is_right
         try:
-            return self.status == 200 and self.question.is_right(self.answer())
-        except (TypeError, ValueError, LookupError):  # it has another shape
+            return self.status == 200 and self.request.is_right(self.answer())
+        except (TypeError, ValueError, LookupError):  # The answer has the wrong shape.
             return False
 
     def crossed_shared_memory(self, hop: str) -> bool:
@@ -57,6 +57,6 @@ def shared_memory_shares(outcomes: Sequence[Outcome]) -> str:
 
 
 def examples(outcomes: Iterable[Outcome]) -> str:
-    """The commonest of them, to follow their count."""
+    """Describe the two most common responses, in a form that can follow their count in a report."""
     kinds = Counter(f"{each.status} {each.body[:160].decode(errors='replace')}" for each in outcomes)
     return "".join(f" [{count:,} x {kind}]" for kind, count in kinds.most_common(2))

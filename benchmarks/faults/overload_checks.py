@@ -1,4 +1,4 @@
-"""What the records of an overload come to."""
+"""Compares the record of an overload with the targets."""
 
 import math
 import statistics
@@ -9,19 +9,21 @@ from benchmarks.faults.outcomes import Outcome, examples
 from benchmarks.scenario import Target, ms
 
 TIMES_CAPACITY = 10
-LEAST_OFFERED = 0.98
-LEAST_USEFUL = 0.8
+MIN_OFFERED = 0.98
+MIN_USEFUL = 0.8
 SLOWEST_REFUSAL_SECONDS = 0.05
-MOST_GROWTH, MOST_GROWTH_BYTES = 0.02, 2 * 2**20
+MAX_GROWTH, MAX_GROWTH_BYTES = 0.02, 2 * 2**20
 LONGEST_RETURN_SECONDS = 5
 NORMAL_SECONDS = 3
-"""So many in a row must be normal."""
+"""How many seconds in a row must be normal for the model to count as recovered."""
 
 
 @dataclass(frozen=True)
 class OverloadRecord:
+    """The outcomes of the requests before, during and after an overload."""
+
     peak: float
-    """Answers a second."""
+    """The answers a second that the model can sustain."""
     deadline: float
     start: float
     seconds: float
@@ -29,46 +31,48 @@ class OverloadRecord:
     during: Sequence[Outcome]
     after: Sequence[Outcome]
     memory: Mapping[str, Sequence[int]]
-    """Resident bytes, each second of the flood."""
+    """Each role's resident bytes, at each second of the overload."""
 
     @property
     def end(self) -> float:
         return self.start + self.seconds
 
 
-def check_answers(subject: str, flood: OverloadRecord) -> Target:
-    def is_proper(outcome: Outcome) -> bool:
+def check_answers(subject: str, record: OverloadRecord) -> Target:
+    def is_acceptable(outcome: Outcome) -> bool:
         if outcome.status == 429:
             return outcome.retry_after.isdecimal()
         return outcome.status == 504 or outcome.is_right()
 
-    bad = [each for each in (*flood.before, *flood.during, *flood.after) if not is_proper(each)]
+    bad = [each for each in (*record.before, *record.during, *record.after) if not is_acceptable(each)]
     wanted = "none but a right one, a 429 with Retry-After, or a 504"
     return Target(subject, f"{len(bad):,} other answers{examples(bad)}", wanted, not bad)
 
 
-def check_offered_load(subject: str, flood: OverloadRecord) -> Target:
-    rate = sum(each.sent <= flood.end for each in flood.during) / flood.seconds
-    late = statistics.median(each.sent - each.due for each in flood.during)
+def check_offered_load(subject: str, record: OverloadRecord) -> Target:
+    rate = sum(each.sent <= record.end for each in record.during) / record.seconds
+    late = statistics.median(each.sent - each.due for each in record.during)
     measured = (
-        f"offered {rate:,.0f} a second, {rate / flood.peak:.1f} times the peak, a median {ms(late)} late"
+        f"offered {rate:,.0f} a second, {rate / record.peak:.1f} times the peak, a median {ms(late)} late"
     )
     return Target(
-        subject, measured, f"{TIMES_CAPACITY} times", rate >= LEAST_OFFERED * TIMES_CAPACITY * flood.peak
+        subject, measured, f"{TIMES_CAPACITY} times", rate >= MIN_OFFERED * TIMES_CAPACITY * record.peak
     )
 
 
-def check_throughput(subject: str, flood: OverloadRecord) -> Target:
-    """What is answered only once the flood is over does not count."""
-    timely = [each for each in flood.during if each.answered <= flood.end and each.latency <= flood.deadline]
-    rate = sum(each.is_right() for each in timely) / flood.seconds
-    measured = f"{rate:.1f} useful answers a second, {rate / flood.peak:.0%} of the peak's {flood.peak:.1f}"
-    return Target(subject, measured, f"over {LEAST_USEFUL:.0%}", rate > LEAST_USEFUL * flood.peak)
+def check_throughput(subject: str, record: OverloadRecord) -> Target:
+    """Check the rate of right, timely answers. Those that come after the overload has ended do not count."""
+    timely = [
+        each for each in record.during if each.answered <= record.end and each.latency <= record.deadline
+    ]
+    rate = sum(each.is_right() for each in timely) / record.seconds
+    measured = f"{rate:.1f} useful answers a second, {rate / record.peak:.0%} of the peak's {record.peak:.1f}"
+    return Target(subject, measured, f"over {MIN_USEFUL:.0%}", rate > MIN_USEFUL * record.peak)
 
 
-def check_refusals(subject: str, flood: OverloadRecord) -> Target:
-    """A 504 is a refusal too, and a slow one."""
-    times = sorted(each.latency for each in flood.during if each.status != 200) or [math.inf]
+def check_refusals(subject: str, record: OverloadRecord) -> Target:
+    """Check that refusals are quick. A 504 counts as a refusal too, and is a slow one."""
+    times = sorted(each.latency for each in record.during if each.status != 200) or [math.inf]
     median, p99 = statistics.median(times), times[len(times) * 99 // 100]
     measured = f"refusals take {median * 1000:,.1f} ms at the median, and {ms(p99)} at p99"
     return Target(
@@ -76,33 +80,36 @@ def check_refusals(subject: str, flood: OverloadRecord) -> Target:
     )
 
 
-def check_memory(subject: str, flood: OverloadRecord) -> Target:
-    """The most in the last third of the flood, against the most in the middle third."""
+def check_memory(subject: str, record: OverloadRecord) -> Target:
+    """Check that the peak memory in the overload's last third is hardly above that in its middle third."""
     figures, met = [], True
-    for name, sizes in flood.memory.items():
+    for name, sizes in record.memory.items():
         third = len(sizes) // 3
         earlier, last = max(sizes[third:-third]), max(sizes[-third:])
         figures.append(f"{name} {last / 2**20:,.0f} MiB ({(last - earlier) / 2**20:+.1f})")
-        met &= last - earlier <= max(MOST_GROWTH * earlier, MOST_GROWTH_BYTES)
-    wanted = f"each grows at most {MOST_GROWTH:.0%} or {MOST_GROWTH_BYTES // 2**20} MiB in the last third"
+        met &= last - earlier <= max(MAX_GROWTH * earlier, MAX_GROWTH_BYTES)
+    wanted = f"each grows at most {MAX_GROWTH:.0%} or {MAX_GROWTH_BYTES // 2**20} MiB in the last third"
     return Target(subject, ", ".join(figures), wanted, met)
 
 
-def check_return_to_normal(subject: str, flood: OverloadRecord) -> Target:
-    """A second is normal if all its requests are answered, at a median within half again of the usual."""
-    usual = statistics.median(each.latency for each in flood.before)
-    drained = max(flood.end, *(each.answered for each in flood.during))
+def check_return_to_normal(subject: str, record: OverloadRecord) -> Target:
+    """Check how soon latency recovers after the queue has drained.
+
+    A second is normal if all its requests are answered, at a median of at most 1.5 times the usual one.
+    """
+    usual = statistics.median(each.latency for each in record.before)
+    drained = max(record.end, *(each.answered for each in record.during))
 
     def is_normal(start: float) -> bool:
-        own = [each for each in flood.after if start <= each.due < start + 1]
+        own = [each for each in record.after if start <= each.due < start + 1]
         answered = bool(own) and all(each.status == 200 for each in own)
         return answered and statistics.median(each.latency for each in own) <= 1.5 * usual
 
-    delays = (tenths / 10 for tenths in range(int(10 * (max(each.due for each in flood.after) - drained))))
+    delays = (tenths / 10 for tenths in range(int(10 * (max(each.due for each in record.after) - drained))))
     normal = (d for d in delays if all(is_normal(drained + d + second) for second in range(NORMAL_SECONDS)))
     delay = next(normal, math.inf)
     measured = (
-        f"drained in {drained - flood.end:.1f} s, and back to the usual {ms(usual)} {delay:.1f} s later"
+        f"drained in {drained - record.end:.1f} s, and back to the usual {ms(usual)} {delay:.1f} s later"
     )
     return Target(subject, measured, f"within {LONGEST_RETURN_SECONDS} s", delay <= LONGEST_RETURN_SECONDS)
 

@@ -1,4 +1,4 @@
-"""Which faults a seed gives, and where in the traffic they fall."""
+"""Plans which faults a seed gives, and where in the traffic they fall."""
 
 import itertools
 import random
@@ -8,11 +8,11 @@ from enum import StrEnum
 from batchyard.messages import Stage
 
 SHORT_SECONDS, LONG_SECONDS = 2, 10
-"""On either side of the time after which a silent process is given up."""
-SHORTEST_STRETCH = 50
-"""Of requests for each fault. Fewer would be answered before it had been aimed."""
+"""The lengths of a freeze. One is shorter than a process's lease, and the other is longer."""
+MIN_REQUESTS_PER_FAULT = 50
+"""The fewest requests for each fault. Fewer would all be answered before the fault found a target."""
 AT_ONCE = 0.25
-"""The share of the storm's faults that follow the last with no traffic in between."""
+"""The share of the overlapping faults that follow the previous one with no traffic in between."""
 
 
 class FaultAction(StrEnum):
@@ -36,25 +36,27 @@ WIPES = (
 
 @dataclass(frozen=True)
 class FaultKind:
+    """An action, with its duration and, for a signal, its target."""
+
     action: FaultAction
     seconds: int = 0
-    """Until the harness undoes it."""
+    """How long the fault lasts before the injector undoes it."""
     stage: Stage | None = None
     with_supervisor: bool = False
 
     def __str__(self) -> str:
-        victim = f" {self.stage}{' and supervisor' * self.with_supervisor}" if self.stage else ""
-        return f"{self.action}{victim}" + (f", {self.seconds} s" if self.seconds else "")
+        target = f" {self.stage}{' and supervisor' * self.with_supervisor}" if self.stage else ""
+        return f"{self.action}{target}" + (f", {self.seconds} s" if self.seconds else "")
 
 
-_VICTIMS = list(itertools.product(Stage, (False, True)))
-KILLS = [FaultKind(FaultAction.KILL, 0, *victim) for victim in _VICTIMS]
+_TARGETS = list(itertools.product(Stage, (False, True)))
+KILLS = [FaultKind(FaultAction.KILL, 0, *target) for target in _TARGETS]
 KINDS = [
     *KILLS,
     *(
-        FaultKind(FaultAction.FREEZE, seconds, *victim)
+        FaultKind(FaultAction.FREEZE, seconds, *target)
         for seconds in (SHORT_SECONDS, LONG_SECONDS)
-        for victim in _VICTIMS
+        for target in _TARGETS
     ),
     FaultKind(FaultAction.RESTART_REDIS, SHORT_SECONDS),
     FaultKind(FaultAction.FREEZE_REDIS, SHORT_SECONDS),
@@ -70,18 +72,19 @@ KINDS = [
 class PlannedFault:
     kind: FaultKind
     at: int
-    """It strikes once this many requests have been sent."""
+    """The fault is injected once this many requests have been sent."""
     request_range: range
-    """Its own requests. None beyond them is sent before it has struck."""
+    """The requests that belong to this fault. No later one is sent until it has been injected."""
     alone: bool
-    """It strikes a whole stack, and the next waits until its stretch has been answered."""
+    """Whether the fault waits for a healthy stack, and the next waits until its requests are answered."""
 
 
 def plan(seed: int, requests: int, faults: int) -> list[PlannedFault]:
-    """Lone faults, which are timed, and then a storm in which they overlap.
+    """Return faults that happen alone and are timed, followed by faults that overlap.
 
-    The storm's last round, with one of every kind, has the first call on `faults`. Its wipes come before the
-    rest, or they would do the clearing up that the stack must do. The last stretch has no fault of its own.
+    If there are too few `faults` for both, the last round of overlapping ones, with one of every kind, is
+    kept. In that round the wipes come first, or they would do the cleanup that the stack itself must do. The
+    last range of requests has no fault of its own.
     """
     draws = random.Random(seed)
     lone = [*KINDS, *KILLS][: max(faults - len(KINDS), 0)]
@@ -90,9 +93,9 @@ def plan(seed: int, requests: int, faults: int) -> list[PlannedFault]:
     last_round = sorted(
         draws.sample(KINDS, min(faults, len(KINDS))), key=lambda kind: kind.action not in WIPES
     )
-    storm = [*itertools.islice(rounds, faults - len(lone) - len(last_round)), *last_round]
+    overlapping = [*itertools.islice(rounds, faults - len(lone) - len(last_round)), *last_round]
     planned: list[PlannedFault] = []
-    for number, kind in enumerate([*lone, *storm]):
+    for number, kind in enumerate([*lone, *overlapping]):
         request_range = range(requests * number // (faults + 1), requests * (number + 1) // (faults + 1))
         at_once = number > len(lone) and draws.random() < AT_ONCE
         at = planned[-1].at if at_once else request_range[int(len(request_range) * draws.uniform(0.1, 0.4))]
@@ -107,4 +110,4 @@ class InjectedFault:
     fault: PlannedFault
     time: float
     hit: int
-    """The items that its victim was running, that Redis held, or whose files it deleted."""
+    """How many items the target process was running, Redis held, or lost their tensor files."""

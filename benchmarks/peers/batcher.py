@@ -1,4 +1,4 @@
-"""One FastAPI process with a queue in its memory: what a team writes before it looks for a server."""
+"""Serves a workload from one FastAPI process with an in-memory queue, as a team might write for itself."""
 
 import asyncio
 import json

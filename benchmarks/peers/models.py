@@ -1,4 +1,4 @@
-"""The workloads' models as the user of another server would write them: request bodies in, answers out."""
+"""Implements each workload's model as a user of another server would: from request bodies to answers."""
 
 import io
 import json
@@ -23,7 +23,7 @@ def load() -> Predict:
 
 
 def _inputs(body: Any) -> Any:
-    """LitServe has parsed it already."""
+    """Return a request's inputs. LitServe passes the body already parsed, and the others pass bytes."""
     return (body if isinstance(body, dict) else json.loads(body))["inputs"]
 
 
@@ -40,7 +40,7 @@ def _on_torch(auto_class: str, repository: str) -> tuple[Any, Any]:
     import transformers
 
     torch.set_num_threads(THREADS)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would plan anew for each shape
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN would make a new plan for each shape.
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = getattr(transformers, auto_class).from_pretrained(repository)
     return torch, model.to(device, torch.float16 if device == "cuda" else torch.float32).eval()

@@ -1,4 +1,4 @@
-"""Mosec."""
+"""Serves a workload with Mosec."""
 
 import os
 from typing import Any
@@ -8,7 +8,7 @@ from benchmarks.peers import models
 os.environ |= {"MOSEC_ADDRESS": "127.0.0.1", "MOSEC_PORT": str(models.PORT)}
 os.environ |= {"MOSEC_TIMEOUT": "120000", "MOSEC_LOG_LEVEL": "error"}
 
-import mosec  # which reads them at once
+import mosec  # Mosec reads those variables when it is imported.
 
 
 class Worker(mosec.Worker):

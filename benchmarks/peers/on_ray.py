@@ -1,4 +1,4 @@
-"""Ray Serve, with its logs, dashboard and usage reports off."""
+"""Serves a workload with Ray Serve, with its logs, dashboard and usage reports turned off."""
 
 import os
 import secrets
@@ -6,7 +6,8 @@ import tempfile
 from typing import Any
 
 os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1"}
-os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # or it writes one to the home folder
+# Without a token, Ray writes one to the home folder.
+os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
 
 import ray
 from ray import serve
@@ -18,7 +19,7 @@ from benchmarks.peers import models
 @serve.deployment(
     num_replicas=models.WORKERS,
     max_ongoing_requests=max(2 * models.BATCH, 64 // models.WORKERS),
-    health_check_timeout_s=3600,  # it is frozen while the others are measured
+    health_check_timeout_s=3600,  # The replica is frozen while other servers are measured.
     ray_actor_options={"num_cpus": 0},
     logging_config={"enable_access_log": False, "log_level": "ERROR"},
 )
@@ -27,12 +28,12 @@ class Deployment:
         self._predict = models.load()
 
     @serve.batch(max_batch_size=models.BATCH, batch_wait_timeout_s=models.WAIT_SECONDS)
-    async def together(self, bodies: list[bytes]) -> list[Any]:
+    async def predict_batch(self, bodies: list[bytes]) -> list[Any]:
         return self._predict(bodies)
 
     async def __call__(self, request: Request) -> Any:
         body = await request.body()
-        return await self.together(body) if models.BATCH > 1 else self._predict([body])[0]
+        return await self.predict_batch(body) if models.BATCH > 1 else self._predict([body])[0]
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""Many models in one pool. Each scenario drives a real `batchyard serve`, and describes its method."""
+"""Measures many models in one pool. Each scenario drives a real `batchyard serve`, and gives its method."""

@@ -12,12 +12,12 @@ SCENARIOS = {"noisy": noisy, "slow-load": slow_load, "crowded": crowded, "leak":
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pools", description=__doc__)
     parser.add_argument("--engine", choices=["auto", "torch", "onnx"], default="auto", help="for crowded")
-    chosen, given = parse_arguments(parser, SCENARIOS)
+    chosen, arguments = parse_arguments(parser, SCENARIOS)
     if not isolation.is_isolated():
         for repo in (checkpoints.MINILM, checkpoints.E5, checkpoints.RESNET):
             hub.folder(repo)
     isolation.isolate()
-    run_all(chosen, crowded.EngineOptions(given.quick, given.engine))
+    run_all(chosen, crowded.CrowdedOptions(arguments.quick, arguments.engine))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
-"""Twelve models with room for four, against first come, first served.
+"""Compares Batchyard with first come, first served, on twelve models with room for four.
 
 The models are copies of MiniLM with perturbed weights, so that each answer shows which model gave it. Each of
 64 callers sends one paragraph a request, to a model drawn from a Zipf distribution (s = 1). `arrival_order`
-is the baseline: it has the same files, built engines and room, and gets the same draws.
+is the baseline. It has the same files, built engines and cache size, and gets the same sequence of requests.
 
-The two take turns for three rounds. Throughput counts the answers of 15 s, after 4 s of warm-up. Latencies
-and loads cover every request, those that were open at the end included. All must be answered, and none may
-wait as long as those 15 s: one that starves is still answered in the end, when the round's load stops.
+The two take turns for three rounds. Throughput counts the answers in 15 s, after 4 s of warm-up. Latencies
+and loads cover every request, including those that were open at the end. Every request must be answered in
+less than 15 s. That limit detects starvation, since a starved request is still answered once the round's load
+stops.
 """
 
 import itertools
@@ -25,16 +26,16 @@ from benchmarks.load import BenchmarkError, CheckedRequest, Sample, percentile
 from benchmarks.pools.tuned import tuned_minilm
 from benchmarks.scenario import ScenarioOptions, Target, alternating, latencies, ms, print_row
 
-LEAST_RATIO = 3
+MIN_RATIO = 3
 
 
 @dataclass(frozen=True)
-class EngineOptions(ScenarioOptions):
+class CrowdedOptions(ScenarioOptions):
     engine: str
 
 
 @dataclass
-class Contender:
+class MeasuredServer:
     name: str
     endpoint: stack.Endpoint
     rates: list[float] = field(default_factory=list)
@@ -42,26 +43,26 @@ class Contender:
     loads: int = 0
 
 
-def run(options: EngineOptions) -> list[Target]:
-    count, room = options.size((12, 4), (3, 2))
+def run(options: CrowdedOptions) -> list[Target]:
+    count, max_models = options.size((12, 4), (3, 2))
     seconds, warmup = options.size((15, 4), (5, 1))
     folders = {f"tuned-{number}": tuned_minilm(number) for number in range(count)}
-    asked = _questions(folders, corpus.texts()[: options.size(256, 16)])
+    requests = _requests(folders, corpus.texts()[: options.size(256, 16)])
     models = [stack.model(name, f"file://{path}", engine=options.engine) for name, path in folders.items()]
-    with stack.serving(stack.pool(cache={"maxModels": room}), *models) as served:
+    with stack.serving(stack.pool(cache={"maxModels": max_models}), *models) as served:
         engines = [served.wait_for_engine(name) for name in folders]
         print_row("engines", ", ".join(f"{engines.count(each)} on {each}" for each in sorted(set(engines))))
         with _in_arrival_order(served.folder / "models.yaml") as baseline:
-            pair = Contender("Batchyard", served), Contender("Arrival order", baseline)
-            for contender in pair:  # so that neither pays for imports or a cold disk in a round
-                contender.endpoint.send(*(each[0] for each in reversed(asked)))
+            pair = MeasuredServer("Batchyard", served), MeasuredServer("Arrival order", baseline)
+            for server in pair:  # Warm both up, so that no round pays for imports or a cold disk.
+                server.endpoint.send(*(each[0] for each in reversed(requests)))
             for number in range(options.size(3, 1)):
-                for contender in alternating(pair, number):
-                    _play(contender, _zipf(asked, seed=number), seconds, warmup)
-    return _judge(*pair, list(folders)[-1], seconds)
+                for server in alternating(pair, number):
+                    _run_round(server, _zipf(requests, seed=number), seconds, warmup)
+    return _check_results(*pair, list(folders)[-1], seconds)
 
 
-def _questions(folders: dict[str, Path], texts: Sequence[str]) -> list[list[CheckedRequest]]:
+def _requests(folders: dict[str, Path], texts: Sequence[str]) -> list[list[CheckedRequest]]:
     vectors = references.vectors(list(folders.values()), texts)
     closest = max(np.max((one * other).sum(-1)) for one, other in itertools.combinations(vectors, 2))
     if closest >= checked_requests.SAME_COSINE:
@@ -87,17 +88,21 @@ def _in_arrival_order(file: Path) -> Iterator[stack.Endpoint]:
         yield endpoint
 
 
-def _play(contender: Contender, asked: Iterator[CheckedRequest], seconds: float, warmup: float) -> None:
-    before = contender.endpoint.loads()
-    done = uvloop.run(load.closed_loop(contender.endpoint.port, asked, seconds, warmup))
-    loads = contender.endpoint.loads() - before
-    contender.rates.append(done.rate)
-    contender.samples += done.every
-    contender.loads += loads
-    print_row(f"round {len(contender.rates)}, {contender.name}", f"{done.rate:.1f} requests/s, {loads} loads")
+def _run_round(
+    server: MeasuredServer, requests: Iterator[CheckedRequest], seconds: float, warmup: float
+) -> None:
+    before = server.endpoint.loads()
+    done = uvloop.run(load.closed_loop(server.endpoint.port, requests, seconds, warmup))
+    loads = server.endpoint.loads() - before
+    server.rates.append(done.rate)
+    server.samples += done.every
+    server.loads += loads
+    print_row(f"round {len(server.rates)}, {server.name}", f"{done.rate:.1f} requests/s, {loads} loads")
 
 
-def _judge(ours: Contender, baseline: Contender, rarest: str, seconds: float) -> list[Target]:
+def _check_results(
+    ours: MeasuredServer, baseline: MeasuredServer, rarest: str, seconds: float
+) -> list[Target]:
     for each in (ours, baseline):
         loads = f"{each.loads} loads for {len(each.samples):,} requests"
         print_row(each.name, f"{statistics.median(each.rates):.1f} requests/s, {loads}")
@@ -108,6 +113,6 @@ def _judge(ours: Contender, baseline: Contender, rarest: str, seconds: float) ->
     faster = f"{ratio:.1f} times arrival order's throughput ({min(ratios):.1f} to {max(ratios):.1f})"
     answered = f"all {len(ours.samples):,} answered, the slowest in {ms(longest)}"
     return [
-        Target("more models than room", faster, f"at least {LEAST_RATIO}", ratio >= LEAST_RATIO),
+        Target("more models than room", faster, f"at least {MIN_RATIO}", ratio >= MIN_RATIO),
         Target("no starving", answered, f"under a round's {seconds} s", longest < seconds),
     ]

@@ -1,11 +1,12 @@
-"""A quiet model beside one that has thousands of items queued.
+"""Measures the latency of a quiet model beside one that has thousands of items queued.
 
-MiniLM gets 200 short texts, one at a time, with pauses of up to 100 ms: first in an idle pool, then during a
-flood. The flood is 125 callers that each keep a request of 20 photos open, and `GET /models` is read twice a
-second to see that the items are really queued. One busy item is the median latency of a lone photo.
+MiniLM gets 200 short texts, one at a time, with pauses of up to 100 ms: first in an idle pool, and then
+during a flood. The flood is 125 callers that each keep a request of 20 photos open. `GET /models/busy` is
+read twice a second to confirm that the items are really queued. "One busy item" is the median latency of a
+single photo.
 
 In the first case the photos are small, and ResNet-50 labels them. In the second they have six megapixels and
-a trivial model follows their processor, so `Server-Timing` must show that they waited for preprocess.
+the model is trivial, so `Server-Timing` must show that they waited for preprocess.
 """
 
 import asyncio
@@ -32,7 +33,7 @@ SLACK_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Case:
+class NoisyCase:
     name: str
     busy: stack.Document
     one: CheckedRequest
@@ -41,7 +42,7 @@ class Case:
 
 
 @dataclass
-class Flood:
+class FloodRecord:
     quiet: list[Sample] = field(default_factory=list)
     busy: list[Sample] = field(default_factory=list)
     queued: list[int] = field(default_factory=list)
@@ -56,15 +57,15 @@ def run(options: ScenarioOptions) -> list[Target]:
         partial(checked_requests.of_files, "busy", large),
     )
     cases = [
-        Case("ResNet-50 flooded", resnet, labelling(1), labelling(PHOTOS_A_REQUEST)),
-        Case("preprocess flooded", shrinker, shrinking(1), shrinking(PHOTOS_A_REQUEST), "preprocess"),
+        NoisyCase("ResNet-50 flooded", resnet, labelling(1), labelling(PHOTOS_A_REQUEST)),
+        NoisyCase("preprocess flooded", shrinker, shrinking(1), shrinking(PHOTOS_A_REQUEST), "preprocess"),
     ]
     return [target for case in cases for target in _measure(case, options)]
 
 
-def _measure(case: Case, options: ScenarioOptions) -> list[Target]:
+def _measure(case: NoisyCase, options: ScenarioOptions) -> list[Target]:
     texts = checked_requests.for_embedder("quiet", MINILM)[: options.size(200, 15)]
-    callers, least = options.size((125, 2000), (15, 200))
+    callers, min_queued = options.size((125, 2000), (15, 200))
     with stack.serving(stack.pool(), stack.model("quiet", f"hf://{MINILM}"), case.busy) as served:
         print_row(
             case.name,
@@ -72,8 +73,8 @@ def _measure(case: Case, options: ScenarioOptions) -> list[Target]:
         )
         served.send(*texts[:10], case.one)
         item = percentile(served.send(*[case.one] * options.size(21, 3)), 50)
-        idle = uvloop.run(_ask_idly(served.port, texts))
-        flood = uvloop.run(_ask_in_a_flood(served.port, texts, case.many, callers, least))
+        idle = uvloop.run(_send_with_pauses(served.port, texts))
+        flood = uvloop.run(_send_during_flood(served.port, texts, case.many, callers, min_queued))
 
     waits = _share_of_waiting(flood.busy)
     print_row("quiet model, idle", latencies(idle))
@@ -87,7 +88,7 @@ def _measure(case: Case, options: ScenarioOptions) -> list[Target]:
     wanted = f"at most 3 x {ms(base)} + {ms(item)} + {ms(SLACK_SECONDS)} = {ms(limit)}"
     targets = [
         Target(case.name, f"quiet p99 {ms(p99)}", wanted, p99 <= limit),
-        Target(case.name, f"never under {fewest:,} queued", f"at least {least:,}", fewest >= least),
+        Target(case.name, f"never under {fewest:,} queued", f"at least {min_queued:,}", fewest >= min_queued),
     ]
     if case.waits_in:
         share = waits[case.waits_in]
@@ -95,19 +96,19 @@ def _measure(case: Case, options: ScenarioOptions) -> list[Target]:
     return targets
 
 
-async def _ask_idly(port: int, texts: Sequence[CheckedRequest]) -> list[Sample]:
+async def _send_with_pauses(port: int, texts: Sequence[CheckedRequest]) -> list[Sample]:
     samples, jitter = [], random.Random(0)
     async with load.connect(port) as session:
-        for question in texts:
+        for request in texts:
             await asyncio.sleep(jitter.uniform(0, 0.1))
-            samples.append(await load.send(session, question))
+            samples.append(await load.send(session, request))
     return samples
 
 
-async def _ask_in_a_flood(
-    port: int, texts: Sequence[CheckedRequest], many: CheckedRequest, callers: int, least: int
-) -> Flood:
-    flood = Flood()
+async def _send_during_flood(
+    port: int, texts: Sequence[CheckedRequest], many: CheckedRequest, callers: int, min_queued: int
+) -> FloodRecord:
+    flood = FloodRecord()
 
     async def call(session: aiohttp.ClientSession) -> None:
         while True:
@@ -120,14 +121,14 @@ async def _ask_in_a_flood(
 
     async with load.connect(port) as session, asyncio.TaskGroup() as group, asyncio.timeout(300):
         tasks = [group.create_task(call(session)) for _ in range(callers)]
-        while await _queued(session) < least:
+        while await _queued(session) < min_queued:
             await asyncio.sleep(0.1)
         tasks.append(group.create_task(watch(session)))
-        flood.quiet = await _ask_idly(port, texts)
-        while len(flood.busy) < 3:  # the busy model must not starve either
+        flood.quiet = await _send_with_pauses(port, texts)
+        while len(flood.busy) < 3:  # The busy model must not starve either.
             await asyncio.sleep(0.1)
         for task in tasks:
-            task.cancel()  # hanging up withdraws the items
+            task.cancel()  # Closing a connection withdraws its items.
     return flood
 
 

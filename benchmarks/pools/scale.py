@@ -1,15 +1,15 @@
-"""A thousand models declared and ten of them active, against ten declared.
+"""Compares a pool of a thousand declared models, ten of them active, with a pool of only those ten.
 
-The models are `examples/scale`, each with a factor and a file of its own. They multiply three numbers, so all
-the time goes to the stack and any overhead shows. 64 callers go round the ten active ones.
+The models are copies of `examples/scale`, each with its own factor and its own file. They multiply three
+numbers, so all the time goes to the stack and any overhead shows. 64 callers cycle through the active ones.
 
-A shared machine's speed drifts by more than the target within seconds, so the two stacks take turns of one
-second, each frozen while the other runs. A round is 15 such pairs on fresh stacks, once every source has been
-checked. There are five.
+A shared machine's speed drifts by more than the target within seconds. So the two stacks take turns of one
+second, and each is frozen while the other runs. A round is 15 such pairs on fresh stacks, once every source
+has been resolved. There are five rounds.
 
-Then MiniLM is added to a thousand models that lie in one file: once at the end of that file, and once in a
-new one. The clock runs from the save to its first answer. Its load time is that of a twin which was declared
-from the start, loaded after a third copy has paid for the imports.
+Then MiniLM is added to a thousand models that are declared in one file: once at the end of that file, and
+once in a new one. The time runs from saving the file to the first answer. The allowance for its load is the
+load time of a copy that was declared from the start, measured after a third copy has paid for the imports.
 """
 
 import itertools
@@ -30,7 +30,7 @@ from benchmarks.paths import ROOT
 from benchmarks.scenario import ScenarioOptions, Target, alternating, print_row
 
 ACTIVE = 10
-MOST_LOSS = 0.10
+MAX_LOSS = 0.10
 SLACK_SECONDS = 5
 
 
@@ -58,25 +58,26 @@ def _compare(many: int, options: ScenarioOptions) -> Target:
     ratios = [one / other for one, other in zip(*rates.values(), strict=True)]
     ratio = statistics.median(ratios)
     measured = f"{ratio:.0%} of the throughput with {ACTIVE} ({min(ratios):.0%} to {max(ratios):.0%})"
-    return Target(f"{many:,} declared", measured, f"at least {1 - MOST_LOSS:.0%}", ratio >= 1 - MOST_LOSS)
+    return Target(f"{many:,} declared", measured, f"at least {1 - MAX_LOSS:.0%}", ratio >= 1 - MAX_LOSS)
 
 
 def _throughputs(counts: Sequence[int], pairs: int) -> dict[int, float]:
     answers = {f"times-{at}": {"sent": "1 2 3", "y": [at, 2 * at, 3 * at]} for at in range(ACTIVE)}
-    asked = [
+    requests = [
         checked_requests.of_json(name, "1 2 3", partial(operator.eq, each)) for name, each in answers.items()
     ]
     rates: dict[int, list[float]] = {count: [] for count in counts}
     with ExitStack() as exits:
         stacks = {
-            n: exits.enter_context(stack.serving(stack.pool(), *_multipliers(n), apart=True)) for n in counts
+            n: exits.enter_context(stack.serving(stack.pool(), *_multipliers(n), separate_files=True))
+            for n in counts
         }
         for each in stacks.values():
-            each.send(*asked * 10)
+            each.send(*requests * 10)
         for pair in range(pairs):
             for running, resting in itertools.permutations(alternating(counts, pair)):
                 with stacks[resting].frozen():
-                    turn = load.closed_loop(stacks[running].port, itertools.cycle(asked), 1, warmup=0.2)
+                    turn = load.closed_loop(stacks[running].port, itertools.cycle(requests), 1, warmup=0.2)
                     rates[running].append(uvloop.run(turn).rate)
     return {count: statistics.mean(each) for count, each in rates.items()}
 
@@ -90,12 +91,12 @@ def _add_to(many: int) -> list[Target]:
             ("appended", "models.yaml", "their file"),
             ("apart", "new.yaml", "a new file"),
         ):
-            question = checked_requests.for_embedder(name, MINILM)[0]
+            request = checked_requests.for_embedder(name, MINILM)[0]
             with (served.folder / file).open("a") as text:
                 text.write(stack.as_yaml(minilm(name)))
             saved = time.perf_counter()
             known = _wait_until_known(served, name) - saved
-            seconds = served.send(question)[0].answered - saved
+            seconds = served.send(request)[0].answered - saved
             print_row(
                 f"a model added in {where}", f"known after {known:.2f} s, answered after {seconds:.2f} s"
             )

@@ -1,12 +1,13 @@
-"""A loaded model while another loads.
+"""Measures how long a loaded model pauses while another one loads.
 
-One caller asks MiniLM back to back. A request to a cold model starts its load, and the figure is the longest
-time between two of MiniLM's answers, from a second before that request to a second after its answer.
+One caller sends requests to MiniLM back to back, and a request to a cold model starts that model's load. The
+result is the longest gap between two of MiniLM's answers, from a second before that request to a second after
+its answer.
 
-Each kind of load gets a fresh stack, so it pays for its own imports. The first imports transformers, then
-works the CPU for 10 s by loading MiniLM and ResNet-50 over and over. The second sleeps for 10 s. The rest are
-ResNet-50's real load, which takes what it takes: on torch, and on the engine that `auto` has chosen before.
-Last, the first is repeated with MiniLM on torch, which needs the GIL for every operation.
+Each kind of load gets a fresh stack, so that it pays for its own imports. The first imports transformers, and
+then keeps the CPU busy for 10 s by loading MiniLM and ResNet-50 repeatedly. The second sleeps for 10 s. The
+next two are ResNet-50's real load, on torch and on the engine that `auto` chose earlier. Last, the first is
+repeated with MiniLM on torch, which needs the GIL for every operation.
 """
 
 import asyncio
@@ -51,7 +52,7 @@ def _measure(
         served.send(*texts[:10])
         if served.info("cold")["state"] != "cold":
             raise BenchmarkError("the model was loaded before its first request")
-        answers, waited = uvloop.run(_ask_during(served.port, texts, first))
+        answers, waited = uvloop.run(_send_during_load(served.port, texts, first))
     pause = max(later.answered - earlier.answered for earlier, later in itertools.pairwise(answers))
     print_row(name, f"first answer after {waited.latency:.1f} s")
     print_row(f"MiniLM meanwhile ({engine})", latencies(answers))
@@ -59,7 +60,7 @@ def _measure(
     return Target(name, f"longest pause {ms(pause)}", wanted, pause <= LONGEST_PAUSE_SECONDS)
 
 
-async def _ask_during(
+async def _send_during_load(
     port: int, texts: Sequence[CheckedRequest], first: CheckedRequest
 ) -> tuple[list[Sample], Sample]:
     async def start_the_load() -> Sample:

@@ -1,4 +1,4 @@
-"""Copies of MiniLM that differ as fine-tuned ones would."""
+"""Makes copies of MiniLM that differ from each other as fine-tuned ones would."""
 
 import shutil
 from pathlib import Path
@@ -14,7 +14,7 @@ NOISE = 0.05
 
 
 def tuned_minilm(number: int) -> Path:
-    """Each matrix has seeded noise, so its vectors are its own."""
+    """Return the folder of a copy with seeded noise in each matrix, so that its embeddings are unique."""
     folder = BUILD_DIR / "checkpoints" / f"minilm-{number}"
     if not folder.exists():
         draft, random = folder.with_suffix(".draft"), np.random.default_rng(number)

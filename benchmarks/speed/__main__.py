@@ -1,4 +1,7 @@
-"""Measures Batchyard on default settings against its peers. The exit status is 1 if a target is missed."""
+"""Measures Batchyard on default settings against its peers, or against other revisions of itself.
+
+The exit status is 1 if a target is missed.
+"""
 
 import argparse
 
@@ -7,8 +10,8 @@ from huggingface_hub import hf_hub_download
 from benchmarks import hub, isolation
 from benchmarks.checkpoints import MINILM, MINILM_ON_ONNX, RESNET
 from benchmarks.scenario import parse_arguments, run_all
-from benchmarks.speed import alone, echo, footprint, growth, image, replicas, text
-from benchmarks.speed.comparison import RaceOptions
+from benchmarks.speed import against, alone, contestants, echo, footprint, growth, image, replicas, text
+from benchmarks.speed.comparison import ComparisonOptions
 
 SCENARIOS = {
     each.__name__.rpartition(".")[2]: each for each in (text, image, echo, alone, replicas, growth, footprint)
@@ -18,14 +21,39 @@ SCENARIOS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=8, help="of each server's turn in a round")
-    chosen, given = parse_arguments(parser, SCENARIOS)
+    parser.add_argument("--seconds", type=float, default=8, help="the length of each server's turn")
+    parser.add_argument(
+        "--against",
+        action="append",
+        metavar="REV",
+        help="compare with this git revision instead of the peers, on text, image and echo; may be repeated",
+    )
+    chosen, arguments = parse_arguments(parser, SCENARIOS)
+    rounds, seconds = (1, 2) if arguments.quick else (arguments.rounds, arguments.seconds)
+    options = ComparisonOptions(arguments.quick, rounds, seconds)
+    if arguments.against:
+        chosen, options = {"against": against}, _against_options(parser, arguments, options)
     if not isolation.is_isolated():
         for repo in (MINILM, RESNET):
             hub.folder(repo)
-        hf_hub_download(*MINILM_ON_ONNX)
+        if not arguments.against:
+            hf_hub_download(*MINILM_ON_ONNX)
     isolation.isolate()
-    run_all(chosen, RaceOptions(given.quick, *((1, 2) if given.quick else (given.rounds, given.seconds))))
+    run_all(chosen, options)
+
+
+def _against_options(
+    parser: argparse.ArgumentParser, arguments: argparse.Namespace, options: ComparisonOptions
+) -> against.AgainstOptions:
+    """Check the workloads and the revisions before anything is started."""
+    names = arguments.scenarios or list(against.WORKLOADS)
+    if not set(names) <= set(against.WORKLOADS):
+        parser.error(f"--against works only with {', '.join(against.WORKLOADS)}")
+    commits = {
+        revision: contestants.find_commit(revision) or parser.error(f"git knows no commit {revision!r}")
+        for revision in arguments.against
+    }
+    return against.AgainstOptions(options.quick, options.rounds, options.seconds, names, commits)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One caller, of the text and of the echo. Each peer has all the cores, and waits for no batch."""
+"""Measures one caller's latency on the text and the echo. Each peer has all the cores, and does not batch."""
 
 from dataclasses import replace
 
@@ -7,17 +7,19 @@ from benchmarks.speed import comparison, contestants, reports, workloads
 from benchmarks.speed.contestants import LITSERVE, ON_TORCH, RAY
 
 
-def run(options: comparison.RaceOptions) -> list[Target]:
+def run(options: comparison.ComparisonOptions) -> list[Target]:
     options = replace(options, seconds=options.seconds / 2)
-    text, echo = (_race(each, options) for each in (workloads.text(), workloads.echo()))
+    text, echo = (_compare(each, options) for each in (workloads.text(), workloads.echo()))
     quickest = min((each.name for each in ON_TORCH), key=lambda name: text.median(name, "p50"))
     return [text.at_most(1, quickest), echo.at_most(3, LITSERVE.name), echo.at_most(0.5, RAY.name)]
 
 
-def _race(workload: workloads.Workload, options: comparison.RaceOptions) -> comparison.Results:
+def _compare(
+    workload: workloads.Workload, options: comparison.ComparisonOptions
+) -> comparison.ComparisonResults:
     workload = replace(workload, callers=1)
-    peers = [contestants.peer(each, contestants.Setting(1, 1), workload) for each in ON_TORCH]
-    with comparison.lined_up(contestants.ours(workload), *peers) as field:
-        results = comparison.race(field, options)
+    peers = [contestants.start_peer(each, contestants.PeerSetting(1, 1), workload) for each in ON_TORCH]
+    with comparison.start_all(contestants.start_batchyard(workload), *peers) as started:
+        results = comparison.run_rounds(started, options)
     reports.show(results, f"{workload.name}-alone")
     return results

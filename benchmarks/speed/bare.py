@@ -1,8 +1,8 @@
-"""The limit: Batchyard's own engine with no server, kept busy on every execution slot.
+"""Runs Batchyard's own engine at full load with no server, which is the upper bound for a workload.
 
-Texts are tokenized beforehand, and come 64 at a time, as they could from 64 callers.
-Photos are decoded as they go. It prints its engine's name, and then a count and a rate for each line of
-seconds that it reads.
+Texts are tokenized beforehand, and come 64 at a time, as they could from 64 callers. Photos are decoded as
+they are needed. The program first prints its engine's name. Then, for each number of seconds that it reads
+from standard input, it runs for that long and prints a count and a rate.
 """
 
 import itertools
@@ -23,8 +23,8 @@ from benchmarks import direct, stack
 from benchmarks.speed import workloads
 from benchmarks.speed.workloads import Workload
 
-Job = Callable[[], list[Item]]
-"""Gives one batch."""
+BatchFactory = Callable[[], list[Item]]
+"""A function that returns one batch."""
 
 
 def main(name: str) -> None:
@@ -35,35 +35,35 @@ def main(name: str) -> None:
     fetched = direct.fetch(declared, settings)
     processor, model = loading.load_processor(fetched), loading.model_factory(fetched, settings)()
     assert isinstance(model, BuiltinModel)
-    jobs = _text_jobs(workload, processor) if name == "text" else _image_jobs(workload, processor)
+    batches = _text_batches(workload, processor) if name == "text" else _image_batches(workload, processor)
     while model.optimizing:
         time.sleep(0.1)
     print(model.engine, flush=True)
     with ThreadPoolExecutor(model.concurrency) as slots:
         for line in sys.stdin:
-            keep_busy = partial(_keep_busy, model, itertools.cycle(jobs))
+            keep_busy = partial(_keep_busy, model, itertools.cycle(batches))
             counts, rates = zip(*slots.map(keep_busy, [float(line)] * model.concurrency), strict=True)
             print(sum(counts), sum(rates), flush=True)
 
 
-def _text_jobs(workload: Workload, processor: Processor) -> list[Job]:
-    texts = (json.loads(each.body)["inputs"] for each in workload.questions)
+def _text_batches(workload: Workload, processor: Processor) -> list[BatchFactory]:
+    texts = (json.loads(each.body)["inputs"] for each in workload.requests)
     items, size = [direct.preprocess(processor, Request(text)) for text in texts], workload.callers
     return [items[at : at + size].copy for at in range(0, len(items), size)]
 
 
-def _image_jobs(workload: Workload, processor: Processor) -> list[Job]:
+def _image_batches(workload: Workload, processor: Processor) -> list[BatchFactory]:
     def decode(photo: bytes) -> list[Item]:
         return [direct.preprocess(processor, Request(photo))]
 
-    return [partial(decode, each.body) for each in workload.questions]
+    return [partial(decode, each.body) for each in workload.requests]
 
 
-def _keep_busy(model: BuiltinModel, jobs: Iterator[Job], seconds: float) -> tuple[int, float]:
-    """How many items one execution slot ran, and how many a second."""
+def _keep_busy(model: BuiltinModel, batches: Iterator[BatchFactory], seconds: float) -> tuple[int, float]:
+    """Run batches on this thread for `seconds`, and return the number of items and their rate."""
     count, started = 0, time.perf_counter()
     while time.perf_counter() < started + seconds:
-        count += len(model.predict(next(jobs)()))
+        count += len(model.predict(next(batches)()))
     return count, count / (time.perf_counter() - started)
 
 

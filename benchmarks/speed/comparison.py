@@ -1,4 +1,8 @@
-"""Finds each peer's best setting, and runs servers in interleaved rounds, each frozen while another runs."""
+"""Compares servers in interleaved rounds, and finds each peer's best setting beforehand.
+
+In a round, each contestant has one turn while the others are frozen. Ratios are taken within a round, so that
+drift in the machine's speed cancels out.
+"""
 
 import hashlib
 import json
@@ -16,84 +20,97 @@ from benchmarks.paths import BUILD_DIR, ROOT
 from benchmarks.processes import frozen, signal_all
 from benchmarks.scenario import ScenarioOptions, Target, alternating, print_row
 from benchmarks.speed import contestants
-from benchmarks.speed.contestants import Entrant, Peer, Setting, Turn
+from benchmarks.speed.contestants import Contestant, Peer, PeerSetting, TurnResult
 from benchmarks.speed.workloads import Workload
 
 WARM_SECONDS = 0.7
 TUNING_SECONDS = 3
 TUNED = BUILD_DIR / "tuned.json"
-"""Delete it to try every setting again."""
+"""The rates of the peers' settings. Delete this file to try every setting again."""
 
 
 @dataclass(frozen=True)
-class RaceOptions(ScenarioOptions):
+class ComparisonOptions(ScenarioOptions):
     rounds: int
     seconds: float
 
 
-def at_its_best(peer: Peer, workload: Workload, batches: Sequence[int]) -> AbstractContextManager[Entrant]:
-    """Each batch size is tried with one worker on all the cores, and with one on each. The rates are kept."""
+def start_tuned_peer(
+    peer: Peer, workload: Workload, batches: Sequence[int]
+) -> AbstractContextManager[Contestant]:
+    """Start a peer with its fastest setting.
+
+    Each batch size is tried with one worker for all the cores, and with a worker for each. The rates are
+    cached.
+    """
     counts = [1] if peer is contestants.BATCHER else sorted({1, min(usable_cpus(), 8)})
     known = json.loads(TUNED.read_text()) if TUNED.exists() else {}
-    if known.get("for") != (setup := _setup()):
+    if known.get("for") != (setup := _tuning_key()):
         known = {"for": setup}
-    keys = {Setting(b, n): f"{workload.name}: {peer.name}, {Setting(b, n)}" for n in counts for b in batches}
+    keys = {
+        PeerSetting(b, n): f"{workload.name}: {peer.name}, {PeerSetting(b, n)}"
+        for n in counts
+        for b in batches
+    }
     for setting, key in keys.items():
         if key not in known:
-            with contestants.peer(peer, setting, workload) as entrant:
-                entrant.take_turn(WARM_SECONDS)
-                known[key] = entrant.take_turn(TUNING_SECONDS).rate
+            with contestants.start_peer(peer, setting, workload) as contestant:
+                contestant.take_turn(WARM_SECONDS)
+                known[key] = contestant.take_turn(TUNING_SECONDS).rate
             TUNED.write_text(json.dumps(known, indent=1))
             print_row(key, f"{known[key]:,.1f} requests/s")
-    return contestants.peer(peer, max(keys, key=lambda setting: known[keys[setting]]), workload)
+    return contestants.start_peer(peer, max(keys, key=lambda setting: known[keys[setting]]), workload)
 
 
-def _setup() -> str:
-    """What the best settings depend on. A start of the machine stands for a change of its hardware."""
+def _tuning_key() -> str:
+    """Return what the best settings depend on. The boot time stands in for a change of hardware."""
     files = [*sorted(ROOT.glob("benchmarks/peers/*.*")), ROOT / "requirements.lock"]
     digest = hashlib.sha256(b"".join(each.read_bytes() for each in files)).hexdigest()[:12]
     return f"{digest}, {usable_cpus()} cores, up since {psutil.boot_time() // 600:.0f}"
 
 
 @contextmanager
-def lined_up(*starts: AbstractContextManager[Entrant]) -> Iterator[list[Entrant]]:
-    """Each is frozen once it has started, so that none pays for another's upkeep."""
+def start_all(*starts: AbstractContextManager[Contestant]) -> Iterator[list[Contestant]]:
+    """Start, warm up and freeze each contestant in turn, so that none pays for another's idle work."""
     with ExitStack() as running:
-        field = []
+        started = []
         for start in starts:
-            field.append(entrant := running.enter_context(start))
-            entrant.take_turn(2 * WARM_SECONDS)
-            running.enter_context(frozen(entrant.processes()))
-        yield field
+            started.append(contestant := running.enter_context(start))
+            contestant.take_turn(2 * WARM_SECONDS)
+            running.enter_context(frozen(contestant.processes()))
+        yield started
 
 
 @contextmanager
-def awake(entrant: Entrant) -> Iterator[None]:
-    signal_all(signal.SIGCONT, entrant.processes()[::-1])
+def thawed(contestant: Contestant) -> Iterator[None]:
+    """Resume a frozen contestant and warm it up, and freeze it again after the block."""
+    signal_all(signal.SIGCONT, contestant.processes()[::-1])
     try:
-        entrant.take_turn(WARM_SECONDS)
+        contestant.take_turn(WARM_SECONDS)
         yield
     finally:
-        signal_all(signal.SIGSTOP, entrant.processes())
+        signal_all(signal.SIGSTOP, contestant.processes())
 
 
-def race(field: Sequence[Entrant], options: RaceOptions) -> "Results":
-    turns: dict[Entrant, list[Turn]] = {each: [] for each in field}
+def run_rounds(started: Sequence[Contestant], options: ComparisonOptions) -> "ComparisonResults":
+    turns: dict[Contestant, list[TurnResult]] = {each: [] for each in started}
     for number in range(options.rounds):
-        for entrant in alternating(field, number):
-            with awake(entrant):
-                turns[entrant].append(entrant.take_turn(options.seconds))
+        for contestant in alternating(started, number):
+            with thawed(contestant):
+                turns[contestant].append(contestant.take_turn(options.seconds))
         print_row(f"round {number + 1}", "  ".join(f"{each[-1].rate:,.1f}" for each in turns.values()))
-    return Results(turns)
+    return ComparisonResults(turns)
 
 
 @dataclass(frozen=True)
-class Results:
-    turns: Mapping[Entrant, Sequence[Turn]]
+class ComparisonResults:
+    """Every contestant's turns, in the order of the rounds."""
+
+    turns: Mapping[Contestant, Sequence[TurnResult]]
 
     def of(self, name: str, measure: str = "rate") -> list[float]:
-        """One of `Turn`'s fields, round by round."""
-        turns = next(turns for entrant, turns in self.turns.items() if entrant.name == name)
+        """Return one field of a contestant's `TurnResult` for each round."""
+        turns = next(turns for contestant, turns in self.turns.items() if contestant.name == name)
         return [getattr(turn, measure) for turn in turns]
 
     def median(self, name: str, measure: str = "rate") -> float:
@@ -103,19 +120,19 @@ class Results:
         return max((each.name for each in peers), key=self.median)
 
     def at_least(
-        self, wanted: float, other: str, subject: str = contestants.OURS, measure: str = "rate"
+        self, wanted: float, other: str, subject: str = contestants.BATCHYARD, measure: str = "rate"
     ) -> Target:
         ratio, measured = self._ratio(subject, other, measure)
         return Target(self._title(subject, other, measure), measured, f"at least {wanted}", ratio >= wanted)
 
     def at_most(
-        self, wanted: float, other: str, subject: str = contestants.OURS, measure: str = "p50"
+        self, wanted: float, other: str, subject: str = contestants.BATCHYARD, measure: str = "p50"
     ) -> Target:
         ratio, measured = self._ratio(subject, other, measure)
         return Target(self._title(subject, other, measure), measured, f"at most {wanted}", ratio <= wanted)
 
     def _ratio(self, subject: str, other: str, measure: str) -> tuple[float, str]:
-        """Round by round, so that the machine's drift cancels."""
+        """Return the median of the rounds' ratios, and a description that includes their range."""
         if all(each.name != other for each in self.turns):
             return math.nan, "not measured"
         ratios = [a / b for a, b in zip(self.of(subject, measure), self.of(other, measure), strict=True)]

@@ -1,4 +1,4 @@
-"""What a stack with MiniLM takes: time to its first answer, memory after some load, and CPU when idle."""
+"""Measures a stack with MiniLM: its time to first answer, its memory after load, and its CPU when idle."""
 
 import statistics
 import subprocess
@@ -26,18 +26,18 @@ os._exit(0)
 """
 
 
-def run(options: comparison.RaceOptions) -> list[Target]:
-    return [*_at_rest(options), *_starts(min(options.rounds, 3))]
+def run(options: comparison.ComparisonOptions) -> list[Target]:
+    return [*_when_idle(options), *_starts(min(options.rounds, 3))]
 
 
-def _at_rest(options: comparison.RaceOptions) -> list[Target]:
-    """With an empty cache, so that infer has had torch in its memory too."""
+def _when_idle(options: comparison.ComparisonOptions) -> list[Target]:
+    """Measure memory and idle CPU. The cache starts empty, so that infer has also had torch in its memory."""
     text, seconds = workloads.text(), 4 * options.seconds
     with (
         tempfile.TemporaryDirectory() as cache,
-        contestants.served(text, {"BATCHYARD_CACHE_DIR": cache}) as running,
+        contestants.serve_workload(text, {"BATCHYARD_CACHE_DIR": cache}) as running,
     ):
-        contestants.entered(running, text).send(options.seconds)
+        contestants.from_stack(running, text).send(options.seconds)
         time.sleep(3)
         roles = running.by_role() | {"all": running.processes()}
         before = {role: cpu_seconds(each) for role, each in roles.items()}
@@ -55,6 +55,7 @@ def _at_rest(options: comparison.RaceOptions) -> list[Target]:
 
 
 def _starts(rounds: int) -> list[Target]:
+    """Compare the time to a first answer, with an empty cache and a full one, with that of a bare script."""
     times: dict[str, list[float]] = {"a bare script": [], "the first start": [], "a later start": []}
     for _ in range(rounds):
         started = time.perf_counter()

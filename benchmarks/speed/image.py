@@ -1,15 +1,17 @@
-"""ResNet-50, with 16 callers who each send one 1280 by 960 JPEG a request."""
+"""Measures ResNet-50, with 16 callers who each send one 1280 by 960 JPEG a request."""
 
 from batchyard.system.hardware import has_cuda_driver
 from benchmarks.scenario import Target
 from benchmarks.speed import comparison, contestants, reports, workloads
 
 
-def run(options: comparison.RaceOptions) -> list[Target]:
+def run(options: comparison.ComparisonOptions) -> list[Target]:
     image, batches = workloads.image(), (1, 4, 16) if has_cuda_driver() else (1, 4)
-    peers = [comparison.at_its_best(each, image, batches) for each in contestants.ON_TORCH]
-    with comparison.lined_up(contestants.ours(image), contestants.bare(image), *peers) as field:
-        results = comparison.race(field, options)
+    peers = [comparison.start_tuned_peer(each, image, batches) for each in contestants.ON_TORCH]
+    with comparison.start_all(
+        contestants.start_batchyard(image), contestants.start_bare_engine(image), *peers
+    ) as started:
+        results = comparison.run_rounds(started, options)
     reports.show(results, "image")
     return [
         results.at_least(1.4, results.fastest(contestants.ON_TORCH)),

@@ -1,6 +1,6 @@
-"""One to eight infer replicas of a model that sleeps as a GPU would, and what each role pays for a request.
+"""Measures one to eight infer replicas of a model that sleeps as a GPU would, and each role's CPU time.
 
-A device counts as busy while the model says that it sleeps. Each replica has three batches of callers.
+A device counts as busy while the model says that it sleeps. Each replica has three batches' worth of callers.
 """
 
 import itertools
@@ -22,13 +22,13 @@ WARM_SECONDS = 3
 ROLES = "redis", "gateway", "preprocess", "infer", "postprocess"
 
 
-class Point(NamedTuple):
+class ReplicaResult(NamedTuple):
     rate: float
     busy: float
     cpu: Mapping[str, float]
 
 
-def run(options: comparison.RaceOptions) -> list[Target]:
+def run(options: comparison.ComparisonOptions) -> list[Target]:
     points = {count: _measure(count, 2 * options.seconds) for count in options.size((1, 2, 4, 6, 8), (1, 4))}
     reports.table(
         ["Replicas", "Requests/s", "Times one", "Device busy", *(f"{role}, µs" for role in ROLES)],
@@ -50,21 +50,21 @@ def run(options: comparison.RaceOptions) -> list[Target]:
     ]
 
 
-def _measure(count: int, seconds: float) -> Point:
+def _measure(count: int, seconds: float) -> ReplicaResult:
     workload = workloads.sleeping(3 * BATCH * count, count)
     with (
         tempfile.NamedTemporaryFile() as log,
-        contestants.served(workload, {"SLEEPER_LOG": log.name}) as stack,
+        contestants.serve_workload(workload, {"SLEEPER_LOG": log.name}) as stack,
     ):
         roles = stack.by_role() | {"redis": [each for each in stack.processes() if "redis" in each.name()]}
 
         def send(seconds: float, warmup: float) -> load.ClosedLoopResult:
-            asked = itertools.cycle(workload.questions)
-            return uvloop.run(load.closed_loop(stack.port, asked, seconds, warmup, workload.callers))
+            requests = itertools.cycle(workload.requests)
+            return uvloop.run(load.closed_loop(stack.port, requests, seconds, warmup, workload.callers))
 
         send(WARM_SECONDS, 0)
         before, start = {role: cpu_seconds(roles[role]) for role in ROLES}, time.perf_counter() + 1
         done = send(seconds, 1)
         cpu = {role: (cpu_seconds(roles[role]) - before[role]) / len(done.every) for role in ROLES}
         sleeps = np.loadtxt(log.name).clip(start, start + seconds)
-    return Point(done.rate, np.diff(sleeps).sum() / seconds / count, cpu)
+    return ReplicaResult(done.rate, np.diff(sleeps).sum() / seconds / count, cpu)

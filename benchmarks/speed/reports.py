@@ -1,12 +1,12 @@
-"""Tables in Markdown, and plots in build/bench."""
+"""Prints results as Markdown tables, and saves plots of them in build/bench."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
 from benchmarks.paths import BUILD_DIR
-from benchmarks.speed.comparison import Results
-from benchmarks.speed.contestants import BARE, OURS
+from benchmarks.speed.comparison import ComparisonResults
+from benchmarks.speed.contestants import BARE, BATCHYARD
 
-_COLOURS = {OURS: "#2563eb", BARE: "#cbd5e1"}
+_COLOURS = {BATCHYARD: "#2563eb", BARE: "#cbd5e1"}
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -18,7 +18,13 @@ def figure(value: float) -> str:
     return f"{value:,.{0 if value >= 100 else 1 if value >= 5 else 2}f}"
 
 
-def show(results: Results, name: str) -> None:
+def show(results: ComparisonResults, name: str) -> None:
+    """Print the results, and plot the rates as NAME.png."""
+    print_results(results)
+    _plot_rates(results, name)
+
+
+def print_results(results: ComparisonResults) -> None:
     def row(server: str, setting: str) -> list[str]:
         rates = results.of(server)
         times = (
@@ -31,10 +37,9 @@ def show(results: Results, name: str) -> None:
 
     headings = "Server", "Setting", "Requests/s", "Range", "p50 ms", "p99 ms", "CPU ms a request", "MiB"
     table(headings, (row(each.name, each.setting) for each in results.turns))
-    _plot_rates(results, name)
 
 
-def _plot_rates(results: Results, name: str) -> None:
+def _plot_rates(results: ComparisonResults, name: str) -> None:
     from matplotlib.figure import Figure
 
     servers = sorted((each.name for each in results.turns), key=results.median)
@@ -55,7 +60,7 @@ def _plot_rates(results: Results, name: str) -> None:
 
 
 def plot_latency(curves: Mapping[str, Sequence[tuple[float, float, float]]]) -> None:
-    """Each point is an offered rate, with the median and the p99 at it."""
+    """Plot each server's latency. A point is an offered rate, with the median and the p99 at that rate."""
     from matplotlib.figure import Figure
 
     page = Figure((9, 3.5), layout="constrained")

@@ -1,4 +1,4 @@
-"""What every server is asked, and how Batchyard is told to serve it."""
+"""Defines the workloads: the requests that every server gets, and the resource that Batchyard serves."""
 
 import base64
 import operator
@@ -16,69 +16,69 @@ from benchmarks.checkpoints import MINILM, RESNET
 from benchmarks.load import CheckedRequest
 
 USUAL_COSINE = 0.999 if has_cuda_driver() else checked_requests.SAME_COSINE
-"""A GPU computes in half precision."""
+"""How close an embedding must be to the reference. A GPU is allowed more, as it uses half precision."""
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
     callers: int
-    questions: Sequence[CheckedRequest]
+    requests: Sequence[CheckedRequest]
     resource: stack.Document
 
     def with_spec(self, **spec: object) -> "Workload":
         return replace(self, resource=self.resource | {"spec": self.resource["spec"] | spec})
 
     def in_base64(self) -> "Workload":
-        """For a server that takes only JSON."""
-        if self.questions[0].content_type == "application/json":
+        """Return the workload with its files as base64 in JSON, for a server that accepts only JSON."""
+        if self.requests[0].content_type == "application/json":
             return self
-        asked = [
+        requests = [
             checked_requests.of_json(self.name, base64.b64encode(q.body).decode(), q.is_right)
-            for q in self.questions
+            for q in self.requests
         ]
-        return replace(self, questions=asked)
+        return replace(self, requests=requests)
 
 
-def on_its_own(resource: stack.Document) -> stack.Document:
-    """As a first YAML has it: with no pool named."""
+def without_pool(resource: stack.Document) -> stack.Document:
+    """Return a model's resource with no pool named, as a new user would write it."""
     assert resource["kind"] == specs.KIND
     return resource | {"spec": {key: value for key, value in resource["spec"].items() if key != "pool"}}
 
 
 @cache
 def vectors() -> NDArray[np.float32]:
-    """MiniLM's right answer to each text."""
+    """Return MiniLM's right answer to each text of the corpus."""
     return references.vectors([hub.folder(MINILM)], corpus.texts())[0]
 
 
 def text(cosine: float = USUAL_COSINE) -> Workload:
-    asked = [
+    requests = [
         checked_requests.of_text("text", *each, cosine)
         for each in zip(corpus.texts(), vectors(), strict=True)
     ]
     resource = stack.model("text", f"file://{hub.folder(MINILM)}")
-    return Workload("text", 64, asked, on_its_own(resource))
+    return Workload("text", 64, requests, without_pool(resource))
 
 
 def image() -> Workload:
     resource = stack.model("image", f"file://{hub.folder(RESNET)}")
-    return Workload("image", 16, checked_requests.large_photos("image"), on_its_own(resource))
+    return Workload("image", 16, checked_requests.large_photos("image"), without_pool(resource))
 
 
 def echo() -> Workload:
     resource = stack.custom("echo", "Echo", "Length", {}, "echoes")
-    return Workload("echo", 64, list(map(for_echo, corpus.texts())), on_its_own(resource))
+    return Workload("echo", 64, list(map(for_echo, corpus.texts())), without_pool(resource))
 
 
 def for_echo(inputs: str | list[str]) -> CheckedRequest:
-    """Its right answer is each text's length."""
+    """Return a request to the echo, whose right answer is each text's length."""
     lengths = len(inputs) if isinstance(inputs, str) else list(map(len, inputs))
     return checked_requests.of_json("echo", inputs, partial(operator.eq, lengths))
 
 
 def sleeping(callers: int, replicas: int = 1) -> Workload:
-    """The echo, on a device that takes 40 ms a batch and 2 ms an item."""
+    """Return the echo on a simulated device, which takes 40 ms a batch and 2 ms an item."""
     infer = {"minReplicas": replicas, "maxReplicas": replicas}
     resource = stack.custom("echo", "Sleeper", "Length", {}, "echoes", dedicatedPool={"infer": infer})
-    return replace(echo(), callers=callers, resource=on_its_own(resource))
+    return replace(echo(), callers=callers, resource=without_pool(resource))
