@@ -25,7 +25,7 @@ def write(folder, files):
     return folder
 
 
-def check(source, settings, read_files=no_files, custom=CUSTOM):
+def resolve(source, settings, read_files=no_files, custom=CUSTOM):
     return loading.resolve(revision_of(source, custom=custom), settings, read_files)
 
 

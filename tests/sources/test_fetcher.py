@@ -4,7 +4,7 @@ import pytest
 
 from batchyard.errors import LoadError
 from batchyard.sources.file_filter import FileFilter, select_files
-from tests.sources.helpers import BERT, check, fetch, fetched_files, write
+from tests.sources.helpers import BERT, fetch, fetched_files, resolve, write
 
 CONFIG_MAP = "configmap://code@0123456789ab"
 
@@ -17,7 +17,7 @@ def test_folders_are_used_in_place(tmp_path, settings):
     folder = write(tmp_path / "claim" / "model", {"config.json": BERT})
     settings = settings.model_copy(update={"claims_dir": tmp_path})
     for source in ("pvc://claim/model", f"file://{folder}"):
-        assert check(source, settings, custom=None).source == source
+        assert resolve(source, settings, custom=None).source == source
         assert fetch(source, settings, custom=None).path == folder
     assert not settings.cache_dir.exists()
 
@@ -35,22 +35,22 @@ def test_a_folder_that_is_not_there_is_told_why(source, message, tmp_path, setti
     (tmp_path / "file").touch()
     (tmp_path / "empty").mkdir()
     with pytest.raises(LoadError, match=message):
-        check(source.format(tmp_path), settings)
+        resolve(source.format(tmp_path), settings)
 
 
 def test_a_config_map_is_written_once_and_outlives_its_copy_in_redis(settings):
     files = {"model.py": b"code", "table.bin": b"\0\1"}
-    assert check(CONFIG_MAP, settings, lambda _: files).source == CONFIG_MAP
+    assert resolve(CONFIG_MAP, settings, lambda _: files).source == CONFIG_MAP
     assert fetched_files(CONFIG_MAP, settings, lambda _: files, weights=False) == files
     assert fetched_files(CONFIG_MAP, settings, gone) == files
-    assert check(CONFIG_MAP, settings, gone).source == CONFIG_MAP
+    assert resolve(CONFIG_MAP, settings, gone).source == CONFIG_MAP
     with pytest.raises(LoadError, match="is gone"):
         fetch("configmap://code@another", settings, gone)
 
 
 @pytest.mark.parametrize("name", ["../out", "{}/out", "..", "", "a\0", "x" * 256])
 def test_a_config_map_writes_nothing_outside_its_folder(name, settings, tmp_path):
-    for step in (check, fetch):
+    for step in (resolve, fetch):
         with pytest.raises(LoadError, match="cannot be a file's name"):
             step(CONFIG_MAP, settings, lambda _: {name.format(tmp_path): b"x"})
     assert not list(tmp_path.rglob("out"))

@@ -33,11 +33,11 @@ logging.basicConfig(format="%(message)s")
 logging.getLogger("batchyard").setLevel("INFO")
 step, *sources = sys.argv[1:]
 for source in sources:
-    code = messages.CustomCode("a:B", "a:C", {}) if step == "resolve" else None
+    code = messages.CustomCode("a:B", "a:C", {}) if step == "resolve-custom" else None
     revision = messages.Revision("", "", "", source, None, "auto", "auto", 1, code)
     try:
-        if step in ("check", "resolve"):
-            print(loading.check(revision, Settings(), None).source)
+        if step in ("resolve", "resolve-custom"):
+            print(loading.resolve(revision, Settings(), None).source)
         else:
             print(loading.fetch(revision, Settings(), None, weights=step == "model").path)
     except errors.LoadError as error:
@@ -111,7 +111,7 @@ def downloaded(hub):
 
 def test_each_step_downloads_only_what_it_needs_and_nothing_twice(hub, tmp_path):
     resolved = f"hf://org/model@{MAIN}"
-    assert run_step("check", "hf://org/model") == [resolved]
+    assert run_step("resolve", "hf://org/model") == [resolved]
     assert downloaded(hub) == ["config.json"]
 
     hub.asked.clear()
@@ -123,13 +123,13 @@ def test_each_step_downloads_only_what_it_needs_and_nothing_twice(hub, tmp_path)
 
     hub.asked.clear()
     assert run_step("model", resolved) == [heavy]
-    assert run_step("check", "hf://org/model", resolved, HF_HUB_OFFLINE="1") == [resolved, resolved]
+    assert run_step("resolve", "hf://org/model", resolved, HF_HUB_OFFLINE="1") == [resolved, resolved]
     assert not hub.asked
     assert not list((tmp_path / "theirs").glob("hub/models--*"))
 
 
 def test_a_ref_names_its_own_commit_and_an_unsupported_checkpoint_gets_no_weights(hub):
-    assert run_step("resolve", "hf://org/model@v1") == [f"hf://org/model@{TAGGED}"]
+    assert run_step("resolve-custom", "hf://org/model@v1") == [f"hf://org/model@{TAGGED}"]
     assert not downloaded(hub)
     assert (
         "WhisperForCausalLM checkpoint is not supported" in run_step("model", f"hf://org/model@{TAGGED}")[0]
@@ -138,20 +138,22 @@ def test_a_ref_names_its_own_commit_and_an_unsupported_checkpoint_gets_no_weight
 
 
 def test_a_private_repository_needs_the_token_and_no_error_repeats_one(hub):
-    assert "set HF_TOKEN if it is private" in run_step("check", "hf://org/private")[0]
-    (refusal,) = run_step("check", "hf://org/private", HF_TOKEN="hf_wrong")
+    assert "set HF_TOKEN if it is private" in run_step("resolve", "hf://org/private")[0]
+    (refusal,) = run_step("resolve", "hf://org/private", HF_TOKEN="hf_wrong")
     assert refusal.endswith("(HTTP 401): check the name, and that HF_TOKEN may read it")
-    (refusal,) = run_step("check", "hf://org/private", HF_TOKEN="hf_open\vsesame")
+    (refusal,) = run_step("resolve", "hf://org/private", HF_TOKEN="hf_open\vsesame")
     assert "hf://org/private" in refusal
     assert "sesame" not in refusal
     assert contents(run_step("model", "hf://org/private", HF_TOKEN=TOKEN)[0]) == NEEDED
 
 
 def test_a_source_that_cannot_be_had_is_told_why(hub):
-    absent, no_ref = run_step("check", "hf://org/absent", "hf://org/model@absent")
+    absent, no_ref = run_step("resolve", "hf://org/absent", "hf://org/model@absent")
     assert absent.startswith("hf://org/absent was not found or was refused (HTTP 401): check the name")
     assert "no such branch, tag or commit" in no_ref
-    assert "hf://org/model could not be fetched" in run_step("check", "hf://org/model", HF_HUB_OFFLINE="1")[0]
+    assert (
+        "hf://org/model could not be fetched" in run_step("resolve", "hf://org/model", HF_HUB_OFFLINE="1")[0]
+    )
 
 
 def test_a_mirror_that_lists_only_its_default_branch_serves_that_commit_alone(hub):

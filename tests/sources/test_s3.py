@@ -12,7 +12,7 @@ import pytest
 from batchyard.errors import LoadError
 from batchyard.sources import s3
 from tests.servers import eventually, free_port, is_listening, running
-from tests.sources.helpers import BERT, Handler, check, contents, fetch, fetched_files, listening, write
+from tests.sources.helpers import BERT, Handler, contents, fetch, fetched_files, listening, resolve, write
 from tests.stacks import PROBE, model_pool, probe, save, serving
 
 KEY, SECRET = "AKIAOFTHETESTS", "secret-of-the-tests"
@@ -75,46 +75,46 @@ def test_a_prefix_is_resolved_and_fetched_in_parts_without_its_neighbours(bucket
     monkeypatch.setattr(s3, "PART_BYTES", 1000)
     write(bucket / "model", FILES)
     write(bucket / "model-2", {"config.json": b"another's"})
-    checked = check(f"s3://{bucket.name}/model", settings, custom=None)
-    assert (checked.source.rpartition("@")[0], checked.task) == (
+    resolved = resolve(f"s3://{bucket.name}/model", settings, custom=None)
+    assert (resolved.source.rpartition("@")[0], resolved.task) == (
         f"s3://{bucket.name}/model",
         "feature-extraction",
     )
-    assert check(checked.source, settings, custom=None) == checked
-    assert set(fetched_files(checked.source, settings, custom=None, weights=False)) == {
+    assert resolve(resolved.source, settings, custom=None) == resolved
+    assert set(fetched_files(resolved.source, settings, custom=None, weights=False)) == {
         "config.json",
         "parts/vocab.txt",
     }
-    assert fetched_files(checked.source, settings, custom=None) == FILES
+    assert fetched_files(resolved.source, settings, custom=None) == FILES
 
 
 @pytest.mark.parametrize("path", ["", "/", "/v@2", "/v@" + "0" * 32, "/a b/ü+%20#?/"])
 def test_any_path_and_any_file_name_survive_resolving(path, bucket, settings):
     files = {"a b+c%20&ü@?.txt": b"odd", "empty": b"", "..hidden/x..y": b"dots"}
     write(bucket / path.strip("/"), files)
-    resolved = check(f"s3://{bucket.name}{path}", settings).source
+    resolved = resolve(f"s3://{bucket.name}{path}", settings).source
     assert resolved.rpartition("@")[0] == f"s3://{bucket.name}{path}"
     assert fetched_files(resolved, settings) == files
 
 
 def test_a_listing_is_followed_past_its_first_page(bucket, settings):
     write(bucket, {f"{number:04}.bin": b"" for number in range(1100)} | {"z.py": b"last"})
-    files = fetched_files(check(f"s3://{bucket.name}", settings).source, settings)
+    files = fetched_files(resolve(f"s3://{bucket.name}", settings).source, settings)
     assert (len(files), files["z.py"]) == (1101, b"last")
 
 
 def test_changed_objects_fail_unless_the_resolved_files_are_on_disk(bucket, settings, tmp_path, monkeypatch):
     write(bucket, FILES)
-    old = check(f"s3://{bucket.name}", settings).source
+    old = resolve(f"s3://{bucket.name}", settings).source
     assert fetched_files(old, settings) == FILES
     write(bucket, {"parts/vocab.txt": b"x y z"})
 
     with pytest.raises(LoadError, match=r"have changed .* change spec\.revision"):
         fetch(old, settings.model_copy(update={"cache_dir": tmp_path / "another pod"}))
-    new = check(f"s3://{bucket.name}", settings).source
+    new = resolve(f"s3://{bucket.name}", settings).source
     assert fetched_files(new, settings)["parts/vocab.txt"] == b"x y z"
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
-    assert (check(old, settings).source, fetched_files(old, settings)) == (old, FILES)
+    assert (resolve(old, settings).source, fetched_files(old, settings)) == (old, FILES)
 
 
 @pytest.mark.parametrize("change", [lambda file: file.write_bytes(b"x y z"), Path.unlink])
@@ -146,7 +146,7 @@ def test_a_fault_is_named_in_one_line_with_no_credential(
     for name, value in variables.items():
         monkeypatch.setenv(name, value.format(free_port()))
     with pytest.raises(LoadError, match=message) as raised:
-        check(source.format(bucket.name), settings)
+        resolve(source.format(bucket.name), settings)
     assert not [each for each in (KEY, SECRET, "wrong-key", "\n") if each in str(raised.value)]
 
 
