@@ -1,8 +1,7 @@
-"""What helm makes of the values."""
+"""The chart's values give the right objects when helm renders them."""
 
 import json
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -10,11 +9,11 @@ import pytest
 import yaml
 
 from batchyard_operator.kube.objects import WATCHED
+from tests.programs import HELM, needs_helm
 
 REPOSITORY = Path(__file__).parents[2]
-HELM = shutil.which("helm", path=REPOSITORY / "build/tools/bin") or shutil.which("helm")
 
-pytestmark = pytest.mark.skipif(not HELM, reason="needs helm, which `make lint` installs")
+pytestmark = needs_helm
 
 
 def helm_template(values):
@@ -44,7 +43,7 @@ def pod_specs(**values):
 
 
 def gateway(**values):
-    """Its variables, and its mounts with their volumes by path."""
+    """Return the gateway's variables by name, and its mounts with their volumes by path."""
     pod = render("Deployment", "batchyard-gateway", gateway=values)["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     volumes = {each["name"]: each for each in pod["volumes"]}
