@@ -1,9 +1,11 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# The tests start hundreds of processes, which must be allowed to share their bytecode.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 
-.PHONY: help install run test lint format e2e e2e-no-nodes e2e-image bench cuda cuda-bundle bench-pools chaos overload small-shm image kind-up crds redis
+.PHONY: help install run test test-fast lint format e2e e2e-no-nodes e2e-image bench cuda cuda-bundle bench-pools chaos overload small-shm image kind-up crds redis
 
-help: ## List these
+help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
 
 install: $(INSTALLED) redis ## Install Batchyard into .venv, and Redis if it is missing
@@ -16,8 +18,11 @@ test: $(INSTALLED) redis ## Run the tests (ARGS go to pytest)
 	@scripts/install-prometheus
 	@scripts/install-browser
 	@scripts/install-compiler
-	@$(BIN)/python -m compileall -q services operator # once, and not in each of the tests' processes
-	$(BIN)/pytest --numprocesses=3 $(ARGS)
+	@scripts/install-cluster-tools helm || echo "The chart's tests will be skipped." >&2
+	$(PYTEST) --numprocesses=4 $(ARGS)
+
+test-fast: ## Run the tests that need no checkpoint, browser or running stack (after make install)
+	$(PYTEST) --fast --numprocesses=3 $(ARGS)
 
 lint: $(INSTALLED) ## Check style, types, layers, the chart and the workflow
 	$(BIN)/ruff check
@@ -33,7 +38,7 @@ format: $(INSTALLED) ## Format the code
 e2e: $(INSTALLED) ## Run the tests that need a cluster
 	scripts/e2e $(ARGS)
 
-e2e-no-nodes: $(INSTALLED) redis ## Run most of them on a control plane alone, with pods as plain processes
+e2e-no-nodes: $(INSTALLED) redis ## Run most cluster tests on a control plane alone, with pods as plain processes
 	scripts/e2e --no-nodes $(ARGS)
 
 bench: $(INSTALLED) redis ## Measure against Mosec, LitServe and Ray Serve (ARGS='text --rounds 3')
@@ -41,10 +46,10 @@ bench: $(INSTALLED) redis ## Measure against Mosec, LitServe and Ray Serve (ARGS
 	scripts/install-peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-cuda: $(if $(wildcard vendor),,install) ## Check answers, faults and speed on a GPU (ARGS='--cpu --quick' rehearses)
+cuda: $(if $(wildcard vendor),,install) ## Check answers, faults and speed on a GPU (ARGS='--cpu --quick' needs none)
 	@scripts/check-cuda $(ARGS)
 
-cuda-bundle: install ## Pack that check for a GPU host that has no network
+cuda-bundle: install ## Pack the GPU check for a host that has no network
 	$(BIN)/python -m benchmarks.cuda.bundle
 
 bench-pools: $(INSTALLED) redis ## Measure many models in one pool (ARGS='noisy --quick')
@@ -59,7 +64,7 @@ overload: $(INSTALLED) redis ## Send ten times what a model can answer (ARGS='--
 small-shm: $(INSTALLED) redis ## Serve photos through a 16 MiB tmpfs, and fill it up
 	$(BIN)/python -m benchmarks.faults small-shm $(ARGS)
 
-image: ## Build the image (TORCH=cuda for GPUs)
+image: ## Build the image (TORCH=cuda for GPUs, or TORCH=cuda12 if their driver lacks CUDA 13)
 	scripts/image
 
 kind-up: ## Start kind, with the image loaded and the chart installed

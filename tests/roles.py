@@ -1,4 +1,4 @@
-"""The role programs started one by one, as pods start them, on a Redis with a password."""
+"""Starts a pool's processes one by one, as pods start them, so that a test can kill or freeze each."""
 
 import os
 from contextlib import ExitStack, contextmanager, suppress
@@ -7,15 +7,22 @@ import psutil
 import redis
 
 from batchyard.broker.control_client import ControlClient
-from tests.servers import eventually, free_port, is_listening, running, running_redis
-from tests.stacks import BATCHYARD, Client, probe, served
+from tests.forks import ForkedRole
+from tests.servers import eventually, free_port, is_listening, running_redis, stopped_at_exit
+from tests.stacks import Client, probe, served
 
 PASSWORD = "p@ss/word"
 LARGE = 100_000
-"""A tensor length that crosses in shared memory."""
+"""A tensor of this length is large enough to travel through shared memory."""
 
 
 class Pool(Client):
+    """The pool `shared`, on a Redis with a password, and an HTTP client of its gateway.
+
+    No operator runs: the test starts the processes and publishes the registry itself. Every process stops
+    when `exits` closes.
+    """
+
     def __init__(self, folder, exits):
         super().__init__(free_port())
         self._folder, self._exits, self.redis_port = folder, exits, free_port()
@@ -27,7 +34,10 @@ class Pool(Client):
         return self.url
 
     def start(self, *roles, env=None, pod="tmp", **settings):
-        """Those with one `pod` share a temporary folder, as a container does with its restarts."""
+        """Start a process for each role, and return them. `settings` become BATCHYARD_* variables.
+
+        Processes with the same `pod` share a temporary folder, as the restarts of one container do.
+        """
         (self._folder / pod).mkdir(exist_ok=True)
         settings = {"redis_url": self.url, "redis_password": PASSWORD, "pool": "shared"} | settings
         settings = {"port": self.port, "shm_dir": self._folder / "shm"} | settings
@@ -37,11 +47,12 @@ class Pool(Client):
             | (env or {})
             | {f"BATCHYARD_{name.upper()}": str(value) for name, value in settings.items()}
         )
-        processes = [self._exits.enter_context(running([BATCHYARD, role], env=env)) for role in roles]
+        processes = [self._exits.enter_context(stopped_at_exit(ForkedRole(role, env))) for role in roles]
         eventually(lambda: "gateway" not in roles or is_listening(settings["port"]))
         return processes
 
     def publish(self, pinned=False, spec=None, **options_by_name):
+        """Replace the registry with one probe model for each keyword, whose value is its options."""
         self.control.publish(
             [
                 served(probe(name, options, pool="shared", **spec or {}), pinned=pinned)
@@ -63,13 +74,14 @@ class Pool(Client):
 
 
 def worker_of(supervisor):
-    """The process that does a stage's work, under the one that was started."""
+    """Return the child of a stage's supervisor, which is the process that does the work."""
     (worker,) = eventually(psutil.Process(supervisor.pid).children)
     return worker
 
 
 @contextmanager
 def frozen(*pids):
+    """Suspend these processes for the length of a `with` block."""
     processes = list(map(psutil.Process, pids))
     try:
         for process in processes:

@@ -1,4 +1,4 @@
-"""Real processes for tests, and ways to wait on them."""
+"""Starts real processes for tests, and waits for things to happen."""
 
 import shutil
 import socket
@@ -10,11 +10,12 @@ import psutil
 
 
 def eventually(condition, seconds=120):
-    """Returns the condition's first true value."""
-    deadline = time.monotonic() + seconds
+    """Poll a condition, and return its first true value. Fail if there is none within `seconds`."""
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < seconds, f"still false after {seconds} s"
+        time.sleep(0.02 if waited < 2 else 0.1)  # Fast polling would slow down a long load.
     return value
 
 
@@ -25,15 +26,15 @@ def has_ended(process):
         return True
 
 
-_given = set()
+_ports_given_out = set()
 
 
 def free_port():
-    """Never the same twice, since the last may not have been taken yet."""
+    """Return an unused port. No port is returned twice, since its server may not be listening yet."""
     while True:
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            if (port := listener.getsockname()[1]) not in _given:
-                _given.add(port)
+            if (port := listener.getsockname()[1]) not in _ports_given_out:
+                _ports_given_out.add(port)
                 return port
 
 
@@ -44,8 +45,15 @@ def is_listening(port):
 
 @contextmanager
 def running(command, **options):
-    """A process that is asked to stop at the end, and killed if it will not."""
+    """Run a command for the length of a `with` block. The options are those of `subprocess.Popen`."""
     process = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, **options)
+    with stopped_at_exit(process):
+        yield process
+
+
+@contextmanager
+def stopped_at_exit(process):
+    """Send SIGTERM to a process when the block ends. If it outlasts 30 s, kill it and fail the test."""
     try:
         yield process
     finally:
@@ -68,7 +76,7 @@ def running_redis(*options, port=None):
 
 
 def make_certificate(folder, name):
-    """One that signs itself, for a name such as `DNS:localhost`. Returns its file and its key's."""
+    """Make a self-signed certificate for a name such as `DNS:localhost`. Return its file and its key's."""
     certificate, key = folder / "certificate.pem", folder / "key.pem"
     command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", "-subj", "/CN=test"]
     command += ["-addext", f"subjectAltName={name}", "-keyout", key, "-out", certificate]

@@ -1,4 +1,4 @@
-"""`batchyard serve` as a user runs it, and the resources that tests give it."""
+"""Runs `batchyard serve` as a user does, and builds the resources that tests give it."""
 
 import os
 import subprocess
@@ -37,12 +37,13 @@ def model_pool(name="shared", **spec):
 
 
 def probe(name="probe", options=None, **spec):
+    """Return a resource for the model in `probe/probe.py`, which does what each input tells it to."""
     custom = {"model": "probe:Scale", "processor": "probe:Steps", "options": options or {}}
     return resource(name, **{"source": f"file://{PROBE}", "custom": custom} | spec)
 
 
 def served(document, **fields):
-    """The registry entry of a resource whose source needs no pinning."""
+    """Return the registry entry of a resource whose source does not have to be resolved."""
     name = document["metadata"]["name"]
     spec = parse_model(name, document["spec"])
     revision = revision_of(name, spec, spec.source)
@@ -51,18 +52,20 @@ def served(document, **fields):
 
 
 def save(path, *resources):
+    """Write resources to a YAML file by a rename, so that a running stack never reads half of it."""
     draft = path.with_name(f".{path.name}")
     draft.write_text(yaml.safe_dump_all(resources))
     return draft.replace(path)
 
 
 class Gate:
-    """Holds a stage of the probe model until it is opened."""
+    """Blocks a stage of the probe model until the test opens it. An input names the gate by its `path`."""
 
     def __init__(self, folder):
         self.path = str(folder / "gate")
 
     def reached(self):
+        """Wait until a stage is blocked at the gate."""
         eventually(Path(f"{self.path}.reached").exists)
 
     def reset(self):
@@ -72,11 +75,15 @@ class Gate:
         Path(self.path).touch()
 
 
-class OneEach(httpx.BaseTransport):
-    """A pool for each thread. httpcore's own may close a connection that it has just given to another."""
+class PerThreadTransport(httpx.BaseTransport):
+    """Gives each thread its own connection pool.
+
+    A pool that threads share may close a connection that httpcore has just given to another thread.
+    """
 
     def __init__(self):
-        self._pools = defaultdict(partial(httpx.HTTPTransport, verify=False))  # no TLS, so no certificates
+        # There is no TLS here, and loading the certificates would be slow.
+        self._pools = defaultdict(partial(httpx.HTTPTransport, verify=False))
 
     def handle_request(self, request):
         return self._pools[threading.get_ident()].handle_request(request)
@@ -87,16 +94,20 @@ class OneEach(httpx.BaseTransport):
 
 
 class Client(httpx.Client):
+    """An HTTP client of the gateway on a local port. Any number of threads may share it."""
+
     def __init__(self, port):
         super().__init__(
-            base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False, transport=OneEach()
+            base_url=f"http://127.0.0.1:{port}", timeout=300, trust_env=False, transport=PerThreadTransport()
         )
         self.port = port
 
     def ask(self, inputs, model="probe", headers=None, **body):
+        """Run a model, and return the response, whatever its status."""
         return self.post(f"/models/{model}", json={"inputs": inputs, **body}, headers=headers)
 
     def answer(self, inputs, model="probe", **body):
+        """Run a model, assert that it succeeded, and return the JSON of its answer."""
         response = self.ask(inputs, model, **body)
         assert response.status_code == 200, response.text
         return response.json()
@@ -113,6 +124,7 @@ class Client(httpx.Client):
 
 
 def refusal(response):
+    """Assert that a response is a well-formed error, and return its status, code and message."""
     body = response.json()
     assert body.keys() == {"error", "code"}
     assert "\n" not in body["error"] and len(body["error"]) < 400
@@ -120,6 +132,8 @@ def refusal(response):
 
 
 class Stack(Client):
+    """A client of a running `batchyard serve`, which can also inspect its processes, log and files."""
+
     def __init__(self, port, process, folder):
         super().__init__(port)
         self.process, self.shm, self.tmp, self._log = process, folder / "shm", folder / "tmp", folder / "log"
@@ -130,13 +144,13 @@ class Stack(Client):
     def children(self, role=""):
         found = []
         for each in psutil.Process(self.process.pid).children():
-            with suppress(psutil.NoSuchProcess):  # it ended as we looked
+            with suppress(psutil.NoSuchProcess):  # It may end while we look at it.
                 if each.status() != psutil.STATUS_ZOMBIE and role in " ".join(each.cmdline()):
                     found.append(each)
         return found
 
     def workers(self, role=""):
-        """The processes under the stages' supervisors."""
+        """Return the children of the stages' supervisors."""
         return [worker for supervisor in self.children(role) for worker in supervisor.children()]
 
     def tensor_files(self):
@@ -145,8 +159,9 @@ class Stack(Client):
 
 @contextmanager
 def serving(*arguments, env=None, program=BATCHYARD, cwd=None):
+    """Run `batchyard serve` with an empty downloads folder, and yield its `Stack` once it listens."""
     port = free_port()
-    # Not pytest's folder, whose name may be too long for a Unix socket.
+    # The path of pytest's own temporary folder may be too long for a Unix socket.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "shm").mkdir()

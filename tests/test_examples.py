@@ -1,4 +1,4 @@
-"""Each example, served and called as its own first lines say."""
+"""Each example works when it is served and called as its own first lines say."""
 
 import subprocess
 import sys

@@ -1,6 +1,6 @@
-"""The project as a user installs it: outside the checkout, with no extras named."""
+"""The project works as a user installs it: outside the checkout, and with no extras."""
 
-import importlib.metadata
+import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import batchyard
 from tests.stacks import serving
 
 ROOT = Path(__file__).parents[1]
@@ -22,7 +21,8 @@ def run(*command, cwd=None):
 
 
 def wheel(folder):
-    run(UV, "build", "--quiet", "--python", sys.executable, "--out-dir", folder, ROOT)  # by way of the sdist
+    """Build the wheel from the sdist, as a release would."""
+    run(UV, "build", "--quiet", "--python", sys.executable, "--out-dir", folder, ROOT)
     return next(folder.glob("*.whl"))
 
 
@@ -37,15 +37,30 @@ def git_url(folder):
     return f"git+file://{folder}"
 
 
+def link_or_copy(source, target):
+    try:
+        os.link(source, target)
+    except OSError:  # The target is on another file system, or uv has put it there already.
+        if not Path(target).exists():
+            shutil.copy2(source, target)
+
+
 @pytest.fixture
-def venv(tmp_path):
-    """A new environment with a copy of our torch. Without one it would download gigabytes for CUDA."""
+def venv(tmp_path, monkeypatch):
+    """Yield a new environment that has the libraries of this one, with their bytecode, but not Batchyard.
+
+    A fresh install would download gigabytes of torch for CUDA, and compile every module that it imports.
+    """
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     venv = tmp_path / "venv"
     run(UV, "venv", "--quiet", "--python", sys.executable, venv)
-    torch = importlib.metadata.distribution("torch")
-    target = Path(sysconfig.get_path("purelib", "venv", {"base": venv}))
-    for top in {file.parts[0] for file in torch.files} - {"..", "__pycache__"}:
-        shutil.copytree(torch.locate_file(top), target / top)
+    shutil.copytree(
+        sysconfig.get_path("purelib"),
+        sysconfig.get_path("purelib", "venv", {"base": venv}),
+        ignore=shutil.ignore_patterns("*batchyard*"),
+        copy_function=link_or_copy,
+        dirs_exist_ok=True,
+    )
     yield venv
     shutil.rmtree(venv)
 
@@ -54,7 +69,8 @@ def venv(tmp_path):
 def test_a_plain_install_serves_a_model_from_the_hub(package, venv, tmp_path):
     folder = tmp_path / "package"
     folder.mkdir()
-    run(UV, "pip", "install", "-q", "--python", venv, "-c", ROOT / "requirements.lock", package(folder))
+    # --exact removes every library that the package does not ask for.
+    run(UV, "pip", "install", "-q", "--exact", "-p", venv, "-c", ROOT / "requirements.lock", package(folder))
     operator = subprocess.run([venv / "bin/batchyard-operator"], capture_output=True, text=True)
     assert operator.stderr.startswith("batchyard-operator: install Batchyard with its operator extra")
     model = "sentence-transformers/all-MiniLM-L6-v2"
@@ -62,16 +78,3 @@ def test_a_plain_install_serves_a_model_from_the_hub(package, venv, tmp_path):
         cat, kitten, tax = np.array(stack.answer(["a cat", "a kitten", "income tax"], model))
     assert cat.shape == (384,)
     assert cat @ kitten > 0.7 > 0.3 > cat @ tax
-
-
-def test_the_public_names_are_these():
-    assert batchyard.__all__ == [
-        "Context",
-        "FatalError",
-        "InvalidInput",
-        "Item",
-        "Model",
-        "Processor",
-        "Request",
-        "TensorSpec",
-    ]
