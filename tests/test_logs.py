@@ -24,7 +24,9 @@ def test_a_request_to_stop_is_not_swallowed():
 
 
 def logged(code, level="info", format="text"):
-    start = f"import logging; from batchyard import logs; logs.configure('role', {level!r}, {format!r})\n"
+    """Run the code in a new process, with one line of set-up before it, and return what it logged."""
+    imports = "import logging; from batchyard.telemetry import logs"
+    start = f"{imports}; logs.configure('role', {level!r}, {format!r})\n"
     return subprocess.run([sys.executable, "-c", start + code], capture_output=True, text=True).stderr
 
 

@@ -1,6 +1,14 @@
-"""Everything that passes between processes: typed, versioned by its tag, and never pickled.
+"""The typed messages that Batchyard's processes exchange through Redis. Nothing is pickled.
 
-A field with a default may be added under the same tag. Any other change takes a new tag.
+The registry (`models.py`) is encoded as JSON, because it holds users' JSON. All else is MessagePack. Old and
+new pods run side by side during an upgrade, so the encoding is a contract:
+
+- A top-level message has an explicit tag with a version, such as `reply.1`. No class name is encoded.
+- A struct is encoded as a map, so its field names are fixed. An `array_like` struct is encoded as an array,
+  so the order of its fields is fixed and their names are not.
+- A field with a default may be added under the same tag. Any other change needs a new tag.
+
+`tests/broker/test_encoding.py` holds the released bytes of every message.
 """
 
 from batchyard.messages.items import (

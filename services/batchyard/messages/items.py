@@ -1,4 +1,7 @@
-"""An item on its way out, and the reply on its way back."""
+"""An item on its way through the stages, and the reply that returns to its gateway.
+
+An item is one input of a request: a request with a list of 32 texts becomes 32 items.
+"""
 
 from enum import StrEnum
 
@@ -12,36 +15,43 @@ TOKENS = "batchyard.tokens"
 """A built-in processor sets this key of `request.state` to the number of tokens that the model reads."""
 
 TRUNCATED = "batchyard.truncated"
-"""A built-in processor sets this key of `request.state` when it has cut an input short."""
+"""A built-in processor sets this key of `request.state` when it has truncated an input."""
 
 
 class Blame(StrEnum):
-    """What the loss of an item says about that item."""
+    """How likely it is that a lost item caused its own loss. `policy.poison` acts on it."""
 
     NONE = "none"
+    """Nothing suggests that the item was at fault."""
     SUSPECT = "suspect"
-    """It was one of those that a process held when it died."""
+    """A process had claimed the item when it died, and the cause of the death is unknown."""
     KILLED = "killed"
-    """It was all that a process was running when it died."""
+    """The item was the only thing that a process was running when it died."""
     HUNG = "hung"
-    """Its call, which ran it alone, would not end."""
+    """A call that ran only this item exceeded its time limit."""
 
 
 class StageTiming(Struct, array_like=True):
-    """What one stage spent on an item, in milliseconds."""
+    """The time that an item spent in one stage."""
 
     stage: Stage
     wait: float
+    """The milliseconds for which the item was queued."""
     work: float
+    """The milliseconds for which the stage worked on the item, or on its batch."""
     batch_size: int
-    """Zero in the stage that it failed in."""
+    """The number of items that ran together, or 0 if the item failed in this stage."""
     shared_memory: bool
+    """Whether the item's tensors reached this stage through shared memory."""
     backpressured: bool = False
-    """It was left waiting because the following stage had no room."""
+    """Whether the item was left in the queue because the next stage had no room."""
 
 
 class Payload(Struct, tag="payload.1", omit_defaults=True):
-    """What an item carries from stage to stage. `parameters`, `json` and `state` are JSON text."""
+    """The data that an item carries from stage to stage. `parameters`, `json` and `state` are JSON text.
+
+    The input is in `json` or `media` until preprocess replaces it with `tensors`.
+    """
 
     parameters: bytes
     json: bytes | None = None
@@ -50,26 +60,29 @@ class Payload(Struct, tag="payload.1", omit_defaults=True):
     tensors: TensorRef | None = None
     timings: list[StageTiming] = field(default_factory=list)
     timeout: float = 120
-    """Its model's, from which follows how long one call may take."""
+    """The model's timeout in seconds, from which the watchdog derives the time limit of one call."""
     alone: bool = False
-    """It shares no batch."""
+    """Whether the item is quarantined as a possible poison item, so that it shares no batch."""
     inline: bool = False
-    """Its tensors go through Redis."""
+    """Whether the item's tensors must go through Redis, and never through shared memory."""
     packed: bool = False
-    """Its `media` is a list of `WireTensor`s, and its answer is to be one."""
+    """Whether `media` is an encoded list of `WireTensor`s. The answer is then such a list too."""
     request: str = ""
-    """Its request's id, for the logs."""
+    """The id of the item's request, for the logs."""
     trace: str | None = None
     """The `traceparent` under which the stages record their spans."""
 
 
 class Failure(Struct, frozen=True):
+    """An error in a form that can travel from a stage to a gateway."""
+
     status: int
     code: str
     message: str
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
+        """Convert an exception. One that is not a `BatchyardError` counts as the model's error."""
         kind = error if isinstance(error, BatchyardError) else ModelError
         return cls(kind.status, kind.code, describe(error))
 
@@ -80,7 +93,7 @@ class Failure(Struct, frozen=True):
 
 
 class Reply(Struct, tag="reply.1", omit_defaults=True):
-    """The end of an item, or of one of its chunks: its answer as JSON text, or its failure."""
+    """The result of an item, or of one chunk of a stream: an answer as JSON text, or a failure."""
 
     item: str
     answer: bytes = b""
@@ -88,17 +101,18 @@ class Reply(Struct, tag="reply.1", omit_defaults=True):
     timings: list[StageTiming] = field(default_factory=list)
     truncated: bool = False
     blame: Blame = Blame.NONE
-    """With the failure `item_lost`, which ends only this attempt."""
+    """The item's part in its loss. It comes with the failure `item_lost`, which ends only one attempt."""
     tokens: int = 0
     chunks: int | None = None
-    """At the end of a stream: how many came before. Their replies may yet be on their way."""
+    """The number of chunks in a stream, set in its last reply. Some of them may not have arrived yet."""
 
 
 def chunk_id(item: str, number: int) -> str:
-    """From infer on, a chunk is an item of its own."""
+    """Return the id of a stream's chunk, which travels as an item of its own after infer."""
     return f"{item}_{number:08x}"
 
 
 def read_chunk_id(id: str) -> tuple[str, int | None]:
+    """Split an id into the parent item's id and the chunk's number, which is None for a plain item."""
     item, _, number = id.partition("_")
     return item, int(number, 16) if number else None

@@ -1,4 +1,4 @@
-"""The registry: what is served, and from which revision."""
+"""The entries of the registry, which says what is served and from which revision."""
 
 from typing import Any
 
@@ -6,14 +6,16 @@ from msgspec import Struct
 
 
 class CustomCode(Struct, frozen=True):
+    """The classes that a custom model's author has named, and the options that they are built with."""
+
     model: str
     processor: str
-    """Empty for a model that takes and returns raw tensors."""
+    """The processor's class, or an empty string for a model that takes and returns raw tensors."""
     options: dict[str, Any]
 
 
 class Revision(Struct, frozen=True, tag="revision.1"):
-    """All that the stages need in order to run one version of a model. It never changes."""
+    """Everything that the stages need to run one version of a model. A revision never changes."""
 
     id: str
     model: str
@@ -31,21 +33,26 @@ class Revision(Struct, frozen=True, tag="revision.1"):
 
     @property
     def is_raw(self) -> bool:
+        """Whether the model has no processor, and so takes and returns tensors."""
         return self.custom is not None and not self.custom.processor
 
 
 class SourceResolution(Struct, frozen=True, omit_defaults=True):
-    """What a pool found at a source: its name fixed to those very files, or why it cannot be served."""
+    """What a pool found when it resolved a draft's source, or the reason why it cannot be served."""
 
     source: str = ""
+    """The source, fixed to the commit or digest that was found."""
     task: str | None = None
     embeds: tuple[str, ...] = ()
-    """What it turns into vectors: `text`, `image`, both or neither."""
+    """The kinds of input that the model turns into vectors: `text`, `image`, both or neither."""
     error: str | None = None
 
 
 class ServedModel(Struct, frozen=True, tag="model.1", omit_defaults=True):
-    """A registry entry. Requests go to `revision`. While there is none they wait, or get the `error`."""
+    """One model's entry in the registry.
+
+    Requests go to `revision`. While there is none, they wait for one, or fail with `error` if that is set.
+    """
 
     name: str
     aliases: list[str]
@@ -54,18 +61,22 @@ class ServedModel(Struct, frozen=True, tag="model.1", omit_defaults=True):
     timeout: float
     revision: Revision | None
     error: str | None = None
-    """Why the latest spec is not served."""
+    """Why the latest spec is not being served, or None."""
     pinned: bool = False
+    """Whether the model is loaded at once and never evicted."""
     task: str | None = None
     embeds: tuple[str, ...] = ()
     draft: Revision | None = None
-    """A revision whose source its pool is asked to check."""
+    """A revision whose source the pool is asked to resolve."""
     successor: Revision | None = None
-    """A revision that its pool is asked to load, and that takes over once it has."""
+    """A revision that the pool is asked to load. It replaces `revision` once it is loaded."""
     max_queued: int | None = None
-    """None when the spec leaves it to the gateway's default."""
+    """The most items that may be queued, or None to use the gateway's default."""
     keys: tuple[str, ...] | None = None
-    """The digests of its own keys. None when it names no Secret; empty when that is missing or empty."""
+    """The digests of the model's own API keys.
+
+    The value is None if the model names no Secret, and empty if that Secret is missing or empty.
+    """
 
     @property
     def is_custom(self) -> bool:

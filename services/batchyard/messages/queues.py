@@ -1,4 +1,8 @@
-"""The stages, and how items wait for them."""
+"""The three stages, and the queues in which items wait for them.
+
+An shm domain is a set of processes that see the same shared-memory folder, usually those of one node. Its
+name is the folder's id. An item whose tensors are in a folder waits in a queue that only that domain reads.
+"""
 
 import itertools
 from enum import IntEnum, StrEnum
@@ -6,10 +10,10 @@ from enum import IntEnum, StrEnum
 from msgspec import Struct
 
 ANY_DOMAIN = "any"
-"""The place of a queue that every replica reads. Any other place is a shared-memory folder's id."""
+"""The shm domain of a queue that every replica can read, because its items carry their data in Redis."""
 
 QUARANTINE = "(alone)"
-"""The kind of queue for items that were there at a death. Infer runs each with nothing beside it."""
+"""The kind of queue for suspected poison items. Infer runs each of them with nothing else running."""
 
 CHUNKS = "(chunks)"
 """The kind of queue in which the chunks of streams wait for postprocess."""
@@ -22,14 +26,14 @@ class Stage(StrEnum):
 
     @property
     def next_stage(self) -> "Stage | None":
-        return _FOLLOWING.get(self)
+        return _NEXT_STAGE.get(self)
 
 
-_FOLLOWING = dict(itertools.pairwise(Stage))
+_NEXT_STAGE = dict(itertools.pairwise(Stage))
 
 
 class Priority(IntEnum):
-    """In the order of service."""
+    """A request's priority. Within a queue, lower values are served first."""
 
     HIGH = 0
     NORMAL = 1
@@ -37,24 +41,28 @@ class Priority(IntEnum):
 
 
 class QueueEntry(Struct, frozen=True):
-    """An item's entry in a queue."""
+    """An item's entry in a queue. It holds what a scheduler needs to know without reading the payload."""
 
     item: str
     size: int
-    """Bytes before preprocess, and tensor elements after."""
+    """The item's size: in bytes before preprocess, and in tensor elements after it."""
     nbytes: int = 0
-    """What its tensors take."""
+    """The bytes that the item's tensors take."""
     priority: int = Priority.NORMAL
     deadline: int = 0
-    """In milliseconds, on Redis's clock."""
+    """The item's deadline, in milliseconds on Redis's clock."""
 
 
 class Queue(Struct, frozen=True):
-    """One sorted set of a stage: items of one revision and one kind, that one place can read."""
+    """The name of one of a stage's queues, each of which is a sorted set in Redis."""
 
     shm_domain: str
     revision: str
     kind: str
+    """What lets items share a batch: the type of their input, or the names of their tensors.
+
+    `QUARANTINE` and `CHUNKS` are special kinds.
+    """
 
     @property
     def is_quarantine(self) -> bool:
@@ -62,7 +70,7 @@ class Queue(Struct, frozen=True):
 
 
 class QueueHead(Struct, frozen=True):
-    """A queue that holds something. Times are on the clock of the process that looked."""
+    """The length and front item of a non-empty queue. Times are on the reader's monotonic clock."""
 
     queue: Queue
     length: int
@@ -70,3 +78,4 @@ class QueueHead(Struct, frozen=True):
     since: float
     """When the front item reached this stage."""
     deadline: float
+    """The front item's deadline."""

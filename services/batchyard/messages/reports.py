@@ -1,4 +1,4 @@
-"""What stage processes are told and say of themselves, and how a pool stands by that."""
+"""What stage processes report in their heartbeats, what they are told, and the state of a whole pool."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -11,94 +11,99 @@ from batchyard.messages.queues import ANY_DOMAIN, Stage
 from batchyard.messages.tensors import Signature
 
 KILLED_FOR_MEMORY = "was killed for memory"
-"""Part of the cause of such a death, by which the operator knows it."""
+"""The text in `ProcessReport.last_death` by which the operator recognises an out-of-memory kill."""
 
 LoadState = Literal["cold", "loading", "loaded", "failed"]
 
 
 class LoadCommand(Struct, frozen=True, tag="order.1"):
-    """What `/load` or `/unload` asks of each process of a pool."""
+    """A command to load or unload a revision, which `/load` or `/unload` sends to a pool's processes."""
 
     revision: str
     load: bool
 
 
 class ModelState(Struct, frozen=True, omit_defaults=True):
-    """How one revision stands in one process."""
+    """The state of one revision in one process."""
 
     state: LoadState
     error: str | None = None
     backing_off: bool = False
-    """The last load failed, and the next may not start yet."""
+    """Whether the last load failed so recently that the next may not start yet."""
     loads: int = 0
+    """How many times this process has loaded the revision."""
     engine: str | None = None
     optimizing: bool = False
     memory_bytes: int | None = None
     signature: Signature | None = None
-    """Of a custom model."""
+    """The tensors that a custom model declares."""
 
 
 class ProcessReport(Struct, tag="report.1"):
-    """A stage process's heartbeat. `template` tells the pods of one rollout from those of the last."""
+    """The state of a stage process, which it sends with each heartbeat."""
 
     stage: Stage
     template: str
+    """The id of the pod's template, which tells the pods of one rollout from those of the last."""
     models: dict[str, ModelState]
+    """The state of each revision that the process knows, by revision id."""
     place: str = ANY_DOMAIN
+    """The process's shm domain."""
     process: str = ""
     checked: dict[str, SourceResolution] = field(default_factory=dict)
-    """By the id of the draft."""
+    """The sources that the process has resolved, by the id of their draft revision."""
     claims: frozenset[str] = frozenset()
-    """Those that it can read sources from."""
+    """The PersistentVolumeClaims from which the process can read sources."""
     takes_more: bool = True
-    """From when it is ready until it is told to stop."""
+    """Whether the process accepts new work: it has become ready, and has not been told to stop."""
     is_leaving: bool = False
+    """Whether the process has been told to stop, and is draining."""
     held_up: frozenset[str] = frozenset()
-    """The revisions whose items it passes over, because the following stage has no room for them."""
+    """The revisions under backpressure, whose items stay queued because the next stage has no room."""
     no_gpu: str | None = None
-    """Why it lacks the GPU that it was told to use."""
+    """Why the process lacks the GPU that it was told to use, or None."""
     last_death: str | None = None
-    """What ended the process that it replaces."""
+    """What ended the process that this one replaces, or None."""
 
 
 class OtherDomains(Struct, frozen=True):
-    """The other places at which the following stage takes tensors."""
+    """The shm domains, apart from a process's own, in which the next stage accepts tensors."""
 
     total: int = 0
     without_producer: int = 0
-    """Those of them that have no process of this stage."""
+    """How many of these domains have no process of this stage to feed them."""
 
 
 def states_of(revision: str, reports: Iterable[ProcessReport]) -> list[tuple[Stage, ModelState]]:
-    """How a revision stands in each process that knows of it."""
+    """Return a revision's state in each process that knows the revision."""
     return [(each.stage, each.models[revision]) for each in reports if revision in each.models]
 
 
 def loaded_in(revision: str, reports: Iterable[ProcessReport]) -> dict[Stage, ModelState]:
-    """The stages in which some process has loaded it."""
+    """Return a revision's state in each stage in which some process has loaded it."""
     return {stage: state for stage, state in states_of(revision, reports) if state.state == "loaded"}
 
 
 class ItemCounts(Struct, frozen=True):
-    """The items of one stage: those in its queues, and those that a process has claimed."""
+    """How many items wait in a stage's queues, and how many its processes have claimed."""
 
     waiting: int = 0
     claimed: int = 0
 
 
 class PoolSnapshot(NamedTuple):
-    """How a pool stands."""
+    """The state of a pool at one moment."""
 
     counts: dict[Stage, ItemCounts]
-    """Read from the queues and claims themselves, so they cannot drift."""
+    """The items in each stage. They are counted in the queues and claims, so the counts cannot drift."""
     waiting: dict[Stage, Counter[str]]
-    """The items in each stage's queues, by revision."""
+    """The number of items in each stage's queues, by revision id."""
     reports: list[ProcessReport]
-    """The last heartbeat of each live process."""
+    """The latest report of each live process."""
     last_activity: bytes | None = None
-    """It changes with each request and each order to load, and lasts a few seconds."""
+    """A value that changes with each request and each command to load, and is None 5 s after the last."""
     shm_bytes: int = 0
-    """Of the tensors that wait in shared memory."""
+    """The bytes of the queued tensors that are in shared memory."""
 
     @property
     def is_empty(self) -> bool:

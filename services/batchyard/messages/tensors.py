@@ -1,24 +1,29 @@
-"""How tensors are described and carried."""
+"""Descriptions of tensors, and the forms in which tensors travel."""
 
 from msgspec import Struct
 
 STREAMING_MODEL_ERROR = (
     'this model streams: use generate_stream, generate, or /models/NAME with "stream": true'
 )
-"""Why such a model cannot answer with tensors."""
+"""The error message for a caller who asks a streaming model for tensors."""
 
 
 class TensorLayout(Struct, array_like=True):
+    """Where one tensor lies in an item's packed bytes, and how to read it."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
     offset: int
     encoded: int = 0
-    """For an array of Python's bytes or strings, which lies there as a list: the length of that."""
+    """The length in bytes of an array of Python bytes or strings, which is stored as a MessagePack list.
+
+    It is 0 for any other array.
+    """
 
 
 class WireTensor(Struct, array_like=True):
-    """As the Open Inference Protocol has it in binary: little-endian, with a length before each string."""
+    """A tensor in the Open Inference Protocol's binary form: little-endian, with length-prefixed strings."""
 
     name: str
     datatype: str
@@ -27,7 +32,7 @@ class WireTensor(Struct, array_like=True):
 
 
 class DeclaredTensor(Struct, frozen=True, array_like=True):
-    """A tensor that a model declares."""
+    """An input or output that a custom model declares."""
 
     name: str
     datatype: str
@@ -35,13 +40,15 @@ class DeclaredTensor(Struct, frozen=True, array_like=True):
 
 
 class Signature(Struct, frozen=True):
+    """A custom model's declared inputs and outputs, and whether it streams."""
+
     inputs: tuple[DeclaredTensor, ...] = ()
     outputs: tuple[DeclaredTensor, ...] = ()
     streaming: bool = False
 
 
 class TensorRef(Struct, array_like=True):
-    """One item's tensors. Without `data`, they lie in the item's shared-memory file."""
+    """One item's tensors. Their bytes are in `data`, or in the item's shared-memory file if that is None."""
 
     layout: list[TensorLayout]
     data: bytes | None
