@@ -1,4 +1,4 @@
-"""A gateway's, a publisher's and any number of stages' clients, on one real Redis."""
+"""Helpers that drive the broker's clients against one real Redis."""
 
 import secrets
 
@@ -14,28 +14,37 @@ PAYLOAD = Payload(b"{}", b"1")
 
 
 class Broker:
-    def __init__(self, url, run):
-        self.url, self.run, self.intake, self.control = url, run, GatewayClient(url, None), ControlClient(url)
-        self.control.publish([])
-        self.version = run(self.intake.read_registry()).version
+    """A gateway's client and a control client, and a factory of stage clients, for one pool."""
 
-    def submit(self, count=1, seconds=60, priority=Priority.NORMAL, **terms):
-        items = {self.intake.new_item_id(): PAYLOAD for _ in range(count)}
-        submission = Submission(self.version, "pool", QUEUE, seconds, items, priority, **terms)
-        assert self.run(self.intake.submit([submission])) == [SubmitResult.ADMITTED]
+    def __init__(self, url, run):
+        self.url, self.run, self.gateway, self.control = (
+            url,
+            run,
+            GatewayClient(url, None),
+            ControlClient(url),
+        )
+        self.control.publish([])
+        self.version = run(self.gateway.read_registry()).version
+
+    def submit(self, count=1, seconds=60, priority=Priority.NORMAL, **options):
+        """Submit one request of `count` items, and return their ids."""
+        items = {self.gateway.new_item_id(): PAYLOAD for _ in range(count)}
+        submission = Submission(self.version, "pool", QUEUE, seconds, items, priority, **options)
+        assert self.run(self.gateway.submit([submission])) == [SubmitResult.ADMITTED]
         return list(items)
 
-    def work(self, stage=Stage.PREPROCESS, place="here"):
-        return StageClient(self.url, None, "pool", stage, place, secrets.token_hex(6))
+    def stage_client(self, stage=Stage.PREPROCESS, shm_domain="here"):
+        return StageClient(self.url, None, "pool", stage, shm_domain, secrets.token_hex(6))
 
     def counts(self, stage=Stage.PREPROCESS):
         return self.control.pool_snapshot("pool").counts[stage]
 
 
-def claim_front(work, depth=100, claim=None):
-    queues, claim = work.snapshot().queues, claim or work.open_claim()
-    return [item for each in queues for item, *_ in work.claim(claim, each.queue, work.peek(each, depth))]
+def claim_front(worker, depth=100, claim=None):
+    """Claim up to `depth` items from each queue that the worker can read, and return their ids."""
+    queues, claim = worker.snapshot().queues, claim or worker.open_claim()
+    return [item for each in queues for item, *_ in worker.claim(claim, each.queue, worker.peek(each, depth))]
 
 
-def is_rung(broker, work):
-    return bool(redis.Redis.from_url(broker.url).exists(work.wakeup_queue))
+def is_notified(broker, worker):
+    return bool(redis.Redis.from_url(broker.url).exists(worker.wakeup_queue))

@@ -7,6 +7,7 @@ from tests.broker.clients import Broker
 
 @pytest.fixture
 def run():
+    """Run coroutines from a synchronous test, all on one event loop."""
     with asyncio.Runner() as runner:
         yield runner.run
 
@@ -15,4 +16,4 @@ def run():
 def broker(redis_url, run):
     broker = Broker(redis_url, run)
     yield broker
-    run(broker.intake.close())
+    run(broker.gateway.close())

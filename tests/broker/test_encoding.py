@@ -5,10 +5,12 @@ hexadecimal. Never regenerate it. The samples use positional arguments, which al
 """
 
 import json
+import re
 from pathlib import Path
 
 import msgspec
 import pytest
+import redis
 
 from batchyard import messages
 from batchyard.messages import (
@@ -35,6 +37,7 @@ from batchyard.messages import (
     WireTensor,
 )
 from batchyard.policy.watchdog import CallPace, LoadCrashes, ModelCall, ProcessActivity
+from tests.broker.clients import claim_front
 
 RELEASED = json.loads(Path(__file__).with_name("released_messages.json").read_text())
 
@@ -115,3 +118,19 @@ def test_the_values_inside_queue_names_and_item_ids_are_the_released_ones():
     assert {each.name: each.value for each in messages.Priority} == {"HIGH": 0, "NORMAL": 1, "LOW": 2}
     assert (messages.TOKENS, messages.TRUNCATED) == ("batchyard.tokens", "batchyard.truncated")
     assert messages.chunk_id("gateway-1", 26) == "gateway-1_0000001a"
+
+
+def test_redis_holds_the_released_keys_and_fields(broker):
+    """The names were read from a Redis after the release's clients had taken the same steps."""
+    (streaming, answered, _), worker = broker.submit(3), broker.stage_client()
+    worker.heartbeat(ProcessReport(Stage.PREPROCESS, "", {}))
+    claim_front(worker, 2)
+    worker.emit_chunks(worker.open_claim(), [streaming], [])
+    worker.commit([Reply(answered)])
+    worker.snapshot()
+    broker.run(broker.gateway.send_command("pool", LoadCommand("id", True)))
+    broker.run(broker.gateway.add_stats({}))
+    with redis.Redis.from_url(broker.url, decode_responses=True) as client:
+        keys = {re.sub(r"[0-9a-f]{12}(-\w+)?$", "ID", key): client.type(key) for key in client.scan_iter()}
+        fields = sorted(client.hkeys(f"batchyard:item:{streaming}"))
+    assert (keys, fields) == (RELEASED["keys"], RELEASED["item fields"])

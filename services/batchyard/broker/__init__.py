@@ -1,1 +1,16 @@
-"""All talk with Redis. Python decides, and one Lua script commits each change of state."""
+"""All of Batchyard's communication with Redis.
+
+Each kind of program has its own client: `GatewayClient`, `StageClient`, `SupervisorClient`, and
+`ControlClient` for the operator and `batchyard serve`. Python makes the decisions, and one Lua script in
+`scripts/` commits each change of state atomically. `scripts/prelude.lua` describes every key.
+
+An item's life in Redis has four steps:
+
+1. A gateway *submits* the item to a queue of the preprocess stage.
+2. A stage process takes a *snapshot* of its queues, chooses one, and *claims* items from it.
+3. The process keeps its claimed items for as long as its heartbeat renews its *lease*. If the lease expires,
+   the items are reported lost, and their gateway submits them again.
+4. The process *commits* each item, either to a queue of the next stage or as a reply to its gateway.
+
+An idle process blocks on its own *wakeup queue*, and a script that adds work *notifies* it there.
+"""

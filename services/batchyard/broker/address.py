@@ -1,4 +1,7 @@
-"""Where Redis is. redis-py and Celery read URLs differently, so ours is parsed once and spelt for each."""
+"""The address of Redis.
+
+redis-py and Celery read URLs differently, so the user's URL is parsed once and then written out for Celery.
+"""
 
 import ssl
 from dataclasses import dataclass, field
@@ -18,7 +21,7 @@ class RedisAddress:
     host: str = "localhost"
     port: int = 6379
     path: str | None = None
-    """A Unix socket, in place of the host and port."""
+    """The path of a Unix socket, which replaces the host and the port."""
     db: int = 0
     username: str | None = None
     password: str | None = field(default=None, repr=False)
@@ -27,13 +30,13 @@ class RedisAddress:
 
     @classmethod
     def parse(cls, url: str, password: str | None) -> Self:
-        """A password in the URL goes over `password`."""
+        """Parse a URL, or raise `SetupError`. A password in the URL takes precedence over `password`."""
         try:
             if (scheme := urlsplit(url).scheme) not in ("redis", "rediss", "unix"):
                 raise ValueError("it must start with redis://, rediss:// or unix://")
             parts = {"password": password, **parse_url(url)}
             parts.pop("connection_class", None)
-            tls = _take_tls(parts) if scheme == "rediss" else None
+            tls = _pop_tls_options(parts) if scheme == "rediss" else None
             if unknown := parts.keys() - (cls.__dataclass_fields__.keys() - {"tls"}):
                 raise ValueError(f"the option {min(unknown)!r} is not supported")
         except ValueError as error:
@@ -42,7 +45,7 @@ class RedisAddress:
 
     @property
     def celery_url(self) -> str:
-        """Celery takes `tls` as a setting of its own."""
+        """The URL in Celery's form. It omits `tls`, which Celery takes as a separate setting."""
         user = (
             f"{quote(self.username or '', safe='')}:{quote(self.password, safe='')}@" if self.password else ""
         )
@@ -51,8 +54,8 @@ class RedisAddress:
         return f"redis://{user}{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}/{self.db}"
 
 
-def _take_tls(parts: dict[str, Any]) -> dict[str, Any]:
-    """The server's certificate and name are always checked."""
+def _pop_tls_options(parts: dict[str, Any]) -> dict[str, Any]:
+    """Remove and return a parsed URL's TLS options. The server's certificate and name are always checked."""
     files = {option: parts.pop(option) for option in _TLS_FILES if option in parts}
     for option, path in files.items():
         if not Path(path).is_file():

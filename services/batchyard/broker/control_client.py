@@ -1,4 +1,4 @@
-"""What the operator and the supervisor ask of Redis."""
+"""The Redis client of the operator and of `batchyard serve`."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -6,35 +6,39 @@ from collections.abc import Mapping, Sequence
 import msgspec
 import redis
 
-from batchyard.broker import connection
+from batchyard.broker import connection, encoding
+from batchyard.broker.connection import script_source, translate_errors
 from batchyard.messages import PoolSnapshot, ServedModel, Stage
 
-Files = Mapping[str, bytes]
+ConfigMapFiles = Mapping[str, bytes]
 
 
 class ControlClient:
-    """Every method raises BrokerUnavailable when Redis cannot be reached."""
+    """Publishes the registry, and reads the state of pools.
+
+    Only one thread may call `publish`, which caches what it has encoded. Every method raises
+    `BrokerUnavailable` when Redis cannot be reached.
+    """
 
     def __init__(self, url: str, password: str | None = None) -> None:
         self._redis = connection.connect(redis.Redis, url, password)
-        self._publish = self._redis.register_script(connection.script("publish"))
-        self._survey = self._redis.register_script(connection.script("pool_snapshot"))
+        self._publish = self._redis.register_script(script_source("publish"))
+        self._pool_snapshot = self._redis.register_script(script_source("pool_snapshot"))
         self._models: list[ServedModel] | None = None
-        self._files: dict[str, Files] = {}
+        self._body = self._version = b""
+        self._files: dict[str, ConfigMapFiles] = {}
 
-    @connection.reaching_redis()
-    def publish(self, models: Sequence[ServedModel], files: Mapping[str, Files] | None = None) -> None:
-        """Replaces the whole registry. Writes nothing when Redis holds the same one.
+    @translate_errors()
+    def publish(
+        self, models: Sequence[ServedModel], files: Mapping[str, ConfigMapFiles] | None = None
+    ) -> None:
+        """Replace the whole registry. Nothing is written if Redis already has the same one.
 
-        `files` has those of ConfigMaps, by pinned source. They are remembered while any entry names them.
+        `files` holds the files of ConfigMaps, by resolved source. The client remembers them for as long as a
+        revision names their source, so that it can write them again after Redis has restarted.
         """
         self._files |= files or {}
-        if self._models is None or list(map(id, self._models)) != list(map(id, models)):
-            self._models = list(models)
-            self._body = msgspec.json.encode(
-                sorted(models, key=lambda each: each.name), order="deterministic"
-            )
-            self._version = hashlib.sha256(self._body).hexdigest()[:16].encode()
+        self._encode_if_changed(models)
         if self._redis.hget(connection.REGISTRY, "version") == self._version:
             return
         revisions = [revision for model in models for revision in model.revisions]
@@ -43,15 +47,20 @@ class ControlClient:
         values = {connection.REVISION.format(id=each.id): msgspec.json.encode(each) for each in revisions}
         for source in sources:
             values[connection.FILES.format(source=source)] = (
-                connection.encode(dict(self._files[source])) if source in self._files else b""
+                encoding.encode(dict(self._files[source])) if source in self._files else b""
             )
         pools = " ".join({each.pool for each in revisions})
-        self._publish(
-            args=connection.StoredRegistry(self._version, self._body, pools, values).arguments(
-                restoring=False
-            )
-        )
+        registry = encoding.StoredRegistry(self._version, self._body, pools, values)
+        self._publish(args=registry.script_arguments(only_if_missing=False))
 
-    @connection.reaching_redis()
+    @translate_errors()
     def pool_snapshot(self, pool: str) -> PoolSnapshot:
-        return connection.read_survey(self._survey(args=[pool, *Stage]))
+        return encoding.decode_pool_snapshot(self._pool_snapshot(args=[pool, *Stage]))
+
+    def _encode_if_changed(self, models: Sequence[ServedModel]) -> None:
+        """Encode the models, unless they are the very objects of the last call. Entries are immutable."""
+        if self._models is None or list(map(id, self._models)) != list(map(id, models)):
+            self._models = list(models)
+            by_name = sorted(models, key=lambda each: each.name)
+            self._body = msgspec.json.encode(by_name, order="deterministic")
+            self._version = hashlib.sha256(self._body).hexdigest()[:16].encode()

@@ -1,19 +1,21 @@
-"""What a gateway asks of Redis."""
+"""The Redis client of a gateway."""
 
 import asyncio
 import itertools
 import math
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import msgspec
 import redis.asyncio
 
-from batchyard.broker import connection
-from batchyard.broker.links import AsyncLink
+from batchyard.broker import connection, encoding
+from batchyard.broker.connection import translate_errors
+from batchyard.broker.encoding import PublishedRegistry, StoredRegistry
+from batchyard.broker.raw_connections import AsyncRawConnections
 from batchyard.errors import BrokerUnavailable
 from batchyard.messages import (
     GatewayStats,
@@ -29,32 +31,40 @@ from batchyard.messages import (
 from batchyard.telemetry.overview import WINDOW_SECONDS
 
 EXPIRY_GRACE_MS = 1000
-"""An item outlives its deadline by this much, so that its gateway can still ask where it was."""
+"""How long an item's key outlives its deadline, so that its gateway can still ask which stage it was in."""
 QUICK_READ_SECONDS = 3
-"""A Redis that takes longer over one small read is taken to be away."""
+"""The timeout of a small read. A Redis that takes longer counts as unavailable."""
+MAX_REPLIES_PER_READ = 1024
+MAX_CONCURRENT_QUERIES = 16
+"""The limit on the calls that any HTTP request can cause, since each call in flight takes a connection."""
 
-_replies = msgspec.msgpack.Decoder(Reply)
+_reply_decoder = msgspec.msgpack.Decoder(Reply)
 
 
 class Submission(NamedTuple):
-    """One request's items by id, and the version of the registry that they were addressed from."""
+    """The items of one request, which Redis admits all together or not at all."""
 
     registry_version: str
+    """The version of the registry in which the gateway looked up the pool and the revision."""
     pool: str
     queue: Queue
     timeout: float
+    """The seconds that are left until the request's deadline."""
     items: dict[str, Payload]
+    """The payloads, by item id."""
     priority: Priority = Priority.NORMAL
     age: float = 0
-    """How many seconds ago the request came."""
+    """How many seconds ago the request arrived. It lets a replayed item keep its position in the queue."""
     max_queued: int | None = None
-    """Of the revision's items that may wait, these among them."""
+    """The most items of this revision that may be queued in all stages, including these."""
 
 
 class SubmitResult(IntEnum):
+    """What became of a submission. `submit.lua` returns these numbers."""
+
     ADMITTED = 0
     STALE_REGISTRY = 1
-    """The registry has changed since, or is gone."""
+    """The registry has changed since the gateway read it, or Redis has lost it."""
     QUEUE_FULL = 2
 
 
@@ -65,135 +75,145 @@ class ItemLocation(NamedTuple):
 
 class RunningItems(NamedTuple):
     items: dict[Stage, Counter[str]]
-    """Those that each stage's processes hold, by revision."""
+    """The number of items that each stage's processes have claimed, by revision id."""
     stalled: set[str]
-    """The revisions with an item that has long been in one stage, held or queued."""
+    """The revisions with an item that has been in one stage for long, whether claimed or queued."""
 
 
 class GatewayClient:
-    """Every method raises BrokerUnavailable when Redis cannot be reached."""
+    """Submits items and receives their replies. It also reads the registry and the state of pools.
+
+    Any number of coroutines on one event loop may share it. The client has a random id, which begins the id
+    of each of its items and names the list on which their replies arrive. No command is ever retried, and
+    every method raises `BrokerUnavailable` when Redis cannot be reached.
+    """
 
     def __init__(self, url: str, password: str | None) -> None:
         self._redis = connection.connect(redis.asyncio.Redis, url, password)
-        self._link = AsyncLink(self._redis)
+        self._raw = AsyncRawConnections(self._redis)
         self._id = secrets.token_hex(6)
-        self._numbers = itertools.count()
-        self._few = asyncio.Semaphore(16)
-        """Around the calls that any request may make: each in flight takes a connection."""
-        self._edition: connection.StoredRegistry | None = None
+        self._item_numbers = itertools.count()
+        self._query_limit = asyncio.Semaphore(MAX_CONCURRENT_QUERIES)
+        self._last_registry: StoredRegistry | None = None
 
     def new_item_id(self) -> str:
-        """An id that names this gateway, and sorts after its earlier ones within a millisecond."""
-        return f"{self._id}-{next(self._numbers):010x}"
+        """Return an id that names this gateway.
+
+        Later ids sort after earlier ones, which keeps the order of items that are queued in one millisecond.
+        """
+        return f"{self._id}-{next(self._item_numbers):010x}"
 
     async def submit(self, submissions: Sequence[Submission]) -> list[SubmitResult]:
-        """If it raises BrokerFull, none was admitted. After any other error, that is not known."""
-        fields: list[object] = [EXPIRY_GRACE_MS]
-        for version, pool, queue, seconds, items, priority, age, most in submissions:
-            times = math.ceil(seconds * 1000), int(age * 1000)
-            fields += [
-                version,
-                pool,
-                connection.queue_name(queue),
-                int(priority),
-                *times,
-                most or 0,
-                len(items),
-            ]
+        """Queue the requests for preprocess, and return a result for each.
+
+        After `BrokerFull`, none was admitted. After any other error, the caller cannot know which were.
+        """
+        arguments: list[object] = [EXPIRY_GRACE_MS]
+        for version, pool, queue, timeout, items, priority, age, max_queued in submissions:
+            arguments += [version, pool, encoding.encode_queue(queue), int(priority)]
+            arguments += [math.ceil(timeout * 1000), int(age * 1000), max_queued or 0, len(items)]
             for item, payload in items.items():
-                body = connection.encode(payload)
-                fields += [item, len(body), body]
-        return list(map(SubmitResult, await self._run("submit", *fields)))
+                body = encoding.encode(payload)
+                arguments += [item, len(body), body]
+        return list(map(SubmitResult, await self._run("submit", *arguments)))
 
     async def pop_replies(self) -> list[Reply]:
-        """Those that have gathered. Waits a while for the first."""
+        """Take the replies that have arrived. If there are none, wait up to `BLOCK_SECONDS` for the first."""
         key = connection.REPLIES.format(gateway=self._id)
-        with connection.reaching_redis():
-            popped = await self._link.call("BLMPOP", connection.BLOCK_SECONDS, 1, key, "LEFT", "COUNT", 1024)
-        return [_replies.decode(body) for body in popped[1]] if popped else []
+        with translate_errors():
+            popped: Any = await self._raw.execute(
+                "BLMPOP", connection.BLOCK_SECONDS, 1, key, "LEFT", "COUNT", MAX_REPLIES_PER_READ
+            )
+        return [_reply_decoder.decode(body) for body in popped[1]] if popped else []
 
     async def cancel(self, items: Sequence[str]) -> None:
+        """Remove the items from Redis, whether they are queued or claimed."""
         await self._run("cancel", *items)
 
     async def audit(self, items: Sequence[str]) -> None:
-        """Each that Redis no longer has gets the reply `item_lost`, behind any other that it has had."""
+        """Have the reply `item_lost` sent for each of the items that Redis no longer has.
+
+        That reply arrives after any real reply to the same item.
+        """
         await self._run("audit", *items)
 
     async def locate(self, item: str) -> ItemLocation | None:
-        async with self._few:
-            stage, holder = await self._glance("HMGET", connection.ITEM.format(id=item), "stage", "holder")
+        """Return where an item is, or None if Redis does not have it."""
+        key = connection.ITEM.format(id=item)
+        async with self._query_limit:
+            stage, holder = await _quick_read(self._redis.hmget(key, ["stage", "holder"]))
         return ItemLocation(Stage(stage.decode()), bool(holder)) if stage else None
 
     async def pool_snapshot(self, pool: str) -> PoolSnapshot:
-        async with self._few:
-            return connection.read_survey(await self._run("pool_snapshot", pool, *Stage))
+        async with self._query_limit:
+            return encoding.decode_pool_snapshot(await self._run("pool_snapshot", pool, *Stage))
 
-    async def running_items(self, pool: str, lingering_seconds: int) -> RunningItems:
-        async with self._few:
-            held, lingering = await self._run("running_items", pool, lingering_seconds * 1000, *Stage)
-        items = {stage: Counter(map(bytes.decode, each)) for stage, each in zip(Stage, held, strict=True)}
-        return RunningItems(items, set(map(bytes.decode, lingering)))
+    async def running_items(self, pool: str, stalled_seconds: int) -> RunningItems:
+        """Count a pool's claimed items, and find those that have been in one stage for `stalled_seconds`."""
+        async with self._query_limit:
+            claimed, stalled = await self._run("running_items", pool, stalled_seconds * 1000, *Stage)
+        items = {stage: Counter(map(bytes.decode, each)) for stage, each in zip(Stage, claimed, strict=True)}
+        return RunningItems(items, set(map(bytes.decode, stalled)))
 
-    async def send_command(self, pool: str, order: LoadCommand) -> None:
-        """Tells the processes that are alive now."""
-        async with self._few:
-            await self._run("send_command", pool, connection.encode(order), int(order.load))
+    async def send_command(self, pool: str, command: LoadCommand) -> None:
+        """Send a command to each of the pool's processes that is alive now."""
+        async with self._query_limit:
+            await self._run("send_command", pool, encoding.encode(command), int(command.load))
 
     async def add_stats(self, by_model: dict[str, RequestStats]) -> None:
-        await self._run(
-            "request_stats",
-            WINDOW_SECONDS * 1000,
-            connection.encode(GatewayStats(self.new_item_id(), by_model)),
-        )
+        """Share this gateway's statistics of the last second with the other gateways."""
+        body = encoding.encode(GatewayStats(self.new_item_id(), by_model))
+        await self._run("request_stats", WINDOW_SECONDS * 1000, body)
 
     async def recent_stats(self) -> list[tuple[float, dict[str, RequestStats]]]:
-        """Those that all gateways have added within the window, each with its age in seconds."""
-        async with self._few:
+        """Return the statistics that all gateways added in the last `WINDOW_SECONDS`, with their ages."""
+        async with self._query_limit:
             found = await self._run("request_stats", WINDOW_SECONDS * 1000)
-        return [(age / 1000, msgspec.msgpack.decode(body, type=GatewayStats).by_model) for age, body in found]
+        return [(ms / 1000, msgspec.msgpack.decode(body, type=GatewayStats).by_model) for ms, body in found]
 
     async def registry_version(self) -> str | None:
-        """The registry's, which is much cheaper to read than the registry."""
-        version = await self._glance("HGET", connection.REGISTRY, "version")
+        """Return the registry's version, which is much cheaper to read than the registry itself."""
+        version = await _quick_read(self._redis.hget(connection.REGISTRY, "version"))
         return version.decode() if version else None
 
-    async def read_registry(self) -> connection.PublishedRegistry | None:
-        """Reads it, and keeps all that `restore` needs."""
-        with connection.reaching_redis():
+    async def read_registry(self) -> PublishedRegistry | None:
+        """Return the registry, or None if Redis has none. The client keeps a copy for `restore_registry`."""
+        with translate_errors():
             fields: Any = await self._redis.hmget(connection.REGISTRY, ["version", "models", "keys"])
             version, body, keys = fields
-            if (registry := connection.read_registry([version, body])) is None:
+            if (registry := encoding.decode_registry([version, body])) is None:
                 return None
-            held = self._edition.values if self._edition else {}
-            values = {key: held.get(key, b"") for key in keys.decode().split()}  # none ever changes
-            lacking = [key for key, value in values.items() if not value]
-            if lacking:
+            # The value of a revision's or a ConfigMap's key never changes, so only new keys are read.
+            known = self._last_registry.values if self._last_registry else {}
+            values = {key: known.get(key, b"") for key in keys.decode().split()}
+            if missing := [key for key, value in values.items() if not value]:
                 async with self._redis.pipeline(transaction=False) as pipeline:
                     pipeline.exists(connection.REGISTRY)
-                    pipeline.mget(lacking)
-                    is_there, found = await pipeline.execute()
-                if not is_there:
+                    pipeline.mget(missing)
+                    has_registry, found = await pipeline.execute()
+                if not has_registry:
                     return None
-                values |= {key: value for key, value in zip(lacking, found, strict=True) if value}
-        self._edition = connection.StoredRegistry(version, body, "", values)
+                values |= {key: value for key, value in zip(missing, found, strict=True) if value}
+        self._last_registry = StoredRegistry(version, body, "", values)
         return registry
 
     async def restore_registry(self) -> None:
-        """Puts back the registry that was last read, unless Redis has one."""
-        if self._edition:
-            await self._run("publish", *self._edition.arguments(restoring=True))
+        """Write back the registry that was last read, unless Redis has one."""
+        if self._last_registry:
+            await self._run("publish", *self._last_registry.script_arguments(only_if_missing=True))
 
     async def close(self) -> None:
         await self._redis.aclose()
 
-    async def _glance(self, *command: str) -> Any:
-        with connection.reaching_redis():
-            try:
-                async with asyncio.timeout(QUICK_READ_SECONDS):
-                    return await self._redis.execute_command(*command)
-            except TimeoutError:
-                raise BrokerUnavailable("Redis does not answer") from None
-
     async def _run(self, script: str, *arguments: Any) -> Any:
-        with connection.reaching_redis():
-            return await self._link.run(script, *arguments)
+        with translate_errors():
+            return await self._raw.run_script(script, *arguments)
+
+
+async def _quick_read(command: Awaitable[Any]) -> Any:
+    with translate_errors():
+        try:
+            async with asyncio.timeout(QUICK_READ_SECONDS):
+                return await command
+        except TimeoutError:
+            raise BrokerUnavailable("Redis does not answer") from None

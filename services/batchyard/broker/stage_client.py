@@ -1,4 +1,4 @@
-"""What a stage process asks of Redis."""
+"""The Redis client of a preprocess, infer or postprocess process."""
 
 import itertools
 import threading
@@ -9,8 +9,16 @@ from typing import Any, NamedTuple
 import msgspec
 import redis
 
-from batchyard.broker import connection
-from batchyard.broker.links import Link
+from batchyard.broker import connection, encoding
+from batchyard.broker.connection import translate_errors
+from batchyard.broker.encoding import (
+    PublishedRegistry,
+    decode_entry,
+    decode_queue,
+    encode_entry,
+    encode_queue,
+)
+from batchyard.broker.raw_connections import RawConnections
 from batchyard.errors import BrokerUnavailable, LoadError
 from batchyard.messages import (
     Blame,
@@ -27,24 +35,29 @@ from batchyard.messages import (
 )
 
 REPORT_TTL_MS = 10_000
-"""How long a process's last report stands."""
-SCRIPT_BYTES = 64 * 2**20
-"""Results go in parts, since Redis drops a client whose one command passes 1 GiB."""
+"""How long Redis keeps a process's latest report."""
+MAX_SCRIPT_BYTES = 64 * 2**20
+"""Results are sent in parts of about this size, because Redis drops a client whose command exceeds 1 GiB."""
 
-_payloads = msgspec.msgpack.Decoder(Payload)
+_payload_decoder = msgspec.msgpack.Decoder(Payload)
 
 
 class QueueSnapshot(NamedTuple):
+    """What a process needs to know to choose its next batch."""
+
     now: float
-    """On our monotonic clock, as the times of `queues` are."""
+    """When the snapshot was taken, on this process's monotonic clock. The times in `queues` use it too."""
     queues: list[QueueHead]
+    """The non-empty queues that this process can read."""
     downstream_bytes: dict[Queue, int]
-    """The bytes of tensors in each queue of the following stage that our place feeds."""
+    """The bytes of tensors in each of the next stage's queues that this process can add to."""
     downstream_lengths: dict[Queue, int]
+    """The number of items in each of those queues."""
     local_consumers: int
-    """The processes of the following stage that share our shared-memory folder, and want tensors."""
+    """How many processes of the next stage are in this process's shm domain and accept tensors."""
     registry_version: str | None
     has_commands: bool
+    """Whether load commands are waiting for the next heartbeat to fetch them."""
 
 
 class ClaimedItem(NamedTuple):
@@ -52,28 +65,31 @@ class ClaimedItem(NamedTuple):
     payload: Payload
     waited_ms: int
     local_consumers: int
-    """As in a snapshot, but at the moment of the claim."""
+    """The same count as in a `QueueSnapshot`, but at the moment of the claim."""
 
 
 class HeartbeatReply(NamedTuple):
     registry_version: str | None
-    """The registry's."""
     commands: list[LoadCommand]
     has_work: bool
-    """Items wait for this process, or it holds some."""
+    """Whether items are queued for this process, or it has an open claim."""
     other_domains: OtherDomains
 
 
 class DrainStatus(NamedTuple):
-    """The items that only a process which is stopping can read."""
+    """The work that a stopping process must still do, because no other process can reach its tensors."""
 
     has_queued: bool
+    """Whether such items are queued now."""
     incoming: set[str]
-    """Those that the preceding stage holds at this place."""
+    """The items that the previous stage is working on in this shm domain, and so may still send here."""
 
 
 class ForwardedItem(NamedTuple):
-    """An item on its way to a queue of the following stage. It keeps its priority and its deadline."""
+    """An item on its way to a queue of the next stage.
+
+    The item keeps the priority and the deadline that it was submitted with, whatever `entry` says.
+    """
 
     entry: QueueEntry
     queue: Queue
@@ -81,186 +97,198 @@ class ForwardedItem(NamedTuple):
 
 
 class StageClient:
-    """One process's access to one stage of one pool. Threads may share it."""
+    """One process's access to the queues of one stage of one pool.
+
+    A batch goes through `snapshot`, `peek`, `open_claim`, `claim`, `commit` and `close_claim`, in that order,
+    while another thread calls `heartbeat` to renew the process's lease. Any thread may call any method.
+
+    Of the processes that claim an item, exactly one gets it. Only that process can commit it, and only once.
+    No command is ever retried, and a method raises `BrokerUnavailable` when Redis cannot be reached.
+    """
 
     def __init__(
-        self, url: str, password: str | None, pool: str, stage: Stage, place: str, process: str
+        self, url: str, password: str | None, pool: str, stage: Stage, shm_domain: str, process: str
     ) -> None:
         self._redis = connection.connect(redis.Redis, url, password)
-        self._link = Link(self._redis)
-        self.pool, self.stage, self.shm_domain, self.process = pool, stage, place, process
-        self._following = stage.next_stage or ""
-        self._preceding = next((each for each in Stage if each.next_stage is stage), "")
-        self._numbers, self._open, self._lock = itertools.count(1), set[int](), threading.Lock()
-        self.wakeup_queue = connection.BELL.format(process=self.process)
-        """The list on which a call arrives when there is news. To a Celery worker, it is its queue."""
+        self._raw = RawConnections(self._redis)
+        self.pool, self.stage, self.shm_domain, self.process = pool, stage, shm_domain, process
+        self.wakeup_queue = connection.WAKEUP_QUEUE.format(process=process)
+        """The list on which this process is notified of new work. A Celery worker uses it as its queue."""
+        self._next_stage = stage.next_stage or ""
+        self._previous_stage = next((each for each in Stage if each.next_stage is stage), "")
+        self._claim_numbers = itertools.count(1)
+        self._open_claims: set[int] = set()
+        self._claims_lock = threading.Lock()
 
     def snapshot(self) -> QueueSnapshot:
-        """The queues that this process can read. Until it claims, more work rings its bell."""
-        then, version, orders, neighbours, queues, ahead = self._run("queue_snapshot", self._following)
+        """Read the heads of this process's queues. It is then notified of new work until its next claim."""
+        redis_now, version, has_commands, local_consumers, queues, downstream = self._run(
+            "queue_snapshot", self._next_stage
+        )
         now = time.monotonic()
 
-        def read(name: bytes, length: int, ticket: bytes, since: bytes) -> QueueHead:
-            front = _read_ticket(ticket)
-            times = (now + (each - then) / 1000 for each in (int(since), front.deadline))
-            return QueueHead(_read_queue(name), length, front, *times)
+        def decode_head(name: bytes, length: int, entry: bytes, since: bytes) -> QueueHead:
+            front = decode_entry(entry)
+            local_times = (now + (ms - redis_now) / 1000 for ms in (int(since), front.deadline))
+            return QueueHead(decode_queue(name), length, front, *local_times)
 
         return QueueSnapshot(
             now,
-            [read(*each) for each in queues],
-            {_read_queue(name): int(nbytes) for name, nbytes, _ in ahead},
-            {_read_queue(name): length for name, _, length in ahead},
-            neighbours,
+            [decode_head(*each) for each in queues],
+            {decode_queue(name): int(nbytes) for name, nbytes, _ in downstream},
+            {decode_queue(name): length for name, _, length in downstream},
+            local_consumers,
             version.decode() if version else None,
-            bool(orders),
+            bool(has_commands),
         )
 
-    @connection.reaching_redis()
-    def peek(self, waiting: QueueHead, depth: int) -> list[QueueEntry]:
-        """Those at the front of a queue, in their order of service. Never none, though they may be taken."""
-        if min(depth, waiting.length) == 1:
-            return [waiting.front]
-        key = connection.QUEUE.format(
-            pool=self.pool, stage=self.stage, name=connection.queue_name(waiting.queue)
-        )
-        tickets = self._link.call("ZRANGE", key, 0, depth - 1)
-        return [_read_ticket(ticket) for ticket in tickets] or [waiting.front]
+    @translate_errors()
+    def peek(self, head: QueueHead, depth: int) -> list[QueueEntry]:
+        """Return up to `depth` entries from the front of a queue, in order, without claiming them.
+
+        The list is never empty, although another process may have claimed its entries already.
+        """
+        if min(depth, head.length) == 1:
+            return [head.front]
+        key = connection.QUEUE.format(pool=self.pool, stage=self.stage, name=encode_queue(head.queue))
+        entries: Any = self._raw.execute("ZRANGE", key, 0, depth - 1)
+        return [decode_entry(entry) for entry in entries] or [head.front]
 
     def open_claim(self) -> int:
-        """A number to claim under. Whatever is held under it after `close_claim` counts as lost.
+        """Return a new number to claim items under. Call `close_claim` with it when the work is over.
 
-        So nothing is stranded by a claim whose answer never came, or by results that could not be sent.
+        Each heartbeat tells Redis the oldest open number, and items that are still claimed under an older one
+        are reported lost. So no item is stranded when the answer to `claim` never arrives, or `commit` fails.
         """
-        with self._lock:
-            self._open.add(number := next(self._numbers))
+        with self._claims_lock:
+            self._open_claims.add(number := next(self._claim_numbers))
         return number
 
     def close_claim(self, number: int) -> None:
-        with self._lock:
-            self._open.remove(number)
+        with self._claims_lock:
+            self._open_claims.remove(number)
 
-    def claim(self, number: int, queue: Queue, tickets: Sequence[QueueEntry]) -> list[ClaimedItem]:
-        """The items that this process won. Others may have been quicker."""
-        asked = (f"{t.item}:{t.size}:{t.nbytes}:{t.priority}:{t.deadline}" for t in tickets)
-        won = self._run(
-            "claim", self._preceding, self._following, number, connection.queue_name(queue), *asked
-        )
-        return [ClaimedItem(item.decode(), _payloads.decode(body), *rest) for item, body, *rest in won]
+    def claim(self, number: int, queue: Queue, entries: Sequence[QueueEntry]) -> list[ClaimedItem]:
+        """Take the entries from a queue, and return the items that no other process took first."""
+        stages = self._previous_stage, self._next_stage
+        claimed = self._run("claim", *stages, number, encode_queue(queue), *map(encode_entry, entries))
+        return [ClaimedItem(id.decode(), _payload_decoder.decode(body), *rest) for id, body, *rest in claimed]
 
     def commit(self, outcomes: Sequence[ForwardedItem | Reply]) -> list[str]:
-        """Lets go of claimed items, and returns those that no caller waits for any more."""
-        abandoned, fields, nbytes = [], list[object](), 0
+        """Pass claimed items on to the next stage, or finish them with a reply.
+
+        Return the ids of the items that Redis no longer has, such as those that were cancelled meanwhile.
+        """
+        abandoned, arguments, nbytes = [], list[object](), 0
         for number, outcome in enumerate(outcomes, 1):
             if isinstance(outcome, Reply):
-                fields += [outcome.item, "", 0, 0, body := connection.encode(outcome)]
+                arguments += [outcome.item, "", 0, 0, body := encoding.encode(outcome)]
             else:
-                ticket, queue, body = outcome.entry, outcome.queue, connection.encode(outcome.payload)
-                fields += [ticket.item, connection.queue_name(queue), ticket.size, ticket.nbytes, body]
+                entry, queue, body = outcome.entry, outcome.queue, encoding.encode(outcome.payload)
+                arguments += [entry.item, encode_queue(queue), entry.size, entry.nbytes, body]
             nbytes += len(body)
-            if nbytes >= SCRIPT_BYTES or number == len(outcomes):
-                abandoned += self._run("commit", self._following, *fields)
-                fields, nbytes = [], 0
+            if nbytes >= MAX_SCRIPT_BYTES or number == len(outcomes):
+                abandoned += self._run("commit", self._next_stage, *arguments)
+                arguments, nbytes = [], 0
         return [item.decode() for item in abandoned]
 
     def emit_chunks(self, claim: int, items: Sequence[str], chunks: Sequence[ForwardedItem]) -> set[str]:
-        """Sends on chunks of claimed items, and puts those under `claim`. Returns any no longer held."""
-        fields, nbytes = list[object](), 0
-        for each in chunks:
-            ticket, body = each.entry, connection.encode(each.payload)
-            fields += [ticket.item, connection.queue_name(each.queue), ticket.size, ticket.nbytes, body]
-            if (nbytes := nbytes + len(body)) >= SCRIPT_BYTES:
-                self._run("emit_chunks", self._following, claim, 0, *fields)
-                fields, nbytes = [], 0
-        gone = self._run("emit_chunks", self._following, claim, len(items), *items, *fields)
+        """Pass chunks of streams on to the next stage, and move the streams' `items` to the number `claim`.
+
+        Return those of the items that this process no longer has a claim on.
+        """
+        arguments, nbytes = list[object](), 0
+        for chunk in chunks:
+            entry, body = chunk.entry, encoding.encode(chunk.payload)
+            arguments += [entry.item, encode_queue(chunk.queue), entry.size, entry.nbytes, body]
+            if (nbytes := nbytes + len(body)) >= MAX_SCRIPT_BYTES:
+                self._run("emit_chunks", self._next_stage, claim, 0, *arguments)
+                arguments, nbytes = [], 0
+        gone = self._run("emit_chunks", self._next_stage, claim, len(items), *items, *arguments)
         return {item.decode() for item in gone}
 
     def requeue(self, items: Sequence[str]) -> None:
+        """Return claimed items, unprocessed, to their old positions in their queue."""
         self._run("requeue", *items)
 
     def heartbeat(self, report: ProcessReport) -> HeartbeatReply:
-        """Says that this process is alive, and looks for lost items. Each order comes once."""
-        with self._lock:
-            holds, oldest = bool(self._open), min(self._open, default=next(self._numbers))
-        version, orders, waits, *elsewhere = self._run(
-            "heartbeat",
-            connection.encode(report),
-            REPORT_TTL_MS,
-            oldest,
-            int(report.takes_more),
-            self._following,
+        """Renew this process's lease, store its report, and fetch its commands, each of which arrives once.
+
+        The script also looks for items that any process of this stage has lost.
+        """
+        with self._claims_lock:
+            has_claims = bool(self._open_claims)
+            oldest_claim = min(self._open_claims, default=next(self._claim_numbers))
+        body, accepts_work = encoding.encode(report), int(report.takes_more)
+        version, commands, has_queued, *other_domains = self._run(
+            "heartbeat", body, REPORT_TTL_MS, oldest_claim, accepts_work, self._next_stage
         )
         return HeartbeatReply(
             version.decode() if version else None,
-            [msgspec.msgpack.decode(order, type=LoadCommand) for order in orders],
-            holds or bool(waits),
-            OtherDomains(*elsewhere),
+            [msgspec.msgpack.decode(command, type=LoadCommand) for command in commands],
+            has_claims or bool(has_queued),
+            OtherDomains(*other_domains),
         )
 
-    @connection.reaching_redis()
+    @translate_errors()
     def peer_reports(self) -> list[ProcessReport]:
-        """The reports of this stage's live processes, this one among them."""
-        survey = connection.read_survey(self._link.run("pool_snapshot", self.pool, *Stage))
-        return [report for report in survey.reports if report.stage is self.stage]
+        """Return the reports of this stage's live processes, including this one."""
+        result = self._raw.run_script("pool_snapshot", self.pool, *Stage)
+        return [each for each in encoding.decode_pool_snapshot(result).reports if each.stage is self.stage]
 
     def drain(self) -> DrainStatus:
-        """From now on, the preceding stage sends nothing that only this process could read."""
-        waits, coming = self._run("drain", self._preceding)
-        return DrainStatus(bool(waits), {item.decode() for item in coming})
+        """Stop accepting tensors through shared memory, and return the work that this process must finish."""
+        has_queued, incoming = self._run("drain", self._previous_stage)
+        return DrainStatus(bool(has_queued), {item.decode() for item in incoming})
 
     def deregister(self) -> None:
+        """Remove this process from Redis. Items that it still has a claim on are reported lost."""
         self._run("deregister", f"the {self.stage} process was stopped", Blame.NONE, "", Blame.NONE)
 
     def notify(self) -> None:
+        """Wake the thread of this process that is waiting on `wakeup_queue`."""
         self._run("notify")
 
-    @connection.reaching_redis()
+    @translate_errors()
     def wait_for_wakeup(self, seconds: float = connection.BLOCK_SECONDS) -> bool:
-        """Blocks until the bell rings, or for so long. Says whether it rang."""
-        return self._link.call("BRPOP", self.wakeup_queue, seconds) is not None
+        """Block until this process is notified or the time is up, and return whether it was notified."""
+        return self._raw.execute("BRPOP", self.wakeup_queue, seconds) is not None
 
-    @connection.reaching_redis()
-    def read_registry(self) -> connection.PublishedRegistry | None:
-        return connection.read_registry(self._redis.hmget(connection.REGISTRY, ["version", "models"]))
+    @translate_errors()
+    def read_registry(self) -> PublishedRegistry | None:
+        return encoding.decode_registry(self._redis.hmget(connection.REGISTRY, ["version", "models"]))
 
     def read_revision(self, id: str) -> Revision:
-        return msgspec.json.decode(
-            self._get(connection.REVISION.format(id=id), f"revision {id}"), type=Revision
-        )
+        body = self._read_published(connection.REVISION.format(id=id), f"revision {id}")
+        return msgspec.json.decode(body, type=Revision)
 
     def read_files(self, source: str) -> dict[str, bytes]:
-        """Those of a pinned `configmap://` source."""
-        body = self._get(connection.FILES.format(source=source), source)
+        """Return the files of a resolved `configmap://` source, by name."""
+        body = self._read_published(connection.FILES.format(source=source), source)
         return msgspec.msgpack.decode(body, type=dict[str, bytes])
 
-    @connection.reaching_redis()
+    @translate_errors()
     def finished_items(self, items: list[str]) -> set[str]:
-        """Which of these items have been answered, cancelled or outlived by their deadline."""
+        """Return those of the items that Redis no longer has: they were answered, cancelled or expired."""
         with self._redis.pipeline(transaction=False) as pipeline:
             for item in items:
                 pipeline.exists(connection.ITEM.format(id=item))
             return {item for item, exists in zip(items, pipeline.execute(), strict=True) if not exists}
 
-    @connection.reaching_redis()
-    def _get(self, key: str, what: str) -> Any:
-        with self._redis.pipeline(transaction=False) as pipeline:  # a full Redis refuses transactions
+    @translate_errors()
+    def _read_published(self, key: str, description: str) -> Any:
+        """Read a key that is published with the registry. Its absence is final only if a registry exists."""
+        with self._redis.pipeline(transaction=False) as pipeline:  # A full Redis refuses transactions.
             pipeline.get(key)
             pipeline.exists(connection.REGISTRY)
-            body, is_published = pipeline.execute()
-        if body is None and not is_published:
+            body, has_registry = pipeline.execute()
+        if body is None and not has_registry:
             raise BrokerUnavailable("Redis has lost the registry, and it has not been put back yet")
         if body is None:
-            raise LoadError(f"{what} is no longer in the registry")
+            raise LoadError(f"{description} is no longer in the registry")
         return body
 
-    @connection.reaching_redis()
+    @translate_errors()
     def _run(self, script: str, *arguments: Any) -> Any:
-        return self._link.run(script, self.pool, self.stage, self.shm_domain, self.process, *arguments)
-
-
-def _read_queue(name: bytes) -> Queue:
-    return Queue(*name.decode().split("/", 2))
-
-
-def _read_ticket(text: bytes) -> QueueEntry:
-    item, size, nbytes, priority, deadline = text.split(b":")
-    return QueueEntry(item.decode(), int(size), int(nbytes), int(priority), int(deadline))
+        """Run a script whose first four arguments identify this process."""
+        return self._raw.run_script(script, self.pool, self.stage, self.shm_domain, self.process, *arguments)

@@ -1,36 +1,52 @@
-"""What a supervisor tells Redis about the process that it watches."""
+"""The Redis client of a stage process's supervisor."""
 
 import redis
 
 from batchyard.broker import connection
+from batchyard.broker.connection import script_source, translate_errors
 from batchyard.broker.stage_client import REPORT_TTL_MS
 from batchyard.messages import Blame, Stage
 
-PATIENCE_SECONDS = 1
-"""The supervisor has one thread, and its watch must go on while Redis is frozen."""
+TIMEOUT_SECONDS = 1
+"""The timeout of each command.
+
+It is short because the thread that sends the commands also watches for hangs, and must go on doing that while
+Redis is frozen.
+"""
 
 
 class SupervisorClient:
-    """Every method raises BrokerUnavailable when Redis cannot be reached."""
+    """Speaks for a stage process that cannot: it renews a busy process's lease, and reports a dead process.
+
+    The supervisor's main thread calls it. Every method raises `BrokerUnavailable` when Redis cannot be
+    reached.
+    """
 
     def __init__(self, url: str, password: str | None, pool: str, stage: Stage) -> None:
-        self._redis = connection.connect(redis.Redis, url, password, PATIENCE_SECONDS)
-        self._vouch = self._redis.register_script(connection.script("renew_lease"))
-        self._leave = self._redis.register_script(connection.script("deregister"))
+        self._redis = connection.connect(redis.Redis, url, password, TIMEOUT_SECONDS)
+        self._renew_lease = self._redis.register_script(script_source("renew_lease"))
+        self._deregister = self._redis.register_script(script_source("deregister"))
         self._pool, self._stage = pool, stage
 
-    @connection.reaching_redis()
+    @translate_errors()
     def ping(self) -> None:
         self._redis.ping()
 
-    @connection.reaching_redis()
-    def renew_lease(self, place: str, process: str) -> bool:
-        """Renews the process's lease. Says whether it keeps more than one item waiting."""
-        return bool(self._vouch(args=[self._pool, self._stage, place, process, REPORT_TTL_MS]))
+    @translate_errors()
+    def renew_lease(self, shm_domain: str, process: str) -> bool:
+        """Renew the process's lease, and return whether it keeps other items waiting.
 
-    @connection.reaching_redis()
+        That is so if it has claimed more than one item, or if any queue that it can read is not empty.
+        """
+        return bool(self._renew_lease(args=[self._pool, self._stage, shm_domain, process, REPORT_TTL_MS]))
+
+    @translate_errors()
     def report_death(
-        self, place: str, process: str, why: str, blame: Blame, culprit: tuple[str, Blame] | None
+        self, shm_domain: str, process: str, why: str, blame: Blame, culprit: tuple[str, Blame] | None
     ) -> None:
-        """Tells the gateways that what a dead process held is lost. One item may have a blame of its own."""
-        self._leave(args=[self._pool, self._stage, place, process, why, blame, *(culprit or ("", blame))])
+        """Remove a dead process from Redis, and tell the gateways that its claimed items are lost.
+
+        Each item is reported with `blame`, except the item that `culprit` names, which has its own.
+        """
+        culprit = culprit or ("", blame)
+        self._deregister(args=[self._pool, self._stage, shm_domain, process, why, blame, *culprit])

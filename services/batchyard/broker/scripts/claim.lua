@@ -1,26 +1,32 @@
--- Takes tickets from one queue. Of all who ask for a ticket, one gets its item.
--- ARGV: pool, stage, place, process, the preceding stage or '', the following one or '', the claim's number,
---   queue, tickets...
--- Returns {id, body, ms waited, neighbours} of each item won. Those whose deadline has passed are dropped.
--- A neighbour that retires is either no longer counted here, or finds these items held and waits for them.
+-- Claims entries of one queue for a process. Of all processes that ask for an entry, exactly one gets its
+-- item. An entry whose deadline has passed is dropped.
+-- The local consumers are counted in the same atomic step. So a consumer that starts to drain is either not
+-- counted here, or sees these items claimed and waits for them.
+--
+-- ARGV: pool, stage, shm domain, process, previous stage or '', next stage or '', claim number, queue,
+--   entries...
+-- Returns {id, body, milliseconds queued, local consumers} for each item that the process got.
 
-local keys, preceding = stage_keys(ARGV[1], ARGV[2]), stage_keys(ARGV[1], ARGV[5])
-local process, number, name, won, freed = ARGV[4], ARGV[7], ARGV[8], {}, 0
-local neighbours = count_live(stage_keys(ARGV[1], ARGV[6]).takers(ARGV[3]))
-stop_listening(keys, ARGV[3], process) -- it will take a snapshot when it is done
-redis.call('SET', lease_key(process), 0, 'PX', LEASE_MS, 'NX') -- until its next heartbeat
+local keys, upstream = stage_keys(ARGV[1], ARGV[2]), stage_keys(ARGV[1], ARGV[5])
+local process, number, name, claimed, removed_bytes = ARGV[4], ARGV[7], ARGV[8], {}, 0
+local local_consumers = count_live(stage_keys(ARGV[1], ARGV[6]).consumers(ARGV[3]))
+stop_listening(keys, ARGV[3], process) -- It will take a new snapshot when this work is done.
+-- A process that has no lease gets one, which lasts until its next heartbeat.
+redis.call('SET', lease_key(process), 0, 'PX', LEASE_MS, 'NX')
 for i = 9, #ARGV do
   local bytes, id = dequeue(keys, name, ARGV[i]), item_of(ARGV[i])
-  freed = freed + (bytes or 0)
-  local item = bytes and not is_overdue(ARGV[i]) and redis.call('HMGET', item_key(id), 'body', 'since')
+  removed_bytes = removed_bytes + (bytes or 0)
+  local item = bytes and not is_expired(ARGV[i]) and redis.call('HMGET', item_key(id), 'body', 'since')
   if item and item[1] then
     redis.call('HSET', item_key(id), 'holder', process, 'claim', number)
-    redis.call('ZADD', keys.held, string.format('%d', now + redis.call('PTTL', item_key(id))), id)
-    won[#won + 1] = {id, item[1], now - item[2], neighbours}
+    redis.call('ZADD', keys.claimed, string.format('%d', now + redis.call('PTTL', item_key(id))), id)
+    claimed[#claimed + 1] = {id, item[1], now - item[2], local_consumers}
   end
 end
-redis.call('PEXPIRE', keys.held, FORGET_MS)
-settle(keys, name, -freed)
--- A share has room again, or a stream may go on.
-if holds_chunks(name) or redis.call('EXISTS', preceding.backlog) == 1 then wake(preceding, ANYWHERE) end
-return won
+redis.call('PEXPIRE', keys.claimed, LONG_TTL_MS)
+update_backlog(keys, name, -removed_bytes)
+-- This queue is shorter now, which may relieve the backpressure on the previous stage's queues or streams.
+if holds_chunks(name) or redis.call('EXISTS', upstream.backlog) == 1 then
+  notify_listeners(upstream, ANY_DOMAIN)
+end
+return claimed

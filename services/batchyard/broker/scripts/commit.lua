@@ -1,11 +1,12 @@
--- Hands claimed items to the following stage, or ends them with a reply to their gateway.
--- Only an item's holder can, and only once.
--- ARGV: pool, stage, place, process, the following stage or ''; then id, queue ('' for a reply), size, bytes,
---   body of each item
--- Returns the ids of the items that no caller waits for any more.
+-- Moves claimed items to the next stage, or finishes them with a reply to their gateway. Only the process
+-- that claimed an item can commit it, and only once.
+--
+-- ARGV: pool, stage, shm domain, process, next stage or ''; then for each item: id, queue ('' for a reply),
+--   size, bytes, body
+-- Returns the ids of the items that Redis no longer has.
 
-local keys, following = stage_keys(ARGV[1], ARGV[2]), stage_keys(ARGV[1], ARGV[5])
-local abandoned, gained = {}, {}
+local keys, downstream = stage_keys(ARGV[1], ARGV[2]), stage_keys(ARGV[1], ARGV[5])
+local abandoned, added_bytes = {}, {}
 run_even_if_full()
 for i = 6, #ARGV, 5 do
   local id, name, size, bytes, body = unpack(ARGV, i, i + 4)
@@ -13,15 +14,15 @@ for i = 6, #ARGV, 5 do
   if not holder then
     abandoned[#abandoned + 1] = id
   elseif holder == ARGV[4] then
-    redis.call('ZREM', keys.held, id)
+    redis.call('ZREM', keys.claimed, id)
     if name == '' then
       redis.call('DEL', item_key(id))
-      reply(id, body)
+      send_reply(id, body)
     else
-      enqueue(following, ARGV[5], name, id, size, bytes, body, terms, score)
-      gained[name] = (gained[name] or 0) + bytes
+      enqueue(downstream, ARGV[5], name, id, size, bytes, body, terms, score)
+      added_bytes[name] = (added_bytes[name] or 0) + bytes
     end
   end
 end
-announce(following, gained)
+announce_entries(downstream, added_bytes)
 return abandoned

@@ -1,16 +1,18 @@
--- Sends chunks of claimed items to the following stage, each as an item of its own with its parent's deadline.
--- The parents stay held, under a new claim. Only their holder can do either.
--- ARGV: pool, stage, place, process, the following stage, the new claim's number, the number of parents, their
---   ids; then id, queue, size, bytes, body of each chunk
--- Returns the ids of the parents that this process holds no longer.
+-- Queues chunks of streams for the next stage. Each chunk becomes an item of its own, with the deadline of
+-- its parent item. The parents stay claimed, under a new claim number. Only the process that claimed a parent
+-- can do either.
+--
+-- ARGV: pool, stage, shm domain, process, next stage, new claim number, number of parents, parent ids...;
+--   then for each chunk: id, queue, size, bytes, body
+-- Returns the ids of the parents that this process no longer has a claim on.
 
 local pool, process, stage = ARGV[1], ARGV[4], ARGV[5]
-local following, first_chunk, gone, gained = stage_keys(pool, stage), 8 + ARGV[7], {}, {}
+local downstream, first_chunk, gone, added_bytes = stage_keys(pool, stage), 8 + ARGV[7], {}, {}
 run_even_if_full()
 for i = 8, first_chunk - 1 do
   if redis.call('HGET', item_key(ARGV[i]), 'holder') == process then
     redis.call('HSET', item_key(ARGV[i]), 'claim', ARGV[6])
-    redis.call('HSETNX', item_key(ARGV[i]), 'chunks', 0) -- which also marks it as taking steps
+    redis.call('HSETNX', item_key(ARGV[i]), 'chunks', 0) -- This field also marks the item as a stream.
   else
     gone[#gone + 1] = ARGV[i]
   end
@@ -20,13 +22,14 @@ for i = first_chunk, #ARGV, 5 do
   local parent = item_key(string.match(id, '^[^_]+'))
   local holder, terms = unpack(redis.call('HMGET', parent, 'holder', 'terms'))
   if holder == process then
-    local score = string.format('%d', string.match(terms, '^%d+') * 1e13 + now) -- so that an old stream does not go before a new one
+    -- A chunk is scored by its own time, so that an old stream does not always go before a new one.
+    local score = queue_score(string.match(terms, '^%d+'), now)
     redis.call('HSET', item_key(id), 'pool', pool, 'terms', terms, 'score', score)
     redis.call('PEXPIRE', item_key(id), math.max(redis.call('PTTL', parent), 1))
     redis.call('HINCRBY', parent, 'chunks', 1)
-    enqueue(following, stage, name, id, size, bytes, body, terms, score)
-    gained[name] = (gained[name] or 0) + bytes
+    enqueue(downstream, stage, name, id, size, bytes, body, terms, score)
+    added_bytes[name] = (added_bytes[name] or 0) + bytes
   end
 end
-announce(following, gained)
+announce_entries(downstream, added_bytes)
 return gone

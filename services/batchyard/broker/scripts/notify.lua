@@ -1,4 +1,5 @@
--- A process rings for itself: one of its threads has news for the one that takes work.
--- ARGV: pool, stage, place, process
+-- Notifies the calling process itself, which is how its other threads wake the thread that takes work.
+--
+-- ARGV: pool, stage, shm domain, process
 
-ring(ARGV[4])
+notify(ARGV[4])

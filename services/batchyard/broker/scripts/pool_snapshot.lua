@@ -1,21 +1,22 @@
--- How a pool stands.
+-- Reads the state of a pool, and forgets the processes whose reports have expired.
+--
 -- ARGV: pool, stages...
--- Returns {waiting, held} of each stage; {stage, revision, waiting} of each queue; each live process's report;
---   when the pool was last called, if that was just now; and the bytes that wait in shared memory.
+-- Returns {queued, claimed} for each stage; {stage, revision, length} for each queue; the report of each live
+--   process; the time of the pool's last activity, if that was recent; and the bytes queued in shared memory.
 
-local counts, queues, reports, shared = {}, {}, {}, 0
+local counts, queues, reports, shm_bytes = {}, {}, {}, 0
 for i = 2, #ARGV do
   local keys, waiting = stage_keys(ARGV[1], ARGV[i]), 0
   for _, name in ipairs(redis.call('HKEYS', keys.backlog)) do
     local length = redis.call('ZCARD', keys.queue(name))
     waiting = waiting + length
-    if place_of(name) ~= ANYWHERE then shared = shared + redis.call('HGET', keys.backlog, name) end
+    if domain_of(name) ~= ANY_DOMAIN then shm_bytes = shm_bytes + redis.call('HGET', keys.backlog, name) end
     queues[#queues + 1] = {ARGV[i], revision_of(name), length}
   end
-  counts[#counts + 1] = {waiting, redis.call('ZCOUNT', keys.held, now, '+inf')}
+  counts[#counts + 1] = {waiting, redis.call('ZCOUNT', keys.claimed, now, '+inf')}
 end
 for _, id in ipairs(redis.call('SMEMBERS', processes_key(ARGV[1]))) do
-  local report = redis.call('GET', process_key(id))
+  local report = redis.call('GET', report_key(id))
   if report then reports[#reports + 1] = report else redis.call('SREM', processes_key(ARGV[1]), id) end
 end
-return {counts, queues, reports, redis.call('GET', call_key(ARGV[1])), shared}
+return {counts, queues, reports, redis.call('GET', activity_key(ARGV[1])), shm_bytes}

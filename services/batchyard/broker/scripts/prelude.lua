@@ -1,173 +1,232 @@
--- Put in front of every script: the names of the keys, Redis's clock, and the steps that scripts share.
+-- This prelude is put in front of every script. It names the keys, reads Redis's clock, and defines the steps
+-- that several scripts share. The package's __init__.py explains claims, leases and wakeup queues.
+--
+-- Old and new pods share one Redis during an upgrade, so the names of keys and hash fields never change. That
+-- is why some of them, such as "bell" and "tickets", differ from the words that the code uses.
 
 local PREFIX = 'batchyard:'
-local ANYWHERE = 'any'
-local FORGET_MS = 90000000 -- a little over the longest timeout that a model may have
-local UNREAD_MS = 60000 -- for what a live process reads at once
-local LEASE_MS = 5000 -- how long a silent process keeps its items
-local RESTART_MS = 360000 -- a little over the kubelet's longest back-off
+local ANY_DOMAIN = 'any'
+local LONG_TTL_MS = 90000000 -- This is a little over the longest timeout that a model may have.
+local UNREAD_TTL_MS = 60000 -- This is for lists that a live process reads at once.
+local LEASE_MS = 5000 -- A process that is silent for this long loses its claimed items.
+local RESTART_MS = 360000 -- This is a little over the kubelet's longest back-off.
 
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-local now_text = string.format('%d', now) -- a number is slow to pass to a command
+local now_text = string.format('%d', now) -- A command takes a string faster than a number.
 
-local REGISTRY = PREFIX .. 'registry' -- hash: version, models, and the keys of its revisions and files
-local TALLIES = PREFIX .. 'tallies' -- the gateways' counts of the last seconds, scored by time
-local function item_key(id) return PREFIX .. 'item:' .. id end -- hash; expires just after the item's deadline
+-- This hash has the fields `version`, `models`, and `keys`, which lists the keys that are published with it:
+-- "revision:ID" for each revision, and "files:SOURCE" for each ConfigMap.
+local REGISTRY = PREFIX .. 'registry'
+
+-- This sorted set holds the gateways' recent request statistics, scored by the time when they were added.
+local REQUEST_STATS = PREFIX .. 'tallies'
+
+-- This hash holds one item, and expires just after the item's deadline. Its fields are:
+--   pool, stage, queue   where the item is
+--   body                 its encoded Payload
+--   ticket, score        its entry in that queue, and the entry's score
+--   terms                "priority:deadline", which stays the same in every stage
+--   since                when it reached this stage
+--   holder, claim        the process that has claimed it ('' while it is queued), and the claim's number
+--   chunks               how many chunks it has emitted; only a stream has this field
+local function item_key(id) return PREFIX .. 'item:' .. id end
+
+-- This list holds the replies that a gateway has yet to read.
 local function replies_key(gateway) return PREFIX .. 'replies:' .. gateway end
-local function process_key(id) return PREFIX .. 'process:' .. id end -- its last report; expires
-local function lease_key(process) return PREFIX .. 'lease:' .. process end -- its oldest open claim; expires
-local function lapsed_key(process) return PREFIX .. 'lapsed:' .. process end -- what it held when it fell silent
-local function bell_key(process) return PREFIX .. 'bell:' .. process end
-local function orders_key(process) return PREFIX .. 'orders:' .. process end
-local function processes_key(pool) return PREFIX .. pool .. ':processes' end
-local function call_key(pool) return PREFIX .. pool .. ':call' end -- when it was last asked for anything; expires
 
--- A queue is named "place/revision/kind". It holds tickets "item:size:bytes:priority:deadline", scored by
--- priority and then by time of admission.
+-- This string holds a process's latest report, and expires.
+local function report_key(process) return PREFIX .. 'process:' .. process end
+
+-- This string exists while a process's lease lasts. It holds the number of the process's oldest open claim.
+local function lease_key(process) return PREFIX .. 'lease:' .. process end
+
+-- This set holds the items that a process had claimed when its lease expired.
+local function expired_claims_key(process) return PREFIX .. 'lapsed:' .. process end
+
+-- This list is a process's wakeup queue. It holds at most one notification.
+local function wakeup_key(process) return PREFIX .. 'bell:' .. process end
+
+-- This list holds the load commands that a process has yet to fetch.
+local function commands_key(process) return PREFIX .. 'orders:' .. process end
+
+-- This set holds the ids of a pool's processes.
+local function processes_key(pool) return PREFIX .. pool .. ':processes' end
+
+-- This string holds the time of a pool's last request or command to load, and expires.
+local function activity_key(pool) return PREFIX .. pool .. ':call' end
+
+-- Returns the keys of one stage of one pool.
 local function stage_keys(pool, stage)
   local base = PREFIX .. pool .. ':' .. stage
   return {
-    backlog = base .. ':backlog', -- hash: the bytes of tensors in each queue that holds anything
-    held = base .. ':held', -- claimed items, scored by deadline
+    -- A queue is a sorted set, named "domain/revision/kind". Its entries are
+    -- "item:size:bytes:priority:deadline".
     queue = function(name) return base .. ':tickets:' .. name end,
-    listeners = function(place) return base .. ':listeners:' .. place end, -- who wants to hear of new work
-    readers = function(place) return base .. ':readers:' .. place end, -- scored by the end of their leases
-    takers = function(place) return base .. ':takers:' .. place end, -- the readers that want more tensors
-    places = base .. ':places', -- those that have had a taker of late
-    patrol = base .. ':patrol', -- when lost items are next looked for
+    -- This hash maps the name of each non-empty queue to the bytes of the tensors in it.
+    backlog = base .. ':backlog',
+    -- This sorted set holds the claimed items, scored by the time when their keys expire.
+    claimed = base .. ':held',
+    -- This set holds the processes that want to be notified of new work in an shm domain.
+    listeners = function(domain) return base .. ':listeners:' .. domain end,
+    -- This sorted set holds the live processes of an shm domain, scored by the end of their leases.
+    readers = function(domain) return base .. ':readers:' .. domain end,
+    -- This sorted set holds those readers that accept new tensors, because they are ready and not draining.
+    consumers = function(domain) return base .. ':takers:' .. domain end,
+    -- This sorted set holds the shm domains that have had a consumer lately.
+    domains = base .. ':places',
+    -- This string holds the time of the next scan for lost items.
+    next_scan = base .. ':patrol',
   }
 end
 
-local function place_of(queue) return string.match(queue, '^[^/]+') end
+local function domain_of(queue) return string.match(queue, '^[^/]+') end
 local function revision_of(queue) return string.match(queue, '/([^/]+)') end
 local function holds_chunks(queue) return string.sub(queue, -9) == '/(chunks)' end
-local function item_of(ticket) return string.match(ticket, '^[^:]+') end
-local function bytes_of(ticket) return tonumber(string.match(ticket, '^[^:]+:%d+:(%d+)')) end
-local function is_overdue(ticket) return tonumber(string.match(ticket, '%d+$')) <= now end
+local function item_of(entry) return string.match(entry, '^[^:]+') end
+local function bytes_of(entry) return tonumber(string.match(entry, '^[^:]+:%d+:(%d+)')) end
+local function is_expired(entry) return tonumber(string.match(entry, '%d+$')) <= now end
 
--- A Redis at its memory limit lets a script run on if its first write is one that can only free memory.
+-- Returns the score that orders a queue: first by priority, and then by time.
+local function queue_score(priority, time) return string.format('%d', priority * 1e13 + time) end
+
+-- Lets the script run in a Redis that is at its memory limit. Redis refuses a script only at its first write,
+-- and never refuses a write that can only free memory.
 local function run_even_if_full() redis.call('DEL', PREFIX .. 'nothing') end
 
--- Keeps a pool awake. Its queues alone would not: a quick request comes and goes between two looks at them.
-local function note_call(pool) redis.call('SET', call_key(pool), clock[1] .. '.' .. clock[2], 'PX', LEASE_MS) end
+-- Records that a pool is in use, so that it is not scaled to zero. Its queues alone would not show that,
+-- because a quick request comes and goes between two of the operator's snapshots.
+local function record_activity(pool)
+  redis.call('SET', activity_key(pool), clock[1] .. '.' .. clock[2], 'PX', LEASE_MS)
+end
 
--- These two are for sorted sets whose members each have a lease.
+-- Counts the members of a sorted set whose leases have not expired.
 local function count_live(key) return redis.call('ZCOUNT', key, now, '+inf') end
 
-local function renew(key, member)
+-- Renews one member's lease in a sorted set, and removes the members whose leases have expired.
+local function renew_member(key, member)
   redis.call('ZADD', key, now + LEASE_MS, member)
   redis.call('ZREMRANGEBYSCORE', key, 0, now)
   redis.call('PEXPIRE', key, LEASE_MS)
 end
 
-local function mark_reader(keys, place, process, takes_more)
-  renew(keys.readers(place), process)
-  if not takes_more then return redis.call('ZREM', keys.takers(place), process) end
-  renew(keys.takers(place), process)
-  renew(keys.places, place)
+-- Records that a process is alive in its shm domain, and whether it accepts new tensors.
+local function register_reader(keys, domain, process, is_consumer)
+  renew_member(keys.readers(domain), process)
+  if not is_consumer then return redis.call('ZREM', keys.consumers(domain), process) end
+  renew_member(keys.consumers(domain), process)
+  renew_member(keys.domains, domain)
 end
 
-local function readable_queues(keys, place)
+-- Returns the names of the non-empty queues that a process in this shm domain can read.
+local function readable_queues(keys, domain)
   local names = {}
   for _, name in ipairs(redis.call('HKEYS', keys.backlog)) do
-    if place_of(name) == place or place_of(name) == ANYWHERE then names[#names + 1] = name end
+    if domain_of(name) == domain or domain_of(name) == ANY_DOMAIN then names[#names + 1] = name end
   end
   return names
 end
 
--- Tells a process to take a snapshot, unless a call is already waiting for it. The call is a Celery task
--- with no arguments, in kombu's own envelope, so that it is sent in the same atomic step as the work.
-local function ring(process)
-  local bell = bell_key(process)
-  if redis.call('EXISTS', bell) == 1 then return end
+-- Tells a process to take a snapshot, unless a notification is already waiting for it. The notification is a
+-- Celery task with no arguments. It is written here, in kombu's own envelope, so that it is sent in the same
+-- atomic step as the work.
+local function notify(process)
+  local wakeup = wakeup_key(process)
+  if redis.call('EXISTS', wakeup) == 1 then return end
   local id = process .. ':' .. clock[1] .. '.' .. clock[2]
-  redis.call('LPUSH', bell, cjson.encode({
-    body = 'W1tdLCB7fSwge31d', -- [[], {}, {}]
+  local delivery_info = {exchange = '', routing_key = wakeup}
+  redis.call('LPUSH', wakeup, cjson.encode({
+    body = 'W1tdLCB7fSwge31d', -- This is "[[], {}, {}]" in base64.
     ['content-type'] = 'application/json',
     ['content-encoding'] = 'utf-8',
     headers = {lang = 'py', task = 'batchyard.drain', id = id},
-    properties = {body_encoding = 'base64', delivery_tag = id, delivery_info = {exchange = '', routing_key = bell}},
+    properties = {body_encoding = 'base64', delivery_tag = id, delivery_info = delivery_info},
   }))
-  redis.call('PEXPIRE', bell, UNREAD_MS)
+  redis.call('PEXPIRE', wakeup, UNREAD_TTL_MS)
 end
 
-local function listen(keys, place, process)
-  for _, each in ipairs({place, ANYWHERE}) do
+local function start_listening(keys, domain, process)
+  for _, each in ipairs({domain, ANY_DOMAIN}) do
     if redis.call('SADD', keys.listeners(each), process) == 1 then
-      redis.call('PEXPIRE', keys.listeners(each), FORGET_MS)
+      redis.call('PEXPIRE', keys.listeners(each), LONG_TTL_MS)
     end
   end
 end
 
-local function stop_listening(keys, place, process)
-  redis.call('SREM', keys.listeners(place), process)
-  redis.call('SREM', keys.listeners(ANYWHERE), process)
+local function stop_listening(keys, domain, process)
+  redis.call('SREM', keys.listeners(domain), process)
+  redis.call('SREM', keys.listeners(ANY_DOMAIN), process)
 end
 
--- Rings for all who listen, and not for one: that one might lack the model.
-local function wake(keys, place)
-  for _, process in ipairs(redis.call('SMEMBERS', keys.listeners(place))) do ring(process) end
-  redis.call('DEL', keys.listeners(place))
+-- Notifies every listener of an shm domain. One would not be enough, because it might not have the model
+-- loaded.
+local function notify_listeners(keys, domain)
+  for _, process in ipairs(redis.call('SMEMBERS', keys.listeners(domain))) do notify(process) end
+  redis.call('DEL', keys.listeners(domain))
 end
 
--- Call after a queue has changed, with the bytes that it gained or lost.
-local function settle(keys, name, bytes)
-  if redis.call('PEXPIRE', keys.queue(name), FORGET_MS) == 1 then
+-- Updates the backlog after a queue has changed. `bytes` is what the queue gained, or is negative for a loss.
+local function update_backlog(keys, name, bytes)
+  if redis.call('PEXPIRE', keys.queue(name), LONG_TTL_MS) == 1 then
     redis.call('HINCRBY', keys.backlog, name, string.format('%d', bytes))
-    redis.call('PEXPIRE', keys.backlog, FORGET_MS)
+    redis.call('PEXPIRE', keys.backlog, LONG_TTL_MS)
   else
     redis.call('HDEL', keys.backlog, name)
   end
 end
 
--- Call after queues have gained tickets, with the bytes that each gained.
-local function announce(keys, gained)
-  for name, bytes in pairs(gained) do
-    settle(keys, name, bytes)
-    wake(keys, place_of(name))
+-- Updates the backlog and notifies the listeners after queues have gained entries. `added_bytes` maps the
+-- name of each such queue to the bytes that it gained.
+local function announce_entries(keys, added_bytes)
+  for name, bytes in pairs(added_bytes) do
+    update_backlog(keys, name, bytes)
+    notify_listeners(keys, domain_of(name))
   end
 end
 
--- `terms` is "priority:deadline".
+-- Stores an item's payload and adds the item to a queue. The caller must then call announce_entries.
 local function enqueue(keys, stage, name, id, size, bytes, body, terms, score)
-  local ticket = id .. ':' .. size .. ':' .. bytes .. ':' .. terms
-  redis.call('HSET', item_key(id), 'body', body, 'stage', stage, 'queue', name, 'ticket', ticket,
+  local entry = id .. ':' .. size .. ':' .. bytes .. ':' .. terms
+  redis.call('HSET', item_key(id), 'body', body, 'stage', stage, 'queue', name, 'ticket', entry,
     'since', now_text, 'holder', '')
-  redis.call('ZADD', keys.queue(name), score, ticket)
+  redis.call('ZADD', keys.queue(name), score, entry)
 end
 
--- Returns the ticket's bytes, or nothing if it was not in the queue.
-local function dequeue(keys, name, ticket)
-  if redis.call('ZREM', keys.queue(name), ticket) == 1 then return bytes_of(ticket) end
+-- Removes an entry from a queue and returns its bytes, or returns nothing if it was not there. The caller
+-- must then call update_backlog.
+local function dequeue(keys, name, entry)
+  if redis.call('ZREM', keys.queue(name), entry) == 1 then return bytes_of(entry) end
 end
 
--- Removes an item from wherever it is, with those of its chunks that still wait. Returns true if it was there.
-local function withdraw(id)
-  local pool, stage, name, ticket, chunks =
+-- Deletes an item, whether it is queued or claimed, with those of its chunks that Redis still has. Returns
+-- true if the item existed.
+local function delete_item(id)
+  local pool, stage, name, entry, chunks =
     unpack(redis.call('HMGET', item_key(id), 'pool', 'stage', 'queue', 'ticket', 'chunks'))
   if not pool then return end
   for number = (tonumber(chunks) or 0) - 1, 0, -1 do
-    if not withdraw(string.format('%s_%08x', id, number)) then break end
+    if not delete_item(string.format('%s_%08x', id, number)) then break end
   end
   local keys = stage_keys(pool, stage)
   redis.call('DEL', item_key(id))
-  redis.call('ZREM', keys.held, id)
-  settle(keys, name, -(dequeue(keys, name, ticket) or 0))
+  redis.call('ZREM', keys.claimed, id)
+  update_backlog(keys, name, -(dequeue(keys, name, entry) or 0))
   return true
 end
 
-local replied = {}
-local function reply(id, body)
+local has_fresh_ttl = {}
+
+-- Sends a reply to the gateway whose id begins the item's id. Each list's expiry is set once for each script.
+local function send_reply(id, body)
   local replies = replies_key(string.match(id, '^[^-]+'))
   redis.call('RPUSH', replies, body)
-  replied[replies] = replied[replies] or redis.call('PEXPIRE', replies, UNREAD_MS)
+  has_fresh_ttl[replies] = has_fresh_ttl[replies] or redis.call('PEXPIRE', replies, UNREAD_TTL_MS)
 end
 
--- Ends this attempt at an item, and tells its gateway, which will make another. The body is a `Reply`.
-local function lose(id, why, blame)
-  withdraw(id)
+-- Deletes an item and sends its gateway the `Reply` item_lost, so that the gateway can submit it again.
+local function report_lost(id, why, blame)
+  delete_item(id)
   local failure = {status = 503, code = 'item_lost', message = why}
-  reply(id, cmsgpack.pack({type = 'reply.1', item = id, failure = failure, blame = blame}))
+  send_reply(id, cmsgpack.pack({type = 'reply.1', item = id, failure = failure, blame = blame}))
 end
 

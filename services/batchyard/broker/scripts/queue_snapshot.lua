@@ -1,38 +1,42 @@
--- Shows a process what it could claim, and has it rung if more comes. Drops dead tickets from the fronts.
--- ARGV: pool, stage, place, process, the following stage or ''
--- Returns the time; the registry's version; whether orders wait; how many processes of the following stage take
---   tensors at this place; {name, length, front ticket, when that came} of each queue; and {name, bytes, length}
---   of each following one.
+-- Shows a process what it could claim, and subscribes it to notifications of new work. Entries of expired or
+-- deleted items are dropped from the fronts of the queues.
+--
+-- ARGV: pool, stage, shm domain, process, next stage or ''
+-- Returns the time; the registry's version; 1 if commands are waiting; the number of the next stage's
+--   consumers in this shm domain; {name, length, front entry, when it arrived} for each queue; and {name,
+--   bytes, length} for each queue of the next stage.
 
-local pool, place, process = ARGV[1], ARGV[3], ARGV[4]
-local keys, following = stage_keys(pool, ARGV[2]), stage_keys(pool, ARGV[5])
-redis.call('DEL', bell_key(process)) -- which also lets this run in a full Redis
-listen(keys, place, process)
+local pool, domain, process = ARGV[1], ARGV[3], ARGV[4]
+local keys, downstream = stage_keys(pool, ARGV[2]), stage_keys(pool, ARGV[5])
+redis.call('DEL', wakeup_key(process)) -- As the first write, this also lets the script run in a full Redis.
+start_listening(keys, domain, process)
 
-local function live_front(name)
+-- Returns a queue's first live entry and the time when it arrived, and drops the dead entries before it.
+local function first_live_entry(name)
   for _ = 1, 1000 do
-    local ticket = redis.call('ZRANGE', keys.queue(name), 0, 0)[1]
-    if not ticket then return settle(keys, name, 0) end
-    local since = not is_overdue(ticket) and redis.call('HGET', item_key(item_of(ticket)), 'since')
-    if since then return ticket, since end
-    settle(keys, name, -dequeue(keys, name, ticket))
+    local entry = redis.call('ZRANGE', keys.queue(name), 0, 0)[1]
+    if not entry then return update_backlog(keys, name, 0) end
+    local since = not is_expired(entry) and redis.call('HGET', item_key(item_of(entry)), 'since')
+    if since then return entry, since end
+    update_backlog(keys, name, -dequeue(keys, name, entry))
   end
-  ring(process) -- the rest next time, so that Redis is not held up
+  notify(process) -- The next snapshot drops the rest, so that this one does not block Redis for long.
 end
 
-local queues, ahead = {}, {}
-for _, name in ipairs(readable_queues(keys, place)) do
-  local ticket, since = live_front(name)
-  if ticket then queues[#queues + 1] = {name, redis.call('ZCARD', keys.queue(name)), ticket, since} end
+local queues, downstream_queues = {}, {}
+for _, name in ipairs(readable_queues(keys, domain)) do
+  local entry, since = first_live_entry(name)
+  if entry then queues[#queues + 1] = {name, redis.call('ZCARD', keys.queue(name)), entry, since} end
 end
-for _, name in ipairs(readable_queues(following, place)) do
-  ahead[#ahead + 1] = {name, redis.call('HGET', following.backlog, name), redis.call('ZCARD', following.queue(name))}
+for _, name in ipairs(readable_queues(downstream, domain)) do
+  local bytes = redis.call('HGET', downstream.backlog, name)
+  downstream_queues[#downstream_queues + 1] = {name, bytes, redis.call('ZCARD', downstream.queue(name))}
 end
 return {
   now,
   redis.call('HGET', REGISTRY, 'version'),
-  redis.call('EXISTS', orders_key(process)),
-  count_live(following.takers(place)),
+  redis.call('EXISTS', commands_key(process)),
+  count_live(downstream.consumers(domain)),
   queues,
-  ahead,
+  downstream_queues,
 }

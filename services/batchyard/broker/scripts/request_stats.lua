@@ -1,13 +1,15 @@
--- Adds a gateway's tally of its last second, or reads those of all gateways. Older ones drop out.
--- ARGV: ms that a tally is kept, and the tally to add, if any
--- Returns, if it added none, {ms since it came, tally} of each.
+-- Adds one second of a gateway's request statistics, or reads those of all gateways. Old ones are removed.
+--
+-- ARGV: how many milliseconds statistics are kept, the statistics to add (omit them to read)
+-- Returns {age in milliseconds, statistics} for each member, when it reads.
 
-redis.call('ZREMRANGEBYSCORE', TALLIES, 0, now - ARGV[1]) -- which also lets this run in a full Redis
+-- As the first write, this removal also lets the script run in a full Redis.
+redis.call('ZREMRANGEBYSCORE', REQUEST_STATS, 0, now - ARGV[1])
 if ARGV[2] then
-  redis.call('ZADD', TALLIES, now_text, ARGV[2])
-  redis.call('PEXPIRE', TALLIES, ARGV[1])
+  redis.call('ZADD', REQUEST_STATS, now_text, ARGV[2])
+  redis.call('PEXPIRE', REQUEST_STATS, ARGV[1])
   return
 end
-local found, tallies = redis.call('ZRANGE', TALLIES, 0, -1, 'WITHSCORES'), {}
-for i = 1, #found, 2 do tallies[#tallies + 1] = {now - found[i + 1], found[i]} end
-return tallies
+local found, stats = redis.call('ZRANGE', REQUEST_STATS, 0, -1, 'WITHSCORES'), {}
+for i = 1, #found, 2 do stats[#stats + 1] = {now - found[i + 1], found[i]} end
+return stats

@@ -1,16 +1,18 @@
--- Returns claimed items, untouched, to their places in their queue. Only an item's holder can.
--- ARGV: pool, stage, place, process, ids...
+-- Returns claimed items, unprocessed, to their old positions in their queue. Only the process that claimed an
+-- item can do that.
+--
+-- ARGV: pool, stage, shm domain, process, item ids...
 
-local keys, gained = stage_keys(ARGV[1], ARGV[2]), {}
+local keys, added_bytes = stage_keys(ARGV[1], ARGV[2]), {}
 run_even_if_full()
 for i = 5, #ARGV do
-  local holder, name, ticket, score =
+  local holder, name, entry, score =
     unpack(redis.call('HMGET', item_key(ARGV[i]), 'holder', 'queue', 'ticket', 'score'))
   if holder == ARGV[4] then
-    redis.call('ZREM', keys.held, ARGV[i])
+    redis.call('ZREM', keys.claimed, ARGV[i])
     redis.call('HSET', item_key(ARGV[i]), 'holder', '')
-    redis.call('ZADD', keys.queue(name), score, ticket)
-    gained[name] = (gained[name] or 0) + bytes_of(ticket)
+    redis.call('ZADD', keys.queue(name), score, entry)
+    added_bytes[name] = (added_bytes[name] or 0) + bytes_of(entry)
   end
 end
-announce(keys, gained)
+announce_entries(keys, added_bytes)

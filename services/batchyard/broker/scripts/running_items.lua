@@ -1,22 +1,24 @@
--- What a pool's processes hold. It reads every such item, so it is not a part of the survey.
--- ARGV: pool, the ms after which an item lingers, stages...
--- Returns, for each stage, the revision of each item; and that of each item which lingers, held or at the front of
---   a queue. One that takes steps is at work, however long it stays.
+-- Lists a pool's claimed items, and finds stalled ones. It reads every claimed item, which is why it is
+-- separate from pool_snapshot. A stream never counts as stalled, however long it runs.
+--
+-- ARGV: pool, the milliseconds in one stage after which an item is stalled, stages...
+-- Returns the revision of each claimed item, for each stage; and the revision of each stalled item that is
+--   claimed or at the front of a queue.
 
-local stages, lingering = {}, {}
+local stages, stalled = {}, {}
 
--- Notes the item if it lingers, and returns its revision unless it has gone.
+-- Returns an item's revision, or nil if the item is gone. It adds the revision to `stalled` if the item is.
 local function inspect(id)
   local name, since, chunks = unpack(redis.call('HMGET', item_key(id), 'queue', 'since', 'chunks'))
   if not name then return nil end
   local revision = revision_of(name)
-  if not chunks and now - since >= tonumber(ARGV[2]) then lingering[#lingering + 1] = revision end
+  if not chunks and now - since >= tonumber(ARGV[2]) then stalled[#stalled + 1] = revision end
   return revision
 end
 
 for i = 3, #ARGV do
   local keys, revisions = stage_keys(ARGV[1], ARGV[i]), {}
-  for _, id in ipairs(redis.call('ZRANGE', keys.held, now, '+inf', 'BYSCORE')) do
+  for _, id in ipairs(redis.call('ZRANGE', keys.claimed, now, '+inf', 'BYSCORE')) do
     revisions[#revisions + 1] = inspect(id)
   end
   for _, name in ipairs(redis.call('HKEYS', keys.backlog)) do
@@ -25,4 +27,4 @@ for i = 3, #ARGV do
   end
   stages[#stages + 1] = revisions
 end
-return {stages, lingering}
+return {stages, stalled}

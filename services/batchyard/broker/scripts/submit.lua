@@ -1,12 +1,14 @@
--- Admits requests, each whole or not at all.
--- ARGV: ms that an item outlives its deadline; then for each request: registry version, pool, queue,
---   priority, timeout in ms, age in ms, the most items that may wait (0: any number), count; then id, size,
---   body of each item
--- Returns an `Entrance` for each request.
+-- Queues requests for preprocess. Each request is admitted whole or not at all.
+--
+-- ARGV: the milliseconds by which an item's key outlives its deadline; then for each request: registry
+--   version, pool, queue, priority, timeout in ms, age in ms, most items that may be queued (0 for no limit),
+--   number of items; then for each of its items: id, size, body
+-- Returns a `SubmitResult` for each request.
 
-local ADMITTED, STALE, FULL = 0, 1, 2
+local ADMITTED, STALE_REGISTRY, QUEUE_FULL = 0, 1, 2
 local version = redis.call('HGET', REGISTRY, 'version')
-local waiting = {} -- by revision: its items, in any stage and from any gateway
+-- This maps each revision to its number of queued items, in all stages and from all gateways.
+local waiting = {}
 
 local function count_waiting(pool, revision)
   local total, pattern = 0, '*/' .. revision .. '/*'
@@ -20,34 +22,34 @@ local function count_waiting(pool, revision)
   return total
 end
 
-local results, called, at = {}, {}, 2
+local results, by_pool, at = {}, {}, 2
 while at <= #ARGV do
-  local known, pool, name, priority, timeout, age, most, count = unpack(ARGV, at, at + 7)
+  local known_version, pool, name, priority, timeout, age, max_queued, count = unpack(ARGV, at, at + 7)
   local first, result = at + 8, ADMITTED
   at = first + 3 * count
   local revision = revision_of(name)
   waiting[revision] = waiting[revision] or count_waiting(pool, revision)
-  if known ~= version then
-    result = STALE
-  elseif most ~= '0' and waiting[revision] + count > tonumber(most) then
-    result = FULL
+  if known_version ~= version then
+    result = STALE_REGISTRY
+  elseif max_queued ~= '0' and waiting[revision] + count > tonumber(max_queued) then
+    result = QUEUE_FULL
   else
-    called[pool] = called[pool] or {keys = stage_keys(pool, 'preprocess'), gained = {}}
-    local keys, gained = called[pool].keys, called[pool].gained
+    by_pool[pool] = by_pool[pool] or {keys = stage_keys(pool, 'preprocess'), added_bytes = {}}
+    local keys, added_bytes = by_pool[pool].keys, by_pool[pool].added_bytes
     local terms = string.format('%d:%d', priority, now + timeout)
-    local score = string.format('%d', priority * 1e13 + now - age) -- an item sent again keeps its turn
+    local score = queue_score(priority, now - age) -- A replayed item keeps its position in the queue.
     for i = first, at - 1, 3 do
       redis.call('HSET', item_key(ARGV[i]), 'pool', pool, 'terms', terms, 'score', score)
       redis.call('PEXPIRE', item_key(ARGV[i]), timeout + ARGV[1])
       enqueue(keys, 'preprocess', name, ARGV[i], ARGV[i + 1], 0, ARGV[i + 2], terms, score)
     end
-    gained[name] = 0
+    added_bytes[name] = 0
     waiting[revision] = waiting[revision] + count
   end
   results[#results + 1] = result
 end
-for pool, each in pairs(called) do
-  announce(each.keys, each.gained)
-  note_call(pool)
+for pool, each in pairs(by_pool) do
+  announce_entries(each.keys, each.added_bytes)
+  record_activity(pool)
 end
 return results

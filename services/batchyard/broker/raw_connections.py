@@ -1,6 +1,7 @@
-"""The commands that every request needs, sent straight over redis-py's connections.
+"""Sends the commands that every request needs directly over redis-py's connections, bypassing its client.
 
-Its client spends more on a command, in its pool, hooks and metrics, than Redis does on one of our scripts.
+The client spends more time on a command, in its pool, hooks and metrics, than Redis does on one of our
+scripts.
 """
 
 import hashlib
@@ -13,35 +14,38 @@ import redis
 import redis.asyncio
 from redis.exceptions import NoScriptError
 
-from batchyard.broker import connection
+from batchyard.broker.connection import script_source
 
 
 @cache
 def _digest(script: str) -> str:
-    return hashlib.sha1(connection.script(script).encode(), usedforsecurity=False).hexdigest()
+    return hashlib.sha1(script_source(script).encode(), usedforsecurity=False).hexdigest()
 
 
-class Link:
-    """Threads may share it. A command is never repeated, and an error leaves no answer unread."""
+class RawConnections:
+    """A set of connections that are taken from a client's pool and never returned to it.
+
+    Any thread may call it. A command is never retried, and an error leaves no response unread.
+    """
 
     def __init__(self, client: redis.Redis) -> None:
         self._pool, self._idle = client.connection_pool, list[Any]()
 
-    def run(self, script: str, *arguments: object) -> Any:
+    def run_script(self, script: str, *arguments: object) -> Any:
         try:
-            return self.call("EVALSHA", _digest(script), 0, *arguments)
+            return self.execute("EVALSHA", _digest(script), 0, *arguments)
         except NoScriptError:
-            return self.call("EVAL", connection.script(script), 0, *arguments)
+            return self.execute("EVAL", script_source(script), 0, *arguments)
 
-    def call(self, *command: Any) -> Any:
-        connection = self._take()
+    def execute(self, *command: Any) -> Any:
+        connection = self._take_connection()
         try:
             connection.send_packed_command([hiredis.pack_command(command)], check_health=False)
             return connection.read_response()
         finally:
             self._idle.append(connection)
 
-    def _take(self) -> Any:
+    def _take_connection(self) -> Any:
         try:
             connection = self._idle.pop()
         except IndexError:
@@ -49,31 +53,31 @@ class Link:
         with suppress(redis.ConnectionError):
             if not connection.is_connected or not connection.can_read():
                 return connection
-        connection.disconnect()  # Redis closed it while it was idle. It connects again as it sends
+        connection.disconnect()  # Redis closed it while it was idle. It reconnects when it next sends.
         return connection
 
 
-class AsyncLink:
-    """The same, for coroutines."""
+class AsyncRawConnections:
+    """The equivalent of `RawConnections` for the coroutines of one event loop."""
 
     def __init__(self, client: redis.asyncio.Redis) -> None:
         self._pool, self._idle = client.connection_pool, list[Any]()
 
-    async def run(self, script: str, *arguments: object) -> Any:
+    async def run_script(self, script: str, *arguments: object) -> Any:
         try:
-            return await self.call("EVALSHA", _digest(script), 0, *arguments)
+            return await self.execute("EVALSHA", _digest(script), 0, *arguments)
         except NoScriptError:
-            return await self.call("EVAL", connection.script(script), 0, *arguments)
+            return await self.execute("EVAL", script_source(script), 0, *arguments)
 
-    async def call(self, *command: Any) -> Any:
-        connection = await self._take()
+    async def execute(self, *command: Any) -> Any:
+        connection = await self._take_connection()
         try:
             await connection.send_packed_command(hiredis.pack_command(command), check_health=False)
             return await connection.read_response()
         finally:
             self._idle.append(connection)
 
-    async def _take(self) -> Any:
+    async def _take_connection(self) -> Any:
         if not self._idle:
             return await self._pool.get_connection()
         connection = self._idle.pop()
