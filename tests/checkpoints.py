@@ -1,4 +1,4 @@
-"""Photos, tiny random checkpoints, and a model's three steps in one process.
+"""Helpers for the tasks' tests: photos, tiny random checkpoints, and a model's three stages in one process.
 
 torch and transformers are imported only by the helpers that need them.
 """
@@ -30,7 +30,7 @@ _TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "n
 
 
 def picture(name: str = "chelsea") -> Image.Image:
-    """One of scikit-image's photos: `chelsea` (a cat), `coffee`, `rocket`, `astronaut` or `camera`."""
+    """Return one of scikit-image's photos: `chelsea` (a cat), `coffee`, `rocket`, `astronaut` or `camera`."""
     import skimage.data
 
     return Image.fromarray(getattr(skimage.data, name)())
@@ -52,7 +52,7 @@ def write_json(file: Path, value) -> None:
 
 
 def tiny_encoder(folder: Path, architecture: str = "BertModel", seed: int = 0, **more) -> Path:
-    """A cased BERT of 16 dimensions that knows `WORDS` and takes 48 tokens."""
+    """Save a cased BERT of 16 dimensions that knows `WORDS` and takes 48 tokens."""
     import torch
     import transformers
 
@@ -159,7 +159,10 @@ def least_cosine(found, expected) -> float:
 
 
 def assert_same(found, expected) -> float:
-    """Labels and spans equal, scores within 0.001, boxes within a pixel. Returns the worst score's error."""
+    """Check that labels and spans are equal, scores are within 0.001, and boxes are within a pixel.
+
+    Returns the largest difference between scores.
+    """
     if isinstance(expected, dict):
         assert found.keys() == expected.keys()
         assert found.get("box") == pytest.approx(expected.get("box"), abs=1)

@@ -1,4 +1,4 @@
-"""Published checkpoints, by the task that they stand for, and recordings to try them on."""
+"""Names the published checkpoints that the tests use, and the recordings to try them on."""
 
 import functools
 from pathlib import Path
@@ -26,7 +26,7 @@ SHORT_SPEECH, LONG_SPEECH = (
 
 @functools.cache
 def folder(name):
-    """In the Hugging Face cache, where Batchyard finds it too."""
+    """Download a checkpoint into the Hugging Face cache, which Batchyard reads too, and return its folder."""
     patterns = ["*.json", "*.txt", "*.model", "model.safetensors"]
     return huggingface_hub.snapshot_download(name, allow_patterns=patterns)
 

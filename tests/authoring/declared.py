@@ -1,4 +1,4 @@
-"""The resources of the models in code/, and a reader of their streams."""
+"""Declares the models in code/ as resources, and reads their streams."""
 
 import json
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ def counter(name="count", **spec):
 
 
 def events(response):
-    """Each as its name and its data. One with no name is a chunk."""
+    """Yield each event's name and data. An event with no name is a chunk."""
     name, data = "chunk", None
     for line in response.iter_lines():
         field, _, value = line.partition(": ")
@@ -44,7 +44,7 @@ def streaming(client, inputs, model="count", **more):
 
 
 def told(events):
-    """The chunks' texts, and the last event."""
+    """Return the chunks' texts, and the last event."""
     *chunks, last = events
     assert all(name == "chunk" for name, _ in chunks)
     return "".join(data["text_output"] for _, data in chunks), last

@@ -1,4 +1,4 @@
-"""`batchyard check`, and through it what an author is told about each way of leaving the interface."""
+"""Tests `batchyard check`, and what an author is told about each way of breaking the interface."""
 
 import json
 import subprocess

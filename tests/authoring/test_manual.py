@@ -1,3 +1,5 @@
+"""Runs the manual's examples of custom models."""
+
 import shlex
 import subprocess
 

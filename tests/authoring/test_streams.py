@@ -1,4 +1,4 @@
-"""Streams through a running stack."""
+"""Tests streaming models through a running stack."""
 
 import signal
 
@@ -46,7 +46,7 @@ def stack(tmp_path_factory):
 
 @pytest.fixture
 def late(tmp_path, callers):
-    """A second gate."""
+    """Provide a second gate, for a later step of the stream."""
     (tmp_path / "late").mkdir()
     yield (gate := Gate(tmp_path / "late"))
     gate.open()
@@ -72,7 +72,7 @@ def test_eight_streams_share_a_batch_and_each_gets_its_own_chunks_as_they_come(s
     with redis.Redis.from_url(stack.redis_url) as client:
         eventually(lambda: sum(map(client.zcard, client.keys("*:infer:tickets:*"))) == 8)
     gate.open()
-    eventually(lambda: len(firsts) == 8)  # while the model has not made a second chunk
+    eventually(lambda: len(firsts) == 8)  # The model has not yet made a second chunk.
     late.open()
     assert [data["batch"] for _, data in firsts.values()] == [8] * 8
     assert {name: each.result() for name, each in heard.items()} == {
@@ -177,7 +177,8 @@ def test_a_stream_that_would_not_repeat_itself_is_cut_when_its_batch_fails(stack
     culprit.result()
 
     culprit = callers.submit(whole, stack, bad, "paired")
-    assert len(stack.answer({"name": "r", "count": 6, "random": True}, "paired")) == 6  # it had shown none
+    # It had sent no chunk, so it could be run again.
+    assert len(stack.answer({"name": "r", "count": 6, "random": True}, "paired")) == 6
     culprit.result()
 
 
@@ -273,7 +274,7 @@ def test_a_stream_waits_for_a_slow_postprocess_and_a_hang_up_takes_its_chunks_al
             )
             assert (
                 waiting() < 3 * stream_limits.FEWEST_CHUNKS
-            )  # a step may be under way, and workers put some back
+            )  # A step may be under way, and workers requeue some chunks.
         eventually(lambda: not waiting())
 
 

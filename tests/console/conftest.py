@@ -6,14 +6,14 @@ from playwright.sync_api import expect, sync_playwright
 
 PATIENCE_MS = 120_000
 NAMES = ("chromium", "chromium-browser", "google-chrome")
-QUIET = ("--disable-gpu", "--disable-quic")  # Playwright itself turns off the browser's calls home
+QUIET = ("--disable-gpu", "--disable-quic")  # Playwright itself turns off the browser's background requests.
 
 expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    """For one module only: while Playwright runs, its event loop holds this thread, and no other can."""
+    """Each module gets its own browser, because Playwright's event loop holds this thread while it runs."""
     program = next(filter(None, map(shutil.which, NAMES)), None)
     if program is None:
         pytest.skip("there is no Chromium: scripts/install-browser installs it")
@@ -26,7 +26,7 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    """Its test fails if a script throws, the page's policy blocks anything, or a second host is called."""
+    """The test fails if a script throws, the page's policy blocks anything, or a second host is called."""
     faults, urls = [], []
     with browser.new_context(viewport={"width": 1400, "height": 900}, reduced_motion="reduce") as context:
         context.set_default_timeout(PATIENCE_MS)

@@ -1,4 +1,4 @@
-"""The console in Chromium, on a real `batchyard serve`."""
+"""Tests the console in Chromium, on a real `batchyard serve`."""
 
 import hashlib
 import io
@@ -99,7 +99,7 @@ def found(label, *edges):
 
 @pytest.mark.parametrize(("stage", "seconds"), [("preprocess", 0.3), ("infer", 0.6), ("postprocess", 1.2)])
 def test_a_delay_in_each_stage_is_pointed_at(console, stack, stage, seconds):
-    """Each is longer than the last, and so need not wait for that to leave the window."""
+    """Each delay is longer than the last, so no case has to wait for the last one's figures to expire."""
     name = f"slow-{stage}"
     with traffic(stack, name, {stage: seconds}):
         expect(headline(console)).to_have_text(f"{name} is the slowest model, mostly in {stage}")

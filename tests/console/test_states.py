@@ -1,4 +1,4 @@
-"""The console in Chromium, on a real gateway that has no stages: keys, crowds, outages and proxies."""
+"""Tests the console in Chromium, on a real gateway with no stages: keys, many models, outages and proxies."""
 
 import re
 
@@ -52,7 +52,8 @@ def test_a_wrong_key_is_refused_and_a_right_one_lasts_for_the_tab(page, registry
         expect(page.get_by_label("API key")).to_be_hidden()
         page.reload()
         button(page, "Run").click()
-        expect(headline(page)).to_have_text("echo is waiting on preprocess")  # so the trial was let in
+        # This shows that the trial was admitted.
+        expect(headline(page)).to_have_text("echo is waiting on preprocess")
 
         other_tab = page.context.new_page()
         visit(other_tab, locked)
@@ -117,7 +118,7 @@ def test_a_model_whose_requests_all_fail_is_not_called_quiet(page, door, publish
     visit(page, door)
     expect(headline(page)).to_have_text("All quiet")
 
-    def is_told():  # asks again each time, since an error is forgotten after ten seconds
+    def is_told():  # This sends a request each time, because an error is forgotten after ten seconds.
         assert door.post("/models/erring?unknown=1").status_code == 400
         return headline(page).inner_text() == "Only errors"
 
@@ -159,7 +160,7 @@ def test_a_hidden_or_paused_tab_asks_nothing(page, door):
     visit(page, door)
     expect(model(page, "echo")).to_be_visible()
 
-    def set_hidden(value):  # a headless browser shows every tab
+    def set_hidden(value):  # A headless browser treats every tab as visible.
         page.evaluate(
             """value => {
                 Object.defineProperty(document, "hidden", {value, configurable: true});

@@ -1,3 +1,5 @@
+"""Tests that the console's files are packaged."""
+
 import zipfile
 from pathlib import Path
 

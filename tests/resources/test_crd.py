@@ -1,3 +1,5 @@
+"""Tests that the committed CRDs and the manual agree with the typed specs."""
+
 import re
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""Tests how specs are validated, and how a pool takes its defaults."""
+
 import pytest
 
 from batchyard.errors import SetupError

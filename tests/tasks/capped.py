@@ -7,7 +7,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-# One fork for each input: each has a peak of its own, and the imports are paid for once.
+# The program forks for each input, so that each has its own peak and the imports are paid for once.
 _PROGRAM = """
 import json, os, resource, sys
 from pathlib import Path
@@ -41,7 +41,7 @@ for line in sys.stdin:
 
 @contextmanager
 def capped(setup: str, call: str):
-    """Gives a function that says what the expression `call` makes of the bytes `sent`, or its refusal."""
+    """Yield a function that evaluates `call` on the bytes `sent`, and returns its result or its error."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-c", _PROGRAM.format(setup=setup, call=call), folder]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as parent:

@@ -8,4 +8,4 @@ from batchyard.settings import Settings
 @pytest.fixture
 def settings(tmp_path):
     yield Settings(cache_dir=tmp_path / "cache", device="cpu", threads=1)
-    shutil.rmtree(tmp_path / "cache", ignore_errors=True)  # exported graphs are as large as the weights
+    shutil.rmtree(tmp_path / "cache", ignore_errors=True)  # Exported graphs are as large as the weights.

@@ -1,4 +1,4 @@
-"""Image files and colour profiles that Pillow cannot write, made from their specifications."""
+"""Builds image files and colour profiles that Pillow cannot write, from their specifications."""
 
 import io
 import itertools
@@ -42,7 +42,7 @@ def grey_profile(to_light) -> bytes:
 
 
 def cmyk_profile() -> bytes:
-    """Of a press whose inks are all grey: L* falls by a quarter for each of them."""
+    """Return the profile of a press whose inks are all grey. Each ink lowers L* by a quarter."""
     grid = [(round(255 * (1 - sum(inks) / 4)), 128, 128) for inks in itertools.product((0, 1), repeat=4)]
     table = b"mft1\0\0\0\0" + bytes([4, 3, 2, 0]) + _fixed(np.eye(3).flat)
     table += bytes(range(256)) * 4 + bytes(itertools.chain(*grid)) + bytes(range(256)) * 3
@@ -99,5 +99,5 @@ def heic(image: Image.Image, **options) -> bytes:
 
 
 def icon(inner: bytes) -> bytes:
-    """States 16 by 16 pixels, whatever it holds."""
+    """Return an icon that states a size of 16 by 16 pixels, whatever it holds."""
     return struct.pack("<HHHBBBBHHII", 0, 1, 1, 16, 16, 0, 0, 1, 32, len(inner), 22) + inner

@@ -1,3 +1,5 @@
+"""Tests the decoding of audio, and Whisper's features, parameters and segments."""
+
 import base64
 import io
 import random
@@ -12,7 +14,7 @@ import transformers
 
 from batchyard import Context, InvalidInput, Request
 from batchyard.errors import LoadError
-from batchyard.tasks.audio.whisper import WhisperProcessor, cut_segments
+from batchyard.tasks.audio.whisper import WhisperProcessor, split_segments
 from batchyard.tasks.media import decode_audio
 from batchyard.tasks.media.decode_audio import read_audio
 from tests.checkpoints import photo
@@ -167,7 +169,7 @@ def test_whisper_refuses_what_it_cannot_do(whisper, parameters, message):
         ([100, 100], [([], 0, 0)], 3000),
     ],
 )
-def test_a_segment_that_its_window_cut_off_is_heard_again_and_a_window_always_moves_on(
+def test_a_segment_that_its_window_cut_off_is_transcribed_again_and_a_window_always_moves_on(
     tokens, segments, done
 ):
-    assert cut_segments(tokens, 100, 3000) == (segments, done)
+    assert split_segments(tokens, 100, 3000) == (segments, done)

@@ -1,10 +1,12 @@
+"""Tests how a batch is split into calls and padded."""
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from batchyard.engines.pytorch.eager import EagerEngine
-from batchyard.tasks.base.batching import CallLimits, collate, cut_by_length, plan_calls, plan_fixed_calls
+from batchyard.tasks.base.batching import CallLimits, collate, plan_calls, plan_fixed_calls, split_by_length
 from tests.checkpoints import TEXTS, Pipeline, photo, tiny_classifier, tiny_encoder
 
 LIMITS = CallLimits(padding=10, tokens=200, images=2)
@@ -12,7 +14,7 @@ LIMITS = CallLimits(padding=10, tokens=200, images=2)
 
 @given(st.lists(st.integers(1, 300), min_size=1))
 def test_every_text_is_in_one_call_and_no_call_passes_the_limits(lengths):
-    calls = cut_by_length(lengths, LIMITS)
+    calls = split_by_length(lengths, LIMITS)
     assert sorted(at for call in calls for at in call) == list(range(len(lengths)))
     for call in calls:
         padded = len(call) * max(lengths[at] for at in call)
@@ -21,7 +23,7 @@ def test_every_text_is_in_one_call_and_no_call_passes_the_limits(lengths):
 
 
 def test_like_lengths_share_a_call():
-    assert cut_by_length([5, 60, 6, 58, 5], LIMITS) == [[1, 3], [2, 0, 4]]
+    assert split_by_length([5, 60, 6, 58, 5], LIMITS) == [[1, 3], [2, 0, 4]]
 
 
 def test_only_images_of_one_shape_share_a_call():

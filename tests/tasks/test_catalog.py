@@ -1,4 +1,4 @@
-"""The tasks' descriptors, as the catalog reads them."""
+"""Tests the tasks' descriptors, and how the catalog reads them."""
 
 import importlib
 import json

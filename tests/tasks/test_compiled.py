@@ -1,4 +1,4 @@
-"""`engine: compile`. The real compiler runs in two tests, and a stand-in that can misbehave in the rest."""
+"""Tests `engine: compile`. Two tests run the real compiler, and the rest use a fake that can misbehave."""
 
 import gc
 import logging
@@ -18,7 +18,7 @@ THREE = [SHORT, "a dog", "cat"]
 
 
 class Compiler:
-    """Stands for `torch.compile`."""
+    """Stands in for `torch.compile`."""
 
     def __init__(self):
         self.shapes, self.before, self.after = [], lambda: None, lambda outputs: outputs
@@ -61,7 +61,7 @@ def test_compiled_buckets_give_eager_answers_and_never_compile_on_a_callers_thre
     assert settled(pipeline) == "compile"
 
     calls = []
-    engine = pipeline.model._selection.engine
+    engine = pipeline.model._selector.engine
     engine._eager.run = lambda *_: calls.append("eager")
     with torch.compiler.set_stance("fail_on_recompile"):
         for inputs in ([SHORT], THREE, [*THREE, "the dog sat on a cat"]):

@@ -1,3 +1,5 @@
+"""Tests how a custom model's classes are imported from its source."""
+
 import pytest
 
 from batchyard.errors import LoadError

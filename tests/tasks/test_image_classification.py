@@ -1,3 +1,5 @@
+"""Tests image classification against transformers, on tiny weights."""
+
 import pytest
 import transformers
 from PIL import Image

@@ -1,4 +1,4 @@
-"""Each limit on an image, just below and ten times above, under caps on memory and CPU time."""
+"""Tests each limit on an image, just below it and at ten times it, with memory and CPU time capped."""
 
 import struct
 import zlib
@@ -78,7 +78,7 @@ def gif_with_comment(blocks):
     return whole.replace(b"!\xfe\x01x", b"!\xfe" + b"\x01x" * blocks)
 
 
-# What to send, the size that it is read at, and the MiB that this may take.
+# Each case has what to send, the size that it is decoded at, and the MiB that this may take.
 BELOW = {
     "photo pixels": (lambda: jpeg_of(18_250, 13_690), (4563, 3423), 120),
     "pixels": (lambda: blank_png(10_000, 7_999), (5000, 4000), 200),

@@ -1,4 +1,4 @@
-"""Each format, mode, depth, orientation and colour space, against pixels that are known."""
+"""Tests each image format, mode, depth, orientation and colour space against known pixels."""
 
 import struct
 import subprocess
@@ -124,7 +124,7 @@ def test_damaged_metadata_is_passed_over(format, tags):
 
 
 def test_damaged_metadata_leaves_nothing_in_the_log(tmp_path):
-    """In a process of its own, since pytest takes over warnings and the log."""
+    """This runs in its own process, because pytest takes over warnings and the log."""
     one_sample, too_many = (struct.pack("<HHIH", 277, 3, 1, count) for count in (1, 4242))
     (tmp_path / "scan").write_bytes(tiff(GREY).replace(one_sample, too_many))
     (tmp_path / "photo").write_bytes(saved(CAT, "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\x05\0cut"))
@@ -253,7 +253,7 @@ SPACES = {
 
 
 def in_space(name):
-    """The profile, and how the cat's values look when they are read in it."""
+    """Return the profile, and how the cat's pixel values look when they are read in it."""
     primaries, to_light = SPACES[name]
     light = to_light(RGB / 255) @ (np.linalg.inv(pictures.SRGB) @ primaries).T
     return pictures.rgb_profile(primaries, to_light), pictures.light_to_srgb(light) * 255

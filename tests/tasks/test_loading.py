@@ -1,3 +1,5 @@
+"""Tests the detection of a checkpoint's task, the choice of device, and errors in loading."""
+
 import subprocess
 import sys
 from functools import partial

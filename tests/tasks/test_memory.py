@@ -1,4 +1,4 @@
-"""What a built-in model takes of a cache that it shares, and gives back."""
+"""Tests how much memory a built-in model is estimated to take, and that closing it frees that memory."""
 
 import gc
 import weakref
@@ -56,7 +56,7 @@ def test_closing_frees_the_weights_without_the_collector(make, sent, tmp_path, s
     try:
         pipeline = Pipeline(folder, settings)
         pipeline.one(sent or photo())
-        weights = [weakref.ref(each) for each in pipeline.model._selection.engine.networks.parameters()]
+        weights = [weakref.ref(each) for each in pipeline.model._selector.engine.networks.parameters()]
         pipeline.model.close()
         assert {each() is None for each in weights} == {True}
     finally:

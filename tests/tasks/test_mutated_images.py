@@ -1,4 +1,4 @@
-"""Seeded searches for an input that makes the image reader do anything but answer or refuse."""
+"""Searches, with fixed seeds, for an input that makes the image decoder do anything but answer or refuse."""
 
 import base64
 

@@ -1,4 +1,4 @@
-"""Our answers against the reference library's, on published weights. `pytest -s` prints the margins."""
+"""Compares our answers with the reference library's on published weights. `pytest -s` prints the margins."""
 
 import functools
 import io

@@ -1,4 +1,4 @@
-"""Each task against its reference library, alone and in a mixed batch. `pytest -s` prints the margins."""
+"""Compares each task with its reference library, alone and in a batch. `pytest -s` prints the margins."""
 
 import io
 
@@ -142,7 +142,7 @@ def test_object_detection_with_boxes_in_upright_coordinates(settings):
 
 
 def recordings():
-    """The short one and the long one, as files and as samples."""
+    """Return the short recording and the long one, as files and as samples."""
     paths = SHORT_SPEECH, LONG_SPEECH
     return [path.read_bytes() for path in paths], [soundfile.read(path, dtype="float32")[0] for path in paths]
 
@@ -153,7 +153,7 @@ def test_whisper_on_a_clip_and_on_more_than_thirty_seconds(settings):
     files, (short, long) = recordings()
     clip = theirs(short)
     assert "brown fox" in clip["text"].lower() and ours.one(files[0]) == clip
-    greedy = {"num_beams": 1}  # five beams would take minutes
+    greedy = {"num_beams": 1}  # Five beams would take minutes.
     timed = [theirs(each, return_timestamps=True, generate_kwargs=dict(greedy)) for each in (short, long)]
     assert "Thank you for listening" in timed[1]["text"]
     together = ours.batch(files, return_timestamps=True, **greedy)

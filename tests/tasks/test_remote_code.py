@@ -1,4 +1,4 @@
-"""Code that comes with a checkpoint, as Python files or in a pickle."""
+"""Tests when code that comes with a checkpoint may run, whether it is in Python files or in a pickle."""
 
 import json
 

@@ -1,3 +1,5 @@
+"""Tests that resizing an image before its processor sees it changes no pixel."""
+
 import numpy as np
 import pytest
 import transformers

@@ -1,4 +1,4 @@
-"""Each thing that a sentence-transformers checkpoint can say, against the library, on tiny weights."""
+"""Tests each setting of a sentence-transformers checkpoint against the library, on tiny weights."""
 
 import json
 
@@ -30,7 +30,7 @@ NORMALIZE = ("Normalize", {})
 
 
 def checkpoint(folder, flags=("mean_tokens",), pooling=None, head=(), text=None, overall=None):
-    """Written by hand in the older layout, which most published checkpoints have."""
+    """Write a checkpoint in the older layout, which most published checkpoints have."""
     tiny_encoder(folder)
     modes = {f"pooling_mode_{flag}": flag in flags for flag in FLAGS}
     steps = [("Pooling", {"word_embedding_dimension": 16, **modes, **(pooling or {})}), *head]

@@ -1,4 +1,4 @@
-"""Classifiers, rerankers and comparisons on tiny checkpoints: their variants, engines and refusals."""
+"""Tests classifiers, rerankers and comparisons on tiny checkpoints: their variants, engines and errors."""
 
 import random
 
@@ -85,7 +85,7 @@ def test_bart_takes_texts_and_pairs_in_one_batch(tmp_path, settings):
 def test_a_long_pair_is_cut_as_the_library_cuts_it_without_its_cost(folders, side, lengths):
     texts = [" ".join(random.Random(count + at).choices(WORDS, k=count)) for at, count in enumerate(lengths)]
     theirs = transformers.AutoTokenizer.from_pretrained(folders["ranker"], truncation_side=side)
-    found = Tokenizer(folders["ranker"], 48, False).in_full(
+    found = Tokenizer(folders["ranker"], 48, False).encoding_for(
         Request(None, {"truncation_direction": side}), *texts
     )
     assert found["input_ids"] == [theirs(*texts, truncation=True, max_length=48)["input_ids"]]

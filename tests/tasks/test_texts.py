@@ -1,4 +1,4 @@
-"""Text of every length and form, through the processors that take it."""
+"""Tests text of every length and form, through the processors that take it."""
 
 from pathlib import Path
 
@@ -28,13 +28,13 @@ def pipelines(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sentencepiece():
-    """Ours, and the library's."""
+    """Return our tokenizer and the library's."""
     folder = huggingface_hub.snapshot_download(SIGLIP, allow_patterns=["*.json", "*.model"])
     return Tokenizer(Path(folder), 64, trusted=False), transformers.AutoTokenizer.from_pretrained(folder)
 
 
 @pytest.mark.parametrize(("name", "words"), [("encoder", 46), ("clip", 75)])
-def test_a_cut_is_noted_from_the_first_token_too_many(pipelines, name, words):
+def test_truncation_is_noted_from_the_first_token_too_many(pipelines, name, words):
     processor = pipelines[name].before
     fitting, over = Request("a " * words, {"truncate": False}), Request("a " * (words + 1))
     assert (processor.preprocess(fitting)["input_ids"] == processor.preprocess(over)["input_ids"]).all()

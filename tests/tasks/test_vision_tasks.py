@@ -1,4 +1,4 @@
-"""timm's checkpoints, the families of detectors, and image encoders that have no pooler."""
+"""Tests timm's checkpoints, each kind of detector, and image encoders that have no pooler."""
 
 import json
 import subprocess
@@ -27,7 +27,8 @@ RESIZINGS = [
 ]
 REFERENCE = """
 import json, sys, numpy, torch
-for name in () if torch.version.cuda else ("nms", "qnms"):  # beside a CPU torch, only its Python half loads
+# Beside a CPU build of torch, only torchvision's Python half loads.
+for name in () if torch.version.cuda else ("nms", "qnms"):
     torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
 import timm.data, transformers
 from PIL import Image
@@ -117,7 +118,7 @@ def tiny_detector(kind, folder):
         config = transformers.ConditionalDetrConfig(backbone_config=backbone, init_std=0.5, **small)
     transformers.AutoModelForObjectDetection.from_config(config).save_pretrained(folder)
     resizing = {"image_processor_type": f"{kind}ImageProcessor", "size": {"height": 64, "width": 96}}
-    if kind == "ConditionalDetr":  # as it is saved after fine-tuning
+    if kind == "ConditionalDetr":  # It is saved in this form after fine-tuning.
         resizing |= {"size": {"max_height": 96, "max_width": 96}, "pad_size": {"height": 160, "width": 160}}
     write_json(folder / "preprocessor_config.json", resizing)
     return folder

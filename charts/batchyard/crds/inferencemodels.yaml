@@ -105,7 +105,8 @@ spec:
                 - onnx
               precision:
                 type: string
-                description: auto is float16 on CUDA, and float32 elsewhere. int8 is for a CPU, and is less exact.
+                description: On a GPU, auto is float16, or bfloat16 (float32 on a card without it) when the sample
+                  inputs' activations are too large. On a CPU, auto is float32. int8 is for a CPU, and is less exact.
                 enum:
                 - auto
                 - float32

@@ -1,1 +1,1 @@
-"""The typed specs that users write, and the CRDs generated from them. No I/O lives here."""
+"""The typed specs that users write, and the CRDs that are generated from them."""

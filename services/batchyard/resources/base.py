@@ -1,4 +1,4 @@
-"""What the specs of both kinds share: strict fields, named as in YAML, and the rule for a name."""
+"""What both kinds of spec share: strict fields with their YAML names, and the rule for a resource's name."""
 
 import difflib
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ Object = dict[str, JsonValue]
 
 
 def _add_rules(schema: dict[str, Any], spec: type["Spec"]) -> None:
-    schema["rules"] = list(spec.rules.items())  # pydantic would sort a mapping
+    schema["rules"] = list(spec.rules.items())  # It is a list, because pydantic would sort a mapping.
 
 
 class Spec(BaseModel):
@@ -27,10 +27,10 @@ class Spec(BaseModel):
         json_schema_extra=_add_rules,
     )
     rules: ClassVar[dict[str, str]] = {}
-    """Messages by CEL rule: the API server's copy of this class's validators."""
+    """Error messages by their CEL rule. The API server runs these in place of the class's validators."""
 
     def as_written(self) -> dict[str, Any]:
-        """The fields that were given, under their names in YAML."""
+        """Return the fields that were given, under their YAML names."""
         return self.model_dump(by_alias=True, exclude_unset=True)
 
     @model_validator(mode="before")
@@ -44,4 +44,5 @@ class Spec(BaseModel):
                 close = difflib.get_close_matches(str(key), known, n=1)
                 hint = f"did you mean {close[0]!r}?" if close else f"the fields are {', '.join(known)}"
                 raise ValueError(f"unknown field {key!r}: {hint}")
-        return {key: value for key, value in data.items() if value is not None}  # as the API server does
+        # A null field counts as left out, as it does for the API server.
+        return {key: value for key, value in data.items() if value is not None}

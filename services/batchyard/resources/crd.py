@@ -85,15 +85,18 @@ def _rules(messages: dict[str, str]) -> Schema:
 
 
 def _structural(node: Schema, definitions: Schema) -> Schema:
-    """Rewrites JSON Schema as Kubernetes wants it: no references, and no unions with null.
+    """Rewrite JSON Schema as Kubernetes wants it, with no references and no unions with null.
 
-    Defaults are left out too. Stored in a resource, they would hide the chart's.
+    Defaults are left out too. The API server would store them in each resource, where they would hide the
+    chart's.
     """
     if "anyOf" in node:
         node = next(option for option in node["anyOf"] if option.get("type") != "null") | node
     if name := node.get("$ref", "").rpartition("/")[2]:
         node = definitions[name] | node
     schema = {key: node[key] for key in (*_KEPT, _INT_OR_STRING) if key in node}
+    if "description" in schema:  # A long docstring's line breaks are not part of its text.
+        schema["description"] = schema["description"].replace("\n", " ")
     if "properties" in node:
         schema["properties"] = {key: _structural(sub, definitions) for key, sub in node["properties"].items()}
     elif "items" in node:
@@ -131,7 +134,7 @@ def _resource(description: str, spec: Schema, status: Schema) -> Schema:
 
 
 def render() -> dict[str, str]:
-    """Each CRD by the name of its file."""
+    """Return the text of each CRD, by the name of its file."""
     model_spec = _spec(specs.ModelSpec, "The model, and how to run it.")
     source_rule = {f"self.matches(r'{SOURCE_PATTERN}')": SOURCE_RULE}
     model_spec["properties"]["source"] |= _rules(source_rule)

@@ -1,4 +1,4 @@
-"""An `InferenceModel`'s spec, field by field. The descriptions are what `kubectl explain` prints."""
+"""The spec of an `InferenceModel`. The fields' docstrings are what `kubectl explain` prints."""
 
 # pydantic copies each default, and ruff cannot see from here that `Spec` is one of its models.
 # ruff: noqa: RUF012
@@ -67,7 +67,9 @@ class ModelSpec(Spec):
     engine: Literal["auto", "torch", "compile", "onnx"] = "auto"
     """auto answers from torch at once, and on a CPU moves to ONNX Runtime if that is faster."""
     precision: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
-    """auto is float16 on CUDA, and float32 elsewhere. int8 is for a CPU, and is less exact."""
+    """On a GPU, auto is float16, or bfloat16 (float32 on a card without it) when the sample inputs'
+    activations are too large. On a CPU, auto is float32. int8 is for a CPU, and is less exact.
+    """
     batching: Batching = Batching()
     """How items are put together."""
     timeout_seconds: int = Field(120, ge=1, le=86_400)
@@ -117,7 +119,10 @@ class ModelSpec(Spec):
         return self
 
     def conflict_with(self, pool: PoolSpec) -> str | None:
-        """Why it cannot run in the pool. The API server sees neither the chart's defaults nor a ModelPool."""
+        """Return why the model cannot run in the pool, or None.
+
+        The API server cannot check this, because it sees neither the chart's defaults nor the ModelPool.
+        """
         if not (self.needs_onnx and pool.infer.has_gpu):
             return None
         return f"spec.precision: {INT8_RULE}" if self.precision == "int8" else f"spec.engine: {ONNX_RULE}"
@@ -138,10 +143,11 @@ class ModelSpec(Spec):
 
 
 def pvc_of(source: str) -> str | None:
+    """Return the name of the PersistentVolumeClaim that holds a source, if one does."""
     return source.split("/")[2] if source.startswith("pvc://") else None
 
 
 def config_map_of(source: str) -> str | None:
-    """`source` may be pinned, or not yet checked."""
+    """Return the name of the ConfigMap that holds a source, which may be resolved or not yet validated."""
     found = re.match(r"configmap://([a-z0-9][-a-z0-9.]*)", source)
     return found[1] if found else None

@@ -1,4 +1,4 @@
-"""A `ModelPool`'s spec, field by field. The descriptions are what `kubectl explain` prints."""
+"""The spec of a `ModelPool`. The fields' docstrings are what `kubectl explain` prints."""
 
 # pydantic copies each default, and ruff cannot see from here that `Spec` is one of its models.
 # ruff: noqa: RUF012
@@ -85,7 +85,7 @@ class InferSpec(WorkerSpec):
 
     @property
     def has_gpu(self) -> bool:
-        """By `gpus`, or by a limit of its own, as a slice of a GPU is asked for."""
+        """Whether the pod gets a GPU, through `gpus` or through a resource limit such as a MIG slice."""
         limited = (name for name, count in self.resources.limits.items() if count not in (0, "0"))
         return bool(self.gpus) or any(name.startswith(_GPU_RESOURCES) for name in limited)
 
@@ -145,7 +145,7 @@ class PoolSpec(Spec):
         return {"preprocess": self.preprocess, "infer": self.infer, "postprocess": self.postprocess}[name]
 
     def with_defaults(self, defaults: "PoolSpec") -> "PoolSpec":
-        """This spec with the fields that it leaves out taken from `defaults`, and their `env` first."""
+        """Return this spec with its missing fields taken from `defaults`, whose `env` comes first."""
         base, own = defaults.as_written(), self.as_written()
         merged = base | own | {"image": self.image or defaults.image}
         for name in ("env", "envFrom"):
@@ -153,20 +153,20 @@ class PoolSpec(Spec):
         for name in ("podLabels", "podAnnotations", "cache", "sharedMemory", "downloads"):
             merged[name] = base.get(name, {}) | own.get(name, {})
         for stage in ("preprocess", "infer", "postprocess"):
-            merged[stage] = _stage_over(own.get(stage, {}), base.get(stage, {}))
+            merged[stage] = _stage_with_defaults(own.get(stage, {}), base.get(stage, {}))
         return PoolSpec.model_validate(merged)
 
     def settings(self, stage: str) -> dict[str, str]:
-        """The limits that this spec gives a stage's processes, as variables."""
+        """Return the limits that this spec sets for a stage's processes, as environment variables."""
         sizes = {"SHM_SIZE": self.shared_memory.size, "MAX_DOWNLOADS": self.downloads.max_size}
         if stage == "infer":
             sizes |= {"MAX_MODELS": self.cache.max_models, "MAX_MEMORY": self.cache.max_memory}
         return {f"BATCHYARD_{name}": str(to_bytes(size)) for name, size in sizes.items() if size}
 
 
-def _stage_over(own: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
+def _stage_with_defaults(own: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:
     merged = base | own
     if merged.get("minReplicas", 1) > merged.get("maxReplicas", float("inf")):
-        # One bound is the resource's and the other a default, which gives way.
+        # One bound is the resource's own and the other is a default, so the default gives way.
         merged["minReplicas"] = merged["maxReplicas"] = own.get("minReplicas") or own["maxReplicas"]
     return merged

@@ -1,4 +1,4 @@
-"""Sizes as Kubernetes writes them: 8Gi, 500M, or a number of bytes."""
+"""Parses and formats sizes as Kubernetes writes them: 8Gi, 500M, or a number of bytes."""
 
 import re
 from decimal import Decimal

@@ -1,4 +1,4 @@
-"""The two kinds of resource, and how one is checked. Other packages take all that they need from here."""
+"""Names the two kinds of resource, and parses their specs. Other packages import the specs from here."""
 
 import re
 from collections.abc import Mapping
@@ -43,19 +43,19 @@ _S = TypeVar("_S", bound=Spec)
 
 
 def parse_model(name: object, spec: object) -> ModelSpec:
-    """Checks one resource, or raises a SetupError that names each field at fault."""
+    """Parse an `InferenceModel`, or raise a SetupError that names each field at fault."""
     _check_name(name)
     return _parse(ModelSpec, spec, "spec")
 
 
 def parse_model_pool(name: object, spec: object) -> PoolSpec:
-    """Checks a `ModelPool` in the same way. It needs no spec."""
+    """Parse a `ModelPool` in the same way. Its spec may be left out."""
     _check_name(name)
     return _parse(PoolSpec, {} if spec is None else spec, "spec")
 
 
 def parse_pool(spec: object) -> PoolSpec:
-    """Checks a pool's spec alone, in the same way."""
+    """Parse a pool's spec that has no name, such as the chart's defaults."""
     return _parse(PoolSpec, spec, "pool")
 
 

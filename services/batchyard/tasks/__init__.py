@@ -1,19 +1,20 @@
-"""The built-in tasks, each a `Processor` and a `Model`, and the loading of those or of a user's own.
+"""The built-in tasks, and the loading of a built-in or custom model.
 
-The stages call `loading`. `catalog` lists the tasks, and tells which of them a checkpoint is for.
+    catalog, descriptor     The list of tasks, and what other packages know about each. They are plain data.
+    detection               Decides which task a checkpoint performs.
+    loading                 Turns a revision into a processor or a model.
+    checked_model           Checks that a model keeps to the `Model` interface.
+    text/, vision/, audio/  One module for each task, with its descriptor, and what those tasks share.
+    base/                   The base classes, batching, parameters, and answers that several tasks give.
+    media/                  Decodes the text, image or audio that a caller sent.
+    checkpoints/            Reads a checkpoint's configuration.
+    networks/               The torch modules that the engines run.
+    custom/                 Imports and checks a user's own classes.
 
-    feature-extraction, sentence-similarity     text_embedding, or dual_embedding for CLIP and SigLIP
-    text-classification, text-ranking           text_classification
-    token-classification                        token_classification
-    image-classification                        image_classification
-    image-feature-extraction                    image_embedding, or dual_embedding
-    zero-shot-image-classification              dual_embedding
-    object-detection                            object_detection
-    automatic-speech-recognition                whisper, wav2vec2
+A task's processor decodes a request and makes tensors of it. Its model splits a batch into calls, where a
+call is one forward pass of a network. The processor then turns the outputs into an answer.
 
-A task reads its input with `media`, makes tensors of it with `texts`, `images` or `sounds`, runs a module of
-`networks` by way of `network_model`, and shapes the outputs with `answers`.
-
-Only `networks` imports torch at the top. The rest is imported by workers, which must start fast.
-The files of `networks` are part of every built engine's key, so any edit there has each model exported again.
+Only `networks` imports torch at the top of a file. Workers import everything else, and must start quickly.
+An ONNX export's key includes the bytes of `networks`, and of the folder of the module that builds the model's
+network. An edit to either therefore makes the model be exported again.
 """

@@ -1,4 +1,4 @@
-"""Holds a model to its side of the interface, and tells its author where it has left it."""
+"""Checks that a model keeps to the `Model` interface, and tells its author exactly where it does not."""
 
 import inspect
 from collections.abc import Generator, Iterator, Sequence
@@ -13,8 +13,15 @@ from batchyard.tensors.arrays import Tensors, as_tensors
 
 
 class CheckedModel:
+    """Wraps a loaded model, and checks what goes into it and what comes out.
+
+    It checks tensors against the model's declared `inputs` and `outputs`, pads a batch if the revision has a
+    fixed size, and makes sure that there is one result for each item. A caller's mistake raises InvalidInput,
+    and the author's raises ModelError. It has no state that changes, so it is as thread-safe as its model.
+    """
+
     def __init__(self, model: Model, revision: Revision) -> None:
-        """Raises LoadError if what the model declares is not usable."""
+        """Raises LoadError if the model's declared tensors are not valid."""
         self._model, self._revision = model, revision
         self._inputs = DeclaredTensors(model.inputs or (), "input")
         self._outputs = DeclaredTensors(model.outputs or (), "output")
@@ -22,7 +29,7 @@ class CheckedModel:
         self.signature = Signature(self._inputs.ports, self._outputs.ports, self.streaming)
 
     def item(self, tensors: Tensors, parameters: dict[str, Any], *, packed: bool = False) -> Item:
-        """`packed` tensors came with their types, and the answer must be tensors too."""
+        """Check one item's tensors. `packed` means that the caller sent typed tensors."""
         is_raw = self._revision.is_raw
         if packed and self.streaming:
             raise InvalidInput(STREAMING_MODEL_ERROR)
@@ -31,37 +38,39 @@ class CheckedModel:
         return Item(self._inputs.check(tensors, from_caller=is_raw), parameters)
 
     def predict(self, items: Sequence[Item]) -> Sequence[object]:
-        """One result for each item. Give each to `outputs`."""
-        batch = self._filled(items)
+        """Return one unchecked result for each item. Pass each of them to `outputs`."""
+        batch = self._pad_batch(items)
         results = self._call(batch)
         if isinstance(results, Iterator):
             raise ModelError("predict is a generator: set streaming = True on the model, or return a list")
-        return _one_each(results, len(batch), "return")[: len(items)]
+        return _check_one_per_item(results, len(batch), "return")[: len(items)]
 
     def steps(self, items: Sequence[Item]) -> Generator[Sequence[object]]:
-        """The same at each step, where a result may be None. The model is first called by the first."""
-        if isinstance(self._model, BuiltinModel):  # it cuts its own calls, so fillers would fix no size
+        """Yield one result, or None, for each item at each step. The model first runs in the first step."""
+        # A built-in model splits a batch itself, so padding the batch would not fix the size of its calls.
+        if isinstance(self._model, BuiltinModel):
             yield from self._model.steps(items)
             return
-        batch = self._filled(items)
+        batch = self._pad_batch(items)
         steps = self._call(batch)
         if not isinstance(steps, Iterator):
             kind = type(steps).__name__
             raise ModelError(f"the model sets streaming = True, so predict must yield, not return {kind}")
         try:
             for step in steps:
-                yield _one_each(step, len(batch), "yield")[: len(items)]
+                yield _check_one_per_item(step, len(batch), "yield")[: len(items)]
         finally:
             if isinstance(steps, Generator):
                 steps.close()
 
     def outputs(self, result: object) -> Tensors:
+        """Turn one item's result into tensors, and check them against the declared outputs."""
         return self._outputs.check(as_tensors(result, "predict"))
 
-    def _filled(self, items: Sequence[Item]) -> list[Item]:
-        """With `fixedSize`, copies of the last item make up the batch."""
-        lacking = self._revision.max_batch - len(items) if self._revision.fixed_size else 0
-        return [*items, *(Item(items[-1], items[-1].parameters) for _ in range(lacking))]
+    def _pad_batch(self, items: Sequence[Item]) -> list[Item]:
+        """Fill the batch with copies of its last item, if the revision has `fixedSize`."""
+        missing = self._revision.max_batch - len(items) if self._revision.fixed_size else 0
+        return [*items, *(Item(items[-1], items[-1].parameters) for _ in range(missing))]
 
     def _call(self, batch: Sequence[Item]) -> object:
         results: object = self._model.predict(batch)
@@ -72,7 +81,7 @@ class CheckedModel:
         return results
 
 
-def _one_each(results: object, count: int, verb: str) -> Sequence[object]:
+def _check_one_per_item(results: object, count: int, verb: str) -> Sequence[object]:
     if not isinstance(results, Sequence) or isinstance(results, str | bytes):
         raise ModelError(f"predict must {verb} a list, one mapping an item, not {type(results).__name__}")
     if len(results) != count:

@@ -1,4 +1,9 @@
-"""From a revision to its processor or its model. The stages use nothing else of the tasks."""
+"""Turns a revision into a processor or a model, whether it is built in or custom.
+
+A stage calls `resolve` once for a new spec, `fetch` to download a revision, and then `load_processor` or
+`model_factory`. The infer stage also wraps each model in `CheckedModel`, and calls `BuiltinModel` directly
+for what only built-in models have, such as steps.
+"""
 
 import copy
 from collections.abc import Callable
@@ -28,24 +33,24 @@ from batchyard.tasks.detection import CONFIG_FILES, DetectedTask, detect, detect
 
 @dataclass(frozen=True)
 class FetchedRevision:
-    """A revision's files. They stay on disk until `release`."""
+    """A revision's downloaded files, which stay on disk until `release` is called."""
 
     revision: Revision
     path: Path
     memory_bytes: int = 0
-    """What the model is expected to take once loaded: at least this for a built-in task, else a guess."""
+    """The memory that the loaded model should take: a lower bound if it is built in, and else a guess."""
     _holds: ExitStack = field(default_factory=ExitStack, repr=False, compare=False)
 
     def release(self) -> None:
-        """Call when the process is done with the revision, or has failed to load it."""
+        """Let the files be deleted. Call this after unloading the revision, or after failing to load it."""
         self._holds.close()
 
 
 def resolve(draft: Revision, settings: Settings, read_files: ReadFiles) -> SourceResolution:
-    """Pins the source, and reads just enough of it to know its task. Raises LoadError."""
+    """Fix the source to one version, and read just enough of it to know its task. Raises LoadError."""
     sources = SourceFetcher(_store(settings), settings.claims_dir, read_files)
     names = () if draft.custom else CONFIG_FILES
-    source, files = sources.inspect(draft.source, _need(draft, weights=False), names)
+    source, files = sources.inspect(draft.source, _file_filter(draft, weights=False), names)
     if draft.custom:
         return SourceResolution(source, draft.task)
     task = detect_from_files(files, draft.task)
@@ -53,22 +58,22 @@ def resolve(draft: Revision, settings: Settings, read_files: ReadFiles) -> Sourc
 
 
 def fetch(revision: Revision, settings: Settings, read_files: ReadFiles, *, weights: bool) -> FetchedRevision:
-    """Downloads, and loads nothing. Several threads may call it at once."""
+    """Download a revision's files without loading anything. Several threads may call this at once."""
     sources = SourceFetcher(_store(settings), settings.claims_dir, read_files)
     with ExitStack() as holds:
         # The small files come first, so that an unsupported checkpoint is refused before a long download.
-        path = sources.fetch(revision.source, _need(revision, weights=False), holds)
+        path = sources.fetch(revision.source, _file_filter(revision, weights=False), holds)
         memory_bytes = 0
         if revision.custom:
             holds.enter_context(classes.in_use(revision.id))
             if weights:
-                path = sources.fetch(revision.source, _need(revision, weights=True), holds)
+                path = sources.fetch(revision.source, _file_filter(revision, weights=True), holds)
                 memory_bytes = footprint.guess_bytes(path)
         elif weights:
-            task = _vet(revision, path)
-            path = sources.fetch(revision.source, _need(revision, weights=True), holds)
+            task = _validate_checkpoint(revision, path)
+            path = sources.fetch(revision.source, _file_filter(revision, weights=True), holds)
             device = _likely_device(settings.device, revision.engine)
-            memory_bytes = task.model.least_bytes(_plan(revision, task, path, device, settings))
+            memory_bytes = task.model.min_memory_bytes(_engine_config(revision, task, path, device, settings))
         return FetchedRevision(revision, path, memory_bytes, holds.pop_all())
 
 
@@ -83,71 +88,75 @@ def load_processor(fetched: FetchedRevision) -> Processor:
 
 
 def warm(processor: Processor) -> None:
-    """Readies a processor for `preprocess`. The postprocess stage skips this, and so never imports torch."""
+    """Load what `preprocess` needs. The postprocess stage skips this, so it never imports torch."""
     if isinstance(processor, BuiltinProcessor):
         processor.warm()
 
 
 def model_factory(fetched: FetchedRevision, settings: Settings) -> Callable[[], Model]:
-    """Imports the model's code. What it returns loads the weights, so that their memory can be measured."""
+    """Import the model's code, and return a function that loads its weights.
+
+    The two steps are separate so that the caller can measure the memory of the weights alone.
+    """
     revision, path = fetched.revision, fetched.path
     device = choose_device(settings.device, revision.engine)
     if custom := revision.custom:
         model = classes.find_class(custom.model, Model, path, revision.id)
         return partial(model, Context(path, device, copy.deepcopy(custom.options)))
     task = detect(path, revision.task)
-    plan = _plan(revision, task, path, device, settings)
-    task.model.import_libraries(plan)
-    return partial(task.model, plan, revision.fixed_size)
+    engine_config = _engine_config(revision, task, path, device, settings)
+    task.model.import_libraries(engine_config)
+    return partial(task.model, engine_config, revision.fixed_size)
 
 
-def choose_device(asked: str, engine: str) -> str:
-    """`cpu` or `cuda`. Raises LoadError if `cuda` is asked for, and there is none."""
-    if _is_cpu_by_choice(asked, engine):
+def choose_device(requested: str, engine: str) -> str:
+    """Return `cpu` or `cuda`. Raises LoadError if `cuda` is requested and there is no usable GPU."""
+    if _is_cpu_by_choice(requested, engine):
         return "cpu"
     if not hardware.has_cuda_driver():
-        lack = "there is no NVIDIA driver"
+        reason = "there is no NVIDIA driver"
     else:
         import torch
 
         if torch.cuda.is_available():
             return "cuda"
-        lack = _why_torch_sees_no_gpu() if torch.version.cuda else "this is the CPU build of torch"
-    if asked == "cuda":
-        raise LoadError(f"the device is set to cuda, but {lack}")
+        reason = _why_torch_sees_no_gpu() if torch.version.cuda else "this is the CPU build of torch"
+    if requested == "cuda":
+        raise LoadError(f"the device is set to cuda, but {reason}")
     return "cpu"
 
 
 def _why_torch_sees_no_gpu() -> str:
     import torch
 
-    lack = f"torch, which was built for CUDA {torch.version.cuda}, sees no GPU"
+    reason = f"torch, which was built for CUDA {torch.version.cuda}, sees no GPU"
     try:
         torch.cuda.init()
     except RuntimeError as error:
-        return f"{lack}: {error}"
-    return lack
+        return f"{reason}: {error}"
+    return reason
 
 
-def _likely_device(asked: str, engine: str) -> str:
-    """Without importing torch. When it is wrong, it makes an estimate lower and never higher."""
-    return "cpu" if _is_cpu_by_choice(asked, engine) or not hardware.has_cuda_driver() else "cuda"
+def _likely_device(requested: str, engine: str) -> str:
+    """Guess the device without importing torch. A wrong guess only ever lowers a memory estimate."""
+    return "cpu" if _is_cpu_by_choice(requested, engine) or not hardware.has_cuda_driver() else "cuda"
 
 
-def _is_cpu_by_choice(asked: str, engine: str) -> bool:
-    return asked == "cpu" or (asked == "auto" and engine == "onnx")
+def _is_cpu_by_choice(requested: str, engine: str) -> bool:
+    return requested == "cpu" or (requested == "auto" and engine == "onnx")
 
 
-def _vet(revision: Revision, path: Path) -> DetectedTask:
-    """Raises LoadError for all that a checkpoint's small files show to be wrong."""
+def _validate_checkpoint(revision: Revision, path: Path) -> DetectedTask:
+    """Return the checkpoint's task. Raises LoadError for any fault that its small files show."""
     task = detect(path, revision.task)
-    task.processor(Context(path), revision.trust_remote_code)  # it reads the configuration, and may refuse it
+    # Making the processor reads the configuration, and may refuse it.
+    task.processor(Context(path), revision.trust_remote_code)
     if revision.trust_remote_code:
         refuse_external_code(path)
     return task
 
 
-def _need(revision: Revision, *, weights: bool) -> FileFilter:
+def _file_filter(revision: Revision, *, weights: bool) -> FileFilter:
     if revision.custom:
         return FileFilter("custom", weights)
     return FileFilter("remote-code" if revision.trust_remote_code else "built-in", weights)
@@ -157,7 +166,7 @@ def _store(settings: Settings) -> DiskStore:
     return DiskStore(settings.cache_dir.absolute(), int(settings.max_downloads or 0) or None)
 
 
-def _plan(
+def _engine_config(
     revision: Revision, task: DetectedTask, path: Path, device: str, settings: Settings
 ) -> EngineConfig:
     return EngineConfig(

@@ -1,4 +1,4 @@
-"""`automatic-speech-recognition` for wav2vec 2.0 and its kin, which give a letter for each 20 ms."""
+"""Speech recognition with wav2vec 2.0 and other CTC models, which predict one letter for each 20 ms."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,8 +17,8 @@ from batchyard.tasks.media.decode_audio import read_audio
 from batchyard.tasks.text.tokenizer import load_tokenizer
 
 WINDOW_SECONDS = 30
-MARGINS = 6
-"""A window is this many times as long as each end of it that is heard only for context."""
+WINDOW_TO_MARGIN = 6
+"""A window is this many times as long as the margin at each end, which serves only as context."""
 
 
 class CtcProcessor(AudioProcessor):
@@ -29,8 +29,9 @@ class CtcProcessor(AudioProcessor):
             )
         rate = self.features.sampling_rate
         samples, window = read_audio(request.inputs, rate), WINDOW_SECONDS * rate
-        samples = np.pad(samples, (0, max(rate // 10 - len(samples), 0)))  # the first layers need some length
-        overlap = 2 * window // MARGINS
+        # The first layers need some minimum length.
+        samples = np.pad(samples, (0, max(rate // 10 - len(samples), 0)))
+        overlap = 2 * window // WINDOW_TO_MARGIN
         starts = range(0, max(len(samples) - overlap, 1), window - overlap)
         rows = [
             self.features(samples[at : at + window], sampling_rate=rate)["input_values"][0] for at in starts
@@ -45,15 +46,15 @@ class CtcModel(BuiltinModel):
     networks = "batchyard.tasks.networks.ctc"
     is_exportable = False
 
-    def __init__(self, plan: EngineConfig, fixed_size: bool) -> None:
-        self._tokenizer = load_tokenizer(plan.recipe.path, plan.recipe.trusted)
-        super().__init__(plan, fixed_size)
+    def __init__(self, engine_config: EngineConfig, fixed_size: bool) -> None:
+        self._tokenizer = load_tokenizer(engine_config.recipe.path, engine_config.recipe.trusted)
+        super().__init__(engine_config, fixed_size)
 
     def join(self, item: Item, rows: Sequence[Tensors]) -> Tensors:
-        """Spells the windows' letters as one text, without the margins where they overlap."""
+        """Decode the windows' letters as one text, without the margins where the windows overlap."""
         samples, letters = int(item[LENGTHS][0]), len(rows[0]["letters"])
-        hop = round(samples / (letters + 1))  # the first layers leave a window one letter short
-        margin, end = samples // MARGINS // hop, samples // hop
+        hop = round(samples / (letters + 1))  # The first layers leave a window one letter short.
+        margin, end = samples // WINDOW_TO_MARGIN // hop, samples // hop
         kept = []
         for at, row in enumerate(rows):
             is_first, is_last = at == 0, at == len(rows) - 1

@@ -1,4 +1,4 @@
-"""Turns samples of sound into a checkpoint's features."""
+"""`automatic-speech-recognition`: turns speech into text, with Whisper or a CTC model."""
 
 from functools import cached_property
 from typing import Any
@@ -36,7 +36,7 @@ TASK = Task(
 
 
 class AudioProcessor(BuiltinProcessor):
-    """The base of the processors that take audio."""
+    """The base class of the processors that take audio. `features` is the checkpoint's feature extractor."""
 
     def warm(self) -> None:
         _ = self.features

@@ -1,4 +1,4 @@
-"""`automatic-speech-recognition` for Whisper, which hears 30 s at a time and says how far it got."""
+"""Speech recognition with Whisper, which transcribes 30 s at a time and reports how far it got."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -29,7 +29,10 @@ MAX_CACHE_BYTES = 12 * 2**30
 
 
 class DecodingOptions(NamedTuple):
-    """Windows share a call when these agree. The first two are tokens, or 0 to leave them to the model."""
+    """How to decode a window. Windows can share a call only if their options are equal.
+
+    `language` and `task` are token ids, or 0 to let the model choose.
+    """
 
     language: int
     task: int
@@ -67,9 +70,9 @@ class WhisperProcessor(AudioProcessor):
         language, task = self._language(parameters.get("language")), read_choice(parameters, "task", tasks)
         timestamps = read_flag(parameters, "return_timestamps")
         features = self._spectrogram(read_audio(request.inputs, self.features.sampling_rate))
-        is_long = features.shape[1] > WINDOW_FRAMES  # only timestamps show where the next window starts
+        is_long = features.shape[1] > WINDOW_FRAMES  # Only timestamps show where the next window starts.
         options = DecodingOptions(language, tasks.get(task, 0), bool(timestamps or is_long), beams)
-        # Under another name, long recordings have a queue of their own, and hold up no short one.
+        # A different tensor name gives long recordings their own queue, so they delay no short clip.
         return {"recording" if is_long else "clip": features, "options": np.array(options, np.int32)}
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
@@ -80,6 +83,7 @@ class WhisperProcessor(AudioProcessor):
         return {"text": "".join(texts), "chunks": chunks}
 
     def _language(self, name: object) -> int:
+        """Return the token id of a language's name or code, or 0 to let the model choose."""
         from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
         known = self._config.get("lang_to_id") or {}
@@ -92,7 +96,7 @@ class WhisperProcessor(AudioProcessor):
         return int(known[f"<|{code}|>"])
 
     def _spectrogram(self, samples: Samples) -> Samples:
-        """A long one is made in overlapping parts, since it takes many times its size meanwhile."""
+        """Compute the spectrogram. A long one is made in overlapping parts, which takes far less memory."""
         extract, rate, hop = self.features, self.features.sampling_rate, self.features.hop_length
         if len(samples) <= extract.n_samples:
             return np.asarray(extract(samples, sampling_rate=rate)["input_features"][0])
@@ -100,15 +104,15 @@ class WhisperProcessor(AudioProcessor):
         for at in range(0, len(samples), length):
             start = max(at - margin, 0)
             part = samples[start : at + length + margin]
-            made = extract(part, sampling_rate=rate, truncation=False, padding="longest")
-            frames = made["input_features"][0]
+            extracted = extract(part, sampling_rate=rate, truncation=False, padding="longest")
+            frames = extracted["input_features"][0]
             parts.append(frames[:, (at - start) // hop :][:, : length // hop])
         whole: Samples = np.hstack(parts)
-        return whole.clip(whole.max() - 2)  # Whisper's floor lies 80 dB below the loudest
+        return whole.clip(whole.max() - 2)  # Whisper's floor lies 80 dB below the loudest value.
 
 
 class _Transcription:
-    """How far one item has got."""
+    """The progress of one item: the frame that it has reached, and its segments so far."""
 
     def __init__(self, item: Item) -> None:
         self.item, self.features = item, item["clip" if "clip" in item else "recording"]
@@ -129,65 +133,70 @@ class WhisperModel(BuiltinModel):
     networks = "batchyard.tasks.networks.whisper"
     is_exportable = False
 
-    def __init__(self, plan: EngineConfig, fixed_size: bool) -> None:
-        config = read_generation(plan.recipe.path)
-        self._tokenizer = load_tokenizer(plan.recipe.path, plan.recipe.trusted)
-        self._first_marker = int(np.min(config["eos_token_id"]))
+    def __init__(self, engine_config: EngineConfig, fixed_size: bool) -> None:
+        config = read_generation(engine_config.recipe.path)
+        self._tokenizer = load_tokenizer(engine_config.recipe.path, engine_config.recipe.trusted)
+        self._first_special_token = int(np.min(config["eos_token_id"]))
         self._first_timestamp = config["no_timestamps_token_id"] + 1
         self._languages = set((config.get("lang_to_id") or {}).values())
         self._tasks = set((config.get("task_to_id") or {}).values())
-        super().__init__(plan, fixed_size)
+        super().__init__(engine_config, fixed_size)
         self._beam_bytes = beam_bytes(
-            read_config(plan.recipe.path / "config.json"), self._selection.precision
+            read_config(engine_config.recipe.path / "config.json"), self._selector.precision
         )
 
     def runs_in_steps(self, names: Collection[str]) -> bool:
         return True
 
     def steps(self, batch: Sequence[Item]) -> Iterator[list[Tensors | None]]:
-        """Each hears one window of a few items, beginning with the item that has got least far."""
-        hearings = list(map(_Transcription, batch))
-        while waiting := [each for each in hearings if each.frames_left > 0 and not each.item.ended]:
+        """Transcribe one window of a few items at each step, starting with the least advanced item."""
+        transcriptions = list(map(_Transcription, batch))
+        while waiting := [each for each in transcriptions if each.frames_left > 0 and not each.item.ended]:
             waiting.sort(key=lambda each: each.frame)
             options = waiting[0].options
-            most = min(self.limits.windows, max(MAX_CACHE_BYTES // (self._beam_bytes * options.beams), 1))
-            call = [each for each in waiting if each.options == options][:most]
+            max_windows = min(
+                self.limits.windows, max(MAX_CACHE_BYTES // (self._beam_bytes * options.beams), 1)
+            )
+            call = [each for each in waiting if each.options == options][:max_windows]
             windows = np.stack([each.window for each in call])
             inputs = {"features": windows, "options": np.array(options)}
             answers = {}
             for each, tokens in zip(call, self.run_network("speech", inputs)["tokens"].tolist(), strict=True):
-                self._take(each, tokens)
+                self._add_window(each, tokens)
                 if each.frames_left <= 0:
                     answers[each] = self._answer(each)
-            yield [answers.get(each) for each in hearings]
+            yield [answers.get(each) for each in transcriptions]
 
-    def _take(self, hearing: _Transcription, tokens: list[int]) -> None:
-        """Later windows keep the language and the task that the first was found to have."""
+    def _add_window(self, transcription: _Transcription, tokens: list[int]) -> None:
+        """Add one window's tokens. Later windows keep the language and the task that the first one had."""
         language = next((each for each in tokens if each in self._languages), 0)
         task = next((each for each in tokens if each in self._tasks), 0)
-        hearing.options = hearing.options._replace(language=language, task=task)
-        said = [each for each in tokens if not self._first_marker <= each < self._first_timestamp]
-        frames = min(hearing.frames_left, WINDOW_FRAMES)
-        segments, heard = cut_segments(said, self._first_timestamp, frames)
+        transcription.options = transcription.options._replace(language=language, task=task)
+        text_tokens = [
+            each for each in tokens if not self._first_special_token <= each < self._first_timestamp
+        ]
+        frames = min(transcription.frames_left, WINDOW_FRAMES)
+        segments, finished_frames = split_segments(text_tokens, self._first_timestamp, frames)
         for words, *span in segments:
-            start, end = ((hearing.frame + frame) * FRAME_SECONDS for frame in span)
-            hearing.segments.append((words, start, end))
-        hearing.frame += heard
+            start, end = ((transcription.frame + frame) * FRAME_SECONDS for frame in span)
+            transcription.segments.append((words, start, end))
+        transcription.frame += finished_frames
 
-    def _answer(self, hearing: _Transcription) -> Tensors:
-        segments = [each for each in hearing.segments if each[0]]
+    def _answer(self, transcription: _Transcription) -> Tensors:
+        segments = [each for each in transcription.segments if each[0]]
         return {
             "texts": np.array([self._tokenizer.decode(words) for words, _, _ in segments], object),
             "times": np.array([span for _, *span in segments], np.float64).reshape(-1, 2),
         }
 
 
-def cut_segments(
+def split_segments(
     tokens: Sequence[int], first_timestamp: int, frames: int
 ) -> tuple[list[tuple[list[int], int, int]], int]:
-    """The words of each finished segment with its first and last frame, and how many frames are done with.
+    """Return the finished segments of a window, and the number of frames that they cover.
 
-    Two timestamps in a row end one segment and begin the next. One that the window cut off is heard again.
+    Each segment is its text tokens, its first frame and its last frame. Two timestamps in a row end one
+    segment and begin the next. A segment that the window cut off is left for the next window.
     """
     times = [
         (each - first_timestamp) * FRAMES_PER_TIMESTAMP if each >= first_timestamp else None

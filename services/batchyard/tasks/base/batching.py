@@ -1,4 +1,8 @@
-"""Cuts a batch into the calls that waste least, and lays each call's items side by side."""
+"""Splits a batch into calls that waste little work, and stacks each call's rows into tensors.
+
+A call is one forward pass of a network. A row is one text, image or window of audio in a call. Most items are
+one row, and `join_rows` makes an item of several.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,21 +16,21 @@ from batchyard.engines.interface import Tensors
 Rows = Sequence[Mapping[str, NDArray[Any]]]
 
 LENGTHS = "lengths"
-"""The tensor that marks an item of several rows, and says how long each is."""
+"""The name of the tensor that marks an item of several rows, and holds the length of each."""
 _PER_TOKEN = ("input_ids", "token_type_ids")
-_SAMPLES_A_TOKEN = 320
+_SAMPLES_PER_TOKEN = 320
 
 
 @dataclass(frozen=True)
 class CallLimits:
-    """What one call of a network may hold."""
+    """The most that one call of a network may hold."""
 
     padding: int
-    """The most padding tokens in one call: about what it costs to make another call instead."""
+    """The most padding tokens in one call. Beyond this, a second call is cheaper than the padding."""
     tokens: int
     images: int
     windows: int = 4
-    """Of Whisper's, each 30 s."""
+    """The most windows of Whisper's in one call. Each is 30 s long."""
 
 
 CALL_LIMITS = {
@@ -37,17 +41,18 @@ CALL_LIMITS = {
 
 
 def network_for(item: Mapping[str, NDArray[Any]]) -> str:
+    """Return the name of the network that takes these tensors."""
     return "text" if "input_ids" in item else "speech" if "input_values" in item else "image"
 
 
 def join_rows(name: str, rows: Sequence[ArrayLike], dtype: type[np.generic] = np.int32) -> Tensors:
-    """For an item with several texts or stretches of sound. Each becomes a row of some call."""
+    """Pack several texts or windows of audio into one item's tensors."""
     arrays = [np.asarray(row, dtype) for row in rows]
     return {name: np.concatenate(arrays), LENGTHS: np.array(list(map(len, arrays)), np.int32)}
 
 
 def split_rows(item: Mapping[str, NDArray[Any]]) -> list[Tensors]:
-    """Undoes `join_rows`. A picture that came with the texts is the first row."""
+    """Undo `join_rows`. If an image came with the texts, it is the first row."""
     name = "input_ids" if "input_ids" in item else "input_values"
     rows = [{name: row} for row in np.split(item[name], np.cumsum(item[LENGTHS])[:-1])]
     if "prompt_length" in item:
@@ -56,52 +61,60 @@ def split_rows(item: Mapping[str, NDArray[Any]]) -> list[Tensors]:
 
 
 def cost(row: Mapping[str, NDArray[Any]], limits: CallLimits) -> int:
-    """In tokens, or what takes about as long."""
+    """Estimate a row's work, in tokens or in what takes about as long as a token."""
     if "input_ids" in row:
         return len(row["input_ids"])
     if "input_values" in row:
-        return len(row["input_values"]) // _SAMPLES_A_TOKEN
+        return len(row["input_values"]) // _SAMPLES_PER_TOKEN
     return limits.tokens // limits.images
 
 
 def plan_calls(items: Rows, limits: CallLimits) -> list[list[int]]:
-    """The positions of the items in each call."""
+    """Return, for each call, the indices of the rows that go in it."""
     if network_for(items[0]) == "text":
-        return cut_by_length([len(item["input_ids"]) for item in items], limits)
+        return split_by_length([len(item["input_ids"]) for item in items], limits)
     step = limits.images
-    return [group[start : start + step] for group in _by_shape(items) for start in range(0, len(group), step)]
+    return [
+        group[start : start + step]
+        for group in _group_by_shape(items)
+        for start in range(0, len(group), step)
+    ]
 
 
 def plan_fixed_calls(items: Rows, may_pad: bool = True) -> list[list[int]]:
-    """Every call has as many items as the batch: one call, unless images of several shapes need one each."""
+    """Plan calls that each have as many rows as the batch, for a model with `fixedSize`.
+
+    That is one call, unless rows of different shapes cannot be padded. Then each shape gets a call, which is
+    filled up with repeats of its last row.
+    """
     if network_for(items[0]) == "text" and may_pad:
         return [list(range(len(items)))]
-    return [group + group[-1:] * (len(items) - len(group)) for group in _by_shape(items)]
+    return [group + group[-1:] * (len(items) - len(group)) for group in _group_by_shape(items)]
 
 
-def _by_shape(items: Rows) -> list[list[int]]:
-    """Padding would change what a network makes of a picture or a sound."""
-    alike: dict[object, list[int]] = {}
-    for at, item in enumerate(items):
-        alike.setdefault(tuple(tensor.shape for tensor in item.values()), []).append(at)
-    return list(alike.values())
+def _group_by_shape(items: Rows) -> list[list[int]]:
+    """Group rows of equal shape. Padding would change a network's output for an image or for audio."""
+    groups: dict[object, list[int]] = {}
+    for index, item in enumerate(items):
+        groups.setdefault(tuple(tensor.shape for tensor in item.values()), []).append(index)
+    return list(groups.values())
 
 
-def cut_by_length(lengths: Sequence[int], limits: CallLimits) -> list[list[int]]:
-    """The positions of the texts in each call, longest first."""
+def split_by_length(lengths: Sequence[int], limits: CallLimits) -> list[list[int]]:
+    """Return, for each call, the indices of the texts that go in it. The longest texts come first."""
     calls: list[list[int]] = []
     width = padding = 0
-    for at in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        padding += width - lengths[at]
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        padding += width - lengths[index]
         if not calls or padding > limits.padding or (len(calls[-1]) + 1) * width > limits.tokens:
             calls.append([])
-            width, padding = lengths[at], 0
-        calls[-1].append(at)
+            width, padding = lengths[index], 0
+        calls[-1].append(index)
     return calls
 
 
 def collate(items: Rows) -> Tensors:
-    """Stacks tensors. Token ids are padded on the right, and gain an `attention_mask`."""
+    """Stack rows into one call's inputs. Token ids are padded on the right, and get an `attention_mask`."""
     inputs = {name: np.stack([item[name] for item in items]) for name in items[0] if name not in _PER_TOKEN}
     if "input_ids" in items[0]:
         lengths = np.array([len(item["input_ids"]) for item in items])

@@ -1,4 +1,4 @@
-"""A classifier's labels, and how its logits become scores."""
+"""Turns a classifier's logits into labels with scores."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -30,11 +30,14 @@ FUNCTIONS: dict[str, Callable[[NDArray[Any]], NDArray[Any]]] = {
 
 
 def check(parameters: Mapping[str, Any]) -> None:
+    """Raise InvalidInput if one of `PARAMETERS` has a bad value."""
     read_count(parameters, "top_k")
     read_choice(parameters, "function_to_apply", FUNCTIONS)
 
 
 class Labels:
+    """The names of a checkpoint's classes, by number."""
+
     def __init__(self, folder: Path) -> None:
         config = read_config(folder / "config.json")
         names = config.get("id2label") or (timm_config.labels(config) if timm_config.is_timm(config) else {})
@@ -45,15 +48,15 @@ class Labels:
         return self._names.get(str(number), f"LABEL_{number}")
 
     def rank(
-        self, logits: NDArray[Any], parameters: Mapping[str, Any], most: int | None
+        self, logits: NDArray[Any], parameters: Mapping[str, Any], default_top_k: int | None
     ) -> list[dict[str, Any]]:
-        """Best first. `most` is the default of `top_k`."""
-        function = parameters.get("function_to_apply") or self._usual_function(len(logits))
+        """Return the labels with their scores, best first."""
+        function = parameters.get("function_to_apply") or self._default_function(len(logits))
         scores = FUNCTIONS[function](logits.astype(np.float64))
-        best = np.argsort(-logits, kind="stable")[: parameters.get("top_k") or most]
+        best = np.argsort(-logits, kind="stable")[: parameters.get("top_k") or default_top_k]
         return [{"label": self[at], "score": float(scores[at])} for at in best]
 
-    def _usual_function(self, labels: int) -> str:
+    def _default_function(self, labels: int) -> str:
         if self._problem == "regression":
             return "none"
         return "sigmoid" if self._problem == "multi_label_classification" or labels == 1 else "softmax"

@@ -1,4 +1,4 @@
-"""The base of the built-in models: networks from a checkpoint, run by whichever engine suits."""
+"""The base class of the built-in models."""
 
 import importlib
 from collections import deque
@@ -27,45 +27,59 @@ from batchyard.tasks.base.batching import (
 
 
 class BuiltinModel(Model):
-    """`engine`, `concurrency` and `memory_bytes` change when `optimizing` ends in a switch."""
+    """Runs a checkpoint's networks on whichever engine suits them.
+
+    `predict` splits a batch into calls that need little padding. An item that is too long for one call, such
+    as a recording or a list of sentences, consists of several rows, and runs through `steps` so that other
+    work can go between its calls. No output that is NaN or infinite is ever returned.
+
+    The infer process calls it from up to `concurrency` threads at once. While `optimizing` is true, a
+    background thread may switch the engine, which changes `engine`, `concurrency` and `memory_bytes`.
+    """
 
     networks: ClassVar[str]
-    """The module that builds the networks. It is named, not imported, because it imports torch."""
-    unused: ClassVar[tuple[str, ...]] = ()
-    """The prefixes of weights that a checkpoint may hold for another task."""
-    is_exportable: ClassVar[bool] = True
+    """The name of the module whose `load` builds the networks, and whose `samples` gives inputs for them.
 
-    def __init__(self, plan: EngineConfig, fixed_size: bool) -> None:
-        super().__init__(Context(plan.recipe.path, plan.device))
-        self._fixed_size, self.limits = fixed_size, CALL_LIMITS[plan.device]
-        self._selection = EngineSelector(plan)
+    It is a name so that torch is imported only when it is needed, and so that another process can export it.
+    """
+    unused_weights: ClassVar[tuple[str, ...]] = ()
+    """The prefixes of weights that a checkpoint may hold for another task, and that are not loaded."""
+    is_exportable: ClassVar[bool] = True
+    """Whether the networks can be exported to ONNX, or compiled."""
+
+    def __init__(self, engine_config: EngineConfig, fixed_size: bool) -> None:
+        super().__init__(Context(engine_config.recipe.path, engine_config.device))
+        self._fixed_size, self.limits = fixed_size, CALL_LIMITS[engine_config.device]
+        self._selector = EngineSelector(engine_config)
         self.on_tokens: Callable[[int, int], None] = lambda real, padding: None
-        """Hears of each call on texts."""
+        """This is called with the number of real tokens and of padding tokens in each call on texts."""
 
     @staticmethod
-    def transformer(path: Path) -> Path:
-        """The checkpoint's folder that transformers reads."""
+    def transformer_folder(path: Path) -> Path:
+        """Return the folder, within the checkpoint, that transformers reads."""
         return path
 
     @classmethod
-    def engine_for(cls, asked: str) -> str:
-        """What a spec's `engine` means for this task. Raises LoadError if it cannot be had."""
-        if asked in ("onnx", "compile") and not cls.is_exportable:
-            what = "onnx engine, which precision int8 needs too" if asked == "onnx" else "compile engine"
+    def engine_for(cls, requested: str) -> str:
+        """Return the engine to use for a spec's `engine`. Raises LoadError if this task cannot run on it."""
+        if requested in ("onnx", "compile") and not cls.is_exportable:
+            what = "onnx engine, which precision int8 needs too" if requested == "onnx" else "compile engine"
             raise LoadError(f"this task does not run on the {what}: use engine auto or torch")
-        return asked if cls.is_exportable else "torch"
+        return requested if cls.is_exportable else "torch"
 
     @classmethod
-    def least_bytes(cls, plan: EngineConfig) -> int:
-        """What `memory_bytes` will be at least, or nearly."""
-        if export := plan.usable_export():
-            return plan.export_request.export_folder.size(export.networks)
-        return footprint.least_bytes(cls.transformer(plan.recipe.path), plan.dtype, cls.unused)
+    def min_memory_bytes(cls, engine_config: EngineConfig) -> int:
+        """Return an approximate lower bound on `memory_bytes`, without loading the model."""
+        if export := engine_config.usable_export():
+            return engine_config.export_request.export_folder.size(export.networks)
+        return footprint.least_bytes(
+            cls.transformer_folder(engine_config.recipe.path), engine_config.dtype, cls.unused_weights
+        )
 
     @classmethod
-    def import_libraries(cls, plan: EngineConfig) -> None:
-        """Those that the load will need, so that their memory is not taken for the model's."""
-        if plan.engine == "onnx" or plan.usable_export():
+    def import_libraries(cls, engine_config: EngineConfig) -> None:
+        """Import the libraries that loading needs, so that their memory is not counted as the model's."""
+        if engine_config.engine == "onnx" or engine_config.usable_export():
             libraries.read_onnxruntime()
             importlib.import_module("batchyard.engines.onnx.runtime")
             return
@@ -74,70 +88,77 @@ class BuiltinModel(Model):
             from batchyard.tasks.networks.pretrained import import_architecture
 
             importlib.import_module(cls.networks)
-            import_architecture(cls.transformer(plan.recipe.path))
+            import_architecture(cls.transformer_folder(engine_config.recipe.path))
 
     @property
     def engine(self) -> str:
-        return self._selection.engine.name
+        return self._selector.engine.name
 
     @property
     def optimizing(self) -> bool:
-        return self._selection.optimizing
+        return self._selector.optimizing
 
     @property
     def memory_bytes(self) -> int:
-        return self._selection.engine.memory_bytes
+        return self._selector.engine.memory_bytes
 
     @property
     def concurrency(self) -> int:
         """How many calls of `predict` may run at once."""
-        return self._selection.engine.concurrency
+        return self._selector.engine.concurrency
 
     def predict(self, batch: Sequence[Item]) -> list[Tensors]:
-        """Takes items whose tensors have the same names."""
+        """Return each item's outputs. All items must have tensors of the same names."""
         if not self.runs_in_steps(batch[0]):
             return self.run(batch)
-        answers = {at: each for step in self.steps(batch) for at, each in enumerate(step) if each is not None}
-        return [answers[at] for at in range(len(batch))]
+        answers = {
+            index: each for step in self.steps(batch) for index, each in enumerate(step) if each is not None
+        }
+        return [answers[index] for index in range(len(batch))]
 
     def runs_in_steps(self, names: Collection[str]) -> bool:
-        """Whether items with these tensors may be long jobs, which infer runs through `steps`."""
+        """Return whether items with these tensors may be long jobs, which infer runs through `steps`."""
         return LENGTHS in names
 
     def steps(self, batch: Sequence[Item]) -> Iterator[list[Tensors | None]]:
-        """Does about one call's work at a time, short items first, and gives each answer when it is whole."""
+        """Do about one call's work at each step, on the shortest items first.
+
+        Each step yields the outputs of the items that it finished, and None for the others.
+        """
         rows = [split_rows(item) for item in batch]
         costs = [[cost(row, self.limits) for row in each] for each in rows]
-        order = sorted(range(len(batch)), key=lambda at: sum(costs[at]))
+        order = sorted(range(len(batch)), key=lambda index: sum(costs[index]))
         waiting = deque(
-            (at, row) for at in order for row in sorted(range(len(rows[at])), key=costs[at].__getitem__)
+            (index, row)
+            for index in order
+            for row in sorted(range(len(rows[index])), key=costs[index].__getitem__)
         )
         done: list[dict[int, Tensors]] = [{} for _ in batch]
         while waiting:
             part, spent = [], 0
             while waiting and spent < self.limits.tokens:
-                at, row = waiting.popleft()
-                if not batch[at].ended:
-                    part.append((at, row))
-                    spent += costs[at][row]
+                index, row = waiting.popleft()
+                if not batch[index].ended:
+                    part.append((index, row))
+                    spent += costs[index][row]
             step: list[Tensors | None] = [None] * len(batch)
-            results = self.run_rows([rows[at][row] for at, row in part])
-            for (at, row), outputs in zip(part, results, strict=True):
-                done[at][row] = outputs
-                if len(done[at]) == len(rows[at]):
-                    step[at] = self.join(batch[at], [done[at][row] for row in sorted(done[at])])
+            results = self.run_rows([rows[index][row] for index, row in part])
+            for (index, row), outputs in zip(part, results, strict=True):
+                done[index][row] = outputs
+                if len(done[index]) == len(rows[index]):
+                    step[index] = self.join(batch[index], [done[index][row] for row in sorted(done[index])])
             yield step
 
     def run_rows(self, rows: Rows) -> list[Tensors]:
-        """One step's rows, of which there may be none."""
+        """Run one step's rows. There may be none, if their callers have all left."""
         return self.run(rows) if rows else []
 
     def join(self, item: Item, rows: Sequence[Tensors]) -> Tensors:
-        """One item's answer, from those of its rows."""
+        """Combine the outputs of one item's rows, which are in their original order."""
         return {name: np.vstack([row[name] for row in rows]) for name in rows[0]}
 
     def run(self, rows: Rows) -> list[Tensors]:
-        """Takes rows that are all for one network."""
+        """Split rows that are all for one network into calls, and return each row's outputs."""
         network = network_for(rows[0])
         if self._fixed_size:
             calls = plan_fixed_calls(rows, may_pad=self.limits.padding > 0)
@@ -145,23 +166,23 @@ class BuiltinModel(Model):
             calls = plan_calls(rows, self.limits)
         answers: dict[int, Tensors] = {}
         for call in calls:
-            inputs = collate([rows[at] for at in call])
+            inputs = collate([rows[index] for index in call])
             if network == "text":
-                real = sum(len(rows[at]["input_ids"]) for at in set(call))
+                real = sum(len(rows[index]["input_ids"]) for index in set(call))
                 self.on_tokens(real, inputs["input_ids"].size - real)
             outputs = self.run_network(network, inputs)
-            for row, at in enumerate(call):
-                answers[at] = {name: tensor[row] for name, tensor in outputs.items()}
-        return [answers[at] for at in range(len(rows))]
+            for row, index in enumerate(call):
+                answers[index] = {name: tensor[row] for name, tensor in outputs.items()}
+        return [answers[index] for index in range(len(rows))]
 
     def run_network(self, network: str, inputs: Tensors) -> Tensors:
         """Make one call. Raises ModelError if an output is NaN or infinite."""
-        outputs = self._selection.engine.run(network, inputs)
+        outputs = self._selector.engine.run(network, inputs)
         if all(np.isfinite(each).all() for each in outputs.values()):
             return outputs
-        precision = self._selection.precision
+        precision = self._selector.precision
         advice = "set precision to bfloat16 or float32" if precision == "float16" else "check its weights"
         raise ModelError(f"the model's output for this input is NaN or infinite in {precision}: {advice}")
 
     def close(self) -> None:
-        self._selection.close()
+        self._selector.close()

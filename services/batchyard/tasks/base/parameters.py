@@ -1,4 +1,7 @@
-"""Checks a request's parameters. Each `read_` function gives None for one that was left out."""
+"""Validates a request's parameters.
+
+Each `read_` function returns None for a parameter that was left out, and raises InvalidInput for a bad one.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -6,7 +9,7 @@ from typing import Any
 from batchyard.errors import InvalidInput
 
 MAX_STRINGS = 1000
-"""In a list that is part of one input: its sentences, or its labels."""
+"""The most strings in a list that is part of one input, such as its sentences or its labels."""
 
 _JSON_NAMES = {dict: "an object", list: "a list", bool: "a boolean", bytes: "a file", str: "a string"}
 
@@ -60,5 +63,5 @@ def read_choice(parameters: Mapping[str, Any], name: str, choices: Collection[st
 
 
 def kind_of(value: object) -> str:
-    """Names an input's type as its caller would."""
+    """Name an input's type in the caller's words, for an error message."""
     return "null" if value is None else _JSON_NAMES.get(type(value), "a number")

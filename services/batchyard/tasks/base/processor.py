@@ -1,10 +1,15 @@
-"""The base of the built-in processors."""
+"""The base class of the built-in processors."""
 
 from batchyard.authoring import Context, Processor
 
 
 class BuiltinProcessor(Processor):
-    """Reads only configuration when it is made, because the postprocess stage needs no more."""
+    """A processor for a Hugging Face checkpoint.
+
+    Its constructor reads only small configuration files, which is all that the postprocess stage needs.
+    Whatever is slow to load, such as a tokenizer, is loaded by `warm`. A worker calls it for one item at a
+    time.
+    """
 
     def __init__(self, context: Context, trusted: bool) -> None:
         super().__init__(context)
@@ -12,5 +17,5 @@ class BuiltinProcessor(Processor):
         """Whether the checkpoint's own code may run."""
 
     def warm(self) -> None:
-        """Loads what `preprocess` needs, so that the first request does not wait for it."""
+        """Load what `preprocess` needs, so that the first request does not wait for it."""
         raise NotImplementedError

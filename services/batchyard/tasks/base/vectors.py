@@ -1,4 +1,4 @@
-"""The last step of every embedding."""
+"""Shortens and normalises an embedding, as the request's parameters ask."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,7 @@ PARAMETERS = ("normalize", "dimensions", "encoding_format")
 
 
 def check(parameters: Mapping[str, Any]) -> None:
+    """Raise InvalidInput if one of `PARAMETERS` has a bad value."""
     read_flag(parameters, "normalize")
     read_count(parameters, "dimensions")
     read_choice(parameters, "encoding_format", ("float",))
@@ -21,13 +22,15 @@ def check(parameters: Mapping[str, Any]) -> None:
 def finish(
     vector: NDArray[np.float32], parameters: Mapping[str, Any], *, normalize: bool
 ) -> NDArray[np.float32]:
-    """Cuts it, and then scales it. `normalize` is the default."""
-    dimensions, asked = parameters.get("dimensions"), parameters.get("normalize")
+    """Shorten the vector to `dimensions`, and then normalise it. `normalize` is the checkpoint's default."""
+    dimensions, requested = parameters.get("dimensions"), parameters.get("normalize")
     if dimensions and dimensions > len(vector):
         raise InvalidInput(
             f"dimensions may be {len(vector)} at most, which is all that this model's vectors have"
         )
-    return unit(vector[:dimensions]) if (normalize if asked is None else asked) else vector[:dimensions]
+    return (
+        unit(vector[:dimensions]) if (normalize if requested is None else requested) else vector[:dimensions]
+    )
 
 
 def unit(vector: NDArray[np.float32]) -> NDArray[np.float32]:

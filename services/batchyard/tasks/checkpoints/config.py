@@ -1,4 +1,4 @@
-"""Reads a checkpoint's small files, without the seconds that importing transformers takes."""
+"""Reads a checkpoint's small files directly, because importing transformers takes seconds."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from typing import Any
 from batchyard.errors import LoadError, describe
 
 _POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer"}
-"""These families never use their first two positions."""
+"""These model types never use their first two positions."""
 
 
 def read_json(file: Path) -> Any:
@@ -41,7 +41,7 @@ def _as_object(name: object, config: object) -> dict[str, Any]:
 
 
 def count_positions(config: dict[str, Any]) -> int | None:
-    """The most tokens that the network can take."""
+    """Return the most tokens that the network can take, or None if its configuration does not say."""
     positions = config.get("max_position_embeddings") or config.get("n_positions") or 0
     if config.get("model_type") in _POSITIONS_AFTER_PADDING:
         positions -= 2
@@ -63,7 +63,7 @@ def missing_timm_error() -> LoadError:
 
 @contextmanager
 def as_load_error(part: str) -> Iterator[None]:
-    """Turns whatever a library raises into a `LoadError` that names the part."""
+    """Turn whatever a library raises into a LoadError that names this part of the checkpoint."""
     try:
         yield
     except LoadError:

@@ -1,4 +1,4 @@
-"""Whether transformers may run the Python code that comes with a checkpoint."""
+"""Controls whether transformers may run the Python code that comes with a checkpoint."""
 
 import tempfile
 from collections.abc import Iterator
@@ -12,12 +12,17 @@ from batchyard.errors import LoadError
 from batchyard.tasks.checkpoints.config import as_load_error, read_config
 from batchyard.tasks.checkpoints.timm_import import enable_timm_in_transformers
 
-_NAMING_CODE = ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+_FILES_THAT_NAME_CODE = (
+    "config.json",
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+)
 
 
 @contextmanager
 def pretrained_options(part: str, folder: Path, trusted: bool) -> Iterator[dict[str, Any]]:
-    """Surrounds a call of that name, and gives its options."""
+    """Wrap a call of `from_pretrained`: yield its options, and turn its errors into LoadError."""
     if trusted:
         refuse_external_code(folder)
     with using_transformers(), as_load_error(part):
@@ -39,8 +44,11 @@ def untrusted_code_error(part: str) -> LoadError:
 
 
 def refuse_external_code(folder: Path) -> None:
-    """Another repository is neither declared nor pinned, so its code could change under a revision."""
-    for name in _NAMING_CODE:
+    """Raise LoadError if the checkpoint takes code from another repository.
+
+    That repository is neither declared nor fixed to a commit, so its code could change within one revision.
+    """
+    for name in _FILES_THAT_NAME_CODE:
         for reference in _strings(read_config(folder / name, required=False).get("auto_map")):
             if "--" in reference:
                 raise LoadError(
@@ -50,7 +58,7 @@ def refuse_external_code(folder: Path) -> None:
 
 
 def _strings(value: object) -> list[str]:
-    """All that a JSON value holds, however deep."""
+    """Return every string in a JSON value, at any depth."""
     if isinstance(value, dict):
         return _strings(list(value.values()))
     if isinstance(value, list):
@@ -60,10 +68,13 @@ def _strings(value: object) -> list[str]:
 
 @cache
 def _copy_code_to_a_private_folder() -> object:
-    """transformers copies code before it imports it: by default under HF_HOME, which may be read-only, or
-    shared with a process that is halfway through the same copy."""
+    """Give transformers a folder of this process's own for a checkpoint's code.
+
+    transformers copies the code before it imports it. Its default folder is under HF_HOME, which may be
+    read-only, or shared with a process that is halfway through the same copy.
+    """
     from transformers import dynamic_module_utils
 
     folder = tempfile.TemporaryDirectory(prefix="batchyard-code-")
     dynamic_module_utils.HF_MODULES_CACHE = folder.name
-    return folder  # the cache keeps it until the process ends
+    return folder  # The cache keeps the folder alive until the process ends.

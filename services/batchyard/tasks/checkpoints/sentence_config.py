@@ -1,4 +1,4 @@
-"""What a sentence-transformers checkpoint's files say about how it embeds. A plain encoder gets defaults."""
+"""Reads how a sentence-transformers checkpoint makes its embeddings. A plain encoder gets defaults."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 from batchyard.errors import LoadError
 from batchyard.tasks.checkpoints.config import as_load_error, count_positions, read_config, read_json
 
-_POOLING_FLAGS = {  # in the order in which their vectors are joined
+_POOLING_FLAGS = {  # The modes' vectors are concatenated in this order.
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
     "pooling_mode_mean_tokens": "mean",
@@ -31,7 +31,7 @@ class SentenceConfig:
     pooling: tuple[str, ...]
     pools_prompt: bool
     head: tuple[SentenceModule, ...]
-    """What follows the pooling, but for a last Normalize."""
+    """The modules that follow the pooling, except for a final Normalize."""
     normalizes: bool
     max_length: int | None
     positions: int | None
@@ -45,17 +45,17 @@ class SentenceConfig:
 
 def read(path: Path) -> SentenceConfig:
     with as_load_error("sentence-transformers configuration"):
-        steps = _steps(path)
-        encoder = steps[0].folder if steps else path
-        pooling = read_config(steps[1].folder / "config.json") if steps else {}
-        normalizes = bool(steps) and steps[-1].kind == "Normalize"
+        modules = _read_modules(path)
+        encoder = modules[0].folder if modules else path
+        pooling = read_config(modules[1].folder / "config.json") if modules else {}
+        normalizes = bool(modules) and modules[-1].kind == "Normalize"
         text = read_config(encoder / "sentence_bert_config.json", required=False)
         overall = read_config(path / "config_sentence_transformers.json", required=False)
         return SentenceConfig(
             encoder=encoder,
             pooling=_pooling_modes(pooling),
             pools_prompt=pooling.get("include_prompt", True),
-            head=tuple(steps[2 : -1 if normalizes else None]),
+            head=tuple(modules[2 : -1 if normalizes else None]),
             normalizes=normalizes,
             max_length=text.get("max_seq_length"),
             positions=count_positions(read_config(encoder / "config.json")),
@@ -67,7 +67,7 @@ def read(path: Path) -> SentenceConfig:
         )
 
 
-def _steps(path: Path) -> list[SentenceModule]:
+def _read_modules(path: Path) -> list[SentenceModule]:
     if not (path / "modules.json").exists():
         return []
     modules = read_json(path / "modules.json")
@@ -78,7 +78,7 @@ def _steps(path: Path) -> list[SentenceModule]:
 
 
 def module_kinds(modules: list[dict[str, Any]]) -> list[str]:
-    """Those of modules.json, if they are all built in."""
+    """Return the kind of each entry of modules.json. Raises LoadError unless they are all built in."""
     # The library has moved its classes between versions, but kept their names.
     kinds = [
         name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name

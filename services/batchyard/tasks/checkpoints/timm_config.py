@@ -1,4 +1,4 @@
-"""What a timm checkpoint's config.json says about pictures and labels. timm itself is not imported."""
+"""Reads the labels and the image transform from a timm checkpoint's config.json, without importing timm."""
 
 import math
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _IMAGENETS = {
     21842: "imagenet22k_ms",
     21843: "imagenet21k_goog",
 }
-"""By number of classes, which is all that says what a checkpoint was trained on."""
+"""The ImageNet variants by their number of classes, which is the only sign of what a checkpoint learnt."""
 
 
 def is_timm(config: Mapping[str, Any]) -> bool:
@@ -28,6 +28,7 @@ def is_timm(config: Mapping[str, Any]) -> bool:
 
 
 def read(folder: Path) -> Mapping[str, Any] | None:
+    """Return the checkpoint's `pretrained_cfg`, or None if it is not a timm checkpoint."""
     config = read_config(folder / "config.json", required=False)
     return config["pretrained_cfg"] if is_timm(config) else None
 
@@ -48,7 +49,7 @@ def labels(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 class TimmTransform:
-    """Scales a picture to a little over the network's size, and cuts out the middle."""
+    """Scales an image to a little over the network's size, crops the centre, and normalises it."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         with as_load_error("pretrained_cfg"):

@@ -22,14 +22,17 @@ _IMPORTERS = (
 
 @cache
 def stub_torchvision_for_timm() -> None:
-    """Only timm's own `import` statements are answered otherwise, so no other package sees a torchvision."""
+    """Make timm's own imports of torchvision give a stub. No other package sees that stub."""
     if not find_spec("torchvision"):
-        sys.meta_path.insert(0, _Finder())
+        sys.meta_path.insert(0, _TimmFinder())
 
 
 @cache
 def enable_timm_in_transformers() -> None:
-    """transformers takes timm for missing if torchvision is. Call it within `using_transformers`."""
+    """Tell transformers that timm is installed, which it denies when torchvision is missing.
+
+    Call this inside `using_transformers`.
+    """
     if find_spec("torchvision") or not find_spec("timm"):
         return
     stub_torchvision_for_timm()
@@ -38,7 +41,8 @@ def enable_timm_in_transformers() -> None:
     utils.is_timm_available = utils.import_utils.is_timm_available = lambda: True
     backends = utils.import_utils.BACKENDS_MAPPING
     backends["timm"] = utils.is_timm_available, backends["timm"][1]
-    for name in sys.modules.keys() & _IMPORTERS:  # imported earlier, by a custom model's code
+    # A custom model's code may have imported these modules before timm was enabled.
+    for name in sys.modules.keys() & _IMPORTERS:
         import timm.data
 
         vars(sys.modules[name]).update(
@@ -48,13 +52,13 @@ def enable_timm_in_transformers() -> None:
         )
 
 
-class _Absent(type):
-    """Stands for torchvision and all that is in it. It can be named and inherited from, but not used."""
+class _TorchvisionStub(type):
+    """Stands in for torchvision and everything in it. It can be named and subclassed, but not called."""
 
-    def __getattr__(cls, name: str) -> "_Absent":
+    def __getattr__(cls, name: str) -> "_TorchvisionStub":
         if name.startswith("_"):
             raise AttributeError(name)
-        return _Absent(name, (), {})
+        return _TorchvisionStub(name, (), {})
 
     def __call__(cls, *_: object, **__: object) -> NoReturn:
         raise ImportError(f"timm's {cls.__name__} needs torchvision, which is not installed")
@@ -62,21 +66,21 @@ class _Absent(type):
 
 def _import(name: str, *arguments: Any, **options: Any) -> Any:
     if name.partition(".")[0] == "torchvision":
-        return _Absent("torchvision", (), {})
+        return _TorchvisionStub("torchvision", (), {})
     return builtins.__import__(name, *arguments, **options)
 
 
-class _Finder:
+class _TimmFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name.startswith("timm.") else None
         if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path)
+            spec.loader = _TimmLoader(name, spec.loader.path)
         return spec
 
 
-class _Loader(SourceFileLoader):
+class _TimmLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import}
         super().exec_module(module)

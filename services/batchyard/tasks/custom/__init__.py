@@ -1,1 +1,1 @@
-"""What a user's own model needs: its classes imported, its declared tensors checked, and raw tensors."""
+"""Supports a user's own model: imports its classes, checks its declared tensors, and passes raw tensors."""

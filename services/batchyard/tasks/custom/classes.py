@@ -28,15 +28,15 @@ T = TypeVar("T")
 _PREFIX = "batchyard_source_"
 
 _users = Counter[str]()
-_counting = threading.RLock()
+_users_lock = threading.RLock()
 
 
 def find_class(reference: str, base: type[T], folder: Path, revision: str) -> type[T]:
-    """The class that `module:Class` names, in the folder or else among the installed packages."""
+    """Return the class that `module:Class` names, from the folder or else from the installed packages."""
     module_name, _, class_name = reference.partition(":")
     name = module_name
     stub_torchvision_for_timm()
-    if _holds(folder, module_name):
+    if _is_in_folder(folder, module_name):
         name = f"{_package(folder, revision)}.{module_name}"
     try:
         module = importlib.import_module(name)
@@ -49,8 +49,10 @@ def find_class(reference: str, base: type[T], folder: Path, revision: str) -> ty
         raise LoadError(f"{reference}: the source has no {file}, and no such module is installed") from None
     found = getattr(module, class_name, None)
     if found is None:
-        kin = [name for name, each in vars(module).items() if _extends(each, base) and each is not base]
-        hint = f": it has {', '.join(kin[:5])}" if kin else ""
+        candidates = [
+            name for name, each in vars(module).items() if _extends(each, base) and each is not base
+        ]
+        hint = f": it has {', '.join(candidates[:5])}" if candidates else ""
         raise LoadError(f"{reference}: the module {module_name} has no class {class_name}{hint}")
     if not _extends(found, base):
         raise LoadError(f"{reference} must be a subclass of batchyard.{base.__name__}")
@@ -63,7 +65,7 @@ def _extends(found: object, base: type[T]) -> TypeGuard[type[T]]:
 
 
 def _check_arguments(reference: str, found: type, base: type) -> None:
-    """Python's own error would come from a line of ours, and name no argument."""
+    """Check the methods' signatures. Python's own error would point at our code, and name no argument."""
     for name in ("__init__", "preprocess", "postprocess", "predict"):
         method = inspect.getattr_static(found, name, None)
         if name in vars(base) and inspect.isfunction(method):
@@ -76,13 +78,13 @@ def _check_arguments(reference: str, found: type, base: type) -> None:
 
 @contextmanager
 def in_use(revision: str) -> Iterator[None]:
-    """After the last use the revision's modules go, with whatever they hold, and are read anew if needed."""
-    with _counting:
+    """Keep a revision's modules while it is in use. After the last use, drop them and whatever they hold."""
+    with _users_lock:
         _users[revision] += 1
     try:
         yield
     finally:
-        with _counting:
+        with _users_lock:
             _users[revision] -= 1
             if not _users[revision]:
                 del _users[revision]
@@ -90,8 +92,8 @@ def in_use(revision: str) -> Iterator[None]:
                     del sys.modules[name]
 
 
-def _holds(folder: Path, module: str) -> bool:
-    """Whether the module is the folder's own, and not an installed one."""
+def _is_in_folder(folder: Path, module: str) -> bool:
+    """Return whether the module comes from the folder, and not from an installed package."""
     top = module.partition(".")[0]
     if (folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file():
         return True
@@ -100,7 +102,7 @@ def _holds(folder: Path, module: str) -> bool:
 
 
 def _package(folder: Path, revision: str) -> str:
-    """Makes the folder importable, and returns its name as a package."""
+    """Make the folder importable, and return its package name."""
     name = f"{_PREFIX}{revision}_{hashlib.sha256(bytes(folder)).hexdigest()[:8]}"
     spec = ModuleSpec(name, None, is_package=True)
     spec.submodule_search_locations = [str(folder)]
@@ -111,34 +113,36 @@ def _package(folder: Path, revision: str) -> str:
     return name
 
 
-class _Finder:
+class _SourceFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name == "torch._C":  # an author's `import torch` would pause the other models as it links
+        # An author's `import torch` would otherwise pause the other models while torch is linked.
+        if name == "torch._C":
             link_torch()
         spec = PathFinder.find_spec(name, path) if name.startswith(_PREFIX) else None
         if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path)
+            spec.loader = _SourceLoader(name, spec.loader.path)
         return spec
 
 
-class _Loader(SourceFileLoader):
+class _SourceLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
-        """Never uses bytecode: writing it would change the source, and it can hide a quick edit."""
+        """Compile without cached bytecode, which would add files to the source and could hide an edit."""
         return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        """Gives the module an `import` that looks among its siblings first, leaving `sys.path` alone."""
+        """Run the module with an `import` that tries its siblings first, without changing `sys.path`."""
         package = self.name.partition(".")[0]
         folder = Path(sys.modules[package].__path__[0])
-        is_sibling: dict[str, bool] = {}  # an import inside `predict` runs on every batch
+        # This is cached because an import inside `predict` runs for every batch.
+        is_sibling: dict[str, bool] = {}
 
         def import_(
             name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
         ) -> Any:
             if not level and name not in is_sibling:
-                is_sibling[name] = _holds(folder, name)
+                is_sibling[name] = _is_in_folder(folder, name)
             if level or not is_sibling[name]:
                 return builtins.__import__(name, globals, locals, fromlist, level)
             found = builtins.__import__(f"{package}.{name}", globals, locals, fromlist)
@@ -148,4 +152,4 @@ class _Loader(SourceFileLoader):
         super().exec_module(module)
 
 
-_FINDER = _Finder()
+_FINDER = _SourceFinder()

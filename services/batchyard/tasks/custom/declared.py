@@ -1,4 +1,4 @@
-"""A model's `inputs` or `outputs`, and whether tensors are as they say."""
+"""Checks tensors against the `inputs` or `outputs` that a model declares."""
 
 import operator
 from collections.abc import Sequence
@@ -15,14 +15,14 @@ from batchyard.tasks.custom.raw import UNNAMED, datatype_of
 from batchyard.tensors.arrays import Tensors, object_array
 from batchyard.tensors.datatypes import BYTES
 
-_COUNTING = ' for each item. A list as "inputs" counts items, and so does a first dimension on /v2'
+_ITEM_COUNT_HINT = ' for each item. A list as "inputs" counts items, and so does a first dimension on /v2'
 
 
 class DeclaredTensors:
-    """One side of a model's declaration. With no specs, anything goes."""
+    """A model's declared inputs, or its declared outputs. If it declares none, any tensors pass."""
 
     def __init__(self, specs: Any, role: str) -> None:
-        """`role` is `input` or `output`. Raises LoadError if the specs are not usable."""
+        """`role` is `input` or `output`. Raises LoadError if the specs are not valid."""
         self._role = role
         if not isinstance(specs, Sequence) or not all(isinstance(spec, TensorSpec) for spec in specs):
             raise LoadError(f"the model's {role}s must be a list of batchyard.TensorSpec")
@@ -38,9 +38,11 @@ class DeclaredTensors:
         )
 
     def check(self, tensors: Tensors, *, from_caller: bool = False) -> Tensors:
-        """The tensors, with bytes and strings in their declared form.
+        """Check the tensors, and return them with bytes and strings converted to their declared form.
 
-        A wrong name or dtype is the fault of whoever made the tensors. A shape follows from the input.
+        A wrong name or dtype is blamed on whoever made the tensors: the caller if `from_caller`, and
+        otherwise the model's code. An input's wrong shape is always blamed on the caller, because it follows
+        from the request.
         """
         if not self._specs:
             return tensors
@@ -55,12 +57,12 @@ class DeclaredTensors:
             if array.ndim != len(shape) or any(declared not in (-1, size) for size, declared in sizes):
                 fault = f"the {role} {name!r} has shape {list(array.shape)}, but must be {list(shape)}"
                 if from_caller and array.ndim < len(shape):
-                    fault += _COUNTING
+                    fault += _ITEM_COUNT_HINT
                 raise (InvalidInput if role == "input" else ModelError)(fault)
         return checked
 
     def cast(self, tensors: Tensors) -> Tensors:
-        """For tensors that came as plain JSON, which has no dtypes."""
+        """Convert tensors that came as plain JSON, which has no dtypes, to their declared dtypes."""
         if UNNAMED in tensors:
             if len(self._specs) != 1:
                 count, name = len(self._specs) or "no", next(iter(self._specs), "NAME")
@@ -105,7 +107,7 @@ class DeclaredTensors:
 
 
 def _is_text(dtype: np.dtype[Any]) -> bool:
-    """`bytes`, `str` or `object`, which take strings of any length."""
+    """Return whether the dtype is `bytes`, `str` or `object`, which hold strings of any length."""
     return dtype.kind == "O" or (dtype.kind in "SU" and not dtype.itemsize)
 
 

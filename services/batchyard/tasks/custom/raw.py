@@ -1,4 +1,4 @@
-"""The processor of a model that has none: tensors in and out, as the wire has them or as plain JSON."""
+"""The processor for a custom model that has none. Callers exchange tensors, typed or as plain JSON."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ from batchyard.tensors.arrays import object_array
 from batchyard.tensors.datatypes import BYTES, FORMATS, join_strings, split_strings
 
 UNNAMED = ""
-"""An input that is no object is for the model's only tensor, whose name only infer knows."""
+"""The name of an input that is not a JSON object. It is for the model's only tensor, which infer names."""
 
 _PACKED = "batchyard.packed"
 _DTYPES = {datatype: np.dtype(f"<{letter}") for datatype, letter in FORMATS.items()}
@@ -59,7 +59,10 @@ def _to_wire(name: str, array: NDArray[Any]) -> WireTensor:
 
 
 def _from_json(name: str, value: object) -> NDArray[Any]:
-    """By way of objects: NumPy would pad strings to the longest, and make strings of numbers among them."""
+    """Convert a JSON value by way of an object array.
+
+    NumPy alone would pad all strings to the longest, and would turn any numbers among them into strings.
+    """
     what = f"the input {name[:80]!r}" if name else "the input"
     try:
         given = np.array(value, object)
@@ -67,11 +70,11 @@ def _from_json(name: str, value: object) -> NDArray[Any]:
         kinds = set(map(type, values))
         if kinds and kinds <= {str, bytes}:
             return object_array([v.encode() if isinstance(v, str) else v for v in values], given.shape)
-        if int in kinds and kinds <= {bool, int}:  # left to NumPy, the largest would be rounded to floats
+        if int in kinds and kinds <= {bool, int}:  # NumPy alone would round the largest integers to floats.
             return np.array(values, "u8" if max(values) >= 2**63 else "i8").reshape(given.shape)
         if kinds <= {bool, int, float}:
             return np.array(values, bool if kinds == {bool} else float).reshape(given.shape)
-    except (ValueError, OverflowError):  # too many dimensions, or digits
+    except (ValueError, OverflowError):  # The value has too many dimensions or digits.
         pass
     raise InvalidInput(f"{what} must be numbers of 64 bits, or strings, in lists of equal lengths")
 

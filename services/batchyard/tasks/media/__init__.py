@@ -1,4 +1,4 @@
-"""Reads what a caller sent, in whatever format or wrapping, or says why it cannot be read.
+"""Decodes what a caller sent, in any format or encoding, or says why it cannot be decoded.
 
-`text`, `pictures` and `audio` are the ways in. Nothing here knows of a checkpoint.
+The entry points are `decode_text`, `decode_image` and `decode_audio`. Nothing here knows about checkpoints.
 """

@@ -1,4 +1,4 @@
-"""Takes a file out of base64 or a `data:` URL, as people and their tools write them."""
+"""Extracts a file from base64 or a `data:` URL, in all the ways that people and tools write them."""
 
 import binascii
 import re
@@ -10,7 +10,7 @@ from batchyard.tasks.media.file_formats import as_text, format_of
 
 
 class Medium(NamedTuple):
-    """What a model takes, in the forms that messages need."""
+    """The words for what a model takes, in the forms that error messages need."""
 
     noun: str
     one: str
@@ -23,8 +23,8 @@ class Medium(NamedTuple):
 
 IMAGE, AUDIO = Medium("image", "an image", "images"), Medium("audio", "audio", "audio")
 
-_MOST_LAYERS = 3
-"""People put a prefix before what has one already, and encode what is base64 already."""
+_MAX_LAYERS = 3
+"""People add a prefix to a URL that already has one, and encode data that is already base64."""
 _HEAD = 4096
 _SPACE = b" \t\r\n\v\f"
 _DATA_URL = r"data:(?:[\w.+-]+\\?/[\w.+*-]+)?((?:; ?[^,;\s]+)*),"
@@ -42,26 +42,26 @@ def is_data_url(text: str) -> bool:
 
 
 def unwrap(sent: bytes | str, medium: Medium = IMAGE) -> tuple[str, bytes]:
-    """The name of the file's format, and its bytes."""
+    """Return the name of the file's format, and its bytes. Raises InvalidInput if there is no file."""
     if isinstance(sent, bytes) and (name := format_of(sent)):
         return name, sent
     if not sent:
         raise InvalidInput(f"the input is empty: {medium.how}")
     text = original = sent if isinstance(sent, str) else as_text(sent)
-    for _ in range(_MOST_LAYERS):
+    for _ in range(_MAX_LAYERS):
         if text is None:
             break
-        data = _peel(text.removeprefix("\ufeff").encode(errors="replace"), medium)
+        data = _decode_layer(text.removeprefix("\ufeff").encode(errors="replace"), medium)
         if data is None:
             break
         if name := format_of(data):
             return name, data
         text = as_text(data)
-    raise InvalidInput(f"{_mistake(sent, original, medium)}: {medium.how}")
+    raise InvalidInput(f"{_explain_mistake(sent, original, medium)}: {medium.how}")
 
 
-def _mistake(sent: bytes | str, text: str | None, medium: Medium) -> str:
-    """Why this holds no file."""
+def _explain_mistake(sent: bytes | str, text: str | None, medium: Medium) -> str:
+    """Say why the input holds no file."""
     head = (sent[:_HEAD] if isinstance(sent, bytes) else sent[:_HEAD].encode(errors="replace")).lstrip()
     if head.startswith(("\ufffdPNG".encode(), "\ufffd".encode() * 3, "\x89PNG".encode(), "ÿØÿ".encode())):
         return f"the {medium.noun}'s bytes were damaged by being handled as text"
@@ -84,8 +84,8 @@ def _mistake(sent: bytes | str, text: str | None, medium: Medium) -> str:
     return f"this model takes {medium.many}, not text"
 
 
-def _peel(text: bytes, medium: Medium) -> bytes | None:
-    """What is inside one layer, or `None` if the text is not a wrapping."""
+def _decode_layer(text: bytes, medium: Medium) -> bytes | None:
+    """Remove one layer of encoding, or return None if the text is not encoded."""
     text = _unquoted(text)
     header = _HEADER.match(text, 0, _HEAD)
     if header:
@@ -97,19 +97,21 @@ def _peel(text: bytes, medium: Medium) -> bytes | None:
         text = _percent_decoded(text)
         if _HEADER.match(text, 0, _HEAD):
             return text
-    if b"\\" in text:  # as Python's repr and JSON escape them
+    if b"\\" in text:  # Undo the escapes of Python's repr and of JSON.
         text = text.replace(b"\\n", b"\n").replace(b"\\r", b"\r").replace(b"\\/", b"/")
-    digits = _with_pluses(text).translate(_URL_SAFE, _SPACE).rstrip(b"=")
+    digits = _restore_pluses(text).translate(_URL_SAFE, _SPACE).rstrip(b"=")
     try:
         return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
     except binascii.Error:
         if header or _begins_as_a_file(digits):
-            raise InvalidInput(f"the {medium.noun} is not valid base64: {_fault(digits)}") from None
+            raise InvalidInput(
+                f"the {medium.noun} is not valid base64: {_explain_bad_base64(digits)}"
+            ) from None
         return None
 
 
 def _unquoted(text: bytes) -> bytes:
-    """Spaces at the end stay, since they may have been pluses."""
+    """Remove surrounding quotes. Spaces at the end are kept, because they may have been pluses."""
     text = text.lstrip()
     if opening := re.match(rb"""b?(["'])""", text):
         return text[opening.end() :].rstrip().removesuffix(opening[1]).lstrip()
@@ -119,12 +121,12 @@ def _unquoted(text: bytes) -> bytes:
 def _percent_decoded(text: bytes) -> bytes:
     if b"%" not in text:
         return text
-    # In pieces, because the library makes an object for each escape.
+    # It is decoded in pieces, because the library makes an object for each escape.
     return b"".join(unquote_to_bytes(piece[0]) for piece in re.finditer(rb"(?s).{1,65536}[^%]*", text))
 
 
-def _with_pluses(text: bytes) -> bytes:
-    """Undoes a form's turning of `+` into spaces, unless the spaces only lay the text out."""
+def _restore_pluses(text: bytes) -> bytes:
+    """Turn spaces back into the `+` that a form replaced, unless they only break the text into lines."""
     if b" " not in text or any(sign in text for sign in (b"+", b"-", b"_")):
         return text
     inner = text.rstrip()
@@ -139,7 +141,7 @@ def _with_pluses(text: bytes) -> bytes:
 
 
 def _is_in_lines(text: bytes) -> bool:
-    """Whether white space comes only at even steps, as when a shell has joined the lines with spaces."""
+    """Return whether white space comes only at even steps, as when a shell has joined lines with spaces."""
     *lines, last = text[:65536].split() or [b""]
     widths = {len(line) for line in lines}
     is_even = len(widths) == 1 and len(last) <= len(lines[0])
@@ -153,7 +155,7 @@ def _begins_as_a_file(digits: bytes) -> bool:
         return False
 
 
-def _fault(digits: bytes) -> str:
+def _explain_bad_base64(digits: bytes) -> str:
     stray = re.search(rb"[^A-Za-z0-9+/]", digits)
     if not stray:
         return "it is cut short, or a character is missing"

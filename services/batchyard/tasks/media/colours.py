@@ -1,4 +1,4 @@
-"""Turns a file's pixels, of any mode, depth and colour space, into 8-bit sRGB on white."""
+"""Converts an image's pixels, of any mode, depth and colour space, to 8-bit sRGB on a white background."""
 
 import io
 import itertools
@@ -15,10 +15,11 @@ _LEVELS = range(0, 256, 15)
 
 
 class ColourConverter:
-    """How one file's values are to be read. It decodes the file, and may then be applied a part at a time."""
+    """Converts the pixels of one file. Making it decodes the file, and it can then convert part by part."""
 
     def __init__(self, image: ImageFile.ImageFile) -> None:
-        packing = image.tile[0].args if image.format == "PNG" and image.tile else None  # gone once decoded
+        # Decoding discards the packing, so it is read first.
+        packing = image.tile[0].args if image.format == "PNG" and image.tile else None
         image.load()
         if "transparency" in image.info:
             image.info["transparency"] = _as_decoded(image.info["transparency"], packing)
@@ -35,7 +36,7 @@ class ColourConverter:
         )
         self._transform = _to_srgb(profile, self._space) if fits else None
 
-    def shown(self, image: Image.Image) -> Image.Image:
+    def convert_to_srgb(self, image: Image.Image) -> Image.Image:
         if self._range:
             image = _as_eight_bits(image, *self._range)
         opacity = None
@@ -52,38 +53,39 @@ def _in_mode(image: Image.Image, mode: str) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def _as_decoded(clear: Any, packing: object) -> Any:
-    """Pillow brings a PNG's pixels to 8 bits, but not the colour that stands for transparent."""
+def _as_decoded(transparent: Any, packing: object) -> Any:
+    """Scale a PNG's transparent colour to 8 bits, which Pillow does only for the pixels."""
     if packing == "RGB;16B":
-        return tuple(value >> 8 for value in clear)
-    return clear * {"L;2": 85, "L;4": 17}[packing] if packing in ("L;2", "L;4") else clear
+        return tuple(value >> 8 for value in transparent)
+    return transparent * {"L;2": 85, "L;4": 17}[packing] if packing in ("L;2", "L;4") else transparent
 
 
 def _black_and_white(image: ImageFile.ImageFile) -> tuple[float, float]:
+    """Return the pixel values that mean black and white in an image of more than 8 bits."""
     tags: Any = getattr(image, "tag_v2", {})
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         white = 4095.0 if tags.get(TiffImagePlugin.BITSPERSAMPLE) == (12,) else 65535.0
-    else:  # the file does not say, so it is the first customary level that holds the values
+    else:  # The file does not say, so white is the first customary level that holds all the values.
         values = np.asarray(image)
         most = float(values.max(where=np.isfinite(values), initial=0))
-        overshot = image.mode == "F" and most < 2  # filters leave a little above 1
+        overshot = image.mode == "F" and most < 2  # Filters leave values a little above 1.
         white = 1 if overshot else next((level for level in (1, 255, 65535) if most <= level), most)
     is_negative = image.mode != "I" and tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0
     return (white, 0) if is_negative else (0, white)
 
 
 def _as_eight_bits(image: Image.Image, black: float, white: float) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    """Scale an image to 8 bits. Pillow's own conversion clips at 255, which turns a 16-bit image white."""
     values = np.nan_to_num(np.asarray(image, np.float32)).clip(0, max(black, white))
     grey = Image.fromarray(((values - black) * (255 / (white - black))).round().astype(np.uint8))
-    if (clear := image.info.get("transparency")) is not None:
-        grey.putalpha(Image.fromarray(values != clear))
+    if (transparent := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray(values != transparent))
     return grey
 
 
 @lru_cache(maxsize=8)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """`None` for a damaged profile, and for sRGB under any name, whose pixels then stay as they are."""
+    """Return the transform from a colour profile to sRGB, or None if it is damaged or is sRGB already."""
     try:
         transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
     except ImageCms.PyCMSError:

@@ -16,19 +16,19 @@ from batchyard.tasks.media.base64_input import AUDIO, unwrap
 RATES = range(1000, 768_001)
 MAX_SECONDS = 3600
 MAX_SAMPLES = MAX_SECONDS * 48_000 * 2
-"""In all channels. Silence at a high rate takes next to no room in a file."""
+"""The most samples over all channels. Silence at a high rate takes almost no room in a file."""
 
 _BLOCK = 2**16
 _CONTAINERS = "mov,matroska,ogg,aac,amr,asf,avi,wav,caf,mp3"
-"""Some of FFmpeg's others are lists, which would have it open files and URLs."""
+"""The formats that FFmpeg may read. Some others are playlists, which would make it open files and URLs."""
 
 Samples = NDArray[np.float32]
 Block = tuple[Samples, int]
-"""Frames by channels, and their rate."""
+"""An array of frames by channels, and its sample rate."""
 
 
 def read_audio(sent: object, rate: int) -> Samples:
-    """The sound in bytes, base64 or a `data:` URL."""
+    """Return mono samples at `rate`, from bytes, base64 or a `data:` URL. Raises InvalidInput."""
     if not isinstance(sent, bytes | str):
         raise InvalidInput(f"this model cannot take {kind_of(sent)}: {AUDIO.how}")
     name, data = unwrap(sent, AUDIO)
@@ -38,7 +38,7 @@ def read_audio(sent: object, rate: int) -> Samples:
         samples = _resampled(_within_limits(_decode(data)), rate)
     except InvalidInput:
         raise
-    except Exception as error:  # each decoder raises its own kinds
+    except Exception as error:  # Each decoder raises its own exception types.
         reason = getattr(error, "error_string", None) or getattr(error, "strerror", None) or error
         raise InvalidInput(f"the audio is damaged, or of a kind that is not read: {reason}") from None
     if not len(samples):
@@ -49,7 +49,7 @@ def read_audio(sent: object, rate: int) -> Samples:
 
 
 def _within_limits(blocks: Iterator[Block]) -> Iterator[Block]:
-    """Stops the decoder as soon as it has given too much."""
+    """Pass the blocks on, and stop the decoder as soon as it has produced too much."""
     seconds, count = 0.0, 0
     for block, rate in blocks:
         seconds += len(block) / rate
@@ -65,17 +65,17 @@ def _within_limits(blocks: Iterator[Block]) -> Iterator[Block]:
 
 
 def _resampled(blocks: Iterator[Block], rate: int) -> Samples:
-    """In mono. A file's rate may change as it goes."""
+    """Mix the blocks down to mono, and resample them. A file's rate may change partway through."""
     import soxr
 
     nothing = np.zeros(0, np.float32)
     parts = [nothing]
-    for its_rate, stretch in groupby(blocks, key=itemgetter(1)):
-        monos = (block.mean(axis=1, dtype=np.float32) for block, _ in stretch)
-        if its_rate == rate:
+    for source_rate, same_rate in groupby(blocks, key=itemgetter(1)):
+        monos = (block.mean(axis=1, dtype=np.float32) for block, _ in same_rate)
+        if source_rate == rate:
             parts += monos
         else:
-            resampler = soxr.ResampleStream(its_rate, rate, 1)
+            resampler = soxr.ResampleStream(source_rate, rate, 1)
             parts += map(resampler.resample_chunk, monos)
             parts.append(resampler.resample_chunk(nothing, last=True))
     return np.concatenate(parts)

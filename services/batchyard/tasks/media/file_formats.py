@@ -1,10 +1,10 @@
-"""Tells what a file is from its first bytes, since callers label files carelessly or not at all."""
+"""Identifies a file's format from its first bytes, because callers label files wrongly or not at all."""
 
 import json
 import re
 
 _SIGNATURES = {
-    # Images that are read
+    # These are the image formats that can be decoded.
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
     "WebP": rb"RIFF....WEBP",
@@ -16,7 +16,7 @@ _SIGNATURES = {
     "JPEG 2000": rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ",
     "ICO": rb"\0\0\x01\0",
     "PPM": rb"P[1-6f]\s+(?:#|\d+\s+[\d#])",
-    # Others
+    # The rest are audio and video, or are recognised only so that an error can name them.
     "SVG": rb"(?:\xef\xbb\xbf)?\s*(?:<[?!][^>]*>\s*)*<svg",
     "HTML": rb"(?i:(?:\xef\xbb\xbf)?\s*<(?:!doctype html|html))",
     "PDF": rb"%PDF-",
@@ -46,7 +46,7 @@ def format_of(data: bytes) -> str | None:
 
 
 def as_text(data: bytes) -> str | None:
-    """The text, if that is what the bytes are, in UTF-8, UTF-16 or UTF-32."""
+    """Return the text in the bytes, or None if they are not text in UTF-8, UTF-16 or UTF-32."""
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeError:

@@ -1,6 +1,6 @@
-"""Opens an image file, having checked that decoding it costs no more than the limits allow.
+"""Opens an image file, after checking that decoding it will stay within the limits.
 
-A small file can ask for gigabytes or minutes, and not only by the size that it states.
+A small file can demand gigabytes of memory or minutes of work, and not only through the size that it states.
 """
 
 import io
@@ -29,31 +29,34 @@ from batchyard.errors import InvalidInput
 from batchyard.tasks.media.file_formats import format_of
 
 MAX_PHOTO_PIXELS = 250_000_000
-"""For JPEG and HEIC, in which phones save up to 200 million."""
+"""The limit for JPEG and HEIC, in which phones save up to 200 million pixels."""
 MAX_PIXELS = 80_000_000
-"""For the rest, whose decoders take up to 16 bytes a pixel."""
+"""The limit for other formats, whose decoders take up to 16 bytes for each pixel."""
 MAX_ASPECT = 200
-"""Scaling the short side of a sliver up to the model's size would take gigabytes."""
+"""The limit on the ratio of the sides. Scaling a sliver's short side up to the model's would take gigabytes.
+"""
 MAX_SCANS = 100
-"""Each scan of a progressive JPEG is a pass over the whole picture, and may take only a few bytes."""
+"""Each scan of a progressive JPEG is a pass over the whole image, and may take only a few bytes."""
 MAX_PIECES = 200_000
-"""Chunks, segments, strips or tiles. Pillow spends Python's time and memory on each."""
+"""The limit on chunks, segments, strips or tiles. Pillow spends Python's time and memory on each."""
 MAX_METADATA_BYTES = 16 << 20
-"""One block, unpacked."""
+"""The limit on one block of metadata, once it is decompressed."""
 
-PngImagePlugin.MAX_TEXT_CHUNK = MAX_METADATA_BYTES  # Photoshop's XMP and some profiles outgrow Pillow's 1 MiB
-# It reads all EXIF too, and would report each damaged file with numbers from it, which are the caller's.
+# Photoshop's XMP and some colour profiles exceed Pillow's limit of 1 MiB.
+PngImagePlugin.MAX_TEXT_CHUNK = MAX_METADATA_BYTES
+# The TIFF plugin also reads all EXIF. For each damaged file it would log values from it, which are the
+# caller's data.
 warnings.filterwarnings("ignore", module=TiffImagePlugin.__name__)
 logging.getLogger(TiffImagePlugin.__name__).setLevel(logging.CRITICAL)
 
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _PNG_KEYWORDS = (b"Raw profile type exif\0", b"Raw profile type APP1\0", b"XML:com.adobe.xmp\0", b"exif\0")
-"""The texts that can hold an orientation."""
+"""The keywords of the PNG text chunks that can hold an orientation."""
 
 
 def open_image(name: str, data: bytes) -> ImageFile.ImageFile:
-    """The first frame, not yet decoded."""
+    """Return the file's first frame, not yet decoded. `name` is its format."""
     if name not in _OPENERS:
         known = "JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF"
         raise InvalidInput(f"{name} files are not read: send the picture as {known}")
@@ -87,7 +90,7 @@ def _check_pieces(count: int) -> None:
 
 
 class _LimitedReader(io.BytesIO):
-    """Stops a reader that goes through megabytes a few bytes at a time. A piece takes up to four reads."""
+    """Stops a decoder that goes through megabytes a few bytes at a time. One piece takes up to four reads."""
 
     reads = 0
 
@@ -105,7 +108,7 @@ def _jpeg(data: bytes) -> ImageFile.ImageFile:
         at = marker.end()
         length = 0 if marker[0] == _END_OF_IMAGE else int.from_bytes(data[at : at + 2])
         scans += marker[0] == _START_OF_SCAN
-        # Pillow copies all that it has of EXIF for each further segment, so a small one counts as a full one.
+        # Pillow copies all the EXIF so far for each further segment, so a small one counts as a full one.
         exif_bytes += 1 << 16 if data.startswith(b"Exif\0\0", at + 2) else 0
         if scans > MAX_SCANS:
             raise InvalidInput(f"the JPEG has more than {MAX_SCANS} scans: save it again")
@@ -116,7 +119,7 @@ def _jpeg(data: bytes) -> ImageFile.ImageFile:
 
 
 def _png(data: bytes) -> ImageFile.ImageFile:
-    """Leaves out the texts that cannot change the picture, since each may unpack to megabytes."""
+    """Open a PNG without the text chunks that cannot change the image. Each may decompress to megabytes."""
     kept, seen, start = [], set(), 0
     for kind, at, end in _png_chunks(data):
         if kind in (b"iCCP", b"tEXt", b"zTXt", b"iTXt"):
@@ -130,7 +133,7 @@ def _png(data: bytes) -> ImageFile.ImageFile:
 
 
 def _png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
-    """Each one's kind, start and end."""
+    """Yield each chunk's type, start and end."""
     at, count = 8, 0
     while at + 8 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, at)
@@ -146,7 +149,7 @@ def _tiff(data: bytes) -> ImageFile.ImageFile:
     _check_pieces(max(_tiff_list_lengths(data), default=0))
     image = TiffImagePlugin.TiffImageFile(_LimitedReader(data))
     tags = image.tag_v2
-    if TiffImagePlugin.TILEWIDTH in tags:  # a tile is decoded whole, however little of it the picture covers
+    if TiffImagePlugin.TILEWIDTH in tags:  # A tile is decoded whole, however little of it the image covers.
         across, down = int(tags[TiffImagePlugin.TILEWIDTH]), int(tags[TiffImagePlugin.TILELENGTH])
         width, height = int(tags[TiffImagePlugin.IMAGEWIDTH]), int(tags[TiffImagePlugin.IMAGELENGTH])
         if max(width, across) * max(height, down) > MAX_PIXELS:
@@ -155,7 +158,7 @@ def _tiff(data: bytes) -> ImageFile.ImageFile:
 
 
 def _tiff_list_lengths(data: bytes) -> Iterator[int]:
-    """Of the first page's lists of numbers, which Pillow turns into objects as it opens the file."""
+    """Yield the lengths of the first page's lists of numbers, which Pillow turns into objects on opening."""
     order = "<" if data.startswith(b"II") else ">"
     start, offset, number, entry = (8, "Q", "Q", "2xHQ8x") if b"+" in data[2:4] else (4, "I", "H", "2xHI4x")
     (at,) = struct.unpack_from(order + offset, data, start)
@@ -164,12 +167,15 @@ def _tiff_list_lengths(data: bytes) -> Iterator[int]:
     at, size = at + struct.calcsize(order + number), struct.calcsize(order + entry)
     present = min(entries, (len(data) - at) // size)
     for kind, length in struct.iter_unpack(order + entry, data[at : at + present * size]):
-        if kind not in (1, 2, 7):  # bytes and text stay in one piece
+        if kind not in (1, 2, 7):  # Bytes and text stay in one piece.
             yield length
 
 
 def _ico(data: bytes) -> ImageFile.ImageFile:
-    """An icon's stated size need not be that of the picture in it, which Pillow decodes as it opens."""
+    """Check the size of the image inside an icon, which may differ from the size that the icon states.
+
+    Pillow decodes that image as it opens the file.
+    """
     inner = data[IcoImagePlugin.IcoFile(io.BytesIO(data)).entry[0].offset :]
     if format_of(inner) == "PNG":
         return _png(inner)
@@ -196,8 +202,9 @@ def _heic_reader() -> Callable[[io.BytesIO], ImageFile.ImageFile] | None:
     return HeifImageFile
 
 
-# Not `Image.open`: its limit on pixels is the whole process's, and it would report a damaged file as unknown.
-# Nor all that Pillow reads: for some of the rest it would run another program on a caller's bytes.
+# `Image.open` is avoided, because its limit on pixels applies to the whole process, and it reports a damaged
+# file as unknown.
+# Pillow's other formats are left out, because for some it would run another program on a caller's bytes.
 _OPENERS: dict[str, Callable[[bytes], ImageFile.ImageFile]] = {
     "JPEG": _jpeg,
     "PNG": _png,

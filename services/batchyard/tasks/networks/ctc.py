@@ -1,4 +1,4 @@
-"""A speech model that gives the likeliest letter for each moment."""
+"""A speech network that gives the likeliest letter for each moment."""
 
 from pathlib import Path
 
@@ -22,8 +22,9 @@ class CtcNetwork(torch.nn.Module):
 
 
 def load(path: Path, trusted: bool, precision: str) -> dict[str, torch.nn.Module]:
-    model, lacking = load_allowing_missing(AutoModelForCTC, path, trusted, precision)
-    refuse_missing((name for name in lacking if not name.endswith("masked_spec_embed")), ())
+    model, missing = load_allowing_missing(AutoModelForCTC, path, trusted, precision)
+    # masked_spec_embed is used only in training.
+    refuse_missing((name for name in missing if not name.endswith("masked_spec_embed")), ())
     return {"speech": CtcNetwork(model)}
 
 

@@ -1,4 +1,4 @@
-"""An image encoder with its pooling, so that only one vector a picture leaves the device."""
+"""An image encoder with its pooling, so that only one vector for each image leaves the device."""
 
 from pathlib import Path
 from typing import Any
@@ -20,16 +20,17 @@ class ImageEncoder(torch.nn.Module):
         outputs: Any = self.model(pixel_values=pixel_values, return_dict=True)
         if (pooled := getattr(outputs, "pooler_output", None)) is None:
             states = outputs.last_hidden_state
-            pooled = states[:, 0] if states.dim() == 3 else states.mean((2, 3))  # the class token, or the map
+            # Take a transformer's class token, or the mean of a convolutional network's feature map.
+            pooled = states[:, 0] if states.dim() == 3 else states.mean((2, 3))
         return {"embedding": pooled.flatten(1)}
 
 
 def load(path: Path, trusted: bool, precision: str) -> dict[str, torch.nn.Module]:
-    model, lacking = load_allowing_missing(AutoModel, path, trusted, precision)
-    refuse_missing(lacking, ("pooler.",))
-    if lacking:  # as in a ViT that was saved as a classifier
+    model, missing = load_allowing_missing(AutoModel, path, trusted, precision)
+    refuse_missing(missing, ("pooler.",))
+    if missing:  # A ViT that was saved as a classifier has no pooler.
         model.pooler = None
-    if hasattr(model.config, "mask_ratio"):  # a masked autoencoder would hide patches at random
+    if hasattr(model.config, "mask_ratio"):  # A masked autoencoder would hide patches at random.
         model.config.mask_ratio = 0.0
     return {"image": ImageEncoder(model)}
 

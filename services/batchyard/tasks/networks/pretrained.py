@@ -16,30 +16,30 @@ from batchyard.tasks.checkpoints.timm_import import enable_timm_in_transformers
 
 
 def import_architecture(folder: Path) -> None:
-    """transformers imports a family's code when it is first named, and the first takes seconds."""
+    """Import the checkpoint's model code now. transformers does so lazily, and the first takes seconds."""
     enable_timm_in_transformers()
     for name in read_config(folder / "config.json").get("architectures") or ["PreTrainedModel"]:
-        with suppress(Exception):  # the load says what is wrong
+        with suppress(Exception):  # Loading will report what is wrong.
             getattr(transformers, name)
 
 
 def load_config(folder: Path, trusted: bool) -> Any:
-    read_config(folder / "config.json")  # its errors are plainer than the library's
+    read_config(folder / "config.json")  # This gives plainer errors than the library does.
     with pretrained_options("config.json", folder, trusted) as options:
         return transformers.AutoConfig.from_pretrained(folder, **options)
 
 
 def load_pretrained(
-    auto_class: Any, folder: Path, trusted: bool, precision: str, unused: tuple[str, ...] = ()
+    auto_class: Any, folder: Path, trusted: bool, precision: str, optional: tuple[str, ...] = ()
 ) -> Any:
-    """`unused` holds the prefixes of weights that may be missing, because no output depends on them."""
-    model, lacking = load_allowing_missing(auto_class, folder, trusted, precision)
-    refuse_missing(lacking, unused)
+    """Load a model. Weights with a prefix in `optional` may be missing, because no output needs them."""
+    model, missing = load_allowing_missing(auto_class, folder, trusted, precision)
+    refuse_missing(missing, optional)
     return model
 
 
-def refuse_missing(lacking: Iterable[str], unused: tuple[str, ...]) -> None:
-    if missing := sorted(name for name in lacking if not name.startswith(unused)):
+def refuse_missing(names: Iterable[str], optional: tuple[str, ...]) -> None:
+    if missing := sorted(name for name in names if not name.startswith(optional)):
         more = f" and {len(missing) - 1} more" if missing[1:] else ""
         raise LoadError(f"the checkpoint lacks weights that this task needs: {missing[0]}{more}")
 
@@ -54,7 +54,7 @@ def load_allowing_missing(
     """
     if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
         raise LoadError(f"the checkpoint has no weights (model.safetensors or pytorch_model.bin) in {folder}")
-    transformers.logging.set_verbosity_error()  # its report of unused heads reads like a failure
+    transformers.logging.set_verbosity_error()  # Its report of unused heads reads like a failure.
     transformers.logging.disable_progress_bar()
     config = load_config(folder, trusted)
     config.use_cache = False
@@ -68,7 +68,7 @@ def load_allowing_missing(
                 output_loading_info=True,
                 **options,
             )
-        except pickle.UnpicklingError:  # torch's own message advises turning the check off
+        except pickle.UnpicklingError:  # torch's own message would advise turning the safety check off.
             raise LoadError(
                 "the checkpoint's pickled weights are damaged, or hold more than tensors and could run code:"
                 " save them as safetensors"

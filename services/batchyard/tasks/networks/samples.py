@@ -9,7 +9,8 @@ from batchyard.engines.interface import Tensors
 from batchyard.tasks.base.batching import collate
 from batchyard.tasks.vision.features import PixelExtractor
 
-# The first is padded, so that the trace holds the masking. The last is past any short attention window.
+# The first sample is padded, so that a trace includes the masking. The last one is longer than any short
+# attention window.
 _TEXT_LENGTHS = ((12, 7), (3,), (40,), (30, 28, 21), (300,))
 _IMAGE_SIZES = ((2, 300, 400), (1, 500, 260), (3, 256, 256))
 
@@ -24,12 +25,12 @@ def text_samples(vocabulary: int, limit: int, *, fixed: bool = False) -> list[Te
 
 
 def image_samples(folder: Path, trusted: bool, *, masked: bool = False) -> list[Tensors]:
-    """They go through the checkpoint's processor, which alone knows whether sizes vary."""
+    """Pass noise through the checkpoint's processor, which alone knows whether the sizes can vary."""
     random, pixels = np.random.default_rng(0), PixelExtractor(folder, trusted)
 
     def image(width: int, height: int) -> Tensors:
-        blots = Image.fromarray(random.integers(256, size=(12, 12, 3), dtype=np.uint8))
-        picture = blots.resize((width, height))
-        return pixels.with_mask(picture) if masked else {"pixel_values": pixels(picture)}
+        noise = Image.fromarray(random.integers(256, size=(12, 12, 3), dtype=np.uint8))
+        resized = noise.resize((width, height))
+        return pixels.with_mask(resized) if masked else {"pixel_values": pixels(resized)}
 
     return [collate([image(width, height) for _ in range(count)]) for count, width, height in _IMAGE_SIZES]

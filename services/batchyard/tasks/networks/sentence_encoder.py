@@ -1,4 +1,4 @@
-"""A text encoder with its pooling and head, so that only one vector a text leaves the device."""
+"""A text encoder with its pooling and its head, so that only one vector for each text leaves the device."""
 
 from pathlib import Path
 
@@ -31,7 +31,7 @@ class SentenceEncoder(torch.nn.Module):
         positions = attention_mask.cumsum(1) * attention_mask
         if prompt_length is not None:
             positions = positions * (positions > prompt_length.unsqueeze(1))
-        # In float32, because a sum over hundreds of tokens can overflow half precision.
+        # The pooling runs in float32, because a sum over hundreds of tokens can overflow half precision.
         pooled = [_pool(mode, tokens.float(), positions.unsqueeze(2).float()) for mode in self.pooling]
         return {"embedding": self.head(torch.cat(pooled, dim=1).to(tokens.dtype))}
 
@@ -85,7 +85,7 @@ class Normalize(torch.nn.Module):
 
 
 def _activation(name: str) -> torch.nn.Module:
-    """Looks only in `torch.nn`: importing what a checkpoint names would run code of its choosing."""
+    """Find an activation in `torch.nn` only. Importing a name that a checkpoint gives could run its code."""
     found = getattr(torch.nn, name.rpartition(".")[2], None) if name.startswith("torch.nn.") else None
     if not (isinstance(found, type) and issubclass(found, torch.nn.Module)):
         raise LoadError(f"the checkpoint's activation {name} is not one of torch.nn's")
@@ -94,10 +94,10 @@ def _activation(name: str) -> torch.nn.Module:
 
 def load(path: Path, trusted: bool, precision: str) -> dict[str, torch.nn.Module]:
     config = sentence_config.read(path)
-    stated = load_config(config.encoder, trusted)
-    is_its_own = trusted and "AutoModel" in getattr(stated, "auto_map", ())
-    # For T5 and its kin, this mapping gives the encoder alone.
-    is_mapped = not is_its_own and type(stated) in MODEL_FOR_TEXT_ENCODING_MAPPING
+    encoder_config = load_config(config.encoder, trusted)
+    has_own_code = trusted and "AutoModel" in getattr(encoder_config, "auto_map", ())
+    # For T5 and similar models, this mapping gives the encoder alone.
+    is_mapped = not has_own_code and type(encoder_config) in MODEL_FOR_TEXT_ENCODING_MAPPING
     encoder = load_pretrained(
         AutoModelForTextEncoding if is_mapped else AutoModel, config.encoder, trusted, precision, ("pooler.",)
     )

@@ -1,4 +1,4 @@
-"""A classifier of a text or a pair of them."""
+"""A transformer with a head, for a text or a pair of texts."""
 
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,11 @@ from batchyard.tasks.text.tokenizer import Tokenizer
 
 
 class TextClassifier(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
+    """Runs a transformers model that scores a text or its tokens, and returns the named `outputs`."""
+
+    def __init__(self, model: Any, outputs: tuple[str, ...] = ("logits",)) -> None:
         super().__init__()
+        self.outputs = outputs
         self.model: Any = model
         # A decoder finds a text's end by its padding, so that token must exist and have an embedding.
         padding = getattr(model.config, "pad_token_id", None)
@@ -28,7 +31,8 @@ class TextClassifier(torch.nn.Module):
     ) -> dict[str, Tensor]:
         padded = input_ids.masked_fill(attention_mask == 0, self.model.config.pad_token_id)
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        return {"logits": self.model(input_ids=padded, attention_mask=attention_mask, **types).logits}
+        result = self.model(input_ids=padded, attention_mask=attention_mask, **types)
+        return {name: getattr(result, name) for name in self.outputs}
 
 
 def load(path: Path, trusted: bool, precision: str) -> dict[str, torch.nn.Module]:
@@ -41,11 +45,11 @@ def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:
     tokenizer = Tokenizer.within_positions(path, None, trusted)
     config = load_config(path, trusted)
     texts = text_samples(config.vocab_size, tokenizer.limit)
-    # BART reads the last end marker.
+    # BART reads its output at the last end token, so each sample needs one.
     for number, sample in enumerate(texts if config.is_encoder_decoder else ()):
         ids, ends = sample["input_ids"], sample["attention_mask"].sum(axis=1) - 1
         ids[ids == config.eos_token_id] = 0
-        for back in range(1 + number % 2):  # a pair has several
+        for back in range(1 + number % 2):  # A pair has several end tokens.
             ids[np.arange(len(ends)), ends - back] = config.eos_token_id
     types = tokenizer.encode(["a", "a"]).get("token_type_ids")
     for sample in texts if types else ():

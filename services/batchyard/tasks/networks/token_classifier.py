@@ -1,4 +1,4 @@
-"""A classifier of each token."""
+"""A transformer that classifies each token of a text."""
 
 from pathlib import Path
 

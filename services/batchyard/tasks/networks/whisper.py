@@ -1,4 +1,4 @@
-"""Whisper, for one window of each of several recordings."""
+"""Whisper's decoding of one window from each of several recordings."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""`text-classification`, of a text or a pair, and `text-ranking`, which scores a query with a document."""
+"""`text-classification`: gives the labels of a text, or of a pair of texts."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -37,7 +37,7 @@ TASK = Task(
 
 _PAIR = '{"text": "…", "text_pair": "…"}'
 _UNPADDABLE = ("xlnet", "fnet", "convbert", "funnel")
-"""Padding on the right changes their answers."""
+"""Padding on the right changes the answers of these model types."""
 
 
 class TextClassificationProcessor(TextProcessor):
@@ -53,10 +53,10 @@ class TextClassificationProcessor(TextProcessor):
         return self.tokens(request, *texts)
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
-        return self._labels.rank(outputs["logits"], request.parameters, most=None)
+        return self._labels.rank(outputs["logits"], request.parameters, default_top_k=None)
 
     def tokens(self, request: Request, *texts: str) -> Mapping[str, ArrayLike]:
-        encoding = self.tokenizer.in_full(request, *texts)
+        encoding = self.tokenizer.encoding_for(request, *texts)
         names = (name for name in ("input_ids", "token_type_ids") if name in encoding)
         return {name: np.array(encoding[name][0], np.int32) for name in names}
 
@@ -64,21 +64,24 @@ class TextClassificationProcessor(TextProcessor):
 class TextClassificationModel(BuiltinModel):
     networks = "batchyard.tasks.networks.text_classifier"
 
-    def __init__(self, plan: EngineConfig, fixed_size: bool) -> None:
-        super().__init__(plan, fixed_size)
-        config = read_config(plan.recipe.path / "config.json")
-        self._end = config.get("eos_token_id") if config.get("is_encoder_decoder") else None
+    def __init__(self, engine_config: EngineConfig, fixed_size: bool) -> None:
+        super().__init__(engine_config, fixed_size)
+        config = read_config(engine_config.recipe.path / "config.json")
+        self._end_token = config.get("eos_token_id") if config.get("is_encoder_decoder") else None
         if config.get("model_type") in _UNPADDABLE:
             self.limits = replace(self.limits, padding=0)
 
     def run(self, rows: Rows) -> list[Tensors]:
-        """In one call, BART takes only texts with as many end markers, and a pair has more."""
-        if self._end is None:
+        """Group the rows by their number of end tokens, which BART needs to be equal within a call.
+
+        A pair has more end tokens than a single text.
+        """
+        if self._end_token is None:
             return super().run(rows)
-        ends = [int((row["input_ids"] == self._end).sum()) for row in rows]
+        ends = [int((row["input_ids"] == self._end_token).sum()) for row in rows]
         answers = {}
         for count in set(ends):
-            alike = [row for row, its_count in zip(rows, ends, strict=True) if its_count == count]
+            alike = [row for row, row_count in zip(rows, ends, strict=True) if row_count == count]
             answers[count] = iter(super().run(alike))
         return [next(answers[count]) for count in ends]
 

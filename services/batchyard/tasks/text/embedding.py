@@ -1,4 +1,4 @@
-"""`feature-extraction` and `sentence-similarity`, for sentence-transformers and plain text encoders."""
+"""`feature-extraction`: turns a text into a vector, with sentence-transformers or a plain text encoder."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -42,6 +42,8 @@ TASK = Task(
 
 
 class TextEmbeddingProcessor(BuiltinProcessor):
+    """Answers a text with its vector, and a `sentence-similarity` input with its scores."""
+
     def __init__(self, context: Context, trusted: bool) -> None:
         super().__init__(context, trusted)
         self._config = sentence_config.read(context.path)
@@ -57,7 +59,7 @@ class TextEmbeddingProcessor(BuiltinProcessor):
         vectors.check(parameters)
         prompt_name = read_choice(parameters, "prompt_name", config.prompts) or config.default_prompt
         prompt = config.prompts.get(prompt_name or "", "")
-        rows = [self._tokenizer.for_request(request, self._cased(prompt + text)) for text in texts]
+        rows = [self._tokenizer.ids_for(request, self._apply_case(prompt + text)) for text in texts]
         tensors = join_rows("input_ids", rows) if compared else {"input_ids": np.array(rows[0], np.int32)}
         if not config.pools_prompt:
             tensors["prompt_length"] = np.array(self._prompt_length(prompt), np.int32)
@@ -66,35 +68,37 @@ class TextEmbeddingProcessor(BuiltinProcessor):
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
         config, found = self._config, outputs["embedding"]
         if found.ndim == 1:
-            return self._finished(found, request.parameters).tolist()
-        finished = np.array([self._finished(each, request.parameters) for each in found])
+            return self._finish(found, request.parameters).tolist()
+        finished = np.array([self._finish(each, request.parameters) for each in found])
         return similarity.compare(finished, config.similarity)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer.within_positions(self._config.encoder, self._config.max_length, self.trusted)
 
-    def _finished(self, vector: NDArray[Any], parameters: Mapping[str, Any]) -> NDArray[Any]:
+    def _finish(self, vector: NDArray[Any], parameters: Mapping[str, Any]) -> NDArray[Any]:
         config = self._config
         if config.normalizes and parameters.get("normalize") is None and not parameters.get("dimensions"):
-            # The library scales first and cuts after, which leaves a cut vector short of unit length.
+            # The library normalises first and shortens after, so its vector is less than unit length.
             return vectors.unit(vector)[: config.dimensions]
         return vectors.finish(vector[: config.dimensions], parameters, normalize=config.normalizes)
 
-    def _cased(self, text: str) -> str:
+    def _apply_case(self, text: str) -> str:
         return text.lower() if self._config.lower_case else text
 
     def _prompt_length(self, prompt: str) -> int:
+        """Return how many leading tokens belong to the prompt, which the pooling leaves out."""
         if not prompt:
             return 0
-        ids, _ = self._tokenizer(self._cased(prompt))
-        return len(ids) - (ids[-1] in self._tokenizer.special_ids)  # an end marker belongs to the text
+        ids, _ = self._tokenizer(self._apply_case(prompt))
+        # A final special token belongs to the text.
+        return len(ids) - (ids[-1] in self._tokenizer.special_ids)
 
 
 class TextEmbeddingModel(BuiltinModel):
     networks = "batchyard.tasks.networks.sentence_encoder"
-    unused = ("classifier.", "pre_classifier.", "score.", "qa_outputs.")
+    unused_weights = ("classifier.", "pre_classifier.", "score.", "qa_outputs.")
 
     @staticmethod
-    def transformer(path: Path) -> Path:
+    def transformer_folder(path: Path) -> Path:
         return sentence_config.read(path).encoder

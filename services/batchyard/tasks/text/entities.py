@@ -1,4 +1,4 @@
-"""Gathers scored tokens into words, and words into entities."""
+"""Groups scored tokens into words, and words into entities, for `token-classification`."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ class Token(NamedTuple):
     start: int
     end: int
     continues: bool
-    """It is part of the same word as the token before."""
+    """Whether it is part of the same word as the token before it."""
 
 
 @dataclass(frozen=True)
@@ -29,27 +29,32 @@ class Entity:
     start: int
     end: int
     index: int
-    """Its first token's."""
+    """The position of its first token."""
 
     @property
-    def place(self) -> dict[str, Any]:
+    def span(self) -> dict[str, Any]:
         return {"score": self.score, "start": self.start, "end": self.end}
 
 
 def find(tokens: Sequence[Token], scores: NDArray[Any], labels: Labels, strategy: str) -> list[Entity]:
-    """`scores` has a row for each position. Under `none` and `simple`, each token is judged on its own."""
+    """Return the entities in one window. `scores` has a row for each position.
+
+    Under the strategies `none` and `simple`, each token is labelled on its own. The others label whole words.
+    """
     words: list[list[Token]] = []
     for token in tokens:
         if words and token.continues and strategy not in ("none", "simple"):
             words[-1].append(token)
         else:
             words.append([token])
-    judged = [_judge(word, scores[[each.position for each in word]], labels, strategy) for word in words]
-    return judged if strategy == "none" else _joined(judged)
+    labelled = [
+        _label_word(word, scores[[each.position for each in word]], labels, strategy) for word in words
+    ]
+    return labelled if strategy == "none" else _join_words(labelled)
 
 
 def without_overlaps(found: Iterable[Entity]) -> list[Entity]:
-    """Of two that windows found in one place, the longer stays, or else the surer."""
+    """Where two windows found overlapping entities, keep the longer one, or else the higher score."""
     kept: list[Entity] = []
     for entity in sorted(found, key=lambda each: each.start):
         if kept and entity.start < kept[-1].end:
@@ -59,8 +64,8 @@ def without_overlaps(found: Iterable[Entity]) -> list[Entity]:
     return kept
 
 
-def _judge(word: Sequence[Token], scores: NDArray[Any], labels: Labels, strategy: str) -> Entity:
-    """One label for a word, from its tokens' `scores`."""
+def _label_word(word: Sequence[Token], scores: NDArray[Any], labels: Labels, strategy: str) -> Entity:
+    """Choose one label for a word from the scores of its tokens."""
     if strategy == "average":
         row = scores.mean(0)
     elif strategy == "max":
@@ -71,21 +76,21 @@ def _judge(word: Sequence[Token], scores: NDArray[Any], labels: Labels, strategy
     return Entity(labels[row.argmax()], float(row.max()), pieces, first.start, word[-1].end, first.position)
 
 
-def _joined(words: Iterable[Entity]) -> list[Entity]:
-    """A word continues an entity of its kind, unless its label says that it begins one."""
-    runs: list[list[Entity]] = []
+def _join_words(words: Iterable[Entity]) -> list[Entity]:
+    """Join neighbouring words with the same label into one entity, unless a `B-` label starts a new one."""
+    groups: list[list[Entity]] = []
     for word in words:
         bare = replace(word, label=word.label[2:]) if word.label.startswith(("B-", "I-")) else word
-        if runs and runs[-1][-1].label == bare.label and not word.label.startswith("B-"):
-            runs[-1].append(bare)
+        if groups and groups[-1][-1].label == bare.label and not word.label.startswith("B-"):
+            groups[-1].append(bare)
         else:
-            runs.append([bare])
+            groups.append([bare])
     return [
         replace(
-            run[0],
-            score=fmean(word.score for word in run),
-            pieces=[piece for word in run for piece in word.pieces],
-            end=run[-1].end,
+            group[0],
+            score=fmean(word.score for word in group),
+            pieces=[piece for word in group for piece in word.pieces],
+            end=group[-1].end,
         )
-        for run in runs
+        for group in groups
     ]

@@ -31,12 +31,12 @@ class RankingProcessor(TextClassificationProcessor):
         check_names(request.parameters, ("function_to_apply", "max_tokens_per_doc", *TRUNCATION_PARAMETERS))
         read_choice(request.parameters, "function_to_apply", ("sigmoid", "none"))
         query, document = read_pair(request.inputs)
-        if most := read_count(request.parameters, "max_tokens_per_doc"):
-            document = self.tokenizer.start_of(document, most)
+        if max_tokens := read_count(request.parameters, "max_tokens_per_doc"):
+            document = self.tokenizer.first_tokens(document, max_tokens)
         return self.tokens(request, query, document)
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
         logits = outputs["logits"].astype(np.float64)
-        # With several labels, the last means relevant. These odds are what softmax would give it.
+        # With several labels, the last one means relevant. These are the log-odds that softmax gives it.
         odds = logits[-1] - (np.logaddexp.reduce(logits[:-1]) if len(logits) > 1 else 0)
         return float(labels.FUNCTIONS[request.parameters.get("function_to_apply") or "sigmoid"](odds))

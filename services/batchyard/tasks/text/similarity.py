@@ -1,4 +1,4 @@
-"""`sentence-similarity`: one sentence against several, by their vectors."""
+"""`sentence-similarity`: compares one sentence with several others, by their vectors."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ _FIELDS = {"source_sentence", "sentences"}
 
 
 def read_texts(sent: object) -> list[str] | None:
-    """The source and then the others. None if the input is not meant as a comparison."""
+    """Return the source sentence and then the others, or None if the input is not a comparison."""
     if not isinstance(sent, dict) or not _FIELDS & sent.keys():
         return None
     others = read_strings(sent, "sentences", may_be_empty=True)
@@ -38,7 +38,10 @@ def read_texts(sent: object) -> list[str] | None:
 
 
 def compare(vectors: NDArray[Any], measure: str) -> Any:
-    """`measure` is sentence-transformers' name. Distances are negated, so that more is always closer."""
+    """Score each vector against the first. `measure` is sentence-transformers' name for the function.
+
+    Distances are negated, so that a higher score always means closer.
+    """
     if measure in ("euclidean", "manhattan"):
         distances = np.linalg.norm(vectors[1:] - vectors[0], 1 if measure == "manhattan" else 2, axis=1)
         return (-distances).tolist()

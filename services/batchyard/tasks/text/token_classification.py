@@ -1,4 +1,4 @@
-"""`token-classification`: names, parts of speech and the like, with their places in the text."""
+"""`token-classification`: finds names, parts of speech and the like, with their positions in the text."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,7 @@ TASK = Task(
 )
 
 MAX_CHARACTERS = 100_000
-"""Of a text that is read in overlapping windows."""
+"""The most characters in a text that is read in overlapping windows."""
 
 _DETAILS = {"return_offsets_mapping": True, "return_special_tokens_mask": True}
 
@@ -58,7 +58,7 @@ class TokenClassificationProcessor(TextProcessor):
         read_flag(parameters, "truncate")
         if parameters.get("stride") is None:
             from_start = Request(text, parameters | {"truncation_direction": "right"}, request.state)
-            encoding = self.tokenizer.in_full(from_start, text, **_DETAILS)
+            encoding = self.tokenizer.encoding_for(from_start, text, **_DETAILS)
         else:
             encoding = self._in_windows(text, parameters["stride"])
         rows = encoding["input_ids"]
@@ -77,17 +77,17 @@ class TokenClassificationProcessor(TextProcessor):
             for entity in entities.find([Token(*each) for each in tokens], rows, self._labels, strategy)
             if entity.label not in ignored
         ]
-        spell = _read_decoder(state["decoder"])
+        decode = _read_decoder(state["decoder"])
         return [
-            {"entity": each.label, "index": each.index, "word": each.pieces[0], **each.place}
+            {"entity": each.label, "index": each.index, "word": each.pieces[0], **each.span}
             if strategy == "none"
-            else {"entity_group": each.label, "word": spell(each.pieces), **each.place}
+            else {"entity_group": each.label, "word": decode(each.pieces), **each.span}
             for each in (entities.without_overlaps(found) if len(scores) > 1 else found)
         ]
 
     @cached_property
     def _decoder(self) -> str:
-        """How tokens are spelt as text. It goes along with each item, as postprocess has no tokenizer."""
+        """The tokenizer's decoder as JSON. Each item carries it, because postprocess has no tokenizer."""
         backend = getattr(self.tokenizer.library, "backend_tokenizer", None)
         if backend is None:
             raise LoadError(
@@ -96,23 +96,25 @@ class TokenClassificationProcessor(TextProcessor):
         return str(backend.decoder.__getstate__().decode()) if backend.decoder else "null"
 
     def _in_windows(self, text: str, stride: object) -> Any:
-        most = self.tokenizer.limit // 2
-        if type(stride) is not int or not 0 <= stride <= most:
-            raise InvalidInput(f"stride must be a whole number of tokens, from 0 to {most}")
+        """Encode the whole text as windows that overlap by `stride` tokens."""
+        max_stride = self.tokenizer.limit // 2
+        if type(stride) is not int or not 0 <= stride <= max_stride:
+            raise InvalidInput(f"stride must be a whole number of tokens, from 0 to {max_stride}")
         if len(text) > MAX_CHARACTERS:
             raise InvalidInput(
                 f"with a stride, a text may have {MAX_CHARACTERS:,} characters: send it in parts"
             )
         self.tokenizer.library.truncation_side = "right"
-        cutting = {"truncation": True, "max_length": self.tokenizer.limit, "stride": stride}
-        return self.tokenizer.encode([text], return_overflowing_tokens=True, **cutting, **_DETAILS)
+        truncation = {"truncation": True, "max_length": self.tokenizer.limit, "stride": stride}
+        return self.tokenizer.encode([text], return_overflowing_tokens=True, **truncation, **_DETAILS)
 
     def _tokens(self, text: str, encoding: Any, row: int) -> list[Token]:
+        """Return the tokens of one window, without its special tokens."""
         library, ids = self.tokenizer.library, encoding["input_ids"][row]
         marks_pieces = bool(getattr(library.backend_tokenizer.model, "continuing_subword_prefix", None))
-        places = zip(encoding.tokens(row), encoding["offset_mapping"][row], strict=True)
+        pieces = zip(encoding.tokens(row), encoding["offset_mapping"][row], strict=True)
         tokens = []
-        for index, (piece, (start, end)) in enumerate(places):
+        for index, (piece, (start, end)) in enumerate(pieces):
             if encoding["special_tokens_mask"][row][index]:
                 continue
             is_joined = start > 0 and " " not in text[start - 1 : start + 1]
@@ -127,6 +129,7 @@ class TokenClassificationModel(TextClassificationModel):
     networks = "batchyard.tasks.networks.token_classifier"
 
     def run(self, rows: Rows) -> list[Tensors]:
+        """Return each row's logits without those of its padding."""
         padded: Sequence[Tensors] = super().run(rows)
         return [
             {"logits": each["logits"][: len(row["input_ids"])]}
@@ -136,6 +139,7 @@ class TokenClassificationModel(TextClassificationModel):
 
 @lru_cache(8)
 def _read_decoder(text: str) -> Any:
+    """Return a function that joins tokens into text, from a decoder's JSON."""
     import tokenizers
 
     shell = {"model": {"type": "WordLevel", "vocab": {}, "unk_token": ""}, "decoder": json.loads(text)}

@@ -1,4 +1,4 @@
-"""Turns text into token ids."""
+"""Turns text into token ids, and truncates it to fit the model."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -15,23 +15,27 @@ from batchyard.tasks.checkpoints.config import count_embeddings, count_positions
 from batchyard.tasks.checkpoints.remote_code import pretrained_options, untrusted_code_error
 
 MAX_CHARACTERS = 1_000_000
-"""The most that is tokenised in search of a model's fill of tokens. Each takes hundreds of bytes."""
+"""The most characters that are tokenised to fill one model input. Each costs hundreds of bytes."""
 TRUNCATION_PARAMETERS = ("truncate", "truncation_direction")
-"""The parameters that a `Tokenizer` reads."""
+"""The request parameters that a `Tokenizer` reads."""
 
 _UNSTATED_LIMIT = 8192
-"""For a checkpoint that names no limit at all: attention's memory grows with the square of the length."""
-_CHARACTERS_A_TOKEN = 16
-"""Generous, so that the first look at a long text nearly always finds enough tokens."""
+"""The token limit of a checkpoint that states none. Attention's memory grows with its square."""
+_CHARACTERS_PER_TOKEN = 16
+"""This is generous, so that the first slice of a long text nearly always has enough tokens."""
 _SPARE_TOKENS = 16
 _LONGEST_WORD = 20_000
 _SPACE = re.compile(r"\s")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
-"""Half an emoji, as JavaScript leaves when it cuts a string. Tokenizers raise on it."""
+"""Matches half of an emoji, as JavaScript leaves when it cuts a string. Tokenizers raise on those."""
 
 
 class Tokenizer:
-    """The checkpoint's tokenizer, cutting at `limit` tokens or, if that is `None`, at its own limit."""
+    """Wraps a checkpoint's tokenizer, and truncates at `limit` tokens, or at its own limit if that is None.
+
+    It gives the same ids as the library would, but tokenises only as much of a huge text as can fit. It
+    changes the library's truncation settings as it works, so only one thread may use it at a time.
+    """
 
     def __init__(self, folder: Path, limit: int | None, trusted: bool) -> None:
         self.library = tokenizer = load_tokenizer(folder, trusted)
@@ -42,22 +46,22 @@ class Tokenizer:
         self._table_sizes = count_embeddings(config.get("text_config") or config)
         self._keeps_end = tokenizer.truncation_side == "left"
         self._encode: Callable[[str], list[int]]
-        is_the_librarys = type(tokenizer).__module__.startswith("transformers.")
-        if is_the_librarys and (backend := getattr(tokenizer, "backend_tokenizer", None)):
-            # Called directly, because the wrapper costs more than tokenising a sentence does.
+        is_from_transformers = type(tokenizer).__module__.startswith("transformers.")
+        if is_from_transformers and (backend := getattr(tokenizer, "backend_tokenizer", None)):
+            # The backend is called directly, because its wrapper costs more than tokenising a sentence does.
             backend.no_padding()
             backend.no_truncation()
             self._encode = lambda text: backend.encode(text).ids
         else:
             self._encode = lambda text: tokenizer.encode(text, verbose=False)
-        # How many markers go before and after every text, which a cut must keep.
+        # Count the special tokens before and after every text, which truncation must keep.
         markers, word = self._encode(""), self._encode("a")
         self._leading = next((at for at, marker in enumerate(markers) if marker != word[at]), len(markers))
         self._trailing = len(markers) - self._leading
 
     @classmethod
     def within_positions(cls, folder: Path, limit: int | None, trusted: bool) -> Self:
-        """One that never gives more tokens than the folder's network can take."""
+        """Return a tokenizer that never gives more tokens than the folder's network can take."""
         tokenizer = cls(folder, limit, trusted)
         positions = count_positions(read_config(folder / "config.json"))
         tokenizer.limit = min(tokenizer.limit, positions or limit or _UNSTATED_LIMIT)
@@ -66,7 +70,7 @@ class Tokenizer:
     def __call__(
         self, text: str, *, truncate: bool = True, keep_end: bool | None = None
     ) -> tuple[list[int], bool]:
-        """The ids, and whether the text was cut to fit."""
+        """Return the ids, and whether the text was truncated to fit."""
         keep_end = self._keeps_end if keep_end is None else keep_end
         _, ids = self._encode_enough(text, keep_end)
         if not ids:
@@ -78,37 +82,37 @@ class Tokenizer:
         head = self._leading if keep_end else self.limit - self._trailing
         return ids[:head] + ids[len(ids) - (self.limit - head) :], True
 
-    def for_request(self, request: Request, text: str) -> list[int]:
-        """The ids, cut or not as the request says. Its caller is told of a cut."""
-        truncate, keep_end = self._cutting(request)
-        ids, was_cut = self(text, truncate=truncate, keep_end=keep_end)
-        self._refuse_unknown(ids)
-        _note(request, len(ids), was_cut)
+    def ids_for(self, request: Request, text: str) -> list[int]:
+        """Return a text's ids, truncated as the request allows, and record their count on the request."""
+        truncate, keep_end = self._read_truncation(request)
+        ids, was_truncated = self(text, truncate=truncate, keep_end=keep_end)
+        self.refuse_unknown(ids)
+        _record_tokens(request, len(ids), was_truncated)
         return ids
 
-    def in_full(self, request: Request, *texts: str, **options: Any) -> Any:
-        """The same for a text or a pair, with all that the library gives besides the ids.
+    def encoding_for(self, request: Request, *texts: str, **options: Any) -> Any:
+        """Do the same for a text or a pair, and return the library's whole encoding.
 
-        Offsets count from the start of a text only if its end is what is cut.
+        Its offsets count from the start of the original text only if truncation removes the end.
         """
-        truncate, keep_end = self._cutting(request)
+        truncate, keep_end = self._read_truncation(request)
         parts = [self._encode_enough(text, keep_end)[0] for text in texts]
         self.library.truncation_side = "left" if keep_end else "right"
         encoding = self.encode(parts, **options)
         if not encoding["input_ids"][0]:
             raise InvalidInput("the text is empty")
-        if was_cut := len(encoding["input_ids"][0]) > self.limit:
+        if was_truncated := len(encoding["input_ids"][0]) > self.limit:
             if not truncate:
                 raise self._too_long()
             if parts[1:] and self.library.is_fast:
-                parts = self._shortened(texts, parts, keep_end)
+                parts = self._shorten_pair(texts, parts, keep_end)
             encoding = self.encode(parts, truncation=True, max_length=self.limit, **options)
-        self._refuse_unknown(encoding["input_ids"][0], *encoding.get("token_type_ids", ()))
-        _note(request, len(encoding["input_ids"][0]), was_cut)
+        self.refuse_unknown(encoding["input_ids"][0], *encoding.get("token_type_ids", ()))
+        _record_tokens(request, len(encoding["input_ids"][0]), was_truncated)
         return encoding
 
     def encode(self, texts: Sequence[str], **options: Any) -> Any:
-        """A text or a pair, as a batch of one: alone, an empty second text would count as none."""
+        """Encode a text or a pair as a batch of one. Outside a batch, an empty second text is ignored."""
         batches = ([_SURROGATE.sub("\ufffd", text)] for text in texts)
         try:
             return self.library(*batches, verbose=False, **options)
@@ -116,36 +120,38 @@ class Tokenizer:
             if backend := getattr(self.library, "backend_tokenizer", None):
                 backend.no_truncation()
 
-    def start_of(self, text: str, tokens: int) -> str:
-        """As much of it as makes so many tokens."""
+    def first_tokens(self, text: str, tokens: int) -> str:
+        """Return the start of the text, up to that number of tokens."""
         part, _ = self._encode_enough(text, False)
         offsets = self._offsets(part)
         return part[: offsets[tokens - 1][1]] if len(offsets) > tokens else text
 
-    def _shortened(self, pair: Sequence[str], parts: Sequence[str], keep_end: bool) -> list[str]:
-        """Each part to a little over the limit, and that of the longer text to a little more.
+    def _shorten_pair(self, pair: Sequence[str], parts: Sequence[str], keep_end: bool) -> list[str]:
+        """Shorten each text of a pair to a little over the limit, and keep the longer one longer.
 
-        As it cuts a pair, the library joins each piece that it drops of one text to each of the other.
+        When the library truncates a pair, it combines every piece that it drops from one text with every
+        piece of the other. For long texts, that takes a great deal of time and memory.
         """
         offsets = list(map(self._offsets, parts))
         lengths = [len(offsets[at]) * len(pair[at]) / max(len(parts[at]), 1) for at in (0, 1)]
         shortened = []
-        for part, places, length in zip(parts, offsets, lengths, strict=True):
-            most = self.limit + _SPARE_TOKENS * (1 + (length > min(lengths)))
-            if len(places) > most:
-                part = part[places[-most][0] :] if keep_end else part[: places[most - 1][1]]
+        for part, spans, length in zip(parts, offsets, lengths, strict=True):
+            maximum = self.limit + _SPARE_TOKENS * (1 + (length > min(lengths)))
+            if len(spans) > maximum:
+                part = part[spans[-maximum][0] :] if keep_end else part[: spans[maximum - 1][1]]
             shortened.append(part)
         return shortened
 
     def _offsets(self, text: str) -> Any:
         return self.encode([text], add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"][0]
 
-    def _cutting(self, request: Request) -> tuple[bool, bool]:
+    def _read_truncation(self, request: Request) -> tuple[bool, bool]:
+        """Return whether the request allows truncation, and whether it keeps the end of the text."""
         side = read_choice(request.parameters, "truncation_direction", ("left", "right", "Left", "Right"))
         keep_end = side.lower() == "left" if side else self._keeps_end
         return read_flag(request.parameters, "truncate") is not False, keep_end
 
-    def _refuse_unknown(self, ids: Sequence[int], type_ids: Sequence[int] = (0,)) -> None:
+    def refuse_unknown(self, ids: Sequence[int], type_ids: Sequence[int] = (0,)) -> None:
         """Refuse an id that has no embedding. On a GPU, looking one up would end the infer process."""
         tokens, types = self._table_sizes
         if (highest := max(ids)) >= tokens:
@@ -160,25 +166,25 @@ class Tokenizer:
         return InvalidInput(f"the text is over this model's {self.limit} tokens: shorten it, or set truncate")
 
     def _encode_enough(self, text: str, keep_end: bool) -> tuple[str, list[int]]:
-        """Spares a worker from tokenising megabytes that would then be cut off."""
-        window = self.limit * _CHARACTERS_A_TOKEN
-        most = max(MAX_CHARACTERS, window)
+        """Return a part of the text that fills the model, and its ids, without tokenising all the rest."""
+        window = self.limit * _CHARACTERS_PER_TOKEN
+        maximum = max(MAX_CHARACTERS, window)
         while True:
             part = _kept_part(text, window, keep_end)
             ids = self._encode(_SURROGATE.sub("\ufffd", part))
-            # With twice the tokens, whatever the window split is far past the limit.
-            if len(part) == len(text) or len(ids) > self.limit * (1 if window == most else 2):
+            # With twice the tokens needed, a word that the slice split lies far past the limit.
+            if len(part) == len(text) or len(ids) > self.limit * (1 if window == maximum else 2):
                 return part, ids
-            if window == most:
+            if window == maximum:
                 raise InvalidInput(
-                    f"the text runs for more than {most:,} characters with hardly any words: "
+                    f"the text runs for more than {maximum:,} characters with hardly any words: "
                     "send it without the white space or the encoded data"
                 )
-            window = min(window * 4, most)
+            window = min(window * 4, maximum)
 
 
 class TextProcessor(BuiltinProcessor):
-    """The base of the processors that classify a text or its tokens."""
+    """The base class of the processors that need only the checkpoint's tokenizer."""
 
     def warm(self) -> None:
         _ = self.tokenizer
@@ -189,7 +195,10 @@ class TextProcessor(BuiltinProcessor):
 
 
 def _kept_part(text: str, length: int, keep_end: bool) -> str:
-    """Goes on to the end of a word: how sentencepiece splits a word's start can depend on its end."""
+    """Return about `length` characters from one end of the text, extended to the end of a word.
+
+    How sentencepiece splits the start of a word can depend on its end.
+    """
     if len(text) <= length:
         return text
     reach = length + _LONGEST_WORD
@@ -197,15 +206,15 @@ def _kept_part(text: str, length: int, keep_end: bool) -> str:
     space = _SPACE.search(part, length)
     if space:
         part = part[: space.start()]
-    elif len(text) > reach:  # the word has no end within reach
+    elif len(text) > reach:  # The word has no end within reach.
         part = part[:length]
     return part[::-1] if keep_end else part
 
 
-def _note(request: Request, tokens: int, was_cut: bool) -> None:
-    """For the answer's count of tokens, and its mark of a cut."""
+def _record_tokens(request: Request, tokens: int, was_truncated: bool) -> None:
+    """Record the token count, and any truncation, which the gateway reports with the answer."""
     request.state[TOKENS] = request.state.get(TOKENS, 0) + tokens
-    if was_cut:
+    if was_truncated:
         request.state[TRUNCATED] = True
 
 
@@ -213,12 +222,12 @@ def load_tokenizer(folder: Path, trusted: bool) -> Any:
     with pretrained_options("tokenizer", folder, trusted) as options:
         import transformers
 
-        stated = read_config(folder / "tokenizer_config.json", required=False)
-        name = str(stated.get("tokenizer_class")).removesuffix("Fast")
-        is_its_own = "Tokenizer" in str(stated.get("auto_map")) and not hasattr(transformers, name)
+        config = read_config(folder / "tokenizer_config.json", required=False)
+        name = str(config.get("tokenizer_class")).removesuffix("Fast")
+        has_own_code = "Tokenizer" in str(config.get("auto_map")) and not hasattr(transformers, name)
         # In either case transformers would make one up: a generic tokenizer, or one that knows no words.
-        if is_its_own and not trusted:
+        if has_own_code and not trusted:
             raise untrusted_code_error("tokenizer")
-        if not is_its_own and not has_vocabulary(folder):
+        if not has_own_code and not has_vocabulary(folder):
             raise LoadError(f"the checkpoint has no tokenizer files in {folder}")
         return transformers.AutoTokenizer.from_pretrained(folder, **options)

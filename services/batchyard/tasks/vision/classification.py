@@ -1,4 +1,4 @@
-"""`image-classification`: a picture's likeliest labels, of those that the checkpoint was trained on."""
+"""`image-classification`: gives an image's likeliest labels, of those that the checkpoint was trained on."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -40,9 +40,9 @@ class ImageClassificationProcessor(VisionProcessor):
         return {"pixel_values": self.pixels(read_image(request.inputs))}
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
-        return self._labels.rank(outputs["logits"], request.parameters, most=5)
+        return self._labels.rank(outputs["logits"], request.parameters, default_top_k=5)
 
 
 class ImageClassificationModel(BuiltinModel):
     networks = "batchyard.tasks.networks.image_classifier"
-    unused = ("text_model.", "text_projection.")
+    unused_weights = ("text_model.", "text_projection.")

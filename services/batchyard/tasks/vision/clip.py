@@ -1,4 +1,4 @@
-"""CLIP and SigLIP, which put texts and images in one space: their vectors, and zero-shot labels."""
+"""Serves CLIP and SigLIP, which embed texts and images in one space, and so can also classify zero-shot."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -29,22 +29,24 @@ from batchyard.tasks.vision.features import VisionProcessor
 class TextLength:
     tokens: int
     fixed: bool
-    """SigLIP reads its last position, padding or not, so a shorter text gives another vector."""
+    """Whether every text is padded to that length. SigLIP reads its last position, even if it is padding."""
 
 
-FAMILIES = {"clip": TextLength(77, fixed=False), "siglip": TextLength(64, fixed=True)}
+_TEXT_LENGTHS = {"clip": TextLength(77, fixed=False), "siglip": TextLength(64, fixed=True)}
 MAX_CACHED_LABELS = 4096
-"""How many labels' vectors a model keeps."""
+"""The number of cached label vectors at which a model empties its cache."""
 
 
 def text_length(path: Path) -> TextLength:
     config = read_config(path / "config.json")
-    usual = FAMILIES[config["model_type"]]
+    default = _TEXT_LENGTHS[config["model_type"]]
     text_config = config.get("text_config") or {}
-    return replace(usual, tokens=text_config.get("max_position_embeddings", usual.tokens))
+    return replace(default, tokens=text_config.get("max_position_embeddings", default.tokens))
 
 
 class ClipProcessor(VisionProcessor):
+    """Answers a text or an image with its vector, and an image that has `candidate_labels` with scores."""
+
     takes_text, only_classifies = True, False
 
     def __init__(self, context: Context, trusted: bool) -> None:
@@ -75,7 +77,7 @@ class ClipProcessor(VisionProcessor):
         return vectors.finish(outputs["embedding"], request.parameters, normalize=True).tolist()
 
     def _ids(self, request: Request, text: str) -> list[int]:
-        ids = self._tokenizer.for_request(request, text)
+        ids = self._tokenizer.ids_for(request, text)
         padding = self._length.tokens - len(ids) if self._length.fixed else 0
         return ids + [self._tokenizer.pad_id] * padding
 
@@ -85,32 +87,40 @@ class ClipProcessor(VisionProcessor):
 
 
 class ClipImageProcessor(ClipProcessor):
+    """Takes only images, so it reads any string as base64."""
+
     takes_text = False
 
 
 class ZeroShotProcessor(ClipProcessor):
+    """Requires `candidate_labels`."""
+
     only_classifies = True
 
 
 class ClipModel(BuiltinModel):
     networks = "batchyard.tasks.networks.clip"
 
-    def __init__(self, plan: EngineConfig, fixed_size: bool) -> None:
-        super().__init__(plan, fixed_size)
-        self._labels: dict[bytes, Tensors] = {}
+    def __init__(self, engine_config: EngineConfig, fixed_size: bool) -> None:
+        super().__init__(engine_config, fixed_size)
+        self._label_cache: dict[bytes, Tensors] = {}
 
     def run_rows(self, rows: Rows) -> list[Tensors]:
-        """Callers send the same labels with picture after picture, so those are embedded once."""
+        """Embed the rows. Labels' vectors are cached, because callers send the same labels many times."""
         keys = [row["input_ids"].tobytes() if "input_ids" in row else b"" for row in rows]
-        known = {key: self._labels.get(key) for key in keys if key}  # another batch may empty the store
-        lacking = {key: row for key, row in zip(keys, rows, strict=True) if key and known[key] is None}
-        learnt = dict(zip(lacking, super().run_rows(list(lacking.values())), strict=True))
-        if learnt:
-            self._labels = (self._labels if len(self._labels) < MAX_CACHED_LABELS else {}) | learnt
+        # Another thread may empty the cache meanwhile, so the entries are copied.
+        known = {key: self._label_cache.get(key) for key in keys if key}
+        missing = {key: row for key, row in zip(keys, rows, strict=True) if key and known[key] is None}
+        computed = dict(zip(missing, super().run_rows(list(missing.values())), strict=True))
+        if computed:
+            self._label_cache = (
+                self._label_cache if len(self._label_cache) < MAX_CACHED_LABELS else {}
+            ) | computed
         images = iter(super().run_rows([row for row in rows if "input_ids" not in row]))
-        return [(known[key] or learnt[key]) if key else next(images) for key in keys]
+        return [(known[key] or computed[key]) if key else next(images) for key in keys]
 
     def join(self, item: Item, rows: Sequence[Tensors]) -> Tensors:
+        """Return the image's logit for each label."""
         image, *labels = (vectors.unit(row["embedding"]) for row in rows)
         scale, bias = rows[0]["scaling"]
         return {"logits": np.array(labels) @ image * scale + bias}

@@ -1,4 +1,4 @@
-"""`image-feature-extraction`, for DINOv2, ViT, ResNet, timm's models and their like."""
+"""`image-feature-extraction`: turns an image into a vector, with DINOv2, ViT, ResNet, timm or the like."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -46,4 +46,4 @@ class ImageEmbeddingProcessor(VisionProcessor):
 
 class ImageEmbeddingModel(BuiltinModel):
     networks = "batchyard.tasks.networks.image_encoder"
-    unused = ("classifier.", "fc.", "head.")
+    unused_weights = ("classifier.", "fc.", "head.")

@@ -1,4 +1,4 @@
-"""Turns a picture into a checkpoint's pixel values."""
+"""Turns a decoded image into the pixel values that a checkpoint expects."""
 
 from functools import cached_property
 from pathlib import Path
@@ -16,12 +16,12 @@ from batchyard.tasks.checkpoints.timm_config import TimmTransform
 from batchyard.tasks.vision import resizing
 
 _CONFIGS = ("preprocessor_config.json", "processor_config.json")
-_NARROW = 10
-"""From this ratio of its sides on, resizing may leave a picture no rows."""
+_NARROW_ASPECT = 10
+"""From this ratio of its sides upwards, resizing may leave an image with no rows."""
 
 
 class PixelExtractor:
-    """The checkpoint's own resizing and normalisation."""
+    """Applies the checkpoint's own resizing and normalisation."""
 
     def __init__(self, folder: Path, trusted: bool) -> None:
         self._timm = TimmTransform(config) if (config := timm_config.read(folder)) else None
@@ -32,31 +32,33 @@ class PixelExtractor:
         with pretrained_options("image processor", folder, trusted) as options:
             from transformers import AutoImageProcessor
 
-            # Left to choose, transformers resizes differently when torchvision is installed.
+            # By default, transformers would resize differently when torchvision is installed.
             self._processor = AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
-        self._first_step = resizing.early_resize_for(self._processor)
+        self._early_resize = resizing.early_resize_for(self._processor)
 
     def __call__(self, image: Image.Image) -> NDArray[np.float32]:
         return self.with_mask(image)["pixel_values"]
 
     def with_mask(self, image: Image.Image) -> dict[str, NDArray[Any]]:
-        """With a `pixel_mask` too, if the checkpoint pads its pictures to one size."""
+        """Return `pixel_values`, and also `pixel_mask` if the checkpoint pads its images to one size."""
         if self._timm:
             return {"pixel_values": self._timm(image)}
         try:
-            made = self._processor(images=self._first_step(image))
+            processed = self._processor(images=self._early_resize(image))
         except ValueError as error:
-            if max(image.size) < _NARROW * min(image.size):
+            if max(image.size) < _NARROW_ASPECT * min(image.size):
                 raise
             raise InvalidInput("the image is too narrow for this model") from error
-        tensors: dict[str, NDArray[Any]] = {"pixel_values": np.asarray(made["pixel_values"][0], np.float32)}
-        if "pixel_mask" in made and getattr(self._processor, "pad_size", None):
-            tensors["pixel_mask"] = np.asarray(made["pixel_mask"][0], np.uint8)
+        tensors: dict[str, NDArray[Any]] = {
+            "pixel_values": np.asarray(processed["pixel_values"][0], np.float32)
+        }
+        if "pixel_mask" in processed and getattr(self._processor, "pad_size", None):
+            tensors["pixel_mask"] = np.asarray(processed["pixel_mask"][0], np.uint8)
         return tensors
 
 
 class VisionProcessor(BuiltinProcessor):
-    """The base of the processors that take an image."""
+    """The base class of the processors that take an image."""
 
     def warm(self) -> None:
         _ = self.pixels

@@ -1,4 +1,4 @@
-"""`object-detection`, for DETR and the families that follow it."""
+"""`object-detection`: finds labelled boxes in an image, with DETR or one of its successors."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -45,24 +45,24 @@ The others score each label of each box on its own, and keep the best candidates
 """
 _MAX_CANDIDATES = {"conditional_detr": 100, "deformable_detr": 100}
 """How many candidates these model types keep. The others keep as many as they have boxes."""
-_USUAL_THRESHOLD = 0.5
+_DEFAULT_THRESHOLD = 0.5
 
 
 class ObjectDetectionProcessor(VisionProcessor):
     def __init__(self, context: Context, trusted: bool) -> None:
         super().__init__(context, trusted)
         self._labels = Labels(context.path)
-        self._family = read_config(context.path / "config.json")["model_type"]
+        self._model_type = read_config(context.path / "config.json")["model_type"]
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
         check_names(request.parameters, ("threshold",))
         read_fraction(request.parameters, "threshold")
-        picture, request.state["size"] = read_sized_image(request.inputs)
-        return self.pixels.with_mask(picture)
+        image, request.state["size"] = read_sized_image(request.inputs)
+        return self.pixels.with_mask(image)
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
-        asked = request.parameters.get("threshold")
-        threshold = _USUAL_THRESHOLD if asked is None else asked
+        requested = request.parameters.get("threshold")
+        threshold = _DEFAULT_THRESHOLD if requested is None else requested
         centres, sizes = np.hsplit(outputs["boxes"], 2)
         corners = np.hstack([centres - sizes / 2, centres + sizes / 2]) * np.tile(request.state["size"], 2)
         return [
@@ -76,11 +76,13 @@ class ObjectDetectionProcessor(VisionProcessor):
         ]
 
     def _candidates(self, logits: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-        """Boxes, labels and scores."""
-        if self._family in _ONE_LABEL_PER_BOX:
+        """Return the candidates as three arrays: their box numbers, their labels and their scores."""
+        if self._model_type in _ONE_LABEL_PER_BOX:
             scores = softmax(logits)[:, :-1]
             return np.arange(len(scores)), scores.argmax(1), scores.max(1)
-        best = np.argsort(-logits, axis=None, kind="stable")[: _MAX_CANDIDATES.get(self._family, len(logits))]
+        best = np.argsort(-logits, axis=None, kind="stable")[
+            : _MAX_CANDIDATES.get(self._model_type, len(logits))
+        ]
         boxes, labels = np.unravel_index(best, logits.shape)
         return boxes, labels, sigmoid(logits[boxes, labels])
 

@@ -1,6 +1,6 @@
-"""Resizes a photo before its checkpoint's processor does, where that is seen to give the very same pixels.
+"""Resizes a photo before the checkpoint's processor sees it, if a trial shows that the pixels are the same.
 
-The processor would copy the full-size picture into an array and back first, which takes as long as resizing.
+The processor would first copy the full-size image into an array and back, which takes as long as resizing.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 MAX_ASPECT = 3
-"""Pictures that are narrower, or that would grow, are left to the processor, which may treat them apart."""
+"""Narrower images are left to the processor, which may treat them specially. So are those that would grow."""
 _TRIAL_SHAPES = (1.37, 1.02), (1.09, 1.73), (MAX_ASPECT * 1.1, 1.1)
 
 
@@ -21,26 +21,26 @@ class EarlyResize:
     width: int
     height: int
     keeps_aspect: bool
-    """If so, the two are equal, and are what the shorter side becomes."""
+    """If this is true, `width` and `height` are equal, and are the new length of the shorter side."""
     resample: int
 
-    def __call__(self, picture: Image.Image) -> Image.Image:
-        short, long = sorted(picture.size)
+    def __call__(self, image: Image.Image) -> Image.Image:
+        short, long = sorted(image.size)
         if short <= max(self.width, self.height) or long > MAX_ASPECT * short:
-            return picture
+            return image
         size = self.width, self.height
         if self.keeps_aspect:
             longer = int(self.width * long / short)
-            size = (self.width, longer) if picture.width == short else (longer, self.height)
-        return picture.resize(size, self.resample)
+            size = (self.width, longer) if image.width == short else (longer, self.height)
+        return image.resize(size, self.resample)
 
 
 def early_resize_for(processor: Any) -> Callable[[Image.Image], Image.Image]:
-    """What may be done to a picture before the processor gets it. With most kinds that is to resize it."""
-    with suppress(Exception):  # a processor may have any settings, or none
+    """Return a function to apply to an image before the processor: a resize if that is safe, or nothing."""
+    with suppress(Exception):  # A processor may have any settings, or none.
         if (guess := _guess(processor)) and _changes_nothing(guess, processor):
             return guess
-    return lambda picture: picture
+    return lambda image: image
 
 
 def _guess(processor: Any) -> EarlyResize | None:

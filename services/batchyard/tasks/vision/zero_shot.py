@@ -1,4 +1,4 @@
-"""`zero-shot-image-classification`: a picture against labels that its caller chooses."""
+"""`zero-shot-image-classification`: scores an image against labels that the caller chooses."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -29,7 +29,7 @@ _LONGEST_TEMPLATE = 1000
 
 
 def hypotheses(parameters: Mapping[str, Any], *, required: bool) -> list[str] | None:
-    """The text for each label. None if the caller wants a vector."""
+    """Return the text to embed for each label, or None if the caller wants a vector and not labels."""
     labels, template = read_strings(parameters, "candidate_labels"), parameters.get("hypothesis_template")
     if labels is None:
         if required or template is not None:
@@ -44,6 +44,6 @@ def hypotheses(parameters: Mapping[str, Any], *, required: bool) -> list[str] | 
 
 
 def rank(labels: Sequence[str], logits: NDArray[Any], *, independent: bool) -> list[dict[str, Any]]:
-    """SigLIP judges each label on its own, so its scores do not add up to one."""
+    """Return the labels, best first. SigLIP's scores are `independent`, so they do not add up to one."""
     scores = (sigmoid if independent else softmax)(logits.astype(np.float64))
     return [{"label": labels[at], "score": float(scores[at])} for at in np.argsort(-logits, kind="stable")]

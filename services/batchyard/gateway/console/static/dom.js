@@ -18,13 +18,19 @@ export function el(selector, ...children) {
   return element;
 }
 
-/** Shows a message, or hides its element if there is none. To set it again would have it read aloud again. */
+/**
+ * Shows a message, or hides its element if there is none. An unchanged message is left alone, or a screen
+ * reader would read it again.
+ */
 export function say(element, message) {
   if (element.textContent !== message) element.textContent = message;
   element.hidden = !message;
 }
 
-/** Makes `parent` hold the like of `children`. It keeps the nodes that it has, and so focus and selection. */
+/**
+ * Updates the children of `parent` to match `children`. It reuses existing nodes, so focus and selection
+ * survive.
+ */
 export function patch(parent, ...children) {
   const present = byIdentity(parent.childNodes);
   const wanted = byIdentity(children.flat().filter(isGiven));
@@ -38,14 +44,16 @@ export function patch(parent, ...children) {
   }
 }
 
-/** Whether the keyboard's focus or a selection is in there. To move a node would lose both. */
+/** Returns whether the element holds the keyboard's focus or a selection. Moving a node would lose both. */
 export function isInUse(element) {
   return element.querySelector(":focus-visible") !== null || holdsSelection(element);
 }
 
 const isGiven = (value) => value !== false && value !== null && value !== undefined;
 
-/** A node is known by its `data-key`, or else by its place among siblings of the same tag and class. */
+/**
+ * Identifies each node by its `data-key`, or else by its position among siblings of the same tag and class.
+ */
 function byIdentity(nodes) {
   const counts = new Map();
   return new Map(
@@ -64,7 +72,8 @@ function update(node, fresh) {
   }
   for (const name of new Set([...node.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    if (name === "open" || value === node.getAttribute(name)) continue; // what is unfolded is the reader's choice
+    // The reader chooses what is unfolded, so `open` is never changed.
+    if (name === "open" || value === node.getAttribute(name)) continue;
     if (name === "style") node.style.cssText = fresh.style.cssText;
     else if (value === null) node.removeAttribute(name);
     else node.setAttribute(name, value);

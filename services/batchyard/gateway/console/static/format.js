@@ -1,4 +1,4 @@
-// Numbers as people read them.
+// Formats numbers, durations and sizes for people to read.
 
 const NONE = "–";
 const digits = (most) => new Intl.NumberFormat("en", { maximumFractionDigits: most }).format;

@@ -11,7 +11,7 @@ export function setKey(given) {
   stored((storage) => (key ? storage.setItem(STORED_AS, key) : storage.removeItem(STORED_AS)));
 }
 
-/** A good response. Otherwise it throws what went wrong, with the `status` if there was one. */
+/** Returns a successful response. Otherwise it throws an error, which has the `status` if there was one. */
 export async function ask(path, { headers, ...options }) {
   const authorization = key ? { Authorization: `Bearer ${asBytes(key)}` } : {};
   let response;
@@ -25,7 +25,7 @@ export async function ask(path, { headers, ...options }) {
     throw new Error("the gateway does not answer", { cause });
   }
   if (response.ok) return response;
-  const body = await response.json().catch(() => null); // a proxy's refusal is not JSON
+  const body = await response.json().catch(() => null); // A proxy's error page is not JSON.
   const message = typeof body?.error === "string" ? body.error : `the answer was HTTP ${response.status}`;
   throw Object.assign(new Error(message), { status: response.status });
 }

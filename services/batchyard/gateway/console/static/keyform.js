@@ -1,4 +1,4 @@
-// The form that takes a key. It opens by itself when the gateway wants one.
+// This form takes an API key. It opens by itself when the gateway requires one.
 
 import { byId, say } from "./dom.js";
 import { hasKey, setKey } from "./gateway.js";
@@ -11,7 +11,7 @@ const [form, input, toggle, forget, problem] = [
   "key-problem",
 ].map(byId);
 
-/** Whether the form waits for the gateway's word on a key. Only then does a poll close it. */
+/** Whether the form is waiting to learn if a key is accepted. Only then does a poll close it. */
 let isPending = false;
 /** The models that the last poll reached, or null if it was refused. */
 let reached = null;
@@ -24,7 +24,7 @@ export function askForKey() {
   if (form.hidden) setOpen(true);
 }
 
-/** Where only some models have keys, the gateway refuses no key: a wrong one merely opens nothing. */
+/** When only some models have keys, the gateway refuses no key. A wrong key just reveals no new model. */
 export function keyWasAccepted(models) {
   if (isPending && hasKey() && reached?.join() === models.join()) {
     say(problem, "That key opens no other model, so it may be wrong.");

@@ -1,4 +1,4 @@
-// Joins the parts: each answer of /status goes to the live view and to the panel that tries a model.
+// The console starts here. It polls /status, and passes each answer to the live view and the "Try it" form.
 
 import { byId, say } from "./dom.js";
 import { ask } from "./gateway.js";

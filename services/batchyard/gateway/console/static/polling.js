@@ -1,16 +1,16 @@
-// Repeats a look at the gateway: one at a time, and none while the tab is hidden.
+// Polls the gateway, one request at a time, and not at all while the tab is hidden.
 
 const PAUSE_MS = 1000;
-const PATIENCE_MS = 8000;
+const TIMEOUT_MS = 8000;
 
-export function poll(look, fail) {
+export function poll(refresh, fail) {
   let isWanted = false;
   let current = new AbortController();
 
   async function repeat(stopped) {
     while (!stopped.aborted) {
       try {
-        await look(AbortSignal.any([stopped, AbortSignal.timeout(PATIENCE_MS)]));
+        await refresh(AbortSignal.any([stopped, AbortSignal.timeout(TIMEOUT_MS)]));
       } catch (error) {
         if (!stopped.aborted) fail(error);
       }
@@ -18,7 +18,7 @@ export function poll(look, fail) {
     }
   }
 
-  // The look under way is dropped, since it may carry a key that has just been replaced.
+  // The poll in progress is aborted, because it may carry a key that has just been replaced.
   function restart(wanted) {
     isWanted = wanted;
     current.abort();

@@ -1,4 +1,4 @@
-// The three stages, and how the time that an item spends in one is drawn: hatched to wait, and solid to work.
+// Names the three stages, and draws an item's time in one: hatched for waiting, and solid for work.
 
 import { el } from "./dom.js";
 import { percent } from "./format.js";
@@ -7,7 +7,7 @@ export const STAGES = ["preprocess", "infer", "postprocess"];
 
 export const spent = (flow) => (flow.wait_ms === null ? null : flow.wait_ms + flow.work_ms);
 
-/** One stage's share of the time of all three. The figures stand beside it, so a screen reader skips it. */
+/** Draws one stage's share of the total time. Screen readers skip it, because the figures are beside it. */
 export function timeBar(stages, stage) {
   const total = STAGES.reduce((sum, each) => sum + spent(stages[each]), 0);
   return el(

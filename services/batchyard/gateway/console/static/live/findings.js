@@ -1,13 +1,16 @@
-// What an overview means, in sentences.
+// Turns the gateway's overview into the sentences of the summary.
 
 import { count, duration, number } from "../format.js";
 import { STAGES } from "../stages.js";
 import { isStuck, queued, slowestFirst } from "./ranking.js";
 
-const MOST_NAMES = 3;
+const MAX_NAMES = 3;
 
-/** The model to look at first, its stage, and why. With no traffic there is only a `title` and a `detail`. */
-export function verdict(models) {
+/**
+ * Returns the model to look at first, its slowest stage, and why. With no traffic, it returns only a `title`
+ * and a `detail`.
+ */
+export function headline(models) {
   if (!models.length) {
     return {
       title: "No models yet",
@@ -45,25 +48,25 @@ function whyStuck({ state, traffic }) {
   return `It has given no answer in the last 10 seconds${waiting}.${state === "loading" ? " It is loading." : ""}`;
 }
 
-export function troubles(pools, models) {
+export function problems(pools, models) {
   const failed = models.filter((model) => model.state === "failed");
   const erring = models.filter((model) => model.traffic.errors_per_second > 0);
   const errors = erring.reduce((sum, model) => sum + model.traffic.errors_per_second, 0);
   return [
-    failed.length > 0 && `Failed to load: ${some(failed)}.`,
-    erring.length > 0 && `Errors, ${number(errors)} a second: ${some(erring)}.`,
+    failed.length > 0 && `Failed to load: ${listNames(failed)}.`,
+    erring.length > 0 && `Errors, ${number(errors)} a second: ${listNames(erring)}.`,
     ...STAGES.map((stage) => {
       const unserved = pools.filter(
         (pool) => pool.traffic.stages[stage].queued && !hasReady(pool.crews[stage]),
       );
-      return unserved.length > 0 && `Items wait for ${stage}, which has no ready replica: ${some(unserved)}.`;
+      return unserved.length > 0 && `Items wait for ${stage}, which has no ready replica: ${listNames(unserved)}.`;
     }),
   ].filter(Boolean);
 }
 
-const hasReady = (crew) => crew.replicas.some((replica) => replica.ready);
+const hasReady = (stage) => stage.replicas.some((replica) => replica.ready);
 
-function some(things) {
-  const names = things.slice(0, MOST_NAMES).map((thing) => thing.name);
-  return names.join(", ") + (things.length > MOST_NAMES ? ` and ${things.length - MOST_NAMES} more` : "");
+function listNames(things) {
+  const names = things.slice(0, MAX_NAMES).map((thing) => thing.name);
+  return names.join(", ") + (things.length > MAX_NAMES ? ` and ${things.length - MAX_NAMES} more` : "");
 }

@@ -5,7 +5,7 @@ import { count, duration, number } from "../format.js";
 import { STAGES, slowestTag, timeBar } from "../stages.js";
 import { replicas } from "./replicas.js";
 
-const MOST_CRATES = 9;
+const MAX_BLOCKS = 9;
 
 export function pipeline(pool) {
   const isAsleep = STAGES.every((stage) => !pool.crews[stage].replicas.length);
@@ -24,14 +24,14 @@ export function pipeline(pool) {
     el(
       "ol.pipeline",
       gateway(pool.traffic),
-      STAGES.map((stage) => step(pool, stage)),
+      STAGES.map((stage) => stageWithQueue(pool, stage)),
     ),
   );
 }
 
 function gateway(traffic) {
   return el(
-    "li.station.gateway",
+    "li.stage-box.gateway",
     el("header", el("h4", "gateway")),
     el("p.rate", el("b", number(traffic.requests_per_second)), " requests/s"),
     el(
@@ -43,7 +43,7 @@ function gateway(traffic) {
   );
 }
 
-function step({ traffic, crews }, stage) {
+function stageWithQueue({ traffic, crews }, stage) {
   const flow = traffic.stages[stage];
   const isSlowest = traffic.slowest === stage;
   return el(
@@ -51,7 +51,7 @@ function step({ traffic, crews }, stage) {
     { "data-stage": stage, "data-slowest": isSlowest },
     queue(flow.queued),
     el(
-      "div.station",
+      "div.stage-box",
       el("header", el("h4", stage), isSlowest && slowestTag()),
       timeBar(traffic.stages, stage),
       el(
@@ -66,14 +66,14 @@ function step({ traffic, crews }, stage) {
   );
 }
 
-/** A crate for each doubling, so that both 3 and 300 can be told at a glance. */
+/** Draws one block for each doubling of the queue, so that both 3 and 300 can be read at a glance. */
 function queue(items) {
-  const crates = Math.min(Math.ceil(Math.log2(items + 1)), MOST_CRATES);
+  const blocks = Math.min(Math.ceil(Math.log2(items + 1)), MAX_BLOCKS);
   return el(
     "div.queue",
     el(
-      "span.crates",
-      Array.from({ length: crates }, () => el("i")),
+      "span.blocks",
+      Array.from({ length: blocks }, () => el("i")),
     ),
     el("span.track"),
     el("p", el("b", number(items)), " queued"),

@@ -1,13 +1,13 @@
-// Which models and pools most need a look.
+// Orders models and pools by how much they need attention.
 
 import { STAGES } from "../stages.js";
 
 export const queued = (traffic) => STAGES.reduce((sum, stage) => sum + traffic.stages[stage].queued, 0);
 
-/** It has items, and has answered none lately. */
+/** A model or pool is stuck if it has items, and has answered none lately. */
 export const isStuck = (traffic) => traffic.slowest !== null && traffic.p95_ms === null;
 
-/** Models or pools: the stuck, the slow, the failed, and then the idle. */
+/** Sorts models or pools: first those that are stuck, then the slow, the failed and the idle. */
 export function slowestFirst(things) {
   return things.toSorted(
     (a, b) =>
@@ -18,7 +18,7 @@ export function slowestFirst(things) {
   );
 }
 
-/** The things that have these names, in that order. */
+/** Returns the models or pools that have these names, in the order of the names. */
 export function named(names, things) {
   const known = new Map(things.map((thing) => [thing.name, thing]));
   return names.flatMap((name) => known.get(name) ?? []);

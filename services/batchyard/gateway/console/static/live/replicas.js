@@ -3,23 +3,23 @@
 import { el } from "../dom.js";
 import { bytes, count, number } from "../format.js";
 
-const MOST_REPLICAS = 2;
-const MOST_CACHED = 4;
-const TELLING_FIRST = ["failed", "loading", "loaded", "cold"];
+const MAX_REPLICAS = 2;
+const MAX_CACHED = 4;
+const STATE_ORDER = ["failed", "loading", "loaded", "cold"];
 
-export function replicas(crew) {
-  const ready = crew.replicas.filter((each) => each.ready).length;
-  const all = count(crew.replicas.length, "replica");
-  const size = ready === crew.replicas.length ? all : `${ready} of ${all} ready`;
+export function replicas(stage) {
+  const ready = stage.replicas.filter((each) => each.ready).length;
+  const all = count(stage.replicas.length, "replica");
+  const size = ready === stage.replicas.length ? all : `${ready} of ${all} ready`;
   return el(
-    "div.crew",
-    el("p", crew.replicas.length ? `${size} · ${number(crew.running)} running` : "No replicas"),
-    folded("ul.replicas", crew.replicas.map(replica), MOST_REPLICAS),
+    "div.processes",
+    el("p", stage.replicas.length ? `${size} · ${number(stage.running)} running` : "No replicas"),
+    folded("ul.replicas", stage.replicas.map(replica), MAX_REPLICAS),
   );
 }
 
 function replica({ id, ready, cache }) {
-  const rank = (entry) => TELLING_FIRST.indexOf(entry.state);
+  const rank = (entry) => STATE_ORDER.indexOf(entry.state);
   const entries = cache.toSorted((a, b) => rank(a) - rank(b) || a.model.localeCompare(b.model));
   return el(
     "li.replica",
@@ -30,7 +30,7 @@ function replica({ id, ready, cache }) {
       el("span", id),
       ready ? " holds" : " not ready",
     ),
-    cache.length ? folded("ul.cache", entries.map(cached), MOST_CACHED) : el("p.empty", "nothing"),
+    cache.length ? folded("ul.cache", entries.map(cached), MAX_CACHED) : el("p.empty", "nothing"),
   );
 }
 

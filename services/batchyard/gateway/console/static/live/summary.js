@@ -2,16 +2,16 @@
 
 import { el } from "../dom.js";
 import { number } from "../format.js";
-import { troubles, verdict } from "./findings.js";
+import { headline, problems } from "./findings.js";
 import { queued } from "./ranking.js";
 
 export function summary(pools, models) {
-  const { title, model, link, stage, detail } = verdict(models);
-  const wrong = troubles(pools, models);
+  const { title, model, link, stage, detail } = headline(models);
+  const wrong = problems(pools, models);
   const total = (measure) => number(pools.reduce((sum, pool) => sum + measure(pool.traffic), 0));
   return [
     el(
-      "div.verdict",
+      "div.headline",
       el("h2", title ?? [el("b", model), ` ${link} `, el("b", { "data-stage": stage }, stage)]),
       el("p", detail),
     ),
@@ -37,8 +37,8 @@ export function summary(pools, models) {
     ),
     wrong.length > 0 &&
       el(
-        "ul.troubles",
-        wrong.map((trouble) => el("li", trouble)),
+        "ul.problems",
+        wrong.map((problem) => el("li", problem)),
       ),
   ];
 }

@@ -1,4 +1,4 @@
-// The live view: chooses which pools and models to show, and keeps them on the page.
+// The live view chooses which pools and models to show, and keeps them up to date on the page.
 
 import { byId, el, isInUse, patch, say } from "../dom.js";
 import { pipeline } from "./pipeline.js";
@@ -6,7 +6,10 @@ import { byName, named, slowestFirst } from "./ranking.js";
 import { summary } from "./summary.js";
 import { table } from "./table.js";
 
-/** A list that shows its `most` slowest until asked for all. `shown` has the names that are on the page. */
+/**
+ * Makes a list that shows only its `most` slowest entries until the reader asks for all. `shown` holds the
+ * names that are on the page.
+ */
 const listing = (noun, most) => ({ element: byId(noun), noun, most, showsAll: false, shown: [] });
 const poolList = listing("pools", 3);
 const modelList = listing("models", 12);

@@ -1,17 +1,17 @@
-// Draws an answer by its shape, so that a custom model which answers as a built-in task does is drawn alike.
+// Draws an answer according to its shape, so a custom model that answers like a built-in task looks the same.
 
 import { el } from "../dom.js";
 import { count, percent } from "../format.js";
 
-const MOST_ROWS = 20;
-const MOST_BOXES = 300;
-const MOST_BARS = 96;
-const MOST_CHARACTERS = 100_000;
+const MAX_ROWS = 20;
+const MAX_BOXES = 300;
+const MAX_BARS = 96;
+const MAX_CHARACTERS = 100_000;
 const COLOURS = 6;
 
 /**
  * Returns the elements that show an answer. `media` shows the image or recording that was sent, if any.
- * `spanned` is the text that the answer points into, if the task's descriptor says that it answers with spans.
+ * `spanned` is the text that the answer points into, if its task answers with spans.
  */
 export function drawAnswer(answer, inputs, media, spanned) {
   const drawn = drawing(answer, inputs) ?? spans(answer, spanned);
@@ -23,7 +23,7 @@ export function drawAnswer(answer, inputs, media, spanned) {
   ].filter(Boolean);
 }
 
-/** A stream's chunks run together if they are text, and otherwise take a line each. */
+/** Returns the text to show for a chunk. Text chunks run together, and others take a line each. */
 export const chunkText = (chunk) => textOf(chunk) ?? `${JSON.stringify(chunk)}\n`;
 
 function drawing(answer, inputs) {
@@ -51,7 +51,7 @@ const kindOf = (entity) => entity?.entity_group ?? entity?.entity;
 const textOf = (value) =>
   [value, value?.text, value?.text_output, value?.generated_text].find((each) => typeof each === "string");
 
-/** Gives each name a colour, in the order in which they come. */
+/** Gives each distinct name a colour, in order of appearance. */
 function palette(names) {
   const distinct = [...new Set(names)];
   return (name) => distinct.indexOf(name) % COLOURS;
@@ -67,14 +67,15 @@ function scores(labels) {
       el("b", each.score.toFixed(3)),
       el("span.bar", el("span.work", { style: { width: percent(Math.min(Math.max(each.score, 0), 1)) } })),
     );
-  const rest = labels.length - MOST_ROWS;
-  return el("ol.scores", labels.slice(0, MOST_ROWS).map(row), rest > 0 && el("li.hint", `and ${rest} more`));
+  const rest = labels.length - MAX_ROWS;
+  return el("ol.scores", labels.slice(0, MAX_ROWS).map(row), rest > 0 && el("li.hint", `and ${rest} more`));
 }
 
 function boxes(found, { naturalWidth: width, naturalHeight: height }) {
   const colour = palette(found.map(({ label }) => label));
-  const inset = (pixels, side) => percent(Math.max(pixels, 0), side); // a box may reach past the edge
-  return found.slice(0, MOST_BOXES).map(({ label, box }) => {
+  // A box may reach past the edge of the image.
+  const inset = (pixels, side) => percent(Math.max(pixels, 0), side);
+  return found.slice(0, MAX_BOXES).map(({ label, box }) => {
     const style = {
       left: inset(box.xmin, width),
       top: inset(box.ymin, height),
@@ -101,7 +102,7 @@ const nothing = () => el("p.hint", "The model found nothing.");
 
 function entities(found, text) {
   const colour = palette(found.map(kindOf));
-  const characters = [...text]; // positions count code points, and JavaScript's own do not
+  const characters = [...text]; // Positions count code points, unlike JavaScript's string indices.
   const parts = [];
   let reached = 0;
   const upTo = (end) => characters.slice(reached, (reached = Math.max(reached, end))).join("");
@@ -116,10 +117,10 @@ function entities(found, text) {
 }
 
 function vector(values) {
-  const first = values.slice(0, MOST_BARS);
+  const first = values.slice(0, MAX_BARS);
   const largest = Math.max(...first.map(Math.abs)) || 1;
   const length = Math.sqrt(values.reduce((sum, value) => sum + value * value, 0));
-  const cut = values.length > MOST_BARS ? `. The first ${MOST_BARS} are drawn` : "";
+  const cut = values.length > MAX_BARS ? `. The first ${MAX_BARS} are drawn` : "";
   return el(
     "figure.vector",
     el(
@@ -135,7 +136,7 @@ function json(value) {
   return el(
     "pre",
     { tabindex: 0 },
-    text.slice(0, MOST_CHARACTERS),
-    text.length > MOST_CHARACTERS && "\n… cut short here",
+    text.slice(0, MAX_CHARACTERS),
+    text.length > MAX_CHARACTERS && "\n… cut short here",
   );
 }

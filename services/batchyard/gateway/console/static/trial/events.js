@@ -1,6 +1,6 @@
 // Reads the gateway's server-sent events. EventSource can neither post nor send a key.
 
-/** Yields the chunks that each read brings, and throws unless the stream ends well. */
+/** Yields the chunks that each read brings. Throws if the stream is cut or ends in an error. */
 export async function* chunksOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";

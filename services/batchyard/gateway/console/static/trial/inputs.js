@@ -1,13 +1,13 @@
 // Turns the form's values into a request. The kinds of input come from the tasks' descriptors
 // (tasks/descriptor.py), so this file names no task.
 
-/** Every model can be sent JSON. Its control is in index.html, and the other kinds' controls are generated. */
+/** Every model can be sent JSON. Its control is in index.html, and the other controls are generated. */
 export const JSON_KIND = { label: "JSON", fields: [{ label: "JSON", control: "json" }], parameters: [] };
 
 /** Returns the name of a field's control in the form. */
 export const controlName = (field) => `field ${field.label}`;
 
-/** Returns the names of the controls to show for one kind of input. `task` is undefined for a custom model. */
+/** Returns the names of the controls to show for a kind of input. `task` is undefined if it is unknown. */
 export function controlsFor({ streams, state }, task, kind) {
   const isUpload = kind.fields.some(({ control }) => control === "image" || control === "audio");
   // An upload cannot ask for a stream. Whether a custom model streams is known only once it is loaded.
@@ -16,7 +16,7 @@ export function controlsFor({ streams, state }, task, kind) {
   return mayStream ? [...names, "stream"] : names;
 }
 
-/** Returns the `inputs`, with the `headers` and `body` that carry them. Throws if the values are not valid. */
+/** Returns the `inputs`, with the `headers` and `body` that carry them. Throws if a value is not valid. */
 export function buildRequest(kind, values) {
   const read = (fields) => fields.map((field) => [field.key, readValue(field, values[controlName(field)])]);
   const parts = read(kind.fields);

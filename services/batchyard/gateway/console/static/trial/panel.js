@@ -26,7 +26,7 @@ let trial = new AbortController();
 
 export const hasCatalog = () => catalog !== null;
 
-/** Takes the answer of console/tasks.json, and adds a radio button for each kind of input and its controls. */
+/** Takes the answer of console/tasks.json, and adds each kind of input's radio button and controls. */
 export function setCatalog(given) {
   if (catalog) return;
   catalog = given;
@@ -35,7 +35,8 @@ export function setCatalog(given) {
   const radio = ({ label }) => el("label", el("input", { type: "radio", name: "kind", value: label }), label);
   const control = (field) => {
     const [tag, attributes] = CONTROLS[field.control];
-    return el("label", { "data-field": "" }, `${field.label} `, el(tag, { name: controlName(field), ...attributes }));
+    const element = el(tag, { name: controlName(field), ...attributes });
+    return el("label", { "data-field": "" }, `${field.label} `, element);
   };
   byId("kinds").append(...onePerLabel([...kinds, JSON_KIND]).map(radio));
   byId("kinds").after(...onePerLabel(fields).map(control));
@@ -62,7 +63,7 @@ const chosenTask = () => catalog.tasks.find(({ name }) => name === chosen.task);
 const offeredKinds = () => [...(chosenTask()?.inputs ?? catalog.custom_inputs), JSON_KIND];
 const chosenKind = () => offeredKinds().find(({ label }) => label === form.elements.kind.value);
 
-/** Updates the form. Each poll calls this too, because a model's task and streaming are not known at first. */
+/** Updates the form. Each poll calls this too, because a model's task and streaming may change. */
 function fitToModel() {
   const before = chosen;
   chosen = models.find(({ name }) => name === chooser.value) ?? null;

@@ -61,7 +61,7 @@ async function showStream(response) {
   return `Done, in ${count(total, "chunk")}`;
 }
 
-/** Returns an element that shows the file, or null for an image that the browser cannot read, such as a TIFF. */
+/** Returns an element that shows the file, or null for an image that the browser cannot read (a TIFF). */
 async function mediaOf(file, control) {
   mediaUrl = URL.createObjectURL(file);
   if (control === "audio") return el("audio", { src: mediaUrl, controls: "", "aria-label": file.name });

@@ -13,7 +13,7 @@ export function timing(headers, caption) {
   const stages = Object.fromEntries(
     STAGES.map((stage) => [stage, { wait_ms: ms[`${stage}-wait`], work_ms: ms[stage] }]),
   );
-  const slowest = mostAtFault(stages, header);
+  const slowest = slowestStage(stages, header);
   const row = (stage) =>
     el(
       "tr",
@@ -42,15 +42,18 @@ export function timing(headers, caption) {
   ];
 }
 
-/** A wait that was held up counts against the following stage, as it does in the live view. */
-function mostAtFault(stages, header) {
+/**
+ * Returns the slowest stage. As in the live view, a wait that backpressure caused counts against the next
+ * stage.
+ */
+function slowestStage(stages, header) {
   const times = {};
   let passedOn = 0;
   for (const stage of STAGES) {
-    const isHeldUp = new RegExp(`${stage}-wait;dur=[\\d.]+;desc="held up"`).test(header);
+    const isBackpressured = new RegExp(`${stage}-wait;dur=[\\d.]+;desc="held up"`).test(header);
     const waits = passedOn + stages[stage].wait_ms;
-    times[stage] = stages[stage].work_ms + (isHeldUp ? 0 : waits);
-    passedOn = isHeldUp ? waits : 0;
+    times[stage] = stages[stage].work_ms + (isBackpressured ? 0 : waits);
+    passedOn = isBackpressured ? waits : 0;
   }
   return STAGES.reduce((a, b) => (times[b] > times[a] ? b : a));
 }

@@ -1,3 +1,5 @@
+"""Tests CLIP's vectors and zero-shot labels against transformers, on tiny weights."""
+
 import base64
 
 import numpy as np
@@ -14,7 +16,7 @@ NAMES = ["chelsea", "coffee", "rocket"]
 
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
-    """One cache for all these tests, so that the checkpoint is exported once."""
+    """These tests share one cache, so that the checkpoint is exported once."""
     return Settings(cache_dir=tmp_path_factory.mktemp("cache"), device="cpu", threads=1)
 
 

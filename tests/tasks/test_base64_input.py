@@ -1,3 +1,5 @@
+"""Tests the ways in which a file may be encoded as base64 or as a `data:` URL."""
+
 import base64
 import json
 from urllib.parse import quote
@@ -58,7 +60,7 @@ PNG = encoded(CAT)
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
-def test_every_wrapping_gives_the_same_file(form):
+def test_every_encoding_gives_the_same_file(form):
     ends_in_plus = PNG + bytes(-len(PNG) % 3) + b"\0\0\x3e"
     without_plus = b"GIF89a" + bytes(400)
     for data in (PNG, PNG + b"\0", PNG + b"\0\0", ends_in_plus, without_plus):
