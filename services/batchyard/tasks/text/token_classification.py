@@ -106,7 +106,10 @@ class TokenClassificationProcessor(TextProcessor):
             )
         self.tokenizer.library.truncation_side = "right"
         truncation = {"truncation": True, "max_length": self.tokenizer.limit, "stride": stride}
-        return self.tokenizer.encode([text], return_overflowing_tokens=True, **truncation, **_DETAILS)
+        encoding = self.tokenizer.encode([text], return_overflowing_tokens=True, **truncation, **_DETAILS)
+        for ids in filter(None, encoding["input_ids"]):
+            self.tokenizer.refuse_unknown(ids)
+        return encoding
 
     def _tokens(self, text: str, encoding: Any, row: int) -> list[Token]:
         """Return the tokens of one window, without its special tokens."""
@@ -129,10 +132,10 @@ class TokenClassificationModel(TextClassificationModel):
     networks = "batchyard.tasks.networks.token_classifier"
 
     def run(self, rows: Rows) -> list[Tensors]:
-        """Return each row's logits without those of its padding."""
+        """Return each row's outputs for its own tokens, without those for its padding."""
         padded: Sequence[Tensors] = super().run(rows)
         return [
-            {"logits": each["logits"][: len(row["input_ids"])]}
+            {name: tensor[: len(row["input_ids"])] for name, tensor in each.items()}
             for row, each in zip(rows, padded, strict=True)
         ]
 
