@@ -53,8 +53,12 @@ def join_rows(name: str, rows: Sequence[ArrayLike], dtype: type[np.generic] = np
 
 def split_rows(item: Mapping[str, NDArray[Any]]) -> list[Tensors]:
     """Undo `join_rows`. If an image came with the texts, it is the first row."""
-    name = "input_ids" if "input_ids" in item else "input_values"
-    rows = [{name: row} for row in np.split(item[name], np.cumsum(item[LENGTHS])[:-1])]
+    names = [name for name in (*_PER_TOKEN, "input_values") if name in item]
+    ends = np.cumsum(item[LENGTHS])
+    rows = [
+        {name: item[name][start:end] for name in names}
+        for start, end in zip(ends - item[LENGTHS], ends, strict=True)
+    ]
     if "prompt_length" in item:
         rows = [row | {"prompt_length": item["prompt_length"]} for row in rows]
     return [{"pixel_values": item["pixel_values"]}, *rows] if "pixel_values" in item else rows

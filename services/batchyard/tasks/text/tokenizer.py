@@ -87,7 +87,7 @@ class Tokenizer:
         truncate, keep_end = self._read_truncation(request)
         ids, was_truncated = self(text, truncate=truncate, keep_end=keep_end)
         self.refuse_unknown(ids)
-        _record_tokens(request, len(ids), was_truncated)
+        record_tokens(request, len(ids), was_truncated)
         return ids
 
     def encoding_for(self, request: Request, *texts: str, **options: Any) -> Any:
@@ -108,12 +108,12 @@ class Tokenizer:
                 parts = self._shorten_pair(texts, parts, keep_end)
             encoding = self.encode(parts, truncation=True, max_length=self.limit, **options)
         self.refuse_unknown(encoding["input_ids"][0], *encoding.get("token_type_ids", ()))
-        _record_tokens(request, len(encoding["input_ids"][0]), was_truncated)
+        record_tokens(request, len(encoding["input_ids"][0]), was_truncated)
         return encoding
 
     def encode(self, texts: Sequence[str], **options: Any) -> Any:
         """Encode a text or a pair as a batch of one. Outside a batch, an empty second text is ignored."""
-        batches = ([_SURROGATE.sub("\ufffd", text)] for text in texts)
+        batches = ([replace_surrogates(text)] for text in texts)
         try:
             return self.library(*batches, verbose=False, **options)
         finally:
@@ -171,7 +171,7 @@ class Tokenizer:
         maximum = max(MAX_CHARACTERS, window)
         while True:
             part = _kept_part(text, window, keep_end)
-            ids = self._encode(_SURROGATE.sub("\ufffd", part))
+            ids = self._encode(replace_surrogates(part))
             # With twice the tokens needed, a word that the slice split lies far past the limit.
             if len(part) == len(text) or len(ids) > self.limit * (1 if window == maximum else 2):
                 return part, ids
@@ -194,6 +194,11 @@ class TextProcessor(BuiltinProcessor):
         return Tokenizer.within_positions(self.context.path, None, self.trusted)
 
 
+def replace_surrogates(text: str) -> str:
+    """Put the replacement character in place of each surrogate, so that every offset stays the same."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
 def _kept_part(text: str, length: int, keep_end: bool) -> str:
     """Return about `length` characters from one end of the text, extended to the end of a word.
 
@@ -211,7 +216,7 @@ def _kept_part(text: str, length: int, keep_end: bool) -> str:
     return part[::-1] if keep_end else part
 
 
-def _record_tokens(request: Request, tokens: int, was_truncated: bool) -> None:
+def record_tokens(request: Request, tokens: int, was_truncated: bool) -> None:
     """Record the token count, and any truncation, which the gateway reports with the answer."""
     request.state[TOKENS] = request.state.get(TOKENS, 0) + tokens
     if was_truncated:
