@@ -36,6 +36,10 @@ LONGEST_FILES = (
     "console/test_served.py",
     "compatibility/test_upgrade.py",
     "test_install.py",
+    "sources/test_hub.py",
+    "policy/test_traffic.py",
+    "local/test_parsing.py",
+    "policy/test_admission.py",
 )
 
 # `--fast` leaves out each file that imports one of these names, each test that uses one as a fixture, and
@@ -43,7 +47,7 @@ LONGEST_FILES = (
 SLOW_NAMES = {
     *("torch", "transformers", "checkpoints", "published", "toy"),  # These mean a checkpoint.
     *("playwright", "browser"),  # These mean a browser.
-    *("serving", "BATCHYARD", "stack", "pool", "backstage"),  # These mean a running stack.
+    *("serving", "reading", "BATCHYARD", "stack", "pool", "backstage"),  # These mean a running stack.
 }
 
 
