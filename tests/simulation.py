@@ -1,4 +1,4 @@
-"""An infer process on a simulated clock: the real cache and rules, with models that only take time."""
+"""An infer process on a simulated clock. The cache and the policies are real, and the models are toys."""
 
 import heapq
 import itertools
@@ -17,7 +17,11 @@ from batchyard.stage.models.cache import ModelCache
 
 @dataclass
 class Toy:
-    """`id` is `MODEL` or `MODEL@REVISION`. It `breaks` in `fetch`, in `load`, or for lack of `memory`."""
+    """A model that only takes time and memory.
+
+    `id` is `MODEL` or `MODEL@REVISION`. `breaks` makes it fail in `fetch`, in `load`, or for lack of
+    `memory`.
+    """
 
     id: str
     nbytes: int = 100
@@ -43,6 +47,7 @@ class Request:
     sent: float
     priority: Priority
     then: object
+    """A function to call when the request ends, or None."""
     runs: int = 0
     ended: float | None = None
     error: str | None = None
@@ -53,6 +58,11 @@ class Request:
 
 
 class World:
+    """A discrete-event simulation of one infer process, which records its requests, loads and evictions.
+
+    Tests `send` requests, and then `run` the clock. Everything happens on the calling thread.
+    """
+
     def __init__(self, *toys, models=math.inf, nbytes=math.inf, downloads=math.inf):
         self.toys = {toy.id: toy for toy in toys}
         self.now, self.limits, self._downloads = 0.0, CacheLimits(models, nbytes), downloads
@@ -62,18 +72,16 @@ class World:
         self.declared, self.pinned, self.successors = set(self.toys), [], []
         self.requests, self.loads, self.evictions, self.batches = [], [], [], []
         self.held, self.leases = set(), 0
-        """The revisions that take memory, loading ones included, and how many hold files."""
+        """The revisions that take memory, including those that are loading, and how many hold downloads."""
         self.most_models = self.most_bytes = 0
         self.running = None
         self._queues, self._events, self._numbers = defaultdict(deque), [], itertools.count()
-        self._ledger, self._costs, self._look_at = (
-            scheduler.FairShareUsage(),
-            defaultdict(batches.CostModel),
-            math.inf,
-        )
-        self._beat()
+        self._usage, self._costs = scheduler.FairShareUsage(), defaultdict(batches.CostModel)
+        self._wake_at = math.inf
+        self._heartbeat()
 
     def at(self, delay, action):
+        """Schedule an action for `delay` seconds from now."""
         heapq.heappush(self._events, (self.now + delay, next(self._numbers), action))
 
     def run(self, seconds):
@@ -91,7 +99,7 @@ class World:
         return sent[-1]
 
     def use(self, *models):
-        """One caller asks each in turn, and pauses after each answer."""
+        """Send one request to each model in turn, with a pause after each answer. Return the last request."""
         for model in models:
             request = self.send(model)
             while request.ended is None:
@@ -100,7 +108,7 @@ class World:
         return request
 
     def keep_calling(self, pick, callers, seconds):
-        """Each caller sends again soon after it is answered. Returns when the last has been."""
+        """Simulate callers that each send again soon after an answer, and run until all are answered."""
         end = self.now + seconds
 
         def call():
@@ -117,12 +125,12 @@ class World:
     def _clock(self):
         return self.now
 
-    def _beat(self):
+    def _heartbeat(self):
         pinned, successors = (
             [self.toys[id].revision for id in ids] for ids in (self.pinned, self.successors)
         )
         self.cache.set_registry(self.declared, pinned, successors)
-        self.at(1, self._beat)
+        self.at(1, self._heartbeat)
 
     def _start(self, work):
         (slot,) = work.args
@@ -133,15 +141,11 @@ class World:
             self.loads.append(toy.id)
             self.most_models = max(self.most_models, len({id.partition("@")[0] for id in self.held}))
             self.most_bytes = max(self.most_bytes, sum(self.toys[id].nbytes for id in self.held))
-        self.at(
-            {CachePhase.FETCHING: toy.fetch_seconds, CachePhase.LOADING: toy.load_seconds}.get(
-                slot.phase, 0.01
-            ),
-            work,
-        )
+        seconds = {CachePhase.FETCHING: toy.fetch_seconds, CachePhase.LOADING: toy.load_seconds}
+        self.at(seconds.get(slot.phase, 0.01), work)
 
     def _fetch(self, revision):
-        toy, lease = self.toys[revision.id], [1]
+        toy, hold = self.toys[revision.id], [1]
         if toy.breaks == "fetch":
             raise LoadError("no such source")
         if self.leases >= self._downloads:
@@ -149,7 +153,7 @@ class World:
         self.leases += 1
 
         def release():
-            self.leases -= lease.pop() if lease else 0
+            self.leases -= hold.pop() if hold else 0
 
         expected = toy.nbytes if toy.expected_bytes is None else toy.expected_bytes
         return SimpleNamespace(revision=revision, memory_bytes=expected, release=release)
@@ -165,14 +169,15 @@ class World:
         def close():
             assert self.running != toy.id, "it is evicted while it runs"
             self.held.remove(toy.id)
-            self.evictions.append((toy.id, resident.batches))
+            self.evictions.append((toy.id, loaded_model.batches))
 
-        resident = SimpleNamespace(
+        loaded_model = SimpleNamespace(
             memory_bytes=toy.nbytes, state=lambda: ModelState("loaded"), close=close, batches=0
         )
-        return resident
+        return loaded_model
 
     def _step(self):
+        """Take one pass of the scheduling loop, unless a batch is running."""
         if self.running:
             return
         for id, requests in self._queues.items():
@@ -189,14 +194,14 @@ class World:
             for id, each in self._queues.items()
             if each
         ]
-        self._ledger.observe(queues)
-        needs = {
-            each.queue.revision: Demand(self._ledger.unserved_since(each.queue), each.length)
+        self._usage.observe(queues)
+        demands = {
+            each.queue.revision: Demand(self._usage.unserved_since(each.queue), each.length)
             for each in queues
         }
-        self.cache.set_demand([self.toys[id].revision for id in needs], needs)
+        self.cache.set_demand([self.toys[id].revision for id in demands], demands)
         candidates = [
-            self._ledger.candidate(each, toy.max_batch, toy.max_wait, self.now)
+            self._usage.candidate(each, toy.max_batch, toy.max_wait, self.now)
             for each in queues
             if self.cache.is_ready((toy := self.toys[each.queue.revision]).id)
         ]
@@ -204,8 +209,8 @@ class World:
             self._run_batch(chosen.head.queue)
         elif queues:
             soon = min([self.now + 0.05, *map(scheduler.due_at, candidates)])
-            if not self.now < self._look_at <= soon:
-                self._look_at = soon
+            if not self.now < self._wake_at <= soon:
+                self._wake_at = soon
                 heapq.heappush(self._events, (soon, next(self._numbers), self._step))
 
     def _run_batch(self, queue):
@@ -214,13 +219,13 @@ class World:
         sizes = [1] * min(len(waiting), toy.max_batch)
         batch = [waiting.popleft() for _ in range(self._costs[toy.id].fitting(sizes))]
         seconds, self.running = toy.item_seconds * len(batch), toy.id
-        self._ledger.mark_served(queue, self.now)
+        self._usage.mark_served(queue, self.now)
         self.batches.append((self.now, toy.id, len(batch)))
 
         def finish():
             self.running = None
             self._costs[toy.id].record(len(batch), seconds)
-            self._ledger.charge(queue, seconds, self.now)
+            self._usage.charge(queue, seconds, self.now)
             self.cache.release(toy.id)
             self._end(batch, None)
             self._step()

@@ -1,3 +1,5 @@
+"""The CPU and memory limits, read from the files of both cgroup versions."""
+
 import os
 
 import psutil

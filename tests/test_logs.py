@@ -1,3 +1,5 @@
+"""The log formats, and what keeps callers' inputs from forging or leaking into the log."""
+
 import json
 import subprocess
 import sys
@@ -10,9 +12,9 @@ from batchyard.telemetry.logs import SuppressAndLogOnce
 
 def test_a_lasting_failure_is_logged_once_and_so_is_its_end(caplog):
     caplog.set_level("INFO")
-    trouble = SuppressAndLogOnce("reading")
+    log_once = SuppressAndLogOnce("reading")
     for fails in (False, True, True, False, False):
-        with trouble:
+        with log_once:
             if fails:
                 raise BrokerUnavailable("Redis is away")
     assert caplog.messages == ["reading: Redis is away", "reading works again"]

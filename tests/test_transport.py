@@ -1,3 +1,5 @@
+"""How tensors travel between stages, through shared memory or through Redis."""
+
 import resource
 import shutil
 import signal
@@ -34,9 +36,9 @@ def transport(tmp_path):
 
 
 @given(st.dictionaries(st.text(max_size=3), TENSORS.map(np.transpose), max_size=3), st.booleans())
-def test_any_tensors_arrive_as_they_were_sent(shared, tensors, neighbour):
-    parcel, _ = shared.send("item", Stage.INFER, tensors, ShmBudget(neighbour * 10**9))
-    received = shared.receive("item", Stage.INFER, parcel)
+def test_any_tensors_arrive_as_they_were_sent(shared, tensors, has_local_consumer):
+    ref, _ = shared.send("item", Stage.INFER, tensors, ShmBudget(has_local_consumer * 10**9))
+    received = shared.receive("item", Stage.INFER, ref)
     assert received.keys() == tensors.keys()
     for name, array in received.items():
         np.testing.assert_array_equal(array, tensors[name], strict=True)
@@ -44,35 +46,35 @@ def test_any_tensors_arrive_as_they_were_sent(shared, tensors, neighbour):
 
 
 def test_a_file_is_opened_once_and_its_tensors_outlive_it(transport, tmp_path):
-    parcel, place = transport.send("item", Stage.INFER, LARGE, ShmBudget(10**9))
-    assert (parcel.data, place) == (None, ShmFolder(tmp_path).id)
-    received = transport.receive("item", Stage.INFER, parcel)
+    ref, shm_domain = transport.send("item", Stage.INFER, LARGE, ShmBudget(10**9))
+    assert (ref.data, shm_domain) == (None, ShmFolder(tmp_path).id)
+    received = transport.receive("item", Stage.INFER, ref)
     assert list(tmp_path.glob("*.tensors")) == []
     assert received["x"].sum() == LARGE["x"].sum()
     with pytest.raises(ItemLost, match="deleted from shared memory"):
-        transport.receive("item", Stage.INFER, parcel)
+        transport.receive("item", Stage.INFER, ref)
 
 
 def test_tensors_that_the_folder_has_no_room_for_go_through_redis(transport, tmp_path):
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
     try:
-        parcel, place = transport.send("item", Stage.INFER, LARGE, ShmBudget(10**9))
+        ref, shm_domain = transport.send("item", Stage.INFER, LARGE, ShmBudget(10**9))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
-    assert place == ANY_DOMAIN
+    assert shm_domain == ANY_DOMAIN
     assert list(tmp_path.glob("*.tensors")) == []
-    np.testing.assert_array_equal(transport.receive("item", Stage.INFER, parcel)["x"], LARGE["x"])
+    np.testing.assert_array_equal(transport.receive("item", Stage.INFER, ref)["x"], LARGE["x"])
 
 
-def test_tensors_past_the_allowance_go_through_redis(transport):
-    allowance = ShmBudget(2 * LARGE["x"].nbytes)
-    places = [transport.send(item, Stage.INFER, LARGE, allowance)[1] for item in "abc"]
-    assert places == [transport.shm_domain, transport.shm_domain, ANY_DOMAIN]
+def test_tensors_past_the_budget_go_through_redis(transport):
+    budget = ShmBudget(2 * LARGE["x"].nbytes)
+    domains = [transport.send(item, Stage.INFER, LARGE, budget)[1] for item in "abc"]
+    assert domains == [transport.shm_domain, transport.shm_domain, ANY_DOMAIN]
 
 
-def test_the_sweep_takes_only_the_files_of_ended_items(transport, tmp_path):
+def test_the_sweep_takes_only_the_files_of_finished_items(transport, tmp_path):
     for item in ("ended", "live"):
         transport.send(item, Stage.INFER, LARGE, ShmBudget(10**9))
     transport.sweep(lambda items: set(items) - {"live"})
@@ -85,11 +87,11 @@ def test_an_id_is_never_taken_for_a_path(transport):
 
 
 @pytest.mark.parametrize("size", [0, 4096])
-def test_a_file_that_was_cut_short_is_a_loss_and_no_bus_error(transport, tmp_path, size):
-    parcel, _ = transport.send("item", Stage.INFER, LARGE, ShmBudget(10**9))
+def test_a_file_that_was_truncated_is_a_loss_and_no_bus_error(transport, tmp_path, size):
+    ref, _ = transport.send("item", Stage.INFER, LARGE, ShmBudget(10**9))
     (tmp_path / "item.infer.tensors").write_bytes(bytes(size))
     with pytest.raises(ItemLost):
-        transport.receive("item", Stage.INFER, parcel)
+        transport.receive("item", Stage.INFER, ref)
 
 
 def test_a_folder_that_was_deleted_is_made_again_under_one_id(tmp_path):

@@ -1,4 +1,4 @@
-"""Batched model serving. These names are all that a model's author needs."""
+"""Batched model serving. The names that are exported here are all that a model's author needs."""
 
 from batchyard.authoring import Context, Item, Model, Processor, Request, TensorSpec
 from batchyard.errors import FatalError, InvalidInput

@@ -1,4 +1,4 @@
-"""The interface that every model is written on, the built-in ones included."""
+"""The interface on which every model is written, including the built-in ones."""
 
 from __future__ import annotations
 
@@ -13,36 +13,39 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Context:
-    """What a model or processor is built from."""
+    """The argument of a model's or a processor's constructor."""
 
     path: Path
     """The folder that holds the source's files."""
     device: str = "cpu"
-    """`cpu` or `cuda`. Always `cpu` for a processor."""
+    """The device to run on, `cpu` or `cuda`. A processor always gets `cpu`."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """The resource's `custom.options`. Callers cannot set these."""
 
 
 @dataclass
 class Request:
-    """One input of one caller."""
+    """One input of one caller, as a processor sees it."""
 
     inputs: Any
-    """A JSON value, or bytes. `None` in `postprocess`: put what that needs in `state`."""
+    """The input, as a JSON value or as bytes.
+
+    It is None in `postprocess`, so put whatever that method needs in `state`.
+    """
     parameters: dict[str, Any] = field(default_factory=dict)
-    """The caller's parameters, over the resource's defaults."""
+    """The caller's parameters, merged over the resource's defaults."""
     state: dict[str, Any] = field(default_factory=dict)
-    """JSON, carried from `preprocess` to `postprocess`."""
+    """JSON values that `preprocess` leaves for `postprocess`."""
 
 
 class Item(dict[str, "NDArray[Any]"]):
-    """One member of a batch: its read-only tensors by name, and its caller's `parameters`."""
+    """One member of a batch. It maps names to read-only tensors, and has its caller's `parameters`."""
 
     def __init__(self, tensors: Mapping[str, NDArray[Any]], parameters: dict[str, Any] | None = None) -> None:
         super().__init__(tensors)
         self.parameters = parameters or {}
         self.ended = False
-        """In a stream: whether `end` has been called or its caller has left. It then needs no more work."""
+        """Whether this item's stream needs no more work, because `end` was called or its caller left."""
 
     def __missing__(self, name: str) -> NoReturn:
         error = KeyError(name)
@@ -50,13 +53,16 @@ class Item(dict[str, "NDArray[Any]"]):
         raise error
 
     def end(self) -> None:
-        """Ends this item's stream with the current step, while the rest of the batch goes on."""
+        """End this item's stream with the current step, while the rest of the batch continues."""
         self.ended = True
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """The name, dtype (NumPy's, `bytes` or `str`) and shape of one item's tensor. -1 takes any size."""
+    """The name, dtype and shape of one item's tensor.
+
+    The dtype is a NumPy name, `bytes` or `str`. A dimension of -1 accepts any size.
+    """
 
     name: str
     dtype: str
@@ -64,7 +70,11 @@ class TensorSpec:
 
 
 class Processor:
-    """Turns a request into tensors, and tensors into an answer. Runs in the workers, an item at a time."""
+    """Turns a request into tensors, and the model's output tensors into an answer.
+
+    It runs in the preprocess and postprocess workers, on one item at a time. Each worker builds its own
+    instance, so pass data from one method to the other in `request.state`.
+    """
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -77,7 +87,7 @@ class Processor:
 
 
 class Model:
-    """Holds the weights and runs batches, one at a time, in the infer process."""
+    """Holds the weights, and runs batches in the infer process, one batch at a time."""
 
     inputs: Sequence[TensorSpec] = ()
     outputs: Sequence[TensorSpec] = ()
@@ -90,11 +100,12 @@ class Model:
     def predict(
         self, batch: Sequence[Item]
     ) -> Sequence[Mapping[str, ArrayLike]] | Iterator[Sequence[Mapping[str, ArrayLike] | None]]:
-        """Returns one mapping of tensors for each item, in the same order.
+        """Return one mapping of tensors for each item, in the same order.
 
-        A streaming model yields such a list at each step, with `None` for an item that gets nothing.
+        A streaming model yields such a list at each step, with None for an item that gets nothing in that
+        step.
         """
         raise NotImplementedError(f"{type(self).__name__} must define predict(self, batch)")
 
     def close(self) -> None:
-        """Called once, when the model leaves the cache."""
+        """Release what the model holds. It is called once, when the model is evicted from the cache."""

@@ -1,9 +1,9 @@
-"""The one exception tree. Each message is written for the person who will read it."""
+"""All of Batchyard's exceptions. Each message is written for the person who will read it."""
 
 from collections.abc import Iterator
 
 AUTHOR_ERRORS = (BaseException,)
-"""What a model's code may raise without ending the process: `sys.exit` and a cancelled task too."""
+"""What a model's code may raise without ending the process. It includes `SystemExit` and `CancelledError`."""
 
 
 class BatchyardError(Exception):
@@ -29,7 +29,7 @@ class UnknownModel(BatchyardError):
 
 
 class TooSlow(BatchyardError):
-    """The caller stalled while sending."""
+    """The caller stalled while it was sending its request."""
 
     status = 408
     code = "request_timeout"
@@ -51,7 +51,7 @@ class UnsupportedEncoding(BatchyardError):
 
 
 class InvalidInput(BatchyardError):
-    """Raise this when a model cannot take an input: its caller alone gets a 422 with the message."""
+    """Raise this when a model cannot take an input. Only that input's caller gets a 422, with the message."""
 
     status = 422
     code = "invalid_input"
@@ -64,33 +64,35 @@ class Overloaded(BatchyardError):
     def __init__(self, message: str, retry_after: int = 1) -> None:
         super().__init__(message)
         self.retry_after = retry_after
-        """In seconds."""
+        """The seconds that the caller should wait before it tries again."""
 
 
 class CallerLeft(BatchyardError):
-    """No one reads this answer. The status is the one that proxies log for it."""
+    """The caller disconnected. No one reads the response, and 499 is the status that proxies log for it."""
 
     status = 499
     code = "caller_left"
 
 
 class ModelError(BatchyardError):
-    """A model's or processor's code raised, or broke its side of the interface."""
+    """A model's or a processor's code raised an exception, or broke its side of the interface."""
 
     code = "model_error"
 
 
 class FatalError(ModelError):
-    """Raise this when the process is unsound. It exits and is replaced, and its items are run again."""
+    """Raise this when the process can no longer be trusted. It is replaced, and its items are run again."""
 
 
 class LoadError(BatchyardError):
+    """A model cannot be downloaded or loaded."""
+
     status = 503
     code = "model_unavailable"
 
 
 class DownloadsFull(LoadError):
-    """A download would fit, but for those that are in use."""
+    """A download does not fit now, but will when downloads that are in use have been released."""
 
 
 class BrokerUnavailable(BatchyardError):
@@ -103,7 +105,7 @@ class BrokerFull(BrokerUnavailable):
 
 
 class ItemLost(BatchyardError):
-    """An attempt at an item has come to nothing. Its gateway makes another, unless replay is off."""
+    """One attempt at an item was lost. Its gateway makes another, unless replay is off."""
 
     status = 503
     code = "item_lost"
@@ -115,13 +117,13 @@ class DeadlineExceeded(BatchyardError):
 
 
 class SetupError(BatchyardError):
-    """A mistake in a resource, a setting or the command line."""
+    """A resource, a setting or the command line has a mistake."""
 
     code = "setup_error"
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, and the first few that it wraps."""
+    """Yield the error, and then up to three errors that it was raised from."""
     for _ in range(4):
         if error is None:
             return
@@ -130,8 +132,9 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def describe(error: BaseException) -> str:
-    """One short line about any exception, fit for a response or a status."""
-    text = " ".join(str(error).encode(errors="replace").decode().split())  # no message can hold a surrogate
+    """Return one short line about any exception, for use in a response or a status."""
+    # Surrogates are replaced, because neither JSON nor MessagePack can encode them.
+    text = " ".join(str(error).encode(errors="replace").decode().split())
     if not isinstance(error, BatchyardError):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
     return text if len(text) <= 600 else f"{text[:600]}…"

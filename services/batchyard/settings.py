@@ -1,4 +1,4 @@
-"""The `BATCHYARD_*` variables. They are read once, at the entry point, and passed down."""
+"""The `BATCHYARD_*` environment variables. They are read once, at the entry point, and passed down."""
 
 import os
 import tempfile
@@ -22,6 +22,8 @@ def _shm_dir() -> Path:
 
 
 class Settings(BaseSettings):
+    """The settings of every program. The manual describes each of them, under its variable's name."""
+
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
 
     redis_url: str = "redis://127.0.0.1:6379/0"
@@ -57,16 +59,17 @@ class Settings(BaseSettings):
 
     @property
     def redis(self) -> tuple[str, str | None]:
-        """The URL, and the password unless that is in the URL."""
+        """The Redis URL and password, which are the first two arguments of every broker client."""
         return self.redis_url, self.redis_password.get_secret_value() if self.redis_password else None
 
     @staticmethod
     def left_empty(*fields: str) -> list[str]:
-        """Those of these variables that are there but hold nothing, as after `NAME=$MISSPELT`."""
+        """Return the variables of these fields that are set but empty, as they are after `NAME=$MISSPELT`."""
         return [name for each in fields if os.environ.get(name := PREFIX + each.upper()) == ""]
 
     @classmethod
     def read(cls) -> Self:
+        """Read the environment, or raise a `SetupError` that names each invalid variable."""
         try:
             return cls()
         except ValidationError as error:

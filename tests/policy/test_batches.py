@@ -1,3 +1,5 @@
+"""The choice of a batch's or a group's items, and the cost model that limits a batch's length."""
+
 import random
 import statistics
 
@@ -10,25 +12,25 @@ from batchyard.policy import batches
 from batchyard.policy.batches import CostModel, MovingAverages, group_length, select_batch, select_group
 
 
-def tickets(*sizes):
+def entries(*sizes):
     return [QueueEntry(str(number), size) for number, size in enumerate(sizes)]
 
 
 def sizes(batch):
-    return [ticket.size for ticket in batch]
+    return [entry.size for entry in batch]
 
 
 def test_a_batch_is_the_front_item_and_those_most_like_it():
-    assert sizes(select_batch(tickets(100, 10, 250, 95, 110, 100), 4)) == [100, 100, 95, 110]
+    assert sizes(select_batch(entries(100, 10, 250, 95, 110, 100), 4)) == [100, 100, 95, 110]
 
 
-def test_priority_goes_before_likeness():
-    queue = [QueueEntry("a", 9, 0, Priority.HIGH), QueueEntry("b", 900, 0, Priority.HIGH), *tickets(9, 9)]
+def test_priority_goes_before_closeness_in_size():
+    queue = [QueueEntry("a", 9, 0, Priority.HIGH), QueueEntry("b", 900, 0, Priority.HIGH), *entries(9, 9)]
     assert select_batch(queue, 3) == queue[:3]
 
 
 def test_items_of_one_size_go_in_the_order_they_came():
-    assert select_batch(tickets(*[7] * 10), 4) == tickets(7, 7, 7, 7)
+    assert select_batch(entries(*[7] * 10), 4) == entries(7, 7, 7, 7)
 
 
 def test_work_of_unknown_or_great_cost_goes_one_item_at_a_time():
@@ -38,7 +40,7 @@ def test_work_of_unknown_or_great_cost_goes_one_item_at_a_time():
 
 def test_a_group_is_capped_by_time_count_and_size():
     assert (group_length(batches.GROUP_SECONDS / 5), group_length(0)) == (5, batches.GROUP_ITEMS)
-    assert len(select_group(tickets(*[batches.GROUP_SIZE // 3] * 9))) == 3
+    assert len(select_group(entries(*[batches.GROUP_SIZE // 3] * 9))) == 3
 
 
 def test_a_group_ends_early_when_it_has_spent_its_time_or_its_room():
@@ -53,7 +55,7 @@ def test_a_group_ends_early_when_it_has_spent_its_time_or_its_room():
     st.lists(st.tuples(st.integers(0, 5000), st.floats(0, 10))),
 )
 def test_every_batch_holds_the_front_item_and_keeps_its_limits(lengths, max_size, history):
-    queue, costs = tickets(*lengths), CostModel()
+    queue, costs = entries(*lengths), CostModel()
     for size, seconds in history:
         costs.record(size, seconds)
     batch = select_batch(queue, max_size)
@@ -61,13 +63,13 @@ def test_every_batch_holds_the_front_item_and_keeps_its_limits(lengths, max_size
     assert 1 <= costs.fitting(sizes(batch)) <= len(set(batch)) == len(batch) <= max_size
 
 
-def test_an_average_follows_a_change_and_is_kept_for_each_line():
-    pace, text, images = MovingAverages(), Queue("any", "a", "text"), Queue("any", "a", "pixels")
-    pace.record(text, 10, 10)
+def test_an_average_follows_a_change_and_is_kept_for_each_fair_share_key():
+    averages, text, images = MovingAverages(), Queue("any", "a", "text"), Queue("any", "a", "pixels")
+    averages.record(text, 10, 10)
     for _ in range(20):
-        pace.record(text, 1, 10)
-    assert round(pace.get(text), 2) == 0.1
-    assert pace.get(images) is None
+        averages.record(text, 1, 10)
+    assert round(averages.get(text), 2) == 0.1
+    assert averages.get(images) is None
 
 
 def flood(costs, fixed, each, count, size=1, noise=0.0):
@@ -90,7 +92,7 @@ def test_a_device_whose_time_is_fixed_gets_full_batches(fixed, first_call, size)
 
 @pytest.mark.parametrize("first_call", [0, 5])
 @pytest.mark.parametrize(("fixed", "each", "usual"), [(0, 1, 1), (0, 0.04, 3), (2, 0.02, 7), (0, 0.0001, 32)])
-def test_a_batch_spends_a_short_turn_on_top_of_its_fixed_time(fixed, each, usual, first_call):
+def test_a_batch_spends_only_a_short_time_on_top_of_its_fixed_time(fixed, each, usual, first_call):
     costs = CostModel()
     costs.record(1, first_call + fixed + each)
     lengths = flood(costs, fixed, each, 200)

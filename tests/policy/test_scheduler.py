@@ -1,3 +1,5 @@
+"""The fair-share score, and how long a batch waits to fill."""
+
 import math
 from dataclasses import replace
 
@@ -12,15 +14,15 @@ from batchyard.policy.scheduler import OVERDUE_SECONDS, Candidate, FairShareUsag
 NOW = 1000.0
 
 
-def waiting(name="a", length=1, waited=0.0, priority=Priority.NORMAL, left=60.0):
+def queue_head(name="a", length=1, waited=0.0, priority=Priority.NORMAL, left=60.0):
     return QueueHead(
         Queue("any", name, "x"), length, QueueEntry("", 1, 0, priority), NOW - waited, NOW + left
     )
 
 
 def candidate(*, used=0.0, max_wait=0.0, **fields):
-    queue = waiting(**fields)
-    return Candidate(queue, 32, max_wait, queue.since, used)
+    head = queue_head(**fields)
+    return Candidate(head, 32, max_wait, head.since, used)
 
 
 CANDIDATES = st.builds(
@@ -82,13 +84,13 @@ def test_a_batch_waits_to_fill_unless_it_is_full_or_urgent(fields, seconds):
     assert (choose([each], NOW) is None) == (seconds > 0)
 
 
-def test_a_queues_wait_runs_from_its_last_turn_whichever_item_is_in_front():
-    ledger, queue = FairShareUsage(), waiting().queue
-    ledger.observe([waiting(waited=100)])
-    ledger.mark_served(queue, NOW - 3)
-    for front in (waiting(waited=100), waiting(priority=Priority.HIGH)):
-        ledger.observe([front])
-        assert ledger.unserved_since(queue) == NOW - 3
-    ledger.observe([])
-    ledger.observe([waiting(waited=1)])
-    assert ledger.unserved_since(queue) == NOW - 1
+def test_a_queues_wait_runs_from_when_it_was_last_served_whichever_item_is_in_front():
+    usage, queue = FairShareUsage(), queue_head().queue
+    usage.observe([queue_head(waited=100)])
+    usage.mark_served(queue, NOW - 3)
+    for front in (queue_head(waited=100), queue_head(priority=Priority.HIGH)):
+        usage.observe([front])
+        assert usage.unserved_since(queue) == NOW - 3
+    usage.observe([])
+    usage.observe([queue_head(waited=1)])
+    assert usage.unserved_since(queue) == NOW - 1

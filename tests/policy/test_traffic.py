@@ -1,4 +1,4 @@
-"""The scheduler and the cache together, under traffic, on a simulated clock."""
+"""The scheduler and the cache policy together, under simulated traffic on a simulated clock."""
 
 import itertools
 import random
@@ -15,7 +15,8 @@ from tests.simulation import Toy, World
 pytestmark = pytest.mark.usefixtures("simulated")
 
 
-def random_world(rng, errands):
+def random_world(rng, preloads):
+    """Return a world with random models, limits and requests, and `preloads` load commands and updates."""
     toys = [
         Toy(
             f"m{number}",
@@ -36,7 +37,7 @@ def random_world(rng, errands):
             world.send, rng.choice(list(world.toys)), rng.choice([1, 1, 5, 60]), rng.choice(list(Priority))
         )
         world.at(rng.uniform(2, 40), send)
-    for toy in rng.choices(toys, k=errands):
+    for toy in rng.choices(toys, k=preloads):
         world.at(rng.uniform(2, 40), partial(world.cache.apply_order, toy.revision, load=rng.random() < 0.5))
         world.at(rng.uniform(2, 40), partial(update, world, toy, rng.choice([None, None, "load"])))
     return world
@@ -49,10 +50,10 @@ def update(world, toy, breaks):
         world.successors.append(id)
 
 
-@pytest.mark.parametrize("errands", [0, 4])
+@pytest.mark.parametrize("preloads", [0, 4])
 @pytest.mark.parametrize("seed", range(50))
-def test_nothing_is_lost_or_run_twice_and_limits_and_waits_are_bounded(seed, errands):
-    world = random_world(random.Random(seed), errands)
+def test_nothing_is_lost_or_run_twice_and_limits_and_waits_are_bounded(seed, preloads):
+    world = random_world(random.Random(seed), preloads)
     while world.now < 40 or any(each.ended is None for each in world.requests):
         world.run(10)
         assert world.now < 5000
@@ -62,18 +63,23 @@ def test_nothing_is_lost_or_run_twice_and_limits_and_waits_are_bounded(seed, err
         assert bool(each.error) == bool(toy.breaks or toy.nbytes > world.limits.nbytes - 20)
     assert world.most_models <= world.limits.models and world.most_bytes <= world.limits.nbytes
     assert all(length <= world.toys[id].max_batch for _, id, length in world.batches)
-    assert all(id != "pinned" and (batches_run or errands) for id, batches_run in world.evictions)
+    assert all(id != "pinned" and (batches_run or preloads) for id, batches_run in world.evictions)
     world.successors = []
     world.run(30)
     assert world.leases == len(world.held)
 
-    # Each other model can go first once: to be loaded, to have its stay, and to end a batch.
-    turn = sum(t.load_seconds + cache_policy.min_residency(t.load_seconds) + 0.5 for t in world.toys.values())
-    assert longest_unserved(world) <= 2 + cache_policy.OVERDUE_SECONDS + scheduler.OVERDUE_SECONDS + turn
+    # Each other model can go first once: it loads, stays for its minimum residency, and ends a batch.
+    longest_rotation = sum(
+        t.load_seconds + cache_policy.min_residency(t.load_seconds) + 0.5 for t in world.toys.values()
+    )
+    assert (
+        longest_unserved(world)
+        <= 2 + cache_policy.OVERDUE_SECONDS + scheduler.OVERDUE_SECONDS + longest_rotation
+    )
 
 
 def longest_unserved(world):
-    """The longest that any model had items waiting and none answered."""
+    """Return the longest time for which any model had items queued and none answered."""
     longest = 0
     for model in world.toys:
         requests = sorted(
@@ -104,9 +110,11 @@ def test_a_flood_of_low_priority_is_still_served_among_urgent_ones():
     for name in world.toys:
         world.send(name, 2000, Priority.LOW if name == "low" else Priority.HIGH)
     world.run(60)
-    turns = [when for when, id, _ in world.batches if id == "low"][1:]
-    assert max(b - a for a, b in itertools.pairwise([*turns, world.now])) <= scheduler.OVERDUE_SECONDS + 0.11
-    assert len(turns) < Counter(id for _, id, _ in world.batches)["a"] / 3
+    served_at = [when for when, id, _ in world.batches if id == "low"][1:]
+    assert (
+        max(b - a for a, b in itertools.pairwise([*served_at, world.now])) <= scheduler.OVERDUE_SECONDS + 0.11
+    )
+    assert len(served_at) < Counter(id for _, id, _ in world.batches)["a"] / 3
 
 
 def test_two_floods_share_the_time_however_long_their_batches_are():

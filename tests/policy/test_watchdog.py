@@ -1,10 +1,9 @@
-"""What counts as a hang, as stuck and as an item's fault."""
+"""What counts as a hung call or a stuck process, and which item is blamed for a death."""
 
 import pytest
 from msgspec.structs import replace
 
 from batchyard.messages import Blame
-from batchyard.policy.poison import AttemptHistory
 from batchyard.policy.watchdog import (
     CallPace,
     HangDetector,
@@ -22,15 +21,16 @@ def call(pace=QUICK, count=1, number=0):
     return ModelCall(number, "revision", f"item-{number}", count, 120, pace)
 
 
-def watched(notes, seconds, *, frozen=False, beating=False, looking=False):
-    watch = HangDetector(notes)
+def detector_after(activity, seconds, *, frozen=False, beating=False, looking=False):
+    """Return a detector that has observed this activity once a second for `seconds`."""
+    detector = HangDetector(activity)
     for tick in range(seconds + 1):
-        watch.observe(replace(notes, beats=tick * beating, looks=tick * looking), 1, frozen=frozen)
-    return watch
+        detector.observe(replace(activity, beats=tick * beating, looks=tick * looking), 1, frozen=frozen)
+    return detector
 
 
 @pytest.mark.parametrize(
-    ("running", "in_the_way", "alone"),
+    ("running", "with_others_waiting", "alone"),
     [
         (call(), 30, 120),
         (call(CallPace()), 120, 120),
@@ -39,18 +39,20 @@ def watched(notes, seconds, *, frozen=False, beating=False, looking=False):
         (call(CallPace(100, 1)), 200, 200),
     ],
 )
-def test_a_call_is_cut_early_only_if_it_is_unusual_and_in_the_way(running, in_the_way, alone):
+def test_a_call_is_killed_early_only_if_it_is_unusually_slow_and_others_wait(
+    running, with_others_waiting, alone
+):
     assert (running.time_limit(others_wait=True), running.time_limit(others_wait=False)) == (
-        in_the_way,
+        with_others_waiting,
         alone,
     )
 
 
-def test_a_first_call_that_was_cut_gets_twice_as_long_and_a_later_one_keeps_its_pace():
+def test_a_first_call_that_was_killed_gets_twice_as_long_and_a_later_one_keeps_its_pace():
     for pace, limit in ((CallPace(), 240), (QUICK, 30)):
         hung = call(pace)
-        heir = activity_after_crash(replace(IDLE, calls=[hung]), "next", "hung", hung, 0)
-        assert call(heir.paces["revision"]).time_limit(others_wait=True) == limit
+        successor = activity_after_crash(replace(IDLE, calls=[hung]), "next", "hung", hung, 0)
+        assert call(successor.paces["revision"]).time_limit(others_wait=True) == limit
 
 
 def test_a_compilation_excuses_only_first_calls_and_a_slow_call_fades():
@@ -65,15 +67,15 @@ def test_a_compilation_excuses_only_first_calls_and_a_slow_call_fades():
     assert limits == [100, 50, 30]
 
 
-def test_time_spent_frozen_makes_a_process_stuck_and_no_call_overdue():
+def test_time_spent_frozen_makes_a_process_stuck_and_no_call_hung():
     busy = replace(IDLE, calls=[call()])
-    awake, frozen = watched(busy, 40), watched(busy, 40, frozen=True)
+    awake, frozen = detector_after(busy, 40), detector_after(busy, 40, frozen=True)
     assert (awake.hung_call(others_wait=True), awake.stuck_seconds < 2) == (call(), True)
     assert (frozen.hung_call(others_wait=True), frozen.stuck_seconds > 30) == (None, True)
 
 
 @pytest.mark.parametrize(
-    ("notes", "signs", "is_stuck"),
+    ("activity", "signs", "is_stuck"),
     [
         (IDLE, {"beating": True}, False),
         (IDLE, {}, True),
@@ -83,8 +85,8 @@ def test_time_spent_frozen_makes_a_process_stuck_and_no_call_overdue():
         (replace(IDLE, started=False), {}, False),
     ],
 )
-def test_a_loop_is_stuck_when_it_leaves_work_waiting_or_its_heartbeat_stops(notes, signs, is_stuck):
-    assert (watched(notes, 60, **signs).stuck_seconds >= 30) == is_stuck
+def test_a_loop_is_stuck_when_it_leaves_work_waiting_or_its_heartbeat_stops(activity, signs, is_stuck):
+    assert (detector_after(activity, 60, **signs).stuck_seconds >= 30) == is_stuck
 
 
 def test_an_item_is_blamed_only_when_nothing_else_was_running():
@@ -96,26 +98,8 @@ def test_an_item_is_blamed_only_when_nothing_else_was_running():
 
 
 def test_a_load_is_refused_after_three_deaths_for_ever_longer():
-    notes, waits = IDLE, []
+    activity, waits = IDLE, []
     for _ in range(5):
-        notes = activity_after_crash(replace(notes, loads=["revision"]), "next", "it died", None, now=0)
-        waits.append(sum(bool(notes.crashes["revision"].backoff_reason(second)) for second in range(1000)))
+        activity = activity_after_crash(replace(activity, loads=["revision"]), "next", "it died", None, now=0)
+        waits.append(sum(bool(activity.crashes["revision"].backoff_reason(second)) for second in range(1000)))
     assert waits == [0, 0, 30, 60, 120]
-
-
-@pytest.mark.parametrize(
-    ("blames", "fails"),
-    [
-        ([Blame.NONE] * 50, False),
-        ([Blame.SUSPECT] * 5 + [Blame.KILLED], False),
-        ([Blame.KILLED, Blame.NONE, Blame.KILLED], False),
-        ([Blame.KILLED] * 3, True),
-        ([Blame.SUSPECT, Blame.KILLED, Blame.KILLED], True),
-        ([Blame.SUSPECT, Blame.HUNG], True),
-        ([Blame.SUSPECT] * 10, True),
-    ],
-)
-def test_an_item_fails_only_when_it_keeps_being_the_cause(blames, fails):
-    history = AttemptHistory()
-    *earlier, last = (history.record("why", blame) for blame in blames)
-    assert (any(earlier), last is not None) == (False, fails)

@@ -1,4 +1,4 @@
-"""Which requests a gateway takes: those that it has room for, and that can be answered in time."""
+"""Admission control: a gateway accepts only the requests that it has room for and can answer in time."""
 
 import math
 import statistics
@@ -8,57 +8,70 @@ from typing import NamedTuple
 from batchyard.errors import Overloaded, TooLarge
 from batchyard.messages import Priority
 
-SPAN_SECONDS = 0.5
-"""The least time over which a rate is measured."""
-MEMORY_SECONDS = 10
-"""How long a model that is idle is judged by what it did before."""
-QUEUED_SECONDS = 2
-"""Items that waited this long, or a quarter of the time in question, show that the model was the limit."""
-MARGIN = 0.7
-"""Of a request's time, for the items ahead of it. The rest is for its own batch, and for error."""
-LONGEST_RETRY_SECONDS = 60
+SAMPLE_SECONDS = 0.5
+"""The shortest time over which a rate is measured."""
+FORGET_SECONDS = 10
+"""How long an idle model's measured rate is remembered."""
+SATURATED_WAIT_SECONDS = 2
+"""A wait of this long, or of a quarter of the request's timeout, shows that the model was saturated."""
+QUEUE_SHARE = 0.7
+"""The share of a request's timeout that the items ahead of it may take.
+
+The rest is left for the request's own batch, and for errors in the estimate.
+"""
+MAX_RETRY_AFTER_SECONDS = 60
 
 
 class RateSample(NamedTuple):
+    """The rate at which a model answered items during one interval."""
+
     end: float
     seconds: float
     rate: float
     wait: float
-    """What its items spent in queues, on average; or the time of one that ran out meanwhile."""
+    """The items' mean time in queues, or the timeout of a request that expired meanwhile if that is more."""
 
 
 class MissStreak(NamedTuple):
-    """A run of requests whose deadlines passed."""
+    """A series of missed deadlines with no long gap. `first` and `last` are the times of its ends."""
 
     first: float
     last: float
     seconds: float
-    """What the last one had."""
+    """The timeout of the last request that missed its deadline."""
 
 
 class AdmissionController:
-    """One model's items in one gateway, and the rate at which they have been answered."""
+    """Admits or refuses the requests for one model in one gateway.
+
+    It counts the items in flight, and measures the rate at which the model answers them. A request is refused
+    if the model's queue is full, or if the items ahead of it would take too much of its timeout. The second
+    rule applies only once the model has been saturated, so light traffic never causes a refusal.
+
+    Only the gateway's event loop may call it. Each `enter` must be matched by `leave`.
+    """
 
     def __init__(self) -> None:
-        self._open = [0] * len(Priority)
-        self._spans: deque[RateSample] = deque(maxlen=10)
+        self._in_flight = [0] * len(Priority)
+        """The number of unanswered items of each priority."""
+        self._samples: deque[RateSample] = deque(maxlen=10)
         self._longest_wait = 0.0
-        """No span's is longer. It spares nearly every request a look at them all."""
-        self._began: float | None = None
-        self._answers, self._waits = 0, 0.0
+        """An upper bound on the samples' waits, which lets most requests skip reading the samples."""
+        self._sample_start: float | None = None
+        self._answers, self._total_wait = 0, 0.0
         self._misses = MissStreak(-math.inf, -math.inf, 0)
 
-    def check(self, count: int, most: int, priority: Priority, seconds: float, now: float) -> None:
-        """Raises if a request of `count` items, with `seconds` to live, is to be refused."""
-        if count > most:
-            raise TooLarge(f"this model queues {most} inputs (maxQueued), and the request has {count}")
-        if sum(self._open) + count > most:
-            raise self.queue_full_error(count, most)
-        if self._spans and not any(self._open) and now - self._spans[-1].end > MEMORY_SECONDS:
-            self._spans.clear()
-        ahead = sum(self._open[: priority + 1])
+    def check(self, count: int, max_queued: int, priority: Priority, seconds: float, now: float) -> None:
+        """Raise `TooLarge` or `Overloaded` to refuse a request of `count` items that has `seconds` left."""
+        if count > max_queued:
+            raise TooLarge(f"this model queues {max_queued} inputs (maxQueued), and the request has {count}")
+        if sum(self._in_flight) + count > max_queued:
+            raise self.queue_full_error(count, max_queued)
+        if self._samples and not any(self._in_flight) and now - self._samples[-1].end > FORGET_SECONDS:
+            self._samples.clear()
+        ahead = sum(self._in_flight[: priority + 1])
         if ahead and (rate := self._capacity(seconds)):
-            excess = max(ahead / rate - MARGIN * seconds, (ahead + count) / rate - seconds)
+            excess = max(ahead / rate - QUEUE_SHARE * seconds, (ahead + count) / rate - seconds)
             if excess > 0:
                 raise Overloaded(
                     f"{ahead} inputs are ahead, and at {rate:.3g} a second that leaves too little of "
@@ -66,62 +79,75 @@ class AdmissionController:
                     _retry_after(min(excess, ahead / rate)),
                 )
 
-    def queue_full_error(self, count: int, most: int) -> Overloaded:
-        """It asks for a wait that frees a tenth of the queue, since others are waiting for room too."""
+    def queue_full_error(self, count: int, max_queued: int) -> Overloaded:
+        """Return the error for a full queue.
+
+        Its retry time is long enough for a tenth of the queue to drain, since other callers want room too.
+        """
         rate = self._latest_rate()
         return Overloaded(
-            f"this model's queue of {most} inputs (maxQueued) is full: try again later",
-            _retry_after(max(count, most / 10) / rate if rate else 0),
+            f"this model's queue of {max_queued} inputs (maxQueued) is full: try again later",
+            _retry_after(max(count, max_queued / 10) / rate if rate else 0),
         )
 
     def head_start(self, seconds: float, now: float) -> float:
-        """How much older than it is a request should count in the queues. Nearly always, nothing.
+        """Return the seconds to add to a request's age in the queues, which is nearly always 0.
 
-        A flood can come so fast that every item expires while it runs, and then no rate is ever measured.
+        A flood can arrive so fast that every item expires while it runs, and then no rate is ever measured.
         So while deadlines are being missed and there is no rate, the newest request goes first.
         """
-        first, last, had = self._misses
-        if now - last > SPAN_SECONDS or seconds > 2 * had or self._capacity(seconds):
+        first, last, last_timeout = self._misses
+        if now - last > SAMPLE_SECONDS or seconds > 2 * last_timeout or self._capacity(seconds):
             return 0
         return seconds + 2 * (now - first)
 
     def record_miss(self, seconds: float, now: float) -> None:
-        is_a_run = now - self._misses.last <= SPAN_SECONDS
-        self._misses = MissStreak(self._misses.first if is_a_run else now, now, seconds)
+        """Record that a request with a timeout of `seconds` has missed its deadline."""
+        is_streak = now - self._misses.last <= SAMPLE_SECONDS
+        self._misses = MissStreak(self._misses.first if is_streak else now, now, seconds)
 
     def enter(self, count: int, priority: Priority) -> None:
-        self._open[priority] += count
+        self._in_flight[priority] += count
 
     def leave(self, count: int, priority: Priority) -> None:
-        self._open[priority] -= count
-        if not any(self._open):
-            self._began = None  # idleness says nothing of the model
+        self._in_flight[priority] -= count
+        if not any(self._in_flight):
+            self._sample_start = None  # Idle time says nothing about the model's rate.
 
     def record_answer(self, waited: float, now: float) -> None:
-        """A span runs from one answer to another, so that it holds whole batches however slow they are."""
-        if self._began is not None and (seconds := now - self._began) >= SPAN_SECONDS:
-            wait = max(self._waits / self._answers, self._misses.seconds * (self._misses.last > self._began))
-            self._spans.append(RateSample(now, seconds, self._answers / seconds, wait))
-            self._longest_wait, self._began = max(span.wait for span in self._spans), None
-        if self._began is None:
-            self._began, self._answers, self._waits = now, 0, 0.0
+        """Record the answer to an item that was queued for `waited` seconds.
+
+        A sample runs from one answer to another, so that it covers whole batches however slow they are.
+        """
+        if self._sample_start is not None and (seconds := now - self._sample_start) >= SAMPLE_SECONDS:
+            wait = max(
+                self._total_wait / self._answers,
+                self._misses.seconds * (self._misses.last > self._sample_start),
+            )
+            self._samples.append(RateSample(now, seconds, self._answers / seconds, wait))
+            self._longest_wait, self._sample_start = max(sample.wait for sample in self._samples), None
+        if self._sample_start is None:
+            self._sample_start, self._answers, self._total_wait = now, 0, 0.0
         self._answers += 1
-        self._waits += waited
+        self._total_wait += waited
 
     def _capacity(self, seconds: float) -> float | None:
-        """None without a recent standing queue: until then, the rate is only that at which callers came."""
-        if self._longest_wait < min(seconds / 4, QUEUED_SECONDS):
+        """Return the model's rate in items a second, or None if it has not been saturated lately.
+
+        Without a standing queue, the measured rate is only the rate at which requests arrived.
+        """
+        if self._longest_wait < min(seconds / 4, SATURATED_WAIT_SECONDS):
             return None
         rates = [
-            span.rate
-            for span in self._spans
-            if span.wait >= min(seconds / 4, max(QUEUED_SECONDS, 2 * span.seconds))
+            sample.rate
+            for sample in self._samples
+            if sample.wait >= min(seconds / 4, max(SATURATED_WAIT_SECONDS, 2 * sample.seconds))
         ]
         return max(statistics.median_high(rates), self._latest_rate()) if len(rates) > 1 else None
 
     def _latest_rate(self) -> float:
-        return statistics.median_high([span.rate for span in self._spans][-3:] or [0.0])
+        return statistics.median_high([sample.rate for sample in self._samples][-3:] or [0.0])
 
 
 def _retry_after(seconds: float) -> int:
-    return min(max(math.ceil(seconds), 1), LONGEST_RETRY_SECONDS)
+    return min(max(math.ceil(seconds), 1), MAX_RETRY_AFTER_SECONDS)

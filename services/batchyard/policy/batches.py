@@ -1,4 +1,8 @@
-"""Which of a queue's items go together. No turn may take longer than a quiet model can afford to wait."""
+"""Chooses which of a queue's items run together.
+
+Infer runs a *batch* in one call of the model. A preprocess or postprocess worker claims a *group*, and runs
+its items one by one. Both are kept short, because every other model waits until they end.
+"""
 
 import itertools
 import math
@@ -9,51 +13,68 @@ from batchyard.messages import Queue, QueueEntry
 from batchyard.policy.scheduler import FairShareKey, fair_share_key
 
 GROUP_SECONDS = 0.05
+"""The time that a worker's group should take."""
 GROUP_ITEMS = 256
+"""The most items in a group."""
 GROUP_SIZE = 16 * 2**20
+"""The limit on the sum of the sizes of a group's items."""
 BATCH_SECONDS = 0.15
+"""The time that a batch may take on top of the model's fixed cost."""
 RELEARN_AFTER = 32
 """How many batches may be trimmed on the strength of one baseline."""
 
 
 def group_length(item_seconds: float | None) -> int:
-    """A worker's share: many cheap items in one go, but few costly ones, so that they spread over workers."""
+    """Return how many items a worker should claim, given what one takes, if that is known.
+
+    Cheap items are claimed in hundreds. Costly ones are claimed a few at a time, so that they spread over the
+    workers.
+    """
     if item_seconds is None:
         return 1
     return max(1, round(GROUP_SECONDS / max(item_seconds, GROUP_SECONDS / GROUP_ITEMS)))
 
 
-def select_group(tickets: Sequence[QueueEntry]) -> list[QueueEntry]:
-    return list(tickets[: _count_within([ticket.size for ticket in tickets], GROUP_SIZE)])
+def select_group(entries: Sequence[QueueEntry]) -> list[QueueEntry]:
+    """Return the entries at the front whose sizes fit in one group, and at least one."""
+    return list(entries[: _count_within([entry.size for entry in entries], GROUP_SIZE)])
 
 
 def is_group_exhausted(seconds: float, sent: Sequence[int], room_bytes: float) -> bool:
-    """Whether to hand back the rest of a group, whose length was a guess from earlier items."""
+    """Return whether a worker should requeue the rest of its group, whose length was only an estimate.
+
+    It should if it has used twice the group's time, or if one more item would probably exceed `room_bytes`.
+    `sent` holds the bytes of tensors that each finished item produced.
+    """
     return seconds > 2 * GROUP_SECONDS or (any(sent) and sum(sent) + sent[-1] > room_bytes)
 
 
-def select_batch(tickets: Sequence[QueueEntry], max_size: int) -> list[QueueEntry]:
-    """The front item, so that none starves, and then by priority those most like it in size."""
-    front = max(tickets[0].size, 1)
-    return sorted(tickets, key=lambda t: (t.priority, abs(math.log(max(t.size, 1) / front))))[:max_size]
+def select_batch(entries: Sequence[QueueEntry], max_size: int) -> list[QueueEntry]:
+    """Return the front entry, so that no item starves, and then others by priority and closeness in size.
+
+    Items of similar size need little padding.
+    """
+    front = max(entries[0].size, 1)
+    return sorted(entries, key=lambda e: (e.priority, abs(math.log(max(e.size, 1) / front))))[:max_size]
 
 
-def _count_within(sizes: Sequence[int], most: float) -> int:
-    return max(1, sum(total <= most for total in itertools.accumulate(sizes)))
+def _count_within(sizes: Sequence[int], limit: float) -> int:
+    """Return how many of the leading sizes sum to at most `limit`, and at least 1."""
+    return max(1, sum(total <= limit for total in itertools.accumulate(sizes)))
 
 
 class MovingAverages:
-    """So much for each unit of a line's work, as a moving average."""
+    """Moving averages of a cost for each item, such as seconds or bytes, kept for each fair-share key."""
 
     def __init__(self) -> None:
-        self._by_line: dict[FairShareKey, float] = {}
+        self._averages: dict[FairShareKey, float] = {}
 
     def get(self, queue: Queue) -> float | None:
-        return self._by_line.get(fair_share_key(queue))
+        return self._averages.get(fair_share_key(queue))
 
     def record(self, queue: Queue, amount: float, units: int) -> None:
-        now, before = amount / max(units, 1), self.get(queue)
-        self._by_line[fair_share_key(queue)] = now if before is None else 0.7 * before + 0.3 * now
+        latest, before = amount / max(units, 1), self.get(queue)
+        self._averages[fair_share_key(queue)] = latest if before is None else 0.7 * before + 0.3 * latest
 
 
 class CostModel:
@@ -84,10 +105,10 @@ class CostModel:
         with self._lock:
             if self._trimmed >= RELEARN_AFTER:
                 self._forget()
-            most = self._reach
+            limit = self._reach
             if self._extra_seconds > 0:
-                most = min(most, BATCH_SECONDS * self._extra_size / self._extra_seconds)
-            count = _count_within(sizes, most)
+                limit = min(limit, BATCH_SECONDS * self._extra_size / self._extra_seconds)
+            count = _count_within(sizes, limit)
             self._trimmed += count < len(sizes)
             return count
 
@@ -96,7 +117,7 @@ class CostModel:
         with self._lock:
             self._reach = max(self._reach, 2 * size, size * BATCH_SECONDS / seconds)
             (small, quick), (large, slow) = sorted([self._baseline or (size, seconds), (size, seconds)])
-            if large >= 1.5 * small:  # between closer sizes, the slope would be mostly noise
+            if large >= 1.5 * small:  # Between closer sizes, the slope would be mostly noise.
                 self._extra_size = self._extra_size / 2 + large - small
                 self._extra_seconds = self._extra_seconds / 2 + max(slow - quick, 0)
             # A smaller batch is never really slower, so a slow first call leaves no trace.

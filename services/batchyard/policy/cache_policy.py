@@ -1,4 +1,9 @@
-"""Which models a process fetches, loads and evicts."""
+"""Decides which models a process fetches, loads and evicts.
+
+`plan` makes the decisions, and the stage's `ModelCache` carries them out. A revision is wanted either because
+items are queued for it, or as a *preload*: it is pinned, it is an update's successor, or `/load` asked for
+it.
+"""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -9,20 +14,25 @@ from batchyard.messages import Revision
 from batchyard.resources.quantities import format_bytes
 
 OVERDUE_SECONDS = 5.0
-"""A model that has waited this long for a load goes before every one that has not."""
+"""A model that has waited this long for a load goes before every model that has not."""
 IDLE_SECONDS = 0.1
-"""A model that ran this lately is in use: its callers' next items are still in the other stages."""
+"""A model that ran this recently counts as in use, since its callers' next items are in other stages."""
 FIRST_USE_SECONDS = 5.0
 """How long a model that `/load` asked for is kept for its first request."""
 RETIRE_SECONDS = 10.0
 """How long a revision that has left the registry is kept after its last use."""
 OVERTAKE_SECONDS = 10.0
-"""Loads take turns, since libraries patch global state as they load. One this slow is overtaken."""
+"""How long a load may run before the next one starts beside it.
+
+Loads normally run one at a time, because libraries patch global state while they load.
+"""
 MAX_FETCHES = 16
 MAX_PRELOADS = 4
 
 
 class CachePhase(Enum):
+    """The phases of a revision, in order. It returns to `COLD` after an eviction or a failure."""
+
     COLD = auto()
     FETCHING = auto()
     FETCHED = auto()
@@ -33,8 +43,10 @@ class CachePhase(Enum):
 
 @dataclass(frozen=True)
 class CacheLimits:
+    """The most models and the most memory that a cache may hold."""
+
     models: float = math.inf
-    """Revisions of one model count once, so that an update puts out no other model."""
+    """The revisions of one model count once, so that an update evicts no other model."""
     nbytes: float = math.inf
 
     def fits(self, slots: Collection["CacheSlot"]) -> bool:
@@ -44,39 +56,42 @@ class CacheLimits:
 
 @dataclass(eq=False)
 class CacheSlot:
-    """How one revision stands in a process."""
+    """The state of one revision in a process's cache."""
 
     revision: Revision
     used_at: float
     phase: CachePhase = CachePhase.COLD
     phase_since: float = 0
     nbytes: int = 0
-    """Measured once it has been loaded, and until then expected."""
+    """The model's memory: an estimate at first, and a measurement once it has been loaded."""
     load_seconds: float = 0
     users: int = 0
+    """The number of batches that are using the model."""
     streams: int = 0
-    """Those of them that take many steps, and so may stay for long."""
+    """How many of those batches are streams, which may run for a long time."""
     served: bool = False
-    """Whether it has run since it was last loaded."""
+    """Whether the model has run since it was last loaded."""
     kept_until: float = 0
-    """How long it may wait for that, if no item waits for it."""
+    """Until when a newly loaded model is kept for its first use, even if no item is queued for it."""
     draining: bool = False
-    """It starts no more batches, and goes when those that run have ended."""
+    """Whether the model starts no more batches, and is evicted when its running batches end."""
     unload_requested: bool = False
     pinned: bool = False
     in_registry: bool = True
     retry_at: float = -math.inf
+    """When the next load may start after a failure."""
 
 
 @dataclass(frozen=True)
 class Demand:
-    """Why a revision is wanted: items wait for it, or else it is an errand, such as a pin or an update."""
+    """How strongly a revision is wanted. Two demands for one revision can be added."""
 
     since: float
+    """When the revision began to wait."""
     items: float = 0
-    """Weighted by priority."""
+    """The number of queued items, weighted by priority. It is 0 for a preload."""
     may_preempt: bool = True
-    """Whether it may put out a model that is in use, or a pinned revision of its own model."""
+    """Whether the revision may evict a model that is in use, or a pinned revision of its own model."""
 
     def __add__(self, other: "Demand") -> "Demand":
         return Demand(
@@ -85,64 +100,74 @@ class Demand:
 
 
 Demands = Mapping[str, Demand]
+"""The demands by revision id."""
 
 
 @dataclass
 class CachePlan:
+    """What a cache should do now."""
+
     fetch: list[CacheSlot] = field(default_factory=list)
+    """The revisions to start downloading."""
     refuse: dict[CacheSlot, str] = field(default_factory=dict)
+    """The revisions that can never fit, each with the reason."""
     drain: list[CacheSlot] = field(default_factory=list)
-    """Each is evicted as soon as it has no users."""
+    """The revisions to evict, each as soon as it has no users."""
     next: CacheSlot | None = None
-    """What the room is made for."""
+    """The revision that is next to load, for which the evictions make room."""
     load: bool = False
-    """Whether `next` may start now."""
+    """Whether `next` fits already, and so may start to load."""
 
 
-def plan(slots: Collection[CacheSlot], needs: Demands, limits: CacheLimits, now: float) -> CachePlan:
-    wanted = [slot for slot in slots if slot.revision.id in needs and slot.retry_at <= now]
-    wanted.sort(key=lambda slot: urgency(needs[slot.revision.id], now), reverse=True)
+def plan(slots: Collection[CacheSlot], demands: Demands, limits: CacheLimits, now: float) -> CachePlan:
+    """Decide what to download, which revision to load next, and what to evict for it."""
+    wanted = [slot for slot in slots if slot.revision.id in demands and slot.retry_at <= now]
+    wanted.sort(key=lambda slot: urgency(demands[slot.revision.id], now), reverse=True)
     present = [
         slot for slot in slots if slot.phase in (CachePhase.LOADING, CachePhase.LOADED, CachePhase.CLOSING)
     ]
-    room = _Room(present, needs, limits, now)
-    decided = CachePlan(fetch=_fetches(wanted, needs), drain=room.unwanted)
-    is_turn = all(
+    evictions = _EvictionPlanner(present, demands, limits, now)
+    result = CachePlan(fetch=_choose_fetches(wanted, demands), drain=evictions.unwanted)
+    may_start_load = all(
         slot.phase is not CachePhase.LOADING or now - slot.phase_since >= OVERTAKE_SECONDS for slot in present
     )
     for slot in (slot for slot in wanted if slot.phase is CachePhase.FETCHED):
-        need = needs[slot.revision.id]
+        demand = demands[slot.revision.id]
         if why := why_cannot_fit(slot, present, limits):
-            decided.refuse[slot] = why
-        elif is_turn:
-            victims = room.victims(slot, need.may_preempt)
-            # A run of errands takes one place in turn, rather than put out model after model.
-            if (victims is None and not need.may_preempt) or (
-                victims != [] and not need.items and room.is_lent
-            ):
+            result.refuse[slot] = why
+        elif may_start_load:
+            victims = evictions.victims(slot, demand.may_preempt)
+            if victims is None and not demand.may_preempt:
                 continue
-            # No other may jump the line while this one waits for room, or a large model would never get any.
-            decided.next, decided.load = slot, limits.fits([*present, slot])
-            decided.drain += victims or []
+            # A series of preloads reuses one place in the cache, instead of evicting one model after another.
+            if victims != [] and not demand.items and evictions.has_unused_preload:
+                continue
+            # No other model may load while this one waits for room, or a large model would never get any.
+            result.next, result.load = slot, limits.fits([*present, slot])
+            result.drain += victims or []
             break
-    if decided.next is None:  # a model may have turned out larger than expected
-        decided.drain += room.victims(None, insistent=True) or []
-    return decided
+    if result.next is None:  # The cache may be overfull, if a model was larger than expected.
+        result.drain += evictions.victims(None, may_preempt=True) or []
+    return result
 
 
-def urgency(need: Demand, now: float) -> tuple[float, float]:
-    """The load that answers the most waiting goes first, so that each is shared by many callers."""
-    waited = max(now - need.since, 0)
-    return (waited if waited >= OVERDUE_SECONDS else 0), need.items * (waited + 1)
+def urgency(demand: Demand, now: float) -> tuple[float, float]:
+    """Return a sort key by which the greatest demand loads first.
+
+    Overdue revisions go in the order of their waits. The others go by queued items times waiting time, so
+    that each load serves many callers.
+    """
+    waited = max(now - demand.since, 0)
+    return (waited if waited >= OVERDUE_SECONDS else 0), demand.items * (waited + 1)
 
 
 def min_residency(load_seconds: float) -> float:
-    """How long a model that is in use may stay, so that the time goes to serving and not to loading."""
+    """Return how long a model in use is safe from eviction, so that the cache does not thrash."""
     return min(max(3 * load_seconds, 0.5), 20)
 
 
 def why_cannot_fit(slot: CacheSlot, present: Iterable[CacheSlot], limits: CacheLimits) -> str | None:
-    """Why no eviction could make room for it."""
+    """Return why no eviction could make room for a revision, or None if some could."""
     pinned = pinned_others(slot, present)
     if limits.fits([*pinned, slot]):
         return None
@@ -159,83 +184,93 @@ def why_cannot_fit(slot: CacheSlot, present: Iterable[CacheSlot], limits: CacheL
 
 
 def pinned_others(slot: CacheSlot | None, present: Iterable[CacheSlot]) -> list[CacheSlot]:
-    """A pin does not hold against another revision of its own model, which could then never take over."""
+    """Return the pinned slots that may not be evicted for `slot`.
+
+    Pinned revisions of its own model are left out, or else an update could never replace them.
+    """
     name = slot and slot.revision.model
     return [each for each in present if each.pinned and each.revision.model != name]
 
 
-def _fetches(wanted: list[CacheSlot], needs: Demands) -> list[CacheSlot]:
+def _choose_fetches(wanted: list[CacheSlot], demands: Demands) -> list[CacheSlot]:
+    """Return the downloads to start. Preloads have a limit of their own, so they cannot crowd out callers."""
     cold = [slot for slot in wanted if slot.phase is CachePhase.COLD]
-    begun = [slot for slot in wanted if slot.phase in (CachePhase.FETCHING, CachePhase.FETCHED)]
-    free = MAX_FETCHES - sum(slot.phase is CachePhase.FETCHING for slot in begun)
-    errands = MAX_PRELOADS - sum(not (n := needs[slot.revision.id]).items and n.may_preempt for slot in begun)
-    awaited = [slot for slot in cold if needs[slot.revision.id].items]
-    others = [slot for slot in cold if not needs[slot.revision.id].items]
-    return awaited[: max(free, 0)] + others[: max(errands, 0)]
+    started = [slot for slot in wanted if slot.phase in (CachePhase.FETCHING, CachePhase.FETCHED)]
+    free_fetches = MAX_FETCHES - sum(slot.phase is CachePhase.FETCHING for slot in started)
+    started_demands = (demands[slot.revision.id] for slot in started)
+    free_preloads = MAX_PRELOADS - sum(not each.items and each.may_preempt for each in started_demands)
+    with_items = [slot for slot in cold if demands[slot.revision.id].items]
+    preloads = [slot for slot in cold if not demands[slot.revision.id].items]
+    return with_items[: max(free_fetches, 0)] + preloads[: max(free_preloads, 0)]
 
 
-class _Room:
-    def __init__(self, present: list[CacheSlot], needs: Demands, limits: CacheLimits, now: float) -> None:
-        self._needs, self._limits, self._now = needs, limits, now
+class _EvictionPlanner:
+    """Chooses what to evict, for one call of `plan`."""
+
+    def __init__(self, present: list[CacheSlot], demands: Demands, limits: CacheLimits, now: float) -> None:
+        self._demands, self._limits, self._now = demands, limits, now
         self.unwanted = [
             slot for slot in present if slot.phase is CachePhase.LOADED and self._is_unwanted(slot)
         ]
+        """The slots to evict in any case: they were unloaded, or have left the registry and are idle."""
         self._staying = [s for s in present if s.phase is not CachePhase.CLOSING and s not in self.unwanted]
-        self.is_lent = any(not self._is_awaited(slot) and self._is_new(slot) for slot in self._staying)
-        """Whether a model that nothing waits for holds a place that it will soon have to give up."""
+        self.has_unused_preload = any(
+            not self._has_queued_items(slot) and self._awaits_first_use(slot) for slot in self._staying
+        )
+        """Whether a preloaded model, which has not run and may soon be evicted, holds a place."""
 
-    def victims(self, newcomer: CacheSlot | None, insistent: bool) -> list[CacheSlot] | None:
-        """The fewest that make room, idle and least recently used first. None if those must stay for now."""
+    def victims(self, newcomer: CacheSlot | None, may_preempt: bool) -> list[CacheSlot] | None:
+        """Return the slots to evict so that `newcomer` fits, or None if too many must stay for now.
+
+        Idle and least recently used models go first, and none goes that could stay. With no newcomer, the
+        result brings an overfull cache back within its limits.
+        """
         staying = {*self._staying, *filter(None, [newcomer])}
         if self._limits.fits(staying):
             return []
         pinned = pinned_others(newcomer, self._staying)
-        movable = [
-            s for s in self._staying if s not in pinned and self._may_go(s, insistent, newcomer is None)
+        evictable = [
+            s for s in self._staying if s not in pinned and self._may_evict(s, may_preempt, newcomer is None)
         ]
-        movable.sort(
-            key=lambda s: (
-                s.streams > 0,
-                not s.draining,
-                s.pinned,
-                self._is_in_use(s),
-                s.in_registry,
-                s.used_at,
-            )
-        )
-        staying -= set(movable)
+        evictable.sort(key=self._eviction_order)
+        staying -= set(evictable)
         if not self._limits.fits(staying):
             return None
-        for slot in reversed(movable):
+        for slot in reversed(evictable):  # Keep each one that still fits, the most valuable first.
             if self._limits.fits([*staying, slot]):
                 staying.add(slot)
-        return [slot for slot in movable if slot not in staying]
+        return [slot for slot in evictable if slot not in staying]
 
-    def _is_awaited(self, slot: CacheSlot) -> bool:
-        need = self._needs.get(slot.revision.id)
-        return bool(need and need.items)
+    def _eviction_order(self, slot: CacheSlot) -> tuple[float, ...]:
+        """Return a sort key by which the slot that costs least to evict comes first."""
+        has_streams, is_in_use = slot.streams > 0, self._is_in_use(slot)
+        return has_streams, not slot.draining, slot.pinned, is_in_use, slot.in_registry, slot.used_at
+
+    def _has_queued_items(self, slot: CacheSlot) -> bool:
+        demand = self._demands.get(slot.revision.id)
+        return bool(demand and demand.items)
 
     def _is_in_use(self, slot: CacheSlot) -> bool:
-        return bool(slot.users) or self._is_awaited(slot) or self._now - slot.used_at < IDLE_SECONDS
+        return bool(slot.users) or self._has_queued_items(slot) or self._now - slot.used_at < IDLE_SECONDS
 
-    def _is_new(self, slot: CacheSlot) -> bool:
+    def _awaits_first_use(self, slot: CacheSlot) -> bool:
         is_unused = slot.phase is CachePhase.LOADED and not slot.served
-        return is_unused and (self._is_awaited(slot) or self._now < slot.kept_until)
+        return is_unused and (self._has_queued_items(slot) or self._now < slot.kept_until)
 
     def _is_unwanted(self, slot: CacheSlot) -> bool:
         if slot.unload_requested:
-            return slot.served or not self._is_awaited(slot)
+            return slot.served or not self._has_queued_items(slot)
         return (
             not slot.in_registry and not self._is_in_use(slot) and self._now - slot.used_at >= RETIRE_SECONDS
         )
 
-    def _may_go(self, slot: CacheSlot, insistent: bool, overfull: bool) -> bool:
+    def _may_evict(self, slot: CacheSlot, may_preempt: bool, is_overfull: bool) -> bool:
         if slot.phase is not CachePhase.LOADED:
             return False
-        if self._is_new(slot) or (slot.pinned and not insistent):
+        if self._awaits_first_use(slot) or (slot.pinned and not may_preempt):
             return False
-        if overfull or not self._is_in_use(slot):
+        if is_overfull or not self._is_in_use(slot):
             return True
-        return insistent and (
+        return may_preempt and (
             slot.draining or self._now - slot.phase_since >= min_residency(slot.load_seconds)
         )

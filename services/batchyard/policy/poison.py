@@ -1,34 +1,49 @@
-"""Whether an item that was lost is run again, and how."""
+"""Decides whether a lost item is replayed, or is failed as a poison item.
+
+A poison item is an input that crashes or hangs the process that runs it. An item that is blamed for a death
+is *quarantined*: it is replayed in a batch of its own, so that the next death shows whether it is the cause.
+"""
 
 from dataclasses import dataclass
 
 from batchyard.errors import ModelError
 from batchyard.messages import Blame, Failure
 
-DEATHS = 3
-"""Any item may be there when a process is killed, and a slow one may well be there twice."""
-DEATHS_ALONE = 2
-MOST_DEATHS = 10
-"""Even if it was never seen to be the cause: a process may die as it sends an item on."""
+POISON_DEATHS = 3
+"""The deaths that a poison item must have been blamed for.
+
+Any item may be running when a process is killed from outside, and a slow item may well be unlucky twice.
+"""
+POISON_DEATHS_ALONE = 2
+"""In how many of those deaths the item must have been the only thing running."""
+MAX_DEATHS = 10
+"""An item fails after this many deaths, even if it was never seen to be the cause.
+
+A process may die outside any call of the model, while it sends the item on.
+"""
 
 
 @dataclass
 class AttemptHistory:
-    """Of one item's lost attempts."""
+    """Counts the lost attempts at one item. The item's gateway keeps it."""
 
     losses: int = 0
     deaths: int = 0
     deaths_alone: int = 0
 
     def record(self, why: str, blame: Blame) -> Failure | None:
-        """The failure that ends the item, if it is to have no other attempt."""
+        """Record a lost attempt. Return the failure that ends the item, or None if it is to be replayed."""
         self.losses += 1
         self.deaths += blame is not Blame.NONE
         self.deaths_alone += blame is Blame.KILLED
         if blame is Blame.HUNG:
             return Failure.of(ModelError(f"this input hung the model: {why}"))
-        is_proven = blame is Blame.KILLED and self.deaths >= DEATHS and self.deaths_alone >= DEATHS_ALONE
-        if is_proven or self.deaths >= MOST_DEATHS:
+        is_poison = (
+            blame is Blame.KILLED
+            and self.deaths >= POISON_DEATHS
+            and self.deaths_alone >= POISON_DEATHS_ALONE
+        )
+        if is_poison or self.deaths >= MAX_DEATHS:
             return Failure.of(ModelError(f"this input ended its process {self.deaths} times: {why}"))
         return None
 
@@ -38,5 +53,5 @@ class AttemptHistory:
 
     @property
     def avoids_shm(self) -> bool:
-        """Whatever keeps losing it may be shared memory."""
+        """Whether the item's tensors must go through Redis, since shared memory may be what loses them."""
         return self.losses > 1

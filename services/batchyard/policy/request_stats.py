@@ -1,4 +1,4 @@
-"""From tallies of requests to rates, latencies and the stage that is slowest."""
+"""Counts finished requests, and derives from the counts the rates, the latencies and the slowest stage."""
 
 import math
 from collections import Counter
@@ -8,126 +8,138 @@ from typing import NamedTuple
 from batchyard.messages import RequestStats, Stage, StageTiming
 from batchyard.telemetry.overview import WINDOW_SECONDS, StageTraffic, TrafficOverview
 
-STEPS = 16
-"""Buckets of latency to each doubling, so a percentile is right to about 2%."""
+BUCKETS_PER_DOUBLING = 16
+"""The resolution of the latency histogram, which makes a percentile accurate to about 2%."""
 STALLED_SECONDS = 2
-"""An idle model's request is no news for as long as this."""
+"""An item that has been in one stage for this long is stalled.
+
+While a model has answered nothing, only a stalled item makes one of its stages count as the slowest.
+"""
 
 
 class AgedStats(NamedTuple):
-    """One gateway's tally of one model, and how long ago it was closed."""
+    """One second of one gateway's statistics for one model, and how many seconds ago they were added."""
 
     age: float
     stats: RequestStats
 
 
 class PipelineLoad(NamedTuple):
-    """Where items are just now."""
+    """The items that are in each stage now, and the stages that are under backpressure."""
 
     queued: Mapping[Stage, int]
     running: Mapping[Stage, int]
     backpressured: Set[Stage]
     has_stalled: bool = False
-    """Some item has been in its stage for `STALLED_SECONDS`."""
+    """Whether some item has been in its stage for `STALLED_SECONDS`."""
 
 
 def count_answers(
-    tally: RequestStats, seconds: Sequence[float], timings: Iterable[Sequence[StageTiming]]
+    stats: RequestStats, seconds: Sequence[float], timings: Iterable[Sequence[StageTiming]]
 ) -> None:
-    tally.answers += len(seconds)
-    _count_latencies(tally, seconds)
-    whole = [each for each in timings if len(each) == len(tally.stages)]  # a stream of no chunks has none
-    tally.timed += len(whole)
-    for sums, of_stage in zip(tally.stages, zip(*whole, strict=True), strict=False):
+    """Add answered requests to `stats`, given each one's latency and its timings in the stages."""
+    stats.answers += len(seconds)
+    _count_latencies(stats, seconds)
+    # A stream that had no chunks never reached postprocess, so its timings are incomplete.
+    complete = [each for each in timings if len(each) == len(stats.stages)]
+    stats.timed += len(complete)
+    for totals, of_stage in zip(stats.stages, zip(*complete, strict=True), strict=False):
         for timing in of_stage:
-            sums.wait += timing.wait
-            sums.work += timing.work
-            sums.batch_size += timing.batch_size
+            totals.wait += timing.wait
+            totals.work += timing.work
+            totals.batch_size += timing.batch_size
             if timing.backpressured:
-                sums.backpressure_wait += timing.wait
+                totals.backpressure_wait += timing.wait
 
 
-def count_miss(tally: RequestStats, seconds: float, stage: Stage, *, was_running: bool) -> None:
-    """All of its time goes to the stage that it was found in, or the slowest models would seem idle."""
-    _count_latencies(tally, [seconds])
-    tally.missed += 1
-    sums = tally.stages[list(Stage).index(stage)]
+def count_miss(stats: RequestStats, seconds: float, stage: Stage, *, was_running: bool) -> None:
+    """Add a missed deadline to `stats`, and charge all of its time to the stage that its item was in.
+
+    Otherwise the slowest models, which answer nothing in time, would seem idle.
+    """
+    _count_latencies(stats, [seconds])
+    stats.missed += 1
+    totals = stats.stages[list(Stage).index(stage)]
     if was_running:
-        sums.work += seconds * 1000
+        totals.work += seconds * 1000
     else:
-        sums.wait += seconds * 1000
+        totals.wait += seconds * 1000
 
 
-def _count_latencies(tally: RequestStats, seconds: Sequence[float]) -> None:
-    for bucket, count in Counter([round(STEPS * math.log2(max(each, 1e-5))) for each in seconds]).items():
-        tally.latencies[bucket] = tally.latencies.get(bucket, 0) + count
+def _count_latencies(stats: RequestStats, seconds: Sequence[float]) -> None:
+    buckets = [round(BUCKETS_PER_DOUBLING * math.log2(max(each, 1e-5))) for each in seconds]
+    for bucket, count in Counter(buckets).items():
+        stats.latencies[bucket] = stats.latencies.get(bucket, 0) + count
 
 
-def summarize(by_model: Iterable[Sequence[AgedStats]], standing: PipelineLoad) -> TrafficOverview:
-    """Of one model, or of several together."""
+def summarize(by_model: Iterable[Sequence[AgedStats]], load: PipelineLoad) -> TrafficOverview:
+    """Compute the traffic of one model, or of several together, from each one's recent statistics."""
     answers = errors = 0.0
-    tallies, latencies = list[RequestStats](), Counter[int]()
-    for seconds in filter(None, by_model):
-        # From its first request in the window, or a rate would take the whole window to show.
-        span = min(int(max(each.age for each in seconds)) + 1, WINDOW_SECONDS)
-        answers += sum(each.stats.answers for each in seconds) / span
-        errors += sum(each.stats.errors for each in seconds) / span
-        tallies += [each.stats for each in seconds]
-    for tally in tallies:
-        latencies.update(tally.latencies)
-    flows = {stage: _flow(stage, tallies, standing) for stage in Stage}
-    blamed = slowest(flows, standing.running) if latencies or standing.has_stalled else None
+    all_stats, latencies = list[RequestStats](), Counter[int]()
+    for intervals in filter(None, by_model):
+        # A rate counts from the model's first request in the window, or it would take 10 s to show in full.
+        span = min(int(max(each.age for each in intervals)) + 1, WINDOW_SECONDS)
+        answers += sum(each.stats.answers for each in intervals) / span
+        errors += sum(each.stats.errors for each in intervals) / span
+        all_stats += [each.stats for each in intervals]
+    for stats in all_stats:
+        latencies.update(stats.latencies)
+    stages = {stage: _stage_traffic(stage, all_stats, load) for stage in Stage}
+    blamed = slowest(stages, load.running) if latencies or load.has_stalled else None
     return TrafficOverview(
         requests_per_second=round(answers + errors, 2),
         errors_per_second=round(errors, 2),
         p50_ms=_percentile(latencies, 0.5),
         p95_ms=_percentile(latencies, 0.95),
-        stages={stage.value: flow for stage, flow in flows.items()},
+        stages={stage.value: traffic for stage, traffic in stages.items()},
         slowest=blamed.value if blamed else None,
     )
 
 
-def slowest(flows: Mapping[Stage, StageTraffic], running: Mapping[Stage, int]) -> Stage | None:
-    """By the time of answered items, or with none by where the others stand."""
+def slowest(stages: Mapping[Stage, StageTraffic], running: Mapping[Stage, int]) -> Stage | None:
+    """Return the stage that costs the most time, or that has the most items if no item has been timed.
 
-    def at_fault_for_waits(stage: Stage) -> Stage:
-        return at_fault_for_waits(stage.next_stage) if flows[stage].held_up and stage.next_stage else stage
+    A wait under backpressure counts against the downstream stage that caused it.
+    """
+
+    def cause_of_waits(stage: Stage) -> Stage:
+        return cause_of_waits(stage.next_stage) if stages[stage].held_up and stage.next_stage else stage
 
     times, items = dict.fromkeys(Stage, 0.0), dict.fromkeys(Stage, 0.0)
-    for stage, flow in flows.items():
-        times[at_fault_for_waits(stage)] += flow.wait_ms or 0
-        times[stage] += flow.work_ms or 0
-        items[at_fault_for_waits(stage)] += flow.queued
+    for stage, traffic in stages.items():
+        times[cause_of_waits(stage)] += traffic.wait_ms or 0
+        times[stage] += traffic.work_ms or 0
+        items[cause_of_waits(stage)] += traffic.queued
         items[stage] += running.get(stage, 0)
     return next((max(each, key=each.__getitem__) for each in (times, items) if any(each.values())), None)
 
 
-def _flow(stage: Stage, tallies: Sequence[RequestStats], standing: PipelineLoad) -> StageTraffic:
-    timed, missed = sum(each.timed for each in tallies), sum(each.missed for each in tallies)
+def _stage_traffic(stage: Stage, all_stats: Sequence[RequestStats], load: PipelineLoad) -> StageTraffic:
+    timed, missed = sum(each.timed for each in all_stats), sum(each.missed for each in all_stats)
     position = list(Stage).index(stage)
-    sums = [each.stages[position] for each in tallies]
-    wait = sum(each.wait for each in sums)
+    totals = [each.stages[position] for each in all_stats]
+    wait = sum(each.wait for each in totals)
+    backpressure_wait = sum(each.backpressure_wait for each in totals)
 
     def mean(total: float, count: int) -> float | None:
         return round(total / count, 2) if count else None
 
     return StageTraffic(
-        queued=standing.queued.get(stage, 0),
+        queued=load.queued.get(stage, 0),
         wait_ms=mean(wait, timed + missed),
-        work_ms=mean(sum(each.work for each in sums), timed + missed),
-        batch=mean(sum(each.batch_size for each in sums), timed),
-        held_up=stage in standing.backpressured
-        or is_mostly_backpressure(wait, sum(each.backpressure_wait for each in sums)),
+        work_ms=mean(sum(each.work for each in totals), timed + missed),
+        batch=mean(sum(each.batch_size for each in totals), timed),
+        held_up=stage in load.backpressured or is_mostly_backpressure(wait, backpressure_wait),
     )
 
 
-def is_mostly_backpressure(wait: float, held_up: float) -> bool:
-    return held_up > wait / 2
+def is_mostly_backpressure(wait: float, backpressure_wait: float) -> bool:
+    return backpressure_wait > wait / 2
 
 
 def _percentile(latencies: Counter[int], share: float) -> float | None:
     ahead = share * latencies.total()
     for bucket in sorted(latencies):
         if (ahead := ahead - latencies[bucket]) <= 0:
-            return round(1000 * math.pow(2, bucket / STEPS), 2)
+            return round(1000 * math.pow(2, bucket / BUCKETS_PER_DOUBLING), 2)
     return None

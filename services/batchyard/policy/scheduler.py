@@ -1,4 +1,8 @@
-"""Which of the loaded models' queues is served next."""
+"""Chooses the queue that a process serves next, by fair share.
+
+A queue's score is its waiting time divided by its model's recent usage. So a quiet model goes before a flood,
+and two floods share the time equally.
+"""
 
 import math
 from collections.abc import Collection, Sequence
@@ -9,18 +13,19 @@ from msgspec.structs import replace
 from batchyard.messages import Priority, Queue, QueueHead
 
 OVERDUE_SECONDS = 2.0
-"""A queue that has gone unserved this long goes before every one that has not."""
+"""A queue that has not been served for this long goes before every queue that has, so none starves."""
 HEAD_START_SECONDS = 0.25
-"""What any queue is credited with, and a full batch twice: the wait that filling a batch is worth."""
-MEMORY_SECONDS = 1.0
-"""How soon the time that a line has used is forgiven."""
-TRIFLE_SECONDS = 0.02
-"""Use that is too little to count."""
+"""The waiting time that every queue is credited with. A queue with a full batch gets twice as much."""
+USAGE_DECAY_SECONDS = 1.0
+"""The time constant with which past usage is forgotten."""
+MIN_USAGE_SECONDS = 0.02
+"""This is added to every queue's usage, so that tiny amounts of usage make no difference."""
 URGENT_SECONDS = 1.0
+"""A queue whose front item is this close to its deadline has four times its usual weight."""
 WEIGHTS: dict[int, float] = {Priority.HIGH: 4, Priority.NORMAL: 1, Priority.LOW: 0.25}
 
 FairShareKey = tuple[str, str]
-"""A revision and a kind: a model's texts, say. Its items may wait in more than one place."""
+"""A revision and a kind of queue, such as one model's texts. Usage is shared across shm domains."""
 
 
 def fair_share_key(queue: Queue) -> FairShareKey:
@@ -29,56 +34,60 @@ def fair_share_key(queue: Queue) -> FairShareKey:
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    """A queue that could be served now, with everything that its score depends on."""
+
     head: QueueHead
     max_size: int
     max_wait: float
     unserved_since: float
     used: float
-    """The seconds of work that its line has had lately."""
+    """The seconds of work that the queue's fair-share key has had recently."""
 
 
 def choose(candidates: Sequence[Candidate], now: float) -> Candidate | None:
-    """None when every batch is still waiting to fill."""
+    """Return the due candidate with the best score, or None if every batch is still waiting to fill."""
     return max(
         (each for each in candidates if due_at(each) <= now), key=lambda c: score(c, now), default=None
     )
 
 
 def due_at(candidate: Candidate) -> float:
-    """When a batch stops waiting to fill. It never spends more than half of an item's time on that."""
-    waiting = candidate.head
-    if (
-        not candidate.max_wait
-        or waiting.length >= candidate.max_size
-        or waiting.front.priority == Priority.HIGH
-    ):
+    """Return when a batch stops waiting to fill. It never waits for more than half of an item's time."""
+    head = candidate.head
+    if not candidate.max_wait or head.length >= candidate.max_size or head.front.priority == Priority.HIGH:
         return -math.inf
-    return min(waiting.since + candidate.max_wait, (waiting.since + waiting.deadline) / 2)
+    return min(head.since + candidate.max_wait, (head.since + head.deadline) / 2)
 
 
 def score(candidate: Candidate, now: float) -> tuple[float, float]:
-    """Waiting over recent use. So a quiet model goes before a flood, and two floods share the time.
+    """Return a sort key by which the greatest candidate is served first.
 
-    What is bounded is the time since a queue was served. A bound on the age of items would turn into first
-    come, first served under overload, when all are old.
+    Being overdue depends on the time since the queue was last served, and not on the age of its items. Under
+    overload all items are old, so a bound on their age would turn into first come, first served.
     """
-    waiting, waited = candidate.head, max(now - candidate.unserved_since, 0)
-    fullness = min(waiting.length / candidate.max_size, 1)
-    weight = WEIGHTS[waiting.front.priority] * (4 if waiting.deadline - now < URGENT_SECONDS else 1)
-    merit = weight * (waited + HEAD_START_SECONDS * (1 + fullness)) / (candidate.used + TRIFLE_SECONDS)
+    head, waited = candidate.head, max(now - candidate.unserved_since, 0)
+    fullness = min(head.length / candidate.max_size, 1)
+    weight = WEIGHTS[head.front.priority] * (4 if head.deadline - now < URGENT_SECONDS else 1)
+    merit = weight * (waited + HEAD_START_SECONDS * (1 + fullness)) / (candidate.used + MIN_USAGE_SECONDS)
     return (waited if waited >= OVERDUE_SECONDS else 0), merit
 
 
 class FairShareUsage:
-    """What one process remembers of its turns."""
+    """Remembers when one process last served each queue, and how much time each model has used recently.
+
+    It turns queues into `Candidate`s for `choose`. Only the scheduling thread may call it, except for
+    `charge`, which the threads that run batches call. It has no lock, so of two charges to one key at the
+    same instant one may be lost, which only makes the shares less exact for about a second.
+    """
 
     def __init__(self) -> None:
         self._unserved_since: dict[Queue, float] = {}
         self._served_at: dict[Queue, float] = {}
-        self._used: dict[FairShareKey, tuple[float, float]] = {}
+        self._usage: dict[FairShareKey, tuple[float, float]] = {}
+        """Each key's usage in seconds, and the time at which that was correct."""
 
     def observe(self, queues: Collection[QueueHead]) -> None:
-        """Call with each snapshot. A queue's wait goes on, whichever item comes to its front."""
+        """Take note of a new snapshot. A queue's wait continues, whichever item comes to its front."""
         before, served = self._unserved_since, self._served_at
         self._unserved_since = {
             each.queue: before.get(each.queue, max(each.since, served.get(each.queue, -math.inf)))
@@ -89,23 +98,27 @@ class FairShareUsage:
     def unserved_since(self, queue: Queue) -> float:
         return self._unserved_since[queue]
 
-    def candidate(self, waiting: QueueHead, max_size: int, max_wait: float, now: float) -> Candidate:
-        used = self._use(fair_share_key(waiting.queue), now)
-        return Candidate(waiting, max_size, max_wait, self._unserved_since[waiting.queue], used)
+    def candidate(self, head: QueueHead, max_size: int, max_wait: float, now: float) -> Candidate:
+        used = self._recent_usage(fair_share_key(head.queue), now)
+        return Candidate(head, max_size, max_wait, self._unserved_since[head.queue], used)
 
     def step_candidate(self, claimed: QueueHead, since: float, now: float) -> Candidate:
-        """The next step of a batch under way. Those of one line take turns, whatever their lengths."""
-        used = self._use(fair_share_key(claimed.queue), now)
+        """Return the candidate for the next step of a streaming batch, whose last step ended at `since`.
+
+        The batch's length and deadline are ignored, so that the streaming batches of one model take turns.
+        """
+        used = self._recent_usage(fair_share_key(claimed.queue), now)
         return Candidate(replace(claimed, length=0, deadline=math.inf), 1, 0, since, used)
 
     def mark_served(self, queue: Queue, now: float) -> None:
+        """Restart a queue's waiting time."""
         self._unserved_since.pop(queue, None)
         self._served_at[queue] = now
 
     def charge(self, queue: Queue, seconds: float, now: float) -> None:
-        """Any thread may call this one."""
-        self._used[fair_share_key(queue)] = self._use(fair_share_key(queue), now) + seconds, now
+        """Add `seconds` of work to the usage of a queue's key. Any thread may call this method."""
+        self._usage[fair_share_key(queue)] = self._recent_usage(fair_share_key(queue), now) + seconds, now
 
-    def _use(self, line: FairShareKey, now: float) -> float:
-        seconds, then = self._used.get(line, (0, now))
-        return seconds * math.exp(min(then - now, 0) / MEMORY_SECONDS)
+    def _recent_usage(self, key: FairShareKey, now: float) -> float:
+        seconds, then = self._usage.get(key, (0, now))
+        return seconds * math.exp(min(then - now, 0) / USAGE_DECAY_SECONDS)

@@ -1,4 +1,4 @@
-"""Batches that take many steps, as streams do: when another may begin, and when each may go on."""
+"""Limits on streaming batches: when a new one may start, and when a running one may take its next step."""
 
 import math
 from collections.abc import Mapping, Sequence, Set
@@ -9,60 +9,77 @@ from batchyard.messages import CHUNKS, Queue, QueueHead
 from batchyard.policy.scheduler import fair_share_key
 
 MAX_CONCURRENT_BATCHES = 4
-"""Of one line. Each more slows the others, so later items wait and then share one batch."""
-BATCHING_DELAY_SECONDS = 0.05
-"""How long new items wait for company, for each batch of their line that keeps the device busy meanwhile."""
-FULL_STEPS, FEWEST_CHUNKS, MAX_CHUNK_BYTES = 2, 16, 32 * 2**20
-"""What one model's streams may have waiting for postprocess. A new stream's first chunk waits behind them.
+"""The most streaming batches of one fair-share key.
 
-Replicas share that queue, so all must count alike: one with a lower bound would never get to go on.
+Each extra batch slows the others, so later items wait and then share one batch.
 """
+BATCHING_DELAY_SECONDS = 0.05
+"""How long a new stream waits for others to batch with, for each of its model's batches that is running."""
+FULL_STEPS = 2
+"""A model's streams pause when this many full batches of chunks wait for postprocess."""
+FEWEST_CHUNKS = 16
+"""They do not pause for fewer chunks than this, however small the batch size."""
+MAX_CHUNK_BYTES = 32 * 2**20
+"""They also pause when the waiting chunks take this many bytes."""
 
 
 @dataclass(eq=False)
 class StreamProgress:
+    """What the scheduler needs to know about a running streaming batch."""
+
     head: QueueHead
-    """Its queue, as that stood when the batch was claimed."""
+    """The batch's queue, as it was when the batch was claimed."""
     items: int
-    """Those that have not ended."""
+    """The number of the batch's streams that have not ended."""
     since: float
-    """When its last step ended."""
+    """When the batch's last step ended."""
     is_stepping: bool
     max_size: int
     safe_size: int
-    """Less than `max_size` for a while after the model has run out of memory."""
+    """The current limit on the batch size. It drops below `max_size` after running out of memory."""
 
 
-U = TypeVar("U", bound=StreamProgress)
+Batch = TypeVar("Batch", bound=StreamProgress)
 
 
-def admissible_items(underway: Sequence[StreamProgress], queue: Queue, max_size: int) -> int:
-    """How many of a queue's items may begin. A model never holds more than it would in one batch."""
-    ours = _of_line(underway, queue)
-    most = min([max_size, *(each.safe_size for each in ours)])
-    return 0 if len(ours) >= MAX_CONCURRENT_BATCHES else max(most - sum(each.items for each in ours), 0)
+def admissible_items(running: Sequence[StreamProgress], queue: Queue, max_size: int) -> int:
+    """Return how many of a queue's items may start. A model's streams never exceed one batch in total."""
+    same_key = _with_same_key(running, queue)
+    limit = min([max_size, *(each.safe_size for each in same_key)])
+    return (
+        0 if len(same_key) >= MAX_CONCURRENT_BATCHES else max(limit - sum(each.items for each in same_key), 0)
+    )
 
 
-def batching_delay(underway: Sequence[StreamProgress], queue: Queue) -> float:
-    return BATCHING_DELAY_SECONDS * len(_of_line(underway, queue))
+def batching_delay(running: Sequence[StreamProgress], queue: Queue) -> float:
+    """Return how long a queue's new streams wait for others to batch with."""
+    return BATCHING_DELAY_SECONDS * len(_with_same_key(running, queue))
 
 
 def backpressured_revisions(
-    underway: Sequence[StreamProgress], nbytes: Mapping[Queue, int], lengths: Mapping[Queue, int]
+    running: Sequence[StreamProgress], nbytes: Mapping[Queue, int], lengths: Mapping[Queue, int]
 ) -> set[str]:
-    """The revisions whose chunks postprocess has fallen behind with."""
-    most = {each.head.queue.revision: max(FULL_STEPS * each.max_size, FEWEST_CHUNKS) for each in underway}
+    """Return the revisions whose streams must pause, because postprocess is behind with their chunks.
+
+    The limit keeps a new stream's first chunk from waiting behind a long queue. It depends on `max_size`, and
+    not on a batch's actual size, because replicas share the queue: one with a lower limit would never get to
+    continue.
+    """
+    limit = {each.head.queue.revision: max(FULL_STEPS * each.max_size, FEWEST_CHUNKS) for each in running}
     return {
         queue.revision
         for queue, length in lengths.items()
         if queue.kind == CHUNKS
-        and (length >= most.get(queue.revision, math.inf) or nbytes[queue] >= MAX_CHUNK_BYTES)
+        and (length >= limit.get(queue.revision, math.inf) or nbytes[queue] >= MAX_CHUNK_BYTES)
     }
 
 
-def runnable(underway: Sequence[U], jammed: Set[str]) -> list[U]:
-    return [each for each in underway if not each.is_stepping and each.head.queue.revision not in jammed]
+def runnable(running: Sequence[Batch], backpressured: Set[str]) -> list[Batch]:
+    """Return the batches that can take a step now."""
+    return [
+        each for each in running if not each.is_stepping and each.head.queue.revision not in backpressured
+    ]
 
 
-def _of_line(underway: Sequence[StreamProgress], queue: Queue) -> list[StreamProgress]:
-    return [each for each in underway if fair_share_key(each.head.queue) == fair_share_key(queue)]
+def _with_same_key(running: Sequence[StreamProgress], queue: Queue) -> list[StreamProgress]:
+    return [each for each in running if fair_share_key(each.head.queue) == fair_share_key(queue)]

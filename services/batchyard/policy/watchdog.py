@@ -1,4 +1,10 @@
-"""When a stage process has hung or is stuck, and what its death says about the work that it was doing."""
+"""The rules by which a supervisor finds that its stage process has hung, and assigns the blame for a death.
+
+The stage process writes a `ProcessActivity` to its crash state file before each call of an author's code. The
+supervisor reads that file, which survives any kind of death. A *hang* is one call that takes too long. A
+process is *stuck* when its heartbeat or its scheduling loop stops outside any call. It is *frozen* while a
+signal has stopped it.
+"""
 
 from typing import NamedTuple
 
@@ -7,36 +13,40 @@ from msgspec.structs import replace
 
 from batchyard.messages import Blame
 
-SHORTEST_SECONDS = 5
-"""No call is cut sooner."""
-UNUSUAL = 4
-"""A call may be a hang when it has taken this many times as long as the slowest before it."""
+MIN_CALL_LIMIT_SECONDS = 5
+"""No call is treated as a hang sooner than this."""
+HANG_FACTOR = 4
+"""A call may be a hang once it has taken this many times as long as the slowest call before it."""
 HALF_LIFE_SECONDS = 600
+"""The half-life with which a slow call is forgotten."""
 LATE_SECONDS = 2
-"""A heartbeat that is this late has been kept from running."""
-LOADING_ALLOWANCE = 10
-"""A start or a load may hold the GIL this many times as long as a loop may stand still."""
+"""A heartbeat that is this late has been kept from running, so the supervisor steps in."""
+LOADING_FACTOR = 10
+"""A process may pause this many times as long while it starts or loads a model, which can hold the GIL."""
 LOAD_DEATHS = 3
+"""After this many deaths in a row during a revision's load, its loads back off."""
 LOAD_BACKOFF_SECONDS = 30
-LONGEST_LOAD_BACKOFF_SECONDS = 600
-REMEMBERED = 32
+MAX_LOAD_BACKOFF_SECONDS = 600
+MAX_REMEMBERED_REVISIONS = 32
 
 
 class CallPace(Struct, frozen=True, array_like=True):
-    """What a revision's calls have taken."""
+    """How long a revision's calls have taken, from which the time limit of its next call follows."""
 
     slowest: float = 0
+    """The seconds of the slowest recent call."""
     largest: float = 0
-    """In items. 0 until a call has ended."""
+    """The number of items in the largest recent call, or 0 until a call has ended."""
     overruns: int = 0
-    """How often the first call has been cut."""
+    """How many times the first call has been killed as a hang."""
     first: float = 0
-    """What the first call after a load took."""
+    """The seconds that the first call after a load took."""
     at: float = 0
+    """When `slowest` and `largest` were last updated."""
 
 
 class ModelCall(Struct, frozen=True, array_like=True):
-    """One run of an author's code."""
+    """One call of an author's code, on `count` items."""
 
     number: int
     revision: str
@@ -45,81 +55,100 @@ class ModelCall(Struct, frozen=True, array_like=True):
     timeout: float
     pace: CallPace
     is_first: bool = False
+    """Whether this is the first call since the revision was loaded."""
 
     def pace_after(self, seconds: float, now: float) -> CallPace:
-        """Slow calls fade, so that one freeze or one compilation does not hide every later hang."""
+        """Return the revision's pace after this call has taken `seconds`.
+
+        Slow calls are gradually forgotten, so that one freeze or one compilation does not hide every later
+        hang.
+        """
         pace = self.pace
-        if not pace.largest:  # all that is known until the second call, which replaces it
+        if not pace.largest:  # The first call is all that is known until the second call replaces it.
             return CallPace(seconds, self.count, first=seconds)
         if self.is_first:
             return replace(pace, first=seconds)
-        kept = 0.5 ** (max(now - pace.at, 0) / HALF_LIFE_SECONDS)
+        decay = 0.5 ** (max(now - pace.at, 0) / HALF_LIFE_SECONDS)
         return CallPace(
-            max(kept * pace.slowest, seconds), max(kept * pace.largest, self.count), 0, pace.first, now
+            max(decay * pace.slowest, seconds), max(decay * pace.largest, self.count), 0, pace.first, now
         )
 
     def time_limit(self, *, others_wait: bool) -> float:
-        """The model's timeout; or, if it is unusually slow and in the way, a quarter of that.
+        """Return the seconds after which this call counts as a hang.
 
-        The others then have time to be run again. A first call may be compiling, so it is given the
-        whole timeout, and twice as long after each time that it has been cut.
+        The limit is normally the model's timeout, or twice the slowest call if that is more. If other items
+        are waiting, an unusually slow call gets as little as a quarter of the timeout, so that they still
+        have time to be replayed. The very first call may be compiling, so it gets the whole timeout, doubled
+        for each time that it has been killed.
         """
         largest, overruns = self.pace.largest, self.pace.overruns
         slowest = max(self.pace.slowest, self.pace.first * self.is_first)
-        longest = max(self.timeout, 2 * slowest, SHORTEST_SECONDS) * 2.0**overruns
+        longest = max(self.timeout, 2 * slowest, MIN_CALL_LIMIT_SECONDS) * 2.0**overruns
         if not largest or not others_wait:
             return longest
         usual = slowest * max(self.count / largest, 1)
-        return min(max(self.timeout / 4, UNUSUAL * usual, SHORTEST_SECONDS), longest)
+        return min(max(self.timeout / 4, HANG_FACTOR * usual, MIN_CALL_LIMIT_SECONDS), longest)
 
 
 class LoadCrashes(Struct, frozen=True, array_like=True):
-    """Deaths in a row during the load of one revision."""
+    """The deaths in a row during the load of one revision, with the cause and time of the last."""
 
     count: int
     why: str
     at: float
 
     def backoff_reason(self, now: float) -> str | None:
-        wait = min(LOAD_BACKOFF_SECONDS * 2.0 ** (self.count - LOAD_DEATHS), LONGEST_LOAD_BACKOFF_SECONDS)
+        """Return why the revision may not be loaded yet, or None if it may."""
+        wait = min(LOAD_BACKOFF_SECONDS * 2.0 ** (self.count - LOAD_DEATHS), MAX_LOAD_BACKOFF_SECONDS)
         if self.count < LOAD_DEATHS or now >= self.at + wait:
             return None
         return f"loading it ended its process {self.count} times: {self.why}"
 
 
 class ProcessActivity(Struct, tag="notes.1"):
-    """What a stage process is doing, as its supervisor reads it."""
+    """What a stage process is doing. The process writes it, and its supervisor reads it."""
 
     process: str
     place: str = ""
+    """The process's shm domain."""
     calls: list[ModelCall] = field(default_factory=list)
     loads: list[str] = field(default_factory=list)
+    """The revisions that are being loaded."""
     started: bool = False
     beats: int = 0
+    """The number of heartbeats so far."""
     looks: int = 0
-    """At the queues: each is a pass of its loop."""
+    """The number of passes of the scheduling loop so far."""
     has_work: bool = False
     is_ready: bool = False
     last_death: str | None = None
-    """Its predecessor's."""
+    """What ended the process that this one replaces."""
     last_words: str = ""
-    """Its fatal error."""
+    """The fatal error with which the process is about to exit."""
     paces: dict[str, CallPace] = field(default_factory=dict)
+    """The paces that earlier processes measured, by revision id."""
     crashes: dict[str, LoadCrashes] = field(default_factory=dict)
-    """These two are by revision, and are what its predecessors learnt."""
+    """The loads during which earlier processes died, by revision id."""
 
 
 class CrashReport(NamedTuple):
+    """Why a process died, and how far its items are to blame."""
+
     why: str
     blame: Blame = Blame.NONE
-    """Of the items that the process held."""
+    """The blame of every item that the process had claimed, except the culprit."""
     culprit: tuple[str, Blame] | None = None
+    """The id of the one item that caused the death, if that is known, and its blame."""
 
 
-def assign_blame(notes: ProcessActivity, why: str, hung: ModelCall | None = None) -> CrashReport:
-    """An item is blamed only if nothing else can have been the cause: no other item, and no load."""
-    calls = [hung] if hung else notes.calls
-    if len(calls) == 1 and calls[0].count == 1 and not notes.loads:
+def assign_blame(activity: ProcessActivity, why: str, hung: ModelCall | None = None) -> CrashReport:
+    """Decide which items are to blame for a death. `hung` is the call that the process was killed for.
+
+    An item is the culprit only if nothing else can have been the cause: no other item, and no load. Otherwise
+    every claimed item is a suspect.
+    """
+    calls = [hung] if hung else activity.calls
+    if len(calls) == 1 and calls[0].count == 1 and not activity.loads:
         return CrashReport(why, culprit=(calls[0].first_item, Blame.HUNG if hung else Blame.KILLED))
     return CrashReport(why, Blame.SUSPECT)
 
@@ -127,7 +156,7 @@ def assign_blame(notes: ProcessActivity, why: str, hung: ModelCall | None = None
 def activity_after_crash(
     dead: ProcessActivity, process: str, why: str, hung: ModelCall | None, now: float
 ) -> ProcessActivity:
-    """The notes that the next process starts with."""
+    """Return the activity that the next process starts with, which carries over what the dead one learnt."""
     paces = {call.revision: call.pace for call in dead.calls}
     if hung and not hung.pace.largest:
         paces[hung.revision] = CallPace(overruns=hung.pace.overruns + 1)
@@ -136,55 +165,64 @@ def activity_after_crash(
     return ProcessActivity(
         process,
         last_death=why,
-        paces=dict([*dead.paces.items(), *paces.items()][-REMEMBERED:]),
-        crashes=dict([*dead.crashes.items(), *crashes.items()][-REMEMBERED:]),
+        paces=dict([*dead.paces.items(), *paces.items()][-MAX_REMEMBERED_REVISIONS:]),
+        crashes=dict([*dead.crashes.items(), *crashes.items()][-MAX_REMEMBERED_REVISIONS:]),
     )
 
 
 class HangDetector:
-    """Times a process by the supervisor's own ticks, so that a freeze of both counts against no call."""
+    """Watches the activity of one stage process, and says when a call has hung or the process is stuck.
 
-    def __init__(self, notes: ProcessActivity) -> None:
-        self.activity = notes
-        self._running: dict[int, float] = {}
-        self._silent = self._unheard = self._still = 0.0
+    The supervisor's main thread calls `observe` at each tick, and its probe thread only reads. The detector
+    has no clock: it adds up the seconds that it is given. So time in which both processes were frozen never
+    counts against a call.
+    """
 
-    def observe(self, notes: ProcessActivity, seconds: float, *, frozen: bool) -> None:
-        before, self.activity = self.activity, notes
+    def __init__(self, activity: ProcessActivity) -> None:
+        self.activity = activity
+        self._call_seconds: dict[int, float] = {}
+        self._since_heartbeat = self._heartbeat_stuck = self._loop_stuck = 0.0
+
+    def observe(self, activity: ProcessActivity, seconds: float, *, frozen: bool) -> None:
+        """Take note of the process's latest activity, `seconds` after the last observation."""
+        before, self.activity = self.activity, activity
         awake = 0 if frozen else seconds
-        self._running = {
-            each.number: self._running[each.number] + awake if each.number in self._running else 0
-            for each in notes.calls
+        self._call_seconds = {
+            each.number: self._call_seconds[each.number] + awake if each.number in self._call_seconds else 0
+            for each in activity.calls
         }
         if frozen:
-            wasted = seconds
-        elif any(self._running.values()):  # a long call explains everything, and has a limit of its own
-            wasted = 0
+            stuck = seconds
+        elif any(self._call_seconds.values()):  # A long call explains a pause, and has its own time limit.
+            stuck = 0
         else:
-            wasted = seconds / LOADING_ALLOWANCE if notes.loads or not notes.started else seconds
-        has_beaten, has_looked = notes.beats != before.beats, notes.looks != before.looks
-        self._silent = 0 if has_beaten else self._silent + seconds
-        self._unheard = 0 if has_beaten else self._unheard + wasted
-        self._still = 0 if has_looked or not notes.has_work else self._still + wasted
+            stuck = seconds / LOADING_FACTOR if activity.loads or not activity.started else seconds
+        has_heartbeat, has_loop_pass = activity.beats != before.beats, activity.looks != before.looks
+        self._since_heartbeat = 0 if has_heartbeat else self._since_heartbeat + seconds
+        self._heartbeat_stuck = 0 if has_heartbeat else self._heartbeat_stuck + stuck
+        self._loop_stuck = 0 if has_loop_pass or not activity.has_work else self._loop_stuck + stuck
 
     def reset_stuck_timers(self) -> None:
-        """Redis is away, so neither the heartbeat nor the loop can get on."""
-        self._unheard = self._still = 0
+        """Forget the time spent stuck. Call it while Redis is away, which stops both heartbeat and loop."""
+        self._heartbeat_stuck = self._loop_stuck = 0
 
     @property
     def stuck_seconds(self) -> float:
-        return max(self._unheard, self._still)
+        """How long the heartbeat or the scheduling loop has stopped, with no running call to explain it."""
+        return max(self._heartbeat_stuck, self._loop_stuck)
 
     @property
     def is_late(self) -> bool:
-        return max(self._silent, self._still) >= LATE_SECONDS
+        """Whether the heartbeat or the scheduling loop has paused for so long that the lease is in danger."""
+        return max(self._since_heartbeat, self._loop_stuck) >= LATE_SECONDS
 
     @property
     def is_busy(self) -> bool:
         return bool(self.activity.calls or self.activity.loads)
 
     def hung_call(self, *, others_wait: bool) -> ModelCall | None:
+        """Return a call that has exceeded its time limit, if there is one."""
         calls = self.activity.calls
         return next(
-            (c for c in calls if self._running[c.number] > c.time_limit(others_wait=others_wait)), None
+            (c for c in calls if self._call_seconds[c.number] > c.time_limit(others_wait=others_wait)), None
         )

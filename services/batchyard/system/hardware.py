@@ -1,4 +1,4 @@
-"""What this process may compute on."""
+"""Finds the CPUs, memory and GPU that this process may use, within its container's limits."""
 
 import contextlib
 import ctypes
@@ -9,12 +9,12 @@ from pathlib import Path
 
 
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that we may use. Libraries count the host's, and so overrun a container's limit."""
+    """Return the number of cores to use. Libraries count the host's, and so exceed a container's limit."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
             quota, period = map(int, " ".join((cgroup / name).read_text() for name in files).split())
-        except (OSError, ValueError):  # the other cgroup version, or the quota is "max"
+        except (OSError, ValueError):  # These files are of the other cgroup version, or the quota is "max".
             continue
         if quota > 0:
             return min(cores, math.ceil(quota / period))
@@ -22,7 +22,7 @@ def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def usable_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The machine's memory, or the container's limit if that is less."""
+    """Return the machine's memory in bytes, or the container's limit if that is less."""
     sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
@@ -31,7 +31,7 @@ def usable_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def memory_kills(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """How many of the container's processes the kernel has killed for memory."""
+    """Return how many of the container's processes the kernel has killed for lack of memory."""
     for name in ("memory.events", "memory/memory.oom_control"):
         with contextlib.suppress(OSError):
             if count := re.search(r"^oom_kill (\d+)", (cgroup / name).read_text(), re.MULTILINE):
@@ -40,7 +40,7 @@ def memory_kills(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def has_cuda_driver() -> bool:
-    """A look that costs nothing, to spare machines with no GPU the import of torch."""
+    """Return whether a CUDA driver is installed, without the cost of importing torch."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:

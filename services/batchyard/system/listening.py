@@ -1,4 +1,4 @@
-"""Opens a port."""
+"""Opens a listening socket, with errors that tell the user what to change."""
 
 import errno
 import os
@@ -8,6 +8,7 @@ from batchyard.errors import SetupError
 
 
 def listen(host: str, port: int, option: str = "--port") -> socket.socket:
+    """Listen on a port, or raise `SetupError`. `option` is the flag or variable that sets the port."""
     try:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         return socket.create_server((host, port), family=family, backlog=2048)

@@ -1,4 +1,4 @@
-"""What ties a process to its parent and its children."""
+"""Ties a process to its parent and its children, so that none outlives the others. Most of it needs Linux."""
 
 import contextlib
 import ctypes
@@ -12,25 +12,28 @@ _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 def die_with_parent() -> None:
-    """Call in the child, so that even a `kill -9` of its parent leaves no process."""
+    """Have the kernel kill this process when its parent dies, even by `kill -9`."""
     if _prctl:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def exit_on_sigterm() -> None:
-    """A container's first process ignores it while it has no handler, and would sit out its grace period."""
+    """Make a container's first process exit on SIGTERM.
+
+    Process 1 ignores a signal for which it has no handler, and so would sit out its whole grace period.
+    """
     if os.getpid() == 1:
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
 
 def adopt_orphans() -> None:
-    """Whatever a child has started becomes our own child when that one dies."""
+    """Make this process a subreaper: when a child dies, that child's children become its own."""
     if _prctl:
         _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def kill_children() -> None:
-    """And theirs, as we adopt them."""
+    """Kill and reap all children. After `adopt_orphans`, that includes all of their descendants."""
     while children := _children():
         for child in children:
             os.kill(child, signal.SIGKILL)
@@ -39,8 +42,9 @@ def kill_children() -> None:
 
 def _children() -> list[int]:
     found = []
-    for file in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):  # it has ended meanwhile
-            _, parent, *_ = (file / "stat").read_bytes().rpartition(b")")[2].split()
-            found += [int(file.name)] * (int(parent) == os.getpid())
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):  # The process has ended meanwhile.
+            _, parent, *_ = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+            if int(parent) == os.getpid():
+                found.append(int(folder.name))
     return found

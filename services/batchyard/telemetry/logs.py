@@ -1,4 +1,4 @@
-"""How every program logs: a line a record, as text or as JSON, with the id of the request in hand."""
+"""Logging for every program: one line for each record, as text or as JSON, with the current request's id."""
 
 import json
 import logging
@@ -13,14 +13,17 @@ from batchyard.errors import BatchyardError, describe
 log = logging.getLogger(__name__)
 
 request_id: ContextVar[str] = ContextVar("request_id", default="")
-"""Whatever is logged while it is set carries it, by a model's own code too."""
+"""The id of the current request. Every record carries it, even one from a model's own code."""
 
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-"""What ends a line, steers a terminal or reverses the direction of text, and bytes that were no text."""
+"""Matches characters that end a line, control a terminal or reverse text, and undecodable bytes."""
 
 _QUOTES_INPUT = "quotes_input"
 QUOTES_INPUT = {_QUOTES_INPUT: True}
-"""The `extra` of a record whose exception was raised over a caller's input, and so may quote it."""
+"""Pass this as a record's `extra` if its exception may quote a caller's input.
+
+The exception's message is then left out of the log, unless the level is `debug`.
+"""
 
 
 class _Formatter(logging.Formatter):
@@ -29,22 +32,23 @@ class _Formatter(logging.Formatter):
         self._role, self._shows_inputs = role, shows_inputs
 
     def _traceback(self, record: logging.LogRecord) -> list[str]:
-        """Its lines. An exception's text is one of them, whatever it holds."""
+        """Return the lines of a record's traceback. An exception's message is always one of them, unsplit."""
         error = record.exc_info[1] if record.exc_info else None
         if error is None:
             return []
         is_private = getattr(record, _QUOTES_INPUT, False) and not self._shows_inputs
         lines = []
-        for entry in _without_texts(error) if is_private else traceback.format_exception(error):
+        for entry in _redacted_traceback(error) if is_private else traceback.format_exception(error):
             is_frame = entry.lstrip(" |").startswith('File "')
             lines += entry.rstrip("\n").split("\n") if is_frame else [entry.strip("\n")]
         return lines
 
 
-class _Text(_Formatter):
-    """A message or an exception may quote a caller, who must not be able to write a line of its own.
+class _TextFormatter(_Formatter):
+    """Formats a record as one line, with its traceback indented below it.
 
-    So a record is one line, and its traceback is indented below it.
+    Control characters are escaped, because a message may quote a caller, who must not be able to forge a
+    line.
     """
 
     def format(self, record: logging.LogRecord) -> str:
@@ -53,7 +57,7 @@ class _Text(_Formatter):
         return "\n  ".join(map(_escaped, [head, *self._traceback(record)]))
 
 
-class _Json(_Formatter):
+class _JsonFormatter(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
         fields: dict[str, Any] = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -67,8 +71,8 @@ class _Json(_Formatter):
         return json.dumps({name: value for name, value in fields.items() if value})
 
 
-def _without_texts(error: BaseException) -> list[str]:
-    """Where it and its causes were raised, and their types."""
+def _redacted_traceback(error: BaseException) -> list[str]:
+    """Return a traceback with the frames and types of an error and its causes, but without their messages."""
     entries, seen, each = list[str](), set[int](), error
     while id(each) not in seen:
         seen.add(id(each))
@@ -86,9 +90,11 @@ def _escaped(text: str) -> str:
 
 
 def configure(role: str, level: str, format: str = "text") -> None:
-    """Sends our own records from `level` up, and libraries' warnings, to standard error."""
+    """Send Batchyard's records from `level` up, and libraries' warnings, to standard error."""
     handler = logging.StreamHandler()
-    handler.setFormatter((_Json if format == "json" else _Text)(role, shows_inputs=level == "debug"))
+    handler.setFormatter(
+        (_JsonFormatter if format == "json" else _TextFormatter)(role, shows_inputs=level == "debug")
+    )
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(format == "json")
     for package in ("batchyard", "batchyard_operator"):
@@ -96,11 +102,16 @@ def configure(role: str, level: str, format: str = "text") -> None:
 
 
 class SuppressAndLogOnce:
-    """Wraps each pass of a loop that must go on. A failure is logged once, and so is its end."""
+    """A context manager for each pass of a loop that must keep running.
 
-    def __init__(self, what: str) -> None:
-        self._what = what
+    It suppresses any `Exception`. A failure is logged when it first appears or changes, and again when it
+    ends, so a long outage takes two lines. Each loop needs its own instance.
+    """
+
+    def __init__(self, activity: str) -> None:
+        self._activity = activity
         self.error: str | None = None
+        """The description of the last pass's failure, or None if that pass succeeded."""
 
     def __enter__(self) -> None:
         pass
@@ -110,7 +121,7 @@ class SuppressAndLogOnce:
             return False
         before, self.error = self.error, describe(error) if error else None
         if error and self.error != before:
-            log.warning("%s: %s", self._what, self.error, exc_info=not isinstance(error, BatchyardError))
+            log.warning("%s: %s", self._activity, self.error, exc_info=not isinstance(error, BatchyardError))
         elif before and not error:
-            log.info("%s works again", self._what)
+            log.info("%s works again", self._activity)
         return True

@@ -1,12 +1,12 @@
-"""A pod's own port: its metrics, with no key, and its probes."""
+"""A pod's monitor port, which serves its health probes and its metrics, and needs no API key."""
 
-import contextlib
 import logging
 import socket
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Any
 
 from batchyard.settings import Settings
@@ -16,56 +16,63 @@ log = logging.getLogger(__name__)
 
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 READ_SECONDS, WRITE_SECONDS = 1, 5
-"""Callers take turns, and a probe waits for 10 s."""
+"""The timeouts of one request. Requests are served one at a time, and a probe waits for only 10 s."""
 
 Probes = Mapping[str, Callable[[], str | None]]
-"""By path: what is wrong, if anything."""
+"""The probes by path. Each returns what is wrong, or None if all is well."""
 
 
 def open_port(settings: Settings) -> socket.socket | None:
-    return (
-        listen(settings.host, settings.monitor_port, "BATCHYARD_MONITOR_PORT")
-        if settings.monitor_port
-        else None
-    )
+    """Listen on the monitor port, or return None if none is set."""
+    if not settings.monitor_port:
+        return None
+    return listen(settings.host, settings.monitor_port, "BATCHYARD_MONITOR_PORT")
 
 
 def serve(listener: socket.socket, probes: Probes, metrics: Callable[[], bytes]) -> None:
-    """On a thread of its own, so that it answers however busy the process is."""
+    """Start to serve the monitor port on its own thread, so that it answers however busy the process is."""
+    server = _MonitorServer(listener, probes, metrics)
+    # The server polls only for a call of `shutdown`, which never comes, so an idle pod need not wake for it.
+    threading.Thread(target=lambda: server.serve_forever(3600), name="monitor", daemon=True).start()
 
-    def answer(path: str) -> tuple[HTTPStatus, bytes]:
+
+class _MonitorServer(HTTPServer):
+    def __init__(self, listener: socket.socket, probes: Probes, metrics: Callable[[], bytes]) -> None:
+        super().__init__(listener.getsockname(), _MonitorHandler, bind_and_activate=False)
+        self.socket.close()
+        self.socket, self._probes, self._metrics = listener, probes, metrics
+
+    def respond_to(self, path: str) -> tuple[HTTPStatus, bytes]:
         if path == "/metrics":
-            return HTTPStatus.OK, metrics()
-        if path not in probes:
-            return HTTPStatus.NOT_FOUND, f"there are only {', '.join([*probes, '/metrics'])}\n".encode()
-        trouble = probes[path]()
-        return HTTPStatus.SERVICE_UNAVAILABLE if trouble else HTTPStatus.OK, f"{trouble or 'ok'}\n".encode()
+            return HTTPStatus.OK, self._metrics()
+        if path not in self._probes:
+            paths = ", ".join([*self._probes, "/metrics"])
+            return HTTPStatus.NOT_FOUND, f"there are only {paths}\n".encode()
+        problem = self._probes[path]()
+        return HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK, f"{problem or 'ok'}\n".encode()
 
-    class Handler(BaseHTTPRequestHandler):
-        timeout = READ_SECONDS
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """Ignore a caller that hangs up or sends nonsense, for which the base class prints a traceback."""
+        if not isinstance(sys.exception(), OSError | ValueError):
+            log.exception("a request to the monitor port failed")
 
-        def do_GET(self) -> None:
-            try:
-                status, body = answer(self.path.partition("?")[0])
-            except Exception:  # the probes must outlive it
-                log.exception("the metrics could not be read")
-                status, body = HTTPStatus.INTERNAL_SERVER_ERROR, b"the log has the cause\n"
-            self.connection.settimeout(WRITE_SECONDS)
-            self.send_response(status)
-            self.send_header("Content-Type", METRICS_TYPE)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
 
-        def log_message(self, *_: Any) -> None:
-            pass
+class _MonitorHandler(BaseHTTPRequestHandler):
+    server: _MonitorServer
+    timeout = READ_SECONDS
 
-    def accept() -> None:
-        no_server: Any = None
-        while True:
-            with contextlib.suppress(OSError, ValueError):
-                connection, address = listener.accept()
-                with connection:
-                    Handler(connection, address, no_server)
+    def do_GET(self) -> None:
+        try:
+            status, body = self.server.respond_to(self.path.partition("?")[0])
+        except Exception:
+            log.exception("the metrics could not be read")
+            status, body = HTTPStatus.INTERNAL_SERVER_ERROR, b"the log has the cause\n"
+        self.connection.settimeout(WRITE_SECONDS)
+        self.send_response(status)
+        self.send_header("Content-Type", METRICS_TYPE)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
 
-    threading.Thread(target=accept, name="monitor", daemon=True).start()
+    def log_message(self, *_: Any) -> None:
+        pass

@@ -1,6 +1,7 @@
-"""The answer of `GET /status`, which the console and `batchyard status` draw.
+"""The response of `GET /status`, which the console and `batchyard status` display.
 
-Rates and times cover the last `WINDOW_SECONDS`, over all gateways. A time is None when no request was timed.
+The field names are public JSON. Rates and times cover the last `WINDOW_SECONDS`, over all gateways. A time is
+None when no request was timed.
 """
 
 from dataclasses import dataclass
@@ -14,14 +15,14 @@ StateName = Literal["cold", "loading", "loaded", "failed"]
 
 @dataclass(frozen=True)
 class StageTraffic:
-    """How items pass through one stage. Times and `batch` are the means of answers' `Server-Timing`."""
+    """The traffic through one stage. The times and `batch` are means of the answers' `Server-Timing`."""
 
     queued: int
     wait_ms: float | None
     work_ms: float | None
     batch: float | None
     held_up: bool
-    """Items wait, or mostly did, because the following stage has no room. That wait is not its own."""
+    """Whether items wait, or mostly waited, because of backpressure from the next stage."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class TrafficOverview:
     p95_ms: float | None
     stages: dict[StageName, StageTraffic]
     slowest: StageName | None
-    """The stage that costs an item most time. While none is answered, the one in which they linger."""
+    """The stage that costs an item most time, or where items are stalled if none is answered."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class ModelOverview:
     error: str | None
     engine: str | None
     streams: bool
-    """Known once it is loaded."""
+    """Whether the model streams, which is known only once it is loaded."""
     max_batch: int | None
     traffic: TrafficOverview
 
@@ -60,7 +61,7 @@ class ReplicaOverview:
     id: str
     ready: bool
     cache: list[CachedModelOverview]
-    """What it has loaded, is loading or has failed to load: models in infer, and processors elsewhere."""
+    """The models (in infer) or processors (elsewhere) that are loaded, are loading or have failed."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class StageOverview:
     """The processes of one stage."""
 
     running: int
-    """The items that they hold."""
+    """The number of items that the processes have claimed."""
     replicas: list[ReplicaOverview]
 
 
@@ -76,10 +77,11 @@ class StageOverview:
 class PoolOverview:
     name: str
     crews: dict[StageName, StageOverview]
+    """The processes of each stage."""
     traffic: TrafficOverview
     models: list[ModelOverview]
     shared_memory_bytes: int = 0
-    """Of the tensors that wait there."""
+    """The bytes of the queued tensors that are in shared memory."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""OpenTelemetry traces. They are off, and the SDK is not imported, unless an OTLP endpoint is set."""
+"""OpenTelemetry tracing. It is off, and the SDK is not imported, unless an OTLP endpoint is set."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ Attributes = Mapping[str, str | int | bool]
 
 
 class Tracer:
-    """It has a provider of its own, so a model's code and FastAPI are left to theirs."""
+    """Records Batchyard's spans, and exports them from a background thread. Any thread may call it.
+
+    It has its own provider, which leaves the global one to a model's code and to FastAPI.
+    """
 
     def __init__(self, role: str) -> None:
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -25,7 +28,8 @@ class Tracer:
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-        logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it quotes a bad tracestate
+        # This logger's warnings quote a caller's invalid `tracestate` header.
+        logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
         service = os.environ.get("OTEL_SERVICE_NAME") or "batchyard"
         resource = Resource.create({"service.name": f"{service}-{role}", "process.pid": os.getpid()})
         self._provider = TracerProvider(resource=resource)
@@ -33,14 +37,18 @@ class Tracer:
         self._tracer, self._w3c = self._provider.get_tracer("batchyard"), TraceContextTextMapPropagator()
 
     def start_request_span(self, name: str, headers: Mapping[str, str]) -> tuple[Span, str | None]:
-        """Continues the caller's trace, or begins one. If sampled, it has a `traceparent` to pass on."""
+        """Start a request's span, in the caller's trace or in a new one.
+
+        Return the span, and the `traceparent` to pass to the stages, which is None if the trace is not
+        sampled.
+        """
         from opentelemetry.trace import SpanKind, set_span_in_context
 
         span = self._tracer.start_span(name, self._w3c.extract(headers), SpanKind.SERVER)
-        onward: dict[str, str] = {}
+        carrier: dict[str, str] = {}
         if span.is_recording():
-            self._w3c.inject(onward, set_span_in_context(span))
-        return span, onward.get("traceparent")
+            self._w3c.inject(carrier, set_span_in_context(span))
+        return span, carrier.get("traceparent")
 
     def record_span(
         self,
@@ -51,7 +59,7 @@ class Tracer:
         attributes: Attributes,
         error: str | None = None,
     ) -> None:
-        """A span that is already over. Its times are seconds since the epoch."""
+        """Record a span that has already ended. Its times are in seconds since the epoch."""
         context = self._w3c.extract({"traceparent": parent})
         span = self._tracer.start_span(name, context, start_time=int(start * 1e9))
         finish(span, attributes, error, end)
@@ -61,7 +69,7 @@ class Tracer:
 
 
 def finish(span: Span, attributes: Attributes, error: str | None, end: float | None = None) -> None:
-    """`error` is a code, and never a message, which may quote an input."""
+    """End a span. `error` must be an error's code and never its message, which may quote an input."""
     from opentelemetry.trace import StatusCode
 
     span.set_attributes(attributes)
@@ -72,10 +80,13 @@ def finish(span: Span, attributes: Attributes, error: str | None, end: float | N
 
 
 def start(role: str) -> Tracer | None:
-    """Call after the last fork. The variables may be meant for other programs, so none is fatal."""
-    if not _option("ENDPOINT") or os.environ.get("OTEL_TRACES_EXPORTER", "otlp") not in ("otlp", ""):
+    """Return a tracer, or None if tracing is off. Call it after the last fork, since it starts a thread.
+
+    An unusable `OTEL_*` variable only causes a warning, because it may be meant for another program.
+    """
+    if not _otlp_option("ENDPOINT") or os.environ.get("OTEL_TRACES_EXPORTER", "otlp") not in ("otlp", ""):
         return None
-    if (protocol := _option("PROTOCOL")) not in (None, "http/protobuf"):
+    if (protocol := _otlp_option("PROTOCOL")) not in (None, "http/protobuf"):
         log.warning("traces are off: OTEL_EXPORTER_OTLP_PROTOCOL must be http/protobuf, not %s", protocol)
         return None
     try:
@@ -85,6 +96,6 @@ def start(role: str) -> Tracer | None:
         return None
 
 
-def _option(name: str) -> str | None:
+def _otlp_option(name: str) -> str | None:
     names = f"OTEL_EXPORTER_OTLP_TRACES_{name}", f"OTEL_EXPORTER_OTLP_{name}"
     return next(filter(None, map(os.environ.get, names)), None)

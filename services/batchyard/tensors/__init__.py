@@ -1,1 +1,4 @@
-"""Tensors, and how they travel between stages. This file imports nothing, so the gateway needs no NumPy."""
+"""Tensors, and how they travel between stages.
+
+This file must import nothing: the gateway uses `datatypes`, and may not import NumPy.
+"""

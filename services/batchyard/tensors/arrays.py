@@ -1,4 +1,4 @@
-"""Makes arrays of what an author's code returns, and lays arrays out as bytes and back."""
+"""Converts what an author's code returns to NumPy arrays, and packs arrays into bytes and back."""
 
 import ast
 import math
@@ -19,25 +19,25 @@ ALIGNMENT = 16
 
 
 def as_tensors(value: object, origin: str) -> Tensors:
-    """Checks what an author's code returned. `origin` names that code in the error."""
+    """Convert what an author's code returned, or raise a `ModelError` that names that code as `origin`."""
     if not isinstance(value, Mapping) or not all(isinstance(name, str) for name in value):
         raise ModelError(f"{origin} must give a mapping of names to arrays, not {type(value).__name__}")
     tensors = {}
     for name, given in value.items():
         try:
             array = np.asarray(given)
-        except (TypeError, ValueError, RuntimeError) as error:  # ragged, or a tensor that is still on its GPU
+        except (TypeError, ValueError, RuntimeError) as error:  # It is ragged, or is still on a GPU.
             raise ModelError(f"{origin} gave {name!r}, which is no array: {describe(error)}") from None
-        tensors[name] = array if array.dtype.kind in "biufcmM" else _whole(array, given)
-        if not _can_travel(tensors[name]):
+        tensors[name] = array if array.dtype.kind in "biufcmM" else _keep_trailing_nuls(array, given)
+        if not _is_packable(tensors[name]):
             raise ModelError(
                 f"{origin} gave {name!r} as {array.dtype}: use numbers, booleans, bytes or strings"
             )
     return tensors
 
 
-def _whole(array: NDArray[Any], given: Any) -> NDArray[Any]:
-    """NumPy's own strings lose the NULs at their ends."""
+def _keep_trailing_nuls(array: NDArray[Any], given: Any) -> NDArray[Any]:
+    """Return strings in a dtype that keeps trailing NULs, which NumPy's fixed-width dtypes drop."""
     if array.dtype.kind == "T":
         return array.astype(object)
     if array.dtype.kind not in "SU" or isinstance(given, np.ndarray):
@@ -48,13 +48,14 @@ def _whole(array: NDArray[Any], given: Any) -> NDArray[Any]:
     return np.asarray(np.void(given)) if isinstance(given, bytes) else exact
 
 
-def _can_travel(array: NDArray[Any]) -> bool:
+def _is_packable(array: NDArray[Any]) -> bool:
     if array.dtype.kind == "O":
         return all(isinstance(each, bytes | str) for each in array.flat)
     return array.dtype.kind != "V" or (issubclass(array.dtype.type, np.void) and not array.dtype.hasobject)
 
 
 def object_array(values: Sequence[object], shape: Sequence[int]) -> NDArray[np.object_]:
+    """Return a read-only array that holds these Python objects."""
     array = np.empty(len(values), object)
     array[:] = values
     array.flags.writeable = False
@@ -62,11 +63,13 @@ def object_array(values: Sequence[object], shape: Sequence[int]) -> NDArray[np.o
 
 
 def pack(tensors: Tensors) -> tuple[list[TensorLayout], list[bytes]]:
-    """The layout, and the pieces that make the bytes."""
+    """Return the layout of the tensors, and the pieces to concatenate into their bytes."""
     layout, pieces, size = [], [], 0
     for name, array in tensors.items():
         dtype = array.dtype
-        piece = msgspec.msgpack.encode(list(map(_plain, array.flat))) if dtype.hasobject else array.tobytes()
+        piece = (
+            msgspec.msgpack.encode(list(map(_to_builtin, array.flat))) if dtype.hasobject else array.tobytes()
+        )
         text = repr(npy.dtype_to_descr(dtype)) if dtype.names else dtype.str
         layout.append(TensorLayout(name, text, array.shape, size, len(piece) if dtype.hasobject else 0))
         padding = -len(piece) % ALIGNMENT
@@ -75,17 +78,18 @@ def pack(tensors: Tensors) -> tuple[list[TensorLayout], list[bytes]]:
     return layout, pieces
 
 
-def _plain(string: bytes | str) -> bytes | str:
-    """Not of a subclass, as NumPy's own are."""
+def _to_builtin(string: bytes | str) -> bytes | str:
+    """Convert a subclass of `bytes` or `str`, such as NumPy's, to the built-in type that msgspec encodes."""
     return bytes(string) if isinstance(string, bytes) else str(string)
 
 
 def unpack(layout: Sequence[TensorLayout], data: Any) -> Tensors:
-    """Read-only views. Raises ValueError if the bytes are too few."""
+    """Return read-only views of packed tensors. Raise `ValueError` if `data` is too short."""
     return {each.name: _view(data, each) for each in layout}
 
 
 def size_of(layout: Sequence[TensorLayout], tensors: Tensors) -> int:
+    """Return the bytes that the tensors take when packed, without padding."""
     return sum(each.encoded or tensors[each.name].nbytes for each in layout)
 
 

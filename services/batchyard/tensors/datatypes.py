@@ -1,4 +1,4 @@
-"""The Open Inference Protocol's types of tensor, as far as they can be handled without NumPy."""
+"""The Open Inference Protocol's tensor datatypes, as far as they can be handled without NumPy."""
 
 import struct
 from collections.abc import Iterable, Iterator
@@ -18,17 +18,18 @@ FORMATS = {
     "FP32": "f",
     "FP64": "d",
 }
-"""Each means the same to `struct` and to NumPy."""
+"""The format character of each numeric datatype, which means the same to `struct` and to NumPy."""
 
 _LENGTH = struct.Struct("<I")
 
 
 def join_strings(strings: Iterable[bytes]) -> bytes:
+    """Encode the elements of a `BYTES` tensor, each with its length in front."""
     return b"".join(part for string in strings for part in (_LENGTH.pack(len(string)), string))
 
 
 def split_strings(data: bytes | memoryview) -> Iterator[bytes]:
-    """Raises ValueError if the last is cut short."""
+    """Yield the elements of a `BYTES` tensor. Raise `ValueError` if the last one is truncated."""
     at = 0
     while at < len(data):
         start = at + _LENGTH.size

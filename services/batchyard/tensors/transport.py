@@ -1,4 +1,4 @@
-"""Moves an item's tensors to the next stage: in shared memory where that works, else through Redis."""
+"""Moves an item's tensors to the next stage: through shared memory where possible, or else through Redis."""
 
 import logging
 from collections.abc import Callable
@@ -12,22 +12,28 @@ from batchyard.tensors.shm import ShmFolder
 log = logging.getLogger(__name__)
 
 INLINE_BYTES = 2048
-"""Up to here, a ride in the message costs less than a file."""
+"""Tensors of up to this size always travel in the message, which costs less than a file."""
 THROUGH_REDIS_BYTES = 256 * 2**20
-"""A pool's budget without shared memory. Redis has other pools to hold, and all their inputs."""
+"""A pool's tensor budget without shared memory. Redis must also hold other pools and all inputs."""
 
 
 @dataclass
 class ShmBudget:
-    """How much more shared memory a group may take. It is none if no reader shares our folder."""
+    """The bytes of shared memory that a batch may still use. It is 0 if no consumer shares this folder."""
 
     nbytes: int
 
 
 class TensorTransport:
+    """Sends and receives the tensors of one stage process. Any thread may call it.
+
+    Sending never fails for lack of shared memory: tensors that are small, over budget or cannot be written go
+    inside the message instead. A file is named after its item and the stage that will read it.
+    """
+
     def __init__(self, folder: ShmFolder) -> None:
         self._folder = folder
-        self._spilling = False
+        self._is_write_failing = False
 
     @property
     def shm_domain(self) -> str:
@@ -37,44 +43,48 @@ class TensorTransport:
         self._folder.ensure_exists()
 
     def budget(self, size: int, *, has_local_consumer: bool) -> int:
-        """The most that this stage's tensors may take while they wait: half, since two stages send them."""
+        """Return the most bytes that this stage's queued tensors may take.
+
+        It is half of the pool's `size`, because two stages send tensors.
+        """
         return int(min(size, self._folder.capacity if has_local_consumer else THROUGH_REDIS_BYTES)) // 2
 
-    def send(self, item: str, to: Stage, tensors: Tensors, allowance: ShmBudget) -> tuple[TensorRef, str]:
-        """Returns the parcel, and the place that can open it."""
+    def send(self, item: str, to: Stage, tensors: Tensors, shm_budget: ShmBudget) -> tuple[TensorRef, str]:
+        """Pack the tensors, and return a reference to them and the shm domain that can read it."""
         layout, chunks = pack(tensors)
         size = sum(map(len, chunks))
-        if INLINE_BYTES < size <= allowance.nbytes and self._write(f"{item}.{to}", chunks):
-            allowance.nbytes -= size
+        if INLINE_BYTES < size <= shm_budget.nbytes and self._write(f"{item}.{to}", chunks):
+            shm_budget.nbytes -= size
             return TensorRef(layout, None), self.shm_domain
         return TensorRef(layout, b"".join(chunks)), ANY_DOMAIN
 
-    def receive(self, item: str, at: Stage, parcel: TensorRef) -> Tensors:
-        """Opens a parcel, once. The arrays are read-only, and their memory is freed with them."""
+    def receive(self, item: str, at: Stage, ref: TensorRef) -> Tensors:
+        """Return the tensors as read-only arrays, or raise `ItemLost`. A file can be received only once."""
         try:
-            data = self._folder.take(f"{item}.{at}") if parcel.data is None else parcel.data
-            return unpack(parcel.layout, data)
-        except (OSError, ValueError):  # the file is gone, or has been cut short
+            data = self._folder.take(f"{item}.{at}") if ref.data is None else ref.data
+            return unpack(ref.layout, data)
+        except (OSError, ValueError):  # The file is gone, or has been truncated.
             raise ItemLost("its tensors were deleted from shared memory") from None
 
     def discard(self, item: str, at: Stage) -> None:
+        """Remove the file of an item whose tensors will never be received."""
         self._folder.remove(f"{item}.{at}")
 
-    def sweep(self, ended: Callable[[list[str]], set[str]]) -> None:
-        """Removes the files of items that `ended` picks out, such as those whose deadline has passed."""
+    def sweep(self, find_finished: Callable[[list[str]], set[str]]) -> None:
+        """Remove the files of the items that `find_finished` selects, such as those that have expired."""
         owners = {name: name.partition(".")[0] for name in self._folder.names()}
-        gone = ended(list(owners.values())) if owners else set()
+        finished = find_finished(list(owners.values())) if owners else set()
         for name, item in owners.items():
-            if item in gone:
+            if item in finished:
                 self._folder.remove(name)
 
     def _write(self, name: str, chunks: list[bytes]) -> bool:
         try:
             self._folder.write(name, chunks)
         except OSError as error:
-            if not self._spilling:
+            if not self._is_write_failing:
                 log.warning("cannot write to shared memory (%s): tensors go through Redis", error.strerror)
-            self._spilling = True
+            self._is_write_failing = True
         else:
-            self._spilling = False
-        return not self._spilling
+            self._is_write_failing = False
+        return not self._is_write_failing

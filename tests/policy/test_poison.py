@@ -1,0 +1,24 @@
+"""When a lost item is failed as a poison item."""
+
+import pytest
+
+from batchyard.messages import Blame
+from batchyard.policy.poison import AttemptHistory
+
+
+@pytest.mark.parametrize(
+    ("blames", "fails"),
+    [
+        ([Blame.NONE] * 50, False),
+        ([Blame.SUSPECT] * 5 + [Blame.KILLED], False),
+        ([Blame.KILLED, Blame.NONE, Blame.KILLED], False),
+        ([Blame.KILLED] * 3, True),
+        ([Blame.SUSPECT, Blame.KILLED, Blame.KILLED], True),
+        ([Blame.SUSPECT, Blame.HUNG], True),
+        ([Blame.SUSPECT] * 10, True),
+    ],
+)
+def test_an_item_fails_only_when_it_keeps_being_the_cause(blames, fails):
+    history = AttemptHistory()
+    *earlier, last = (history.record("why", blame) for blame in blames)
+    assert (any(earlier), last is not None) == (False, fails)
