@@ -1,4 +1,4 @@
-"""`openai`, LangChain, `cohere` and `InferenceClient` on their default settings, against real checkpoints."""
+"""Calls real checkpoints with `openai`, LangChain, `cohere` and `InferenceClient`, on default settings."""
 
 import base64
 
@@ -191,7 +191,7 @@ def test_inference_client_on_text(hub, stack):
     ]
 
 
-def test_inference_client_on_pictures_and_sound(hub, stack, tmp_path):
+def test_inference_client_on_images_and_audio(hub, stack, tmp_path):
     (file := tmp_path / "cat.jpg").write_bytes(photo())
     labels = hub("timm").image_classification(file)
     assert len(labels) == 5 and "cat" in labels[0].label

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol, through `tritonclient.http` on its default settings, and by hand."""
+"""Tests the Open Inference Protocol with `tritonclient.http` on default settings, and with raw requests."""
 
 import json
 
@@ -77,7 +77,7 @@ def test_every_datatype_makes_the_round_trip(client, binary):
     "shape", [(1, 2**24), (64, 512, 512), (), (1,), (0,), (0, 3), (1, 0), (3, 0, 2)], ids=str
 )
 def test_a_tensor_of_64_mib_an_empty_one_and_a_scalar_come_back_unchanged(client, shape):
-    sent = np.random.default_rng(0).integers(2**32, size=shape, dtype="u4").view("f4")  # with NaNs among them
+    sent = np.random.default_rng(0).integers(2**32, size=shape, dtype="u4").view("f4")  # Some are NaNs.
     assert_unchanged(client.infer("same", inputs(x=sent)).as_numpy("x"), sent)
 
 
@@ -257,7 +257,7 @@ def test_bytes_and_every_dtype_cross_the_stages_whole(stack, sent):
     assert found == {name: repr(value) for name, value in expected.items()}
 
 
-def test_shapes_and_ids_cannot_make_much_of_a_small_request(stack, client):
+def test_shapes_and_ids_cannot_amplify_a_small_request(stack, client):
     def empty(name, *shape):
         return {"name": name, "datatype": "INT8", "shape": shape, "data": []}
 

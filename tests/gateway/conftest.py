@@ -1,3 +1,5 @@
+"""Starts one Redis and one pool of stages, which the gateways of all these tests share."""
+
 from contextlib import ExitStack
 
 import pytest
@@ -18,7 +20,7 @@ MODELS = [
 
 
 class Backstage:
-    """Redis and one pool's stages, which every gateway of these tests shares."""
+    """Redis and the stages behind a gateway. No process serves the pool `nobody`, so its items only wait."""
 
     def __init__(self, url, folder):
         self.url, self._folder, self._control = url, folder, ControlClient(url, None)
@@ -26,7 +28,7 @@ class Backstage:
     def publish(self, *more):
         self._control.publish([*MODELS, *more])
 
-    def gateway(self, **settings):
+    def start_gateway(self, **settings):
         return running_gateway(self.url, self._folder, **settings)
 
 
@@ -43,7 +45,7 @@ def backstage(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def door(backstage):
-    """A gateway with the default settings."""
-    with backstage.gateway() as door:
-        yield door
+def gateway(backstage):
+    """Yield a gateway that has the default settings."""
+    with backstage.start_gateway() as gateway:
+        yield gateway

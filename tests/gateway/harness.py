@@ -1,9 +1,10 @@
-"""Real gateways, each with settings of its own, and callers that write HTTP by hand."""
+"""Starts real gateways, each with its own settings, and sends them HTTP that is written by hand."""
 
 import http.client
 import os
 import socket
 import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tests.servers import eventually, free_port, is_listening, running
 from tests.stacks import BATCHYARD, Client, resource, served
 
 ECHO = Path(__file__).parent / "echo"
+STOCK_UVICORN = [sys.executable, "-m", "uvicorn", "--factory", "batchyard.gateway.app:create_app"]
 
 
 def echo(name="echo", options=None, aliases=(), pool="shared", **fields):
@@ -30,13 +32,15 @@ def environment(**settings):
     return os.environ | {f"BATCHYARD_{name.upper()}": str(value) for name, value in settings.items()}
 
 
-class Door(Client):
+class GatewayProcess(Client):
+    """A client of a running gateway, which can also read its log and measure its process."""
+
     def __init__(self, port, process, log):
         super().__init__(port)
         self.process, self.log = psutil.Process(process.pid), log.read_text
 
     def connect(self, sent=b""):
-        return Caller(self.port, sent)
+        return RawConnection(self.port, sent)
 
     def cpu_seconds(self):
         return sum(self.process.cpu_times()[:2])
@@ -46,9 +50,9 @@ class Door(Client):
         return int(status.split("VmHWM:")[1].split()[0]) * 1024
 
     @contextmanager
-    def capped(self, mebibytes, cpu_seconds):
-        """Fails if the gateway grows by more than that, or computes for longer."""
-        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")  # starts the peak afresh
+    def resource_cap(self, mebibytes, cpu_seconds):
+        """Fail if the gateway's memory grows by more than `mebibytes`, or it uses more than `cpu_seconds`."""
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")  # This resets the peak.
         memory, cpu = self.peak_bytes(), self.cpu_seconds()
         yield
         assert (self.peak_bytes() - memory) / 2**20 < mebibytes
@@ -56,24 +60,27 @@ class Door(Client):
 
 
 @contextmanager
-def running_gateway(redis_url, folder, prefix=(), **settings):
+def running_gateway(redis_url, folder, prefix=(), stock_uvicorn=False, **settings):
+    """Run `batchyard gateway` after the words of `prefix`, or run its application on plain uvicorn."""
     port = free_port()
+    command = [*STOCK_UVICORN, "--port", port] if stock_uvicorn else [*prefix, BATCHYARD, "gateway"]
     log = folder / f"gateway-{port}.log"
     env = environment(redis_url=redis_url, port=port, log_level="debug", **settings)
     with (
         log.open("w") as file,
-        running([*prefix, BATCHYARD, "gateway"], env=env, stdout=file, stderr=subprocess.STDOUT) as process,
-        Door(port, process, log) as door,
+        running(command, env=env, stdout=file, stderr=subprocess.STDOUT) as process,
+        GatewayProcess(port, process, log) as gateway,
     ):
         eventually(lambda: is_listening(port) or process.poll() is not None)
         try:
-            door.get("/healthz")
-            yield door
+            gateway.get("/healthz")
+            yield gateway
         finally:
-            print(door.log())
+            print(gateway.log())
 
 
 def head(path="/models/echo", length=None, *lines):
+    """Return the head of a POST request, with `lines` as its further headers."""
     lines = [*lines, *([] if length is None else [f"Content-Length: {length}"])]
     return "\r\n".join([f"POST {path} HTTP/1.1", "Host: here", *lines, "", ""]).encode()
 
@@ -82,7 +89,9 @@ def request(body, path="/models/echo", *lines):
     return head(path, len(body), *lines) + body
 
 
-class Caller(socket.socket):
+class RawConnection(socket.socket):
+    """A connection that sends exactly the bytes that it is given, and reads responses one at a time."""
+
     def __init__(self, port, sent=b""):
         super().__init__()
         self.settimeout(60)
@@ -97,7 +106,7 @@ class Caller(socket.socket):
         return httpx.Response(status, headers=headers.items(), content=body)
 
     def is_dropped(self):
-        """Whether the gateway has closed its end, without reading what it sent before."""
+        """Return whether the gateway has closed its end. Nothing is read from the connection."""
         established = 1
         return self.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] != established
 

@@ -1,4 +1,4 @@
-"""Each way to write a body gives the clean form's result, or an error that names the cause."""
+"""Every way of writing a body gives the same result as plain JSON, or an error that names the cause."""
 
 import base64
 import codecs
@@ -21,9 +21,9 @@ PHOTO = b"\xff\xd8\xff\r\n--" + bytes(range(256)) * 300
 SEEN = {"sent": hashlib.sha256(PHOTO).hexdigest(), "parameters": {}}
 
 
-def post(door, body, kind=JSON, coding=None):
+def post(gateway, body, kind=JSON, coding=None):
     headers = {"content-type": kind, "content-encoding": coding}
-    return door.post("/models/echo", content=body, headers={k: v for k, v in headers.items() if v})
+    return gateway.post("/models/echo", content=body, headers={k: v for k, v in headers.items() if v})
 
 
 def form(*parts, boundary="b"):
@@ -67,8 +67,8 @@ def by_name(cases):
         ),
     }
 )
-def test_json_gives_the_clean_forms_result(door, case):
-    assert post(door, *case).json() == ANSWER
+def test_json_gives_the_same_result_however_it_is_encoded(gateway, case):
+    assert post(gateway, *case).json() == ANSWER
 
 
 FILE = ('name="file"; filename="a.jpg"', PHOTO)
@@ -97,8 +97,8 @@ MULTIPART = "multipart/form-data; boundary=b"
         "compressed bytes": (gzip.compress(PHOTO), "image/jpeg", "gzip"),
     }
 )
-def test_an_upload_arrives_unchanged(door, case):
-    assert post(door, *case).json() == SEEN
+def test_an_upload_arrives_unchanged(gateway, case):
+    assert post(gateway, *case).json() == SEEN
 
 
 @by_name(
@@ -144,66 +144,66 @@ def test_an_upload_arrives_unchanged(door, case):
         "'parameters' twice": (form(FILE, ("name=parameters", b"{}"), ("name=parameters", b"1")), MULTIPART),
     }
 )
-def test_a_broken_or_ambiguous_body_is_refused_with_the_cause(door, case, request):
-    status, _, message = refusal(post(door, *case))
+def test_a_broken_or_ambiguous_body_is_refused_with_the_cause(gateway, case, request):
+    status, _, message = refusal(post(gateway, *case))
     assert status == 400
     assert request.node.callspec.id in message
 
 
-def test_an_unknown_compression_or_charset_is_a_415(door):
-    assert refusal(post(door, CLEAN, JSON, "br"))[:2] == (415, "unsupported_encoding")
-    assert refusal(post(door, CLEAN, JSON, "gzip, gzip"))[:2] == (415, "unsupported_encoding")
-    assert "'punycode' is unknown" in refusal(post(door, b'{"\xe9', f"{JSON}; charset=punycode"))[2]
+def test_an_unknown_compression_or_charset_is_a_415(gateway):
+    assert refusal(post(gateway, CLEAN, JSON, "br"))[:2] == (415, "unsupported_encoding")
+    assert refusal(post(gateway, CLEAN, JSON, "gzip, gzip"))[:2] == (415, "unsupported_encoding")
+    assert "'punycode' is unknown" in refusal(post(gateway, b'{"\xe9', f"{JSON}; charset=punycode"))[2]
 
 
 @pytest.mark.parametrize("body", [b"plain words", b"[1, 2]", b"\0\0\0{ftyp", b"'{quoted}'", b"a=1"])
-def test_bytes_that_only_resemble_json_stay_bytes(door, body):
-    assert post(door, body, FORM).json()["sent"] == hashlib.sha256(body).hexdigest()
+def test_bytes_that_only_resemble_json_stay_bytes(gateway, body):
+    assert post(gateway, body, FORM).json()["sent"] == hashlib.sha256(body).hexdigest()
 
 
-def test_a_caller_that_asks_first_is_told_to_go_on(door):
-    with door.connect(head("/models/echo", len(CLEAN), "Expect: 100-Continue")) as caller:
+def test_a_caller_that_expects_100_continue_gets_it(gateway):
+    with gateway.connect(head("/models/echo", len(CLEAN), "Expect: 100-Continue")) as caller:
         assert caller.response().status_code == 100
         caller.sendall(CLEAN)
         assert caller.response().json() == ANSWER
 
 
-def test_an_offer_of_http2_is_declined_and_the_body_kept(door):
+def test_an_offer_of_http2_is_declined_and_the_body_kept(gateway):
     offer = ("Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk")
-    with door.connect(request(CLEAN, "/models/echo", *offer) * 2) as caller:
+    with gateway.connect(request(CLEAN, "/models/echo", *offer) * 2) as caller:
         assert [caller.response().json(), caller.response().json()] == [ANSWER] * 2
 
 
-def test_a_query_that_could_be_misread_is_refused(door):
-    assert "not UTF-8" in refusal(door.post("/embed-text?text=caf%E9"))[2]
-    assert "'text' twice" in refusal(door.post("/embed-text?text=a&text=b"))[2]
-    assert "takes no body" in refusal(door.post("/embed-text?text=a", content=iter([b"{}"])))[2]
+def test_a_query_that_could_be_misread_is_refused(gateway):
+    assert "not UTF-8" in refusal(gateway.post("/embed-text?text=caf%E9"))[2]
+    assert "'text' twice" in refusal(gateway.post("/embed-text?text=a&text=b"))[2]
+    assert "takes no body" in refusal(gateway.post("/embed-text?text=a", content=iter([b"{}"])))[2]
 
 
-def test_inputs_that_were_cut_short_are_named_in_a_header_of_bounded_size(door):
+def test_truncated_inputs_are_named_in_a_header_of_bounded_size(gateway):
     def header(response):
         assert response.status_code == 200
         return response.headers.get("batchyard-truncated")
 
-    assert header(door.ask(["whole"], "echo")) is None
-    assert header(door.ask("cut", "echo")) == header(door.post("/embed-text?text=cut")) == "0"
-    assert header(door.ask(["cut", "whole", "cut"], "echo")) == "0, 2"
-    assert header(door.ask(["cut"] * 350, "echo")).endswith(", 98, 99, +250")
+    assert header(gateway.ask(["whole"], "echo")) is None
+    assert header(gateway.ask("cut", "echo")) == header(gateway.post("/embed-text?text=cut")) == "0"
+    assert header(gateway.ask(["cut", "whole", "cut"], "echo")) == "0, 2"
+    assert header(gateway.ask(["cut"] * 350, "echo")).endswith(", 98, 99, +250")
 
 
-def test_nothing_that_a_caller_gets_wrong_is_logged(door):
-    before = door.log()
-    assert post(door, b"--b\r\nforged\x1b line\r\n\r\n", MULTIPART).status_code == 400
-    assert post(door, b"--bforged\r\n--b\r\n", MULTIPART).status_code == 400
-    assert refusal(door.get("/forged%0Aline"))[0] == refusal(door.ask(1, "forged%0Aline"))[0] == 404
+def test_nothing_that_a_caller_gets_wrong_is_logged(gateway):
+    before = gateway.log()
+    assert post(gateway, b"--b\r\nforged\x1b line\r\n\r\n", MULTIPART).status_code == 400
+    assert post(gateway, b"--bforged\r\n--b\r\n", MULTIPART).status_code == 400
+    assert refusal(gateway.get("/forged%0Aline"))[0] == refusal(gateway.ask(1, "forged%0Aline"))[0] == 404
     for sent in (
         b"forged\r\n\r\n",
         head("/a b"),
         head("/models/echo", None, "Transfer-Encoding: chunked") + b"z",
     ):
-        with door.connect(sent) as caller:
+        with gateway.connect(sent) as caller:
             response = caller.response()
         assert "not valid HTTP/1.1" in refusal(response)[2]
         assert "x-request-id" in response.headers
     outcome = r".* gateway \[\w+\]: (echo: 400 malformed_request|no model: 404 unknown_model) in \d+ ms\n"
-    assert re.sub(outcome, "", door.log().removeprefix(before)) == "", "but the outcomes, at level debug"
+    assert re.sub(outcome, "", gateway.log().removeprefix(before)) == "", "only outcomes are logged"

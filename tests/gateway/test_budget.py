@@ -1,3 +1,5 @@
+"""The memory budget, the deadline of a slow transfer, and the advice to retry."""
+
 import contextlib
 
 import pytest
@@ -5,7 +7,7 @@ import pytest
 from batchyard.errors import Overloaded
 from batchyard.gateway.budget import MemoryBudget, MemoryReservation
 from batchyard.gateway.http.errors import error_response
-from batchyard.gateway.http.transfer import MAX_SPELLS, MIN_RATE, TransferDeadline
+from batchyard.gateway.http.transfer import MAX_PERIODS, MIN_BYTES_PER_SECOND, TransferDeadline
 
 
 def test_several_floods_together_leave_room_for_a_quiet_model():
@@ -19,12 +21,12 @@ def test_several_floods_together_leave_room_for_a_quiet_model():
         MemoryReservation(budget, "another").grow_to(1)
 
 
-def test_a_caller_that_keeps_the_least_rate_is_still_given_up_in_the_end():
-    pace, now = TransferDeadline(30, now=0), 0
-    while now < pace.due:
+def test_a_caller_that_keeps_the_minimum_rate_is_still_dropped_in_the_end():
+    deadline, now = TransferDeadline(30, now=0), 0
+    while now < deadline.at:
         now += 1
-        pace.note(now * MIN_RATE * 2, now)
-    assert now == 30 * MAX_SPELLS
+        deadline.record_progress(now * MIN_BYTES_PER_SECOND * 2, now)
+    assert now == 30 * MAX_PERIODS
 
 
 def test_a_caller_is_told_when_to_try_again():

@@ -1,3 +1,5 @@
+"""API keys: who may use which model, and how the keys are read and rotated."""
+
 import codecs
 
 import pytest
@@ -17,7 +19,7 @@ def bearer(key, **more):
     return ({"Authorization": f"Bearer {key}"} if key else {}) | more
 
 
-def keyed(red=RED):
+def keyed_models(red=RED):
     return (
         embedder("red-model", aliases=["org/Crimson", "red/load"], keys=(digest(red.encode()),)),
         embedder("blue-model", keys=(digest(b"another"), digest(BLUE.encode()))),
@@ -27,51 +29,51 @@ def keyed(red=RED):
 
 @pytest.fixture(autouse=True)
 def _models(backstage):
-    backstage.publish(*keyed())
+    backstage.publish(*keyed_models())
     yield
     backstage.publish()
 
 
 @pytest.fixture(scope="module")
 def locked(backstage):
-    with backstage.gateway(api_keys=f"first, {ALL} ,") as door:
-        yield door
+    with backstage.start_gateway(api_keys=f"first, {ALL} ,") as gateway:
+        yield gateway
 
 
-def ways_to(door, name, key):
+def call_every_route(gateway, name, key):
     headers = bearer(key)
     return [
-        door.ask("a", name, headers),
-        door.get(f"/models/{name}", headers=headers),
-        door.post("/embed-text", params={"text": "a", "model": name}, headers=headers),
-        door.post("/embed-image", params={"model": name}, content=b"pixels", headers=headers),
+        gateway.ask("a", name, headers),
+        gateway.get(f"/models/{name}", headers=headers),
+        gateway.post("/embed-text", params={"text": "a", "model": name}, headers=headers),
+        gateway.post("/embed-image", params={"model": name}, content=b"pixels", headers=headers),
     ]
 
 
-def listed(door, key):
-    return {model["name"] for model in door.get("/models", headers=bearer(key)).json()["models"]}
+def listed(gateway, key):
+    return {model["name"] for model in gateway.get("/models", headers=bearer(key)).json()["models"]}
 
 
 @pytest.mark.parametrize("name", ["red-model", "org/Crimson", "red/load"])
-def test_a_model_is_reached_by_any_route_and_alias_only_with_its_key(door, locked, name):
-    for gateway, key in [(door, RED), (locked, RED), (locked, ALL)]:
-        assert [each.status_code for each in ways_to(gateway, name, key)] == [200] * 4
-    for gateway, key in [(door, None), (door, BLUE), (door, ALL), (locked, None), (locked, BLUE)]:
-        for response in ways_to(gateway, name, key):
+def test_a_model_is_reached_by_any_route_and_alias_only_with_its_key(gateway, locked, name):
+    for target, key in [(gateway, RED), (locked, RED), (locked, ALL)]:
+        assert [each.status_code for each in call_every_route(target, name, key)] == [200] * 4
+    for target, key in [(gateway, None), (gateway, BLUE), (gateway, ALL), (locked, None), (locked, BLUE)]:
+        for response in call_every_route(target, name, key):
             assert refusal(response)[:2] == (401, "unauthorized")
             assert response.headers["www-authenticate"] == "Bearer"
             assert name == "red-model" or "red-model" not in response.text
 
 
-def test_what_redis_holds_is_no_key(door, backstage):
+def test_the_digest_in_redis_does_not_work_as_a_key(gateway, backstage):
     with redis.Redis.from_url(backstage.url) as client:
         stored = client.hget("batchyard:registry", "models").decode()
     assert digest(RED.encode()) in stored and RED not in stored
-    assert door.ask("a", "red-model", bearer(digest(RED.encode()))).status_code == 401
+    assert gateway.ask("a", "red-model", bearer(digest(RED.encode()))).status_code == 401
 
 
-def test_a_model_with_no_secret_is_open_until_there_are_keys_for_all(door, locked):
-    assert [door.ask(1, "echo", bearer(key)).status_code for key in (None, "hf_own", RED)] == [200] * 3
+def test_a_model_with_no_secret_is_open_until_there_are_keys_for_all(gateway, locked):
+    assert [gateway.ask(1, "echo", bearer(key)).status_code for key in (None, "hf_own", RED)] == [200] * 3
     statuses = [locked.ask(1, "echo", bearer(key)).status_code for key in (None, "hf_own", RED, ALL)]
     assert statuses == [401, 401, 401, 200]
     assert locked.ask(1, "echo", {"Authorization": f"bearer  {ALL}"}).status_code == 200
@@ -81,51 +83,53 @@ def test_a_model_with_no_secret_is_open_until_there_are_keys_for_all(door, locke
     }
 
 
-def test_a_missing_secret_closes_its_model_to_all_but_a_key_for_all(door, locked):
-    for gateway, key in [(door, None), (door, RED), (locked, RED)]:
-        status, _, message = refusal(gateway.ask(1, "shut", bearer(key)))
+def test_a_missing_secret_closes_its_model_to_all_but_a_key_for_all(gateway, locked):
+    for target, key in [(gateway, None), (gateway, RED), (locked, RED)]:
+        status, _, message = refusal(target.ask(1, "shut", bearer(key)))
         assert (status, "Secret that holds its keys is missing or empty" in message) == (401, True)
     assert locked.ask(1, "shut", bearer(ALL)).status_code == 200
 
 
-def test_a_key_is_shown_only_its_own_models(door, locked):
+def test_a_key_is_shown_only_its_own_models(gateway, locked):
     assert listed(locked, RED) == {"red-model"}
-    assert listed(door, RED) - listed(door, None) == {"red-model"}
-    assert listed(locked, ALL) - listed(door, None) == {"red-model", "blue-model", "shut"}
+    assert listed(gateway, RED) - listed(gateway, None) == {"red-model"}
+    assert listed(locked, ALL) - listed(gateway, None) == {"red-model", "blue-model", "shut"}
     assert locked.get("/models").status_code == locked.get("/models/red-mode").status_code == 401
     assert "did you mean 'red-model'" in locked.get("/models/red-mode", headers=bearer(RED)).text
     assert "red-model" not in locked.get("/models/red-mode", headers=bearer(BLUE)).text
-    assert "red-model" not in door.get("/models/red-mode").text
+    assert "red-model" not in gateway.get("/models/red-mode").text
 
 
-def test_a_route_that_picks_the_model_picks_among_the_callers(door, locked):
+def test_a_route_that_picks_the_model_picks_among_the_callers(gateway, locked):
     assert locked.post("/embed-text?text=a", headers=bearer(RED)).json() == {"vector": [1.0]}
     assert locked.post("/embed-text?text=a").status_code == 401
-    assert door.post("/embed-text?text=a").json() == {"vector": [1.0]}
-    assert refusal(door.post("/embed-text?text=a", headers=bearer(RED)))[2].endswith("of red-model, vectors")
+    assert gateway.post("/embed-text?text=a").json() == {"vector": [1.0]}
+    assert refusal(gateway.post("/embed-text?text=a", headers=bearer(RED)))[2].endswith(
+        "of red-model, vectors"
+    )
 
 
-def test_orders_and_high_priority_need_a_key_for_all_once_any_key_exists(door, locked, backstage):
-    def privileges(gateway, key, name):
+def test_loading_and_high_priority_need_a_key_for_all_once_any_key_exists(gateway, locked, backstage):
+    def privileges(target, key, name):
         return [
-            gateway.ask(1, name, bearer(key, **{"Batchyard-Priority": "high"})).status_code,
-            gateway.post(f"/models/{name}/unload", headers=bearer(key)).status_code,
-            gateway.post(f"/models/{name}/load", headers=bearer(key)).status_code,
+            target.ask(1, name, bearer(key, **{"Batchyard-Priority": "high"})).status_code,
+            target.post(f"/models/{name}/unload", headers=bearer(key)).status_code,
+            target.post(f"/models/{name}/load", headers=bearer(key)).status_code,
         ]
 
     assert privileges(locked, ALL, "red-model") == [200] * 3
-    assert privileges(locked, RED, "red-model") == privileges(door, RED, "red-model") == [401] * 3
-    assert privileges(door, None, "echo") == [401] * 3
+    assert privileges(locked, RED, "red-model") == privileges(gateway, RED, "red-model") == [401] * 3
+    assert privileges(gateway, None, "echo") == [401] * 3
     backstage.publish()
-    assert privileges(door, None, "echo") == [200] * 3
+    assert privileges(gateway, None, "echo") == [200] * 3
 
 
-def test_a_models_key_is_rotated_at_once(door, backstage):
-    assert door.ask(1, "red-model", bearer(RED)).status_code == 200
-    backstage.publish(*keyed("new"))
-    assert [door.ask(1, "red-model", bearer(key)).status_code for key in (RED, "new")] == [401, 200]
-    backstage.publish(*keyed())
-    assert [door.ask(1, "red-model", bearer(key)).status_code for key in (RED, "new")] == [200, 401]
+def test_a_models_key_is_rotated_at_once(gateway, backstage):
+    assert gateway.ask(1, "red-model", bearer(RED)).status_code == 200
+    backstage.publish(*keyed_models("new"))
+    assert [gateway.ask(1, "red-model", bearer(key)).status_code for key in (RED, "new")] == [401, 200]
+    backstage.publish(*keyed_models())
+    assert [gateway.ask(1, "red-model", bearer(key)).status_code for key in (RED, "new")] == [200, 401]
 
 
 def test_a_caller_with_no_key_is_refused_before_its_body(locked):
@@ -134,7 +138,7 @@ def test_a_caller_with_no_key_is_refused_before_its_body(locked):
         eventually(caller.is_dropped)
 
 
-def test_a_trailer_does_not_pass_for_a_header(locked):
+def test_a_trailer_is_not_taken_for_a_header(locked):
     body = f"1\r\nx\r\n0\r\nAuthorization: Bearer {ALL}\r\n\r\n".encode()
     with locked.connect(head("/models/echo", None, "Transfer-Encoding: chunked") + body) as caller:
         assert caller.response().status_code == 401
@@ -142,20 +146,20 @@ def test_a_trailer_does_not_pass_for_a_header(locked):
 
 def test_the_file_of_keys_is_followed_and_closes_everything_while_it_has_none(backstage, tmp_path):
     file = tmp_path / "keys"
-    with backstage.gateway(api_keys_file=file) as door:
+    with backstage.start_gateway(api_keys_file=file) as gateway:
 
         def admitted():
-            return [key for key in (None, ALL, "sk-next") if door.ask(1, "echo", bearer(key)).is_success]
+            return [key for key in (None, ALL, "sk-next") if gateway.ask(1, "echo", bearer(key)).is_success]
 
-        assert "list of keys is missing or empty" in refusal(door.ask(1, "echo"))[2]
+        assert "list of keys is missing or empty" in refusal(gateway.ask(1, "echo"))[2]
         file.write_text(ALL)
         eventually(lambda: admitted() == [ALL])
         file.write_text("sk-next\n")
         eventually(lambda: admitted() == ["sk-next"])
         file.write_text("\n")
         eventually(lambda: admitted() == [])
-        assert "BATCHYARD_API_KEYS_FILE lets no one in" in door.log()
-        assert "sk-" not in door.log() + door.ask(1, "red-model", bearer(BLUE)).text
+        assert "BATCHYARD_API_KEYS_FILE lets no one in" in gateway.log()
+        assert "sk-" not in gateway.log() + gateway.ask(1, "red-model", bearer(BLUE)).text
 
 
 @pytest.mark.parametrize(
@@ -170,12 +174,15 @@ def test_the_file_of_keys_is_followed_and_closes_everything_while_it_has_none(ba
 )
 def test_a_file_of_keys_is_read_as_people_save_it(tmp_path, content):
     (tmp_path / "keys").write_bytes(content)
-    assert set(GlobalKeys(Settings(api_keys_file=tmp_path / "keys")).keys) == {digest(b"one"), digest(b"two")}
+    assert set(GlobalKeys(Settings(api_keys_file=tmp_path / "keys")).digests) == {
+        digest(b"one"),
+        digest(b"two"),
+    }
 
 
-def test_the_words_of_a_passphrase_are_no_keys(tmp_path):
+def test_the_words_of_a_passphrase_are_not_separate_keys(tmp_path):
     (tmp_path / "keys").write_text("a long phrase\n")
-    assert GlobalKeys(Settings(api_keys_file=tmp_path / "keys")).keys == (digest(b"a long phrase"),)
+    assert GlobalKeys(Settings(api_keys_file=tmp_path / "keys")).digests == (digest(b"a long phrase"),)
 
 
 def test_a_mounted_secret_and_the_setting_add_up(tmp_path):
@@ -183,8 +190,8 @@ def test_a_mounted_secret_and_the_setting_add_up(tmp_path):
     (tmp_path / "..data/team").write_text("#o,n e\n")
     (tmp_path / "team").symlink_to("..data/team")
     (tmp_path / ".swap").write_text("hidden")
-    assert set(GlobalKeys(Settings(api_keys_file=tmp_path, api_keys="two")).keys) == {
+    assert set(GlobalKeys(Settings(api_keys_file=tmp_path, api_keys="two")).digests) == {
         digest(b"#o,n e"),
         digest(b"two"),
     }
-    assert (GlobalKeys(Settings(api_keys=" , ")).keys, GlobalKeys(Settings()).keys) == ((), None)
+    assert (GlobalKeys(Settings(api_keys=" , ")).digests, GlobalKeys(Settings()).digests) == ((), None)

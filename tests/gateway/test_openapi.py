@@ -1,4 +1,4 @@
-"""Schemathesis against a real stack: no 5xx, no hang, and every answer as the document says."""
+"""Schemathesis sends generated requests to a real stack. Every answer must match the OpenAPI document."""
 
 import pytest
 import requests
@@ -16,16 +16,16 @@ CHECKS = [
 
 
 @pytest.mark.parametrize("mode", list(GenerationMode))
-def test_generated_requests_get_only_the_documented_answers(door, mode):
+def test_generated_requests_get_only_the_documented_answers(gateway, mode):
     statuses = set()
     with requests.Session() as session:
         session.trust_env = False
-        schema = schemathesis.openapi.from_dict(door.get("/openapi.json").json())
+        schema = schemathesis.openapi.from_dict(gateway.get("/openapi.json").json())
         for operation in (each.ok() for each in schema.get_all_operations()):
             if mode is GenerationMode.NEGATIVE and (
                 operation.method.lower() == "get" or operation.path.endswith("/index")
             ):
-                continue  # they take nothing that could be wrong
+                continue  # These routes take nothing that could be wrong.
 
             @settings(
                 max_examples=25 if operation.body else 10,
@@ -41,9 +41,9 @@ def test_generated_requests_get_only_the_documented_answers(door, mode):
             def answers_as_documented(case, model):
                 if model and case.path_parameters:
                     case.path_parameters["name"] = model
-                if _is_hurried(case.headers or {}):
+                if _has_short_timeout(case.headers or {}):
                     del case.headers["Batchyard-Timeout"]
-                url = str(door.base_url)
+                url = str(gateway.base_url)
                 response = case.call(base_url=url, session=session, timeout=30)
                 case.validate_response(response, checks=CHECKS)
                 statuses.add(response.status_code)
@@ -52,16 +52,16 @@ def test_generated_requests_get_only_the_documented_answers(door, mode):
     assert statuses >= ({200, 404} if mode is GenerationMode.POSITIVE else {400})
 
 
-def _is_hurried(headers):
-    """A 504 is the right answer to a timeout that is too short."""
+def _has_short_timeout(headers):
+    """Return whether the timeout is so short that a 504 would be the right answer."""
     try:
         return 0 < float(headers.get("Batchyard-Timeout", "")) < 20
     except (TypeError, ValueError):
         return False
 
 
-def test_the_document_says_which_routes_take_a_key(door):
-    document = door.get("/openapi.json").json()
+def test_the_document_says_which_routes_take_a_key(gateway):
+    document = gateway.get("/openapi.json").json()
     assert document["components"]["securitySchemes"] == {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in document["paths"].items():
         for operation in operations.values():

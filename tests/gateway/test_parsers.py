@@ -1,4 +1,4 @@
-"""Seeded property tests of our parsers: they agree with a reference, or refuse with a 4xx."""
+"""These seeded property tests check that the parsers agree with a reference, or refuse with a 4xx."""
 
 import contextlib
 import gzip
@@ -12,9 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchyard.errors import BatchyardError
-from batchyard.gateway.parsing import bodies, codings, outline
-from batchyard.gateway.protocols.native import query
-from batchyard.gateway.requests import RequestOptions
+from batchyard.gateway.http.headers import read_caller, read_options, read_query
+from batchyard.gateway.parsing import bodies, compression, json_scan
 from batchyard.settings import Settings
 
 SETTINGS = Settings(max_items=8)
@@ -80,22 +79,27 @@ def depth(value):
 
 @seeded
 @given(st.lists(values, min_size=2, max_size=6), st.integers(1, 9))
-def test_the_outline_agrees_with_a_parser_wherever_its_pieces_end(array, piece):
+def test_the_json_scan_agrees_with_a_parser_wherever_its_pieces_end(array, piece):
     text = json.dumps(array, ensure_ascii=False).encode()
-    with mock.patch.object(outline, "_PIECE", piece):
-        assert (outline.is_deeper(text, depth(array) - 1), outline.is_deeper(text, depth(array))) == (
+    with mock.patch.object(json_scan, "_PIECE", piece):
+        assert (json_scan.is_deeper(text, depth(array) - 1), json_scan.is_deeper(text, depth(array))) == (
             True,
             False,
         )
-        assert (outline.is_longer(text, len(array) - 1), outline.is_longer(text, len(array))) == (True, False)
+        assert (json_scan.is_longer(text, len(array) - 1), json_scan.is_longer(text, len(array))) == (
+            True,
+            False,
+        )
 
 
 @seeded
 @given(documents, encodings, st.booleans(), st.sampled_from(["", "application/json", "text/plain"]))
 def test_json_in_any_encoding_gives_what_was_sent(document, encoding, as_ascii, kind):
-    call = bodies.parse(json.dumps(document, ensure_ascii=as_ascii).encode(encoding), kind, SETTINGS).call
-    inputs = [msgspec.json.decode(each) for each in call.inputs]
-    assert {"inputs": inputs if call.is_list else inputs[0], "parameters": call.parameters} == document
+    request = bodies.parse(
+        json.dumps(document, ensure_ascii=as_ascii).encode(encoding), kind, SETTINGS
+    ).request
+    inputs = [msgspec.json.decode(each) for each in request.inputs]
+    assert {"inputs": inputs if request.is_list else inputs[0], "parameters": request.parameters} == document
 
 
 @seeded
@@ -108,7 +112,7 @@ def test_damaged_json_is_read_or_refused(body, charset):
 @seeded
 @given(st.lists(st.lists(junk | st.just(b"\r\n--a1b"), max_size=4).map(b"".join), min_size=1, max_size=4))
 def test_a_forms_files_arrive_unchanged(files):
-    assert bodies.parse(form(files), "multipart/form-data; boundary=a1b2", SETTINGS).call.inputs == files
+    assert bodies.parse(form(files), "multipart/form-data; boundary=a1b2", SETTINGS).request.inputs == files
 
 
 @seeded
@@ -126,14 +130,14 @@ packers = st.sampled_from(
 @seeded
 @given(st.binary(min_size=1, max_size=50), st.sampled_from([1, 50_000]), packers)
 def test_a_compressed_body_is_restored(unit, times, pack):
-    assert b"".join(codings.inflate(pack(unit * times), "deflate")) == unit * times
+    assert b"".join(compression.decompress(pack(unit * times), "deflate")) == unit * times
 
 
 @seeded
 @given(damaged(packers.map(lambda pack: pack(b"words " * 50))), st.sampled_from(["gzip", "deflate"]))
 def test_a_damaged_compressed_body_is_read_or_refused(body, coding):
     with only_4xx():
-        b"".join(codings.inflate(body, coding))
+        b"".join(compression.decompress(body, coding))
 
 
 @seeded
@@ -143,10 +147,11 @@ def test_a_damaged_compressed_body_is_read_or_refused(body, coding):
 )
 def test_any_header_or_query_is_read_or_refused(name, value):
     with only_4xx():
-        assert RequestOptions.read([(name, value)]).timeout > 0
+        read_caller([(name, value)])
+        assert read_options([(name, value)]).timeout > 0
     with only_4xx():
-        codings.compression(value.decode("latin-1"))
+        compression.read_content_encoding(value.decode("latin-1"))
     with only_4xx():
-        query(value, "text", "model")
+        read_query(value, "text", "model")
     with only_4xx():
         bodies.parse(b'{"inputs": "\xe9"}', value.decode("latin-1"), SETTINGS)

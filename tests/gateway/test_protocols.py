@@ -41,11 +41,11 @@ def _models(backstage):
     backstage.publish()
 
 
-def post(door, route, variant, headers=None, **more):
+def post(gateway, route, variant, headers=None, **more):
     kind, body = ROUTES[route]
     name = f"{variant}-{kind}"
     named = {} if "{}" in route else {"model": name}
-    return door.post(route.format(name), json=body | named | more, headers=headers)
+    return gateway.post(route.format(name), json=body | named | more, headers=headers)
 
 
 def code(response):
@@ -54,44 +54,44 @@ def code(response):
 
 
 @routes
-def test_a_key_is_needed_and_high_priority_needs_one_for_all(door, route):
-    eventually(lambda: post(door, route, "locked", KEY).status_code == 200)
-    assert code(post(door, route, "locked")) == (401, "unauthorized")
-    assert code(post(door, route, "locked", KEY | {"Batchyard-Priority": "high"})) == (401, "unauthorized")
+def test_a_key_is_needed_and_high_priority_needs_one_for_all(gateway, route):
+    eventually(lambda: post(gateway, route, "locked", KEY).status_code == 200)
+    assert code(post(gateway, route, "locked")) == (401, "unauthorized")
+    assert code(post(gateway, route, "locked", KEY | {"Batchyard-Priority": "high"})) == (401, "unauthorized")
     if "{}" in route:
         statuses = [
-            post(door, route, "locked", KEY, parameters={"priority": n}).status_code for n in (1, 2, 9)
+            post(gateway, route, "locked", KEY, parameters={"priority": n}).status_code for n in (1, 2, 9)
         ]
         assert statuses == [401, 200, 200]
 
 
 @routes
-def test_a_deadline_passes_and_a_full_queue_refuses(door, route):
-    assert code(post(door, route, "stuck", {"Batchyard-Timeout": "0.2"})) == (504, "deadline_exceeded")
+def test_a_deadline_passes_and_a_full_queue_refuses(gateway, route):
+    assert code(post(gateway, route, "stuck", {"Batchyard-Timeout": "0.2"})) == (504, "deadline_exceeded")
     name = f"stuck-{ROUTES[route][0]}"
-    eventually(lambda: door.info(name)["queued"] == 0)
-    with door.connect(head(f"/models/{name}", 1) + b"a"):
-        eventually(lambda: door.info(name)["queued"] == 1)
-        full = post(door, route, "stuck")
+    eventually(lambda: gateway.info(name)["queued"] == 0)
+    with gateway.connect(head(f"/models/{name}", 1) + b"a"):
+        eventually(lambda: gateway.info(name)["queued"] == 1)
+        full = post(gateway, route, "stuck")
     assert (code(full), "retry-after" in full.headers) == ((429, "queue_full"), True)
-    eventually(lambda: door.info(name)["queued"] == 0)
+    eventually(lambda: gateway.info(name)["queued"] == 0)
 
 
 def test_a_body_is_bounded_and_counts_until_its_answer_and_is_not_read_without_a_key(backstage):
-    with backstage.gateway(max_body_bytes=2**20, max_queued_bytes=2**21, api_keys="sesame") as door:
+    with backstage.start_gateway(max_body_bytes=2**20, max_queued_bytes=2**21, api_keys="sesame") as gateway:
         for route in ROUTES:
-            assert code(post(door, route, "locked", KEY, id="x" * 2**20)) == (413, "too_large")
-            with door.connect(head(route.format("locked-vectors"), 100)) as caller:
+            assert code(post(gateway, route, "locked", KEY, id="x" * 2**20)) == (413, "too_large")
+            with gateway.connect(head(route.format("locked-vectors"), 100)) as caller:
                 assert caller.response().status_code == 401
         documents = [{"text": "b", "notes": "x" * 900_000}]
         body = json.dumps(
             {"model": "roomy-scores", "query": "a", "documents": documents, "return_documents": True}
         )
-        with door.connect(head("/v1/rerank", len(body), "Authorization: Bearer sesame") + body.encode()):
-            eventually(lambda: door.get("/models/roomy-scores", headers=KEY).json()["queued"] == 1)
-            wordy = post(door, "/v1/rerank", "roomy", KEY, documents=["b" * 500_000])
-            assert code(wordy) == (429, "queue_full")
+        with gateway.connect(head("/v1/rerank", len(body), "Authorization: Bearer sesame") + body.encode()):
+            eventually(lambda: gateway.get("/models/roomy-scores", headers=KEY).json()["queued"] == 1)
+            large = post(gateway, "/v1/rerank", "roomy", KEY, documents=["b" * 500_000])
+            assert code(large) == (429, "queue_full")
 
 
-def test_a_stream_says_that_its_input_was_cut(door):
-    assert door.ask("cut short", "echo", stream=True).headers["batchyard-truncated"] == "0"
+def test_a_stream_says_that_its_input_was_truncated(gateway):
+    assert gateway.ask("cut short", "echo", stream=True).headers["batchyard-truncated"] == "0"

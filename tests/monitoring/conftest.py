@@ -1,3 +1,5 @@
+"""Starts a collector of traces, and a `batchyard serve` that sends its spans there."""
+
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
@@ -41,7 +43,7 @@ def _spans(body):
 
 @pytest.fixture(scope="module")
 def collector():
-    """It takes OTLP over HTTP, and keeps the spans."""
+    """Yield a server that takes OTLP over HTTP, and keeps the spans in `spans`."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -62,7 +64,7 @@ def collector():
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory, collector):
-    """With traces, JSON logs, a key, and two of each worker."""
+    """Yield a stack with traces, JSON logs, an API key, and two replicas of each worker."""
     monitor_port = free_port()
     file = save(
         tmp_path_factory.mktemp("models") / "models.yaml",

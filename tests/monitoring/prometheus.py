@@ -1,4 +1,4 @@
-"""A real Prometheus, and what the chart would have it evaluate."""
+"""Runs a real Prometheus, and reads the queries and alert rules that the chart gives it."""
 
 import json
 import re
@@ -27,7 +27,7 @@ needs_prometheus = pytest.mark.skipif(not (PROMETHEUS and PROMTOOL), reason="nee
 
 
 def panel_queries():
-    """As Grafana sends them with everything selected."""
+    """Return the dashboard's queries as Grafana sends them when every variable is set to All."""
     panels = json.loads(DASHBOARD.read_text())["panels"]
     queries = (target["expr"] for panel in panels for target in panel.get("targets", []))
     return [re.sub(r"\$\w+", ".*", each.replace("$__rate_interval", "10m")) for each in queries]
@@ -43,7 +43,7 @@ def alert_rules():
 
 
 def total(text, name, **labels):
-    """The sum of the samples in a scrape that have these labels."""
+    """Return the sum of a metric's samples in a scrape that have these labels."""
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
     return sum(
         each.value

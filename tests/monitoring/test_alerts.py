@@ -14,7 +14,7 @@ QUEUED = 'queue_depth{pool="p", stage="infer", model="m"}'
 BUSY = 'busy_seconds_total{pool="p", stage="infer", model="m"}'
 
 CASES = {
-    # The alert: the series that stay as they are, the one that decides, and its bad and good values.
+    # Each alert has its background series, the series that decides, and that series' bad and good values.
     "BatchyardRequestsFail": (
         {ANSWERS: "0+90x30"},
         'requests_total{model="m", status="504"}',

@@ -9,7 +9,7 @@ import httpx
 import pytest
 from prometheus_client import REGISTRY
 
-import batchyard_operator.metrics  # noqa: F401  (it registers them)
+import batchyard_operator.metrics  # noqa: F401  (Importing it registers the operator's metrics.)
 from tests.checkpoints import tiny_encoder
 from tests.monitoring.prometheus import (
     PROMTOOL,
@@ -37,7 +37,7 @@ def ports():
 
 @pytest.fixture(scope="module")
 def prometheus(tmp_path_factory, ports):
-    """After it has seen all the requests below."""
+    """Send a known mix of requests, and yield a Prometheus that has scraped the counts of them all."""
     folder = tmp_path_factory.mktemp("scraped")
     with ExitStack() as exits, Pool(folder, exits) as first, Client(free_port()) as second:
         text = resource(
@@ -75,11 +75,11 @@ def prometheus(tmp_path_factory, ports):
 
 
 def scrape(port):
-    return httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False, timeout=60).text
+    return httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False, verify=False, timeout=60).text
 
 
 def families(ports):
-    """The names of all metrics, as their `TYPE` lines have them, with the operator's."""
+    """Return the type of every metric, including the operator's, by the name in its `TYPE` line."""
     found = dict(re.findall(r"# TYPE (batchyard_\w+) (\w+)", "".join(map(scrape, ports.values()))))
     for each in REGISTRY.collect():
         if each.name.startswith("batchyard_"):

@@ -1,4 +1,4 @@
-"""The traces, logs, metrics and status of `batchyard serve`."""
+"""Checks the traces, logs, metrics and status of `batchyard serve`."""
 
 import json
 import re
@@ -133,7 +133,7 @@ def test_serve_opens_no_port_for_metrics_that_asks_for_no_key(stack):
     assert not is_listening(stack.monitor_port)
 
 
-def test_a_stream_under_way_is_not_taken_for_an_item_that_lingers(stack, gate, callers):
+def test_an_open_stream_is_not_mistaken_for_a_stalled_item(stack, gate, callers):
     def slowest():
         (pool,) = stack.get("/status").json()["pools"]
         return {each["name"]: each["traffic"]["slowest"] for each in pool["models"]}

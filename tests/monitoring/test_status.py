@@ -1,4 +1,4 @@
-"""`GET /status` and the gauges, with several gateways and with parts missing."""
+"""Checks `GET /status` and the gauges, with several gateways and with parts missing."""
 
 import re
 from functools import partial
@@ -36,7 +36,7 @@ def test_any_gateway_shows_the_traffic_of_all_and_only_the_models_of_the_callers
         assert idle.get("/metrics").status_code == 401
 
 
-def test_a_stage_that_answers_nothing_is_found_by_where_the_items_stand(pool, gate, callers):
+def test_a_stage_that_answers_nothing_is_found_by_where_the_items_wait(pool, gate, callers):
     pool.publish(pinned=True, probe={}, quiet={})
     pool.start("gateway", *STAGES)
     pool.wait_until_loaded("probe")
@@ -54,7 +54,7 @@ def test_a_stage_that_answers_nothing_is_found_by_where_the_items_stand(pool, ga
     assert first.result() and rest.result()
 
 
-def test_a_wait_for_room_further_on_is_marked_and_counts_against_the_stage_that_is_full(pool, gate, callers):
+def test_backpressure_is_marked_and_counts_against_the_stage_that_is_full(pool, gate, callers):
     pool.publish(pinned=True, spec={"batching": {"maxSize": 1}}, probe={})
     pool.start("gateway", *STAGES, shm_size="4MiB")
     pool.wait_until_loaded("probe")
@@ -91,12 +91,12 @@ def test_counts_go_on_when_a_whole_container_is_killed(pool, tmp_path):
         with Client(port) as monitor:
             eventually(lambda: monitor.get("/readyz").is_success)
             assert total(monitor.get("/metrics").text, "process_restarts_total") == restarts
-        supervisor.kill()  # and its child dies with it
+        supervisor.kill()  # Its child dies with it.
         supervisor.wait()
     assert len(list(tmp_path.rglob("*.metrics"))) == 1
 
 
-def test_while_redis_is_away_the_counts_are_still_served(pool):
+def test_while_redis_is_down_the_counts_are_still_served(pool):
     pool.publish(probe={})
     pool.start("gateway")
     assert pool.ask(1, "none").status_code == 404

@@ -1,3 +1,5 @@
+"""Starts one `batchyard serve` with two probe models, which the tests in this folder share."""
+
 import pytest
 
 from tests.stacks import probe, save, serving

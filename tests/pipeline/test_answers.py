@@ -1,4 +1,4 @@
-"""Requests through the four processes, and what comes back."""
+"""Sends requests through the gateway and the three stages, and checks what comes back."""
 
 import re
 
@@ -20,7 +20,7 @@ def test_an_alias_reaches_the_same_model(stack):
     assert stack.answer(1, "org/Probe") == stack.answer(1, "probe")
 
 
-def test_a_callers_parameters_go_over_the_resources(stack):
+def test_a_callers_parameters_override_those_of_the_resource(stack):
     assert stack.answer(1, parameters={"b": 2, "c": 3})["parameters"] == {"a": 1, "b": 2, "c": 3}
 
 
@@ -36,7 +36,8 @@ def test_sixty_four_callers_share_batches_and_each_gets_its_own_answer(stack, ga
     gate.reached()
     waiting = [callers.submit(stack.ask, number) for number in range(64)]
     eventually(lambda: stack.info()["queued"] == 64)
-    stack.ask({"preprocess": "refuse"})  # behind them all, so they have left preprocess
+    # This request queues behind the others, so its answer shows that they have all left preprocess.
+    stack.ask({"preprocess": "refuse"})
     gate.open()
     responses = [each.result() for each in waiting]
     assert [response.json()["say"] for response in responses] == list(range(64))

@@ -1,7 +1,8 @@
-"""Real checkpoints behind the gateway, on default settings, against the reference libraries."""
+"""Compares real checkpoints behind the gateway, on default settings, with the reference libraries."""
 
 import base64
 import io
+import time
 
 import numpy as np
 import pytest
@@ -44,6 +45,9 @@ def test_callers_get_the_reference_vectors_while_the_engine_is_being_chosen(mode
         optimizing = models.info("minilm")["optimizing"]
         found = list(callers.map(lambda text: models.answer(text, "minilm"), TEXTS * 8))
         assert least_cosine(found, expected) >= 0.9999
+        time.sleep(
+            0.5 * optimizing
+        )  # The export runs at low priority, and constant requests would starve it.
     assert models.info("minilm")["task"] == "feature-extraction"
 
 
@@ -91,7 +95,7 @@ def test_photos_get_the_reference_labels_and_a_damaged_one_harms_no_other(models
 
 
 @pytest.mark.parametrize("name", ["minilm", "siglip"])
-def test_a_caller_is_told_when_its_text_was_cut_or_may_forbid_that(models, name):
+def test_a_caller_is_told_when_its_text_was_truncated_or_may_forbid_that(models, name):
     long = "A cat sleeps in the sun. " * 2800
     path = f"/models/{name}"
     for wrapped in (lambda text: text, lambda text: ["a", text]):

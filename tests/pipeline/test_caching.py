@@ -1,4 +1,4 @@
-"""A pool with more models than room, as its callers see it."""
+"""Checks what callers see of a pool that has more models than its cache can hold."""
 
 import pytest
 
@@ -73,8 +73,8 @@ def test_an_unload_lets_the_running_batch_end(pool, gate, callers):
     running = callers.submit(pool.answer, {"infer": gate.path, "say": "kept"}, "a")
     gate.reached()
     eventually(lambda: pool.info("a")["state"] == "loaded")
-    hasty = pool.post("/models/a/unload", headers={"Batchyard-Timeout": "0.3"})
-    assert refusal(hasty)[2] == "no answer in 0.3 s: a batch or a load was still running"
+    timed_out = pool.post("/models/a/unload", headers={"Batchyard-Timeout": "0.3"})
+    assert refusal(timed_out)[2] == "no answer in 0.3 s: a batch or a load was still running"
     gate.open()
     assert running.result()["say"] == "kept"
     eventually(lambda: pool.info("a")["state"] == "cold")

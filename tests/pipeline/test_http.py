@@ -1,4 +1,4 @@
-"""Bodies as clients send them, refusals, and the routes that run no model."""
+"""Checks bodies as clients send them, the errors for bad ones, and the routes that run no model."""
 
 import asyncio
 import codecs

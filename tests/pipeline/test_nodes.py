@@ -1,4 +1,4 @@
-"""Stages that come and go, on what to them are several nodes: folders of shared memory."""
+"""Starts and stops stages on several simulated nodes. Each node is a separate shared-memory folder."""
 
 from contextlib import ExitStack
 
@@ -22,9 +22,9 @@ def wait_until_ready(pool, count):
     eventually(lambda: sum(each.takes_more for each in pool.control.pool_snapshot("shared").reports) == count)
 
 
-def probe(port):
+def readiness(port):
     eventually(lambda: is_listening(port))
-    return httpx.get(f"http://127.0.0.1:{port}/readyz", trust_env=False).status_code
+    return httpx.get(f"http://127.0.0.1:{port}/readyz", trust_env=False, verify=False).status_code
 
 
 @pytest.mark.parametrize("stage", [Stage.INFER, Stage.POSTPROCESS])
@@ -44,7 +44,7 @@ def test_the_last_process_of_a_node_finishes_what_only_it_can_read(pool, gate, c
     assert processes[stage].wait(30) == 0
 
 
-def test_it_waits_for_what_its_neighbour_is_about_to_send(pool, gate, callers):
+def test_a_stopping_process_waits_for_tensors_that_its_node_is_about_to_send(pool, gate, callers):
     pool.publish(probe={})
     pool.start("gateway", replay="false")
     _, infer, _ = pool.start(*Stage)
@@ -64,25 +64,25 @@ def test_a_new_replica_is_not_ready_and_gets_no_tensors_until_it_has_loaded(pool
     pool.start("infer", monitor_port=(port := free_port()))
     gate.reached()
     eventually(lambda: [each.takes_more for each in reports(pool, Stage.INFER)] == [False])
-    assert probe(port) == 503
+    assert readiness(port) == 503
     gate.open()
-    eventually(lambda: probe(port) == 200)
+    eventually(lambda: readiness(port) == 200)
 
 
 def test_a_replica_that_cannot_load_is_ready_only_if_no_other_can(pool):
     pool.publish(pinned=True, probe={})
-    (sound,) = pool.start("preprocess")
+    (healthy,) = pool.start("preprocess")
     wait_until_ready(pool, 1)
     pool.start("preprocess", env={"PROBE_WORKER": "raise"}, monitor_port=(port := free_port()))
     eventually(
         lambda: any(state.error for each in reports(pool, Stage.PREPROCESS) for state in each.models.values())
     )
-    assert probe(port) == 503
-    sound.terminate()
-    eventually(lambda: probe(port) == 200)
+    assert readiness(port) == 503
+    healthy.terminate()
+    eventually(lambda: readiness(port) == 200)
 
 
-def test_a_replica_with_no_gpu_leaves_cold_models_to_one_that_is_sound(pool):
+def test_a_replica_with_no_gpu_leaves_cold_models_to_one_that_works(pool):
     pool.publish(a={}, b={}, c={})
     pool.start("gateway", *Stage)
     pool.start("infer", device="cuda", env={"CUDA_VISIBLE_DEVICES": ""})
@@ -92,7 +92,7 @@ def test_a_replica_with_no_gpu_leaves_cold_models_to_one_that_is_sound(pool):
 
 
 @pytest.mark.parametrize("with_workers", [True, False], ids=["with workers", "alone"])
-def test_a_replica_on_another_node_takes_over_the_backlog_of_one_that_stands_still(
+def test_a_replica_on_another_node_takes_over_the_backlog_of_one_that_is_stuck(
     pool, gate, callers, tmp_path, with_workers
 ):
     pool.publish(spec={"batching": {"maxSize": 2}}, probe={})
@@ -100,22 +100,23 @@ def test_a_replica_on_another_node_takes_over_the_backlog_of_one_that_stands_sti
     wait_until_ready(pool, 3)
     stuck = callers.submit(pool.answer, {"infer": gate.path})
     gate.reached()
-    tied = callers.submit(pool.answer, [{"size": LARGE}] * 4)
+    bound_to_node = callers.submit(pool.answer, [{"size": LARGE}] * 4)
     pool.wait_for_count(Stage.INFER, ItemCounts(waiting=4, claimed=1))
     (worker,) = reports(pool, Stage.PREPROCESS)
     others = pool.start(*(Stage if with_workers else ["infer"]), shm_dir=tmp_path / "another-node")
     wait_until_ready(pool, 3 + len(others))
-    with pool.redis_client() as redis:  # the worker hears of them at a heartbeat, and each changes its lease
+    # The worker learns of the new processes at a heartbeat, and every heartbeat changes its lease.
+    with pool.redis_client() as redis:
         leases = set()
         eventually(lambda: leases.add(redis.get(f"batchyard:lease:{worker.process}")) or len(leases) > 2)
 
     answers = list(callers.map(pool.answer, [{"size": LARGE}] * 20))
-    assert not stuck.done() and not tied.done()
+    assert not stuck.done() and not bound_to_node.done()
     gate.open()
-    assert {each["sum"] for each in answers + tied.result()} == {SUM}
+    assert {each["sum"] for each in answers + bound_to_node.result()} == {SUM}
 
 
-def test_a_stage_says_whose_items_it_has_no_room_for(pool, gate, callers):
+def test_a_stage_reports_which_models_are_backpressured(pool, gate, callers):
     pool.publish(probe={})
     pool.start("gateway", *Stage, shm_size=4 * 2**20)
     stuck = callers.submit(pool.answer, {"infer": gate.path})

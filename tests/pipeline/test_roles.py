@@ -1,4 +1,4 @@
-"""The role programs, started one by one."""
+"""Starts the gateway and the stages one by one, as pods do."""
 
 import signal
 import subprocess
@@ -21,7 +21,7 @@ def test_one_infer_process_serves_more_models_than_it_can_hold(pool, callers):
     assert [answer["sum"] for answer in answers] == factors
     assert len({answer["pid"] for answer in answers}) == 1
     for name in ("m0", "m1", "m2", "m1", "m3"):
-        time.sleep(2 * IDLE_SECONDS)  # a model that is still in use may be kept, and a later one go
+        time.sleep(2 * IDLE_SECONDS)  # Otherwise a model that looks busy could outlast a newer one.
         pool.answer({}, name)
 
     def in_infer():
@@ -36,7 +36,7 @@ def test_one_infer_process_serves_more_models_than_it_can_hold(pool, callers):
     )
 
 
-def test_a_model_that_loads_slowly_or_not_at_all_holds_up_no_other(pool, gate, callers):
+def test_a_model_that_loads_slowly_or_not_at_all_delays_no_other(pool, gate, callers):
     pool.publish(good={}, broken={"load": "raise"})
     pool.start("gateway", *Stage)
     expected = (503, "model_unavailable", "the model cannot be loaded: RuntimeError: load broke")

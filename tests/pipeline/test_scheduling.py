@@ -1,4 +1,4 @@
-"""How the models of one pool share its three stages."""
+"""Checks how the models of one pool share its three stages."""
 
 import json
 import socket
@@ -41,7 +41,7 @@ def pool(tmp_path_factory, journal):
 
 @contextmanager
 def waiting_caller(stack, model, inputs):
-    """A caller who hangs up at the end."""
+    """Send a request, and disconnect without reading its answer when the block ends."""
     body = json.dumps({"inputs": inputs}).encode()
     with socket.create_connection(("127.0.0.1", stack.port)) as connection:
         connection.sendall(
@@ -51,13 +51,13 @@ def waiting_caller(stack, model, inputs):
         yield
 
 
-def hold(pool, gate, callers, stage):
+def block_stage(pool, gate, callers, stage):
     callers.submit(pool.answer, {stage: gate.path})
     gate.reached()
 
 
 @pytest.mark.parametrize("stage", ["preprocess", "infer", "postprocess"])
-def test_a_flood_in_any_stage_does_not_stand_in_front_of_another_model(pool, stage):
+def test_a_flood_in_any_stage_does_not_delay_another_model(pool, stage):
     with waiting_caller(pool, "single", [{stage: 0.02}] * 5000):
         eventually(lambda: 0 < pool.info("single")["queued"] < 4990)
         assert [pool.answer(number)["say"] for number in range(5)] == list(range(5))
@@ -66,10 +66,11 @@ def test_a_flood_in_any_stage_does_not_stand_in_front_of_another_model(pool, sta
 
 
 def test_a_flood_of_large_tensors_keeps_to_its_share_of_shared_memory(pool, gate, callers):
-    hold(pool, gate, callers, "infer")
+    block_stage(pool, gate, callers, "infer")
     large = {"size": MIB // 4 - 100}
     flood = callers.submit(pool.answer, [large] * 60, "single")
-    eventually(lambda: len(pool.tensor_files()) == 10)  # half of the half that infer's inputs may take
+    # Infer's inputs may take half of the 40 MiB, and one model may take half of that.
+    eventually(lambda: len(pool.tensor_files()) == 10)
     quiet = callers.submit(pool.ask, large, "fixed")
     eventually(lambda: len(pool.tensor_files()) == 11)
     assert pool.info("single")["queued"] == 60
@@ -79,7 +80,7 @@ def test_a_flood_of_large_tensors_keeps_to_its_share_of_shared_memory(pool, gate
 
 
 def test_priority_decides_the_order_and_a_caller_who_left_is_skipped(pool, gate, callers, journal):
-    hold(pool, gate, callers, "infer")
+    block_stage(pool, gate, callers, "infer")
     journal.write_text("")
     with waiting_caller(pool, "single", "left"):
         eventually(lambda: pool.info("single")["queued"] == 1)
@@ -92,7 +93,8 @@ def test_priority_decides_the_order_and_a_caller_who_left_is_skipped(pool, gate,
             callers.submit(pool.answer, priority, "single", headers={"Batchyard-Priority": priority})
         )
         eventually(lambda: pool.info("single")["queued"] == len(waiting))
-    pool.ask({"preprocess": "refuse"}, "single", headers={"Batchyard-Priority": "low"})  # behind them all
+    # This request queues behind the others, so its answer shows that they have all left preprocess.
+    pool.ask({"preprocess": "refuse"}, "single", headers={"Batchyard-Priority": "low"})
     gate.open()
     assert [each.result()["say"] for each in waiting] == ["low", "normal", "HIGH"]
     assert journal.read_text().split() == ["HIGH", "normal", "low"]
@@ -107,8 +109,8 @@ def test_a_batch_waits_to_fill_but_not_past_the_deadline_of_any_item(pool, calle
 
     patient = callers.submit(pool.ask, 1, "patient")
     eventually(lambda: pool.info("patient")["queued"] == 1)
-    hasty = pool.ask(2, "patient", headers={"Batchyard-Timeout": "4"})
-    assert all("batch of 2" in each.headers["server-timing"] for each in (hasty, patient.result()))
+    urgent = pool.ask(2, "patient", headers={"Batchyard-Timeout": "4"})
+    assert all("batch of 2" in each.headers["server-timing"] for each in (urgent, patient.result()))
 
 
 def test_a_fixed_size_batch_is_padded_and_the_padding_is_dropped(pool):
@@ -116,19 +118,19 @@ def test_a_fixed_size_batch_is_padded_and_the_padding_is_dropped(pool):
     assert [(each["say"], each["batch"]) for each in answers] == [(number, 8) for number in range(11)]
 
 
-def test_an_idle_stack_looks_at_no_queue(pool):
+def test_an_idle_stack_reads_no_queue(pool):
     pool.answer(1)
 
-    def is_quiet_for_three_beats_of_each_stage():
-        beats, others = 0, []
+    def is_quiet_for_three_heartbeats_of_each_stage():
+        heartbeats, others = 0, []
         with pool.redis.monitor() as monitor:
-            while beats < 9 and not others:
+            while heartbeats < 9 and not others:
                 words = monitor.next_command()["command"].split()
-                beats += words[0] == "SET" and ":process:" in words[1]
+                heartbeats += words[0] == "SET" and ":process:" in words[1]
                 others += [word for word in words[1:2] if ":bell:" in word or ":replies:" in word]
         return not others
 
-    eventually(is_quiet_for_three_beats_of_each_stage, 30)
+    eventually(is_quiet_for_three_heartbeats_of_each_stage, 30)
 
 
 def test_nothing_that_is_named_after_a_process_stays_in_redis_for_good(pool):

@@ -1,1 +1,25 @@
-"""The HTTP front. It parses protocols, and never decodes media or imports a model's code."""
+"""The gateway takes requests, sends their inputs to the stages through Redis, and returns the answers.
+
+It never decodes media, and never imports a model's code. Start reading at `service.py`.
+
+The HTTP side:
+    program       Runs the application on uvicorn, with the connection limits.
+    connections   Limits what a connection can cost before and between requests. This layer is optional.
+    app           Builds the ASGI application.
+    protocols/    Translates each API (native, OpenAI, rerank, Open Inference Protocol) onto the service.
+    operations    Serves the probes, `/status` and `/metrics`.
+    console/      Serves the console and Swagger UI.
+    http/         Holds what the routes share: reading a body, headers, responses and errors.
+
+The core, which imports no web framework:
+    service       Authenticates, admits, runs and records every inference request.
+    parsing/      Turns the bytes of a body into an `InferenceRequest`.
+    dispatch/     Sends items to Redis, collects the replies, and replays the items that were lost.
+    telemetry/    Records requests, and reports on the pools.
+    models/       Finds models in the registry, checks keys, and loads and unloads models.
+    requests      Defines a request, its options, its caller and its result.
+    budget        Limits the memory that requests can hold.
+
+All state belongs to one asyncio event loop, so the gateway has no locks. Other threads only parse and render
+large bodies, read the key file, and render metrics.
+"""

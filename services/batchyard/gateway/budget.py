@@ -1,29 +1,32 @@
-"""The bytes that a gateway holds for its callers: bodies, requests under way, and unsent answers."""
+"""Limits the memory that the gateway holds for callers: bodies, in-flight requests and unsent answers."""
 
 from collections import Counter
 
 from batchyard.errors import Overloaded
 
 ITEM_BYTES = 1024
-"""What the gateway keeps for an item, besides its input."""
+"""An estimate of what the gateway keeps for one item, besides its input."""
 VALUE_BYTES = 64
-"""What a value in `parameters` takes once it is parsed."""
-GREED = 3
-"""A model may hold this many times what it leaves free: alone three quarters, and of two 43% each."""
+"""An estimate of the overhead of one Python object, such as a parsed value of `parameters`."""
+MAX_HELD_PER_FREE_BYTE = 3
+"""One model may use at most 75% of the budget, and less when others are busy: two get 43% each."""
 
 
 class MemoryBudget:
+    """Counts the bytes that requests hold, by model, so that a flood of one model leaves room for others."""
+
     def __init__(self, limit: int) -> None:
         self.limit, self.total = limit, 0
         self._by_model: Counter[str] = Counter()
 
     def admits(self, model: str, held: int, wanted: int) -> bool:
-        """Whether a request that holds `held` bytes may hold `wanted`."""
-        if held == self.total:  # so whatever is within the other limits can be served at some time
+        """Return whether a request that holds `held` bytes may grow to `wanted` bytes."""
+        if held == self.total:
+            # A lone request always fits, so that anything within the other limits can be served eventually.
             return True
         free = self.limit - (self.total - held + wanted)
-        siblings = self._by_model[model] - held
-        return free >= 0 and (not siblings or siblings + wanted <= GREED * free)
+        same_model = self._by_model[model] - held
+        return free >= 0 and (not same_model or same_model + wanted <= MAX_HELD_PER_FREE_BYTE * free)
 
     def add(self, model: str, nbytes: int) -> None:
         self.total += nbytes
@@ -35,32 +38,38 @@ class MemoryBudget:
 class MemoryReservation:
     """One request's part of the budget.
 
-    Only bytes that have come are held, so to declare a large body takes nothing from others.
+    Only bytes that have arrived are reserved, so a caller that declares a large body takes nothing from
+    others. The methods that check or grow the reservation raise `Overloaded` when there is no room.
     """
 
-    def __init__(self, budget: MemoryBudget, model: str) -> None:
+    def __init__(self, budget: MemoryBudget, model: str = "") -> None:
         self._budget, self._model, self._held = budget, model, 0
 
-    def expect(self, nbytes: int) -> None:
+    def check_room(self, nbytes: int) -> None:
+        """Raise if the reservation could not grow to `nbytes` now. Nothing is reserved."""
         if nbytes > self._held and not self._budget.admits(self._model, self._held, nbytes):
             raise Overloaded("the gateway holds as many bytes as it can for this model: try again shortly")
 
-    def move_to(self, model: str) -> None:
-        """For a request whose body had to be read to know its model."""
-        held = self._held
-        self.set(0)
-        self._model = model
-        self.set(held)
+    def assign_to(self, model: str) -> None:
+        """Count the reservation against `model`. Some protocols name the model only in the body."""
+        if model != self._model:
+            held = self._held
+            self.release()
+            self._model = model
+            self.resize(held)
 
     def grow_by(self, nbytes: int) -> None:
         self.grow_to(self._held + nbytes)
 
     def grow_to(self, nbytes: int) -> None:
-        self.expect(nbytes)
-        self.set(nbytes)
+        self.check_room(nbytes)
+        self.resize(nbytes)
 
-    def set(self, nbytes: int) -> None:
-        """Never refuses: an answer that has been computed is sent, and later requests make way for it."""
+    def resize(self, nbytes: int) -> None:
+        """Set the size without a check. A computed answer is always sent, and later requests make room."""
         if nbytes != self._held:
             self._budget.add(self._model, nbytes - self._held)
             self._held = nbytes
+
+    def release(self) -> None:
+        self.resize(0)

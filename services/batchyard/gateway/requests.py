@@ -1,76 +1,87 @@
-"""Whose a request is and how urgent: what its headers say, and the deadline that follows."""
+"""The values that go into the inference service and come out of it, whatever the protocol."""
 
 import math
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Self
+from dataclasses import dataclass
+from typing import Any
 
-from batchyard.errors import DeadlineExceeded, MalformedRequest
-from batchyard.messages import Priority
+import msgspec
+
+from batchyard.errors import DeadlineExceeded
+from batchyard.messages import Priority, Reply, ServedModel
 from batchyard.registry.keys import digest
+
+ItemInput = msgspec.Raw | bytes
+"""The input of one item: a JSON value that has not been parsed, or the bytes of a media file."""
+
+
+class InferenceRequest(msgspec.Struct, frozen=True):
+    """The inputs and parameters for a model. `parsing.limits` builds one within the size limits."""
+
+    inputs: list[ItemInput]
+    is_list: bool
+    """Whether the caller sent a list, and so expects one. A list may hold a single input."""
+    parameters: dict[str, Any]
+    nbytes: int
+    """An estimate of the memory that the request takes until it is answered."""
+    is_packed: bool = False
+    """Whether each input, and each answer, is a list of `WireTensor`s in MessagePack."""
+
+
+class RequestOptions(msgspec.Struct, frozen=True):
+    """How urgent a request is."""
+
+    priority: Priority = Priority.NORMAL
+    timeout: float = math.inf
+    """The seconds that the caller will wait. This can only shorten the model's own timeout."""
+
+    def timeout_for(self, model: ServedModel) -> float:
+        return min(model.timeout, self.timeout)
+
+
+DEFAULT_OPTIONS = RequestOptions()
+
+
+class Caller:
+    """The identity behind a request. Only the digest of the caller's API key is kept."""
+
+    __slots__ = ("key_digest",)
+
+    def __init__(self, key: bytes | None = None) -> None:
+        self.key_digest = None if key is None else digest(key)
+
+
+ANONYMOUS = Caller()
 
 
 @dataclass(frozen=True)
-class RequestOptions:
-    priority: Priority = Priority.NORMAL
-    timeout: float = math.inf
-    """It can only shorten the model's."""
-    key: str | None = field(default=None, repr=False)
-    """The digest of the caller's key."""
+class InferenceResult:
+    replies: list[Reply]
+    """One reply for each input, in the order of the inputs."""
+    model: ServedModel
+    """The model as the registry described it when the items were last sent."""
 
-    @classmethod
-    def read(cls, headers: Iterable[tuple[bytes, bytes]]) -> Self:
-        priority, timeout, key = Priority.NORMAL, math.inf, None
-        for name, value in headers:
-            if name == b"batchyard-priority":
-                priority = _priority(value.decode("latin-1"))
-            elif name == b"batchyard-timeout":
-                timeout = _seconds(value.decode("latin-1"))
-            elif name == b"authorization":
-                key = _bearer(value)
-            elif name.startswith(b"batchyard-"):  # lest its sender think that it had an effect
-                raise MalformedRequest(f"the header {name[:80].decode('latin-1')} is not supported")
-        return cls(priority, timeout, key)
+    @property
+    def truncated(self) -> list[int]:
+        """The positions of the inputs that were too long for the model, and were truncated."""
+        return [position for position, reply in enumerate(self.replies) if reply.truncated]
 
-    @classmethod
-    def key_of(cls, headers: Iterable[tuple[bytes, bytes]]) -> Self:
-        """For a route that only looks. A client may send the same headers with everything."""
-        return cls.read(header for header in headers if header[0] == b"authorization")
+    @property
+    def tokens(self) -> int:
+        return sum(reply.tokens for reply in self.replies)
 
 
 class Deadline:
+    """A moment `seconds` from now, and the errors that report that it has passed."""
+
     def __init__(self, seconds: float) -> None:
         self.seconds, self._at = seconds, time.monotonic() + seconds
 
-    def left(self) -> float:
+    def remaining(self) -> float:
         return max(self._at - time.monotonic(), 0)
 
-    def passed(self, why: str) -> DeadlineExceeded:
-        return DeadlineExceeded(f"{why} after {self.seconds:g} s")
+    def no_answer_error(self, reason: str | None) -> DeadlineExceeded:
+        return DeadlineExceeded(f"no answer in {self.seconds:g} s" + (f": {reason}" if reason else ""))
 
-    def missed(self, why: str | None) -> DeadlineExceeded:
-        return DeadlineExceeded(f"no answer in {self.seconds:g} s" + (f": {why}" if why else ""))
-
-
-def _bearer(value: bytes) -> str | None:
-    """Any other scheme is meant for a proxy."""
-    words = value.split(None, 1)
-    return digest(words[1]) if len(words) == 2 and words[0].lower() == b"bearer" else None
-
-
-def _priority(text: str) -> Priority:
-    try:
-        return Priority[text.strip().upper()]
-    except KeyError:
-        raise MalformedRequest(f"Batchyard-Priority must be high, normal or low, not {text[:40]!r}") from None
-
-
-def _seconds(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not seconds > 0:
-        raise MalformedRequest(f"Batchyard-Timeout must be a number of seconds above zero, not {text[:40]!r}")
-    return seconds
+    def unfinished_stream_error(self) -> DeadlineExceeded:
+        return DeadlineExceeded(f"the stream had not ended after {self.seconds:g} s")

@@ -1,190 +1,288 @@
-"""The path of a request. Every route that runs a model comes through `Pipeline.run`."""
+"""The inference service, through which every protocol runs a model.
+
+A caller that has the whole request in hand makes one call:
+
+    result = await service.infer("minilm", request, options, caller)
+
+A caller that has yet to read its request, or that wants a stream, takes the same path in steps:
+
+    with service.begin(caller, "minilm") as context:
+        await context.precheck()  # This refuses early, before the body is read.
+        result = await context.infer(request)
+
+Either way the service checks the key, reserves memory, applies admission control and records the outcome, so
+no route can forget one of them. Nothing here imports a web framework.
+"""
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from typing import Any, Self
 
-from batchyard.errors import BatchyardError, BrokerUnavailable, CallerLeft, LoadError, UnknownModel
-from batchyard.gateway.dispatch.chunks import ChunkBuffer
+from msgspec.structs import replace
+
+from batchyard.broker.gateway_client import GatewayClient
+from batchyard.errors import BatchyardError
+from batchyard.gateway.budget import MemoryBudget, MemoryReservation
+from batchyard.gateway.dispatch.chunks import ChunkBuffer, StreamBuffer
 from batchyard.gateway.dispatch.dispatcher import Dispatcher
-from batchyard.gateway.dispatch.inflight import InferenceRequest, InflightRequest
+from batchyard.gateway.dispatch.inflight import DispatchServices, InflightRequest, queue_limit
+from batchyard.gateway.models.keys import GlobalKeys
+from batchyard.gateway.models.loading import LoadController
 from batchyard.gateway.models.registry_cache import RegistryCache
-from batchyard.gateway.models.resolver import ModelResolver, wait_for_revision
-from batchyard.gateway.requests import Deadline, RequestOptions
-from batchyard.gateway.telemetry.request import RequestTelemetry
-from batchyard.messages import Failure, Reply, ServedModel
+from batchyard.gateway.models.resolver import ModelResolver
+from batchyard.gateway.requests import (
+    ANONYMOUS,
+    DEFAULT_OPTIONS,
+    Caller,
+    Deadline,
+    InferenceRequest,
+    InferenceResult,
+    RequestOptions,
+)
+from batchyard.gateway.telemetry.request import RequestRecorder, RequestTelemetry
+from batchyard.gateway.telemetry.stats import RequestStatsCollector
+from batchyard.gateway.telemetry.status import StatusReader
+from batchyard.messages import ServedModel
 from batchyard.policy.admission import AdmissionController
 from batchyard.registry.naming import RegistrySnapshot
 from batchyard.settings import Settings
+from batchyard.telemetry import tracing
 
-MAX_QUEUED = 10_000
-RETRY_SECONDS = 0.2
-LOCATE_SECONDS = 0.5
+log = logging.getLogger(__name__)
 
-
-class Caller(NamedTuple):
-    terms: RequestOptions
-    hang_up: asyncio.Future[Any]
-    """It is done when the caller has left."""
-    spool: ChunkBuffer
-    """Where the chunks of a stream go."""
-    trail: RequestTelemetry
+BackgroundLoops = Mapping[str, Callable[[], Coroutine[Any, Any, None]]]
+"""Functions that run forever, by a name that completes the sentence "the gateway has stopped …"."""
 
 
-@dataclass(frozen=True)
-class InferenceResult:
-    replies: list[Reply]
-    """One for each input."""
-    model: ServedModel
+class InferenceService:
+    """Runs models for callers, and owns the state that their requests share.
 
-    @property
-    def truncated(self) -> list[int]:
-        """The positions of the inputs that were cut short."""
-        return [position for position, reply in enumerate(self.replies) if reply.truncated]
+    There is one service in a gateway process. It must be called from the event loop on which `running` was
+    entered. A request that it admits is answered, fails, or times out, and in each case its items are
+    withdrawn from the stages, its memory is released, and it is counted exactly once.
+    """
 
-    @property
-    def tokens(self) -> int:
-        return sum(reply.tokens for reply in self.replies)
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._broker, self._keys = GatewayClient(*settings.redis), GlobalKeys(settings)
+        self.registry = RegistryCache(self._broker, on_change=self._on_registry_change)
+        self.models = ModelResolver(self._broker, self.registry, self._keys)
+        self.loader = LoadController(self._broker, self.models)
+        self.budget = MemoryBudget(max(settings.max_queued_bytes, settings.max_body_bytes))
 
+        self._stats, self._tracer = RequestStatsCollector(self._broker), tracing.start("gateway")
+        self.recorder = RequestRecorder(self.registry, self._stats, self._tracer)
+        self.status = StatusReader(settings, self._broker, self.registry, self._stats, self.budget)
 
-class Pipeline:
-    def __init__(
-        self, settings: Settings, mirror: RegistryCache, directory: ModelResolver, exchange: Dispatcher
-    ) -> None:
-        self._settings, self._directory, self._exchange = settings, directory, exchange
-        self._mirror = mirror
-        self._flows: dict[str, AdmissionController] = defaultdict(AdmissionController)
-        self._open: set[InflightRequest] = set()
-        self._mirror.on_change = self._follow
+        self._dispatcher = Dispatcher(self._broker)
+        self._dispatch = DispatchServices(
+            settings, self._broker, self._dispatcher, self.registry, self.models
+        )
+        self._admission: dict[str, AdmissionController] = defaultdict(AdmissionController)
+        self._inflight: set[InflightRequest] = set()
+        self._loops: list[asyncio.Task[None]] = []
 
-    async def expect(self, name: str, terms: RequestOptions) -> ServedModel:
-        """Call before the body is read: it refuses a request that would be refused whatever its body."""
-        model, _ = await self._directory.find(name, terms)
-        self._check(model, 1, terms)
+    async def infer(
+        self,
+        model_name: str,
+        request: InferenceRequest,
+        options: RequestOptions = DEFAULT_OPTIONS,
+        caller: Caller = ANONYMOUS,
+    ) -> InferenceResult:
+        """Run a model, or raise a `BatchyardError`. Cancelling the call withdraws the request."""
+        with self.begin(caller, model_name) as context:
+            context.options = options
+            return await context.infer(request)
+
+    def begin(
+        self, caller: Caller, model_name: str = "", telemetry: RequestTelemetry | None = None
+    ) -> "RequestContext":
+        """Start a request whose inputs have not been read yet. Its model can be named later."""
+        return RequestContext(self, caller, model_name, telemetry or RequestTelemetry({}))
+
+    @contextlib.asynccontextmanager
+    async def running(self, extra_loops: BackgroundLoops | None = None) -> AsyncIterator[Self]:
+        """Run the background loops that requests depend on, and close the connections afterwards."""
+        loops: BackgroundLoops = {
+            "following the registry": self.registry.run,
+            "dispatching items": self._dispatcher.run,
+            "watching its keys": self._keys.run,
+            "counting its requests": self._stats.run,
+            **(extra_loops or {}),
+        }
+        self._loops = [asyncio.create_task(loop(), name=name) for name, loop in loops.items()]
+        for task in self._loops:
+            task.add_done_callback(_log_stopped_loop)
+        try:
+            yield self
+        finally:
+            for task in self._loops:
+                task.cancel()
+            await self._broker.close()
+            if self._tracer:
+                self._tracer.close()
+
+    def stopped_loops(self) -> list[str]:
+        """Return the names of the background loops that have ended. Only a restart brings one back."""
+        return [task.get_name() for task in self._loops if task.done()]
+
+    async def _precheck(self, context: "RequestContext") -> ServedModel:
+        model = await self._authorize(context)
+        self._admit(model, 1, context.options)
         return model
 
-    async def run(self, name: str, call: InferenceRequest, caller: Caller) -> InferenceResult:
-        """Admits a request, and sends its items until all are answered, one fails or its time is up."""
-        model, _ = await self._directory.find(name, caller.terms)
-        pending = self._admit(model, call, caller)
+    async def _run(
+        self, context: "RequestContext", request: InferenceRequest, chunks: ChunkBuffer
+    ) -> InferenceResult:
+        """Authorize a request, reserve its memory, admit it, and run it. Every inference comes this way."""
+        model = await self._authorize(context)
+        context.reservation.grow_to(request.nbytes + context.overhead_bytes)
+        admission = self._admit(model, len(request.inputs), context.options)
+        inflight = InflightRequest(
+            self._dispatch,
+            request,
+            model_name=context.model_name,
+            model=model,
+            caller=context.caller,
+            options=context.options,
+            admission=admission,
+            chunks=chunks,
+            telemetry=context.telemetry,
+        )
+        self._inflight.add(inflight)
         try:
-            async with asyncio.timeout(pending.deadline.seconds):
-                while not pending.is_answered:
-                    await self._step(name, pending, caller.terms)
-                    if caller.hang_up.done():
-                        raise CallerLeft("the caller hung up")
-        except TimeoutError:
-            raise await self._missed(pending) from None
+            return await inflight.run(context.disconnected)
         finally:
-            self._release(pending, caller)
-        return InferenceResult(pending.replies, pending.model or model)
+            self._inflight.remove(inflight)
 
-    def _admit(self, model: ServedModel, call: InferenceRequest, caller: Caller) -> InflightRequest:
-        terms, hang_up, spool, trail = caller
-        self._check(model, len(call.inputs), terms)
-        flow, deadline = self._flows[model.name], Deadline(min(model.timeout, terms.timeout))
-        pending = InflightRequest(call, terms.priority, deadline, flow, self._settings.replay, spool, trail)
-        hang_up.add_done_callback(pending.wake)
-        self._open.add(pending)
-        return pending
+    async def _authorize(self, context: "RequestContext") -> ServedModel:
+        model = await self.models.find(context.model_name, context.caller, context.options)
+        context.reservation.assign_to(model.name)
+        return model
 
-    def _release(self, pending: InflightRequest, caller: Caller) -> None:
-        """What is left of it is withdrawn from every stage."""
-        caller.hang_up.remove_done_callback(pending.wake)
-        self._exchange.withdraw(pending)
-        self._open.remove(pending)
-        pending.close()
+    def _admit(self, model: ServedModel, count: int, options: RequestOptions) -> AdmissionController:
+        """Raise if the model has no room for `count` more items, or could not answer them in time."""
+        admission, limit = self._admission[model.name], queue_limit(model, self.settings)
+        admission.check(count, limit, options.priority, options.timeout_for(model), time.monotonic())
+        return admission
 
-    async def _step(self, name: str, pending: InflightRequest, terms: RequestOptions) -> None:
-        """Sends what is due, at first every item and later those that were lost, and waits for news."""
-        model, version = await self._find(name, pending, terms)
-        if pending.error:
-            raise pending.error
-        if pending.failed:
-            return await self._fail(pending, *pending.failed)
-        if pending.due:
-            if pending.model and pending.model.revision != model.revision:
-                self._start_over(pending)
-            if model.revision is None:
-                return await wait_for_revision(model, pending.deadline)
-            pending.address(model, version, self._most(model))
-            self._exchange.send(pending)
-        return await pending.news()
+    def _on_registry_change(self, registry: RegistrySnapshot) -> None:
+        """Forget the models that were removed, and wake their requests, which then fail."""
+        for name in [name for name in self._admission if name not in registry]:
+            del self._admission[name]
+        for inflight in self._inflight:
+            if inflight.sent_to and inflight.sent_to.name not in registry:
+                inflight.wake()
 
-    async def _find(
-        self, name: str, pending: InflightRequest, terms: RequestOptions
-    ) -> tuple[ServedModel, str]:
-        """Once admitted, a request stays with its model, whatever becomes of its alias or its key."""
-        if pending.is_stale:
-            try:
-                await self._mirror.refresh()
-            except BrokerUnavailable:
-                await asyncio.sleep(RETRY_SECONDS)
-        if not (pending.is_admitted and pending.model):
-            return await self._directory.find(name, terms)
-        catalog, name = self._mirror.catalog, pending.model.name
-        assert catalog
-        if name not in catalog or catalog.find(name).name != name:
-            raise UnknownModel(f"the model {name!r} was removed before it answered")
-        return catalog.find(name), catalog.version
 
-    def _check(self, model: ServedModel, count: int, terms: RequestOptions) -> None:
-        seconds = min(model.timeout, terms.timeout)
-        self._flows[model.name].check(count, self._most(model), terms.priority, seconds, time.monotonic())
+class RequestContext:
+    """One request, from before its body is read until its answer has been delivered.
 
-    def _most(self, model: ServedModel) -> int:
-        return model.max_queued or max(MAX_QUEUED, self._settings.max_items)
+    A protocol fills in `model_name` and `options` as it learns them, and then calls `infer` or `stream`. The
+    prechecks only refuse a request sooner: `infer` and `stream` make every check again. The context must be
+    closed, which releases the request's memory and records its outcome.
+    """
 
-    def _follow(self, catalog: RegistrySnapshot) -> None:
-        for name in [name for name in self._flows if name not in catalog]:
-            del self._flows[name]
-        for pending in self._open:
-            if pending.model and pending.model.name not in catalog:
-                pending.wake()
+    def __init__(
+        self, service: InferenceService, caller: Caller, model_name: str, telemetry: RequestTelemetry
+    ) -> None:
+        self._service, self.caller, self.telemetry = service, caller, telemetry
+        self.model_name = model_name
+        """The name or alias as the caller wrote it, or "" while it is not known."""
+        self.options = DEFAULT_OPTIONS
+        self.reservation = MemoryReservation(service.budget)
+        self.overhead_bytes = 0
+        """The memory that the protocol keeps while the request runs, such as its headers."""
+        self.disconnected: asyncio.Future[Any] | None = None
+        """A future that is done when the caller has left. A protocol may cancel its call instead."""
+        self._streaming: asyncio.Task[InferenceResult] | None = None
+        self._is_closed = False
+        service.recorder.start(telemetry)
 
-    def _start_over(self, pending: InflightRequest) -> None:
-        self._exchange.withdraw(pending)
-        pending.start_over()
+    def __enter__(self) -> Self:
+        return self
 
-    async def _fail(self, pending: InflightRequest, position: int, failure: Failure) -> None:
-        """A revision that cannot be loaded refuses its callers only if no other is on its way."""
-        if failure.code != LoadError.code or pending.spool.has_begun:
-            raise failure.as_error(f"inputs[{position}]: " if pending.call.is_list else "")
-        self._start_over(pending)
-        assert pending.model
-        while pending.model.name in (catalog := await self._mirror.latest()):
-            model = catalog.find(pending.model.name)
-            if model.revision != pending.model.revision:
-                return
-            if model.error:
-                raise LoadError(f"{failure.message}; nor can its update: {model.error}")
-            if not (model.draft or model.successor) or pending.deadline.left() < 2 * RETRY_SECONDS:
-                raise failure.as_error()
-            await asyncio.sleep(RETRY_SECONDS)
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.close(error)
 
-    async def _missed(self, pending: InflightRequest) -> BatchyardError:
-        """Says what the request was waiting for when its deadline came."""
-        pending.note_miss()
-        if pending.spool.has_begun:
-            return pending.deadline.passed("the stream had not ended")
-        why, away = None if pending.model else "its pool had not checked the source yet", self._mirror.error
-        with contextlib.suppress(TimeoutError):
-            try:
-                async with asyncio.timeout(LOCATE_SECONDS):
-                    if pending.model and not away:
-                        why = await self._locate(pending)
-            except BrokerUnavailable as error:
-                away = str(error)
-        missed = pending.deadline.missed(away or why)
-        return BrokerUnavailable(str(missed)) if away else missed
+    async def precheck(self) -> ServedModel:
+        """Refuse the request now if it would be refused whatever its inputs are. Return its model."""
+        return await self._service._precheck(self)
 
-    async def _locate(self, pending: InflightRequest) -> str | None:
-        pending.trail.missed_at = where = await self._exchange.intake.locate(next(iter(pending.out), ""))
-        if where is None:
-            return None
-        if where.claimed:
-            return f"it was still running in {where.stage}"
-        return f"it was still waiting for {where.stage}, which is loading the model, busy or not running"
+    async def precheck_resolved(self) -> ServedModel:
+        """Precheck, and wait until the model has a revision, for a protocol that must know its task.
+
+        The wait is taken off the request's timeout.
+        """
+        model = await self.precheck()
+        if model.revision is None:
+            deadline = Deadline(self.options.timeout_for(model))
+            model = await self._service.models.find_resolved(self.model_name, self.caller, self.options)
+            self.options = replace(self.options, timeout=round(max(deadline.remaining(), 0.01), 2))
+        return model
+
+    async def infer(self, request: InferenceRequest) -> InferenceResult:
+        """Run the model. The chunks of a streaming model are returned together, as a JSON list."""
+        chunks = ChunkBuffer(self.reservation, self._service.settings.max_body_bytes)
+        return await self._service._run(self, request, chunks)
+
+    async def stream(self, request: InferenceRequest) -> "InferenceStream":
+        """Run the model on one input, and return as soon as there is a first chunk.
+
+        An error before that chunk is raised here, so that the protocol can still choose its status.
+        """
+        chunks = StreamBuffer(self.reservation, self._service.settings.max_body_bytes)
+        self._streaming = task = asyncio.create_task(self._service._run(self, request, chunks))
+        task.add_done_callback(lambda _: chunks.changed.set())
+        await chunks.changed.wait()
+        self.telemetry.mark_answer_started()
+        if not chunks.has_started:
+            return InferenceStream(chunks, task, task.result().truncated)
+        self.telemetry.timings = chunks.first_timings
+        return InferenceStream(chunks, task, [])
+
+    def close(self, error: BaseException | None = None) -> None:
+        """End the request, with the error that its caller got, if any. Only the first call counts."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        if self._streaming and self._streaming.cancel():
+            # Chunks can arrive, and reserve memory, until the task has handled its cancellation.
+            self._streaming.add_done_callback(lambda _: self.reservation.release())
+        else:
+            self.reservation.release()
+        self._service.recorder.finish(self.telemetry, self.model_name, error)
+        if isinstance(error, BatchyardError):
+            # The traceback's frames hold the body, and a reference cycle could keep them until a collection.
+            error.__traceback__ = error.__context__ = None
+
+
+class InferenceStream:
+    """The chunks of one answer, in order. Closing the request's context stops the stream."""
+
+    def __init__(
+        self, chunks: StreamBuffer, task: asyncio.Task[InferenceResult], truncated: list[int]
+    ) -> None:
+        self._chunks, self._task, self._has_ended = chunks, task, False
+        self.truncated = truncated
+        """The positions of the truncated inputs. They are known only for a model that does not stream."""
+
+    async def read(self) -> list[bytes]:
+        """Wait for the next chunks, and return their JSON. Return [] at the end, or raise what ended it."""
+        while not (chunks := self._chunks.take()) and not self._task.done():
+            await self._chunks.changed.wait()
+        if chunks or self._has_ended:
+            return chunks
+        (reply,) = self._task.result().replies
+        self._has_ended = True
+        # The whole answer of a model that does not stream is its only chunk.
+        return [reply.answer] if reply.chunks is None else []
+
+
+def _log_stopped_loop(task: asyncio.Task[None]) -> None:
+    if not task.cancelled():
+        log.error("the gateway has stopped %s", task.get_name(), exc_info=task.exception())

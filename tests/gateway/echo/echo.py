@@ -1,7 +1,7 @@
-"""A model that answers with what it was sent and, unlike the probe, takes no orders from it.
+"""A model that answers with what it was sent. Unlike the probe model, it never obeys its input.
 
-A text that starts with `cut` counts as truncated. Options: `answer` is given in place of the echo, and `pad`
-makes the answer a string of that length.
+A text that starts with `cut` counts as truncated. The option `answer` replaces the echo, and the option
+`pad` makes the answer a string of that length.
 """
 
 import hashlib

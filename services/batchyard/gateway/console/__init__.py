@@ -29,7 +29,8 @@ def routes() -> APIRouter:
         response = await files.get_response(path, request.scope)
         response.headers["content-security-policy"] = policy
         response.headers["x-content-type-options"] = "nosniff"
-        response.headers["cache-control"] = "no-cache"  # or an upgrade would mix old modules with new
+        # With caching, a browser could mix old modules with new ones after an upgrade.
+        response.headers["cache-control"] = "no-cache"
         return response
 
     @router.api_route("/", methods=["GET", "HEAD"])

@@ -1,1 +1,1 @@
-"""Sends a request's items to the stages, and collects the replies."""
+"""Sends a request's items to the stages through Redis, collects the replies, and replays lost items."""

@@ -1,4 +1,4 @@
-"""The chunks of streams, from when they reach the gateway until they are written."""
+"""Holds the chunks of a stream, from when they reach the gateway until the caller takes them."""
 
 import asyncio
 from collections import deque
@@ -13,107 +13,122 @@ TAKE_BYTES = 2**16
 
 
 class ChunkBuffer:
-    """Bounds the chunks that one request holds. This one's caller gets them all at the end."""
+    """Limits the bytes of chunks that a request holds, for a caller who gets them all at the end."""
 
-    has_begun = False
-    """Whether its caller may have seen a chunk."""
+    has_started = False
+    """Whether the caller may have seen a chunk."""
 
-    _EXCESS = "an answer may have {} bytes of chunks: ask for a stream"
+    _TOO_LARGE = "an answer may have {} bytes of chunks: ask for a stream"
 
-    def __init__(self, hold: MemoryReservation, limit: int) -> None:
-        self._hold, self._limit, self._nbytes = hold, limit, 0
+    def __init__(self, reservation: MemoryReservation, limit: int) -> None:
+        self._reservation, self._limit, self._nbytes = reservation, limit, 0
 
-    def weigh(self, nbytes: int) -> None:
-        """Raises if there is no room for so many more."""
-        if nbytes > 0 and self._nbytes and self._nbytes + nbytes > self._limit:
-            raise TooLarge(self._EXCESS.format(self._limit))
-        self._hold.grow_by(nbytes)
+    def reserve(self, nbytes: int) -> None:
+        """Count `nbytes` more, or raise if there is no room. One chunk may exceed the limit by itself."""
+        if nbytes and self._nbytes and self._nbytes + nbytes > self._limit:
+            raise TooLarge(self._TOO_LARGE.format(self._limit))
+        self._reservation.grow_by(nbytes)
         self._nbytes += nbytes
 
-    def pass_on(self, chunk: Reply) -> bool:
-        """False if the chunk is to be kept for the answer."""
-        return False
+    def release(self, nbytes: int) -> None:
+        self._reservation.grow_by(-nbytes)
+        self._nbytes -= nbytes
 
     def clear(self) -> None:
-        self.weigh(-self._nbytes)
+        self.release(self._nbytes)
+
+    def offer(self, chunk: Reply) -> bool:
+        """Pass the next chunk to the caller, or return False if it must be kept for the whole answer."""
+        return False
 
 
 class StreamBuffer(ChunkBuffer):
-    """One whose caller reads along. To pass a chunk on never waits, so a slow reader stalls no one."""
+    """Queues the chunks for a caller who reads them as they come.
 
-    _EXCESS = "the stream was read too slowly: {} bytes of it may wait"
+    Offering a chunk never waits. A slow reader fails at the limit, because pausing its item would pause the
+    whole batch.
+    """
 
-    def __init__(self, hold: MemoryReservation, limit: int) -> None:
-        super().__init__(hold, limit)
-        self.timings: list[StageTiming] = []
-        """Of the first chunk."""
-        self.news = asyncio.Event()
+    _TOO_LARGE = "the stream was read too slowly: {} bytes of it may wait"
+
+    def __init__(self, reservation: MemoryReservation, limit: int) -> None:
+        super().__init__(reservation, limit)
+        self.first_timings: list[StageTiming] = []
+        self.changed = asyncio.Event()
+        """This is set when a chunk arrives or the stream ends, and `take` clears it."""
         self._chunks: deque[bytes] = deque()
 
-    def pass_on(self, chunk: Reply) -> bool:
+    def offer(self, chunk: Reply) -> bool:
         self._chunks.append(chunk.answer)
-        self.timings, self.has_begun = self.timings or chunk.timings, True
-        self.news.set()
+        self.first_timings, self.has_started = self.first_timings or chunk.timings, True
+        self.changed.set()
         return True
 
     def take(self) -> list[bytes]:
-        """Not many at a time, since those taken no longer count."""
+        """Remove and return the oldest chunks. It takes few, because they then leave the memory budget."""
         chunks, nbytes = [], 0
         while self._chunks and nbytes < TAKE_BYTES:
             chunks.append(self._chunks.popleft())
-            nbytes += _weight(chunks[-1])
-        self.news.clear()
-        self.weigh(-nbytes)
+            nbytes += _size(chunks[-1])
+        self.changed.clear()
+        self.release(nbytes)
         return chunks
 
 
 class ReorderBuffer:
-    """Puts one attempt's chunks in order, since several workers postprocess them. The end is the last."""
+    """Puts the chunks of one attempt in order, because several workers postprocess them.
 
-    def __init__(self, item: str, spool: ChunkBuffer) -> None:
-        self._item, self._spool = item, spool
+    The item's own reply marks the end of the stream and says how many chunks there were, so it is ordered
+    after the last chunk, and a missing chunk is noticed.
+    """
+
+    def __init__(self, attempt: str, buffer: ChunkBuffer) -> None:
+        self._attempt, self._buffer = attempt, buffer
         self._next, self._has_end = 0, False
         self._early: dict[int, Reply] = {}
+        """The replies that arrived before their turn, by number."""
         self._kept: list[bytes] = []
-        self._last = Reply(item)
+        self._last = Reply(attempt)
 
     @property
-    def awaited(self) -> str:
-        return chunk_id(self._item, self._next) if self._early else self._item
+    def awaited_id(self) -> str:
+        """The id of the chunk that later ones have overtaken, or else of the attempt itself."""
+        return chunk_id(self._attempt, self._next) if self._early else self._attempt
 
-    def take(self, number: int | None, reply: Reply) -> Reply | None:
-        """Takes a chunk, or with no number the item's own reply. Returns what ends the attempt, if any."""
-        if number is None and reply.chunks is None:  # it is lost, unless it had ended and an audit missed it
-            return None if self._has_end else self._give_up(reply)
+    def add(self, number: int | None, reply: Reply) -> Reply | None:
+        """Add a chunk, or with no number the item's own reply. Return the final reply once there is one."""
+        if number is None and reply.chunks is None:
+            # The item has failed or is lost. After its end, that report can only be a late audit's.
+            return None if self._has_end else self._fail(reply)
         self._has_end |= number is None
-        place = reply.chunks if number is None else number
-        assert place is not None
-        if place >= self._next and place not in self._early:
+        index = reply.chunks if number is None else number
+        assert index is not None
+        if index >= self._next and index not in self._early:
             try:
-                self._spool.weigh(0 if number is None else _weight(reply.answer))
+                self._buffer.reserve(0 if number is None else _size(reply.answer))
             except BatchyardError as error:
-                return self._give_up(Reply(self._item, failure=Failure.of(error)))
-            self._early[place] = reply
-        return self._unwind()
+                return self._fail(Reply(self._attempt, failure=Failure.of(error)))
+            self._early[index] = reply
+        return self._flush()
 
-    def _unwind(self) -> Reply | None:
+    def _flush(self) -> Reply | None:
         while self._next in self._early:
             if self._early[self._next].failure:
-                return self._give_up(self._early[self._next])
+                return self._fail(self._early[self._next])
             reply = self._early.pop(self._next)
             if reply.chunks is not None:
                 answer = b"[%b]" % b",".join(self._kept)
-                return replace(self._last, item=self._item, answer=answer, chunks=reply.chunks)
+                return replace(self._last, item=self._attempt, answer=answer, chunks=reply.chunks)
             self._next, self._last = self._next + 1, reply
-            if not self._spool.pass_on(reply):
+            if not self._buffer.offer(reply):
                 self._kept.append(reply.answer)
         return None
 
-    def _give_up(self, cause: Reply) -> Reply:
+    def _fail(self, cause: Reply) -> Reply:
         early = (each.answer for each in self._early.values() if each.chunks is None)
-        self._spool.weigh(-sum(map(_weight, [*self._kept, *early])))
-        return replace(cause, item=self._item)
+        self._buffer.release(sum(map(_size, [*self._kept, *early])))
+        return replace(cause, item=self._attempt)
 
 
-def _weight(chunk: bytes) -> int:
+def _size(chunk: bytes) -> int:
     return len(chunk) + VALUE_BYTES

@@ -1,157 +1,179 @@
-"""Items out and replies back, in groups: whatever has gathered while the last group travelled."""
+"""Carries the items of all in-flight requests to Redis, and their replies back."""
+
+from __future__ import annotations
 
 import asyncio
 import logging
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from batchyard.broker.gateway_client import GatewayClient, Submission, SubmitResult
 from batchyard.errors import BrokerFull, BrokerUnavailable, ItemLost, Overloaded, describe
-from batchyard.gateway.dispatch.inflight import InflightRequest
 from batchyard.messages import Failure, Reply, read_chunk_id
 from batchyard.telemetry.logs import SuppressAndLogOnce
+
+if TYPE_CHECKING:
+    from batchyard.gateway.dispatch.inflight import InflightRequest
+
+    Group = list[tuple[InflightRequest, Submission]]
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.2
-GROUP_BYTES = 8 * 2**20
-GROUP_ITEMS = 2000
-"""No script holds Redis up for long, and none takes it far past its memory limit."""
+GROUP_ITEMS, GROUP_BYTES = 2000, 8 * 2**20
+"""A group is closed at either size, so that no script blocks Redis for long or overshoots its memory."""
 AUDIT_SECONDS = 1
-AUDITED_A_SECOND = 20_000
-
-Group = list[tuple[InflightRequest, Submission]]
+AUDITED_ITEMS_PER_SECOND = 20_000
 
 
 class Dispatcher:
-    def __init__(self, intake: GatewayClient) -> None:
-        self.intake = intake
-        self._outbox: dict[InflightRequest, None] = {}
-        self._unwanted: list[str] = []
-        self._has_post = asyncio.Event()
-        self._awaited: dict[str, InflightRequest] = {}
-        self._unexplained: dict[str, InflightRequest] = {}
-        self._travelling: set[str] = set()
-        """Those that Redis may not have yet."""
+    """Submits items to Redis in groups, and hands each reply to the request that waits for it.
+
+    It runs three tasks on the event loop. One sends whatever has gathered while the last group was on its
+    way, so a lone request waits for nothing and a busy gateway pays for one round trip a group. One reads
+    this gateway's reply list. One audits the attempts, to find those that Redis has forgotten.
+
+    While Redis is up, every attempt that was sent ends in a reply: an answer, a failure, or `item_lost`.
+    """
+
+    def __init__(self, broker: GatewayClient) -> None:
+        self._broker = broker
+        self._to_send: dict[InflightRequest, None] = {}
+        """The requests with unsent items, as an ordered set."""
+        self._to_cancel: list[str] = []
+        self._has_work = asyncio.Event()
+        self._awaiting_reply: dict[str, InflightRequest] = {}
+        """The request that each attempt belongs to, by attempt id."""
+        self._awaiting_blame: dict[str, InflightRequest] = {}
+        self._submitting: set[str] = set()
+        """The attempts that are on their way to Redis, which the audit must not take for lost."""
 
     async def run(self) -> None:
-        await asyncio.gather(self._keep_sending(), self._keep_receiving(), self._keep_auditing())
+        await asyncio.gather(self._send_loop(), self._receive_loop(), self._audit_loop())
 
-    def send(self, pending: InflightRequest) -> None:
-        """Sends its items that are due, when Redis can be reached."""
-        self._outbox[pending] = None
-        self._has_post.set()
+    def send(self, request: InflightRequest) -> None:
+        """Send the request's unsent items, as soon as Redis can be reached."""
+        self._to_send[request] = None
+        self._has_work.set()
 
-    def withdraw(self, pending: InflightRequest) -> None:
-        """Takes its items out of every stage, and awaits them no longer."""
-        self._outbox.pop(pending, None)
-        while pending.unexplained:
-            del self._unexplained[pending.unexplained.popitem()[0]]
-        if pending.out:
-            self._unwanted += pending.out
-            self._has_post.set()
-            while pending.out:
-                del self._awaited[pending.out.popitem()[0]]
+    def withdraw(self, request: InflightRequest) -> None:
+        """Cancel the request's items in every stage, and ignore any further replies to them."""
+        self._to_send.pop(request, None)
+        while request.awaiting_blame:
+            del self._awaiting_blame[request.awaiting_blame.popitem()[0]]
+        if request.sent:
+            self._to_cancel += request.sent
+            self._has_work.set()
+            while request.sent:
+                del self._awaiting_reply[request.sent.popitem()[0]]
 
-    async def _keep_sending(self) -> None:
-        trouble = SuppressAndLogOnce("sending items")
+    async def _send_loop(self) -> None:
+        guard = SuppressAndLogOnce("sending items")
         while True:
-            await self._has_post.wait()
-            with trouble:
-                if trouble.error:  # an item whose sending fails counts as lost, so none tests the line
+            await self._has_work.wait()
+            with guard:
+                if guard.error:
+                    # An item counts as lost if sending it fails, so test the connection with a read first.
                     await asyncio.sleep(RETRY_SECONDS)
-                    await self.intake.registry_version()
-                while items := self._unwanted[:GROUP_ITEMS]:
-                    await self.intake.cancel(items)
-                    del self._unwanted[: len(items)]
-                await self._submit(self._gather())
-            if not self._outbox and not self._unwanted:
-                self._has_post.clear()
+                    await self._broker.registry_version()
+                while attempts := self._to_cancel[:GROUP_ITEMS]:
+                    await self._broker.cancel(attempts)
+                    del self._to_cancel[: len(attempts)]
+                await self._submit(self._take_group())
+            if not self._to_send and not self._to_cancel:
+                self._has_work.clear()
 
-    def _gather(self) -> Group:
-        group, items, nbytes = Group(), 0, 0
-        for pending in self._outbox:
-            if items >= GROUP_ITEMS or nbytes >= GROUP_BYTES:
+    def _take_group(self) -> Group:
+        group: Group = []
+        group_items = group_bytes = 0
+        for request in self._to_send:
+            if group_items >= GROUP_ITEMS or group_bytes >= GROUP_BYTES:
                 break
-            items += len(pending.due)
-            nbytes += sum(len(pending.call.inputs[position]) for position in pending.due)
-            group.append((pending, pending.submission(self.intake.new_item_id)))
-        for pending, submission in group:
-            del self._outbox[pending]
-            self._awaited |= dict.fromkeys(submission.items, pending)
-        return [(pending, submission) for pending, submission in group if submission.items]
+            items, nbytes = request.unsent_size()
+            group_items, group_bytes = group_items + items, group_bytes + nbytes
+            group.append((request, request.take_submission(self._broker.new_item_id)))
+        for request, submission in group:
+            del self._to_send[request]
+            self._awaiting_reply |= dict.fromkeys(submission.items, request)
+        return [(request, submission) for request, submission in group if submission.items]
 
     async def _submit(self, group: Group) -> None:
         if not group:
             return
-        self._travelling = {item for _, submission in group for item in submission.items}
+        self._submitting = {attempt for _, submission in group for attempt in submission.items}
         try:
-            entrances = await self.intake.submit([submission for _, submission in group])
+            results = await self._broker.submit([submission for _, submission in group])
         except BrokerFull as error:
-            for pending, submission in group:
-                self._take_back(pending, submission)
-                if not pending.is_admitted:
-                    pending.refuse(Overloaded(str(error)))
+            for request, submission in group:
+                self._return_items(request, submission)
+                request.on_broker_full(Overloaded(str(error)))
             raise
         except Exception as error:
-            self._unwanted += self._travelling
+            # Redis may or may not have the items. They are cancelled in case it does, and reported lost.
+            self._to_cancel += self._submitting
             failure = Failure.of(ItemLost(describe(error)))
-            self._deliver([Reply(item, failure=failure) for item in sorted(self._travelling)])
+            self._deliver([Reply(attempt, failure=failure) for attempt in sorted(self._submitting)])
             raise
         finally:
-            self._travelling = set()
-        for (pending, submission), entrance in zip(group, entrances, strict=True):
-            if entrance is SubmitResult.ADMITTED:
-                pending.is_admitted = True
+            self._submitting = set()
+        for (request, submission), result in zip(group, results, strict=True):
+            if result is SubmitResult.ADMITTED:
+                request.on_accepted()
                 continue
-            self._take_back(pending, submission)
-            pending.is_stale = entrance is SubmitResult.STALE_REGISTRY
-            if entrance is SubmitResult.QUEUE_FULL:
-                pending.refuse()
+            self._return_items(request, submission)
+            if result is SubmitResult.STALE_REGISTRY:
+                request.on_stale_registry()
+            elif result is SubmitResult.QUEUE_FULL:
+                request.on_queue_full()
 
-    def _take_back(self, pending: InflightRequest, submission: Submission) -> None:
-        for item in submission.items:
-            if self._awaited.pop(item, None):
-                pending.take_back(item)
+    def _return_items(self, request: InflightRequest, submission: Submission) -> None:
+        for attempt in submission.items:
+            if self._awaiting_reply.pop(attempt, None):
+                request.on_returned(attempt)
 
-    async def _keep_receiving(self) -> None:
-        trouble = SuppressAndLogOnce("reading replies")
+    async def _receive_loop(self) -> None:
+        guard = SuppressAndLogOnce("reading replies")
         while True:
-            with trouble:
-                self._deliver(await self.intake.pop_replies())
-            if trouble.error:
+            with guard:
+                self._deliver(await self._broker.pop_replies())
+            if guard.error:
                 await asyncio.sleep(RETRY_SECONDS)
 
     def _deliver(self, replies: list[Reply]) -> None:
         losses = Counter[str]()
         for reply in replies:
-            item, chunk = read_chunk_id(reply.item)
-            if pending := self._awaited.get(item):
-                pending.take(reply)
-                if item in pending.out:  # a stream, with more to come
+            attempt, chunk = read_chunk_id(reply.item)
+            if request := self._awaiting_reply.get(attempt):
+                request.on_reply(reply)
+                if attempt in request.sent:  # The attempt is a stream, and more chunks will come.
                     continue
-                del self._awaited[item]
-                if chunk is not None:  # if that chunk failed, infer is still making more
-                    self._unwanted.append(item)
-                    self._has_post.set()
+                del self._awaiting_reply[attempt]
+                if chunk is not None:  # If this chunk failed, infer is still making more.
+                    self._to_cancel.append(attempt)
+                    self._has_work.set()
                 if reply.failure and reply.failure.code == ItemLost.code:
                     losses[reply.failure.message] += 1
-            elif pending := self._unexplained.pop(reply.item, None):
-                pending.take(reply)
-            if pending and item in pending.unexplained:
-                self._unexplained[item] = pending
-        for why, count in losses.items():
-            log.warning("lost %d of the items under way: %s", count, why)
+            elif request := self._awaiting_blame.pop(reply.item, None):
+                request.on_reply(reply)
+            if request and attempt in request.awaiting_blame:
+                self._awaiting_blame[attempt] = request
+        for reason, count in losses.items():
+            log.warning("lost %d of the items under way: %s", count, reason)
 
-    async def _keep_auditing(self) -> None:
-        """No one else can notice that Redis has forgotten an item, or that its reply never arrived."""
+    async def _audit_loop(self) -> None:
+        """Have Redis reply `item_lost` for each awaited attempt that it does not hold.
+
+        Only the gateway can notice that Redis has forgotten an item, or that a reply never arrived.
+        """
         while True:
             await asyncio.sleep(AUDIT_SECONDS)
-            items = [item for item in self._awaited if item not in self._travelling]
+            awaiting = self._awaiting_reply
+            attempts = [attempt for attempt in awaiting if attempt not in self._submitting]
             try:
-                for start in range(0, len(items), GROUP_ITEMS):
-                    some = (each for each in items[start : start + GROUP_ITEMS] if each in self._awaited)
-                    if part := [self._awaited[each].awaited(each) for each in some]:
-                        await self.intake.audit(part)
-                        await asyncio.sleep(len(part) / AUDITED_A_SECOND)
-            except BrokerUnavailable:  # the other loops log it
+                for start in range(0, len(attempts), GROUP_ITEMS):
+                    part = attempts[start : start + GROUP_ITEMS]
+                    if ids := [awaiting[each].audited_id(each) for each in part if each in awaiting]:
+                        await self._broker.audit(ids)
+                        await asyncio.sleep(len(ids) / AUDITED_ITEMS_PER_SECOND)
+            except BrokerUnavailable:  # The other loops log the outage.
                 continue

@@ -1,18 +1,27 @@
-"""One request, from its admission to its last answer: which attempt at each item counts, and what it gave."""
+"""The state machine of one request, from its admission to its last reply.
+
+A request is split into items, one for each input. Sending an item to the stages is an attempt, and each
+attempt has its own id. When an attempt is lost, because a process died or Redis forgot it, the gateway
+replays the item under a new id. Only the last attempt counts, so each item gets exactly one answer.
+"""
 
 import asyncio
+import contextlib
+import enum
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from batchyard.broker.gateway_client import Submission
-from batchyard.errors import BatchyardError, ItemLost
+from batchyard.broker.gateway_client import GatewayClient, Submission
+from batchyard.errors import BatchyardError, BrokerUnavailable, CallerLeft, ItemLost, LoadError, UnknownModel
 from batchyard.gateway.dispatch.chunks import ChunkBuffer, ReorderBuffer
-from batchyard.gateway.requests import Deadline
+from batchyard.gateway.dispatch.dispatcher import Dispatcher
+from batchyard.gateway.models.registry_cache import RegistryCache
+from batchyard.gateway.models.resolver import UNRESOLVED, ModelResolver, pause_for_revision
+from batchyard.gateway.requests import Caller, Deadline, InferenceRequest, InferenceResult, RequestOptions
 from batchyard.gateway.telemetry.request import RequestTelemetry
 from batchyard.messages import (
     ANY_DOMAIN,
@@ -20,7 +29,6 @@ from batchyard.messages import (
     Blame,
     Failure,
     Payload,
-    Priority,
     Queue,
     Reply,
     ServedModel,
@@ -28,175 +36,360 @@ from batchyard.messages import (
 )
 from batchyard.policy.admission import AdmissionController
 from batchyard.policy.poison import AttemptHistory
+from batchyard.settings import Settings
 
-ItemInput = msgspec.Raw | bytes
-"""One item: a JSON value, still as text, or media."""
+DEFAULT_MAX_QUEUED = 10_000
+MAX_TRACED_ITEMS = 16
+"""Only the first items of a list are traced, because each item makes six spans."""
+RETRY_SECONDS = 0.2
+LOCATE_SECONDS = 0.5
+"""How long a request that has timed out may wait for Redis to say where its item was."""
 
-TRACED_ITEMS = 16
-"""Of a list. Each makes six spans."""
+
+class RequestState(enum.Enum):
+    """What an in-flight request must do next. Most requests go UNSENT, WAITING, ANSWERED."""
+
+    UNSENT = enum.auto()
+    """Some items must be sent: all of them at first, and later those that were lost. Next is WAITING."""
+    WAITING = enum.auto()
+    """Every unanswered item has been sent. Any other state can be next."""
+    STALE = enum.auto()
+    """Redis returned the items because the registry has changed. They are sent again after a refresh."""
+    ITEM_FAILED = enum.auto()
+    """An item has failed. The request fails too, unless a newer revision can run it, from UNSENT."""
+    REJECTED = enum.auto()
+    """Redis had no room for the items. The request fails."""
+    ANSWERED = enum.auto()
+    """Every item has its answer. The request succeeds."""
 
 
-@dataclass(frozen=True)
-class InferenceRequest:
-    inputs: list[ItemInput]
-    is_list: bool
-    parameters: dict[str, Any]
-    is_packed: bool = False
-    """Each input is a list of `WireTensor`s, and so is each answer."""
+class DispatchServices(NamedTuple):
+    """The parts of the gateway that every in-flight request uses."""
+
+    settings: Settings
+    broker: GatewayClient
+    dispatcher: Dispatcher
+    registry: RegistryCache
+    models: ModelResolver
+
+
+def queue_limit(model: ServedModel, settings: Settings) -> int:
+    """Return how many items of a model may be queued. By default, the longest allowed list fits."""
+    return model.max_queued or max(DEFAULT_MAX_QUEUED, settings.max_items)
 
 
 class InflightRequest:
-    """Each item is due, out or answered. Every attempt has an id of its own, and only the last one counts."""
+    """Drives one request until it is answered, fails, times out or is abandoned by its caller.
+
+    The request's own task calls `run`, which acts on `state` in a loop. The dispatcher's tasks, on the same
+    event loop, call `take_submission` and the `on_*` methods, which record what happened and wake `run`.
+
+    All the answers of a request come from one revision. A stream is never replayed once its caller may have
+    seen a chunk. However `run` ends, the request's remaining items are withdrawn from the stages.
+    """
 
     def __init__(
         self,
-        call: InferenceRequest,
-        priority: Priority,
-        deadline: Deadline,
-        flow: AdmissionController,
-        replay: bool,
-        spool: ChunkBuffer,
-        trail: RequestTelemetry,
+        services: DispatchServices,
+        request: InferenceRequest,
+        *,
+        model_name: str,
+        model: ServedModel,
+        caller: Caller,
+        options: RequestOptions,
+        admission: AdmissionController,
+        chunks: ChunkBuffer,
+        telemetry: RequestTelemetry,
     ) -> None:
-        self.call, self.deadline, self.spool, self.trail = call, deadline, spool, trail
-        self._priority, self._flow, self._replay = priority, flow, replay
+        self._services, self._request, self._caller, self._options = services, request, caller, options
+        self._model_name, self._first_model = model_name, model
+        self._admission, self._chunks, self._telemetry = admission, chunks, telemetry
+        self._deadline = Deadline(options.timeout_for(model))
         now = time.monotonic()
-        self._came = now - flow.head_start(deadline.left(), now)
-        self.due = list(range(len(call.inputs)))
-        self.out: dict[str, int] = {}
-        """The positions of the items that Redis has, or is being sent, by their ids."""
-        self.unexplained: dict[str, int] = {}
-        """Likewise, the attempts that were lost with no blame. A supervisor may bring that later."""
-        self.answers: dict[int, Reply] = {}
-        self.model: ServedModel | None = None
-        self._version, self._most = "", 0
-        self.is_admitted = False
-        """By Redis, under a registry that was current."""
-        self.is_stale = False
-        self.error: BatchyardError | None = None
-        self.failed: tuple[int, Failure] | None = None
+        self._queued_since = now - admission.head_start(self._deadline.remaining(), now)
+        """The time by which the queues order the items. A replayed item keeps its place."""
+
+        # Each item is unsent, sent or answered. It is identified by its position in the inputs.
+        self._unsent = list(range(len(request.inputs)))
+        self.sent: dict[str, int] = {}
+        """The positions of the attempts that Redis has or is being sent, by attempt id."""
+        self._answers: dict[int, Reply] = {}
+
+        self.sent_to: ServedModel | None = None
+        """The model that the items are addressed to, or None before they are first sent."""
+        self._registry_version = ""
+        self._is_accepted = False
+        """Whether Redis has accepted this request."""
+        self._is_stale = False
+        self._rejection: BatchyardError | None = None
+        self._failure: tuple[int, Failure] | None = None
+        """The position and the failure of the first item that failed."""
+
+        self.awaiting_blame: dict[str, int] = {}
+        """The lost attempts for which a supervisor may yet report a crash, in the same form as `sent`."""
         self._histories: dict[int, AttemptHistory] = defaultdict(AttemptHistory)
-        self._reels: dict[str, ReorderBuffer] = {}
-        """Of the attempts that have turned out to be streams."""
-        self._news = asyncio.Event()
-        flow.enter(len(call.inputs), priority)
+        self._streams: dict[str, ReorderBuffer] = {}
+        """The chunks of the attempts that have turned out to be streams, by attempt id."""
+        self._changed = asyncio.Event()
 
     @property
-    def is_answered(self) -> bool:
-        return len(self.answers) == len(self.call.inputs)
+    def state(self) -> RequestState:
+        """The current state. Several events can arrive together, and the first match below decides."""
+        if len(self._answers) == len(self._request.inputs):
+            return RequestState.ANSWERED
+        if self._rejection:
+            return RequestState.REJECTED
+        if self._failure:
+            return RequestState.ITEM_FAILED
+        if self._unsent:
+            return RequestState.STALE if self._is_stale else RequestState.UNSENT
+        return RequestState.WAITING
 
-    @property
-    def replies(self) -> list[Reply]:
-        """In the order of the inputs, once all are answered."""
-        return [self.answers[position] for position in range(len(self.call.inputs))]
+    # The request's own task calls the methods from here to `_locate`.
+
+    async def run(self, disconnected: asyncio.Future[Any] | None) -> InferenceResult:
+        """Return the answers, or raise the error for the caller. `disconnected` is done if it has left."""
+        count, priority = len(self._request.inputs), self._options.priority
+        self._admission.enter(count, priority)
+        if disconnected:
+            disconnected.add_done_callback(self.wake)
+        try:
+            async with asyncio.timeout(self._deadline.seconds):
+                while self.state is not RequestState.ANSWERED:
+                    await self._step()
+                    if disconnected and disconnected.done():
+                        raise CallerLeft("the caller hung up")
+        except TimeoutError:
+            raise await self._deadline_error() from None
+        finally:
+            if disconnected:
+                disconnected.remove_done_callback(self.wake)
+            self._services.dispatcher.withdraw(self)
+            self._admission.leave(count - len(self._answers), priority)
+        replies = [self._answers[position] for position in range(count)]
+        return InferenceResult(replies, self.sent_to or self._first_model)
+
+    async def _step(self) -> None:
+        if self._is_stale:
+            await self._refresh_registry()
+        model, registry_version = await self._current_model()
+        match self.state:
+            case RequestState.UNSENT | RequestState.STALE if model.revision:
+                self._send(model, registry_version)
+                await self._wait()
+            case RequestState.UNSENT | RequestState.STALE:
+                self._restart_if_replaced(model)
+                await pause_for_revision(model, self._deadline)
+            case RequestState.WAITING:
+                await self._wait()
+            case RequestState.ITEM_FAILED:
+                await self._fail_or_restart()
+            case RequestState.REJECTED:
+                assert self._rejection
+                raise self._rejection
+
+    async def _wait(self) -> None:
+        await self._changed.wait()
+        self._changed.clear()
+
+    async def _refresh_registry(self) -> None:
+        try:
+            await self._services.registry.refresh()
+        except BrokerUnavailable:
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _current_model(self) -> tuple[ServedModel, str]:
+        """Return the model as the cached registry has it now, and that registry's version.
+
+        Once Redis has accepted a request, it stays with its model, even if the alias or the key changes.
+        """
+        if not (self._is_accepted and self.sent_to):
+            return await self._services.models.find_versioned(self._model_name, self._caller, self._options)
+        registry, name = self._services.registry.snapshot, self.sent_to.name
+        assert registry
+        if name not in registry or registry.find(name).name != name:
+            raise UnknownModel(f"the model {name!r} was removed before it answered")
+        return registry.find(name), registry.version
+
+    def _send(self, model: ServedModel, registry_version: str) -> None:
+        self._restart_if_replaced(model)
+        self.sent_to, self._registry_version, self._is_stale = model, registry_version, False
+        self._services.dispatcher.send(self)
+
+    def _restart_if_replaced(self, model: ServedModel) -> None:
+        if self.sent_to and self.sent_to.revision != model.revision:
+            self._restart()
+
+    def _restart(self) -> None:
+        """Withdraw every item and discard every answer, so that two revisions never share one list."""
+        self._services.dispatcher.withdraw(self)
+        self._admission.enter(len(self._answers), self._options.priority)
+        self._unsent, self._answers, self._failure = list(range(len(self._request.inputs))), {}, None
+        self._histories.clear()
+        self._streams.clear()
+        self._chunks.clear()
+
+    async def _fail_or_restart(self) -> None:
+        """Raise the item's failure, unless its revision cannot load and an update may yet replace it."""
+        assert self._failure and self.sent_to
+        position, failure = self._failure
+        if failure.code != LoadError.code or self._chunks.has_started:
+            raise failure.as_error(f"inputs[{position}]: " if self._request.is_list else "")
+        self._restart()
+        while self.sent_to.name in (registry := await self._services.registry.latest()):
+            model = registry.find(self.sent_to.name)
+            if model.revision != self.sent_to.revision:
+                return
+            if model.error:
+                raise LoadError(f"{failure.message}; nor can its update: {model.error}")
+            if not (model.draft or model.successor) or self._deadline.remaining() < 2 * RETRY_SECONDS:
+                raise failure.as_error()
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _deadline_error(self) -> BatchyardError:
+        """Return an error that says what the request was waiting for when its deadline passed."""
+        self._admission.record_miss(self._deadline.seconds, time.monotonic())
+        if self._chunks.has_started:
+            return self._deadline.unfinished_stream_error()
+        reason, redis_error = None if self.sent_to else UNRESOLVED, self._services.registry.error
+        if self.sent_to and not redis_error:
+            try:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(LOCATE_SECONDS):
+                        reason = await self._locate()
+            except BrokerUnavailable as error:
+                redis_error = str(error)
+        missed = self._deadline.no_answer_error(redis_error or reason)
+        return BrokerUnavailable(str(missed)) if redis_error else missed
+
+    async def _locate(self) -> str | None:
+        self._telemetry.missed_at = where = await self._services.broker.locate(next(iter(self.sent), ""))
+        if where is None:
+            return None
+        if where.claimed:
+            return f"it was still running in {where.stage}"
+        return f"it was still waiting for {where.stage}, which is loading the model, busy or not running"
+
+    # Other tasks, mostly the dispatcher's, call the methods below. None of them waits.
 
     def wake(self, *_: object) -> None:
-        self._news.set()
+        """Make `run` look at the state again."""
+        self._changed.set()
 
-    async def news(self) -> None:
-        """Waits until all is answered, something has failed or is due again, or `wake` is called."""
-        await self._news.wait()
-        self._news.clear()
-
-    def address(self, model: ServedModel, version: str, most: int) -> None:
-        self.model, self._version, self._most, self.is_stale = model, version, most, False
-
-    def submission(self, new_id: Callable[[], str]) -> Submission:
-        """Takes the items that are due."""
-        model, inputs = self.model, self.call.inputs
+    def take_submission(self, new_id: Callable[[], str]) -> Submission:
+        """Start a new attempt at each unsent item, and return them for the dispatcher to submit."""
+        model, request = self.sent_to, self._request
         assert model and model.revision
-        parameters = msgspec.json.encode(model.parameters | self.call.parameters)
+        parameters = msgspec.json.encode(model.parameters | request.parameters)
         items = {}
-        for position in self.due:
-            self.out[item := new_id()] = position
-            items[item] = payload = Payload(parameters, timeout=model.timeout, packed=self.call.is_packed)
-            payload.request = self.trail.id
-            payload.trace = self.trail.traceparent if position < TRACED_ITEMS else None
-            if isinstance(each := inputs[position], bytes):
+        for position in self._unsent:
+            self.sent[attempt := new_id()] = position
+            items[attempt] = payload = Payload(parameters, timeout=model.timeout, packed=request.is_packed)
+            payload.request = self._telemetry.request_id
+            payload.trace = self._telemetry.traceparent if position < MAX_TRACED_ITEMS else None
+            if isinstance(each := request.inputs[position], bytes):
                 payload.media = each
             else:
                 payload.json = bytes(each)
             if history := self._histories.get(position):
                 payload.alone, payload.inline = history.is_quarantined, history.avoids_shm
-        self.due = []
-        kind = "media" if isinstance(inputs[0], bytes) else "json"
-        is_suspect = bool(self._histories) and any(payload.alone for payload in items.values())
-        queue = Queue(ANY_DOMAIN, model.revision.id, QUARANTINE if is_suspect else kind)
-        age, most = time.monotonic() - self._came, None if self.is_admitted else self._most
+        self._unsent = []
+        kind = "media" if isinstance(request.inputs[0], bytes) else "json"
+        is_quarantined = bool(self._histories) and any(payload.alone for payload in items.values())
         return Submission(
-            self._version, model.pool, queue, self.deadline.left(), items, self._priority, age, most
+            self._registry_version,
+            model.pool,
+            Queue(ANY_DOMAIN, model.revision.id, QUARANTINE if is_quarantined else kind),
+            self._deadline.remaining(),
+            items,
+            self._options.priority,
+            time.monotonic() - self._queued_since,
+            # A replay is never refused for a full queue.
+            None if self._is_accepted else queue_limit(model, self._services.settings),
         )
 
-    def take_back(self, item: str) -> None:
-        """Redis did not admit it."""
-        self.due.append(self.out.pop(item))
+    def unsent_size(self) -> tuple[int, int]:
+        """Return the number of unsent items, and the bytes of their inputs."""
+        return len(self._unsent), sum(len(self._request.inputs[position]) for position in self._unsent)
+
+    def audited_id(self, attempt: str) -> str:
+        """Return the id that Redis must hold for an attempt to go on: its own, or its missing chunk's."""
+        return self._streams[attempt].awaited_id if attempt in self._streams else attempt
+
+    def on_accepted(self) -> None:
+        self._is_accepted = True
+
+    def on_returned(self, attempt: str) -> None:
+        """Mark an item as unsent again, because Redis did not accept it."""
+        self._unsent.append(self.sent.pop(attempt))
         self.wake()
 
-    def refuse(self, error: BatchyardError | None = None) -> None:
-        """By default, because the model's queue is full."""
-        self.error = error or self._flow.queue_full_error(len(self.call.inputs), self._most)
+    def on_stale_registry(self) -> None:
+        self._is_stale = True
+
+    def on_queue_full(self) -> None:
+        assert self.sent_to
+        limit = queue_limit(self.sent_to, self._services.settings)
+        self._rejection = self._admission.queue_full_error(len(self._request.inputs), limit)
         self.wake()
 
-    def take(self, reply: Reply) -> None:
-        if reply.item in self.unexplained:
-            return self._explain(reply)
-        if reply.item not in self.out or reply.chunks is not None or reply.item in self._reels:
-            return self._wind(reply)
-        return self._conclude(reply)
+    def on_broker_full(self, error: BatchyardError) -> None:
+        """Reject a new request. One that Redis accepted earlier keeps trying until its deadline."""
+        if not self._is_accepted:
+            self._rejection = error
+            self.wake()
 
-    def awaited(self, item: str) -> str:
-        """What Redis must have for an attempt to go on: the item, or the chunk that others have passed."""
-        return self._reels[item].awaited if item in self._reels else item
+    def on_reply(self, reply: Reply) -> None:
+        if reply.item in self.awaiting_blame:
+            self._on_late_blame(reply)
+        elif reply.item not in self.sent or reply.chunks is not None or reply.item in self._streams:
+            self._on_stream_reply(reply)
+        else:
+            self._finish_attempt(reply)
 
-    def _wind(self, reply: Reply) -> None:
-        item, number = read_chunk_id(reply.item)
-        if item not in self._reels:
-            self._reels[item] = ReorderBuffer(item, self.spool)
-        if ending := self._reels[item].take(number, reply):
-            del self._reels[item]
-            self._conclude(ending)
+    def _on_stream_reply(self, reply: Reply) -> None:
+        attempt, number = read_chunk_id(reply.item)
+        if attempt not in self._streams:
+            self._streams[attempt] = ReorderBuffer(attempt, self._chunks)
+        if final := self._streams[attempt].add(number, reply):
+            del self._streams[attempt]
+            self._finish_attempt(final)
 
-    def _conclude(self, reply: Reply) -> None:
-        position, failure = self.out.pop(reply.item), reply.failure
-        if reply.timings and not self.failed and not self.spool.has_begun:
-            self.trail.timings = reply.timings
+    def _finish_attempt(self, reply: Reply) -> None:
+        position, failure = self.sent.pop(reply.item), reply.failure
+        if reply.timings and not self._failure and not self._chunks.has_started:
+            self._telemetry.timings = reply.timings
         if failure is None:
-            self.answers[position] = reply
-            self._flow.record_answer(sum(each.wait for each in reply.timings) / 1000, time.monotonic())
-            self._flow.leave(1, self._priority)
-            if not self.is_answered:
-                return None
-        elif failure.code == ItemLost.code and self.spool.has_begun:
-            failure = Failure.of(ItemLost(f"the stream was cut, and is not begun again: {failure.message}"))
-        elif failure.code == ItemLost.code and self._replay:
-            failure = self._histories[position].record(failure.message, reply.blame)
-            if failure is None:
-                self.due.append(position)
-                self.trail.replays += 1
-            if reply.blame is Blame.NONE:
-                self.unexplained[reply.item] = position
-        if failure and not self.failed:
-            self.failed = position, failure
-        return self.wake()
+            self._answers[position] = reply
+            self._admission.record_answer(sum(each.wait for each in reply.timings) / 1000, time.monotonic())
+            self._admission.leave(1, self._options.priority)
+            if len(self._answers) < len(self._request.inputs):
+                return
+        elif failure.code == ItemLost.code:
+            failure = self._replay(position, reply, failure)
+        if failure and not self._failure:
+            self._failure = position, failure
+        self.wake()
 
-    def _explain(self, reply: Reply) -> None:
+    def _replay(self, position: int, reply: Reply, loss: Failure) -> Failure | None:
+        """Mark a lost item as unsent, or return the failure that ends it."""
+        if self._chunks.has_started:
+            return Failure.of(ItemLost(f"the stream was cut, and is not begun again: {loss.message}"))
+        if not self._services.settings.replay:
+            return loss
+        if reply.blame is Blame.NONE:
+            self.awaiting_blame[reply.item] = position
+        if failure := self._histories[position].record(loss.message, reply.blame):
+            return failure
+        self._unsent.append(position)
+        self._telemetry.replays += 1
+        return None
+
+    def _on_late_blame(self, reply: Reply) -> None:
+        """Count a crash against an item whose loss was noticed before the supervisor reported it."""
         if reply.failure and reply.blame is not Blame.NONE:
-            position = self.unexplained.pop(reply.item)
+            position = self.awaiting_blame.pop(reply.item)
             failure = self._histories[position].record(reply.failure.message, reply.blame)
-            if failure and not self.failed and position not in self.answers:
-                self.failed = position, failure
+            if failure and not self._failure and position not in self._answers:
+                self._failure = position, failure
                 self.wake()
-
-    def start_over(self) -> None:
-        """Call when nothing is out. A list is never answered partly by one revision and partly by another."""
-        self._flow.enter(len(self.answers), self._priority)
-        self.due, self.answers, self.failed = list(range(len(self.call.inputs))), {}, None
-        self._histories.clear()
-        self._reels.clear()
-        self.spool.clear()
-
-    def note_miss(self) -> None:
-        self._flow.record_miss(self.deadline.seconds, time.monotonic())
-
-    def close(self) -> None:
-        self._flow.leave(len(self.call.inputs) - len(self.answers), self._priority)

@@ -1,1 +1,1 @@
-"""The HTTP code that all routes share."""
+"""The HTTP code that every route shares: reading a body, headers, responses, errors and OpenAPI."""

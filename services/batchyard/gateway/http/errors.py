@@ -1,4 +1,4 @@
-"""Every error has the shape that its route's clients read, and none a traceback."""
+"""Writes each error in the form that its route's clients expect. No response holds a traceback."""
 
 from http import HTTPStatus
 
@@ -15,11 +15,10 @@ _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 def as_public_error(error: BaseException) -> BatchyardError:
-    return (
-        error
-        if isinstance(error, BatchyardError)
-        else BatchyardError("the gateway failed: its log has the cause")
-    )
+    """Return the error if it was written for callers, or else one that reveals nothing about it."""
+    if isinstance(error, BatchyardError):
+        return error
+    return BatchyardError("the gateway failed: its log has the cause")
 
 
 def error_response(error: Exception, path: str = "") -> Response:
@@ -36,9 +35,8 @@ def error_response(error: Exception, path: str = "") -> Response:
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
-    """The handler of what any route, or FastAPI's router, raises."""
+    """Answer an exception from a route, or from FastAPI's router, which raises `HTTPException`."""
     if not isinstance(error, HTTPException):
-        request.scope["state"]["trail"].fail(as_public_error(error))
         return error_response(error, request.scope["path"])
     status = HTTPStatus(error.status_code)
     path = repr(request.scope["path"][:200])[1:-1]
@@ -56,7 +54,8 @@ def _body(message: str, code: str, status: int, path: str) -> bytes:
     if path.startswith(_OPENAI_ROUTES):
         kind = _OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         return msgspec.json.encode({"error": {"message": message, "type": kind, "param": None, "code": code}})
-    if path in _RERANK_ROUTES:  # as Cohere's, Jina's and text-embeddings-inference's clients look for it
+    if path in _RERANK_ROUTES:
+        # The clients of Cohere, Jina and text-embeddings-inference each read different fields.
         return msgspec.json.encode(
             {"error": message, "code": code, "message": message, "detail": message, "error_type": code}
         )

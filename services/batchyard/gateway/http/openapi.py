@@ -1,4 +1,8 @@
-"""What FastAPI cannot see for itself: the routes read bodies and headers by hand, and raise their errors."""
+"""Describes the routes for the OpenAPI document.
+
+FastAPI cannot derive the description, because the routes read their own bodies and headers. The functions
+named `*_route` return the keyword arguments for a route's decorator.
+"""
 
 from typing import Any
 
@@ -9,6 +13,7 @@ from pydantic import BaseModel
 Json = dict[str, Any]
 
 
+# The names of these three classes are public, as the names of schemas in the document.
 class Refusal(BaseModel):
     error: str
     code: str
@@ -48,7 +53,7 @@ JSON = {
 
 
 def json_body(kind: object, example: Json) -> Json:
-    """The content of a body that is read as this `msgspec` type."""
+    """Describe a body that is decoded as this `msgspec` type."""
     schema = msgspec.json.schema(kind)
     definitions = schema.pop("$defs", {})
 
@@ -87,19 +92,19 @@ _CAUSES = {
     503: "The model cannot be loaded, or Redis stays away",
     504: "The deadline has passed",
 }
-_EVERYWHERE = (400, 408, 414, 429, 431)
-_HEADERS: dict[int, Json] = {
+_ERRORS_OF_EVERY_ROUTE = (400, 408, 414, 429, 431)
+_ERROR_HEADERS: dict[int, Json] = {
     401: {"WWW-Authenticate": {"required": True, "schema": {"type": "string", "enum": ["Bearer"]}}},
     429: {"Retry-After": {"required": True, "description": "In seconds", "schema": {"type": "integer"}}},
 }
-_STAMPS = {
+_STANDARD_HEADERS = {
     "X-Request-Id": {"required": True, "description": "The caller's own, if it is plain", "schema": _TEXT},
     "Server-Timing": {"required": True, "description": "Each stage's wait and work", "schema": _TEXT},
 }
 _TRUNCATED = {
     "Batchyard-Truncated": {"description": "The positions of the inputs that were cut short", "schema": _TEXT}
 }
-_TERMS = [
+_OPTION_HEADERS = [
     {"in": "header", "name": "Batchyard-Priority", "schema": _TEXT | {"enum": ["high", "normal", "low"]}},
     {
         "in": "header",
@@ -109,35 +114,38 @@ _TERMS = [
     },
 ]
 _SECURITY: list[Json] = [{"key": []}, {}]
-"""Whether a key is needed depends on the model."""
+"""A key is shown as optional, because whether one is needed depends on the model."""
 
 
 def open_route(*errors: int, meaning_of_503: str = _CAUSES[503]) -> Json:
-    """Arguments for a route's decorator, as are the results of the next two."""
-    responses: dict[int, Json] = {200: {"headers": _STAMPS}}
-    for status in sorted({*errors, *_EVERYWHERE}):
-        headers = _STAMPS | _HEADERS.get(status, {})
+    """Describe a route that needs no key, and that can answer with these error statuses."""
+    responses: dict[int, Json] = {200: {"headers": _STANDARD_HEADERS}}
+    for status in sorted({*errors, *_ERRORS_OF_EVERY_ROUTE}):
+        headers = _STANDARD_HEADERS | _ERROR_HEADERS.get(status, {})
         cause = meaning_of_503 if status == 503 else _CAUSES[status]
         responses[status] = {"model": Refusal, "description": cause, "headers": headers}
     return {"responses": responses}
 
 
 def keyed_route(*errors: int, **extra: Any) -> Json:
+    """Describe a route that checks the caller's key."""
     return open_route(401, 503, *errors) | {"openapi_extra": {"security": _SECURITY, **extra}}
 
 
-def order_route(*errors: int) -> Json:
-    return keyed_route(404, 504, *errors, parameters=_TERMS[1:])
+def load_route(*errors: int) -> Json:
+    """Describe a route that loads or unloads a model."""
+    return keyed_route(404, 504, *errors, parameters=_OPTION_HEADERS[1:])
 
 
 def model_route(content: Json | None, **query_is_required: bool) -> Json:
+    """Describe a route that runs a model. Each keyword names a query parameter."""
     query = [
         {"in": "query", "name": name, "required": required, "schema": _TEXT}
         for name, required in query_is_required.items()
     ]
     body = {"requestBody": {"required": True, "content": content}} if content else {}
-    route = keyed_route(404, 413, 415, 422, 500, 504, parameters=query + _TERMS, **body)
-    route["responses"][200] = {"headers": _STAMPS | _TRUNCATED}
+    route = keyed_route(404, 413, 415, 422, 500, 504, parameters=query + _OPTION_HEADERS, **body)
+    route["responses"][200] = {"headers": _STANDARD_HEADERS | _TRUNCATED}
     return route
 
 
@@ -153,15 +161,15 @@ def for_openai(route: Json) -> Json:
     return route
 
 
-class Documented(FastAPI):
+class DocumentedApp(FastAPI):
     def openapi(self) -> Json:
-        """With the scheme of keys, and without FastAPI's validation errors, which no route gives."""
-        made = super().openapi()
-        made["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        """Add the bearer scheme, and remove FastAPI's validation errors, which no route returns."""
+        document = super().openapi()
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         for name in ("HTTPValidationError", "ValidationError"):
-            made["components"]["schemas"].pop(name, None)
-        for operations in made["paths"].values():
+            document["components"]["schemas"].pop(name, None)
+        for operations in document["paths"].values():
             for responses in (operation["responses"] for operation in operations.values()):
                 if "headers" not in responses.get("422", {}):
                     responses.pop("422", None)
-        return made
+        return document

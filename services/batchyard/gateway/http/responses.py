@@ -1,4 +1,4 @@
-"""Writes a stream as server-sent events."""
+"""The responses that carry a model's answer. Each closes its request's context once it has been sent."""
 
 import asyncio
 import logging
@@ -9,78 +9,95 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from batchyard.errors import BatchyardError, ItemLost
-from batchyard.gateway.budget import MemoryReservation
-from batchyard.gateway.dispatch.chunks import StreamBuffer
 from batchyard.gateway.http.errors import as_public_error, error_body
-from batchyard.gateway.service import InferenceResult
-from batchyard.gateway.telemetry.request import RequestTelemetry
+from batchyard.gateway.http.headers import truncation_header
+from batchyard.gateway.service import InferenceStream, RequestContext
 
 log = logging.getLogger(__name__)
 
-_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # nginx would hold the chunks back
-]
+SMALL_ANSWER_BYTES = 2**16
+"""An answer of up to this size is left in the transport's buffer, without waiting for its caller."""
+
+_EVENT_STREAM_HEADERS = {
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # Without this, nginx would buffer the chunks.
+}
+
+
+class AnswerResponse(Response):
+    """A whole answer, which counts against the memory budget until its caller has read it."""
+
+    media_type = "application/json"
+
+    def __init__(self, body: bytes, headers: Mapping[str, str] | None, context: RequestContext) -> None:
+        super().__init__(body, headers=headers)
+        self._context = context
+        context.reservation.resize(len(body))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            is_large = len(self.body) > SMALL_ANSWER_BYTES
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await send({"type": "http.response.body", "body": self.body, "more_body": is_large})
+            if is_large:  # The server makes this last message wait until its buffer has drained.
+                await send({"type": "http.response.body"})
+        finally:
+            self._context.close()
 
 
 class EventFormat(NamedTuple):
-    """How a protocol writes a stream."""
+    """How a protocol writes a stream as server-sent events."""
 
     data: Callable[[bytes], bytes]
-    """From a chunk's JSON to its event's."""
-    error: bytes = b""
-    """What goes before the data of an error."""
+    """This turns the JSON of a chunk into the data of its event."""
+    error_prefix: bytes = b""
+    """The lines that go before the data of an error."""
     end: bytes = b""
+    """The event that follows the last chunk."""
 
 
 class EventStreamResponse(Response):
-    """Made once there is a first chunk, so that an earlier error has its own status."""
+    """A stream as server-sent events. A failure after the first chunk is sent as the last event.
 
-    def __init__(
-        self,
-        feed: StreamBuffer,
-        running: asyncio.Task[InferenceResult],
-        framing: EventFormat,
-        hold: MemoryReservation,
-        headers: Mapping[str, str],
-    ) -> None:
+    Starlette's `StreamingResponse` does not fit, because it cannot send an event when it is cancelled.
+    """
+
+    def __init__(self, stream: InferenceStream, format: EventFormat, context: RequestContext) -> None:
         super().__init__()
-        self.raw_headers = [*_HEADERS, *((name.encode(), value.encode()) for name, value in headers.items())]
-        self._feed, self._running, self._framing, self._hold = feed, running, framing, hold
+        headers = {
+            "content-type": "text/event-stream; charset=utf-8",
+            **_EVENT_STREAM_HEADERS,
+            **truncation_header(stream.truncated),
+        }
+        self.raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+        self._stream, self._format, self._context = stream, format, context
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        trail: RequestTelemetry = scope["state"]["trail"]
+        failure: BatchyardError | None = None
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            while (chunks := self._feed.take()) or not self._running.done():
-                if chunks:
-                    await send(
-                        {"type": "http.response.body", "body": self._framed(chunks), "more_body": True}
-                    )
-                else:
-                    await self._feed.news.wait()
-            await send({"type": "http.response.body", "body": self._ending(trail)})
+            failure = await self._send_chunks(send)
+            await send({"type": "http.response.body", "body": self._last_event(failure)})
         except asyncio.CancelledError:
-            last = self._failure(ItemLost("the stream was cut, because its gateway was stopped"), trail)
-            await send({"type": "http.response.body", "body": last})
+            failure = ItemLost("the stream was cut, because its gateway was stopped")
+            await send({"type": "http.response.body", "body": self._last_event(failure)})
             raise
         finally:
-            self._running.cancel()
-            self._running.add_done_callback(lambda _: self._hold.set(0))
+            self._context.close(failure)
 
-    def _framed(self, chunks: list[bytes]) -> bytes:
-        return b"".join(b"data: %b\n\n" % self._framing.data(chunk) for chunk in chunks)
-
-    def _ending(self, trail: RequestTelemetry) -> bytes:
-        if error := self._running.exception():
+    async def _send_chunks(self, send: Send) -> BatchyardError | None:
+        """Send every chunk, and return the error that ended the stream early, if there was one."""
+        try:
+            while chunks := await self._stream.read():
+                events = b"".join(b"data: %b\n\n" % self._format.data(chunk) for chunk in chunks)
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+        except Exception as error:
             if not isinstance(error, BatchyardError):
-                log.error("a stream failed", exc_info=error)
-            return self._failure(as_public_error(error), trail)
-        (reply,) = self._running.result().replies
-        whole = [reply.answer] if reply.chunks is None else []  # a model that does not stream gives one chunk
-        return self._framed(whole) + self._framing.end
+                log.exception("a stream failed")
+            return as_public_error(error)
+        return None
 
-    def _failure(self, error: BatchyardError, trail: RequestTelemetry) -> bytes:
-        trail.fail(error)
-        return b"%bdata: %b\n\n" % (self._framing.error, error_body(error))
+    def _last_event(self, failure: BatchyardError | None) -> bytes:
+        if failure is None:
+            return self._format.end
+        return b"%bdata: %b\n\n" % (self._format.error_prefix, error_body(failure))

@@ -1,19 +1,22 @@
-"""How slowly a caller may send a body or read an answer."""
+"""Decides when a caller is sending a body, or reading an answer, too slowly."""
 
-MIN_RATE = 1024
-"""In bytes a second."""
-MAX_SPELLS = 20
+MIN_BYTES_PER_SECOND = 1024
+MAX_PERIODS = 20
 
 
 class TransferDeadline:
-    """Each spell of `seconds` must move its share at the least rate, and only so many spells are given."""
+    """A deadline that moves forward while a transfer makes progress.
 
-    def __init__(self, seconds: float, now: float, moved: int = 0) -> None:
-        self._seconds, self._mark, self._end = seconds, moved, now + seconds * MAX_SPELLS
-        self.due = now + seconds
-        """When the caller is given up, unless it moves on."""
+    The caller gets another `period` each time that it has moved a period's worth of bytes at the minimum
+    rate, up to `MAX_PERIODS` periods in all.
+    """
 
-    def note(self, moved: int, now: float) -> None:
-        """`moved` is the running total."""
-        if moved - self._mark >= MIN_RATE * self._seconds:
-            self._mark, self.due = moved, min(now + self._seconds, self._end)
+    def __init__(self, period: float, now: float, transferred: int = 0) -> None:
+        self._period, self._checkpoint, self._latest = period, transferred, now + period * MAX_PERIODS
+        self.at = now + period
+        """When the caller is dropped, unless it makes progress first."""
+
+    def record_progress(self, transferred: int, now: float) -> None:
+        """Record the running total of bytes."""
+        if transferred - self._checkpoint >= MIN_BYTES_PER_SECOND * self._period:
+            self._checkpoint, self.at = transferred, min(now + self._period, self._latest)

@@ -1,4 +1,4 @@
-"""Takes a body off the wire, decompressed, within the limits of size, room and time."""
+"""Reads a request's body and decompresses it, within the limits on size, memory and time."""
 
 import asyncio
 import io
@@ -6,64 +6,67 @@ import io
 from starlette.requests import Request
 from starlette.types import Message
 
-from batchyard.errors import MalformedRequest, TooLarge, TooSlow
+from batchyard.errors import MalformedRequest, TooSlow
 from batchyard.gateway.budget import MemoryReservation
-from batchyard.gateway.http.transfer import MIN_RATE, TransferDeadline
-from batchyard.gateway.parsing.codings import compression, inflate
+from batchyard.gateway.http.transfer import MIN_BYTES_PER_SECOND, TransferDeadline
+from batchyard.gateway.parsing.compression import decompress, read_content_encoding
+from batchyard.gateway.parsing.limits import body_too_large
 from batchyard.settings import Settings
 
 
-async def read_body(request: Request, hold: MemoryReservation, settings: Settings) -> bytes:
+async def read_body(request: Request, reservation: MemoryReservation, settings: Settings) -> bytes:
+    """Return the body. One whose declared length cannot fit is refused before any of it is read."""
     limit = settings.max_body_bytes
-    coding = compression(",".join(request.headers.getlist("content-encoding")))
+    encodings = request.headers.getlist("content-encoding")
+    encoding = read_content_encoding(",".join(encodings)) if encodings else None
     declared = int(request.headers.get("content-length", "").lstrip("0") or 0)
     if declared > limit:
-        raise too_large(limit)
-    hold.expect(declared)
-    body = await receive(request, hold, declared, settings)
-    if coding is None:
+        raise body_too_large(limit)
+    reservation.check_room(declared)
+    body = await _receive(request, reservation, declared, settings)
+    if encoding is None:
         return body
     plain = io.BytesIO()
-    for piece in inflate(body, coding):
+    for piece in decompress(body, encoding):
         if plain.tell() + len(piece) > limit:
-            raise too_large(limit, " once it is decompressed")
-        hold.grow_to(len(body) + plain.tell() + len(piece))
+            raise body_too_large(limit, " once it is decompressed")
+        reservation.grow_to(len(body) + plain.tell() + len(piece))
         plain.write(piece)
         await asyncio.sleep(0)
     return plain.getvalue()
 
 
-def too_large(limit: int, when: str = "") -> TooLarge:
-    return TooLarge(f"a body may have {limit} bytes{when}: send fewer or smaller inputs")
-
-
-async def receive(request: Request, hold: MemoryReservation, declared: int, settings: Settings) -> bytes:
+async def _receive(
+    request: Request, reservation: MemoryReservation, declared: int, settings: Settings
+) -> bytes:
     body = io.BytesIO()
 
-    def take(message: Message) -> bool:
-        """Says whether more follows."""
+    def append(message: Message) -> bool:
+        """Add a piece to the body, and return whether more follows."""
         if message["type"] == "http.disconnect":
             raise MalformedRequest("the body was cut short")
-        size = body.tell() + len(message["body"])
-        if size > settings.max_body_bytes:
-            raise too_large(settings.max_body_bytes)
-        hold.expect(declared)  # of uploads that have outgrown the room together, some stop early
-        hold.grow_to(size)
-        body.write(message["body"])
-        return bool(message["more_body"])
+        piece = message.get("body", b"")
+        if (size := body.tell() + len(piece)) > settings.max_body_bytes:
+            raise body_too_large(settings.max_body_bytes)
+        # If concurrent uploads cannot all fit, some must stop early so that the others can finish.
+        reservation.check_room(declared)
+        reservation.grow_to(size)
+        body.write(piece)
+        return bool(message.get("more_body"))
 
-    if "has_arrived" in request.scope["state"] and not take(await request.receive()):
-        return body.getvalue()  # as most do, and then no timer is needed
+    # Most bodies have arrived by now. Our connection layer says so, which saves a timer.
+    if "body_has_arrived" in request.scope["state"] and not append(await request.receive()):
+        return body.getvalue()
     clock = asyncio.get_running_loop().time
-    pace = TransferDeadline(settings.stuck_seconds, clock())
+    deadline = TransferDeadline(settings.stuck_seconds, clock())
     try:
-        async with asyncio.timeout_at(pace.due) as timeout:
-            while take(await request.receive()):
-                pace.note(body.tell(), clock())
-                timeout.reschedule(pace.due)
+        async with asyncio.timeout_at(deadline.at) as timeout:
+            while append(await request.receive()):
+                deadline.record_progress(body.tell(), clock())
+                timeout.reschedule(deadline.at)
             return body.getvalue()
     except TimeoutError:
         raise TooSlow(
             f"the body stalled or came too slowly, after {body.tell()} bytes: "
-            f"send all that Content-Length declares, at {MIN_RATE} bytes a second or more"
+            f"send all that Content-Length declares, at {MIN_BYTES_PER_SECOND} bytes a second or more"
         ) from None

@@ -1,1 +1,1 @@
-"""The gateway's view of the models."""
+"""Finds models in the registry, decides who may use them, and loads and unloads them."""

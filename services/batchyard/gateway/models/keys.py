@@ -1,4 +1,4 @@
-"""The keys that are good for every model: those in the setting, and those in a file that may change."""
+"""The global API keys, which are good for every model. They come from a setting and from a file."""
 
 import asyncio
 import json
@@ -12,55 +12,57 @@ from batchyard.settings import Settings
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 1
+POLL_SECONDS = 1
 REWRITE_SECONDS = 0.1
 
 _COMMENT = re.compile(rb"(?:^|(?<=\s))#.*")
-"""Its words would otherwise be keys, and easy ones to guess."""
+"""Comments are removed, because they would otherwise become keys that are easy to guess."""
 
 
 class GlobalKeys:
+    """Holds the digests of the global keys, and follows changes to the file. A bad file lets no one in."""
+
     def __init__(self, settings: Settings) -> None:
         self._path = settings.api_keys_file
-        self._fixed: set[str] = set()
-        self._trouble: str | None = None
-        self.keys: tuple[str, ...] | None = None
-        """Their digests. None when neither setting is given, and empty when those given hold no key."""
+        self._from_setting: set[str] = set()
+        self._problem: str | None = None
+        self.digests: tuple[str, ...] | None = None
+        """This is None if neither setting is given, and empty if the settings hold no key."""
         if settings.api_keys is not None:
             listed = settings.api_keys.get_secret_value().encode(errors="surrogateescape")
-            self._fixed = set(map(digest, _split(listed)))
-            self.keys = tuple(self._fixed)
+            self._from_setting = set(map(digest, _split(listed)))
+            self.digests = tuple(self._from_setting)
         if self._path:
-            self._adopt(*_read(self._path))
+            self._update(*_read(self._path))
 
     async def run(self) -> None:
-        """Reads by content, since a mounted Secret changes by a link and gives its files no event."""
+        """Poll the file's content. A mounted Secret changes through a link, so its files get no event."""
         while True:
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
             if self._path:
-                keys, trouble = await asyncio.to_thread(_read, self._path)
-                if trouble:  # it may have been caught in the middle of a rewrite
+                keys, problem = await asyncio.to_thread(_read, self._path)
+                if problem:  # The file may have been read in the middle of a rewrite.
                     await asyncio.sleep(REWRITE_SECONDS)
-                    keys, trouble = await asyncio.to_thread(_read, self._path)
-                self._adopt(keys, trouble)
+                    keys, problem = await asyncio.to_thread(_read, self._path)
+                self._update(keys, problem)
 
-    def _adopt(self, keys: set[str], trouble: str | None) -> None:
-        if trouble and trouble != self._trouble:
-            # Without the path: someone may have put a key in its place.
-            log.warning("BATCHYARD_API_KEYS_FILE lets no one in: %s", trouble)
-        elif not trouble and (self._trouble or self._fixed | keys != set(self.keys or ())):
+    def _update(self, keys: set[str], problem: str | None) -> None:
+        if problem and problem != self._problem:
+            # The path is not logged, because someone may have put a key in that setting.
+            log.warning("BATCHYARD_API_KEYS_FILE lets no one in: %s", problem)
+        elif not problem and (self._problem or self._from_setting | keys != set(self.digests or ())):
             log.info("keys in BATCHYARD_API_KEYS_FILE: %d", len(keys))
-        self.keys, self._trouble = tuple(self._fixed | keys), trouble
+        self.digests, self._problem = tuple(self._from_setting | keys), problem
 
 
 def _read(path: Path) -> tuple[set[str], str | None]:
-    """The digests in a file or in a folder's visible files, or why there are none."""
+    """Return the digests of the keys in a file or in a folder's visible files, and any problem."""
     try:
-        if path.is_dir():  # a mounted Secret, each of whose values is one key whatever it holds
+        if path.is_dir():  # The folder is a mounted Secret, and each file is one key, whatever it holds.
             files = (each for each in path.iterdir() if each.is_file() and not each.name.startswith("."))
             keys = set(digests(file.read_bytes() for file in files))
         else:
-            keys = set(digests(keys_in(path.read_bytes()))) if path.is_file() else set()
+            keys = set(digests(_parse_key_file(path.read_bytes()))) if path.is_file() else set()
     except OSError as error:
         return set(), error.strerror or describe(error)
     except UnicodeError:
@@ -68,11 +70,11 @@ def _read(path: Path) -> tuple[set[str], str | None]:
     return keys, None if keys else "it is missing or empty"
 
 
-def keys_in(content: bytes) -> list[bytes]:
+def _parse_key_file(content: bytes) -> list[bytes]:
     text = content.decode(json.detect_encoding(content)).encode()
     return _split(_COMMENT.sub(b"", text))
 
 
 def _split(listed: bytes) -> list[bytes]:
-    """Not at spaces, which would make a weak key of each word of a passphrase."""
+    """Split at commas and line ends. Splitting at spaces would make a key of each word of a passphrase."""
     return [key.strip() for key in re.split(rb"[,\r\n]", listed) if key.strip()]

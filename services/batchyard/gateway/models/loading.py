@@ -1,73 +1,83 @@
-"""`/load` and `/unload`: tells a pool's processes, and waits until their reports show it done."""
+"""Loads and unloads models on request."""
 
 import asyncio
 import itertools
 
 from batchyard.broker.gateway_client import GatewayClient
 from batchyard.errors import LoadError, ModelPinned
-from batchyard.gateway.models.resolver import ModelInfo, ModelResolver, info, wait_for_revision
-from batchyard.gateway.requests import Deadline, RequestOptions
+from batchyard.gateway.models.info import ModelInfo, model_info
+from batchyard.gateway.models.resolver import ModelResolver, pause_for_revision
+from batchyard.gateway.requests import Caller, Deadline, RequestOptions
 from batchyard.messages import LoadCommand, PoolSnapshot, ServedModel, Signature, Stage, loaded_in, states_of
 
-LOOK_SECONDS = 0.025
-LOOKS_AN_ORDER = 40
-"""The order is given again now and then, for a process that has started since."""
+POLL_SECONDS = 0.025
+POLLS_PER_COMMAND = 40
+"""The command is repeated about once a second, for any process that has started since."""
 
 
 class LoadController:
-    def __init__(self, intake: GatewayClient, directory: ModelResolver) -> None:
-        self._intake, self._directory = intake, directory
+    """Sends a load or unload command to a pool's processes, and polls until their reports show it done."""
 
-    async def carry_out(self, name: str, terms: RequestOptions, *, load: bool) -> ModelInfo:
-        await self._directory.require_key_for_all("loading" if load else "unloading", terms)
-        return info(*await self._see_to(name, terms, load=load))
+    def __init__(self, broker: GatewayClient, models: ModelResolver) -> None:
+        self._broker, self._models = broker, models
 
-    async def signature(self, name: str, terms: RequestOptions) -> Signature:
-        """A custom model's, which is known only once it is loaded. Whoever may call it may have it loaded."""
-        model, _ = await self._directory.find(name, terms, fresh=True)
-        survey = await self._intake.pool_snapshot(model.pool)
-        if not (model.revision and Stage.INFER in loaded_in(model.revision.id, survey.reports)):
-            model, survey = await self._see_to(name, terms, load=True)
+    async def set_loaded(
+        self, name: str, caller: Caller, options: RequestOptions, *, load: bool
+    ) -> ModelInfo:
+        """Load or unload a model, and return its new state. This needs a global key."""
+        await self._models.require_global_key("loading" if load else "unloading", caller)
+        return model_info(*await self._command(name, caller, options, load=load))
+
+    async def signature(self, name: str, caller: Caller, options: RequestOptions) -> Signature:
+        """Return the tensors that a custom model declares, which are known only once it is loaded.
+
+        This needs no global key, because any caller of the model could load it with a request.
+        """
+        model = await self._models.find(name, caller, options, fresh=True)
+        pool = await self._broker.pool_snapshot(model.pool)
+        if not (model.revision and Stage.INFER in loaded_in(model.revision.id, pool.reports)):
+            model, pool = await self._command(name, caller, options, load=True)
         assert model.revision
-        return loaded_in(model.revision.id, survey.reports)[Stage.INFER].signature or Signature()
+        return loaded_in(model.revision.id, pool.reports)[Stage.INFER].signature or Signature()
 
-    async def _see_to(
-        self, name: str, terms: RequestOptions, *, load: bool
+    async def _command(
+        self, name: str, caller: Caller, options: RequestOptions, *, load: bool
     ) -> tuple[ServedModel, PoolSnapshot]:
-        model, _ = await self._directory.find(name, terms)
+        model = await self._models.find(name, caller, options)
         if model.pinned and not load:
             raise ModelPinned(f"{model.name!r} is pinned, or has a pool of its own, so it stays loaded")
-        deadline = Deadline(min(model.timeout, terms.timeout))
-        before = await self._intake.pool_snapshot(model.pool)
-        for look in itertools.count():
-            model, _ = await self._directory.find(name, terms, fresh=True)
+        deadline = Deadline(options.timeout_for(model))
+        before = await self._broker.pool_snapshot(model.pool)
+        for poll in itertools.count():
+            model = await self._models.find(name, caller, options, fresh=True)
             if model.revision is None and load:
-                await wait_for_revision(model, deadline)
+                await pause_for_revision(model, deadline)
                 continue
             revision = model.revision.id if model.revision else ""
-            if look % LOOKS_AN_ORDER == 0:
-                await self._intake.send_command(model.pool, LoadCommand(revision, load))
-            await asyncio.sleep(LOOK_SECONDS)
-            survey = await self._intake.pool_snapshot(model.pool)
-            if _is_loaded(revision, survey) if load else _was_evicted(revision, before, survey):
+            if poll % POLLS_PER_COMMAND == 0:
+                await self._broker.send_command(model.pool, LoadCommand(revision, load))
+            await asyncio.sleep(POLL_SECONDS)
+            pool = await self._broker.pool_snapshot(model.pool)
+            if _is_loaded(revision, pool) if load else _was_evicted(revision, before, pool):
                 break
-            if not deadline.left():
-                raise deadline.missed(
+            if not deadline.remaining():
+                raise deadline.no_answer_error(
                     "the load carries on" if load else "a batch or a load was still running"
                 )
-        return model, survey
+        return model, pool
 
 
-def _is_loaded(revision: str, survey: PoolSnapshot) -> bool:
+def _is_loaded(revision: str, pool: PoolSnapshot) -> bool:
+    """Return whether every stage has the revision. Raise if all of a stage's attempts have failed."""
     for stage in Stage:
-        states = [state for each, state in states_of(revision, survey.reports) if each is stage]
+        states = [state for each, state in states_of(revision, pool.reports) if each is stage]
         if states and all(state.backing_off for state in states):
             raise LoadError(f"the model cannot be loaded: {states[0].error}")
-    return len(loaded_in(revision, survey.reports)) == len(Stage)
+    return len(loaded_in(revision, pool.reports)) == len(Stage)
 
 
 def _was_evicted(revision: str, before: PoolSnapshot, after: PoolSnapshot) -> bool:
-    """Its callers may have had it loaded again since, which its count of loads shows."""
+    """Return whether infer evicted the revision. A higher count of loads shows an eviction and a reload."""
     loads = {each.process: each.models[revision].loads for each in before.reports if revision in each.models}
     return not any(
         state.state in ("loaded", "loading") and state.loads == loads.get(report.process)

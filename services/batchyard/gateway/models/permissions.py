@@ -1,60 +1,67 @@
-"""What a key lets its holder do. Keys are digests here. No message names a model that was not asked for."""
+"""Decides what a caller's API key allows.
+
+A global key is good for every model, and for actions that affect other callers. A model can also have keys
+of its own. Only digests are compared here, and no error names a model that the caller did not ask for.
+"""
 
 import hmac
 from collections.abc import Iterable, Sequence
 
 from batchyard.errors import Unauthorized
+from batchyard.gateway.requests import Caller
 from batchyard.messages import ServedModel
 from batchyard.registry.naming import RegistrySnapshot
 
 
 class Permissions:
-    """One caller's rights. `for_all` holds the keys for all models, and is None when none are set."""
+    """One caller's rights under one registry. `global_keys` is None when no such keys are configured."""
 
-    def __init__(self, catalog: RegistrySnapshot, for_all: Sequence[str] | None, key: str | None) -> None:
-        self._catalog, self._for_all, self._key = catalog, for_all, key
-        self._has_all = self._is_among(for_all or ())
+    def __init__(self, registry: RegistrySnapshot, global_keys: Sequence[str] | None, caller: Caller) -> None:
+        self._registry, self._global_keys, self._key = registry, global_keys, caller.key_digest
+        self._has_global_key = self._has_one_of(global_keys or ())
 
-    def reaches(self, model: ServedModel) -> bool:
+    def can_use(self, model: ServedModel) -> bool:
         if model.keys is None:
-            return self._has_all or self._for_all is None
-        return self._has_all or self._is_among(model.keys)
+            return self._has_global_key or self._global_keys is None
+        return self._has_global_key or self._has_one_of(model.keys)
 
-    def models(self) -> list[ServedModel]:
-        self.require_some_key()
-        return [model for model in self._catalog.models if self.reaches(model)]
+    def usable_models(self) -> list[ServedModel]:
+        self.require_any_key()
+        return [model for model in self._registry.models if self.can_use(model)]
 
     def find(self, name: str) -> ServedModel:
-        if name not in self._catalog:
-            self.require_some_key()
-        model = self._catalog.find(name, self.reaches)
-        if self.reaches(model):
+        """Return the model with this name or alias, or raise `Unauthorized` or `UnknownModel`."""
+        if name not in self._registry:
+            self.require_any_key()
+        model = self._registry.find(name, self.can_use)
+        if self.can_use(model):
             return model
         if model.keys == ():
             raise Unauthorized(
                 f"the model {name!r} is closed: the Secret that holds its keys is missing or empty"
             )
-        self.require_some_key()
-        raise self._refusal(f"the model {name!r}")
+        self.require_any_key()
+        raise self._unauthorized(f"the model {name!r}")
 
-    def require_key_for_all(self, action: str) -> None:
-        """For what takes from other callers. It is open only while there is no key of any kind."""
-        if not self._has_all and (self._for_all is not None or self._catalog.any_model_has_keys):
+    def require_global_key(self, action: str) -> None:
+        """Guard an action that affects other callers. It is open only while no key of any kind exists."""
+        if not self._has_global_key and (self._global_keys is not None or self._registry.any_model_has_keys):
             raise Unauthorized(f"{action} needs a key for all models, from BATCHYARD_API_KEYS or its file")
 
-    def require_some_key(self) -> None:
-        if self._for_all is None or self._has_all or self._is_among(self._catalog.keys):
+    def require_any_key(self) -> None:
+        """Raise if global keys are configured, and the caller has neither one of them nor a model's key."""
+        if self._global_keys is None or self._has_global_key or self._has_one_of(self._registry.keys):
             return
-        if not self._for_all:
+        if not self._global_keys:
             raise Unauthorized("this server is closed: its list of keys is missing or empty")
-        raise self._refusal("this server")
+        raise self._unauthorized("this server")
 
-    def _refusal(self, what: str) -> Unauthorized:
+    def _unauthorized(self, what: str) -> Unauthorized:
         if self._key is None:
             return Unauthorized(f"{what} needs a key: send the header Authorization: Bearer KEY")
         return Unauthorized(f"the key is not one for {what}")
 
-    def _is_among(self, keys: Iterable[str]) -> bool:
-        """Each is compared in full, so the time says neither which matched nor how nearly."""
-        mine = self._key
-        return mine is not None and sum(hmac.compare_digest(mine, each) for each in keys) > 0
+    def _has_one_of(self, keys: Iterable[str]) -> bool:
+        """Compare every key in full, so that the time reveals neither which one matched nor how nearly."""
+        own = self._key
+        return own is not None and sum(hmac.compare_digest(own, each) for each in keys) > 0

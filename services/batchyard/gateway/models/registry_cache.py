@@ -1,4 +1,4 @@
-"""The gateway's copy of the registry. It stands in while Redis is away, and is put back if Redis loses it."""
+"""The gateway's copy of the registry, which is the list of models that the operator publishes in Redis."""
 
 import asyncio
 import logging
@@ -11,61 +11,71 @@ from batchyard.telemetry.logs import SuppressAndLogOnce
 
 log = logging.getLogger(__name__)
 
-FOLLOW_SECONDS = 1
+POLL_SECONDS = 1
 RETRY_SECONDS = 0.2
 
 
 class RegistryCache:
-    """Redis refuses items addressed from a stale copy, so it may lag."""
+    """Keeps the last registry that was read, and polls Redis for a newer one on the event loop.
 
-    def __init__(self, intake: GatewayClient) -> None:
-        self._intake = intake
-        self.catalog: RegistrySnapshot | None = None
-        self.on_change: Callable[[RegistrySnapshot], None] = lambda _: None
+    The copy may lag safely, because Redis refuses items that were addressed from an old version. It stands in
+    for the registry while Redis is down, and it is written back if Redis restarts empty.
+    """
+
+    def __init__(self, broker: GatewayClient, on_change: Callable[[RegistrySnapshot], None]) -> None:
+        self._broker, self._on_change = broker, on_change
+        self.snapshot: RegistrySnapshot | None = None
+        """The cached registry, or None until the first read succeeds."""
         self._reading: asyncio.Task[None] | None = None
-        self._trouble = SuppressAndLogOnce("reading the registry")
+        self._guard = SuppressAndLogOnce("reading the registry")
 
     @property
     def error(self) -> str | None:
-        """Why the last read failed, if it did."""
-        return self._trouble.error
+        """Why the last read failed, or None if it succeeded."""
+        return self._guard.error
 
     async def run(self) -> None:
         while True:
             await self._read()
-            await asyncio.sleep(RETRY_SECONDS if self.error else FOLLOW_SECONDS)
+            await asyncio.sleep(RETRY_SECONDS if self.error else POLL_SECONDS)
 
     async def latest(self) -> RegistrySnapshot:
-        """As it is now, or as it was if Redis is away."""
+        """Return the registry as it is now, or the cached one if Redis is down."""
         if not self.error:
             await self._read()
-        return self.catalog or await self.refresh()
+        return self.snapshot or await self.refresh()
 
     async def refresh(self) -> RegistrySnapshot:
+        """Return the registry as it is now, or raise `BrokerUnavailable`."""
         await self._read()
-        if self.error or self.catalog is None:
+        if self.error or self.snapshot is None:
             raise BrokerUnavailable(self.error)
-        return self.catalog
+        return self.snapshot
+
+    async def require_snapshot(self) -> None:
+        """Raise `BrokerUnavailable` if the registry has never been read, and cannot be read now."""
+        if self.snapshot is None:
+            await self.refresh()
 
     async def _read(self) -> None:
-        """Waits for a read that began after this call. All who ask meanwhile share it."""
+        """Wait for a read that started after this call. Concurrent callers share one read."""
         if self._reading and not self._reading.done():
             await asyncio.shield(self._reading)
         if self._reading is None or self._reading.done():
-            self._reading = asyncio.create_task(self._follow())
+            self._reading = asyncio.create_task(self._sync())
         await asyncio.shield(self._reading)
 
-    async def _follow(self) -> None:
-        with self._trouble:
-            version = await self._intake.registry_version()
-            if self.catalog and version is None:
+    async def _sync(self) -> None:
+        with self._guard:
+            version = await self._broker.registry_version()
+            if self.snapshot and version is None:
                 log.warning("Redis has lost the registry: putting it back")
-                await self._intake.restore_registry()
-            elif self.catalog is None or self.catalog.version != version:
-                registry = await self._intake.read_registry()
-                if registry is None:
+                await self._broker.restore_registry()
+            elif self.snapshot is None or self.snapshot.version != version:
+                published = await self._broker.read_registry()
+                if published is None:
                     raise BrokerUnavailable(
                         "the list of models has not been published yet: is the operator running?"
                     )
-                self.catalog = RegistrySnapshot(*registry)
-                self.on_change(self.catalog)
+                self.snapshot = RegistrySnapshot(*published)
+                self._on_change(self.snapshot)

@@ -1,167 +1,140 @@
-"""What the gateway knows of the models: the registry, who may reach each, and how each stands."""
+"""Turns the name that a caller gave, or the lack of one, into a model that the caller may use."""
 
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
 
-from pydantic import BaseModel
-
 from batchyard.broker.gateway_client import GatewayClient
 from batchyard.errors import InvalidInput, LoadError, MalformedRequest, Unauthorized, UnknownModel
+from batchyard.gateway.models.info import ModelInfo, model_info
 from batchyard.gateway.models.keys import GlobalKeys
 from batchyard.gateway.models.permissions import Permissions
 from batchyard.gateway.models.registry_cache import RegistryCache
-from batchyard.gateway.requests import Deadline, RequestOptions
-from batchyard.messages import LoadState, PoolSnapshot, Priority, ServedModel, Stage, loaded_in, states_of
+from batchyard.gateway.requests import DEFAULT_OPTIONS, Caller, Deadline, RequestOptions
+from batchyard.messages import Priority, ServedModel
 from batchyard.registry.naming import RegistrySnapshot
 
+UNRESOLVED = "its pool had not checked the source yet"
+"""Why a request timed out, if its model had no revision."""
 _NOUNS = {"text": "text", "image": "images"}
 
 
-class ModelInfo(BaseModel):
-    name: str
-    aliases: list[str]
-    task: str | None
-    pool: str
-    state: LoadState
-    error: str | None
-    engine: str | None
-    optimizing: bool
-    memory_bytes: int | None
-    queued: int
-    loads: int
-
-
 class ModelResolver:
-    def __init__(self, intake: GatewayClient, mirror: RegistryCache, keyring: GlobalKeys) -> None:
-        self._intake, self._mirror, self._keyring = intake, mirror, keyring
+    """Finds models for callers, on the event loop. Every lookup checks the caller's key.
 
-    @property
-    def catalog(self) -> RegistrySnapshot | None:
-        return self._mirror.catalog
+    A known model is found in the cached registry, without Redis. A lookup is refused only after the registry
+    has been read again, because the cached copy may lack a new model or a new key.
+    """
 
-    async def refresh(self) -> RegistrySnapshot:
-        return await self._mirror.refresh()
+    def __init__(self, broker: GatewayClient, registry: RegistryCache, keys: GlobalKeys) -> None:
+        self._broker, self._registry, self._keys = broker, registry, keys
 
-    async def latest(self) -> RegistrySnapshot:
-        return await self._mirror.latest()
-
-    async def find(self, name: str, terms: RequestOptions, *, fresh: bool = False) -> tuple[ServedModel, str]:
-        """The model, if the caller may reach it, and the version of the registry that says so.
-
-        A known one is found without Redis. A refusal is checked there, since the copy may lack a new key.
-        """
-        catalog = self._mirror.catalog
-        if catalog is None or name not in catalog:
-            return self._found(await self._mirror.refresh(), name, terms)
-        if fresh or catalog.find(name).revision is None:
-            catalog = await self.latest()
-        try:
-            return self._found(catalog, name, terms)
-        except Unauthorized:
-            return self._found(await self.latest(), name, terms)
-
-    async def checked(self, name: str, terms: RequestOptions) -> ServedModel:
-        """Waits until the model has a revision, and so a task."""
-        model, _ = await self.find(name, terms, fresh=True)
-        deadline = Deadline(min(model.timeout, terms.timeout))
-        while model.revision is None:
-            await wait_for_revision(model, deadline)
-            model, _ = await self.find(name, terms, fresh=True)
+    async def find(
+        self, name: str, caller: Caller, options: RequestOptions = DEFAULT_OPTIONS, *, fresh: bool = False
+    ) -> ServedModel:
+        """Return the model if the caller may use it with these options. `fresh` reads the registry first."""
+        model, _ = await self.find_versioned(name, caller, options, fresh=fresh)
         return model
 
-    def _found(self, catalog: RegistrySnapshot, name: str, terms: RequestOptions) -> tuple[ServedModel, str]:
-        access = self._access(catalog, terms)
-        model = access.find(name)
-        if terms.priority is Priority.HIGH:
-            access.require_key_for_all("high priority")
-        return model, catalog.version
+    async def find_versioned(
+        self, name: str, caller: Caller, options: RequestOptions, *, fresh: bool = False
+    ) -> tuple[ServedModel, str]:
+        """Return what `find` does, and the version of the registry in which the model was found."""
+        registry = self._registry.snapshot
+        if registry is None or name not in registry:
+            return self._authorize(await self._registry.refresh(), name, caller, options)
+        if fresh or registry.find(name).revision is None:
+            registry = await self._registry.latest()
+        try:
+            return self._authorize(registry, name, caller, options)
+        except Unauthorized:
+            return self._authorize(await self._registry.latest(), name, caller, options)
 
-    def _access(self, catalog: RegistrySnapshot, terms: RequestOptions) -> Permissions:
-        return Permissions(catalog, self._keyring.keys, terms.key)
+    async def find_resolved(self, name: str, caller: Caller, options: RequestOptions) -> ServedModel:
+        """Find a model, and wait until its pool has resolved its source, so that its task is known."""
+        model = await self.find(name, caller, options, fresh=True)
+        deadline = Deadline(options.timeout_for(model))
+        while model.revision is None:
+            await pause_for_revision(model, deadline)
+            model = await self.find(name, caller, options, fresh=True)
+        return model
 
-    async def reachable(self, terms: RequestOptions) -> list[ServedModel]:
-        return self._access(await self.latest(), terms).models()
-
-    async def require_key_for_all(self, action: str, terms: RequestOptions) -> None:
-        self._access(await self.latest(), terms).require_key_for_all(action)
+    async def usable_models(self, caller: Caller) -> list[ServedModel]:
+        return self._permissions(await self._registry.latest(), caller).usable_models()
 
     async def describe(self, models: Sequence[ServedModel]) -> list[ModelInfo]:
-        surveys = {pool: await self._intake.pool_snapshot(pool) for pool in {model.pool for model in models}}
-        return [info(model, surveys[model.pool]) for model in models]
+        pools = {pool: await self._broker.pool_snapshot(pool) for pool in {model.pool for model in models}}
+        return [model_info(model, pools[model.pool]) for model in models]
 
-    async def require_some_key(self, terms: RequestOptions) -> None:
-        """For a request whose model is named in its body, before that is read."""
+    async def require_global_key(self, action: str, caller: Caller) -> None:
+        self._permissions(await self._registry.latest(), caller).require_global_key(action)
+
+    async def require_any_key(self, caller: Caller) -> None:
+        """Refuse a caller with no valid key, for a route that must read the body to learn the model."""
         with contextlib.suppress(Unauthorized):
-            if self._mirror.catalog:
-                return self._access(self._mirror.catalog, terms).require_some_key()
-        return self._access(await self.latest(), terms).require_some_key()
+            if self._registry.snapshot:
+                return self._permissions(self._registry.snapshot, caller).require_any_key()
+        return self._permissions(await self._registry.latest(), caller).require_any_key()
 
-    async def embedder(self, kind: str, name: str | None, terms: RequestOptions) -> str:
-        """The model to embed `kind` with: the one named, or else the only one that can."""
+    async def choose_embedder(
+        self, kind: str, name: str | None, caller: Caller, options: RequestOptions
+    ) -> str:
+        """Return the name of the model to embed `kind` with: the one named, or else the only one that can."""
         if name is None:
-            return await self.only_one(lambda model: kind in model.embeds, "embed", _NOUNS[kind], terms)
-        model, _ = await self.find(name, terms)
+            return await self.choose_only(lambda model: kind in model.embeds, "embed", _NOUNS[kind], caller)
+        model = await self.find(name, caller, options)
         if model.revision and kind not in model.embeds:
-            model, _ = await self.find(name, terms, fresh=True)
+            model = await self.find(name, caller, options, fresh=True)
             if kind not in model.embeds:
                 raise InvalidInput(f"the model {model.name!r} does not embed {_NOUNS[kind]}")
         return name
 
-    async def only_one(
-        self, can: Callable[[ServedModel], bool], verb: str, what: str, terms: RequestOptions
+    async def choose_only(
+        self, is_suitable: Callable[[ServedModel], bool], verb: str, noun: str, caller: Caller
     ) -> str:
-        """For a request that names no model."""
-        models = await self.reachable(terms)
-        able = [model.name for model in models if can(model)]
+        """Return the name of the caller's only suitable model, for a request that names none.
+
+        If none is known to be suitable, a single model whose task is still unknown is tried. `verb` and
+        `noun` describe the job in errors, as in "several models embed images".
+        """
+        models = await self.usable_models(caller)
+        suitable = [model.name for model in models if is_suitable(model)]
         unknown = [model.name for model in models if model.revision is None]
-        if len(able) > 1:
-            raise MalformedRequest(f"several models {verb} {what}: add ?model= with one of {_some(able)}")
-        if not able and len(unknown) > 1:
-            raise LoadError(f"{_some(unknown)} are not loaded yet: add ?model= to say which {verb}s {what}")
-        if not able + unknown:
-            if terms.key is None and (await self.latest()).any_model_has_keys:
-                raise Unauthorized(f"no open model {verb}s {what}: send the header Authorization: Bearer KEY")
-            raise UnknownModel(f"no model here {verb}s {what}: GET /models lists those that are served")
-        return (able + unknown)[0]
+        if len(suitable) > 1:
+            raise MalformedRequest(
+                f"several models {verb} {noun}: add ?model= with one of {_first_few(suitable)}"
+            )
+        if not suitable and len(unknown) > 1:
+            raise LoadError(
+                f"{_first_few(unknown)} are not loaded yet: add ?model= to say which {verb}s {noun}"
+            )
+        if not suitable + unknown:
+            if caller.key_digest is None and (await self._registry.latest()).any_model_has_keys:
+                raise Unauthorized(f"no open model {verb}s {noun}: send the header Authorization: Bearer KEY")
+            raise UnknownModel(f"no model here {verb}s {noun}: GET /models lists those that are served")
+        return (suitable + unknown)[0]
+
+    def _authorize(
+        self, registry: RegistrySnapshot, name: str, caller: Caller, options: RequestOptions
+    ) -> tuple[ServedModel, str]:
+        permissions = self._permissions(registry, caller)
+        model = permissions.find(name)
+        if options.priority is Priority.HIGH:
+            permissions.require_global_key("high priority")
+        return model, registry.version
+
+    def _permissions(self, registry: RegistrySnapshot, caller: Caller) -> Permissions:
+        return Permissions(registry, self._keys.digests, caller)
 
 
-async def wait_for_revision(model: ServedModel, deadline: Deadline) -> None:
-    """Waits a moment for a model whose source has not been checked yet, unless that is in vain."""
+async def pause_for_revision(model: ServedModel, deadline: Deadline) -> None:
+    """Sleep briefly for a model that has no revision yet, or raise if more waiting would not help."""
     if model.error:
         raise LoadError(f"the model cannot be loaded: {model.error}")
-    if not deadline.left():
-        raise deadline.missed("its pool had not checked the source yet")
-    await asyncio.sleep(min(0.1, deadline.left()))
+    if not deadline.remaining():
+        raise deadline.no_answer_error(UNRESOLVED)
+    await asyncio.sleep(min(0.1, deadline.remaining()))
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
-
-
-def info(model: ServedModel, survey: PoolSnapshot) -> ModelInfo:
-    revision = model.revision.id if model.revision else ""
-    states, loaded = states_of(revision, survey.reports), loaded_in(revision, survey.reports)
-    lacking = [state for stage, state in states if stage not in loaded]
-    failure = next((state.error for state in lacking if state.error), None if revision else model.error)
-    is_loading = any(state.state == "loading" for state in lacking)
-    infer = loaded.get(Stage.INFER)
-    overall: LoadState = "loading" if is_loading else "cold"
-    if failure:
-        overall = "failed"
-    elif infer:  # workers keep only so many processors, and a missing one is quick to load
-        overall = "loading" if is_loading or (model.pinned and len(loaded) < len(Stage)) else "loaded"
-    return ModelInfo(
-        name=model.name,
-        aliases=model.aliases,
-        task=model.task,
-        pool=model.pool,
-        state=overall,
-        error=failure
-        or (model.error and f"the update failed, so the last revision serves on: {model.error}"),
-        engine=infer.engine if infer else None,
-        optimizing=infer.optimizing if infer else False,
-        memory_bytes=infer.memory_bytes if infer else None,
-        queued=survey.queued(revision),
-        loads=sum(state.loads for stage, state in states if stage is Stage.INFER),
-    )

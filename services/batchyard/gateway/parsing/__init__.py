@@ -1,1 +1,1 @@
-"""From the bytes of a body to a call, within the limits."""
+"""Turns the bytes of a body into an `InferenceRequest`, within the size limits."""

@@ -1,4 +1,7 @@
-"""Splits a multipart body into its parts, in memory."""
+"""Splits a multipart body into its parts, in memory.
+
+Starlette's form parser does not fit, because it spools to disk and decodes text parts by its own rules.
+"""
 
 import binascii
 import logging
@@ -11,64 +14,67 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from batchyard.errors import MalformedRequest, TooLarge
 
-# It warns of each malformed form, with the caller's bytes. The caller is told, and the log need not be.
+# The library warns of each malformed form and quotes the caller's bytes, which must stay out of the log.
 logging.getLogger("python_multipart").setLevel(logging.ERROR)
 
 MAX_OPTIONS = 32
-"""Each takes microseconds to read, and a form has thousands of headers."""
+"""The options of a header are limited because each is slow to parse, and a form has thousands of headers."""
 
 _PIECE = 2**20
 _FIRST_LINE = re.compile(rb"\s{0,8}--([^\r\n]{1,200})\r?\n")
 _FILENAME = re.compile(rb";\s*filename\*", re.IGNORECASE)
-_TRANSFER: dict[bytes, Callable[[bytes], bytes]] = {
+_TRANSFER_DECODERS: dict[bytes, Callable[[bytes], bytes]] = {
     b"base64": binascii.a2b_base64,
     b"quoted-printable": binascii.a2b_qp,
 }
 
 
 @dataclass(frozen=True)
-class Part:
+class FormPart:
     name: str
     filename: bytes | None
-    kind: str
-    """Its media type, or nothing."""
+    media_type: str
+    """The type from the part's Content-Type, or "" if it has none."""
     charset: str
     content: bytes
 
 
-def with_options(header: bytes) -> tuple[str, dict[bytes, bytes]]:
-    """Reads a Content-Type or a Content-Disposition."""
+def parse_header(header: bytes) -> tuple[str, dict[bytes, bytes]]:
+    """Split a Content-Type or a Content-Disposition into its value and its options."""
     if header.count(b";") > MAX_OPTIONS:
         raise MalformedRequest(f"a Content-Type or Content-Disposition may have {MAX_OPTIONS} semicolons")
-    kind, options = parse_options_header(header)
-    return kind.decode("latin-1").strip().lower(), options
+    media_type, options = parse_options_header(header)
+    return media_type.decode("latin-1").strip().lower(), options
 
 
 def starts_as_form(body: bytes) -> bool:
     return bool(_FIRST_LINE.match(body))
 
 
-def split(body: bytes, boundary: bytes, max_parts: int) -> list[Part]:
-    boundary = _boundary_of(body, boundary)
-    reader = _Reader(max_parts)
+def split(body: bytes, boundary: bytes, max_parts: int) -> list[FormPart]:
+    boundary = _find_boundary(body, boundary)
+    collector = _PartCollector(max_parts)
     try:
-        parser = reader.parser(boundary)
+        parser = collector.parser(boundary)
         for at in range(0, len(body), _PIECE):
             parser.write(body[at : at + _PIECE])
         parser.finalize()
     except FormParserError as error:
         raise MalformedRequest(f"the form cannot be read: {str(error)[:200]}") from None
-    if not reader.is_closed:
+    if not collector.is_closed:
         raise MalformedRequest("the form cannot be read: it is cut short, with no closing boundary")
-    return reader.parts
+    return collector.parts
 
 
-def _boundary_of(body: bytes, named: bytes) -> bytes:
-    """A Content-Type that was set by hand lacks the boundary that the client's library chose."""
-    boundary, first = named, _FIRST_LINE.match(body)
-    if first and first[1].rstrip() != named:
-        is_empty_form = first[1] == named + b"--"
-        if not is_empty_form and not (named and b"--%b\r\n" % named in body):
+def _find_boundary(body: bytes, declared: bytes) -> bytes:
+    """Return the declared boundary, or else the one that the body starts with.
+
+    A Content-Type that was set by hand lacks the boundary that the client's library chose.
+    """
+    boundary, first = declared, _FIRST_LINE.match(body)
+    if first and first[1].rstrip() != declared:
+        is_empty_form = first[1] == declared + b"--"
+        if not is_empty_form and not (declared and b"--%b\r\n" % declared in body):
             boundary = first[1].rstrip()
     if not boundary:
         raise MalformedRequest("the form cannot be read: its Content-Type names no boundary")
@@ -78,11 +84,11 @@ def _boundary_of(body: bytes, named: bytes) -> bytes:
 
 
 @dataclass
-class _Reader:
+class _PartCollector:
     """Gathers parts from the parser's callbacks."""
 
     max_parts: int
-    parts: list[Part] = field(default_factory=list)
+    parts: list[FormPart] = field(default_factory=list)
     headers: list[tuple[bytearray, bytearray]] = field(default_factory=list)
     content: bytearray = field(default_factory=bytearray)
     is_closed: bool = False
@@ -109,15 +115,15 @@ class _Reader:
         self.content.clear()
 
 
-def _part(headers: dict[bytes, bytes], content: bytes) -> Part:
+def _part(headers: dict[bytes, bytes], content: bytes) -> FormPart:
     disposition = headers.get(b"content-disposition", b"")
-    _, names = with_options(disposition)
+    _, names = parse_header(disposition)
     name = names.get(b"name", b"").decode(errors="replace")
     filename = b"*" if _FILENAME.search(disposition) else names.get(b"filename")
-    kind, options = with_options(headers.get(b"content-type", b""))
-    if undo := _TRANSFER.get(headers.get(b"content-transfer-encoding", b"").lower()):
+    media_type, options = parse_header(headers.get(b"content-type", b""))
+    if decode := _TRANSFER_DECODERS.get(headers.get(b"content-transfer-encoding", b"").lower()):
         try:
-            content = undo(content)
+            content = decode(content)
         except binascii.Error:
             raise MalformedRequest(f"the part {name[:80]!r} is labelled base64, but is not") from None
-    return Part(name, filename, kind, options.get(b"charset", b"").decode("latin-1"), content)
+    return FormPart(name, filename, media_type, options.get(b"charset", b"").decode("latin-1"), content)

@@ -1,1 +1,4 @@
-"""Other servers' APIs. Each makes a call of a body and a body of an answer, and a `Visit` does the rest."""
+"""The HTTP APIs. Each one turns a body into an `InferenceRequest`, and the result into a body.
+
+They know tasks only through `batchyard.tasks.catalog`, so a new task needs no change here.
+"""

@@ -1,117 +1,140 @@
-"""The native routes that run a model. They are the hot path, so they are plain functions of a request."""
-
-import logging
-from collections.abc import Awaitable
-from urllib.parse import parse_qsl
+"""Batchyard's own API, under `/models` and `/embed-*`. Hugging Face's `InferenceClient` speaks it too."""
 
 import msgspec
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
+from pydantic import BaseModel
 
-from batchyard.errors import BatchyardError, MalformedRequest
+from batchyard.errors import MalformedRequest
 from batchyard.gateway.budget import ITEM_BYTES
-from batchyard.gateway.dispatch.inflight import InferenceRequest
-from batchyard.gateway.http.call import Desk, Visit
-from batchyard.gateway.http.errors import handle_error
+from batchyard.gateway.http import openapi
+from batchyard.gateway.http.call import HttpCall
+from batchyard.gateway.http.headers import read_caller, read_options, read_query
+from batchyard.gateway.http.openapi import keyed_route, load_route, model_route
 from batchyard.gateway.http.responses import EventFormat
+from batchyard.gateway.models.info import ModelInfo
 from batchyard.gateway.parsing import bodies
+from batchyard.gateway.requests import InferenceRequest
+from batchyard.gateway.service import InferenceService
+from batchyard.tasks import catalog
 
-log = logging.getLogger(__name__)
-
-_EVENTS = EventFormat(lambda chunk: chunk, error=b"event: error\n", end=b"event: end\n\n")
-
-
-class Calls:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
-
-    async def predict(self, name: str, request: Request) -> Response:
-        with Visit(self._desk, request, name) as visit:
-            query(request.scope["query_string"])
-            await visit.expect(name)
-            parsed = await visit.read(bodies.parse)
-            if parsed.stream:
-                return await visit.stream(name, parsed, _EVENTS)
-            answer = await visit.run(name, parsed)
-            text = b",".join(reply.answer for reply in answer.replies)
-            # Hugging Face's clients expect one text's labels in a list, as if several had been sent.
-            is_list = parsed.call.is_list or answer.model.task == "text-classification"
-            return visit.respond(b"[%b]" % text if is_list else text, answer)
-
-    async def embed_text(self, request: Request) -> Response:
-        with Visit(self._desk, request) as visit:
-            given = query(request.scope["query_string"], "text", "model")
-            if "text" not in given:
-                raise MalformedRequest("the query parameter 'text': Field required")
-            if request.headers.get("content-length", "").strip("0"):
-                raise _takes_no_body()
-            name = await visit.expect_embedder("text", given.get("model"))
-            if await visit.read(lambda body, *_: body):
-                raise _takes_no_body()
-            text = msgspec.Raw(msgspec.json.encode(given["text"]))
-            return await _embed(visit, name, InferenceRequest([text], False, {}), len(text) + ITEM_BYTES)
-
-    async def embed_image(self, request: Request) -> Response:
-        with Visit(self._desk, request) as visit:
-            given = query(request.scope["query_string"], "model")
-            name = await visit.expect_embedder("image", given.get("model"))
-            call, nbytes, _ = await visit.read(bodies.parse)
-            if call.is_list or not isinstance(call.inputs[0], bytes):
-                raise MalformedRequest("send one image: with curl, write -F file=@PATH")
-            return await _embed(visit, name, call, nbytes)
+_EVENTS = EventFormat(lambda chunk: chunk, error_prefix=b"event: error\n", end=b"event: end\n\n")
 
 
-async def _embed(visit: Visit, name: str, call: InferenceRequest, nbytes: int) -> Response:
-    call = InferenceRequest(call.inputs, False, call.parameters | {"normalize": True})
-    answer = await visit.run(name, bodies.Parsed(call, nbytes))
-    return visit.respond(b'{"vector":%b}' % answer.replies[0].answer, answer)
+class ModelList(BaseModel):
+    models: list[ModelInfo]
 
 
-class Shortcut:
-    """Takes calls past FastAPI's router and middleware, which would be most of the cost of a refusal."""
-
-    def __init__(self, app: ASGIApp, calls: Calls) -> None:
-        self._app, self._calls = app, calls
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive) if scope.get("method") == "POST" else None
-        answering = None if request is None else self._route(scope["path"], request)
-        if request is None or answering is None:
-            await self._app(scope, receive, send)
-            return
-        try:
-            response = await answering
-        except Exception as error:
-            if not isinstance(error, BatchyardError):
-                log.exception("a request failed")
-            response = await handle_error(request, error)
-        await response(scope, receive, send)
-
-    def _route(self, path: str, request: Request) -> Awaitable[Response] | None:
-        if path.startswith("/models/"):
-            name = path.removeprefix("/models/")
-            return None if name.endswith(("/load", "/unload")) else self._calls.predict(name, request)
-        if path == "/embed-text":
-            return self._calls.embed_text(request)
-        return self._calls.embed_image(request) if path == "/embed-image" else None
+class Embedding(BaseModel):
+    vector: list[float]
 
 
-def query(text: bytes, *known: str) -> dict[str, str]:
-    """What would have no effect is refused, lest its sender think that it had."""
-    try:
-        pairs = parse_qsl(text.decode(), keep_blank_values=True, errors="strict") if text else []
-    except UnicodeError:
-        raise MalformedRequest("the query is not UTF-8: é is written %C3%A9") from None
-    given = dict(pairs)
-    for name, value in pairs:
-        if name not in known:
-            advice = f"this route takes {' and '.join(known)}" if known else 'put it in "parameters"'
-            raise MalformedRequest(f"unknown query parameter {name[:80]!r}: {advice}")
-        if value != given[name]:
-            raise MalformedRequest(f"the query has {name!r} twice, with different values")
-    return given
+async def run_model(service: InferenceService, name: str, request: Request) -> Response:
+    """Answer `POST /models/NAME`, which is the gateway's main route."""
+    with HttpCall(service, request, name) as call:
+        call.query()
+        await call.context.precheck()
+        inference, wants_stream = await call.read(bodies.parse)
+        if wants_stream:
+            return await call.stream(inference, _EVENTS)
+        result = await call.infer(inference)
+        answers = b",".join([reply.answer for reply in result.replies])
+        task = catalog.find(result.model.task)
+        in_list = inference.is_list or (task is not None and task.answers_in_list)
+        return call.respond(b"[%b]" % answers if in_list else answers, result)
+
+
+async def run_embed_text(service: InferenceService, request: Request) -> Response:
+    with HttpCall(service, request) as call:
+        query = call.query("text", "model")
+        if "text" not in query:
+            raise MalformedRequest("the query parameter 'text': Field required")
+        if request.headers.get("content-length", "").strip("0"):
+            raise _takes_no_body()
+        await _choose_embedder(service, call, "text", query.get("model"))
+        if await call.read(lambda body, *_: body):
+            raise _takes_no_body()
+        text = msgspec.Raw(msgspec.json.encode(query["text"]))
+        return await _embed(call, InferenceRequest([text], False, {}, len(text) + ITEM_BYTES))
+
+
+async def run_embed_image(service: InferenceService, request: Request) -> Response:
+    with HttpCall(service, request) as call:
+        await _choose_embedder(service, call, "image", call.query("model").get("model"))
+        inference, _ = await call.read(bodies.parse)
+        if inference.is_list or not isinstance(inference.inputs[0], bytes):
+            raise MalformedRequest("send one image: with curl, write -F file=@PATH")
+        return await _embed(call, inference)
+
+
+async def _choose_embedder(service: InferenceService, call: HttpCall, kind: str, name: str | None) -> None:
+    context = call.context
+    context.model_name = name or ""  # If the choice fails, the error is counted under this name.
+    context.model_name = await service.models.choose_embedder(kind, name, context.caller, context.options)
+    await context.precheck()
+
+
+async def _embed(call: HttpCall, inference: InferenceRequest) -> Response:
+    result = await call.infer(replace(inference, parameters=inference.parameters | {"normalize": True}))
+    return call.respond(b'{"vector":%b}' % result.replies[0].answer, result)
 
 
 def _takes_no_body() -> MalformedRequest:
     return MalformedRequest("this route takes no body: send JSON to /models/NAME")
+
+
+async def _set_loaded(
+    service: InferenceService, name: str, verb: str, request: Request
+) -> Response | ModelInfo:
+    read_query(request.scope["query_string"])
+    if f"{name}/{verb}" in await service.registry.latest():  # A model's alias may end in /load or /unload.
+        return await run_model(service, f"{name}/{verb}", request)
+    caller, options = read_caller(request.headers.raw), read_options(request.headers.raw)
+    return await service.loader.set_loaded(name, caller, options, load=verb == "load")
+
+
+def routes(service: InferenceService) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/models/{name:path}/load", response_model=ModelInfo, **load_route())
+    async def load(name: str, request: Request) -> Response | ModelInfo:
+        """Load a model ahead of its requests, and answer when it is ready for them."""
+        return await _set_loaded(service, name, "load", request)
+
+    @router.post("/models/{name:path}/unload", response_model=ModelInfo, **load_route(409))
+    async def unload(name: str, request: Request) -> Response | ModelInfo:
+        """Evict a model once its running batches have ended. Its next request loads it again."""
+        return await _set_loaded(service, name, "unload", request)
+
+    any_body = openapi.JSON | openapi.MEDIA | openapi.UPLOADS
+
+    @router.post("/models/{name:path}", **openapi.streaming(model_route(any_body)))
+    async def predict(name: str, request: Request) -> Response:
+        """Run a model. A list of inputs gets a list of answers, in the same order."""
+        return await run_model(service, name, request)
+
+    @router.post("/embed-text", response_model=Embedding, **model_route(None, text=True, model=False))
+    async def embed_text(request: Request) -> Response:
+        """Return a vector of unit length. `model` may be left out when only one model embeds text."""
+        return await run_embed_text(service, request)
+
+    one_image = openapi.ONE_UPLOAD | openapi.MEDIA
+
+    @router.post("/embed-image", response_model=Embedding, **model_route(one_image, model=False))
+    async def embed_image(request: Request) -> Response:
+        """Return a vector of unit length. `model` may be left out when only one model embeds images."""
+        return await run_embed_image(service, request)
+
+    @router.get("/models", **keyed_route())
+    async def list_models(request: Request) -> ModelList:
+        """List the models that the caller may use."""
+        models = await service.models.usable_models(read_caller(request.headers.raw))
+        return ModelList(models=await service.models.describe(models))
+
+    @router.get("/models/{name:path}", **keyed_route(404))
+    async def get_model(name: str, request: Request) -> ModelInfo:
+        """Show a model's task and state."""
+        model = await service.models.find(name, read_caller(request.headers.raw), fresh=True)
+        return (await service.models.describe([model]))[0]
+
+    return router

@@ -1,4 +1,4 @@
-"""Reranking, as Cohere, Jina and text-embeddings-inference have it. Each document is an item."""
+"""The rerank API of Cohere, Jina and text-embeddings-inference. Each document becomes one item."""
 
 import secrets
 from typing import Annotated, Any, NamedTuple
@@ -8,33 +8,34 @@ from fastapi import APIRouter, Request, Response
 
 from batchyard.errors import InvalidInput, MalformedRequest, ModelError, TooLarge
 from batchyard.gateway.http import openapi
-from batchyard.gateway.http.call import Desk, Visit
+from batchyard.gateway.http.call import HttpCall
 from batchyard.gateway.http.openapi import model_route
 from batchyard.gateway.parsing import bodies
-from batchyard.gateway.protocols.native import query
-from batchyard.gateway.service import InferenceResult
+from batchyard.gateway.parsing.limits import request_from_values, too_many_inputs
+from batchyard.gateway.requests import InferenceRequest, InferenceResult
+from batchyard.gateway.service import InferenceService
 from batchyard.messages import ServedModel
 from batchyard.settings import Settings
+from batchyard.tasks import catalog
 
-_SHAPE = 'send {"model": "NAME", "query": "…", "documents": ["…"]}'
-_TASK = "text-ranking"
+_USAGE = 'send {"model": "NAME", "query": "…", "documents": ["…"]}'
 
-Count = Annotated[int, msgspec.Meta(ge=1)]
+PositiveInt = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class RerankRequest(msgspec.Struct, forbid_unknown_fields=True):
     query: str
     model: str | None = None
     documents: list[str | dict[str, Any]] | None = None
-    top_n: Count | None = None
+    top_n: PositiveInt | None = None
     return_documents: bool | None = None
     rank_fields: list[str] | None = None
-    max_tokens_per_doc: Count | None = None
-    max_chunks_per_doc: Count | None = None
-    """Always kept to, since a document is never split."""
+    max_tokens_per_doc: PositiveInt | None = None
+    max_chunks_per_doc: PositiveInt | None = None
+    """Any value is satisfied, because a document is never split."""
     priority: int | None = None
-    """It has no effect: Cohere's default is its highest."""
-    # Those of text-embeddings-inference
+    """This is ignored, because Cohere's default is already its highest priority."""
+    # The remaining fields come from text-embeddings-inference.
     texts: list[str] | None = None
     return_text: bool | None = None
     raw_scores: bool | None = None
@@ -42,71 +43,76 @@ class RerankRequest(msgspec.Struct, forbid_unknown_fields=True):
     truncation_direction: str | None = None
 
 
-class _Asked(NamedTuple):
+class _RerankBody(NamedTuple):
     request: RerankRequest
     texts: list[str]
-    echoes: list[msgspec.Raw]
-    """The documents, if they are to be returned."""
-    copies: int
-    """The bytes that the query takes, once each document has it."""
+    returned_documents: list[msgspec.Raw]
+    """The documents as JSON, if the caller asked to have them back."""
+    query_bytes: int
+    """The size of all the copies of the query, of which each document gets one."""
 
 
 _requests = msgspec.json.Decoder(RerankRequest)
 _scores = msgspec.json.Decoder(float)
 
 
-def routes(desk: Desk) -> APIRouter:
+def routes(service: InferenceService) -> APIRouter:
     router = APIRouter(tags=["Rerank"])
     example = {"model": "reranker", "query": "What purrs?", "documents": ["Dogs bark.", "Cats purr."]}
 
     async def rerank(request: Request) -> Response:
-        """Best first. With `texts` for `documents`, the answer is a bare list of `index` and `score`."""
-        with Visit(desk, request) as visit:
-            named = query(request.scope["query_string"], "model").get("model")
-            await desk.directory.require_some_key(visit.terms)
-            asked = await visit.read(_read)
-            if named and asked.request.model not in (None, named):
+        """Rank documents, best first. With `texts`, the answer is a bare list of `index` and `score`."""
+        with HttpCall(service, request) as call:
+            in_query, caller = call.query("model").get("model"), call.context.caller
+            await service.models.require_any_key(caller)
+            body = await call.read(_parse)
+            if in_query and body.request.model not in (None, in_query):
                 raise MalformedRequest("the query and the body name different models")
-            name = named or asked.request.model
-            name = name or await desk.directory.only_one(_ranks, "rerank", "documents", visit.terms)
-            model = await visit.expect_checked(name)
-            parsed = await visit.translate(lambda: _call(asked, model, desk.settings), asked.copies)
-            answer = await visit.run(name, parsed)
-            return visit.respond(await visit.translate(lambda: _render(asked, name, answer)), answer)
+            name = in_query or body.request.model
+            name = name or await service.models.choose_only(_can_rerank, "rerank", "documents", caller)
+            call.context.model_name = name
+            model = await call.context.precheck_resolved()
+            inference = await call.translate(
+                lambda: _to_request(body, model, service.settings), body.query_bytes
+            )
+            result = await call.infer(inference)
+            return call.respond(await call.translate(lambda: _render(body, name, result)), result)
 
     for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
         router.post(path, **model_route(openapi.json_body(RerankRequest, example), model=False))(rerank)
     return router
 
 
-def _ranks(model: ServedModel) -> bool:
-    return model.task == _TASK
+def _can_rerank(model: ServedModel) -> bool:
+    task = catalog.find(model.task)
+    return task is not None and task.answer == "score"
 
 
-def _read(body: bytes, content_type: str, settings: Settings) -> _Asked:
-    request = bodies.read_fields(body, content_type, _requests, _SHAPE, settings)
+def _parse(body: bytes, content_type: str, settings: Settings) -> _RerankBody:
+    request = bodies.parse_json(body, content_type, _requests, _USAGE, settings)
     if (request.documents is None) == (request.texts is None):
-        raise MalformedRequest(f"give either 'documents' or 'texts': {_SHAPE}")
+        raise MalformedRequest(f"give either 'documents' or 'texts': {_USAGE}")
     documents = request.texts or request.documents or []
     fields = list(dict.fromkeys(request.rank_fields or ["text"]))
     if len(documents) > settings.max_items:
-        raise bodies.too_many(settings)
-    copies = len(documents) * len(msgspec.json.encode(request.query))
-    if copies > (most := settings.max_body_bytes):
-        raise TooLarge(f"each document carries the query, and all copies may have {most} bytes")
-    echoes = []
+        raise too_many_inputs(settings)
+    query_bytes = len(documents) * len(msgspec.json.encode(request.query))
+    if query_bytes > (limit := settings.max_body_bytes):
+        raise TooLarge(f"each document carries the query, and all copies may have {limit} bytes")
+    returned_documents = []
     if request.return_documents or request.return_text:
         objects = ({"text": each} if isinstance(each, str) else each for each in documents)
-        echoes = [msgspec.Raw(msgspec.json.encode(each)) for each in objects]
-    texts = [_text(each, at, fields) for at, each in enumerate(documents)]
-    request.documents = None  # as objects, they take many times their size
-    return _Asked(request, texts, echoes, copies)
+        returned_documents = [msgspec.Raw(msgspec.json.encode(each)) for each in objects]
+    texts = [_document_text(each, at, fields) for at, each in enumerate(documents)]
+    request.documents = None  # As Python objects, they take many times their size as text.
+    return _RerankBody(request, texts, returned_documents, query_bytes)
 
 
-def _call(asked: _Asked, model: ServedModel, settings: Settings) -> bodies.Parsed:
-    if not _ranks(model):
-        raise InvalidInput(f"the model {model.name!r} does not rerank: that takes one whose task is {_TASK}")
-    request = asked.request
+def _to_request(body: _RerankBody, model: ServedModel, settings: Settings) -> InferenceRequest:
+    if not _can_rerank(model):
+        tasks = " or ".join(task.name for task in catalog.TASKS.values() if task.answer == "score")
+        raise InvalidInput(f"the model {model.name!r} does not rerank: that takes one whose task is {tasks}")
+    request = body.request
     parameters = {
         "function_to_apply": "none" if request.raw_scores else None,
         "max_tokens_per_doc": request.max_tokens_per_doc,
@@ -116,11 +122,11 @@ def _call(asked: _Asked, model: ServedModel, settings: Settings) -> bodies.Parse
     if "function_to_apply" in model.parameters and not request.raw_scores:
         parameters["function_to_apply"] = "sigmoid"
     given = {name: value for name, value in parameters.items() if value is not None}
-    pairs = [{"text": request.query, "text_pair": text} for text in asked.texts]
-    return bodies.call_of_values(pairs, True, given, settings)
+    pairs = [{"text": request.query, "text_pair": text} for text in body.texts]
+    return request_from_values(pairs, True, given, settings)
 
 
-def _text(document: str | dict[str, Any], at: int, fields: list[str]) -> str:
+def _document_text(document: str | dict[str, Any], at: int, fields: list[str]) -> str:
     if isinstance(document, str):
         return document
     for name in fields:
@@ -129,22 +135,26 @@ def _text(document: str | dict[str, Any], at: int, fields: list[str]) -> str:
     return "\n".join(document[name] for name in fields)
 
 
-def _render(asked: _Asked, name: str, answer: InferenceResult) -> bytes:
+def _render(body: _RerankBody, name: str, result: InferenceResult) -> bytes:
     try:
-        scores = [_scores.decode(reply.answer) for reply in answer.replies]
+        scores = [_scores.decode(reply.answer) for reply in result.replies]
     except msgspec.ValidationError:
         raise ModelError("on this route, the model must answer each pair with one number") from None
-    request, texts, echoes, _ = asked
+    request, texts, returned_documents, _ = body
     best = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: request.top_n]
     if request.texts is not None:
         return msgspec.json.encode(
-            [{"index": at, "score": scores[at]} | ({"text": texts[at]} if echoes else {}) for at in best]
+            [
+                {"index": at, "score": scores[at]} | ({"text": texts[at]} if returned_documents else {})
+                for at in best
+            ]
         )
     results = [
-        {"index": at, "relevance_score": scores[at]} | ({"document": echoes[at]} if echoes else {})
+        {"index": at, "relevance_score": scores[at]}
+        | ({"document": returned_documents[at]} if returned_documents else {})
         for at in best
     ]
-    usage = {"total_tokens": answer.tokens}
+    usage = {"total_tokens": result.tokens}
     return msgspec.json.encode(
         {"id": secrets.token_hex(8), "model": name, "results": results, "usage": usage}
     )

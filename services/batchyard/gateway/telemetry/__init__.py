@@ -1,1 +1,1 @@
-"""What the gateway records about requests and pools."""
+"""Records each request, and reports the state of the pools for `/status` and `/metrics`."""

@@ -1,4 +1,4 @@
-"""The gateway's Prometheus metrics: its own requests, and how the pools stand in Redis at a scrape."""
+"""The gateway's Prometheus metrics: counts of its requests, and gauges read from Redis at a scrape."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -10,8 +10,8 @@ from batchyard.errors import DeadlineExceeded, LoadError, ModelError, Overloaded
 from batchyard.telemetry.overview import Overview
 from batchyard.telemetry.prometheus import SECONDS_BUCKETS, BulkHistogram
 
-_FORESEEN = (ModelError, LoadError, DeadlineExceeded, Overloaded)
-"""Their series start at zero, since Prometheus sees no rise in a series' first value."""
+_EXPECTED_ERRORS = (ModelError, LoadError, DeadlineExceeded, Overloaded)
+"""The series of these errors start at zero, because Prometheus sees no increase in a first value."""
 
 
 class GatewayMetrics:
@@ -31,10 +31,10 @@ class GatewayMetrics:
         self._replays = Counter(
             "batchyard_replays", "Items that were sent again", ["model"], registry=registry
         )
-        self._of_answers = cache(self._begin)
+        self._series_of = cache(self._create_series)
 
     def count_answers(self, model: str, seconds: Sequence[float]) -> None:
-        answers, times = self._of_answers(model)
+        answers, times = self._series_of(model)
         answers.inc(len(seconds))
         times.observe_all(seconds)
 
@@ -45,47 +45,52 @@ class GatewayMetrics:
         self._replays.labels(model).inc(items)
 
     def render(self, overview: Overview | None, held_bytes: int) -> bytes:
-        """There is no overview while Redis is away."""
-        return generate_latest(self._registry) + generate_latest(_Gauges(overview, held_bytes))
+        """Return the metrics as text. `overview` is None while Redis is down."""
+        return generate_latest(self._registry) + generate_latest(_PoolGauges(overview, held_bytes))
 
-    def _begin(self, model: str) -> tuple[Counter, BulkHistogram]:
-        for error in _FORESEEN:
+    def _create_series(self, model: str) -> tuple[Counter, BulkHistogram]:
+        for error in _EXPECTED_ERRORS:
             self._requests.labels(model, error.status, error.code)
         self._replays.labels(model)
         return self._requests.labels(model, 200, "ok"), self._seconds.labels(model)
 
 
-class _Gauges:
+class _PoolGauges:
     def __init__(self, overview: Overview | None, held_bytes: int) -> None:
         self._overview, self._held_bytes = overview, held_bytes
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         pools = self._overview.pools if self._overview else []
         models = [(pool.name, model) for pool in pools for model in pool.models]
-        crews = [(pool.name, stage, crew) for pool in pools for stage, crew in pool.crews.items()]
+        stages = [(pool.name, stage, overview) for pool in pools for stage, overview in pool.crews.items()]
         yield _gauge("redis_up", "Whether the gateway could read Redis", "", [(self._overview is not None,)])
-        yield _gauge("gateway_held_bytes", "Of bodies and unsent answers", "", [(self._held_bytes,)])
+        yield _gauge(
+            "gateway_held_bytes", "The bytes of bodies and unsent answers", "", [(self._held_bytes,)]
+        )
         yield _gauge(
             "queue_depth",
             "The items that wait for a stage",
             "pool stage model",
             (
-                (pool, stage, m.name, flow.queued)
+                (pool, stage, m.name, traffic.queued)
                 for pool, m in models
-                for stage, flow in m.traffic.stages.items()
+                for stage, traffic in m.traffic.stages.items()
             ),
         )
         yield _gauge(
             "running_items",
             "The items that a stage's processes hold",
             "pool stage",
-            ((pool, stage, crew.running) for pool, stage, crew in crews),
+            ((pool, stage, overview.running) for pool, stage, overview in stages),
         )
         yield _gauge(
             "replicas",
             "The processes that are ready",
             "pool stage",
-            ((pool, stage, sum(each.ready for each in crew.replicas)) for pool, stage, crew in crews),
+            (
+                (pool, stage, sum(each.ready for each in overview.replicas))
+                for pool, stage, overview in stages
+            ),
         )
         yield _gauge(
             "model_failed",
@@ -98,14 +103,14 @@ class _Gauges:
             "What the loaded models take, in all infer replicas",
             "pool",
             (
-                (pool, sum(each.memory_bytes or 0 for replica in crew.replicas for each in replica.cache))
-                for pool, stage, crew in crews
+                (pool, sum(each.memory_bytes or 0 for replica in overview.replicas for each in replica.cache))
+                for pool, stage, overview in stages
                 if stage == "infer"
             ),
         )
         yield _gauge(
             "shared_memory_bytes",
-            "Of the tensors that wait in shared memory",
+            "The bytes of the tensors that wait in shared memory",
             "pool",
             ((pool.name, pool.shared_memory_bytes) for pool in pools),
         )
@@ -114,7 +119,7 @@ class _Gauges:
 def _gauge(
     name: str, help: str, labels: str, rows: Iterable[tuple[*tuple[str, ...], float]]
 ) -> GaugeMetricFamily:
-    """Each row is its labels' values, and then its own."""
+    """Build a gauge from rows, each of which holds the labels' values and then the sample's value."""
     family = GaugeMetricFamily(f"batchyard_{name}", help, labels=labels.split())
     for row in rows:
         family.add_metric(row[:-1], row[-1])

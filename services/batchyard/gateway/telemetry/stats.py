@@ -1,4 +1,4 @@
-"""Counts the requests that have ended: for Prometheus, and in Redis, where any gateway can read them all."""
+"""Counts finished requests, both for Prometheus and in Redis, where any gateway can read all the counts."""
 
 import asyncio
 import contextlib
@@ -11,53 +11,55 @@ from batchyard.gateway.telemetry.request import RequestTelemetry
 from batchyard.messages import RequestStats
 from batchyard.policy import request_stats
 
-PAGE = 64
-"""Requests are counted so many at a time, which is several times cheaper, and before any count is read."""
+FLUSH_REQUESTS = 64
+"""A model's requests are counted this many at a time, which is several times cheaper than one by one."""
 
 
 class RequestStatsCollector:
-    def __init__(self, intake: GatewayClient) -> None:
-        self._intake, self.metrics = intake, GatewayMetrics()
-        self._uncounted: dict[str, list[RequestTelemetry]] = defaultdict(list)
-        self._tallies: dict[str, RequestStats] = defaultdict(RequestStats)
-        """Of this second. Both are by model."""
+    """Buffers finished requests by model, counts them in bulk, and publishes each second's counts."""
 
-    def enter(self, model: str, trail: RequestTelemetry) -> None:
-        (page := self._uncounted[model]).append(trail)
-        if len(page) >= PAGE:
+    def __init__(self, broker: GatewayClient) -> None:
+        self._broker, self.metrics = broker, GatewayMetrics()
+        self._uncounted: dict[str, list[RequestTelemetry]] = defaultdict(list)
+        self._this_second: dict[str, RequestStats] = defaultdict(RequestStats)
+
+    def add(self, model: str, request: RequestTelemetry) -> None:
+        (uncounted := self._uncounted[model]).append(request)
+        if len(uncounted) >= FLUSH_REQUESTS:
             self._count(model)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
+        """Count every buffered request. Call this before reading the metrics."""
         for model in list(self._uncounted):
             self._count(model)
 
     async def run(self) -> None:
         while True:
             await asyncio.sleep(1)
-            self.settle()
-            closed, self._tallies = self._tallies, defaultdict(RequestStats)
-            if closed:
-                with contextlib.suppress(BrokerUnavailable):  # the other loops log it
-                    await self._intake.add_stats(closed)
+            self.flush()
+            finished, self._this_second = self._this_second, defaultdict(RequestStats)
+            if finished:
+                with contextlib.suppress(BrokerUnavailable):  # The other loops log the outage.
+                    await self._broker.add_stats(finished)
 
     async def recent(self) -> dict[str, list[request_stats.AgedStats]]:
-        """By model, from all gateways."""
-        seconds = defaultdict(list)
-        for age, by_model in await self._intake.recent_stats():
-            for model, tally in by_model.items():
-                seconds[model].append(request_stats.AgedStats(age, tally))
-        return seconds
+        """Return the recent counts of all gateways, by model."""
+        recent = defaultdict(list)
+        for age, by_model in await self._broker.recent_stats():
+            for model, stats in by_model.items():
+                recent[model].append(request_stats.AgedStats(age, stats))
+        return recent
 
     def _count(self, model: str) -> None:
-        trails, tally = self._uncounted.pop(model), self._tallies[model]
-        answered = [each for each in trails if each.status == 200]
-        seconds = [each.seconds for each in answered]
-        self.metrics.count_answers(model, seconds)
-        self.metrics.count_replays(model, sum(each.replays for each in trails))
-        request_stats.count_answers(tally, seconds, [each.timings for each in answered])
-        for trail in trails:
-            if trail.status != 200:
-                self.metrics.count_error(model, trail.status, trail.outcome)
-                tally.errors += 1
-            if where := trail.missed_at:
-                request_stats.count_miss(tally, trail.seconds, where.stage, was_running=where.claimed)
+        requests, stats = self._uncounted.pop(model), self._this_second[model]
+        answered = [each for each in requests if each.status == 200]
+        latencies = [each.latency for each in answered]
+        self.metrics.count_answers(model, latencies)
+        self.metrics.count_replays(model, sum(each.replays for each in requests))
+        request_stats.count_answers(stats, latencies, [each.timings for each in answered])
+        for request in requests:
+            if request.status != 200:
+                self.metrics.count_error(model, request.status, request.outcome)
+                stats.errors += 1
+            if where := request.missed_at:
+                request_stats.count_miss(stats, request.latency, where.stage, was_running=where.claimed)

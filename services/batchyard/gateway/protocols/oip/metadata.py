@@ -1,20 +1,20 @@
-"""What the Open Inference Protocol tells of a model."""
+"""Describes a model in the terms of the Open Inference Protocol."""
 
 from typing import Any
 
-from batchyard.gateway.models.resolver import ModelInfo
+from batchyard.gateway.models.info import ModelInfo
 from batchyard.gateway.protocols.oip import rows
 from batchyard.messages import DeclaredTensor, ServedModel, Signature
 from batchyard.tensors.datatypes import BYTES
 
 VERSION = "1"
-"""A name stands for one revision at a time."""
+"""Every model has this one version, because a name stands for one revision at a time."""
 
 _STATES = {"loaded": "READY", "loading": "LOADING"}
 
 
-def as_seen(model: ServedModel, declared: Signature) -> Signature:
-    """Callers reach a model that has a processor through that, and never its own tensors."""
+def public_signature(model: ServedModel, declared: Signature) -> Signature:
+    """Return the tensors that callers see. A processor hides the tensors that its model declares."""
     if model.is_raw:
         return declared
     datatype, shape = rows.output_of(model)
@@ -26,8 +26,10 @@ def as_seen(model: ServedModel, declared: Signature) -> Signature:
 
 
 def describe(name: str, signature: Signature) -> dict[str, Any]:
-    def tensors(ports: tuple[DeclaredTensor, ...]) -> list[dict[str, Any]]:
-        return [{"name": each.name, "datatype": each.datatype, "shape": [-1, *each.shape]} for each in ports]
+    def tensors(declared: tuple[DeclaredTensor, ...]) -> list[dict[str, Any]]:
+        return [
+            {"name": each.name, "datatype": each.datatype, "shape": [-1, *each.shape]} for each in declared
+        ]
 
     inputs, outputs = tensors(signature.inputs), tensors(signature.outputs)
     return {
@@ -40,16 +42,16 @@ def describe(name: str, signature: Signature) -> dict[str, Any]:
 
 
 def configuration(name: str, max_batch: int, signature: Signature) -> dict[str, Any]:
-    """As much of Triton's as its clients read."""
+    """Return the parts of Triton's model configuration that its clients read."""
 
-    def tensors(ports: tuple[DeclaredTensor, ...]) -> list[dict[str, Any]]:
+    def tensors(declared: tuple[DeclaredTensor, ...]) -> list[dict[str, Any]]:
         return [
             {
                 "name": each.name,
                 "data_type": f"TYPE_{each.datatype.replace(BYTES, 'STRING')}",
                 "dims": each.shape,
             }
-            for each in ports
+            for each in declared
         ]
 
     return {
@@ -74,7 +76,7 @@ def index_entry(info: ModelInfo) -> dict[str, Any]:
 
 
 def why_not_ready(model: ServedModel, info: ModelInfo) -> str | None:
-    """One that is loaded on demand is ready while it is cold, as its resource is."""
+    """Return the reason, or None. A model that loads on demand is ready while cold, as its resource is."""
     if info.state == "failed":
         return f"the model cannot be loaded: {info.error}"
     if model.revision is None or (model.pinned and info.state == "loading"):

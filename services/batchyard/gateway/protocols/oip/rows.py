@@ -1,32 +1,36 @@
-"""Splits tensors into items along their first dimension, and stacks the items' answers again."""
+"""Splits tensors into items along their first dimension, and stacks the items' answers again.
+
+A raw model is one with no processor: it takes and returns tensors. Any other model takes and returns JSON.
+"""
 
 import math
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from batchyard.errors import InvalidInput, LoadError, MalformedRequest, TooLarge
-from batchyard.gateway.parsing import bodies
-from batchyard.gateway.protocols.oip.tensors import Asked, values, width
-from batchyard.gateway.service import InferenceResult
+from batchyard.gateway.parsing.limits import build_request, max_json_values, request_from_values
+from batchyard.gateway.protocols.oip.tensors import TensorRequest, element_size, elements
+from batchyard.gateway.requests import InferenceRequest, InferenceResult
 from batchyard.messages import STREAMING_MODEL_ERROR, ServedModel, WireTensor
 from batchyard.settings import Settings
+from batchyard.tasks import catalog
 from batchyard.tensors.datatypes import BYTES, join_strings, split_strings
 
 OUTPUT = "output"
-"""The one output of a model that has a processor."""
-MOST_GROWTH = 16 * 2**20
+"""The name of the only output of a model that has a processor."""
+MAX_GROWTH_BYTES = 16 * 2**20
 
 _tensors = msgspec.msgpack.Decoder(list[WireTensor])
 _vectors, _numbers = msgspec.json.Decoder(list[float]), msgspec.json.Decoder(float)
 
 
 def count_items(tensors: Sequence[WireTensor]) -> int | None:
-    """None if all are scalars. Beside other tensors, a scalar goes to every item."""
+    """Return the shared first dimension, or None if all tensors are scalars. A scalar goes to every item."""
     counts = {each.shape[0] for each in tensors if each.shape}
     if len(counts) > 1:
         sizes = " and ".join(map(str, sorted(counts)[:3]))
@@ -36,51 +40,52 @@ def count_items(tensors: Sequence[WireTensor]) -> int | None:
     return counts.pop() if counts else None
 
 
-def growth(asked: Asked) -> int:
-    """About what splitting takes beyond the tensors' own bytes, which follows from their shapes."""
-    items = count_items(asked.tensors) or 1
-    return sum(items * (len(each.name) + 64) + _size(each, items) - len(each.data) for each in asked.tensors)
+def growth(request: TensorRequest) -> int:
+    """Estimate from the shapes how many bytes splitting adds to the tensors' own."""
+    items = count_items(request.tensors) or 1
+    return sum(
+        items * (len(each.name) + 64) + _rows_size(each, items) - len(each.data) for each in request.tensors
+    )
 
 
-def as_call(asked: Asked, is_raw: bool, settings: Settings) -> bodies.Parsed:
-    """One input for each row: its tensors if the model is raw, and else their values."""
-    count = count_items(asked.tensors)
-    # Of a request with no items, one of zeros is run all the same, to learn the shapes of the outputs.
+def split(request: TensorRequest, is_raw: bool, settings: Settings) -> InferenceRequest:
+    """Make one input of each row: its tensors for a raw model, and their values for any other."""
+    count = count_items(request.tensors)
+    # If a raw model is sent no rows, one row of zeros is run, to learn the shapes of the outputs.
     items = 1 if count is None or (is_raw and not count) else count
     if items > settings.max_items:
         raise TooLarge(
             f"the first dimension counts items, and a request may hold {settings.max_items}: "
             "to send one large tensor, put a 1 in front of its shape"
         )
-    if growth(asked) > max(MOST_GROWTH, settings.max_body_bytes // 4):
+    if growth(request) > max(MAX_GROWTH_BYTES, settings.max_body_bytes // 4):
         raise TooLarge("split into items, these tensors would take too much room: send fewer at a time")
     if not is_raw:
-        _check_as_json(asked.tensors, settings)
-    rows = list(zip(*(_rows(each, items) for each in asked.tensors), strict=True))
+        _check_json_size(request.tensors, settings)
+    rows = list(zip(*(_rows(each, items) for each in request.tensors), strict=True))
     if not is_raw:
-        return bodies.call_of_values(list(map(_as_input, rows)), bool(count), asked.parameters, settings)
+        return request_from_values(list(map(_as_input, rows)), bool(count), request.parameters, settings)
     inputs = list(map(msgspec.msgpack.encode, rows))
-    call, overhead, _ = bodies.call_of(
-        [b""] * items, bool(count), msgspec.json.encode(asked.parameters), settings
-    )
-    return bodies.Parsed(replace(call, inputs=[*inputs], is_packed=True), overhead + sum(map(len, inputs)))
+    # The size of packed rows was checked above, so empty inputs stand in for them in the remaining checks.
+    empty = build_request([b""] * items, bool(count), msgspec.json.encode(request.parameters), settings)
+    return replace(empty, inputs=[*inputs], nbytes=empty.nbytes + sum(map(len, inputs)), is_packed=True)
 
 
-def stack(asked: Asked, answer: InferenceResult, is_raw: bool) -> list[WireTensor]:
-    """The outputs, each with one row for each item."""
-    count = count_items(asked.tensors)
-    if answer.replies and answer.model.is_raw != is_raw:
+def stack(request: TensorRequest, result: InferenceResult, is_raw: bool) -> list[WireTensor]:
+    """Return the output tensors, each with one row for each item."""
+    count = count_items(request.tensors)
+    if result.replies and result.model.is_raw != is_raw:
         raise LoadError("the model gained or lost its processor while the request waited: send it again")
-    if any(reply.chunks is not None for reply in answer.replies):
+    if any(reply.chunks is not None for reply in result.replies):
         raise InvalidInput(STREAMING_MODEL_ERROR)
     if is_raw:
-        rows = [_tensors.decode(reply.answer) for reply in answer.replies]
+        rows = [_tensors.decode(reply.answer) for reply in result.replies]
     else:
-        rows = [[each] for each in _as_outputs([reply.answer for reply in answer.replies], answer.model)]
+        rows = [[each] for each in _as_outputs([reply.answer for reply in result.replies], result.model)]
     if count is None:
         return rows[0]
     if not rows:
-        datatype, shape = output_of(answer.model)
+        datatype, shape = output_of(result.model)
         return [WireTensor(OUTPUT, datatype, (0,) * len(shape), b"")]
     by_name = [{each.name: each for each in row} for row in rows]
     forms = [{each.name: (each.datatype, list(each.shape)) for each in row} for row in rows]
@@ -96,48 +101,48 @@ def stack(asked: Asked, answer: InferenceResult, is_raw: bool) -> list[WireTenso
 
 
 def output_of(model: ServedModel) -> tuple[str, tuple[int, ...]]:
-    """The datatype and shape of `OUTPUT`. BYTES hold JSON."""
+    """Return the datatype and shape of `OUTPUT`. Each element of a BYTES output is one answer's JSON."""
     if model.embeds:
         return "FP32", (-1, -1)
-    if model.task == "text-ranking":
+    if (task := catalog.find(model.task)) and task.answer == "score":
         return "FP32", (-1,)
     return BYTES, (-1,)
 
 
-def _size(tensor: WireTensor, items: int) -> int:
-    """The bytes of all its rows. A scalar is repeated, and a tensor with no rows is given some of zeros."""
+def _rows_size(tensor: WireTensor, items: int) -> int:
+    """Return the bytes of a tensor's rows. A scalar is repeated, and an empty tensor gets rows of zeros."""
     if not tensor.shape:
         return len(tensor.data) * items
     if tensor.shape[0]:
         return len(tensor.data)
-    return items * math.prod(tensor.shape[1:]) * width(tensor.datatype)
+    return items * math.prod(tensor.shape[1:]) * element_size(tensor.datatype)
 
 
-def _check_as_json(tensors: Sequence[WireTensor], settings: Settings) -> None:
-    """An empty tensor may still make any number of empty lists, and so may sizes of 1."""
-    nodes = sum(_nodes(each.shape) for each in tensors)
+def _check_json_size(tensors: Sequence[WireTensor], settings: Settings) -> None:
+    """Raise if the tensors would be too much JSON. Dimensions of 0 or 1 make many lists from few bytes."""
+    nodes = sum(_json_value_count(each.shape) for each in tensors)
     in_proportion = 4 * sum(len(each.data) for each in tensors) + 2 * settings.max_items
-    if nodes > min(bodies.most_values(settings), in_proportion):
+    if nodes > min(max_json_values(settings), in_proportion):
         raise TooLarge(
             f"a model with a processor takes its inputs as JSON, and these would be {nodes} values"
         )
 
 
-def _nodes(shape: Sequence[int]) -> int:
-    """The lists and values that it makes as JSON."""
+def _json_value_count(shape: Sequence[int]) -> int:
+    """Count the lists and values that a tensor of this shape makes as JSON."""
     return sum(math.prod(shape[:depth]) for depth in range(len(shape) + 1))
 
 
 def _rows(tensor: WireTensor, items: int) -> list[WireTensor]:
     if not tensor.shape:
         return [tensor] * items
-    shape, elements = tensor.shape[1:], math.prod(tensor.shape[1:])
+    shape, per_row = tensor.shape[1:], math.prod(tensor.shape[1:])
     parts: list[Any]
     if not tensor.shape[0]:
-        parts = [bytes(_size(tensor, 1)) for _ in range(items)]
+        parts = [bytes(_rows_size(tensor, 1)) for _ in range(items)]
     elif tensor.datatype == BYTES:
         strings = list(split_strings(tensor.data))
-        parts = [join_strings(strings[at * elements : (at + 1) * elements]) for at in range(items)]
+        parts = [join_strings(strings[at * per_row : (at + 1) * per_row]) for at in range(items)]
     else:
         size, view = len(tensor.data) // items, memoryview(tensor.data)
         parts = [view[at * size : (at + 1) * size] for at in range(items)]
@@ -145,14 +150,14 @@ def _rows(tensor: WireTensor, items: int) -> list[WireTensor]:
 
 
 def _as_input(row: Sequence[WireTensor]) -> object:
-    """What a processor gets: one tensor's value, or an object of several."""
+    """Return a processor's input: the value of a single tensor, or an object of several by name."""
     if len(row) > 1:
         return {each.name: _as_value(each, is_alone=False) for each in row}
     return _as_value(row[0], is_alone=True)
 
 
 def _as_value(tensor: WireTensor, *, is_alone: bool) -> object:
-    flat = values(tensor)
+    flat = elements(tensor)
     if tensor.datatype != BYTES:
         return _nested(flat, tensor.shape)
     try:

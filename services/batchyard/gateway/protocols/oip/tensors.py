@@ -11,15 +11,16 @@ import msgspec
 
 from batchyard.errors import InvalidInput, MalformedRequest, TooLarge
 from batchyard.gateway.parsing import bodies
+from batchyard.gateway.parsing.limits import max_json_values
 from batchyard.messages import WireTensor
 from batchyard.settings import Settings
 from batchyard.tensors.datatypes import BYTES, FORMATS, join_strings, split_strings
 
 HEADER = "inference-header-content-length"
 MAX_TENSORS = 1024
-LONGEST_ID = 256
+MAX_ID_LENGTH = 256
 
-_SHAPE = 'send {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1]}]}'
+_USAGE = 'send {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1]}]}'
 _JSON_TYPES: dict[str, set[type]] = {BYTES: {str}, "BOOL": {bool}}
 _UNSUPPORTED = {
     "sequence_": "each request stands alone, so there are no sequences",
@@ -31,7 +32,7 @@ Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 Parameters = dict[str, Any] | None
 
 
-class Input(msgspec.Struct, forbid_unknown_fields=True):
+class RequestInput(msgspec.Struct, forbid_unknown_fields=True):
     name: Name
     shape: Annotated[list[Annotated[int, msgspec.Meta(ge=0, le=2**40)]], msgspec.Meta(max_length=32)]
     datatype: str
@@ -39,29 +40,29 @@ class Input(msgspec.Struct, forbid_unknown_fields=True):
     parameters: Parameters = None
 
 
-class Output(msgspec.Struct, forbid_unknown_fields=True):
+class RequestedOutput(msgspec.Struct, forbid_unknown_fields=True):
     name: Name
     parameters: Parameters = None
 
 
 class InferRequest(msgspec.Struct, forbid_unknown_fields=True):
-    inputs: Annotated[list[Input], msgspec.Meta(min_length=1, max_length=MAX_TENSORS)]
-    outputs: Annotated[list[Output], msgspec.Meta(max_length=MAX_TENSORS)] | None = None
-    id: Annotated[str, msgspec.Meta(max_length=LONGEST_ID)] | None = None
+    inputs: Annotated[list[RequestInput], msgspec.Meta(min_length=1, max_length=MAX_TENSORS)]
+    outputs: Annotated[list[RequestedOutput], msgspec.Meta(max_length=MAX_TENSORS)] | None = None
+    id: Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)] | None = None
     parameters: Parameters = None
     model_name: str | None = None
-    """KServe's client repeats it here."""
+    """This is ignored. KServe's client repeats the name from the URL here."""
 
 
 @dataclass
-class Asked:
-    """An `InferRequest`, with every tensor in binary."""
+class TensorRequest:
+    """A parsed `InferRequest`, with every tensor converted to binary."""
 
     tensors: list[WireTensor]
     parameters: dict[str, Any]
     id: str | None
     outputs: dict[str, bool] | None
-    """Whether each that is wanted is to be binary. None: all are wanted."""
+    """The requested outputs and whether each is to be binary, or None if all are wanted."""
     is_binary: bool
     """Whether outputs are binary by default."""
 
@@ -69,19 +70,20 @@ class Asked:
 _requests = msgspec.json.Decoder(InferRequest)
 
 
-def read(header_length: str | None, body: bytes, content_type: str, settings: Settings) -> Asked:
+def read(header_length: str | None, body: bytes, content_type: str, settings: Settings) -> TensorRequest:
+    """Parse a body whose first `header_length` bytes are JSON, and whose rest is binary tensors."""
     length = len(body) if header_length is None else _length(header_length, len(body))
-    request = bodies.read_fields(body[:length], content_type, _requests, _SHAPE, settings)
-    parameters = supported(request.parameters)
+    request = bodies.parse_json(body[:length], content_type, _requests, _USAGE, settings)
+    parameters = check_parameters(request.parameters)
     is_binary = bool(parameters.pop("binary_data_output", False))
     tensors, rest = [], memoryview(body)[length:]
     for each in request.inputs:
-        if (size := supported(each.parameters).get("binary_data_size")) is None:
+        if (size := check_parameters(each.parameters).get("binary_data_size")) is None:
             tensors.append(_from_json(each))
             continue
         if type(size) is not int or not 0 <= size <= len(rest):
             raise MalformedRequest(
-                f"{_what(each)} has a binary_data_size beyond the {len(rest)} bytes that are left"
+                f"{_describe(each)} has a binary_data_size beyond the {len(rest)} bytes that are left"
             )
         tensors.append(_from_binary(each, bytes(rest[:size]), settings))
         rest = rest[size:]
@@ -90,14 +92,14 @@ def read(header_length: str | None, body: bytes, content_type: str, settings: Se
     if len({each.name for each in tensors}) < len(tensors):
         raise MalformedRequest("two inputs have the same name")
     outputs = {
-        each.name: bool(supported(each.parameters).get("binary_data", is_binary))
+        each.name: bool(check_parameters(each.parameters).get("binary_data", is_binary))
         for each in request.outputs or ()
     }
-    return Asked(tensors, parameters, request.id, outputs or None, is_binary)
+    return TensorRequest(tensors, parameters, request.id, outputs or None, is_binary)
 
 
-def supported(parameters: Parameters) -> dict[str, Any]:
-    """The parameters, unless one of them asks for a feature of Triton's that is not here."""
+def check_parameters(parameters: Parameters) -> dict[str, Any]:
+    """Return the parameters, or raise if one asks for a feature of Triton that Batchyard lacks."""
     for name in parameters or ():
         for start, why in _UNSUPPORTED.items():
             if name == start or (start.endswith("_") and name.startswith(start)):
@@ -106,12 +108,12 @@ def supported(parameters: Parameters) -> dict[str, Any]:
 
 
 def write(
-    asked: Asked, outputs: Sequence[WireTensor], head: dict[str, Any], settings: Settings
+    request: TensorRequest, outputs: Sequence[WireTensor], common: dict[str, Any], settings: Settings
 ) -> tuple[bytes, dict[str, str]]:
-    """The body and its headers. `head` has the fields that go before the outputs."""
+    """Return the response's body and headers. `common` holds the fields that go before the outputs."""
     found = {each.name: each for each in outputs}
-    described, binaries, values_left = [], [], bodies.most_values(settings)
-    for name, is_binary in (asked.outputs or dict.fromkeys(found, asked.is_binary)).items():
+    described, binaries, values_left = [], [], max_json_values(settings)
+    for name, is_binary in (request.outputs or dict.fromkeys(found, request.is_binary)).items():
         if name not in found:
             raise InvalidInput(f"the model has no output {name!r}: it gave {', '.join(found)[:200]}")
         tensor = found[name]
@@ -125,79 +127,81 @@ def write(
                 raise TooLarge(f"the output {name!r} is too large for JSON: ask for it with binary_data")
             entry["data"] = _to_json(tensor)
         described.append(entry)
-    text = msgspec.json.encode(head | {"outputs": described})
+    text = msgspec.json.encode(common | {"outputs": described})
     if not binaries:
         return text, {}
     return b"".join([text, *binaries]), {HEADER: str(len(text)), "content-type": "application/octet-stream"}
 
 
-def values(tensor: WireTensor) -> list[Any]:
-    """Its elements, in one flat list."""
+def elements(tensor: WireTensor) -> list[Any]:
+    """Return a tensor's elements as one flat list."""
     if tensor.datatype == BYTES:
         return list(split_strings(tensor.data))
     return list(struct.unpack(f"<{math.prod(tensor.shape)}{FORMATS[tensor.datatype]}", tensor.data))
 
 
-def width(datatype: str) -> int:
-    """Of one element. For BYTES, of an empty one."""
+def element_size(datatype: str) -> int:
+    """Return the bytes of one element. For BYTES, that is the length prefix of an empty string."""
     return struct.calcsize(f"<{FORMATS.get(datatype, 'I')}")
 
 
-def _length(text: str, most: int) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 20 and 0 < int(text) <= most):
+def _length(text: str, limit: int) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 20 and 0 < int(text) <= limit):
         raise MalformedRequest(
             "Inference-Header-Content-Length must be the length of the JSON that starts the body"
         )
     return int(text)
 
 
-def _what(given: Input) -> str:
+def _describe(given: RequestInput) -> str:
     return f"the input {given.name[:80]!r}"
 
 
-def _count(given: Input) -> int:
-    """How many elements the shape calls for. It refuses an unknown datatype."""
+def _element_count(given: RequestInput) -> int:
+    """Return how many elements the shape has, or raise if the datatype is unknown."""
     if given.datatype != BYTES and given.datatype not in FORMATS:
         known = ", ".join([*FORMATS, BYTES])
-        raise MalformedRequest(f"{_what(given)} has the datatype {given.datatype[:20]!r}: use one of {known}")
+        raise MalformedRequest(
+            f"{_describe(given)} has the datatype {given.datatype[:20]!r}: use one of {known}"
+        )
     return math.prod(given.shape)
 
 
-def _from_binary(given: Input, data: bytes, settings: Settings) -> WireTensor:
-    count = _count(given)
+def _from_binary(given: RequestInput, data: bytes, settings: Settings) -> WireTensor:
+    count = _element_count(given)
     if given.data is not None:
-        raise MalformedRequest(f"{_what(given)} has both data and a binary_data_size")
+        raise MalformedRequest(f"{_describe(given)} has both data and a binary_data_size")
     if given.datatype != BYTES:
-        if len(data) != count * width(given.datatype):
+        if len(data) != count * element_size(given.datatype):
             raise MalformedRequest(
-                f"{_what(given)} has {len(data)} bytes, which do not fit {given.datatype} {given.shape}"
+                f"{_describe(given)} has {len(data)} bytes, which do not fit {given.datatype} {given.shape}"
             )
-    elif count > (most := bodies.most_values(settings)):
-        raise TooLarge(f"a BYTES tensor may have {most} elements")
+    elif count > (limit := max_json_values(settings)):
+        raise TooLarge(f"a BYTES tensor may have {limit} elements")
     else:
         try:
             found = sum(1 for _ in itertools.islice(split_strings(data), count + 1))
         except ValueError as error:
             raise MalformedRequest(
-                f"{_what(given)} is not BYTES, each after its 4-byte length: {error}"
+                f"{_describe(given)} is not BYTES, each after its 4-byte length: {error}"
             ) from None
         if found != count:
             raise MalformedRequest(
-                f"{_what(given)} does not have the {count} elements of the shape {given.shape}"
+                f"{_describe(given)} does not have the {count} elements of the shape {given.shape}"
             )
     return WireTensor(given.name, given.datatype, tuple(given.shape), data)
 
 
-def _from_json(given: Input) -> WireTensor:
-    count, datatype = _count(given), given.datatype
+def _from_json(given: RequestInput) -> WireTensor:
+    count, datatype = _element_count(given), given.datatype
     if given.data is None:
-        raise MalformedRequest(f"{_what(given)} has neither data nor a binary_data_size")
+        raise MalformedRequest(f"{_describe(given)} has neither data nor a binary_data_size")
     flat = given.data if isinstance(given.data, list) else [given.data]
     while (kinds := set(map(type, flat))) == {list}:
         flat = list(itertools.chain.from_iterable(flat))
     if len(flat) != count:
         raise MalformedRequest(
-            f"{_what(given)} has {len(flat)} values, which do not fit the shape {given.shape}"
+            f"{_describe(given)} has {len(flat)} values, which do not fit the shape {given.shape}"
         )
     try:
         if not kinds <= _JSON_TYPES.get(datatype, {int, float}):
@@ -207,12 +211,12 @@ def _from_json(given: Input) -> WireTensor:
         else:
             data = struct.pack(f"<{count}{FORMATS[datatype]}", *flat)
     except (TypeError, OverflowError, struct.error):
-        raise MalformedRequest(f"{_what(given)} has a value that is not {datatype}") from None
+        raise MalformedRequest(f"{_describe(given)} has a value that is not {datatype}") from None
     return WireTensor(given.name, datatype, tuple(given.shape), data)
 
 
 def _to_json(tensor: WireTensor) -> list[Any]:
     try:
-        return [each.decode() for each in values(tensor)] if tensor.datatype == BYTES else values(tensor)
+        return [each.decode() for each in elements(tensor)] if tensor.datatype == BYTES else elements(tensor)
     except UnicodeError:
         raise InvalidInput(f"the output {tensor.name!r} is not text: ask for it with binary_data") from None

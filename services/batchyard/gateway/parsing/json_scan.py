@@ -1,7 +1,7 @@
-"""Measures JSON text without parsing it, so that what is past a limit never becomes objects.
+"""Measures JSON text without parsing it, so that JSON beyond a limit never becomes Python objects.
 
-The text is taken in pieces, with the methods of `bytes`. So memory stays small, a refusal comes at the
-first piece that shows the cause, and other threads get their turns.
+The text is scanned in pieces, with the methods of `bytes`. That keeps memory small, stops at the first piece
+that passes a limit, and lets other threads run in between.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _COMMAS_ONLY = bytes.maketrans(_OPEN + _CLOSE + _COMMA, b"\x00\x00\x01")
 
 
 def is_deeper(text: bytes, limit: int) -> bool:
-    """Whether arrays and objects are nested more than `limit` deep."""
+    """Return whether arrays and objects are nested more than `limit` deep."""
     if len(text) <= limit:
         return False
     depth = 0
@@ -28,7 +28,7 @@ def is_deeper(text: bytes, limit: int) -> bool:
 
 
 def is_longer(array: bytes, limit: int) -> bool:
-    """Whether an array has more elements than `limit`, which is at least one."""
+    """Return whether an array has more elements than `limit`, which is at least one."""
     if array.count(b",") < limit:
         return False
     depth = commas = 0
@@ -41,7 +41,7 @@ def is_longer(array: bytes, limit: int) -> bool:
 
 
 def count_values(text: bytes) -> int:
-    """At every level. An empty array or object counts twice."""
+    """Count the values at every level. An empty array or object counts twice."""
     return 1 + sum(len(steps) - steps.count(_CLOSE) for steps in _steps(text))
 
 
@@ -50,7 +50,7 @@ def _depths(steps: bytes, start: int) -> Iterator[int]:
 
 
 def _steps(text: bytes) -> Iterator[bytes]:
-    """For each bracket and comma outside strings, the change of depth as a signed byte."""
+    """Yield the change of depth at each bracket and comma outside strings, as signed bytes."""
     in_string, escape = 0, b""
     for at in range(0, len(text), _PIECE):
         piece = escape + text[at : at + _PIECE]

@@ -1,4 +1,4 @@
-"""Reads a Content-Encoding, and undoes the compression that it names."""
+"""Reads the Content-Encoding header, and decompresses a body."""
 
 import zlib
 from collections.abc import Iterator
@@ -9,28 +9,28 @@ GZIP_MAGIC = b"\x1f\x8b"
 MAX_GZIP_MEMBERS = 2048
 _STEP_IN, _STEP_OUT = 2**16, 2**20
 
-_READ = {"gzip", "x-gzip", "deflate"}
-_UNREAD = {"br", "zstd", "compress", "x-compress", "bzip2", "xz", "lz4", "snappy", "aws-chunked"}
+_SUPPORTED = {"gzip", "x-gzip", "deflate"}
+_UNSUPPORTED = {"br", "zstd", "compress", "x-compress", "bzip2", "xz", "lz4", "snappy", "aws-chunked"}
 
 
-def compression(header: str) -> str | None:
-    """Words that name none are passed over: clients put `identity`, `none` and `utf-8` here."""
+def read_content_encoding(header: str) -> str | None:
+    """Return the compression, or None. Other words are ignored: clients send `identity` and even `utf-8`."""
     words = (word.strip() for word in header.lower().split(","))
-    codings = [word for word in words if word in _READ or word in _UNREAD]
-    if codings[1:] or _UNREAD.intersection(codings):
+    encodings = [word for word in words if word in _SUPPORTED or word in _UNSUPPORTED]
+    if encodings[1:] or _UNSUPPORTED.intersection(encodings):
         raise UnsupportedEncoding(
-            f"the Content-Encoding {', '.join(codings[:3])} is not supported: use gzip or deflate, once"
+            f"the Content-Encoding {', '.join(encodings[:3])} is not supported: use gzip or deflate, once"
         )
-    return codings[0] if codings else None
+    return encodings[0] if encodings else None
 
 
-def inflate(body: bytes, coding: str) -> Iterator[bytes]:
-    """Yields pieces of bounded size. The content tells the format, since the label is often wrong."""
+def decompress(body: bytes, encoding: str) -> Iterator[bytes]:
+    """Yield the body in pieces of bounded size. The content decides the format, as labels are often wrong."""
     if body.startswith(GZIP_MAGIC) or _has_zlib_header(body):
         window = zlib.MAX_WBITS | 32
-    elif coding == "deflate" and _starts_as_bare_deflate(body):  # as .NET and PHP write it
+    elif encoding == "deflate" and _starts_as_bare_deflate(body):  # .NET and PHP write this form.
         window = -zlib.MAX_WBITS
-    else:  # a proxy has decompressed it, and left the header
+    else:  # A proxy has decompressed the body, and left the header in place.
         yield body
         return
     at = 0
@@ -41,14 +41,14 @@ def inflate(body: bytes, coding: str) -> Iterator[bytes]:
                 given = body[at : at + _STEP_IN]
                 piece = stream.decompress(given, _STEP_OUT)
                 if not (given or piece or stream.eof):
-                    raise MalformedRequest(f"the {coding} body was cut short")
+                    raise MalformedRequest(f"the {encoding} body was cut short")
                 at += len(given) - len(stream.unused_data if stream.eof else stream.unconsumed_tail)
                 yield piece
             if len(body) - at <= 2 and not body[at:].strip():
                 return
     except zlib.error as error:
         raise MalformedRequest(
-            f"the {coding} body is damaged ({error}): with curl, write --data-binary and not -d"
+            f"the {encoding} body is damaged ({error}): with curl, write --data-binary and not -d"
         ) from None
     raise TooLarge(f"a gzip body may have {MAX_GZIP_MEMBERS} members: compress it as one")
 

@@ -1,4 +1,4 @@
-"""JSON as clients and shells write it: its encodings, and its usual faults in words."""
+"""Decodes JSON in the encodings that clients and shells produce, and explains their usual mistakes."""
 
 import codecs
 import json
@@ -9,27 +9,27 @@ from typing import Any, TypeVar
 import msgspec
 
 from batchyard.errors import MalformedRequest, UnsupportedEncoding
-from batchyard.gateway.parsing import outline
+from batchyard.gateway.parsing import json_scan
 
 MAX_DEPTH = 500
-"""Half of what Python can recurse, as the workers must to parse it."""
-SHAPE = 'send {"inputs": …, "parameters": {…}}'
+"""This is half of Python's recursion limit, because the workers recurse to parse the JSON."""
+USAGE = 'send {"inputs": …, "parameters": {…}}'
 
 _PIECE = 2**20
 _PADDING = b" \t\r\n\x00\x1a"
 """C programs end text with a NUL, and DOS tools with a Ctrl-Z."""
 _CHARSETS = frozenset(aliases.aliases.values())
-"""Python has other codecs too, some of which take quadratic time."""
+"""Only these codecs are allowed, because some of Python's others take quadratic time."""
 
-_SHELL = "put the JSON in a file, and with curl write -d @FILE"
-_FAULTS = {
+_SHELL_ADVICE = "put the JSON in a file, and with curl write -d @FILE"
+_ADVICE_BY_PATTERN = {
     rb"-?(?i:nan|inf)": "JSON has no NaN or Infinity: send null or a string",
     rb"True|False|None": "write true, false and null in lower case",
     rb"'|\xe2\x80[\x98\x99\x9c\x9d]": "strings take plain double quotes",
     rb"```": "remove the Markdown fence",
     rb"/[/*]|#": "JSON has no comments",
-    rb'\\"': f"this shell has kept the backslashes: {_SHELL}",
-    rb"(?:inputs|parameters)\s*:": f"the shell has removed the double quotes: {_SHELL}",
+    rb'\\"': f"this shell has kept the backslashes: {_SHELL_ADVICE}",
+    rb"(?:inputs|parameters)\s*:": f"the shell has removed the double quotes: {_SHELL_ADVICE}",
 }
 _ESCAPE = re.compile(
     rb"\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(?P<lone>\\u[dD][89a-fA-F]\w\w)|\\.", re.DOTALL
@@ -39,20 +39,21 @@ T = TypeVar("T")
 
 
 def as_utf8(body: bytes, charset: str, what: str) -> bytes:
-    """The content outranks the label, which is often a library's default."""
+    """Return JSON text as UTF-8. The content outranks `charset`, which is often just a library's default."""
     encoding = json.detect_encoding(body)
     if encoding.startswith("utf-8"):
         text = body.removeprefix(codecs.BOM_UTF8)
         if (fault := first_not_utf8(text)) is not None:
-            text = _recode(text, _declared(charset, what, fault), what)
+            text = _recode(text, _declared_codec(charset, what, fault), what)
     else:
         text = _recode(body, encoding, what)
     text = text.rstrip(_PADDING)
-    return text[1:-1] if text.startswith(b"'{") and text.endswith(b"}'") else text  # cmd.exe keeps them
+    # cmd.exe passes on the single quotes around an argument.
+    return text[1:-1] if text.startswith(b"'{") and text.endswith(b"}'") else text
 
 
 def first_not_utf8(content: bytes) -> int | None:
-    """The place of the first byte that is not UTF-8. It decodes in pieces, to make no copy of the whole."""
+    """Return the offset of the first byte that is not UTF-8. Decoding in pieces avoids a full copy."""
     at, view = 0, memoryview(content)
     try:
         while at < len(content):
@@ -63,16 +64,16 @@ def first_not_utf8(content: bytes) -> int | None:
 
 
 def as_text(content: bytes, charset: str, what: str) -> bytes:
-    """Plain text in UTF-8."""
+    """Return plain text as UTF-8."""
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return _recode(content, json.detect_encoding(content), what)
     if (fault := first_not_utf8(content)) is not None:
-        return _recode(content, _declared(charset, what, fault), what)
+        return _recode(content, _declared_codec(charset, what, fault), what)
     return content.removeprefix(codecs.BOM_UTF8)
 
 
-def _declared(charset: str, what: str, fault: int) -> str:
-    """The codec that a label names, for content whose byte `fault` is not UTF-8."""
+def _declared_codec(charset: str, what: str, fault: int) -> str:
+    """Return the codec that `charset` names, for content that is not UTF-8 at the offset `fault`."""
     name = normalize_encoding(charset[:40].lower())
     name = aliases.aliases.get(name, name)
     if name in ("", "utf_8", "ascii"):
@@ -93,14 +94,15 @@ def _recode(content: bytes, encoding: str, what: str) -> bytes:
         raise MalformedRequest(f"{what} seems to be {name}, but is not valid as that: send UTF-8") from None
 
 
-def decode(decoder: "msgspec.json.Decoder[T]", text: bytes, what: str, shape: str = SHAPE) -> T:
-    if outline.is_deeper(text, MAX_DEPTH):
+def decode(decoder: "msgspec.json.Decoder[T]", text: bytes, what: str, usage: str = USAGE) -> T:
+    """Decode `text`, or raise an error that calls it `what` and says how to mend it."""
+    if json_scan.is_deeper(text, MAX_DEPTH):
         raise MalformedRequest(f"{what} is nested too deeply: JSON may have {MAX_DEPTH} levels")
     try:
         return decoder.decode(text)
     except msgspec.ValidationError as error:
-        advice = "it is encoded twice, as a string of JSON" if text.startswith(b'"{') else shape
-        reason = repr(str(error)[:200])[1:-1]  # it quotes the caller's keys
+        advice = "it is encoded twice, as a string of JSON" if text.startswith(b'"{') else usage
+        reason = repr(str(error)[:200])[1:-1]  # The message quotes the caller's keys, so it is escaped.
         raise MalformedRequest(f"{what} has the wrong shape ({reason}): {advice}") from None
     except msgspec.DecodeError as error:
         reason = str(error).removeprefix("JSON is malformed: ")
@@ -113,7 +115,7 @@ def _advice(text: bytes, reason: str) -> str:
     place = re.search(r"\(byte (\d+)\)", reason)
     at = int(place[1]) if place else len(text)
     if text.startswith(b"'{"):
-        return f"cmd.exe does not take single quotes: {_SHELL}"
+        return f"cmd.exe does not take single quotes: {_SHELL_ADVICE}"
     if text.startswith(b"@"):
         return "it is a file's name, which this client does not open"
     if "trailing characters" in reason:
@@ -122,7 +124,7 @@ def _advice(text: bytes, reason: str) -> str:
         return "a backslash in a string is written \\\\"
     if any(escape["lone"] for escape in _ESCAPE.finditer(text[max(at - 18, 0) : at + 12])):
         return "a string holds half of a surrogate pair, as when text is cut in the middle of an emoji"
-    for pattern, advice in _FAULTS.items():
+    for pattern, advice in _ADVICE_BY_PATTERN.items():
         if re.match(pattern, text[at : at + 20]):
             return advice
     if "invalid character" in reason and min(text[max(at - 1, 0) : at + 1], default=32) < 32:
@@ -130,10 +132,13 @@ def _advice(text: bytes, reason: str) -> str:
     return ""
 
 
-def refuse_rival_keys(text: bytes, what: str) -> None:
-    """Parsers differ on which of two values counts. This one builds every object, so bound the text."""
+def reject_conflicting_keys(text: bytes, what: str) -> None:
+    """Raise if an object has one key with two values, because parsers differ on which of them counts.
 
-    def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    This builds every object, so the size of `text` must already be limited.
+    """
+
+    def build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         kept = dict(pairs)
         if len(kept) < len(pairs):
             for key, value in pairs:
@@ -141,4 +146,5 @@ def refuse_rival_keys(text: bytes, what: str) -> None:
                     raise MalformedRequest(f"{what} has the key {key[:80]!r} twice, with different values")
         return kept
 
-    json.loads(text.decode(), object_pairs_hook=once, parse_int=str.encode)  # long numbers are slow to read
+    # Integers stay as text, because long ones are slow to convert.
+    json.loads(text.decode(), object_pairs_hook=build_object, parse_int=str.encode)

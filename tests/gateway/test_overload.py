@@ -1,4 +1,4 @@
-"""Too many bytes, too many connections, and callers that stall."""
+"""The gateway survives too many bytes, too many connections, and callers that stall."""
 
 import socket
 import subprocess
@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import pytest
 import requests
 
-from batchyard.gateway.server.connections import MAX_BUFFERING, SPARE_FILES
+from batchyard.gateway.connections import MAX_BUFFERING, SPARE_FILES
 from tests.gateway.harness import head, request
 from tests.servers import eventually
 from tests.stacks import refusal
@@ -21,29 +21,29 @@ SMALL = b'{"inputs": 1}'
 
 @pytest.fixture(scope="module")
 def small(backstage):
-    with backstage.gateway(max_body_bytes=4 * MIB, max_queued_bytes=8 * MIB) as door:
-        yield door
+    with backstage.start_gateway(max_body_bytes=4 * MIB, max_queued_bytes=8 * MIB) as gateway:
+        yield gateway
 
 
 @pytest.fixture(scope="module")
-def hasty(backstage):
-    with backstage.gateway(stuck_seconds=1, max_body_bytes=4 * MIB, max_queued_bytes=1) as door:
-        yield door
+def impatient(backstage):
+    with backstage.start_gateway(stuck_seconds=1, max_body_bytes=4 * MIB, max_queued_bytes=1) as gateway:
+        yield gateway
 
 
 @pytest.fixture
-def kept():
+def keep_open():
     with ExitStack() as exits:
         yield exits.enter_context
 
 
-def queued(door):
-    return door.info("unserved")["queued"]
+def queued(gateway):
+    return gateway.info("unserved")["queued"]
 
 
 @pytest.fixture
 def flooded(small):
-    """The model `unserved` holds its whole share: five requests of a little over 1 MiB."""
+    """Yield a gateway in which the model `unserved` holds its whole share: five requests of over 1 MiB."""
     with ExitStack() as exits:
         for count in range(1, 6):
             exits.enter_context(small.connect(request(bytes(MIB), "/models/unserved")))
@@ -62,9 +62,9 @@ def test_a_flood_of_one_model_is_refused_before_its_body_and_leaves_room_for_oth
     assert flooded.post("/models/terse", content=bytes(3 * MIB)).status_code == 429
 
 
-def test_ten_times_the_budget_costs_no_memory(flooded, kept):
-    with flooded.capped(mebibytes=16, cpu_seconds=5):
-        callers = [kept(flooded.connect(request(bytes(MIB), "/models/unserved"))) for _ in range(80)]
+def test_ten_times_the_budget_costs_no_memory(flooded, keep_open):
+    with flooded.resource_cap(mebibytes=16, cpu_seconds=5):
+        callers = [keep_open(flooded.connect(request(bytes(MIB), "/models/unserved"))) for _ in range(80)]
         assert {caller.response().status_code for caller in callers} == {429}
 
 
@@ -83,7 +83,7 @@ def test_a_refusal_reaches_clients_that_are_still_uploading(flooded, tmp_path):
         assert b"queue_full" in subprocess.check_output(command, cwd=tmp_path)
 
 
-def test_every_end_of_a_request_gives_its_bytes_back(small):
+def test_every_end_of_a_request_releases_its_memory(small):
     for _ in range(3):
         assert small.post("/models/terse", content=b"{" * 3 * MIB).status_code == 400
         late = small.post("/models/unserved", content=bytes(3 * MIB), headers={"Batchyard-Timeout": "0.05"})
@@ -92,28 +92,28 @@ def test_every_end_of_a_request_gives_its_bytes_back(small):
         eventually(lambda: small.post("/models/terse", content=bytes(4 * MIB)).status_code == 200, 20)
 
 
-def test_to_declare_a_large_body_takes_no_room(small, kept):
+def test_declaring_a_large_body_reserves_no_memory(small, keep_open):
     for _ in range(20):
-        caller = kept(small.connect(head("/models/terse", 4 * MIB, "Expect: 100-continue")))
+        caller = keep_open(small.connect(head("/models/terse", 4 * MIB, "Expect: 100-continue")))
         assert caller.response().status_code == 100
     assert small.post("/models/terse", content=bytes(4 * MIB)).json() == 1
 
 
-def test_the_largest_body_fits_the_smallest_budget(hasty):
-    assert hasty.post("/models/terse", content=bytes(4 * MIB)).json() == 1
+def test_the_largest_body_fits_the_smallest_budget(impatient):
+    assert impatient.post("/models/terse", content=bytes(4 * MIB)).json() == 1
 
 
-def test_an_unread_answer_takes_room_until_its_caller_is_dropped(hasty):
-    with hasty.connect(request(SMALL, "/models/wordy")) as caller:
+def test_an_unread_answer_holds_memory_until_its_caller_is_dropped(impatient):
+    with impatient.connect(request(SMALL, "/models/wordy")) as caller:
         caller.recv(1, socket.MSG_PEEK)
-        assert hasty.ask(1, "terse").status_code == 429
-        eventually(lambda: hasty.ask(1, "terse").status_code == 200)
+        assert impatient.ask(1, "terse").status_code == 429
+        eventually(lambda: impatient.ask(1, "terse").status_code == 200)
         with suppress(ConnectionError):
             assert len(caller.stream.read()) < 30 * MIB
 
 
-def test_a_slow_but_steady_caller_is_served(hasty):
-    with hasty.connect(head("/models/wordy", 15 * 4096)) as caller:
+def test_a_slow_but_steady_caller_is_served(impatient):
+    with impatient.connect(head("/models/wordy", 15 * 4096)) as caller:
         for _ in range(15):
             caller.sendall(bytes(4096))
             time.sleep(0.1)
@@ -122,10 +122,13 @@ def test_a_slow_but_steady_caller_is_served(hasty):
             time.sleep(0.07)
 
 
-def test_callers_that_stall_or_drip_get_a_408(hasty, kept):
+def test_callers_that_stall_or_drip_get_a_408(impatient, keep_open):
     starts = [b"POST /models/echo HTTP/1.1\r\nCookie: ", head("/models/echo", MIB)]
-    stalling, dripping = ([kept(hasty.connect(start)) for start in starts] for _ in range(2))
-    silent, refused = kept(hasty.connect()), kept(hasty.connect(head("/models/unknown", MIB)))
+    stalling, dripping = ([keep_open(impatient.connect(start)) for start in starts] for _ in range(2))
+    silent, refused = (
+        keep_open(impatient.connect()),
+        keep_open(impatient.connect(head("/models/unknown", MIB))),
+    )
     assert refused.response().status_code == 404
 
     def all_are_dropped():
@@ -139,52 +142,54 @@ def test_callers_that_stall_or_drip_get_a_408(hasty, kept):
         assert refusal(caller.response())[:2] == (408, "request_timeout")
 
 
-def test_a_caller_that_waits_for_a_slow_model_or_between_requests_is_kept(hasty):
-    with hasty.connect(request(SMALL, "/models/terse")) as idle:
+def test_a_caller_that_waits_for_a_slow_model_or_between_requests_is_kept(impatient):
+    with impatient.connect(request(SMALL, "/models/terse")) as idle:
         assert idle.response().json() == 1
-        assert hasty.ask(1, "unserved", {"Batchyard-Timeout": "1.6"}).status_code == 504
+        assert impatient.ask(1, "unserved", {"Batchyard-Timeout": "1.6"}).status_code == 504
         idle.sendall(request(SMALL, "/models/terse"))
         assert idle.response().json() == 1
 
 
-def test_pipelined_requests_are_answered_in_order(door):
+def test_pipelined_requests_are_answered_in_order(gateway):
     sent = b"".join(request(b'{"inputs": %d}' % number) for number in range(150))
-    with door.connect(sent + b"rubbish\r\n") as caller:
+    with gateway.connect(sent + b"rubbish\r\n") as caller:
         assert [caller.response().json()["sent"] for _ in range(150)] == list(range(150))
         eventually(caller.is_dropped)
 
 
-def test_a_pipeline_that_reads_nothing_costs_little_and_is_dropped(hasty):
+def test_a_pipeline_that_reads_nothing_costs_little_and_is_dropped(impatient):
     with (
-        hasty.capped(mebibytes=16, cpu_seconds=30),
-        hasty.connect() as caller,
+        impatient.resource_cap(mebibytes=16, cpu_seconds=30),
+        impatient.connect() as caller,
         pytest.raises(ConnectionError),
     ):
         for _ in range(2000):
             caller.sendall(b"GET /openapi.json HTTP/1.1\r\n\r\n" * 2000)
 
 
-def test_few_connections_may_keep_long_unfinished_headers(door, kept):
+def test_few_connections_may_keep_long_unfinished_headers(gateway, keep_open):
     start = b"POST /models/echo HTTP/1.1\r\nCookie: " + b"a" * 60_000
-    callers = [kept(door.connect(start)) for _ in range(MAX_BUFFERING + 50)]
+    callers = [keep_open(gateway.connect(start)) for _ in range(MAX_BUFFERING + 50)]
     eventually(lambda: sum(caller.is_dropped() for caller in callers) == 50, 20)
 
 
-def test_idle_connections_make_way_and_busy_ones_are_limited(backstage, kept):
+def test_idle_connections_are_dropped_for_new_ones_and_busy_ones_are_limited(backstage, keep_open):
     limit = 150
-    with backstage.gateway(prefix=["sh", "-c", f'ulimit -n {limit + SPARE_FILES}; exec "$@"', "-"]) as door:
+    with backstage.start_gateway(
+        prefix=["sh", "-c", f'ulimit -n {limit + SPARE_FILES}; exec "$@"', "-"]
+    ) as gateway:
         idle = []
-        for _ in range(10):  # in turns, lest a burst meet the limit on files first
-            idle += [kept(door.connect()) for _ in range(50)]
-            assert door.get("/healthz").status_code == 200
+        for _ in range(10):  # One burst could reach the limit on open files first.
+            idle += [keep_open(gateway.connect()) for _ in range(50)]
+            assert gateway.get("/healthz").status_code == 200
         eventually(lambda: sum(not caller.is_dropped() for caller in idle) <= limit, 20)
         busy = []
         for _ in range(limit):
-            busy.append(kept(door.connect(head("/models/terse", 1, "Expect: 100-continue"))))
+            busy.append(keep_open(gateway.connect(head("/models/terse", 1, "Expect: 100-continue"))))
             assert busy[-1].response().status_code == 100
-        assert refusal(kept(door.connect(request(SMALL))).response())[:2] == (429, "queue_full")
+        assert refusal(keep_open(gateway.connect(request(SMALL))).response())[:2] == (429, "queue_full")
         busy[0].sendall(b"x")
         assert busy[0].response().json() == 1
-        assert kept(door.connect(request(SMALL, "/models/terse"))).response().json() == 1
+        assert keep_open(gateway.connect(request(SMALL, "/models/terse"))).response().json() == 1
         for caller in busy:
             caller.close()

@@ -1,0 +1,58 @@
+"""Builds the gateway's ASGI application.
+
+It needs nothing from our connection layer, so it also runs as
+`uvicorn --factory batchyard.gateway.app:create_app`.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from batchyard.errors import BatchyardError
+from batchyard.gateway import console, operations
+from batchyard.gateway.http.errors import handle_error
+from batchyard.gateway.http.middleware import StandardHeadersMiddleware
+from batchyard.gateway.http.openapi import DocumentedApp
+from batchyard.gateway.protocols import native, oip, openai, rerank
+from batchyard.gateway.protocols.bypass import RouterBypass
+from batchyard.gateway.service import BackgroundLoops, InferenceService
+from batchyard.settings import Settings
+from batchyard.telemetry import monitor
+
+
+def create_app(settings: Settings | None = None, extra_loops: BackgroundLoops | None = None) -> ASGIApp:
+    """Return the application. By default, its settings come from the environment."""
+    service = InferenceService(settings or Settings.read())
+    monitor_socket = monitor.open_port(service.settings)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with service.running(extra_loops):
+            if monitor_socket:
+                loop = asyncio.get_running_loop()
+
+                def metrics_from_thread() -> bytes:
+                    return asyncio.run_coroutine_threadsafe(service.status.metrics(), loop).result()
+
+                monitor.serve(monitor_socket, {}, metrics_from_thread)
+            yield
+
+    app = DocumentedApp(
+        title="Batchyard",
+        version=version("batchyard"),
+        lifespan=lifespan,
+        docs_url=None,
+        redoc_url=None,
+    )
+    app.include_router(native.routes(service))
+    app.include_router(console.routes())
+    for module in (operations, openai, rerank, oip):
+        app.include_router(module.routes(service))
+    for kind in (BatchyardError, HTTPException, Exception):
+        app.add_exception_handler(kind, handle_error)
+    return StandardHeadersMiddleware(RouterBypass(app, service))

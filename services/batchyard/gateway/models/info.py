@@ -1,0 +1,48 @@
+"""Derives the state of a model, as `GET /models` shows it, from the reports of its pool's processes."""
+
+from pydantic import BaseModel
+
+from batchyard.messages import LoadState, PoolSnapshot, ServedModel, Stage, loaded_in, states_of
+
+
+class ModelInfo(BaseModel):
+    name: str
+    aliases: list[str]
+    task: str | None
+    pool: str
+    state: LoadState
+    error: str | None
+    engine: str | None
+    optimizing: bool
+    memory_bytes: int | None
+    queued: int
+    loads: int
+
+
+def model_info(model: ServedModel, pool: PoolSnapshot) -> ModelInfo:
+    revision = model.revision.id if model.revision else ""
+    states, loaded = states_of(revision, pool.reports), loaded_in(revision, pool.reports)
+    not_loaded = [state for stage, state in states if stage not in loaded]
+    failure = next((state.error for state in not_loaded if state.error), None if revision else model.error)
+    is_loading = any(state.state == "loading" for state in not_loaded)
+    infer = loaded.get(Stage.INFER)
+    overall: LoadState = "loading" if is_loading else "cold"
+    if failure:
+        overall = "failed"
+    elif infer:
+        # Infer decides, because workers keep only a few processors and load a missing one quickly.
+        overall = "loading" if is_loading or (model.pinned and len(loaded) < len(Stage)) else "loaded"
+    return ModelInfo(
+        name=model.name,
+        aliases=model.aliases,
+        task=model.task,
+        pool=model.pool,
+        state=overall,
+        error=failure
+        or (model.error and f"the update failed, so the last revision serves on: {model.error}"),
+        engine=infer.engine if infer else None,
+        optimizing=infer.optimizing if infer else False,
+        memory_bytes=infer.memory_bytes if infer else None,
+        queued=pool.queued(revision),
+        loads=sum(state.loads for stage, state in states if stage is Stage.INFER),
+    )

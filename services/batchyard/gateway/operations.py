@@ -1,0 +1,50 @@
+"""The routes for those who operate the gateway: its probes, `/status` and `/metrics`."""
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from batchyard.errors import BatchyardError
+from batchyard.gateway.http.headers import read_caller
+from batchyard.gateway.http.openapi import keyed_route, open_route
+from batchyard.gateway.service import InferenceService
+from batchyard.telemetry import monitor
+from batchyard.telemetry.overview import Overview
+
+
+class Unhealthy(BatchyardError):
+    status = 503
+    code = "unhealthy"
+
+
+def routes(service: InferenceService) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/healthz", **open_route(503, meaning_of_503="One of the gateway's loops has ended"))
+    async def health() -> dict[str, str]:
+        """Report whether the gateway works. This fails only if a restart would help, not if Redis is down."""
+        if stopped := service.stopped_loops():
+            raise Unhealthy(f"the gateway has stopped {' and '.join(stopped)}: its log has the cause")
+        return {"status": "ok"}
+
+    @router.get("/readyz", **open_route(503, meaning_of_503="The list of models has not been read yet"))
+    async def readiness() -> dict[str, str]:
+        """Report whether the list of models has been read. Losing Redis later does not change that."""
+        await service.registry.require_snapshot()
+        return {"status": "ok"}
+
+    @router.get("/status", response_model=Overview, **keyed_route())
+    async def status(request: Request) -> Response:
+        """Show the queues, replicas, caches, rates and latency of the models that the caller may use."""
+        models = await service.models.usable_models(read_caller(request.headers.raw))
+        return Response(
+            msgspec.json.encode(await service.status.overview(models)), media_type="application/json"
+        )
+
+    @router.get("/metrics", response_class=PlainTextResponse, **keyed_route())
+    async def metrics(request: Request) -> Response:
+        """Return the metrics for Prometheus. Once any key exists, this needs a key for all models."""
+        await service.models.require_global_key("/metrics", read_caller(request.headers.raw))
+        return Response(await service.status.metrics(), media_type=monitor.METRICS_TYPE)
+
+    return router

@@ -1,1 +1,0 @@
-"""Runs the application on uvicorn."""
