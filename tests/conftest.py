@@ -47,7 +47,7 @@ LONGEST_FILES = (
 SLOW_NAMES = {
     *("torch", "transformers", "checkpoints", "published", "toy"),  # These mean a checkpoint.
     *("playwright", "browser"),  # These mean a browser.
-    *("serving", "reading", "BATCHYARD", "stack", "pool", "backstage"),  # These mean a running stack.
+    *("serving", "reading", "BATCHYARD", "stack", "pool", "backend"),  # These mean a running stack.
 }
 
 

@@ -19,7 +19,7 @@ MODELS = [
 ]
 
 
-class Backstage:
+class Backend:
     """Redis and the stages behind a gateway. No process serves the pool `nobody`, so its items only wait."""
 
     def __init__(self, url, folder):
@@ -33,19 +33,19 @@ class Backstage:
 
 
 @pytest.fixture(scope="package")
-def backstage(tmp_path_factory):
+def backend(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gateway")
     with ExitStack() as exits:
-        backstage = Backstage(exits.enter_context(running_redis()), folder)
-        backstage.publish()
-        env = environment(redis_url=backstage.url, pool="shared", shm_dir=folder, cache_dir=folder / "cache")
+        backend = Backend(exits.enter_context(running_redis()), folder)
+        backend.publish()
+        env = environment(redis_url=backend.url, pool="shared", shm_dir=folder, cache_dir=folder / "cache")
         for stage in Stage:
             exits.enter_context(running([BATCHYARD, stage], env=env))
-        yield backstage
+        yield backend
 
 
 @pytest.fixture(scope="package")
-def gateway(backstage):
+def gateway(backend):
     """Yield a gateway that has the default settings."""
-    with backstage.start_gateway() as gateway:
+    with backend.start_gateway() as gateway:
         yield gateway

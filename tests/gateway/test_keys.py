@@ -28,15 +28,15 @@ def keyed_models(red=RED):
 
 
 @pytest.fixture(autouse=True)
-def _models(backstage):
-    backstage.publish(*keyed_models())
+def _models(backend):
+    backend.publish(*keyed_models())
     yield
-    backstage.publish()
+    backend.publish()
 
 
 @pytest.fixture(scope="module")
-def locked(backstage):
-    with backstage.start_gateway(api_keys=f"first, {ALL} ,") as gateway:
+def locked(backend):
+    with backend.start_gateway(api_keys=f"first, {ALL} ,") as gateway:
         yield gateway
 
 
@@ -65,8 +65,8 @@ def test_a_model_is_reached_by_any_route_and_alias_only_with_its_key(gateway, lo
             assert name == "red-model" or "red-model" not in response.text
 
 
-def test_the_digest_in_redis_does_not_work_as_a_key(gateway, backstage):
-    with redis.Redis.from_url(backstage.url) as client:
+def test_the_digest_in_redis_does_not_work_as_a_key(gateway, backend):
+    with redis.Redis.from_url(backend.url) as client:
         stored = client.hget("batchyard:registry", "models").decode()
     assert digest(RED.encode()) in stored and RED not in stored
     assert gateway.ask("a", "red-model", bearer(digest(RED.encode()))).status_code == 401
@@ -109,7 +109,7 @@ def test_a_route_that_picks_the_model_picks_among_the_callers(gateway, locked):
     )
 
 
-def test_loading_and_high_priority_need_a_key_for_all_once_any_key_exists(gateway, locked, backstage):
+def test_loading_and_high_priority_need_a_key_for_all_once_any_key_exists(gateway, locked, backend):
     def privileges(target, key, name):
         return [
             target.ask(1, name, bearer(key, **{"Batchyard-Priority": "high"})).status_code,
@@ -120,15 +120,15 @@ def test_loading_and_high_priority_need_a_key_for_all_once_any_key_exists(gatewa
     assert privileges(locked, ALL, "red-model") == [200] * 3
     assert privileges(locked, RED, "red-model") == privileges(gateway, RED, "red-model") == [401] * 3
     assert privileges(gateway, None, "echo") == [401] * 3
-    backstage.publish()
+    backend.publish()
     assert privileges(gateway, None, "echo") == [200] * 3
 
 
-def test_a_models_key_is_rotated_at_once(gateway, backstage):
+def test_a_models_key_is_rotated_at_once(gateway, backend):
     assert gateway.ask(1, "red-model", bearer(RED)).status_code == 200
-    backstage.publish(*keyed_models("new"))
+    backend.publish(*keyed_models("new"))
     assert [gateway.ask(1, "red-model", bearer(key)).status_code for key in (RED, "new")] == [401, 200]
-    backstage.publish(*keyed_models())
+    backend.publish(*keyed_models())
     assert [gateway.ask(1, "red-model", bearer(key)).status_code for key in (RED, "new")] == [200, 401]
 
 
@@ -144,9 +144,9 @@ def test_a_trailer_is_not_taken_for_a_header(locked):
         assert caller.response().status_code == 401
 
 
-def test_the_file_of_keys_is_followed_and_closes_everything_while_it_has_none(backstage, tmp_path):
+def test_the_file_of_keys_is_followed_and_closes_everything_while_it_has_none(backend, tmp_path):
     file = tmp_path / "keys"
-    with backstage.start_gateway(api_keys_file=file) as gateway:
+    with backend.start_gateway(api_keys_file=file) as gateway:
 
         def admitted():
             return [key for key in (None, ALL, "sk-next") if gateway.ask(1, "echo", bearer(key)).is_success]

@@ -26,9 +26,9 @@ def test_health_fails_when_a_loop_has_ended_and_not_because_redis_is_down():
         assert "has stopped dispatching items" in refusal(client.get("/healthz"))[2]
 
 
-def test_an_open_request_is_finished_after_sigterm(backstage):
+def test_an_open_request_is_finished_after_sigterm(backend):
     with (
-        backstage.start_gateway() as gateway,
+        backend.start_gateway() as gateway,
         gateway.connect(head("/models/terse", 1, "Expect: 100-continue")) as caller,
     ):
         assert caller.response().status_code == httpx.codes.CONTINUE
@@ -39,18 +39,18 @@ def test_an_open_request_is_finished_after_sigterm(backstage):
         eventually(caller.is_dropped)
 
 
-def test_a_connection_that_was_refused_does_not_hold_up_sigterm(backstage):
+def test_a_connection_that_was_refused_does_not_hold_up_sigterm(backend):
     broken = b"POST /models/terse HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n"
-    with backstage.start_gateway() as gateway, gateway.connect(broken) as caller:
+    with backend.start_gateway() as gateway, gateway.connect(broken) as caller:
         assert caller.response().status_code == 400
         gateway.process.terminate()
         gateway.process.wait(60)
         assert "timeout graceful shutdown" not in gateway.log()
 
 
-def test_read_only_routes_ignore_the_batchyard_headers(backstage):
+def test_read_only_routes_ignore_the_batchyard_headers(backend):
     headers = {"Batchyard-Trace": "1", "Batchyard-Priority": "high"}
-    with backstage.start_gateway(api_keys_file="") as gateway:
+    with backend.start_gateway(api_keys_file="") as gateway:
         assert [gateway.get(path, headers=headers).status_code for path in ("/models", "/models/terse")] == [
             200
         ] * 2

@@ -20,14 +20,14 @@ SMALL = b'{"inputs": 1}'
 
 
 @pytest.fixture(scope="module")
-def small(backstage):
-    with backstage.start_gateway(max_body_bytes=4 * MIB, max_queued_bytes=8 * MIB) as gateway:
+def small(backend):
+    with backend.start_gateway(max_body_bytes=4 * MIB, max_queued_bytes=8 * MIB) as gateway:
         yield gateway
 
 
 @pytest.fixture(scope="module")
-def impatient(backstage):
-    with backstage.start_gateway(stuck_seconds=1, max_body_bytes=4 * MIB, max_queued_bytes=1) as gateway:
+def impatient(backend):
+    with backend.start_gateway(stuck_seconds=1, max_body_bytes=4 * MIB, max_queued_bytes=1) as gateway:
         yield gateway
 
 
@@ -173,9 +173,9 @@ def test_few_connections_may_keep_long_unfinished_headers(gateway, keep_open):
     eventually(lambda: sum(caller.is_dropped() for caller in callers) == 50, 20)
 
 
-def test_idle_connections_are_dropped_for_new_ones_and_busy_ones_are_limited(backstage, keep_open):
+def test_idle_connections_are_dropped_for_new_ones_and_busy_ones_are_limited(backend, keep_open):
     limit = 150
-    with backstage.start_gateway(
+    with backend.start_gateway(
         prefix=["sh", "-c", f'ulimit -n {limit + SPARE_FILES}; exec "$@"', "-"]
     ) as gateway:
         idle = []

@@ -25,8 +25,8 @@ routes = pytest.mark.parametrize("route", ROUTES)
 
 
 @pytest.fixture(autouse=True)
-def _models(backstage):
-    backstage.publish(
+def _models(backend):
+    backend.publish(
         *(
             echo(f"{variant}-{kind}", {"answer": answer}, task=task, **fields)
             for kind, (answer, task) in KINDS.items()
@@ -38,7 +38,7 @@ def _models(backstage):
         )
     )
     yield
-    backstage.publish()
+    backend.publish()
 
 
 def post(gateway, route, variant, headers=None, **more):
@@ -77,8 +77,8 @@ def test_a_deadline_passes_and_a_full_queue_refuses(gateway, route):
     eventually(lambda: gateway.info(name)["queued"] == 0)
 
 
-def test_a_body_is_bounded_and_counts_until_its_answer_and_is_not_read_without_a_key(backstage):
-    with backstage.start_gateway(max_body_bytes=2**20, max_queued_bytes=2**21, api_keys="sesame") as gateway:
+def test_a_body_is_bounded_and_counts_until_its_answer_and_is_not_read_without_a_key(backend):
+    with backend.start_gateway(max_body_bytes=2**20, max_queued_bytes=2**21, api_keys="sesame") as gateway:
         for route in ROUTES:
             assert code(post(gateway, route, "locked", KEY, id="x" * 2**20)) == (413, "too_large")
             with gateway.connect(head(route.format("locked-vectors"), 100)) as caller:

@@ -20,20 +20,20 @@ SETTINGS = {"max_body_bytes": MIB, "max_queued_bytes": MIB}
 
 
 @pytest.fixture
-def run(backstage):
+def run(backend):
     """Yield a function that runs a scenario on a new service, checks for leaks, and returns the metrics."""
 
     async def on_a_service(scenario):
-        async with InferenceService(Settings(redis_url=backstage.url, **SETTINGS)).running() as service:
+        async with InferenceService(Settings(redis_url=backend.url, **SETTINGS)).running() as service:
             async with asyncio.timeout(60):
                 await scenario(service)
                 await until(service, "unserved", queued=0)
             assert service.budget.total == 0
             return (await service.status.metrics()).decode()
 
-    backstage.publish(echo("locked", keys=(digest(b"sesame"),)), echo("narrow", pool="nobody", max_queued=1))
+    backend.publish(echo("locked", keys=(digest(b"sesame"),)), echo("narrow", pool="nobody", max_queued=1))
     yield lambda scenario: asyncio.run(on_a_service(scenario))
-    backstage.publish()
+    backend.publish()
 
 
 def request_of(*inputs, **parameters):

@@ -11,10 +11,10 @@ MIB = 2**20
 
 
 @pytest.fixture(scope="module", params=["httptools", "h11"])
-def stock(backstage, request):
+def stock(backend, request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("UVICORN_HTTP", request.param)
-        with backstage.start_gateway(stock_uvicorn=True, max_body_bytes=MIB, stuck_seconds=1) as gateway:
+        with backend.start_gateway(stock_uvicorn=True, max_body_bytes=MIB, stuck_seconds=1) as gateway:
             yield gateway
 
 
