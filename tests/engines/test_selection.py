@@ -20,7 +20,7 @@ from tests.servers import eventually, has_ended
 
 
 @pytest.fixture(autouse=True)
-def _builders_find_the_toy(monkeypatch, caplog):
+def _export_processes_find_the_toy(monkeypatch, caplog):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     caplog.set_level(logging.INFO, "batchyard")
 
@@ -41,7 +41,7 @@ def settled(selector):
     return selector.engine.name
 
 
-def builders(parent):
+def export_processes(parent):
     return [
         child for child in parent.children() if "batchyard.engines.onnx.export_process" in child.cmdline()
     ]
@@ -137,7 +137,7 @@ def test_builds_run_one_at_a_time_and_only_one_that_has_begun_outlives_its_model
         with pytest.raises(ModelError, match="closed"):
             answer(evicted)
         running.start().close()  # A reload joins the same export.
-        assert len(builders(psutil.Process())) == 1
+        assert len(export_processes(psutil.Process())) == 1
 
         crowded, newcomer = DiskStore(running.store.root, limit=1), running.store.downloads / ("1" * 24)
         with pytest.raises(LoadError, match="in use hold"), crowded.writing(newcomer):
@@ -150,7 +150,7 @@ def test_builds_run_one_at_a_time_and_only_one_that_has_begun_outlives_its_model
     assert evicted.engine.name == "torch"
 
 
-def test_the_builder_dies_with_its_parent(tmp_path):
+def test_the_export_process_dies_with_its_parent(tmp_path):
     checkpoint = Checkpoint(tmp_path, "gated")
     script = f"""
 from pathlib import PosixPath
@@ -160,11 +160,11 @@ build({checkpoint.config().export_request!r}, background=False)
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
         try:
             eventually(checkpoint.export_folder.draft.folder.exists)
-            (builder,) = builders(psutil.Process(parent.pid))
+            (child,) = export_processes(psutil.Process(parent.pid))
         finally:
             parent.kill()
 
-    eventually(lambda: has_ended(builder))
+    eventually(lambda: has_ended(child))
     assert not checkpoint.export_folder.draft.folder.exists()
 
 
