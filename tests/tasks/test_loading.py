@@ -51,6 +51,8 @@ def config(architecture, **more):
             (),
         ),
         (config("BertForTokenClassification", vocab_size=9), None, "token-classification", ()),
+        (config("BertForQuestionAnswering", vocab_size=9), None, "question-answering", ()),
+        (config("BertForQuestionAnsweringModel", vocab_size=9), None, "feature-extraction", ("text",)),
         (config("Dinov2Model", image_size=518), None, "image-feature-extraction", ("image",)),
         (
             config("CLIPModel", model_type="clip"),
@@ -74,7 +76,9 @@ def test_the_task_comes_from_the_checkpoint_unless_given(stated, asked, task, em
     ("stated", "asked"),
     [
         (config("GPT2LMHeadModel", vocab_size=9), None),
-        (config("BertForQuestionAnswering", vocab_size=9), None),
+        (config("BertForMultipleChoice", vocab_size=9), None),
+        (config("ViltForQuestionAnswering", vocab_size=9), None),
+        (config("LayoutLMv3ForQuestionAnswering", vocab_size=9), None),
         (config("Wav2Vec2ForSequenceClassification", model_type="wav2vec2", vocab_size=9), None),
         (config("OwlViTForObjectDetection", model_type="owlvit"), None),
         (config("WhisperModel", vocab_size=9, is_encoder_decoder=True), None),

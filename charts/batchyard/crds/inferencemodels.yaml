@@ -80,6 +80,7 @@ spec:
                 - zero-shot-image-classification
                 - object-detection
                 - automatic-speech-recognition
+                - question-answering
               aliases:
                 type: array
                 description: Other names that callers may use.

@@ -22,6 +22,7 @@ MODULES = (
     "vision.zero_shot",
     "vision.object_detection",
     "audio.speech_recognition",
+    "text.question_answering",
 )
 
 
