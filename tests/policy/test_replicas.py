@@ -6,9 +6,9 @@ from batchyard.messages import ModelState, ProcessReport, Queue, QueueEntry, Que
 from batchyard.policy.replicas import LoadDecision, WarmupState, decide_load, warmup_state
 
 
-def replica(process, place="here", **states):
+def replica(process, shm_domain="here", **states):
     return ProcessReport(
-        Stage.INFER, "", {id: ModelState(state) for id, state in states.items()}, place, process
+        Stage.INFER, "", {id: ModelState(state) for id, state in states.items()}, shm_domain, process
     )
 
 
