@@ -79,10 +79,8 @@ class ChaosRunner:
         self, seed: int, requests: int, faults: int, stop_at_first_loss: bool = False
     ) -> ChaosRecord:
         to_send = list(itertools.islice(digest_requests.mixture(seed), requests))
-        injector, before = (
-            FaultInjector(self.harness, self.journal),
-            self.journal.items_started(Stage.PREPROCESS),
-        )
+        injector = FaultInjector(self.harness, self.journal)
+        before = self.journal.items_started(Stage.PREPROCESS)
         self.harness.served.program.wait(injector.is_healthy, "every replica to be up")
         outcomes = uvloop.run(
             self._send_all(to_send, injector, schedule.plan(seed, requests, faults), stop_at_first_loss)

@@ -50,7 +50,7 @@ class FaultInjector:
             for fault in faults:
                 if fault.alone or previous_was_alone:
                     await wait_until(
-                        lambda: callers.is_idle() and self.is_healthy(), "a whole stack", pause=0.1
+                        lambda: callers.is_idle() and self.is_healthy(), "a healthy stack", pause=0.1
                     )
                 callers.allow(fault.request_range.stop)
                 await callers.wait_until_sent(fault.at)

@@ -11,7 +11,7 @@ os.environ |= {"MOSEC_TIMEOUT": "120000", "MOSEC_LOG_LEVEL": "error"}
 import mosec  # Mosec reads those variables when it is imported.
 
 
-class Worker(mosec.Worker):
+class MosecWorker(mosec.Worker):
     def __init__(self) -> None:
         self._predict = models.load()
 
@@ -24,5 +24,5 @@ class Worker(mosec.Worker):
 
 if __name__ == "__main__":
     server, wait = mosec.Server(), round(models.WAIT_SECONDS * 1000)
-    server.append_worker(Worker, models.WORKERS, models.BATCH, max_wait_time=wait, route=models.PATH)
+    server.append_worker(MosecWorker, models.WORKERS, models.BATCH, max_wait_time=wait, route=models.PATH)
     server.run()

@@ -23,7 +23,7 @@ from benchmarks.peers import models
     ray_actor_options={"num_cpus": 0},
     logging_config={"enable_access_log": False, "log_level": "ERROR"},
 )
-class Deployment:
+class RayDeployment:
     def __init__(self) -> None:
         self._predict = models.load()
 
@@ -40,4 +40,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         ray.init(include_dashboard=False, _node_ip_address="127.0.0.1", _temp_dir=folder, log_to_driver=False)
         serve.start(http_options={"host": "127.0.0.1", "port": models.PORT})
-        serve.run(Deployment.bind(), route_prefix=models.PATH, blocking=True)
+        serve.run(RayDeployment.bind(), route_prefix=models.PATH, blocking=True)

@@ -52,10 +52,8 @@ def run(options: ScenarioOptions) -> list[Target]:
     resnet = stack.model("busy", f"hf://{RESNET}", timeoutSeconds=3600)
     shrinker = stack.custom("busy", "Mean", "Thumbnail", {}, timeoutSeconds=3600)
     large = [(each, _has_the_mean_of(each)) for each in checked_requests.photos((3000, 2000), quality=30)]
-    labelling, shrinking = (
-        partial(checked_requests.for_resnet, "busy"),
-        partial(checked_requests.of_files, "busy", large),
-    )
+    labelling = partial(checked_requests.for_resnet, "busy")
+    shrinking = partial(checked_requests.of_files, "busy", large)
     cases = [
         NoisyCase("ResNet-50 flooded", resnet, labelling(1), labelling(PHOTOS_A_REQUEST)),
         NoisyCase("preprocess flooded", shrinker, shrinking(1), shrinking(PHOTOS_A_REQUEST), "preprocess"),

@@ -28,7 +28,6 @@ embedded = post("/v1/embeddings", model="embedder", input=[arguments.question, *
 question, *vectors = np.array([each["embedding"] for each in embedded["data"]])
 nearest = [passages[at] for at in np.argsort(-(vectors @ question))[:5]]
 
-for result in post("/v2/rerank", model="reranker", query=arguments.question, documents=nearest, top_n=3)[
-    "results"
-]:
+reranked = post("/v2/rerank", model="reranker", query=arguments.question, documents=nearest, top_n=3)
+for result in reranked["results"]:
     print(f"{result['relevance_score']:.3f} {nearest[result['index']]}")

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from batchyard import InvalidInput, Model, TensorSpec
 
-MOST_TOKENS = 256
+MAX_TOKENS = 256
 """The longest prompt, and also the longest continuation, in tokens."""
 
 
@@ -25,8 +25,8 @@ class Storyteller(Model):
     @torch.inference_mode()
     def predict(self, batch):
         limits = [item.parameters.get("max_tokens") for item in batch]
-        if not all(isinstance(limit, int) and 0 < limit <= MOST_TOKENS for limit in limits):
-            raise InvalidInput(f"max_tokens must be from 1 to {MOST_TOKENS}")
+        if not all(isinstance(limit, int) and 0 < limit <= MAX_TOKENS for limit in limits):
+            raise InvalidInput(f"max_tokens must be from 1 to {MAX_TOKENS}")
         prompts = [item["text_input"].item() or self.tokenizer.eos_token for item in batch]
         unsent = [[] for _ in batch]
         for count, tokens in enumerate(self.likeliest_tokens(prompts), 1):
@@ -45,7 +45,7 @@ class Storyteller(Model):
 
     def likeliest_tokens(self, prompts):
         encoded = self.tokenizer(
-            prompts, padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt"
+            prompts, padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt"
         ).to(self.network.device)
         tokens, mask, cache = encoded.input_ids, encoded.attention_mask, None
         while True:

@@ -49,7 +49,7 @@ assert not {"torch", "transformers", "onnxruntime", "boto3"} & set(sys.modules)
 class FakeHub(Handler):
     def do_GET(self):
         path = self.path.partition("?")[0]
-        self.server.asked.append((self.command, path))
+        self.server.seen.append((self.command, path))
         _, name, verb, rest = [*path.removeprefix("/api/models").split("/", 4)[1:], "", "", ""][:4]
         commit, _, file = rest.partition("/")
         may_read = name == "private" and self.headers["Authorization"] == f"Bearer {TOKEN}"
@@ -78,7 +78,7 @@ class FakeHub(Handler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with listening(FakeHub) as server:
-        server.asked, server.lists, server.may_send_weights = [], list(COMMITS), threading.Event()
+        server.seen, server.lists, server.may_send_weights = [], list(COMMITS), threading.Event()
         server.handle_error = lambda *_: None  # A test kills its client, which is no error of the server.
         server.may_send_weights.set()
         monkeypatch.setenv("HF_ENDPOINT", server.url)
@@ -106,7 +106,7 @@ def run_step(step, *sources, **variables):
 
 
 def downloaded(hub):
-    return sorted(path.split("/", 5)[5] for verb, path in hub.asked if verb == "GET" and "/resolve/" in path)
+    return sorted(path.split("/", 5)[5] for verb, path in hub.seen if verb == "GET" and "/resolve/" in path)
 
 
 def test_each_step_downloads_only_what_it_needs_and_nothing_twice(hub, tmp_path):
@@ -114,17 +114,17 @@ def test_each_step_downloads_only_what_it_needs_and_nothing_twice(hub, tmp_path)
     assert run_step("resolve", "hf://org/model") == [resolved]
     assert downloaded(hub) == ["config.json"]
 
-    hub.asked.clear()
+    hub.seen.clear()
     (light,) = run_step("processor", resolved)
     assert contents(light) == SMALL
     (heavy,) = finish(process := start_step("model", resolved))
     assert process.log == "downloading model.safetensors of org/model (11 MB)\n"
     assert (contents(heavy), downloaded(hub)) == (NEEDED, sorted(NEEDED))
 
-    hub.asked.clear()
+    hub.seen.clear()
     assert run_step("model", resolved) == [heavy]
     assert run_step("resolve", "hf://org/model", resolved, HF_HUB_OFFLINE="1") == [resolved, resolved]
-    assert not hub.asked
+    assert not hub.seen
     assert not list((tmp_path / "theirs").glob("hub/models--*"))
 
 
@@ -177,7 +177,7 @@ def test_a_cache_that_another_program_filled_serves_in_place_with_no_network_and
 def test_a_hub_that_fails_is_not_asked_again_at_each_reload(hub, tmp_path):
     hub.lists, snapshot = [], fill_hub_cache(tmp_path, NEEDED)
     assert run_step("model", *[f"hf://org/model@{MAIN}"] * 3) == [str(snapshot)] * 3
-    assert [path for _, path in hub.asked].count(f"/api/models/org/model/tree/{MAIN}") == 1
+    assert [path for _, path in hub.seen].count(f"/api/models/org/model/tree/{MAIN}") == 1
 
 
 def test_a_saved_listing_and_cached_files_serve_without_asking_the_hub(hub, tmp_path):
@@ -185,7 +185,7 @@ def test_a_saved_listing_and_cached_files_serve_without_asking_the_hub(hub, tmp_
     listing = {name: len(data) for name, data in COMMITS[MAIN].items()}
     write(tmp_path / "ours/hub/models--org--model", {f"listings/{MAIN}.json": json.dumps(listing).encode()})
     assert run_step("model", f"hf://org/model@{MAIN}", BATCHYARD_MAX_DOWNLOADS="1") == [str(snapshot)]
-    assert not hub.asked
+    assert not hub.seen
 
 
 def test_part_of_a_model_in_the_shared_cache_is_used_and_left_as_it_was(hub, tmp_path):

@@ -17,40 +17,58 @@ CUSTOM = ServingSetup("m", "m", dict.fromkeys(Stage, 1), None, False, 32, [])
 BUILT_IN = replace(CUSTOM, engine="torch")
 
 
-def flow(wait=1, work=1, batch=1, held_up=False):
+def stage_traffic(wait=1, work=1, batch=1, held_up=False):
     return StageTraffic(0, wait, work, batch, held_up)
 
 
 def level(callers=64, rate=100, **changes):
-    stages = {stage: changes.pop(stage.value, flow()) for stage in Stage}
+    stages = {stage: changes.pop(stage.value, stage_traffic()) for stage in Stage}
     return replace(LevelStats(callers, 500, 0, 0, 0, rate, rate, 10, 20, stages, 1, 1, 0.1, None), **changes)
 
 
-ALONE = level(1, 20, infer=flow(1, 40))
+ALONE = level(1, 20, infer=stage_traffic(1, 40))
 CASES = [
-    (level(preprocess=flow(600, 10)), CUSTOM, "preprocess", "processor's `preprocess`", "smaller inputs"),
-    (level(preprocess=flow(600, 10)), BUILT_IN, "preprocess", "smaller inputs", "processor's"),
     (
-        level(postprocess=flow(600, 10)),
+        level(preprocess=stage_traffic(600, 10)),
+        CUSTOM,
+        "preprocess",
+        "processor's `preprocess`",
+        "smaller inputs",
+    ),
+    (level(preprocess=stage_traffic(600, 10)), BUILT_IN, "preprocess", "smaller inputs", "processor's"),
+    (
+        level(postprocess=stage_traffic(600, 10)),
         CUSTOM,
         "postprocess",
         "`dedicatedPool.postprocess.minReplicas`",
         "infer",
     ),
-    (level(infer=flow(300, 300, 32)), BUILT_IN, "infer", "Raise `batching.maxSize` above 32", "gains little"),
-    (level(infer=flow(300, 300, 32)), BUILT_IN, "infer", "`precision: int8`", "`predict`"),
-    (level(infer=flow(100, 100, 8)), CUSTOM, "infer", "`dedicatedPool.infer.gpus`", "maxSize"),
-    (level(rate=25, infer=flow(1280, 1280, 32)), CUSTOM, "infer", "Have `predict` compute", "precision"),
     (
-        level(rate=25, infer=flow(900, 40)),
+        level(infer=stage_traffic(300, 300, 32)),
+        BUILT_IN,
+        "infer",
+        "Raise `batching.maxSize` above 32",
+        "gains little",
+    ),
+    (level(infer=stage_traffic(300, 300, 32)), BUILT_IN, "infer", "`precision: int8`", "`predict`"),
+    (level(infer=stage_traffic(100, 100, 8)), CUSTOM, "infer", "`dedicatedPool.infer.gpus`", "maxSize"),
+    (
+        level(rate=25, infer=stage_traffic(1280, 1280, 32)),
+        CUSTOM,
+        "infer",
+        "Have `predict` compute",
+        "precision",
+    ),
+    (
+        level(rate=25, infer=stage_traffic(900, 40)),
         replace(CUSTOM, max_batch=1),
         "infer",
         "larger `batching.maxSize`",
         "gains",
     ),
-    (level(infer=flow(500, 5, 8)), CUSTOM, "infer", "`batching.maxWaitMilliseconds`", "gpus"),
+    (level(infer=stage_traffic(500, 5, 8)), CUSTOM, "infer", "`batching.maxWaitMilliseconds`", "gpus"),
     (
-        level(preprocess=flow(5000, 1, held_up=True), infer=flow(300, 300, 32)),
+        level(preprocess=stage_traffic(5000, 1, held_up=True), infer=stage_traffic(300, 300, 32)),
         replace(CUSTOM, pool="shared", neighbours=["other"]),
         "infer",
         "turns with other. Put `dedicatedPool`",
@@ -58,7 +76,7 @@ CASES = [
     ),
     (level(gateway_ms=30), CUSTOM, "gateway", "`gateway.replicas`", "minReplicas"),
     (level(outside_ms=30), CUSTOM, "network", "port-forward", "minReplicas"),
-    (level(own_cpu=0.97, infer=flow(30, 1)), CUSTOM, "bench", "other machines", "minReplicas"),
+    (level(own_cpu=0.97, infer=stage_traffic(30, 1)), CUSTOM, "bench", "other machines", "minReplicas"),
 ]
 
 
@@ -115,7 +133,7 @@ def test_a_level_is_worked_out_from_the_gateways_own_header():
         samples.add_answer(0.1 + n / 1000, 3, server_timing(timings, 0.07))
     found = samples.summarize(4, 2, 0, 0.5, dict.fromkeys(Stage, 0))
     assert not found.stages[Stage.POSTPROCESS].held_up
-    assert found.stages[Stage.INFER] == flow(2, 20, 1.5, held_up=True)
+    assert found.stages[Stage.INFER] == stage_traffic(2, 20, 1.5, held_up=True)
     assert (found.requests_per_second, found.items_per_second, found.p50_ms, found.p95_ms) == (
         50,
         150,

@@ -120,7 +120,7 @@ class LoadTester:
                 task.cancel()
             await asyncio.gather(*callers, status, return_exceptions=True)
         self._neighbours = [each.name for each in pool.models if each is not model and competes(each.traffic)]
-        queued = {Stage(name): flow.queued for name, flow in model.traffic.stages.items()}
+        queued = {Stage(name): stats.queued for name, stats in model.traffic.stages.items()}
         return samples.summarize(count, took, len(still_open), cpu, queued)
 
     async def setup(self) -> ServingSetup:

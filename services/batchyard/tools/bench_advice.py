@@ -84,13 +84,13 @@ def _find_bottleneck(light: LevelStats, heavy: LevelStats, setup: ServingSetup) 
             f"{format_duration(heavy.gateway_ms)} {of_all} pass in no stage."
         )
         return "gateway", finding, list(_GATEWAY_STEPS)
-    flow = heavy.stages[stage]
+    stats = heavy.stages[stage]
     finding = (
-        f"{stage.capitalize()} is the bottleneck: {of_all}, {format_duration(flow.wait_ms)} "
-        f"go to waiting for it and {format_duration(flow.work_ms)} to its work."
+        f"{stage.capitalize()} is the bottleneck: {of_all}, {format_duration(stats.wait_ms)} "
+        f"go to waiting for it and {format_duration(stats.work_ms)} to its work."
     )
-    if held := [each for each in Stage if heavy.stages[each].held_up and each is not stage]:
-        finding += f" Items wait in {' and '.join(held)} only because there is no room further on."
+    if backpressured := [each for each in Stage if heavy.stages[each].held_up and each is not stage]:
+        finding += f" Items wait in {' and '.join(backpressured)} only because there is no room further on."
     return stage.value, finding, list(_steps(stage, light, heavy, setup))
 
 
@@ -108,9 +108,9 @@ def _steps(stage: Stage, light: LevelStats, heavy: LevelStats, setup: ServingSet
             f"It took turns with {others}. "
             "Put `dedicatedPool` in place of `pool` to give it its own processes."
         )
-    flow = heavy.stages[stage]
+    stats = heavy.stages[stage]
     busy = _busy_share(stage, heavy, setup)
-    if busy < MOSTLY_IDLE and (flow.wait_ms or 0) > (flow.work_ms or 0):
+    if busy < MOSTLY_IDLE and (stats.wait_ms or 0) > (stats.work_ms or 0):
         if stage is Stage.INFER and not _batches_are_full(heavy, setup):
             yield "Batches wait and are not full. If `batching.maxWaitMilliseconds` is set, lower it."
         yield (
@@ -203,7 +203,7 @@ def _notes(
 
 def competes(traffic: TrafficOverview) -> bool:
     """Return whether a model's traffic takes enough of some stage's time to slow another model."""
-    each_ms = max(_work_per_item_ms(Stage(stage), flow) for stage, flow in traffic.stages.items())
+    each_ms = max(_work_per_item_ms(Stage(stage), stats) for stage, stats in traffic.stages.items())
     return traffic.requests_per_second * each_ms / 1000 >= COMPETING_SHARE
 
 
@@ -213,9 +213,9 @@ def _busy_share(stage: Stage, level: LevelStats, setup: ServingSetup) -> float:
     return level.items_per_second * each_ms / 1000 / max(setup.replicas[stage], 1)
 
 
-def _work_per_item_ms(stage: Stage, flow: StageTraffic) -> float:
+def _work_per_item_ms(stage: Stage, stats: StageTraffic) -> float:
     """Return the work on one item. Infer reports its work for a whole batch, and the workers for one item."""
-    return (flow.work_ms or 0) / ((flow.batch or 1) if stage is Stage.INFER else 1)
+    return (stats.work_ms or 0) / ((stats.batch or 1) if stage is Stage.INFER else 1)
 
 
 def _batches_are_full(level: LevelStats, setup: ServingSetup) -> bool:

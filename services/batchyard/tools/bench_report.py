@@ -55,10 +55,13 @@ def _stages_table(levels: Sequence[LevelStats], advice: Advice | None) -> Table:
     for column, name in zip(rows.columns[1:], [*Stage, "gateway", "network"], strict=True):
         column.style = "bold yellow" if advice and advice.bottleneck == name else ""
     for level in levels:
-        flows = (level.stages[stage] for stage in Stage)
+        stage_stats = (level.stages[stage] for stage in Stage)
         rows.add_row(
             str(level.callers),
-            *(f"{format_duration(flow.wait_ms)} + {format_duration(flow.work_ms):>5}" for flow in flows),
+            *(
+                f"{format_duration(stats.wait_ms)} + {format_duration(stats.work_ms):>5}"
+                for stats in stage_stats
+            ),
             format_duration(level.gateway_ms),
             format_duration(level.outside_ms),
         )

@@ -105,8 +105,8 @@ class LevelSamples:
         )
 
 
-def time_in_stage(flow: StageTraffic) -> float:
-    return (flow.wait_ms or 0) + (flow.work_ms or 0)
+def time_in_stage(stats: StageTraffic) -> float:
+    return (stats.wait_ms or 0) + (stats.work_ms or 0)
 
 
 def read_timing(header: str) -> dict[str, float]:

@@ -72,8 +72,8 @@ def print_author_traceback(
     kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:
     """Print a traceback without Batchyard's frames above the author's code. This is a `sys.excepthook`."""
-    ours = ("batchyard.", "typer", "click", "__main__")
-    while trace and trace.tb_next and trace.tb_frame.f_globals.get("__name__", "").startswith(ours):
+    our_modules = ("batchyard.", "typer", "click", "__main__")
+    while trace and trace.tb_next and trace.tb_frame.f_globals.get("__name__", "").startswith(our_modules):
         trace = trace.tb_next
     traceback.print_exception(kind, error, trace)
 
@@ -96,10 +96,8 @@ class InProcessPipeline:
         draft = revision_of(planned.name, spec, planned.source or spec.source)
         self._revision = revision_of(planned.name, spec, loading.resolve(draft, settings, read_files).source)
         self._fetched = loading.fetch(self._revision, settings, read_files, weights=True)
-        self._preprocessor, self._postprocessor = (
-            loading.load_processor(self._fetched),
-            loading.load_processor(self._fetched),
-        )
+        self._preprocessor = loading.load_processor(self._fetched)
+        self._postprocessor = loading.load_processor(self._fetched)
         self._model = loading.model_factory(self._fetched, settings)()
         self._checked = CheckedModel(self._model, self._revision)
 

@@ -37,11 +37,9 @@ async def status(client: ApiClient, model: str | None, *, once: bool, as_json: b
             live.update(Group(header, "", status_table.draw(overview, screen, height)), refresh=True)
             await asyncio.sleep(REFRESH_SECONDS)
             try:
-                overview, updated_at, last_error = (
-                    only_model(await client.overview(), name),
-                    time.strftime("%X"),
-                    None,
-                )
+                overview = only_model(await client.overview(), name)
+                updated_at = time.strftime("%X")
+                last_error = None
             except BatchyardError as error:  # Keep polling, because the server may only be restarting.
                 last_error = error
 

@@ -95,7 +95,7 @@ def _models_table(models: Sequence[ModelOverview]) -> Table:
         gap=1 if any(len(model.name) > _LONG_NAME for model in models) else 2,
     )
     for model in models:
-        traffic, queued = model.traffic, sum(flow.queued for flow in model.traffic.stages.values())
+        traffic, queued = model.traffic, sum(stats.queued for stats in model.traffic.stages.values())
         is_active = traffic.requests_per_second or traffic.errors_per_second or queued
         rows.add_row(
             Text(escape_controls(model.name)),
@@ -116,11 +116,11 @@ def _models_table(models: Sequence[ModelOverview]) -> Table:
 def _slowest_cell(traffic: TrafficOverview) -> Text:
     if traffic.slowest is None:
         return Text("-")
-    flow = traffic.stages[traffic.slowest]
-    if flow.work_ms is None:
+    stats = traffic.stages[traffic.slowest]
+    if stats.work_ms is None:
         return Text(f"in {traffic.slowest}", "bold red")
     return Text.assemble(
-        (traffic.slowest, "bold yellow"), f" {format_duration((flow.wait_ms or 0) + flow.work_ms)}"
+        (traffic.slowest, "bold yellow"), f" {format_duration((stats.wait_ms or 0) + stats.work_ms)}"
     )
 
 
@@ -146,20 +146,18 @@ def _stages_table(model: ModelOverview, pool: PoolOverview) -> Table:
         Column("stage"), *number_columns("replicas", "running", "queue", "wait", "work", "batch"), Column("")
     )
     for stage in STAGES:
-        flow, overview, is_slowest = (
-            model.traffic.stages[stage],
-            pool.crews[stage],
-            stage == model.traffic.slowest,
-        )
+        stats = model.traffic.stages[stage]
+        overview = pool.crews[stage]
+        is_slowest = stage == model.traffic.slowest
         rows.add_row(
             stage,
             _replicas_cell(overview),
             format_number(overview.running),
-            format_number(flow.queued),
-            format_duration(flow.wait_ms),
-            format_duration(flow.work_ms),
-            format_number(flow.batch),
-            "slowest" if is_slowest else "held up by the next" if flow.held_up else "",
+            format_number(stats.queued),
+            format_duration(stats.wait_ms),
+            format_duration(stats.work_ms),
+            format_number(stats.batch),
+            "slowest" if is_slowest else "held up by the next" if stats.held_up else "",
             style="bold yellow" if is_slowest else None,
         )
     return rows
