@@ -1,12 +1,18 @@
 """A model that does what its input tells it to, so that tests can steer every stage.
 
-An input is a mapping. `{STAGE: ACTION}` acts in that stage, `size` sets the tensor's length, and `say` is
-echoed. An action is a word of `ACTIONS`, seconds to sleep, or a path: the stage then marks its arrival, and
-waits there.
+An input is a mapping. `{STAGE: ACTION}` performs the action in that stage, `size` sets the tensor's length,
+and `say` is echoed. An action is a key of `ACTIONS`, a number of seconds to sleep, or a path. Given a path,
+the stage creates `PATH.reached`, and then waits until the path exists.
 
-Options: `load` is an action, `memory` what the model says that it takes, `ballast` what it takes without
-saying, and `journal` a file that lists each item run. It runs out of memory in a batch longer than `fits`,
-and in the step named by `cramped` while a `hog` is loaded.
+The model takes these options:
+
+- `load` is an action to perform while loading.
+- `factor` multiplies the tensor.
+- `memory` is the number of bytes that the model reports. `ballast` is a number that it allocates instead,
+  without reporting them.
+- `journal` is a file to which the model appends a line for each item that it runs.
+- `fits` is the largest batch that does not run out of memory.
+- `cramped` names the step, `load` or `predict`, that runs out of memory while a model with `hog` is loaded.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""A full queue refuses, by items, and only for its own model."""
+"""A full queue refuses requests. Its limit counts items, and applies only to its own model."""
 
 from batchyard.messages import ItemCounts, Stage
 from tests.servers import free_port

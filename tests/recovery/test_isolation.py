@@ -51,7 +51,7 @@ def test_a_thousand_good_items_are_answered_among_ten_that_raise_and_three_that_
         ("postprocess", "crash", "was ended by a signal: Segmentation fault"),
     ],
 )
-def test_a_process_that_is_unsound_is_replaced_and_its_last_words_reach_the_caller(
+def test_a_process_with_a_fatal_error_is_replaced_and_the_error_reaches_the_caller(
     stack, stage, action, cause
 ):
     (before,) = stack.workers(stage)
@@ -65,7 +65,7 @@ def test_a_process_that_is_unsound_is_replaced_and_its_last_words_reach_the_call
 
 
 @pytest.mark.parametrize("stage", Stage)
-def test_an_exception_that_is_no_exception_ends_no_process(stack, stage):
+def test_a_base_exception_ends_no_process(stack, stage):
     stack.answer(1)
     before = stack.workers()
     assert refusal(stack.ask({stage: "cancel"})) == (500, "model_error", "CancelledError")
@@ -88,7 +88,7 @@ def test_an_item_that_hangs_with_the_gil_fails_alone(pool, gate, callers, stage)
     gate.open()
     assert first.result()["sum"] == 3
     assert [each["say"] for each in others.result()] == list(range(7))
-    while not hung.done():  # on an idle process, it would be given all of its time
+    while not hung.done():  # On an idle process, the hung call would be given its whole timeout.
         assert pool.answer("later")["say"] == "later"
     status, _, message = refusal(hung.result())
     assert status == 500 and message.startswith(f"this input hung the model: the {stage} process was ended")
@@ -108,7 +108,7 @@ def test_a_load_that_kills_its_process_is_remembered_and_blamed_on_no_item(pool,
     assert pool.answer(1, "good")["pid"] == worker.pid
 
 
-def test_an_item_that_takes_its_whole_container_along_is_blamed_by_the_next_supervisor(pool, gate, callers):
+def test_an_item_that_kills_its_whole_container_is_blamed_by_the_next_supervisor(pool, gate, callers):
     pool.publish(probe={})
     pool.start("gateway", "preprocess", "postprocess")
     killer = callers.submit(pool.ask, {"infer": gate.path, "size": LARGE})
@@ -124,7 +124,9 @@ def test_an_item_that_takes_its_whole_container_along_is_blamed_by_the_next_supe
     assert (status, "3 times: the infer process was killed with its parent" in message) == (500, True)
 
 
-def test_that_blame_counts_though_a_spare_replica_has_taken_the_item_meanwhile(pool, gate, callers):
+def test_the_next_supervisors_blame_counts_though_a_spare_replica_has_taken_the_item_meanwhile(
+    pool, gate, callers
+):
     pool.publish(probe={})
     pool.start("gateway", "preprocess", "postprocess")
     killer = callers.submit(pool.ask, {"infer": gate.path})
@@ -142,7 +144,7 @@ def test_that_blame_counts_though_a_spare_replica_has_taken_the_item_meanwhile(p
     assert (status, "3 times: the infer process was killed with its parent" in message) == (500, True)
 
 
-def test_an_item_that_kills_is_not_blamed_on_a_slow_load_which_holds_up_no_other(pool, gate, callers):
+def test_an_item_that_kills_is_not_blamed_on_a_slow_load_which_delays_no_other_load(pool, gate, callers):
     pool.publish(probe={}, slow={"load": gate.path})
     infer, *_ = pool.start("infer", "preprocess", "postprocess", "gateway")
     first = pool.answer(1)["pid"]
@@ -151,14 +153,14 @@ def test_an_item_that_kills_is_not_blamed_on_a_slow_load_which_holds_up_no_other
     gate.reset()
     killer = callers.submit(pool.ask, {"infer": "kill"})
     gate.reached()
-    assert pool.answer(1)["pid"] != first  # once it has overtaken that load
+    assert pool.answer(1)["pid"] != first  # This model's load has overtaken the slow one.
     gate.open()
     assert slow.result()["say"] == "late"
     assert refusal(killer.result())[:2] == (500, "model_error")
     assert infer.poll() is None
 
 
-def test_what_a_model_has_started_goes_with_its_process(pool):
+def test_the_subprocesses_of_a_model_are_killed_with_its_process(pool):
     pool.publish(probe={"load": "spawn"})
     infer, *_ = pool.start("infer", "preprocess", "postprocess", "gateway")
     pool.answer(1)
@@ -170,21 +172,25 @@ def test_what_a_model_has_started_goes_with_its_process(pool):
 
 
 def test_tensors_too_large_for_redis_fail_their_item(tmp_path, monkeypatch):
-    monkeypatch.setattr(jobs, "LARGEST_BYTES", 1000)
+    monkeypatch.setattr(jobs, "MAX_MESSAGE_BYTES", 1000)
     claimed, transport = ClaimedItem("item", Payload(b"{}"), 0, 0), TensorTransport(ShmFolder(tmp_path))
     job = jobs.Job(claimed, 1, Stage.PREPROCESS, Queue(ANY_DOMAIN, "revision", ""), transport, ShmBudget(0))
     reply = job.attempt(lambda job: job.forward({"x": np.zeros(1000)}, 0, 1))
     assert "tensors that do not fit in shared memory may have 1000 bytes" in reply.failure.message
 
 
-class Probed:
+class ProbedStage:
+    """A stage process whose liveness probe the test can call."""
+
     def __init__(self, pool, stage):
         self._port = free_port()
         (self.supervisor,) = pool.start(stage, monitor_port=self._port, stuck_seconds=3)
         eventually(lambda: is_listening(self._port))
 
     def status(self):
-        return httpx.get(f"http://127.0.0.1:{self._port}/healthz", trust_env=False, timeout=60).status_code
+        # The URL is plain HTTP, and `verify=False` saves building an SSL context for each call.
+        url = f"http://127.0.0.1:{self._port}/healthz"
+        return httpx.get(url, trust_env=False, verify=False, timeout=60).status_code
 
     def stays_healthy(self, while_):
         while while_():
@@ -194,12 +200,12 @@ class Probed:
 
 def test_a_probe_passes_while_a_model_is_slow_or_redis_is_away(pool, callers, tmp_path):
     pool.publish(probe={"journal": str(tmp_path / "journal")})
-    infer = Probed(pool, "infer")
+    infer = ProbedStage(pool, "infer")
     pool.start("gateway", "preprocess", "postprocess")
     pid = pool.answer("first")["pid"]
     slow = callers.submit(pool.answer, {"infer": "hog", "say": "slow"})
     eventually(lambda: "slow" in (tmp_path / "journal").read_text())
-    pool.start("infer")  # it would take the item, if that were thought lost
+    pool.start("infer")  # This replica would take the item if the item were reported lost.
     infer.stays_healthy(lambda: not slow.done())
     assert (slow.result()["pid"], (tmp_path / "journal").read_text().split()) == (pid, ["first", "slow"])
 
@@ -211,7 +217,7 @@ def test_a_probe_passes_while_a_model_is_slow_or_redis_is_away(pool, callers, tm
 
 def test_a_probe_fails_when_a_loop_is_stuck_and_then_the_process_is_replaced(pool):
     pool.publish(probe={})
-    worker = Probed(pool, "preprocess")
+    worker = ProbedStage(pool, "preprocess")
     pool.start("gateway", "infer", "postprocess")
     pool.answer(1)
     stuck = worker_of(worker.supervisor)

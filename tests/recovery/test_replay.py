@@ -1,4 +1,4 @@
-"""Real processes are killed and frozen, and Redis too. Callers see only a delay."""
+"""When stage processes or Redis are killed or frozen, items are replayed and callers see only a delay."""
 
 import shutil
 import socket
@@ -16,17 +16,18 @@ from tests.stacks import refusal
 SUM = LARGE * (LARGE - 1) / 2
 
 
-def hold(pool, gate, callers, stage, **orders):
+def send_and_block(pool, gate, callers, stage, **orders):
+    """Send an item that stops at the gate in this stage, and return its future once it is there."""
     held = callers.submit(pool.ask, {stage: gate.path, "size": LARGE, **orders})
     gate.reached()
     return held
 
 
 @pytest.mark.parametrize("stage", Stage)
-def test_what_a_killed_process_held_is_run_again_and_its_supervisor_stays(pool, gate, callers, stage):
+def test_the_items_of_a_killed_process_are_replayed_and_its_supervisor_stays(pool, gate, callers, stage):
     pool.publish(probe={})
     supervisor = dict(zip(Stage, pool.start(*Stage, "gateway"), strict=False))[stage]
-    held = hold(pool, gate, callers, stage)
+    held = send_and_block(pool, gate, callers, stage)
     (victim := worker_of(supervisor)).kill()
     eventually(lambda: has_ended(victim))
     gate.open()
@@ -38,7 +39,7 @@ def test_what_a_killed_process_held_is_run_again_and_its_supervisor_stays(pool, 
 def test_a_spare_replica_takes_over_from_a_frozen_one_whose_late_answer_is_dropped(pool, gate, callers):
     pool.publish(probe={})
     infer, *_ = pool.start("infer", "preprocess", "postprocess", "gateway")
-    held, worker = hold(pool, gate, callers, "infer"), worker_of(infer)
+    held, worker = send_and_block(pool, gate, callers, "infer"), worker_of(infer)
     with frozen(infer.pid, worker.pid):
         gate.open()
         (spare,) = pool.start("infer")
@@ -54,7 +55,7 @@ def test_items_whose_tensors_lie_on_a_dead_node_are_run_on_another(pool, gate, c
     pool.publish(probe={})
     infer, *_ = pool.start("infer", "preprocess", "postprocess", "gateway")
     pool.wait_for_processes(3)
-    held = hold(pool, gate, callers, "infer")
+    held = send_and_block(pool, gate, callers, "infer")
     queued = callers.submit(pool.answer, [{"size": LARGE}] * 3)
     eventually(lambda: len(pool.tensor_files()) == 3)
     worker = worker_of(infer)
@@ -70,7 +71,7 @@ def test_tensors_that_are_deleted_are_made_again_and_so_is_their_folder(pool, ga
     pool.publish(probe={})
     pool.start("gateway", *Stage)
     pool.wait_for_processes(3)
-    hold(pool, gate, callers, "infer")
+    send_and_block(pool, gate, callers, "infer")
     queued = callers.submit(pool.answer, [{"size": LARGE}] * 3)
     eventually(lambda: len(pool.tensor_files()) == 3)
     shutil.rmtree(tmp_path / "shm")
@@ -92,7 +93,7 @@ def test_requests_outlive_restarts_of_redis_with_no_one_to_publish_the_registry(
     pool.start("gateway", *Stage)
     assert refusal(pool.get("/readyz"))[:2] == refusal(pool.ask(1))[:2] == (503, "broker_unavailable")
     pool.publish(probe={}, cold={"factor": 2})
-    held = hold(pool, gate, callers, "infer")
+    held = send_and_block(pool, gate, callers, "infer")
     for round in range(5):
         pool.redis.close()
         waiting = callers.submit(pool.answer, {"say": round, "size": 2}, "cold")
@@ -136,7 +137,7 @@ def test_a_list_is_never_answered_by_two_revisions(pool, gate, callers):
 def test_with_replay_off_a_lost_item_is_refused_and_not_run_again(pool, gate, callers, tmp_path):
     pool.publish(probe={"journal": str(tmp_path / "journal")})
     infer, *_ = pool.start("infer", "preprocess", "postprocess", "gateway", replay=False)
-    held = hold(pool, gate, callers, "infer", say="once")
+    held = send_and_block(pool, gate, callers, "infer", say="once")
     worker_of(infer).kill()
     assert refusal(held.result()) == (503, "item_lost", "the infer process was killed, perhaps for memory")
     pool.answer("next")
@@ -158,8 +159,8 @@ def test_a_dead_gateways_work_expires_and_frees_its_memory(pool, gate, callers):
     assert pool.redis_client().keys("batchyard:item:*") == []
 
 
-class Cutter:
-    """Stands between a role and Redis, and cuts the connection that carries the next answer with a word."""
+class CuttingProxy:
+    """A proxy in front of Redis. It cuts the connection that carries the next reply containing `word`."""
 
     def __init__(self, port):
         self._port, self.word = port, None
@@ -185,13 +186,13 @@ class Cutter:
 
 
 @pytest.mark.parametrize("role", ["infer", "gateway"])
-def test_a_claim_or_a_reply_that_is_lost_on_the_wire_is_made_up_for(pool, role):
-    cutter = Cutter(pool.redis_port)
-    with cutter.listener:
+def test_a_claim_or_a_reply_that_is_lost_on_the_wire_is_replayed(pool, role):
+    proxy = CuttingProxy(pool.redis_port)
+    with proxy.listener:
         pool.publish(probe={})
-        pool.start(role, redis_url=cutter.url)
+        pool.start(role, redis_url=proxy.url)
         pool.start(*{"gateway", *Stage} - {role})
         pid = pool.answer(1)["pid"]
-        cutter.word = b"on the wire"
+        proxy.word = b"on the wire"
         answer = pool.answer("on the wire")
-        assert (answer["say"], answer["pid"], cutter.word) == ("on the wire", pid, None)
+        assert (answer["say"], answer["pid"], proxy.word) == ("on the wire", pid, None)

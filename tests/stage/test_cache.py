@@ -1,4 +1,4 @@
-"""The cache's rules, one by one, on a simulated clock."""
+"""Tests each of the model cache's rules on a simulated clock."""
 
 import pytest
 
@@ -14,7 +14,7 @@ def toys(names, **fields):
     return [Toy(name, **fields) for name in names]
 
 
-def test_the_least_recently_used_goes_and_can_come_back():
+def test_the_least_recently_used_model_is_evicted_and_can_be_loaded_again():
     world = World(*toys("abc"), models=2)
     world.use("a", "b", "a", "c")
     assert world.loaded() == {"a", "c"}
@@ -22,13 +22,13 @@ def test_the_least_recently_used_goes_and_can_come_back():
     assert (world.loaded(), world.cache.states()["b"].loads, world.leases) == ({"b", "c"}, 2, 2)
 
 
-def test_by_bytes_no_more_go_than_must():
+def test_a_memory_limit_evicts_as_few_models_as_possible():
     world = World(Toy("tiny", 5), *toys("abc", nbytes=30), Toy("large", 60), nbytes=100)
     world.use("tiny", "a", "b", "c", "large")
     assert world.loaded() == {"tiny", "c", "large"}
 
 
-def test_a_model_that_is_larger_than_expected_puts_out_others_once_it_is_measured():
+def test_a_model_that_is_larger_than_expected_evicts_others_once_it_is_measured():
     world = World(*toys("ab", nbytes=40), Toy("c", 50, expected_bytes=1), nbytes=100)
     world.use("a", "b", "c")
     assert world.loaded() == {"b", "c"}
@@ -54,7 +54,7 @@ def test_nothing_is_evicted_until_the_download_has_ended():
     assert world.loaded() == {"b"}
 
 
-def test_a_slow_download_or_a_hung_load_holds_up_no_other_load_for_long():
+def test_a_slow_download_or_a_hung_load_delays_no_other_load_for_long():
     world = World(Toy("far", fetch_seconds=1e6), Toy("hung", load_seconds=1e6), *toys("ab"))
     world.send("far")
     assert world.use("a").seconds < 0.5
@@ -63,7 +63,7 @@ def test_a_slow_download_or_a_hung_load_holds_up_no_other_load_for_long():
     assert world.use("b").seconds < cache_policy.OVERTAKE_SECONDS
 
 
-def test_a_model_that_is_asked_for_is_kept_for_its_first_request():
+def test_a_model_from_a_load_command_is_kept_for_its_first_request():
     world = World(*toys("ab"), models=1)
     world.cache.apply_order(world.toys["a"].revision, load=True)
     world.run(1)
@@ -85,7 +85,7 @@ def test_an_unload_waits_for_the_running_batch():
     assert (world.loaded(), request.runs, world.leases) == (set(), 1, 0)
 
 
-def test_a_source_that_cannot_be_fetched_evicts_nothing_and_is_tried_ever_later():
+def test_a_source_that_cannot_be_fetched_evicts_nothing_and_backs_off():
     world = World(Toy("a"), Toy("b", breaks="fetch"), models=1)
     world.use("a")
     assert world.use("b").error == "no such source"
@@ -95,7 +95,7 @@ def test_a_source_that_cannot_be_fetched_evicts_nothing_and_is_tried_ever_later(
     assert world.use("b").error is None
 
 
-def test_a_broken_model_that_is_called_all_day_seldom_puts_out_another():
+def test_a_broken_model_that_is_called_all_day_seldom_evicts_another():
     world = World(Toy("a"), Toy("broken", breaks="load"), models=1)
     for _ in range(300):
         assert (world.use("broken").error, world.use("a").error) == ("no weights", None)
@@ -115,7 +115,7 @@ def test_a_model_larger_than_the_cache_is_refused_with_both_figures(expected, lo
     assert (world.loads, world.held, world.cache.states()["huge"].loads) == (loads, {"a"}, 0)
 
 
-def test_a_pinned_model_is_loaded_unasked_and_never_evicted():
+def test_a_pinned_model_is_preloaded_and_never_evicted():
     world = World(*toys("pab"), models=2)
     world.pinned = ["p"]
     world.run(2)
@@ -138,7 +138,7 @@ def test_when_pins_leave_no_room_callers_are_told_so(limits, cause):
     assert world.use("a").error.startswith(cause)
 
 
-def test_an_update_is_loaded_beside_its_model_and_the_old_revision_goes_later():
+def test_an_update_is_loaded_beside_its_model_and_the_old_revision_is_evicted_later():
     world = World(*toys(["a@1", "a@2", "b"]), models=2)
     world.use("b", "a@1")
     world.successors = ["a@2"]
@@ -150,7 +150,7 @@ def test_an_update_is_loaded_beside_its_model_and_the_old_revision_goes_later():
 
 
 @pytest.mark.parametrize("breaks", [None, "load"])
-def test_a_pinned_model_with_no_room_for_two_revisions_gives_way_to_its_update_once(breaks):
+def test_a_pinned_model_with_no_room_for_two_revisions_is_evicted_for_its_update_once(breaks):
     world = World(Toy("a@1", 60), Toy("a@2", 60, breaks=breaks), nbytes=100)
     world.pinned = ["a@1"]
     world.use("a@1")
@@ -159,7 +159,7 @@ def test_a_pinned_model_with_no_room_for_two_revisions_gives_way_to_its_update_o
     assert (world.loads, world.loaded()) == (["a@1", "a@2", "a@1"], {"a@1"})
 
 
-def test_a_load_that_no_memory_is_enough_for_seldom_empties_the_cache():
+def test_a_load_that_always_runs_out_of_memory_seldom_empties_the_cache():
     world = World(Toy("a"), Toy("b@1"), Toy("b@2", breaks="memory"))
     world.use("a", "b@1")
     world.successors = ["b@2"]
@@ -179,7 +179,7 @@ def test_an_update_that_failed_in_a_full_cache_is_tried_again():
     assert world.cache.states()["b@2"].loads == 1
 
 
-def test_updates_of_cold_models_do_not_put_out_one_that_is_called():
+def test_updates_of_cold_models_do_not_evict_one_that_is_called():
     world = World(Toy("hot"), *toys("abcdef"), models=2)
     world.use("hot")
     world.successors = list("abcdef")
@@ -197,7 +197,7 @@ def test_a_custom_model_that_was_measured_too_large_is_measured_again():
     assert world.use("a").error is None
 
 
-def test_downloads_wait_their_turn_for_the_disk_and_fail_only_if_none_comes():
+def test_downloads_wait_for_disk_space_and_fail_only_if_none_is_freed():
     world = World(*toys("abcdefgh", load_seconds=5), models=2, downloads=3)
     for name in world.toys:
         world.send(name)
@@ -207,7 +207,7 @@ def test_downloads_wait_their_turn_for_the_disk_and_fail_only_if_none_comes():
     assert full.use("a", "b").error == "the disk is full"
 
 
-def test_a_thousand_updates_do_not_stand_in_front_of_a_caller():
+def test_a_thousand_updates_do_not_delay_a_caller():
     names = [str(number) for number in range(1000)]
     world = World(*toys(names), Toy("asked"), models=50)
     world.successors = names
@@ -216,7 +216,7 @@ def test_a_thousand_updates_do_not_stand_in_front_of_a_caller():
     assert world.use("asked").seconds < 1
 
 
-def test_a_model_in_the_middle_of_a_stream_is_the_last_to_go_though_it_began_first():
+def test_a_model_with_an_open_stream_is_evicted_last_though_it_was_used_first():
     world = World(*toys("abc"), models=2)
     world.use("a")
     id = world.toys["a"].revision.id

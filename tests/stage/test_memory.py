@@ -1,3 +1,5 @@
+"""How memory is measured, and how running out of it is recognised."""
+
 import mmap
 
 import numpy as np
@@ -8,7 +10,7 @@ from batchyard.stage.models import memory
 
 
 @pytest.mark.parametrize("allocate", [np.empty, torch.empty, bytearray])
-def test_each_librarys_way_to_run_out_is_known_even_when_wrapped(allocate):
+def test_each_librarys_out_of_memory_error_is_recognised_even_when_wrapped(allocate):
     with pytest.raises(ValueError, match="wrapped") as caught:
         try:
             allocate(2**55)
@@ -18,7 +20,13 @@ def test_each_librarys_way_to_run_out_is_known_even_when_wrapped(allocate):
     assert not memory.is_out_of_memory(ValueError("wrapped"))
 
 
-def test_weights_that_are_mapped_and_not_read_count(tmp_path):
+def test_a_failed_cublas_allocation_counts_as_out_of_memory():
+    message = "CUDA error: CUBLAS_STATUS_{} when calling `cublasCreate(handle)`"
+    assert memory.is_out_of_memory(RuntimeError(message.format("ALLOC_FAILED")))
+    assert not memory.is_out_of_memory(RuntimeError(message.format("INVALID_VALUE")))
+
+
+def test_mapped_weights_count_even_before_they_are_read(tmp_path):
     with (tmp_path / "weights").open("wb+") as file:
         file.truncate(2**30)
         before = memory.in_use("cpu")

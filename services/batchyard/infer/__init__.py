@@ -1,1 +1,6 @@
-"""The infer program: it holds the weights, and runs batches from all the models of its pool."""
+"""The infer stage, which holds the weights and runs the batches of all the models in its pool.
+
+Start with `program.InferLoop`. It runs batches on `slots.ExecutionSlots`, each with a `model.LoadedModel`.
+A batch that takes many steps is a `streaming_batch.StreamingBatch`, and `streams.StreamManager` keeps those
+that are open. What happens when this process crashes is described in `batchyard.stage.supervisor`.
+"""

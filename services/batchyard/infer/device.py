@@ -1,4 +1,4 @@
-"""What the process finds of its device as it starts."""
+"""Checks the infer process's device, and works out how much of its memory the model cache may use."""
 
 import contextlib
 import logging
@@ -8,15 +8,18 @@ from collections.abc import Callable
 from batchyard.errors import LoadError
 from batchyard.policy.cache_policy import CacheLimits
 from batchyard.settings import Settings
-from batchyard.stage.heartbeat import PoolRevisions
 from batchyard.stage.models import memory
+from batchyard.stage.state import PoolRevisions
 from batchyard.tasks import loading
 
 log = logging.getLogger(__name__)
 
 
 def why_no_gpu(settings: Settings) -> str | None:
-    """Found out at the start, since a pool may have nothing to load for a long while."""
+    """Return why the process lacks the GPU that it was told to use, or None.
+
+    This is checked at the start, because a pool may have nothing to load for a long time.
+    """
     try:
         if settings.device == "cuda":
             loading.choose_device(settings.device, "auto")
@@ -35,12 +38,13 @@ def cache_limits(settings: Settings) -> Callable[[PoolRevisions], CacheLimits]:
     stated = CacheLimits(settings.max_models or math.inf, settings.max_memory or math.inf)
     try:
         device = None if settings.max_memory else loading.choose_device(settings.device, "auto")
-    except LoadError:  # there is no GPU, which each load will say
+    except LoadError:  # There is no GPU, which each load will report.
         device = None
 
-    def limits(roster: PoolRevisions) -> CacheLimits:
-        if device and roster.is_shared:
-            with contextlib.suppress(RuntimeError):  # the GPU has failed, and the next call ends the process
+    def limits(revisions: PoolRevisions) -> CacheLimits:
+        if device and revisions.is_shared:
+            # A RuntimeError means that the GPU has failed. The next model call will end the process.
+            with contextlib.suppress(RuntimeError):
                 return CacheLimits(stated.models, memory.for_models(device))
         return stated
 

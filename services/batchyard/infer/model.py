@@ -1,7 +1,8 @@
-"""A loaded model, and how one batch of it runs."""
+"""A model that is loaded in the infer process, and how it runs one batch."""
 
 import logging
 import math
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -9,8 +10,8 @@ from functools import partial
 
 from batchyard.authoring import Item, Model
 from batchyard.errors import AUTHOR_ERRORS
-from batchyard.infer.streaming_batch import Run
-from batchyard.messages import ModelState
+from batchyard.infer.streaming_batch import StreamingBatch
+from batchyard.messages import ModelState, Queue
 from batchyard.policy.batches import CostModel
 from batchyard.settings import Settings
 from batchyard.stage import metrics
@@ -24,73 +25,94 @@ from batchyard.telemetry import logs
 
 log = logging.getLogger(__name__)
 
-Batch = list[tuple[Job, Item]]
+_Batch = list[tuple[Job, Item]]
 
-CRAMPED_SECONDS = 60
-"""How long batches stay short after one has run out of memory."""
+REDUCED_BATCH_SECONDS = 60
+"""How long batches stay smaller after one has run out of memory."""
 
 
 class LoadedModel:
+    """A built-in or custom model, wrapped so that a failure costs as few items as possible.
+
+    `run` returns one outcome for each job. If a batch raises, its items are retried singly, and only those
+    that raise again fail. If it runs out of memory, it is retried in halves; when it cannot be made smaller,
+    another model is evicted.
+
+    A background thread loads and closes the model, the main thread asks it how large a batch should be, and
+    the execution slots run it, several at once if its concurrency allows. A lock guards the little that
+    changes after the load: the cost models, the reduced batch size, and whether a retry has been logged.
+    """
+
     def __init__(
         self,
         settings: Settings,
         fetched: loading.FetchedRevision,
-        logbook: ActivityRecorder,
-        make_room: Callable[[], bool],
+        activity: ActivityRecorder,
+        evict_another: Callable[[], bool],
     ) -> None:
-        """`make_room` evicts some other model, and says whether it could."""
+        """Load the model. `evict_another` evicts some other model, and returns whether it could."""
         started = time.monotonic()
-        self.revision, self._logbook, self._make_room = fetched.revision, logbook, make_room
-        self.costs: dict[str, CostModel] = defaultdict(CostModel)
-        """By kind of input."""
-        self._cramped = 0, -math.inf
-        """The longest batch to try, and until when."""
+        self.revision, self._activity, self._evict_another = fetched.revision, activity, evict_another
+        self._lock = threading.Lock()
+        self._costs: dict[str, CostModel] = defaultdict(CostModel)
+        """What a batch costs, for each kind of input."""
+        self._reduced_size, self._reduced_until = 0, -math.inf
+        self._has_logged_retry = False
         device = loading.choose_device(settings.device, self.revision.engine)
         self._model, growth = self._build(loading.model_factory(fetched, settings), device)
         self._checked = CheckedModel(self._model, self.revision)
-        self._has_split = False
-        self._network = self._model if isinstance(self._model, BuiltinModel) else None
-        self._meter = metrics.of(self.revision.model)
-        if self._network:
-            self._network.on_tokens = self._meter.tokens
+        self._builtin = self._model if isinstance(self._model, BuiltinModel) else None
+        self._metrics = metrics.of(self.revision.model)
+        if self._builtin:
+            self._builtin.on_tokens = self._metrics.record_tokens
         reported = getattr(self._model, "memory_bytes", None)
         self._memory_bytes = max(growth if reported is None else int(reported), 0)
         log.info("loaded %s in %.1f s", self.revision.model, time.monotonic() - started)
 
     @property
     def memory_bytes(self) -> int:
-        return self._network.memory_bytes if self._network else self._memory_bytes
+        return self._builtin.memory_bytes if self._builtin else self._memory_bytes
 
     @property
-    def concurrency(self) -> int:
-        """How many batches may share the device with one of this model's, that one included."""
-        return self._network.concurrency if self._network else 1
+    def safe_batch_size(self) -> int:
+        """The largest batch to try. It is below the maximum for a while after memory has run out."""
+        with self._lock:
+            return self._reduced_size if time.monotonic() < self._reduced_until else self.revision.max_batch
 
-    @property
-    def longest_batch(self) -> int:
-        longest, until = self._cramped
-        return longest if time.monotonic() < until else self.revision.max_batch
+    def concurrency_for(self, queue: Queue) -> int:
+        """Return how many batches may use the device at once while one from this queue runs.
 
-    def cost_sizes(self, sizes: Sequence[int]) -> Sequence[int]:
-        """Return the sizes that `costs` counts. For a custom model, each item counts as one."""
-        return sizes if self._network else [1] * len(sizes)
+        A quarantined item has the process to itself, so that a crash can be blamed on it.
+        """
+        return self._builtin.concurrency if self._builtin and not queue.is_quarantine else 1
 
     def runs_in_steps(self, kind: str) -> bool:
-        """Whether such items go to `begin`, and not to `run`."""
-        return self._network.runs_in_steps(kind.split(",")) if self._network else self._checked.streaming
+        """Return whether items of this kind go to `open_stream`, and not to `run`."""
+        return self._builtin.runs_in_steps(kind.split(",")) if self._builtin else self._checked.streaming
+
+    def items_within_time_budget(self, kind: str, sizes: Sequence[int]) -> int:
+        """Return how many of the items with these sizes can run without making other models wait too long."""
+        with self._lock:
+            costs = self._costs[kind]
+        return costs.fitting(self._cost_units(sizes))
+
+    def record_cost(self, kind: str, sizes: Sequence[int], seconds: float) -> None:
+        with self._lock:
+            costs = self._costs[kind]
+        costs.record(sum(self._cost_units(sizes)), seconds)
 
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
-        batch, refused = self._admit(jobs)
-        return refused + self._predict(batch) if batch else refused
+        batch, rejected = self._read_inputs(jobs)
+        return rejected + self._predict_with_retries(batch) if batch else rejected
 
-    def begin(self, jobs: Sequence[Job]) -> Run:
-        return Run(self._checked, self._logbook, *self._admit(jobs), self._relieve)
+    def open_stream(self, jobs: Sequence[Job]) -> StreamingBatch:
+        return StreamingBatch(self._checked, self._activity, *self._read_inputs(jobs), self._recover_memory)
 
     def state(self) -> ModelState:
         return ModelState(
             "loaded",
-            engine=self._network.engine if self._network else None,
-            optimizing=self._network.optimizing if self._network else False,
+            engine=self._builtin.engine if self._builtin else None,
+            optimizing=self._builtin.optimizing if self._builtin else False,
             memory_bytes=self.memory_bytes,
             signature=self._checked.signature if self.revision.custom else None,
         )
@@ -98,65 +120,60 @@ class LoadedModel:
     def close(self) -> None:
         self._model.close()
 
-    def _build(self, make: Callable[[], Model], device: str) -> tuple[Model, int]:
-        """The model, and for a custom one how much the process grew by it."""
-        in_use = partial(memory.in_use, device) if self.revision.custom else int
+    def _build(self, factory: Callable[[], Model], device: str) -> tuple[Model, int]:
+        """Build the model, and evict others for as long as it runs out of memory.
+
+        Return the model and, if it is a custom one, the bytes by which it grew the process.
+        """
+
+        def in_use() -> int:
+            return memory.in_use(device) if self.revision.custom else 0
+
         while True:
             before = in_use()
             try:
-                return make(), in_use() - before
+                return factory(), in_use() - before
             except AUTHOR_ERRORS as error:
-                if not memory.is_out_of_memory(error) or not self._make_room():
+                if not memory.is_out_of_memory(error) or not self._evict_another():
                     raise
             memory.release_unused(collect=True)
 
-    def _admit(self, jobs: Sequence[Job]) -> tuple[Batch, list[Outcome]]:
-        batch, refused = Batch(), list[Outcome]()
+    def _cost_units(self, sizes: Sequence[int]) -> Sequence[int]:
+        """Return what the cost model counts: tensor sizes for a built-in model, and else 1 for each item."""
+        return sizes if self._builtin else [1] * len(sizes)
+
+    def _read_inputs(self, jobs: Sequence[Job]) -> tuple[_Batch, list[Outcome]]:
+        """Read and check each job's tensors. Return the valid items, and the failures of the others."""
+        batch, rejected = _Batch(), list[Outcome]()
         for job in jobs:
             try:
                 batch.append((job, self._checked.item(job.tensors(), job.parameters(), packed=job.is_packed)))
             except AUTHOR_ERRORS as error:
-                refused.append(job.fail(error))
+                rejected.append(job.fail(error))
         if batch:
-            self._meter.batch(
-                len(batch), self.revision.max_batch - len(batch) if self.revision.fixed_size else 0
-            )
-        return batch, refused
+            fillers = self.revision.max_batch - len(batch) if self.revision.fixed_size else 0
+            self._metrics.record_batch(len(batch), fillers)
+        return batch, rejected
 
-    def _predict(self, batch: Batch) -> list[Outcome]:
-        if len(batch) > (step := self.longest_batch):
-            return self._predict(batch[:step]) + self._predict(batch[step:])
+    def _predict_with_retries(self, batch: _Batch) -> list[Outcome]:
+        if len(batch) > (size := self.safe_batch_size):
+            return self._predict_with_retries(batch[:size]) + self._predict_with_retries(batch[size:])
         try:
-            with self._logbook.calling([job for job, _ in batch]):
-                return self._run_whole(batch)
+            with self._activity.calling([job for job, _ in batch]):
+                return self._predict(batch)
         except AUTHOR_ERRORS as error:
-            is_relieved = memory.is_out_of_memory(error) and self._relieve(len(batch))
-            if not is_relieved and len(batch) == 1:
+            has_recovered = memory.is_out_of_memory(error) and self._recover_memory(len(batch))
+            if not has_recovered and len(batch) == 1:
                 return [batch[0][0].fail(error)]
-            if not is_relieved:
-                self._tell_of_split(error)
-        # Only here has the traceback let go of the batch's memory.
-        if not is_relieved:  # alone, only the items that caused it fail
-            return [outcome for member in batch for outcome in self._predict([member])]
+            if not has_recovered:
+                self._log_first_retry(error)
+        # The retries come after the `except` block, because its traceback keeps the batch's memory in use.
+        if not has_recovered:
+            return [outcome for member in batch for outcome in self._predict_with_retries([member])]
         memory.release_unused(collect=False)
-        return self._predict(batch)
+        return self._predict_with_retries(batch)
 
-    def _tell_of_split(self, error: BaseException) -> None:
-        """Once. A model that fails in every batch, and on no single item, would only seem slow."""
-        if not self._has_split:
-            self._has_split, name = True, self.revision.model
-            log.warning("a batch of %s is run again singly", name, exc_info=error, extra=logs.QUOTES_INPUT)
-
-    def _relieve(self, length: int) -> bool:
-        """After a batch has run out of memory: shortens the next ones, or else evicts another model."""
-        if length > 1 and not self.revision.fixed_size:
-            self._cramped = length // 2, time.monotonic() + CRAMPED_SECONDS
-        elif not self._make_room():
-            return False
-        log.warning("%s ran out of memory in a batch of %d", self.revision.model, length)
-        return True
-
-    def _run_whole(self, batch: Batch) -> list[Outcome]:
+    def _predict(self, batch: _Batch) -> list[Outcome]:
         started = time.perf_counter()
         results = self._checked.predict([item for _, item in batch])
         seconds = time.perf_counter() - started
@@ -168,3 +185,24 @@ class LoadedModel:
             job.attempt(partial(forward, result=result))
             for (job, _), result in zip(batch, results, strict=True)
         ]
+
+    def _log_first_retry(self, error: BaseException) -> None:
+        """Warn once, since a model that fails on every batch and on no single item would only seem slow."""
+        with self._lock:
+            is_first, self._has_logged_retry = not self._has_logged_retry, True
+        if is_first:
+            message = "a batch of %s failed, so its items are retried singly"
+            log.warning(message, self.revision.model, exc_info=error, extra=logs.QUOTES_INPUT)
+
+    def _recover_memory(self, batch_size: int) -> bool:
+        """Halve the batch size, or else evict another model. Return False if neither is possible."""
+        if batch_size > 1 and not self.revision.fixed_size:
+            with self._lock:
+                self._reduced_size, self._reduced_until = (
+                    batch_size // 2,
+                    time.monotonic() + REDUCED_BATCH_SECONDS,
+                )
+        elif not self._evict_another():
+            return False
+        log.warning("%s ran out of memory in a batch of %d", self.revision.model, batch_size)
+        return True

@@ -1,127 +1,188 @@
-"""The infer loop: whenever the device has room, cut the next batch and start it."""
+"""The infer program. Its loop schedules a batch, executes it, and commits the results."""
 
+import contextlib
 import signal
-import threading
 import time
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from batchyard.engines.device_lock import own_time
 from batchyard.errors import BrokerUnavailable
 from batchyard.infer import device
 from batchyard.infer.model import LoadedModel
-from batchyard.infer.slots import ExecutionSlots
-from batchyard.infer.streams import Runner, Running
+from batchyard.infer.slots import ExecutionSlot, ExecutionSlots
+from batchyard.infer.streams import ActiveStream, StreamManager
 from batchyard.infer.wakeup import RECONNECT_SECONDS, Wakeup
 from batchyard.messages import QueueEntry, Stage
 from batchyard.policy import batches, stream_limits
 from batchyard.settings import Settings
 from batchyard.stage import metrics
+from batchyard.stage.consumer import BatchLease
 from batchyard.stage.jobs import Job, Outcome
-from batchyard.stage.scheduler import BatchLease, Station
+from batchyard.stage.runtime import StageRuntime
+from batchyard.stage.scheduler import RETRY_SECONDS
 from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.stage.supervisor.process import ProcessSupervisor
 from batchyard.tasks import loading
 
-DEPTH = 8
-"""How many batches' length into a queue we look for items of like size."""
-LONG_BATCH_SECONDS = 0.25
-"""How often we look at the queues while a batch runs, so that no load waits for its end."""
+LOOKAHEAD_BATCHES = 8
+"""How far into a queue, counted in full batches, the loop looks for items of a similar size."""
+BUSY_POLL_SECONDS = 0.25
+"""How often the queues are polled while every slot is busy, so that no load waits for a long batch to end."""
 
 
-class Infer:
-    def __init__(self, settings: Settings, logbook: ActivityRecorder) -> None:
-        self._alarm, self._lanes = Wakeup(), ExecutionSlots(metrics.count_device_time)
-        self._settings, self._logbook, self._stopping = settings, logbook, False
-        self._station = Station(
-            Stage.INFER, settings, logbook, self._build, device.cache_limits(settings), self._alarm.sound
-        )
-        self._runner = Runner(self._station, self._lanes, self._alarm.sound)
-        self._station.steward.no_gpu = device.why_no_gpu(settings)
+class ClaimedBatch(NamedTuple):
+    """A batch that is ready to run in one call of its model."""
 
-    def stop(self) -> None:
-        self._stopping = True
-        self._alarm.sound()
+    lease: BatchLease[LoadedModel]
+    jobs: list[Job]
+    concurrency: int
+
+
+class InferLoop:
+    """The main loop of the infer process: schedule, execute, commit.
+
+    The main thread schedules. Whenever an execution slot is free, `StageScheduler` chooses a queue, and the
+    loop selects a batch from the front of that queue and claims it. Items are claimed as late as possible,
+    so a batch holds whatever arrived while the device was busy.
+
+    The slot's thread then executes the batch and commits its results. The slot is freed between the two, so
+    the main thread claims the next batch while this one is being committed.
+
+    A stream goes through the same three phases once for each step, and competes with the queues each time.
+    """
+
+    def __init__(self, settings: Settings, activity: ActivityRecorder) -> None:
+        self._settings, self._activity = settings, activity
+        self._is_stopping = False
+        """The signal handler sets this, and Python runs that on the main thread."""
+        self._wakeup, self._slots = Wakeup(), ExecutionSlots(metrics.count_device_time)
+        limits, no_gpu = device.cache_limits(settings), device.why_no_gpu(settings)
+        runtime = StageRuntime(Stage.INFER, settings, activity, self._load, limits, self._wakeup.set, no_gpu)
+        self._runtime, self._client, self._models = runtime, runtime.client, runtime.models
+        self._scheduler, self._consumer = runtime.scheduler, runtime.consumer
+        self._streams = StreamManager(self._scheduler, self._consumer, self._models)
 
     def run(self) -> None:
-        threading.Thread(
-            target=self._alarm.relay, args=(self._station.work,), name="bell", daemon=True
-        ).start()
-        with self._station, self._runner, self._lanes:
-            while not self._stopping:
+        """Serve until `stop` is called, and then finish the work that no other replica can do."""
+        self._wakeup.listen(self._client)
+        with self._runtime, contextlib.closing(self._streams), self._slots:
+            while not self._is_stopping:
                 try:
                     self._step()
                 except BrokerUnavailable:
-                    self._alarm.wait(time.monotonic() + RECONNECT_SECONDS)
-            for turn in self._station.last_turns(self._runner.underway, self._alarm.pause):
-                self._start(turn)
+                    self._wakeup.wait(until=time.monotonic() + RECONNECT_SECONDS)
+            self._drain()
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._wakeup.set()
 
     def _step(self) -> None:
-        """Waits for room on the device, asks the scheduler whose turn it is, and starts that."""
-        while not self._lanes.wait_for_room(seconds=LONG_BATCH_SECONDS):
-            self._station.look()
-        self._alarm.reset()
-        if self._stopping:
+        """Wait for a free slot, and start the next batch on it. If nothing can run, sleep until it might."""
+        while not self._slots.wait_for_room(timeout=BUSY_POLL_SECONDS):
+            self._scheduler.poll()
+        self._wakeup.clear()  # Whatever arrives after this point ends the wait below.
+        if self._is_stopping:
             return
-        if turn := self._station.next_turn(self._runner.underway()):
-            self._start(turn)
+        if work := self._schedule():
+            self._start(work)
         else:
-            self._alarm.wait(self._station.look_again_at)
+            self._wakeup.wait(until=self._scheduler.retry_at)
 
-    def _start(self, turn: BatchLease[LoadedModel] | Running) -> None:
-        if isinstance(turn, Running):
-            self._runner.step(turn)
-        else:
-            self._start_batch(turn)
+    def _drain(self) -> None:
+        self._scheduler.start_drain()
+        with contextlib.suppress(BrokerUnavailable):  # Whatever is left will be found lost, and replayed.
+            while not self._scheduler.is_drained(has_streams=bool(self._streams.active())):
+                if work := self._schedule():
+                    self._start(work)
+                else:
+                    self._wakeup.wait(until=time.monotonic() + RETRY_SECONDS)
+                    self._wakeup.clear()
 
-    def _start_batch(self, turn: BatchLease[LoadedModel]) -> None:
-        """Claims it, and has a lane compute it and hand it on."""
-        model, queue = turn.resident, turn.waiting.queue
-        lanes = 1 if queue.is_quarantine else model.concurrency
-        self._lanes.wait_for_room(lanes)
-        jobs = self._station.claim(turn, DEPTH * model.revision.max_batch, partial(self._cut, turn))
+    # The main thread schedules.
+
+    def _schedule(self) -> ClaimedBatch | ActiveStream | None:
+        """Return a newly claimed batch, or a stream that should take a step, or None if nothing can run."""
+        choice = self._scheduler.choose(self._streams.active())
+        if not isinstance(choice, BatchLease):
+            return choice
+        lease, model, queue = choice, choice.model, choice.head.queue
+        concurrency = model.concurrency_for(queue)
+        self._slots.wait_for_room(concurrency)  # This model may allow fewer batches than the running ones do.
+        self._scheduler.mark_served(lease)
+        entries = self._consumer.peek(lease, LOOKAHEAD_BATCHES * lease.revision.max_batch)
+        jobs = self._consumer.claim(lease, self._select_batch(lease, entries))
         if jobs and model.runs_in_steps(queue.kind):
-            self._runner.begin(turn, jobs)
+            return self._streams.open(lease, jobs)
+        return ClaimedBatch(lease, jobs, concurrency)
+
+    def _select_batch(
+        self, lease: BatchLease[LoadedModel], entries: list[QueueEntry]
+    ) -> Sequence[QueueEntry]:
+        """Return the front entry and those closest to it in size, but no more than should run at once."""
+        model, revision, queue = lease.model, lease.revision, lease.head.queue
+        if queue.is_quarantine or not entries:  # A suspected poison item runs alone.
+            return entries[:1]
+        batch = batches.select_batch(entries, revision.max_batch)
+        if model.runs_in_steps(queue.kind):  # Other work runs between its steps, so only memory limits it.
+            admissible = stream_limits.admissible_items(self._streams.active(), queue, revision.max_batch)
+            return batch[: min(admissible, model.safe_batch_size)]
+        if revision.fixed_size:  # The batch is padded to full size, so a shorter one would take as long.
+            return batch
+        if revision.custom and not self._models.is_pool_shared:  # No other model is waiting for the device.
+            return batch
+        return batch[: model.items_within_time_budget(queue.kind, [entry.size for entry in batch])]
+
+    def _start(self, work: ClaimedBatch | ActiveStream) -> None:
+        if isinstance(work, ClaimedBatch):
+            self._slots.start(work.concurrency, self._run_batch, work)
         else:
-            hand_on = partial(self._station.hand_on, turn.claim)
-            self._lanes.start(lanes, partial(self._compute, turn, jobs), hand_on)
+            work.is_stepping = True
+            concurrency = work.lease.model.concurrency_for(work.head.queue)
+            self._slots.wait_for_room(concurrency)
+            self._slots.start(concurrency, self._run_stream_step, work)
 
-    def _cut(self, turn: BatchLease[LoadedModel], tickets: Sequence[QueueEntry]) -> list[QueueEntry]:
-        model, queue = turn.resident, turn.waiting.queue
-        if queue.is_quarantine:
-            return [tickets[0]]
-        batch = batches.select_batch(tickets, model.revision.max_batch)
-        if model.runs_in_steps(queue.kind):  # others get their turns between its steps
-            room = stream_limits.admissible_items(self._runner.underway(), queue, model.revision.max_batch)
-            return batch[: min(room, model.longest_batch)]
-        if model.revision.fixed_size:  # a shorter one would take as long
-            return batch
-        if model.revision.custom and not self._station.steward.heartbeat.roster.is_shared:
-            return batch
-        sizes = model.cost_sizes([ticket.size for ticket in batch])
-        return batch[: model.costs[queue.kind].fitting(sizes)]
+    # A slot's thread executes and commits.
 
-    def _compute(self, turn: BatchLease[LoadedModel], jobs: list[Job]) -> list[Outcome]:
+    def _run_batch(self, slot: ExecutionSlot, batch: ClaimedBatch) -> None:
+        with slot:
+            outcomes = self._execute(batch.lease, batch.jobs)
+        self._consumer.commit(batch.lease.claim, outcomes)
+
+    def _run_stream_step(self, slot: ExecutionSlot, stream: ActiveStream) -> None:
+        with slot:
+            result = self._streams.execute_step(stream)
+        try:
+            self._streams.commit_step(stream, result)
+        finally:
+            self._wakeup.set()  # The stream can be scheduled again, or has left room for another.
+
+    def _execute(self, lease: BatchLease[LoadedModel], jobs: list[Job]) -> list[Outcome]:
+        """Run the model on a batch, record how long that took, and release the model."""
         started, outcomes = own_time(), list[Outcome]()
         try:
-            outcomes = turn.resident.run(jobs)
-        except Exception as error:  # a fault of our own, which must not strand the batch
+            outcomes = lease.model.run(jobs)
+        except Exception as error:  # A bug in Batchyard itself must not leave the items unanswered.
             outcomes = [job.fail(error) for job in jobs]
         finally:
-            model, seconds = turn.resident, own_time() - started
+            seconds = own_time() - started
             if jobs:
-                size = sum(model.cost_sizes([job.size for job in jobs]))
-                model.costs[turn.waiting.queue.kind].record(size, seconds)
-            self._station.end(turn, seconds, outcomes)
+                lease.model.record_cost(lease.head.queue.kind, [job.size for job in jobs], seconds)
+            self._scheduler.release(lease, seconds, outcomes)
         return outcomes
 
-    def _build(self, fetched: loading.FetchedRevision) -> LoadedModel:
-        make_room = partial(self._station.steward.cache.evict_for, fetched.revision.id)
-        return LoadedModel(self._settings, fetched, self._logbook, make_room)
+    # The cache's background threads load.
+
+    def _load(self, fetched: loading.FetchedRevision) -> LoadedModel:
+        evict_another = partial(self._models.evict_for, fetched.revision.id)
+        return LoadedModel(self._settings, fetched, self._activity, evict_another)
 
 
 def run(settings: Settings) -> None:
-    infer = Infer(settings, ProcessSupervisor(Stage.INFER, settings).fork())
+    """Run `batchyard infer`. The calling process becomes the supervisor, and its child runs the loop."""
+    loop = InferLoop(settings, ProcessSupervisor(Stage.INFER, settings).fork())
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: infer.stop())
-    infer.run()
+        signal.signal(number, lambda *_: loop.stop())
+    loop.run()

@@ -1,4 +1,4 @@
-"""The threads that batches run on."""
+"""The execution slots: the threads on which batches run."""
 
 import logging
 import threading
@@ -12,58 +12,80 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class ExecutionSlots:
-    """Batches run side by side only as far as every one of them allows.
+class ExecutionSlot:
+    """A slot that has been taken for one batch. Leaving its `with` block frees it for the next."""
 
-    The lowest free lane is always taken, so a model that runs alone always sees the same thread.
+    def __init__(self, slots: "ExecutionSlots", index: int) -> None:
+        self._slots, self._index = slots, index
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._slots.free(self._index)
+
+
+class ExecutionSlots:
+    """Runs batches side by side, as far as every one of them allows.
+
+    Each batch has a concurrency: the number of batches that may use the device at once, counting itself.
+    It is 1 for a custom model and for torch on a CPU, 2 on CUDA, and the number of cores for ONNX Runtime.
+    Each slot has one thread, and the lowest free slot is always taken, so a model with a concurrency of 1
+    always runs on the same thread.
+
+    Only the main thread starts batches, so room that it has waited for is still there when it starts one.
+    The slots' threads free their slots. The condition's lock guards the record of which slots are busy.
     """
 
-    def __init__(self, on_busy: Callable[[float], None] = lambda _: None) -> None:
-        """`on_busy` hears of each second in which some lane computed, once."""
-        self._on_busy, self._counted_until = on_busy, 0.0
+    def __init__(self, count_busy_time: Callable[[float], None] = lambda _: None) -> None:
+        """`count_busy_time` receives the seconds in which any slot was busy, with overlaps counted once."""
+        self._count_busy_time, self._counted_until = count_busy_time, 0.0
         self._threads: list[ThreadPoolExecutor] = []
-        self._allowed: dict[int, int] = {}
-        """By busy lane: how many batches its own allows."""
-        self._changed = threading.Condition()
+        self._busy: dict[int, int] = {}
+        """The concurrency of each running batch, by the index of its slot."""
+        self._freed = threading.Condition()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Wait for the batches that have been started."""
         for thread in self._threads:
             thread.shutdown()
 
-    def wait_for_room(self, allowed: int | None = None, seconds: float | None = None) -> bool:
-        """True once the running batches allow another, and one that allows `allowed` could join them."""
+    def wait_for_room(self, concurrency: int | None = None, timeout: float | None = None) -> bool:
+        """Wait until the running batches allow one more, and the new batch's `concurrency` allows them.
+
+        Return False if the timeout passed first.
+        """
 
         def has_room() -> bool:
-            limits = [*self._allowed.values(), allowed]
-            return all(limit is None or len(self._allowed) < limit for limit in limits)
+            limits = [*self._busy.values(), concurrency]
+            return all(limit is None or len(self._busy) < limit for limit in limits)
 
-        with self._changed:
-            return self._changed.wait_for(has_room, seconds)
+        with self._freed:
+            return self._freed.wait_for(has_room, timeout)
 
-    def start(self, allowed: int, compute: Callable[[], T], publish: Callable[[T], None]) -> None:
-        """The lane counts as free once `compute` returns, so the next claim overlaps with `publish`."""
-        with self._changed:
-            if not self._allowed:
+    def start(self, concurrency: int, run: Callable[[ExecutionSlot, T], None], work: T) -> None:
+        """Take a slot, and call `run(slot, work)` on its thread. Call `wait_for_room` first.
+
+        `run` must do its computing inside `with slot`, and may go on to use the thread after that.
+        """
+        with self._freed:
+            if not self._busy:
                 self._counted_until = time.monotonic()
-            lane = min(set(range(len(self._allowed) + 1)) - set(self._allowed))
-            self._allowed[lane] = allowed
-        if lane == len(self._threads):
-            self._threads.append(ThreadPoolExecutor(1, f"lane-{lane}"))
-        self._threads[lane].submit(self._run, lane, compute, publish).add_done_callback(_log_failure)
+            index = min(set(range(len(self._busy) + 1)) - set(self._busy))
+            self._busy[index] = concurrency
+        if index == len(self._threads):
+            self._threads.append(ThreadPoolExecutor(1, f"slot-{index}"))
+        self._threads[index].submit(run, ExecutionSlot(self, index), work).add_done_callback(_log_failure)
 
-    def _run(self, lane: int, compute: Callable[[], T], publish: Callable[[T], None]) -> None:
-        try:
-            result = compute()
-        finally:
-            with self._changed:
-                del self._allowed[lane]
-                self._changed.notify()
-                since, self._counted_until = self._counted_until, time.monotonic()
-                self._on_busy(self._counted_until - since)
-        publish(result)
+    def free(self, index: int) -> None:
+        with self._freed:
+            del self._busy[index]
+            self._freed.notify()
+            since, self._counted_until = self._counted_until, time.monotonic()
+            self._count_busy_time(self._counted_until - since)
 
 
 def _log_failure(future: Future[None]) -> None:

@@ -1,4 +1,4 @@
-"""A batch that takes many steps: a stream, or a long job that lets other models in between its parts."""
+"""A batch that runs in many steps: a stream, or a long job that lets other models run between its parts."""
 
 import logging
 import time
@@ -27,15 +27,17 @@ _DIVERGED = Failure.of(ItemLost("its batch failed, and run again alone it gave o
 
 
 @dataclass
-class Step:
-    """What one step has given."""
+class StepResult:
+    """The chunks that one step produced, and the outcomes of the items that ended in it."""
 
     chunks: list[ForwardedItem] = field(default_factory=list)
-    ends: list[Outcome] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
 
 
 @dataclass
-class _Tally:
+class _ChunkDigest:
+    """The count and the checksum of a sequence of chunks."""
+
     count: int = 0
     checksum: int = 0
 
@@ -47,32 +49,36 @@ class _Tally:
 
 @dataclass
 class _Member:
+    """One item of a streaming batch."""
+
     job: Job
     item: Item
-    sent: _Tally = field(default_factory=_Tally)
-    repeated: _Tally | None = None
-    """While it is being run again: the chunks so far, which its caller already has."""
-    is_over: bool = False
+    sent: _ChunkDigest = field(default_factory=_ChunkDigest)
+    regenerated: _ChunkDigest | None = None
+    """The chunks that a retry has produced so far, until it has caught up with those that were sent."""
+    is_finished: bool = False
 
 
-class _Call:
-    """One call of `predict`, on a thread of its own.
+class _PredictCall:
+    """One call of the model's `predict` generator, which has a thread of its own.
 
-    A generator keeps `torch.inference_mode()` and its like open between steps, and those are a thread's.
+    A generator may keep `torch.inference_mode()` or autocast open between steps. Those belong to a thread,
+    so every step must run on the same one, whichever execution slot the step was given.
     """
 
     def __init__(self, model: CheckedModel, members: list[_Member]) -> None:
-        self.members, self.started = members, time.perf_counter()
+        self.members, self.started_at = members, time.perf_counter()
+        self.has_stepped = False
         self._steps: Generator[Sequence[object]] = model.steps([each.item for each in members])
-        self.has_begun = False
         self._thread = ThreadPoolExecutor(1, "stream")
 
     @property
-    def live(self) -> list[_Member]:
-        return [each for each in self.members if not each.is_over]
+    def unfinished(self) -> list[_Member]:
+        return [each for each in self.members if not each.is_finished]
 
     def advance(self) -> Sequence[object] | None:
-        self.has_begun = True
+        """Run one step, and return its output for each member. Return None if the generator has ended."""
+        self.has_stepped = True
         return self._thread.submit(next, self._steps, None).result()
 
     def close(self) -> None:
@@ -82,120 +88,140 @@ class _Call:
             self._thread.shutdown()
 
 
-class Run:
-    """It starts as one call. If that raises, each item gets a call of its own.
+class StreamingBatch:
+    """Advances a model's generator one step at a time, and turns what it yields into chunks and outcomes.
 
-    These take turns, unless memory ran out: together they would hold as much as the batch did.
+    The batch starts as one call of `predict`. If that raises, each unfinished item is retried in a call of
+    its own, so that only the item at fault fails. A retry starts from the beginning. The chunks that the
+    caller already has are not sent again but compared, and the item is reported lost if they differ.
+
+    The retries advance in rotation. After the batch has run out of memory they run one after another
+    instead, since together they would need as much memory as the batch did.
+
+    One thread uses a batch at a time, which `StreamManager` ensures.
     """
 
     def __init__(
         self,
         model: CheckedModel,
-        logbook: ActivityRecorder,
+        activity: ActivityRecorder,
         batch: Sequence[tuple[Job, Item]],
-        refused: list[Outcome],
-        relieve: Callable[[int], bool],
+        rejected: list[Outcome],
+        recover_memory: Callable[[int], bool],
     ) -> None:
-        """`relieve` hears the length of a batch that ran out of memory, and says whether to try again."""
-        self._relieve, self._is_cramped = relieve, False
-        self._model, self._logbook, self._step = model, logbook, Step(ends=refused)
+        """`rejected` are the outcomes of the jobs with invalid inputs, which the first step returns.
+
+        `recover_memory` is given the size of a call that ran out of memory, and returns whether to retry it.
+        """
+        self._model, self._activity, self._recover_memory = model, activity, recover_memory
+        self._ran_out_of_memory = False
+        self._result = StepResult(outcomes=rejected)
         self._members = [_Member(job, item) for job, item in batch]
-        self._calls = deque([_Call(model, self._members)] if batch else [])
+        self._calls = deque([_PredictCall(model, self._members)] if batch else [])
         for job, _ in batch:
-            job.linger()
+            job.avoid_shared_memory()
 
     @property
-    def items(self) -> list[str]:
-        """Those that have not ended."""
-        return [each.job.item for each in self._members if not each.is_over]
+    def unfinished(self) -> list[str]:
+        """The ids of the items that have not ended."""
+        return [each.job.item for each in self._members if not each.is_finished]
 
     @property
-    def is_over(self) -> bool:
+    def is_finished(self) -> bool:
         return not self._calls
 
     def drop(self, items: Set[str]) -> None:
-        """No one waits for these any more."""
+        """End these items with no outcome, because they have been cancelled or lost."""
         for member in self._members:
             if member.job.item in items:
-                member.is_over = member.item.ended = True
+                member.is_finished = member.item.ended = True
 
-    def step(self) -> Step:
+    def step(self) -> StepResult:
         if self._calls:
             call = self._calls.popleft()
-            if call.live and self._advance(call) and call.live:
-                self._calls.insert(0 if self._is_cramped else len(self._calls), call)
+            if call.unfinished and self._advance(call) and call.unfinished:
+                self._calls.insert(0 if self._ran_out_of_memory else len(self._calls), call)
             else:
-                self._close(call)
-        step, self._step = self._step, Step()
-        return step
+                self._close_call(call)
+        result, self._result = self._result, StepResult()
+        return result
 
     def close(self) -> None:
         while self._calls:
-            self._close(self._calls.pop())
+            self._close_call(self._calls.pop())
 
-    def _advance(self, call: _Call) -> bool:
-        """False when the call has ended."""
+    def _advance(self, call: _PredictCall) -> bool:
+        """Run one step of a call. Return False if the call has ended or raised."""
         try:
-            with self._logbook.calling([each.job for each in call.members], goes_on=call.has_begun):
-                entries = call.advance()
+            with self._activity.calling([each.job for each in call.members], is_later_step=call.has_stepped):
+                outputs = call.advance()
         except AUTHOR_ERRORS as error:
-            self._split(call, error)
+            self._retry_singly(call, error)
             return False
-        for at, member in enumerate(call.members):
-            if not member.is_over and entries is not None and entries[at] is not None:
-                self._take(member, entries[at], call)
-            if not member.is_over and (entries is None or member.item.ended):
-                self._end(member)
-        return entries is not None
+        for index, member in enumerate(call.members):
+            # An output of None means that the item has no chunk in this step, and not that it has ended.
+            if not member.is_finished and outputs is not None and outputs[index] is not None:
+                self._handle_output(member, outputs[index], call)
+            if not member.is_finished and (outputs is None or member.item.ended):
+                self._end_stream(member)
+        return outputs is not None
 
-    def _take(self, member: _Member, entry: object, call: _Call) -> None:
-        job, pace = member.job, (time.perf_counter() - call.started, len(call.members))
+    def _handle_output(self, member: _Member, output: object, call: _PredictCall) -> None:
+        job, seconds, batch_size = member.job, time.perf_counter() - call.started_at, len(call.members)
         try:
-            tensors = self._model.outputs(entry)
-            if not self._model.streaming:
-                self._finish(member, job.forward(tensors, *pace))
-            elif member.repeated is None:
-                self._step.chunks.append(job.chunk(member.sent.count, tensors, *pace))
+            tensors = self._model.outputs(output)
+            if not self._model.streaming:  # A long job yields one output, which is its whole result.
+                self._finish(member, job.forward(tensors, seconds, batch_size))
+            elif member.regenerated is None:
+                self._result.chunks.append(job.chunk(member.sent.count, tensors, seconds, batch_size))
                 member.sent.add(tensors)
             else:
-                self._repeat(member, member.repeated, tensors)
+                self._catch_up(member, member.regenerated, tensors)
         except AUTHOR_ERRORS as error:
             self._finish(member, job.fail(error))
 
-    def _repeat(self, member: _Member, repeated: _Tally, tensors: Tensors) -> None:
-        repeated.add(tensors)
-        if repeated == member.sent:
-            member.repeated = None
-        elif repeated.count == member.sent.count:
-            self._end(member)
+    def _catch_up(self, member: _Member, regenerated: _ChunkDigest, tensors: Tensors) -> None:
+        """Count a chunk that was sent before the retry. After the last one, the checksums must match."""
+        regenerated.add(tensors)
+        if regenerated == member.sent:
+            member.regenerated = None
+        elif regenerated.count == member.sent.count:
+            self._end_stream(member)
 
-    def _split(self, call: _Call, error: BaseException) -> None:
-        is_relieved = memory.is_out_of_memory(error) and self._relieve(len(call.members))
-        self._is_cramped |= memory.is_out_of_memory(error)
-        if len(call.members) == 1 and not is_relieved:
-            return self._finish(call.members[0], call.members[0].job.fail(error))
-        log.warning("a stream's batch is run again singly", exc_info=error, extra=logs.QUOTES_INPUT)
-        for member in call.live:
-            member.item = Item(member.item, member.job.parameters())
-            member.repeated = _Tally() if member.sent.count else None
-            self._calls.append(_Call(self._model, [member]))
-        return None
-
-    def _end(self, member: _Member) -> None:
-        reply = Reply(member.job.item)
-        self._finish(
-            member, replace(reply, failure=_DIVERGED, blame=Blame.SUSPECT) if member.repeated else reply
+    def _retry_singly(self, call: _PredictCall, error: BaseException) -> None:
+        """Give each item of a failed call a call of its own, or fail the item if it already had one."""
+        is_out_of_memory = memory.is_out_of_memory(error)
+        has_recovered = is_out_of_memory and self._recover_memory(len(call.members))
+        self._ran_out_of_memory |= is_out_of_memory
+        if len(call.members) == 1 and not has_recovered:
+            self._finish(call.members[0], call.members[0].job.fail(error))
+            return
+        log.warning(
+            "a stream's batch failed, so its items are retried singly",
+            exc_info=error,
+            extra=logs.QUOTES_INPUT,
         )
+        for member in call.unfinished:
+            member.item = Item(member.item, member.job.parameters())
+            member.regenerated = _ChunkDigest() if member.sent.count else None
+            self._calls.append(_PredictCall(self._model, [member]))
+
+    def _end_stream(self, member: _Member) -> None:
+        """End an item's stream, with an error if a retry has not reproduced the chunks that were sent."""
+        reply = Reply(member.job.item)
+        if member.regenerated:
+            reply = replace(reply, failure=_DIVERGED, blame=Blame.SUSPECT)
+        self._finish(member, reply)
 
     def _finish(self, member: _Member, outcome: Outcome) -> None:
-        member.is_over = member.item.ended = True
+        member.is_finished = member.item.ended = True
         if self._model.streaming and isinstance(outcome, Reply):
-            outcome = replace(outcome, chunks=member.sent.count)
-        self._step.ends.append(outcome)
+            outcome = replace(outcome, chunks=member.sent.count)  # The gateway waits for this many chunks.
+        self._result.outcomes.append(outcome)
 
-    def _close(self, call: _Call) -> None:
+    def _close_call(self, call: _PredictCall) -> None:
         try:
-            with self._logbook.calling([each.job for each in call.members], goes_on=True):
+            with self._activity.calling([each.job for each in call.members], is_later_step=True):
                 call.close()
         except AUTHOR_ERRORS:
             log.exception("predict raised as its stream was closed", extra=logs.QUOTES_INPUT)

@@ -1,101 +1,108 @@
-"""Keeps the batches that are under way, gives each step a lane, and sends on what it gave."""
+"""Keeps track of the streaming batches that are open, and executes and commits their steps."""
 
 import logging
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Self
 
 from batchyard.engines.device_lock import own_time
-from batchyard.errors import BrokerUnavailable
 from batchyard.infer.model import LoadedModel
-from batchyard.infer.slots import ExecutionSlots
-from batchyard.infer.streaming_batch import Run, Step
+from batchyard.infer.streaming_batch import StepResult, StreamingBatch
 from batchyard.messages import read_chunk_id
 from batchyard.policy.stream_limits import StreamProgress
 from batchyard.stage import metrics
+from batchyard.stage.consumer import BatchLease, QueueConsumer
 from batchyard.stage.jobs import Job, timings_of
-from batchyard.stage.scheduler import BatchLease, Station
+from batchyard.stage.models.manager import ModelManager
+from batchyard.stage.scheduler import StageScheduler
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Running(StreamProgress):
-    """It keeps its turn open, and so its model loaded, until it is over."""
+class ActiveStream(StreamProgress):
+    """An open streaming batch, as the scheduler sees it. Its lease keeps its model loaded until it ends."""
 
-    turn: BatchLease[LoadedModel]
-    run: Run
+    lease: BatchLease[LoadedModel]
+    batch: StreamingBatch
 
 
-class Runner:
+class StreamManager:
+    """Keeps the open streams, from their first step to their last.
+
+    A stream has one owner at a time. The main thread opens it, and sets `is_stepping` to give it to a slot's
+    thread. That thread executes and commits one step, and clears the flag last of all to give the stream
+    back. Meanwhile the scheduler only reads the stream's counts. A lock guards the list of streams.
+    """
+
     def __init__(
-        self, station: Station[LoadedModel], lanes: ExecutionSlots, on_change: Callable[[], None]
+        self,
+        scheduler: StageScheduler[LoadedModel],
+        consumer: QueueConsumer,
+        models: ModelManager[LoadedModel],
     ) -> None:
-        self._station, self._lanes, self._on_change = station, lanes, on_change
-        self._running: list[Running] = []
+        self._scheduler, self._consumer, self._models = scheduler, consumer, models
+        self._streams: list[ActiveStream] = []
+        self._lock = threading.Lock()
 
-    def __enter__(self) -> Self:
-        return self
+    def active(self) -> list[ActiveStream]:
+        with self._lock:
+            return self._streams.copy()
 
-    def __exit__(self, *_: object) -> None:
-        for running in self.underway():
-            running.run.close()
+    def open(self, lease: BatchLease[LoadedModel], jobs: Sequence[Job]) -> ActiveStream:
+        """Turn newly claimed jobs into a stream, which is ready for its first step."""
+        stream = ActiveStream(
+            head=lease.head,
+            items=len(jobs),
+            since=time.monotonic(),
+            is_stepping=False,
+            max_size=lease.revision.max_batch,
+            safe_size=lease.model.safe_batch_size,
+            lease=lease,
+            batch=lease.model.open_stream(jobs),
+        )
+        with self._lock:
+            self._streams.append(stream)
+        self._models.count_streams(lease.revision.id, 1)
+        return stream
 
-    def underway(self) -> list[Running]:
-        return self._running.copy()
-
-    def begin(self, turn: BatchLease[LoadedModel], jobs: Sequence[Job]) -> None:
-        model = turn.resident
-        sizes = model.revision.max_batch, model.longest_batch
-        running = Running(turn.waiting, len(jobs), time.monotonic(), True, *sizes, turn, model.begin(jobs))
-        self._running.append(running)
-        self._station.steward.cache.count_streams(turn.waiting.queue.revision, 1)
-        self.step(running)
-
-    def step(self, running: Running) -> None:
-        running.is_stepping = True
-        lanes = 1 if running.head.queue.is_quarantine else running.turn.resident.concurrency
-        self._lanes.wait_for_room(lanes)
-        self._lanes.start(lanes, partial(self._compute, running), partial(self._publish, running))
-
-    def _compute(self, running: Running) -> Step:
+    def execute_step(self, stream: ActiveStream) -> StepResult:
         started = own_time()
         try:
-            return running.run.step()
-        except Exception:  # a fault of our own, which must not leave the batch under way for good
+            return stream.batch.step()
+        except Exception:  # A bug in Batchyard itself must not leave the stream open forever.
             log.exception("a batch was lost")
-            running.run.close()
-            return Step()
+            stream.batch.close()
+            return StepResult()
         finally:
-            self._station.charge(running.turn, own_time() - started)
+            self._scheduler.charge(stream.lease, own_time() - started)
 
-    def _publish(self, running: Running, step: Step) -> None:
-        """Each step opens a new claim. An old one that stayed open would hide the loss of later ones."""
-        work, turn, run = self._station.work, running.turn, running.run
-        firsts = [each for each in step.chunks if read_chunk_id(each.entry.item)[1] == 0]
-        if timings := timings_of([*firsts, *step.ends]):  # a stream counts once, as its first chunk
-            metrics.of(turn.model).passed_on(timings)
-        before, turn.claim = turn.claim, work.open_claim()
+    def commit_step(self, stream: ActiveStream, result: StepResult) -> None:
+        """Send on what a step produced. Then give the stream back to the scheduler, or end it."""
+        lease, batch = stream.lease, stream.batch
+        # In the metrics a stream counts as one item, with the timing of its first chunk.
+        first_chunks = [chunk for chunk in result.chunks if read_chunk_id(chunk.entry.item)[1] == 0]
+        if timings := timings_of([*first_chunks, *result.outcomes]):
+            metrics.of(lease.revision.model).record_items(timings)
         try:
-            run.drop(work.emit_chunks(turn.claim, run.items, step.chunks))
-            if step.ends:
-                work.commit(step.ends)
-        except BrokerUnavailable as error:  # their gateways will hear that they are lost
-            log.warning("%d streams could not be handed on: %s", len(run.items) + len(step.ends), error)
-            run.drop(set(run.items))
+            batch.drop(self._consumer.commit_step(lease, batch.unfinished, result.chunks, result.outcomes))
         finally:
-            work.close_claim(before)
-            self._rest(running)
+            if batch.is_finished:
+                self._end(stream)
+            else:
+                stream.items, stream.since = len(batch.unfinished), time.monotonic()
+                stream.safe_size = lease.model.safe_batch_size
+                stream.is_stepping = False
 
-    def _rest(self, running: Running) -> None:
-        if running.run.is_over:
-            self._running.remove(running)
-            self._station.steward.cache.count_streams(running.head.queue.revision, -1)
-            self._station.end(running.turn, 0, ())
-            self._station.work.close_claim(running.turn.claim)
-        else:
-            running.items, running.since = len(running.run.items), time.monotonic()
-            running.safe_size, running.is_stepping = running.turn.resident.longest_batch, False
-        self._on_change()
+    def close(self) -> None:
+        """Close the generators of the streams that are still open. Call this once no step is running."""
+        for stream in self.active():
+            stream.batch.close()
+
+    def _end(self, stream: ActiveStream) -> None:
+        with self._lock:
+            self._streams.remove(stream)
+        self._models.count_streams(stream.lease.revision.id, -1)
+        self._scheduler.release(stream.lease, 0, ())
+        self._consumer.commit(stream.lease.claim, ())

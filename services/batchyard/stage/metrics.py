@@ -1,13 +1,15 @@
-"""What a stage counts for Prometheus.
+"""The Prometheus metrics of a stage process.
 
-The counts lie in mapped files, so they outlast the process, and its supervisor can serve them while it is busy.
+The values are kept in memory-mapped files, with prometheus_client's multiprocess mode. So they survive a
+crash, and the supervisor can serve them while the process is busy. Any thread may count, since the library
+has a lock.
 """
 
 import logging
 import os
 import shutil
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, Counter, values
@@ -17,13 +19,13 @@ from batchyard.telemetry.prometheus import SECONDS_BUCKETS, BulkHistogram
 
 log = logging.getLogger(__name__)
 
-LEAST_ROOM_BYTES = 2**20
-"""A mapped page that a full disk cannot give is a bus error."""
+MIN_FREE_DISK_BYTES = 2**20
+"""No files are used on a fuller disk, because a write to a mapped page with no space behind it is fatal."""
 
 _POOL, _STAGE, _MODEL = ("pool",), ("pool", "stage"), ("pool", "stage", "model")
-_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_SIZE_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 REGISTRY = CollectorRegistry()
-"""Never served: a scrape reads the files."""
+"""This registry is never served, because a scrape reads the files."""
 
 
 def _counter(name: str, help: str, labels: tuple[str, ...]) -> Counter:
@@ -36,53 +38,46 @@ def _histogram(
     return BulkHistogram(f"batchyard_{name}", help, labels, registry=REGISTRY, buckets=buckets)
 
 
-_WAIT = _histogram("stage_wait_seconds", "How long an item stood in the stage's queue", _MODEL)
+_WAIT = _histogram("stage_wait_seconds", "How long an item waited in the stage's queue", _MODEL)
 _WORK = _histogram("stage_work_seconds", "How long the stage worked on an item, or on its batch", _MODEL)
-_BATCH = _histogram("batch_size", "The items of a batch that infer claimed", _MODEL, _SIZES)
-_BUSY = _counter("busy_seconds", "The time of all groups and batches", _MODEL)
-_DEVICE = _counter("device_busy_seconds", "The time in which infer ran at least one batch", _POOL)
+_BATCH_SIZE = _histogram("batch_size", "The items of a batch that infer claimed", _MODEL, _SIZE_BUCKETS)
+_BUSY = _counter("busy_seconds", "The time spent on all groups and batches", _MODEL)
+_DEVICE_BUSY = _counter("device_busy_seconds", "The time in which infer ran at least one batch", _POOL)
 _TOKENS = _counter("tokens", "The tokens that built-in models computed on", (*_MODEL, "kind"))
 _FILLERS = _counter("filler_items", "The copies with which fixedSize filled batches", _MODEL)
 _LOADS = _counter("cache_loads", "Loads of a model, or of its processor", (*_MODEL, "outcome"))
-_LOADING = _histogram("cache_load_seconds", "How long a load that worked took, less its download", _STAGE)
+_LOAD_TIME = _histogram("cache_load_seconds", "How long a successful load took, without its download", _STAGE)
 _EVICTIONS = _counter("cache_evictions", "Models or processors that left the cache", _MODEL)
 _SENT = _counter("tensor_transfers", "Items whose tensors were meant for shared memory", (*_STAGE, "route"))
 _RESTARTS = _counter("process_restarts", "Processes that died, hung or got stuck", _STAGE)
 
 _pool = _stage = ""
+"""The label values of this process. `start` sets them once, before the process has a second thread."""
 
 
 class ModelMetrics:
-    """One model's series. Most start at zero, so that Prometheus sees their first step."""
+    """The series of one model. Most are created at zero, so that Prometheus sees their first increase."""
 
     def __init__(self, model: str) -> None:
-        labels = _pool, _stage, model
-        self._wait, self._work, self.busy = (
-            _WAIT.labels(*labels),
-            _WORK.labels(*labels),
-            _BUSY.labels(*labels),
-        )
+        self._labels = labels = _pool, _stage, model
+        self._wait, self._work = _WAIT.labels(*labels), _WORK.labels(*labels)
         self._loads, self.failed_loads = _LOADS.labels(*labels, "ok"), _LOADS.labels(*labels, "failed")
-        self.evictions, self._labels = _EVICTIONS.labels(*labels), labels
+        self.busy, self.evictions = _BUSY.labels(*labels), _EVICTIONS.labels(*labels)
 
-    @cached_property
-    def _batch(self) -> BulkHistogram:
-        return _BATCH.labels(*self._labels)
-
-    def loaded(self, seconds: float) -> None:
+    def record_load(self, seconds: float) -> None:
         self._loads.inc()
-        _LOADING.labels(_pool, _stage).observe(seconds)
+        _LOAD_TIME.labels(_pool, _stage).observe_all([seconds])
 
-    def passed_on(self, timings: Sequence[StageTiming]) -> None:
+    def record_items(self, timings: Sequence[StageTiming]) -> None:
         self._wait.observe_all([each.wait / 1000 for each in timings])
         self._work.observe_all([each.work / 1000 for each in timings])
 
-    def batch(self, items: int, fillers: int) -> None:
-        self._batch.observe(items)
+    def record_batch(self, items: int, fillers: int) -> None:
+        _BATCH_SIZE.labels(*self._labels).observe_all([items])
         if fillers:
             _FILLERS.labels(*self._labels).inc(fillers)
 
-    def tokens(self, real: int, padding: int) -> None:
+    def record_tokens(self, real: int, padding: int) -> None:
         _TOKENS.labels(*self._labels, "input").inc(real)
         _TOKENS.labels(*self._labels, "padding").inc(padding)
 
@@ -93,7 +88,7 @@ def of(model: str) -> ModelMetrics:
 
 
 def count_device_time(seconds: float) -> None:
-    _DEVICE.labels(_pool).inc(seconds)
+    _DEVICE_BUSY.labels(_pool).inc(seconds)
 
 
 def count_transfer(*, shared: bool) -> None:
@@ -102,25 +97,28 @@ def count_transfer(*, shared: bool) -> None:
 
 
 def start(pool: str, stage: str, folder: Path | None, *, is_restart: bool) -> None:
-    """Call in a supervisor's child. With no folder, or none that can be written, nothing reads the counts."""
+    """Set up the metrics of a newly forked stage process.
+
+    Without a writable folder, the values stay in memory and are never served.
+    """
     global _pool, _stage
     _pool, _stage, in_memory = pool, stage, values.ValueClass
     try:
         if folder:
-            _count_in(folder)
-        # One series of each type opens its file now, so that no item fails for a folder that has gone.
-        _LOADING.labels(pool, stage)
+            _store_in(folder)
+        # Creating series opens the file now, so that no item can fail later because the folder has gone.
+        _LOAD_TIME.labels(pool, stage)
         _RESTARTS.labels(pool, stage).inc(is_restart)
     except OSError as error:
         values.ValueClass = in_memory
         log.warning("this process has no metrics: %s", error)
 
 
-def _count_in(folder: Path) -> None:
-    """In the files of the supervisor's last child, so that deaths neither reset the counts nor add files."""
+def _store_in(folder: Path) -> None:
+    """Count in files named after the supervisor, so that a crash resets no count and adds no file."""
     folder.mkdir(parents=True, exist_ok=True)
-    if shutil.disk_usage(folder).free < LEAST_ROOM_BYTES:
+    if shutil.disk_usage(folder).free < MIN_FREE_DISK_BYTES:
         raise OSError(f"{folder} is full")
     os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
-    names = {os.getpid(): f"supervisor{os.getppid()}"}  # what a model forks must write elsewhere
+    names = {os.getpid(): f"supervisor{os.getppid()}"}  # A process that a model forks gets files of its own.
     values.ValueClass = values.MultiProcessValue(lambda: names.get(pid := os.getpid(), pid))  # type: ignore[no-untyped-call]

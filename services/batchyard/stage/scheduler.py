@@ -1,253 +1,216 @@
-"""One process's post in the pipeline: it takes turns among the queues, and hands results on."""
+"""Chooses the queue that a stage process serves next."""
 
-import contextlib
-import logging
 import math
-import sys
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence, Set
-from dataclasses import dataclass
-from typing import Generic, Self, TypeVar
+from collections.abc import Sequence, Set
+from typing import Generic, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from batchyard.broker.stage_client import QueueSnapshot, StageClient
-from batchyard.errors import BrokerUnavailable, LoadError
-from batchyard.messages import ANY_DOMAIN, Queue, QueueEntry, QueueHead, Revision, Stage
+from batchyard.messages import ANY_DOMAIN, Queue, QueueHead, Revision, Stage
 from batchyard.policy import backpressure, scheduler, stream_limits
 from batchyard.policy.backpressure import Capacity, TensorQuota
 from batchyard.policy.batches import GROUP_ITEMS, MovingAverages
-from batchyard.policy.cache_policy import CacheLimits
 from batchyard.policy.scheduler import Candidate, FairShareUsage
 from batchyard.policy.stream_limits import StreamProgress
-from batchyard.settings import Settings
 from batchyard.stage import metrics
-from batchyard.stage.heartbeat import PoolRevisions
-from batchyard.stage.jobs import Job, Outcome, bytes_sent, timings_of
-from batchyard.stage.models.entry import R
-from batchyard.stage.models.manager import Steward, Stock
+from batchyard.stage.consumer import BatchLease, QueueConsumer
+from batchyard.stage.jobs import Outcome, bytes_sent, timings_of
+from batchyard.stage.models.entry import M
+from batchyard.stage.models.manager import ModelManager, ServableQueues
+from batchyard.stage.state import SharedState
 from batchyard.stage.supervisor.activity import ActivityRecorder
-from batchyard.tasks.loading import FetchedRevision
-from batchyard.tensors.shm import ShmFolder
 from batchyard.tensors.transport import ShmBudget, TensorTransport
 
-log = logging.getLogger(__name__)
+RETRY_SECONDS = 0.05
+"""How often the queues are polled while work waits for something that sends no notification.
 
-LOOK_AGAIN_SECONDS = 0.05
-"""While items wait for a load, whose rules turn on time and on other replicas."""
+Examples are a load that depends on the time or on another replica, and a stream that is backpressured.
+"""
 DRAIN_SECONDS = 20
-"""Well within the 30 s that a pod gets."""
-SWITCH_SECONDS = 0.0002
-"""A batch gives up the GIL at every operation. By default, a load would keep it for 5 ms each time."""
+"""How long a process may go on working after SIGTERM. Kubernetes gives a pod 30 s."""
 
-U = TypeVar("U", bound=StreamProgress)
+S = TypeVar("S", bound=StreamProgress)
 
 
-@dataclass
-class BatchLease(Generic[R]):
-    """The queue whose turn it is, and what runs its items. Give it to `Station.end`, then to `hand_on`."""
+class _OutputLimits(NamedTuple):
+    """How much a batch may send to the next stage, and how much of that may go through shared memory."""
 
-    claim: int
-    waiting: QueueHead
-    model: str
-    resident: R
-    room: Capacity
-    allowance: ShmBudget
+    capacity: Capacity
+    shm_budget: ShmBudget
 
 
-class Station(Generic[R]):
+class StageScheduler(Generic[M]):
+    """Decides what a stage process runs next: a batch from one of its queues, or a step of an open stream.
+
+    There is one queue for each revision, kind of input and shm domain. `choose` reads the head of each, and
+    narrows them down:
+
+    1. It keeps the queues whose model is loaded. `ModelManager` starts loads for the others.
+    2. It skips a queue whose output the next stage has no room for. This is the pipeline's backpressure.
+    3. It skips a queue whose batch is still waiting to fill, or whose model has too many streams open.
+    4. It scores the rest, and the open streams, with `policy.scheduler`: a long wait raises the score, and
+       recent use of this process lowers it. The highest score wins.
+
+    The caller then picks the batch's items from the winning queue, and claims them with `QueueConsumer`.
+
+    The main thread calls every method but `charge` and `release`, which the thread that ran a batch calls.
+    Those two update the recent use and the average output size under `_stats_lock`. The main thread reads
+    both without it, since each update replaces a single value.
+    """
+
     def __init__(
         self,
-        stage: Stage,
-        settings: Settings,
-        logbook: ActivityRecorder,
-        build: Callable[[FetchedRevision], R],
-        limits: Callable[[PoolRevisions], CacheLimits],
-        on_change: Callable[[], None] = lambda: None,
+        client: StageClient,
+        transport: TensorTransport,
+        shm_size: int,
+        state: SharedState,
+        activity: ActivityRecorder,
+        models: ModelManager[M],
+        consumer: QueueConsumer,
     ) -> None:
-        assert settings.pool, "the supervisor has seen to that"
-        self._stage, self._shm_size, self._logbook = stage, settings.shm_size, logbook
-        self._transport = TensorTransport(ShmFolder(settings.shm_dir))
-        self.work = StageClient(
-            *settings.redis, settings.pool, stage, self._transport.shm_domain, logbook.process
-        )
-        self.steward = Steward(self.work, self._transport, logbook, settings, build, limits, on_change)
-        self._ledger, self._item_bytes = FairShareUsage(), MovingAverages()
-        self.look_again_at = math.inf
-        """After `next_turn` has found nothing: when it might, though no bell has rung."""
+        self._client, self._transport, self._shm_size = client, transport, shm_size
+        self._state, self._activity, self._models, self._consumer = state, activity, models, consumer
+        self._usage, self._output_bytes = FairShareUsage(), MovingAverages()
+        self._stats_lock = threading.Lock()
+        self._drain_deadline = math.inf
+        self._expected_items: set[str] | None = None
+        """The items that the previous stage was already sending here when the drain began."""
+        self.retry_at = math.inf
+        """After `choose` has returned None, when to call it again even if no notification has come."""
 
-    def __enter__(self) -> Self:
-        sys.setswitchinterval(SWITCH_SECONDS)
-        self.steward.heartbeat.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.steward.heartbeat.stop()
-        self.steward.cache.close()
-
-    def look(self) -> tuple[QueueSnapshot, Stock]:
-        """Starts the loads that waiting items need, and refuses the items of models that cannot be loaded."""
-        snapshot = self.work.snapshot()
-        if self.steward.is_leaving:
-            snapshot = snapshot._replace(
-                queues=[q for q in snapshot.queues if q.queue.shm_domain != ANY_DOMAIN]
-            )
-        self._logbook.looked()
-        self._ledger.observe(snapshot.queues)
-        stock = self.steward.provide_for(snapshot, self._ledger)
-        for waiting, error in stock.hopeless:
-            self._refuse(waiting, error)
-        return snapshot, stock
-
-    def next_turn(self, underway: Sequence[U] = ()) -> BatchLease[R] | U | None:
-        """A queue's turn, or that of a batch `underway` to take its next step. None when nothing can run."""
+    def choose(self, streams: Sequence[S] = ()) -> BatchLease[M] | S | None:
+        """Return a lease on the queue to serve, or the stream to advance, or None if nothing can run now."""
         while True:
-            snapshot, (ready, hopeless) = self.look()
-            if self._logbook.has_suspect_load:  # apart, the next death shows which was at fault
-                ready = [each for each in ready if not each[0].queue.is_quarantine]
-            now, (rooms, jammed) = snapshot.now, self._look_ahead(snapshot, ready, underway)
-            candidates = [
-                self._candidate(waiting, revision, underway, now)
-                for waiting, revision in ready
-                if rooms[waiting.queue][0].items
-                and stream_limits.admissible_items(underway, waiting.queue, revision.max_batch)
+            snapshot, (ready, unloadable) = self.poll()
+            if self._activity.has_suspect_load:
+                # Keep a suspected poison item apart from a suspected load, so that a crash has one cause.
+                ready = [(head, revision) for head, revision in ready if not head.queue.is_quarantine]
+            now, (limits, paused) = snapshot.now, self._apply_backpressure(snapshot, ready, streams)
+            batches = [
+                self._candidate(head, revision, streams, now)
+                for head, revision in ready
+                if limits[head.queue].capacity.items
+                and stream_limits.admissible_items(streams, head.queue, revision.max_batch)
             ]
             steps = {
-                self._ledger.step_candidate(run.head, run.since, now): run
-                for run in stream_limits.runnable(underway, jammed)
+                self._usage.step_candidate(stream.head, stream.since, now): stream
+                for stream in stream_limits.runnable(streams, paused)
             }
-            if chosen := scheduler.choose([*candidates, *steps], now):
-                if chosen in steps:
-                    return steps[chosen]
-                if turn := self._open_turn(chosen.head, *rooms[chosen.head.queue]):
-                    return turn
-            elif not hopeless:
-                soon = now + LOOK_AGAIN_SECONDS if jammed or len(ready) < len(snapshot.queues) else math.inf
-                self.look_again_at = min([soon, *map(scheduler.due_at, candidates)])
+            if winner := scheduler.choose([*batches, *steps], now):
+                if winner in steps:
+                    return steps[winner]
+                if lease := self._grant_lease(winner.head, limits[winner.head.queue]):
+                    return lease
+            elif not unloadable:  # Otherwise poll again, since those queues may hold more items to reject.
+                must_poll = paused or len(ready) < len(snapshot.queues)
+                next_poll = now + RETRY_SECONDS if must_poll else math.inf
+                self.retry_at = min([next_poll, *map(scheduler.due_at, batches)])
                 return None
 
-    def last_turns(
-        self, underway: Callable[[], Sequence[U]] = tuple, pause: Callable[[float], None] = time.sleep
-    ) -> Iterator[BatchLease[R] | U]:
-        """After a signal to stop: those of batches under way, and of tensors that no other can reach."""
-        self.steward.is_leaving = True
-        self.steward.heartbeat.hurry()
-        end = time.monotonic() + DRAIN_SECONDS
-        with contextlib.suppress(BrokerUnavailable):  # whatever is left is found lost, and run again
-            debt = self.work.drain()
-            on_their_way = debt.incoming  # what is claimed later goes through Redis
-            while (underway() or debt.has_queued or debt.incoming & on_their_way) and time.monotonic() < end:
-                if turn := self.next_turn(underway()):
-                    yield turn
-                else:
-                    pause(LOOK_AGAIN_SECONDS)
-                debt = self.work.drain()
+    def poll(self) -> tuple[QueueSnapshot, ServableQueues]:
+        """Read the queues, start the loads that they need, and reject items whose model cannot be loaded."""
+        snapshot = self._client.snapshot()
+        if self._state.is_draining:  # Other replicas can serve the queues that are not tied to this node.
+            local = [head for head in snapshot.queues if head.queue.shm_domain != ANY_DOMAIN]
+            snapshot = snapshot._replace(queues=local)
+        self._activity.record_poll()
+        if snapshot.has_commands or snapshot.registry_version not in (None, self._state.revisions.version):
+            self._state.heartbeat_due.set()  # The heartbeat fetches commands and the registry.
+        self._usage.observe(snapshot.queues)
+        queues = self._models.load_for(snapshot, self._usage)
+        for head, revision, error in queues.unloadable:
+            self._consumer.reject(head, revision, error)
+        return snapshot, queues
 
-    def claim(
-        self, turn: BatchLease[R], depth: int, cut: Callable[[list[QueueEntry]], list[QueueEntry]]
-    ) -> list[Job]:
-        """Claims what `cut` picks from the `depth` tickets in front. It may win fewer, or none."""
-        self._ledger.mark_served(turn.waiting.queue, time.monotonic())
-        try:
-            tickets = cut(self.work.peek(turn.waiting, depth))[: turn.room.items]
-            return self._claim(turn.claim, turn.waiting, tickets, turn.allowance)
-        except BrokerUnavailable:
-            return []
+    def mark_served(self, lease: BatchLease[M]) -> None:
+        """Restart the waiting time of the lease's queue. Call this just before claiming from it."""
+        self._usage.mark_served(lease.head.queue, time.monotonic())
 
-    def charge(self, turn: BatchLease[R], seconds: float) -> None:
-        self._ledger.charge(turn.waiting.queue, seconds, time.monotonic())
-        metrics.of(turn.model).busy.inc(seconds)
+    def charge(self, lease: BatchLease[M], seconds: float) -> None:
+        """Count time that was spent under a lease against its model's fair share."""
+        with self._stats_lock:
+            self._usage.charge(lease.head.queue, seconds, time.monotonic())
+        metrics.of(lease.revision.model).busy.inc(seconds)
 
-    def end(self, turn: BatchLease[R], seconds: float, outcomes: Sequence[Outcome]) -> None:
-        """Call when the work is done. The turn lets go of its resident, which may then be evicted."""
-        queue = turn.waiting.queue
-        self.charge(turn, seconds)
+    def release(self, lease: BatchLease[M], seconds: float, outcomes: Sequence[Outcome]) -> None:
+        """Record a finished batch, and allow its model to be evicted."""
+        self.charge(lease, seconds)
         if outcomes:
-            self._item_bytes.record(queue, sum(map(bytes_sent, outcomes)), len(outcomes))
-            metrics.of(turn.model).passed_on(timings_of(outcomes))
-        del turn.resident
-        self.steward.cache.release(queue.revision)
+            with self._stats_lock:
+                self._output_bytes.record(lease.head.queue, sum(map(bytes_sent, outcomes)), len(outcomes))
+            metrics.of(lease.revision.model).record_items(timings_of(outcomes))
+        del lease.model  # The lease lives on until the commit, and must not keep the weights in memory.
+        self._models.release(lease.revision.id)
 
-    def hand_on(self, claim: int, outcomes: Sequence[Outcome], untouched: Sequence[Job] = ()) -> None:
-        """What Redis does not get now is found lost, and run again."""
-        try:
-            for item in self.work.commit(outcomes) if outcomes else ():
-                if self._stage.next_stage:  # no caller waits for it any more
-                    self._transport.discard(item, self._stage.next_stage)
-            if untouched:
-                self.work.requeue([job.item for job in untouched])
-        except BrokerUnavailable as error:
-            log.warning("%d items could not be handed on: %s", len(outcomes) + len(untouched), error)
-        finally:
-            self.work.close_claim(claim)
+    def start_drain(self) -> None:
+        """After SIGTERM, limit `choose` to open streams, and to items whose tensors are on this node."""
+        self._state.is_draining = True
+        self._state.heartbeat_due.set()
+        self._drain_deadline = time.monotonic() + DRAIN_SECONDS
 
-    def _open_turn(self, waiting: QueueHead, room: Capacity, allowance: ShmBudget) -> BatchLease[R] | None:
-        """None if the model is on its way out of the cache."""
-        cache, id = self.steward.cache, waiting.queue.revision
-        if (revision := cache.revision(id)) and (resident := cache.acquire(id)):
-            return BatchLease(self.work.open_claim(), waiting, revision.model, resident, room, allowance)
+    def is_drained(self, *, has_streams: bool = False) -> bool:
+        """Return whether the process may exit: no work is left that only it can do, or its time is up.
+
+        The first call also tells the previous stage to stop sending tensors through shared memory.
+        """
+        status = self._client.drain()
+        if self._expected_items is None:
+            self._expected_items = status.incoming
+        has_work = has_streams or status.has_queued or status.incoming & self._expected_items
+        return not has_work or time.monotonic() >= self._drain_deadline
+
+    def _grant_lease(self, head: QueueHead, limits: _OutputLimits) -> BatchLease[M] | None:
+        """Return None if the queue's model has begun to be evicted since the poll."""
+        if acquired := self._models.acquire(head.queue.revision):
+            return BatchLease(head, *acquired, self._client.open_claim(), *limits)
         return None
 
     def _candidate(
-        self, waiting: QueueHead, revision: Revision, underway: Sequence[StreamProgress], now: float
+        self, head: QueueHead, revision: Revision, streams: Sequence[StreamProgress], now: float
     ) -> Candidate:
-        if self._stage is not Stage.INFER:
-            return self._ledger.candidate(waiting, GROUP_ITEMS, 0, now)
-        if waiting.queue.is_quarantine:
-            return self._ledger.candidate(waiting, 1, 0, now)
-        if revision.max_wait and waiting.length < revision.max_batch:  # it may wait only as long as all can
-            soonest = min(each.deadline for each in self.work.peek(waiting, revision.max_batch))
-            waiting = replace(waiting, deadline=waiting.deadline + (soonest - waiting.front.deadline) / 1000)
-        max_wait = max(revision.max_wait, stream_limits.batching_delay(underway, waiting.queue))
-        return self._ledger.candidate(waiting, revision.max_batch, max_wait, now)
+        """Describe a queue to the policy: how large its batch may be, and how long it may wait to fill."""
+        if self._client.stage is not Stage.INFER:
+            return self._usage.candidate(head, GROUP_ITEMS, 0, now)
+        if head.queue.is_quarantine:
+            return self._usage.candidate(head, 1, 0, now)
+        if revision.max_wait and head.length < revision.max_batch:
+            # The earliest deadline in the batch bounds its wait, and that need not be the front item's.
+            earliest = min(entry.deadline for entry in self._client.peek(head, revision.max_batch))
+            head = replace(head, deadline=head.deadline + (earliest - head.front.deadline) / 1000)
+        max_wait = max(revision.max_wait, stream_limits.batching_delay(streams, head.queue))
+        return self._usage.candidate(head, revision.max_batch, max_wait, now)
 
-    def _look_ahead(
+    def _apply_backpressure(
         self,
         snapshot: QueueSnapshot,
         ready: Sequence[tuple[QueueHead, Revision]],
-        underway: Sequence[StreamProgress],
-    ) -> tuple[dict[Queue, tuple[Capacity, ShmBudget]], Set[str]]:
-        """The following stage's room for each queue, and the revisions whose streams must pause."""
+        streams: Sequence[StreamProgress],
+    ) -> tuple[dict[Queue, _OutputLimits], Set[str]]:
+        """Return what each queue may send to the next stage, and the revisions whose streams must pause."""
+        nbytes, lengths = snapshot.downstream_bytes, snapshot.downstream_lengths
         budget = self._transport.budget(self._shm_size, has_local_consumer=bool(snapshot.local_consumers))
-        shares = TensorQuota(snapshot.downstream_bytes, budget)
-        rooms = {each.queue: self._room(each, revision, snapshot, shares) for each, revision in ready}
-        jammed = (
-            stream_limits.backpressured_revisions(
-                underway, snapshot.downstream_bytes, snapshot.downstream_lengths
-            )
-            if underway
-            else set()
+        quota = TensorQuota(nbytes, budget)
+        limits = {
+            head.queue: self._output_limits(head, revision, snapshot, quota) for head, revision in ready
+        }
+        paused = stream_limits.backpressured_revisions(streams, nbytes, lengths) if streams else set()
+        if blocked := paused | {queue.revision for queue, each in limits.items() if not each.capacity.items}:
+            self._state.mark_backpressured(blocked, snapshot.now)
+        return limits, paused
+
+    def _output_limits(
+        self, head: QueueHead, revision: Revision, snapshot: QueueSnapshot, quota: TensorQuota
+    ) -> _OutputLimits:
+        nbytes, items = quota.capacity(revision.id, self._output_bytes.get(head.queue))
+        route = backpressure.choose_route(
+            revision.id,
+            revision.max_batch,
+            snapshot.downstream_lengths,
+            snapshot.local_consumers,
+            self._state.other_domains,
         )
-        if full := jammed | {queue.revision for queue, (room, _) in rooms.items() if not room.items}:
-            self.steward.note_held_up(full, snapshot.now)
-        return rooms, jammed
-
-    def _room(
-        self, waiting: QueueHead, revision: Revision, snapshot: QueueSnapshot, shares: TensorQuota
-    ) -> tuple[Capacity, ShmBudget]:
-        nbytes, items = shares.capacity(revision.id, self._item_bytes.get(waiting.queue))
-        elsewhere = self.steward.heartbeat.elsewhere
-        outlet = backpressure.choose_route(
-            revision.id, revision.max_batch, snapshot.downstream_lengths, snapshot.local_consumers, elsewhere
-        )
-        allowance = ShmBudget(shares.remaining_shm(self.work.shm_domain) if outlet.is_local else 0)
-        return Capacity(nbytes, min(items, outlet.items)), allowance
-
-    def _refuse(self, waiting: QueueHead, error: LoadError) -> None:
-        claim, jobs = self.work.open_claim(), []
-        try:
-            jobs = self._claim(claim, waiting, self.work.peek(waiting, GROUP_ITEMS), ShmBudget(0))
-        finally:
-            self.hand_on(claim, [job.fail(error) for job in jobs])
-
-    def _claim(
-        self, claim: int, waiting: QueueHead, tickets: Sequence[QueueEntry], allowance: ShmBudget
-    ) -> list[Job]:
-        won = self.work.claim(claim, waiting.queue, tickets)
-        sizes = {ticket.item: ticket.size for ticket in tickets}
-        queue, revision = waiting.queue, self.steward.cache.revision(waiting.queue.revision)
-        held_up = self.steward.is_held_up(queue.revision, time.monotonic())
-        return [
-            Job(each, sizes[each.item], self._stage, queue, self._transport, allowance, revision, held_up)
-            for each in won
-        ]
+        shm_budget = ShmBudget(quota.remaining_shm(self._client.shm_domain) if route.is_local else 0)
+        return _OutputLimits(Capacity(nbytes, min(items, route.items)), shm_budget)

@@ -30,9 +30,6 @@ class HistogramSeries:
         self._sum = counter.labels(*labels, "sum")
         self._buckets = [counter.labels(*labels, bound) for bound in (*map(float, bounds), "+Inf")]
 
-    def observe(self, amount: float) -> None:
-        self.observe_all([amount])
-
     def observe_all(self, amounts: Sequence[float]) -> None:
         """Record the amounts, with one write for each bucket that they fall in."""
         self._sum.inc(max(sum(amounts), 0))  # A clock that is set back can give a negative duration.

@@ -1,1 +1,4 @@
-"""The preprocess and postprocess programs: Celery workers that run processors."""
+"""The preprocess and postprocess stages, which are Celery workers that run processors.
+
+`worker.Worker` does the work, and `program` runs it under Celery.
+"""

@@ -1,7 +1,15 @@
-"""Runs a worker under Celery.
+"""Runs a `Worker` under Celery.
 
-A task carries no work: it says that some waits, and is sent again while any does. So a flood of one model
-cannot stand in front of another in Celery's list, and a lost task loses nothing.
+A Celery task carries no work. It is only a notification that items are waiting, and it is sent again for as
+long as any are. The worker then chooses among the queues itself. So a flood for one model cannot get ahead
+of other models in Celery's first-in, first-out list, and a lost task loses nothing.
+
+Three things here rely on Celery's internals. `pyproject.toml` bounds the versions of Celery and kombu for
+that reason, and `tests/stage/test_celery_internals.py` tests each of the three:
+
+- The broker's Lua scripts write the task message themselves, in the same atomic step that queues the items.
+- `QuickReconnectConsumer` overrides a method of Celery's consumer.
+- `request_shutdown` sets the flag that Celery's own signal handlers set.
 """
 
 import contextlib
@@ -10,26 +18,56 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 
 from celery import Celery
-from celery.worker import state
+from celery.worker import WorkController, state
 from celery.worker.consumer import Consumer
 from kombu import Connection, Queue
 
 from batchyard.broker.address import RedisAddress
 from batchyard.broker.connection import BLOCK_SECONDS, KEEPALIVE
+from batchyard.broker.stage_client import StageClient
 from batchyard.errors import BrokerUnavailable
 from batchyard.messages import Stage
 from batchyard.settings import Settings
 from batchyard.stage.supervisor.process import ProcessSupervisor
-from batchyard.workers.worker import Worker
+from batchyard.workers.worker import Worker, build_runtime
 
-TASK = "batchyard.drain"
+TASK_NAME = "batchyard.drain"
+"""The name of the only task. The broker's `prelude.lua` puts the same name in its messages."""
 RECONNECT_SECONDS = 0.3
 
 
-class EagerConsumer(Consumer):  # type: ignore[misc]
-    """Celery's own waits ever longer for a Redis that is away, up to 30 s, and has no setting for that."""
+def run(stage: Stage, settings: Settings) -> None:
+    """Run a worker stage. The calling process becomes the supervisor, and its child runs Celery."""
+    activity = ProcessSupervisor(stage, settings).fork()
+    runtime = build_runtime(stage, settings, activity)
+    worker, stopping = Worker(stage, runtime, activity), threading.Event()
+
+    def on_notification() -> None:
+        try:
+            worker.run_until_idle(stopping)
+        except BrokerUnavailable:  # The heartbeat logs the outage, and notifies again afterwards.
+            return
+        except Exception as error:  # After a bug of ours, Celery would leave the items claimed.
+            activity.abort(error)
+
+    def on_signal(*_: object) -> None:
+        stopping.set()
+        request_shutdown()
+        threading.Thread(target=_keep_notifying, args=(runtime.client,), daemon=True).start()
+
+    controller = build_controller(settings, runtime.client.wakeup_queue, on_notification)
+    signal.signal(signal.SIGTERM, on_signal)
+    signal.signal(signal.SIGINT, on_signal)
+    with runtime:
+        controller.start()
+        worker.drain()
+
+
+class QuickReconnectConsumer(Consumer):  # type: ignore[misc]
+    """Reconnects to Redis at a fixed interval. Celery's own backs off to 30 s, with no setting for it."""
 
     def ensure_connected(self, conn: Connection) -> Connection:
         return conn.ensure_connection(
@@ -37,53 +75,17 @@ class EagerConsumer(Consumer):  # type: ignore[misc]
         )
 
 
-def run(stage: Stage, settings: Settings) -> None:
-    logbook = ProcessSupervisor(stage, settings).fork()
-    worker = Worker(stage, settings, logbook)
-    stopping = threading.Event()
-    app = _celery(settings, worker.station.work.wakeup_queue)
-
-    @app.task(name=TASK)  # type: ignore[untyped-decorator]
-    def drain() -> None:
-        try:
-            worker.drain(stopping.is_set)
-        except BrokerUnavailable:  # the heartbeat logs it, and rings when Redis is back
-            return
-        except Exception as error:  # a fault of our own. Celery would go on, with the items still claimed
-            logbook.die(error)
-
-    consumer = app.WorkController(
-        pool_cls="solo",  # one process a pod: the operator scales by pods
-        consumer_cls=EagerConsumer,
-        concurrency=1,
-        without_gossip=True,
-        without_mingle=True,
-        without_heartbeat=True,
-    )
-
-    def stop(*_: object) -> None:
-        stopping.set()
-        state.should_stop = 0  # Celery's own way to leave its loop between tasks, with this exit code
-        threading.Thread(target=ring, daemon=True).start()
-
-    def ring() -> None:
-        """Ends Celery's blocking read, which it would otherwise sit out before it leaves."""
-        while True:
-            with contextlib.suppress(BrokerUnavailable):
-                worker.station.work.notify()
-            time.sleep(0.1)
-
-    signal.signal(signal.SIGTERM, stop)
-    signal.signal(signal.SIGINT, stop)
-    with worker.station:
-        consumer.start()
-        worker.finish()
+def request_shutdown() -> None:
+    """Make Celery leave its loop once the current task has ended."""
+    state.should_stop = 0  # The value is the exit code.
 
 
-def _celery(settings: Settings, bell: str) -> Celery:
+def build_controller(settings: Settings, wakeup_queue: str, task: Callable[[], None]) -> WorkController:
+    """Return a Celery worker that calls `task`, on its main thread, for each message in the wakeup queue."""
+    # These variables belong to the user's own project, and Celery would let them override our settings.
     for name in [name for name in os.environ if name.startswith("CELERY_")]:
-        del os.environ[name]  # those of the user's own project, which Celery would put above ours
-    # It logs a traceback for each lost connection, of which the heartbeat says all in a line.
+        del os.environ[name]
+    # This logger prints a traceback for each lost connection, which the heartbeat reports in one line.
     logging.getLogger("celery.worker.consumer.consumer").setLevel(logging.ERROR)
     address = RedisAddress.parse(*settings.redis)
     app = Celery("batchyard", broker=address.celery_url)
@@ -91,19 +93,35 @@ def _celery(settings: Settings, bell: str) -> Celery:
         broker_use_ssl=address.tls or False,
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
-        broker_channel_error_retry=True,  # what a Redis that is full or still loading answers
+        broker_channel_error_retry=True,  # A Redis that is full or still loading causes channel errors.
         broker_transport_options={
-            "ack_emulation": False,  # the heartbeat rings again, and sooner
-            "polling_interval": BLOCK_SECONDS,  # for Redis, how long a read blocks
+            "ack_emulation": False,  # The heartbeat repeats a lost notification sooner than Celery would.
+            "polling_interval": BLOCK_SECONDS,  # With Redis, this is how long a read blocks.
             "socket_connect_timeout": 3,
             "socket_keepalive": True,
             "socket_keepalive_options": KEEPALIVE,
         },
         task_ignore_result=True,
-        task_queues=[Queue(bell, no_declare=True)],  # a declaration would stay in Redis for good
+        task_queues=[Queue(wakeup_queue, no_declare=True)],  # A declaration would stay in Redis forever.
         worker_prefetch_multiplier=1,
-        # It needs a write at each start, which a full Redis refuses. A test holds that workers resume
-        # without it, after Redis has restarted.
+        # Remote control writes to Redis at each start, which a full Redis refuses. The recovery tests check
+        # that workers resume without it after Redis has restarted.
         worker_enable_remote_control=False,
     )
-    return app
+    app.task(task, name=TASK_NAME, shared=False)
+    return app.WorkController(
+        pool_cls="solo",  # Each pod has one worker process, because the operator scales by pods.
+        consumer_cls=QuickReconnectConsumer,
+        concurrency=1,
+        without_gossip=True,
+        without_mingle=True,
+        without_heartbeat=True,
+    )
+
+
+def _keep_notifying(client: StageClient) -> None:
+    """Interrupt each blocking read of the wakeup queue, which would otherwise delay the shutdown."""
+    while True:
+        with contextlib.suppress(BrokerUnavailable):
+            client.notify()
+        time.sleep(0.1)

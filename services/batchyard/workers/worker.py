@@ -1,28 +1,34 @@
-"""What a worker does when it is told that work waits."""
+"""The loop of a preprocess or postprocess worker: schedule a group of items, execute it, and commit it."""
 
+import contextlib
+import threading
 import time
-from collections.abc import Callable
 from functools import partial
 
 from batchyard.authoring import Request
-from batchyard.errors import InvalidInput
+from batchyard.errors import BrokerUnavailable, InvalidInput
 from batchyard.messages import ModelState, Stage
 from batchyard.policy import batches
 from batchyard.policy.cache_policy import CacheLimits
 from batchyard.settings import Settings
-from batchyard.stage.heartbeat import PoolRevisions
+from batchyard.stage.consumer import BatchLease
 from batchyard.stage.jobs import Job, Outcome, bytes_sent
-from batchyard.stage.scheduler import BatchLease, Station
+from batchyard.stage.runtime import StageRuntime
+from batchyard.stage.scheduler import RETRY_SECONDS
+from batchyard.stage.state import PoolRevisions
 from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.tasks import loading
 from batchyard.tensors.arrays import as_tensors
 
-MOST_PROCESSORS = 64
-LINGER_SECONDS = 2
-"""How long a task stays to answer the bell itself. A new one for each group would cost more than its work."""
+MAX_UNPINNED_PROCESSORS = 64
+"""How many processors a worker caches beside the pinned ones, unless the pool sets its own limit."""
+IDLE_SECONDS = 2
+"""How long a Celery task waits for more work before it ends. A task for each group would cost too much."""
 
 
 class LoadedProcessor:
+    """A model's processor, as a worker's cache holds it. The cache limits only their number."""
+
     memory_bytes = 0
 
     def __init__(self, stage: Stage, fetched: loading.FetchedRevision) -> None:
@@ -30,19 +36,19 @@ class LoadedProcessor:
         if stage is Stage.PREPROCESS:
             loading.warm(self._processor)
 
-    def preprocess(self, job: Job, group: int) -> Outcome:
+    def preprocess(self, job: Job, group_size: int) -> Outcome:
         started = time.perf_counter()
         if job.is_packed and not self._is_raw:
             raise InvalidInput("the model has been given a processor, and takes raw tensors no longer")
         request = Request(job.inputs(), job.parameters())
         tensors = as_tensors(self._processor.preprocess(request), "preprocess")
-        return job.forward(tensors, time.perf_counter() - started, group, request.state)
+        return job.forward(tensors, time.perf_counter() - started, group_size, request.state)
 
-    def postprocess(self, job: Job, group: int) -> Outcome:
+    def postprocess(self, job: Job, group_size: int) -> Outcome:
         started = time.perf_counter()
         request = Request(None, job.parameters(), job.state())
         answer = self._processor.postprocess(request, job.tensors())
-        return job.answer(answer, time.perf_counter() - started, group, request.state)
+        return job.answer(answer, time.perf_counter() - started, group_size, request.state)
 
     def state(self) -> ModelState:
         return ModelState("loaded")
@@ -51,46 +57,74 @@ class LoadedProcessor:
         pass
 
 
+def build_runtime(
+    stage: Stage, settings: Settings, activity: ActivityRecorder
+) -> StageRuntime[LoadedProcessor]:
+    def cache_limits(revisions: PoolRevisions) -> CacheLimits:
+        return CacheLimits(models=settings.max_models or MAX_UNPINNED_PROCESSORS + len(revisions.pinned))
+
+    return StageRuntime(stage, settings, activity, partial(LoadedProcessor, stage), cache_limits)
+
+
 class Worker:
-    def __init__(self, stage: Stage, settings: Settings, logbook: ActivityRecorder) -> None:
-        def limits(roster: PoolRevisions) -> CacheLimits:
-            return CacheLimits(models=settings.max_models or MOST_PROCESSORS + len(roster.pinned))
+    """Runs a processor on groups of items, entirely on the main thread.
 
-        self._logbook = logbook
-        self.station = Station(stage, settings, logbook, partial(LoadedProcessor, stage), limits)
-        self._step = LoadedProcessor.preprocess if stage is Stage.PREPROCESS else LoadedProcessor.postprocess
-        self._pace = batches.MovingAverages()
+    A group is a worker's batch. Its items are claimed and committed together, to save round trips to Redis,
+    but are processed one at a time, so an exception fails only its own item. A group is sized to take about
+    50 ms, and the items that have not been started after 100 ms go back to the queue for other workers.
+    """
 
-    def drain(self, stopping: Callable[[], bool]) -> None:
-        """Runs one group after another, until nothing has come for a while."""
-        while not stopping():
-            if turn := self.station.next_turn():
-                self._take(turn)
-            elif not self.station.work.wait_for_wakeup(LINGER_SECONDS):
+    def __init__(
+        self, stage: Stage, runtime: StageRuntime[LoadedProcessor], activity: ActivityRecorder
+    ) -> None:
+        self._client, self._scheduler, self._consumer = runtime.client, runtime.scheduler, runtime.consumer
+        self._activity = activity
+        is_preprocess = stage is Stage.PREPROCESS
+        self._process = LoadedProcessor.preprocess if is_preprocess else LoadedProcessor.postprocess
+        self._item_seconds = batches.MovingAverages()
+
+    def run_until_idle(self, stopping: threading.Event) -> None:
+        """Run one group after another, until no work has come for a while or `stopping` is set."""
+        while not stopping.is_set():
+            if not self._step() and not self._client.wait_for_wakeup(IDLE_SECONDS):
                 return
 
-    def finish(self) -> None:
-        for turn in self.station.last_turns():
-            self._take(turn)
+    def drain(self) -> None:
+        """After SIGTERM, finish the items whose tensors are in this node's shared memory."""
+        self._scheduler.start_drain()
+        with contextlib.suppress(BrokerUnavailable):  # Whatever is left will be found lost, and replayed.
+            while not self._scheduler.is_drained():
+                if not self._step():
+                    time.sleep(RETRY_SECONDS)
 
-    def _take(self, turn: BatchLease[LoadedProcessor]) -> None:
-        queue = turn.waiting.queue
-        jobs = self.station.claim(turn, batches.group_length(self._pace.get(queue)), batches.select_group)
-        outcomes, seconds = self._run(turn, jobs)
-        if outcomes:
-            self._pace.record(queue, seconds, len(outcomes))
-        self.station.end(turn, seconds, outcomes)
-        self.station.hand_on(turn.claim, outcomes, untouched=jobs[len(outcomes) :])
+    def _step(self) -> bool:
+        """Schedule, execute and commit one group. Return False if nothing could run."""
+        if not (lease := self._scheduler.choose()):
+            return False
+        jobs = self._claim_group(lease)
+        outcomes = self._execute(lease, jobs)
+        self._consumer.commit(lease.claim, outcomes, unstarted=jobs[len(outcomes) :])
+        return True
 
-    def _run(self, turn: BatchLease[LoadedProcessor], jobs: list[Job]) -> tuple[list[Outcome], float]:
+    def _claim_group(self, lease: BatchLease[LoadedProcessor]) -> list[Job]:
+        self._scheduler.mark_served(lease)
+        entries = self._consumer.peek(lease, batches.group_length(self._item_seconds.get(lease.head.queue)))
+        return self._consumer.claim(lease, batches.select_group(entries))
+
+    def _execute(self, lease: BatchLease[LoadedProcessor], jobs: list[Job]) -> list[Outcome]:
+        """Process jobs until the time or the next stage's room is used up, and release the processor."""
         started, outcomes, sent = time.perf_counter(), [], []
         for job in jobs:
-            outcomes.append(job.attempt(partial(self._call, turn.resident, len(jobs))))
+            outcomes.append(job.attempt(partial(self._process_one, lease.model, len(jobs))))
             sent.append(bytes_sent(outcomes[-1]))
-            if batches.is_group_exhausted(time.perf_counter() - started, sent, turn.room.nbytes):
+            if batches.is_group_exhausted(time.perf_counter() - started, sent, lease.capacity.nbytes):
                 break
-        return outcomes, time.perf_counter() - started
+        seconds = time.perf_counter() - started
+        if outcomes:
+            self._item_seconds.record(lease.head.queue, seconds, len(outcomes))
+        self._scheduler.release(lease, seconds, outcomes)
+        return outcomes
 
-    def _call(self, processor: LoadedProcessor, group: int, job: Job) -> Outcome:
-        with self._logbook.calling([job]):
-            return self._step(processor, job, group)
+    def _process_one(self, processor: LoadedProcessor, group_size: int, job: Job) -> Outcome:
+        with self._activity.calling([job]):
+            return self._process(processor, job, group_size)

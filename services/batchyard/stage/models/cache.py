@@ -1,4 +1,4 @@
-"""The models or processors that a process holds. It carries out `policy.residency`, in the background."""
+"""The cache of loaded models. It carries out the plans of `policy.cache_policy` in the background."""
 
 import threading
 import time
@@ -12,38 +12,52 @@ from batchyard.policy import cache_policy
 from batchyard.policy.cache_policy import CacheLimits, CachePhase, Demand, Demands
 from batchyard.stage import metrics
 from batchyard.stage.models import memory
-from batchyard.stage.models.entry import Entry, R
+from batchyard.stage.models.entry import CachedModel, M
 from batchyard.tasks.loading import FetchedRevision
 
-SHED_SECONDS = 5
-"""How long a batch waits for another model's to end. That one may in turn be waiting for its lane."""
-VAIN_SECONDS = 300
-"""Nothing more is shed for a model for this long, once an empty cache has not been enough for it."""
-DISK_SECONDS = 10
-"""How long a download waits for room that no load here is about to free."""
+EVICTION_WAIT_SECONDS = 5
+"""How long a batch that ran out of memory waits for the batch of the model that it is evicting.
+
+The wait is bounded, because that other batch may be waiting for the first one's execution slot.
+"""
+FUTILE_EVICTION_SECONDS = 300
+"""How long nothing is evicted for a model that ran out of memory even with no other model left to evict."""
+DISK_WAIT_SECONDS = 10
+"""How long a download waits for disk space that no load in this process is about to free."""
 
 
 def in_background(work: Callable[[], None]) -> None:
-    threading.Thread(target=work, name="loader", daemon=True).start()  # a download must not hold up an exit
+    """Run `work` on a daemon thread, so that a download cannot delay the exit of the process."""
+    threading.Thread(target=work, name="loader", daemon=True).start()
 
 
-class ModelCache(Generic[R]):
-    """Residents by revision id. Any thread may call it, and none waits for a load."""
+class ModelCache(Generic[M]):
+    """Holds loaded models by revision id, within limits on their number and their memory.
+
+    A revision goes through the phases COLD, FETCHING, FETCHED, LOADING, LOADED and CLOSING, and is then COLD
+    again. Whenever demand, the registry or a phase changes, `_reconcile` asks the policy for a plan, and
+    starts each download, load and eviction on a thread of its own. A model is never evicted between
+    `acquire` and `release`.
+
+    Any thread may call the cache. One lock guards its state, and is never held during a download, a load or
+    an eviction. `revision`, `is_ready`, `is_cold` and `load_error` skip the lock, so their answers may be
+    out of date at once; `acquire` checks again under it.
+    """
 
     def __init__(
         self,
         fetch: Callable[[Revision], FetchedRevision],
-        build: Callable[[FetchedRevision], R],
+        build: Callable[[FetchedRevision], M],
         limits: CacheLimits,
         on_change: Callable[[], None],
         clock: Callable[[], float] = time.monotonic,
         start: Callable[[Callable[[], None]], None] = in_background,
     ) -> None:
-        self._fetch, self._build, self.limits, self._on_change = fetch, build, limits, on_change
+        self._fetch, self._build, self._limits, self._on_change = fetch, build, limits, on_change
         self._clock, self._start = clock, start
-        self._entries: dict[str, Entry[R]] = {}
-        self._awaited: Demands = {}
-        self._errand_at: float | None = None
+        self._entries: dict[str, CachedModel[M]] = {}
+        self._queue_demands: Demands = {}
+        self._preloads_waiting_since: float | None = None
         self._lock = threading.Condition()
 
     def revision(self, id: str) -> Revision | None:
@@ -51,69 +65,72 @@ class ModelCache(Generic[R]):
         return entry.revision if entry else None
 
     def is_ready(self, id: str) -> bool:
+        """Return whether the model is loaded, and is not about to be evicted."""
         entry = self._entries.get(id)
         return bool(entry and entry.phase is CachePhase.LOADED and not entry.draining)
 
     def is_cold(self, id: str) -> bool:
+        """Return whether the model is neither loaded nor loading."""
         entry = self._entries.get(id)
         return entry is None or not entry.is_present
 
     def load_error(self, id: str) -> str | None:
-        """Why its items cannot be served, while its load backs off."""
+        """Return why the last load failed, for as long as the next attempt is backing off."""
         entry = self._entries.get(id)
         return entry.error if entry and self._clock() < entry.retry_at else None
 
-    def set_demand(self, revisions: Iterable[Revision], awaited: Demands) -> None:
-        """Says what waits in the queues, and starts what that calls for."""
+    def set_limits(self, limits: CacheLimits) -> None:
         with self._lock:
-            before, self._awaited = self._awaited, awaited
+            self._limits = limits
+
+    def set_demand(self, revisions: Iterable[Revision], demands: Demands) -> None:
+        """Record which revisions have items waiting, and start to load those that are missing."""
+        with self._lock:
+            previous, self._queue_demands = self._queue_demands, demands
             for revision in revisions:
                 self._entry(revision)
-            if not all(map(self.is_ready, (*awaited, *before))):
-                self._tend()
+            if not all(map(self.is_ready, (*demands, *previous))):
+                self._reconcile()
 
     def set_registry(
-        self, declared: Collection[str], pinned: Collection[Revision], successors: Collection[Revision]
+        self, ids: Collection[str], pinned: Collection[Revision], successors: Collection[Revision]
     ) -> None:
-        """Says what the registry holds. Call it every so often, since some rules wait on time."""
+        """Record what the registry holds. Call this regularly, since some rules depend only on the time."""
         with self._lock:
-            pins, heirs = set(map(self._entry, pinned)), set(map(self._entry, successors))
+            pins, updates = set(map(self._entry, pinned)), set(map(self._entry, successors))
             for id, entry in list(self._entries.items()):
-                entry.in_registry, entry.pinned, entry.successor = (
-                    id in declared,
+                entry.in_registry, entry.pinned, entry.is_successor = (
+                    id in ids,
                     entry in pins,
-                    entry in heirs,
+                    entry in updates,
                 )
+                is_wanted = entry.in_registry or id in self._queue_demands
                 is_old = self._clock() - entry.used_at >= cache_policy.RETIRE_SECONDS
-                if (
-                    entry.phase is CachePhase.COLD
-                    and not entry.in_registry
-                    and is_old
-                    and id not in self._awaited
-                ):
+                if entry.phase is CachePhase.COLD and is_old and not is_wanted:
                     del self._entries[id]
-            self._tend()
+            self._reconcile()
 
     def apply_order(self, revision: Revision, *, load: bool) -> None:
+        """Carry out a `/load` or an `/unload` command."""
         with self._lock:
-            entry = self._entry(revision)
-            entry.asked = load and entry.phase is not CachePhase.LOADED and self._clock() >= entry.retry_at
+            entry, now = self._entry(revision), self._clock()
+            entry.load_requested = load and entry.phase is not CachePhase.LOADED and now >= entry.retry_at
             entry.unload_requested = not load and entry.is_present
-            entry.used_at = self._clock()
-            self._tend()
+            entry.used_at = now
+            self._reconcile()
 
-    def acquire(self, id: str) -> R | None:
-        """The resident, which stays until `release`. None if it is on its way out."""
+    def acquire(self, id: str) -> M | None:
+        """Return the model and keep it loaded until `release`, or return None if it is not ready."""
         with self._lock:
             if not self.is_ready(id):
                 return None
             entry = self._entries[id]
             entry.users += 1
             entry.served, entry.used_at = True, self._clock()
-            return entry.resident
+            return entry.model
 
     def count_streams(self, id: str, change: int) -> None:
-        """Says that one more, or one fewer, of those who have acquired it takes many steps."""
+        """Add `change` to the number of the model's users that are streams, and so may keep it for long."""
         with self._lock:
             self._entries[id].streams += change
 
@@ -124,26 +141,31 @@ class ModelCache(Generic[R]):
             entry.used_at = self._clock()
             if entry.draining or entry.phase is CachePhase.CLOSING:
                 self._lock.notify_all()
-                self._tend()
+                self._reconcile()
 
     def evict_for(self, id: str) -> bool:
-        """Evicts a model for one that has run out of memory, and waits for that. False if none can go."""
+        """Evict one model for a revision that has run out of memory. Return False if none can go.
+
+        Unlike the other methods, this one blocks: it waits for the victim's batches, and closes the victim.
+        """
         with self._lock:
-            needy, present = self._entries[id], self._present()
-            if self._clock() < needy.sheds_from:
+            requester, present = self._entries[id], self._present()
+            if self._clock() < requester.may_evict_at:
                 return False
-            staying = [needy, *cache_policy.pinned_others(needy, present)]
-            others = [each for each in present if each.phase is CachePhase.LOADED and each not in staying]
+            protected = [requester, *cache_policy.pinned_others(requester, present)]
+            others = [each for each in present if each.phase is CachePhase.LOADED and each not in protected]
             if not others:
-                needy.sheds_from = self._clock() + VAIN_SECONDS
+                requester.may_evict_at = self._clock() + FUTILE_EVICTION_SECONDS
                 return False
             victim = min(
                 others,
                 key=lambda each: (each.pinned, each.streams, not each.served, each.users, each.used_at),
             )
-            victim.phase, is_load = CachePhase.CLOSING, needy.phase is CachePhase.LOADING
-            needy.displaced |= is_load
-            if not self._lock.wait_for(lambda: not victim.users, None if is_load else SHED_SECONDS):
+            victim.phase, is_loading = CachePhase.CLOSING, requester.phase is CachePhase.LOADING
+            requester.caused_eviction |= is_loading
+            if not self._lock.wait_for(
+                lambda: not victim.users, None if is_loading else EVICTION_WAIT_SECONDS
+            ):
                 victim.phase = CachePhase.LOADED
                 return False
         self._evict(victim)
@@ -154,6 +176,7 @@ class ModelCache(Generic[R]):
             return {id: entry.state(self._clock()) for id, entry in self._entries.items()}
 
     def close(self) -> None:
+        """Close every loaded model, and start no more background work."""
         with self._lock:
             self._start = lambda _: None
             loaded = [entry for entry in self._entries.values() if entry.phase is CachePhase.LOADED]
@@ -162,125 +185,143 @@ class ModelCache(Generic[R]):
         for entry in loaded:
             self._evict(entry)
 
-    def _entry(self, revision: Revision) -> Entry[R]:
-        if revision.id not in self._entries:
-            self._entries[revision.id] = Entry(revision, self._clock())
-        return self._entries[revision.id]
+    # The methods from here to `_reconcile` are called without the lock, and take it when they need it.
 
-    def _needs(self, now: float) -> Demands:
-        """Errands count their wait from the start of the last, so that many cannot crowd out callers."""
-        errands = [entry for entry in self._entries.values() if entry.is_errand and entry.retry_at <= now]
-        since = now if self._errand_at is None else self._errand_at
-        self._errand_at = since if errands else None
-        # With no caller asking for it, a broken update is not worth a model that is in use.
-        needs = {
-            each.revision.id: Demand(since, may_preempt=not (each.successor and each.error))
-            for each in errands
-        }
-        return needs | dict(self._awaited)
+    def _download(self, entry: CachedModel[M]) -> None:
+        try:
+            files = self._fetch(entry.revision)
+        except AUTHOR_ERRORS as error:
+            with self._lock:
+                waits_for_disk = isinstance(error, DownloadsFull) and self._may_wait_for_disk(entry)
+                if waits_for_disk or isinstance(error, BrokerUnavailable):  # Neither is the model's fault.
+                    entry.retry_at = self._clock() + 0.5
+                    self._make_cold(entry)
+                else:
+                    self._fail(entry, describe(error), error)
+                self._reconcile()
+        else:
+            with self._lock:
+                pinned_bytes = sum(each.nbytes for each in cache_policy.pinned_others(entry, self._present()))
+                entry.record_download(files, self._limits.nbytes - pinned_bytes)
+                self._set_phase(entry, CachePhase.FETCHED)
+                self._reconcile()
 
-    def _tend(self) -> None:
+    def _load(self, entry: CachedModel[M]) -> None:
+        assert entry.files
+        try:
+            entry.model = self._build(entry.files)
+        except AUTHOR_ERRORS as error:
+            with self._lock:
+                self._fail(entry, describe(error), error)
+        else:
+            self._keep_if_it_fits(entry)
+        if entry.phase is CachePhase.COLD:
+            memory.release_unused(collect=True)  # This frees what the failed load had allocated.
+        with self._lock:
+            self._reconcile()
+
+    def _keep_if_it_fits(self, entry: CachedModel[M]) -> None:
+        """Mark a model as loaded, or close it if its measured size shows that it can never fit."""
+        with self._lock:
+            assert entry.model
+            entry.nbytes, entry.is_measured = entry.model.memory_bytes, True
+            if not (why := cache_policy.why_cannot_fit(entry, self._present(), self._limits)):
+                entry.record_load(self._clock())
+                self._set_phase(entry, CachePhase.LOADED)
+                return
+        entry.close_model()
+        with self._lock:
+            self._fail(entry, why)
+
+    def _evict(self, entry: CachedModel[M]) -> None:
+        entry.close_model()
+        entry.release_files()
+        metrics.of(entry.revision.model).evictions.inc()
+        memory.release_unused(collect=entry.revision.custom is not None or entry.revision.engine == "compile")
+        with self._lock:
+            self._make_cold(entry)
+            self._reconcile()
+
+    # The methods below are called with the lock held.
+
+    def _reconcile(self) -> None:
+        """Ask the policy what to download, load and evict now, and start that."""
         now = self._clock()
-        needs, entries = self._needs(now), self._entries.values()
+        demands, entries = self._all_demands(now), self._entries.values()
         for entry in entries:
-            if entry.resident and entry.phase is CachePhase.LOADED:
-                entry.nbytes = entry.resident.memory_bytes  # a change of engine changes it
-        plan = cache_policy.plan(entries, needs, self.limits, now)
+            if entry.model and entry.phase is CachePhase.LOADED:
+                entry.nbytes = entry.model.memory_bytes  # The size changes when a model switches engines.
+        plan = cache_policy.plan(entries, demands, self._limits, now)
         for entry in list(entries):
             was_draining, entry.draining = entry.draining, entry in plan.drain
             if entry is plan.next and plan.drain:
-                entry.displaced = True
+                entry.caused_eviction = True
             if entry in plan.refuse:
                 self._fail(entry, plan.refuse[entry])
             elif entry in plan.fetch:
-                self._enter(entry, CachePhase.FETCHING, self._download)
+                self._set_phase(entry, CachePhase.FETCHING, self._download)
             elif entry.draining and not entry.users:
-                self._enter(entry, CachePhase.CLOSING, self._evict)
+                self._set_phase(entry, CachePhase.CLOSING, self._evict)
             elif entry is plan.next and plan.load:
-                self._errand_at = None if entry.is_errand else self._errand_at
-                self._enter(entry, CachePhase.LOADING, self._load)
-            elif entry.phase is CachePhase.FETCHED and entry.revision.id not in needs:
-                self._let_go(entry)
+                if entry.needs_preload:
+                    self._preloads_waiting_since = None
+                self._set_phase(entry, CachePhase.LOADING, self._load)
+            elif entry.phase is CachePhase.FETCHED and entry.revision.id not in demands:
+                self._make_cold(entry)
             elif was_draining and not entry.draining:
                 self._on_change()
 
-    def _enter(
-        self, entry: Entry[R], phase: CachePhase, work: Callable[[Entry[R]], None] | None = None
+    def _all_demands(self, now: float) -> Demands:
+        """Return the demand from the queues, together with that of the preloads.
+
+        Every preload counts its wait from the start of the last one, so that a long list of them cannot
+        outrank the models that callers are waiting for.
+        """
+        preloads = [
+            entry for entry in self._entries.values() if entry.needs_preload and entry.retry_at <= now
+        ]
+        since = now if self._preloads_waiting_since is None else self._preloads_waiting_since
+        self._preloads_waiting_since = since if preloads else None
+        # An update that has already failed is not worth evicting a model that is in use.
+        demands = {
+            each.revision.id: Demand(since, may_preempt=not (each.is_successor and each.error))
+            for each in preloads
+        }
+        return demands | dict(self._queue_demands)
+
+    def _may_wait_for_disk(self, entry: CachedModel[M]) -> bool:
+        """Return whether a download that found the disk full should be retried, and not fail.
+
+        The wait restarts while other models are about to load, since each will evict one and free its files.
+        """
+        phases = (CachePhase.FETCHED, CachePhase.LOADING)
+        loading = (each for each in self._entries.values() if each.phase in phases)
+        if entry.disk_full_since is None or any(each.revision.id in self._queue_demands for each in loading):
+            entry.disk_full_since = self._clock()
+        return not entry.error and self._clock() - entry.disk_full_since < DISK_WAIT_SECONDS
+
+    def _set_phase(
+        self, entry: CachedModel[M], phase: CachePhase, work: Callable[[CachedModel[M]], None] | None = None
     ) -> None:
+        """Move an entry to a phase, and start that phase's `work` in the background."""
         entry.phase, entry.phase_since = phase, self._clock()
         if work:
             self._start(partial(work, entry))
         self._on_change()
 
-    def _download(self, entry: Entry[R]) -> None:
-        try:
-            files = self._fetch(entry.revision)
-        except AUTHOR_ERRORS as error:
-            with self._lock:
-                is_short = isinstance(error, DownloadsFull) and self._may_wait_for_disk(entry)
-                if is_short or isinstance(error, BrokerUnavailable):  # neither is the model's fault
-                    entry.retry_at = self._clock() + 0.5
-                    self._let_go(entry)
-                else:
-                    self._fail(entry, describe(error), error)
-                return self._tend()
-        with self._lock:
-            pins = cache_policy.pinned_others(entry, self._present())
-            entry.take_files(files, room=self.limits.nbytes - sum(each.nbytes for each in pins))
-            self._enter(entry, CachePhase.FETCHED)
-            return self._tend()
+    def _fail(self, entry: CachedModel[M], why: str, error: BaseException | None = None) -> None:
+        entry.record_failure(why, error, self._clock())
+        self._make_cold(entry)
 
-    def _may_wait_for_disk(self, entry: Entry[R]) -> bool:
-        """Each load that is under way will evict a model, and so let go of its files."""
-        ahead = (
-            each for each in self._entries.values() if each.phase in (CachePhase.FETCHED, CachePhase.LOADING)
-        )
-        if entry.short_since is None or any(each.revision.id in self._awaited for each in ahead):
-            entry.short_since = self._clock()
-        return not entry.error and self._clock() - entry.short_since < DISK_SECONDS
-
-    def _load(self, entry: Entry[R]) -> None:
-        assert entry.files
-        try:
-            entry.resident = self._build(entry.files)
-        except AUTHOR_ERRORS as error:
-            with self._lock:
-                self._fail(entry, describe(error), error)
-        else:
-            self._admit(entry)
-        if entry.phase is CachePhase.COLD:
-            memory.release_unused(collect=True)  # what a failed load had allocated
-        with self._lock:
-            self._tend()
-
-    def _admit(self, entry: Entry[R]) -> None:
-        with self._lock:
-            assert entry.resident
-            entry.nbytes, entry.measured = entry.resident.memory_bytes, True
-            if not (why := cache_policy.why_cannot_fit(entry, self._present(), self.limits)):
-                entry.succeed(self._clock())
-                return self._enter(entry, CachePhase.LOADED)
-        entry.close_resident()
-        with self._lock:
-            return self._fail(entry, why)
-
-    def _evict(self, entry: Entry[R]) -> None:
-        entry.close_resident()
-        entry.release_files()
-        metrics.of(entry.revision.model).evictions.inc()
-        memory.release_unused(collect=entry.revision.custom is not None or entry.revision.engine == "compile")
-        with self._lock:
-            self._let_go(entry)
-            self._tend()
-
-    def _fail(self, entry: Entry[R], why: str, error: BaseException | None = None) -> None:
-        entry.fail(why, error, self._clock())
-        self._let_go(entry)
-
-    def _let_go(self, entry: Entry[R]) -> None:
+    def _make_cold(self, entry: CachedModel[M]) -> None:
         entry.release_files()
         entry.unload_requested = False
-        self._enter(entry, CachePhase.COLD)
+        self._set_phase(entry, CachePhase.COLD)
 
-    def _present(self) -> list[Entry[R]]:
+    def _entry(self, revision: Revision) -> CachedModel[M]:
+        if revision.id not in self._entries:
+            self._entries[revision.id] = CachedModel(revision, self._clock())
+        return self._entries[revision.id]
+
+    def _present(self) -> list[CachedModel[M]]:
         return [each for each in self._entries.values() if each.is_present]

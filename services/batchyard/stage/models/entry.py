@@ -1,4 +1,4 @@
-"""One revision in a process's cache: what it holds, and what it remembers of its loads."""
+"""The model cache's record of one revision."""
 
 import logging
 from dataclasses import dataclass
@@ -15,91 +15,109 @@ from batchyard.tasks.loading import FetchedRevision
 
 log = logging.getLogger(__name__)
 
-LONGEST_BACKOFF_SECONDS = 30
-DISPLACING_BACKOFF = 10
-"""A load that put out another model and then failed waits this many times as long."""
+MAX_BACKOFF_SECONDS = 30
+EVICTION_BACKOFF_FACTOR = 10
+"""A load that evicted another model and then failed waits this many times as long before it is retried."""
 
 
-class Resident(Protocol):
+class Cacheable(Protocol):
+    """What the cache needs from a loaded model or processor."""
+
     @property
     def memory_bytes(self) -> int: ...
     def state(self) -> ModelState: ...
     def close(self) -> None: ...
 
 
-R = TypeVar("R", bound=Resident)
+M = TypeVar("M", bound=Cacheable)
 
 
 @dataclass(eq=False)
-class Entry(CacheSlot, Generic[R]):
+class CachedModel(CacheSlot, Generic[M]):
+    """One revision in the cache: its files, its loaded model, and the history of its loads.
+
+    The fields that the eviction policy reads are in `CacheSlot`. The cache's lock guards every field, except
+    that `files` and `model` belong to the thread that is loading or closing the revision.
+    """
+
     files: FetchedRevision | None = None
-    resident: R | None = None
-    measured: bool = False
+    model: M | None = None
+    is_measured: bool = False
+    """Whether `nbytes` comes from a load, and not from an estimate."""
     loads: int = 0
-    asked: bool = False
-    """By `/load`."""
-    successor: bool = False
-    displaced: bool = False
-    """Some model has been put out for it since it last loaded."""
+    load_requested: bool = False
+    """Whether a `/load` command is waiting for this revision."""
+    is_successor: bool = False
+    """Whether the revision is an update, which takes over once every stage has loaded it."""
+    caused_eviction: bool = False
+    """Whether another model has been evicted for this one since this one last loaded."""
     error: str | None = None
     backoff: float = 0
-    sheds_from: float = 0
-    short_since: float | None = None
-    """Of room on the disk."""
+    may_evict_at: float = 0
+    """The time before which running out of memory may not evict another model for this one."""
+    disk_full_since: float | None = None
+    """When the download first found the disk full, or None."""
 
     @property
     def is_present(self) -> bool:
+        """Whether the model is loaded or loading."""
         return self.phase in (CachePhase.LOADING, CachePhase.LOADED)
 
     @property
-    def is_errand(self) -> bool:
-        """It should be loaded though no item waits for it."""
-        return not self.is_present and (self.pinned or self.asked or (self.successor and not self.loads))
+    def needs_preload(self) -> bool:
+        """Whether the model should be loaded even if no item is waiting for it."""
+        is_new_update = self.is_successor and not self.loads
+        return not self.is_present and (self.pinned or self.load_requested or is_new_update)
 
-    def take_files(self, files: FetchedRevision, room: float) -> None:
-        self.files, self.short_since = files, None
+    def record_download(self, files: FetchedRevision, available_bytes: float) -> None:
+        """Keep the downloaded files, and estimate the model's memory from them."""
+        self.files, self.disk_full_since = files, None
         if not self.revision.custom:
             self.nbytes = max(self.nbytes, files.memory_bytes)
-        elif not self.measured:  # a guess, so it must not be what the model is refused for
-            self.nbytes = int(max(min(files.memory_bytes, room), 0))
+        elif not self.is_measured:
+            # A custom model's size is only a guess, so it is capped to keep it from causing a refusal.
+            self.nbytes = int(max(min(files.memory_bytes, available_bytes), 0))
 
-    def succeed(self, now: float) -> None:
+    def record_load(self, now: float) -> None:
         self.loads += 1
         self.load_seconds, self.used_at = now - self.phase_since, now
-        metrics.of(self.revision.model).loaded(self.load_seconds)
-        stay = cache_policy.FIRST_USE_SECONDS if self.asked else cache_policy.min_residency(self.load_seconds)
-        self.error, self.backoff, self.kept_until = None, 0, now + stay
-        self.served = self.asked = self.displaced = False
+        metrics.of(self.revision.model).record_load(self.load_seconds)
+        if self.load_requested:
+            self.kept_until = now + cache_policy.FIRST_USE_SECONDS
+        else:
+            self.kept_until = now + cache_policy.min_residency(self.load_seconds)
+        self.error, self.backoff = None, 0
+        self.served = self.load_requested = self.caused_eviction = False
 
-    def fail(self, why: str, error: BaseException | None, now: float) -> None:
+    def record_failure(self, why: str, error: BaseException | None, now: float) -> None:
+        """Remember why a download or a load failed, and double the wait before the next attempt."""
         if why != self.error:
             trace = None if isinstance(error, BatchyardError) else error
             log.error("cannot load %s: %s", self.revision.model, why, exc_info=trace)
         metrics.of(self.revision.model).failed_loads.inc()
-        self.error, self.asked = why, False
-        self.measured = False  # a custom model's growth may have been another's
-        self.backoff = min(max(1, 2 * self.backoff), LONGEST_BACKOFF_SECONDS)
-        self.retry_at = now + self.backoff * (DISPLACING_BACKOFF if self.displaced else 1)
+        self.error, self.load_requested = why, False
+        self.is_measured = False  # The growth that was measured may have been another model's.
+        self.backoff = min(max(1, 2 * self.backoff), MAX_BACKOFF_SECONDS)
+        self.retry_at = now + self.backoff * (EVICTION_BACKOFF_FACTOR if self.caused_eviction else 1)
 
-    def close_resident(self) -> None:
-        resident, self.resident = self.resident, None
+    def close_model(self) -> None:
+        model, self.model = self.model, None
         try:
-            if resident:
-                resident.close()
+            if model:
+                model.close()
         except AUTHOR_ERRORS:
             log.exception("close() of %s raised", self.revision.model)
 
     def release_files(self) -> None:
-        """Its code goes too, so that the next load reads what its author has mended."""
+        """Release the downloaded files and the imported code, so that the next load sees an author's fix."""
         files, self.files = self.files, None
         if files:
             files.release()
 
     def state(self, now: float) -> ModelState:
-        if self.resident and self.phase is CachePhase.LOADED:
-            return replace(self.resident.state(), loads=self.loads)
-        if self.error:  # it stands while the load is tried again, so that a status does not flicker
+        if self.model and self.phase is CachePhase.LOADED:
+            return replace(self.model.state(), loads=self.loads)
+        if self.error:  # The error is reported during a retry too, so that a status does not flicker.
             return ModelState("failed", self.error, backing_off=now < self.retry_at, loads=self.loads)
-        return ModelState(
-            "cold" if self.phase in (CachePhase.COLD, CachePhase.CLOSING) else "loading", loads=self.loads
-        )
+        is_cold = self.phase in (CachePhase.COLD, CachePhase.CLOSING)
+        return ModelState("cold" if is_cold else "loading", loads=self.loads)

@@ -1,8 +1,7 @@
-"""Keeps a process stocked: tells the cache what the queues, the registry and other replicas call for."""
+"""Decides which models a stage process needs, from its queues, the registry and its peers."""
 
 import math
-import time
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple
 
 from batchyard.broker.stage_client import QueueSnapshot, StageClient
@@ -18,169 +17,157 @@ from batchyard.messages import (
 )
 from batchyard.policy import replicas
 from batchyard.policy.cache_policy import CacheLimits, Demand
-from batchyard.policy.replicas import LoadDecision, WarmupState
+from batchyard.policy.replicas import LoadDecision
 from batchyard.policy.scheduler import WEIGHTS, FairShareUsage
 from batchyard.settings import Settings
-from batchyard.stage.heartbeat import Heartbeat, PoolRevisions
 from batchyard.stage.models.cache import ModelCache
-from batchyard.stage.models.entry import R
+from batchyard.stage.models.entry import M
 from batchyard.stage.models.resolver import SourceResolver
+from batchyard.stage.state import PoolRevisions, SharedState
 from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.tasks import loading
-from batchyard.tensors.transport import TensorTransport
 
-FRESH_SECONDS = 0.05
-"""How long the other replicas' reports are taken as they were."""
-ROLL_CALL_SECONDS = 6
-"""Long enough for every live process to report to a Redis that has restarted."""
-HELD_UP_SECONDS = 2
-"""Longer than a process with work waiting goes without a look at it."""
+PEER_REPORTS_SECONDS = 0.05
+"""How long the reports of the other replicas are reused before they are read again."""
 
 
-class Stock(NamedTuple):
-    """A snapshot's queues, less those that wait for a load here or elsewhere."""
+class ServableQueues(NamedTuple):
+    """The queues that this process can act on now. A queue that is waiting for a load is in neither list."""
 
     ready: list[tuple[QueueHead, Revision]]
-    hopeless: list[tuple[QueueHead, LoadError]]
+    unloadable: list[tuple[QueueHead, Revision | None, LoadError]]
+    """The queues whose model cannot be loaded here, and that no other replica can serve."""
 
 
-class Steward(Generic[R]):
+class ModelManager(Generic[M]):
+    """Tells the model cache what to hold, and lends its models to batches.
+
+    A model is wanted when items wait for it, when the registry pins it or lists it as an update, or when a
+    user has called `/load`. The main thread reports the first with `load_for`, and the heartbeat thread the
+    others with `sync`. Neither call waits for a download or a load.
+
+    Any thread may call the remaining methods, because the cache and the resolver have their own locks. The
+    manager's only other state is its copy of the peers' reports, which belongs to the main thread.
+    """
+
     def __init__(
         self,
-        work: StageClient,
-        transport: TensorTransport,
-        logbook: ActivityRecorder,
+        client: StageClient,
         settings: Settings,
-        build: Callable[[loading.FetchedRevision], R],
-        limits: Callable[[PoolRevisions], CacheLimits],
-        on_change: Callable[[], None],
+        state: SharedState,
+        activity: ActivityRecorder,
+        load: Callable[[loading.FetchedRevision], M],
+        cache_limits: Callable[[PoolRevisions], CacheLimits],
+        wake_loop: Callable[[], None],
     ) -> None:
-        self._work, self._settings, self._limits, self._on_change = work, settings, limits, on_change
-        self._logbook, self._build = logbook, build
-        self.heartbeat = Heartbeat(work, transport, logbook, self._report, self._follow)
-        self.cache: ModelCache[R] = ModelCache(
-            self._fetch, self._load, limits(self.heartbeat.roster), self._changed
+        self._client, self._settings, self._state, self._activity = client, settings, state, activity
+        self._load_model, self._cache_limits, self._wake_loop = load, cache_limits, wake_loop
+        self._cache = ModelCache(
+            self._fetch, self._load, cache_limits(state.revisions), self._on_cache_change
         )
-        self._checker = SourceResolver(self._check, self.heartbeat.hurry)
-        mounted = settings.claims_dir.glob("*") if settings.claims_dir else ()
-        self._claims = frozenset(folder.name for folder in mounted)
-        self._colleagues: tuple[float, list[ProcessReport]] = -math.inf, []
-        self._held_up: dict[str, float] = {}
-        """When each revision was last passed over for want of room."""
-        self._is_ready = self.is_leaving = False
-        self._no_worse_since = math.inf
-        self.no_gpu: str | None = None
+        self._resolver = SourceResolver(self._resolve, state.heartbeat_due.set)
+        self._peer_reports: list[ProcessReport] = []
+        self._peers_read_at = -math.inf
 
-    def is_held_up(self, revision: str, now: float) -> bool:
-        return now - self._held_up.get(revision, -math.inf) < HELD_UP_SECONDS
+    @property
+    def is_pool_shared(self) -> bool:
+        """Whether the pool serves more than one model."""
+        return self._state.revisions.is_shared
 
-    def note_held_up(self, revisions: Set[str], now: float) -> None:
-        """The operator must hear of it before it takes their backlog for this stage's own."""
-        recent = self._held_up_at(now)
-        self._held_up = recent | dict.fromkeys(revisions, now)
-        if revisions - recent.keys():
-            self.heartbeat.hurry()
-
-    def provide_for(self, snapshot: QueueSnapshot, ledger: FairShareUsage) -> Stock:
-        """Starts the loads that waiting items need."""
-        if snapshot.has_commands or snapshot.registry_version not in (None, self.heartbeat.roster.version):
-            self.heartbeat.hurry()
-        ours, hopeless, needs = [], [], dict[str, Demand]()
-        for waiting in snapshot.queues:
-            queue = waiting.queue
-            is_unfit = not self._is_ready and not self.cache.is_ready(queue.revision)
-            if is_unfit and replicas.ready_peers(queue, self._work.process, self._reports(snapshot.now)):
-                continue
-            revision = self._loadable(queue.revision)
+    def load_for(self, snapshot: QueueSnapshot, usage: FairShareUsage) -> ServableQueues:
+        """Start the loads that the waiting items need, and return the queues that can be acted on now."""
+        process, now = self._client.process, snapshot.now
+        wanted, unloadable, demands = [], [], dict[str, Demand]()
+        for head in snapshot.queues:
+            queue, id = head.queue, head.queue.revision
+            is_warming_up = not self._state.is_ready and not self._cache.is_ready(id)
+            if is_warming_up and replicas.ready_peers(queue, process, self._peers(now)):
+                continue  # A replica that is ready will serve this queue.
+            revision = self._loadable_revision(id)
             if isinstance(revision, LoadError):
-                if not replicas.holders(queue, self._work.process, self._reports(snapshot.now)):
-                    hopeless.append((waiting, revision))
-            elif (stance := self._stance(waiting, snapshot.now)) is not LoadDecision.SKIP:
-                items = waiting.length * WEIGHTS[waiting.front.priority]
-                need = Demand(ledger.unserved_since(queue), items, may_preempt=stance is LoadDecision.LOAD)
-                needs[revision.id] = need + needs[revision.id] if revision.id in needs else need
-                ours.append((waiting, revision))
-        self.cache.set_demand((revision for _, revision in ours), needs)
-        return Stock(
-            [(each, revision) for each, revision in ours if self.cache.is_ready(revision.id)], hopeless
-        )
+                if not replicas.holders(queue, process, self._peers(now)):
+                    unloadable.append((head, self._cache.revision(id), revision))
+            elif (decision := self._decide_load(head, now)) is not LoadDecision.SKIP:
+                items = head.length * WEIGHTS[head.front.priority]
+                demand = Demand(usage.unserved_since(queue), items, may_preempt=decision is LoadDecision.LOAD)
+                demands[id] = demand + demands[id] if id in demands else demand
+                wanted.append((head, revision))
+        self._cache.set_demand((revision for _, revision in wanted), demands)
+        ready = [(head, revision) for head, revision in wanted if self._cache.is_ready(revision.id)]
+        return ServableQueues(ready, unloadable)
 
-    def _loadable(self, id: str) -> Revision | LoadError:
+    def sync(self, revisions: PoolRevisions, commands: Sequence[LoadCommand]) -> None:
+        """Follow the registry, and carry out the `/load` and `/unload` commands that have arrived."""
+        if self._client.stage is Stage.PREPROCESS:
+            self._resolver.set_drafts(revisions.drafts)
+        self._cache.set_limits(self._cache_limits(revisions))
+        self._cache.set_registry(revisions.loadable, revisions.pinned, revisions.successors)
+        for command in commands:
+            if revision := revisions.loadable.get(command.revision):
+                self._cache.apply_order(revision, load=command.load)
+
+    def acquire(self, id: str) -> tuple[Revision, M] | None:
+        """Keep a revision loaded until `release`, and return it with its model, or None if it has gone."""
+        if (revision := self._cache.revision(id)) and (model := self._cache.acquire(id)):
+            return revision, model
+        return None
+
+    def release(self, id: str) -> None:
+        self._cache.release(id)
+
+    def count_streams(self, id: str, change: int) -> None:
+        """Add `change` to a revision's number of open streams. A model with open streams is evicted last."""
+        self._cache.count_streams(id, change)
+
+    def evict_for(self, id: str) -> bool:
+        """Evict another model for a revision that has run out of memory. Return False if none can go."""
+        return self._cache.evict_for(id)
+
+    def states(self) -> dict[str, ModelState]:
+        return self._cache.states()
+
+    def resolutions(self) -> dict[str, SourceResolution]:
+        return self._resolver.results()
+
+    def close(self) -> None:
+        self._cache.close()
+
+    def _loadable_revision(self, id: str) -> Revision | LoadError:
+        """Return the revision with this id, or the error with which its items should fail."""
         try:
-            if why := self.cache.load_error(id):
+            if why := self._cache.load_error(id):
                 raise LoadError(why)
-            return self.cache.revision(id) or self._work.read_revision(id)
+            return self._cache.revision(id) or self._client.read_revision(id)
         except LoadError as error:
             return LoadError(f"the model cannot be loaded: {error}")
 
-    def _stance(self, waiting: QueueHead, now: float) -> LoadDecision:
-        """Every worker loads what it sees, since processors are small."""
-        if self._work.stage is not Stage.INFER or not self.cache.is_cold(waiting.queue.revision):
+    def _decide_load(self, head: QueueHead, now: float) -> LoadDecision:
+        """Decide whether this replica loads a model. A worker always does, because processors are small."""
+        if self._client.stage is not Stage.INFER or not self._cache.is_cold(head.queue.revision):
             return LoadDecision.LOAD
-        return replicas.decide_load(waiting, self._work.process, self._reports(now), now)
+        return replicas.decide_load(head, self._client.process, self._peers(now), now)
 
-    def _reports(self, now: float) -> list[ProcessReport]:
-        if now - self._colleagues[0] >= FRESH_SECONDS:
-            self._colleagues = now, self._work.peer_reports()
-        return self._colleagues[1]
+    def _peers(self, now: float) -> list[ProcessReport]:
+        if now - self._peers_read_at >= PEER_REPORTS_SECONDS:
+            self._peer_reports, self._peers_read_at = self._client.peer_reports(), now
+        return self._peer_reports
 
-    def _report(self) -> ProcessReport:
-        work, states = self._work, self.cache.states()
-        return ProcessReport(
-            work.stage,
-            self._settings.template,
-            states,
-            work.shm_domain,
-            work.process,
-            self._checker.results(),
-            self._claims,
-            takes_more=self._has_warmed_up(states) and not self.is_leaving,
-            is_leaving=self.is_leaving,
-            held_up=frozenset(self._held_up_at(time.monotonic())),
-            no_gpu=self.no_gpu,
-            last_death=self._logbook.last_death,
-        )
+    def _on_cache_change(self) -> None:
+        self._state.heartbeat_due.set()
+        self._wake_loop()
 
-    def _held_up_at(self, now: float) -> dict[str, float]:
-        return {id: when for id, when in self._held_up.items() if self.is_held_up(id, now)}
-
-    def _has_warmed_up(self, states: Mapping[str, ModelState]) -> bool:
-        """Once it has, it stays ready: a model that is added later must not stop a rollout or a drain."""
-        roster, now = self.heartbeat.roster, time.monotonic()
-        if self._is_ready or not roster.version or self.no_gpu:
-            return self._is_ready
-        warmth = replicas.warmup_state([each.id for each in roster.pinned], states, self._work.peer_reports)
-        self._no_worse_since = (
-            min(self._no_worse_since, now) if warmth is WarmupState.NO_WORSE_THAN_PEERS else math.inf
-        )
-        self._is_ready = warmth is WarmupState.WARM or now - self._no_worse_since >= ROLL_CALL_SECONDS
-        if self._is_ready:
-            self._logbook.ready()
-        return self._is_ready
-
-    def _follow(self, roster: PoolRevisions, orders: Sequence[LoadCommand]) -> None:
-        if self._work.stage is Stage.PREPROCESS:
-            self._checker.follow(roster.drafts)
-        self.cache.limits = self._limits(roster)
-        self.cache.set_registry(roster.revisions, roster.pinned, roster.successors)
-        for order in orders:
-            if revision := roster.revisions.get(order.revision):
-                self.cache.apply_order(revision, load=order.load)
-
-    def _changed(self) -> None:
-        self.heartbeat.hurry()
-        self._on_change()
+    # The cache and the resolver call the methods below on their background threads.
 
     def _fetch(self, revision: Revision) -> loading.FetchedRevision:
-        if why := self._logbook.refusal(revision.id):  # here, so that nothing is evicted for it
+        # A load that keeps crashing the process is refused here, before any model is evicted for it.
+        if why := self._activity.load_backoff_reason(revision.id):
             raise LoadError(why)
-        return loading.fetch(
-            revision, self._settings, self._work.read_files, weights=self._work.stage is Stage.INFER
-        )
+        needs_weights = self._client.stage is Stage.INFER
+        return loading.fetch(revision, self._settings, self._client.read_files, weights=needs_weights)
 
-    def _load(self, fetched: loading.FetchedRevision) -> R:
-        with self._logbook.loading(fetched.revision.id):
-            return self._build(fetched)
+    def _load(self, fetched: loading.FetchedRevision) -> M:
+        with self._activity.loading(fetched.revision.id):
+            return self._load_model(fetched)
 
-    def _check(self, draft: Revision) -> SourceResolution:
-        return loading.resolve(draft, self._settings, self._work.read_files)
+    def _resolve(self, draft: Revision) -> SourceResolution:
+        return loading.resolve(draft, self._settings, self._client.read_files)

@@ -1,4 +1,4 @@
-"""How much memory there is for models, how much one takes, and how to get it back."""
+"""Measures the RAM and GPU memory that models may use and do use, and returns freed memory."""
 
 import contextlib
 import ctypes
@@ -11,11 +11,11 @@ from batchyard.errors import causes
 from batchyard.system import hardware
 from batchyard.tensors.shm import SUFFIX
 
-SHARE = 0.7
-"""Of a device's memory, for weights. The rest is for batches, and for the process itself."""
+WEIGHTS_SHARE = 0.7
+"""The share of a device's memory that weights may take. The rest is for batches and the process itself."""
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
-_OUT_OF_MEMORY = (
+_OUT_OF_MEMORY_PHRASES = (
     "out of memory",
     "can't allocate memory",
     "failed to allocate memory",
@@ -30,19 +30,19 @@ def for_models(device: str) -> int:
         import torch
 
         free, _ = torch.cuda.mem_get_info()
-        return int(SHARE * (free + torch.cuda.memory_reserved()))
-    return int(SHARE * hardware.usable_memory())
+        return int(WEIGHTS_SHARE * (free + torch.cuda.memory_reserved()))
+    return int(WEIGHTS_SHARE * hardware.usable_memory())
 
 
 def in_use(device: str) -> int:
-    """What this process holds on the GPU; or in memory, with the files that it has mapped.
+    """Return the bytes that this process holds on the GPU, or else in RAM and in mapped files.
 
-    It measures a load by its growth, which is only as true as the other threads are quiet.
+    The growth of this figure gives the size of a load. That is only accurate while other threads are quiet.
     """
     if device == "cuda":
         return int(cuda.memory_allocated()) if (cuda := _cuda()) else 0
     total = 0
-    with contextlib.suppress(OSError):  # there is no /proc
+    with contextlib.suppress(OSError):  # Some systems have no /proc.
         for line in Path("/proc/self/status").read_text().splitlines():
             if line.startswith("RssAnon:"):
                 total += 1024 * int(line.split()[1])
@@ -55,7 +55,10 @@ def in_use(device: str) -> int:
 
 
 def release_unused(*, collect: bool) -> None:
-    """Returns freed memory to the system. `collect` is for what lies in cycles: modules, compiled code."""
+    """Return freed memory to the system.
+
+    `collect` runs the garbage collector first, which modules and compiled code need since they form cycles.
+    """
     if collect:
         gc.collect()
     if cuda := _cuda():
@@ -65,14 +68,17 @@ def release_unused(*, collect: bool) -> None:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Libraries say so only in words, and some wrap the error in their own."""
+    """Return whether an error, or any of its causes, says that memory ran out.
+
+    Most libraries say so only in the message, and some wrap the error in one of their own.
+    """
     return any(
-        isinstance(each, MemoryError) or any(words in str(each).lower() for words in _OUT_OF_MEMORY)
+        isinstance(each, MemoryError) or any(words in str(each).lower() for words in _OUT_OF_MEMORY_PHRASES)
         for each in causes(error)
     )
 
 
 def _cuda() -> Any:
-    """Imports nothing: a process that has not used torch holds none of its memory."""
+    """Return `torch.cuda` if this process has used the GPU, or else None. This never imports torch."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     return cuda if getattr(cuda, "is_initialized", bool)() else None

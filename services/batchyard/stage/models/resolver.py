@@ -1,5 +1,6 @@
-"""Checks and pins the sources of a pool's drafts in the background, where a slow hub holds up nothing."""
+"""Resolves the sources of a pool's draft revisions in the background."""
 
+import math
 import threading
 import time
 from collections import Counter
@@ -11,17 +12,17 @@ from batchyard.errors import BrokerUnavailable, describe
 from batchyard.messages import Revision, SourceResolution
 from batchyard.stage.models.cache import in_background
 
-MAX_CONCURRENT_CHECKS = 4
-"""For each kind of source."""
-LONGEST_DELAY = 60.0
+MAX_THREADS_PER_SCHEME = 4
+"""Each scheme, such as `hf` or `s3`, has its own threads, so that a slow hub delays no other source."""
+MAX_BACKOFF_SECONDS = 60.0
 
 
 @dataclass
-class _Check:
+class _DraftProgress:
     draft: Revision
-    due: float = 0
-    delay: float = 1
-    running: bool = False
+    due_at: float = 0
+    backoff: float = 1
+    is_running: bool = False
     result: SourceResolution | None = None
 
     @property
@@ -30,49 +31,67 @@ class _Check:
 
 
 class SourceResolver:
+    """Fixes each draft's source to one version, and detects its task.
+
+    Preprocess workers do this for the operator, because only a pool has the credentials and the volumes.
+    The results travel in the heartbeat. A failure is retried with exponential backoff, and is reported until
+    a retry succeeds.
+
+    The heartbeat thread calls the public methods, and background threads do the resolving. One lock guards
+    the state of every draft.
+    """
+
     def __init__(
         self,
-        check: Callable[[Revision], SourceResolution],
+        resolve: Callable[[Revision], SourceResolution],
         on_change: Callable[[], None],
         clock: Callable[[], float] = time.monotonic,
         start: Callable[[Callable[[], None]], None] = in_background,
     ) -> None:
-        self._check, self._on_change, self._clock, self._start = check, on_change, clock, start
-        self._checks: dict[str, _Check] = {}
+        self._resolve, self._on_change, self._clock, self._start = resolve, on_change, clock, start
+        self._drafts: dict[str, _DraftProgress] = {}
         self._lock = threading.RLock()
 
-    def follow(self, drafts: Collection[Revision]) -> None:
-        """Starts what is due, and forgets every other draft. A failure stands until a later try succeeds."""
+    def set_drafts(self, drafts: Collection[Revision]) -> None:
+        """Start to resolve those of `drafts` that are due, and forget every draft that is not among them."""
         with self._lock:
-            self._checks = {draft.id: self._checks.get(draft.id) or _Check(draft) for draft in drafts}
-            running = Counter(each.scheme for each in self._checks.values() if each.running)
-            for scheme in {each.scheme for each in self._checks.values()}:
-                for _ in range(MAX_CONCURRENT_CHECKS - running[scheme]):
-                    if first := self._take(scheme):
-                        self._start(partial(self._work_through, first))
+            self._drafts = {draft.id: self._drafts.get(draft.id) or _DraftProgress(draft) for draft in drafts}
+            running = Counter(each.scheme for each in self._drafts.values() if each.is_running)
+            for scheme in {each.scheme for each in self._drafts.values()}:
+                for _ in range(MAX_THREADS_PER_SCHEME - running[scheme]):
+                    if first := self._take_due(scheme):
+                        self._start(partial(self._resolve_while_due, first))
 
     def results(self) -> dict[str, SourceResolution]:
-        return {id: each.result for id, each in self._checks.items() if each.result}
+        """Return the latest result of each draft that has one, by the draft's id."""
+        with self._lock:
+            return {id: each.result for id, each in self._drafts.items() if each.result}
 
-    def _take(self, scheme: str) -> _Check | None:
+    def _take_due(self, scheme: str) -> _DraftProgress | None:
+        """Mark the scheme's most overdue draft as running, and return it."""
         with self._lock:
             now = self._clock()
-            due = (c for c in self._checks.values() if not c.running and c.due <= now and c.scheme == scheme)
-            if check := min(due, key=lambda each: each.due, default=None):
-                check.running = True
-            return check
+            idle = (each for each in self._drafts.values() if not each.is_running and each.scheme == scheme)
+            due = (each for each in idle if each.due_at <= now)
+            if progress := min(due, key=lambda each: each.due_at, default=None):
+                progress.is_running = True
+            return progress
 
-    def _work_through(self, check: _Check | None) -> None:
-        while check:
-            before = check.result
+    def _resolve_while_due(self, progress: _DraftProgress | None) -> None:
+        """Resolve one draft, and then others of the same scheme until none is due."""
+        while progress:
+            previous, backoff = progress.result, progress.backoff
+            result: SourceResolution | None
             try:
-                check.result, check.due = self._check(check.draft), float("inf")
-            except BrokerUnavailable:  # that says nothing of the source
-                check.due = self._clock() + 1
+                result, delay = self._resolve(progress.draft), math.inf
+            except BrokerUnavailable:  # This says nothing about the source.
+                result, delay = previous, 1
             except Exception as error:
-                check.result = SourceResolution(error=describe(error))
-                check.due, check.delay = self._clock() + check.delay, min(2 * check.delay, LONGEST_DELAY)
-            check.running = False
-            if check.result != before:
+                result, delay = SourceResolution(error=describe(error)), backoff
+                backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)
+            with self._lock:
+                progress.result, progress.due_at, progress.backoff = result, self._clock() + delay, backoff
+                progress.is_running = False
+            if result != previous:
                 self._on_change()
-            check = self._take(check.scheme)
+            progress = self._take_due(progress.scheme)

@@ -1,1 +1,19 @@
-"""The parent of a stage process."""
+"""Crash recovery. Every stage runs as two processes: a supervisor, and a child that does the work.
+
+When the child dies, for example because an input crashes infer, this happens:
+
+1. Before it called the model, the child recorded the call (`activity.ActivityRecorder`) in a memory-mapped
+   file (`state_file.CrashStateFile`). No kind of death can lose that record.
+2. The supervisor (`process.ProcessSupervisor`) sees the child exit, or kills it because a call has hung.
+3. The supervisor reads the file and assigns blame (`policy.watchdog`). If a single item was running and no
+   model was loading, that item is the culprit. Otherwise every item that the child held is a suspect.
+4. The supervisor reports the death to Redis, which at once tells each item's gateway that the item is lost.
+5. The supervisor forks a new child, which loads its models again. The pod does not restart.
+6. The gateway replays each lost item from preprocess. A culprit or a suspect is quarantined, which means
+   that it runs in a batch of its own. An item that keeps killing its process is a poison item, and fails
+   (`policy.poison`), as does one that hung the model. The callers of the other items see only a delay.
+
+If the supervisor dies too, the child's lease in Redis runs out after 5 s, and the heartbeat of another
+process of the stage reports its items as lost. The next supervisor in the container finds the file, and
+assigns the blame then.
+"""

@@ -1,4 +1,4 @@
-"""A stage process's side of the watch: each run of an author's code is on the slate before it begins."""
+"""The child's side of supervision: it records each model call and each load before it begins."""
 
 import itertools
 import logging
@@ -19,121 +19,152 @@ from batchyard.stage.supervisor.state_file import CrashStateFile
 
 log = logging.getLogger(__name__)
 
-_STICKY = re.compile(
+_STICKY_CUDA_ERROR = re.compile(
     r"CUDA.{0,80}(device-side assert|illegal memory access|illegal instruction|misaligned address|"
     r"launch failure|launch timed out|uncorrectable ECC|hardware stack error|invalid program counter)",
     re.IGNORECASE | re.DOTALL,
 )
-"""After one of these, every later call on the device fails too."""
+"""After one of these errors, every later call on the device fails too."""
 
 
 class ActivityRecorder:
-    """Any thread may call it."""
+    """Keeps the crash state file up to date with what this stage process is doing.
 
-    def __init__(self, slate: CrashStateFile, notes: ProcessActivity) -> None:
-        self._slate, self._notes, self._writing = slate, notes, _Writing(slate, notes)
-        self.process, self.last_death = notes.process, notes.last_death
-        self._paces, self._numbers = dict(notes.paces), itertools.count()
-        self._uncalled: set[str] = set()
-        """The revisions that have not run since they were loaded."""
+    From that record the supervisor tells a slow call from a hang, and knows which item or load to blame for
+    a death. The recorder also ends the process when a call or a load raises an error that cannot be
+    recovered from.
 
-    def start(self, place: str) -> None:
-        with self._writing as notes:
-            notes.started, notes.place = True, place
+    Any thread may call it, and one lock guards the record and the file. The exception is the count of polls,
+    which only the main thread changes.
+    """
 
-    def ready(self) -> None:
-        with self._writing as notes:
-            notes.is_ready = True
+    def __init__(self, state_file: CrashStateFile, activity: ProcessActivity) -> None:
+        self._state_file, self._activity = state_file, activity
+        self._updating = _LockedUpdate(state_file, activity)
+        self.process, self.last_death = activity.process, activity.last_death
+        self._call_numbers = itertools.count()
+        self._paces = dict(activity.paces)
+        """How long calls have taken, by revision id. The later steps of streams are under the id and "+"."""
+        self._not_yet_called: set[str] = set()
+        """The keys of `_paces` that have had no call since their model was loaded."""
 
-    def looked(self) -> None:
-        self._notes.looks += 1  # the next heartbeat writes it
+    def record_start(self, shm_domain: str) -> None:
+        with self._updating as activity:
+            activity.started, activity.place = True, shm_domain
 
-    def beaten(self, place: str, has_work: bool) -> None:
-        with self._writing as notes:
-            notes.beats, notes.place, notes.has_work = notes.beats + 1, place, has_work
+    def record_ready(self) -> None:
+        with self._updating as activity:
+            activity.is_ready = True
+
+    def record_poll(self) -> None:
+        """Count one pass of the main loop. To save time, the count is only written with the next update."""
+        self._activity.looks += 1
+
+    def record_heartbeat(self, shm_domain: str, has_work: bool) -> None:
+        with self._updating as activity:
+            activity.beats, activity.place, activity.has_work = activity.beats + 1, shm_domain, has_work
 
     @contextmanager
-    def calling(self, jobs: Sequence[Job], *, goes_on: bool = False) -> Iterator[None]:
-        """The later steps of a stream have their own pace, since its first may take far longer.
+    def calling(self, jobs: Sequence[Job], *, is_later_step: bool = False) -> Iterator[None]:
+        """Record a call of model code on these jobs for as long as it runs, and learn from its duration.
 
-        None is taken for a hang sooner than a first step would be: those so far may have had nothing to do.
+        The later steps of a stream are timed apart from its first, which may take far longer. They still get
+        at least as much time as a first step, because the ones so far may have had nothing to do.
         """
-        first, started = jobs[0], time.monotonic()
-        line = f"{first.revision}+" if goes_on else first.revision
-        pace, is_first = self._paces.get(line) or CallPace(), line in self._uncalled
-        if goes_on and (opening := self._paces.get(first.revision)):
-            pace = replace(pace, slowest=max(pace.slowest, opening.slowest))
-        call = ModelCall(next(self._numbers), line, first.item, len(jobs), first.timeout, pace, is_first)
-        with self._writing as notes:
-            notes.calls.append(call)
+        first, started, new_pace = jobs[0], time.monotonic(), None
+        key = f"{first.revision}+" if is_later_step else first.revision
+        with self._updating as activity:
+            pace, is_first = self._paces.get(key) or CallPace(), key in self._not_yet_called
+            if is_later_step and (first_step := self._paces.get(first.revision)):
+                pace = replace(pace, slowest=max(pace.slowest, first_step.slowest))
+            call = ModelCall(
+                next(self._call_numbers), key, first.item, len(jobs), first.timeout, pace, is_first
+            )
+            activity.calls.append(call)
         try:
             yield
-            self._paces[line] = call.pace_after(time.monotonic() - started, time.time())
-            self._uncalled.discard(line)
+            new_pace = call.pace_after(time.monotonic() - started, time.time())
         except Exception as error:
             if any(map(_is_fatal, causes(error))):
-                self.die(error, call=call)
+                self.abort(error, call=call)
             raise
         finally:
-            with self._writing as notes:
-                notes.calls.remove(call)
+            with self._updating as activity:
+                activity.calls.remove(call)
+                if new_pace is not None:
+                    self._paces[key] = new_pace
+                    self._not_yet_called.discard(key)
 
     @contextmanager
     def loading(self, revision: str) -> Iterator[None]:
-        with self._writing as notes:
-            notes.loads.append(revision)
-            self._uncalled |= {revision, f"{revision}+"}
+        """Record a load for as long as it runs. If the process survives, forget its earlier crashes."""
+        with self._updating as activity:
+            activity.loads.append(revision)
+            self._not_yet_called |= {revision, f"{revision}+"}
         try:
             yield
         except Exception as error:
             if any(map(_is_fatal, causes(error))):
-                self.die(error, load=revision)
+                self.abort(error, load=revision)
             raise
         finally:
-            with self._writing as notes:
-                notes.loads.remove(revision)
-                notes.crashes.pop(revision, None)
+            with self._updating as activity:
+                activity.loads.remove(revision)
+                activity.crashes.pop(revision, None)
 
-    def refusal(self, revision: str) -> str | None:
-        """Why it may not be loaded yet."""
-        crash = self._notes.crashes.get(revision)
-        return crash.backoff_reason(time.time()) if crash else None
+    def load_backoff_reason(self, revision: str) -> str | None:
+        """Return why a revision whose load keeps crashing the process may not be loaded yet, or None."""
+        with self._updating.lock:
+            crashes = self._activity.crashes.get(revision)
+        return crashes.backoff_reason(time.time()) if crashes else None
 
     @property
     def has_suspect_load(self) -> bool:
-        """One that was under way at the last death too."""
-        return any(revision in self._notes.crashes for revision in list(self._notes.loads))
+        """Whether a model is loading now that was also loading when an earlier process died."""
+        with self._updating.lock:
+            return any(revision in self._activity.crashes for revision in self._activity.loads)
 
-    def die(self, error: Exception, *, call: ModelCall | None = None, load: str | None = None) -> NoReturn:
-        """At once, since nothing that an unsound process goes on to answer can be trusted."""
-        log.error("the process is unsound", exc_info=error)
-        with self._writing as notes:
-            notes.calls, notes.loads = [call] if call else [], [load] if load else []
-            notes.last_words = describe(error)[:250]
-            self._slate.write(notes)
+    def abort(self, error: Exception, *, call: ModelCall | None = None, load: str | None = None) -> NoReturn:
+        """End the process at once, leaving only this call or load to be blamed.
+
+        Nothing is cleaned up first, because no answer that the process gave after such an error could be
+        trusted.
+        """
+        log.error("the process cannot recover from this error, and exits", exc_info=error)
+        with self._updating as activity:
+            activity.calls, activity.loads = [call] if call else [], [load] if load else []
+            activity.last_words = describe(error)[:250]
+            self._state_file.write(activity)
             os._exit(os.EX_SOFTWARE)
 
 
-class _Writing:
-    """Changes the notes under a lock, and puts them on the slate. A generator would cost each item more."""
+class _LockedUpdate:
+    """A context manager that lends out the activity under a lock, and then writes it to the file.
 
-    def __init__(self, slate: CrashStateFile, notes: ProcessActivity) -> None:
-        self._slate, self._notes, self._lock = slate, notes, threading.Lock()
+    It is a class because it runs twice for each item, and `@contextmanager` is slower.
+    """
+
+    def __init__(self, state_file: CrashStateFile, activity: ProcessActivity) -> None:
+        self._state_file, self._activity, self.lock = state_file, activity, threading.Lock()
 
     def __enter__(self) -> ProcessActivity:
-        self._lock.acquire()
-        return self._notes
+        self.lock.acquire()
+        return self._activity
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._slate.write(self._notes)
+            self._state_file.write(self._activity)
         finally:
-            self._lock.release()
+            self.lock.release()
 
 
 def _is_fatal(error: BaseException) -> bool:
-    """CUDA says so only in words. Other kinds of error are not searched, since they may quote a caller."""
+    """Return whether an error leaves the process unusable.
+
+    CUDA says so only in the message. The messages of other types of error are not searched, because they may
+    quote a caller's input.
+    """
     if isinstance(error, FatalError):
         return True
-    is_a_librarys = isinstance(error, RuntimeError) or type(error).__module__.startswith("onnxruntime")
-    return is_a_librarys and bool(_STICKY.search(str(error)[:2000]))
+    is_from_engine = isinstance(error, RuntimeError) or type(error).__module__.startswith("onnxruntime")
+    return is_from_engine and bool(_STICKY_CUDA_ERROR.search(str(error)[:2000]))

@@ -1,8 +1,4 @@
-"""The parent of each stage process. It runs no author's code, so nothing that an item does can stop it.
-
-It replaces a process that has died, hung or got stuck, and tells Redis what that was doing. So one bad
-item never puts a pod into CrashLoopBackOff, and its neighbours are run again at once.
-"""
+"""The parent of a stage process, which replaces the process when it dies, hangs or gets stuck."""
 
 import contextlib
 import gc
@@ -36,63 +32,76 @@ from batchyard.telemetry import monitor, prometheus
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.5
-SHORTEST_LIFE_SECONDS = 1
-"""A process that dies doing nothing is replaced no more often than this."""
+"""How often the supervisor checks on its child."""
+MAX_TICK_SECONDS = 4 * TICK_SECONDS
+"""A longer gap between two checks means that the supervisor was not running either."""
+MIN_RESTART_SECONDS = 1
+"""A child that dies while it is idle is replaced no more often than this."""
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD)
 
 
 class ProcessSupervisor:
+    """Forks the stage process, watches it, and reports each of its deaths to Redis.
+
+    The supervisor runs no model code, so nothing that an item does can stop it. One bad item therefore never
+    puts a pod into CrashLoopBackOff, and the items that died with it are replayed at once. The supervisor is
+    a process and not a thread, because a call that holds the GIL would stop a thread. For the same reason it
+    renews the lease of a child that is too busy to send heartbeats, and serves the pod's probes and metrics.
+
+    The main thread writes all of the state. The thread that serves the probes only reads it.
+    """
+
     def __init__(self, stage: Stage, settings: Settings) -> None:
         if settings.pool is None:
             raise SetupError("BATCHYARD_POOL is not set: it names the pool that this process works for")
         self._pool, self._stage, self._stuck_seconds = settings.pool, stage, settings.stuck_seconds
-        self._witness = SupervisorClient(*settings.redis, settings.pool, stage)
+        self._client = SupervisorClient(*settings.redis, settings.pool, stage)
         self._listener = monitor.open_port(settings)
-        self._slate = CrashStateFile(f"{settings.pool}-{stage}")
+        self._state_file = CrashStateFile(f"{settings.pool}-{stage}")
         needs_folder = self._listener and not settings.metrics_dir
-        self._own_folder = _folder_beside(self._slate.path) if needs_folder else None
-        self._metrics_dir = settings.metrics_dir or self._own_folder
-        self._watch = HangDetector(ProcessActivity(secrets.token_hex(6)))
-        self._untold: deque[tuple[ProcessActivity, CrashReport]] = deque(maxlen=16)
-        self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # safe to use from a signal handler
-        self._stopping = self._frozen = False
+        self._own_metrics_dir = _make_metrics_dir(self._state_file.path) if needs_folder else None
+        self._metrics_dir = settings.metrics_dir or self._own_metrics_dir
+        self._detector = HangDetector(ProcessActivity(_new_process_id()))
+        self._unreported: deque[tuple[ProcessActivity, CrashReport]] = deque(maxlen=16)
+        self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # A signal handler can safely use this.
+        self._is_stopping = self._is_child_frozen = False
         self._ticked_at = time.monotonic()
 
     def fork(self) -> ActivityRecorder:
-        """Returns in each new child. The parent stays in here, and exits when it has been told to stop."""
-        if earlier := self._slate.read():
-            self._bury(earlier, "was killed with its parent, as a container is when its memory runs out")
+        """Fork the stage process, and return in it. This happens again for each replacement.
+
+        The parent never returns. It supervises until it is told to stop, and then exits.
+        """
+        if leftover := self._state_file.read():
+            self._record_death(
+                leftover, "was killed with its parent, as a container is when its memory runs out"
+            )
         if self._listener:
-            probes = {"/healthz": self._trouble, "/readyz": self._unreadiness}
+            probes = {"/healthz": self._why_unhealthy, "/readyz": self._why_unready}
             monitor.serve(self._listener, probes, partial(prometheus.render_stage_metrics, self._metrics_dir))
         for number in _SIGNALS:
             signal.signal(number, lambda number, _: self._signals.put(number))
         adopt_orphans()
-        gc.freeze()  # what has been imported stays shared with every child
-        while not self._stopping:
-            self._slate.write(self._watch.activity)
-            if not (child := self._spawn()):
-                is_restart = self._watch.activity.last_death is not None
+        gc.freeze()  # This keeps the memory of the imported modules shared with every child.
+        while not self._is_stopping:
+            activity = self._detector.activity
+            self._state_file.write(activity)
+            if not (child := self._fork_child()):
+                is_restart = activity.last_death is not None
                 metrics.start(self._pool, self._stage, self._metrics_dir, is_restart=is_restart)
                 spans.start(self._stage)
-                return ActivityRecorder(self._slate, self._watch.activity)
-            self._keep(child)
-            kill_children()  # what its models had started, which would keep their memory
+                return ActivityRecorder(self._state_file, activity)
+            self._supervise(child)
+            kill_children()  # The processes that its models started would otherwise keep their memory.
         return self._exit(0)
 
-    def _exit(self, code: int) -> NoReturn:
-        if self._own_folder:
-            shutil.rmtree(self._own_folder, ignore_errors=True)
-        self._slate.remove()
-        self._testify()
-        sys.exit(code)
-
-    def _spawn(self) -> int:
+    def _fork_child(self) -> int:
+        """Return the child's pid in the parent, and 0 in the child."""
         parent = os.getpid()
-        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # until the child has dropped our handlers
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)  # The child must first drop the parent's handlers.
         if not (child := os.fork()):
             die_with_parent()
-            if os.getppid() != parent:
+            if os.getppid() != parent:  # The parent died before the line above took effect.
                 os._exit(1)
             for number in _SIGNALS:
                 signal.signal(number, signal.SIG_DFL)
@@ -101,107 +110,126 @@ class ProcessSupervisor:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         return child
 
-    def _keep(self, child: int) -> None:
-        """Returns when that child has ended, and what it held has been given up."""
-        born, kills, self._frozen = time.monotonic(), hardware.memory_kills(), False
-        while (code := self._wait(child)) is None:
-            self._testify()
-            if hung := self._tick():
+    def _supervise(self, child: int) -> None:
+        """Wait until the child exits or has to be killed, and record its death unless it stopped cleanly."""
+        started, memory_kills, self._is_child_frozen = time.monotonic(), hardware.memory_kills(), False
+        while (code := self._wait_one_tick(child)) is None:
+            self._report_deaths()
+            if hung := self._check_child():
                 limit = hung.time_limit(others_wait=True)
                 how = f"was ended after over {limit:.0f} s in one call (a longer timeoutSeconds allows more)"
-                return self._bury(self._kill(child), how, hung)
-            if self._watch.stuck_seconds >= 2 * self._stuck_seconds:
-                notes = self._kill(child)
-                notes.loads = [] if self._frozen else notes.loads
-                return self._bury(notes, "was frozen" if self._frozen else "was stuck", blameless=True)
-        notes = self._read()
-        if code > 0 and not notes.started:  # a mistake in its settings, which it has named
+                self._record_death(self._kill(child), how, hung)
+                return
+            if self._detector.stuck_seconds >= 2 * self._stuck_seconds:
+                activity = self._kill(child)
+                if self._is_child_frozen:  # A freeze is not the fault of a model that was loading.
+                    activity.loads = []
+                self._record_death(
+                    activity, "was frozen" if self._is_child_frozen else "was stuck", blameless=True
+                )
+                return
+        activity = self._read_activity()
+        if code > 0 and not activity.started:  # The child has logged a mistake in its settings.
             self._exit(code)
-        if self._stopping and code in (0, -signal.SIGTERM, -signal.SIGINT):
-            return None
-        how = _in_words(code, for_memory=hardware.memory_kills() > kills)
-        self._bury(notes, f"raised {notes.last_words}" if notes.last_words else how)
-        if not notes.calls and not notes.loads:
-            time.sleep(max(born + SHORTEST_LIFE_SECONDS - time.monotonic(), 0))
-        return None
+        if self._is_stopping and code in (0, -signal.SIGTERM, -signal.SIGINT):
+            return
+        how = _describe_exit(code, for_memory=hardware.memory_kills() > memory_kills)
+        self._record_death(activity, f"raised {activity.last_words}" if activity.last_words else how)
+        if not activity.calls and not activity.loads:
+            time.sleep(max(started + MIN_RESTART_SECONDS - time.monotonic(), 0))
 
-    def _wait(self, child: int) -> int | None:
-        """For a tick, or for news. Returns the child's exit code, once it has one."""
+    def _wait_one_tick(self, child: int) -> int | None:
+        """Wait for a tick or a signal, and pass on a signal to stop. Return the child's exit code, if any."""
         with contextlib.suppress(queue.Empty):
             if self._signals.get(timeout=TICK_SECONDS) != signal.SIGCHLD:
-                self._stopping = True
-                self._slate.remove()  # if the grace period ends in a kill, that is no item's fault
+                self._is_stopping = True
+                self._state_file.remove()  # If the grace period ends in a kill, no item is to blame.
                 os.kill(child, signal.SIGTERM)
                 os.kill(child, signal.SIGCONT)
         while True:
-            # Of any child, since orphans come to us too.
-            ended, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
-            if not ended:
+            # This reaps any child, because the supervisor also adopts orphans.
+            pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if not pid:
                 return None
-            if ended == child and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
+            if pid == child and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
                 return os.waitstatus_to_exitcode(status)
-            if ended == child:
-                self._frozen = os.WIFSTOPPED(status)
+            if pid == child:
+                self._is_child_frozen = os.WIFSTOPPED(status)
 
-    def _tick(self) -> ModelCall | None:
-        """Looks at the slate, and speaks for a child that is too busy to. Returns a call that has hung."""
-        watch, now, others_wait = self._watch, time.monotonic(), False
-        # A longer gap is one in which this process did not run either.
-        watch.observe(self._read(), min(now - self._ticked_at, 4 * TICK_SECONDS), frozen=self._frozen)
-        self._ticked_at = now
+    def _check_child(self) -> ModelCall | None:
+        """Read the child's activity, renew its lease if it is too busy to, and return any hung call."""
+        detector, now, others_wait = self._detector, time.monotonic(), False
+        elapsed, self._ticked_at = min(now - self._ticked_at, MAX_TICK_SECONDS), now
+        detector.observe(self._read_activity(), elapsed, frozen=self._is_child_frozen)
         try:
-            if watch.is_busy and not self._frozen and (watch.is_late or watch.hung_call(others_wait=True)):
-                others_wait = self._witness.renew_lease(watch.activity.place, watch.activity.process)
-            elif watch.is_late:
-                self._witness.ping()
-        except BrokerUnavailable:
-            watch.reset_stuck_timers()
-        return watch.hung_call(others_wait=others_wait)
+            is_working = detector.is_busy and not self._is_child_frozen
+            if is_working and (detector.is_late or detector.hung_call(others_wait=True)):
+                others_wait = self._client.renew_lease(detector.activity.place, detector.activity.process)
+            elif detector.is_late:
+                self._client.ping()
+        except BrokerUnavailable:  # The child is waiting for Redis, so it is not stuck.
+            detector.reset_stuck_timers()
+        return detector.hung_call(others_wait=others_wait)
 
-    def _read(self) -> ProcessActivity:
-        return self._slate.read() or self._watch.activity
+    def _read_activity(self) -> ProcessActivity:
+        """Return the child's activity, or the last good reading if the child is halfway through a write."""
+        return self._state_file.read() or self._detector.activity
 
     def _kill(self, child: int) -> ProcessActivity:
+        """Kill the child, and return what it was doing."""
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
-        return self._read()
+        return self._read_activity()
 
-    def _bury(
-        self, notes: ProcessActivity, how: str, hung: ModelCall | None = None, *, blameless: bool = False
+    def _record_death(
+        self, activity: ProcessActivity, how: str, hung: ModelCall | None = None, *, blameless: bool = False
     ) -> None:
+        """Assign blame for a death, report it, and prepare the activity that the next child inherits."""
         why = f"the {self._stage} process {how}"
-        log.warning("%s%s", why, "" if self._stopping else ": starting another")
-        self._untold.append(
-            (notes, CrashReport(why) if blameless else watchdog.assign_blame(notes, why, hung))
-        )
-        self._watch = HangDetector(
-            watchdog.activity_after_crash(notes, secrets.token_hex(6), why, hung, time.time())
-        )
-        self._testify()
+        log.warning("%s%s", why, "" if self._is_stopping else ": starting another")
+        report = CrashReport(why) if blameless else watchdog.assign_blame(activity, why, hung)
+        self._unreported.append((activity, report))
+        inherited = watchdog.activity_after_crash(activity, _new_process_id(), why, hung, time.time())
+        self._detector = HangDetector(inherited)
+        self._report_deaths()
 
-    def _testify(self) -> None:
-        with contextlib.suppress(BrokerUnavailable):  # then at the next tick
-            while self._untold:
-                notes, death = self._untold[0]
-                self._witness.report_death(notes.place, notes.process, *death)
-                self._untold.popleft()
+    def _report_deaths(self) -> None:
+        """Send the unreported deaths to Redis. If it is unreachable, the next tick tries again."""
+        with contextlib.suppress(BrokerUnavailable):
+            while self._unreported:
+                activity, report = self._unreported[0]
+                self._client.report_death(activity.place, activity.process, *report)
+                self._unreported.popleft()
 
-    def _trouble(self) -> str | None:
-        seconds = max(self._watch.stuck_seconds, time.monotonic() - self._ticked_at - 4 * TICK_SECONDS)
+    def _exit(self, code: int) -> NoReturn:
+        if self._own_metrics_dir:
+            shutil.rmtree(self._own_metrics_dir, ignore_errors=True)
+        self._state_file.remove()
+        self._report_deaths()
+        sys.exit(code)
+
+    def _why_unhealthy(self) -> str | None:
+        """Answer the liveness probe, which fails if the child's loop or the supervisor's own is stuck."""
+        seconds = max(self._detector.stuck_seconds, time.monotonic() - self._ticked_at - MAX_TICK_SECONDS)
         return f"the loop has stood still for {seconds:.0f} s" if seconds >= self._stuck_seconds else None
 
-    def _unreadiness(self) -> str | None:
-        return (
-            None if self._watch.activity.is_ready else "it has yet to read the registry and load its models"
-        )
+    def _why_unready(self) -> str | None:
+        if self._detector.activity.is_ready:
+            return None
+        return "it has yet to read the registry and load its models"
 
 
-def _folder_beside(slate: Path | None) -> Path | None:
-    """For the counts. Like the slate, it passes to the next supervisor when a whole container is killed."""
+def _new_process_id() -> str:
+    """Return the name by which Redis will know a child."""
+    return secrets.token_hex(6)
+
+
+def _make_metrics_dir(state_file: Path | None) -> Path | None:
+    """Make a metrics folder beside the state file, where the container's next supervisor finds it."""
     try:
-        if slate is None:
+        if state_file is None:
             raise OSError("the temporary folder cannot be written")
-        (folder := slate.with_suffix(".metrics")).mkdir(0o700, exist_ok=True)
+        (folder := state_file.with_suffix(".metrics")).mkdir(0o700, exist_ok=True)
         if folder.lstat().st_uid != os.getuid():
             raise OSError(f"{folder} is another user's")
         return folder
@@ -210,7 +238,7 @@ def _folder_beside(slate: Path | None) -> Path | None:
         return None
 
 
-def _in_words(code: int, *, for_memory: bool) -> str:
+def _describe_exit(code: int, *, for_memory: bool) -> str:
     if code >= 0:
         return f"exited with code {code}"
     if code == -signal.SIGKILL and for_memory:

@@ -1,0 +1,136 @@
+"""Claims items from a stage's queues in Redis, and commits their results."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic
+
+from batchyard.broker.stage_client import ForwardedItem, StageClient
+from batchyard.errors import BrokerUnavailable, LoadError
+from batchyard.messages import Queue, QueueEntry, QueueHead, Revision
+from batchyard.policy.backpressure import Capacity
+from batchyard.policy.batches import GROUP_ITEMS
+from batchyard.stage.jobs import Job, Outcome
+from batchyard.stage.models.entry import M
+from batchyard.stage.state import SharedState
+from batchyard.tensors.transport import ShmBudget, TensorTransport
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class BatchLease(Generic[M]):
+    """The right to run one batch from one queue, which `StageScheduler.choose` grants.
+
+    The lease keeps its model from being evicted until `StageScheduler.release`, and its claim open until
+    `QueueConsumer.commit`. The holder must call both, even if it claimed no item. One thread uses a lease at
+    a time: the main thread until the batch starts, and then the thread that runs the batch.
+    """
+
+    head: QueueHead
+    revision: Revision
+    model: M
+    claim: int
+    """The number under which Redis records the items that are claimed with this lease."""
+    capacity: Capacity
+    """How much the batch may send to the next stage."""
+    shm_budget: ShmBudget
+
+
+class QueueConsumer:
+    """Moves items out of this stage's queues, and their results into the next queue or to the gateway.
+
+    The main thread claims, and whichever thread ran a batch commits it. The consumer has no state of its own.
+
+    No claimed item is ever stranded. Each is held in Redis under a claim number, and a heartbeat reports any
+    item that is still held under a closed claim to its gateway as lost. The gateway then replays it. So when
+    Redis is unreachable, a commit only logs the failure and closes its claim.
+    """
+
+    def __init__(self, client: StageClient, transport: TensorTransport, state: SharedState) -> None:
+        self._client, self._transport, self._state = client, transport, state
+
+    def peek(self, lease: BatchLease[M], depth: int) -> list[QueueEntry]:
+        """Return up to `depth` entries from the front of the queue, or none if Redis is unreachable."""
+        try:
+            return self._client.peek(lease.head, depth)
+        except BrokerUnavailable:
+            return []
+
+    def claim(self, lease: BatchLease[M], entries: Sequence[QueueEntry]) -> list[Job]:
+        """Claim as many of the entries as the next stage has room for.
+
+        The result may be shorter than that, or empty, because another replica may have claimed them first.
+        """
+        if not entries:
+            return []
+        entries = entries[: lease.capacity.items]
+        try:
+            return self._claim(lease.claim, lease.head.queue, entries, lease.shm_budget, lease.revision)
+        except BrokerUnavailable:
+            return []
+
+    def commit(self, claim: int, outcomes: Sequence[Outcome], unstarted: Sequence[Job] = ()) -> None:
+        """Send the outcomes on, put the `unstarted` jobs back in their queue, and close the claim."""
+        try:
+            abandoned = self._client.commit(outcomes) if outcomes else ()
+            for item in abandoned:  # No caller waits for these, so no stage will read their tensors.
+                if next_stage := self._client.stage.next_stage:
+                    self._transport.discard(item, next_stage)
+            if unstarted:
+                self._client.requeue([job.item for job in unstarted])
+        except BrokerUnavailable as error:
+            log.warning("%d items could not be committed: %s", len(outcomes) + len(unstarted), error)
+        finally:
+            self._client.close_claim(claim)
+
+    def commit_step(
+        self,
+        lease: BatchLease[M],
+        unfinished: Sequence[str],
+        chunks: Sequence[ForwardedItem],
+        outcomes: Sequence[Outcome],
+    ) -> set[str]:
+        """Commit one step of a streaming batch, and return the `unfinished` items that it no longer holds.
+
+        The unfinished items move to a new claim. Lost items are only found under claims that are older than
+        every open one, so a claim that stayed open for a whole stream would hide the losses of later batches.
+        """
+        previous, lease.claim = lease.claim, self._client.open_claim()
+        try:
+            dropped = self._client.emit_chunks(lease.claim, unfinished, chunks)
+            if outcomes:
+                self._client.commit(outcomes)
+            return dropped
+        except BrokerUnavailable as error:
+            log.warning("%d streams could not be committed: %s", len(unfinished) + len(outcomes), error)
+            return set(unfinished)
+        finally:
+            self._client.close_claim(previous)
+
+    def reject(self, head: QueueHead, revision: Revision | None, error: LoadError) -> None:
+        """Fail the items at the front of a queue whose model cannot be loaded."""
+        claim, jobs = self._client.open_claim(), []
+        try:
+            jobs = self._claim(
+                claim, head.queue, self._client.peek(head, GROUP_ITEMS), ShmBudget(0), revision
+            )
+        finally:
+            self.commit(claim, [job.fail(error) for job in jobs])
+
+    def _claim(
+        self,
+        claim: int,
+        queue: Queue,
+        entries: Sequence[QueueEntry],
+        shm_budget: ShmBudget,
+        revision: Revision | None,
+    ) -> list[Job]:
+        claimed = self._client.claim(claim, queue, entries)
+        stage, sizes = self._client.stage, {entry.item: entry.size for entry in entries}
+        backpressured = self._state.is_backpressured(queue.revision, time.monotonic())
+        return [
+            Job(each, sizes[each.item], stage, queue, self._transport, shm_budget, revision, backpressured)
+            for each in claimed
+        ]
