@@ -1,1 +1,19 @@
-"""The Kubernetes operator: it gives each pool three Deployments, and scales them. Start at `reconcile`."""
+"""The Kubernetes operator. It gives each pool three Deployments, scales them, and publishes the registry.
+
+Start at `Reconciler.reconcile` in `reconciler`. The folders are layers, from the top down:
+
+- `controllers` keep each model and each pool in line with its plan.
+- `planning` works out from the resources what should run, and `scaling` decides how many replicas and where.
+- `manifests` builds a pool's Kubernetes objects, and `status` derives each resource's status.
+- `kube` talks to the API server, and caches what it has read.
+
+Three threads share the work:
+
+- The `loop` thread reconciles. It owns all state that is not named below, and makes every write to the API
+  server and to Redis.
+- The main thread runs kopf's watches. It marks objects as stale in the `ObjectCache`, under that cache's
+  lock, and wakes the loop. It also answers the liveness probe.
+- The `secret-poller` thread rereads API keys into the `SecretPoller`, under that poller's lock.
+
+The threads that serve `/metrics` only read Prometheus's own thread-safe registry.
+"""

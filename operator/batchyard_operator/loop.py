@@ -1,4 +1,4 @@
-"""Decides when to reconcile: every second, and sooner after a watch's event or while work is under way."""
+"""Decides when to reconcile: every second, and sooner after a watch event or while work is in progress."""
 
 import threading
 import time
@@ -9,37 +9,45 @@ from batchyard_operator.kube.objects import Json, Kind
 from batchyard_operator.reconciler import Reconciler
 
 TICK_SECONDS = 1.0
-QUICK_SECONDS = 0.1
-"""Between ticks while work is under way, and at the least, so that a burst of events is taken together."""
+MIN_TICK_SECONDS = 0.1
+"""The shortest pause between two passes. It lets one pass handle a whole burst of events."""
 STUCK_SECONDS = 120.0
-"""Longer than one step can take when each of its calls times out."""
+"""The loop is stuck if no step ends for this long. A step whose calls all time out still takes less."""
 
 
 class ReconcileLoop:
+    """Runs the reconciler's passes, one after another, on the thread that calls `run`.
+
+    kopf's thread calls `on_watch_event` and reads `is_stuck`. Nothing else may be used from another thread.
+    """
+
     def __init__(self, reconciler: Reconciler, clock: Callable[[], float] = time.monotonic) -> None:
         self._reconciler, self._clock = reconciler, clock
-        self._news = threading.Event()
+        self._wakeup = threading.Event()
 
-    def notice(self, kind: Kind, metadata: Json, *, gone: bool) -> None:
-        """Takes a watch's event. Any thread may call this."""
-        if self._reconciler.namespace.notice(kind, metadata, gone=gone):
-            self._news.set()
+    def on_watch_event(self, kind: Kind, metadata: Json, *, deleted: bool) -> None:
+        if self._reconciler.cache.mark_stale(kind, metadata, deleted=deleted):
+            self._wakeup.set()
 
     @property
-    def stuck(self) -> bool:
-        """A step that fails is still a step: a restart would bring back neither Redis nor the API server."""
-        return self._clock() - self._reconciler.steps.last_ended > STUCK_SECONDS
+    def is_stuck(self) -> bool:
+        """Whether steps have stopped ending.
+
+        A failed step counts as ended, because restarting the operator brings back neither Redis nor the API
+        server.
+        """
+        return self._clock() - self._reconciler.steps.last_ended_at > STUCK_SECONDS
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
-            self._news.clear()  # First, so that an event during the tick is not lost.
+            self._wakeup.clear()  # This comes first, so that an event during the pass is not lost.
             busy = self.tick()
-            stop.wait(QUICK_SECONDS)
+            stop.wait(MIN_TICK_SECONDS)
             if not busy:
-                self._news.wait(TICK_SECONDS - QUICK_SECONDS)
+                self._wakeup.wait(TICK_SECONDS - MIN_TICK_SECONDS)
 
     def tick(self) -> bool:
-        """Says whether the next one should follow at once."""
+        """Run one pass, and return whether the next should follow without waiting for an event."""
         steps = self._reconciler.steps
         steps.begin_pass()
         with metrics.RECONCILE_SECONDS.time():

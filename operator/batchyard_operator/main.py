@@ -1,4 +1,4 @@
-"""`batchyard-operator`: reads the settings, and runs the loop, the keyring and /metrics beside kopf."""
+"""The `batchyard-operator` command. It reads the settings, and starts the operator's threads."""
 
 import sys
 import threading
@@ -11,6 +11,9 @@ from batchyard.errors import BatchyardError, SetupError
 from batchyard.system import process_tree
 from batchyard.telemetry import logs, monitor
 from batchyard_operator.settings import OperatorSettings
+
+# Modules that need kopf or the Kubernetes client are imported inside functions, so that `main` can explain
+# a missing extra.
 
 
 def main() -> None:
@@ -41,16 +44,16 @@ def _run(settings: OperatorSettings) -> None:
     from batchyard_operator.loop import ReconcileLoop
     from batchyard_operator.reconciler import Reconciler
 
-    cluster = KubeClient.connect(settings.namespace)
-    if own_port := monitor.open_port(settings):
-        monitor.serve(own_port, {}, generate_latest)
-    keyring = SecretPoller(cluster)
-    loop = ReconcileLoop(Reconciler(settings, cluster, ControlClient(*settings.redis), keyring))
+    kube = KubeClient.connect(settings.namespace)
+    if monitor_port := monitor.open_port(settings):
+        monitor.serve(monitor_port, {}, generate_latest)
+    secret_poller = SecretPoller(kube)
+    loop = ReconcileLoop(Reconciler(settings, kube, ControlClient(*settings.redis), secret_poller))
     stop = threading.Event()
-    # A daemon, since each write is atomic and the next operator starts from what it observes.
+    # The threads may be cut off at exit: each write is atomic, and the next operator starts by observing.
     threading.Thread(target=loop.run, args=(stop,), name="loop", daemon=True).start()
-    threading.Thread(target=keyring.run, args=(stop,), name="keyring", daemon=True).start()
+    threading.Thread(target=secret_poller.run, args=(stop,), name="secret-poller", daemon=True).start()
     try:
-        watches.watch(loop, settings.namespace)
+        watches.run(loop, settings.namespace)
     finally:
         stop.set()

@@ -1,4 +1,4 @@
-"""What the operator tells Prometheus."""
+"""The operator's Prometheus metrics."""
 
 from collections.abc import Mapping
 
@@ -23,19 +23,20 @@ _BACKLOG = Gauge("batchyard_scaling_backlog_items", "The items that a stage hold
 
 
 class PoolScalingMetrics:
-    """One pool's, for as long as it runs."""
+    """The scaling series of one pool, which exist for as long as the pool runs."""
 
     def __init__(self, pool: str) -> None:
         self._pool = pool
+        # The counters start at 0, or PromQL's increase() would miss the first change.
         for stage in Stage:
             for direction in ("up", "down"):
-                _DECISIONS.labels(pool, stage, direction)  # from 0, or increase() would miss the first
+                _DECISIONS.labels(pool, stage, direction)
 
     def count_scaling(self, stage: Stage, before: int, after: int) -> None:
         _DECISIONS.labels(self._pool, stage, "up" if after > before else "down").inc()
 
-    def show_decision(self, replicas: Mapping[Stage, int], backlogs: Mapping[Stage, int]) -> None:
-        """A stage that is left out has no series, since an old number or a 0 would be believed."""
+    def set_decision(self, replicas: Mapping[Stage, int], backlogs: Mapping[Stage, int]) -> None:
+        """Set the gauges. A stage that is left out loses its series, since any value would mislead."""
         for gauge, values in ((_DESIRED, replicas), (_BACKLOG, backlogs)):
             for stage in Stage:
                 if stage in values:

@@ -1,4 +1,4 @@
-"""One pass over the namespace. Start reading the operator at `Reconciler.reconcile`."""
+"""One reconcile pass over the whole namespace. Start reading the operator at `Reconciler.reconcile`."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -16,56 +16,61 @@ from batchyard_operator.kube.client import KubeClient
 from batchyard_operator.kube.events import EventRecorder
 from batchyard_operator.kube.objects import Kind
 from batchyard_operator.kube.secret_poller import SecretPoller
-from batchyard_operator.planning import planner
 from batchyard_operator.planning.parsing import SpecParser
+from batchyard_operator.planning.planner import RelatedObjects, make_plan
 from batchyard_operator.settings import OperatorSettings
-from batchyard_operator.status import serialization
+from batchyard_operator.status.serialization import stored_stalled_condition
 from batchyard_operator.status.writer import StatusWriter
 
 RESYNC_SECONDS = 30.0
-"""Between two readings of everything, in case a watch has missed an event."""
+"""How often every object is read again, in case a watch has missed an event."""
 WRITE_SECONDS = 0.3
-"""How long one pass goes on writing statuses, and then Events."""
+"""How long one pass may spend on writing statuses, and then again on writing Events."""
 
 
 class Reconciler:
+    """Brings the registry, the Deployments and the statuses into line with the resources.
+
+    One pass covers the whole namespace, because models compete for names and share pools. A pass acts on the
+    current state and not on events, so a missed event or a restart loses nothing. It does very little while
+    nothing changes. The loop thread owns the reconciler and everything that it creates.
+    """
+
     def __init__(
         self,
         settings: OperatorSettings,
-        cluster: KubeClient,
+        kube: KubeClient,
         control: ControlClient,
-        keyring: SecretPoller,
+        secret_poller: SecretPoller,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._control, self._keyring, self._clock = control, keyring, clock
-        self.namespace, self.steps = ObjectCache(cluster), StepRunner(clock)
-        self._declarations = SpecParser(settings.pool_defaults)
-        self._events = EventRecorder(cluster, settings.namespace)
-        self._outbox = StatusWriter(cluster, self._events)
-        self._fleet = FleetController(
-            partial(PoolController, cluster, self.namespace, self._events, settings)
-        )
+        self._control, self._secret_poller, self._clock = control, secret_poller, clock
+        self.cache, self.steps = ObjectCache(kube), StepRunner(clock)
+        self._spec_parser = SpecParser(settings.pool_defaults)
+        self._events = EventRecorder(kube, settings.namespace)
+        self._status_writer = StatusWriter(kube, self._events)
+        self._fleet = FleetController(partial(PoolController, kube, self.cache, self._events, settings))
         self._resync_at = clock()
 
     def reconcile(self, now: float) -> None:
-        """A step that fails is tried again at the next pass. While nothing changes, each does very little."""
+        """Run one pass. A step that fails does not stop the others, and the next pass tries it again."""
         step = self.steps.step
         with step("reading the namespace") as reading:
-            self._read(now)
+            self._refresh_plan(now)
         with step("reading the pools' counts"):
-            self._survey(now)
+            self._observe_pools(now)
         with step("publishing the registry") as publishing:
-            self._publish()
+            self._publish_registry()
         if reading.error is not None:
-            return  # What was last read is good enough to fill a Redis that restarts, but not to act on.
+            return  # A stale cache is good enough to refill a Redis that has restarted, but not to act on.
         for name, pool in self._fleet.pools.items():
             with step(f"arranging the pods of the pool {name}"):
-                pool.arrange(now)
+                pool.reconcile_placement(now)
             with step(f"deploying the pool {name}"):
-                if pool.plan.retiring and publishing.error is None and self._is_drained(name):
-                    pool.remove()
+                if pool.plan.is_retiring and publishing.error is None and self._is_drained(name):
+                    pool.delete_objects()
                 else:
-                    pool.deploy(self._fleet.awaited.get(name, set()), now)
+                    pool.reconcile_deployments(self._fleet.stages_needed.get(name, set()), now)
         with step("writing statuses"):
             self._write_statuses()
         with step("counting the stalled resources"):
@@ -75,100 +80,105 @@ class Reconciler:
 
     @property
     def is_busy(self) -> bool:
-        """Another pass has work to do, though no event may announce it."""
-        return bool(self._outbox or self._events or self._fleet.is_expecting)
+        """Whether the next pass has work to do that no watch event would announce."""
+        return self._status_writer.has_pending or self._events.has_pending or self._fleet.expects_progress
 
-    def _read(self, now: float) -> None:
-        """Reads the objects that have changed, and makes a new plan if they bear on it."""
-        due, self._resync_at = self._resync_at, now  # which stands if this fails: the events are then lost
-        everything = now >= due
-        self.namespace.refresh(everything=everything)
-        if everything:
-            self._fleet.retry_statuses()
-        if self.namespace.changed:
+    def _refresh_plan(self, now: float) -> None:
+        """Read the objects that have changed, and make a new plan if it depends on any of them."""
+        # If this method raises, the stale marks are lost, so the next pass is set to resync until it returns.
+        due, self._resync_at = self._resync_at, now
+        resync = now >= due
+        self.cache.refresh(resync=resync)
+        if self.cache.plan_is_stale:
             self._replan()
-            self.namespace.changed = False
-        self._resync_at = now + RESYNC_SECONDS if everything else due
+            self.cache.plan_is_stale = False
+        self._resync_at = now + RESYNC_SECONDS if resync else due
 
     def _replan(self) -> None:
-        namespace = self.namespace
-        plan = planner.make(
-            self._declarations.of_models(namespace.models.values()),
-            self._declarations.of_pools(namespace.pools.values()),
-            planner.RelatedObjects(namespace.deployments, namespace.claims, namespace.config_maps),
+        cache = self.cache
+        plan = make_plan(
+            self._spec_parser.parse_models(cache.models.values()),
+            self._spec_parser.parse_pools(cache.pools.values()),
+            RelatedObjects(cache.deployments, cache.pvcs, cache.config_maps),
         )
-        self._keyring.follow({each.secret for each in plan.models if each.secret})
-        self._fleet.follow(plan, self._keyring.keys)
-        self._outbox.keep(plan.uids)
+        self._secret_poller.track({model.secret for model in plan.models if model.secret})
+        self._fleet.set_plan(plan, self._secret_poller.keys)
+        self._status_writer.retain(plan.uids)
 
-    def _survey(self, now: float) -> None:
-        """One failure stands for the pass, lest every pool wait out a timeout."""
-        surveys: dict[str, PoolSnapshot] = {}
+    def _observe_pools(self, now: float) -> None:
+        """Give each pool its snapshot from Redis.
+
+        After one failure the remaining pools get no snapshot, so that they do not each wait for a timeout.
+        """
+        snapshots: dict[str, PoolSnapshot] = {}
         try:
             for name in self._fleet.pools:
-                surveys[name] = self._control.pool_snapshot(name)
+                snapshots[name] = self._control.pool_snapshot(name)
         finally:
             for name, pool in self._fleet.pools.items():
-                pool.observe(surveys.get(name), now)
+                pool.observe(snapshots.get(name), now)
 
-    def _publish(self) -> None:
-        """Moves each rollout on, and writes the registry if it differs: Redis may have restarted empty."""
+    def _publish_registry(self) -> None:
+        """Advance each rollout, and write the registry if Redis's differs. Redis may have restarted empty."""
         if not self._fleet.has_plan:
-            return  # Until the first listing, an empty registry would take every model away.
-        # Here, and not only with a plan: a key must be revoked even while the namespace cannot be read.
-        self._fleet.rekey(self._keyring.keys)
-        self._fleet.advance()
-        files = {each.source: each.files for each in self.namespace.config_maps.values()}
+            return  # Before the first listing, an empty registry would take every model away.
+        # Keys are updated in every pass, so that one is revoked even while the namespace cannot be read.
+        self._fleet.update_keys(self._secret_poller.keys)
+        self._fleet.advance_rollouts()
+        files = {config_map.source: config_map.files for config_map in self.cache.config_maps.values()}
         self._control.publish(self._fleet.entries, files)
 
     def _is_drained(self, pool: str) -> bool:
-        if self._fleet.is_addressed(pool):
+        if self._fleet.may_receive_items(pool):
             return False
-        # Asked afresh: items may have been admitted between this pass's survey and its publication.
+        # The counts are read again, since items may have arrived between the snapshot and the publication.
         return self._control.pool_snapshot(pool).is_empty
 
     def _write_statuses(self) -> None:
-        for resource, verdict, fields in self._fleet.judge():
-            self._outbox.put(resource, verdict, fields)
-        end = self._clock() + WRITE_SECONDS
-        while self._outbox and (now := self._clock()) < end:
-            self._outbox.send(now)
+        for update in self._fleet.status_updates():
+            self._status_writer.enqueue(update)
+        deadline = self._clock() + WRITE_SECONDS
+        while self._status_writer.has_pending and self._clock() < deadline:
+            self._status_writer.write_newest()
 
     def _count_stalled(self) -> None:
-        """By the statuses as they are stored, so that the count agrees with kubectl."""
-        for kind, resources in ((Kind.MODEL, self.namespace.models), (Kind.POOL, self.namespace.pools)):
-            stalled = [each for each in resources.values() if serialization.stored_stall(each)]
+        """Set the metric from the stored statuses, so that it agrees with kubectl."""
+        for kind, resources in ((Kind.MODEL, self.cache.models), (Kind.POOL, self.cache.pools)):
+            stalled = [each for each in resources.values() if stored_stalled_condition(each)]
             metrics.STALLED.labels(kind.title).set(len(stalled))
 
     def _write_events(self) -> None:
-        """Only one a pass while statuses wait, since those are what others wait for."""
-        end = self._clock() + WRITE_SECONDS
-        while self._events and self._clock() < end:
-            self._events.send()
-            if self._outbox:
+        """Write the queued Events, but only one if statuses are waiting, because users wait for those."""
+        deadline = self._clock() + WRITE_SECONDS
+        while self._events.has_pending and self._clock() < deadline:
+            self._events.write_oldest()
+            if self._status_writer.has_pending:
                 break
 
 
 class StepRunner:
-    """A failure is logged once, however many passes it lasts, and so is its end."""
+    """Catches the error of each step of a pass. It logs a failure once, and logs again when the step works.
+
+    Only the loop thread writes here. The liveness probe reads `last_ended_at`, a float that needs no lock.
+    """
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self.last_ended = clock()
-        """When a step last came to its end, good or bad."""
+        self.last_ended_at = clock()
+        """When a step last ended, with or without an error."""
         self.failed: dict[str, SuppressAndLogOnce] = {}
-        """Those of this pass."""
-        self._failed_before: dict[str, SuppressAndLogOnce] = {}
+        """The steps that have failed in this pass."""
+        self._failed_last_pass: dict[str, SuppressAndLogOnce] = {}
 
     def begin_pass(self) -> None:
-        self._failed_before, self.failed = self.failed, {}
+        self._failed_last_pass, self.failed = self.failed, {}
 
     @contextmanager
-    def step(self, what: str) -> Iterator[SuppressAndLogOnce]:
-        """Swallows the block's exception. Afterwards, what it yielded has the `error`."""
-        trouble = self._failed_before.get(what) or SuppressAndLogOnce(what)
-        with trouble:
-            yield trouble
-        if trouble.error is not None:
-            self.failed[what] = trouble
-        self.last_ended = self._clock()
+    def step(self, description: str) -> Iterator[SuppressAndLogOnce]:
+        """Suppress the block's exception. After the block, the yielded object's `error` describes it."""
+        outcome = self._failed_last_pass.get(description) or SuppressAndLogOnce(description)
+        with outcome:
+            yield outcome
+        if outcome.error is not None:
+            self.failed[description] = outcome
+        self.last_ended_at = self._clock()

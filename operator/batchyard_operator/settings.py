@@ -14,11 +14,11 @@ from batchyard.settings import Settings
 class OperatorSettings(Settings):
     namespace: str
     redis_secret: str | None = None
-    """The Secret whose `password` the pools' pods get."""
+    """The Secret whose `password` key gives the pools' pods the Redis password."""
     redis_tls_secret: str | None = None
     """The Secret with the files that `redis_url` names."""
     shm_claim: str | None = None
-    """The PersistentVolumeClaim of the nodes' shared memory. Without one, tensors go through Redis."""
+    """The PVC that gives pods their node's shared memory. Without one, tensors go through Redis."""
     image_pull_secrets: tuple[dict[str, str], ...] = ()
     pool_defaults: Annotated[PoolSpec, NoDecode]
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"

@@ -1,42 +1,44 @@
-"""kopf's part: watches that tell the loop what has changed, and the liveness endpoint.
+"""Runs kopf, whose watches tell the reconcile loop which object has changed. kopf also serves liveness.
 
-Only event handlers are used. kopf's other kinds add finalizers, which block deletion once the operator
-is gone.
+Only `on.event` handlers watch objects, because they leave nothing on them. kopf's create, update and resume
+handlers would record their progress on each object, and would reconcile one object at a time, whereas names
+and pools must be planned across the whole namespace. Only delete handlers, timers and daemons make kopf add
+a finalizer. The operator needs none of those, since owner references remove a deleted pool's Deployments.
 """
 
 from typing import Any
 
 import kopf
 
-from batchyard_operator.kube.objects import OUR_PODS, WATCHED, Kind
+from batchyard_operator.kube.objects import POOL_POD_SELECTOR, WATCHED, Kind
 from batchyard_operator.loop import ReconcileLoop
 
 LIVENESS = "http://0.0.0.0:8080/healthz"
 
 
-def watch(loop: ReconcileLoop, namespace: str) -> None:
-    """Returns on SIGTERM or SIGINT."""
+def run(loop: ReconcileLoop, namespace: str) -> None:
+    """Watch the namespace on the calling thread until SIGTERM or SIGINT."""
     settings = kopf.OperatorSettings()
-    settings.scanning.disabled = True  # the Role does not allow listing CRDs and namespaces
-    settings.posting.enabled = False  # the loop writes its own Events
-    settings.watching.label_selectors["v1", Kind.POD.plural] = OUR_PODS
-    # A watch starts with a listing, and each of the namespace's ConfigMaps may hold a megabyte.
+    settings.scanning.disabled = True  # The Role does not allow listing CRDs and namespaces.
+    settings.posting.enabled = False  # The loop writes its own Events.
+    settings.watching.label_selectors["v1", Kind.POD.plural] = POOL_POD_SELECTOR
+    # Pages are small because a watch starts with a listing, and each ConfigMap may hold a megabyte.
     settings.watching.chunk_size = 25
     for kind in WATCHED:
-        _forward(kind, loop)
+        _forward_events(kind, loop)
 
     @kopf.on.probe(id="loop")
-    async def loop_turns(**_: Any) -> str:
-        if loop.stuck:
+    async def check_loop(**_: Any) -> str:
+        if loop.is_stuck:
             raise kopf.PermanentError("the reconcile loop is stuck")
         return "running"
 
     kopf.run(settings=settings, standalone=True, namespaces=[namespace], liveness_endpoint=LIVENESS)
 
 
-def _forward(kind: Kind, loop: ReconcileLoop) -> None:
+def _forward_events(kind: Kind, loop: ReconcileLoop) -> None:
     group, _, version = kind.api_version.rpartition("/")
 
     @kopf.on.event(group=group, version=version, plural=kind.plural, id=kind.plural)
     async def changed(event: kopf.RawEvent, **_: Any) -> None:
-        loop.notice(kind, dict(event["object"]["metadata"]), gone=event["type"] == "DELETED")
+        loop.on_watch_event(kind, dict(event["object"]["metadata"]), deleted=event["type"] == "DELETED")

@@ -1,7 +1,5 @@
 """The life of a Helm release. Each test leaves one that works."""
 
-import json
-
 import pytest
 
 from tests.e2e import cluster
@@ -29,24 +27,6 @@ def test_an_upgrade_keeps_the_password_and_the_volume(values):
 def test_a_value_that_would_do_nothing_is_refused(values, wrong, message):
     with pytest.raises(cluster.CommandFailed, match=message):
         cluster.install_chart(values | wrong, "upgrade")
-
-
-def test_with_old_crds_models_are_served_and_the_log_names_the_remedy(apply, gateway, request):
-    def upgrade_crds():
-        crds = str(cluster.REPOSITORY / "charts/batchyard/crds")
-        cluster.kubectl("apply", "--server-side", "--force-conflicts", "-f", crds)
-
-    request.addfinalizer(upgrade_crds)
-    field = "/spec/versions/0/schema/openAPIV3Schema/properties/status/properties/serving"
-    with cluster.operator_stopped():
-        cluster.kubectl("delete", "crd", "modelpools.batchyard.dev")
-        patch = json.dumps([{"op": "remove", "path": field}])
-        cluster.kubectl("patch", "crd", "inferencemodels.batchyard.dev", "--type=json", "--patch", patch)
-    apply("early", cluster.slow_model())
-    cluster.wait_for("early", "Ready")
-    assert cluster.answer(gateway.post("/models/early", json={"inputs": 2}))["y"] == 4
-    log = cluster.logs(cluster.pod_of("batchyard-operator"))
-    assert log.count("Run: kubectl apply --server-side --force-conflicts -f charts/batchyard/crds/") == 2
 
 
 def test_helm_test_passes_and_the_ingress_is_accepted(values):

@@ -1,4 +1,4 @@
-"""Documents for the supervisor's decisions, and a pool's part in a rollout."""
+"""Builds documents and plans for the tests of `batchyard serve`, and fakes the reports of its pools."""
 
 from pathlib import Path
 
@@ -22,13 +22,13 @@ def secret(name, **sections):
     return config_map(name, **sections) | {"kind": "Secret"}
 
 
-def plan(*documents, before=None):
+def plan(*documents, previous=None):
     resources = from_yaml(yaml.safe_dump_all(documents).encode(), Path(), None)
-    return make_plan([("a.yaml", each) for each in resources], before or LocalPlan())
+    return make_plan([("a.yaml", each) for each in resources], previous or LocalPlan())
 
 
 def reports_on(entries, *, loaded=True, error=None):
-    """What the pools would say, had they checked each draft and tried each revision that they were given."""
+    """Fake the reports of pools that have checked every draft and tried to load every revision."""
 
     def reports(pool):
         checked = {each.draft.id: SourceResolution(each.draft.source) for each in entries if each.draft}
@@ -41,10 +41,10 @@ def reports_on(entries, *, loaded=True, error=None):
     return reports
 
 
-def settle(fleet, **outcome):
+def settle(controller, **outcome):
     for _ in ("check", "load"):
-        fleet.observe(reports_on(fleet.entries, **outcome))
+        controller.observe(reports_on(controller.entries, **outcome))
 
 
 def never_asked(pool):
-    raise AssertionError(f"the pool {pool} was surveyed")
+    raise AssertionError(f"the pool {pool} was asked for its reports")

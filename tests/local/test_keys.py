@@ -1,4 +1,4 @@
-"""A model's keys and queue limit, from the files to the registry."""
+"""Tests how a model's keys and queue limit get from the files to the registry."""
 
 import base64
 
@@ -30,39 +30,41 @@ def test_each_value_that_is_not_blank_is_a_key_of_the_models_that_name_the_secre
     ],
     ids=["missing", "empty", "blank", "unreadable"],
 )
-def test_a_secret_that_gives_no_key_closes_its_models_and_is_told_once(document, why):
+def test_a_secret_that_gives_no_key_closes_its_models_and_is_reported_once(document, why):
     planned = plan(KEYED, model("b", apiKeysSecret="keys"), document)
     assert [(each.keys, each.error) for each in LocalController(planned).entries] == [((), None)] * 2
-    (fault,) = planned.faults
-    assert fault.startswith("a and 1 more are closed: ") and why in fault and "hunter" not in fault
+    (error,) = planned.errors
+    assert error.startswith("a and 1 more are closed: ") and why in error and "hunter" not in error
 
 
-def test_a_second_secret_of_one_name_is_no_rotation_and_that_is_told():
+def test_a_second_secret_of_one_name_is_no_rotation_and_that_is_reported():
     planned = plan(KEYED, secret("keys", stringData={"a": "one"}), secret("keys", stringData={"a": "two"}))
     assert planned.models[0].keys == (digest(b"one"),)
-    assert planned.faults == ["a.yaml: the keys in keys are not used: an older Secret has that name"]
+    assert planned.errors == ["a.yaml: the keys in keys are not used: an older Secret has that name"]
 
 
 def test_keys_guard_the_old_revision_of_an_update_that_cannot_be_tried():
-    fleet = LocalController(plan(model("a")))
-    settle(fleet)
-    old = fleet.entries[0].revision
-    fleet.follow(plan(model("a", pool="gone", apiKeysSecret="keys"), secret("keys", stringData={"a": "one"})))
-    assert (fleet.entries[0].revision, fleet.entries[0].keys) == (old, (digest(b"one"),))
+    controller = LocalController(plan(model("a")))
+    settle(controller)
+    old = controller.entries[0].revision
+    controller.set_plan(
+        plan(model("a", pool="gone", apiKeysSecret="keys"), secret("keys", stringData={"a": "one"}))
+    )
+    assert (controller.entries[0].revision, controller.entries[0].keys) == (old, (digest(b"one"),))
 
 
 def test_a_secrets_file_is_followed_with_no_new_revision_and_no_change_to_the_pool(tmp_path, caplog):
     save(tmp_path / "model.yaml", KEYED)
-    declarations = ResourceWatcher([str(tmp_path)], None)
-    fleet = LocalController(declarations.plan)
-    settle(fleet)
-    before = fleet.entries[0].revisions, dict(fleet.pools)
+    watcher = ResourceWatcher([str(tmp_path)], None)
+    controller = LocalController(watcher.plan)
+    settle(controller)
+    before = controller.entries[0].revisions, dict(controller.pools)
 
     def keys():
-        assert declarations.refresh() or declarations.refresh()
-        fleet.follow(declarations.plan)
-        assert (fleet.entries[0].revisions, fleet.pools) == before
-        return fleet.entries[0].keys
+        assert watcher.refresh() or watcher.refresh()
+        controller.set_plan(watcher.plan)
+        assert (controller.entries[0].revisions, controller.pools) == before
+        return controller.entries[0].keys
 
     for key in ("one", "another"):
         save(tmp_path / "keys.yaml", secret("keys", stringData={"a": key}))

@@ -1,4 +1,4 @@
-"""`ModelPool`s, ConfigMaps and updates, through a running `batchyard serve`."""
+"""Tests `ModelPool`s, ConfigMaps and updates through a running `batchyard serve`."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +7,7 @@ from tests.servers import eventually
 from tests.stacks import PROBE, Gate, model_pool, probe, refusal, save, serving
 
 ONE = {"size": 2}
-"""An input whose `sum` is the model's factor."""
+"""An input for which the answer's `sum` is the model's factor."""
 
 
 def pids(stack):

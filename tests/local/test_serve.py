@@ -1,4 +1,4 @@
-"""`batchyard serve` from start to stop."""
+"""Tests `batchyard serve` as a process, from start to stop."""
 
 import os
 import signal
@@ -25,7 +25,7 @@ def have_ended(processes):
     return all(map(has_ended, processes))
 
 
-def complaint(*arguments, **env):
+def startup_error(*arguments, **env):
     command = [BATCHYARD, "serve", "--port", free_port(), *arguments]
     done = subprocess.run(
         list(map(str, command)), env=os.environ | env, capture_output=True, text=True, timeout=60
@@ -58,7 +58,7 @@ def test_ctrl_c_answers_open_requests_and_leaves_no_process_or_file(file, tmp_pa
         assert "Traceback" not in stack.log()
 
 
-def test_killing_the_supervisor_leaves_no_process(file):
+def test_killing_serve_leaves_no_process(file):
     with serving(file) as stack:
         stack.answer(1)
         processes = stack.children() + stack.workers()
@@ -125,7 +125,7 @@ def test_every_role_uses_a_given_redis_whatever_celerys_own_variables_say(file, 
             assert len(stack.children()) == 4
 
 
-def test_mended_code_is_read_again_and_replaced_code_is_let_go(tmp_path):
+def test_fixed_code_is_read_again_and_replaced_code_is_let_go(tmp_path):
     code = (PROBE / "probe.py").read_text()
     (tmp_path / "probe.py").write_text(code.replace("class Scale", "class Scael"))
     file = save(tmp_path / "models.yaml", probe(source="file://."))
@@ -145,20 +145,22 @@ def test_mended_code_is_read_again_and_replaced_code_is_let_go(tmp_path):
 def test_a_port_in_use_is_named(file):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert complaint(file, "--port", port).startswith(f"port {port} is in use")
+        assert startup_error(file, "--port", port).startswith(f"port {port} is in use")
 
 
 def test_with_no_redis_program_it_says_how_to_get_one(file, tmp_path):
-    assert "`apt install redis-server`" in complaint(file, PATH=str(tmp_path))
+    assert "`apt install redis-server`" in startup_error(file, PATH=str(tmp_path))
 
 
 def test_other_mistakes_at_the_start_get_one_line(file, tmp_path):
-    assert complaint("nowhere.yaml").startswith("nowhere.yaml does not exist")
-    assert complaint(file, "--redis-url", f"redis://127.0.0.1:{free_port()}").startswith(
+    assert startup_error("nowhere.yaml").startswith("nowhere.yaml does not exist")
+    assert startup_error(file, "--redis-url", f"redis://127.0.0.1:{free_port()}").startswith(
         "Redis cannot be used"
     )
-    assert complaint(file, "--redis-url", "localhost").startswith("the Redis URL cannot be used")
-    assert "'protocol' is not supported" in complaint(file, "--redis-url", "redis://127.0.0.1:1?protocol=3")
-    assert complaint(file, "--shm-dir", tmp_path / "gone").startswith("cannot make a folder in")
-    assert complaint(file, BATCHYARD_MAX_ITEMS="many").startswith("BATCHYARD_MAX_ITEMS: ")
-    assert "did you mean 'source'?" in complaint(save(file, resource("a", sorce="hf://org/model")))
+    assert startup_error(file, "--redis-url", "localhost").startswith("the Redis URL cannot be used")
+    assert "'protocol' is not supported" in startup_error(
+        file, "--redis-url", f"redis://127.0.0.1:{free_port()}?protocol=3"
+    )
+    assert startup_error(file, "--shm-dir", tmp_path / "gone").startswith("cannot make a folder in")
+    assert startup_error(file, BATCHYARD_MAX_ITEMS="many").startswith("BATCHYARD_MAX_ITEMS: ")
+    assert "did you mean 'source'?" in startup_error(save(file, resource("a", sorce="hf://org/model")))

@@ -6,7 +6,7 @@ from tests.operator.world import World
 
 @pytest.fixture(autouse=True)
 def no_head_start(monkeypatch):
-    """No scheduler runs here, so each new pool's workers would wait a tick in vain."""
+    """Turn off infer's head start. No scheduler runs here, so the workers would wait a tick in vain."""
     monkeypatch.setattr(autoscaler, "HEAD_START_SECONDS", 0)
 
 
@@ -17,7 +17,7 @@ def world(redis_url):
 
 @pytest.fixture
 def shared(world):
-    """A world in which the ModelPool `shared` runs."""
+    """Return a world in which the ModelPool `shared` is running."""
     world.declare_pool("shared")
     world.start_pods("shared")
     return world

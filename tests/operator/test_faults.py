@@ -1,4 +1,4 @@
-"""What the status and the Events say of pods that cannot run, and of an uninstalled release."""
+"""Tests what statuses and Events say about pods that cannot run, and about an uninstalled release."""
 
 import pytest
 
@@ -43,13 +43,13 @@ def test_a_pod_that_cannot_start_stalls_its_pool_and_the_models_that_it_served(s
     shared.stop_pods("shared")
     shared.put_pod("shared", INFER, "infer", ready=False, **status)
     shared.tick(40)
-    assert shared.phase("shared", Kind.POOL) == ("Stalled", reason)
-    assert shared.phase("guest") == ("Stalled", "PoolStalled")
+    assert shared.condition("shared", Kind.POOL) == ("Stalled", reason)
+    assert shared.condition("guest") == ("Stalled", "PoolStalled")
     assert words in shared.message("guest")
     assert shared.events(reason).count(shared.message("shared", Kind.POOL)) == 1
     shared.put_pod("shared", INFER, "infer")
     shared.start_pods("shared")
-    assert shared.phase("guest") == ("Ready", "Checked")
+    assert shared.condition("guest") == ("Ready", "Checked")
 
 
 def test_a_rollout_that_cannot_start_says_that_the_old_pods_serve_until_it_is_undone(world):
@@ -59,7 +59,7 @@ def test_a_rollout_that_cannot_start_says_that_the_old_pods_serve_until_it_is_un
     world.tick()
     assert world.message("minilm").endswith("The earlier pods serve on")
     world.declare("minilm")
-    assert world.phase("minilm") == ("Ready", "Loaded")
+    assert world.condition("minilm") == ("Ready", "Loaded")
 
 
 def test_a_replica_too_many_leaves_the_model_ready_and_says_why(world):
@@ -67,7 +67,7 @@ def test_a_replica_too_many_leaves_the_model_ready_and_says_why(world):
     world.put_pod("minilm", INFER, "running")
     world.put_unschedulable_pod("minilm", INFER, "spare")
     world.tick(5)
-    assert world.phase("minilm") == ("Ready", "Degraded")
+    assert world.condition("minilm") == ("Ready", "Degraded")
     assert "no node: 0/2 nodes are available: 2 Insufficient nvidia.com/gpu. Add" in world.message("minilm")
     assert world.events("Degraded") == [world.message("minilm")]
 
@@ -78,37 +78,43 @@ def test_waiting_for_the_gpu_of_a_pod_that_is_ending_is_no_fault_unless_it_never
     world.cluster.start_deleting(Kind.POD, "old")
     world.put_unschedulable_pod("minilm", INFER, "new")
     world.tick(30)
-    assert world.phase("minilm") == ("Reconciling", "Starting")
+    assert world.condition("minilm") == ("Reconciling", "Starting")
     world.tick(15)
-    assert world.phase("minilm") == ("Stalled", "Unschedulable")
+    assert world.condition("minilm") == ("Stalled", "Unschedulable")
 
 
 def test_a_pool_with_nothing_to_load_still_says_that_it_has_no_gpu(shared):
-    shared.pods[1].says = {"no_gpu": "there is no NVIDIA driver"}
+    shared.pods[1].report_fields = {"no_gpu": "there is no NVIDIA driver"}
     shared.tick()
-    assert shared.phase("shared", Kind.POOL) == ("Stalled", "GPUMissing")
+    assert shared.condition("shared", Kind.POOL) == ("Stalled", "GPUMissing")
 
 
-def test_a_kill_that_is_over_is_told_once_even_by_two_operators(world):
+def test_a_kill_that_is_over_is_reported_once_even_by_two_operators(world):
     world.serve("minilm")
     world.put_pod("minilm", Stage.POSTPROCESS, "post", **container(restartCount=1, lastState=KILLED))
-    world.pods[1].says = {"process": "second", "last_death": "the infer process was killed for memory"}
+    world.pods[1].report_fields = {
+        "process": "second",
+        "last_death": "the infer process was killed for memory",
+    }
     world.tick(70)
     world.restart()
     world.tick(2)
-    assert world.phase("minilm") == ("Ready", "Loaded")
+    assert world.condition("minilm") == ("Ready", "Loaded")
     assert len(world.events("OutOfMemory")) == 2
 
 
-def test_a_process_that_keeps_dying_is_told_of_once_a_minute(world):
+def test_a_process_that_keeps_dying_is_reported_once_a_minute(world):
     world.serve("minilm")
     for number in range(100):
-        world.pods[1].says = {"process": str(number), "last_death": "the infer process exited with code 1"}
+        world.pods[1].report_fields = {
+            "process": str(number),
+            "last_death": "the infer process exited with code 1",
+        }
         world.tick()
     assert len(world.events("ProcessReplaced")) == 2
 
 
-def test_only_edits_by_hand_are_reclaimed():
+def test_only_manual_edits_are_adopted():
     def entry(manager, fields, **more):
         return {"manager": manager, "operation": "Update", "fieldsV1": fields} | more
 
@@ -119,9 +125,9 @@ def test_only_edits_by_hand_are_reclaimed():
         entry("kubectl-label", {"f:metadata": {"f:c": {}}}),
         entry("a-mesh", {"f:spec": {"f:d": {}}}),
     ]
-    assert managed_fields.reclaimed([ours, *others]) is None
+    assert managed_fields.adopt_manual_edits([ours, *others]) is None
     edit = entry("kubectl-edit", {"f:spec": {"f:a": {"f:y": {}}}, "f:metadata": {"f:e": {}}})
-    assert managed_fields.reclaimed([ours, edit, *others]) == [
+    assert managed_fields.adopt_manual_edits([ours, edit, *others]) == [
         ours | {"fieldsV1": {"f:spec": {"f:a": {"f:x": {}, "f:y": {}}}}},
         edit | {"fieldsV1": {"f:metadata": {"f:e": {}}}},
         *others,
@@ -136,9 +142,9 @@ def test_uninstalling_removes_only_what_the_operator_made_and_keeps_the_commit(w
         )
     served = world.serving("minilm")
     uninstall.run(world.cluster)
-    assert (list(world.cluster.stored), world.cluster.objects[Kind.BUDGET]) == (["theirs"], {})
-    assert world.phase("minilm") == ("Stalled", "Uninstalled")
+    assert (list(world.cluster.stored), world.cluster.objects[Kind.PDB]) == (["theirs"], {})
+    assert world.condition("minilm") == ("Stalled", "Uninstalled")
     world.hub["hf://org/model"] = "b" * 40
     world.restart()
     world.settle()
-    assert (world.serving("minilm"), world.phase("minilm")) == (served, ("Ready", "Loaded"))
+    assert (world.serving("minilm"), world.condition("minilm")) == (served, ("Ready", "Loaded"))

@@ -1,4 +1,4 @@
-"""From a Secret to the registry. Whatever goes wrong, a model that names one is never open."""
+"""Tests how keys get from a Secret to the registry. Whatever goes wrong, a model with keys is never open."""
 
 import base64
 import json
@@ -13,7 +13,7 @@ from batchyard_operator.kube import secret_poller
 from batchyard_operator.kube.client import ApiRefused, ApiServerError
 from batchyard_operator.kube.objects import Kind
 from batchyard_operator.kube.secret_poller import SecretPoller
-from tests.operator.standins import MemoryCluster
+from tests.operator.fakes import FakeCluster
 from tests.servers import eventually
 
 FIRST, SECOND = b"the-first-key", b"the-second-key"
@@ -34,7 +34,7 @@ def keys(world):
 def keyed(shared):
     put_secret(shared.cluster, FIRST)
     shared.serve("m", **KEYED)
-    assert (keys(shared), shared.phase("m")) == ((digest(FIRST),), ("Ready", "Checked"))
+    assert (keys(shared), shared.condition("m")) == ((digest(FIRST),), ("Ready", "Checked"))
     return shared
 
 
@@ -60,7 +60,7 @@ def test_a_rotation_changes_the_keys_and_nothing_else(keyed):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "remedy"),
+    ("break_secret", "remedy"),
     [
         (lambda cluster: cluster.remove(Kind.SECRET, "keys"), "kubectl create secret generic keys"),
         (lambda cluster: put_secret(cluster), "holds no key"),
@@ -70,34 +70,34 @@ def test_a_rotation_changes_the_keys_and_nothing_else(keyed):
     ],
     ids=["missing", "empty", "blank", "deleting", "forbidden"],
 )
-def test_a_secret_that_gives_no_key_closes_the_model_until_it_does(keyed, spoil, remedy):
-    spoil(keyed.cluster)
+def test_a_secret_that_gives_no_key_closes_the_model_until_it_does(keyed, break_secret, remedy):
+    break_secret(keyed.cluster)
     keyed.tick()
-    assert (keys(keyed), keyed.phase("m")) == ((), CLOSED)
+    assert (keys(keyed), keyed.condition("m")) == ((), CLOSED)
     assert remedy in keyed.message("m")
 
     keyed.cluster.unreadable.clear()
     keyed.cluster.objects[Kind.SECRET].clear()
     put_secret(keyed.cluster, SECOND)
     keyed.tick()
-    assert (keys(keyed), keyed.phase("m")) == ((digest(SECOND),), ("Ready", "Checked"))
+    assert (keys(keyed), keyed.condition("m")) == ((digest(SECOND),), ("Ready", "Checked"))
 
 
 @pytest.mark.parametrize(
-    "fault",
+    "bad_edit",
     [{"source": "file:///broken"}, {"engine": "steam"}, {"pool": "gone"}],
     ids=["load", "spec", "pool"],
 )
-def test_keys_that_come_with_a_failed_update_guard_the_old_revision(shared, fault):
+def test_keys_that_come_with_a_failed_update_guard_the_old_revision(shared, bad_edit):
     shared.serve("m", pool="shared")
     old = shared.serving("m")
-    shared.serve("m", **KEYED | fault)
-    assert (keys(shared), shared.serving("m"), shared.phase("m")) == ((), old, CLOSED)
+    shared.serve("m", **KEYED | bad_edit)
+    assert (keys(shared), shared.serving("m"), shared.condition("m")) == ((), old, CLOSED)
     assert shared.message("m").endswith("serves on")
     put_secret(shared.cluster, FIRST)
     shared.tick()
     assert (keys(shared), shared.serving("m")) == ((digest(FIRST),), old)
-    assert shared.phase("m")[0] == "Stalled" and shared.phase("m") != CLOSED
+    assert shared.condition("m")[0] == "Stalled" and shared.condition("m") != CLOSED
 
 
 @pytest.mark.parametrize("name", ["", "../pods", 7])
@@ -105,7 +105,7 @@ def test_a_name_that_no_secret_can_have_closes_the_model_and_is_not_asked_for(sh
     shared.serve("m", pool="shared")
     shared.cluster.reads.clear()
     shared.declare("m", pool="shared", apiKeysSecret=name)
-    assert (keys(shared), shared.phase("m")) == ((), ("Stalled", "InvalidSpec"))
+    assert (keys(shared), shared.condition("m")) == ((), ("Stalled", "InvalidSpec"))
     assert shared.cluster.reads == [("get", "m")]
 
 
@@ -118,9 +118,7 @@ def test_another_secret_takes_over_with_no_gap(keyed):
     assert keyed.cluster.reads == [("get", "other")]
 
 
-@pytest.mark.parametrize("old_crds", [False, True])
-def test_a_new_operator_publishes_the_keys_with_its_first_registry(world, old_crds):
-    world.cluster.old_crds = old_crds
+def test_a_new_operator_publishes_the_keys_with_its_first_registry(world):
     put_secret(world.cluster, FIRST)
     world.serve("m", apiKeysSecret="keys")
     world.restart()
@@ -143,16 +141,16 @@ def test_a_new_operator_that_cannot_read_the_secret_closes_the_model(keyed):
     keyed.cluster.unreadable["keys"] = ApiServerError("etcdserver: request timed out")
     keyed.restart()
     keyed.tick()
-    assert (keys(keyed), keyed.phase("m")) == ((), CLOSED)
+    assert (keys(keyed), keyed.condition("m")) == ((), CLOSED)
     keyed.cluster.unreadable.clear()
     keyed.tick()
     assert keys(keyed) == (digest(FIRST),)
 
 
-def test_keys_outlast_an_api_server_that_is_away(keyed):
-    keyed.cluster.away = True
+def test_keys_outlast_an_api_server_that_is_unreachable(keyed):
+    keyed.cluster.unreachable = True
     keyed.tick()
-    keyed.now += 2 * secret_poller.PATIENCE_SECONDS
+    keyed.now += 2 * secret_poller.ERROR_GRACE_SECONDS
     keyed.empty_redis()
     keyed.tick()
     assert keys(keyed) == (digest(FIRST),)
@@ -165,13 +163,13 @@ def test_keys_outlast_errors_that_pass_but_not_those_that_last(keyed):
 
     fail()
     keyed.cluster.unreadable.clear()
-    keyed.now += secret_poller.PATIENCE_SECONDS
+    keyed.now += secret_poller.ERROR_GRACE_SECONDS
     keyed.tick()
     fail()
     assert keys(keyed) == (digest(FIRST),)
-    keyed.now += secret_poller.PATIENCE_SECONDS
+    keyed.now += secret_poller.ERROR_GRACE_SECONDS
     keyed.tick()
-    assert (keys(keyed), keyed.phase("m")) == ((), CLOSED)
+    assert (keys(keyed), keyed.condition("m")) == ((), CLOSED)
 
 
 def test_a_key_is_revoked_while_the_rest_of_the_namespace_cannot_be_read(keyed):
@@ -192,14 +190,14 @@ def test_only_digests_reach_redis_and_neither_reaches_a_log_or_a_status(keyed, c
     with redis.Redis.from_url(keyed.url) as client:
         hashes = client.scan_iter(_type="hash")
         stored = b"".join(value for name in hashes for value in client.hvals(name)).decode(errors="replace")
-    told = caplog.text + json.dumps(keyed.status("m"))
-    assert "garbled" in told
+    visible = caplog.text + json.dumps(keyed.status("m"))
+    assert "garbled" in visible
     for key in (FIRST, SECOND):
-        assert digest(key) in stored and digest(key) not in told
-        assert not any(form.decode() in stored + told for form in (key, base64.b64encode(key)))
+        assert digest(key) in stored and digest(key) not in visible
+        assert not any(form.decode() in stored + visible for form in (key, base64.b64encode(key)))
 
 
-def test_a_secret_is_read_once_a_round_however_many_name_it_and_never_by_the_loop(keyed):
+def test_a_secret_is_read_once_a_poll_however_many_name_it_and_never_by_the_loop(keyed):
     put_secret(keyed.cluster, SECOND, name="unnamed")
     for number in range(5):
         keyed.cluster.put(Kind.MODEL, f"m{number}", spec={"source": "file:///a"} | KEYED)
@@ -214,34 +212,34 @@ def test_a_secret_is_read_once_a_round_however_many_name_it_and_never_by_the_loo
 
 
 def test_a_thousand_secrets_are_read_at_a_bounded_rate():
-    ring, rests = SecretPoller(MemoryCluster(), clock=lambda: 0), []
-    ring.follow({f"keys-{number}" for number in range(1000)})
-    ring.poll(rests.append)
-    assert sum(rests) == pytest.approx(1000 / secret_poller.READS_A_SECOND)
+    poller, sleeps = SecretPoller(FakeCluster(), clock=lambda: 0), []
+    poller.track({f"keys-{number}" for number in range(1000)})
+    poller.poll(sleeps.append)
+    assert sum(sleeps) == pytest.approx(1000 / secret_poller.MAX_READS_PER_SECOND)
 
 
-def test_slow_first_reads_leave_the_rest_closed_until_the_next_round():
-    cluster, names = MemoryCluster(), set("abcd")
+def test_slow_first_reads_leave_the_rest_closed_until_the_next_poll():
+    cluster, names = FakeCluster(), set("abcd")
     for name in names:
         put_secret(cluster, FIRST, name=name)
-    ring = SecretPoller(cluster, clock=lambda: len(cluster.reads) * secret_poller.FIRST_READS_SECONDS / 2)
-    ring.follow(names)
-    assert {name for name in names if ring.keys[name].digests} == {"a", "b"}
-    ring.poll(lambda seconds: None)
-    assert {name for name in names if ring.keys[name].digests} == names
+    poller = SecretPoller(cluster, clock=lambda: len(cluster.reads) * secret_poller.FIRST_READS_SECONDS / 2)
+    poller.track(names)
+    assert {name for name in names if poller.keys[name].digests} == {"a", "b"}
+    poller.poll(lambda seconds: None)
+    assert {name for name in names if poller.keys[name].digests} == names
 
 
-def test_the_keyrings_thread_follows_each_rotation_and_stops(monkeypatch):
-    monkeypatch.setattr(secret_poller, "ROUND_SECONDS", 0.01)
-    cluster, stop = MemoryCluster(), threading.Event()
-    ring = SecretPoller(cluster)
-    ring.follow({"keys"})
-    thread = threading.Thread(target=ring.run, args=(stop,), daemon=True)
+def test_the_pollers_thread_follows_each_rotation_and_stops(monkeypatch):
+    monkeypatch.setattr(secret_poller, "POLL_SECONDS", 0.01)
+    cluster, stop = FakeCluster(), threading.Event()
+    poller = SecretPoller(cluster)
+    poller.track({"keys"})
+    thread = threading.Thread(target=poller.run, args=(stop,), daemon=True)
     thread.start()
     try:
         for key in (FIRST, SECOND):
             put_secret(cluster, key)
-            eventually(lambda key=key: ring.keys["keys"].digests == (digest(key),))
+            eventually(lambda key=key: poller.keys["keys"].digests == (digest(key),))
     finally:
         stop.set()
     eventually(lambda: not thread.is_alive())

@@ -1,23 +1,25 @@
+"""Tests the Deployments that the operator builds for a pool."""
+
 import pytest
 
 from batchyard.messages import Stage
 from batchyard_operator.kube.objects import Deployment, Kind
 from batchyard_operator.manifests import builders
 from batchyard_operator.planning import parsing
-from tests.operator.standins import make_resource, make_settings
+from tests.operator.fakes import make_resource, make_settings
 
 WORKERS = (Stage.PREPROCESS, Stage.POSTPROCESS)
 
 
 def declare(defaults=None, **spec):
     resource = make_resource({"source": "hf://org/model"} | spec)
-    return parsing.model(resource, make_settings(**defaults or {}).pool_defaults)
+    return parsing.parse_model_resource(resource, make_settings(**defaults or {}).pool_defaults)
 
 
-def build(stage, defaults=None, replicas=1, claims=(), kind=Kind.MODEL, one_node=False, chart=None, **spec):
-    pool, settings = declare(defaults, **spec).pool.spec, make_settings().model_copy(update=chart)
-    template = builders.template(
-        "minilm", pool, builders.PvcMounts(frozenset(claims), one_node), stage, settings
+def build(stage, defaults=None, replicas=1, pvcs=(), kind=Kind.MODEL, single_node=False, chart=None, **spec):
+    pool, settings = declare(defaults, **spec).dedicated_pool.spec, make_settings().model_copy(update=chart)
+    template = builders.pod_template(
+        "minilm", pool, builders.PvcMounts(frozenset(pvcs), single_node), stage, settings
     )
     return builders.deployment(make_resource(kind=kind), stage, template, replicas, 0, settings)
 
@@ -53,13 +55,13 @@ def test_a_stage_is_a_deployment_owned_by_its_resource(stage, kind):
     assert labels.items() <= deployment["spec"]["template"]["metadata"]["labels"].items()
     (owner,) = deployment["metadata"]["ownerReferences"]
     assert (owner["kind"], owner["uid"], owner["controller"]) == (kind.title, "uid-1", True)
-    assert "blockOwnerDeletion" not in owner  # it would need a right that the Role lacks
+    assert "blockOwnerDeletion" not in owner  # It would need a right that the Role lacks.
     assert container(stage)["command"] == ["batchyard", stage]
 
 
 @pytest.mark.parametrize("stage", Stage)
 def test_pods_pass_the_restricted_level(stage):
-    spec = pod(stage, claims=["models"])
+    spec = pod(stage, pvcs=["models"])
     assert spec["securityContext"] == {
         "runAsNonRoot": True,
         "runAsUser": 10001,
@@ -81,14 +83,14 @@ def test_pods_pass_the_restricted_level(stage):
 
 @pytest.mark.parametrize("stage", Stage)
 def test_a_pod_sees_its_own_shared_memory_and_its_source(stage):
-    mounts = {each["mountPath"]: each for each in container(stage, claims=["models"])["volumeMounts"]}
+    mounts = {each["mountPath"]: each for each in container(stage, pvcs=["models"])["volumeMounts"]}
     assert mounts.keys() == {"/dev/shm", "/cache", "/tmp", "/claims/models"}
     assert mounts["/dev/shm"]["subPath"] == "batchyard/team/minilm"
     assert mounts["/claims/models"]["readOnly"]
 
 
-def test_downloads_go_to_their_claim_which_may_also_hold_sources():
-    options = {"dedicatedPool": {"downloads": {"claimName": "kept"}}, "claims": ["kept", "a.long-name" * 20]}
+def test_downloads_go_to_their_pvc_which_may_also_hold_sources():
+    options = {"dedicatedPool": {"downloads": {"claimName": "kept"}}, "pvcs": ["kept", "a.long-name" * 20]}
     volumes = {each.pop("name"): each for each in pod(Stage.INFER, **options)["volumes"]}
     mounts = {each["mountPath"]: each for each in container(Stage.INFER, **options)["volumeMounts"]}
     home = mounts[env(Stage.INFER, **options)["HOME"]]
@@ -100,11 +102,11 @@ def test_downloads_go_to_their_claim_which_may_also_hold_sources():
 
 
 def test_the_mounts_and_the_template_are_read_back_from_a_deployment():
-    built = build(Stage.INFER, claims=["a", "b"])
-    read = Deployment.of(
+    built = build(Stage.INFER, pvcs=["a", "b"])
+    read = Deployment.from_json(
         built | {"metadata": built["metadata"] | {"uid": "u", "generation": 1, "resourceVersion": "1"}}
     )
-    assert (read.claims, read.template) == ({"a", "b"}, hashes(claims=["a", "b"])[Stage.INFER])
+    assert (read.source_pvcs, read.template_hash) == ({"a", "b"}, hashes(pvcs=["a", "b"])[Stage.INFER])
 
 
 @pytest.mark.parametrize("stage", Stage)
@@ -171,7 +173,7 @@ def test_a_later_variable_replaces_an_earlier_one():
     ],
 )
 def test_unusable_variables_are_refused(variable, message):
-    assert message in declare(dedicatedPool={"env": [variable]}).fault
+    assert message in declare(dedicatedPool={"env": [variable]}).error
 
 
 @pytest.mark.parametrize("stage", Stage)
@@ -185,26 +187,26 @@ def test_the_probes_ask_where_the_stage_listens_whatever_the_pools_variables(sta
         assert (asked["path"], ports[asked["port"]]) == ("/healthz", variables["BATCHYARD_MONITOR_PORT"])
 
 
-def test_the_kubelet_leaves_a_stuck_worker_to_its_parent():
+def test_the_kubelet_leaves_a_stuck_worker_to_its_supervisor():
     probe = container(Stage.INFER)["livenessProbe"]
     failing_for = make_settings().stuck_seconds
     assert probe["periodSeconds"] * (probe["failureThreshold"] - 1) >= 2 * failing_for
 
 
 def test_a_default_gpu_is_held_to_the_rules_of_the_spec():
-    assert "onnx engine runs float32 on a CPU" in declare({"infer": {"gpus": 1}}, engine="onnx").fault
-    assert "spec.precision: precision int8 runs" in declare({"infer": {"gpus": 1}}, precision="int8").fault
+    assert "onnx engine runs float32 on a CPU" in declare({"infer": {"gpus": 1}}, engine="onnx").error
+    assert "spec.precision: precision int8 runs" in declare({"infer": {"gpus": 1}}, precision="int8").error
 
 
 def rules(stage, **options):
     return [rule[:8] for kind in pod(stage, **options).get("affinity", {}).values() for rule in kind]
 
 
-def test_workers_must_be_beside_infer_only_for_a_claim_that_one_node_can_mount():
+def test_workers_must_be_beside_infer_only_for_a_pvc_that_one_node_can_mount():
     for stage in WORKERS:
-        assert (rules(stage), rules(stage, one_node=True)) == (["preferre"], ["required"])
+        assert (rules(stage), rules(stage, single_node=True)) == (["preferre"], ["required"])
     assert pod(Stage.INFER)["affinity"].keys() == {"podAntiAffinity"}
-    assert pod(Stage.INFER, one_node=True)["affinity"].keys() == {"podAffinity"}
+    assert pod(Stage.INFER, single_node=True)["affinity"].keys() == {"podAffinity"}
 
 
 def test_workers_may_go_wherever_infer_may():
@@ -234,7 +236,7 @@ def test_only_the_infer_pod_takes_the_gpu_and_must_use_it_however_it_asked(infer
     assert [env(stage, **gpu)["BATCHYARD_DEVICE"] for stage in Stage] == ["cpu", "cuda", "cpu"]
 
 
-def test_without_the_host_volume_a_pod_mounts_no_claim_and_follows_no_other():
+def test_without_the_host_volume_a_pod_mounts_no_pvc_and_follows_no_other():
     spec = pod(Stage.PREPROCESS, chart={"shm_claim": None})
     assert "persistentVolumeClaim" not in str(spec["volumes"]) and "affinity" not in spec
 

@@ -1,4 +1,7 @@
-"""The registry is the process's, so each test has a pool of its own name, and compares totals."""
+"""Tests the operator's metrics.
+
+Prometheus's registry is global, so each test uses a pool with a name of its own, or compares totals.
+"""
 
 import secrets
 
@@ -109,13 +112,13 @@ def test_every_pass_is_timed_and_those_that_fail_are_counted(world):
 
     passes, errors = totals()
     world.tick(3)
-    world.cluster.away = True
+    world.cluster.unreachable = True
     world.now += 30
     world.tick(2)
     assert totals() == [passes + 5, errors + 2]
 
 
-def test_stalled_resources_are_counted_until_they_are_mended_or_deleted(world):
+def test_stalled_resources_are_counted_until_they_are_fixed_or_deleted(world):
     def stalled():
         kinds = ("InferenceModel", "ModelPool")
         return [REGISTRY.get_sample_value("batchyard_stalled_resources", {"kind": kind}) for kind in kinds]

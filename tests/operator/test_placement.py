@@ -1,4 +1,4 @@
-"""Workers beside infer pods; rollouts and drains with too few GPUs."""
+"""Tests that workers run beside infer pods, and that updates and drains work with too few GPUs."""
 
 from functools import partial
 
@@ -12,14 +12,14 @@ PRE, INFER, POST = Stage
 
 
 def place(world, **nodes):
-    """Makes a pod on each node that a letter names."""
+    """Create a pod for each letter, on the node that the letter names."""
     for stage, letters in nodes.items():
         for number, node in enumerate(letters):
             world.put_pod("minilm", Stage(stage), f"{stage}-{number}", node)
     world.tick()
 
 
-def marks(world, pod):
+def hints(world, pod):
     metadata = world.cluster.objects[Kind.POD][pod]["metadata"]
     ours = {*metadata["labels"], *metadata.get("annotations", {})}
     return {key.partition("/")[2] for key in ours if "wants" in key or "cost" in key}
@@ -33,7 +33,7 @@ def test_each_node_with_infer_gets_workers_within_their_limits(world):
     world.serve("minilm", dedicatedPool={"infer": {"minReplicas": 4}, "postprocess": {"maxReplicas": 2}})
     place(world, infer="aabc", preprocess="a", postprocess="b")
     assert world.replicas("minilm") == [3, 4, 2]
-    assert [marks(world, f"infer-{number}") for number in (0, 2, 3)] == [
+    assert [hints(world, f"infer-{number}") for number in (0, 2, 3)] == [
         {"wants-postprocess"},
         {"wants-preprocess"},
         {"wants-preprocess", "wants-postprocess"},
@@ -41,20 +41,20 @@ def test_each_node_with_infer_gets_workers_within_their_limits(world):
     place(world, preprocess="abc", postprocess="ba")
     world.cluster.writes.clear()
     world.tick(40)
-    assert [marks(world, f"infer-{number}") for number in (0, 2, 3)] == [set(), set(), {"wants-postprocess"}]
+    assert [hints(world, f"infer-{number}") for number in (0, 2, 3)] == [set(), set(), {"wants-postprocess"}]
     assert world.cluster.writes == []
 
 
 def test_a_stranded_worker_goes_first_and_is_replaced_ever_more_slowly(world):
     world.serve("minilm")
     place(world, infer="a", preprocess="b", postprocess="a")
-    assert marks(world, "preprocess-0") == {"pod-deletion-cost"}
+    assert hints(world, "preprocess-0") == {"pod-deletion-cost"}
     start, times = world.now, []
     for _ in range(70):
         world.tick()
         if len(evicted(world)) > len(times):
             times.append(world.now - start)
-            world.put_pod("minilm", PRE, "preprocess-0", "b")  # its node has no room
+            world.put_pod("minilm", PRE, "preprocess-0", "b")  # Infer's node has no room for it.
     assert times == [5, 20, 65]
     place(world, infer="c")
     world.tick(5)
@@ -78,7 +78,7 @@ def test_no_worker_is_moved_while_it_starts_or_while_infer_has_no_node(world):
     assert evicted(world) == []
 
 
-def test_a_pod_that_only_wears_our_labels_is_left_alone(world):
+def test_a_pod_that_only_has_our_labels_is_left_alone(world):
     world.serve("minilm")
     place(world, infer="a", preprocess="b")
     world.cluster.put(Kind.POD, "preprocess-0", metadata={"ownerReferences": []})
@@ -95,7 +95,7 @@ def unavailable(world):
 def test_a_replica_with_no_gpu_blocks_neither_a_rollout_nor_a_drain(world):
     world.serve("minilm", dedicatedPool={"infer": {"gpus": 1, "minReplicas": 2}})
     place(world, infer="a")
-    budget = world.cluster.objects[Kind.BUDGET]["minilm-infer"]
+    budget = world.cluster.objects[Kind.PDB]["minilm-infer"]
     assert (unavailable(world), budget["spec"]["maxUnavailable"]) == (2, 1), "the second may yet come"
     world.put_unschedulable_pod("minilm", INFER, "spare")
     world.tick(5)
@@ -135,8 +135,8 @@ def test_a_rollout_takes_one_ready_pod_at_a_time(world):
     assert unavailable(world) == 1
 
 
-def allowed_away(world):
-    return world.cluster.objects[Kind.BUDGET]["minilm-infer"]["spec"]["maxUnavailable"]
+def pdb_max_unavailable(world):
+    return world.cluster.objects[Kind.PDB]["minilm-infer"]["spec"]["maxUnavailable"]
 
 
 def test_the_budget_waits_for_a_replica_that_is_starting_and_for_no_other(world):
@@ -144,10 +144,10 @@ def test_the_budget_waits_for_a_replica_that_is_starting_and_for_no_other(world)
     place(world, infer="a")
     world.put_pod("minilm", INFER, "slow", "b", ready=False)
     world.tick()
-    assert allowed_away(world) == 1
-    world.now += stage_pods.LONGEST_START_SECONDS
+    assert pdb_max_unavailable(world) == 1
+    world.now += stage_pods.MAX_STARTUP_SECONDS
     world.tick()
-    assert allowed_away(world) == 2
+    assert pdb_max_unavailable(world) == 2
 
     world.cluster.remove(Kind.POD, "slow")
     generation = world.cluster.stored["minilm-infer"]["metadata"]["generation"]
@@ -157,18 +157,18 @@ def test_the_budget_waits_for_a_replica_that_is_starting_and_for_no_other(world)
     }
     world.cluster.put(Kind.DEPLOYMENT, "minilm-infer", status=refused)
     world.tick()
-    assert allowed_away(world) == 2
+    assert pdb_max_unavailable(world) == 2
 
     world.cluster.put(Kind.DEPLOYMENT, "minilm-infer", status={})
     world.put_unschedulable_pod("minilm", INFER, "surge", age=60)
     place(world, infer="ab")
-    assert allowed_away(world) == 1
+    assert pdb_max_unavailable(world) == 1
 
 
-def test_replicas_that_a_claim_ties_to_one_node_have_no_budget(world):
-    world.cluster.put(Kind.CLAIM, "kept", spec={"accessModes": ["ReadWriteOnce"]}, status={"phase": "Bound"})
+def test_replicas_that_a_pvc_ties_to_one_node_have_no_budget(world):
+    world.cluster.put(Kind.PVC, "kept", spec={"accessModes": ["ReadWriteOnce"]}, status={"phase": "Bound"})
     world.serve("minilm", dedicatedPool={"downloads": {"claimName": "kept"}, "infer": {"minReplicas": 2}})
-    assert world.replicas("minilm") == [1, 2, 1] and not world.cluster.objects[Kind.BUDGET]
+    assert world.replicas("minilm") == [1, 2, 1] and not world.cluster.objects[Kind.PDB]
 
 
 def test_workers_outlast_the_replacement_of_their_infer_pod_and_go_with_its_replica(world):
@@ -245,17 +245,17 @@ def test_a_restart_whose_new_pods_never_come_costs_one_old_pod(world):
     ],
 )
 def test_the_budget_gives_way_to_the_users_own(world, name, selector, gives_way):
-    world.cluster.put(Kind.BUDGET, name, spec={"selector": selector})
+    world.cluster.put(Kind.PDB, name, spec={"selector": selector})
     world.serve("minilm", dedicatedPool={"infer": {"minReplicas": 2}})
     place(world, infer="ab")
-    budgets = world.cluster.objects[Kind.BUDGET]
+    budgets = world.cluster.objects[Kind.PDB]
     assert budgets[name]["spec"] == {"selector": selector}
     assert len(budgets) == (1 if gives_way else 2)
 
 
 def test_one_replica_has_no_budget(world):
     world.serve("minilm", dedicatedPool={"infer": {"minReplicas": 2}})
-    assert world.cluster.objects[Kind.BUDGET]
+    assert world.cluster.objects[Kind.PDB]
     world.declare("minilm")
     world.tick()
-    assert not world.cluster.objects[Kind.BUDGET]
+    assert not world.cluster.objects[Kind.PDB]

@@ -1,4 +1,4 @@
-"""Models that share a ModelPool, and models that move between pools."""
+"""Tests models that share a ModelPool, and models that move between pools."""
 
 import pytest
 
@@ -10,9 +10,9 @@ def test_a_pool_gets_three_deployments_and_is_ready_when_they_run(world):
     world.declare_pool("shared", infer={"minReplicas": 2})
     assert [each.owner for each in world.deployments("shared")] == [("ModelPool", "shared")] * 3
     assert world.replicas("shared") == [1, 2, 1]
-    assert world.phase("shared", Kind.POOL) == ("Reconciling", "Starting")
+    assert world.condition("shared", Kind.POOL) == ("Reconciling", "Starting")
     world.start_pods("shared")
-    assert world.phase("shared", Kind.POOL) == ("Ready", "Running")
+    assert world.condition("shared", Kind.POOL) == ("Ready", "Running")
 
 
 def test_adding_changing_and_removing_models_touches_no_deployment(shared):
@@ -35,11 +35,11 @@ def test_a_pinned_model_is_ready_once_loaded_and_another_once_checked(shared):
     shared.slow.add("file:///models/a")
     shared.serve("pinned", pool="shared", pinned=True)
     shared.serve("cold", pool="shared")
-    assert shared.phase("pinned") == ("Reconciling", "Loading")
-    assert shared.phase("cold") == ("Ready", "Checked")
+    assert shared.condition("pinned") == ("Reconciling", "Loading")
+    assert shared.condition("cold") == ("Ready", "Checked")
     shared.slow.clear()
     shared.tick()
-    assert shared.phase("pinned") == ("Ready", "Loaded")
+    assert shared.condition("pinned") == ("Ready", "Loaded")
 
 
 def test_a_load_on_demand_that_fails_stalls_that_model_alone(shared):
@@ -47,10 +47,10 @@ def test_a_load_on_demand_that_fails_stalls_that_model_alone(shared):
     shared.serve("bad", pool="shared")
     infer = shared.pods.pop(1)
     failed = {shared.serving("bad").id: ModelState("failed", "no room")}
-    infer.work.heartbeat(ProcessReport(Stage.INFER, infer.deployment.template, failed))
+    infer.client.heartbeat(ProcessReport(Stage.INFER, infer.deployment.template_hash, failed))
     shared.tick()
-    assert (shared.phase("bad"), shared.message("bad")) == (("Stalled", "LoadFailed"), "infer: no room")
-    assert shared.phase("good") == ("Ready", "Checked")
+    assert (shared.condition("bad"), shared.message("bad")) == (("Stalled", "LoadFailed"), "infer: no room")
+    assert shared.condition("good") == ("Ready", "Checked")
 
 
 def test_replacing_a_pools_pods_rewrites_no_models_status(shared):
@@ -58,22 +58,22 @@ def test_replacing_a_pools_pods_rewrites_no_models_status(shared):
     shared.serve("pinned", pool="shared", pinned=True)
     shared.cluster.writes.clear()
     shared.declare_pool("shared", image="mine:2")
-    assert shared.phase("shared", Kind.POOL) == ("Reconciling", "Starting")
+    assert shared.condition("shared", Kind.POOL) == ("Reconciling", "Starting")
     shared.start_pods("shared")
     assert {name for verb, name in shared.cluster.writes if verb == "status"} == {"shared"}
 
 
 def test_a_model_waits_for_its_pool_and_is_stalled_when_that_is_deleted(world):
     world.serve("guest", pool="shared")
-    assert world.phase("guest") == ("Stalled", "PoolMissing")
+    assert world.condition("guest") == ("Stalled", "PoolMissing")
     world.declare_pool("shared")
     world.start_pods("shared")
-    assert world.phase("guest") == ("Ready", "Checked")
+    assert world.condition("guest") == ("Ready", "Checked")
     world.cluster.remove(Kind.POOL, "shared")
     world.tick()
     entry = world.registry()["guest"]
     assert (entry.revision, entry.error) == (None, "there is no ModelPool shared: create it, or name another")
-    assert (world.phase("guest"), world.message("guest")) == (("Stalled", "PoolMissing"), entry.error)
+    assert (world.condition("guest"), world.message("guest")) == (("Stalled", "PoolMissing"), entry.error)
     assert "servingRevision" not in world.status("guest")
 
 
@@ -90,10 +90,10 @@ def test_a_bad_edit_of_a_pool_leaves_its_pods_serving(shared, spec, reason, caus
     shared.declare_pool("shared", **spec)
     shared.restart()
     shared.serve("new", pool="shared")
-    assert shared.phase("shared", Kind.POOL) == ("Stalled", reason)
+    assert shared.condition("shared", Kind.POOL) == ("Stalled", reason)
     assert cause in shared.message("shared", Kind.POOL)
     assert shared.deployments("shared") == before
-    assert shared.phase("old") == shared.phase("new") == ("Ready", "Checked")
+    assert shared.condition("old") == shared.condition("new") == ("Ready", "Checked")
 
 
 @pytest.mark.parametrize(("spec", "cause"), [*((spec, cause) for spec, _, cause in BAD_POOLS), ({}, "quota")])
@@ -101,14 +101,14 @@ def test_a_pool_that_cannot_start_tells_its_models_why(world, spec, cause):
     world.cluster.refuse("shared-preprocess", "exceeded quota")
     world.declare_pool("shared", **spec)
     world.serve("guest", pool="shared")
-    assert world.phase("guest") == ("Stalled", "PoolStalled")
+    assert world.condition("guest") == ("Stalled", "PoolStalled")
     assert cause in world.message("guest")
 
 
 def test_the_onnx_engine_is_refused_in_a_pool_with_a_gpu(world):
     world.declare_pool("shared", infer={"gpus": 1})
     world.serve("guest", pool="shared", engine="onnx")
-    assert world.phase("guest") == ("Stalled", "InvalidSpec")
+    assert world.condition("guest") == ("Stalled", "InvalidSpec")
     assert "the onnx engine runs float32 on a CPU" in world.message("guest")
 
 
@@ -119,7 +119,7 @@ def test_the_newer_of_a_pool_and_a_dedicated_model_with_one_name_is_stalled(worl
         world.cluster.put(kind, "twin", spec={"source": "file:///a"} if kind is Kind.MODEL else {})
         world.tick(0 if together else 1)
     world.settle()
-    assert world.phase("twin", newer) == ("Stalled", "NameClash")
+    assert world.condition("twin", newer) == ("Stalled", "NameClash")
     assert {each.owner for each in world.deployments("twin")} == {(older.title, "twin")}
     world.cluster.remove(older, "twin")
     world.tick()
@@ -131,7 +131,7 @@ def test_an_older_model_does_not_take_the_pods_of_a_running_pool(shared):
     shared.declare_pool("twin")
     before = shared.deployments("twin")
     shared.declare("twin")
-    assert shared.phase("twin") == ("Stalled", "NameClash")
+    assert shared.condition("twin") == ("Stalled", "NameClash")
     assert shared.serving("twin").pool == "shared"
     assert shared.deployments("twin") == before
 
@@ -148,10 +148,10 @@ def test_a_model_keeps_its_own_pods_until_a_shared_pool_has_taken_over_and_they_
     shared.slow.add("file:///models/b")
     shared.declare("mover", pool="shared", source="file:///models/b")
     step()
-    assert (shared.serving("mover").pool, shared.phase("mover")) == ("mover", ("Reconciling", "Loading"))
+    assert (shared.serving("mover").pool, shared.condition("mover")) == ("mover", ("Reconciling", "Loading"))
     shared.slow.clear()
     step()
-    assert (shared.serving("mover").pool, shared.phase("mover")) == ("shared", ("Ready", "Checked"))
+    assert (shared.serving("mover").pool, shared.condition("mover")) == ("shared", ("Ready", "Checked"))
     assert shared.deployments("mover") == own
     shared.cancel(items)
     step()
@@ -173,9 +173,12 @@ def test_a_model_serves_from_the_shared_pool_until_its_own_pods_have_loaded_it(s
     shared.serve("mover", pool="shared")
     shared.declare("mover")
     shared.settle()
-    assert (shared.serving("mover").pool, shared.phase("mover")) == ("shared", ("Reconciling", "Starting"))
+    assert (shared.serving("mover").pool, shared.condition("mover")) == (
+        "shared",
+        ("Reconciling", "Starting"),
+    )
     shared.start_pods("mover")
-    assert (shared.serving("mover").pool, shared.phase("mover")) == ("mover", ("Ready", "Loaded"))
+    assert (shared.serving("mover").pool, shared.condition("mover")) == ("mover", ("Ready", "Loaded"))
 
 
 def test_the_models_of_a_deleted_pool_do_not_move_into_pods_that_take_its_name(shared):
@@ -189,11 +192,11 @@ def test_the_models_of_a_deleted_pool_do_not_move_into_pods_that_take_its_name(s
 def test_a_model_hands_its_pods_to_a_pool_of_its_own_name_that_it_joins(world):
     world.serve("twin")
     pods, revision = (
-        [(each.edition, each.template) for each in world.deployments("twin")],
+        [(each.spec_version, each.template_hash) for each in world.deployments("twin")],
         world.serving("twin"),
     )
     world.declare_pool("twin")
     world.serve("twin", pool="twin")
     assert {each.owner for each in world.deployments("twin")} == {("ModelPool", "twin")}
-    assert [(each.edition, each.template) for each in world.deployments("twin")] == pods
-    assert (world.serving("twin"), world.phase("twin")) == (revision, ("Ready", "Checked"))
+    assert [(each.spec_version, each.template_hash) for each in world.deployments("twin")] == pods
+    assert (world.serving("twin"), world.condition("twin")) == (revision, ("Ready", "Checked"))

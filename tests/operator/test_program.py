@@ -1,4 +1,4 @@
-"""`batchyard-operator` as a process, with kopf running. Its API server never answers."""
+"""Tests `batchyard-operator` as a process, with kopf running. Its API server never answers."""
 
 import json
 import os
@@ -9,8 +9,11 @@ import sys
 from contextlib import contextmanager
 
 import httpx
+import pytest
 
 from tests.servers import eventually, free_port, is_listening, running
+
+pytestmark = pytest.mark.slow
 
 PROGRAM = """
 from batchyard_operator import loop, main, watches
@@ -59,12 +62,12 @@ def test_it_serves_its_metrics_and_its_liveness_and_logs_json_until_sigterm(tmp_
     variables = {"BATCHYARD_MONITOR_PORT": str(port), "BATCHYARD_LOG_FORMAT": "json"}
 
     def errors():
-        text = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
+        text = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False, verify=False).text
         return float(re.search(r"^batchyard_reconcile_errors_total (.*)", text, re.MULTILINE)[1])
 
     with operator(tmp_path, redis_url, **variables) as (process, url):
         eventually(errors)
-        assert httpx.get(url, trust_env=False).status_code == 200
+        assert httpx.get(url, trust_env=False, verify=False).status_code == 200
     assert process.returncode == 0
     records = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
     assert any(each["message"].startswith("reading the namespace: ") for each in records)
@@ -72,8 +75,8 @@ def test_it_serves_its_metrics_and_its_liveness_and_logs_json_until_sigterm(tmp_
 
 def test_liveness_fails_when_the_loop_is_stuck(tmp_path, redis_url):
     with operator(tmp_path, redis_url, stuck_seconds=-1) as (process, url):
-        assert httpx.get(url, trust_env=False).status_code == 500
-        process.kill()  # kopf takes seconds to stop
+        assert httpx.get(url, trust_env=False, verify=False).status_code == 500
+        process.kill()  # kopf would take seconds to stop.
 
 
 def test_missing_settings_are_named_without_a_traceback():

@@ -1,4 +1,4 @@
-"""A model with a pool of its own, and the loop around it."""
+"""Tests a model that has a dedicated pool, and the reconcile loop itself."""
 
 import copy
 import threading
@@ -9,7 +9,7 @@ from batchyard.messages import Stage
 from batchyard_operator import loop
 from batchyard_operator.kube.client import ApiServerError
 from batchyard_operator.kube.objects import Kind
-from tests.operator.standins import COMMIT
+from tests.operator.fakes import COMMIT
 from tests.operator.world import World
 from tests.servers import eventually, free_port, running_redis
 
@@ -19,12 +19,12 @@ FOREIGN = {"replicas": 7, "template": {"spec": {"containers": [{"name": "other"}
 def test_a_model_gets_pods_becomes_ready_and_is_removed(world):
     world.declare("minilm", source="hf://org/model", aliases=["small"])
     assert world.replicas("minilm") == [1, 1, 1]
-    assert world.phase("minilm") == ("Reconciling", "Starting")
+    assert world.condition("minilm") == ("Reconciling", "Starting")
     entry = world.registry()["minilm"]
     assert (entry.revision, entry.error) == (None, None), "its requests wait"
     assert not world.busy, "pods that never start must not keep the loop spinning"
     world.start_pods("minilm")
-    assert world.phase("minilm") == ("Ready", "Loaded")
+    assert world.condition("minilm") == ("Ready", "Loaded")
     assert world.serving("minilm").source == f"hf://org/model@{COMMIT}"
     status = world.status("minilm")
     assert (status["servingRevision"], status["task"]) == (COMMIT, "feature-extraction")
@@ -49,7 +49,7 @@ def test_a_new_alias_is_served_by_the_same_pods(world):
     world.declare("minilm", aliases=["small"])
     assert world.registry()["minilm"].aliases == ["small"]
     assert world.cluster.writes == [("status", "minilm")]
-    assert world.phase("minilm") == ("Ready", "Loaded")
+    assert world.condition("minilm") == ("Ready", "Loaded")
 
 
 def test_a_new_image_keeps_the_replicas_and_waits_for_its_own_pods(world):
@@ -58,9 +58,9 @@ def test_a_new_image_keeps_the_replicas_and_waits_for_its_own_pods(world):
     world.tick(2)
     world.declare("minilm", dedicatedPool={"image": "mine:2"})
     assert world.replicas("minilm") == [4, 1, 1]
-    assert world.phase("minilm") == ("Reconciling", "Starting")
+    assert world.condition("minilm") == ("Reconciling", "Starting")
     world.start_pods("minilm")
-    assert world.phase("minilm") == ("Ready", "Loaded")
+    assert world.condition("minilm") == ("Ready", "Loaded")
 
 
 def test_a_backlog_adds_workers_and_idleness_removes_them(world):
@@ -92,16 +92,16 @@ def test_a_new_operator_keeps_the_commit_and_the_replicas(world):
 
 def test_a_missing_source_stalls_until_it_appears(world):
     world.serve("minilm", source="hf://org/later")
-    assert world.phase("minilm") == ("Stalled", "SourceFailed")
+    assert world.condition("minilm") == ("Stalled", "SourceFailed")
     assert world.registry()["minilm"].error == world.message("minilm") == "hf://org/later was not found"
     world.hub["hf://org/later"] = COMMIT
     world.settle()
-    assert world.phase("minilm") == ("Ready", "Loaded")
+    assert world.condition("minilm") == ("Ready", "Loaded")
 
 
 def test_a_failed_load_stalls_with_its_cause(world):
     world.serve("minilm", source="file:///broken")
-    assert world.phase("minilm") == ("Stalled", "LoadFailed")
+    assert world.condition("minilm") == ("Stalled", "LoadFailed")
     assert world.message("minilm") == "infer: the weights are cut short"
 
 
@@ -110,7 +110,7 @@ def test_the_newer_of_two_models_with_one_name_waits_its_turn(world):
     world.declare("newer")
     world.declare("newer", aliases=["small"])
     world.tick()
-    assert world.phase("newer") == ("Stalled", "NameClash")
+    assert world.condition("newer") == ("Stalled", "NameClash")
     assert list(world.registry()) == ["older"]
     assert set(world.cluster.stored) == {f"older-{stage}" for stage in Stage}
     world.cluster.remove(Kind.MODEL, "older")
@@ -126,7 +126,7 @@ def test_a_model_that_is_given_a_taken_alias_serves_on_under_its_other_names(wor
     world.declare("newer", aliases=["own", "small"])
     world.restart()
     world.settle()
-    assert world.phase("newer") == ("Stalled", "NameClash")
+    assert world.condition("newer") == ("Stalled", "NameClash")
     assert (world.serving("newer"), world.deployments("newer")) == before
     assert [world.registry()[name].aliases for name in ("older", "newer")] == [["small"], ["own"]]
 
@@ -145,29 +145,29 @@ def test_a_deployment_of_someone_else_is_left_alone(world, kind, spec, reason):
     world.cluster.writes.clear()
     world.cluster.put(kind, "minilm", spec=spec)
     world.settle()
-    assert world.phase("minilm", kind) == ("Stalled", reason)
+    assert world.condition("minilm", kind) == ("Stalled", reason)
     assert world.cluster.writes == [("status", "minilm")]
 
 
 def test_an_invalid_spec_harms_no_other_model(world):
     world.declare("invalid", dedicatedPool={"env": [{"value": "x"}]})
     world.serve("minilm")
-    assert world.phase("invalid") == ("Stalled", "InvalidSpec")
+    assert world.condition("invalid") == ("Stalled", "InvalidSpec")
     assert "env.0.name: Field required" in world.registry()["invalid"].error
     assert not world.deployments("invalid")
-    assert world.phase("minilm") == ("Ready", "Loaded")
+    assert world.condition("minilm") == ("Ready", "Loaded")
 
 
 def test_a_refused_deployment_stalls_and_is_tried_again_slowly(world):
     world.cluster.refuse("minilm-infer", "exceeded quota")
     world.declare("minilm")
     world.tick(20)
-    assert world.phase("minilm") == ("Stalled", "DeploymentRefused")
+    assert world.condition("minilm") == ("Stalled", "DeploymentRefused")
     assert world.message("minilm") == "exceeded quota"
     assert world.cluster.writes.count(("apply", "minilm-infer")) == 1
     world.cluster.refused.clear()
     world.tick(10)
-    assert world.phase("minilm") == ("Reconciling", "Starting")
+    assert world.condition("minilm") == ("Reconciling", "Starting")
 
 
 @pytest.mark.parametrize("failing", ["first-infer", "first"], ids=["deployment", "status"])
@@ -175,21 +175,21 @@ def test_a_failed_write_is_logged_once_retried_and_holds_up_no_other_model(world
     world.cluster.refused[failing] = ApiServerError("etcd timed out")
     world.declare("first")
     world.serve("second")
-    assert world.phase("second") == ("Ready", "Loaded")
+    assert world.condition("second") == ("Ready", "Loaded")
     assert caplog.text.count("etcd timed out") == 1
     world.cluster.refused.clear()
     world.tick()
     assert world.replicas("first") == [1, 1, 1]
-    assert world.phase("first") == ("Reconciling", "Starting")
+    assert world.condition("first") == ("Reconciling", "Starting")
 
 
 @pytest.mark.parametrize("watched", [True, False])
-def test_edited_and_deleted_deployments_are_put_right(world, watched):
+def test_edited_and_deleted_deployments_are_repaired(world, watched):
     world.declare("minilm")
     world.tick()
     before = {name: body["spec"] for name, body in world.cluster.stored.items()}
     if not watched:
-        world.cluster.notice = lambda kind, metadata, gone: None
+        world.cluster.watch = lambda kind, metadata, deleted: None
     world.cluster.remove(Kind.DEPLOYMENT, "minilm-preprocess")
     edited = copy.deepcopy(before["minilm-infer"])
     edited["template"]["spec"]["containers"][0]["image"] = "other"
@@ -209,15 +209,15 @@ def test_a_model_that_is_being_deleted_gets_no_new_pods(world):
 
 def test_the_registry_is_not_touched_before_the_first_listing(world):
     world.declare("minilm")
-    world.cluster.away = True
+    world.cluster.unreachable = True
     world.restart()
     world.tick(3)
     assert list(world.registry()) == ["minilm"]
 
 
-def test_an_emptied_redis_is_filled_even_while_the_api_server_is_away(world):
+def test_an_emptied_redis_is_filled_even_while_the_api_server_is_unreachable(world):
     world.declare("minilm")
-    world.cluster.away = True
+    world.cluster.unreachable = True
     world.tick(30)
     world.empty_redis()
     world.tick()
@@ -226,9 +226,9 @@ def test_an_emptied_redis_is_filled_even_while_the_api_server_is_away(world):
 
 def test_a_change_that_could_not_be_read_is_read_when_the_api_server_is_back(world):
     world.tick()
-    world.cluster.away = True
+    world.cluster.unreachable = True
     world.declare("minilm")
-    world.cluster.away = False
+    world.cluster.unreachable = False
     world.tick()
     assert list(world.registry()) == ["minilm"]
 
@@ -243,18 +243,18 @@ def test_without_redis_replicas_stay_and_the_loop_lives():
     world.pods.clear()
     world.tick(150)
     assert world.replicas("minilm") == [3, 1, 1]
-    assert world.phase("minilm") == ("Reconciling", "RedisUnavailable")
-    assert not world.loop.stuck
+    assert world.condition("minilm") == ("Reconciling", "RedisUnavailable")
+    assert not world.loop.is_stuck
     with running_redis(port=port):
         world.tick()
         assert world.serving("minilm")
         assert world.replicas("minilm") == [3, 1, 1]
 
 
-def test_a_loop_that_stops_turning_is_stuck(world):
+def test_a_loop_that_stops_running_is_stuck(world):
     world.tick()
     world.now += 121
-    assert world.loop.stuck
+    assert world.loop.is_stuck
 
 
 def test_an_event_wakes_the_loop(world, monkeypatch):
@@ -268,5 +268,5 @@ def test_an_event_wakes_the_loop(world, monkeypatch):
         assert list(eventually(world.registry)) == ["guest"]
     finally:
         stop.set()
-        world.cluster.put(Kind.CLAIM, "wake", status={"phase": "Bound"})
+        world.cluster.put(Kind.PVC, "wake", status={"phase": "Bound"})
         thread.join()

@@ -1,3 +1,5 @@
+"""Tests how the operator reads the chart's defaults for pools."""
+
 import os
 
 import pytest

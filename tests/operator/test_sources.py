@@ -1,4 +1,4 @@
-"""The sources that the operator has a hand in: claims, which it mounts, and ConfigMaps, which it reads."""
+"""Tests the sources that involve the operator: PVCs, which it mounts, and ConfigMaps, which it reads."""
 
 import base64
 
@@ -8,20 +8,20 @@ import redis
 from batchyard.broker import connection
 from batchyard_operator.kube.objects import Kind
 
-ON_CLAIM = {"pool": "shared", "source": "pvc://weights/a"}
+ON_PVC = {"pool": "shared", "source": "pvc://weights/a"}
 IN_CONFIG_MAP = {"pool": "shared", "source": "configmap://code"}
 
 
 def mounts(world):
-    (same,) = {each.claims for each in world.deployments("shared")}
+    (same,) = {each.source_pvcs for each in world.deployments("shared")}
     return same
 
 
-def serve_from_a_claim(world):
-    world.cluster.put(Kind.CLAIM, "weights", status={"phase": "Bound"})
-    world.declare("first", **ON_CLAIM)
+def serve_from_a_pvc(world):
+    world.cluster.put(Kind.PVC, "weights", status={"phase": "Bound"})
+    world.declare("first", **ON_PVC)
     world.start_pods("shared")
-    assert world.phase("first") == ("Ready", "Checked")
+    assert world.condition("first") == ("Ready", "Checked")
 
 
 def files(world, name):
@@ -29,12 +29,12 @@ def files(world, name):
         return msgspec.msgpack.decode(client.get(connection.FILES.format(source=world.serving(name).source)))
 
 
-def test_only_the_first_model_on_a_claim_replaces_the_pods(shared):
-    serve_from_a_claim(shared)
+def test_only_the_first_model_on_a_pvc_replaces_the_pods(shared):
+    serve_from_a_pvc(shared)
     assert mounts(shared) == {"weights"}
     before = shared.deployments("shared")
     shared.serve("second", pool="shared", source="pvc://weights/b")
-    assert shared.phase("second") == ("Ready", "Checked")
+    assert shared.condition("second") == ("Ready", "Checked")
     for name in ("first", "second"):
         shared.cluster.remove(Kind.MODEL, name)
     shared.tick()
@@ -44,45 +44,45 @@ def test_only_the_first_model_on_a_claim_replaces_the_pods(shared):
 
 
 def test_a_model_waits_until_the_pods_without_its_mount_are_gone_and_others_do_not(shared):
-    shared.cluster.put(Kind.CLAIM, "weights", status={"phase": "Bound"})
-    shared.serve("first", **ON_CLAIM)
+    shared.cluster.put(Kind.PVC, "weights", status={"phase": "Bound"})
+    shared.serve("first", **ON_PVC)
     shared.serve("other", pool="shared")
-    assert shared.phase("other") == ("Ready", "Checked")
+    assert shared.condition("other") == ("Ready", "Checked")
     for _ in ("only the old pods", "old and new pods"):
         entry = shared.registry()["first"]
         assert (entry.revision, entry.error) == (None, None)
-        assert shared.phase("first") == ("Reconciling", "Starting")
+        assert shared.condition("first") == ("Reconciling", "Starting")
         assert shared.message("first") == "waiting for pods that mount the claim weights"
         shared.start_pods("shared", keep_old=True)
     shared.start_pods("shared")
-    assert shared.phase("first") == ("Ready", "Checked")
+    assert shared.condition("first") == ("Ready", "Checked")
 
 
-def test_a_claim_that_does_not_exist_stalls_its_model_alone_and_is_not_mounted(shared):
+def test_a_pvc_that_does_not_exist_stalls_its_model_alone_and_is_not_mounted(shared):
     before = shared.deployments("shared")
-    shared.serve("first", **ON_CLAIM)
+    shared.serve("first", **ON_PVC)
     shared.serve("other", pool="shared")
-    assert (shared.phase("first"), shared.phase("other")) == (
+    assert (shared.condition("first"), shared.condition("other")) == (
         ("Stalled", "ClaimMissing"),
         ("Ready", "Checked"),
     )
     assert shared.deployments("shared") == before
-    serve_from_a_claim(shared)
+    serve_from_a_pvc(shared)
 
 
-def test_a_claim_that_is_not_bound_is_mounted_only_in_a_pool_of_the_models_own(shared):
+def test_a_pvc_that_is_not_bound_is_mounted_only_in_a_pool_of_the_models_own(shared):
     before = shared.deployments("shared")
-    shared.cluster.put(Kind.CLAIM, "weights", status={"phase": "Pending"})
-    shared.serve("first", **ON_CLAIM)
+    shared.cluster.put(Kind.PVC, "weights", status={"phase": "Pending"})
+    shared.serve("first", **ON_PVC)
     shared.serve("alone", source="pvc://weights/a")
-    assert (shared.phase("first"), shared.deployments("shared")) == (("Stalled", "ClaimMissing"), before)
-    assert shared.phase("alone") == ("Ready", "Loaded")
-    serve_from_a_claim(shared)
+    assert (shared.condition("first"), shared.deployments("shared")) == (("Stalled", "ClaimMissing"), before)
+    assert shared.condition("alone") == ("Ready", "Loaded")
+    serve_from_a_pvc(shared)
 
 
 def test_a_mount_that_no_pod_could_start_with_goes_with_its_model(shared):
-    shared.cluster.put(Kind.CLAIM, "weights", status={"phase": "Bound"})
-    shared.serve("first", **ON_CLAIM)
+    shared.cluster.put(Kind.PVC, "weights", status={"phase": "Bound"})
+    shared.serve("first", **ON_PVC)
     assert mounts(shared) == {"weights"}
     shared.cluster.remove(Kind.MODEL, "first")
     shared.tick()
@@ -90,18 +90,18 @@ def test_a_mount_that_no_pod_could_start_with_goes_with_its_model(shared):
 
 
 def test_a_new_operator_knows_what_the_pods_of_an_earlier_rollout_mount(shared):
-    serve_from_a_claim(shared)
+    serve_from_a_pvc(shared)
     shared.declare_pool("shared", image="typo")
     shared.restart()
-    shared.serve("second", **ON_CLAIM)
-    assert shared.phase("second") == ("Ready", "Checked")
+    shared.serve("second", **ON_PVC)
+    assert shared.condition("second") == ("Ready", "Checked")
 
 
-def test_a_claim_is_let_go_when_it_is_being_deleted_and_no_revision_uses_it(shared):
-    serve_from_a_claim(shared)
-    shared.cluster.start_deleting(Kind.CLAIM, "weights")
+def test_a_pvc_is_let_go_when_it_is_being_deleted_and_no_revision_uses_it(shared):
+    serve_from_a_pvc(shared)
+    shared.cluster.start_deleting(Kind.PVC, "weights")
     shared.tick()
-    assert shared.phase("first") == ("Stalled", "ClaimMissing")
+    assert shared.condition("first") == ("Stalled", "ClaimMissing")
     shared.slow.add("file:///models/a")
     shared.serve("first", pool="shared")
     assert (shared.serving("first").source, mounts(shared)) == ("pvc://weights/a", {"weights"})
@@ -123,7 +123,7 @@ def test_a_config_maps_text_and_bytes_are_published_and_an_edit_is_an_update(sha
 
     shared.cluster.put(Kind.CONFIG_MAP, "code", data={"model.py": "2"})
     shared.tick()
-    assert (shared.serving("scale"), shared.phase("scale")) == (first, ("Reconciling", "Resolving"))
+    assert (shared.serving("scale"), shared.condition("scale")) == (first, ("Reconciling", "Resolving"))
     shared.settle()
     assert files(shared, "scale")["model.py"] == b"2"
     assert shared.status("scale")["servingRevision"] == shared.serving("scale").id != first.id
@@ -131,14 +131,14 @@ def test_a_config_maps_text_and_bytes_are_published_and_an_edit_is_an_update(sha
 
 def test_a_deleted_config_map_stalls_its_model_whose_files_outlast_redis(shared):
     shared.serve("scale", **IN_CONFIG_MAP)
-    assert shared.phase("scale") == ("Stalled", "ConfigMapMissing")
+    assert shared.condition("scale") == ("Stalled", "ConfigMapMissing")
     shared.cluster.put(Kind.CONFIG_MAP, "code", data={"model.py": "1"})
     shared.settle()
-    assert shared.phase("scale") == ("Ready", "Checked")
+    assert shared.condition("scale") == ("Ready", "Checked")
     shared.cluster.remove(Kind.CONFIG_MAP, "code")
     shared.empty_redis()
     shared.tick()
-    assert shared.phase("scale") == ("Stalled", "ConfigMapMissing")
+    assert shared.condition("scale") == ("Stalled", "ConfigMapMissing")
     assert files(shared, "scale") == {"model.py": b"1"}
 
 
@@ -166,7 +166,7 @@ def test_only_a_config_map_that_a_model_names_is_read_and_only_when_it_changes(s
 def test_an_edit_that_the_watch_missed_is_found(shared):
     shared.cluster.put(Kind.CONFIG_MAP, "code", data={"model.py": "1"})
     shared.serve("scale", **IN_CONFIG_MAP)
-    shared.cluster.notice = lambda kind, metadata, gone: None
+    shared.cluster.watch = lambda kind, metadata, deleted: None
     shared.cluster.put(Kind.CONFIG_MAP, "code", data={"model.py": "2"})
     shared.tick(34)
     assert files(shared, "scale") == {"model.py": b"2"}

@@ -1,3 +1,5 @@
+"""Tests how a model's status is derived from its pods' reports, and what is read back from it."""
+
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -7,11 +9,11 @@ from batchyard.registry.rollouts import Rollout
 from batchyard.resources.specs import parse_model
 from batchyard_operator.kube.objects import stored_serving
 from batchyard_operator.status import rules, serialization
-from batchyard_operator.status.rules import PoolState
-from tests.operator.standins import COMMIT, make_resource, phase_of
+from batchyard_operator.status.observer import PoolState
+from tests.operator.fakes import COMMIT, condition_of, make_resource
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
-PINNED = f"hf://org/model@{COMMIT}"
+RESOLVED = f"hf://org/model@{COMMIT}"
 CUSTOM = {"model": "a:B", "processor": "a:C", "options": {"none": None, "whole": 1.0}}
 LOADED, LOADING = ModelState("loaded", loads=1), ModelState("loading")
 FAILED = ModelState("failed", error="config.json is missing")
@@ -20,7 +22,7 @@ FAILED = ModelState("failed", error="config.json is missing")
 def checked_rollout():
     rollout = Rollout("minilm")
     rollout.declare(parse_model("minilm", {"source": "hf://org/model", "custom": CUSTOM}))
-    checked = {rollout.entry.draft.id: SourceResolution(PINNED, "feature-extraction", ("text",))}
+    checked = {rollout.entry.draft.id: SourceResolution(RESOLVED, "feature-extraction", ("text",))}
     rollout.observe(lambda pool: [ProcessReport(Stage.PREPROCESS, "new", {}, checked=checked)])
     return rollout
 
@@ -37,11 +39,11 @@ ALL = [*WORKERS, report(Stage.INFER)]
 
 
 def derive(reports, old=None, generation=1, now=NOW):
-    view = PoolState() if reports is None else PoolState.of(reports, dict.fromkeys(Stage, "new"))
-    verdict = rules.of_model(ROLLOUT.entry, view, dedicated=True, claim=None)
+    state = PoolState() if reports is None else PoolState.from_reports(reports, dict.fromkeys(Stage, "new"))
+    condition = rules.model_condition(ROLLOUT.entry, state, dedicated=True, pvc=None)
     resource = make_resource(status=old, generation=generation)
-    new = serialization.build(resource, verdict, serialization.of_rollout(ROLLOUT), now)
-    phase_of(new, generation)
+    new = serialization.build_status(resource, condition, serialization.rollout_fields(ROLLOUT), now)
+    condition_of(new, generation)
     return new
 
 
@@ -68,7 +70,7 @@ def derive(reports, old=None, generation=1, now=NOW):
 )
 def test_the_current_pods_reports_decide(reports, reason, message):
     new = derive(reports)
-    assert phase_of(new, 1) == (
+    assert condition_of(new, 1) == (
         {"Loaded": "Ready", "LoadFailed": "Stalled"}.get(reason, "Reconciling"),
         reason,
     )
@@ -76,16 +78,16 @@ def test_the_current_pods_reports_decide(reports, reason, message):
 
 
 def test_the_failures_of_a_pod_that_is_being_replaced_do_not_count():
-    checked = {"bad": SourceResolution(error="HTTP 401"), "good": SourceResolution(PINNED)}
+    checked = {"bad": SourceResolution(error="HTTP 401"), "good": SourceResolution(RESOLVED)}
     old = ProcessReport(Stage.PREPROCESS, "old", {"bad": FAILED, "good": LOADED}, checked=checked)
-    (seen,) = PoolState.of([old], dict.fromkeys(Stage, "new")).reports
+    (seen,) = PoolState.from_reports([old], dict.fromkeys(Stage, "new")).reports
     assert list(seen.models) == list(seen.checked) == ["good"]
 
 
 def test_a_ready_model_shows_its_commit_and_task():
     new = derive(ALL)
     assert (new["servingRevision"], new["task"]) == (COMMIT, "feature-extraction")
-    assert new["resolved"] == {"source": "hf://org/model", "revision": "", "pinned": PINNED}
+    assert new["resolved"] == {"source": "hf://org/model", "revision": "", "pinned": RESOLVED}
 
 
 def test_what_serves_is_read_back_exactly():

@@ -1,10 +1,9 @@
-"""An update leaves no gap, whatever becomes of it and of the operator."""
+"""Tests that an update leaves no gap in service, even if it fails or the operator restarts."""
 
 import pytest
 
-from batchyard_operator.kube.cache import UPGRADE_CRDS
 from batchyard_operator.kube.objects import Kind
-from tests.operator.standins import COMMIT
+from tests.operator.fakes import COMMIT
 
 HUB = {"source": "hf://org/model"}
 
@@ -14,22 +13,22 @@ def test_the_old_revision_serves_until_the_new_one_is_loaded(shared):
     old = shared.serving("minilm")
     shared.slow.add("file:///models/b")
     shared.declare("minilm", pool="shared", source="file:///models/b")
-    assert shared.phase("minilm") == ("Reconciling", "Resolving")
+    assert shared.condition("minilm") == ("Reconciling", "Resolving")
     shared.settle()
-    assert (shared.phase("minilm"), shared.message("minilm")) == (
+    assert (shared.condition("minilm"), shared.message("minilm")) == (
         ("Reconciling", "Loading"),
         "loading in: infer",
     )
     assert (shared.serving("minilm"), shared.status("minilm")["servingRevision"]) == (old, COMMIT)
-    assert shared.busy, "the loop turns quickly meanwhile"
+    assert shared.busy, "the loop runs often meanwhile"
     shared.slow.clear()
     shared.tick()
     new = shared.serving("minilm")
     assert (new.source, shared.status("minilm")["servingRevision"]) == ("file:///models/b", new.id)
-    assert shared.phase("minilm") == ("Ready", "Checked")
+    assert shared.condition("minilm") == ("Ready", "Checked")
 
 
-@pytest.mark.parametrize("home", [{}, {"pool": "shared"}], ids=["dedicated", "shared"])
+@pytest.mark.parametrize("pool", [{}, {"pool": "shared"}], ids=["dedicated", "shared"])
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
@@ -41,14 +40,14 @@ def test_the_old_revision_serves_until_the_new_one_is_loaded(shared):
         ({"engine": "steam"}, "InvalidSpec"),
     ],
 )
-def test_a_failed_update_leaves_the_old_revision_serving_across_restarts(shared, home, edit, reason):
-    spec = HUB | home | {"aliases": ["small"], "parameters": {"top_k": 2}}
+def test_a_failed_update_leaves_the_old_revision_serving_across_restarts(shared, pool, edit, reason):
+    spec = HUB | pool | {"aliases": ["small"], "parameters": {"top_k": 2}}
     shared.serve("minilm", **spec)
     old = shared.serving("minilm")
     shared.hub["hf://org/model"] = "b" * 40
     shared.declare("minilm", **spec | edit | {"parameters": {"top_k": 9}})
     shared.settle()
-    assert shared.phase("minilm") == ("Stalled", reason)
+    assert shared.condition("minilm") == ("Stalled", reason)
     assert shared.message("minilm").endswith(f"; revision {COMMIT} serves on")
 
     shared.empty_redis()
@@ -62,11 +61,11 @@ def test_a_failed_update_leaves_the_old_revision_serving_across_restarts(shared,
 
     shared.declare("minilm", **spec)
     shared.tick()
-    assert (shared.serving("minilm"), shared.phase("minilm")[0]) == (old, "Ready")
+    assert (shared.serving("minilm"), shared.condition("minilm")[0]) == (old, "Ready")
     assert shared.lookups["hf://org/model"] == 1
 
 
-def test_an_update_under_way_is_not_resolved_again_by_a_new_operator(shared):
+def test_an_update_in_progress_is_not_resolved_again_by_a_new_operator(shared):
     shared.serve("minilm", pool="shared")
     shared.slow.add(f"hf://org/model@{COMMIT}")
     shared.serve("minilm", pool="shared", **HUB)
@@ -78,14 +77,14 @@ def test_an_update_under_way_is_not_resolved_again_by_a_new_operator(shared):
     assert shared.status("minilm")["servingRevision"] == COMMIT
 
 
-def test_a_pin_that_an_earlier_release_stored_is_kept(world):
-    pinned = f"hf://org/model@{'c' * 40}"
-    stored = {"observedGeneration": 1, "resolved": HUB | {"revision": "", "pinned": pinned}}
+def test_a_stored_commit_is_kept_when_no_revision_serves_yet(world):
+    resolved = f"hf://org/model@{'c' * 40}"
+    stored = {"observedGeneration": 1, "resolved": HUB | {"revision": "", "pinned": resolved}}
     world.cluster.put(Kind.MODEL, "minilm", spec=HUB, status=stored)
     world.tick()
     assert world.status("minilm")["resolved"] == stored["resolved"]
     world.start_pods("minilm")
-    assert (world.serving("minilm").source, world.phase("minilm")) == (pinned, ("Ready", "Loaded"))
+    assert (world.serving("minilm").source, world.condition("minilm")) == (resolved, ("Ready", "Loaded"))
     assert not world.lookups
 
 
@@ -93,32 +92,4 @@ def test_an_unreadable_record_is_worked_out_again(world):
     world.cluster.put(Kind.MODEL, "minilm", spec=HUB, status={"resolved": {"source": "x"}, "serving": "{"})
     world.tick()
     world.start_pods("minilm")
-    assert world.phase("minilm") == ("Ready", "Loaded")
-
-
-def test_with_old_crds_models_are_served_and_the_log_says_what_to_run(world, caplog):
-    world.cluster.old_crds = True
-    world.serve("minilm", **HUB)
-    assert world.phase("minilm") == ("Ready", "Loaded")
-    world.cluster.writes.clear()
-    world.tick(65)
-    assert world.cluster.writes == []
-    assert [UPGRADE_CRDS in each.message for each in caplog.records if each.levelname == "WARNING"] == [
-        True
-    ] * 2
-
-    world.hub["hf://org/model"] = "b" * 40
-    world.restart()
-    world.settle()
-    assert world.status("minilm")["servingRevision"] == COMMIT
-
-
-def test_crds_that_are_upgraded_late_are_taken_up_with_no_restart(world):
-    world.cluster.old_crds = True
-    world.serve("minilm")
-    world.cluster.old_crds = False
-    world.cluster.notice = lambda kind, metadata, gone: None  # kopf does not watch a kind that came late
-    world.declare_pool("shared")
-    assert world.replicas("shared") == [1, 1, 1]
-    world.tick(60)
-    assert "serving" in world.status("minilm")
+    assert world.condition("minilm") == ("Ready", "Loaded")

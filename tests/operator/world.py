@@ -1,4 +1,4 @@
-"""The loop on a simulated clock, with a real Redis, a cluster in memory, and pods that only report."""
+"""Runs the operator on a simulated clock, with a real Redis, a fake API server and fake stage processes."""
 
 import asyncio
 import secrets
@@ -24,33 +24,33 @@ from batchyard_operator.kube.objects import TEMPLATE_LABEL, Deployment, Kind
 from batchyard_operator.kube.secret_poller import SecretPoller
 from batchyard_operator.loop import ReconcileLoop
 from batchyard_operator.reconciler import Reconciler
-from tests.operator.standins import COMMIT, MemoryCluster, make_settings, phase_of
+from tests.operator.fakes import COMMIT, FakeCluster, condition_of, make_settings
 
 
-class Pod:
-    """Answers the registry as a stage process does, with the mounts of the template that it started from."""
+class FakeStage:
+    """Sends the heartbeats that a stage process would, given the registry and its own pod template."""
 
     def __init__(self, world, pool, stage):
         self._world, self.pool, self.stage = world, pool, stage
-        self.deployment = Deployment.of(world.cluster.stored[f"{pool}-{stage}"])
-        self.work = StageClient(world.url, None, pool, stage, "node", secrets.token_hex(6))
-        self._checked, self.says = {}, {}
+        self.deployment = Deployment.from_json(world.cluster.stored[f"{pool}-{stage}"])
+        self.client = StageClient(world.url, None, pool, stage, "node", secrets.token_hex(6))
+        self._checked, self.report_fields = {}, {}
 
-    def beat(self, entries):
+    def heartbeat(self, entries):
         drafts = [each.draft for each in entries if self._is_ours(each.draft)]
         if self.stage is Stage.PREPROCESS:
             known = {id: checked for id, checked in self._checked.items() if not checked.error}
             self._checked = {each.id: known.get(each.id) or self._check(each.source) for each in drafts}
         wanted = [each for entry in entries for each in (entry.pinned and entry.revision, entry.successor)]
         models = {each.id: self._load(each.source) for each in wanted if self._is_ours(each)}
-        self.work.heartbeat(
+        self.client.heartbeat(
             ProcessReport(
                 self.stage,
-                self.deployment.template,
+                self.deployment.template_hash,
                 models,
                 checked=self._checked,
-                claims=self.deployment.claims,
-                **self.says,
+                claims=self.deployment.source_pvcs,
+                **self.report_fields,
             )
         )
 
@@ -79,24 +79,28 @@ class Pod:
         return ModelState("loading") if slow else ModelState("loaded", loads=1)
 
     def _unmounted(self, source):
-        lacking = source.startswith("pvc://") and source.split("/")[2] not in self.deployment.claims
+        lacking = source.startswith("pvc://") and source.split("/")[2] not in self.deployment.source_pvcs
         return f"{source} does not exist" if lacking else None
 
 
 class World:
+    """An operator and everything around it. Each `tick` runs one pass and advances the clock by a second."""
+
     def __init__(self, url):
         self.url, self.now = url, 0.0
-        self.cluster, self.pods = MemoryCluster(), []
+        self.cluster, self.pods = FakeCluster(), []
         self.hub, self.lookups = {"hf://org/model": COMMIT}, Counter()
         self.slow = set()
-        """Sources that infer is still loading. One with `broken` in its name fails there."""
+        """The sources that infer is still loading. A source with `broken` in its name fails to load."""
         self.restart()
 
     def restart(self):
-        self.keyring, settings = SecretPoller(self.cluster, self.clock), make_settings(idleSeconds=10)
-        reconciler = Reconciler(settings, self.cluster, ControlClient(self.url), self.keyring, self.clock)
+        self.secret_poller, settings = SecretPoller(self.cluster, self.clock), make_settings(idleSeconds=10)
+        reconciler = Reconciler(
+            settings, self.cluster, ControlClient(self.url), self.secret_poller, self.clock
+        )
         self.loop = ReconcileLoop(reconciler, self.clock)
-        self.cluster.notice = self.loop.notice
+        self.cluster.watch = self.loop.on_watch_event
 
     def clock(self):
         return self.now
@@ -109,13 +113,13 @@ class World:
         for _ in range(seconds):
             entries = list((self.registry() or {}).values()) if self.pods else []
             for pod in self.pods:
-                pod.beat(entries)
-            self.keyring.poll(rest=lambda seconds: None)
+                pod.heartbeat(entries)
+            self.secret_poller.poll(sleep=lambda seconds: None)
             self.busy = self.loop.tick()
             self.now += 1
 
     def settle(self):
-        """Long enough for a draft to be published, checked, loaded and reported."""
+        """Run long enough for a draft to be published, checked, loaded and reported."""
         self.tick(4)
 
     def declare(self, name, **spec):
@@ -123,7 +127,7 @@ class World:
         self.tick()
 
     def serve(self, name, **spec):
-        """Declares a model, and lets its rollout run. A pool of its own gets pods."""
+        """Declare a model and let its rollout finish. If it has a dedicated pool, start that pool."""
         self.declare(name, **spec)
         if "pool" not in spec:
             self.start_pods(name)
@@ -134,21 +138,21 @@ class World:
         self.tick()
 
     def start_pods(self, pool, *, keep_old=False):
-        """Rolls the stored Deployments out."""
+        """Start a fake process for each of the pool's stored Deployments."""
         if not keep_old:
             self.stop_pods(pool)
-        self.pods += [Pod(self, pool, stage) for stage in Stage]
+        self.pods += [FakeStage(self, pool, stage) for stage in Stage]
         self.tick(2)
 
     def put_pod(self, pool, stage, name, node="a", *, ready=True, age=0, **status):
-        """A Pod object of the stored Deployment, as Kubernetes would make it. It sends no heartbeat."""
+        """Create or update a Pod object of the stored Deployment. It sends no heartbeat."""
         template = self.cluster.stored[f"{pool}-{stage}"]["spec"]["template"]
         digest = template["metadata"]["labels"][TEMPLATE_LABEL]
-        came = (datetime.now(UTC) - timedelta(seconds=age)).isoformat()
+        created = (datetime.now(UTC) - timedelta(seconds=age)).isoformat()
         owners = [{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": f"{pool}-{stage}-{digest}"}]
         old = self.cluster.objects[Kind.POD].get(name)
         metadata = (
-            {} if old else template["metadata"] | {"ownerReferences": owners, "creationTimestamp": came}
+            {} if old else template["metadata"] | {"ownerReferences": owners, "creationTimestamp": created}
         )
         spec = (old or template)["spec"] | {"nodeName": node}
         status = {"conditions": [{"type": "Ready", "status": str(ready)}]} | status
@@ -161,7 +165,7 @@ class World:
 
     def stop_pods(self, pool):
         for pod in [pod for pod in self.pods if pod.pool == pool]:
-            pod.work.deregister()
+            pod.client.deregister()
             self.pods.remove(pod)
 
     def events(self, reason):
@@ -170,8 +174,10 @@ class World:
     def status(self, name, kind=Kind.MODEL):
         return self.cluster.objects[kind][name]["status"]
 
-    def phase(self, name, kind=Kind.MODEL):
-        return phase_of(self.status(name, kind), self.cluster.objects[kind][name]["metadata"]["generation"])
+    def condition(self, name, kind=Kind.MODEL):
+        return condition_of(
+            self.status(name, kind), self.cluster.objects[kind][name]["metadata"]["generation"]
+        )
 
     def message(self, name, kind=Kind.MODEL):
         return self.status(name, kind)["conditions"][0]["message"]
@@ -180,45 +186,49 @@ class World:
         return [self.cluster.stored[f"{pool}-{stage}"]["spec"]["replicas"] for stage in Stage]
 
     def deployments(self, pool):
-        """Equal from one call to the next only if none was changed."""
+        """Return the pool's Deployments. Two results are equal only if none was edited in between."""
         names = [f"{pool}-{stage}" for stage in Stage]
-        return [Deployment.of(self.cluster.stored[name]) for name in names if name in self.cluster.stored]
+        return [
+            Deployment.from_json(self.cluster.stored[name]) for name in names if name in self.cluster.stored
+        ]
 
     def registry(self):
-        registry = self._intake(lambda intake: intake.read_registry())
+        registry = self._as_gateway(lambda gateway: gateway.read_registry())
         return registry and {model.name: model for model in registry.models}
 
     def serving(self, name):
-        """The revision that requests go to."""
+        """Return the revision that requests go to."""
         return self.registry()[name].revision
 
     def submit(self, name, count):
         revision = self.serving(name)
         queue = Queue(ANY_DOMAIN, revision.id, "text")
 
-        async def submit(intake):
-            items = {intake.new_item_id(): Payload(b"{}", json=b'"a"') for _ in range(count)}
-            version = (await intake.read_registry()).version
-            assert await intake.submit([Submission(version, revision.pool, queue, 600, items)]) == [
+        async def submit(gateway):
+            items = {gateway.new_item_id(): Payload(b"{}", json=b'"a"') for _ in range(count)}
+            version = (await gateway.read_registry()).version
+            assert await gateway.submit([Submission(version, revision.pool, queue, 600, items)]) == [
                 SubmitResult.ADMITTED
             ]
             return list(items)
 
-        return self._intake(submit)
+        return self._as_gateway(submit)
 
-    def order_load(self, name):
+    def request_load(self, name):
         revision = self.serving(name)
-        self._intake(lambda intake: intake.send_command(revision.pool, LoadCommand(revision.id, load=True)))
+        self._as_gateway(
+            lambda gateway: gateway.send_command(revision.pool, LoadCommand(revision.id, load=True))
+        )
 
     def cancel(self, items):
-        self._intake(lambda intake: intake.cancel(items))
+        self._as_gateway(lambda gateway: gateway.cancel(items))
 
-    def _intake(self, use):
+    def _as_gateway(self, use):
         async def run():
-            intake = GatewayClient(self.url, None)
+            gateway = GatewayClient(self.url, None)
             try:
-                return await use(intake)
+                return await use(gateway)
             finally:
-                await intake.close()
+                await gateway.close()
 
         return asyncio.run(run())

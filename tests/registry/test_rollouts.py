@@ -1,3 +1,5 @@
+"""Tests the state machine that takes a model from its spec to a serving revision."""
+
 import pytest
 from msgspec.structs import replace
 

@@ -1,4 +1,4 @@
-"""Writes a pool's Deployments and its disruption budget, and only when one is not as it should be."""
+"""Writes a pool's Deployments and its disruption budget, but only when one is not as it should be."""
 
 import contextlib
 from collections.abc import Callable
@@ -12,113 +12,115 @@ from batchyard_operator.kube.objects import Deployment, DisruptionBudget, Json, 
 from batchyard_operator.kube.pods import Pod
 
 RETRY_SECONDS = 30.0
+"""How long to wait before applying a refused manifest again."""
 
 
 @dataclass(frozen=True)
 class _ApplyAttempt:
     manifest: Json
-    left: Deployment | DisruptionBudget | None
-    """The object as it stood afterwards."""
+    result: Deployment | DisruptionBudget | None
+    """The object as it was after the attempt."""
     refusal: str | None
     time: float
 
 
 class DeploymentApplier:
-    """Those of one pool, whose names the plan has found to be free or its own.
+    """Makes the writes for one pool. The planner has checked that no one else owns its Deployments' names.
 
     The API server adds defaults and rewrites quantities, so a stored object cannot be compared with a
-    manifest. Instead, an object is right while it has the generation that applying this manifest left.
-    A new operator therefore applies each one once, which the API server finds to change nothing.
+    manifest. Instead, an object counts as correct while it has the generation that applying the same manifest
+    left. A new operator therefore applies each object once, and the API server finds nothing to change.
     """
 
     def __init__(
-        self, pool: str, cluster: KubeClient, namespace: ObjectCache, on_repair: Callable[[str], None]
+        self, pool: str, kube: KubeClient, cache: ObjectCache, on_repair: Callable[[str], None]
     ) -> None:
         self._names = {stage: deployment_name(pool, stage) for stage in Stage}
-        self._cluster, self._namespace, self._on_repair = cluster, namespace, on_repair
+        self._kube, self._cache, self._on_repair = kube, cache, on_repair
         self._attempts: dict[tuple[Kind, str], _ApplyAttempt] = {}
 
     @property
-    def live(self) -> dict[Stage, Deployment]:
-        stored = self._namespace.deployments
-        return {stage: stored[name] for stage, name in self._names.items() if name in stored}
+    def deployments(self) -> dict[Stage, Deployment]:
+        """The pool's Deployments that exist now."""
+        cached = self._cache.deployments
+        return {stage: cached[name] for stage, name in self._names.items() if name in cached}
 
     @property
-    def claims(self) -> frozenset[str]:
-        """Those that they mount as sources. Read from the cluster, so that a new operator replaces no pod."""
-        return frozenset().union(*(each.claims for each in self.live.values()))
+    def mounted_pvcs(self) -> frozenset[str]:
+        """The PVCs that the Deployments mount as sources. A new operator keeps them, and replaces no pod."""
+        return frozenset().union(*(each.source_pvcs for each in self.deployments.values()))
 
     def pods(self, stage: Stage) -> list[Pod]:
-        return self._namespace.pods_of(self._names[stage])
+        return self._cache.pods_of(self._names[stage])
 
     def ensure(self, manifest: Json, now: float) -> str | None:
-        """Returns the API server's words if it refuses the manifest."""
-        kind, name = key = Kind.of(manifest), manifest["metadata"]["name"]
-        live, last = self._namespace.find(kind, name), self._attempts.get(key)
-        unchanged = last and (last.manifest, last.left) == (manifest, live)
+        """Apply a manifest unless its object is known to match. Return the message of a refusal, or None."""
+        kind, name = key = Kind.of_manifest(manifest), manifest["metadata"]["name"]
+        existing, last = self._cache.get(kind, name), self._attempts.get(key)
+        unchanged = last and (last.manifest, last.result) == (manifest, existing)
         if last and unchanged and (not last.refusal or now - last.time < RETRY_SECONDS):
             return last.refusal
         try:
-            if isinstance(live, Deployment):
-                self._prepare(live, manifest)
-            # Force only what we know to be ours: someone may have taken the name since it was read.
-            self._namespace.record(kind, name, self._cluster.apply(manifest, force=live is not None))
+            if isinstance(existing, Deployment):
+                self._fix_field_ownership(existing, manifest)
+            # A new object is not forced, because someone may have taken its name since the cache was read.
+            self._cache.record_write(kind, name, self._kube.apply(manifest, force=existing is not None))
         except ApiRefused as error:
-            self._attempts[key] = _ApplyAttempt(manifest, live, describe(error), now)
+            self._attempts[key] = _ApplyAttempt(manifest, existing, describe(error), now)
             return describe(error)
-        applied = self._namespace.find(kind, name)
-        if last and not last.refusal and last.manifest == manifest and applied != live:
-            self._on_repair(f"the {kind.title} {name} had been {'edited' if live else 'deleted'}")
+        applied = self._cache.get(kind, name)
+        if last and not last.refusal and last.manifest == manifest and applied != existing:
+            self._on_repair(f"the {kind.title} {name} had been {'edited' if existing else 'deleted'}")
         self._attempts[key] = _ApplyAttempt(manifest, applied, None, now)
         return None
 
-    def _prepare(self, live: Deployment, manifest: Json) -> None:
-        """Sees to it that the apply removes what was added by hand, and leaves replicas that are not ours."""
-        if live.reclaimed_fields:
-            metadata = {"resourceVersion": live.stamp.version, "managedFields": live.reclaimed_fields}
-            live = Deployment.of(self._cluster.patch(Kind.DEPLOYMENT, live.name, metadata))
-        if live.has_our_replicas and "replicas" not in manifest["spec"]:
-            self._cluster.set_replicas(live, live.replicas)
+    def _fix_field_ownership(self, existing: Deployment, manifest: Json) -> None:
+        """Make sure that the next apply removes manual edits, and keeps the replicas if it omits them."""
+        if existing.adopted_fields:
+            metadata = {"resourceVersion": existing.meta.version, "managedFields": existing.adopted_fields}
+            existing = Deployment.from_json(self._kube.patch(Kind.DEPLOYMENT, existing.name, metadata))
+        if existing.operator_owns_replicas and "replicas" not in manifest["spec"]:
+            self._kube.set_replicas(existing, existing.replicas)
 
-    def keep_budget(self, manifest: Json, now: float) -> None:
-        """Gives way to anyone else's, since Kubernetes never evicts a pod that has two."""
-        others = [each for each in self._namespace.budgets.values() if not each.owner]
+    def ensure_pdb(self, manifest: Json, now: float) -> None:
+        """Apply the disruption budget, unless the user has one. Kubernetes never evicts a pod with two."""
+        foreign = [pdb for pdb in self._cache.pdbs.values() if not pdb.owner]
         pods, name = self.pods(Stage.INFER), self._names[Stage.INFER]
-        if any(each.name == name or any(each.selects(pod.labels) for pod in pods) for each in others):
-            self.drop_budget()
+        if any(pdb.name == name or any(pdb.selects(pod.labels) for pod in pods) for pdb in foreign):
+            self.delete_pdb()
         else:
             self.ensure(manifest, now)
 
-    def drop_budget(self) -> None:
-        budget = self._namespace.budgets.get(self._names[Stage.INFER])
-        if budget and budget.owner:
-            self._delete(Kind.BUDGET, budget)
+    def delete_pdb(self) -> None:
+        pdb = self._cache.pdbs.get(self._names[Stage.INFER])
+        if pdb and pdb.owner:
+            self._delete(Kind.PDB, pdb)
 
     def wake(self, stage: Stage) -> bool:
-        """For when a manifest cannot be built or applied. Says whether it went from no replicas to one.
+        """Scale a stage from zero to one without a manifest, and return whether that was done.
 
-        Replicas that someone else has set are left.
+        This is for a pool whose manifest cannot be built or applied. Replicas that someone else owns stay.
         """
-        live = self.live.get(stage)
-        if not live or live.replicas or not live.has_our_replicas:
+        existing = self.deployments.get(stage)
+        if not existing or existing.replicas or not existing.operator_owns_replicas:
             return False
-        self._namespace.record(Kind.DEPLOYMENT, live.name, self._cluster.set_replicas(live, 1))
+        self._cache.record_write(Kind.DEPLOYMENT, existing.name, self._kube.set_replicas(existing, 1))
         return True
 
-    def mark(self, pod: str, metadata: Json) -> None:
+    def patch_pod(self, name: str, metadata: Json) -> None:
         with contextlib.suppress(ApiNotFound):
-            self._namespace.record(Kind.POD, pod, self._cluster.patch(Kind.POD, pod, metadata))
+            self._cache.record_write(Kind.POD, name, self._kube.patch(Kind.POD, name, metadata))
 
     def evict(self, pod: Pod) -> None:
         with contextlib.suppress(ApiNotFound):
-            self._cluster.evict(pod.name, pod.stamp.uid)
+            self._kube.evict(pod.name, pod.meta.uid)
 
-    def remove(self) -> None:
-        self.drop_budget()
-        for deployment in self.live.values():
+    def delete_all(self) -> None:
+        self.delete_pdb()
+        for deployment in self.deployments.values():
             self._delete(Kind.DEPLOYMENT, deployment)
 
-    def _delete(self, kind: Kind, live: Deployment | DisruptionBudget) -> None:
-        self._cluster.delete(kind, live.name, live.stamp.uid)
-        self._namespace.record(kind, live.name, None)
-        self._attempts.pop((kind, live.name), None)
+    def _delete(self, kind: Kind, existing: Deployment | DisruptionBudget) -> None:
+        self._kube.delete(kind, existing.name, existing.meta.uid)
+        self._cache.record_write(kind, existing.name, None)
+        self._attempts.pop((kind, existing.name), None)

@@ -1,123 +1,129 @@
-"""The models and pools that the operator follows, from one plan to the next."""
+"""Holds the controllers of all models and pools, and carries them from one plan to the next."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
 from batchyard.messages import ServedModel, Stage
-from batchyard.registry.rollouts import is_in_progress
+from batchyard.registry.planning import uses_pool
+from batchyard.registry.readiness import is_in_progress
 from batchyard.resources.specs import pvc_of
 from batchyard_operator.controllers.model import ModelController
 from batchyard_operator.controllers.pool import PoolController
-from batchyard_operator.kube.objects import SERVING, CustomResource, Json, Kind, SecretKeys, stored_serving
+from batchyard_operator.kube.objects import SecretKeys, stored_serving
 from batchyard_operator.planning.planner import NamespacePlan, PoolPlan
 from batchyard_operator.status import rules
-from batchyard_operator.status.rules import Condition, PoolState
-
-Judgement = tuple[CustomResource, Condition, Json]
-"""A resource, how it stands, and the other fields of its status."""
+from batchyard_operator.status.observer import PoolState
+from batchyard_operator.status.writer import StatusUpdate
 
 
 class FleetController:
+    """Creates and drops the controllers as the plan changes, and passes between models and pools.
+
+    Models need their pool's state in order to advance their rollouts and derive their statuses. Pools need to
+    know which PVCs their models use, and which stages an update needs awake. A model's status is derived
+    again only when the model or its pool has changed, so an idle pass is cheap even with a thousand models.
+    """
+
     def __init__(self, new_pool: Callable[[PoolPlan], PoolController]) -> None:
         self._new_pool = new_pool
         self.has_plan = False
         self.pools: dict[str, PoolController] = {}
-        """Those that run."""
-        self.awaited: dict[str, set[Stage]] = {}
-        """By pool, the stages that updates wait for."""
+        """The controllers of the running pools, by name."""
+        self.stages_needed: dict[str, set[Stage]] = {}
+        """The stages of each pool that a pending update needs, and that must not be scaled to zero."""
         self._plan = NamespacePlan([], [])
         self._models: dict[str, ModelController] = {}
-        """By uid."""
+        """The controllers of the models, by uid."""
         self._keys: Mapping[str, SecretKeys] = {}
-        self._judged_plan = self._plan
-        self._judged_views: dict[str, PoolState] = {}
+        # These are the plan and the pools' states from which statuses were last derived.
+        self._reported_plan = self._plan
+        self._reported_states: dict[str, PoolState] = {}
 
     @property
     def entries(self) -> list[ServedModel]:
-        """The registry."""
-        return [model.entry for model in self._models.values() if not model.plan.outranked]
+        """The registry to publish."""
+        return [model.entry for model in self._models.values() if not model.plan.lost_name]
 
     @property
-    def is_expecting(self) -> bool:
-        """Something waits for word from running pods, or for a moment to pass."""
-        if any(pool.is_in_a_hurry for pool in self.pools.values()):
+    def expects_progress(self) -> bool:
+        """Whether a rollout is waiting for running pods to report, or an autoscaler for a short delay."""
+        if any(pool.has_pending_decision for pool in self.pools.values()):
             return True
-        alive = {name for name, view in self._judged_views.items() if view.reports}
+        alive = {name for name, state in self._reported_states.items() if state.reports}
         return any(
             is_in_progress(model.entry) and model.plan.pool in alive for model in self._models.values()
         )
 
-    def is_addressed(self, pool: str) -> bool:
-        """Whether a gateway would send items to a model's own pool, now or under a new operator."""
+    def may_receive_items(self, pool: str) -> bool:
+        """Return whether gateways may still send items to a dedicated pool that is retiring.
+
+        The stored status counts too, because a new operator would publish the revision that it records.
+        """
         owner = self.pools[pool].plan.owner
         stored = stored_serving(owner.status)
-        revisions = self._models[owner.stamp.uid].entry.revisions + ([stored.revision] if stored else [])
-        return any(each.pool == pool for each in revisions)
+        return uses_pool(self._models[owner.meta.uid].entry, pool) or bool(
+            stored and stored.revision.pool == pool
+        )
 
-    def follow(self, plan: NamespacePlan, keys: Mapping[str, SecretKeys]) -> None:
-        running = {each.owner.name: each for each in plan.pools if each.runs}
+    def set_plan(self, plan: NamespacePlan, keys: Mapping[str, SecretKeys]) -> None:
+        running = {pool.owner.name: pool for pool in plan.pools if pool.runs}
+        running_ids = {name: pool.id for name, pool in running.items()}
         models = {}
-        for each in plan.models:
-            uid = each.resource.stamp.uid
-            models[uid] = self._models.get(uid) or ModelController(each)
-            models[uid].declare(each, running, keys)
+        for model_plan in plan.models:
+            uid = model_plan.resource.meta.uid
+            models[uid] = self._models.get(uid) or ModelController(model_plan)
+            models[uid].set_plan(model_plan, running_ids, keys)
         self._plan, self._models, self._keys, self.has_plan = plan, models, keys, True
         for name in self.pools.keys() - running.keys():
-            self.pools[name].forget()
-        self.pools = {name: self.pools.get(name) or self._new_pool(each) for name, each in running.items()}
-        self._declare_pools()
+            self.pools[name].remove_metrics()
+        self.pools = {name: self.pools.get(name) or self._new_pool(pool) for name, pool in running.items()}
+        self._update_pools()
 
-    def rekey(self, keys: Mapping[str, SecretKeys]) -> None:
+    def update_keys(self, keys: Mapping[str, SecretKeys]) -> None:
         if keys is not self._keys:
             for model in self._models.values():
-                model.rekey(keys)
+                model.update_keys(keys)
             self._keys = keys
 
-    def advance(self) -> None:
-        """Moves each model's rollout on, as far as its pool's reports allow."""
-        views = self._views()
-        changes = [model.advance(views) for model in self._models.values()]
+    def advance_rollouts(self) -> None:
+        """Advance each model's rollout as far as its pool's reports allow."""
+        states = self._pool_states()
+        changes = [model.advance_rollout(states) for model in self._models.values()]
         if any(changes):
-            self._declare_pools()  # a claim may have fallen out of use
-        self.awaited = {}
+            self._update_pools()  # A cutover may have left a PVC unused.
+        self.stages_needed = {}
         for model in self._models.values():
-            if stages := model.waits_for:
-                self.awaited.setdefault(model.plan.pool, set()).update(stages)
+            if stages := model.stages_needed:
+                self.stages_needed.setdefault(model.plan.pool, set()).update(stages)
 
-    def judge(self) -> Iterator[Judgement]:
-        """Only the resources that may have a new status."""
-        views = self._views()
-        changed = {name for name, view in views.items() if view != self._judged_views.get(name)}
+    def status_updates(self) -> Iterator[StatusUpdate]:
+        """Derive the status of each resource whose status may have changed since the last call."""
+        states = self._pool_states()
+        changed = {name for name, state in states.items() if state != self._reported_states.get(name)}
         for model in self._models.values():
-            if model.moved or model.plan.pool in changed:
-                yield model.plan.resource, *model.judge(views)
-        if changed or self._plan is not self._judged_plan:
-            yield from self._judge_pools(views)
-        self._judged_views, self._judged_plan = views, self._plan
+            if model.status_is_stale or model.plan.pool in changed:
+                yield StatusUpdate(model.plan.resource, *model.derive_status(states))
+        if changed or self._plan is not self._reported_plan:
+            yield from self._pool_status_updates(states)
+        self._reported_states, self._reported_plan = states, self._plan
 
-    def retry_statuses(self) -> None:
-        """An old CRD may have been upgraded, and take now the field that it refused."""
-        for model in self._models.values():
-            if model.entry.revision and SERVING not in model.plan.resource.status:
-                model.moved = True
+    def _pool_status_updates(self, states: Mapping[str, PoolState]) -> Iterator[StatusUpdate]:
+        model_counts = Counter(model.spec.pool for model in self._plan.models)
+        for pool in self._plan.pools:
+            if pool.id.shared:
+                condition = pool.obstacle or rules.pool_condition(states[pool.owner.name])
+                yield StatusUpdate(pool.owner, condition, {"models": model_counts[pool.owner.name]})
 
-    def _judge_pools(self, views: Mapping[str, PoolState]) -> Iterator[Judgement]:
-        members = Counter(each.spec.pool for each in self._plan.models)
-        for each in self._plan.pools:
-            if each.owner.kind is Kind.POOL:
-                verdict = each.obstacle or rules.of_pool(views[each.owner.name])
-                yield each.owner, verdict, {"models": members[each.owner.name]}
-
-    def _declare_pools(self) -> None:
-        """Gives each its plan, and the claims that its models' sources lie on."""
-        used = defaultdict(set)
+    def _update_pools(self) -> None:
+        """Give each running pool its plan, and the PVCs that hold its models' sources."""
+        used_pvcs = defaultdict(set)
         for model in self._models.values():
             for revision in model.entry.revisions:
-                if claim := pvc_of(revision.source):
-                    used[revision.pool].add(claim)
-        for each in self._plan.pools:
-            if each.runs:
-                self.pools[each.owner.name].declare(each, frozenset(used[each.owner.name]))
+                if pvc := pvc_of(revision.source):
+                    used_pvcs[revision.pool].add(pvc)
+        for pool in self._plan.pools:
+            if pool.runs:
+                self.pools[pool.owner.name].set_plan(pool, frozenset(used_pvcs[pool.owner.name]))
 
-    def _views(self) -> dict[str, PoolState]:
-        return {name: pool.view() for name, pool in self.pools.items()}
+    def _pool_states(self) -> dict[str, PoolState]:
+        return {name: pool.state() for name, pool in self.pools.items()}

@@ -1,103 +1,114 @@
-"""Follows one model from its plan to its registry entry and its status. No I/O lives here."""
+"""Takes one model from its plan to its registry entry and its status. It does no I/O."""
 
 from collections.abc import Mapping, Sequence
 
 from batchyard.messages import ProcessReport, ServedModel, Stage
-from batchyard.registry.rollouts import Rollout, is_in_progress
-from batchyard_operator.kube.objects import Json, Kind, SecretKeys, stored_serving
-from batchyard_operator.planning.planner import ModelPlan, PoolPlan
-from batchyard_operator.status import rules, serialization
-from batchyard_operator.status.rules import Condition, ConditionType, PoolState
-
-_FOUND_BY_PODS = ("SourceFailed", "LoadFailed")
+from batchyard.registry.planning import PoolId, has_lost_pool
+from batchyard.registry.readiness import is_in_progress
+from batchyard.registry.rollouts import Rollout
+from batchyard_operator.kube.objects import Json, SecretKeys, stored_serving
+from batchyard_operator.planning.planner import ModelPlan
+from batchyard_operator.status import rules
+from batchyard_operator.status.conditions import ASLEEP, LOAD_FAILED, SOURCE_FAILED, Condition, ConditionType
+from batchyard_operator.status.observer import PoolState
+from batchyard_operator.status.serialization import rollout_fields, stored_resolved, stored_stalled_condition
 
 
 class ModelController:
+    """Drives the `Rollout` of one InferenceModel, and derives that resource's status.
+
+    It resumes from the stored status, so a new operator serves the same revision and reports the same
+    failure as the last one did. Call `set_plan` before anything else.
+    """
+
     def __init__(self, plan: ModelPlan) -> None:
-        """It starts from what the resource's status holds. Call `declare` next."""
         stored = plan.resource.status
         self.plan = plan
-        self.moved = True
-        """Its status may have changed for some cause other than its pool's view."""
-        self._rollout = Rollout(
-            plan.resource.name, serialization.stored_resolved(stored), stored_serving(stored)
-        )
+        self.status_is_stale = True
+        """Whether the status may have changed for a reason other than the state of the model's pool."""
+        self._rollout = Rollout(plan.resource.name, stored_resolved(stored), stored_serving(stored))
         self._keys: SecretKeys | None = None
-        stall = serialization.stored_stall(plan.resource)
-        self._earlier_failure = stall if stall and stall.reason in _FOUND_BY_PODS else None
+        stall = stored_stalled_condition(plan.resource)
+        self._inherited_failure = stall if stall and stall.reason in (SOURCE_FAILED, LOAD_FAILED) else None
+        """The failed check or load that the previous operator reported, until the pods have answered."""
 
     @property
     def entry(self) -> ServedModel:
         return self._rollout.entry
 
     @property
-    def waits_for(self) -> set[Stage]:
-        """The stages that must not sleep. A check that has failed is tried again, by preprocess alone."""
+    def stages_needed(self) -> set[Stage]:
+        """The stages that a pending update needs awake. Retrying a failed check needs only preprocess."""
         if is_in_progress(self.entry):
             return set(Stage)
         return {Stage.PREPROCESS} if self.entry.draft else set()
 
-    def declare(
-        self, plan: ModelPlan, running: Mapping[str, PoolPlan], secrets: Mapping[str, SecretKeys]
+    def set_plan(
+        self, plan: ModelPlan, running_pools: Mapping[str, PoolId], secrets: Mapping[str, SecretKeys]
     ) -> None:
-        """`running` has the pools that can serve, by name."""
         old, self.plan = self.plan, plan
         if (old.spec, old.source, old.obstacle) != (plan.spec, plan.source, plan.obstacle):
-            self._earlier_failure, self.moved = None, True
-        self.moved |= old.resource is not plan.resource
+            self._inherited_failure, self.status_is_stale = None, True
+        self.status_is_stale |= old.resource is not plan.resource
         serving = self._rollout.serving
-        home = running.get(serving.revision.pool) if serving else None
-        has_home = home and (home.owner.kind is Kind.POOL or home.owner.key == plan.resource.key)
-        if serving and (plan.outranked or not has_home):
+        if serving and (plan.lost_name or has_lost_pool(serving.revision, running_pools)):
             self._rollout.abandon()
-            self.moved = True
-        self._declare_rollout(self._keys_among(secrets))
+            self.status_is_stale = True
+        self._declare_rollout(self._own_keys(secrets))
 
-    def rekey(self, secrets: Mapping[str, SecretKeys]) -> None:
-        if (keys := self._keys_among(secrets)) != self._keys:
+    def update_keys(self, secrets: Mapping[str, SecretKeys]) -> None:
+        if (keys := self._own_keys(secrets)) != self._keys:
             self._declare_rollout(keys)
 
-    def advance(self, views: Mapping[str, PoolState]) -> bool:
-        """Says whether its entry changed."""
-        changed = self._rollout.observe(lambda pool: self._reports(pool, views[pool]))
-        self.moved |= changed
+    def advance_rollout(self, pools: Mapping[str, PoolState]) -> bool:
+        """Pass the pools' reports to the rollout, and return whether the registry entry changed."""
+        changed = self._rollout.observe(lambda name: self._usable_reports(name, pools[name]))
+        self.status_is_stale |= changed
         return changed
 
-    def judge(self, views: Mapping[str, PoolState]) -> tuple[Condition, Json]:
-        """Its verdict, and the other fields of its status."""
-        self.moved = False
-        verdict = self._verdict(views)
-        if self.plan.secret and self._keys:
-            verdict = rules.with_keys(verdict, self.plan.secret, self._keys.fault)
-        return verdict, serialization.of_rollout(self._rollout)
+    def derive_status(self, pools: Mapping[str, PoolState]) -> tuple[Condition, Json]:
+        """Return the model's condition, and the other fields of its status.
 
-    def _keys_among(self, secrets: Mapping[str, SecretKeys]) -> SecretKeys | None:
+        A Secret with no usable key outranks an obstacle in the plan, which outranks what the pool says.
+        """
+        self.status_is_stale = False
+        plan = self.plan
+        if plan.obstacle:
+            condition = rules.with_serving_revision(plan.obstacle, self.entry)
+        else:
+            observed = rules.model_condition(
+                self.entry, pools[plan.pool], dedicated=not plan.spec.pool, pvc=plan.spec.pvc
+            )
+            condition = self._remembered_failure(observed) or observed
+        if plan.secret and self._keys:
+            condition = rules.with_api_keys(condition, plan.secret, self._keys.error)
+        return condition, rollout_fields(self._rollout)
+
+    def _remembered_failure(self, observed: Condition) -> Condition | None:
+        """Return a stored failure that still holds, although no pod is reporting it now."""
+        if observed.reason == ASLEEP.reason:
+            stall = stored_stalled_condition(self.plan.resource)
+            if stall and stall.reason == LOAD_FAILED:  # Scaling to zero has not fixed the load.
+                return stall
+        # A new operator retries a failed update. That update counts as failed until the pods have answered.
+        if observed.type is not ConditionType.RECONCILING:
+            self._inherited_failure = None
+        return self._inherited_failure
+
+    def _own_keys(self, secrets: Mapping[str, SecretKeys]) -> SecretKeys | None:
         name = self.plan.secret
         return (secrets.get(name) or SecretKeys.unread(name)) if name else None
 
     def _declare_rollout(self, keys: SecretKeys | None) -> None:
         plan = self.plan
-        self.moved |= keys != self._keys
+        self.status_is_stale |= keys != self._keys
         self._keys = keys
         obstacle = plan.obstacle.message if plan.obstacle else None
         self._rollout.declare(
             plan.spec, source=plan.source, obstacle=obstacle, keys=keys.digests if keys else ()
         )
 
-    def _verdict(self, views: Mapping[str, PoolState]) -> Condition:
-        plan, spec = self.plan, self.plan.spec
-        if plan.obstacle:
-            return rules.despite(self.entry, plan.obstacle)
-        verdict = rules.of_model(self.entry, views[plan.pool], dedicated=not spec.pool, claim=spec.pvc)
-        stall = serialization.stored_stall(plan.resource) if verdict.reason == rules.ASLEEP.reason else None
-        if stall and stall.reason == "LoadFailed":  # sleep has not mended it
-            return stall
-        if verdict.phase is not ConditionType.RECONCILING:
-            self._earlier_failure = None
-        # A new operator has a failed update tried again. Until the pods have answered, it is still failed.
-        return self._earlier_failure or verdict
-
-    def _reports(self, pool: str, view: PoolState) -> Sequence[ProcessReport]:
-        """None until every pod mounts the source, since any of them may be handed a request."""
-        claim = self.plan.spec.pvc
-        return () if claim and pool == self.plan.pool and claim not in view.mounted else view.reports
+    def _usable_reports(self, name: str, pool: PoolState) -> Sequence[ProcessReport]:
+        """Return no reports until every pod mounts the source's PVC, since any pod may get a request."""
+        pvc = self.plan.spec.pvc
+        return () if pvc and name == self.plan.pool and pvc not in pool.mounted_pvcs else pool.reports

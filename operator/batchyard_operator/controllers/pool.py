@@ -1,4 +1,4 @@
-"""Keeps one pool's pods in step with its plan and its load."""
+"""Keeps one pool's Deployments in line with its plan and its load."""
 
 import time
 from collections.abc import Set
@@ -9,162 +9,174 @@ from batchyard_operator.controllers.applier import DeploymentApplier
 from batchyard_operator.kube.cache import ObjectCache
 from batchyard_operator.kube.client import KubeClient
 from batchyard_operator.kube.events import EventRecorder
-from batchyard_operator.kube.objects import Json, template_of
+from batchyard_operator.kube.objects import Json, template_hash_of
 from batchyard_operator.manifests import builders
 from batchyard_operator.manifests.builders import PvcMounts
 from batchyard_operator.metrics import PoolScalingMetrics
-from batchyard_operator.planning import planner
-from batchyard_operator.planning.planner import PoolPlan
+from batchyard_operator.planning.planner import PoolPlan, plan_mounts
 from batchyard_operator.scaling import placement
 from batchyard_operator.scaling.autoscaler import Autoscaler
 from batchyard_operator.scaling.replica_policy import PoolLoad
 from batchyard_operator.settings import OperatorSettings
-from batchyard_operator.status import rules
+from batchyard_operator.status.conditions import APPLYING, Condition, stalled
 from batchyard_operator.status.incidents import IncidentDetector
-from batchyard_operator.status.observer import PoolObserver
-from batchyard_operator.status.rules import Condition, PoolState
+from batchyard_operator.status.observer import PoolObserver, PoolState
 
 _INFER_FIRST = (Stage.INFER, *placement.WORKERS)
 
 
 class PoolController:
-    """Each pass: `observe`, `arrange`, `deploy`."""
+    """Runs one pool, shared or dedicated.
+
+    Each pass calls `observe`, `reconcile_placement` and `reconcile_deployments`, in that order. The decisions
+    come from `scaling` and `manifests`, and the `DeploymentApplier` makes the writes. A pool whose spec is
+    invalid or refused keeps its old pods, and a request still wakes it from zero.
+    """
 
     def __init__(
         self,
-        cluster: KubeClient,
-        namespace: ObjectCache,
+        kube: KubeClient,
+        cache: ObjectCache,
         events: EventRecorder,
         settings: OperatorSettings,
         plan: PoolPlan,
     ) -> None:
         self.plan = plan
-        self._namespace, self._events, self._settings = namespace, events, settings
-        self._deployments = DeploymentApplier(plan.owner.name, cluster, namespace, self._tell_of_repair)
-        self._sizer = Autoscaler(shares_memory=bool(settings.shm_claim))
-        self._lookout, self._incidents = PoolObserver(self._deployments.claims), IncidentDetector()
-        self._series = PoolScalingMetrics(plan.owner.name)
+        self._cache, self._events, self._settings = cache, events, settings
+        self._applier = DeploymentApplier(plan.owner.name, kube, cache, self._record_repair)
+        self._autoscaler = Autoscaler(shares_memory=bool(settings.shm_claim))
+        self._observer, self._incidents = PoolObserver(self._applier.mounted_pvcs), IncidentDetector()
+        self._metrics = PoolScalingMetrics(plan.owner.name)
         self._mounts = PvcMounts()
         self._templates: dict[Stage, Json] = {}
-        """Built again only when the plan or the mounts change."""
-        self._survey: PoolSnapshot | None = None
-        self._unrest: dict[Stage, placement.MoveBackoff | None] = {}
-        self._problem: Condition | None = rules.APPLYING
+        """The pod templates, which are built again only when the spec or the mounts change."""
+        self._snapshot: PoolSnapshot | None = None
+        self._move_backoffs: dict[Stage, placement.MoveBackoff | None] = {}
+        self._apply_problem: Condition | None = APPLYING
+        """Why the Deployments may not match the spec, or None after a successful apply."""
 
     @property
-    def is_in_a_hurry(self) -> bool:
-        return self._sizer.is_in_a_hurry
+    def has_pending_decision(self) -> bool:
+        return self._autoscaler.has_pending_decision
 
-    def declare(self, plan: PoolPlan, used: frozenset[str]) -> None:
-        """`used` are the claims that its models' sources lie on."""
-        mounted, proved = self._deployments.claims, self._lookout.proved_mounts
+    def set_plan(self, plan: PoolPlan, used_pvcs: frozenset[str]) -> None:
+        """Take a new plan. `used_pvcs` are the PVCs that hold the sources of the pool's models."""
+        mounted, working = self._applier.mounted_pvcs, self._observer.working_pvcs
         downloads = plan.spec.downloads.claim_name if plan.spec else ""
-        mounts = planner.mounts(used, mounted, proved, downloads, self._namespace.claims)
+        mounts = plan_mounts(used_pvcs, mounted, working, downloads, self._cache.pvcs)
         if (plan.spec, mounts) != (self.plan.spec, self._mounts):
             self._templates.clear()
         self.plan, self._mounts = plan, mounts
 
-    def observe(self, survey: PoolSnapshot | None, now: float) -> None:
-        """Takes the pods, the counts and the reports. There is no survey while Redis is away."""
-        self._survey, lookout, live = survey, self._lookout, self._deployments.live
+    def observe(self, snapshot: PoolSnapshot | None, now: float) -> None:
+        """Take in the cached pods, and the counts and reports from Redis. Without Redis those are None."""
+        self._snapshot, observer, deployments = snapshot, self._observer, self._applier.deployments
         for stage in Stage:
-            lookout.see_pods(stage, live.get(stage), self._deployments.pods(stage), now, time.time())
-        lookout.see_reports(survey.reports if survey else None)
-        incidents = self._incidents.news(lookout.crews.values(), survey.reports, now) if survey else []
-        for each in incidents:
-            self._events.tell(self.plan.owner, each.reason, each.message, warning=True, about=each.id)
+            observer.observe_pods(stage, deployments.get(stage), self._applier.pods(stage), now, time.time())
+        observer.observe_reports(snapshot.reports if snapshot else None)
+        if snapshot:
+            for each in self._incidents.find_new(observer.stages.values(), snapshot.reports, now):
+                self._events.record(self.plan.owner, each.reason, each.message, warning=True, key=each.id)
 
-    def view(self) -> PoolState:
-        return self._lookout.view(self._deployments.live, self.plan.obstacle or self._problem)
+    def state(self) -> PoolState:
+        return self._observer.state(self._applier.deployments, self.plan.obstacle or self._apply_problem)
 
-    def arrange(self, now: float) -> None:
-        """Keeps drains from taking all the infer pods at once, and draws workers to them.
+    def reconcile_placement(self, now: float) -> None:
+        """Maintain the infer pods' disruption budget, and keep workers on the same nodes as those pods.
 
-        It comes before `deploy`, so that new workers find their marks, and a scale-down takes the stranded.
+        This comes before any scaling, so that new workers find the labels that attract them, and a scale-down
+        removes the stranded workers first.
         """
-        crews = self._lookout.crews
-        infer = crews[Stage.INFER]
-        if infer.replicas > 1 and not self._mounts.one_node:  # else no replacement starts until all have gone
-            budget = builders.budget(self.plan.owner, 1 + infer.lacking, self._settings)
-            self._deployments.keep_budget(budget, now)
+        stages = self._observer.stages
+        infer = stages[Stage.INFER]
+        # With a single-node PVC no replacement can start until every pod has gone, so a budget would block
+        # a drain for ever.
+        if infer.replicas > 1 and not self._mounts.single_node:
+            pdb = builders.disruption_budget(self.plan.owner, 1 + infer.missing_count, self._settings)
+            self._applier.ensure_pdb(pdb, now)
         else:
-            self._deployments.drop_budget()
+            self._applier.delete_pdb()
         if not self._settings.shm_claim:
             return
-        for pod, metadata in placement.marks(crews).items():
-            self._deployments.mark(pod, metadata)
+        for pod, metadata in placement.metadata_patches(stages).items():
+            self._applier.patch_pod(pod, metadata)
         for stage in placement.WORKERS:
-            stray, self._unrest[stage] = placement.move(infer, crews[stage], self._unrest.get(stage), now)
-            if stray:
-                self._deployments.evict(stray)
-                self._tell("Moving", f"replacing {stray.name}, so that each infer pod has workers beside it")
+            misplaced, self._move_backoffs[stage] = placement.choose_move(
+                infer, stages[stage], self._move_backoffs.get(stage), now
+            )
+            if misplaced:
+                self._applier.evict(misplaced)
+                message = f"replacing {misplaced.name}, so that each infer pod has workers beside it"
+                self._record_event("Moving", message)
 
-    def deploy(self, wanted: Set[Stage], now: float) -> None:
-        """`wanted` are the stages that some model's update waits for."""
-        spec, crews = self.plan.spec, self._lookout.crews
-        load = self._sizer.weigh(self._survey, crews, wanted) if self._survey else None
+    def reconcile_deployments(self, needed: Set[Stage], now: float) -> None:
+        """Scale and apply the three Deployments. `needed` are the stages that a pending update needs."""
+        spec, stages = self.plan.spec, self._observer.stages
+        load = self._autoscaler.measure_load(self._snapshot, stages, needed) if self._snapshot else None
         if spec and spec.autoscaling == "builtin":
-            self._scale(spec, load, now)
+            self._scale_and_apply(spec, load, now)
             return
-        self._sizer.stand_down()
-        self._series.show_decision({}, {})
-        if spec:
+        self._autoscaler.reset()
+        self._metrics.set_decision({}, {})
+        if spec:  # Someone else sets the replicas.
             self._apply(spec, dict.fromkeys(_INFER_FIRST), now)
-        elif load:
-            for stage in load.wanted:
+        elif load:  # There is no spec to apply, but the existing Deployments can still be woken.
+            for stage in load.in_use:
                 self._wake(stage)
 
-    def remove(self) -> None:
-        self._deployments.remove()
+    def delete_objects(self) -> None:
+        self._applier.delete_all()
 
-    def forget(self) -> None:
-        """Call when no plan has it any more."""
-        self._series.remove()
+    def remove_metrics(self) -> None:
+        self._metrics.remove()
 
-    def _scale(self, spec: PoolSpec, load: PoolLoad | None, now: float) -> None:
-        crews = self._lookout.crews
-        replicas = self._sizer.replicas(spec, crews, load, now)
-        backlogs = {stage: scale.backlog for stage, scale in self._sizer.scales.items()} if load else {}
-        self._series.show_decision(replicas, backlogs)
-        is_coming = bool(replicas[Stage.INFER]) and not (self._problem and self._problem.is_bad)
-        must_wait = self._sizer.workers_must_wait(crews, now, infer_is_coming=is_coming)
-        stages = (Stage.INFER,) if must_wait else _INFER_FIRST
-        self._apply(spec, {stage: replicas[stage] for stage in stages}, now)
+    def _scale_and_apply(self, spec: PoolSpec, load: PoolLoad | None, now: float) -> None:
+        stages, autoscaler = self._observer.stages, self._autoscaler
+        replicas = autoscaler.desired_replicas(spec, stages, load, now)
+        backlogs = {stage: each.backlog for stage, each in autoscaler.decisions.items()} if load else {}
+        self._metrics.set_decision(replicas, backlogs)
+        was_refused = self._apply_problem and self._apply_problem.is_stalled
+        infer_is_coming = bool(replicas[Stage.INFER]) and not was_refused
+        must_wait = autoscaler.workers_must_wait(stages, now, infer_is_coming=infer_is_coming)
+        to_apply = (Stage.INFER,) if must_wait else _INFER_FIRST
+        self._apply(spec, {stage: replicas[stage] for stage in to_apply}, now)
 
     def _apply(self, spec: PoolSpec, replicas: dict[Stage, int | None], now: float) -> None:
-        """`replicas` is None for a stage that someone else scales."""
-        self._problem = rules.APPLYING  # which stands if the API server does not answer
-        refusals = [self._ensure(spec, stage, count, now) for stage, count in replicas.items()]
+        """Apply these stages' Deployments. A stage's replicas are None if someone else scales it."""
+        self._apply_problem = APPLYING  # This value stays if the next line raises.
+        refusals = [self._apply_stage(spec, stage, count, now) for stage, count in replicas.items()]
         refusal = next(filter(None, refusals), None)
-        self._problem = rules.stalled("DeploymentRefused", refusal) if refusal else None
+        self._apply_problem = stalled("DeploymentRefused", refusal) if refusal else None
 
-    def _ensure(self, spec: PoolSpec, stage: Stage, replicas: int | None, now: float) -> str | None:
-        crew = self._lookout.crews[stage]
-        refusal = self._deployments.ensure(self._manifest(spec, stage, replicas), now)
+    def _apply_stage(self, spec: PoolSpec, stage: Stage, replicas: int | None, now: float) -> str | None:
+        """Apply one Deployment, and return the API server's message if it refuses."""
+        pods = self._observer.stages[stage]
+        refusal = self._applier.ensure(self._build_deployment(spec, stage, replicas), now)
         if refusal and replicas:
             self._wake(stage)
-        elif not refusal and crew.deployment and replicas is not None and replicas != crew.replicas:
-            self._series.count_scaling(stage, crew.replicas, replicas)
-            why = f"with {self._sizer.scales[stage].backlog} items waiting on it"
-            self._tell("Scaled", f"{stage} from {crew.replicas} to {replicas}, {why}")
+        elif not refusal and pods.deployment and replicas is not None and replicas != pods.replicas:
+            self._metrics.count_scaling(stage, pods.replicas, replicas)
+            why = f"with {self._autoscaler.decisions[stage].backlog} items waiting on it"
+            self._record_event("Scaled", f"{stage} from {pods.replicas} to {replicas}, {why}")
         return refusal
 
     def _wake(self, stage: Stage) -> None:
-        if self._deployments.wake(stage):
-            self._series.count_scaling(stage, 0, 1)
+        if self._applier.wake(stage):
+            self._metrics.count_scaling(stage, 0, 1)
 
-    def _manifest(self, spec: PoolSpec, stage: Stage, replicas: int | None) -> Json:
-        owner, crew = self.plan.owner, self._lookout.crews[stage]
+    def _build_deployment(self, spec: PoolSpec, stage: Stage, replicas: int | None) -> Json:
+        owner, pods, settings = self.plan.owner, self._observer.stages[stage], self._settings
         if stage not in self._templates:
-            self._templates[stage] = builders.template(owner.name, spec, self._mounts, stage, self._settings)
-        template, unavailable = self._templates[stage], 0
-        if stage is Stage.INFER and spec.infer.has_gpu:  # a surge pod would wait for ever for the GPU
-            target = crew.replicas if replicas is None else replicas
-            unavailable = max(target - crew.fewest_ready(template_of(template["spec"])), 1)
-        return builders.deployment(owner, stage, template, replicas, unavailable, self._settings)
+            self._templates[stage] = builders.pod_template(owner.name, spec, self._mounts, stage, settings)
+        template, max_unavailable = self._templates[stage], 0
+        # A surge pod might wait for a GPU for ever, so an old pod has to go first.
+        if stage is Stage.INFER and spec.infer.has_gpu:
+            target = pods.replicas if replicas is None else replicas
+            max_unavailable = max(target - pods.min_available(template_hash_of(template["spec"])), 1)
+        return builders.deployment(owner, stage, template, replicas, max_unavailable, settings)
 
-    def _tell_of_repair(self, what: str) -> None:
-        self._tell("Repaired", f"{what}, and was put back")
+    def _record_repair(self, what: str) -> None:
+        self._record_event("Repaired", f"{what}, and was put back")
 
-    def _tell(self, reason: str, message: str) -> None:
-        self._events.tell(self.plan.owner, reason, message)
+    def _record_event(self, reason: str, message: str) -> None:
+        self._events.record(self.plan.owner, reason, message)

@@ -1,1 +1,1 @@
-"""Talks to the Kubernetes API server, and caches what it has read."""
+"""Talks to the Kubernetes API server, and caches what it has read. Only `client` makes the calls."""

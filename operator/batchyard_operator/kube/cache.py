@@ -1,6 +1,5 @@
-"""The operator's copy of the namespace. A watch says which object has changed, and that one is read again."""
+"""The operator's local copy of the namespace, which does the job of client-go's informer cache."""
 
-import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -8,7 +7,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from batchyard.resources.specs import config_map_of
-from batchyard_operator.kube.client import ApiNotFound, KubeClient
+from batchyard_operator.kube.client import KubeClient
 from batchyard_operator.kube.objects import (
     ConfigMap,
     CustomResource,
@@ -16,168 +15,165 @@ from batchyard_operator.kube.objects import (
     DisruptionBudget,
     Json,
     Kind,
-    ObjectVersion,
+    ObjectMeta,
     PersistentVolumeClaim,
     stored_serving,
 )
 from batchyard_operator.kube.pods import Pod
 
-log = logging.getLogger(__name__)
-
-UPGRADE_CRDS = "kubectl apply --server-side --force-conflicts -f charts/batchyard/crds/"
-
-_MOST_SINGLE_READS = 25
-"""Beyond this many changed objects, one listing costs less."""
+_MAX_SINGLE_READS = 25
+"""When more objects of one kind are stale, one listing costs less than reading each."""
 
 
-class _Versioned(Protocol):
+class _HasMeta(Protocol):
     @property
-    def stamp(self) -> ObjectVersion: ...
+    def meta(self) -> ObjectMeta: ...
 
 
-T = TypeVar("T", bound=_Versioned)
+T = TypeVar("T", bound=_HasMeta)
 
 
 class _KindCache(Generic[T]):
-    """The objects of one kind. Each method says whether anything changed."""
+    """The cached objects of one kind. Each method that updates them returns whether any has changed."""
 
-    def __init__(self, cluster: KubeClient, kind: Kind, parse: Callable[[Json], T]) -> None:
-        self._cluster, self._kind, self._parse = cluster, kind, parse
+    def __init__(
+        self, kube: KubeClient, kind: Kind, parse: Callable[[Json], T], lock: threading.Lock
+    ) -> None:
+        self._kube, self._kind, self._parse, self._lock = kube, kind, parse, lock
         self.by_name: dict[str, T] = {}
 
     def read_all(self) -> bool:
-        found = {body["metadata"]["name"]: self._parse(body) for body in self._cluster.list(self._kind)}
+        found = {body["metadata"]["name"]: self._parse(body) for body in self._kube.list(self._kind)}
         return self.store((name, found.get(name)) for name in found.keys() | self.by_name.keys())
 
     def read(self, names: Iterable[str]) -> bool:
-        return self.take((name, self._cluster.get(self._kind, name)) for name in names)
+        return self.store_json((name, self._kube.get(self._kind, name)) for name in names)
 
-    def take(self, bodies: Iterable[tuple[str, Json | None]]) -> bool:
+    def store_json(self, bodies: Iterable[tuple[str, Json | None]]) -> bool:
         return self.store((name, self._parse(body) if body else None) for name, body in bodies)
 
     def store(self, objects: Iterable[tuple[str, T | None]]) -> bool:
+        """Add or replace these objects, and remove those that are None."""
+        fetched = list(objects)  # This may call the API server, so it happens outside the lock.
         changed = False
-        for name, new in list(objects):
-            old = self.by_name.get(name)
-            changed |= new != old
-            if new is None:
-                self.by_name.pop(name, None)
-            elif old is None or (new, new.stamp) != (old, old.stamp):
-                self.by_name[name] = new
+        with self._lock:
+            for name, new in fetched:
+                old = self.by_name.get(name)
+                changed |= new != old
+                if new is None:
+                    self.by_name.pop(name, None)
+                elif old is None or (new, new.meta) != (old, old.meta):
+                    self.by_name[name] = new
         return changed
 
-    def stamp(self, name: str) -> ObjectVersion | None:
-        known = self.by_name.get(name)
-        return known.stamp if known else None
+    def meta_of(self, name: str) -> ObjectMeta | None:
+        cached = self.by_name.get(name)
+        return cached.meta if cached else None
 
 
 class ObjectCache:
-    """Any thread may call `notice`. All else belongs to the loop."""
+    """Holds a parsed copy of each object that the operator depends on.
 
-    def __init__(self, cluster: KubeClient) -> None:
-        self._cluster = cluster
+    Unlike an informer, it never stores the body of a watch event. An event only marks its object as stale,
+    and `refresh` reads that object again, so a late event cannot undo one of the operator's own writes.
+
+    kopf's thread calls `mark_stale`, and the loop thread calls everything else. The lock guards what both of
+    them use: the stale names, the wanted ConfigMaps and the dictionaries of objects. The loop thread is the
+    only writer of the last two, so it reads those without the lock.
+    """
+
+    def __init__(self, kube: KubeClient) -> None:
+        self._kube, self._lock = kube, threading.Lock()
         parsers: dict[Kind, Callable[[Json], Any]] = {
-            Kind.MODEL: partial(CustomResource.of, Kind.MODEL),
-            Kind.POOL: partial(CustomResource.of, Kind.POOL),
-            Kind.DEPLOYMENT: Deployment.of,
-            Kind.CLAIM: PersistentVolumeClaim.of,
-            Kind.CONFIG_MAP: ConfigMap.of,
-            Kind.BUDGET: DisruptionBudget.of,
-            Kind.POD: Pod.of,
+            Kind.MODEL: partial(CustomResource.from_json, Kind.MODEL),
+            Kind.POOL: partial(CustomResource.from_json, Kind.POOL),
+            Kind.DEPLOYMENT: Deployment.from_json,
+            Kind.PVC: PersistentVolumeClaim.from_json,
+            Kind.CONFIG_MAP: ConfigMap.from_json,
+            Kind.PDB: DisruptionBudget.from_json,
+            Kind.POD: Pod.from_json,
         }
-        self._copies = {kind: _KindCache(cluster, kind, parse) for kind, parse in parsers.items()}
-        self.models: dict[str, CustomResource] = self._copies[Kind.MODEL].by_name
-        self.pools: dict[str, CustomResource] = self._copies[Kind.POOL].by_name
-        self.deployments: dict[str, Deployment] = self._copies[Kind.DEPLOYMENT].by_name
-        """Those of others too, since they may hold a name that a pool wants."""
-        self.claims: dict[str, PersistentVolumeClaim] = self._copies[Kind.CLAIM].by_name
-        self.config_maps: dict[str, ConfigMap] = self._copies[Kind.CONFIG_MAP].by_name
-        """Only those that a model names."""
-        self.budgets: dict[str, DisruptionBudget] = self._copies[Kind.BUDGET].by_name
-        self.changed = True
-        """Set at each change that bears on the plan, and cleared by whoever has acted on it."""
-        self._pods: dict[str, list[Pod]] | None = None
-        self._named: set[str] = set()
+        self._caches = {kind: _KindCache(kube, kind, parse, self._lock) for kind, parse in parsers.items()}
+        self.models: dict[str, CustomResource] = self._caches[Kind.MODEL].by_name
+        self.pools: dict[str, CustomResource] = self._caches[Kind.POOL].by_name
+        self.deployments: dict[str, Deployment] = self._caches[Kind.DEPLOYMENT].by_name
+        """Every Deployment of the namespace, since someone else's may have a name that a pool needs."""
+        self.pvcs: dict[str, PersistentVolumeClaim] = self._caches[Kind.PVC].by_name
+        self.config_maps: dict[str, ConfigMap] = self._caches[Kind.CONFIG_MAP].by_name
+        """Only the ConfigMaps that a model names."""
+        self.pdbs: dict[str, DisruptionBudget] = self._caches[Kind.PDB].by_name
+        self.plan_is_stale = True
+        """Whether an object that the plan depends on has changed. The reconciler clears this."""
+        self._pods_by_deployment: dict[str, list[Pod]] | None = None
+        self._wanted_config_maps: set[str] = set()
         self._stale: dict[Kind, set[str]] = {}
-        self._lock = threading.Lock()
-        self._pools_watched = True
 
-    def notice(self, kind: Kind, metadata: Json, *, gone: bool) -> bool:
-        """Takes a watch's event, and says whether it is news. The echo of a status write is not."""
+    def mark_stale(self, kind: Kind, metadata: Json, *, deleted: bool) -> bool:
+        """Note a watch event, and return whether it needs a pass. The echo of a status write does not."""
         name = metadata["name"]
-        if kind is Kind.CONFIG_MAP and name not in self._named:
-            return False
-        if not gone and ObjectVersion.of(kind, metadata) == self._copies[kind].stamp(name):
-            return False
         with self._lock:
+            if kind is Kind.CONFIG_MAP and name not in self._wanted_config_maps:
+                return False
+            if not deleted and ObjectMeta.from_json(kind, metadata) == self._caches[kind].meta_of(name):
+                return False
             self._stale.setdefault(kind, set()).add(name)
         return True
 
-    def refresh(self, *, everything: bool) -> None:
-        """Reads what has been noticed. After a failure, ask for `everything`."""
+    def refresh(self, *, resync: bool) -> None:
+        """Read the stale objects, or all objects with `resync`. After a failure, the caller must resync."""
         with self._lock:
             stale, self._stale = self._stale, {}
-        # Models first, so that what was applied before one of them is not taken to be missing.
-        for kind in (Kind.MODEL, Kind.POOL, Kind.DEPLOYMENT, Kind.CLAIM, Kind.BUDGET, Kind.POD):
-            names = stale.get(kind, set())
-            if everything or len(names) > _MOST_SINGLE_READS or self._is_polled(kind):
-                self._read_all(kind)
-            else:
-                self._note(kind, self._copies[kind].read(names))
-        self._refresh_config_maps(stale.get(Kind.CONFIG_MAP, set()), everything)
+        # Models are read first, so that an object which was applied before a model is not seen as missing.
+        for kind in (Kind.MODEL, Kind.POOL, Kind.DEPLOYMENT, Kind.PVC, Kind.PDB, Kind.POD):
+            cache, names = self._caches[kind], stale.get(kind, set())
+            changed = cache.read_all() if resync or len(names) > _MAX_SINGLE_READS else cache.read(names)
+            if changed:
+                self._on_change(kind)
+        self._refresh_config_maps(stale.get(Kind.CONFIG_MAP, set()), resync)
 
-    def record(self, kind: Kind, name: str, body: Json | None) -> None:
-        """Takes in a write of our own, ahead of its event."""
-        self._note(kind, self._copies[kind].take([(name, body)]))
+    def record_write(self, kind: Kind, name: str, body: Json | None) -> None:
+        """Store the result of the operator's own write, without waiting for its watch event."""
+        if self._caches[kind].store_json([(name, body)]):
+            self._on_change(kind)
 
-    def find(self, kind: Kind, name: str) -> Any:
-        return self._copies[kind].by_name.get(name)
+    def get(self, kind: Kind, name: str) -> Any:
+        return self._caches[kind].by_name.get(name)
 
     def pods_of(self, deployment: str) -> list[Pod]:
-        if self._pods is None:
-            self._pods = defaultdict(list)
-            for pod in self._copies[Kind.POD].by_name.values():
-                self._pods[pod.deployment].append(pod)
-        return self._pods.get(deployment, [])
+        if self._pods_by_deployment is None:
+            self._pods_by_deployment = defaultdict(list)
+            for pod in self._caches[Kind.POD].by_name.values():
+                self._pods_by_deployment[pod.deployment].append(pod)
+        return self._pods_by_deployment.get(deployment, [])
 
-    def _note(self, kind: Kind, changed: bool) -> None:
-        if changed and kind is Kind.POD:
-            self._pods = None
-        elif changed and kind is not Kind.BUDGET:
-            self.changed = True
+    def _on_change(self, kind: Kind) -> None:
+        if kind is Kind.POD:
+            self._pods_by_deployment = None
+        elif kind is not Kind.PDB:
+            self.plan_is_stale = True
 
-    def _is_polled(self, kind: Kind) -> bool:
-        return kind is Kind.POOL and not self._pools_watched
-
-    def _read_all(self, kind: Kind) -> None:
-        copies = self._copies[kind]
-        try:
-            self._note(kind, copies.read_all())
-        except ApiNotFound:
-            if kind is not Kind.POOL:
-                raise
-            if self._pools_watched:
-                log.warning(
-                    "the ModelPool CRD is missing, as Helm never upgrades CRDs. Run: %s", UPGRADE_CRDS
-                )
-            self._pools_watched = False  # kopf looks for a kind only as it starts
-            self.changed |= copies.store((name, None) for name in self.pools)
-
-    def _refresh_config_maps(self, stale: set[str], everything: bool) -> None:
-        copies, before = self._copies[Kind.CONFIG_MAP], self._named
-        if self.changed:
-            self._named = {name for model in self.models.values() for name in _config_maps_of(model)}
-            copies.store((name, None) for name in before - self._named)
-            stale |= self._named - before
-        if everything and self._named:
-            listed = (each["metadata"] for each in self._cluster.list(Kind.CONFIG_MAP, metadata_only=True))
-            stamps = {each["name"]: ObjectVersion.of(Kind.CONFIG_MAP, each) for each in listed}
-            stale = {name for name in self._named if stamps.get(name) != copies.stamp(name)}
-        self.changed |= copies.read(stale & self._named)
+    def _refresh_config_maps(self, stale: set[str], resync: bool) -> None:
+        """Read the ConfigMaps that models name. They can be large, so a resync lists only their metadata."""
+        cache, wanted = self._caches[Kind.CONFIG_MAP], self._wanted_config_maps
+        if self.plan_is_stale:
+            before = wanted
+            wanted = {name for model in self.models.values() for name in _config_maps_of(model)}
+            with self._lock:
+                self._wanted_config_maps = wanted
+            cache.store((name, None) for name in before - wanted)
+            stale |= wanted - before
+        if resync and wanted:
+            listed = (each["metadata"] for each in self._kube.list(Kind.CONFIG_MAP, metadata_only=True))
+            current = {each["name"]: ObjectMeta.from_json(Kind.CONFIG_MAP, each) for each in listed}
+            stale = {name for name in wanted if current.get(name) != cache.meta_of(name)}
+        self.plan_is_stale |= cache.read(stale & wanted)
 
 
 def _config_maps_of(model: CustomResource) -> Iterator[str]:
-    """That of the revision that serves too: after a failed update, an empty Redis needs its files."""
+    """Yield the ConfigMaps of a model's spec and of its serving revision.
+
+    The two can differ after a failed update, and an empty Redis then needs the serving revision's files.
+    """
     serving = stored_serving(model.status)
     for source in (model.spec.get("source"), serving and serving.revision.source):
         if name := config_map_of(str(source)):

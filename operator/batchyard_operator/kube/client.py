@@ -1,4 +1,4 @@
-"""Every call to the Kubernetes API, but for kopf's watches."""
+"""Makes every call to the Kubernetes API, except for kopf's watches."""
 
 import json
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ from kubernetes import client, config
 
 from batchyard.errors import BatchyardError, SetupError, describe
 from batchyard_operator.kube.managed_fields import MANAGER, REPLICAS_MANAGER
-from batchyard_operator.kube.objects import OUR_PODS, CustomResource, Deployment, Json, Kind
+from batchyard_operator.kube.objects import POOL_POD_SELECTOR, CustomResource, Deployment, Json, Kind
 
-_TIMEOUT = 10.0
-_PAGE = 250
+_TIMEOUT_SECONDS = 10.0
+_PAGE_SIZE = 250
 _JSON = "application/json"
 _METADATA_ONLY = f"{_JSON};as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
@@ -38,7 +38,11 @@ class ApiUnreachable(ApiServerError):
 
 
 class KubeClient:
-    """One namespace. Every method raises ClusterError when it fails."""
+    """Reads and writes the objects of one namespace, as plain JSON.
+
+    Every method blocks, makes no retry, and raises ApiServerError if it fails. The loop thread and the secret
+    poller share one client, which is safe because urllib3's connection pool is thread-safe.
+    """
 
     def __init__(self, api: client.ApiClient, namespace: str) -> None:
         self._api = api
@@ -46,7 +50,7 @@ class KubeClient:
 
     @classmethod
     def connect(cls, namespace: str) -> Self:
-        """With the pod's service account, or else the kubeconfig: the order that kopf tries."""
+        """Use the pod's service account, or else the kubeconfig. kopf tries them in the same order."""
         configuration = client.Configuration()
         try:
             try:
@@ -59,8 +63,10 @@ class KubeClient:
         return cls(client.ApiClient(configuration), namespace)
 
     def list(self, kind: Kind, *, metadata_only: bool = False) -> Iterator[Json]:
-        """A page at a time, so that a large namespace is never in memory whole. Of pods, only the pools'."""
-        query: Json = {"limit": _PAGE} | ({"labelSelector": OUR_PODS} if kind is Kind.POD else {})
+        """Yield the objects a page at a time, to bound memory. For pods, yield only those of pools."""
+        query: Json = {"limit": _PAGE_SIZE} | (
+            {"labelSelector": POOL_POD_SELECTOR} if kind is Kind.POD else {}
+        )
         while True:
             page = self._call("GET", kind, query=query, accept=_METADATA_ONLY if metadata_only else _JSON)
             yield from page["items"] or ()
@@ -75,16 +81,16 @@ class KubeClient:
             return None
 
     def apply(self, manifest: Json, *, force: bool) -> Json:
-        """Without `force`, a field that someone else has set to another value fails the call."""
-        return self._apply(Kind.of(manifest), manifest["metadata"]["name"], manifest, force=force)
+        """Apply server-side. Without `force`, this fails if someone else has set a field differently."""
+        return self._apply(Kind.of_manifest(manifest), manifest["metadata"]["name"], manifest, force=force)
 
     def set_replicas(self, deployment: Deployment, replicas: int) -> Json:
-        """Apart from the manifest, and only if the Deployment is still as it was read."""
+        """Set the replicas under a second field manager, if the Deployment has not changed since its read."""
         kind = Kind.DEPLOYMENT
         body = {
             "apiVersion": kind.api_version,
             "kind": kind.title,
-            "metadata": {"name": deployment.name, "resourceVersion": deployment.stamp.version},
+            "metadata": {"name": deployment.name, "resourceVersion": deployment.meta.version},
             "spec": {"replicas": replicas},
         }
         return self._apply(kind, deployment.name, body, force=True, manager=REPLICAS_MANAGER)
@@ -96,7 +102,7 @@ class KubeClient:
         )
 
     def create(self, body: Json) -> None:
-        self._call("POST", Kind.of(body), body=body)
+        self._call("POST", Kind.of_manifest(body), body=body)
 
     def delete(self, kind: Kind, name: str, uid: str, *, pods_first: bool = False) -> None:
         options = {
@@ -106,7 +112,7 @@ class KubeClient:
         self._call("DELETE", kind, name, body=options)
 
     def evict(self, pod: str, uid: str) -> None:
-        """Unlike a deletion, this heeds the user's disruption budgets."""
+        """Evict a pod. Unlike a deletion, an eviction respects the user's disruption budgets."""
         body = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
@@ -119,8 +125,8 @@ class KubeClient:
         body = {
             "apiVersion": resource.kind.api_version,
             "kind": resource.kind.title,
-            # The uid keeps this status off a newer resource of the same name.
-            "metadata": {"name": resource.name, "uid": resource.stamp.uid},
+            # The uid keeps this status from being written to a newer resource with the same name.
+            "metadata": {"name": resource.name, "uid": resource.meta.uid},
             "status": status,
         }
         self._apply(resource.kind, f"{resource.name}/status", body, force=True)
@@ -142,7 +148,7 @@ class KubeClient:
         accept: str = _JSON,
         content_type: str = _JSON,
     ) -> Json:
-        """Takes and returns plain JSON: the client's own classes are slow, and refuse what is new to them."""
+        """Send and return plain JSON. The library's model classes are slow, and reject unknown values."""
         root = "apis" if "/" in kind.api_version else "api"
         url = f"/{root}/{kind.api_version}/namespaces/{self._namespace}/{kind.plural}/{path}".rstrip("/")
         request = self._api.param_serialize(
@@ -154,17 +160,17 @@ class KubeClient:
             auth_settings=["BearerToken"],
         )
         try:
-            response = self._api.call_api(*request, _request_timeout=_TIMEOUT)
+            response = self._api.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
             data = response.read()
         except (client.ApiException, urllib3.exceptions.HTTPError) as error:
             raise ApiUnreachable(f"the API server cannot be reached: {describe(error)}") from None
         if response.status >= 300:
-            raise _explain(response)
+            raise _error_from(response)
         answer: Json = json.loads(data)
         return answer
 
 
-def _explain(response: Any) -> ApiServerError:
+def _error_from(response: Any) -> ApiServerError:
     try:
         message = json.loads(response.data)["message"]
     except (TypeError, ValueError, KeyError):

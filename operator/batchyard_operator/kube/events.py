@@ -1,4 +1,4 @@
-"""The Events that are still to be written. They tell a resource's story, and nothing depends on them."""
+"""Queues the Kubernetes Events that `kubectl describe` shows for a resource, and writes them."""
 
 import contextlib
 import hashlib
@@ -13,32 +13,35 @@ from batchyard_operator.kube.objects import CustomResource, Json, timestamp
 
 log = logging.getLogger(__name__)
 
-MOST_WAITING = 1000
-LONGEST_MESSAGE = 1024
+MAX_PENDING = 1000
+MAX_MESSAGE_CHARACTERS = 1024
 
 
 class EventRecorder:
-    def __init__(self, cluster: KubeClient, namespace: str) -> None:
-        self._cluster, self._namespace = cluster, namespace
-        self._waiting: deque[Json] = deque(maxlen=MOST_WAITING)
+    """A bounded queue of Events, which the loop thread owns. Each is also logged, so one may be lost."""
 
-    def __bool__(self) -> bool:
-        return bool(self._waiting)
+    def __init__(self, kube: KubeClient, namespace: str) -> None:
+        self._kube, self._namespace = kube, namespace
+        self._pending: deque[Json] = deque(maxlen=MAX_PENDING)
 
-    def tell(
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._pending)
+
+    def record(
         self,
         resource: CustomResource,
         reason: str,
         message: str,
         *,
         warning: bool = False,
-        about: str | None = None,
+        key: str | None = None,
     ) -> None:
-        """Two `about` the same thing are one Event, even if another operator wrote the first."""
+        """Queue an Event. Two with the same `key` become one, even if an earlier operator wrote the first."""
         log.log(logging.WARNING if warning else logging.INFO, "%s %s: %s: %s", *resource.key, reason, message)
-        suffix = hashlib.sha256(about.encode()).hexdigest()[:16] if about else secrets.token_hex(8)
+        suffix = hashlib.sha256(key.encode()).hexdigest()[:16] if key else secrets.token_hex(8)
         now = timestamp(datetime.now(UTC))
-        self._waiting.append(
+        self._pending.append(
             {
                 "apiVersion": "v1",
                 "kind": "Event",
@@ -46,7 +49,7 @@ class EventRecorder:
                 "involvedObject": resource.reference | {"namespace": self._namespace},
                 "type": "Warning" if warning else "Normal",
                 "reason": reason,
-                "message": message[:LONGEST_MESSAGE],
+                "message": message[:MAX_MESSAGE_CHARACTERS],
                 "source": {"component": MANAGER},
                 "reportingComponent": MANAGER,
                 "firstTimestamp": now,
@@ -55,7 +58,7 @@ class EventRecorder:
             }
         )
 
-    def send(self) -> None:
-        """Writes the oldest. One that cannot be written is dropped: the log has it."""
+    def write_oldest(self) -> None:
+        """Write one Event. If that fails, the Event is dropped and is not tried again."""
         with contextlib.suppress(ApiConflict):
-            self._cluster.create(self._waiting.popleft())
+            self._kube.create(self._pending.popleft())

@@ -1,4 +1,4 @@
-"""Reads and rewrites an object's `managedFields`, the API server's record of who set what. Pure."""
+"""Reads and rewrites `managedFields`, the API server's record of who set each field. It does no I/O."""
 
 from typing import Any
 
@@ -6,20 +6,21 @@ Json = dict[str, Any]
 
 MANAGER = "batchyard-operator"
 REPLICAS_MANAGER = "batchyard-replicas"
-"""Holds `replicas` when our manifest no longer does. A field that no one holds is reset."""
+"""The manager that owns `replicas` once our manifest omits it. A field with no owner would be reset to 1."""
 
 
-def sets_replicas(entries: list[Json]) -> bool:
+def operator_owns_replicas(entries: list[Json]) -> bool:
     return any(_is_ours(each) and "f:replicas" in each["fieldsV1"].get("f:spec", {}) for each in entries)
 
 
-def reclaimed(entries: list[Json]) -> list[Json] | None:
-    """The record with kubectl's edits of the spec put down to us, or None if there are none.
+def adopt_manual_edits(entries: list[Json]) -> list[Json] | None:
+    """Return the entries with kubectl's edits of the spec credited to the operator, or None without edits.
 
-    An apply undoes only what its own manager has set, so it would leave a field that someone had added. What
-    other controllers add is theirs to keep, and so is the mark of `kubectl rollout restart`.
+    An apply removes only the fields that its own manager owns, so it would leave a field that someone added
+    by hand. Fields that other controllers add stay theirs, and so does the annotation that
+    `kubectl rollout restart` adds.
     """
-    edits = [each for each in entries if _is_an_edit(each)]
+    edits = [each for each in entries if _is_manual_edit(each)]
     if not edits or not any(map(_is_ours, entries)):
         return None
     record = []
@@ -40,7 +41,7 @@ def _is_ours(entry: Json) -> bool:
     return is_an_apply and entry.get("manager") == MANAGER
 
 
-def _is_an_edit(entry: Json) -> bool:
+def _is_manual_edit(entry: Json) -> bool:
     manager = entry.get("manager", "")
     is_by_hand = manager.startswith("kubectl") and manager != "kubectl-rollout"
     return is_by_hand and "subresource" not in entry and "f:spec" in entry["fieldsV1"]

@@ -1,4 +1,4 @@
-"""What the operator knows about a pool's pod, read from its JSON."""
+"""Parses the JSON of a pool's pod, and explains why the pod cannot run if it cannot."""
 
 import re
 from contextlib import suppress
@@ -8,36 +8,38 @@ from typing import NamedTuple, Self
 
 import msgspec
 
-from batchyard_operator.kube.objects import Json, Kind, ObjectVersion, template_of
+from batchyard_operator.kube.objects import Json, Kind, ObjectMeta, template_hash_of
 
 UNSCHEDULABLE = "Unschedulable"
 OUT_OF_MEMORY = "OutOfMemory"
-MORE_MEMORY = "Raise the stage's resources.limits.memory"
+OUT_OF_MEMORY_REMEDY = "Raise the stage's resources.limits.memory"
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-_LONGEST_QUOTE = 400
+_MAX_QUOTE_CHARACTERS = 400
+_TRUNCATED_RECORD = re.compile(r'\\n((?:[^"\\]|\\[^n])*")\}$')
+"""Matches the last line of a traceback in a JSON record. The kubelet's 2 KiB may cut off the start."""
 
 
-class PodFault(NamedTuple):
+class PodFailure(NamedTuple):
     reason: str
     message: str
-    """It follows words such as "a pod of infer", and ends with what to do."""
+    """The rest of a sentence that starts like "a pod of infer". It ends with what the user should do."""
 
 
 @dataclass(frozen=True)
 class Pod:
     name: str
-    stamp: ObjectVersion
+    meta: ObjectMeta
     replica_set: str
-    template: str
+    template_hash: str
     node: str | None
     is_ready: bool
-    since: float
-    """When it began to go; or else when it last became ready or unready; or else when it came."""
-    has_ended: bool
-    fault: PodFault | None
-    restarts_at_memory_kill: int | None
-    """Set if that is how its container last ended."""
+    last_transition: float
+    """When the pod began to terminate, or else last became ready or unready, or else was created."""
+    has_finished: bool
+    failure: PodFailure | None
+    restarts_at_oom_kill: int | None
+    """The container's restart count if it was last killed for memory, and otherwise None."""
     labels: dict[str, str]
     annotations: dict[str, str]
 
@@ -46,99 +48,95 @@ class Pod:
         return self.replica_set.rpartition("-")[0]
 
     @classmethod
-    def of(cls, body: Json) -> Self:
+    def from_json(cls, body: Json) -> Self:
         metadata, status = body["metadata"], body.get("status", {})
         conditions = {each["type"]: each for each in status.get("conditions", [])}
         owners = {each["kind"]: each["name"] for each in metadata.get("ownerReferences", [])}
         is_ready = conditions.get("Ready", {}).get("status") == "True"
         containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
-        faults = [
-            _unscheduled(conditions),
-            *(_container_fault(metadata["name"], each) for each in containers),
+        failures = [
+            _scheduling_failure(conditions),
+            *(_container_failure(metadata["name"], each) for each in containers),
         ]
-        killed = (each for each in containers if _last_end(each).get("reason") == "OOMKilled")
+        killed = (each for each in containers if _last_termination(each).get("reason") == "OOMKilled")
         return cls(
             name=metadata["name"],
-            stamp=ObjectVersion.of(Kind.POD, metadata),
+            meta=ObjectMeta.from_json(Kind.POD, metadata),
             replica_set=owners.get("ReplicaSet", ""),
-            template=template_of(body["spec"]),
+            template_hash=template_hash_of(body["spec"]),
             node=body["spec"].get("nodeName"),
             is_ready=is_ready,
-            since=_since(metadata, conditions.get("Ready", {})),
-            has_ended=status.get("phase") in ("Failed", "Succeeded"),
-            fault=None if is_ready else next(filter(None, faults), None),
-            restarts_at_memory_kill=next((each["restartCount"] for each in killed), None),
+            last_transition=_last_transition(metadata, conditions.get("Ready", {})),
+            has_finished=status.get("phase") in ("Failed", "Succeeded"),
+            failure=None if is_ready else next(filter(None, failures), None),
+            restarts_at_oom_kill=next((each["restartCount"] for each in killed), None),
             labels=metadata.get("labels", {}),
             annotations=metadata.get("annotations", {}),
         )
 
 
-def _since(metadata: Json, ready: Json) -> float:
+def _last_transition(metadata: Json, ready: Json) -> float:
     when = (
         metadata.get("deletionTimestamp") or ready.get("lastTransitionTime") or metadata["creationTimestamp"]
     )
     return datetime.fromisoformat(when).timestamp() - float(metadata.get("deletionGracePeriodSeconds", 0))
 
 
-def _last_end(container: Json) -> Json:
+def _last_termination(container: Json) -> Json:
     ended: Json = container.get("lastState", {}).get("terminated", {})
     return ended
 
 
-def _unscheduled(conditions: dict[str, Json]) -> PodFault | None:
+def _scheduling_failure(conditions: dict[str, Json]) -> PodFailure | None:
     scheduled = conditions.get("PodScheduled", {})
     if scheduled.get("reason") != UNSCHEDULABLE:
         return None
-    # The scheduler goes on to say what else it tried, which is longer than the cause.
+    # The scheduler's message goes on to list what else it tried, which is cut off here.
     cause = _quote(re.split(r" no new claims| preemption:", scheduled.get("message", ""))[0])
     remedy = "Add a node, or change the pool's resources, gpus, nodeSelector or tolerations"
-    return PodFault(UNSCHEDULABLE, f"fits on no node: {cause}. {remedy}")
+    return PodFailure(UNSCHEDULABLE, f"fits on no node: {cause}. {remedy}")
 
 
-def _container_fault(pod: str, container: Json) -> PodFault | None:
+def _container_failure(pod: str, container: Json) -> PodFailure | None:
     state = container.get("state", {})
     waiting = state.get("waiting", {})
     reason, cause = waiting.get("reason"), waiting.get("message", "")
     if reason in _PULL_FAILURES:
-        # The kubelet's words alternate as it backs off.
+        # The kubelet alternates between two wordings as it backs off. This reduces both to the same cause.
         cause = _quote(re.sub(r'^Back-off pulling image "[^"]*"(: ErrImagePull: )?', "", cause) or reason)
         remedy = "Correct the pool's image, or the chart's imagePullSecrets"
-        return PodFault("ImagePullFailed", f"cannot pull the image {container['image']}: {cause}. {remedy}")
+        return PodFailure("ImagePullFailed", f"cannot pull the image {container['image']}: {cause}. {remedy}")
     if reason == "CreateContainerConfigError":
         remedy = "Create what is missing, or correct the pool's env and envFrom"
-        return PodFault("ConfigMissing", f"cannot be given its variables: {_quote(cause)}. {remedy}")
-    ended = state.get("terminated") or _last_end(container)
+        return PodFailure("ConfigMissing", f"cannot be given its variables: {_quote(cause)}. {remedy}")
+    ended = state.get("terminated") or _last_termination(container)
     if not ended or container.get("ready"):
         return None
     if ended.get("reason") == "OOMKilled":
-        return PodFault(OUT_OF_MEMORY, f"was killed for memory. {MORE_MEMORY}")
+        return PodFailure(OUT_OF_MEMORY, f"was killed for memory. {OUT_OF_MEMORY_REMEDY}")
     if ended.get("exitCode") and (reason == "CrashLoopBackOff" or container.get("restartCount", 0) > 1):
-        said = _quote(termination_message(ended.get("message", ""))) or "it said nothing"
+        message = _quote(termination_message(ended.get("message", ""))) or "it said nothing"
         remedy = f"See: kubectl logs --previous {pod}"
-        return PodFault("CrashLoop", f"exited with code {ended['exitCode']}: {said}. {remedy}")
+        return PodFailure("CrashLoop", f"exited with code {ended['exitCode']}: {message}. {remedy}")
     return None
 
 
-def _quote(words: str) -> str:
-    return " ".join(words.split())[:_LONGEST_QUOTE].rstrip(".,")
-
-
-_CUT_RECORD = re.compile(r'\\n((?:[^"\\]|\\[^n])*")\}$')
-"""The kubelet keeps 2 KiB, so a record with a traceback may lack its start. This is its last line."""
+def _quote(text: str) -> str:
+    return " ".join(text.split())[:_MAX_QUOTE_CHARACTERS].rstrip(".,")
 
 
 class _JsonLogRecord(msgspec.Struct):
-    """Of a log in JSON."""
+    """The fields of a JSON log line that a status quotes."""
 
     message: str
     traceback: str = ""
 
 
 def termination_message(log: str) -> str:
-    """Its last line. Of a record in JSON, that is the message, and the exception if it has one."""
+    """Return the last line of a failed container's log. For JSON, return its message and any exception."""
     line = log.strip().rpartition("\n")[2]
     with suppress(ValueError, RecursionError):
-        if not line.startswith('{"') and (cut := _CUT_RECORD.search(line)):
+        if not line.startswith('{"') and (cut := _TRUNCATED_RECORD.search(line)):
             return msgspec.json.decode(f'"{cut[1]}', type=str)
         record = msgspec.json.decode(line, type=_JsonLogRecord)
         exception = record.traceback.rpartition("\n")[2]

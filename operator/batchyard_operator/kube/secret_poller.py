@@ -1,7 +1,7 @@
-"""The keys of the Secrets that models name, as digests.
+"""Reads the Secrets that hold models' API keys, and keeps only the digests of the keys.
 
-Each Secret is fetched by name, again and again. A watch would be cheaper, but needs the right to list every
-Secret of the namespace, and would bring them all into this process.
+Each Secret is polled by name. A watch would be cheaper, but it needs the right to list every Secret of the
+namespace, and would bring them all into this process.
 """
 
 import threading
@@ -13,78 +13,91 @@ from batchyard.telemetry.logs import SuppressAndLogOnce
 from batchyard_operator.kube.client import ApiRefused, ApiServerError, ApiUnreachable, KubeClient
 from batchyard_operator.kube.objects import Kind, SecretKeys
 
-ROUND_SECONDS = 2.0
-READS_A_SECOND = 100
-"""The most. With more Secrets than a round has room for, the round takes longer."""
+POLL_SECONDS = 2.0
+MAX_READS_PER_SECOND = 100
+"""The rate limit. With more Secrets than it allows in `POLL_SECONDS`, each poll takes longer."""
 FIRST_READS_SECONDS = 20.0
-"""How long new Secrets may hold up the loop. The rest close their models until a round reaches them."""
-PATIENCE_SECONDS = 300.0
-"""How long keys outlast errors from an API server that could be taking their revocation."""
+"""How long new Secrets may block the loop. Those still unread close their models until the next poll."""
+ERROR_GRACE_SECONDS = 300.0
+"""How long keys stay valid while the API server answers with errors, which could be hiding a revocation."""
 
 
 class SecretPoller:
-    """The loop calls `follow`, and a thread of its own calls `run`."""
+    """Keeps `keys` up to date for the Secrets that models name.
 
-    def __init__(self, cluster: KubeClient, clock: Callable[[], float] = time.monotonic) -> None:
-        self._cluster, self._clock = cluster, clock
+    The loop thread calls `track` and reads `keys`, and the poller's own thread calls `run`. Both read
+    Secrets, so the lock guards every write of `keys` and every use of `_failing_since`. A change replaces
+    `keys` with a new mapping, so readers need no lock and can detect a change by identity.
+
+    A Secret that is missing, empty, forbidden or not yet read has no digests. Its models are then closed,
+    which means that none of their own keys opens them.
+    """
+
+    def __init__(self, kube: KubeClient, clock: Callable[[], float] = time.monotonic) -> None:
+        self._kube, self._clock = kube, clock
         self.keys: Mapping[str, SecretKeys] = {}
-        """By Secret. It is a new mapping after each change, and the same one until then."""
+        """The keys of each tracked Secret, by its name."""
         self._lock = threading.Lock()
         self._failing_since: dict[str, float] = {}
-        self._trouble = SuppressAndLogOnce("reading Secrets")
+        self._log_errors = SuppressAndLogOnce("reading Secrets")
 
-    def follow(self, names: Set[str]) -> None:
-        """Reads the new ones at once, so that a restart or an edit turns no rightful caller away."""
+    def track(self, names: Set[str]) -> None:
+        """Set the Secrets to poll. New ones are read at once, so a restart or an edit refuses no good key."""
         with self._lock:
             new = sorted(names - self.keys.keys())
             if names != self.keys.keys():
                 self.keys = {name: self.keys.get(name) or SecretKeys.unread(name) for name in names}
-        end = self._clock() + FIRST_READS_SECONDS
+        deadline = self._clock() + FIRST_READS_SECONDS
         for name in new:
-            if self._clock() < end:
+            if self._clock() < deadline:
                 self._read(name)
 
     def run(self, stop: threading.Event) -> None:
         while not stop.is_set():
             started = self._clock()
             self.poll(stop.wait)
-            stop.wait(started + ROUND_SECONDS - self._clock())
+            stop.wait(started + POLL_SECONDS - self._clock())
 
-    def poll(self, rest: Callable[[float], object]) -> None:
-        """One round. `rest` is given the seconds to let pass after each read."""
-        with self._trouble:
+    def poll(self, sleep: Callable[[float], object]) -> None:
+        """Read each Secret once, and call `sleep` after each read to keep to the rate limit."""
+        with self._log_errors:
             errors = {}
             for name in sorted(self.keys):
                 started = self._clock()
                 if error := self._read(name):
                     errors[name] = error
-                rest(max(0, started + 1 / READS_A_SECOND - self._clock()))
-            self._failing_since = {name: at for name, at in self._failing_since.items() if name in errors}
+                sleep(max(0, started + 1 / MAX_READS_PER_SECOND - self._clock()))
+            with self._lock:
+                self._failing_since = {name: at for name, at in self._failing_since.items() if name in errors}
             if errors:
                 raise next(iter(errors.values()))
 
     def _read(self, name: str) -> ApiServerError | None:
-        """Returns an error that may pass. Until it does, the keys stay as they were."""
+        """Read one Secret. If that fails in a way that may be temporary, return the error."""
         try:
-            self._store(name, SecretKeys.of(name, self._cluster.get(Kind.SECRET, name)))
+            self._store(name, SecretKeys.from_json(name, self._kube.get(Kind.SECRET, name)))
         except ApiRefused as error:
             self._store(name, SecretKeys.forbidden(name, describe(error)))
         except ApiUnreachable as error:
-            return error  # Serving goes on without the control plane, as it does without the operator.
+            return error  # The keys stay for as long as it takes: serving must outlast the control plane.
         except ApiServerError as error:
-            return self._bear(name, error)
-        except Exception as error:  # Its words may quote the answer, and so a key.
-            return self._bear(name, ApiServerError(f"the Secret {name} is garbled: {type(error).__name__}"))
+            return self._record_failure(name, error)
+        except Exception as error:  # The message is left out, because it may quote the response and so a key.
+            garbled = ApiServerError(f"the Secret {name} is garbled: {type(error).__name__}")
+            return self._record_failure(name, garbled)
         return None
 
-    def _bear(self, name: str, error: ApiServerError) -> ApiServerError:
+    def _record_failure(self, name: str, error: ApiServerError) -> ApiServerError:
+        """Drop the Secret's keys if its reads have been failing for the whole grace period."""
         now = self._clock()
-        if now - self._failing_since.get(name, now) >= PATIENCE_SECONDS:
+        with self._lock:
+            failing_since = self._failing_since.setdefault(name, now)
+        if now - failing_since >= ERROR_GRACE_SECONDS:
             self._store(name, SecretKeys.unread(name))
-        self._failing_since = {name: now} | self._failing_since  # a new one: the other thread may be reading
         return error
 
     def _store(self, name: str, keys: SecretKeys) -> None:
         with self._lock:
-            if self.keys.get(name, keys) != keys:  # unless it was dropped while it was being read
+            # `track` may have dropped the Secret while it was being read.
+            if name in self.keys and self.keys[name] != keys:
                 self.keys = {**self.keys, name: keys}

@@ -1,4 +1,7 @@
-"""Builds a pool's Deployments and its disruption budget. Pure: one spec always gives the same objects."""
+"""Builds a pool's Deployments and its disruption budget.
+
+Any change to what `pod_template` returns replaces every pool's pods when the operator is upgraded.
+"""
 
 import hashlib
 import json
@@ -8,9 +11,9 @@ from batchyard.messages import Stage
 from batchyard.resources.specs import PoolSpec
 from batchyard_operator.kube.managed_fields import MANAGER
 from batchyard_operator.kube.objects import (
-    CLAIMS_DIR,
     GPU,
     MANAGED_LABEL,
+    PVC_MOUNT_DIR,
     TEMPLATE_LABEL,
     TEMPLATE_VARIABLE,
     CustomResource,
@@ -26,17 +29,17 @@ _USER = 10001
 _SHM_DIR = "/dev/shm"
 _HOME = "/cache"
 _REDIS_TLS_DIR = "/redis-tls"
-"""Where the chart has it too, since the URL names its files."""
+"""This must match the chart's mount path, because the Redis URL names files in it."""
 _HOST_VARIABLE = "BATCHYARD_HOST"
 _MONITOR_PORT = 19731
-"""Below the ports that Linux hands out, and far from those that model libraries and sidecars listen on."""
+"""This is below Linux's ephemeral ports, and far from those that model libraries and sidecars use."""
 
 
 class PvcMounts(NamedTuple):
-    claims: frozenset[str] = frozenset()
-    """Those that hold the sources of the pool's models."""
-    one_node: bool = False
-    """One of them, or that of its downloads, can be mounted by only one node at a time."""
+    sources: frozenset[str] = frozenset()
+    """The PVCs that hold the sources of the pool's models."""
+    single_node: bool = False
+    """Whether one of those, or the PVC for downloads, can be mounted by only one node at a time."""
 
 
 def deployment(
@@ -44,45 +47,55 @@ def deployment(
     stage: Stage,
     pod: Json,
     replicas: int | None,
-    unavailable: int,
+    max_unavailable: int,
     settings: OperatorSettings,
 ) -> Json:
-    """With none `unavailable`, a new pod is ready before an old one goes. Else old ones go first."""
+    """Build one stage's Deployment. `replicas` is None if someone else scales it.
+
+    If `max_unavailable` is 0, a new pod is ready before an old one stops. Otherwise old pods stop first.
+    """
     spec = {
         "revisionHistoryLimit": 2,
         "paused": False,
         "selector": {"matchLabels": selector(owner.name, stage)},
         "strategy": {
             "type": "RollingUpdate",
-            "rollingUpdate": {"maxSurge": 0 if unavailable else 1, "maxUnavailable": unavailable},
+            "rollingUpdate": {"maxSurge": 0 if max_unavailable else 1, "maxUnavailable": max_unavailable},
         },
         "template": pod,
     }
     if replicas is not None:
         spec["replicas"] = replicas
-    return _owned(Kind.DEPLOYMENT, owner, stage, settings, spec)
+    return _owned_object(Kind.DEPLOYMENT, owner, stage, settings, spec)
 
 
-def budget(owner: CustomResource, unavailable: int, settings: OperatorSettings) -> Json:
-    """For the infer pods. Workers need none: they are back in seconds, and items wait meanwhile."""
+def disruption_budget(owner: CustomResource, max_unavailable: int, settings: OperatorSettings) -> Json:
+    """Build the infer pods' budget. Workers need none: they restart in seconds, and items wait meanwhile."""
     spec = {
         "selector": {"matchLabels": selector(owner.name, Stage.INFER)},
-        "maxUnavailable": unavailable,
+        "maxUnavailable": max_unavailable,
         "unhealthyPodEvictionPolicy": "AlwaysAllow",
     }
-    return _owned(Kind.BUDGET, owner, Stage.INFER, settings, spec)
+    return _owned_object(Kind.PDB, owner, Stage.INFER, settings, spec)
 
 
-def template(pool: str, spec: PoolSpec, mounts: PvcMounts, stage: Stage, settings: OperatorSettings) -> Json:
-    """Holds nothing that the stages read from the registry, so that changing those restarts no pod.
+def pod_template(
+    pool: str, spec: PoolSpec, mounts: PvcMounts, stage: Stage, settings: OperatorSettings
+) -> Json:
+    """Build one stage's pod template, labelled with its own hash.
 
-    The pods of this template, and of no other, put its digest in their reports.
+    The template holds nothing that the stages read from the registry, so editing a model restarts no pod.
+    Each pod puts the hash in its reports, which tells up-to-date pods from outdated ones.
     """
-    digest = _digest(json.dumps(_template(pool, spec, mounts, stage, settings, digest=""), sort_keys=True))
-    return _template(pool, spec, mounts, stage, settings, digest)
+    template_hash = _short_hash(
+        json.dumps(_build_template(pool, spec, mounts, stage, settings, template_hash=""), sort_keys=True)
+    )
+    return _build_template(pool, spec, mounts, stage, settings, template_hash)
 
 
-def _owned(kind: Kind, owner: CustomResource, stage: Stage, settings: OperatorSettings, spec: Json) -> Json:
+def _owned_object(
+    kind: Kind, owner: CustomResource, stage: Stage, settings: OperatorSettings, spec: Json
+) -> Json:
     metadata = {
         "name": deployment_name(owner.name, stage),
         "namespace": settings.namespace,
@@ -92,7 +105,7 @@ def _owned(kind: Kind, owner: CustomResource, stage: Stage, settings: OperatorSe
     return {"apiVersion": kind.api_version, "kind": kind.title, "metadata": metadata, "spec": spec}
 
 
-def _digest(text: str) -> str:
+def _short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
@@ -100,20 +113,25 @@ def _labels(pool: str, stage: Stage) -> dict[str, str]:
     return selector(pool, stage) | {MANAGED_LABEL: MANAGER}
 
 
-def _template(
-    pool: str, pool_spec: PoolSpec, mounts: PvcMounts, stage: Stage, settings: OperatorSettings, digest: str
+def _build_template(
+    pool: str,
+    pool_spec: PoolSpec,
+    mounts: PvcMounts,
+    stage: Stage,
+    settings: OperatorSettings,
+    template_hash: str,
 ) -> Json:
-    volumes, volume_mounts = _storage(pool, pool_spec.downloads.claim_name, mounts.claims, settings)
+    volumes, volume_mounts = _storage(pool, pool_spec.downloads.claim_name, mounts.sources, settings)
     container = {
         "name": stage.value,
         "image": pool_spec.image,
         "imagePullPolicy": settings.image_pull_policy,
         "command": ["batchyard", stage.value],
-        "env": _env(pool, pool_spec, stage, settings, digest),
-        **_given(envFrom=pool_spec.env_from),
+        "env": _env(pool, pool_spec, stage, settings, template_hash),
+        **_non_empty(envFrom=pool_spec.env_from),
         "ports": [{"name": "monitor", "containerPort": _MONITOR_PORT}],
         **_probes(),
-        "terminationMessagePolicy": "FallbackToLogsOnError",  # for the status to quote
+        "terminationMessagePolicy": "FallbackToLogsOnError",  # The status quotes this message.
         "resources": _resources(pool_spec, stage),
         "volumeMounts": volume_mounts,
         "securityContext": {
@@ -123,47 +141,47 @@ def _template(
         },
     }
     # Our labels come last, since the selectors need them.
-    labels = pool_spec.pod_labels | _labels(pool, stage) | {TEMPLATE_LABEL: digest}
+    labels = pool_spec.pod_labels | _labels(pool, stage) | {TEMPLATE_LABEL: template_hash}
     return {
-        "metadata": _given(labels=labels, annotations=pool_spec.pod_annotations),
+        "metadata": _non_empty(labels=labels, annotations=pool_spec.pod_annotations),
         "spec": {
             "containers": [container],
             "volumes": volumes,
-            # No fsGroup: the kubelet would change the owner of the node's whole /dev/shm.
+            # There is no fsGroup, since the kubelet would change the owner of the node's whole /dev/shm.
             "securityContext": {
                 "runAsNonRoot": True,
                 "runAsUser": _USER,
                 "runAsGroup": _USER,
                 "seccompProfile": {"type": "RuntimeDefault"},
             },
-            # The Service named batchyard would set BATCHYARD_PORT to a URL.
+            # With service links, the Service named batchyard would set BATCHYARD_PORT to a URL.
             "enableServiceLinks": False,
             "automountServiceAccountToken": False,
-            **_given(
+            **_non_empty(
                 serviceAccountName=pool_spec.service_account_name,
                 priorityClassName=pool_spec.priority_class_name,
                 imagePullSecrets=list(settings.image_pull_secrets),
             ),
-            **affinity.fields(
+            **affinity.scheduling_fields(
                 pool,
                 stage,
                 pool_spec.infer,
-                digest,
+                template_hash,
                 shares_memory=bool(settings.shm_claim),
-                one_node=mounts.one_node,
+                single_node=mounts.single_node,
             ),
         },
     }
 
 
-def _given(**fields: object) -> Json:
+def _non_empty(**fields: object) -> Json:
     return {key: value for key, value in fields.items() if value}
 
 
 def _probes() -> Json:
-    """Liveness is the last resort: a stage's parent process replaces a stuck worker itself.
+    """Build the probes. Liveness is a last resort, since a stage's supervisor replaces a stuck process.
 
-    No Service leads here. Readiness is for rollouts and drains, which must not outrun a load.
+    No Service selects these pods. Readiness only makes rolling updates and drains wait for models to load.
     """
 
     def probe(path: str, period: int, failures: int) -> Json:
@@ -177,13 +195,15 @@ def _probes() -> Json:
     }
 
 
-def _env(pool: str, pool_spec: PoolSpec, stage: Stage, settings: OperatorSettings, digest: str) -> list[Json]:
+def _env(
+    pool: str, pool_spec: PoolSpec, stage: Stage, settings: OperatorSettings, template_hash: str
+) -> list[Json]:
     values = {
         "BATCHYARD_POOL": pool,
-        TEMPLATE_VARIABLE: digest,
+        TEMPLATE_VARIABLE: template_hash,
         "BATCHYARD_REDIS_URL": settings.redis_url,
         "BATCHYARD_SHM_DIR": _SHM_DIR,
-        "BATCHYARD_CLAIMS_DIR": CLAIMS_DIR,
+        "BATCHYARD_CLAIMS_DIR": PVC_MOUNT_DIR,
         "BATCHYARD_DEVICE": "cuda" if stage is Stage.INFER and pool_spec.infer.has_gpu else "cpu",
         "BATCHYARD_MONITOR_PORT": str(_MONITOR_PORT),
         "BATCHYARD_LOG_FORMAT": settings.log_format,
@@ -211,7 +231,7 @@ def _resources(pool_spec: PoolSpec, stage: Stage) -> Json:
 
 
 def _storage(
-    pool: str, downloads: str, claims: frozenset[str], settings: OperatorSettings
+    pool: str, downloads: str, source_pvcs: frozenset[str], settings: OperatorSettings
 ) -> tuple[list[Json], list[Json]]:
     own_folder = settings.shm_claim and f"batchyard/{settings.namespace}/{pool}"
     volumes: list[Json] = [
@@ -224,18 +244,19 @@ def _storage(
         {"name": "tmp", "emptyDir": {}},
     ]
     mounts: list[Json] = [
-        {"name": "shm", "mountPath": _SHM_DIR, **_given(subPath=own_folder)},
+        {"name": "shm", "mountPath": _SHM_DIR, **_non_empty(subPath=own_folder)},
         {"name": "cache", "mountPath": _HOME},
         {"name": "tmp", "mountPath": "/tmp"},
     ]
     if settings.redis_tls_secret:
         volumes.append({"name": "redis-tls", "secret": {"secretName": settings.redis_tls_secret}})
         mounts.append({"name": "redis-tls", "mountPath": _REDIS_TLS_DIR, "readOnly": True})
-    # A pod that has one claim in two volumes never starts.
-    present = {settings.shm_claim: "shm", downloads: "cache"}
-    for claim in sorted(claims):
-        name = present.get(claim, f"source-{_digest(claim)}")  # a claim's name may be too long, or have dots
-        mounts.append({"name": name, "mountPath": f"{CLAIMS_DIR}/{claim}", "readOnly": True})
-        if claim not in present:
-            volumes.append({"name": name, "persistentVolumeClaim": {"claimName": claim, "readOnly": True}})
+    # A pod that has one PVC in two volumes never starts, so a PVC that is already a volume is reused.
+    volume_names = {settings.shm_claim: "shm", downloads: "cache"}
+    for pvc in sorted(source_pvcs):
+        # The name is hashed because a PVC's name may be too long for a volume, or may contain dots.
+        name = volume_names.get(pvc, f"source-{_short_hash(pvc)}")
+        mounts.append({"name": name, "mountPath": f"{PVC_MOUNT_DIR}/{pvc}", "readOnly": True})
+        if pvc not in volume_names:
+            volumes.append({"name": name, "persistentVolumeClaim": {"claimName": pvc, "readOnly": True}})
     return volumes, mounts

@@ -1,12 +1,17 @@
-"""Decides who holds each pool's name, and what stands in each model's way. Pure."""
+"""Makes the plan for a namespace: which pools run, and which models can be tried.
+
+The rules for names come from `batchyard.registry.planning`, as those of `batchyard serve` do. This module
+adds what only a cluster has, such as PVCs and other people's Deployments. Whatever keeps a spec from being
+tried at all is called an obstacle, and becomes the resource's Stalled condition.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from batchyard.messages import Stage
-from batchyard.registry import naming
+from batchyard.registry.planning import NameAssignment, PoolId, assign_names, assign_pool_names, pool_of
 from batchyard.resources.specs import ModelSpec, PoolSpec
 from batchyard_operator.kube.objects import (
     ConfigMap,
@@ -19,33 +24,37 @@ from batchyard_operator.kube.objects import (
 )
 from batchyard_operator.manifests.builders import PvcMounts
 from batchyard_operator.planning.parsing import ParsedModel, ParsedPool
-from batchyard_operator.status.rules import Condition, stalled
+from batchyard_operator.status.conditions import Condition, pool_stalled, stalled
 
-_Holders = dict[str, set[ResourceKey | None]]
-"""By the name of a pool, the owners of the Deployments that it would have. None is a stranger."""
+_DeploymentOwners = dict[str, set[ResourceKey | None]]
+"""Maps a pool's name to the owners of the Deployments that have its names. None means a foreign owner."""
 
 
 class RelatedObjects(NamedTuple):
-    """By name, the objects that resources refer to."""
+    """The other objects that a plan depends on, each by name."""
 
     deployments: Mapping[str, Deployment]
-    claims: Mapping[str, PersistentVolumeClaim]
+    pvcs: Mapping[str, PersistentVolumeClaim]
     config_maps: Mapping[str, ConfigMap]
 
 
 @dataclass(frozen=True)
 class PoolPlan:
     owner: CustomResource
-    """A ModelPool, or a model with a pool of its own."""
+    """A ModelPool, or a model that has a dedicated pool."""
     spec: PoolSpec | None = None
-    """Without one, the Deployments are left as they are."""
+    """The spec to deploy. If it is None, the existing Deployments keep their templates."""
     obstacle: Condition | None = None
     runs: bool = True
-    """It has pods, or is to get them."""
+    """Whether the pool has Deployments, or is to get them."""
 
     @property
-    def retiring(self) -> bool:
-        """Its model wants it no longer."""
+    def id(self) -> PoolId:
+        return PoolId(self.owner.name, shared=self.owner.kind is Kind.POOL)
+
+    @property
+    def is_retiring(self) -> bool:
+        """Whether this is a dedicated pool that its model no longer wants. It is deleted once drained."""
         return not self.spec and not self.obstacle
 
 
@@ -54,91 +63,137 @@ class ModelPlan:
     resource: CustomResource
     spec: ModelSpec
     source: str | None = None
-    """A ConfigMap's, pinned."""
+    """The resolved source, if the spec names a ConfigMap."""
     obstacle: Condition | None = None
-    """Why this spec cannot even be tried."""
-    outranked: bool = False
-    """An older model has one of its names, and so it is not served at all."""
+    """Why this spec cannot even be tried. An earlier revision keeps serving meanwhile."""
+    lost_name: bool = False
+    """Whether a clash with an older model has cost this one its own name, so that it is not served at all."""
 
     @property
     def pool(self) -> str:
-        return self.spec.pool or self.resource.name
+        return pool_of(self.resource.name, self.spec).name
 
     @property
     def secret(self) -> str | None:
-        """The one to read its keys from."""
-        return None if self.outranked else self.spec.api_keys_secret
+        """The name of the Secret to read the model's API keys from."""
+        return None if self.lost_name else self.spec.api_keys_secret
 
 
 class NamespacePlan(NamedTuple):
     models: list[ModelPlan]
     pools: list[PoolPlan]
-    """Of those with one name, at most one runs."""
+    """Every pool, whether or not it runs. Of two with the same name, at most one runs."""
 
     @property
     def uids(self) -> set[str]:
-        """Of every resource in it."""
-        resources = [each.resource for each in self.models] + [each.owner for each in self.pools]
-        return {each.stamp.uid for each in resources}
+        """The uids of all the resources in the plan."""
+        resources = [model.resource for model in self.models] + [pool.owner for pool in self.pools]
+        return {resource.meta.uid for resource in resources}
 
 
-def make(
+def make_plan(
     models: Iterable[tuple[CustomResource, ParsedModel]],
     pools: Iterable[tuple[CustomResource, ParsedPool]],
-    around: RelatedObjects,
+    related: RelatedObjects,
 ) -> NamespacePlan:
+    """Assign the models' names, then the pools' names, and then look for each model's obstacle."""
     oldest_first = sorted(models, key=lambda each: (each[0].created, each[0].name))
     serving = {resource.name for resource, _ in oldest_first if resource.status.get("servingRevision")}
-    names = naming.assign_names(
-        ((each.name, declared.spec.aliases) for each, declared in oldest_first), serving
-    )
-    bids = [_bid(resource, declared, around) for resource, declared in pools]
-    holders = _holders(around.deployments)
-    shared = {bid.owner.name: bid.owner for bid in bids}
-    for resource, declared in oldest_first:
+    names = assign_names(((resource.name, parsed.spec.aliases) for resource, parsed in oldest_first), serving)
+
+    candidates = [_plan_pool(resource, parsed, related) for resource, parsed in pools]
+    owners = _deployment_owners(related.deployments)
+    shared = {pool.owner.name: pool.owner for pool in candidates}
+    for resource, parsed in oldest_first:
         name = resource.name
-        has_pods = resource.key in holders.get(name, ())
-        if declared.pool and names.owners.get(name) == name:
-            bids.append(_bid(resource, declared.pool, around))
-        elif has_pods and declared.spec.pool == name and name in shared:  # they go to the pool that it joins
-            holders[name] = (holders[name] - {resource.key}) | {shared[name].key}
-        elif has_pods:  # they retire
-            bids.append(PoolPlan(resource))
-    awarded = {plan.owner.key: plan for plan in _award(bids, holders, around)}
-    planned = [
-        _clashing(resource, declared, names) or _model(resource, declared, awarded, around)
-        for resource, declared in oldest_first
+        has_deployments = resource.key in owners.get(name, ())
+        if parsed.dedicated_pool and names.owners.get(name) == name:
+            candidates.append(_plan_pool(resource, parsed.dedicated_pool, related))
+        elif has_deployments and parsed.spec.pool == name and name in shared:
+            # The model is joining a ModelPool with its own name, so that pool adopts its Deployments.
+            owners[name] = (owners[name] - {resource.key}) | {shared[name].key}
+        elif has_deployments:
+            candidates.append(PoolPlan(resource))  # With no spec and no obstacle, this pool is retiring.
+    pool_plans = {pool.id: pool for pool in _settle_pool_names(candidates, owners, related)}
+
+    model_plans = [
+        _plan_name_clash(resource, parsed, names) or _plan_model(resource, parsed, pool_plans, related)
+        for resource, parsed in oldest_first
     ]
-    return NamespacePlan(planned, list(awarded.values()))
+    return NamespacePlan(model_plans, list(pool_plans.values()))
 
 
-def mounts(
+def plan_mounts(
     used: frozenset[str],
     mounted: frozenset[str],
-    proved: frozenset[str],
+    working: frozenset[str],
     downloads: str,
-    claims: Mapping[str, PersistentVolumeClaim],
+    pvcs: Mapping[str, PersistentVolumeClaim],
 ) -> PvcMounts:
-    """The claims that a pool's pods are to mount, given those that its models use and that it has `mounted`.
+    """Choose the PVCs that a pool's pods mount, given those that its models have `used` for sources.
 
-    Each change replaces the pods, so a mount outlasts its use. But only a `proved` one does, which pods have
-    started with: one that they cannot start with would jam every rollout.
+    Any change of mounts replaces the pods, so a PVC stays `mounted` after its last model has gone. That holds
+    only for a `working` PVC, which pods have started with. A broken one would block every rolling update.
     """
 
     def is_usable(name: str) -> bool:
-        return name in claims and (not claims[name].stamp.deleting or name in mounted & used)
+        return name in pvcs and (not pvcs[name].meta.deleting or name in mounted & used)
 
-    names = frozenset(filter(is_usable, used | (mounted & proved)))
-    return PvcMounts(
-        names, any(claims[name].is_for_one_node for name in {*names, downloads} if name in claims)
-    )
+    sources = frozenset(filter(is_usable, used | (mounted & working)))
+    single_node = any(pvcs[name].is_single_node for name in {*sources, downloads} if name in pvcs)
+    return PvcMounts(sources, single_node)
 
 
-def _clashing(
-    resource: CustomResource, declared: ParsedModel, names: naming.NameAssignment
+def _deployment_owners(deployments: Mapping[str, Deployment]) -> _DeploymentOwners:
+    owners = defaultdict(set)
+    for name, deployment in deployments.items():
+        pool, _, suffix = name.rpartition("-")
+        if suffix in tuple(Stage):
+            owners[pool].add(deployment.owner)
+    return dict(owners)
+
+
+def _plan_pool(owner: CustomResource, parsed: ParsedPool, related: RelatedObjects) -> PoolPlan:
+    if parsed.spec is None:
+        return PoolPlan(owner, obstacle=stalled("InvalidSpec", str(parsed.error)))
+    if obstacle := _pvc_obstacle(parsed.spec.downloads.claim_name, related):
+        return PoolPlan(owner, obstacle=obstacle)
+    return PoolPlan(owner, parsed.spec)
+
+
+def _settle_pool_names(
+    candidates: Sequence[PoolPlan], owners: _DeploymentOwners, related: RelatedObjects
+) -> Iterator[PoolPlan]:
+    """Yield each candidate, stalled if another pool or someone else's Deployment has its name."""
+    oldest_first = sorted(candidates, key=lambda pool: (pool.owner.created, pool.owner.kind.title))
+    running = {pool.id for pool in candidates if pool.owner.key in owners.get(pool.owner.name, ())}
+    winners = assign_pool_names((pool.id for pool in oldest_first), running)
+    for pool in oldest_first:
+        name = pool.owner.name
+        current_owners = owners.get(name, set())
+        if winners[name] != pool.id:
+            winner = Kind.POOL if winners[name].shared else Kind.MODEL
+            message = f"the {winner.title} {name} has a pool of this name already: rename one of them"
+            yield PoolPlan(pool.owner, None, stalled("NameClash", message), runs=False)
+        elif current_owners - {pool.owner.key}:
+            yield PoolPlan(pool.owner, None, _foreign_deployment(pool.owner, related), runs=False)
+        else:
+            yield replace(pool, runs=bool(pool.spec or current_owners))
+
+
+def _foreign_deployment(owner: CustomResource, related: RelatedObjects) -> Condition:
+    existing = (related.deployments.get(deployment_name(owner.name, stage)) for stage in Stage)
+    name = next(each.name for each in existing if each and each.owner != owner.key)
+    what = "model" if owner.kind is Kind.MODEL else "pool"
+    message = f"the Deployment {name} is not this {what}'s: delete it, or rename the {what}"
+    return stalled("DeploymentExists", message)
+
+
+def _plan_name_clash(
+    resource: CustomResource, parsed: ParsedModel, names: NameAssignment
 ) -> ModelPlan | None:
-    """The plan of a model that wants a name which is taken. If it was serving, it keeps its other names."""
-    name, spec = resource.name, declared.spec
+    """Plan a model that wants a name which is taken, or return None. A serving one keeps its other names."""
+    name, spec = resource.name, parsed.spec
     if name not in names.refused:
         return None
     kept = [alias for alias in spec.aliases if names.owners.get(alias) == name]
@@ -146,76 +201,28 @@ def _clashing(
         resource,
         spec.model_copy(update={"aliases": kept}),
         obstacle=stalled("NameClash", names.refused[name]),
-        outranked=names.owners.get(name) != name,
+        lost_name=names.owners.get(name) != name,
     )
 
 
-def _holders(deployments: Mapping[str, Deployment]) -> _Holders:
-    holders = defaultdict(set)
-    for name, deployment in deployments.items():
-        pool, _, suffix = name.rpartition("-")
-        if suffix in tuple(Stage):
-            holders[pool].add(deployment.owner)
-    return dict(holders)
-
-
-def _bid(owner: CustomResource, declared: ParsedPool, around: RelatedObjects) -> PoolPlan:
-    if declared.spec is None:
-        return PoolPlan(owner, obstacle=stalled("InvalidSpec", str(declared.fault)))
-    if obstacle := _missing_claim(declared.spec.downloads.claim_name, around):
-        return PoolPlan(owner, obstacle=obstacle)
-    return PoolPlan(owner, declared.spec)
-
-
-def _award(bids: Sequence[PoolPlan], holders: _Holders, around: RelatedObjects) -> Iterable[PoolPlan]:
-    """A name stays with whoever has pods under it, and otherwise goes to the older resource."""
-
-    def rank(bid: PoolPlan) -> tuple[bool, str, str]:
-        return bid.owner.key not in holders.get(bid.owner.name, ()), bid.owner.created, bid.owner.kind.title
-
-    winners: dict[str, CustomResource] = {}
-    for bid in sorted(bids, key=rank):
-        name = bid.owner.name
-        winner, held_by = winners.setdefault(name, bid.owner), holders.get(name, set())
-        if winner is not bid.owner:
-            message = f"the {winner.kind.title} {name} has a pool of this name already: rename one of them"
-            yield PoolPlan(bid.owner, None, stalled("NameClash", message), runs=False)
-        elif held_by - {winner.key}:
-            yield PoolPlan(bid.owner, None, _foreign(winner, around), runs=False)
-        else:
-            yield replace(bid, runs=bool(bid.spec or held_by))
-
-
-def _foreign(owner: CustomResource, around: RelatedObjects) -> Condition:
-    live = (around.deployments.get(deployment_name(owner.name, stage)) for stage in Stage)
-    name = next(each.name for each in live if each and each.owner != owner.key)
-    what = "model" if owner.kind is Kind.MODEL else "pool"
-    message = f"the Deployment {name} is not this {what}'s: delete it, or rename the {what}"
-    return stalled("DeploymentExists", message)
-
-
-def _model(
-    resource: CustomResource,
-    declared: ParsedModel,
-    pools: Mapping[ResourceKey, PoolPlan],
-    around: RelatedObjects,
+def _plan_model(
+    resource: CustomResource, parsed: ParsedModel, pools: Mapping[PoolId, PoolPlan], related: RelatedObjects
 ) -> ModelPlan:
-    spec = declared.spec
-    if declared.fault:
-        return ModelPlan(resource, spec, None, stalled("InvalidSpec", declared.fault))
-    if spec.pool:
-        obstacle = _unusable_pool(spec, pools.get((Kind.POOL.title, spec.pool)))
-    else:
-        obstacle = pools[resource.key].obstacle
-    obstacle = obstacle or _missing_claim(spec.pvc, around)
-    if not obstacle and spec.pool and spec.pvc and not around.claims[spec.pvc].is_bound:
-        # Pods that wait for it would take the pool's other models with them.
+    """Look for an obstacle in the model's spec, then in its pool, and then in its source."""
+    spec = parsed.spec
+    if parsed.error:
+        return ModelPlan(resource, spec, None, stalled("InvalidSpec", parsed.error))
+    pool = pool_of(resource.name, spec)
+    obstacle = _shared_pool_obstacle(spec, pools.get(pool)) if pool.shared else pools[pool].obstacle
+    obstacle = obstacle or _pvc_obstacle(spec.pvc, related)
+    if not obstacle and pool.shared and spec.pvc and not related.pvcs[spec.pvc].is_bound:
+        # Pods that mounted it would stay Pending, and that would hold up the pool's other models.
         obstacle = stalled(
             "ClaimMissing", f"the PersistentVolumeClaim {spec.pvc} is not bound: give it a volume"
         )
     if not (name := spec.config_map):
         return ModelPlan(resource, spec, None, obstacle)
-    if config_map := around.config_maps.get(name):
+    if config_map := related.config_maps.get(name):
         return ModelPlan(resource, spec, config_map.source, obstacle)
     missing = stalled(
         "ConfigMapMissing", f"there is no ConfigMap {name} in this namespace: create it, or name another"
@@ -223,21 +230,21 @@ def _model(
     return ModelPlan(resource, spec, None, obstacle or missing)
 
 
-def _unusable_pool(spec: ModelSpec, pool: PoolPlan | None) -> Condition | None:
+def _shared_pool_obstacle(spec: ModelSpec, pool: PoolPlan | None) -> Condition | None:
     if pool is None:
         return stalled("PoolMissing", f"there is no ModelPool {spec.pool}: create it, or name another")
     if pool.obstacle and not pool.runs:
-        return stalled("PoolStalled", f"its pool is stalled: {pool.obstacle.message}")
-    fault = pool.spec and spec.conflict_with(pool.spec)
-    return stalled("InvalidSpec", fault) if fault else None
+        return pool_stalled(pool.obstacle)
+    conflict = pool.spec and spec.conflict_with(pool.spec)
+    return stalled("InvalidSpec", conflict) if conflict else None
 
 
-def _missing_claim(name: str | None, around: RelatedObjects) -> Condition | None:
-    if name and name not in around.claims:
+def _pvc_obstacle(name: str | None, related: RelatedObjects) -> Condition | None:
+    if name and name not in related.pvcs:
         return stalled(
             "ClaimMissing",
             f"there is no PersistentVolumeClaim {name} in this namespace: create it, or name another",
         )
-    if name and around.claims[name].stamp.deleting:
+    if name and related.pvcs[name].meta.deleting:
         return stalled("ClaimMissing", f"the PersistentVolumeClaim {name} is being deleted: name another")
     return None

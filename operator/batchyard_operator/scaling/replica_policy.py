@@ -1,4 +1,4 @@
-"""Decides how many replicas each stage gets. Pure: it is given the time and what it returned before."""
+"""Decides each stage's replicas from its backlog. The caller passes in the time and the last decision."""
 
 import math
 from collections import Counter
@@ -9,101 +9,110 @@ from typing import NamedTuple
 from batchyard.messages import Stage
 from batchyard.resources.specs import PoolSpec, WorkerSpec
 
-STANDING_SECONDS = 0.75
-"""How long a backlog must stand before it adds to running replicas. A burst passes a quick stage sooner."""
+SCALE_UP_DELAY_SECONDS = 0.75
+"""How long a backlog must last before a running stage scales up. A fast stage clears a burst sooner."""
 
 
 @dataclass(frozen=True)
 class PoolLoad:
     waiting: Mapping[Stage, Mapping[str, int]]
-    """The items in each stage's queues, by revision."""
-    held: Mapping[Stage, int]
-    held_up: Mapping[Stage, Set[str]] = field(default_factory=dict)
-    """The revisions that a stage passes over, because the following one has no room."""
-    wanted: Set[Stage] = frozenset()
-    """Those that are in use besides: for an update, or a request that came and went between two looks."""
+    """How many items are in each stage's queues, by revision."""
+    claimed: Mapping[Stage, int]
+    """How many items each stage is working on."""
+    backpressured: Mapping[Stage, Set[str]] = field(default_factory=dict)
+    """The revisions that each stage is skipping, because the next stage has no room for them."""
+    in_use: Set[Stage] = frozenset()
+    """The stages that need a replica even with no backlog: for an update, or for a recent request."""
     starting: Set[Stage] = frozenset()
+    """The stages whose replicas must not be removed yet, because pods are still starting."""
     is_loading: bool = False
-    """Like a start, a load is not cut short by sleep, and wakes nothing."""
+    """Whether a model is loading. Like a starting pod, this keeps running stages awake but wakes no other."""
 
 
 class ScalingDecision(NamedTuple):
+    """The replicas for one stage, and the history that the next decision needs."""
+
     replicas: int
     backlog: int
-    needs: Mapping[int, float]
+    last_needed: Mapping[int, float]
     """When each number of replicas was last needed."""
     short_since: float | None = None
-    """Since when it has had fewer than its backlog needs."""
-    is_unsure: bool = False
-    """It needs more, if its backlog stands."""
+    """Since when the stage has had fewer replicas than its backlog needs, or None."""
+    scale_up_pending: bool = False
+    """Whether the stage will scale up if its backlog lasts."""
 
 
 def decide(
     spec: PoolSpec,
     current: Mapping[Stage, int],
     load: PoolLoad | None,
-    before: Mapping[Stage, ScalingDecision],
+    previous: Mapping[Stage, ScalingDecision],
     now: float,
 ) -> dict[Stage, ScalingDecision]:
-    """The most replicas that were needed in the last `idleSeconds`: so up at once, and down late.
+    """Give each stage the most replicas that it has needed in the last `idleSeconds`.
 
-    What we did not see may have been busy. With no `load`, or nothing `before` as after a restart, the
-    `current` replicas are taken to be needed now.
+    A stage needs one replica for every `targetRequests` items of its backlog. It therefore scales up quickly
+    and down slowly. A time that was not observed may have been busy, so with no `load`, or with no `previous`
+    decision after a restart, the `current` replicas count as needed now.
     """
     if load is None:
         return {
-            stage: ScalingDecision(_within(spec.stage(stage), has), 0, {has: now})
-            for stage, has in current.items()
+            stage: ScalingDecision(_clamp(spec.stage(stage), replicas), 0, {replicas: now})
+            for stage, replicas in current.items()
         }
-    scales, blamed = {}, backlogs(spec, current, load)
+    decisions, backlog = {}, backlogs(spec, current, load)
     for stage in Stage:
-        bounds, has = spec.stage(stage), current[stage]
-        last = before.get(stage) or ScalingDecision(has, 0, {has: now})
-        needed = _within(bounds, math.ceil(blamed[stage] / bounds.target_requests))
-        short_since = _short_since(last, now) if needed > has else None
-        is_unsure = has > 0 and short_since is not None and now - short_since < STANDING_SECONDS
-        needed = max(has if is_unsure else needed, _fewest(stage, has, last, load, blamed.total()))
-        needs = {count: at for count, at in last.needs.items() if now - at < spec.idle_seconds}
-        needs[needed] = now
-        scales[stage] = ScalingDecision(
-            _within(bounds, max(needs)), blamed[stage], needs, short_since, is_unsure
+        bounds, replicas = spec.stage(stage), current[stage]
+        last = previous.get(stage) or ScalingDecision(replicas, 0, {replicas: now})
+        needed = _clamp(bounds, math.ceil(backlog[stage] / bounds.target_requests))
+        short_since = _short_since(last, now) if needed > replicas else None
+        is_pending = replicas > 0 and short_since is not None and now - short_since < SCALE_UP_DELAY_SECONDS
+        floor = _floor(stage, replicas, last, load, backlog.total())
+        needed = max(replicas if is_pending else needed, floor)
+        last_needed = {count: at for count, at in last.last_needed.items() if now - at < spec.idle_seconds}
+        last_needed[needed] = now
+        decisions[stage] = ScalingDecision(
+            _clamp(bounds, max(last_needed)), backlog[stage], last_needed, short_since, is_pending
         )
-    return scales
+    return decisions
 
 
 def backlogs(spec: PoolSpec, current: Mapping[Stage, int], load: PoolLoad) -> Counter[Stage]:
-    """Counts each item toward the stage that holds it up, which may be later than the one that it is in."""
+    """Count each item toward its bottleneck, which may be a later stage than the one that it waits for."""
 
     def is_behind(stage: Stage, revision: str) -> bool:
-        """More waits for it than it is meant to have, after it has taken as much again as it holds."""
-        room = spec.stage(stage).target_requests * current[stage] + load.held[stage]
-        return load.waiting[stage].get(revision, 0) > room
+        """Return whether the queue would still be above its target after one more claim of the same size."""
+        capacity = spec.stage(stage).target_requests * current[stage] + load.claimed[stage]
+        return load.waiting[stage].get(revision, 0) > capacity
 
     def bottleneck(stage: Stage, revision: str) -> Stage:
-        following = stage.next_stage
-        if following is None:
+        if stage.next_stage is None:
             return stage
-        later = bottleneck(following, revision)
-        is_in_the_way = revision in load.held_up.get(stage, ()) or is_behind(later, revision)
-        return later if is_in_the_way else stage
+        later = bottleneck(stage.next_stage, revision)
+        is_blocked = revision in load.backpressured.get(stage, ()) or is_behind(later, revision)
+        return later if is_blocked else stage
 
-    blamed = Counter(load.held)
+    counts = Counter(load.claimed)
     for stage in Stage:
         for revision, count in load.waiting[stage].items():
-            blamed[bottleneck(stage, revision)] += count
-    return blamed
+            counts[bottleneck(stage, revision)] += count
+    return counts
 
 
 def _short_since(last: ScalingDecision, now: float) -> float:
     return now if last.short_since is None else last.short_since
 
 
-def _fewest(stage: Stage, has: int, last: ScalingDecision, load: PoolLoad, items: int) -> int:
-    """Whatever its own backlog: one while the pool is in use, and all that we have asked to start."""
-    starting = min(has, last.replicas) if stage in load.starting else 0  # not those added by hand
-    is_in_use = items or stage in load.wanted or (has and (load.starting or load.is_loading))
+def _floor(stage: Stage, replicas: int, last: ScalingDecision, load: PoolLoad, pool_items: int) -> int:
+    """Return the replicas that a stage needs whatever its own backlog is.
+
+    It needs one while the pool is in use. While pods are starting it keeps all that the autoscaler has asked
+    for, but not any that were added by hand.
+    """
+    starting = min(replicas, last.replicas) if stage in load.starting else 0
+    is_in_use = pool_items or stage in load.in_use or (replicas and (load.starting or load.is_loading))
     return max(starting, 1 if is_in_use else 0)
 
 
-def _within(bounds: WorkerSpec, replicas: int) -> int:
+def _clamp(bounds: WorkerSpec, replicas: int) -> int:
     return max(bounds.min_replicas, min(replicas, bounds.max_replicas))

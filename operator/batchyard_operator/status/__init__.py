@@ -1,1 +1,19 @@
-"""Derives each resource's status, and writes it."""
+"""Derives each resource's status, and writes it.
+
+A status is derived from the plan, the pods and their heartbeats in these steps:
+
+1. `stage_pods` sums up what Kubernetes says about each stage's pods: how many are ready, and why any cannot
+   start.
+2. `observer` joins that with the heartbeat reports from Redis, which say what each process has loaded. The
+   result is one `PoolState` for each pool.
+3. `rules` turns a `PoolState`, and for a model its registry entry too, into one `Condition`: Ready,
+   Reconciling or Stalled, with a reason and a message. The first rule that applies decides.
+4. `serialization` expands that into the JSON of the status, in which exactly one condition is True.
+5. `writer` writes the status if it differs from the stored one, and records an Event if the change matters.
+
+Two things override step 3 for a model, in `ModelController.derive_status`. An obstacle that planning found,
+such as a missing pool, replaces the derived condition. A Secret with no usable key outranks even that.
+
+`incidents` finds crashes that are already over, which become Events because no condition would show them.
+Only `writer` does I/O.
+"""

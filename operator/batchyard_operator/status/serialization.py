@@ -1,7 +1,7 @@
-"""Turns a verdict into a resource's status, and reads back what was stored there. Pure.
+"""Builds the JSON of a status from a `Condition`, and reads back what an earlier pass stored. It is pure.
 
-Exactly one of Ready, Reconciling and Stalled is True. All three carry
-its reason and message.
+A status always lists Ready, Reconciling and Stalled. Exactly one of them is True, and all three carry the
+same reason and message. A model's status also records its rollout, so that a new operator can resume it.
 """
 
 from datetime import datetime
@@ -10,74 +10,76 @@ import msgspec
 
 from batchyard.registry.rollouts import ResolvedSource, Rollout
 from batchyard_operator.kube.objects import SERVING, CustomResource, Json, timestamp
-from batchyard_operator.status import rules
-from batchyard_operator.status.rules import Condition, ConditionType
+from batchyard_operator.status.conditions import Condition, ConditionType, revision_label, stalled
 
 
-def of_rollout(rollout: Rollout) -> Json:
-    """A model's own fields."""
+def build_status(resource: CustomResource, condition: Condition, fields: Json, now: datetime) -> Json:
+    """Build a whole status from the condition that is True and the status's other `fields`."""
+    conditions = [_build_condition(each, condition, resource, now) for each in ConditionType]
+    return {"observedGeneration": resource.generation, "conditions": conditions} | fields
+
+
+def rollout_fields(rollout: Rollout) -> Json:
+    """Return the fields that a model's status has besides its conditions."""
     serving = rollout.serving
     fields = {
         "task": rollout.entry.task,
-        "servingRevision": serving and rules.label(serving.revision),
-        # Kept while nothing is served, so that undoing a bad edit brings back the same files.
+        "servingRevision": serving and revision_label(serving.revision),
+        # This is kept even while nothing serves, so that undoing a bad edit brings back the same files.
         "resolved": msgspec.to_builtins(rollout.resolved),
-        # As text, since the API server drops nulls and rewrites numbers, and a user's options may hold both.
+        # This is stored as text, because the API server would drop the nulls and rewrite the numbers in a
+        # user's options.
         SERVING: serving and msgspec.json.encode(serving, order="deterministic").decode(),
     }
     return {key: value for key, value in fields.items() if value is not None}
 
 
 def stored_resolved(status: Json) -> ResolvedSource | None:
+    """Read `status.resolved`, or return None if it is absent or malformed."""
     try:
         return msgspec.convert({"revision": ""} | status.get("resolved", {}), ResolvedSource)
     except msgspec.ValidationError:
         return None
 
 
-def stored_stall(resource: CustomResource) -> Condition | None:
-    """Why this very spec was Stalled, if it was."""
-    condition = _stored_condition(resource.status, ConditionType.STALLED)
-    if (condition.get("status"), condition.get("observedGeneration")) != ("True", resource.generation):
+def stored_stalled_condition(resource: CustomResource) -> Condition | None:
+    """Return the stored Stalled condition, if it is True and is about the resource's current spec."""
+    stored = _stored_condition(resource.status, ConditionType.STALLED)
+    if (stored.get("status"), stored.get("observedGeneration")) != ("True", resource.generation):
         return None
-    return rules.stalled(condition.get("reason", ""), condition.get("message", ""))
-
-
-def build(resource: CustomResource, verdict: Condition, fields: Json, now: datetime) -> Json:
-    conditions = [_condition(phase, verdict, resource, now) for phase in ConditionType]
-    return {"observedGeneration": resource.generation, "conditions": conditions} | fields
+    return stalled(stored.get("reason", ""), stored.get("message", ""))
 
 
 def differs(stored: Json, status: Json) -> bool:
-    """Whether `status` must be written. Conditions that others have added are not ours to compare."""
-    ours = [_stored_condition(stored, phase) for phase in ConditionType]
+    """Return whether `status` must be written. Conditions that other controllers have added are ignored."""
+    ours = [_stored_condition(stored, each) for each in ConditionType]
     return stored | {"conditions": ours} != status
 
 
-def is_news(stored: Json, verdict: Condition) -> bool:
-    """Whether it is worth an Event: each fault is, and becoming ready. The steps in between are not."""
-    old = _stored_condition(stored, verdict.phase)
-    if verdict.is_bad:
-        return (old.get("status"), old.get("message")) != ("True", verdict.message)
-    return verdict.phase is ConditionType.READY and (old.get("status"), old.get("reason")) != (
-        "True",
-        verdict.reason,
-    )
+def deserves_event(stored: Json, condition: Condition) -> bool:
+    """Return whether the condition is a new warning or a new way of being Ready. Progress gets no Event."""
+    old = _stored_condition(stored, condition.type)
+    if condition.is_warning:
+        return (old.get("status"), old.get("message")) != ("True", condition.message)
+    is_new = (old.get("status"), old.get("reason")) != ("True", condition.reason)
+    return condition.type is ConditionType.READY and is_new
 
 
-def _condition(phase: ConditionType, verdict: Condition, resource: CustomResource, now: datetime) -> Json:
-    value = str(phase is verdict.phase)
-    old = _stored_condition(resource.status, phase)
-    since = old.get("lastTransitionTime") if old.get("status") == value else None
+def _build_condition(
+    condition_type: ConditionType, current: Condition, resource: CustomResource, now: datetime
+) -> Json:
+    value = str(condition_type is current.type)
+    old = _stored_condition(resource.status, condition_type)
+    unchanged_since = old.get("lastTransitionTime") if old.get("status") == value else None
     return {
-        "type": phase.value,
+        "type": condition_type.value,
         "status": value,
-        "reason": verdict.reason,
-        "message": verdict.message,
+        "reason": current.reason,
+        "message": current.message,
         "observedGeneration": resource.generation,
-        "lastTransitionTime": since or timestamp(now),
+        "lastTransitionTime": unchanged_since or timestamp(now),
     }
 
 
-def _stored_condition(status: Json, phase: ConditionType) -> Json:
-    return next((each for each in status.get("conditions", []) if each["type"] == phase), {})
+def _stored_condition(status: Json, condition_type: ConditionType) -> Json:
+    return next((each for each in status.get("conditions", []) if each["type"] == condition_type), {})

@@ -1,4 +1,4 @@
-"""How the pods of one stage stand. Pure."""
+"""Sums up the pods of one stage of a pool, for the status, the autoscaler and rolling updates. It is pure."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,121 +7,137 @@ from functools import cached_property
 from batchyard.messages import Stage
 from batchyard_operator.kube.objects import Deployment
 from batchyard_operator.kube.pods import UNSCHEDULABLE, Pod
-from batchyard_operator.status.rules import Condition, stalled
+from batchyard_operator.status.conditions import Condition, stalled
 
-LONGEST_START_SECONDS = 900
-"""After this, a pod that is not ready no longer keeps its stage from scaling down."""
-SCHEDULING_SECONDS = 3
-"""A new pod may fit nowhere for a moment, as while its claim is being bound."""
-ENDING_SECONDS = 40
-"""How long a pod that is being deleted may hold what its successor waits for."""
+MAX_STARTUP_SECONDS = 900
+"""After this long, a pod that is not ready no longer keeps its stage from scaling down."""
+SCHEDULING_GRACE_SECONDS = 3
+"""How long a new pod may be unschedulable without failing, for example while its PVC is being bound."""
+TERMINATION_GRACE_SECONDS = 40
+"""How long a terminating pod may hold a resource, such as a GPU, that its replacement is waiting for."""
 
-Sightings = Mapping[tuple[str, float], float]
-"""By a pod's uid and its `since`, that moment on our own clock."""
+TransitionTimes = Mapping[tuple[str, float], float]
+"""Maps a pod's uid and its `last_transition` to that moment on the operator's monotonic clock."""
 
 
-def sight(pods: Sequence[Pod], before: Sightings, now: float, wall_time: float) -> Sightings:
-    keys = ((each.stamp.uid, each.since) for each in pods)
-    return {(uid, since): before.get((uid, since), now - max(wall_time - since, 0)) for uid, since in keys}
+def transition_times(
+    pods: Sequence[Pod], known: TransitionTimes, now: float, wall_time: float
+) -> TransitionTimes:
+    """Convert each pod's last transition to the monotonic clock. A `known` one is not converted again."""
+    keys = ((pod.meta.uid, pod.last_transition) for pod in pods)
+    return {(uid, at): known.get((uid, at), now - max(wall_time - at, 0)) for uid, at in keys}
 
 
 @dataclass(frozen=True)
 class StagePods:
+    """One stage's Deployment and pods, as they were in one pass."""
+
     stage: Stage
     deployment: Deployment | None = None
-    everyone: Sequence[tuple[Pod, float]] = ()
-    """Each with the seconds for which it has been as it is."""
+    with_ages: Sequence[tuple[Pod, float]] = ()
+    """Every pod, even a terminating one, with the seconds since its last transition."""
 
     @property
     def replicas(self) -> int:
         return self.deployment.replicas if self.deployment else 0
 
     @cached_property
-    def pods(self) -> list[Pod]:
-        """Those that are to stay."""
-        return [pod for pod, _ in self.everyone if not pod.stamp.deleting and not pod.has_ended]
+    def active(self) -> list[Pod]:
+        """The pods that are neither terminating nor finished."""
+        return [pod for pod, _ in self.with_ages if not pod.meta.deleting and not pod.has_finished]
 
     @cached_property
-    def current(self) -> list[Pod]:
-        """Those of the latest rollout."""
-        return [pod for pod in self.pods if self.deployment and pod.template == self.deployment.template]
+    def up_to_date(self) -> list[Pod]:
+        """The active pods that have the Deployment's latest template."""
+        latest = self.deployment.template_hash if self.deployment else None
+        return [pod for pod in self.active if pod.template_hash == latest]
 
     @cached_property
-    def stuck(self) -> list[Pod]:
-        """Those with a fault that time alone will not mend."""
+    def failing(self) -> list[Pod]:
+        """The active pods with a failure that waiting will not fix."""
+
+        def may_yet_be_scheduled(reason: str, age: float) -> bool:
+            return reason == UNSCHEDULABLE and (self._has_terminating_pod or age < SCHEDULING_GRACE_SECONDS)
+
         return [
             pod
-            for pod, age in self.everyone
-            if pod.fault
-            and pod in self.pods
-            and not (pod.fault.reason == UNSCHEDULABLE and (self._has_one_ending or age < SCHEDULING_SECONDS))
+            for pod, age in self.with_ages
+            if pod.failure and pod in self.active and not may_yet_be_scheduled(pod.failure.reason, age)
         ]
 
     @cached_property
     def _starting(self) -> list[Pod]:
-        """Stuck ones too."""
-        young = (pod for pod, age in self.everyone if age < LONGEST_START_SECONDS)
-        return [pod for pod in young if pod in self.pods and not pod.is_ready]
+        """The active pods that are not ready and still have time to start, including failing ones."""
+        young = (pod for pod, age in self.with_ages if age < MAX_STARTUP_SECONDS)
+        return [pod for pod in young if pod in self.active and not pod.is_ready]
 
     @cached_property
-    def _has_one_ending(self) -> bool:
-        return any(pod.stamp.deleting and age < ENDING_SECONDS for pod, age in self.everyone)
+    def _has_terminating_pod(self) -> bool:
+        return any(pod.meta.deleting and age < TERMINATION_GRACE_SECONDS for pod, age in self.with_ages)
 
     @property
-    def ready(self) -> int:
-        return sum(pod.is_ready for pod in self.pods)
+    def ready_count(self) -> int:
+        return sum(pod.is_ready for pod in self.active)
+
+    def template_works(self, template_hash: str) -> bool:
+        """Return whether a pod with this template is ready."""
+        return any(pod.is_ready and pod.template_hash == template_hash for pod in self.active)
 
     @property
-    def is_proved(self) -> bool:
-        """A pod of the latest rollout is ready."""
-        return self.deployment is not None and self.has_proved(self.deployment.template)
-
-    def has_proved(self, template: str | None) -> bool:
-        return any(pod.is_ready and pod.template == template for pod in self.pods)
+    def latest_template_works(self) -> bool:
+        return self.deployment is not None and self.template_works(self.deployment.template_hash)
 
     @property
     def is_starting(self) -> bool:
-        """A stuck pod counts only while the stage has no other: a node may be on its way for it."""
-        return any(not self.ready or pod not in self.stuck for pod in self._starting)
+        """Whether a pod is starting.
+
+        A failing pod counts only while no pod is ready, because the cluster may be adding a node for it.
+        """
+        return any(not self.ready_count or pod not in self.failing for pod in self._starting)
 
     @property
     def is_steady(self) -> bool:
-        return len(self.pods) == len(self.current) == self.replicas and not self.is_starting
+        """Whether the stage is neither scaling nor in a rolling update."""
+        return len(self.active) == len(self.up_to_date) == self.replicas and not self.is_starting
 
     @property
-    def lacking(self) -> int:
-        """The replicas that are not ready, and are not about to be."""
-        is_refused = self.deployment and self.deployment.refusal
-        expected = self.replicas if is_refused else min(self.replicas, len(self.pods))
-        return max(expected - self.ready - sum(pod not in self.stuck for pod in self._starting), 0)
+    def missing_count(self) -> int:
+        """How many replicas are not ready, and are not about to be."""
+        is_refused = self.deployment and self.deployment.replica_failure
+        expected = self.replicas if is_refused else min(self.replicas, len(self.active))
+        return max(expected - self.ready_count - sum(pod not in self.failing for pod in self._starting), 0)
 
-    def fewest_ready(self, template: str) -> int:
-        """How many must stay ready in a rollout to `template` with no room to surge: all that are, but one.
+    def min_available(self, template_hash: str) -> int:
+        """Return how many pods must stay ready in a rolling update to this template that cannot surge.
 
-        The number stands while pods are being replaced, or each new one would cost another old one. It falls
-        again only if the new template has proved itself, and its other pods wait for the old ones' room.
+        An update starts with all ready pods but one. That floor then stays fixed, or else each new pod that
+        is not ready would cost another old one. It drops again only if the new template works, and the other
+        new pods cannot be scheduled until old ones make room.
         """
-        live, afresh = self.deployment, max(self.ready - 1, 0)
-        if live is None or not live.max_unavailable:
-            return afresh
-        is_outdated = len(self.current) < len(self.pods)
-        is_rolling = is_outdated or len({pod.replica_set for pod in self.pods}) > 1
-        standing = max(live.replicas - live.max_unavailable, 0)
-        if template != live.template:
-            return min(standing, self.ready) if is_rolling else afresh
-        if self._has_one_ending or len(self.pods) < live.replicas:
-            return standing
-        lacks_room = any(pod.fault and pod.fault.reason == UNSCHEDULABLE for pod in self.stuck)
-        is_jammed = is_outdated and self.is_proved and lacks_room and not self.is_starting
-        return standing if is_rolling and not is_jammed else afresh
+        deployment, all_but_one = self.deployment, max(self.ready_count - 1, 0)
+        if deployment is None or not deployment.max_unavailable:
+            return all_but_one
+        has_outdated = len(self.up_to_date) < len(self.active)
+        is_rolling = has_outdated or len({pod.replica_set for pod in self.active}) > 1
+        current_floor = max(deployment.replicas - deployment.max_unavailable, 0)
+        if template_hash != deployment.template_hash:
+            return min(current_floor, self.ready_count) if is_rolling else all_but_one
+        if self._has_terminating_pod or len(self.active) < deployment.replicas:
+            return current_floor
+        lacks_room = any(pod.failure and pod.failure.reason == UNSCHEDULABLE for pod in self.failing)
+        is_blocked = has_outdated and self.latest_template_works and lacks_room and not self.is_starting
+        return current_floor if is_rolling and not is_blocked else all_but_one
 
     @property
-    def fault(self) -> Condition | None:
-        """Why the stage lacks some pod of its latest rollout."""
-        if self.deployment and (refusal := self.deployment.refusal):
+    def failure(self) -> Condition | None:
+        """Why a pod of the latest template cannot be created or cannot run, or None."""
+        if self.deployment and (refusal := self.deployment.replica_failure):
             remedy = "Create what it names, or change the pool or the quota"
             return stalled(
                 "PodsRefused", f"the API server refuses the {self.stage} pods: {refusal}. {remedy}"
             )
-        faults = [pod.fault for pod in self.stuck if pod.fault and pod in self.current]
-        return stalled(min(faults).reason, f"a pod of {self.stage} {min(faults).message}") if faults else None
+        failures = [pod.failure for pod in self.failing if pod.failure and pod in self.up_to_date]
+        if not failures:
+            return None
+        first = min(failures)  # Choosing the same one in each pass keeps the status from flapping.
+        return stalled(first.reason, f"a pod of {self.stage} {first.message}")

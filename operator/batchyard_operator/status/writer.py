@@ -1,73 +1,74 @@
-"""The statuses that are still to be written. They go out a few at a time, between publications."""
+"""Queues the statuses that have changed, and writes them to the API server."""
 
 import logging
 from collections import OrderedDict
 from collections.abc import Container
 from datetime import UTC, datetime
+from typing import NamedTuple
 
-from batchyard_operator.kube.cache import UPGRADE_CRDS
-from batchyard_operator.kube.client import ApiRefused, ApiServerError, KubeClient
+from batchyard_operator.kube.client import ApiServerError, KubeClient
 from batchyard_operator.kube.events import EventRecorder
-from batchyard_operator.kube.objects import SERVING, CustomResource, Json
-from batchyard_operator.status import serialization
-from batchyard_operator.status.rules import Condition
+from batchyard_operator.kube.objects import CustomResource, Json
+from batchyard_operator.status.conditions import Condition
+from batchyard_operator.status.serialization import build_status, deserves_event, differs
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = 30.0
+
+class StatusUpdate(NamedTuple):
+    resource: CustomResource
+    condition: Condition
+    fields: Json
+    """The fields of the status other than its conditions."""
+
+    def to_json(self) -> Json:
+        return build_status(self.resource, self.condition, self.fields, datetime.now(UTC))
 
 
 class StatusWriter:
-    def __init__(self, cluster: KubeClient, events: EventRecorder) -> None:
-        self._cluster, self._events = cluster, events
-        self._waiting: OrderedDict[str, tuple[CustomResource, Condition, Json]] = OrderedDict()
-        self._old_crd_seen: float | None = None
+    """A queue that holds at most one status for each resource. The loop thread owns it.
 
-    def __bool__(self) -> bool:
-        return bool(self._waiting)
+    The reconciler writes only a few statuses in each pass, so that a thousand of them do not delay the next
+    publication of the registry. The newest goes first, so that a new model does not wait behind a backlog.
+    """
 
-    def put(self, resource: CustomResource, verdict: Condition, fields: Json) -> None:
-        """Replaces whatever waits for this resource. Nothing waits if it has this status already."""
-        self._waiting.pop(resource.stamp.uid, None)
-        if serialization.differs(
-            resource.status, serialization.build(resource, verdict, fields, datetime.now(UTC))
-        ):
-            self._waiting[resource.stamp.uid] = resource, verdict, fields
+    def __init__(self, kube: KubeClient, events: EventRecorder) -> None:
+        self._kube, self._events = kube, events
+        self._pending: OrderedDict[str, StatusUpdate] = OrderedDict()
 
-    def keep(self, uids: Container[str]) -> None:
-        for uid in [uid for uid in self._waiting if uid not in uids]:
-            del self._waiting[uid]
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._pending)
 
-    def send(self, now: float) -> None:
-        """Writes the latest one, so that a new model does not wait behind a backlog."""
-        uid, waiting = self._waiting.popitem()
+    def enqueue(self, update: StatusUpdate) -> None:
+        """Replace the resource's queued status. Nothing is queued if it already has this status."""
+        uid = update.resource.meta.uid
+        self._pending.pop(uid, None)
+        if differs(update.resource.status, update.to_json()):
+            self._pending[uid] = update
+
+    def retain(self, uids: Container[str]) -> None:
+        """Drop the queued statuses of all other resources, which have been deleted."""
+        for uid in [uid for uid in self._pending if uid not in uids]:
+            del self._pending[uid]
+
+    def write_newest(self) -> None:
+        """Write one status. If that fails, it is put last in line so that it blocks no other."""
+        uid, update = self._pending.popitem()
         try:
-            self._write(*waiting, now)
+            self._write(update)
         except ApiServerError:
-            self._waiting[uid] = waiting
-            self._waiting.move_to_end(uid, last=False)
+            self._pending[uid] = update
+            self._pending.move_to_end(uid, last=False)
             raise
 
-    def _write(self, resource: CustomResource, verdict: Condition, fields: Json, now: float) -> None:
-        new = serialization.build(resource, verdict, fields, datetime.now(UTC))
-        if self._old_crd_seen is not None and now - self._old_crd_seen < RETRY_SECONDS:
-            new.pop(SERVING, None)
-        if not serialization.differs(resource.status, new):
+    def _write(self, update: StatusUpdate) -> None:
+        resource, condition, status = update.resource, update.condition, update.to_json()
+        if not differs(resource.status, status):
             return
-        try:
-            self._cluster.write_status(resource, new)
-        except ApiRefused as error:
-            if SERVING not in new or f".status.{SERVING}" not in str(error):
-                raise
-            if self._old_crd_seen is None:
-                log.warning(
-                    "the InferenceModel CRD is old, as Helm never upgrades CRDs. Run: %s", UPGRADE_CRDS
-                )
-            self._old_crd_seen = now
-            self._write(resource, verdict, fields, now)
-        else:
-            if serialization.is_news(resource.status, verdict):
-                self._events.tell(resource, verdict.reason, verdict.message, warning=verdict.is_bad)
-            elif new["conditions"] != resource.status.get("conditions"):
-                log.info("%s %s is %s: %s", *resource.key, verdict.phase, verdict.message)
-            resource.status = new
+        self._kube.write_status(resource, status)
+        if deserves_event(resource.status, condition):
+            self._events.record(resource, condition.reason, condition.message, warning=condition.is_warning)
+        elif status["conditions"] != resource.status.get("conditions"):
+            log.info("%s %s is %s: %s", *resource.key, condition.type, condition.message)
+        resource.status = status

@@ -1,1 +1,10 @@
-"""`batchyard serve`: the stage programs as local processes, with a supervisor in the operator's place."""
+"""`batchyard serve`, which runs the whole stack as local processes and does the operator's job for them.
+
+Start at `LocalStack._tick` in `stack`. One thread does everything, in this order:
+
+- `watcher` notices changed files, and `documents` parses them into resources.
+- `planner` works out which models and pools there should be.
+- `controller` advances each model's rollout, and produces the registry.
+- `process_specs` describes the processes to run, and `processes` keeps them running.
+- `announcer` prints what has become ready or has failed.
+"""

@@ -1,4 +1,4 @@
-"""Tells the person at the terminal when a model is ready, how to call it, and what became of an update."""
+"""Tells the person at the terminal when a model is ready, how to call it, and how an update ended."""
 
 import logging
 import math
@@ -7,112 +7,102 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from batchyard.messages import ServedModel, Stage, loaded_in
-from batchyard.registry.rollouts import ReportsByPool, is_in_progress, is_pending, load_failure
+from batchyard.messages import ServedModel
+from batchyard.registry.readiness import ReportsByPool, is_in_progress, is_pending, is_ready, load_failure
+from batchyard.tasks import catalog
 
 log = logging.getLogger(__name__)
 
-MOST_NAMED = 3
-"""Beyond this many at once, models are counted and not named."""
-GATHER_SECONDS = 5
-"""While more news is on its way, that which has come is told together, this often."""
-
-_TEXT, _PHOTO = """-d '{"inputs": "Hello, world"}'""", "--data-binary @photo.jpg"
-_EXAMPLES = {
-    "feature-extraction": _TEXT,
-    "sentence-similarity": """-d '{"inputs": {"source_sentence": "a cat", "sentences": ["a kitten"]}}'""",
-    "text-classification": _TEXT,
-    "token-classification": """-d '{"inputs": "Ada Lovelace lived in London"}'""",
-    "text-ranking": """-d '{"inputs": {"text": "What purrs?", "text_pair": "Cats purr."}}'""",
-    "image-classification": _PHOTO,
-    "image-feature-extraction": _PHOTO,
-    "zero-shot-image-classification": (
-        """-F file=@photo.jpg -F 'parameters={"candidate_labels": ["cat", "dog"]}'"""
-    ),
-    "object-detection": _PHOTO,
-    "automatic-speech-recognition": "--data-binary @speech.wav",
-}
+MAX_NAMED = 3
+"""The most models that one message names. It only counts the rest."""
+MIN_INTERVAL_SECONDS = 5
+"""The shortest time between announcements while other models are still on their way."""
 
 
 @dataclass
 class _Announced:
+    """What was last announced about one model."""
+
     revision: str | None = None
     failure: object = None
 
 
 class Announcer:
+    """Announces each ready revision and each failure once, and only when the gateway accepts connections."""
+
     def __init__(self, host: str, port: int, *, has_keys: bool = False) -> None:
         self._has_keys = has_keys
         self._address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port
-        self._told: dict[str, _Announced] = {}
-        self._spoke_at = -math.inf
-        self._all_told: Sequence[ServedModel] | None = None
+        self._announced: dict[str, _Announced] = {}
+        self._announced_at = -math.inf
+        self._finished_with: Sequence[ServedModel] | None = None
 
     def announce(self, models: Sequence[ServedModel], reports: ReportsByPool, now: float) -> None:
-        """Does nothing when given the same list as last time, unless something in it is still untold."""
-        if models is self._all_told:
+        """Print what is new. This returns at once for a list object that has nothing left to announce."""
+        if models is self._finished_with:
             return
-        self._told = {model.name: self._told.get(model.name) or _Announced() for model in models}
-        untold = [model for model in models if self._is_untold(model)]
-        ready = [model for model in untold if _is_ready(model, reports)]
-        failures = [(model, cause) for model in models if (cause := self._untold_failure(model, reports))]
-        may_speak = now >= self._spoke_at + GATHER_SECONDS or not any(map(is_in_progress, models))
+        self._announced = {model.name: self._announced.get(model.name) or _Announced() for model in models}
+        unannounced = [model for model in models if self._has_new_revision(model)]
+        ready = [model for model in unannounced if is_ready(model, reports)]
+        failures = [(model, cause) for model in models if (cause := self._new_failure(model, reports))]
+        is_due = now >= self._announced_at + MIN_INTERVAL_SECONDS or not any(map(is_in_progress, models))
         if not ready and not failures:
-            self._all_told = None if untold else models
-        elif may_speak and self._gateway_listens():
-            self._tell_ready(ready)
-            self._tell_failures(failures)
-            self._spoke_at = now
+            self._finished_with = None if unannounced else models
+        elif is_due and self._gateway_listens():
+            self._announce_ready(ready)
+            self._announce_failures(failures)
+            self._announced_at = now
         for model in models:
-            if not model.error and not is_pending(model) and self._is_told(model):
-                self._told[model.name].failure = None
+            if not model.error and not is_pending(model) and self._is_announced(model):
+                self._announced[model.name].failure = None
 
-    def _is_told(self, model: ServedModel) -> bool:
-        """It has a revision, which has been announced."""
-        return model.revision is not None and model.revision.id == self._told[model.name].revision
+    def _is_announced(self, model: ServedModel) -> bool:
+        return model.revision is not None and model.revision.id == self._announced[model.name].revision
 
-    def _is_untold(self, model: ServedModel) -> bool:
-        return model.revision is not None and not self._is_told(model)
+    def _has_new_revision(self, model: ServedModel) -> bool:
+        return model.revision is not None and not self._is_announced(model)
 
-    def _untold_failure(self, model: ServedModel, reports: ReportsByPool) -> str | None:
+    def _new_failure(self, model: ServedModel, reports: ReportsByPool) -> str | None:
         cause = model.error
-        if cause is None and model.pinned and model.revision and self._is_untold(model):
+        if cause is None and model.pinned and model.revision and self._has_new_revision(model):
             cause = load_failure(model.revision, reports(model.pool))
-        return cause if cause and self._told[model.name].failure != _failure(model, cause) else None
+        return cause if cause and self._announced[model.name].failure != _failure_key(model, cause) else None
 
-    def _tell_ready(self, models: Sequence[ServedModel]) -> None:
-        first = [model for model in models if self._told[model.name].revision is None]
-        updated = [model.name for model in models if self._told[model.name].revision]
+    def _announce_ready(self, models: Sequence[ServedModel]) -> None:
+        new = [model for model in models if self._announced[model.name].revision is None]
+        updated = [model.name for model in models if self._announced[model.name].revision]
         for model in models:
             assert model.revision
-            self._told[model.name].revision = model.revision.id
-        if len(first) > MOST_NAMED:
-            self._invite(f"{_listed([model.name for model in first])} are ready", first[0])
+            self._announced[model.name].revision = model.revision.id
+        if len(new) > MAX_NAMED:
+            self._print_with_example(f"{_list_names([model.name for model in new])} are ready", new[0])
         else:
-            for model in first:
-                self._invite(f"{model.name} is ready", model)
+            for model in new:
+                self._print_with_example(f"{model.name} is ready", model)
         if updated:
-            log.info("%s: the update has taken over", _listed(updated))
+            log.info("%s: the update has taken over", _list_names(updated))
 
-    def _invite(self, news: str, model: ServedModel) -> None:
+    def _print_with_example(self, message: str, model: ServedModel) -> None:
         host, port = self._address
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/models/{model.name}"
-        body = _EXAMPLES.get(model.task or "", """-d '{"inputs": YOUR_JSON}'""")
+        task = catalog.find(model.task)
+        body = task.sample.curl_arguments if task else """-d '{"inputs": YOUR_JSON}'"""
         key = "" if model.keys is None and not self._has_keys else " -H 'Authorization: Bearer YOUR_KEY'"
-        print(f"\n{news}. Try:\n  curl {url}{key} {body}\n", flush=True)
+        print(f"\n{message}. Try:\n  curl {url}{key} {body}\n", flush=True)
 
-    def _tell_failures(self, failures: Sequence[tuple[ServedModel, str]]) -> None:
-        names = defaultdict(list)
+    def _announce_failures(self, failures: Sequence[tuple[ServedModel, str]]) -> None:
+        names_by_message = defaultdict(list)
         for model, cause in failures:
-            self._told[model.name].failure = _failure(model, cause)
-            if self._is_told(model):
-                names[f"cannot be updated, so the old revision serves on: {cause}"].append(model.name)
+            self._announced[model.name].failure = _failure_key(model, cause)
+            if self._is_announced(model):
+                message = f"cannot be updated, so the old revision serves on: {cause}"
             else:
-                names[f"cannot be loaded: {cause}"].append(model.name)
-        for what in list(names)[:MOST_NAMED]:
-            log.error("%s %s", _listed(names.pop(what)), what)
-        if rest := [name for group in names.values() for name in group]:
-            log.error("%s failed too: GET /models has the causes", _listed(rest))
+                message = f"cannot be loaded: {cause}"
+            names_by_message[message].append(model.name)
+        for message in list(names_by_message)[:MAX_NAMED]:
+            log.error("%s %s", _list_names(names_by_message.pop(message)), message)
+        if rest := [name for names in names_by_message.values() for name in names]:
+            log.error("%s failed too: GET /models has the causes", _list_names(rest))
 
     def _gateway_listens(self) -> bool:
         try:
@@ -122,17 +112,11 @@ class Announcer:
         return True
 
 
-def _is_ready(model: ServedModel, reports: ReportsByPool) -> bool:
-    """One that is loaded only on demand is ready once its source has been checked."""
-    assert model.revision
-    return not model.pinned or len(loaded_in(model.revision.id, reports(model.pool))) == len(Stage)
-
-
-def _failure(model: ServedModel, cause: str) -> object:
-    """The same for each retry of one spec, and different for another spec that fails in the same words."""
+def _failure_key(model: ServedModel, cause: str) -> object:
+    """Identify a failure. Retries of one spec share a key, but two specs with the same error do not."""
     return cause, model.successor or model.draft or model.revision
 
 
-def _listed(names: Sequence[str]) -> str:
-    rest = len(names) - MOST_NAMED
-    return ", ".join(names[:MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+def _list_names(names: Sequence[str]) -> str:
+    rest = len(names) - MAX_NAMED
+    return ", ".join(names[:MAX_NAMED]) + (f" and {rest} more" if rest > 0 else "")

@@ -1,58 +1,59 @@
-"""Follows a plan: which revisions are served, and which pools must run for that. No I/O lives here."""
+"""Carries each model's rollout from one plan to the next, and says which pools must run. It does no I/O."""
 
 from batchyard.local.planner import LocalPlan, LocalPoolPlan
 from batchyard.messages import ServedModel
-from batchyard.registry.rollouts import ReportsByPool, Rollout, is_pending
+from batchyard.registry.planning import PoolId, has_lost_pool, uses_pool
+from batchyard.registry.readiness import ReportsByPool, is_pending
+from batchyard.registry.rollouts import Rollout
 
 
 class LocalController:
+    """The counterpart of the operator's `FleetController`. The main thread of `batchyard serve` owns it.
+
+    It turns plans and reports into `entries`, the registry to publish, and `pools`, the pools to run. A pool
+    that the plan has dropped stays in `pools` until `retire` is called, so that its items are still answered.
+    """
+
     def __init__(self, plan: LocalPlan) -> None:
         self.entries: list[ServedModel] = []
-        """The registry. It is a new list after each change, and the same one until then."""
+        """The registry. Each change makes a new list, so a reader can compare by identity."""
         self.pools: dict[str, LocalPoolPlan] = {}
-        """Those that should run: the plan's, and those that it has dropped until they are retired."""
         self._rollouts: dict[str, Rollout] = {}
         self._pending: list[Rollout] = []
-        self.follow(plan)
+        self.set_plan(plan)
 
-    def follow(self, plan: LocalPlan) -> None:
+    def set_plan(self, plan: LocalPlan) -> None:
         self.plan = plan
-        rollouts = {
-            model.name: self._rollouts.get(model.name) or Rollout(model.name) for model in plan.models
-        }
+        # A ModelPool stops serving when it leaves the plan. A dedicated pool serves until its model is out.
+        dedicated = {name: pool for name, pool in self.pools.items() if not pool.shared}
+        running = {name: PoolId(name, pool.shared) for name, pool in (dedicated | plan.pools).items()}
+        rollouts = {}
         for model in plan.models:
-            rollout = rollouts[model.name]
-            if rollout.serving and self._has_lost(model.name, rollout.serving.revision.pool):
+            rollout = rollouts[model.name] = self._rollouts.get(model.name) or Rollout(model.name)
+            if rollout.serving and has_lost_pool(rollout.serving.revision, running):
                 rollout.abandon()
             rollout.declare(model.spec, source=model.source, obstacle=model.obstacle, keys=model.keys)
         self._rollouts = rollouts
         self.pools |= plan.pools
-        self._take_stock()
+        self._collect_entries()
 
     def observe(self, reports: ReportsByPool) -> None:
-        """Costs nothing for a model whose latest spec is served."""
+        """Advance the pending rollouts. A model whose latest spec is served costs nothing here."""
         changes = [rollout.observe(reports) for rollout in self._pending]
         if any(changes):
-            self._take_stock()
+            self._collect_entries()
 
-    def spare_pools(self) -> list[str]:
-        """Those that neither the plan nor the registry names. Retire each when its last item has left."""
+    def unused_pools(self) -> list[str]:
+        """Return the pools that neither the plan nor the registry names. Retire each once it is empty."""
         dropped = [name for name in self.pools if name not in self.plan.pools]
-        return [name for name in dropped if not self._serves_its_model(name)]
+        return [name for name in dropped if not self._is_used_by_its_model(name)]
 
     def retire(self, pool: str) -> None:
         del self.pools[pool]
 
-    def _has_lost(self, model: str, pool: str) -> bool:
-        """A model keeps a pool of its own until it has moved out. A `ModelPool` goes when it is removed."""
-        if planned := self.plan.pools.get(pool):
-            return not planned.shared and pool != model
-        return self.pools[pool].shared
+    def _is_used_by_its_model(self, pool: str) -> bool:
+        return pool in self._rollouts and uses_pool(self._rollouts[pool].entry, pool)
 
-    def _serves_its_model(self, pool: str) -> bool:
-        rollout = self._rollouts.get(pool)
-        return bool(rollout and rollout.serving and rollout.serving.revision.pool == pool)
-
-    def _take_stock(self) -> None:
+    def _collect_entries(self) -> None:
         self.entries = [rollout.entry for rollout in self._rollouts.values()]
-        self._pending = [each for each in self._rollouts.values() if is_pending(each.entry)]
+        self._pending = [rollout for rollout in self._rollouts.values() if is_pending(rollout.entry)]

@@ -34,12 +34,13 @@ DeclaredResource = DeclaredModel | DeclaredPool | ConfigData
 
 
 def from_hub(source: str) -> DeclaredModel:
-    """`hf://org/Some_Model` is served as `some-model`, and under the names that the hub knows it by."""
+    """Declare a model for a hub id. `hf://org/Some_Model` is named `some-model`, with its id as aliases."""
     repo = source.removeprefix("hf://").partition("@")[0]
     short = repo.rpartition("/")[2]
     name = re.sub(r"[^a-z0-9]+", "-", short.lower())[: specs.NAME_LENGTH].strip("-") or "model"
     try:
-        parse_model(name, {"source": source})  # alone, or its fault would be told of the aliases too
+        # The source is validated alone first, or its error would be repeated for each alias.
+        parse_model(name, {"source": source})
         spec = parse_model(name, {"source": source, "aliases": sorted({repo, short} - {name})})
     except SetupError as error:
         raise SetupError(f"{source}: {str(error).removeprefix('spec.source: ')}") from None
@@ -47,28 +48,32 @@ def from_hub(source: str) -> DeclaredModel:
 
 
 def from_yaml(
-    content: bytes, folder: Path, claims: Path | None, warn: Callable[[str], None] = lambda _: None
+    content: bytes, folder: Path, pvc_dir: Path | None, warn: Callable[[str], None] = lambda _: None
 ) -> list[DeclaredResource]:
-    """The file's models, pools, ConfigMaps and Secrets. Other kinds of Kubernetes object are passed over."""
+    """Parse a file's models, pools, ConfigMaps and Secrets. Other kinds of Kubernetes object are ignored.
+
+    `folder` is the folder of the file, and `pvc_dir` has a subfolder that stands in for each PVC.
+    """
     resources = (
-        _resource(document, folder, claims) for document in _unlisted(yaml_parser.parse(content, warn))
+        _parse_resource(document, folder, pvc_dir)
+        for document in _flatten_lists(yaml_parser.parse(content, warn))
     )
     return [each for each in resources if each]
 
 
-def _unlisted(documents: list[Any]) -> Iterator[Any]:
-    """With the items in the place of each `List`, which is what `kubectl get -o yaml` writes."""
+def _flatten_lists(documents: list[Any]) -> Iterator[Any]:
+    """Replace each `List`, which is what `kubectl get -o yaml` writes, by its items."""
     for document in documents:
         kind = document.get("kind") if isinstance(document, dict) else None
         if kind not in _LISTS:
             yield document
         elif isinstance(items := document.get("items") or [], list):
-            yield from _unlisted(items)
+            yield from _flatten_lists(items)
         else:
             raise SetupError(f"the items of a {kind} must be a list")
 
 
-def _resource(document: object, folder: Path, claims: Path | None) -> DeclaredResource | None:
+def _parse_resource(document: object, folder: Path, pvc_dir: Path | None) -> DeclaredResource | None:
     if not isinstance(document, dict):
         raise SetupError("each document must be a Kubernetes object, with apiVersion and kind")
     version, kind, metadata = map(document.get, ("apiVersion", "kind", "metadata"))
@@ -77,16 +82,18 @@ def _resource(document: object, folder: Path, claims: Path | None) -> DeclaredRe
         return read_config_data(kind, name, document)
     if version and kind and kind not in _KINDS and not str(version).startswith(specs.GROUP):
         return None
-    _check_envelope(document)
+    _check_top_level_fields(document)
     try:
         if kind == specs.POOL_KIND:
             return DeclaredPool(name, parse_model_pool(name, document.get("spec")))
-        return DeclaredModel(name, _located(parse_model(name, document.get("spec")), folder, claims))
+        return DeclaredModel(
+            name, _with_absolute_source(parse_model(name, document.get("spec")), folder, pvc_dir)
+        )
     except SetupError as error:
         raise SetupError(f"{name}: {error}" if name else str(error)) from None
 
 
-def _check_envelope(document: dict[Any, Any]) -> None:
+def _check_top_level_fields(document: dict[Any, Any]) -> None:
     if unknown := document.keys() - {"apiVersion", "kind", "metadata", "spec", "status"}:
         raise SetupError(
             f"unknown field {min(map(str, unknown))!r}: a resource has apiVersion, kind, metadata, spec"
@@ -96,14 +103,14 @@ def _check_envelope(document: dict[Any, Any]) -> None:
             raise SetupError(f"{field} must be {' or '.join(expected)}" + (f", not {value}" if value else ""))
 
 
-def _located(spec: ModelSpec, folder: Path, claims: Path | None) -> ModelSpec:
-    """With a source that lies on this machine given as an absolute path."""
+def _with_absolute_source(spec: ModelSpec, folder: Path, pvc_dir: Path | None) -> ModelSpec:
+    """Rewrite a `file://` or `pvc://` source as an absolute path on this machine."""
     scheme, _, location = spec.source.partition("://")
     if scheme not in ("file", "pvc"):
         return spec
-    base = claims if scheme == "pvc" and claims else folder
+    base = pvc_dir if scheme == "pvc" and pvc_dir else folder
     try:
         path = (base / Path(location).expanduser()).resolve()
-    except (OSError, RuntimeError, ValueError) as error:  # an unknown ~user, a loop of links, a NUL
+    except (OSError, RuntimeError, ValueError) as error:  # The cause may be a ~user, a link loop or a NUL.
         raise SetupError(f"spec.source: not a usable path: {error}") from None
     return spec.model_copy(update={"source": f"file://{path}"})

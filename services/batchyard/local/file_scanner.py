@@ -1,4 +1,4 @@
-"""Looks at the files that `batchyard serve` follows, and reads only those that may have changed."""
+"""Polls the files that `batchyard serve` watches, and rereads only those that may have changed."""
 
 import os
 import re
@@ -10,16 +10,19 @@ from pathlib import Path
 from batchyard.local.yaml_loader import MAX_BYTES
 
 COARSEST_CLOCK_SECONDS = 2
-"""Two saves this close together can leave a file with the same times, on some file systems."""
+"""On some file systems two saves this close together get the same timestamps, so a newer file is reread."""
 
 _YAML = re.compile(r"[^.].*\.y.*ml")
 
 FileContents = dict[str, bytes | str]
-"""By path: each file's bytes, or why it could not be read."""
+"""Maps each path to the file's bytes, or to a string that says why it could not be read."""
 
 
 class FileScanner:
-    # Paths are kept as text: with a thousand files, making `Path`s would cost more than the look itself.
+    """Reads the given files, and the YAML files directly inside the given folders.
+
+    Paths are kept as strings. With a thousand files, making `Path` objects would cost more than the poll.
+    """
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
@@ -32,9 +35,9 @@ class FileScanner:
         for file in self._list():
             try:
                 stat = os.stat(file)  # noqa: PTH116
-                stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+                signature = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
                 before, content = known.get(file, (None, b""))
-                if stamp != before:
+                if signature != before:
                     content = _read(file)
                 contents[file] = content
             except FileNotFoundError:
@@ -43,7 +46,7 @@ class FileScanner:
                 contents[file] = f"cannot be read: {error.strerror}"
             else:
                 if stat.st_ctime < settled:
-                    self._known[file] = stamp, content
+                    self._known[file] = signature, content
         return contents
 
     def _list(self) -> Iterator[str]:
@@ -56,6 +59,6 @@ class FileScanner:
 
 
 def _read(file: str) -> bytes:
-    """No more than it takes for the parser to see that the file is too large."""
+    """Read at most one byte over the limit, which is enough for the parser to refuse the file."""
     with Path(file).open("rb") as stream:
         return stream.read(MAX_BYTES + 1)

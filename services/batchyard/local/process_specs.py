@@ -1,4 +1,4 @@
-"""The processes of a local stack: what `manifests` is to the operator."""
+"""Builds the command and environment of each local process, as the operator's `manifests` builds pods."""
 
 import re
 import shutil
@@ -13,49 +13,60 @@ from batchyard.local.processes import ProcessSpec
 from batchyard.messages import Stage
 from batchyard.settings import Settings
 
-GET_REDIS = (
+HOW_TO_GET_REDIS = (
     "Install it with `apt install redis-server`, `dnf install valkey`, `brew install redis` or "
     "`conda install -c conda-forge redis-server`, or name a running one with --redis-url"
 )
 
 
 def redis(socket: Path) -> ProcessSpec:
-    """A Redis that only this user can reach, and that keeps nothing on disk."""
+    """Describe a Redis that only this user can reach, and that saves nothing to disk."""
     server = shutil.which("redis-server") or shutil.which("valkey-server")
     if server is None:
-        raise SetupError(f"neither redis-server nor valkey-server is on PATH. {GET_REDIS}")
+        raise SetupError(f"neither redis-server nor valkey-server is on PATH. {HOW_TO_GET_REDIS}")
     banner = subprocess.run([server, "--version"], capture_output=True, text=True, check=False).stdout
     if old := re.search(r"v=([1-6]\.[\d.]+)", banner):
-        raise SetupError(f"{server} is version {old[1]}, and Batchyard needs 7 or newer. {GET_REDIS}")
+        raise SetupError(f"{server} is version {old[1]}, and Batchyard needs 7 or newer. {HOW_TO_GET_REDIS}")
     options = {"port": 0, "unixsocket": socket, "save": "", "dir": socket.parent, "logfile": "redis.log"}
-    return ProcessSpec(
-        [server, *(str(word) for name in options for word in (f"--{name}", options[name]))], {}
-    )
+    arguments = [str(word) for name, value in options.items() for word in (f"--{name}", value)]
+    return ProcessSpec([server, *arguments], {})
 
 
 def gateway(settings: Settings, scratch: Path) -> ProcessSpec:
-    return _role(
-        "gateway", settings, scratch, {"BATCHYARD_HOST": settings.host, "BATCHYARD_PORT": str(settings.port)}
-    )
+    address = {"BATCHYARD_HOST": settings.host, "BATCHYARD_PORT": str(settings.port)}
+    return _batchyard_command("gateway", settings, scratch, address)
 
 
 def stages(pools: Mapping[str, LocalPoolPlan], settings: Settings, scratch: Path) -> dict[str, ProcessSpec]:
-    """`minReplicas` of each stage, and at least one. What only a cluster has is passed over."""
-    programs = {}
+    """Describe `minReplicas` processes for each stage of each pool, and at least one.
+
+    The fields of a pool that only make sense on a cluster are ignored.
+    """
+    specs = {}
     for name, pool in pools.items():
-        place = {"BATCHYARD_POOL": name, "BATCHYARD_SHM_DIR": str(settings.shm_dir / name)}
-        place["BATCHYARD_API_KEYS"] = ""  # a model's code has no use for them
+        pool_env = {
+            "BATCHYARD_POOL": name,
+            "BATCHYARD_SHM_DIR": str(settings.shm_dir / name),
+            "BATCHYARD_API_KEYS": "",  # A model's code has no use for the gateway's keys.
+        }
         for stage in Stage:
-            program = _role(stage, settings, scratch, pool.env | pool.spec.settings(stage) | place)
-            for number in range(max(getattr(pool.spec, stage).min_replicas, 1)):
-                programs[f"{name}-{stage}-{number}"] = program
-    return programs
+            spec = _batchyard_command(
+                stage, settings, scratch, pool.env | pool.spec.settings(stage) | pool_env
+            )
+            for number in range(max(pool.spec.stage(stage).min_replicas, 1)):
+                specs[f"{name}-{stage}-{number}"] = spec
+    return specs
 
 
-def _role(role: str, settings: Settings, scratch: Path, env: dict[str, str]) -> ProcessSpec:
-    # Libraries leave files in the temporary folder, so it is one that goes when we do.
-    common = {"BATCHYARD_REDIS_URL": settings.redis_url, "TMPDIR": str(scratch)}
-    common["BATCHYARD_METRICS_DIR"] = str(scratch / "metrics")  # so the gateway serves those of all stages
-    common["BATCHYARD_MONITOR_PORT"] = ""  # it asks for no key, and they cannot all have one port
-    # -P: a file in the working folder must not stand in for a module of the same name.
+def _batchyard_command(role: str, settings: Settings, scratch: Path, env: dict[str, str]) -> ProcessSpec:
+    common = {
+        "BATCHYARD_REDIS_URL": settings.redis_url,
+        # Libraries leave files in the temporary folder, so they get one that is removed at exit.
+        "TMPDIR": str(scratch),
+        # With one folder for all processes, the gateway serves the metrics of every stage.
+        "BATCHYARD_METRICS_DIR": str(scratch / "metrics"),
+        # The monitor port is off, because it asks for no key and the processes cannot share one port.
+        "BATCHYARD_MONITOR_PORT": "",
+    }
+    # -P keeps a file in the working folder from shadowing a module of the same name.
     return ProcessSpec([sys.executable, "-P", "-m", "batchyard", role], env | common)

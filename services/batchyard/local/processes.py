@@ -1,4 +1,4 @@
-"""Keeps a set of programs running, as a kubelet keeps pods."""
+"""Keeps a set of child processes running, as a kubelet keeps pods running."""
 
 import contextlib
 import logging
@@ -14,77 +14,89 @@ from batchyard.system.process_tree import die_with_parent
 log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 10
-LONGEST_BACKOFF_SECONDS = 30
-YOUNG_SECONDS = 5
-"""A program that dies this soon after its start may never get further."""
+"""The time between SIGTERM and SIGKILL."""
+MAX_BACKOFF_SECONDS = 30
+CRASH_LOOP_SECONDS = 5
+"""A process that exits this soon after its start may be in a crash loop, so its restarts back off."""
 
 
 @dataclass(frozen=True)
 class ProcessSpec:
     command: list[str]
     env: dict[str, str]
-    """Added to our own environment."""
+    """The variables to add to this process's own environment."""
 
 
 class ManagedProcess:
-    def __init__(self, program: ProcessSpec, backoff: float = 0) -> None:
-        self.program, self.backoff = program, backoff
-        self.started = time.monotonic()
-        self.lived: float | None = None
+    """One child process, which starts when this object is made."""
+
+    def __init__(self, spec: ProcessSpec, backoff: float = 0) -> None:
+        self.spec, self.backoff = spec, backoff
+        self.started_at = time.monotonic()
+        self.lifetime: float | None = None
+        """How long the process had run when it was first found dead."""
         self._kill_at: float | None = None
-        # A session of its own keeps the terminal's Ctrl-C from it, so that the stack stops in order.
+        # A session of its own keeps the terminal's Ctrl-C from the child, so the stack can stop in order.
         self.process = subprocess.Popen(
-            program.command,
-            env=os.environ | program.env,
+            spec.command,
+            env=os.environ | spec.env,
             stdin=subprocess.DEVNULL,
             start_new_session=True,
             preexec_fn=die_with_parent,
         )
 
     def stop(self, *, now: bool = False) -> bool:
-        """Asks first and kills later, over repeated calls. True once nothing of it is left."""
+        """Take one step toward stopping the process, and return whether it is gone.
+
+        The first call sends SIGTERM. A call after the grace period, or with `now`, sends SIGKILL.
+        """
         if self._kill_at is None:
             self._kill_at = time.monotonic() + GRACE_SECONDS
             self.process.terminate()
         if self.process.poll() is None and not now and time.monotonic() < self._kill_at:
             return False
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # also whatever it started
+            os.killpg(self.process.pid, signal.SIGKILL)  # This also kills whatever the process started.
         self.process.wait()
         return True
 
 
 class ProcessSet:
+    """Starts, restarts and stops named processes until they match a set of specs.
+
+    No method waits for a process to start or to shut down, so the owning thread calls them again and again.
+    """
+
     def __init__(self) -> None:
         self._running: dict[str, ManagedProcess] = {}
-        self._leaving: list[ManagedProcess] = []
+        self._stopping: list[ManagedProcess] = []
 
-    def keep(self, programs: Mapping[str, ProcessSpec]) -> None:
-        """One step toward running just these. It never waits."""
-        self.stop_all_but(programs)
-        for name, program in programs.items():
+    def reconcile(self, specs: Mapping[str, ProcessSpec]) -> None:
+        """Take one step toward running exactly these. A process whose spec has changed is replaced."""
+        self.stop_all_but(specs)
+        for name, spec in specs.items():
             if name not in self._running:
-                self._running[name] = ManagedProcess(program)
+                self._running[name] = ManagedProcess(spec)
             elif self._running[name].process.poll() is not None:
                 self._restart(name)
 
-    def stop_all_but(self, programs: Mapping[str, ProcessSpec], *, hurry: bool = False) -> bool:
-        """One step toward stopping the others. True when none of them is left."""
+    def stop_all_but(self, specs: Mapping[str, ProcessSpec], *, kill: bool = False) -> bool:
+        """Take one step toward stopping the other processes, and return whether they are all gone."""
         for name, child in list(self._running.items()):
-            if programs.get(name) != child.program:
-                self._leaving.append(self._running.pop(name))
-        self._leaving = [child for child in self._leaving if not child.stop(now=hurry)]
-        return not self._leaving
+            if specs.get(name) != child.spec:
+                self._stopping.append(self._running.pop(name))
+        self._stopping = [child for child in self._stopping if not child.stop(now=kill)]
+        return not self._stopping
 
     def _restart(self, name: str) -> None:
-        """At once if it had run for a while, and ever later if it keeps dying young."""
+        """Restart a dead process at once, or with exponential backoff if it keeps exiting early."""
         dead = self._running[name]
-        age = time.monotonic() - dead.started
-        dead.lived = dead.lived or age
-        young = dead.lived < YOUNG_SECONDS
-        if young and age < dead.backoff:
+        since_start = time.monotonic() - dead.started_at
+        dead.lifetime = dead.lifetime or since_start
+        exited_early = dead.lifetime < CRASH_LOOP_SECONDS
+        if exited_early and since_start < dead.backoff:
             return
         log.warning("%s ended with code %s: starting it again", name, dead.process.returncode)
         dead.stop(now=True)
-        backoff = min(max(1, 2 * dead.backoff), LONGEST_BACKOFF_SECONDS) if young else 0
-        self._running[name] = ManagedProcess(dead.program, backoff)
+        backoff = min(max(1, 2 * dead.backoff), MAX_BACKOFF_SECONDS) if exited_early else 0
+        self._running[name] = ManagedProcess(dead.spec, backoff)

@@ -1,4 +1,4 @@
-"""Runs the whole stack on this machine, and leaves nothing behind."""
+"""The main loop of `batchyard serve`. It runs the whole stack here, and leaves no process or file behind."""
 
 import contextlib
 import logging
@@ -23,45 +23,49 @@ from batchyard.system.listening import listen
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
-LOOKING_SHARE = 0.005
-"""Of a core, for looking at the files: a thousand of them are looked at less often than one."""
-LONGEST_LOOK_SECONDS = 1
+POLL_CPU_SHARE = 0.005
+"""The share of a core to spend on polling files. A thousand files are thus polled less often than one."""
+MAX_POLL_INTERVAL_SECONDS = 1
 
 
 def serve(targets: Sequence[str], settings: Settings) -> None:
-    declarations = ResourceWatcher(targets, settings.claims_dir)
-    listen(settings.host, settings.port).close()
-    with _folder(None) as scratch, _folder(settings.shm_dir) as shm:
-        services = {}
+    """Serve the models in these files, folders and hub ids until a signal arrives."""
+    watcher = ResourceWatcher(targets, settings.claims_dir)
+    listen(settings.host, settings.port).close()  # Fail now if the gateway's port is in use.
+    with _temporary_folder(None) as scratch, _temporary_folder(settings.shm_dir) as shm:
+        own_redis = {}
         if "redis_url" not in settings.model_fields_set:
-            services["redis"] = process_specs.redis(scratch / "redis.sock")
+            own_redis["redis"] = process_specs.redis(scratch / "redis.sock")
             settings = settings.model_copy(update={"redis_url": f"unix://{scratch / 'redis.sock'}"})
-        LocalStack(declarations, settings.model_copy(update={"shm_dir": shm}), scratch, services).run()
+        LocalStack(watcher, settings.model_copy(update={"shm_dir": shm}), scratch, own_redis).run()
 
 
 class LocalStack:
+    """Does on one machine what the operator and the kubelet do on a cluster.
+
+    Each tick reloads changed files, starts or stops processes, advances the rollouts and publishes the
+    registry. The main thread owns all of the state, and the signal handler only increments a counter.
+    `own_redis` holds the Redis process to run, and is empty if the user has named a running Redis.
+    """
+
     def __init__(
-        self,
-        declarations: ResourceWatcher,
-        settings: Settings,
-        scratch: Path,
-        services: dict[str, ProcessSpec],
+        self, watcher: ResourceWatcher, settings: Settings, scratch: Path, own_redis: dict[str, ProcessSpec]
     ) -> None:
-        self._declarations, self._settings, self._scratch = declarations, settings, scratch
-        self._services = services
+        self._watcher, self._settings, self._scratch = watcher, settings, scratch
+        self._own_redis = own_redis
         self._control = ControlClient(*settings.redis)
-        self._children, self._fleet = ProcessSet(), LocalController(declarations.plan)
+        self._processes, self._controller = ProcessSet(), LocalController(watcher.plan)
         self._announcer = Announcer(
             settings.host, settings.port, has_keys=bool(settings.api_keys or settings.api_keys_file)
         )
-        self._signals, self._look_at = 0, 0.0
+        self._signal_count, self._next_poll_at = 0, 0.0
 
     def run(self) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, self._count_signal)
         try:
-            self._reach_redis()
-            while not self._signals:
+            self._wait_for_redis()
+            while not self._signal_count:
                 self._tick()
                 time.sleep(TICK_SECONDS)
             log.info("stopping")
@@ -69,44 +73,44 @@ class LocalStack:
             self._stop()
 
     def _tick(self) -> None:
-        if time.monotonic() >= self._look_at:
-            self._follow_files()
+        if time.monotonic() >= self._next_poll_at:
+            self._poll_files()
         gateway = process_specs.gateway(self._settings, self._scratch)
-        self._children.keep({**self._services, "gateway": gateway, **self._stages()})
-        with contextlib.suppress(BrokerUnavailable):  # the stages say so
-            self._roll_out()
+        self._processes.reconcile({**self._own_redis, "gateway": gateway, **self._stage_specs()})
+        with contextlib.suppress(BrokerUnavailable):  # The stages already log that Redis is down.
+            self._advance_rollouts()
 
-    def _follow_files(self) -> None:
+    def _poll_files(self) -> None:
         started = time.process_time()
-        if self._declarations.refresh():
-            self._fleet.follow(self._declarations.plan)
-        rest = (time.process_time() - started) / LOOKING_SHARE
-        self._look_at = time.monotonic() + min(rest, LONGEST_LOOK_SECONDS)
+        if self._watcher.refresh():
+            self._controller.set_plan(self._watcher.plan)
+        interval = (time.process_time() - started) / POLL_CPU_SHARE
+        self._next_poll_at = time.monotonic() + min(interval, MAX_POLL_INTERVAL_SECONDS)
 
-    def _roll_out(self) -> None:
-        @cache  # a pool is surveyed at most once a tick, and only if some model has news to wait for
+    def _advance_rollouts(self) -> None:
+        @cache  # A pool's reports are read at most once a tick, and only if a model is waiting for them.
         def reports(pool: str) -> list[ProcessReport]:
             return self._control.pool_snapshot(pool).reports
 
-        self._fleet.observe(reports)
+        self._controller.observe(reports)
         self._publish()
-        # Redis now refuses items addressed to a spare pool, so one that is found empty stays empty.
-        for pool in self._fleet.spare_pools():
+        # Redis now refuses items for an unused pool, so a pool that is found empty stays empty.
+        for pool in self._controller.unused_pools():
             if self._control.pool_snapshot(pool).is_empty:
-                self._fleet.retire(pool)
-        self._announcer.announce(self._fleet.entries, reports, time.monotonic())
+                self._controller.retire(pool)
+        self._announcer.announce(self._controller.entries, reports, time.monotonic())
 
-    def _stages(self) -> dict[str, ProcessSpec]:
-        return process_specs.stages(self._fleet.pools, self._settings, self._scratch)
+    def _stage_specs(self) -> dict[str, ProcessSpec]:
+        return process_specs.stages(self._controller.pools, self._settings, self._scratch)
 
     def _publish(self) -> None:
-        self._control.publish(self._fleet.entries, self._fleet.plan.files)
+        self._control.publish(self._controller.entries, self._controller.plan.files)
 
-    def _reach_redis(self) -> None:
-        """Our own gets a while to start. One that we were given must answer at once."""
-        deadline = time.monotonic() + (10 if self._services else 0)
+    def _wait_for_redis(self) -> None:
+        """Publish the first registry. Our own Redis gets 10 s to start; the user's must answer at once."""
+        deadline = time.monotonic() + (10 if self._own_redis else 0)
         while True:
-            self._children.keep(self._services)
+            self._processes.reconcile(self._own_redis)
             try:
                 return self._publish()
             except BrokerUnavailable as error:
@@ -115,17 +119,20 @@ class LocalStack:
             time.sleep(0.02)
 
     def _stop(self) -> None:
-        """The gateway goes first and Redis last, so open requests are answered. A second signal kills."""
-        for remaining in ({**self._services, **self._stages()}, self._services, {}):
-            while not self._children.stop_all_but(remaining, hurry=self._signals > 1):
+        """Stop the gateway, then the stages, then Redis, so that open requests are answered.
+
+        A second signal kills whatever is left.
+        """
+        for remaining in ({**self._own_redis, **self._stage_specs()}, self._own_redis, {}):
+            while not self._processes.stop_all_but(remaining, kill=self._signal_count > 1):
                 time.sleep(0.02)
 
     def _count_signal(self, *_: object) -> None:
-        self._signals += 1
+        self._signal_count += 1
 
 
 @contextlib.contextmanager
-def _folder(parent: Path | None) -> Iterator[Path]:
+def _temporary_folder(parent: Path | None) -> Iterator[Path]:
     try:
         folder = tempfile.TemporaryDirectory(prefix="batchyard-", dir=parent)
     except OSError as error:

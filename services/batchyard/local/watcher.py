@@ -1,4 +1,4 @@
-"""What the command line declares, followed as its files change."""
+"""Keeps a plan in step with the files, folders and hub ids on the command line."""
 
 import itertools
 import logging
@@ -15,15 +15,20 @@ from batchyard.local.planner import LocalPlan, make_plan
 
 log = logging.getLogger(__name__)
 
-EMPTY_SECONDS = 10
-"""A save in place empties the file first, and a busy disk can keep it so for seconds."""
+EMPTY_FILE_GRACE_SECONDS = 10
+"""How long an emptied file keeps its old contents. A save empties a file first, and a busy disk can stall."""
 
 
 class ResourceWatcher:
-    """A file with a mistake is reported, and what it last declared serves on."""
+    """Polls the YAML files, and makes a new `plan` whenever they change.
+
+    A file with a mistake is logged, and the resources that it last declared stay in the plan. Only the
+    constructor raises: if a path is missing, or if there is nothing to serve. The watcher starts no thread,
+    so its owner calls `refresh`.
+    """
 
     def __init__(
-        self, targets: Sequence[str], claims: Path | None, clock: Callable[[], float] = time.monotonic
+        self, targets: Sequence[str], pvc_dir: Path | None, clock: Callable[[], float] = time.monotonic
     ) -> None:
         paths = [Path(target) for target in targets if not target.startswith("hf://")]
         if missing := [path for path in paths if not path.exists()]:
@@ -31,64 +36,66 @@ class ResourceWatcher:
                 f"{missing[0]} does not exist: give a YAML file, a folder of them, or hf://ORG/NAME"
             )
         self.plan = LocalPlan()
-        self._claims, self._files = claims, FileScanner(paths)
-        self._declared: dict[str, list[DeclaredResource]] = {
+        self._pvc_dir, self._scanner = pvc_dir, FileScanner(paths)
+        self._by_origin: dict[str, list[DeclaredResource]] = {
             target: [documents.from_hub(target)] for target in targets if target.startswith("hf://")
         }
-        self._births: dict[tuple[str, str, str], int] = {}
+        self._creation_order: dict[tuple[str, str, str], int] = {}
         self._serial = itertools.count(1)
         self._applied: FileContents = {}
         self._clock, self._emptied_at = clock, dict[str, float]()
-        self._seen = self._files.read()
-        faults = self._apply(self._seen)
-        if not self.plan.models and (faults or not self.plan.pools):
-            raise SetupError("\n".join(faults) or f"there is no InferenceModel in {', '.join(targets)}")
-        _report(faults)
+        self._last_read = self._scanner.read()
+        errors = self._apply(self._last_read)
+        if not self.plan.models and (errors or not self.plan.pools):
+            raise SetupError("\n".join(errors) or f"there is no InferenceModel in {', '.join(targets)}")
+        _log_errors(errors)
 
     def refresh(self) -> bool:
-        """Takes up a change once it has been seen twice, so that a file half saved is not. True if it did."""
-        before, self._seen = self._seen, self._read()
-        if self._seen == self._applied or self._seen != before:
+        """Poll the files, and return whether there is a new plan.
+
+        A change is applied only when two polls in a row agree on it, so a half-saved file is ignored.
+        """
+        previous, self._last_read = self._last_read, self._read()
+        if self._last_read == self._applied or self._last_read != previous:
             return False
-        _report(self._apply(self._seen))
+        _log_errors(self._apply(self._last_read))
         return True
 
     def _read(self) -> FileContents:
-        """A file that has just been emptied stands as it was."""
-        contents, now = self._files.read(), self._clock()
+        """Read the files. One that has just been emptied is given its old contents."""
+        contents, now = self._scanner.read(), self._clock()
         emptied = [file for file, content in contents.items() if not content and self._applied.get(file)]
         self._emptied_at = {file: self._emptied_at.get(file, now) for file in emptied}
-        return contents | {
-            file: self._applied[file] for file, at in self._emptied_at.items() if now - at < EMPTY_SECONDS
-        }
+        in_grace = [file for file, at in self._emptied_at.items() if now - at < EMPTY_FILE_GRACE_SECONDS]
+        return contents | {file: self._applied[file] for file in in_grace}
 
     def _apply(self, contents: FileContents) -> list[str]:
-        """Returns the faults that are new."""
-        faults = []
+        """Parse the changed files and make a new plan. Return the errors that have not been reported yet."""
+        errors = []
         for file in self._applied.keys() - contents.keys():
-            self._declared.pop(file, None)
+            self._by_origin.pop(file, None)
         for file, content in contents.items():
             if content != self._applied.get(file):
                 try:
-                    self._declared[file] = self._parse(file, content)
-                except Exception as error:  # no file may bring the other models down
-                    faults.append(f"{file}: {describe(error)}")
-        known = set(self.plan.faults)
+                    self._by_origin[file] = self._parse(file, content)
+                except Exception as error:  # No file may bring down the models of the other files.
+                    errors.append(f"{file}: {describe(error)}")
+        reported = set(self.plan.errors)
         self._applied, self.plan = contents, make_plan(self._oldest_first(), self.plan)
-        return faults + [fault for fault in self.plan.faults if fault not in known]
+        return errors + [error for error in self.plan.errors if error not in reported]
 
     def _parse(self, file: str, content: bytes | str) -> list[DeclaredResource]:
-        if isinstance(content, str):  # why it could not be read
+        if isinstance(content, str):  # The string says why the file could not be read.
             raise SetupError(content)
         warn = partial(log.warning, "%s: %s", file)
-        return documents.from_yaml(content, Path(file).parent, self._claims, warn)
+        return documents.from_yaml(content, Path(file).parent, self._pvc_dir, warn)
 
     def _oldest_first(self) -> list[tuple[str, DeclaredResource]]:
-        """A resource is as old as its name has stood in its file."""
-        every = [(origin, each) for origin, declared in self._declared.items() for each in declared]
-        keys = dict.fromkeys(map(_identity, every))
-        self._births = {key: self._births.get(key) or next(self._serial) for key in keys}
-        return sorted(every, key=lambda pair: self._births[_identity(pair)])
+        """Sort the resources by when each name appeared in its file, which stands for a creation time."""
+        declared = [(origin, each) for origin, resources in self._by_origin.items() for each in resources]
+        keys = dict.fromkeys(map(_identity, declared))
+        self._creation_order = {key: self._creation_order.get(key) or next(self._serial) for key in keys}
+        return sorted(declared, key=lambda pair: self._creation_order[_identity(pair)])
 
 
 def _identity(declared: tuple[str, DeclaredResource]) -> tuple[str, str, str]:
@@ -96,6 +103,6 @@ def _identity(declared: tuple[str, DeclaredResource]) -> tuple[str, str, str]:
     return origin, resource.kind, resource.name
 
 
-def _report(faults: list[str]) -> None:
-    for fault in faults:
-        log.error("%s", fault)
+def _log_errors(errors: list[str]) -> None:
+    for error in errors:
+        log.error("%s", error)

@@ -1,4 +1,4 @@
-"""Tells what has come into a YAML file by mistake, most often with text pasted from a web page."""
+"""Recognises characters that get into a YAML file by mistake, most often when pasted from a web page."""
 
 import re
 
@@ -22,7 +22,7 @@ _LIKELY_CAUSES = {
 
 
 def likely_cause(text: str, error: yaml.MarkedYAMLError) -> str:
-    """The parser often stumbles a line after the cause."""
+    """Return a hint to append to a syntax error, or "". The cause is often on the line before the error."""
     lines = text.split("\n")
     at = error.problem_mark.line if error.problem_mark else 0
     for number in (at, error.context_mark.line if error.context_mark else at, at - 1):
@@ -32,8 +32,8 @@ def likely_cause(text: str, error: yaml.MarkedYAMLError) -> str:
     return ""
 
 
-def pasted(text: str) -> str | None:
-    """Such text parses, but seldom as what its writer sees."""
+def paste_warning(text: str) -> str | None:
+    """Return a warning for an unquoted value that parses, but probably not as it looks on the screen."""
     if _PASTED_SPACE.search(text):
         return _SPACE_ADVICE
     return _QUOTE_ADVICE if _PASTED_QUOTES.fullmatch(text) else None

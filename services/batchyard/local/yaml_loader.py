@@ -10,46 +10,48 @@ from batchyard.errors import SetupError
 from batchyard.local import yaml_hints
 
 MAX_BYTES = 16 << 20
-"""Of a file, and of its text with every alias written out."""
+"""The size limit of a file, which also applies to its text with every alias expanded."""
 MAX_VALUES = 500_000
-"""Keys, values, lists and mappings in a file, with every alias written out. A model has about twenty."""
+"""The most keys, values, lists and mappings in a file, with aliases expanded. A model has about twenty."""
 MAX_DEPTH = 100
 
 _TAG = "tag:yaml.org,2002:"
 _EXPONENT = re.compile(r"(?![0-9e]{7,}$)[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+")
-"""A number to `kubectl` and in JSON, though not in YAML 1.1. What may be a commit's hash is left as text."""
+"""Matches what `kubectl` and JSON read as a number but YAML 1.1 does not, except a possible commit hash."""
 _OCTAL = re.compile(r"0o[0-7]+")
 _FREE_FORM = ("parameters", "options")
-"""What lies under these keys has no schema, so a number that is read as text would go unnoticed."""
-_LONGEST_NUMBER = 400
+"""These keys have no schema, so a number under them that was read as text would go unnoticed."""
+_MAX_NUMBER_LENGTH = 400
 
 
-def mistake(mark: Any, problem: str) -> SetupError:
+def syntax_error(mark: Any, problem: str) -> SetupError:
     return SetupError(f"line {mark.line + 1}: not valid YAML: {problem}")
 
 
 class _Extent(NamedTuple):
+    """The size of an anchored node, which counts toward the limits again for each alias."""
+
     values: int
     characters: int
     depth: int
 
 
 class _Composer(yaml.composer.Composer):
-    """Checks each node as it is read, so that nothing is built from a file that is past a limit."""
+    """Checks each node as it is read, so that nothing is built from a file that exceeds a limit."""
 
     def __init__(self) -> None:
         yaml.composer.Composer.__init__(self)
         self._values = self._characters = self._depth = self._deepest = 0
         self._anchored: dict[yaml.Node, _Extent] = {}
         self._is_free_form = False
-        self.doubts: list[str] = []
+        self.warnings: list[str] = []
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         event = self.peek_event()  # type: ignore[attr-defined]
         if isinstance(event, yaml.AliasEvent):
             node: Any = super().compose_node(parent, index)
             if node not in self._anchored:
-                raise mistake(event.start_mark, "an alias is inside what it refers to")
+                raise syntax_error(event.start_mark, "an alias is inside what it refers to")
             self._count(event, *self._anchored[node])
             return node
         values, characters, deepest = self._values, self._characters, self._deepest
@@ -69,8 +71,8 @@ class _Composer(yaml.composer.Composer):
         elif isinstance(node, yaml.ScalarNode) and not node.style:
             if is_free_form and event.tag is None and index is not None:
                 node.tag = _tag_for_kubectl(node.value) or node.tag
-            if not node.value.isascii() and (advice := yaml_hints.pasted(node.value)):
-                self.doubts.append(f"line {node.start_mark.line + 1} has {advice}")
+            if not node.value.isascii() and (advice := yaml_hints.paste_warning(node.value)):
+                self.warnings.append(f"line {node.start_mark.line + 1} has {advice}")
         return node
 
     def _count(self, event: yaml.Event, values: int, characters: int, depth: int) -> None:
@@ -78,10 +80,12 @@ class _Composer(yaml.composer.Composer):
         self._characters += characters
         self._deepest = max(self._deepest, self._depth + depth)
         if self._deepest > MAX_DEPTH:
-            raise mistake(event.start_mark, f"it is nested more than {MAX_DEPTH} deep")
+            raise syntax_error(event.start_mark, f"it is nested more than {MAX_DEPTH} deep")
         if self._values > MAX_VALUES or self._characters > MAX_BYTES:
             most = f"{MAX_VALUES:,} values" if self._values > MAX_VALUES else f"{MAX_BYTES >> 20} MiB"
-            raise mistake(event.start_mark, f"the file has more than {most}, with any aliases written out")
+            raise syntax_error(
+                event.start_mark, f"the file has more than {most}, with any aliases written out"
+            )
 
 
 def _check_keys(node: yaml.MappingNode) -> None:
@@ -90,12 +94,13 @@ def _check_keys(node: yaml.MappingNode) -> None:
         if isinstance(key, yaml.ScalarNode) and key.value != "<<":
             if key.value in seen:
                 advice = ": put a line of --- between resources" if key.value == "apiVersion" else ""
-                raise mistake(key.start_mark, f"{key.value[:80]!r} is given twice{advice}")
+                raise syntax_error(key.start_mark, f"{key.value[:80]!r} is given twice{advice}")
             seen.add(key.value)
 
 
 def _tag_for_kubectl(value: str) -> str | None:
-    if len(value) > _LONGEST_NUMBER or ":" in value:  # YAML 1.1 reads 1:30 as 90
+    """Return the tag that `kubectl` gives an unquoted value, where that differs from YAML 1.1."""
+    if len(value) > _MAX_NUMBER_LENGTH or ":" in value:  # YAML 1.1 would read 1:30 as 90.
         return f"{_TAG}str"
     if _EXPONENT.fullmatch(value):
         return f"{_TAG}float"
@@ -104,7 +109,7 @@ def _tag_for_kubectl(value: str) -> str | None:
 
 class _Resolver(yaml.resolver.Resolver):
     def resolve(self, kind: type[yaml.Node], value: str, implicit: Any) -> Any:
-        if kind is yaml.ScalarNode and implicit[0] and (len(value) > _LONGEST_NUMBER or value == "="):
+        if kind is yaml.ScalarNode and implicit[0] and (len(value) > _MAX_NUMBER_LENGTH or value == "="):
             return f"{_TAG}str"
         return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
 
@@ -112,26 +117,26 @@ class _Resolver(yaml.resolver.Resolver):
 class _Constructor(yaml.constructor.SafeConstructor):
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         try:
-            if node.tag in (f"{_TAG}int", f"{_TAG}float") and len(node.value) > _LONGEST_NUMBER:
+            if node.tag in (f"{_TAG}int", f"{_TAG}float") and len(node.value) > _MAX_NUMBER_LENGTH:
                 raise ValueError
             return super().construct_object(node, deep)
-        except (ValueError, LookupError, OverflowError):  # whose messages would repeat what may be a secret
-            raise mistake(node.start_mark, f"this is no {node.tag.removeprefix(_TAG)}") from None
+        except (ValueError, LookupError, OverflowError):  # Their messages could quote a secret.
+            raise syntax_error(node.start_mark, f"this is no {node.tag.removeprefix(_TAG)}") from None
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        """Keys are text, as they are once `kubectl` has made JSON of them."""
+        """Convert keys to strings, as `kubectl` does when it turns YAML into JSON."""
         return {
             json.dumps(key) if isinstance(key, int | float) else key: value
             for key, value in super().construct_mapping(node, deep).items()
         }
 
     def construct_text(self, node: yaml.ScalarNode) -> str:
-        """Joins the two escapes in which JSON writes an emoji."""
+        """Construct a string, and join the surrogate pairs with which JSON escapes an emoji."""
         text = str(self.construct_scalar(node))
         try:
             return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeError:
-            raise mistake(node.start_mark, "an escape stands for half a character") from None
+            raise syntax_error(node.start_mark, "an escape stands for half a character") from None
 
     yaml_constructors = yaml.SafeLoader.yaml_constructors | {
         f"{_TAG}str": construct_text,
@@ -148,7 +153,7 @@ class PythonYamlLoader(_Constructor, _Composer, _Resolver, yaml.SafeLoader):
 if yaml.__with_libyaml__:
 
     class LibyamlLoader(_Constructor, _Composer, _Resolver, yaml.CSafeLoader):
-        """libyaml under Python's composer. Its own overflows the C stack on a file nested deeply enough."""
+        """Parses with libyaml but composes in Python, because deep nesting overflows libyaml's C stack."""
 
         def __init__(self, stream: str) -> None:
             yaml.CSafeLoader.__init__(self, stream)

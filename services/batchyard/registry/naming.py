@@ -1,41 +1,18 @@
-"""Which model a name or an alias means."""
+"""Finds a model in the registry by its name or by one of its aliases."""
 
 import bisect
 import difflib
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
 
 from batchyard.errors import UnknownModel
 from batchyard.messages import ServedModel
 
 SUGGESTION_RANGE = 32
-"""A hint is sought among this many names on either side in the alphabet, since each comparison is slow."""
-
-
-class NameAssignment(NamedTuple):
-    owners: dict[str, str]
-    """The model that each name or alias means."""
-    refused: dict[str, str]
-    """By the name of each model that wants what an older one has, the reason."""
-
-
-def assign_names(
-    oldest_first: Iterable[tuple[str, Sequence[str]]], serving: Container[str] = ()
-) -> NameAssignment:
-    """A model gets its name and all its aliases, or none. One that is `serving` needs only its name."""
-    owners, refused = dict[str, str](), dict[str, str]()
-    for name, aliases in oldest_first:
-        if taken := [each for each in (name, *aliases) if each in owners]:
-            refused[name] = (
-                f"the name {taken[0]!r} is taken by the older model {owners[taken[0]]!r}: choose another"
-            )
-        if not taken or (name in serving and name not in taken):
-            owners |= {each: name for each in (name, *aliases) if each not in taken}
-    return NameAssignment(owners, refused)
+"""How many names on each side of a typo, in alphabetical order, are compared with it. Comparing is slow."""
 
 
 class RegistrySnapshot:
-    """One version of the registry."""
+    """One version of the registry, indexed by name and alias. It never changes, so any thread may read it."""
 
     def __init__(self, version: str, models: Iterable[ServedModel]) -> None:
         self.version = version
@@ -43,20 +20,21 @@ class RegistrySnapshot:
         self._by_name = {name: model for model in self.models for name in (model.name, *model.aliases)}
         self._names = sorted(self._by_name)
         self.keys = [key for model in self.models for key in model.keys or ()]
+        """The digests of every model's own API keys."""
         self.any_model_has_keys = any(model.keys is not None for model in self.models)
+        """Whether any model names a Secret, even one that is missing or empty."""
 
     def __contains__(self, name: str) -> bool:
         return name in self._by_name
 
-    def find(self, name: str, may_hint_at: Callable[[ServedModel], bool] = lambda _: True) -> ServedModel:
+    def find(self, name: str, may_suggest: Callable[[ServedModel], bool] = lambda _: True) -> ServedModel:
+        """Return the model, or raise UnknownModel with a similar name that `may_suggest` accepts."""
         if name in self._by_name:
             return self._by_name[name]
-        start = max(
-            min(bisect.bisect(self._names, name), len(self._names) - SUGGESTION_RANGE) - SUGGESTION_RANGE, 0
-        )
-        near = self._names[start : start + 2 * SUGGESTION_RANGE]
-        close = difflib.get_close_matches(
-            name[:253], [each for each in near if may_hint_at(self._by_name[each])], n=1
-        )
-        hint = f"did you mean {close[0]!r}?" if close else "GET /models lists those that are served"
+        middle = min(bisect.bisect(self._names, name), len(self._names) - SUGGESTION_RANGE)
+        start = max(middle - SUGGESTION_RANGE, 0)
+        nearby = self._names[start : start + 2 * SUGGESTION_RANGE]
+        candidates = [each for each in nearby if may_suggest(self._by_name[each])]
+        similar = difflib.get_close_matches(name[:253], candidates, n=1)
+        hint = f"did you mean {similar[0]!r}?" if similar else "GET /models lists those that are served"
         raise UnknownModel(f"there is no model {name[:253]!r}: {hint}")

@@ -1,4 +1,4 @@
-"""Names a model's files and settings by their content, so that every process agrees on what they are."""
+"""Derives a revision's id from its source and settings, so that every process computes the same id."""
 
 import hashlib
 from collections.abc import Mapping
@@ -6,16 +6,17 @@ from collections.abc import Mapping
 import msgspec
 
 from batchyard.messages import CustomCode, Revision
+from batchyard.registry.planning import pool_of
 from batchyard.resources.specs import ModelSpec
 
 
 def revision_of(name: str, spec: ModelSpec, source: str) -> Revision:
-    """`source` stands in for the spec's. A model that names no pool has one with its own name."""
+    """Build the revision of a spec. `source` replaces the spec's own, and is usually its resolved form."""
     code = spec.custom
-    unnamed = Revision(
+    without_id = Revision(
         id="",
         model=name,
-        pool=spec.pool or name,
+        pool=pool_of(name, spec).name,
         source=source,
         task=spec.task,
         engine="onnx" if spec.needs_onnx else spec.engine,
@@ -26,11 +27,11 @@ def revision_of(name: str, spec: ModelSpec, source: str) -> Revision:
         fixed_size=spec.batching.fixed_size,
         trust_remote_code=spec.trust_remote_code,
     )
-    return msgspec.structs.replace(unnamed, id=_digest([unnamed, spec.revision]))
+    return msgspec.structs.replace(without_id, id=_digest([without_id, spec.revision]))
 
 
 def config_map_source(name: str, files: Mapping[str, bytes]) -> str:
-    """The source that stands for just these files."""
+    """Return a ConfigMap's resolved source. It holds a hash of the files, so an edit makes a new revision."""
     return f"configmap://{name}@{_digest(dict(files))}"
 
 

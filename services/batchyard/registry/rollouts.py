@@ -1,36 +1,47 @@
-"""Takes a model from its spec to the revision that serves it, with no gap. No I/O lives here.
+"""Takes a model from its spec to the revision that serves it, with no gap in service.
 
-The pool checks a draft, since only it has the credentials and the volumes. The first revision then serves
-at once. A later one is loaded beside the one that serves, and takes over when every stage has loaded it.
+Each new spec passes through up to three states, and each is a field of the model's registry entry:
+
+1. It is published as the `draft`. A preprocess worker checks it: the worker resolves the source to a fixed
+   version, detects the task, and reports both in its heartbeat. The pool does this because only the pool has
+   the credentials and the volumes.
+2. The checked draft becomes the `successor`, which the pool loads beside the revision that serves.
+3. When every stage has loaded the successor, it becomes the serving `revision`. This is the cutover.
+
+A model that has no serving revision skips the second state. If a check or a load fails, the entry gets an
+`error`, the old revision keeps serving, and the pool keeps trying.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchyard.messages import ProcessReport, Revision, ServedModel, Stage, states_of
+from batchyard.messages import ProcessReport, Revision, ServedModel, Stage
+from batchyard.registry.planning import pool_of
+from batchyard.registry.readiness import ReportsByPool, is_pending, is_ready_for_cutover, load_failure
 from batchyard.registry.revisions import revision_of
 from batchyard.resources.specs import ModelSpec
 
-_ADMISSION = {"max_queued", "api_keys_secret"}
-"""Fields that only the gateway heeds. An update that is under way, or has failed, takes no notice of them."""
-
-ReportsByPool = Callable[[str], Sequence[ProcessReport]]
-"""Gives the heartbeats of a pool's processes."""
+_ADMISSION_FIELDS = {"max_queued", "api_keys_secret"}
+"""The spec's fields that only the gateway reads. Changing them does not restart a pending update."""
 
 
 class ResolvedSource(Struct, frozen=True):
-    """A spec's `source` and `revision`, and the files that they were found to mean."""
+    """A spec's `source` and `revision`, and what they resolved to. It is stored as `status.resolved`."""
 
     source: str
     revision: str
     pinned: str
+    """The resolved source, such as `hf://org/model@COMMIT`. It has nothing to do with `spec.pinned`."""
 
 
 class RevisionRecord(Struct, frozen=True):
-    """A revision whose source has been checked, with what takes effect along with it."""
+    """A checked revision, with the values that take effect at its cutover.
+
+    The record of the serving revision is stored as `status.serving`, so these field names must not change.
+    """
 
     resolved: ResolvedSource
     revision: Revision
@@ -40,10 +51,15 @@ class RevisionRecord(Struct, frozen=True):
 
 
 class Rollout:
-    """Store `resolved` and `serving`, and give them back after a restart, to serve the same files."""
+    """The state machine that produces one model's registry entry.
+
+    The caller passes each spec to `declare` and the pool's reports to `observe`, and publishes `entry`. To
+    serve the same files after a restart, it stores `resolved` and `serving` and passes them to the new
+    Rollout. A Rollout does no I/O and has no lock, so one thread must own it.
+    """
 
     entry: ServedModel
-    """What the registry should say. It is there once `declare` has been called."""
+    """What the registry should say about the model. It exists once `declare` has been called."""
 
     def __init__(
         self, name: str, resolved: ResolvedSource | None = None, serving: RevisionRecord | None = None
@@ -62,56 +78,61 @@ class Rollout:
         obstacle: str | None = None,
         keys: tuple[str, ...] = (),
     ) -> None:
-        """`source` is a ConfigMap's pinned one. An `obstacle` says why this spec cannot even be tried.
+        """Take the model's latest spec, and start an update if it has changed.
 
-        `keys` are the digests of the Secret that the spec names. They hold for whichever revision serves.
+        `source` is the resolved source, if the spec names a ConfigMap. `obstacle` says why the spec cannot
+        even be tried, such as a missing pool. `keys` are the digests of the Secret that the spec names. They
+        apply at once, to whichever revision serves.
         """
         source = source or spec.source
-        # As text, since Python holds that 1 == True.
-        declared = spec.model_dump_json(exclude=_ADMISSION), source, obstacle
+        # Specs are compared as JSON text, because in Python 1 == True.
+        declared = spec.model_dump_json(exclude=_ADMISSION_FIELDS), source, obstacle
         self._spec, self._keys = spec, None if spec.api_keys_secret is None else keys
         if declared != self._declared:
             self._declared = declared
-            self._start(source, obstacle)
+            self._start_update(source, obstacle)
         elif (self.entry.max_queued, self.entry.keys) != (spec.max_queued, self._keys):
-            self._write_entry()
+            self._build_entry()
 
     def observe(self, reports: ReportsByPool) -> bool:
-        """Moves on as far as the reports allow, and says whether the entry changed.
+        """Advance the update as far as the reports allow, and return whether `entry` changed.
 
-        It asks for no reports once the spec is served.
+        `reports` is not called while no update is pending.
         """
         before = self.entry
         if not is_pending(before):
             return False
         if self._draft:
-            self._take_check(self._draft, reports(self._draft.pool))
+            self._promote_if_checked(self._draft, reports(self._draft.pool))
         if self._successor:
-            self._take_over(self._successor, reports(self._successor.revision.pool))
-        self._write_entry()
+            self._cut_over_if_loaded(self._successor, reports(self._successor.revision.pool))
+        self._build_entry()
         return self.entry != before
 
     def abandon(self) -> None:
-        """Gives up the revision that serves, because its pool is gone. Call `declare` next."""
+        """Drop the serving revision, because its pool or its name is gone. Call `declare` next."""
         self.serving = self._declared = None
 
-    def _start(self, source: str, obstacle: str | None) -> None:
+    def _start_update(self, source: str, obstacle: str | None) -> None:
         spec = self._spec
         self._source, self._error, self._successor = source, obstacle, None
-        draft = revision_of(self._name, spec, self._pinned_before(source, spec.revision) or source)
+        draft = revision_of(self._name, spec, self._already_resolved(source, spec.revision) or source)
         self._draft = None if obstacle else draft
         if self._draft and self.serving and self.serving.revision.id == draft.id:
+            # The edit changes nothing that the stages load, so it takes effect at once.
             self.serving = replace(self.serving, parameters=dict(spec.parameters))
             self._draft, self.resolved = None, self.serving.resolved
-        self._write_entry()
+        self._build_entry()
 
-    def _pinned_before(self, source: str, revision: str) -> str | None:
+    def _already_resolved(self, source: str, revision: str) -> str | None:
+        """Return what this source resolved to earlier, so that an unrelated edit fetches no newer commit."""
         for known in (self.serving and self.serving.resolved, self.resolved):
             if known and (known.source, known.revision) == (source, revision):
                 return known.pinned
         return None
 
-    def _take_check(self, draft: Revision, reports: Sequence[ProcessReport]) -> None:
+    def _promote_if_checked(self, draft: Revision, reports: Sequence[ProcessReport]) -> None:
+        """Make the draft the successor once a worker has checked it. Any success outranks the failures."""
         results = [report.checked[draft.id] for report in reports if draft.id in report.checked]
         checked = min(results, key=lambda each: each.error or "", default=None)
         if checked is None:
@@ -125,18 +146,21 @@ class Rollout:
                 self.resolved, revision, dict(spec.parameters), checked.task, checked.embeds
             )
 
-    def _take_over(self, successor: RevisionRecord, reports: Sequence[ProcessReport]) -> None:
-        if self.serving is None or _has_loaded(successor.revision, reports):
+    def _cut_over_if_loaded(self, successor: RevisionRecord, reports: Sequence[ProcessReport]) -> None:
+        if self.serving is None or is_ready_for_cutover(successor.revision, reports):
             self.serving, self._successor, self._error = successor, None, None
-        else:
-            is_whole = len({report.stage for report in reports}) == len(Stage)
-            # A failure outlasts the pods that met it, or a pool that sleeps would wake to try again.
-            self._error = load_failure(successor.revision, reports) or (None if is_whole else self._error)
+        elif failure := load_failure(successor.revision, reports):
+            self._error = failure
+        elif len({report.stage for report in reports}) == len(Stage):
+            # An error is cleared only while every stage runs. If it went away with the pods that reported
+            # it, a pool that had scaled to zero would wake up to try again.
+            self._error = None
 
-    def _write_entry(self) -> None:
+    def _build_entry(self) -> None:
         spec, serving = self._spec, self.serving
-        pool = serving.revision.pool if serving else spec.pool or self._name
-        is_its_own = pool == self._name and pool != spec.pool  # a ModelPool may have the model's name
+        pool = serving.revision.pool if serving else pool_of(self._name, spec).name
+        # The second test is needed because a ModelPool may have the same name as the model.
+        is_dedicated = pool == self._name and pool != spec.pool
         self.entry = ServedModel(
             name=self._name,
             aliases=list(spec.aliases),
@@ -145,7 +169,7 @@ class Rollout:
             timeout=spec.timeout_seconds,
             revision=serving.revision if serving else None,
             error=self._error,
-            pinned=spec.pinned or is_its_own,
+            pinned=spec.pinned or is_dedicated,
             task=serving.task if serving else spec.task,
             embeds=serving.embeds if serving else (),
             draft=self._draft,
@@ -153,30 +177,3 @@ class Rollout:
             max_queued=spec.max_queued,
             keys=self._keys,
         )
-
-
-def is_pending(entry: ServedModel) -> bool:
-    """Its latest spec is still to be checked or loaded. That may have failed, and is then tried again."""
-    return bool(entry.draft or entry.successor)
-
-
-def is_in_progress(entry: ServedModel) -> bool:
-    """It is pending and has not failed, so its pool's word should come soon."""
-    return is_pending(entry) and not entry.error
-
-
-def load_failure(revision: Revision, reports: Sequence[ProcessReport]) -> str | None:
-    """Why no process of some stage can load the revision, as `stage: cause`."""
-    # Infer comes first: it reads the most of a checkpoint, and its error does not vary with the workers'.
-    for stage in (Stage.INFER, Stage.PREPROCESS, Stage.POSTPROCESS):
-        states = [state for each, state in states_of(revision.id, reports) if each is stage]
-        errors = [state.error for state in states if state.error]
-        if errors and all(state.state != "loaded" for state in states):  # else the others serve
-            return f"{stage}: {min(errors)}"
-    return None
-
-
-def _has_loaded(revision: Revision, reports: Sequence[ProcessReport]) -> bool:
-    """Every stage has, whether or not it still holds it."""
-    stages = {stage for stage, state in states_of(revision.id, reports) if state.loads}
-    return len(stages) == len(Stage) and not load_failure(revision, reports)

@@ -1,4 +1,4 @@
-"""The real client library, down to the HTTP request that it would send."""
+"""Tests `KubeClient` with the real client library, down to the HTTP request that it would send."""
 
 import io
 import json
@@ -19,10 +19,12 @@ from batchyard_operator.kube.client import (
 )
 from batchyard_operator.kube.objects import Kind
 from batchyard_operator.manifests import builders
-from tests.operator.standins import make_resource, make_settings
+from tests.operator.fakes import make_resource, make_settings
 
 SETTINGS = make_settings()
-TEMPLATE = builders.template("minilm", SETTINGS.pool_defaults, builders.PvcMounts(), Stage.INFER, SETTINGS)
+TEMPLATE = builders.pod_template(
+    "minilm", SETTINGS.pool_defaults, builders.PvcMounts(), Stage.INFER, SETTINGS
+)
 MANIFEST = builders.deployment(make_resource(), Stage.INFER, TEMPLATE, 1, 0, SETTINGS)
 DEPLOYMENTS = "/apis/apps/v1/namespaces/team/deployments"
 OURS = "/apis/batchyard.dev/v1alpha1/namespaces/team"
@@ -31,7 +33,7 @@ APPLY = "?fieldManager=batchyard-operator&force=true"
 
 
 def answering(*bodies, status=200):
-    """A cluster whose calls get these answers, and the mock that records the requests."""
+    """Return a client whose calls get these responses, and the mock that records the requests."""
     api = client.ApiClient(client.Configuration(host="https://cluster.invalid"))
     responses = [
         urllib3.HTTPResponse(io.BytesIO(json.dumps(body).encode()), status=status, preload_content=False)
@@ -48,16 +50,16 @@ def sent(request):
 
 
 def test_a_deployment_is_applied_on_the_server():
-    cluster, request = answering({"stored": 1})
-    assert cluster.apply(MANIFEST, force=True) == {"stored": 1}
+    kube, request = answering({"stored": 1})
+    assert kube.apply(MANIFEST, force=True) == {"stored": 1}
     assert sent(request) == ("PATCH", f"{DEPLOYMENTS}/minilm-infer{APPLY}", MANIFEST)
     assert request.call_args.kwargs["headers"]["Content-Type"] == "application/apply-patch+yaml"
 
 
 @pytest.mark.parametrize("kind", [Kind.MODEL, Kind.POOL])
 def test_a_status_is_applied_to_the_subresource(kind):
-    cluster, request = answering({})
-    cluster.write_status(make_resource(kind=kind), {"task": "x"})
+    kube, request = answering({})
+    kube.write_status(make_resource(kind=kind), {"task": "x"})
     method, path, body = sent(request)
     assert (method, path) == ("PATCH", f"{OURS}/{kind.plural}/minilm/status{APPLY}")
     assert (body["metadata"], body["status"]) == ({"name": "minilm", "uid": "uid-1"}, {"task": "x"})
@@ -65,29 +67,29 @@ def test_a_status_is_applied_to_the_subresource(kind):
 
 
 def test_only_the_deployment_that_was_seen_is_deleted():
-    cluster, request = answering({})
-    cluster.delete(Kind.DEPLOYMENT, "minilm-infer", "u")
+    kube, request = answering({})
+    kube.delete(Kind.DEPLOYMENT, "minilm-infer", "u")
     method, path, options = sent(request)
     assert (method, path, options["preconditions"]) == ("DELETE", f"{DEPLOYMENTS}/minilm-infer", {"uid": "u"})
 
 
 def test_a_listing_stays_in_the_namespace_and_follows_its_pages():
-    cluster, request = answering(
+    kube, request = answering(
         {"metadata": {"continue": "next"}, "items": [1]}, {"metadata": {}, "items": [2]}
     )
-    assert list(cluster.list(Kind.DEPLOYMENT)) == [1, 2]
+    assert list(kube.list(Kind.DEPLOYMENT)) == [1, 2]
     assert sent(request) == ("GET", f"{DEPLOYMENTS}?limit=250&continue=next", None)
 
 
 def test_config_maps_can_be_listed_without_their_data():
-    cluster, request = answering({"metadata": {}, "items": None})
-    assert list(cluster.list(Kind.CONFIG_MAP, metadata_only=True)) == []
+    kube, request = answering({"metadata": {}, "items": None})
+    assert list(kube.list(Kind.CONFIG_MAP, metadata_only=True)) == []
     assert "as=PartialObjectMetadataList" in request.call_args.kwargs["headers"]["Accept"]
 
 
 def test_an_object_that_is_not_there_is_none():
-    cluster, request = answering({"message": "not found"}, status=404)
-    assert cluster.get(Kind.CONFIG_MAP, "code") is None
+    kube, request = answering({"message": "not found"}, status=404)
+    assert kube.get(Kind.CONFIG_MAP, "code") is None
     assert sent(request) == ("GET", f"{CONFIG_MAPS}/code", None)
 
 
@@ -103,14 +105,14 @@ def test_an_object_that_is_not_there_is_none():
     ],
 )
 def test_a_refusal_is_told_from_a_passing_failure(status, message, kind):
-    cluster, _ = answering({"message": message}, status=status)
+    kube, _ = answering({"message": message}, status=status)
     with pytest.raises(ApiServerError, match=f"^{message}$") as caught:
-        cluster.apply(MANIFEST, force=False)
+        kube.apply(MANIFEST, force=False)
     assert caught.type is kind
 
 
 def test_a_lost_connection_is_told_from_an_answer():
-    cluster, request = answering({})
+    kube, request = answering({})
     request.side_effect = urllib3.exceptions.ProtocolError("reset")
     with pytest.raises(ApiUnreachable, match="cannot be reached"):
-        cluster.get(Kind.MODEL, "minilm")
+        kube.get(Kind.MODEL, "minilm")

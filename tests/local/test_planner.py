@@ -1,4 +1,4 @@
-"""From documents to pools, obstacles and processes."""
+"""Tests how documents become pools, obstacles and processes."""
 
 import base64
 
@@ -56,7 +56,7 @@ def test_a_model_cannot_have_a_pool_of_its_own_under_an_older_pools_name():
 
 def test_a_pool_cannot_take_the_name_of_an_older_models_own():
     planned = plan(model("x"), model_pool("x"), model("a", pool="x"))
-    assert planned.faults == [
+    assert planned.errors == [
         "the ModelPool x is not run: the older model of that name has a pool of its own"
     ]
     assert obstacles(planned)["x"] is None
@@ -66,24 +66,24 @@ def test_a_pool_cannot_take_the_name_of_an_older_models_own():
 def test_a_pool_keeps_its_name_when_an_older_model_comes_to_want_it():
     before = plan(model("x", pool="x"), model_pool("x"))
     assert obstacles(before) == {"x": None}
-    assert plan(model("x"), model_pool("x"), before=before).pools["x"].shared
+    assert plan(model("x"), model_pool("x"), previous=before).pools["x"].shared
 
 
 def test_of_two_pools_with_one_name_the_older_runs():
     planned = plan(model_pool(cache={"maxModels": 1}), model_pool(cache={"maxModels": 2}))
     assert planned.pools["shared"].spec.cache.max_models == 1
-    assert planned.faults == ["a.yaml: shared is not run: another ModelPool has that name"]
+    assert planned.errors == ["a.yaml: shared is not run: another ModelPool has that name"]
 
 
-def test_a_config_map_is_pinned_by_its_files():
-    def pinned(text):
+def test_a_config_map_resolves_to_a_hash_of_its_files():
+    def resolved(text):
         code = config_map("code", data={"m.py": text}, binaryData={"w.bin": "AAH/\n"})
         planned = plan(code, model("a", source="configmap://code"), model("b", source="configmap://code"))
         (source,) = {each.source for each in planned.models}
         assert planned.files == {source: {"m.py": text.encode(), "w.bin": b"\x00\x01\xff"}}
         return source
 
-    assert pinned("one") == pinned("one") != pinned("two")
+    assert resolved("one") == resolved("one") != resolved("two")
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_config_map_is_pinned_by_its_files():
 def test_an_odd_config_map_troubles_only_a_model_that_uses_it(sections, cause):
     nameless = {"apiVersion": "v1", "kind": "Secret", "data": 3}
     planned = plan(config_map("odd", **sections), nameless, model("a"), model("b", source="configmap://odd"))
-    assert (obstacles(planned)["a"], planned.faults) == (None, [])
+    assert (obstacles(planned)["a"], planned.errors) == (None, [])
     assert obstacles(planned)["b"].startswith(f"the ConfigMap 'odd' cannot be used: {cause}")
 
 
@@ -120,7 +120,7 @@ def test_variables_come_from_the_secrets_and_config_maps_that_are_declared():
         **{"REGION": "north", "SIZE": "3", "LEVEL": "3"},
         **{"HF_TOKEN": "t0ken", "HF_USER": "me", "KEY": "t0ken"},
     }
-    assert planned.faults == []
+    assert planned.errors == []
 
 
 def test_a_variable_that_cannot_be_set_is_reported_without_its_value():
@@ -131,5 +131,5 @@ def test_a_variable_that_cannot_be_set_is_reported_without_its_value():
     unfit = secret("unfit", stringData={"NUL": "hunter2\0", "LONG": "hunter2" * 20_000})
     planned = plan(pool, unfit, secret("odd", data={"k": "hunter2!"}))
     assert planned.pools["shared"].env == {}
-    assert [fault.split()[1] for fault in planned.faults] == ["A", "B", "LONG", "NUL"]
+    assert [error.split()[1] for error in planned.errors] == ["A", "B", "LONG", "NUL"]
     assert "hunter2" not in repr(planned)

@@ -1,4 +1,4 @@
-"""A thousand models in one pool. What is counted is work, not time."""
+"""Tests the cost of a thousand models in one pool. The tests count function calls, not seconds."""
 
 import sys
 from collections import Counter
@@ -9,7 +9,7 @@ import pytest
 from batchyard_operator.kube.objects import Kind
 
 MODELS = 1000
-COSTLY = ("parse_model", "revision_of", "template", "build", "of_model", "make")
+COSTLY = ("parse_model", "revision_of", "pod_template", "build_status", "model_condition", "make_plan")
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def declare_many(world):
 def crowded(shared):
     declare_many(shared)
     shared.settle()
-    assert {shared.phase(f"m{number}") for number in range(MODELS)} == {("Ready", "Checked")}
+    assert {shared.condition(f"m{number}") for number in range(MODELS)} == {("Ready", "Checked")}
     return shared
 
 
@@ -48,7 +48,7 @@ def test_a_burst_of_models_is_listed_once_and_their_statuses_cause_no_reads(shar
 
 
 @pytest.mark.parametrize("seconds", [0, 30], ids=["tick", "resync"])
-def test_an_idle_pass_surveys_once_and_does_nothing_for_any_model(crowded, seconds):
+def test_an_idle_pass_reads_one_snapshot_and_does_nothing_for_any_model(crowded, seconds):
     crowded.now += seconds
     with counting_calls() as calls:
         assert not crowded.loop.tick()
@@ -56,13 +56,13 @@ def test_an_idle_pass_surveys_once_and_does_nothing_for_any_model(crowded, secon
     assert not calls.keys() & set(COSTLY)
 
 
-def test_a_new_model_is_the_only_one_read_checked_and_judged(crowded):
+def test_a_new_model_is_the_only_one_read_parsed_and_given_a_status(crowded):
     crowded.cluster.reads.clear()
     crowded.cluster.put(Kind.MODEL, "new", spec={"source": "file:///a", "pool": "shared"})
     with counting_calls() as calls:
         crowded.loop.tick()
     assert crowded.cluster.reads == [("get", "new")]
-    assert calls["parse_model"] == calls["revision_of"] == calls["of_model"] == 1
+    assert calls["parse_model"] == calls["revision_of"] == calls["model_condition"] == 1
     assert crowded.registry()["new"].draft
 
 
@@ -75,8 +75,8 @@ def test_a_new_model_is_served_and_reported_ahead_of_a_backlog_of_statuses(share
     shared.tick(2)
     shared.declare("new", pool="shared")
     shared.tick()
-    assert shared.serving("new") and shared.phase("new") == ("Ready", "Checked")
+    assert shared.serving("new") and shared.condition("new") == ("Ready", "Checked")
     assert sum("status" in body for body in shared.cluster.objects[Kind.MODEL].values()) < MODELS / 10
     while shared.busy:
         shared.busy = shared.loop.tick()
-    assert {shared.phase(f"m{number}") for number in range(MODELS)} == {("Ready", "Checked")}
+    assert {shared.condition(f"m{number}") for number in range(MODELS)} == {("Ready", "Checked")}

@@ -1,4 +1,4 @@
-"""YAML as people save it, its limits, and seeded searches for what would break its reader."""
+"""Tests the YAML parser on files as people save them, at its limits, and with seeded fuzzing."""
 
 import json
 from pathlib import Path
@@ -89,7 +89,7 @@ def test_a_field_that_takes_text_keeps_what_looks_like_a_number(either_parser):
     assert parse(text) == [{"parameters": {}, "revision": "2e5", "data": {"options": "1e-5", "mask": "0o22"}}]
 
 
-DOUBTS = {
+SUSPICIOUS = {
     "a:\n\u00a0\u00a0b: 1": "non-breaking",
     "a:\n  b:\u00a02": "non-breaking",
     "a:\n  -\u00a0b": "non-breaking",
@@ -98,7 +98,7 @@ DOUBTS = {
 }
 
 
-@pytest.mark.parametrize(("content", "cause"), DOUBTS.items(), ids=ascii)
+@pytest.mark.parametrize(("content", "cause"), SUSPICIOUS.items(), ids=ascii)
 def test_what_a_web_page_leaves_in_a_value_is_kept_with_a_warning(content, cause, either_parser):
     warnings = []
     assert parse(content.encode(), warnings.append) == [yaml.safe_load(content)]
@@ -128,7 +128,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize(("content", "message"), MISTAKES.values(), ids=MISTAKES)
-def test_what_is_ambiguous_is_told_with_its_cause(content, message, either_parser):
+def test_what_is_ambiguous_is_refused_with_its_cause(content, message, either_parser):
     with pytest.raises(SetupError, match=message):
         declared(content)
 
@@ -140,7 +140,7 @@ def read():
 
 
 def laughs(levels, merged=False):
-    """Ten to the power of `levels` values."""
+    """Return a "billion laughs" document that expands to ten to the power of `levels` values."""
     form = "{{<<: [{}]}}" if merged else "[{}]"
     lines = (f"- &a{at + 1} " + form.format(",".join([f"*a{at}"] * 10)) for at in range(levels))
     return "\n".join(["- &a0 {a: b}" if merged else "- &a0 ha", *lines])
@@ -151,7 +151,7 @@ def repeated(size):
 
 
 def rows(count):
-    """A tenth of the values are written out, and the rest are their aliases."""
+    """Return a document of `count` values, of which a tenth are written out and the rest are aliases."""
     return f"- &a [{'a,' * (count // 10 - 2)}]\n" + "- *a\n" * 9
 
 

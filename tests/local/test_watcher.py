@@ -1,3 +1,5 @@
+"""Tests how `batchyard serve` reads its files, and follows changes to them."""
+
 import codecs
 import json
 import os
@@ -8,7 +10,7 @@ import yaml
 
 from batchyard.errors import SetupError
 from batchyard.local import file_scanner
-from batchyard.local.watcher import EMPTY_SECONDS, ResourceWatcher
+from batchyard.local.watcher import EMPTY_FILE_GRACE_SECONDS, ResourceWatcher
 from tests.local.declared import model
 from tests.stacks import model_pool, save
 
@@ -23,18 +25,18 @@ spec:
 """
 
 
-def declare(*targets, claims=None):
-    return ResourceWatcher(list(map(str, targets)), claims)
+def declare(*targets, pvc_dir=None):
+    return ResourceWatcher(list(map(str, targets)), pvc_dir)
 
 
-def names(declarations):
-    return [model.name for model in declarations.plan.models]
+def names(watcher):
+    return [model.name for model in watcher.plan.models]
 
 
-def settle(declarations):
-    declarations.refresh()
-    declarations.refresh()
-    return names(declarations)
+def settle(watcher):
+    watcher.refresh()
+    watcher.refresh()
+    return names(watcher)
 
 
 @pytest.mark.parametrize(
@@ -94,12 +96,12 @@ def test_json_is_yaml_too(tmp_path):
     assert declare(tmp_path).plan.models[0].spec.parameters == {"face": "😀"}
 
 
-def test_folders_of_sources_lie_beside_the_file_unless_claims_have_their_own(tmp_path):
+def test_folders_of_sources_lie_beside_the_file_unless_pvcs_have_their_own(tmp_path):
     file = save(tmp_path / "a.yaml", model("a", source="file://../x"), model("b", source="pvc://claim/x"))
     sources = [each.spec.source for each in declare(file).plan.models]
     assert sources == [f"file://{tmp_path.parent}/x", f"file://{tmp_path}/claim/x"]
     assert (
-        declare(file, claims=tmp_path / "all").plan.models[1].spec.source == f"file://{tmp_path}/all/claim/x"
+        declare(file, pvc_dir=tmp_path / "all").plan.models[1].spec.source == f"file://{tmp_path}/all/claim/x"
     )
 
 
@@ -115,40 +117,40 @@ def test_a_hub_id_is_served_under_a_plain_name_and_its_own():
 
 def test_files_come_and_go_in_a_folder(tmp_path):
     first = save(tmp_path / "a.yaml", model("a"))
-    declarations = declare(tmp_path)
+    watcher = declare(tmp_path)
     save(tmp_path / "b.yml", model("b"))
-    assert settle(declarations) == ["a", "b"]
+    assert settle(watcher) == ["a", "b"]
     first.unlink()
-    assert settle(declarations) == ["b"]
+    assert settle(watcher) == ["b"]
 
 
 def test_a_file_caught_half_saved_or_broken_changes_nothing(tmp_path, caplog):
     file = save(tmp_path / "a.yaml", model("a"))
-    declarations = declare(file)
+    watcher = declare(file)
     file.write_text("")
-    declarations.refresh()
-    assert names(declarations) == ["a"]
+    watcher.refresh()
+    assert names(watcher) == ["a"]
     save(file, model("a", sorce=""))
-    assert settle(declarations) == settle(declarations) == ["a"]
+    assert settle(watcher) == settle(watcher) == ["a"]
     assert caplog.text.count("unknown field 'sorce'") == 1
 
 
 def test_a_save_that_stalls_with_the_file_empty_removes_no_model_but_an_empty_file_does_in_time(tmp_path):
     file, now = save(tmp_path / "a.yaml", model("a")), [0.0]
-    declarations = ResourceWatcher([str(file)], None, lambda: now[0])
+    watcher = ResourceWatcher([str(file)], None, lambda: now[0])
     file.write_text("")
-    for now[0] in (0, 0.25, 0.5, EMPTY_SECONDS - 1):
-        assert settle(declarations) == ["a"]
-    now[0] = EMPTY_SECONDS
-    assert settle(declarations) == []
+    for now[0] in (0, 0.25, 0.5, EMPTY_FILE_GRACE_SECONDS - 1):
+        assert settle(watcher) == ["a"]
+    now[0] = EMPTY_FILE_GRACE_SECONDS
+    assert settle(watcher) == []
 
 
 def test_the_model_declared_first_keeps_a_name(tmp_path, caplog):
     save(tmp_path / "z.yaml", model("old", aliases=["shared"]))
-    declarations = declare(tmp_path)
+    watcher = declare(tmp_path)
     save(tmp_path / "a.yaml", model("new", aliases=["shared"]), model("old"))
-    assert settle(declarations) == ["old"]
-    assert declarations.plan.models[0].spec.aliases == ["shared"]
+    assert settle(watcher) == ["old"]
+    assert watcher.plan.models[0].spec.aliases == ["shared"]
     assert "new is not served: the name 'shared' is taken by the older model 'old'" in caplog.text
     assert "old is not served: another model has that name" in caplog.text
 
@@ -173,15 +175,15 @@ def test_a_pool_may_start_before_it_has_models_but_not_in_place_of_broken_ones(t
         declare(tmp_path)
 
 
-def test_a_lasting_fault_is_reported_once(tmp_path, caplog):
+def test_a_lasting_error_is_reported_once(tmp_path, caplog):
     save(tmp_path / "a.yaml", model("a"), model("a"))
-    declarations = declare(tmp_path)
+    watcher = declare(tmp_path)
     save(tmp_path / "b.yaml", model("b"))
-    assert settle(declarations) == ["a", "b"]
+    assert settle(watcher) == ["a", "b"]
     assert caplog.text.count("another model has that name") == 1
 
 
-def test_a_secret_that_is_not_yaml_is_not_repeated_in_the_complaint(tmp_path):
+def test_a_secret_that_is_not_yaml_is_not_repeated_in_the_error(tmp_path):
     (tmp_path / "a.yaml").write_text("apiVersion: v1\nkind: Secret\nstringData: {token: *hunter2}")
     with pytest.raises(SetupError, match=r"line 3: not valid YAML: found undefined alias$"):
         declare(tmp_path)
@@ -191,17 +193,17 @@ def test_only_a_file_that_has_changed_is_read_again(tmp_path, monkeypatch):
     monkeypatch.setattr(file_scanner, "COARSEST_CLOCK_SECONDS", 0)
     for name in "abc":
         save(tmp_path / f"{name}.yaml", model(name))
-    declarations = declare(tmp_path)
+    watcher = declare(tmp_path)
     read, opened = set(), Path.open
     monkeypatch.setattr(
         Path, "open", lambda path, *how, **more: read.add(path.name) or opened(path, *how, **more)
     )
-    assert not declarations.refresh()
+    assert not watcher.refresh()
     assert not read
 
     save(tmp_path / "b.yaml", model("b"), model("d"))
     read.clear()
-    assert settle(declarations) == ["a", "b", "c", "d"]
+    assert settle(watcher) == ["a", "b", "c", "d"]
     assert read == {"b.yaml"}
 
 
@@ -210,12 +212,12 @@ def test_two_saves_that_the_file_system_cannot_tell_apart_are_both_seen(tmp_path
     first, stat = file.stat(), os.stat
     monkeypatch.setattr(file_scanner, "COARSEST_CLOCK_SECONDS", 3600)
     monkeypatch.setattr(os, "stat", lambda path, **more: first if path == str(file) else stat(path, **more))
-    declarations = declare(tmp_path)
+    watcher = declare(tmp_path)
     save(file, model("b"))
-    assert settle(declarations) == ["b"]
+    assert settle(watcher) == ["b"]
 
 
 @pytest.mark.parametrize("file", sorted(EXAMPLES.rglob("*.yaml")), ids=lambda file: file.name)
 def test_each_example_declares_all_that_its_models_need(file):
     plan = declare(file).plan
-    assert (plan.faults, {each.obstacle for each in plan.models}) == ([], {None})
+    assert (plan.errors, {each.obstacle for each in plan.models}) == ([], {None})

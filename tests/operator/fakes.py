@@ -1,12 +1,12 @@
-"""What the operator's tests share: settings, resources, the rules of conditions, and a cluster in memory."""
+"""Builds settings and resources for the operator's tests, and fakes the API server in memory."""
 
 import copy
 import itertools
 import json
 from datetime import UTC, datetime
 
-from batchyard_operator.kube.client import ApiConflict, ApiNotFound, ApiRefused, ApiUnreachable
-from batchyard_operator.kube.objects import WATCHED, CustomResource, Kind, ObjectVersion, owner_of
+from batchyard_operator.kube.client import ApiConflict, ApiRefused, ApiUnreachable
+from batchyard_operator.kube.objects import WATCHED, CustomResource, Kind, ObjectMeta, owner_of
 from batchyard_operator.settings import OperatorSettings
 
 COMMIT = "a" * 40
@@ -23,12 +23,12 @@ def make_settings(**defaults):
 
 
 def make_resource(spec=None, status=None, generation=1, kind=Kind.MODEL):
-    stamp = ObjectVersion("uid-1", generation, False)
-    return CustomResource(kind, "minilm", stamp, "2026-01-01T00:00:00Z", spec or {}, status or {})
+    meta = ObjectMeta("uid-1", generation, False)
+    return CustomResource(kind, "minilm", meta, "2026-01-01T00:00:00Z", spec or {}, status or {})
 
 
-def phase_of(status, generation):
-    """Asserts the rules that every status keeps, and returns its true condition's type and reason."""
+def condition_of(status, generation):
+    """Assert the invariants of every status, and return its True condition's type and reason."""
     conditions = status["conditions"]
     assert [condition["type"] for condition in conditions] == ["Ready", "Reconciling", "Stalled"]
     assert sorted(condition["status"] for condition in conditions) == ["False", "False", "True"]
@@ -43,29 +43,29 @@ def phase_of(status, generation):
 
 
 def _as_stored(value):
-    """Through JSON, and without nulls, as the API server keeps it."""
+    """Pass a value through JSON and drop its nulls, as the API server does."""
     return json.loads(
         json.dumps(value), object_hook=lambda each: {k: v for k, v in each.items() if v is not None}
     )
 
 
-class MemoryCluster:
-    """Has the methods of `Cluster`, and others by which a test plays the user. `notice` is the watch."""
+class FakeCluster:
+    """Has the methods of `KubeClient`, and more for a test to act as the user. Changes call `watch`."""
 
     def __init__(self):
         self.objects = {kind: {} for kind in Kind}
         self.stored = self.objects[Kind.DEPLOYMENT]
         self.reads, self.writes, self.events = [], [], {}
-        self.away = self.old_crds = False
+        self.unreachable = False
         self.refused = {}
         self.unreadable = {}
-        """The errors that reading gives, by name or by kind."""
-        self.notice = lambda kind, metadata, gone: None
+        """The errors that reads raise, by an object's name or a kind's plural."""
+        self.watch = lambda kind, metadata, deleted: None
         self.on_write = lambda: None
         self._serial = itertools.count(1)
 
     def put(self, kind, name, /, **fields):
-        """Creates the object, or replaces these fields of it."""
+        """Create the object, or replace these fields of it."""
         serial = next(self._serial)
         metadata = {"name": name, "uid": f"uid-{serial}", "creationTimestamp": f"{serial:09}"}
         body = self.objects[kind].setdefault(name, {"metadata": metadata})
@@ -74,13 +74,13 @@ class MemoryCluster:
             body["metadata"]["generation"] = body["metadata"].get("generation", 0) + 1
         body |= fields | {"metadata": body["metadata"] | fields.get("metadata", {})}
         body["metadata"]["resourceVersion"] = str(serial)
-        self._announce(kind, body, gone=False)
+        self._notify_watch(kind, body, deleted=False)
         return body
 
     def remove(self, kind, name):
-        """With what it owns, as the garbage collector would."""
-        self._announce(kind, self.objects[kind].pop(name), gone=True)
-        for each in (Kind.DEPLOYMENT, Kind.BUDGET):
+        """Delete an object and what it owns, as the garbage collector would."""
+        self._notify_watch(kind, self.objects[kind].pop(name), deleted=True)
+        for each in (Kind.DEPLOYMENT, Kind.PDB):
             for owned, body in list(self.objects[each].items()):
                 if owner_of(body["metadata"]) == (kind.title, name):
                     self.remove(each, owned)
@@ -93,8 +93,6 @@ class MemoryCluster:
 
     def list(self, kind, *, metadata_only=False):
         self._reach(self.reads, "list metadata" if metadata_only else "list", kind.plural)
-        if self.old_crds and kind is Kind.POOL:
-            raise ApiNotFound("HTTP 404 Not Found")
         bodies = self.objects[kind].values()
         return _as_stored([{"metadata": each["metadata"]} if metadata_only else each for each in bodies])
 
@@ -103,9 +101,9 @@ class MemoryCluster:
         return copy.deepcopy(self.objects[kind].get(name))
 
     def apply(self, manifest, *, force):
-        """It keeps no record of who set what, except for replicas. The end-to-end tests cover the rest."""
+        """Apply a manifest. Field ownership is faked only for replicas; the cluster tests cover the rest."""
         self._write("apply", name := manifest["metadata"]["name"])
-        kind, spec = Kind.of(manifest), manifest["spec"]
+        kind, spec = Kind.of_manifest(manifest), manifest["spec"]
         old = self.objects[kind].get(name)
         if old and not force:
             raise ApiConflict("conflict")
@@ -145,16 +143,12 @@ class MemoryCluster:
         self.remove(Kind.POD, pod)
 
     def write_status(self, resource, status):
-        if self.old_crds and "serving" in status:
-            raise ApiRefused(
-                "failed to create typed patch object: .status.serving: field not declared in schema"
-            )
         self._write("status", resource.name)
         self.put(resource.kind, resource.name, status=status)
 
-    def _announce(self, kind, body, *, gone):
+    def _notify_watch(self, kind, body, *, deleted):
         if kind in WATCHED:
-            self.notice(kind, body["metadata"], gone=gone)
+            self.watch(kind, body["metadata"], deleted=deleted)
 
     def _write(self, verb, name):
         self._reach(self.writes, verb, name)
@@ -163,7 +157,7 @@ class MemoryCluster:
             raise self.refused[name]
 
     def _reach(self, calls, *call):
-        if self.away:
+        if self.unreachable:
             raise ApiUnreachable("the API server cannot be reached")
         calls.append(call)
         if calls is self.reads and call[1] in self.unreadable:

@@ -1,4 +1,4 @@
-"""A pool at zero replicas, and one whose replicas are someone else's."""
+"""Tests a pool that is scaled to zero, and a pool that someone else scales."""
 
 from unittest.mock import Mock
 
@@ -32,7 +32,7 @@ def test_a_sleeping_model_is_ready_and_quiet_across_a_restart(asleep):
     asleep.tick()
     asleep.cluster.writes.clear()
     asleep.tick(40)
-    assert (asleep.phase("minilm"), asleep.cluster.writes) == (("Ready", "Asleep"), [])
+    assert (asleep.condition("minilm"), asleep.cluster.writes) == (("Ready", "Asleep"), [])
 
 
 @pytest.mark.parametrize("edit", [{}, {"downloads": {"claimName": "absent"}}], ids=["sound", "stalled"])
@@ -53,7 +53,7 @@ def test_a_request_wakes_it_though_the_api_server_refuses_its_manifests(asleep, 
     assert asleep.replicas("minilm") == [1, 1, 1] and not asleep.busy
 
 
-def test_requests_that_come_and_go_between_two_looks_keep_it_awake(world):
+def test_requests_that_come_and_go_between_two_passes_keep_it_awake(world):
     world.serve("minilm", dedicatedPool=SLEEPY)
     for _ in range(5):
         world.cancel(world.submit("minilm", 1))
@@ -76,11 +76,11 @@ def test_a_worker_that_cannot_start_is_reported_though_infer_sleeps(world):
     world.tick(12)
     world.put_unschedulable_pod("minilm", Stage.POSTPROCESS, "waiting-for-infer", age=60)
     world.tick()
-    assert world.phase("minilm") == ("Ready", "Asleep")
+    assert world.condition("minilm") == ("Ready", "Asleep")
     status = [{"image": "mine:2", "state": {"waiting": {"reason": "ErrImagePull"}}}]
     world.put_pod("minilm", Stage.PREPROCESS, "worker", ready=False, containerStatuses=status)
     world.tick()
-    assert world.phase("minilm") == ("Stalled", "ImagePullFailed")
+    assert world.condition("minilm") == ("Stalled", "ImagePullFailed")
 
 
 def test_a_replica_that_never_found_room_does_not_stall_it_in_its_sleep(world):
@@ -91,7 +91,7 @@ def test_a_replica_that_never_found_room_does_not_stall_it_in_its_sleep(world):
     for pod in ("running", "spare"):
         world.cluster.remove(Kind.POD, pod)
     world.tick()
-    assert world.phase("minilm") == ("Ready", "Asleep")
+    assert world.condition("minilm") == ("Ready", "Asleep")
 
 
 def test_old_pods_that_stand_in_for_a_failed_rollout_stay_awake(world):
@@ -103,23 +103,23 @@ def test_old_pods_that_stand_in_for_a_failed_rollout_stay_awake(world):
     assert world.replicas("minilm") == [1, 1, 1]
     world.cluster.remove(Kind.POD, "old")
     fall_asleep(world, "minilm")
-    assert world.phase("minilm") == ("Stalled", "Unschedulable")
+    assert world.condition("minilm") == ("Stalled", "Unschedulable")
 
 
-def test_a_claim_that_no_pod_has_started_with_goes_with_its_model(world):
+def test_a_pvc_that_no_pod_has_started_with_goes_with_its_model(world):
     world.declare_pool("shared", **SLEEPY)
     world.start_pods("shared")
     fall_asleep(world, "shared")
-    world.cluster.put(Kind.CLAIM, "faulty", status={"phase": "Bound"})
+    world.cluster.put(Kind.PVC, "faulty", status={"phase": "Bound"})
     world.declare("guest", pool="shared", source="pvc://faulty/a")
-    assert {each.claims for each in world.deployments("shared")} == {frozenset({"faulty"})}
+    assert {each.source_pvcs for each in world.deployments("shared")} == {frozenset({"faulty"})}
     world.cluster.remove(Kind.MODEL, "guest")
     world.tick()
-    assert {each.claims for each in world.deployments("shared")} == {frozenset()}
+    assert {each.source_pvcs for each in world.deployments("shared")} == {frozenset()}
 
 
 def test_a_load_that_is_asked_for_wakes_it(asleep):
-    asleep.order_load("minilm")
+    asleep.request_load("minilm")
     asleep.tick()
     assert asleep.replicas("minilm") == [1, 1, 1]
 
@@ -141,7 +141,7 @@ def test_a_pod_that_is_starting_is_kept_though_its_caller_has_gone_but_not_for_e
     asleep.put_unschedulable_pod("minilm", Stage.INFER, "infer")
     asleep.tick(30)
     assert asleep.replicas("minilm") == [1, 1, 1]
-    asleep.now += stage_pods.LONGEST_START_SECONDS
+    asleep.now += stage_pods.MAX_STARTUP_SECONDS
     asleep.tick()
     assert asleep.replicas("minilm") == [0, 0, 0]
 
@@ -152,20 +152,20 @@ def test_an_update_wakes_it_and_one_that_fails_does_not_wake_it_again(asleep):
     asleep.start_pods("minilm")
     fall_asleep(asleep, "minilm")
     asleep.tick(3)
-    assert (asleep.replicas("minilm"), asleep.phase("minilm")) == ([0, 0, 0], ("Stalled", "LoadFailed"))
+    assert (asleep.replicas("minilm"), asleep.condition("minilm")) == ([0, 0, 0], ("Stalled", "LoadFailed"))
 
 
 def test_sleep_does_not_make_a_broken_model_ready(world):
     world.serve("minilm", source="file:///broken", dedicatedPool=SLEEPY)
     fall_asleep(world, "minilm")
-    assert world.phase("minilm") == ("Stalled", "LoadFailed")
+    assert world.condition("minilm") == ("Stalled", "LoadFailed")
 
 
-def test_nor_one_whose_pod_found_no_gpu(world):
+def test_sleep_does_not_make_a_model_ready_whose_pod_found_no_gpu(world):
     world.serve("minilm", dedicatedPool=SLEEPY)
-    world.pods[1].says = {"no_gpu": "there is no NVIDIA driver"}
+    world.pods[1].report_fields = {"no_gpu": "there is no NVIDIA driver"}
     fall_asleep(world, "minilm")
-    assert world.phase("minilm") == ("Stalled", "GPUMissing")
+    assert world.condition("minilm") == ("Stalled", "GPUMissing")
 
 
 def test_a_source_that_is_missing_keeps_one_worker_to_look_for_it(world):
@@ -180,7 +180,10 @@ def test_a_shared_pools_sleep_rewrites_the_status_of_no_model_that_loads_on_dema
     world.start_pods("shared")
     world.cluster.writes.clear()
     world.tick(12)
-    assert (world.replicas("shared"), world.phase("shared", Kind.POOL)) == ([1, 0, 1], ("Ready", "Asleep"))
+    assert (world.replicas("shared"), world.condition("shared", Kind.POOL)) == (
+        [1, 0, 1],
+        ("Ready", "Asleep"),
+    )
     assert ("status", "guest") not in world.cluster.writes
 
 

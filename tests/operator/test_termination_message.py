@@ -1,4 +1,4 @@
-"""What a status quotes from the end of a failed container's log, as the real formatter writes it."""
+"""Tests what a status quotes from the end of a failed container's log, using the real log formatter."""
 
 import subprocess
 import sys
@@ -8,11 +8,11 @@ import pytest
 from batchyard_operator.kube.pods import termination_message
 
 KEPT_BYTES = 2048
-"""By the kubelet."""
+"""How much of the log the kubelet keeps."""
 
 PROGRAM = """
 import logging
-from batchyard import logs
+from batchyard.telemetry import logs
 logs.configure("infer", "info", "json")
 log = logging.getLogger("batchyard")
 log.error('there is no "café"')

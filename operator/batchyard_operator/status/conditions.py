@@ -1,0 +1,63 @@
+"""The conditions that a resource can be in, and the ones that several modules share."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from batchyard.messages import Revision
+
+DEGRADED = "Degraded"
+"""The reason of a Ready resource that has fewer pods than it should."""
+SOURCE_FAILED = "SourceFailed"
+LOAD_FAILED = "LoadFailed"
+
+
+class ConditionType(StrEnum):
+    READY = "Ready"
+    """The latest spec is served."""
+    RECONCILING = "Reconciling"
+    """The latest spec is not served yet, and should be without anyone's help."""
+    STALLED = "Stalled"
+    """Something is wrong that waiting is unlikely to fix. An earlier revision may still be serving."""
+
+
+@dataclass(frozen=True)
+class Condition:
+    """The one condition of a resource that is True."""
+
+    type: ConditionType
+    reason: str
+    message: str
+
+    @property
+    def is_stalled(self) -> bool:
+        return self.type is ConditionType.STALLED
+
+    @property
+    def is_warning(self) -> bool:
+        return self.is_stalled or self.reason == DEGRADED
+
+
+def ready(reason: str, message: str) -> Condition:
+    return Condition(ConditionType.READY, reason, message)
+
+
+def reconciling(reason: str, message: str) -> Condition:
+    return Condition(ConditionType.RECONCILING, reason, message)
+
+
+def stalled(reason: str, message: str) -> Condition:
+    return Condition(ConditionType.STALLED, reason, message)
+
+
+def pool_stalled(cause: Condition) -> Condition:
+    """Return the condition of a model whose shared pool is in the condition `cause`."""
+    return stalled("PoolStalled", f"its pool is stalled: {cause.message}")
+
+
+APPLYING = reconciling("Starting", "the Deployments are being applied")
+ASLEEP = ready("Asleep", "scaled to zero")
+
+
+def revision_label(revision: Revision) -> str:
+    """Name a revision for users: by its commit if it comes from the hub, and otherwise by its id."""
+    return revision.source.partition("@")[2] if revision.source.startswith("hf://") else revision.id
