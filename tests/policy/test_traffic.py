@@ -38,7 +38,9 @@ def random_world(rng, preloads):
         )
         world.at(rng.uniform(2, 40), send)
     for toy in rng.choices(toys, k=preloads):
-        world.at(rng.uniform(2, 40), partial(world.cache.apply_order, toy.revision, load=rng.random() < 0.5))
+        world.at(
+            rng.uniform(2, 40), partial(world.cache.apply_command, toy.revision, load=rng.random() < 0.5)
+        )
         world.at(rng.uniform(2, 40), partial(update, world, toy, rng.choice([None, None, "load"])))
     return world
 

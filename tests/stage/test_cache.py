@@ -65,7 +65,7 @@ def test_a_slow_download_or_a_hung_load_delays_no_other_load_for_long():
 
 def test_a_model_from_a_load_command_is_kept_for_its_first_request():
     world = World(*toys("ab"), models=1)
-    world.cache.apply_order(world.toys["a"].revision, load=True)
+    world.cache.apply_command(world.toys["a"].revision, load=True)
     world.run(1)
     world.send("b")
     world.run(3)
@@ -78,7 +78,7 @@ def test_an_unload_waits_for_the_running_batch():
     world = World(Toy("a", item_seconds=5))
     request = world.send("a")
     world.run(1)
-    world.cache.apply_order(world.toys["a"].revision, load=False)
+    world.cache.apply_command(world.toys["a"].revision, load=False)
     world.run(4)
     assert world.loaded() == {"a"}
     world.run(1)

@@ -110,7 +110,7 @@ class ModelCache(Generic[M]):
                     del self._entries[id]
             self._reconcile()
 
-    def apply_order(self, revision: Revision, *, load: bool) -> None:
+    def apply_command(self, revision: Revision, *, load: bool) -> None:
         """Carry out a `/load` or an `/unload` command."""
         with self._lock:
             entry, now = self._entry(revision), self._clock()

@@ -104,7 +104,7 @@ class ModelManager(Generic[M]):
         self._cache.set_registry(revisions.loadable, revisions.pinned, revisions.successors)
         for command in commands:
             if revision := revisions.loadable.get(command.revision):
-                self._cache.apply_order(revision, load=command.load)
+                self._cache.apply_command(revision, load=command.load)
 
     def acquire(self, id: str) -> tuple[Revision, M] | None:
         """Keep a revision loaded until `release`, and return it with its model, or None if it has gone."""
