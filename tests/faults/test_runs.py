@@ -1,4 +1,4 @@
-"""Short runs of `make chaos` and `make small-shm`. They assert no speed."""
+"""These tests are short runs of `make chaos` and `make small-shm`. They assert nothing about speed."""
 
 from contextlib import contextmanager
 from functools import partial
@@ -48,17 +48,18 @@ def test_the_same_run_fails_with_replay_off(tmp_path):
 def test_photos_are_answered_on_a_small_tmpfs_even_when_it_is_full(tmp_path):
     if why := small_shm.mount_error():
         pytest.skip(f"no tmpfs can be mounted: {why}")
-    folder, photos = (
-        tiny_classifier(tmp_path / "classifier", labels=1000),
-        checked_requests.photos((320, 240), 90),
-    )
-    alone = Pipeline(folder, Settings(cache_dir=tmp_path / "cache"))
-    asked = [
+    folder = tiny_classifier(tmp_path / "classifier", labels=1000)
+    photos = checked_requests.photos((320, 240), 90)
+    reference = Pipeline(folder, Settings(cache_dir=tmp_path / "cache"))
+    requests = [
         CheckedRequest(
-            small_shm.NAME, photo, partial(checked_requests.ranks_first, alone.one(photo)[0]), "image/jpeg"
+            small_shm.NAME,
+            photo,
+            partial(checked_requests.ranks_first, reference.one(photo)[0]),
+            "image/jpeg",
         )
         for photo in photos
     ]
     model = stack.model(small_shm.NAME, f"file://{folder}", engine="torch")
-    record = small_shm.measure(model, asked, requests=240, callers=16)
+    record = small_shm.measure(model, requests, requests=240, callers=16)
     assert [str(each) for each in small_shm.check_record(record) if not each.met] == []

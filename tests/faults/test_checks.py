@@ -1,4 +1,4 @@
-"""The instruments must notice what they are there to find."""
+"""The checks of the chaos and overload benchmarks must fail when they are given a faulty run."""
 
 import itertools
 import json
@@ -12,34 +12,37 @@ from benchmarks.faults.chaos_checks import StorageUsage
 from benchmarks.faults.outcomes import Outcome
 from benchmarks.faults.schedule import KILLS, KINDS, InjectedFault, PlannedFault
 
-ASKED = [
+REQUESTS = [
     digest_requests.request("left", 0),
     digest_requests.request("left", [1, 2]),
     digest_requests.request("right", 3),
 ]
 ANSWERS = [
-    {"number": 0, "digest": ASKED[0].digests[0]},
-    [{"number": 1, "digest": ASKED[1].digests[0]}, {"number": 2, "digest": ASKED[1].digests[1]}],
-    {"number": 3, "digest": ASKED[2].digests[0]},
+    {"number": 0, "digest": REQUESTS[0].digests[0]},
+    [{"number": 1, "digest": REQUESTS[1].digests[0]}, {"number": 2, "digest": REQUESTS[1].digests[1]}],
+    {"number": 3, "digest": REQUESTS[2].digests[0]},
 ]
 
 
 def outcome(position=0, answer=None, due=0.0, latency=0.1, status=200, **fields):
     body = json.dumps(ANSWERS[position] if answer is None else answer).encode()
-    return Outcome(ASKED[position], due, due, due + latency, status, body, **fields)
+    return Outcome(REQUESTS[position], due, due, due + latency, status, body, **fields)
 
 
-def tally(changed):
-    return chaos_checks.group_answers(ASKED, {position: outcome(position) for position in range(3)} | changed)
+def group_answers(changed):
+    """Group three right answers, after replacing those at the positions in `changed`."""
+    return chaos_checks.group_answers(
+        REQUESTS, {position: outcome(position) for position in range(3)} | changed
+    )
 
 
 def test_right_answers_pass_only_if_all_are_there():
-    assert chaos_checks.check_answers(tally({}), 3).met
-    assert not chaos_checks.check_answers(tally({}), 4).met
+    assert chaos_checks.check_answers(group_answers({}), 3).met
+    assert not chaos_checks.check_answers(group_answers({}), 4).met
 
 
 @pytest.mark.parametrize(
-    ("position", "bad", "heap"),
+    ("position", "bad", "group"),
     [
         (0, outcome(status=503), "lost"),
         (0, outcome(status=0), "lost"),
@@ -49,14 +52,14 @@ def test_right_answers_pass_only_if_all_are_there():
         (1, outcome(1, ANSWERS[1][::-1]), "wrong"),
         (1, outcome(1, ANSWERS[1][:1]), "wrong"),
         (0, outcome(answer=ANSWERS[2]), "swapped"),
-        (0, outcome(answer=ANSWERS[0] | {"digest": ASKED[2].digests[0]}), "swapped"),
+        (0, outcome(answer=ANSWERS[0] | {"digest": REQUESTS[2].digests[0]}), "swapped"),
         (1, outcome(1, [ANSWERS[1][0], ANSWERS[0]]), "swapped"),
     ],
 )
-def test_a_bad_answer_is_caught_and_named(position, bad, heap):
-    counted = tally({position: bad})
-    assert getattr(counted, heap) == [bad]
-    assert not chaos_checks.check_answers(counted, 3).met
+def test_a_bad_answer_is_caught_and_named(position, bad, group):
+    groups = group_answers({position: bad})
+    assert getattr(groups, group) == [bad]
+    assert not chaos_checks.check_answers(groups, 3).met
 
 
 def test_no_two_items_have_the_same_answer():
@@ -66,35 +69,39 @@ def test_no_two_items_have_the_same_answer():
     assert len(set(digests)) == len(digests) > 2000
 
 
-def strike(hit=1, alone=True, kind=KILLS[0]):
+def injected_fault(hit=1, alone=True, kind=KILLS[0]):
     return InjectedFault(PlannedFault(kind, 1, range(2), alone), time=5, hit=hit)
 
 
 @pytest.mark.parametrize(
-    ("held", "struck", "met"),
+    ("held", "fault", "met"),
     [
-        (outcome(due=4, latency=10.5), strike(), True),
-        (outcome(due=4, latency=11.5), strike(), False),
-        (outcome(due=4, latency=2, status=503), strike(), False),
-        (outcome(due=4, latency=2), strike(hit=0), False),
-        (outcome(due=4, latency=2), strike(alone=False), False),
+        (outcome(due=4, latency=10.5), injected_fault(), True),
+        (outcome(due=4, latency=11.5), injected_fault(), False),
+        (outcome(due=4, latency=2, status=503), injected_fault(), False),
+        (outcome(due=4, latency=2), injected_fault(hit=0), False),
+        (outcome(due=4, latency=2), injected_fault(alone=False), False),
     ],
 )
-def test_recovery_is_timed_from_a_lone_kill_that_hit(held, struck, met):
+def test_recovery_is_timed_from_a_lone_kill_that_hit(held, fault, met):
     outcomes = {0: outcome(), 1: held, 2: outcome(due=6, latency=60)}
-    assert chaos_checks.check_recovery(chaos_checks.recoveries([struck], outcomes)).met is met
+    assert chaos_checks.check_recovery(chaos_checks.recoveries([fault], outcomes)).met is met
 
 
-def test_faults_that_hit_nothing_or_lack_a_kind_show_nothing():
-    assert chaos_checks.check_injected_faults([strike(kind=kind) for kind in KINDS]).met
-    assert not chaos_checks.check_injected_faults([strike(kind=kind, hit=0) for kind in KINDS]).met
-    assert not chaos_checks.check_injected_faults([strike(kind=kind) for kind in KINDS[1:]]).met
+def test_faults_that_hit_nothing_or_lack_a_kind_fail_the_check():
+    assert chaos_checks.check_injected_faults([injected_fault(kind=kind) for kind in KINDS]).met
+    assert not chaos_checks.check_injected_faults([injected_fault(kind=kind, hit=0) for kind in KINDS]).met
+    assert not chaos_checks.check_injected_faults([injected_fault(kind=kind) for kind in KINDS[1:]]).met
 
 
 def test_the_control_needs_a_loss_that_a_fault_caused():
-    assert chaos_checks.check_control_run(tally({0: outcome(due=6, status=503)}), [strike()]).met
-    assert not chaos_checks.check_control_run(tally({0: outcome(due=1, status=503)}), [strike()]).met
-    assert not chaos_checks.check_control_run(tally({}), [strike()]).met
+    assert chaos_checks.check_control_run(
+        group_answers({0: outcome(due=6, status=503)}), [injected_fault()]
+    ).met
+    assert not chaos_checks.check_control_run(
+        group_answers({0: outcome(due=1, status=503)}), [injected_fault()]
+    ).met
+    assert not chaos_checks.check_control_run(group_answers({}), [injected_fault()]).met
 
 
 def test_a_key_that_is_gone_does_not_hide_one_that_is_left():
@@ -121,8 +128,8 @@ def test_a_seed_gives_one_schedule_with_every_kind_within_the_traffic(seed):
     assert {each.kind for each in unwiped} >= {kind for kind in KINDS if kind.stage}
 
 
-def flood(admitted=10, refusal=0.002, offered=100, slow_for=0, growth=0, retry_after="1"):
-    """Of a model that answers ten a second."""
+def overload(admitted=10, refusal=0.002, offered=100, slow_for=0, growth=0, retry_after="1"):
+    """Return the record of an overload of a model that answers ten requests a second."""
     during = [
         outcome(due=second + at / 100)
         if at < admitted
@@ -136,22 +143,22 @@ def flood(admitted=10, refusal=0.002, offered=100, slow_for=0, growth=0, retry_a
 
 
 @pytest.mark.parametrize(
-    ("strained", "missed"),
+    ("record", "missed"),
     [
-        (flood(), []),
-        (flood(slow_for=4), []),
-        (flood(retry_after=""), [overload_checks.check_answers]),
-        (flood(offered=90), [overload_checks.check_offered_load]),
-        (flood(admitted=7), [overload_checks.check_throughput]),
-        (replace(flood(), deadline=0.05), [overload_checks.check_throughput]),
-        (flood(refusal=0.06), [overload_checks.check_refusals]),
-        (flood(growth=2**20), [overload_checks.check_memory]),
-        (flood(slow_for=7), [overload_checks.check_return_to_normal]),
+        (overload(), []),
+        (overload(slow_for=4), []),
+        (overload(retry_after=""), [overload_checks.check_answers]),
+        (overload(offered=90), [overload_checks.check_offered_load]),
+        (overload(admitted=7), [overload_checks.check_throughput]),
+        (replace(overload(), deadline=0.05), [overload_checks.check_throughput]),
+        (overload(refusal=0.06), [overload_checks.check_refusals]),
+        (overload(growth=2**20), [overload_checks.check_memory]),
+        (overload(slow_for=7), [overload_checks.check_return_to_normal]),
     ],
 )
-def test_each_way_of_bearing_an_overload_badly_misses_its_own_target(strained, missed):
+def test_each_way_of_handling_an_overload_badly_misses_its_own_target(record, missed):
     assert [
-        judge
-        for judge in (overload_checks.check_answers, *overload_checks.FIGURE_CHECKS)
-        if not judge("case", strained).met
+        check
+        for check in (overload_checks.check_answers, *overload_checks.FIGURE_CHECKS)
+        if not check("case", record).met
     ] == missed
