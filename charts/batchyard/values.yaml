@@ -1,40 +1,42 @@
 # The image of the operator, the gateway and, unless they name another, the pools. `make image` builds it.
 image:
   repository: batchyard
-  # Left empty, the chart's appVersion.
+  # If this is empty, the chart's appVersion is used.
   tag: ""
   pullPolicy: IfNotPresent
-# Of every pod, the pools' too.
+# The pull secrets of every pod, including the pools' pods.
 imagePullSecrets: []
 #  - name: registry-login
 
-# Environment of the operator and of every pool, as in a pod spec: HF_TOKEN, HF_ENDPOINT, proxies.
+# Environment variables for the operator and every pool, as in a pod spec. Set HF_TOKEN or a proxy here.
 env: []
 #  - name: HF_TOKEN
 #    valueFrom: {secretKeyRef: {name: hugging-face, key: token}}
 
-# Of the operator and the gateway: debug, info, warning or error.
+# The log level of the operator and the gateway: debug, info, warning or error.
 logLevel: info
-# Of every pod but Redis: json or text.
+# The log format of every pod except Redis: json or text.
 logFormat: json
 
 monitoring:
-  # Has the Prometheus Operator scrape port 19731 of the gateway, the operator and every pool.
+  # Create PodMonitors, so that the Prometheus Operator scrapes
+  # port 19731 of the gateway, the operator and every pool.
   podMonitor: false
-  # A PrometheusRule with the alerts in monitoring/alerts.yaml.
+  # Create a PrometheusRule with the alerts in monitoring/alerts.yaml.
   alerts: false
-  # A ConfigMap with monitoring/dashboard.json, labelled for Grafana's sidecar.
+  # Create a ConfigMap with monitoring/dashboard.json, labelled for Grafana's sidecar.
   dashboard: false
-  # For those three, such as the label by which your Prometheus selects them.
+  # Labels for the objects above, such as the label by which your Prometheus selects them.
   labels: {}
-  # The peers that the network policies let reach that port, which asks for no key.
-  # Left empty: with podMonitor any pod of the cluster, and otherwise none.
+  # The peers that the network policies allow to reach port 19731, which asks for no key.
+  # If this is empty, any pod of the cluster may reach it when podMonitor is on, and otherwise none may.
   from: []
 
 tracing:
-  # An OpenTelemetry collector's OTLP/HTTP address, such as http://collector:4318. Left empty, traces are off.
+  # An OpenTelemetry collector's OTLP/HTTP address, such as http://collector:4318.
+  # If this is empty, tracing is off.
   endpoint: ""
-  # The share of requests that are traced, of those whose caller has not decided.
+  # The share of requests to trace. A caller's own sampling decision overrides it.
   sampleRatio: 1
 
 # Defaults for each ModelPool's spec, and each InferenceModel's spec.dedicatedPool.
@@ -51,7 +53,7 @@ poolDefaults:
       requests: {cpu: 50m, memory: 256Mi}
 
 sharedMemory:
-  # The nodes' /dev/shm, as a hostPath PersistentVolume. Without it, tensors go through Redis.
+  # Give pools their node's /dev/shm, as a hostPath PersistentVolume. Without it, tensors go through Redis.
   enabled: true
 
 # Where the gateway, the operator and Redis run. For the pools, see poolDefaults.infer.
@@ -60,18 +62,18 @@ tolerations: []
 priorityClassName: ""
 
 networkPolicy:
-  # Only Batchyard's pods reach Redis, and none reaches the operator or a pool.
+  # Allow only Batchyard's pods to reach Redis, and allow no pod to reach the operator or a pool.
   enabled: true
-  # Peers that may reach those all the same, on any port.
+  # Other peers that may reach Redis, the operator and the pools, on any port.
   extraFrom: []
-  # The only peers that may reach the gateway. Left empty, the chart has no policy for it.
+  # The only peers that may reach the gateway. If this is empty, the chart makes no policy for the gateway.
   gatewayFrom: []
   #  - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: ingress}}
 
 ingress:
   enabled: false
   className: ""
-  # Left empty, every host.
+  # If this is empty, the Ingress matches every host.
   host: ""
   # An existing Secret with the host's certificate.
   tlsSecret: ""
@@ -79,25 +81,26 @@ ingress:
   annotations: {}
 
 service:
-  # ClusterIP, NodePort or LoadBalancer. Unless you give it keys, whoever reaches the gateway is served.
+  # The type is ClusterIP, NodePort or LoadBalancer. Without API keys, anyone who reaches the gateway is served.
   type: ClusterIP
-  # For NodePort and LoadBalancer. Left null, Kubernetes picks one.
+  # The node port for NodePort and LoadBalancer. If this is null, Kubernetes picks one.
   nodePort: null
 
 gateway:
   replicas: 2
-  # With several replicas, a drain takes one at a time. Turn this off if you have a budget of your own for them.
+  # Make a node drain take one gateway at a time. Turn this off if you have your own budget for the gateways.
   disruptionBudget: true
-  # How long a gateway that is being stopped goes on with its open requests. Keep it above the models' timeoutSeconds.
+  # How long a stopping gateway keeps answering its open requests. Keep it above the models' timeoutSeconds.
   drainSeconds: 130
-  # An existing Secret, each of whose values is a key good for every model. Edits need no restart.
-  # While it is missing or empty, every model is closed. Left empty, only models with an apiKeysSecret need a key.
+  # An existing Secret, each of whose values is an API key for every model. Edits need no restart.
+  # While it is missing or empty, every model is closed.
+  # If no Secret is named here, only models with their own apiKeysSecret need a key.
   apiKeysSecret: ""
   # The gateway's own environment, as in a pod spec. docs/settings.md lists the settings.
   env: []
   #  - {name: BATCHYARD_MAX_BODY_BYTES, value: "134217728"}
   #  - {name: BATCHYARD_MAX_QUEUED_BYTES, value: 256MiB}
-  # Its memory limit is 2Gi, unless you set limits, another memory request, or a limit of bytes in env.
+  # The memory limit is 2Gi, unless you set limits, another memory request, or a limit of bytes in env.
   resources:
     requests: {cpu: 100m, memory: 128Mi}
 
@@ -109,15 +112,16 @@ operator:
 redis:
   # A Redis of your own, in place of the chart's: version 7 or newer, not a Redis Cluster, with no eviction.
   external:
-    # redis:// or rediss://, as [USER@]HOST:PORT/DB. Each release needs a database of its own.
-    # The password is that of existingSecret.
+    # The URL is redis:// or rediss://, then [USER@]HOST:PORT/DB. Each release needs a database of its own.
+    # Put the password in existingSecret.
     url: ""
     # A Secret whose ca.crt is trusted, besides the image's authorities, to sign the server's certificate.
     tlsSecret: ""
   # Any image with redis-server and redis-cli, version 7 or newer.
   image: redis:7.2-alpine
-  # A Secret with the key `password`. Left empty, a password is generated and kept across upgrades.
-  # Name one if the chart is rendered by `helm template`, as Argo CD does: that generates a new one each time.
+  # A Secret with the key `password`. If none is named, a password is generated and kept across upgrades.
+  # Name one if the chart is rendered by `helm template`, as Argo CD does.
+  # Otherwise each rendering generates a new password.
   existingSecret: ""
   # At this size Redis refuses writes. Keep it well below the memory limit.
   maxMemory: 1gb

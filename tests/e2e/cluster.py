@@ -1,4 +1,4 @@
-"""The cluster as a user meets it: through kubectl, helm and the gateway."""
+"""Drives the cluster as a user would, through kubectl, helm and the gateway."""
 
 import json
 import os
@@ -16,7 +16,7 @@ NAMESPACE = "batchyard-e2e"
 REPOSITORY = Path(__file__).parents[2]
 STAGES = ("preprocess", "infer", "postprocess")
 PLAIN_PODS = os.environ.get("E2E_PLAIN_PODS")
-"""With no nodes, the folder of the pods that tests.e2e.plain runs."""
+"""The folder of the pods that tests.e2e.plain runs, or None on a cluster with real nodes."""
 
 Object = dict[str, Any]
 T = TypeVar("T")
@@ -63,7 +63,7 @@ def pods(pool: str, stage: str | None = None) -> list[Object]:
 
 
 def live_pods(pool: str) -> dict[str, list[Object]]:
-    """By stage, those that are ready and are not being deleted."""
+    """Return the pods that are ready and are not being deleted, by stage."""
     found: dict[str, list[Object]] = {stage: [] for stage in STAGES}
     for pod in pods(pool):
         states = {each["type"]: each["status"] for each in pod["status"].get("conditions", [])}
@@ -73,7 +73,7 @@ def live_pods(pool: str) -> dict[str, list[Object]]:
 
 
 def nodes_of(pool: str) -> list[list[str]]:
-    """Of each stage's live pods."""
+    """Return the nodes of each stage's live pods."""
     return [sorted(pod["spec"]["nodeName"] for pod in each) for each in live_pods(pool).values()]
 
 
@@ -115,7 +115,7 @@ def logs(pod: str) -> str:
 
 
 def execute(deployment: str, script: str) -> str:
-    """Runs a line of shell in one of its pods, or with the environment of that plain process."""
+    """Run a shell command in one of the Deployment's pods, or with the environment of a plain process."""
     if not PLAIN_PODS:
         return kubectl("exec", f"deployment/{deployment}", "--", "sh", "-c", script)
     env = Path(PLAIN_PODS, NAMESPACE, pod_of(deployment), "env.json").read_text()
@@ -123,7 +123,7 @@ def execute(deployment: str, script: str) -> str:
 
 
 def process_status(deployment: str) -> str:
-    """What /proc says of a pod that has one process."""
+    """Return what /proc says about a pod that has one process."""
     if not PLAIN_PODS:
         return execute(deployment, "cat /proc/1/status")
     folder = Path(PLAIN_PODS, NAMESPACE, pod_of(deployment))
@@ -141,14 +141,14 @@ def redis_bytes_received() -> int:
 
 
 def containers(pool: str) -> set[tuple[str, int]]:
-    """Equal from one call to the next only if no pod was replaced or restarted."""
+    """Identify the pool's containers. Two results are equal only if no pod was replaced or restarted."""
     return {
         (pod["metadata"]["uid"], pod["status"]["containerStatuses"][0]["restartCount"]) for pod in pods(pool)
     }
 
 
 def until(what: str, look: Callable[[], T | None], seconds: float = 90) -> T:
-    """Returns the first true result of `look`."""
+    """Poll `look`, and return its first true result."""
     deadline = time.monotonic() + seconds
     while not (result := look()):
         assert time.monotonic() < deadline, f"waited {seconds} s until {what}"
@@ -170,7 +170,7 @@ def apply_model(name: str, spec: Object) -> None:
 
 
 def edit_pool(name: str, **fields: Any) -> None:
-    """Edits a model's `dedicatedPool`, and waits until the operator has acted on it."""
+    """Edit a model's `dedicatedPool`, and wait until the operator has acted on it."""
     patch = json.dumps({"spec": {"dedicatedPool": fields}})
     generation = kubectl(
         "patch", "inferencemodel", name, "--type=merge", "--patch", patch, "-ojsonpath={.metadata.generation}"
@@ -184,7 +184,7 @@ def delete_model(name: str) -> None:
 
 @contextmanager
 def served(name: str, spec: Object) -> Iterator[None]:
-    """A model that is Ready throughout, for a fixture that several tests share."""
+    """Serve a model for the length of the block, for a fixture that several tests share."""
     apply_model(name, spec)
     wait_for(name, "Ready")
     yield
@@ -192,7 +192,7 @@ def served(name: str, spec: Object) -> Iterator[None]:
 
 
 def wait_for(name: str, condition: str, kind: str = "inferencemodel") -> Object:
-    """Waits as a user would, and returns the condition."""
+    """Wait with `kubectl wait`, and return the condition."""
     kubectl("wait", f"--for=condition={condition}", f"{kind}/{name}", "--timeout=3m")
     return conditions(name, kind)[condition]
 
@@ -206,7 +206,7 @@ def reason(name: str, kind: str = "inferencemodel") -> str:
 
 
 def describe(name: str, kind: str = "inferencemodel") -> tuple[str, str]:
-    """What is printed of its status, and of its Events, without the line breaks."""
+    """Return the status and the Events that `kubectl describe` prints, without line breaks."""
     text = " ".join(kubectl("describe", kind, name).split())
     status, _, events = text.partition(" Status: ")[2].rpartition(" Events:")
     return status, events
@@ -229,13 +229,13 @@ def operator_stopped() -> Iterator[None]:
 
 
 def slow_model(factor: int = 2, **pool: Any) -> Object:
-    """The spec of claim/slow/model.py."""
+    """Return the spec of claim/slow/model.py."""
     custom = {"model": "model:Scale", "processor": "model:Slow", "options": {"factor": factor}}
     return {"source": "pvc://models/slow", "custom": custom, "dedicatedPool": pool}
 
 
 def traced_model(**pool: Any) -> Object:
-    """The spec of claim/traced/model.py."""
+    """Return the spec of claim/traced/model.py."""
     custom = {"model": "model:Double", "processor": "model:Picture"}
     return {
         "source": "pvc://models/traced",
@@ -251,7 +251,7 @@ def answer(response: httpx.Response) -> Any:
 
 
 def report() -> str:
-    """Pods, models, events and logs, for whoever reads a failure."""
+    """Describe the pods, models, Events and logs, for the report of a failed test."""
 
     def attempt(*arguments: str) -> str:
         try:

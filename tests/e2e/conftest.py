@@ -1,4 +1,4 @@
-"""One release of the chart, in a namespace that enforces the restricted Pod Security level."""
+"""Installs one release of the chart, in a namespace that enforces the restricted Pod Security level."""
 
 import os
 from pathlib import Path
@@ -18,7 +18,7 @@ def pytest_runtestloop():
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: "cut_power" in item.fixturenames)  # the node does not come back
+    items.sort(key=lambda item: "cut_power" in item.fixturenames)  # Last, as the node stays down.
     for item in items:
         if cluster.PLAIN_PODS and item.get_closest_marker("needs_nodes"):
             item.add_marker(pytest.mark.skip(reason="it needs nodes: run `make e2e`"))
@@ -57,7 +57,7 @@ def values():
 
 @pytest.fixture(scope="session", autouse=True)
 def release(values):
-    """Nothing is undone: the cluster goes when the run ends."""
+    """Install the chart. There is no teardown, because the cluster is deleted when the run ends."""
     for name in ("namespace.yaml", "hub.yaml"):
         manifest = Template((Path(__file__).with_name("manifests") / name).read_text()).substitute(
             namespace=cluster.NAMESPACE,
@@ -77,7 +77,7 @@ def gateway():
 
 @pytest.fixture
 def post_cat(gateway):
-    """Posts a photo of a tabby to a model, as raw JPEG."""
+    """Return a function that posts a photo of a tabby to a model, as raw JPEG."""
     jpeg = photo("chelsea")
     return lambda model: gateway.post(
         f"/models/{model}", content=jpeg, headers={"Content-Type": "image/jpeg"}
@@ -86,7 +86,7 @@ def post_cat(gateway):
 
 @pytest.fixture
 def apply():
-    """Applies a model. It is deleted only after a failure has been reported, with its pods' logs."""
+    """Return a function that applies a model. The model is deleted only after any failure is reported."""
     names = set()
 
     def apply(name, spec):

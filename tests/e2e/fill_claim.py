@@ -1,4 +1,4 @@
-"""Fills the folder behind the suite's claim: `fill_claim.py FOLDER`. Pods may have no route to a hub."""
+"""Fills the folder behind the suite's PVC: `fill_claim.py FOLDER`. Pods may have no route to a hub."""
 
 import shutil
 import sys
@@ -17,7 +17,7 @@ def fill(folder: Path) -> None:
     checkpoint.mkdir(parents=True)
     for name in FILES:
         shutil.copyfile(hf_hub_download(REPOSITORY, name), checkpoint / name)
-    for path in (folder, *folder.rglob("*")):  # pods run as another user, whatever our umask is
+    for path in (folder, *folder.rglob("*")):  # Pods run as another user, so our umask must not apply.
         path.chmod(0o755 if path.is_dir() else 0o644)
     (folder / "downloads").mkdir()
     (folder / "downloads").chmod(0o777)

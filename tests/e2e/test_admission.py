@@ -1,4 +1,4 @@
-"""What the API server refuses before the operator sees it, and `batchyard serve` with it."""
+"""Tests that the API server refuses a bad spec before the operator sees it, as `batchyard serve` does."""
 
 import json
 import re

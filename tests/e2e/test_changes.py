@@ -1,4 +1,4 @@
-"""What a platform team does to a running system. Requests flow throughout, and none may fail."""
+"""Tests rollouts, upgrades and drains of a running system. Requests flow throughout, and none may fail."""
 
 import pytest
 
@@ -16,7 +16,7 @@ def steady():
 
 @pytest.fixture
 def flowing(steady, gateway, request, record_property):
-    """Runs a change under traffic."""
+    """Return a function that runs a change under traffic."""
 
     def run(change, callers=4):
         with traced(gateway, "steady", callers) as flow:
@@ -32,7 +32,7 @@ def pods(component):
 
 
 def replacing(components, change):
-    """A change that is over when these components have none of their old pods."""
+    """Wrap a change so that it returns only when these components have none of their old pods."""
 
     def run():
         old = {each: pods(each).keys() for each in components}
@@ -68,7 +68,8 @@ def test_deleting_the_operator(flowing):
 
 
 def test_an_upgrade_of_every_pod(flowing, values):
-    values["env"].append({"name": "RELEASE", "value": "2"})  # for good, lest the next upgrade roll them again
+    # The shared values keep this change, or the next upgrade would replace the pods again.
+    values["env"].append({"name": "RELEASE", "value": "2"})
     values["gateway"] = {"drainSeconds": 140}
     values["redis"]["maxMemory"] = "900mb"
     everything = ["gateway", "operator", "redis", *cluster.STAGES]

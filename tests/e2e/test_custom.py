@@ -1,4 +1,4 @@
-"""Your own model on a cluster: as the manual has it, with a derived image, and as a stream."""
+"""Tests custom models on a cluster: as the manual has them, with a derived image, and as a stream."""
 
 import subprocess
 

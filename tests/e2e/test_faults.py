@@ -1,4 +1,4 @@
-"""A process or Redis dies while requests flow, and callers see only a delay."""
+"""Tests that callers see only a delay when a process or Redis dies under traffic."""
 
 from pathlib import Path
 
@@ -13,12 +13,12 @@ REDIS = "--selector=app.kubernetes.io/component=redis"
 
 @pytest.fixture(scope="module")
 def fragile():
-    """The model's containers, as they were before any fault."""
+    """Serve the model, and yield its containers as they are before any fault."""
     cluster.apply_object("ConfigMap", "fragile", data={"model.py": CODE})
     spec = {
         "source": "configmap://fragile",
         "custom": {"model": "model:Fragile", "processor": "model:Number"},
-        # So that an item has neighbours in its batch, and a fault finds some under way.
+        # The wait gives each item others in its batch, so that a fault hits items in flight.
         "batching": {"maxWaitMilliseconds": 50},
     }
     cluster.apply_model("fragile", spec)
@@ -32,7 +32,7 @@ def ask(gateway, number):
 
 
 def traffic(gateway):
-    """Each caller's result is the process that answered it."""
+    """Return traffic whose results name the process that answered each request."""
 
     def call(number):
         answer = cluster.answer(ask(gateway, number))

@@ -1,4 +1,4 @@
-"""A model's keys, from `kubectl create secret` to the gateway."""
+"""Tests a model's API keys, from `kubectl create secret` to the gateway."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Each pod's own metrics and its log."""
+"""Tests each pod's own metrics and its log."""
 
 import json
 

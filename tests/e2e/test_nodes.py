@@ -1,4 +1,4 @@
-"""Where pods go, on two nodes: with replicas on both, with a GPU on one, and when one is lost."""
+"""Tests where pods go on two nodes: with replicas on both, with a GPU on one, and when one is lost."""
 
 import json
 import os
@@ -15,7 +15,7 @@ TENSOR_BYTES = 3 * 224 * 224 * 4
 
 @pytest.fixture
 def spare():
-    """The node that callers do not come in by."""
+    """Return the node that callers do not connect to."""
     return os.environ["E2E_SPARE_NODE"]
 
 
@@ -53,7 +53,7 @@ def test_a_worker_that_is_alone_serves_through_redis_and_is_moved(apply, gateway
 
 @pytest.fixture
 def gpu_node(spare):
-    """It has one GPU as far as the scheduler knows, and the taint that clouds give such a node."""
+    """Make the scheduler believe that a node has one GPU, and add the taint that clouds give such nodes."""
 
     def set_gpus(count):
         patch = json.dumps(
@@ -75,7 +75,7 @@ def test_a_gpu_pod_is_placed_followed_and_replaced(gpu_node, apply, gateway, rec
     refused = gateway.post("/models/on-gpu", json={"inputs": 1})
     assert (refused.status_code, "no NVIDIA driver" in refused.json()["error"]) == (503, True)
 
-    # Only when it is told to does it run on the CPU. The second replica has no GPU to go to.
+    # The model runs on the CPU only when it is told to. The second replica finds no GPU.
     cluster.edit_pool("on-gpu", env=[{"name": "BATCHYARD_DEVICE", "value": "cpu"}], infer={"minReplicas": 2})
     cluster.until("one replica serves", lambda: cluster.reason("on-gpu") == "Degraded")
     assert "Insufficient nvidia.com/gpu" in cluster.conditions("on-gpu")["Ready"]["message"]

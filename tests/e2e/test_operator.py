@@ -1,4 +1,4 @@
-"""The operator follows load, edits and deletion, and says why when it cannot."""
+"""Tests that the operator follows load, edits and deletion, and says why when it cannot."""
 
 import pytest
 

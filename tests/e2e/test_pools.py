@@ -1,4 +1,4 @@
-"""Models that share a ModelPool: more of them than it has room for, updates, and the other sources."""
+"""Tests models that share a ModelPool: more models than it has room for, updates, and other sources."""
 
 import itertools
 import threading
@@ -34,14 +34,14 @@ def ask(gateway, name, number=1):
 
 @contextmanager
 def traffic(gateway):
-    """Two callers for each model, who check every answer. Yields a way to wait for more answers."""
+    """Run two callers for each model, and check every answer. Yield a function that waits for more."""
     answered, stop, lock = Counter(), threading.Event(), threading.Lock()
 
     def call(name):
         latest = 0
         for number in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
             answer = ask(gateway, name, number)
-            (offset,) = set(answer["offsets"])  # one revision took it through all three stages
+            (offset,) = set(answer["offsets"])  # One revision took it through all three stages.
             assert answer["y"] == number * FACTORS[name] + offset
             assert offset >= latest, "an older revision came back"
             assert answer["most_held"] <= 2
@@ -71,7 +71,7 @@ def traffic(gateway):
 
 @pytest.fixture(scope="class")
 def trio():
-    """The pool's containers, as they were before it had any model."""
+    """Start the pool, and give its containers as they are before it has any model."""
     cluster.apply_object("ModelPool", "trio", spec=ONE_EACH | {"cache": {"maxModels": 2}})
     cluster.wait_for("trio", "Ready", "modelpool")
     yield cluster.containers("trio")
@@ -119,7 +119,7 @@ class TestRoomForTwo:
 
         with cluster.operator_stopped():
             cluster.redis("flushall")
-        add("five")  # which shows that the new operator has published
+        add("five")  # This shows that the new operator has published.
         assert ask(gateway, "three")["y"] == 3
         assert (cluster.serving("three"), cluster.conditions("three")["Stalled"]) == (old, stalled)
         assert cluster.containers("trio") == trio

@@ -1,4 +1,4 @@
-"""The cluster's quick start, command by command."""
+"""Tests the cluster's quick start, command by command."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from tests.reader import reading
 
 def test_the_quick_start_serves_two_models_and_leaves_nothing(tmp_path, request):
     request.addfinalizer(lambda: [cluster.delete_model(name) for name in ("resnet-50", "scale")])
-    # As `make kind-up` leaves it: the current namespace is the release's.
+    # The current namespace is the release's, as `make kind-up` leaves it.
     config = json.loads(cluster.kubectl("config", "view", "--minify", "--flatten", "--output=json"))
     config["contexts"][0]["context"]["namespace"] = cluster.NAMESPACE
     kubeconfig = tmp_path / "kubeconfig"

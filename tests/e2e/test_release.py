@@ -1,4 +1,4 @@
-"""The life of a Helm release. Each test leaves one that works."""
+"""Tests installing, upgrading and uninstalling the Helm release. Each test leaves a working release."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The operator puts right what is its own, leaves alone what is not, and is still when all is well."""
+"""Tests that the operator repairs its own objects, leaves others alone, and makes no needless writes."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import pytest
 from tests.e2e import cluster
 from tests.e2e.traffic import trace, traced
 
-INFER = "deployment/mended-infer"
+INFER = "deployment/repaired-infer"
 DRIFTS = {
     "an image": ("set", "image", INFER, "infer=localhost:1/other:1"),
     "an added variable": ("set", "env", INFER, "ADDED=1"),
@@ -21,74 +21,76 @@ DRIFTS = {
     ),
     "a pause": ("rollout", "pause", INFER),
     "a label": ("label", INFER, "batchyard.dev/pool-"),
-    "replicas": ("scale", "deployment/mended-postprocess", "--replicas=0"),
-    "a deletion": ("delete", "deployment/mended-preprocess"),
+    "replicas": ("scale", "deployment/repaired-postprocess", "--replicas=0"),
+    "a deletion": ("delete", "deployment/repaired-preprocess"),
 }
 
 
 @pytest.fixture(scope="module")
-def mended():
-    with cluster.served("mended", cluster.traced_model()):
+def repaired():
+    with cluster.served("repaired", cluster.traced_model()):
         yield
 
 
 def deployments():
-    listed = cluster.get("deployments", "--selector=batchyard.dev/pool=mended")["items"]
+    listed = cluster.get("deployments", "--selector=batchyard.dev/pool=repaired")["items"]
     return [(each["metadata"]["labels"], each["spec"]) for each in listed]
 
 
-def test_drift_is_undone(mended, gateway, record_property):
+def test_drift_is_undone(repaired, gateway, record_property):
     right, slowest = deployments(), 0
-    with traced(gateway, "mended", callers=2):
+    with traced(gateway, "repaired", callers=2):
         for what, command in DRIFTS.items():
             started = time.monotonic()
             cluster.kubectl(*command)
             cluster.until(f"{what} is undone", lambda: deployments() == right, seconds=10)
             slowest = max(slowest, time.monotonic() - started)
     record_property(f"The slowest repair of {len(DRIFTS)}", f"{slowest:.1f} s")
-    assert "the Deployment mended-preprocess had been deleted" in cluster.describe("mended")[1]
+    assert "the Deployment repaired-preprocess had been deleted" in cluster.describe("repaired")[1]
 
 
 def applies():
-    """As the API server counts them. Nothing in the cluster applies these kinds but the operator."""
+    """Return the API server's count of applies. Only the operator applies these kinds of object."""
     lines = cluster.kubectl("get", "--raw=/metrics").splitlines()
     counts = [each for each in lines if each.startswith("apiserver_request_total") and 'verb="APPLY"' in each]
     return sum(int(each.split()[-1]) for each in counts if re.search('"deployments"|"batchyard.dev"', each))
 
 
 def versions():
-    listed = cluster.get("deployments,pods", "--selector=batchyard.dev/pool=mended")["items"]
-    events = cluster.get("events", "--field-selector=involvedObject.name=mended")["items"]
-    objects = [*listed, *events, cluster.get("inferencemodel", "mended")]
+    listed = cluster.get("deployments,pods", "--selector=batchyard.dev/pool=repaired")["items"]
+    events = cluster.get("events", "--field-selector=involvedObject.name=repaired")["items"]
+    objects = [*listed, *events, cluster.get("inferencemodel", "repaired")]
     return {each["metadata"]["uid"]: each["metadata"]["resourceVersion"] for each in objects}
 
 
-def test_changes_made_while_it_was_down_are_followed(mended, apply, gateway):
+def test_changes_made_while_it_was_down_are_followed(repaired, apply, gateway):
     apply("dropped", {"source": "file:///a", "pool": "absent"})
     cluster.wait_for("dropped", "Stalled")
     with cluster.operator_stopped():
         cluster.delete_model("dropped")
         apply("added", {"source": "file:///a", "pool": "absent"})
-        cluster.redis("hset batchyard:registry version 0 models '[]'")  # which no gateway would put right
+        cluster.redis("hset batchyard:registry version 0 models '[]'")  # No gateway repairs this.
     cluster.wait_for("added", "Stalled")
 
     def listed():
         return {each["name"] for each in cluster.answer(gateway.get("/models"))["models"]}
 
-    cluster.until("the registry is right", lambda: listed() == {"mended", "added"}, seconds=10)
-    trace(gateway, "mended", 1)
+    cluster.until("the registry is right", lambda: listed() == {"repaired", "added"}, seconds=10)
+    trace(gateway, "repaired", 1)
 
 
-def test_an_unchanged_cluster_is_changed_neither_by_a_new_operator_nor_under_traffic(mended, apply, gateway):
-    cluster.until("the old pods are gone", lambda: len(cluster.pods("mended")) == 3)
-    cluster.roll_out(*(f"mended-{stage}" for stage in cluster.STAGES))
-    cluster.wait_for("mended", "Ready")
+def test_an_unchanged_cluster_is_changed_neither_by_a_new_operator_nor_under_traffic(
+    repaired, apply, gateway
+):
+    cluster.until("the old pods are gone", lambda: len(cluster.pods("repaired")) == 3)
+    cluster.roll_out(*(f"repaired-{stage}" for stage in cluster.STAGES))
+    cluster.wait_for("repaired", "Ready")
     with cluster.operator_stopped():
         before = versions()
         apply("marker", {"source": "file:///a", "pool": "absent"})
     cluster.until("it has been through everything", lambda: "PoolMissing" in cluster.describe("marker")[1])
     counted = applies()
-    with traced(gateway, "mended") as flow:
+    with traced(gateway, "repaired") as flow:
         flow.wait_for_more(100)
     assert versions() == before
     assert applies() == counted > 0

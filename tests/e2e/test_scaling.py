@@ -1,4 +1,4 @@
-"""Replicas follow the counts in Redis, down to none, unless they are someone else's to set."""
+"""Tests that replicas follow the counts in Redis, down to zero, unless someone else scales the pool."""
 
 import subprocess
 import time
@@ -13,7 +13,7 @@ ASLEEP = {stage: {"minReplicas": 0} for stage in cluster.STAGES}
 
 @contextmanager
 def watching_replicas(pool):
-    """Yields a list that gains (time, stage, replicas) at each change of the pool's Deployments."""
+    """Yield a list that gains (time, stage, replicas) at each change of the pool's Deployments."""
     line = '{.metadata.labels.app\\.kubernetes\\.io/component} {.spec.replicas}{"\\n"}'
     command = [
         "kubectl",

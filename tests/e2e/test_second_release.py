@@ -1,4 +1,4 @@
-"""Another release, in another namespace, from its installation to the deletion of that namespace."""
+"""Tests a second release in another namespace, from its installation to the deletion of that namespace."""
 
 import json
 from functools import partial
@@ -17,13 +17,13 @@ kubectl = partial(cluster.kubectl, namespace=OTHER)
 
 
 def ask(number):
-    """Through the API server, since only the first release has a port on the nodes."""
+    """Call the gateway through the API server, since only the first release has a node port."""
     path = f"/api/v1/namespaces/{OTHER}/services/batchyard:http/proxy/models/twin"
     return json.loads(kubectl("create", "--raw", path, "--filename=-", stdin=json.dumps({"inputs": number})))
 
 
 def serve_a_twin():
-    """Under the name of a model of the first release, with another answer."""
+    """Serve a model that has the same name as one of the first release, but gives another answer."""
     code = (HERE / "claim/traced/model.py").read_text().replace('.min() + item["pixels"].max()', ".min() * 5")
     cluster.apply_object("ConfigMap", "twin", OTHER, data={"model.py": code})
     cluster.apply_object(
@@ -50,7 +50,7 @@ def start_an_outside_redis(folder):
 def test_it_meets_not_the_first_does_without_host_volume_or_own_redis_and_goes_with_its_namespace(
     apply, gateway, values, tmp_path
 ):
-    # Kubernetes sits out half of the longest grace period before it removes a namespace.
+    # Kubernetes waits out half of the longest grace period before it removes a namespace.
     own = {"image": values["image"], "redis": values["redis"], "gateway": {"replicas": 1, "drainSeconds": 5}}
     apply("twin", cluster.traced_model())
     cluster.install_chart(own, namespace=OTHER)

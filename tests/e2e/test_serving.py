@@ -1,4 +1,4 @@
-"""ResNet-50, from `kubectl apply` to the right label."""
+"""Tests ResNet-50, from `kubectl apply` to the right label."""
 
 import re
 
@@ -12,7 +12,7 @@ TENSOR_BYTES = 3 * 224 * 224 * 4
 
 
 def classify_ten(post_cat, model):
-    """How the infer stage says that it got its tensors, and the bytes that Redis received for each photo."""
+    """Return how infer says that it got its tensors, and the bytes that Redis received for each photo."""
     before = cluster.redis_bytes_received()
     responses = [post_cat(model) for _ in range(10)]
     received = (cluster.redis_bytes_received() - before) / len(responses)
@@ -44,7 +44,7 @@ class TestFromAClaim:
     def test_the_tensor_crosses_pods_in_shared_memory(self, post_cat):
         routes, received = classify_ten(post_cat, "resnet")
         assert routes == {"shared memory"}
-        # The header is the product's own word, and Redis's count is not.
+        # The header is only what Batchyard reports, so Redis's byte count checks it independently.
         assert received < TENSOR_BYTES / 4
 
     @pytest.mark.needs_nodes

@@ -1,4 +1,4 @@
-"""`kubectl describe` names the cause, and what to do."""
+"""Tests that `kubectl describe` names the cause of a failure, and says what to do."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Callers who check every answer, and never try a request twice."""
+"""Sends background traffic that checks every answer, and never retries a request."""
 
 import itertools
 import threading
@@ -10,7 +10,7 @@ from tests.e2e import cluster
 
 
 class Traffic:
-    """From before its block until after it. `call` gets a new number each time, and raises if it fails."""
+    """Calls `call` on threads throughout a `with` block. It gets a new number each time, and may raise."""
 
     def __init__(self, call, callers=4):
         self._call, self._count = call, callers
@@ -44,7 +44,7 @@ class Traffic:
         return f"{len(self.results)} right answers, the slowest in {self.slowest:.1f} s"
 
     def wait_for_more(self, count=20):
-        """Returns the results that came meanwhile."""
+        """Wait for `count` more results, and return those that arrived during the wait."""
         start = len(self.results)
 
         def have_come():
@@ -68,7 +68,7 @@ class Trace(NamedTuple):
 
 
 def trace(gateway, model, number):
-    """One request to claim/traced/model.py."""
+    """Send one request to claim/traced/model.py."""
     response = gateway.post(f"/models/{model}", json={"inputs": number})
     answer = cluster.answer(response)
     assert answer["y"] == 2 * number

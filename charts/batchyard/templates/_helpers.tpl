@@ -5,7 +5,7 @@ app.kubernetes.io/name: batchyard
 app.kubernetes.io/component: {{ . }}
 {{- end }}
 
-{{/* Takes (list $ COMPONENT). */}}
+{{/* Renders the labels of one component. It takes (list $ COMPONENT). */}}
 {{- define "batchyard.labels" -}}
 {{- $root := first . -}}
 {{ include "batchyard.selector" (last .) }}
@@ -18,12 +18,12 @@ app.kubernetes.io/managed-by: {{ $root.Release.Service }}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
-{{/* A switch, as "true" or "". `helm upgrade --reuse-values` leaves out newer ones, which are then on. */}}
+{{/* Renders a switch as "true" or "". One that is absent, as after `helm upgrade --reuse-values`, is on. */}}
 {{- define "batchyard.isOn" -}}
 {{ if ne (toString .) "false" }}true{{ end }}
 {{- end }}
 
-{{/* Empty for an external Redis with no password. */}}
+{{/* Names the Secret with the Redis password. It is empty for an external Redis that has no password. */}}
 {{- define "batchyard.redisSecret" -}}
 {{ .Values.redis.existingSecret | default (empty (.Values.redis.external).url | ternary "batchyard-redis" "") }}
 {{- end }}
@@ -49,10 +49,10 @@ valueFrom:
 {{- $url }}
 {{- end }}
 
-{{/* The same as the operator gives the pools' pods. */}}
+{{/* This must be the port that the operator gives the pools' pods. */}}
 {{- define "batchyard.monitorPort" -}}19731{{- end }}
 
-{{/* As a JSON list, for the gateway and the pools. */}}
+{{/* Renders the tracing variables of the gateway and the pools, as a JSON list. */}}
 {{- define "batchyard.tracingEnv" -}}
 {{- $env := list }}
 {{- with (.Values.tracing).endpoint }}
@@ -64,7 +64,7 @@ valueFrom:
 {{- toJson $env }}
 {{- end }}
 
-{{/* What the operator and the gateway both need. */}}
+{{/* Renders the variables that both the operator and the gateway need. */}}
 {{- define "batchyard.commonEnv" -}}
 - name: HOME
   value: /cache
@@ -84,7 +84,7 @@ valueFrom:
 {{- end }}
 {{- end }}
 
-{{/* poolDefaults as JSON, with the chart's image, tracing and env folded in. */}}
+{{/* Renders poolDefaults as JSON, with the chart's image, tracing and env merged in. */}}
 {{- define "batchyard.poolDefaults" -}}
 {{- $pool := deepCopy (.Values.poolDefaults | default dict) -}}
 {{- $_ := set $pool "image" ($pool.image | default (include "batchyard.image" .)) -}}
@@ -119,7 +119,7 @@ tolerations:
   {{- end }}
   {{- range list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
   {{- if not (has . $named) }}
-  # Kubernetes' own 300 s would outlast the requests that wait.
+  # Waiting requests would time out during Kubernetes' default of 300 s.
   - {key: {{ . }}, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
   {{- end }}
   {{- end }}
@@ -151,7 +151,7 @@ volumes:
   {{- end }}
 {{- end }}
 
-{{/* The default limit must not get in the way of a larger request, or of room for more bytes. */}}
+{{/* Adds the default memory limit, unless the values set a limit, a memory request or a limit of bytes. */}}
 {{- define "batchyard.gatewayResources" -}}
 {{- $resources := deepCopy (.Values.gateway.resources | default dict) }}
 {{- $isDefault := and (eq (toString ($resources.requests).memory) "128Mi") (not $resources.limits) }}

@@ -85,7 +85,7 @@ spec:
           {{- include "batchyard.containerSecurity" . | nindent 10 }}
           {{- include "batchyard.mounts" . | nindent 10 }}
             {{- if $keys }}
-            # The whole folder: the kubelet never updates a subPath.
+            # The whole folder is mounted, because the kubelet never updates a subPath.
             - {name: keys, mountPath: /keys, readOnly: true}
             {{- end }}
       {{- include "batchyard.volumes" . | nindent 6 }}
@@ -95,6 +95,6 @@ spec:
             secretName: {{ $keys | quote }}
             # Without the Secret the folder is empty, which closes every model until it is made.
             optional: true
-            # 0444: the files are root's, and the gateway is not root.
+            # The mode is 0444, because root owns the files and the gateway is not root.
             defaultMode: 292
         {{- end }}

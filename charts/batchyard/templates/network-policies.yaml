@@ -1,4 +1,4 @@
-{{- /* Only for what comes in: where a pool fetches its models from is not known here. */}}
+{{- /* These policies limit only ingress, since the chart cannot know where pools download models from. */}}
 {{- if include "batchyard.isOn" (.Values.networkPolicy).enabled }}
 {{- $pools := dict "app.kubernetes.io/managed-by" "batchyard-operator" }}
 {{- $operator := include "batchyard.selector" "operator" | fromYaml }}

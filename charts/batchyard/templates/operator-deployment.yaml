@@ -6,7 +6,7 @@ metadata:
   labels:
     {{- include "batchyard.labels" (list $ "operator") | nindent 4 }}
 spec:
-  # There is no leader election, so two must never run at once.
+  # There is no leader election, so two operators must never run at once.
   replicas: 1
   strategy:
     type: Recreate

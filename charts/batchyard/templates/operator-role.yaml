@@ -12,11 +12,11 @@ rules:
   - apiGroups: [batchyard.dev]
     resources: [inferencemodels/status, modelpools/status]
     verbs: [patch]
-  # Sources: a ConfigMap's files are published to the pools, and a claim is mounted only if it exists.
+  # The operator publishes a source ConfigMap's files to the pools, and mounts a source PVC only if it exists.
   - apiGroups: [""]
     resources: [configmaps, persistentvolumeclaims]
     verbs: [get, list, watch]
-  # Models' keys. Without list or watch, the operator sees only the Secrets that it asks for by name.
+  # The operator reads models' API keys. Without list or watch, it sees only the Secrets that it names.
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get]
@@ -26,7 +26,7 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch, delete]
-  # It says why a pod cannot start, marks infer pods that lack a worker, and moves workers to them.
+  # The operator reports why a pod cannot start, labels infer pods that lack a worker, and evicts workers.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch, patch]

@@ -7,7 +7,7 @@ metadata:
   labels:
     {{- include "batchyard.labels" (list $ "redis") | nindent 4 }}
 spec:
-  # Two behind one Service would split the queues between them.
+  # Two Redis pods behind one Service would split the queues between them.
   replicas: 1
   strategy:
     type: Recreate

@@ -1,4 +1,4 @@
-# `helm test`. A gateway is ready once it has read from Redis what the operator published there.
+# `helm test` runs this pod. A gateway is ready once it has read the operator's registry from Redis.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -1,4 +1,4 @@
-{{- /* Only for Helm itself. `helm template | kubectl apply` would run this at once, and lookup is empty there. */}}
+{{- /* Only Helm itself renders this pod. Under `helm template`, where lookup is empty, kubectl would run it at once. */}}
 {{- if lookup "v1" "ServiceAccount" .Release.Namespace "" }}
 # The pools' pods belong to the user's resources, so Helm would leave them running, with no Redis.
 apiVersion: v1

@@ -1,6 +1,6 @@
-"""As much of Hugging Face's hub as a download needs, over the ORG/NAME folders beside this file.
+"""Serves the ORG/NAME folders beside this file, with as much of the Hugging Face API as a download needs.
 
-Those of the organisation `private` need a token. Every repository has a branch `main` and a tag `v1`.
+Repositories of the organisation `private` need a token. Each has a branch `main` and a tag `v1`.
 """
 
 import hashlib

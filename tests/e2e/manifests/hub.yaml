@@ -1,4 +1,4 @@
-# claim/hub.py, as http://hub.
+# This serves claim/hub.py at http://hub.
 apiVersion: v1
 kind: Service
 metadata:

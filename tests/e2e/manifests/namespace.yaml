@@ -1,4 +1,4 @@
-# The namespace, and the claims `models` and `downloads` over the folder that fill_claim.py made.
+# The namespace, and the PVCs `models` and `downloads` over the folder that fill_claim.py made.
 apiVersion: v1
 kind: Namespace
 metadata:

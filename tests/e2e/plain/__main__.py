@@ -1,4 +1,4 @@
-"""`python -m tests.e2e.plain FOLDER SHARED_MEMORY ADDRESS`, under `labcluster start`.
+"""Run this under `labcluster start`, as `python -m tests.e2e.plain FOLDER SHARED_MEMORY ADDRESS`.
 
 The scheduler needs Node objects to bind pods to. The two made here are records and no more: what tells them
 apart is a folder of SHARED_MEMORY each. Pods' files are in FOLDER/NAMESPACE/NAME. Node ports are at ADDRESS.
@@ -14,12 +14,12 @@ from tests.e2e.plain.pods import Pod, now
 from tests.e2e.plain.services import open_service
 
 NODES = ("node1", "node2")
-ROOM = {"cpu": "8", "memory": "32Gi", "pods": "110"}
+CAPACITY = {"cpu": "8", "memory": "32Gi", "pods": "110"}
 
 
-async def keep_record(api, name):
+async def keep_node_ready(api, name):
     metadata = {"name": name, "labels": {"kubernetes.io/hostname": name}}
-    await api.call("POST", path("nodes"), {"metadata": metadata, "status": {"capacity": ROOM}})
+    await api.call("POST", path("nodes"), {"metadata": metadata, "status": {"capacity": CAPACITY}})
     while True:
         ready = {"type": "Ready", "status": "True", "lastHeartbeatTime": now()}
         await api.call("PATCH", path("nodes", f"{name}/status"), {"status": {"conditions": [ready]}})
@@ -52,7 +52,7 @@ async def main(folder, shared_memory, address):
     api, pods = Api(), {}
     async with asyncio.TaskGroup() as group:
         for name in NODES:
-            group.create_task(keep_record(api, name))
+            group.create_task(keep_node_ready(api, name))
         group.create_task(follow_pods(api, group, pods, Path(folder), Path(shared_memory)))
         group.create_task(follow_services(api, pods, address))
 

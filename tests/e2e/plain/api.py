@@ -1,4 +1,4 @@
-"""The API server, as the administrator of the kubeconfig."""
+"""A small client for the API server, with the administrator's rights from the kubeconfig."""
 
 import base64
 import json
@@ -32,14 +32,14 @@ class Api:
         )
 
     async def call(self, method, path, body=None):
-        """None if the object is gone, or another has its name."""
+        """Return None if the object is gone, or if another object now has its name."""
         kind = "strategic-merge-patch+json" if method == "PATCH" else "json"
         headers = {"Content-Type": f"application/{kind}"}
         response = await self._client.request(method, path, json=body, headers=headers)
         return None if response.status_code in (404, 409) else response.raise_for_status().json()
 
     async def watch(self, kind):
-        """Yields each object and whether it is gone, and then each change."""
+        """Yield each object and then each change, along with whether the object is gone."""
         async with self._client.stream(
             "GET", path(kind), params={"watch": 1, "resourceVersion": 0}
         ) as response:
@@ -50,7 +50,7 @@ class Api:
         raise ConnectionError(f"the watch of {kind} has ended")
 
     async def kubeconfig(self, namespace, account):
-        """With the rights of that service account, and no more."""
+        """Return a kubeconfig that has only the rights of this service account."""
         issued = await self.call("POST", path("serviceaccounts", f"{account}/token", namespace), {"spec": {}})
         user = self._config["users"][0] | {"user": {"token": issued["status"]["token"]}}
         return json.dumps(self._config | {"users": [user]})

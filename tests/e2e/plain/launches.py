@@ -1,4 +1,4 @@
-"""From a pod to the command and environment of a process. Pure."""
+"""Turns a pod into the command and environment of a process. It does no I/O."""
 
 import re
 from pathlib import PurePosixPath
@@ -11,12 +11,12 @@ class Launch(NamedTuple):
 
 
 def expand(text, env):
-    """`$(NAME)` and `$$`, as Kubernetes reads them."""
+    """Expand `$(NAME)` and `$$` as Kubernetes does."""
     return re.sub(r"\$\$|\$\((\w+)\)", lambda found: env.get(found[1], found[0]) if found[1] else "$", text)
 
 
 def relocate(launch, root, mount_paths, address, services):
-    """For a process whose mounts are under `root`, that shares its ports with the others and has no DNS."""
+    """Rewrite paths and addresses for a process that has mounts under `root`, shared ports and no DNS."""
     tops = {PurePosixPath(each).parts[:2] for each in mount_paths}
 
     def moved(text):

@@ -1,4 +1,4 @@
-"""One pod's process, from its start to the deletion of the pod, and what the cluster is told of it."""
+"""Runs one pod as a process until the pod is deleted, and reports its status as a kubelet would."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 from tests.e2e.plain.api import path_of
-from tests.e2e.plain.furnishing import furnish
+from tests.e2e.plain.preparation import prepare
 
 
 def now():
@@ -38,7 +38,7 @@ class Pod:
 
     async def live(self):
         self._root.mkdir(parents=True)
-        launch = await furnish(self._api, self.body, self._root, self.address, self._shared_memory)
+        launch = await prepare(self._api, self.body, self._root, self.address, self._shared_memory)
         (self._root / "env.json").write_text(json.dumps(launch.env))
         while True:
             code = await self._run(launch)
@@ -66,7 +66,7 @@ class Pod:
             for each in helpers:
                 each.cancel()
         with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # a container ends with its first process
+            os.killpg(process.pid, signal.SIGKILL)  # A container ends with its first process.
         return code
 
     async def _stop(self, process):
@@ -88,7 +88,7 @@ class Pod:
 
     async def _passes(self, probe, launch):
         if "exec" in probe:
-            program, *arguments = probe["exec"]["command"]  # only redis-cli is run so
+            program, *arguments = probe["exec"]["command"]  # Only Redis has an exec probe.
             command = (program, "-h", self.address, *arguments)
             quiet = {"stdout": asyncio.subprocess.DEVNULL, "stderr": asyncio.subprocess.DEVNULL}
             return not await (await asyncio.create_subprocess_exec(*command, env=launch.env, **quiet)).wait()

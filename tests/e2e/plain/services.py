@@ -1,4 +1,4 @@
-"""A Service: each connection to its address, or to its node port, is passed on to a ready pod."""
+"""Stands in for a Service, by passing each connection to its address or node port on to a ready pod."""
 
 import asyncio
 import random
@@ -7,7 +7,7 @@ from functools import partial
 
 
 async def open_service(service, pods, node_address):
-    """Returns its listeners. `pods` is looked at anew for each connection."""
+    """Open the Service's ports, and return the listeners. `pods` is read again for each connection."""
     spec, listeners = service["spec"], []
     for port in spec["ports"]:
         places = [(spec["clusterIP"], port["port"]), (node_address, port.get("nodePort"))]

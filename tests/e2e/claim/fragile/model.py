@@ -1,4 +1,4 @@
-"""A model that doubles a number, and whose process dies of a negative one."""
+"""A model that doubles a number, and whose process crashes on a negative one."""
 
 import os
 

@@ -13,7 +13,7 @@ from batchyard import Model, Processor
 
 OFFSET = 0
 
-# In files, since each revision has a copy of this module to itself.
+# The count is kept in files, because each revision has its own copy of this module.
 HELD, PEAKS = (Path(tempfile.gettempdir(), name) for name in ("held", "peaks"))
 
 

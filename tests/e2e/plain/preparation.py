@@ -1,4 +1,4 @@
-"""What a pod takes from the cluster before it starts: its variables, its volumes and its account."""
+"""Prepares a pod's variables, volumes and service account before its process starts."""
 
 import base64
 import os
@@ -9,8 +9,8 @@ from tests.e2e.plain import launches
 from tests.e2e.plain.api import path
 
 
-async def furnish(api, pod, root, address, shared_memory):
-    """Fills `root`, and returns how to start the pod's container. `shared_memory` stands for /dev/shm."""
+async def prepare(api, pod, root, address, shared_memory):
+    """Fill `root`, and return how to start the pod's container. `shared_memory` stands for /dev/shm."""
     (container,), namespace = pod["spec"]["containers"], pod["metadata"]["namespace"]
     mounts = [
         each for each in container.get("volumeMounts", []) if not each["name"].startswith("kube-api-access")
@@ -62,17 +62,17 @@ async def _variables(api, pod):
 
 
 async def _mount(api, pod, mount, root, shared_memory):
-    place = root / mount["mountPath"].lstrip("/")
-    place.parent.mkdir(parents=True, exist_ok=True)
+    target = root / mount["mountPath"].lstrip("/")
+    target.parent.mkdir(parents=True, exist_ok=True)
     match next(each for each in pod["spec"]["volumes"] if each["name"] == mount["name"]):
         case {"emptyDir": _}:
-            place.mkdir()
+            target.mkdir()
         case {"persistentVolumeClaim": {"claimName": name}}:
             claim = await api.call("GET", path("persistentvolumeclaims", name, pod["metadata"]["namespace"]))
             volume = await api.call("GET", path("persistentvolumes", claim["spec"]["volumeName"]))
             host = volume["spec"]["hostPath"]["path"]
             folder = (shared_memory if host == "/dev/shm" else Path(host)) / mount.get("subPath", "")
             folder.mkdir(parents=True, exist_ok=True)
-            place.symlink_to(folder)
+            target.symlink_to(folder)
         case other:
             raise ValueError(f"a plain process gets no volume such as {other}")
