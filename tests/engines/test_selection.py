@@ -1,5 +1,6 @@
 import gc
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from tests.servers import eventually, has_ended
 
 @pytest.fixture(autouse=True)
 def _export_processes_find_the_toy(monkeypatch, caplog):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     caplog.set_level(logging.INFO, "batchyard")
 
 
