@@ -19,7 +19,6 @@ from batchyard.gateway.http.errors import handle_error
 from batchyard.gateway.http.middleware import StandardHeadersMiddleware
 from batchyard.gateway.http.openapi import DocumentedApp
 from batchyard.gateway.protocols import native, oip, openai, rerank
-from batchyard.gateway.protocols.bypass import RouterBypass
 from batchyard.gateway.service import BackgroundLoops, InferenceService
 from batchyard.settings import Settings
 from batchyard.telemetry import monitor
@@ -48,11 +47,14 @@ def create_app(settings: Settings | None = None, extra_loops: BackgroundLoops | 
         lifespan=lifespan,
         docs_url=None,
         redoc_url=None,
+        # The service records requests itself. FastAPI's spans would hold the URL, which may quote an input.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
     )
-    app.include_router(native.routes(service))
+    # An included router costs extra searches on every request, so the busiest routes are added directly.
+    native.add_routes(app.router, service)
     app.include_router(console.routes())
     for module in (operations, openai, rerank, oip):
         app.include_router(module.routes(service))
     for kind in (BatchyardError, HTTPException, Exception):
         app.add_exception_handler(kind, handle_error)
-    return StandardHeadersMiddleware(RouterBypass(app, service))
+    return StandardHeadersMiddleware(app)

@@ -1,7 +1,12 @@
 """Batchyard's own API, under `/models` and `/embed-*`. Hugging Face's `InferenceClient` speaks it too."""
 
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
+
 import msgspec
 from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
 from msgspec.structs import replace
 from pydantic import BaseModel
 
@@ -27,6 +32,20 @@ class ModelList(BaseModel):
 
 class Embedding(BaseModel):
     vector: list[float]
+
+
+class PlainRoute(APIRoute):
+    """A route whose function takes only the request and its path parameters, and returns a `Response`.
+
+    It skips FastAPI's dependency injection and serialization, which such a function does not need.
+    """
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        async def handle(request: Request) -> Response:
+            response: Response = await self.endpoint(request=request, **request.path_params)
+            return response
+
+        return handle
 
 
 async def run_model(service: InferenceService, name: str, request: Request) -> Response:
@@ -93,8 +112,11 @@ async def _set_loaded(
     return await service.loader.set_loaded(name, caller, options, load=verb == "load")
 
 
-def routes(service: InferenceService) -> APIRouter:
-    router = APIRouter()
+def add_routes(router: APIRouter, service: InferenceService) -> None:
+    def plain_post(path: str, **options: Any) -> Callable[[Callable[..., Any]], None]:
+        return partial(
+            router.add_api_route, path, methods=["POST"], route_class_override=PlainRoute, **options
+        )
 
     @router.post("/models/{name:path}/load", response_model=ModelInfo, **load_route())
     async def load(name: str, request: Request) -> Response | ModelInfo:
@@ -108,19 +130,19 @@ def routes(service: InferenceService) -> APIRouter:
 
     any_body = openapi.JSON | openapi.MEDIA | openapi.UPLOADS
 
-    @router.post("/models/{name:path}", **openapi.streaming(model_route(any_body)))
+    @plain_post("/models/{name:path}", **openapi.streaming(model_route(any_body)))
     async def predict(name: str, request: Request) -> Response:
         """Run a model. A list of inputs gets a list of answers, in the same order."""
         return await run_model(service, name, request)
 
-    @router.post("/embed-text", response_model=Embedding, **model_route(None, text=True, model=False))
+    @plain_post("/embed-text", response_model=Embedding, **model_route(None, text=True, model=False))
     async def embed_text(request: Request) -> Response:
         """Return a vector of unit length. `model` may be left out when only one model embeds text."""
         return await run_embed_text(service, request)
 
     one_image = openapi.ONE_UPLOAD | openapi.MEDIA
 
-    @router.post("/embed-image", response_model=Embedding, **model_route(one_image, model=False))
+    @plain_post("/embed-image", response_model=Embedding, **model_route(one_image, model=False))
     async def embed_image(request: Request) -> Response:
         """Return a vector of unit length. `model` may be left out when only one model embeds images."""
         return await run_embed_image(service, request)
@@ -136,5 +158,3 @@ def routes(service: InferenceService) -> APIRouter:
         """Show a model's task and state."""
         model = await service.models.find(name, read_caller(request.headers.raw), fresh=True)
         return (await service.models.describe([model]))[0]
-
-    return router
