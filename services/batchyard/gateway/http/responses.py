@@ -19,6 +19,7 @@ SMALL_ANSWER_BYTES = 2**16
 """An answer of up to this size is left in the transport's buffer, without waiting for its caller."""
 
 _EVENT_STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # Without this, nginx would buffer the chunks.
 }
@@ -64,11 +65,7 @@ class EventStreamResponse(Response):
 
     def __init__(self, stream: InferenceStream, format: EventFormat, context: RequestContext) -> None:
         super().__init__()
-        headers = {
-            "content-type": "text/event-stream; charset=utf-8",
-            **_EVENT_STREAM_HEADERS,
-            **truncation_header(stream.truncated),
-        }
+        headers = _EVENT_STREAM_HEADERS | truncation_header(stream.truncated)
         self.raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
         self._stream, self._format, self._context = stream, format, context
 

@@ -8,13 +8,15 @@ from prometheus_client.core import GaugeMetricFamily
 
 from batchyard.errors import DeadlineExceeded, LoadError, ModelError, Overloaded
 from batchyard.telemetry.overview import Overview
-from batchyard.telemetry.prometheus import SECONDS_BUCKETS, BulkHistogram
+from batchyard.telemetry.prometheus import SECONDS_BUCKETS, BulkHistogram, HistogramSeries
 
 _EXPECTED_ERRORS = (ModelError, LoadError, DeadlineExceeded, Overloaded)
 """The series of these errors start at zero, because Prometheus sees no increase in a first value."""
 
 
 class GatewayMetrics:
+    """Holds the request metrics. The event loop counts in them, and another thread may call `render`."""
+
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -48,7 +50,7 @@ class GatewayMetrics:
         """Return the metrics as text. `overview` is None while Redis is down."""
         return generate_latest(self._registry) + generate_latest(_PoolGauges(overview, held_bytes))
 
-    def _create_series(self, model: str) -> tuple[Counter, BulkHistogram]:
+    def _create_series(self, model: str) -> tuple[Counter, HistogramSeries]:
         for error in _EXPECTED_ERRORS:
             self._requests.labels(model, error.status, error.code)
         self._replays.labels(model)
