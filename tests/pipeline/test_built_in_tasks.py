@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.checkpoints import least_cosine, photo
-from tests.stacks import refusal, resource, save, serving
+from tests.stacks import model_pool, refusal, resource, save, serving
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SIGLIP = "google/siglip-base-patch16-224"
@@ -24,8 +24,9 @@ def models(tmp_path_factory):
     file = save(
         tmp_path_factory.mktemp("models") / "models.yaml",
         resource("minilm", source=f"hf://{MINILM}"),
-        resource("siglip", source=f"hf://{SIGLIP}", engine="torch"),
-        resource("resnet", source=f"hf://{RESNET}", engine="torch"),
+        model_pool(),
+        resource("siglip", source=f"hf://{SIGLIP}", engine="torch", pool="shared", pinned=True),
+        resource("resnet", source=f"hf://{RESNET}", engine="torch", pool="shared", pinned=True),
     )
     with serving(file) as stack:
         stack.wait_until_loaded("minilm", "siglip", "resnet")
