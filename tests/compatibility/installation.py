@@ -189,7 +189,8 @@ class Installation:
 
 def client_of(port):
     headers = {"Authorization": f"Bearer {API_KEY}"}
-    return httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=300, trust_env=False)
+    # The client gives up before any model does, so a broken stack fails at its first request.
+    return httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=100, trust_env=False)
 
 
 def answers(client, requests):
