@@ -30,15 +30,17 @@ LONGEST_FILES = (
     "pipeline/test_built_in_tasks.py",
     "pipeline/test_nodes.py",
     "clients/test_task_clients.py",
+    "tasks/test_question_answering.py",
     "local/test_serve.py",
     "tasks/test_compiled.py",
     "test_quickstart.py",
     "console/test_served.py",
     "compatibility/test_upgrade.py",
     "test_install.py",
+    "tasks/test_safeguards.py",
     "sources/test_hub.py",
     "policy/test_traffic.py",
-    "local/test_parsing.py",
+    "local/test_yaml.py",
     "policy/test_admission.py",
 )
 
