@@ -84,7 +84,7 @@ def pod_template(
 ) -> Json:
     """Build one stage's pod template, labelled with its own hash.
 
-    The template holds nothing that the stages read from the registry, so editing a model restarts no pod.
+    The template holds nothing that the stages read from the registry, so changing that restarts no pod.
     Each pod puts the hash in its reports, which tells up-to-date pods from outdated ones.
     """
     template_hash = _short_hash(
