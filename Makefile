@@ -70,7 +70,8 @@ image: ## Build the image (TORCH=cuda for GPUs, or TORCH=cuda12 if their driver 
 kind-up: ## Start kind, with the image loaded and the chart installed
 	scripts/kind-up
 
-crds: $(INSTALLED) ## Generate the CRDs from the typed specs
+crds: $(INSTALLED) ## Generate the CRDs from the typed specs, and the task catalog's data
+	$(BIN)/python -m batchyard.tasks.catalog
 	$(BIN)/python -m batchyard.resources.crd crds charts/batchyard/crds
 
 e2e-image:

@@ -10,12 +10,13 @@ import pytest
 
 from batchyard.resources import crd
 from batchyard.tasks import catalog
-from batchyard.tasks.descriptor import TEXT, SampleRequest
+from batchyard.tasks.descriptor import SampleRequest
 
 
-def test_reading_a_descriptor_gives_what_importing_its_module_does():
+def test_the_generated_descriptors_are_those_of_the_modules():
     imported = [importlib.import_module(f"batchyard.tasks.{name}").TASK for name in catalog.MODULES]
-    assert imported == list(catalog.TASKS.values())
+    assert imported == list(catalog.TASKS.values()), "run `make crds`"
+    assert catalog.render() == catalog.GENERATED.read_bytes()
 
 
 def test_the_catalog_and_the_specs_import_no_model_library():
@@ -25,17 +26,6 @@ import batchyard.resources.specs, batchyard.tasks.catalog
 assert not {"numpy", "torch", "transformers", "PIL"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_a_descriptor_is_read_without_running_its_module(tmp_path):
-    file = tmp_path / "task.py"
-    file.write_text("import no_such_library\nTASK = Task('new', (), (TEXT,), SampleRequest('hello'))\n")
-    task = catalog.read_descriptor(file)
-    assert (task.name, task.inputs) == ("new", (TEXT,))
-
-    file.write_text("import no_such_library\n")
-    with pytest.raises(LookupError, match=r"task\.py is in the catalog"):
-        catalog.read_descriptor(file)
 
 
 def test_the_crd_accepts_every_task():

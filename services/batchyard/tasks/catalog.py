@@ -1,12 +1,14 @@
-"""The list of built-in tasks. To add a task, write its module and name it in `MODULES`.
+"""The list of built-in tasks. To add a task, write its module, name it in `MODULES`, and run `make crds`.
 
-The gateway, the operator and the command line all read the tasks' descriptors, and none of them may import
-NumPy or torch, as a task's module does. So the catalog never imports those modules. It reads each one's
-source, and evaluates only the statement `TASK = Task(...)`.
+The gateway, the operator and the command line read the tasks' descriptors, but must not import NumPy or
+torch, as a task's module does. So `make crds` copies the descriptors into `descriptors.json`, and the catalog
+reads that file. A test fails if the file is out of date.
 """
 
-import ast
+import importlib
 from pathlib import Path
+
+import msgspec
 
 from batchyard.tasks import descriptor
 from batchyard.tasks.descriptor import Task
@@ -25,20 +27,9 @@ MODULES = (
     "text.question_answering",
 )
 
+GENERATED = Path(__file__).with_name("descriptors.json")
 
-def read_descriptor(file: Path) -> Task:
-    """Return the `TASK` of a task's module, without running the rest of the module."""
-    for statement in ast.parse(file.read_bytes(), file).body:
-        match statement:
-            case ast.Assign(targets=[ast.Name("TASK")], value=value):
-                task: Task = eval(compile(ast.Expression(value), file, "eval"), dict(vars(descriptor)))
-                return task
-    raise LookupError(f"{file} is in the catalog, so it must have a statement `TASK = Task(...)`")
-
-
-_FILES = [Path(__file__).parent.joinpath(*module.split(".")).with_suffix(".py") for module in MODULES]
-
-TASKS = {task.name: task for task in map(read_descriptor, _FILES)}
+TASKS = {task.name: task for task in msgspec.json.decode(GENERATED.read_bytes(), type=list[Task])}
 """Every built-in task by its name."""
 
 CUSTOM_INPUTS = (descriptor.TEXT, descriptor.IMAGE_WITH_LABELS, descriptor.AUDIO)
@@ -48,3 +39,13 @@ CUSTOM_INPUTS = (descriptor.TEXT, descriptor.IMAGE_WITH_LABELS, descriptor.AUDIO
 def find(name: str | None) -> Task | None:
     """Return the task of that name. A custom model may have none, and a newer pod may report a new one."""
     return TASKS.get(name) if name else None
+
+
+def render() -> bytes:
+    """Import every task's module, and return the contents that `descriptors.json` should have."""
+    tasks = [importlib.import_module(f"batchyard.tasks.{name}").TASK for name in MODULES]
+    return msgspec.json.format(msgspec.json.encode(tasks)) + b"\n"
+
+
+if __name__ == "__main__":
+    GENERATED.write_bytes(render())

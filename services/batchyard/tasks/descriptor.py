@@ -86,8 +86,8 @@ class Implementation:
 class Task:
     """Everything that the rest of Batchyard knows about one built-in task.
 
-    Each task's module assigns one to `TASK`. The catalog evaluates that expression without importing the
-    module, so it may use only literals and the names that are defined here.
+    Each task's module assigns one to `TASK`. The catalog reads a generated JSON copy, so every field is
+    plain data. A new field needs a default, since the old copy is read while the new one is generated.
     """
 
     name: str
