@@ -268,7 +268,7 @@ def test_a_stream_waits_for_a_slow_postprocess_and_a_hang_up_takes_its_chunks_al
             eventually(lambda: waiting() >= stream_limits.FEWEST_CHUNKS)
             eventually(
                 lambda: any(
-                    each.held_up
+                    each.backpressured
                     for each in ControlClient(stack.redis_url, None).pool_snapshot("shared").reports
                 )
             )

@@ -30,7 +30,7 @@ class Broker:
         """Submit one request of `count` items, and return their ids."""
         items = {self.gateway.new_item_id(): PAYLOAD for _ in range(count)}
         submission = Submission(self.version, "pool", QUEUE, seconds, items, priority, **options)
-        assert self.run(self.gateway.submit([submission])) == [SubmitResult.ADMITTED]
+        assert self.run(self.gateway.submit([submission])) == [SubmitResult.ACCEPTED]
         return list(items)
 
     def stage_client(self, stage=Stage.PREPROCESS, shm_domain="here"):

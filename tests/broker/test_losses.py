@@ -90,8 +90,8 @@ def test_a_reported_death_frees_the_items_and_leaves_no_key_of_the_process(broke
     dead.heartbeat(REPORT)
     claim_front(broker.stage_client())
     supervisor = SupervisorClient(broker.url, None, "pool", Stage.PREPROCESS)
-    supervisor.report_death("here", dead.process, "it died", Blame.NONE, (culprit, Blame.KILLED))
-    assert losses(broker) == {culprit: Blame.KILLED, bystander: Blame.NONE}
+    supervisor.report_death("here", dead.process, "it died", Blame.NONE, (culprit, Blame.CRASHED))
+    assert losses(broker) == {culprit: Blame.CRASHED, bystander: Blame.NONE}
     assert raw_redis.keys(f"*{dead.process}*") == []
 
 

@@ -212,7 +212,7 @@ def test_items_routed_by_a_stale_registry_are_not_admitted(broker):
     current = old._replace(registry_version=broker.version, items={broker.gateway.new_item_id(): PAYLOAD})
     assert broker.run(broker.gateway.submit([old, current])) == [
         SubmitResult.STALE_REGISTRY,
-        SubmitResult.ADMITTED,
+        SubmitResult.ACCEPTED,
     ]
     assert claim_front(broker.stage_client()) == list(current.items)
 
@@ -253,5 +253,5 @@ def test_a_models_queue_is_bounded_over_all_stages_and_gateways(broker):
         return Submission(broker.version, "pool", queue, 60, items, max_queued=4)
 
     group = [request(3), request(2), request(1), request(4, Queue(ANY_DOMAIN, "another", "json"))]
-    assert broker.run(other.submit(group)) == [SubmitResult.QUEUE_FULL, SubmitResult.ADMITTED] * 2
+    assert broker.run(other.submit(group)) == [SubmitResult.QUEUE_FULL, SubmitResult.ACCEPTED] * 2
     broker.run(other.close())

@@ -49,7 +49,7 @@ class FakeStage:
                 self.deployment.template_hash,
                 models,
                 checked=self._checked,
-                claims=self.deployment.source_pvcs,
+                mounted_pvcs=self.deployment.source_pvcs,
                 **self.report_fields,
             )
         )
@@ -208,7 +208,7 @@ class World:
             items = {gateway.new_item_id(): Payload(b"{}", json=b'"a"') for _ in range(count)}
             version = (await gateway.read_registry()).version
             assert await gateway.submit([Submission(version, revision.pool, queue, 600, items)]) == [
-                SubmitResult.ADMITTED
+                SubmitResult.ACCEPTED
             ]
             return list(items)
 

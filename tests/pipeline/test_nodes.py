@@ -19,7 +19,9 @@ def reports(pool, stage):
 
 
 def wait_until_ready(pool, count):
-    eventually(lambda: sum(each.takes_more for each in pool.control.pool_snapshot("shared").reports) == count)
+    eventually(
+        lambda: sum(each.accepts_work for each in pool.control.pool_snapshot("shared").reports) == count
+    )
 
 
 def readiness(port):
@@ -52,7 +54,7 @@ def test_a_stopping_process_waits_for_tensors_that_its_node_is_about_to_send(poo
     late = callers.submit(pool.ask, {"size": LARGE, "preprocess": gate.path})
     gate.reached()
     infer.terminate()
-    eventually(lambda: reports(pool, Stage.INFER)[0].is_leaving)
+    eventually(lambda: reports(pool, Stage.INFER)[0].is_draining)
     gate.open()
     assert late.result().json()["sum"] == SUM
     assert "shared memory" in late.result().headers["server-timing"]
@@ -63,7 +65,7 @@ def test_a_new_replica_is_not_ready_and_gets_no_tensors_until_it_has_loaded(pool
     pool.start("gateway", "preprocess", "postprocess")
     pool.start("infer", monitor_port=(port := free_port()))
     gate.reached()
-    eventually(lambda: [each.takes_more for each in reports(pool, Stage.INFER)] == [False])
+    eventually(lambda: [each.accepts_work for each in reports(pool, Stage.INFER)] == [False])
     assert readiness(port) == 503
     gate.open()
     eventually(lambda: readiness(port) == 200)
@@ -122,10 +124,10 @@ def test_a_stage_reports_which_models_are_backpressured(pool, gate, callers):
     stuck = callers.submit(pool.answer, {"infer": gate.path})
     gate.reached()
     flood = callers.submit(pool.answer, [{"size": LARGE}] * 20)
-    eventually(lambda: reports(pool, Stage.PREPROCESS)[0].held_up)
+    eventually(lambda: reports(pool, Stage.PREPROCESS)[0].backpressured)
     gate.open()
     assert len([stuck.result(), *flood.result()]) == 21
-    eventually(lambda: not reports(pool, Stage.PREPROCESS)[0].held_up)
+    eventually(lambda: not reports(pool, Stage.PREPROCESS)[0].backpressured)
 
 
 def test_a_gateway_that_is_told_to_stop_answers_for_a_while_and_sends_callers_away(pool):

@@ -25,7 +25,9 @@ def detector_after(activity, seconds, *, frozen=False, beating=False, looking=Fa
     """Return a detector that has observed this activity once a second for `seconds`."""
     detector = HangDetector(activity)
     for tick in range(seconds + 1):
-        detector.observe(replace(activity, beats=tick * beating, looks=tick * looking), 1, frozen=frozen)
+        detector.observe(
+            replace(activity, heartbeats=tick * beating, loop_passes=tick * looking), 1, frozen=frozen
+        )
     return detector
 
 
@@ -91,7 +93,7 @@ def test_a_loop_is_stuck_when_it_leaves_work_waiting_or_its_heartbeat_stops(acti
 
 def test_an_item_is_blamed_only_when_nothing_else_was_running():
     one, other = call(), call(number=1)
-    assert assign_blame(replace(IDLE, calls=[one]), "died") == ("died", Blame.NONE, ("item-0", Blame.KILLED))
+    assert assign_blame(replace(IDLE, calls=[one]), "died") == ("died", Blame.NONE, ("item-0", Blame.CRASHED))
     assert assign_blame(replace(IDLE, calls=[one, other]), "hung", other).culprit == ("item-1", Blame.HUNG)
     for doing in ({"calls": [one, other]}, {"calls": [call(count=2)]}, {"calls": [one], "loads": ["r"]}, {}):
         assert assign_blame(replace(IDLE, **doing), "died") == ("died", Blame.SUSPECT, None)

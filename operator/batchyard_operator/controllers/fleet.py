@@ -17,7 +17,7 @@ from batchyard_operator.status.writer import StatusUpdate
 
 
 class FleetController:
-    """Creates and drops the controllers as the plan changes, and passes between models and pools.
+    """Creates and drops the controllers as the plan changes, and passes state between them.
 
     Models need their pool's state in order to advance their rollouts and derive their statuses. Pools need to
     know which PVCs their models use, and which stages an update needs awake. A model's status is derived

@@ -50,7 +50,7 @@ class Autoscaler:
             waiting=snapshot.waiting,
             claimed={stage: counts.claimed for stage, counts in snapshot.counts.items()},
             backpressured={
-                stage: {id for each in reports if each.stage is stage for id in each.held_up}
+                stage: {id for each in reports if each.stage is stage for id in each.backpressured}
                 for stage in Stage
             },
             in_use=set(Stage) if is_in_use else needed,

@@ -11,8 +11,11 @@ A status is derived from the plan, the pods and their heartbeats in these steps:
 4. `serialization` expands that into the JSON of the status, in which exactly one condition is True.
 5. `writer` writes the status if it differs from the stored one, and records an Event if the change matters.
 
-Two things override step 3 for a model, in `ModelController.derive_status`. An obstacle that planning found,
-such as a missing pool, replaces the derived condition. A Secret with no usable key outranks even that.
+`ModelController.derive_status` runs whenever a model or its pool has changed. Three things override step 3
+there, the strongest first: a Secret with no usable key; an obstacle that planning found, such as a missing
+pool; and a stored failure that still holds. A failed load outlasts scaling to zero, and a restarted operator
+keeps a failed update until the pods have reported. `observer` likewise remembers a pod's failure after the
+pod has gone.
 
 `incidents` finds crashes that are already over, which become Events because no condition would show them.
 Only `writer` does I/O.

@@ -25,7 +25,10 @@ class PoolState:
     mounted_pvcs: frozenset[str] = frozenset()
     """The PVCs that every reporting pod can read."""
     problem: Condition | None = None
-    """Why the Deployments do not match the spec, or why a stage has no up-to-date pod that is ready."""
+    """Why the Deployments do not match the spec, or why a stage has no up-to-date pod that is ready.
+
+    It is not always a fault: it is Reconciling while a change is being applied.
+    """
     degradation: Condition | None = None
     """Why a stage has fewer pods than it should, although an up-to-date one is ready."""
     is_down: bool = False
@@ -38,10 +41,10 @@ class PoolState:
         """Sort the reports by whether they carry their stage's latest template hash, given in `templates`."""
         # Backpressure is left out. It changes all the time under load, and each change of the state makes
         # the operator derive the status of every model in the pool again.
-        reports = [msgspec.structs.replace(each, held_up=frozenset()) for each in reports]
+        reports = [msgspec.structs.replace(each, backpressured=frozenset()) for each in reports]
         up_to_date = [each for each in reports if each.template == templates.get(each.stage)]
         outdated = [_without_failures(each) for each in reports if each.template != templates.get(each.stage)]
-        mounted = frozenset.intersection(*[each.claims for each in reports] or [frozenset()])
+        mounted = frozenset.intersection(*[each.mounted_pvcs for each in reports] or [frozenset()])
         return cls(
             redis_reachable=True,
             reports=up_to_date + outdated,
@@ -83,7 +86,7 @@ class PoolObserver:
         """Take the pool's heartbeat reports, which are None while Redis cannot be reached."""
         self._reports = reports
         if reports:
-            self.working_pvcs = frozenset.intersection(*(each.claims for each in reports))
+            self.working_pvcs = frozenset.intersection(*(each.mounted_pvcs for each in reports))
         if (infer := self.stages[Stage.INFER].deployment) and infer.replicas:
             up_to_date = (each for each in reports or () if each.template == infer.template_hash)
             if cause := min((each.no_gpu for each in up_to_date if each.no_gpu), default=None):

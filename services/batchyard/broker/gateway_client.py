@@ -61,7 +61,7 @@ class Submission(NamedTuple):
 class SubmitResult(IntEnum):
     """What became of a submission. `submit.lua` returns these numbers."""
 
-    ADMITTED = 0
+    ACCEPTED = 0
     STALE_REGISTRY = 1
     """The registry has changed since the gateway read it, or Redis has lost it."""
     QUEUE_FULL = 2

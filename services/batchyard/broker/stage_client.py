@@ -98,7 +98,7 @@ class ForwardedItem(NamedTuple):
 class StageClient:
     """One process's access to the queues of one stage of one pool.
 
-    A batch goes through `snapshot`, `peek`, `open_claim`, `claim`, `commit` and `close_claim`, in that order,
+    A batch goes through `snapshot`, `open_claim`, `peek`, `claim`, `commit` and `close_claim`, in that order,
     while another thread calls `heartbeat` to renew the process's lease. Any thread may call any method.
 
     Of the processes that claim an item, exactly one gets it. Only that process can commit it, and only once.
@@ -218,7 +218,7 @@ class StageClient:
         with self._claims_lock:
             has_claims = bool(self._open_claims)
             oldest_claim = min(self._open_claims, default=next(self._claim_numbers))
-        body, accepts_work = encoding.encode(report), int(report.takes_more)
+        body, accepts_work = encoding.encode(report), int(report.accepts_work)
         version, commands, has_queued, *other_domains = self._run(
             "heartbeat", body, REPORT_TTL_MS, oldest_claim, accepts_work, self._next_stage
         )

@@ -18,7 +18,7 @@ from batchyard.messages import QueueEntry, Stage
 from batchyard.policy import batches, stream_limits
 from batchyard.settings import Settings
 from batchyard.stage import metrics
-from batchyard.stage.consumer import BatchLease
+from batchyard.stage.consumer import BatchGrant
 from batchyard.stage.jobs import Job, Outcome
 from batchyard.stage.runtime import StageRuntime
 from batchyard.stage.scheduler import RETRY_SECONDS
@@ -35,7 +35,7 @@ BUSY_POLL_SECONDS = 0.25
 class ClaimedBatch(NamedTuple):
     """A batch that is ready to run in one call of its model."""
 
-    lease: BatchLease[LoadedModel]
+    grant: BatchGrant[LoadedModel]
     jobs: list[Job]
     concurrency: int
 
@@ -106,23 +106,23 @@ class InferLoop:
     def _schedule(self) -> ClaimedBatch | ActiveStream | None:
         """Return a newly claimed batch, or a stream that should take a step, or None if nothing can run."""
         choice = self._scheduler.choose(self._streams.active())
-        if not isinstance(choice, BatchLease):
+        if not isinstance(choice, BatchGrant):
             return choice
-        lease, model, queue = choice, choice.model, choice.head.queue
+        grant, model, queue = choice, choice.model, choice.head.queue
         concurrency = model.concurrency_for(queue)
         self._slots.wait_for_room(concurrency)  # This model may allow fewer batches than the running ones do.
-        self._scheduler.mark_served(lease)
-        entries = self._consumer.peek(lease, LOOKAHEAD_BATCHES * lease.revision.max_batch)
-        jobs = self._consumer.claim(lease, self._select_batch(lease, entries))
+        self._scheduler.mark_served(grant)
+        entries = self._consumer.peek(grant, LOOKAHEAD_BATCHES * grant.revision.max_batch)
+        jobs = self._consumer.claim(grant, self._select_batch(grant, entries))
         if jobs and model.runs_in_steps(queue.kind):
-            return self._streams.open(lease, jobs)
-        return ClaimedBatch(lease, jobs, concurrency)
+            return self._streams.open(grant, jobs)
+        return ClaimedBatch(grant, jobs, concurrency)
 
     def _select_batch(
-        self, lease: BatchLease[LoadedModel], entries: list[QueueEntry]
+        self, grant: BatchGrant[LoadedModel], entries: list[QueueEntry]
     ) -> Sequence[QueueEntry]:
         """Return the front entry and those closest to it in size, but no more than should run at once."""
-        model, revision, queue = lease.model, lease.revision, lease.head.queue
+        model, revision, queue = grant.model, grant.revision, grant.head.queue
         if queue.is_quarantine or not entries:  # A suspected poison item runs alone.
             return entries[:1]
         batch = batches.select_batch(entries, revision.max_batch)
@@ -131,7 +131,9 @@ class InferLoop:
             return batch[: min(admissible, model.safe_batch_size)]
         if revision.fixed_size:  # The batch is padded to full size, so a shorter one would take as long.
             return batch
-        if revision.custom and not self._models.is_pool_shared:  # No other model is waiting for the device.
+        if (
+            revision.custom and not self._models.has_several_models
+        ):  # No other model is waiting for the device.
             return batch
         return batch[: model.items_within_time_budget(queue.kind, [entry.size for entry in batch])]
 
@@ -140,7 +142,7 @@ class InferLoop:
             self._slots.start(work.concurrency, self._run_batch, work)
         else:
             work.is_stepping = True
-            concurrency = work.lease.model.concurrency_for(work.head.queue)
+            concurrency = work.grant.model.concurrency_for(work.head.queue)
             self._slots.wait_for_room(concurrency)
             self._slots.start(concurrency, self._run_stream_step, work)
 
@@ -148,8 +150,8 @@ class InferLoop:
 
     def _run_batch(self, slot: ExecutionSlot, batch: ClaimedBatch) -> None:
         with slot:
-            outcomes = self._execute(batch.lease, batch.jobs)
-        self._consumer.commit(batch.lease.claim, outcomes)
+            outcomes = self._execute(batch.grant, batch.jobs)
+        self._consumer.commit(batch.grant.claim, outcomes)
 
     def _run_stream_step(self, slot: ExecutionSlot, stream: ActiveStream) -> None:
         with slot:
@@ -159,18 +161,18 @@ class InferLoop:
         finally:
             self._wakeup.set()  # The stream can be scheduled again, or has left room for another.
 
-    def _execute(self, lease: BatchLease[LoadedModel], jobs: list[Job]) -> list[Outcome]:
+    def _execute(self, grant: BatchGrant[LoadedModel], jobs: list[Job]) -> list[Outcome]:
         """Run the model on a batch, record how long that took, and release the model."""
         started, outcomes = own_time(), list[Outcome]()
         try:
-            outcomes = lease.model.run(jobs)
+            outcomes = grant.model.run(jobs)
         except Exception as error:  # A bug in Batchyard itself must not leave the items unanswered.
             outcomes = [job.fail(error) for job in jobs]
         finally:
             seconds = own_time() - started
             if jobs:
-                lease.model.record_cost(lease.head.queue.kind, [job.size for job in jobs], seconds)
-            self._scheduler.release(lease, seconds, outcomes)
+                grant.model.record_cost(grant.head.queue.kind, [job.size for job in jobs], seconds)
+            self._scheduler.release(grant, seconds, outcomes)
         return outcomes
 
     # The cache's background threads load.

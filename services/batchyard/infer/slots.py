@@ -26,7 +26,7 @@ class ExecutionSlot:
 
 
 class ExecutionSlots:
-    """Runs batches side by side, as far as every one of them allows.
+    """Runs batches in parallel, up to the lowest concurrency among them.
 
     Each batch has a concurrency: the number of batches that may use the device at once, counting itself.
     It is 1 for a custom model and for torch on a CPU, 2 on CUDA, and the number of cores for ONNX Runtime.

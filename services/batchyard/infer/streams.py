@@ -12,7 +12,7 @@ from batchyard.infer.streaming_batch import StepResult, StreamingBatch
 from batchyard.messages import read_chunk_id
 from batchyard.policy.stream_limits import StreamProgress
 from batchyard.stage import metrics
-from batchyard.stage.consumer import BatchLease, QueueConsumer
+from batchyard.stage.consumer import BatchGrant, QueueConsumer
 from batchyard.stage.jobs import Job, timings_of
 from batchyard.stage.models.manager import ModelManager
 from batchyard.stage.scheduler import StageScheduler
@@ -22,9 +22,9 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class ActiveStream(StreamProgress):
-    """An open streaming batch, as the scheduler sees it. Its lease keeps its model loaded until it ends."""
+    """An open streaming batch, as the scheduler sees it. Its grant keeps its model loaded until it ends."""
 
-    lease: BatchLease[LoadedModel]
+    grant: BatchGrant[LoadedModel]
     batch: StreamingBatch
 
 
@@ -50,21 +50,21 @@ class StreamManager:
         with self._lock:
             return self._streams.copy()
 
-    def open(self, lease: BatchLease[LoadedModel], jobs: Sequence[Job]) -> ActiveStream:
+    def open(self, grant: BatchGrant[LoadedModel], jobs: Sequence[Job]) -> ActiveStream:
         """Turn newly claimed jobs into a stream, which is ready for its first step."""
         stream = ActiveStream(
-            head=lease.head,
+            head=grant.head,
             items=len(jobs),
             since=time.monotonic(),
             is_stepping=False,
-            max_size=lease.revision.max_batch,
-            safe_size=lease.model.safe_batch_size,
-            lease=lease,
-            batch=lease.model.open_stream(jobs),
+            max_size=grant.revision.max_batch,
+            safe_size=grant.model.safe_batch_size,
+            grant=grant,
+            batch=grant.model.open_stream(jobs),
         )
         with self._lock:
             self._streams.append(stream)
-        self._models.count_streams(lease.revision.id, 1)
+        self._models.count_streams(grant.revision.id, 1)
         return stream
 
     def execute_step(self, stream: ActiveStream) -> StepResult:
@@ -76,23 +76,23 @@ class StreamManager:
             stream.batch.close()
             return StepResult()
         finally:
-            self._scheduler.charge(stream.lease, own_time() - started)
+            self._scheduler.charge(stream.grant, own_time() - started)
 
     def commit_step(self, stream: ActiveStream, result: StepResult) -> None:
         """Send on what a step produced. Then give the stream back to the scheduler, or end it."""
-        lease, batch = stream.lease, stream.batch
+        grant, batch = stream.grant, stream.batch
         # In the metrics a stream counts as one item, with the timing of its first chunk.
         first_chunks = [chunk for chunk in result.chunks if read_chunk_id(chunk.entry.item)[1] == 0]
         if timings := timings_of([*first_chunks, *result.outcomes]):
-            metrics.of(lease.revision.model).record_items(timings)
+            metrics.of(grant.revision.model).record_items(timings)
         try:
-            batch.drop(self._consumer.commit_step(lease, batch.unfinished, result.chunks, result.outcomes))
+            batch.drop(self._consumer.commit_step(grant, batch.unfinished, result.chunks, result.outcomes))
         finally:
             if batch.is_finished:
                 self._end(stream)
             else:
                 stream.items, stream.since = len(batch.unfinished), time.monotonic()
-                stream.safe_size = lease.model.safe_batch_size
+                stream.safe_size = grant.model.safe_batch_size
                 stream.is_stepping = False
 
     def close(self) -> None:
@@ -103,6 +103,6 @@ class StreamManager:
     def _end(self, stream: ActiveStream) -> None:
         with self._lock:
             self._streams.remove(stream)
-        self._models.count_streams(stream.lease.revision.id, -1)
-        self._scheduler.release(stream.lease, 0, ())
-        self._consumer.commit(stream.lease.claim, ())
+        self._models.count_streams(stream.grant.revision.id, -1)
+        self._scheduler.release(stream.grant, 0, ())
+        self._consumer.commit(stream.grant.claim, ())

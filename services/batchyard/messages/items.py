@@ -25,7 +25,7 @@ class Blame(StrEnum):
     """Nothing suggests that the item was at fault."""
     SUSPECT = "suspect"
     """A process had claimed the item when it died, and the cause of the death is unknown."""
-    KILLED = "killed"
+    CRASHED = "killed"
     """The item was the only thing that a process was running when it died."""
     HUNG = "hung"
     """A call that ran only this item exceeded its time limit."""

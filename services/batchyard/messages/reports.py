@@ -40,25 +40,24 @@ class ModelState(Struct, frozen=True, omit_defaults=True):
 
 
 class ProcessReport(Struct, tag="report.1"):
-    """The state of a stage process, which it sends with each heartbeat."""
+    """The state of a stage process, which it sends with each heartbeat. `name` is a field's encoded name."""
 
     stage: Stage
     template: str
-    """The id of the pod's template, which tells the pods of one rollout from those of the last."""
+    """The id of the pod's template, which tells the pods of one rolling update from those of the last."""
     models: dict[str, ModelState]
     """The state of each revision that the process knows, by revision id."""
-    place: str = ANY_DOMAIN
-    """The process's shm domain."""
+    shm_domain: str = field(name="place", default=ANY_DOMAIN)
     process: str = ""
     checked: dict[str, SourceResolution] = field(default_factory=dict)
     """The sources that the process has resolved, by the id of their draft revision."""
-    claims: frozenset[str] = frozenset()
+    mounted_pvcs: frozenset[str] = field(name="claims", default=frozenset())
     """The PersistentVolumeClaims from which the process can read sources."""
-    takes_more: bool = True
+    accepts_work: bool = field(name="takes_more", default=True)
     """Whether the process accepts new work: it has become ready, and has not been told to stop."""
-    is_leaving: bool = False
+    is_draining: bool = field(name="is_leaving", default=False)
     """Whether the process has been told to stop, and is draining."""
-    held_up: frozenset[str] = frozenset()
+    backpressured: frozenset[str] = field(name="held_up", default=frozenset())
     """The revisions under backpressure, whose items stay queued because the next stage has no room."""
     no_gpu: str | None = None
     """Why the process lacks the GPU that it was told to use, or None."""

@@ -1,7 +1,7 @@
 """The rules by which many models share a pool.
 
-Everything here is pure. It is given queue entries, figures and the time, and never touches a tensor, a clock
-or Redis, so the tests can run it on a simulated clock.
+Nothing here does I/O or reads a clock. The rules are given queue entries, figures and the time, so the tests
+can run them on a simulated clock.
 
 - `admission` decides which requests a gateway accepts.
 - `scheduler` chooses the queue to serve next, by fair share, and `batches` chooses the items of the batch.

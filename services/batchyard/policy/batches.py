@@ -21,7 +21,7 @@ GROUP_SIZE = 16 * 2**20
 BATCH_SECONDS = 0.15
 """The time that a batch may take on top of the model's fixed cost."""
 RELEARN_AFTER = 32
-"""How many batches may be trimmed on the strength of one baseline."""
+"""After this many trimmed batches, the costs are measured again."""
 
 
 def group_length(item_seconds: float | None) -> int:

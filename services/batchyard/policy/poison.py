@@ -35,11 +35,11 @@ class AttemptHistory:
         """Record a lost attempt. Return the failure that ends the item, or None if it is to be replayed."""
         self.losses += 1
         self.deaths += blame is not Blame.NONE
-        self.deaths_alone += blame is Blame.KILLED
+        self.deaths_alone += blame is Blame.CRASHED
         if blame is Blame.HUNG:
             return Failure.of(ModelError(f"this input hung the model: {why}"))
         is_poison = (
-            blame is Blame.KILLED
+            blame is Blame.CRASHED
             and self.deaths >= POISON_DEATHS
             and self.deaths_alone >= POISON_DEATHS_ALONE
         )

@@ -56,7 +56,7 @@ def ready_peers(queue: Queue, process: str, reports: Sequence[ProcessReport]) ->
 
     A process that is still warming up leaves to them every queue whose model it has not loaded.
     """
-    return [each for each in _readers(queue, reports) if each.takes_more and each.process != process]
+    return [each for each in _readers(queue, reports) if each.accepts_work and each.process != process]
 
 
 def warmup_state(
@@ -83,7 +83,8 @@ def _readers(queue: Queue, reports: Sequence[ProcessReport]) -> list[ProcessRepo
     return [
         report
         for report in reports
-        if queue.shm_domain == report.place or (queue.shm_domain == ANY_DOMAIN and not report.is_leaving)
+        if queue.shm_domain == report.shm_domain
+        or (queue.shm_domain == ANY_DOMAIN and not report.is_draining)
     ]
 
 
@@ -97,4 +98,4 @@ def _rank(report: ProcessReport, revision: str) -> tuple[bool, int, int]:
     Every replica computes the same order, so they agree without talking to each other.
     """
     holding = sum(_is_held(state.state) for id, state in report.models.items() if id != revision)
-    return not report.takes_more, holding, zlib.crc32(f"{report.process}{revision}".encode())
+    return not report.accepts_work, holding, zlib.crc32(f"{report.process}{revision}".encode())

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from batchyard.messages import Priority, Queue, QueueHead
 
 OVERDUE_SECONDS = 2.0
-"""A queue that has not been served for this long goes before every queue that has, so none starves."""
+"""A queue that has waited this long is overdue. Overdue queues go first, so that none starves."""
 HEAD_START_SECONDS = 0.25
 """The waiting time that every queue is credited with. A queue with a full batch gets twice as much."""
 USAGE_DECAY_SECONDS = 1.0
@@ -76,8 +76,7 @@ class FairShareUsage:
     """Remembers when one process last served each queue, and how much time each model has used recently.
 
     It turns queues into `Candidate`s for `choose`. Only the scheduling thread may call it, except for
-    `charge`, which the threads that run batches call. It has no lock, so of two charges to one key at the
-    same instant one may be lost, which only makes the shares less exact for about a second.
+    `charge`, which the threads that run batches call. It has no lock, so the caller must serialise those.
     """
 
     def __init__(self) -> None:

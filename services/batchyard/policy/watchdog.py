@@ -50,6 +50,7 @@ class ModelCall(Struct, frozen=True, array_like=True):
 
     number: int
     revision: str
+    """The key under which the call's pace is kept: the revision's id, with a suffix for some calls."""
     first_item: str
     count: int
     timeout: float
@@ -109,21 +110,20 @@ class ProcessActivity(Struct, tag="notes.1"):
     """What a stage process is doing. The process writes it, and its supervisor reads it."""
 
     process: str
-    place: str = ""
-    """The process's shm domain."""
+    shm_domain: str = field(name="place", default="")
     calls: list[ModelCall] = field(default_factory=list)
     loads: list[str] = field(default_factory=list)
     """The revisions that are being loaded."""
     started: bool = False
-    beats: int = 0
+    heartbeats: int = field(name="beats", default=0)
     """The number of heartbeats so far."""
-    looks: int = 0
+    loop_passes: int = field(name="looks", default=0)
     """The number of passes of the scheduling loop so far."""
     has_work: bool = False
     is_ready: bool = False
     last_death: str | None = None
     """What ended the process that this one replaces."""
-    last_words: str = ""
+    fatal_error: str = field(name="last_words", default="")
     """The fatal error with which the process is about to exit."""
     paces: dict[str, CallPace] = field(default_factory=dict)
     """The paces that earlier processes measured, by revision id."""
@@ -145,11 +145,11 @@ def assign_blame(activity: ProcessActivity, why: str, hung: ModelCall | None = N
     """Decide which items are to blame for a death. `hung` is the call that the process was killed for.
 
     An item is the culprit only if nothing else can have been the cause: no other item, and no load. Otherwise
-    every claimed item is a suspect.
+    every claimed item is a suspect. For a hang, only the hung call counts, and not those that ran beside it.
     """
     calls = [hung] if hung else activity.calls
     if len(calls) == 1 and calls[0].count == 1 and not activity.loads:
-        return CrashReport(why, culprit=(calls[0].first_item, Blame.HUNG if hung else Blame.KILLED))
+        return CrashReport(why, culprit=(calls[0].first_item, Blame.HUNG if hung else Blame.CRASHED))
     return CrashReport(why, Blame.SUSPECT)
 
 
@@ -197,7 +197,10 @@ class HangDetector:
             stuck = 0
         else:
             stuck = seconds / LOADING_FACTOR if activity.loads or not activity.started else seconds
-        has_heartbeat, has_loop_pass = activity.beats != before.beats, activity.looks != before.looks
+        has_heartbeat, has_loop_pass = (
+            activity.heartbeats != before.heartbeats,
+            activity.loop_passes != before.loop_passes,
+        )
         self._since_heartbeat = 0 if has_heartbeat else self._since_heartbeat + seconds
         self._heartbeat_stuck = 0 if has_heartbeat else self._heartbeat_stuck + stuck
         self._loop_stuck = 0 if has_loop_pass or not activity.has_work else self._loop_stuck + stuck

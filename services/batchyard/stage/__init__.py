@@ -10,6 +10,6 @@ Beside that loop, `heartbeat` reports the process to Redis and follows the regis
 evicts models in the background. `runtime` builds and connects these parts, and `state` holds what their
 threads share. `supervisor` is the parent process, which replaces a stage process that crashes or hangs.
 
-The rules themselves are pure functions in `batchyard.policy`. This package supplies their inputs and carries
-out their decisions.
+The rules themselves are in `batchyard.policy`. This package supplies their inputs and carries out
+their decisions.
 """

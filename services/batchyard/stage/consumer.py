@@ -20,11 +20,11 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class BatchLease(Generic[M]):
+class BatchGrant(Generic[M]):
     """The right to run one batch from one queue, which `StageScheduler.choose` grants.
 
-    The lease keeps its model from being evicted until `StageScheduler.release`, and its claim open until
-    `QueueConsumer.commit`. The holder must call both, even if it claimed no item. One thread uses a lease at
+    The grant keeps its model from being evicted until `StageScheduler.release`, and its claim open until
+    `QueueConsumer.commit`. The holder must call both, even if it claimed no item. One thread uses a grant at
     a time: the main thread until the batch starts, and then the thread that runs the batch.
     """
 
@@ -32,7 +32,7 @@ class BatchLease(Generic[M]):
     revision: Revision
     model: M
     claim: int
-    """The number under which Redis records the items that are claimed with this lease."""
+    """The number under which Redis records the items that are claimed with this grant."""
     capacity: Capacity
     """How much the batch may send to the next stage."""
     shm_budget: ShmBudget
@@ -51,23 +51,23 @@ class QueueConsumer:
     def __init__(self, client: StageClient, transport: TensorTransport, state: SharedState) -> None:
         self._client, self._transport, self._state = client, transport, state
 
-    def peek(self, lease: BatchLease[M], depth: int) -> list[QueueEntry]:
+    def peek(self, grant: BatchGrant[M], depth: int) -> list[QueueEntry]:
         """Return up to `depth` entries from the front of the queue, or none if Redis is unreachable."""
         try:
-            return self._client.peek(lease.head, depth)
+            return self._client.peek(grant.head, depth)
         except BrokerUnavailable:
             return []
 
-    def claim(self, lease: BatchLease[M], entries: Sequence[QueueEntry]) -> list[Job]:
+    def claim(self, grant: BatchGrant[M], entries: Sequence[QueueEntry]) -> list[Job]:
         """Claim as many of the entries as the next stage has room for.
 
         The result may be shorter than that, or empty, because another replica may have claimed them first.
         """
         if not entries:
             return []
-        entries = entries[: lease.capacity.items]
+        entries = entries[: grant.capacity.items]
         try:
-            return self._claim(lease.claim, lease.head.queue, entries, lease.shm_budget, lease.revision)
+            return self._claim(grant.claim, grant.head.queue, entries, grant.shm_budget, grant.revision)
         except BrokerUnavailable:
             return []
 
@@ -87,7 +87,7 @@ class QueueConsumer:
 
     def commit_step(
         self,
-        lease: BatchLease[M],
+        grant: BatchGrant[M],
         unfinished: Sequence[str],
         chunks: Sequence[ForwardedItem],
         outcomes: Sequence[Outcome],
@@ -97,9 +97,9 @@ class QueueConsumer:
         The unfinished items move to a new claim. Lost items are only found under claims that are older than
         every open one, so a claim that stayed open for a whole stream would hide the losses of later batches.
         """
-        previous, lease.claim = lease.claim, self._client.open_claim()
+        previous, grant.claim = grant.claim, self._client.open_claim()
         try:
-            dropped = self._client.emit_chunks(lease.claim, unfinished, chunks)
+            dropped = self._client.emit_chunks(grant.claim, unfinished, chunks)
             if outcomes:
                 self._client.commit(outcomes)
             return dropped

@@ -68,9 +68,9 @@ class StatusReporter:
             client.process,
             self._models.resolutions(),
             self._mounted_pvcs,
-            takes_more=self._state.is_ready and not is_draining,
-            is_leaving=is_draining,
-            held_up=frozenset(self._state.backpressured(time.monotonic())),
+            accepts_work=self._state.is_ready and not is_draining,
+            is_draining=is_draining,
+            backpressured=frozenset(self._state.backpressured(time.monotonic())),
             no_gpu=self._no_gpu,
             last_death=self._activity.last_death,
         )

@@ -16,7 +16,7 @@ from batchyard.policy.batches import GROUP_ITEMS, MovingAverages
 from batchyard.policy.scheduler import Candidate, FairShareUsage
 from batchyard.policy.stream_limits import StreamProgress
 from batchyard.stage import metrics
-from batchyard.stage.consumer import BatchLease, QueueConsumer
+from batchyard.stage.consumer import BatchGrant, QueueConsumer
 from batchyard.stage.jobs import Outcome, bytes_sent, timings_of
 from batchyard.stage.models.entry import M
 from batchyard.stage.models.manager import ModelManager, ServableQueues
@@ -52,7 +52,7 @@ class StageScheduler(Generic[M]):
     2. It skips a queue whose output the next stage has no room for. This is the pipeline's backpressure.
     3. It skips a queue whose batch is still waiting to fill, or whose model has too many streams open.
     4. It scores the rest, and the open streams, with `policy.scheduler`: a long wait raises the score, and
-       recent use of this process lowers it. The highest score wins.
+       recent use of this process lowers it. The highest score wins, unless some queue has waited for 2 s.
 
     The caller then picks the batch's items from the winning queue, and claims them with `QueueConsumer`.
 
@@ -81,8 +81,8 @@ class StageScheduler(Generic[M]):
         self.retry_at = math.inf
         """After `choose` has returned None, when to call it again even if no notification has come."""
 
-    def choose(self, streams: Sequence[S] = ()) -> BatchLease[M] | S | None:
-        """Return a lease on the queue to serve, or the stream to advance, or None if nothing can run now."""
+    def choose(self, streams: Sequence[S] = ()) -> BatchGrant[M] | S | None:
+        """Return a grant for the queue to serve, or the stream to advance, or None if nothing can run now."""
         while True:
             snapshot, (ready, unloadable) = self.poll()
             if self._activity.has_suspect_load:
@@ -102,8 +102,8 @@ class StageScheduler(Generic[M]):
             if winner := scheduler.choose([*batches, *steps], now):
                 if winner in steps:
                     return steps[winner]
-                if lease := self._grant_lease(winner.head, limits[winner.head.queue]):
-                    return lease
+                if grant := self._grant_lease(winner.head, limits[winner.head.queue]):
+                    return grant
             elif not unloadable:  # Otherwise poll again, since those queues may hold more items to reject.
                 must_poll = paused or len(ready) < len(snapshot.queues)
                 next_poll = now + RETRY_SECONDS if must_poll else math.inf
@@ -125,25 +125,25 @@ class StageScheduler(Generic[M]):
             self._consumer.reject(head, revision, error)
         return snapshot, queues
 
-    def mark_served(self, lease: BatchLease[M]) -> None:
-        """Restart the waiting time of the lease's queue. Call this just before claiming from it."""
-        self._usage.mark_served(lease.head.queue, time.monotonic())
+    def mark_served(self, grant: BatchGrant[M]) -> None:
+        """Restart the waiting time of the grant's queue. Call this just before claiming from it."""
+        self._usage.mark_served(grant.head.queue, time.monotonic())
 
-    def charge(self, lease: BatchLease[M], seconds: float) -> None:
-        """Count time that was spent under a lease against its model's fair share."""
+    def charge(self, grant: BatchGrant[M], seconds: float) -> None:
+        """Count time that was spent under a grant against its model's fair share."""
         with self._stats_lock:
-            self._usage.charge(lease.head.queue, seconds, time.monotonic())
-        metrics.of(lease.revision.model).busy.inc(seconds)
+            self._usage.charge(grant.head.queue, seconds, time.monotonic())
+        metrics.of(grant.revision.model).busy.inc(seconds)
 
-    def release(self, lease: BatchLease[M], seconds: float, outcomes: Sequence[Outcome]) -> None:
+    def release(self, grant: BatchGrant[M], seconds: float, outcomes: Sequence[Outcome]) -> None:
         """Record a finished batch, and allow its model to be evicted."""
-        self.charge(lease, seconds)
+        self.charge(grant, seconds)
         if outcomes:
             with self._stats_lock:
-                self._output_bytes.record(lease.head.queue, sum(map(bytes_sent, outcomes)), len(outcomes))
-            metrics.of(lease.revision.model).record_items(timings_of(outcomes))
-        del lease.model  # The lease lives on until the commit, and must not keep the weights in memory.
-        self._models.release(lease.revision.id)
+                self._output_bytes.record(grant.head.queue, sum(map(bytes_sent, outcomes)), len(outcomes))
+            metrics.of(grant.revision.model).record_items(timings_of(outcomes))
+        del grant.model  # The grant lives on until the commit, and must not keep the weights in memory.
+        self._models.release(grant.revision.id)
 
     def start_drain(self) -> None:
         """After SIGTERM, limit `choose` to open streams, and to items whose tensors are on this node."""
@@ -162,10 +162,10 @@ class StageScheduler(Generic[M]):
         has_work = has_streams or status.has_queued or status.incoming & self._expected_items
         return not has_work or time.monotonic() >= self._drain_deadline
 
-    def _grant_lease(self, head: QueueHead, limits: _OutputLimits) -> BatchLease[M] | None:
+    def _grant_lease(self, head: QueueHead, limits: _OutputLimits) -> BatchGrant[M] | None:
         """Return None if the queue's model has begun to be evicted since the poll."""
         if acquired := self._models.acquire(head.queue.revision):
-            return BatchLease(head, *acquired, self._client.open_claim(), *limits)
+            return BatchGrant(head, *acquired, self._client.open_claim(), *limits)
         return None
 
     def _candidate(

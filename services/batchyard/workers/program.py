@@ -35,7 +35,7 @@ from batchyard.stage.supervisor.process import ProcessSupervisor
 from batchyard.workers.worker import Worker, build_runtime
 
 TASK_NAME = "batchyard.drain"
-"""The name of the only task. The broker's `prelude.lua` puts the same name in its messages."""
+"""The name of the wakeup task, which `prelude.lua` also writes. It is unrelated to draining on SIGTERM."""
 RECONNECT_SECONDS = 0.3
 
 

@@ -11,7 +11,7 @@ from batchyard.messages import ModelState, Stage
 from batchyard.policy import batches
 from batchyard.policy.cache_policy import CacheLimits
 from batchyard.settings import Settings
-from batchyard.stage.consumer import BatchLease
+from batchyard.stage.consumer import BatchGrant
 from batchyard.stage.jobs import Job, Outcome, bytes_sent
 from batchyard.stage.runtime import StageRuntime
 from batchyard.stage.scheduler import RETRY_SECONDS
@@ -99,30 +99,30 @@ class Worker:
 
     def _step(self) -> bool:
         """Schedule, execute and commit one group. Return False if nothing could run."""
-        if not (lease := self._scheduler.choose()):
+        if not (grant := self._scheduler.choose()):
             return False
-        jobs = self._claim_group(lease)
-        outcomes = self._execute(lease, jobs)
-        self._consumer.commit(lease.claim, outcomes, unstarted=jobs[len(outcomes) :])
+        jobs = self._claim_group(grant)
+        outcomes = self._execute(grant, jobs)
+        self._consumer.commit(grant.claim, outcomes, unstarted=jobs[len(outcomes) :])
         return True
 
-    def _claim_group(self, lease: BatchLease[LoadedProcessor]) -> list[Job]:
-        self._scheduler.mark_served(lease)
-        entries = self._consumer.peek(lease, batches.group_length(self._item_seconds.get(lease.head.queue)))
-        return self._consumer.claim(lease, batches.select_group(entries))
+    def _claim_group(self, grant: BatchGrant[LoadedProcessor]) -> list[Job]:
+        self._scheduler.mark_served(grant)
+        entries = self._consumer.peek(grant, batches.group_length(self._item_seconds.get(grant.head.queue)))
+        return self._consumer.claim(grant, batches.select_group(entries))
 
-    def _execute(self, lease: BatchLease[LoadedProcessor], jobs: list[Job]) -> list[Outcome]:
+    def _execute(self, grant: BatchGrant[LoadedProcessor], jobs: list[Job]) -> list[Outcome]:
         """Process jobs until the time or the next stage's room is used up, and release the processor."""
         started, outcomes, sent = time.perf_counter(), [], []
         for job in jobs:
-            outcomes.append(job.attempt(partial(self._process_one, lease.model, len(jobs))))
+            outcomes.append(job.attempt(partial(self._process_one, grant.model, len(jobs))))
             sent.append(bytes_sent(outcomes[-1]))
-            if batches.is_group_exhausted(time.perf_counter() - started, sent, lease.capacity.nbytes):
+            if batches.is_group_exhausted(time.perf_counter() - started, sent, grant.capacity.nbytes):
                 break
         seconds = time.perf_counter() - started
         if outcomes:
-            self._item_seconds.record(lease.head.queue, seconds, len(outcomes))
-        self._scheduler.release(lease, seconds, outcomes)
+            self._item_seconds.record(grant.head.queue, seconds, len(outcomes))
+        self._scheduler.release(grant, seconds, outcomes)
         return outcomes
 
     def _process_one(self, processor: LoadedProcessor, group_size: int, job: Job) -> Outcome:

@@ -5,7 +5,7 @@
 --   number of items; then for each of its items: id, size, body
 -- Returns a `SubmitResult` for each request.
 
-local ADMITTED, STALE_REGISTRY, QUEUE_FULL = 0, 1, 2
+local ACCEPTED, STALE_REGISTRY, QUEUE_FULL = 0, 1, 2
 local version = redis.call('HGET', REGISTRY, 'version')
 -- This maps each revision to its number of queued items, in all stages and from all gateways.
 local waiting = {}
@@ -25,7 +25,7 @@ end
 local results, by_pool, at = {}, {}, 2
 while at <= #ARGV do
   local known_version, pool, name, priority, timeout, age, max_queued, count = unpack(ARGV, at, at + 7)
-  local first, result = at + 8, ADMITTED
+  local first, result = at + 8, ACCEPTED
   at = first + 3 * count
   local revision = revision_of(name)
   waiting[revision] = waiting[revision] or count_waiting(pool, revision)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.2
-GROUP_ITEMS, GROUP_BYTES = 2000, 8 * 2**20
+SUBMIT_ITEMS, GROUP_BYTES = 2000, 8 * 2**20
 """A group is closed at either size, so that no script blocks Redis for long or overshoots its memory."""
 AUDIT_SECONDS = 1
 AUDITED_ITEMS_PER_SECOND = 20_000
@@ -76,7 +76,7 @@ class Dispatcher:
                     # An item counts as lost if sending it fails, so test the connection with a read first.
                     await asyncio.sleep(RETRY_SECONDS)
                     await self._broker.registry_version()
-                while attempts := self._to_cancel[:GROUP_ITEMS]:
+                while attempts := self._to_cancel[:SUBMIT_ITEMS]:
                     await self._broker.cancel(attempts)
                     del self._to_cancel[: len(attempts)]
                 await self._submit(self._take_group())
@@ -87,7 +87,7 @@ class Dispatcher:
         group: Group = []
         group_items = group_bytes = 0
         for request in self._to_send:
-            if group_items >= GROUP_ITEMS or group_bytes >= GROUP_BYTES:
+            if group_items >= SUBMIT_ITEMS or group_bytes >= GROUP_BYTES:
                 break
             items, nbytes = request.unsent_size()
             group_items, group_bytes = group_items + items, group_bytes + nbytes
@@ -117,7 +117,7 @@ class Dispatcher:
         finally:
             self._submitting = set()
         for (request, submission), result in zip(group, results, strict=True):
-            if result is SubmitResult.ADMITTED:
+            if result is SubmitResult.ACCEPTED:
                 request.on_accepted()
                 continue
             self._return_items(request, submission)
@@ -129,7 +129,7 @@ class Dispatcher:
     def _return_items(self, request: InflightRequest, submission: Submission) -> None:
         for attempt in submission.items:
             if self._awaiting_reply.pop(attempt, None):
-                request.on_returned(attempt)
+                request.on_refused(attempt)
 
     async def _receive_loop(self) -> None:
         guard = SuppressAndLogOnce("reading replies")
@@ -170,8 +170,8 @@ class Dispatcher:
             awaiting = self._awaiting_reply
             attempts = [attempt for attempt in awaiting if attempt not in self._submitting]
             try:
-                for start in range(0, len(attempts), GROUP_ITEMS):
-                    part = attempts[start : start + GROUP_ITEMS]
+                for start in range(0, len(attempts), SUBMIT_ITEMS):
+                    part = attempts[start : start + SUBMIT_ITEMS]
                     if ids := [awaiting[each].audited_id(each) for each in part if each in awaiting]:
                         await self._broker.audit(ids)
                         await asyncio.sleep(len(ids) / AUDITED_ITEMS_PER_SECOND)

@@ -107,7 +107,7 @@ class InflightRequest:
         self._deadline = Deadline(options.timeout_for(model))
         now = time.monotonic()
         self._queued_since = now - admission.head_start(self._deadline.remaining(), now)
-        """The time by which the queues order the items. A replayed item keeps its place."""
+        """The timestamp that orders the items in the queues. A replayed item keeps its place."""
 
         # Each item is unsent, sent or answered. It is identified by its position in the inputs.
         self._unsent = list(range(len(request.inputs)))
@@ -319,7 +319,7 @@ class InflightRequest:
     def on_accepted(self) -> None:
         self._is_accepted = True
 
-    def on_returned(self, attempt: str) -> None:
+    def on_refused(self, attempt: str) -> None:
         """Mark an item as unsent again, because Redis did not accept it."""
         self._unsent.append(self.sent.pop(attempt))
         self.wake()

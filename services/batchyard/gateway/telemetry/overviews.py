@@ -77,7 +77,7 @@ def _pipeline_load(
     return PipelineLoad(
         {stage: sum(waiting[id] for id in ids) for stage, waiting in snapshot.waiting.items()},
         {stage: sum(claimed[id] for id in ids) for stage, claimed in running.items.items()},
-        {report.stage for report in snapshot.reports if report.held_up & ids},
+        {report.stage for report in snapshot.reports if report.backpressured & ids},
         bool(running.stalled & ids),
     )
 
@@ -88,4 +88,4 @@ def _replica_overview(report: ProcessReport, names: Mapping[str, str]) -> Replic
         for id, each in report.models.items()
         if id in names and each.state != "cold"
     ]
-    return ReplicaOverview(report.process, report.takes_more, sorted(cache, key=lambda each: each.model))
+    return ReplicaOverview(report.process, report.accepts_work, sorted(cache, key=lambda each: each.model))

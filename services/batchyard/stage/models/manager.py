@@ -70,7 +70,7 @@ class ModelManager(Generic[M]):
         self._peers_read_at = -math.inf
 
     @property
-    def is_pool_shared(self) -> bool:
+    def has_several_models(self) -> bool:
         """Whether the pool serves more than one model."""
         return self._state.revisions.is_shared
 

@@ -50,7 +50,7 @@ class ActivityRecorder:
 
     def record_start(self, shm_domain: str) -> None:
         with self._updating as activity:
-            activity.started, activity.place = True, shm_domain
+            activity.started, activity.shm_domain = True, shm_domain
 
     def record_ready(self) -> None:
         with self._updating as activity:
@@ -58,11 +58,15 @@ class ActivityRecorder:
 
     def record_poll(self) -> None:
         """Count one pass of the main loop. To save time, the count is only written with the next update."""
-        self._activity.looks += 1
+        self._activity.loop_passes += 1
 
     def record_heartbeat(self, shm_domain: str, has_work: bool) -> None:
         with self._updating as activity:
-            activity.beats, activity.place, activity.has_work = activity.beats + 1, shm_domain, has_work
+            activity.heartbeats, activity.shm_domain, activity.has_work = (
+                activity.heartbeats + 1,
+                shm_domain,
+                has_work,
+            )
 
     @contextmanager
     def calling(self, jobs: Sequence[Job], *, is_later_step: bool = False) -> Iterator[None]:
@@ -133,7 +137,7 @@ class ActivityRecorder:
         log.error("the process cannot recover from this error, and exits", exc_info=error)
         with self._updating as activity:
             activity.calls, activity.loads = [call] if call else [], [load] if load else []
-            activity.last_words = describe(error)[:250]
+            activity.fatal_error = describe(error)[:250]
             self._state_file.write(activity)
             os._exit(os.EX_SOFTWARE)
 

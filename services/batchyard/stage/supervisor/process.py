@@ -43,10 +43,13 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD)
 class ProcessSupervisor:
     """Forks the stage process, watches it, and reports each of its deaths to Redis.
 
-    The supervisor runs no model code, so nothing that an item does can stop it. One bad item therefore never
-    puts a pod into CrashLoopBackOff, and the items that died with it are replayed at once. The supervisor is
-    a process and not a thread, because a call that holds the GIL would stop a thread. For the same reason it
-    renews the lease of a child that is too busy to send heartbeats, and serves the pod's probes and metrics.
+    The supervisor runs no model code, so it outlives a crash. The pod does not restart, and the lost items
+    are replayed at once. The exception is a container that is killed whole, as for running out of memory:
+    the next supervisor then finds the crash state file, and reports the death late.
+
+    The supervisor is a process and not a thread, because a call that holds the GIL would stop a thread. For
+    the same reason it renews the lease of a child that is too busy to send heartbeats, and serves the pod's
+    probes and metrics.
 
     The main thread writes all of the state. The thread that serves the probes only reads it.
     """
@@ -68,7 +71,7 @@ class ProcessSupervisor:
         self._ticked_at = time.monotonic()
 
     def fork(self) -> ActivityRecorder:
-        """Fork the stage process, and return in it. This happens again for each replacement.
+        """Fork the stage process, and return once in each child, including each replacement.
 
         The parent never returns. It supervises until it is told to stop, and then exits.
         """
@@ -134,7 +137,7 @@ class ProcessSupervisor:
         if self._is_stopping and code in (0, -signal.SIGTERM, -signal.SIGINT):
             return
         how = _describe_exit(code, for_memory=hardware.memory_kills() > memory_kills)
-        self._record_death(activity, f"raised {activity.last_words}" if activity.last_words else how)
+        self._record_death(activity, f"raised {activity.fatal_error}" if activity.fatal_error else how)
         if not activity.calls and not activity.loads:
             time.sleep(max(started + MIN_RESTART_SECONDS - time.monotonic(), 0))
 
@@ -164,7 +167,9 @@ class ProcessSupervisor:
         try:
             is_working = detector.is_busy and not self._is_child_frozen
             if is_working and (detector.is_late or detector.hung_call(others_wait=True)):
-                others_wait = self._client.renew_lease(detector.activity.place, detector.activity.process)
+                others_wait = self._client.renew_lease(
+                    detector.activity.shm_domain, detector.activity.process
+                )
             elif detector.is_late:
                 self._client.ping()
         except BrokerUnavailable:  # The child is waiting for Redis, so it is not stuck.
@@ -198,7 +203,7 @@ class ProcessSupervisor:
         with contextlib.suppress(BrokerUnavailable):
             while self._unreported:
                 activity, report = self._unreported[0]
-                self._client.report_death(activity.place, activity.process, *report)
+                self._client.report_death(activity.shm_domain, activity.process, *report)
                 self._unreported.popleft()
 
     def _exit(self, code: int) -> NoReturn:
