@@ -61,11 +61,17 @@ class Reference:
             inside = [index for index, part in enumerate(encoding.sequence_ids) if part == 1]
             total = starts[[0, *inside]].logsumexp(0) + ends[[0, *inside]].logsumexp(0)
             starts, ends, total, offsets = starts.tolist(), ends.tolist(), total.item(), encoding.offsets
+            # A span at an edge is left to the neighbouring window, if it lies strictly inside that one.
+            cut = set()
+            if row > 0:
+                cut |= {(inside[0], last) for last in inside[: max(overlap - 1, 0)]}
+            if row + 1 < len(windows.encodings):
+                cut |= {(first, inside[-1]) for first in inside[len(inside) - overlap + 1 :]}
             spans += [
                 (starts[first] + ends[last], total, offsets[first][0], offsets[last][1])
                 for first in inside
                 for last in inside
-                if 0 <= last - first < longest
+                if 0 <= last - first < longest and (first, last) not in cut
             ]
         best = {}
         for logit, total, start, end in sorted(spans, reverse=True)[:500]:
@@ -158,6 +164,17 @@ def test_windows_are_the_librarys_so_every_token_is_read(length, overlap, tiny, 
         assert TRUNCATED not in request.state
 
 
+def test_an_answer_that_crosses_a_windows_edge_is_returned_whole(squad):
+    contexts = [FILLER + "so " * shift + f"{FACT} " + FILLER * 2 for shift in range(24)]
+    found = [squad.one(asking(KEEPER, each), max_seq_len=48, doc_stride=18)["answer"] for each in contexts]
+    assert set(found) == {"Marguerite Okonkwo"}
+
+
+def test_top_k_is_met_when_many_spans_cover_the_same_words(squad):
+    sent = asking("What is my name?", "My name is Okonkwoziqxvwzqkjxqzvwkq.")
+    assert len(set(positions(squad.one(sent, align_to_words=True, top_k=15)))) == 15
+
+
 def test_an_answer_may_be_widened_to_whole_words(squad):
     sent = asking("What is my name?", "My name is Okonkwo.")
     assert squad.one(sent, max_answer_len=1)["answer"] != "Okonkwo"
@@ -197,6 +214,7 @@ def test_a_model_that_pads_on_the_left_gets_the_context_first(tmp_path, settings
         (asking("a", "a") | {"hint": "a"}, {}, "send a question and its context"),
         (asking("a", ["a"]), {}, "the context must be a string"),
         (asking(" ", "a"), {}, "the question is empty"),
+        (asking("\0", "a"), {}, "the question is empty"),
         (asking("a", ""), {}, "the context is empty"),
         (asking("a", "\0"), {}, "the context is empty"),
         (asking("a", "a" * 100_001), {}, "may have 100,000 characters, and has 100,001"),

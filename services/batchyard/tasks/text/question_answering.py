@@ -55,6 +55,9 @@ _COUNTS = ("top_k", "max_answer_len", "max_question_len", "max_seq_len")
 _FLAGS = ("align_to_words", "handle_impossible_answer")
 _OUTPUTS = ("start_logits", "end_logits")
 
+_Spans = dict[tuple[int, int], float]
+"""The logit of each span of characters, by its start and end."""
+
 
 class _EncodedPair:
     """A question and a whole context as tokens, from which windows can be cut."""
@@ -73,6 +76,8 @@ class _EncodedPair:
         positions = [index for index, part in enumerate(parts) if part == (0 if context_first else 1)]
         if not positions:
             raise InvalidInput("the context is empty")
+        if (1 if context_first else 0) not in parts:
+            raise InvalidInput("the question is empty")
         self._context = slice(positions[0], positions[-1] + 1)
         self.context_start, self.context_length = positions[0], len(positions)
         self.other_length = len(parts) - len(positions)
@@ -121,6 +126,7 @@ class QuestionAnsweringProcessor(TextProcessor):
             context=context,
             offsets=pair.word_offsets() if parameters.get("align_to_words") else pair.offsets,
             starts=list(starts),
+            window_length=length,
             lengths=lengths,
             context_start=pair.context_start,
             other_length=pair.other_length,
@@ -140,20 +146,15 @@ class QuestionAnsweringProcessor(TextProcessor):
         rows = np.split(logits, np.cumsum(state["lengths"])[:-1], axis=1)
         no_answer = min((row[:, state["no_answer_position"]] for row in rows), key=np.sum)
 
-        # Spare candidates are kept, because several may turn out to cover the same characters.
-        count, max_length = 2 * top_k + 20, parameters.get("max_answer_len")
-        candidates = []
+        spans: _Spans = {}
         token_logits = np.full((2, len(state["offsets"])), -np.inf)
-        for start, row in zip(state["starts"], rows, strict=True):
+        for index, (start, row) in enumerate(zip(state["starts"], rows, strict=True)):
             window = row[:, state["context_start"] :][:, : row.shape[1] - state["other_length"]]
-            for logit, first, last in _best_spans(window[0], window[1], count, max_length):
-                candidates.append(
-                    (logit, state["offsets"][start + first][0], state["offsets"][start + last][1])
-                )
+            for span, logit in _window_answers(request, index, window, top_k).items():
+                spans[span] = max(logit, spans.get(span, logit))
             covered = token_logits[:, start : start + window.shape[1]]
             np.maximum(covered, window, out=covered)
 
-        spans = _distinct_spans(state["context"], candidates)
         if parameters.get("handle_impossible_answer") or not spans:
             spans[0, 0] = no_answer.sum()
         # One softmax over the whole context, with each token counted once, puts all windows on one scale.
@@ -224,6 +225,33 @@ def _plan_windows(pair: _EncodedPair, parameters: Mapping[str, Any], limit: int)
     return starts, room
 
 
+def _window_answers(request: Request, index: int, window: NDArray[Any], top_k: int) -> _Spans:
+    """Return at least the `top_k` best spans of characters in one window, if it has that many."""
+    state, max_length = request.state, request.parameters.get("max_answer_len")
+    start, offsets, count = state["starts"][index], state["offsets"], 2 * top_k + 20
+    while True:  # Many spans of tokens may cover the same characters, so the search may have to widen.
+        best = list(_best_spans(window[0], window[1], count, max_length))
+        candidates = [
+            (logit, offsets[start + first][0], offsets[start + last][1])
+            for logit, first, last in best
+            if not _may_be_cut(start + first, start + last, index, state["starts"], state["window_length"])
+        ]
+        spans = _distinct_spans(state["context"], candidates)
+        if len(spans) >= top_k or len(best) < count:
+            return spans
+        count *= 4
+
+
+def _may_be_cut(first: int, last: int, index: int, starts: Sequence[int], length: int) -> bool:
+    """Return whether a span touches its window's edge, and the next window on that side holds all of it.
+
+    The model cannot see that an answer goes on past the edge, so the other window must judge that span.
+    """
+    if index + 1 < len(starts) and last == starts[index] + length - 1 and first > starts[index + 1]:
+        return True
+    return index > 0 and first == starts[index] and last < starts[index - 1] + length - 1
+
+
 def _best_spans(
     start_logits: NDArray[Any], end_logits: NDArray[Any], count: int, max_length: int | None
 ) -> Iterator[tuple[float, int, int]]:
@@ -240,9 +268,9 @@ def _best_spans(
             yield float(sums[row, distance]), int(firsts[row]), int(firsts[row]) + distance
 
 
-def _distinct_spans(context: str, candidates: list[tuple[float, int, int]]) -> dict[tuple[int, int], float]:
+def _distinct_spans(context: str, candidates: list[tuple[float, int, int]]) -> _Spans:
     """Return the highest logit of each span of characters, with white space trimmed from its ends."""
-    spans: dict[tuple[int, int], float] = {}
+    spans: _Spans = {}
     for logit, start, end in candidates:
         while start < end and context[start].isspace():
             start += 1
