@@ -10,7 +10,7 @@ from batchyard.infer import device
 from batchyard.policy.cache_policy import CacheLimits
 from batchyard.settings import Settings
 
-SHARED_POOL, OWN_POOL = SimpleNamespace(is_shared=True), SimpleNamespace(is_shared=False)
+SHARED_POOL, OWN_POOL = SimpleNamespace(has_several_models=True), SimpleNamespace(has_several_models=False)
 
 
 @pytest.fixture

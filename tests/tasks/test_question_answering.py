@@ -170,6 +170,17 @@ def test_an_answer_that_crosses_a_windows_edge_is_returned_whole(squad):
     assert set(found) == {"Marguerite Okonkwo"}
 
 
+def test_a_span_at_a_windows_edge_loses_to_the_whole_one_however_sure_the_model_is(tiny):
+    request = Request(asking("a", "the cat the cat the cat the cat"), {"max_seq_len": 10, "doc_stride": 4})
+    tiny.before.preprocess(request)
+    # Each window is [CLS] a [SEP], six tokens and [SEP]. The second one starts at the context's third token.
+    starts, ends = torch.zeros(2, 2, 10)
+    starts[0, 3 + 4] = ends[0, 3 + 5] = 9
+    starts[1, 3 + 2] = ends[1, 3 + 4] = 8
+    outputs = {"start_logits": starts.flatten().numpy(), "end_logits": ends.flatten().numpy()}
+    assert tiny.after.postprocess(request, outputs)["answer"] == "the cat the"
+
+
 def test_top_k_is_met_when_many_spans_cover_the_same_words(squad):
     sent = asking("What is my name?", "My name is Okonkwoziqxvwzqkjxqzvwkq.")
     assert len(set(positions(squad.one(sent, align_to_words=True, top_k=15)))) == 15

@@ -18,7 +18,7 @@ class ModelController:
     """Drives the `Rollout` of one InferenceModel, and derives that resource's status.
 
     It resumes from the stored status, so a new operator serves the same revision and reports the same
-    failure as the last one did. Call `set_plan` before anything else.
+    failed check or load. Call `set_plan` before anything else.
     """
 
     def __init__(self, plan: ModelPlan) -> None:

@@ -13,9 +13,9 @@ A status is derived from the plan, the pods and their heartbeats in these steps:
 
 `ModelController.derive_status` runs whenever a model or its pool has changed. Three things override step 3
 there, the strongest first: a Secret with no usable key; an obstacle that planning found, such as a missing
-pool; and a stored failure that still holds. A failed load outlasts scaling to zero, and a restarted operator
-keeps a failed update until the pods have reported. `observer` likewise remembers a pod's failure after the
-pod has gone.
+pool; and a stored failure that still holds. A pinned or dedicated model's failed load outlasts scaling to
+zero, and a restarted operator keeps a failed check or load until the pods have reported. Separately,
+`observer` remembers a pod's failure after the pod has gone, until the operator restarts.
 
 `incidents` finds crashes that are already over, which become Events because no condition would show them.
 Only `writer` does I/O.

@@ -32,7 +32,10 @@ class PoolState:
     degradation: Condition | None = None
     """Why a stage has fewer pods than it should, although an up-to-date one is ready."""
     is_down: bool = False
-    """Whether `problem` leaves a stage with no pod that can serve, not even an outdated one."""
+    """Whether `problem` leaves a stage with no pod that can serve, not even an outdated one.
+
+    It is False while the pool is asleep.
+    """
     is_asleep: bool = False
     """Whether any stage is scaled to zero."""
 

@@ -42,7 +42,7 @@ def cache_limits(settings: Settings) -> Callable[[PoolRevisions], CacheLimits]:
         device = None
 
     def limits(revisions: PoolRevisions) -> CacheLimits:
-        if device and revisions.is_shared:
+        if device and revisions.has_several_models:
             # A RuntimeError means that the GPU has failed. The next model call will end the process.
             with contextlib.suppress(RuntimeError):
                 return CacheLimits(stated.models, memory.for_models(device))

@@ -182,7 +182,7 @@ class LoadedModel:
             return job.forward(self._checked.outputs(result), seconds, len(batch))
 
         return [
-            job.attempt(partial(forward, result=result))
+            job.run_or_fail(partial(forward, result=result))
             for (job, _), result in zip(batch, results, strict=True)
         ]
 

@@ -1,7 +1,7 @@
 """Chooses the queue that a process serves next, by fair share.
 
-A queue's score is its waiting time divided by its model's recent usage. So a quiet model goes before a flood,
-and two floods share the time equally.
+A queue's score is its waiting time divided by the recent usage of its revision and kind. So a quiet model
+goes before a flood, and two floods share the time equally.
 """
 
 import math
@@ -14,7 +14,7 @@ from batchyard.messages import Priority, Queue, QueueHead
 
 OVERDUE_SECONDS = 2.0
 """A queue that has waited this long is overdue. Overdue queues go first, so that none starves."""
-HEAD_START_SECONDS = 0.25
+BASE_WAIT_SECONDS = 0.25
 """The waiting time that every queue is credited with. A queue with a full batch gets twice as much."""
 USAGE_DECAY_SECONDS = 1.0
 """The time constant with which past usage is forgotten."""
@@ -68,7 +68,7 @@ def score(candidate: Candidate, now: float) -> tuple[float, float]:
     head, waited = candidate.head, max(now - candidate.unserved_since, 0)
     fullness = min(head.length / candidate.max_size, 1)
     weight = WEIGHTS[head.front.priority] * (4 if head.deadline - now < URGENT_SECONDS else 1)
-    merit = weight * (waited + HEAD_START_SECONDS * (1 + fullness)) / (candidate.used + MIN_USAGE_SECONDS)
+    merit = weight * (waited + BASE_WAIT_SECONDS * (1 + fullness)) / (candidate.used + MIN_USAGE_SECONDS)
     return (waited if waited >= OVERDUE_SECONDS else 0), merit
 
 

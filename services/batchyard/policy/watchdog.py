@@ -1,9 +1,10 @@
 """The rules by which a supervisor finds that its stage process has hung, and assigns the blame for a death.
 
-The stage process writes a `ProcessActivity` to its crash state file before each call of an author's code. The
-supervisor reads that file, which survives any kind of death. A *hang* is one call that takes too long. A
-process is *stuck* when its heartbeat or its scheduling loop stops outside any call. It is *frozen* while a
-signal has stopped it.
+The stage process writes a `ProcessActivity` to its crash state file before each call of a model or processor.
+The supervisor reads that file, which survives any kind of death.
+
+A *hang* is one call that takes too long. A process is *stuck* when its heartbeat or its scheduling loop stops
+outside any call. It is *frozen* while a signal has stopped it.
 """
 
 from typing import NamedTuple
@@ -46,7 +47,7 @@ class CallPace(Struct, frozen=True, array_like=True):
 
 
 class ModelCall(Struct, frozen=True, array_like=True):
-    """One call of an author's code, on `count` items."""
+    """One call of a model's or a processor's code, on `count` items."""
 
     number: int
     revision: str

@@ -138,7 +138,7 @@ class Job:
         self._transport.discard(self.item, self._stage)
         return Reply(self.item, failure=failure, timings=timings)
 
-    def attempt(self, work: Callable[["Job"], Outcome]) -> Outcome:
+    def run_or_fail(self, work: Callable[["Job"], Outcome]) -> Outcome:
         """Run `work` with this item's request id in the logs. An exception fails only this item."""
         token = logs.request_id.set(self._payload.request)
         try:

@@ -52,7 +52,8 @@ class StageScheduler(Generic[M]):
     2. It skips a queue whose output the next stage has no room for. This is the pipeline's backpressure.
     3. It skips a queue whose batch is still waiting to fill, or whose model has too many streams open.
     4. It scores the rest, and the open streams, with `policy.scheduler`: a long wait raises the score, and
-       recent use of this process lowers it. The highest score wins, unless some queue has waited for 2 s.
+       time that its model has recently used lowers it. The highest score wins, unless some queue has
+       waited for 2 s.
 
     The caller then picks the batch's items from the winning queue, and claims them with `QueueConsumer`.
 
@@ -102,7 +103,7 @@ class StageScheduler(Generic[M]):
             if winner := scheduler.choose([*batches, *steps], now):
                 if winner in steps:
                     return steps[winner]
-                if grant := self._grant_lease(winner.head, limits[winner.head.queue]):
+                if grant := self._grant_batch(winner.head, limits[winner.head.queue]):
                     return grant
             elif not unloadable:  # Otherwise poll again, since those queues may hold more items to reject.
                 must_poll = paused or len(ready) < len(snapshot.queues)
@@ -162,7 +163,7 @@ class StageScheduler(Generic[M]):
         has_work = has_streams or status.has_queued or status.incoming & self._expected_items
         return not has_work or time.monotonic() >= self._drain_deadline
 
-    def _grant_lease(self, head: QueueHead, limits: _OutputLimits) -> BatchGrant[M] | None:
+    def _grant_batch(self, head: QueueHead, limits: _OutputLimits) -> BatchGrant[M] | None:
         """Return None if the queue's model has begun to be evicted since the poll."""
         if acquired := self._models.acquire(head.queue.revision):
             return BatchGrant(head, *acquired, self._client.open_claim(), *limits)

@@ -27,7 +27,7 @@ class PoolRevisions:
         """The updates that take over once every stage has loaded them."""
         self.drafts = [each for model, each in ours if each is model.draft]
         """The revisions that cannot be loaded yet, because their source has not been resolved."""
-        self.is_shared = len({model.name for model, _ in ours}) > 1
+        self.has_several_models = len({model.name for model, _ in ours}) > 1
         """Whether the pool serves more than one model."""
 
 

@@ -115,7 +115,7 @@ class Worker:
         """Process jobs until the time or the next stage's room is used up, and release the processor."""
         started, outcomes, sent = time.perf_counter(), [], []
         for job in jobs:
-            outcomes.append(job.attempt(partial(self._process_one, grant.model, len(jobs))))
+            outcomes.append(job.run_or_fail(partial(self._process_one, grant.model, len(jobs))))
             sent.append(bytes_sent(outcomes[-1]))
             if batches.is_group_exhausted(time.perf_counter() - started, sent, grant.capacity.nbytes):
                 break

@@ -72,7 +72,7 @@ class ModelManager(Generic[M]):
     @property
     def has_several_models(self) -> bool:
         """Whether the pool serves more than one model."""
-        return self._state.revisions.is_shared
+        return self._state.revisions.has_several_models
 
     def load_for(self, snapshot: QueueSnapshot, usage: FairShareUsage) -> ServableQueues:
         """Start the loads that the waiting items need, and return the queues that can be acted on now."""

@@ -11,7 +11,8 @@ When the child dies, for example because an input crashes infer, this happens:
 5. The supervisor forks a new child, which loads its models again. The pod does not restart.
 6. The gateway replays each lost item from preprocess. A culprit or a suspect is quarantined, which means
    that it runs in a batch of its own. An item that keeps killing its process is a poison item, and fails
-   (`policy.poison`), as does one that hung the model. The callers of the other items see only a delay.
+   (`policy.poison`), as does one that hung the model. The callers of the other items see only a delay,
+   unless their stream has begun, which ends with an error.
 
 If the supervisor dies too, the child's lease in Redis runs out after 5 s, and the heartbeat of another
 process of the stage reports its items as lost. The next supervisor in the container finds the file, and

@@ -1,4 +1,4 @@
-"""The shared memory in which a stage process tells its supervisor what it is doing."""
+"""The mapped file in which a stage process tells its supervisor what it is doing."""
 
 import contextlib
 import fcntl
