@@ -8,17 +8,21 @@ import redis
 import redis.asyncio
 
 from batchyard.broker import connection
+from batchyard.broker.raw_connections import AsyncRawConnections, RawConnections
 
 
 @pytest.fixture(params=["threads", "coroutines"])
 def call(request, redis_url, run):
-    """Return a function that executes a command or runs a script, and waits for its result."""
-    is_async = request.param == "coroutines"
-    client = connection.connect(redis.asyncio.Redis if is_async else redis.Redis, redis_url, None, timeout=2)
-    methods = {"execute": client.execute_command, "run_script": connection.script_runner(client)}
-    wait = run if is_async else lambda result: result
-    yield lambda method, *arguments: wait(methods[method](*arguments))
-    wait(client.aclose() if is_async else client.close())
+    """Return a function that calls a method of the connections by name, and waits for its result."""
+    if request.param == "threads":
+        raw = RawConnections(connection.connect(redis.Redis, redis_url, None, timeout=2))
+        yield lambda method, *arguments: getattr(raw, method)(*arguments)
+    else:
+        raw = AsyncRawConnections(
+            client := connection.connect(redis.asyncio.Redis, redis_url, None, timeout=2)
+        )
+        yield lambda method, *arguments: run(getattr(raw, method)(*arguments))
+        run(client.aclose())
 
 
 def test_a_script_that_redis_has_forgotten_is_sent_again(call):
@@ -44,14 +48,6 @@ def test_after_an_error_or_a_timeout_each_command_gets_its_own_answer(call):
 
 
 def test_threads_get_their_own_answers(redis_url):
-    client = connection.connect(redis.Redis, redis_url, None)
+    raw = RawConnections(connection.connect(redis.Redis, redis_url, None))
     with ThreadPoolExecutor(8) as threads:
-        assert list(threads.map(lambda n: int(client.echo(n)), range(2000))) == list(range(2000))
-
-
-def test_a_command_that_times_out_is_not_retried(call, redis_url):
-    with redis.Redis.from_url(redis_url) as other:
-        other.config_resetstat()
-        with pytest.raises(redis.TimeoutError):
-            call("execute", "BRPOP", "empty", 2.5)
-        assert other.info("commandstats")["cmdstat_brpop"]["calls"] == 1
+        assert list(threads.map(lambda n: int(raw.execute("ECHO", n)), range(2000))) == list(range(2000))

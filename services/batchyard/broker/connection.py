@@ -1,7 +1,7 @@
 """What every client needs to reach Redis: the connection, the names of keys, the scripts and the errors."""
 
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
@@ -58,20 +58,6 @@ def script_source(name: str) -> str:
     """Return the text of a Lua script, with the prelude in front of it."""
     folder = files(__package__) / "scripts"
     return (folder / "prelude.lua").read_text() + (folder / f"{name}.lua").read_text()
-
-
-def script_runner(client: redis.Redis | redis.asyncio.Redis) -> Callable[..., Any]:
-    """Return a function that runs a script on the client, given the script's name and its arguments.
-
-    redis-py sends only the script's digest, and loads the script if Redis does not know it. With an asyncio
-    client, the function returns a coroutine.
-    """
-
-    @cache
-    def registered(name: str) -> Any:
-        return client.register_script(script_source(name))
-
-    return lambda name, *arguments: registered(name)(args=arguments)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ import redis.asyncio
 from batchyard.broker import connection, encoding
 from batchyard.broker.connection import translate_errors
 from batchyard.broker.encoding import PublishedRegistry, StoredRegistry
+from batchyard.broker.raw_connections import AsyncRawConnections
 from batchyard.errors import BrokerUnavailable
 from batchyard.messages import (
     GatewayStats,
@@ -89,7 +90,7 @@ class GatewayClient:
 
     def __init__(self, url: str, password: str | None) -> None:
         self._redis = connection.connect(redis.asyncio.Redis, url, password)
-        self._run_script = connection.script_runner(self._redis)
+        self._raw = AsyncRawConnections(self._redis)
         self._id = secrets.token_hex(6)
         self._item_numbers = itertools.count()
         self._query_limit = asyncio.Semaphore(MAX_CONCURRENT_QUERIES)
@@ -120,8 +121,8 @@ class GatewayClient:
         """Take the replies that have arrived. If there are none, wait up to `BLOCK_SECONDS` for the first."""
         key = connection.REPLIES.format(gateway=self._id)
         with translate_errors():
-            popped: Any = await self._redis.blmpop(
-                connection.BLOCK_SECONDS, 1, key, direction="LEFT", count=MAX_REPLIES_PER_READ
+            popped: Any = await self._raw.execute(
+                "BLMPOP", connection.BLOCK_SECONDS, 1, key, "LEFT", "COUNT", MAX_REPLIES_PER_READ
             )
         return [_reply_decoder.decode(body) for body in popped[1]] if popped else []
 
@@ -206,7 +207,7 @@ class GatewayClient:
 
     async def _run(self, script: str, *arguments: Any) -> Any:
         with translate_errors():
-            return await self._run_script(script, *arguments)
+            return await self._raw.run_script(script, *arguments)
 
 
 async def _quick_read(command: Awaitable[Any]) -> Any:

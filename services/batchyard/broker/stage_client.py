@@ -18,6 +18,7 @@ from batchyard.broker.encoding import (
     encode_entry,
     encode_queue,
 )
+from batchyard.broker.raw_connections import RawConnections
 from batchyard.errors import BrokerUnavailable, LoadError
 from batchyard.messages import (
     Blame,
@@ -109,7 +110,7 @@ class StageClient:
         self, url: str, password: str | None, pool: str, stage: Stage, shm_domain: str, process: str
     ) -> None:
         self._redis = connection.connect(redis.Redis, url, password)
-        self._run_script = connection.script_runner(self._redis)
+        self._raw = RawConnections(self._redis)
         self.pool, self.stage, self.shm_domain, self.process = pool, stage, shm_domain, process
         self.wakeup_queue = connection.WAKEUP_QUEUE.format(process=process)
         """The list on which this process is notified of new work. A Celery worker uses it as its queue."""
@@ -150,7 +151,7 @@ class StageClient:
         if min(depth, head.length) == 1:
             return [head.front]
         key = connection.QUEUE.format(pool=self.pool, stage=self.stage, name=encode_queue(head.queue))
-        entries: Any = self._redis.zrange(key, 0, depth - 1)
+        entries: Any = self._raw.execute("ZRANGE", key, 0, depth - 1)
         return [decode_entry(entry) for entry in entries] or [head.front]
 
     def open_claim(self) -> int:
@@ -232,7 +233,7 @@ class StageClient:
     @translate_errors()
     def peer_reports(self) -> list[ProcessReport]:
         """Return the reports of this stage's live processes, including this one."""
-        result = self._run_script("pool_snapshot", self.pool, *Stage)
+        result = self._raw.run_script("pool_snapshot", self.pool, *Stage)
         return [each for each in encoding.decode_pool_snapshot(result).reports if each.stage is self.stage]
 
     def drain(self) -> DrainStatus:
@@ -251,7 +252,7 @@ class StageClient:
     @translate_errors()
     def wait_for_wakeup(self, seconds: float = connection.BLOCK_SECONDS) -> bool:
         """Block until this process is notified or the time is up, and return whether it was notified."""
-        return self._redis.brpop([self.wakeup_queue], seconds) is not None
+        return self._raw.execute("BRPOP", self.wakeup_queue, seconds) is not None
 
     @translate_errors()
     def read_registry(self) -> PublishedRegistry | None:
@@ -290,4 +291,4 @@ class StageClient:
     @translate_errors()
     def _run(self, script: str, *arguments: Any) -> Any:
         """Run a script whose first four arguments identify this process."""
-        return self._run_script(script, self.pool, self.stage, self.shm_domain, self.process, *arguments)
+        return self._raw.run_script(script, self.pool, self.stage, self.shm_domain, self.process, *arguments)

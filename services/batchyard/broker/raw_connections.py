@@ -1,0 +1,88 @@
+"""Sends the commands that every request needs directly over redis-py's connections, bypassing its client.
+
+The client spends more time on a command, in its pool, hooks and metrics, than Redis does on one of our
+scripts.
+"""
+
+import hashlib
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import hiredis
+import redis
+import redis.asyncio
+from redis.exceptions import NoScriptError
+
+from batchyard.broker.connection import script_source
+
+
+@cache
+def _digest(script: str) -> str:
+    return hashlib.sha1(script_source(script).encode(), usedforsecurity=False).hexdigest()
+
+
+class RawConnections:
+    """A set of connections that are taken from a client's pool and never returned to it.
+
+    Any thread may call it. A command is never retried, and an error leaves no response unread.
+    """
+
+    def __init__(self, client: redis.Redis) -> None:
+        self._pool, self._idle = client.connection_pool, list[Any]()
+
+    def run_script(self, script: str, *arguments: object) -> Any:
+        try:
+            return self.execute("EVALSHA", _digest(script), 0, *arguments)
+        except NoScriptError:
+            return self.execute("EVAL", script_source(script), 0, *arguments)
+
+    def execute(self, *command: Any) -> Any:
+        connection = self._take_connection()
+        try:
+            connection.send_packed_command([hiredis.pack_command(command)], check_health=False)
+            return connection.read_response()
+        finally:
+            self._idle.append(connection)
+
+    def _take_connection(self) -> Any:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            return self._pool.get_connection()
+        with suppress(redis.ConnectionError):
+            if not connection.is_connected or not connection.can_read():
+                return connection
+        connection.disconnect()  # Redis closed it while it was idle. It reconnects when it next sends.
+        return connection
+
+
+class AsyncRawConnections:
+    """The equivalent of `RawConnections` for the coroutines of one event loop."""
+
+    def __init__(self, client: redis.asyncio.Redis) -> None:
+        self._pool, self._idle = client.connection_pool, list[Any]()
+
+    async def run_script(self, script: str, *arguments: object) -> Any:
+        try:
+            return await self.execute("EVALSHA", _digest(script), 0, *arguments)
+        except NoScriptError:
+            return await self.execute("EVAL", script_source(script), 0, *arguments)
+
+    async def execute(self, *command: Any) -> Any:
+        connection = await self._take_connection()
+        try:
+            await connection.send_packed_command(hiredis.pack_command(command), check_health=False)
+            return await connection.read_response()
+        finally:
+            self._idle.append(connection)
+
+    async def _take_connection(self) -> Any:
+        if not self._idle:
+            return await self._pool.get_connection()
+        connection = self._idle.pop()
+        with suppress(redis.ConnectionError):
+            if not connection.is_connected or not await connection.can_read():
+                return connection
+        await connection.disconnect(nowait=True)
+        return connection
