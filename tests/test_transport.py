@@ -36,8 +36,8 @@ def transport(tmp_path):
 
 
 @given(st.dictionaries(st.text(max_size=3), TENSORS.map(np.transpose), max_size=3), st.booleans())
-def test_any_tensors_arrive_as_they_were_sent(shared, tensors, has_local_consumer):
-    ref, _ = shared.send("item", Stage.INFER, tensors, ShmBudget(has_local_consumer * 10**9))
+def test_any_tensors_arrive_as_they_were_sent(shared, tensors, has_local_receiver):
+    ref, _ = shared.send("item", Stage.INFER, tensors, ShmBudget(has_local_receiver * 10**9))
     received = shared.receive("item", Stage.INFER, ref)
     assert received.keys() == tensors.keys()
     for name, array in received.items():

@@ -117,15 +117,15 @@ def test_a_queue_of_one_shm_domain_is_hidden_from_the_others(broker):
     assert claim_front(broker.stage_client(Stage.INFER, "here")) == [item]
 
 
-def test_a_local_consumer_is_a_live_process_of_the_next_stage_in_the_same_shm_domain(broker):
+def test_a_local_receiver_is_a_live_process_of_the_next_stage_in_the_same_shm_domain(broker):
     worker, report = broker.stage_client(), ProcessReport(Stage.INFER, "", {})
     broker.stage_client(Stage.INFER, "there").heartbeat(report)
-    assert not worker.snapshot().local_consumers
-    consumer = broker.stage_client(Stage.INFER, "here")
-    consumer.heartbeat(report)
-    assert worker.snapshot().local_consumers
-    consumer.deregister()
-    assert not worker.snapshot().local_consumers
+    assert not worker.snapshot().local_receivers
+    receiver = broker.stage_client(Stage.INFER, "here")
+    receiver.heartbeat(report)
+    assert worker.snapshot().local_receivers
+    receiver.deregister()
+    assert not worker.snapshot().local_receivers
 
 
 def test_a_cancelled_item_says_where_it_was_and_its_holder_learns_of_it(broker):

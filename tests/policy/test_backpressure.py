@@ -33,20 +33,20 @@ def test_tensors_in_redis_count_toward_a_share_and_not_toward_the_folder():
     assert (both.capacity("a", None).items, both.remaining_shm("here")) == (0, 1000)
 
 
-def route(here, in_redis=0, local_consumers=1, **other_domains):
+def route(here, in_redis=0, local_receivers=1, **other_domains):
     lengths = {Queue("here", "a", "x"): here, Queue("any", "a", "x"): in_redis, Queue("here", "b", "x"): 999}
-    return choose_route("a", 8, lengths, local_consumers, OtherDomains(**other_domains))
+    return choose_route("a", 8, lengths, local_receivers, OtherDomains(**other_domains))
 
 
-@pytest.mark.parametrize("local_consumers", [0, 1])
-def test_with_no_choice_of_node_nothing_is_held_back(local_consumers):
-    items, is_local = route(10_000, local_consumers=local_consumers, total=1 - local_consumers)
-    assert items > 10_000 and is_local == bool(local_consumers)
+@pytest.mark.parametrize("local_receivers", [0, 1])
+def test_with_no_choice_of_node_nothing_is_held_back(local_receivers):
+    items, is_local = route(10_000, local_receivers=local_receivers, total=1 - local_receivers)
+    assert items > 10_000 and is_local == bool(local_receivers)
 
 
-def test_with_several_nodes_each_local_consumer_gets_two_batches_and_never_part_of_one():
+def test_with_several_nodes_each_local_receiver_gets_two_batches_and_never_part_of_one():
     assert [route(here, total=1).items for here in (0, 15, 16)] == [16, 8, 0]
-    assert route(16, local_consumers=2, total=1) == (16, True)
+    assert route(16, local_receivers=2, total=1) == (16, True)
 
 
 def test_a_replica_with_no_local_producer_gets_what_is_beyond_one_batch_through_redis():

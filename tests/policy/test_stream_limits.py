@@ -4,13 +4,15 @@ from dataclasses import replace
 
 from batchyard.messages import ANY_DOMAIN, CHUNKS, Queue, QueueEntry, QueueHead
 from batchyard.policy import stream_limits
-from batchyard.policy.stream_limits import StreamProgress
+from batchyard.policy.stream_limits import StreamingBatchProgress
 
 OURS, OTHERS = Queue(ANY_DOMAIN, "ours", "x"), Queue(ANY_DOMAIN, "others", "x")
 
 
 def running(items, queue=OURS, is_stepping=False):
-    return StreamProgress(QueueHead(queue, items, QueueEntry("a", 1), 0, 9), items, 0, is_stepping, 16, 16)
+    return StreamingBatchProgress(
+        QueueHead(queue, items, QueueEntry("a", 1), 0, 9), items, 0, is_stepping, 16, 16
+    )
 
 
 def test_a_model_has_only_so_many_batches_and_items_running():

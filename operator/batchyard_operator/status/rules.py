@@ -25,7 +25,7 @@ from batchyard_operator.status.observer import PoolState
 
 
 def pool_condition(pool: PoolState) -> Condition:
-    """Derive a ModelPool's condition. It is Ready if it is asleep, or each stage has an up-to-date pod."""
+    """Derive a ModelPool's condition. With no problem, it is Ready if asleep or if every stage runs."""
     if pool.problem:
         return pool.problem
     if pool.is_asleep:

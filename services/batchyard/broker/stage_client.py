@@ -53,7 +53,7 @@ class QueueSnapshot(NamedTuple):
     """The bytes of tensors in each of the next stage's queues that this process can add to."""
     downstream_lengths: dict[Queue, int]
     """The number of items in each of those queues."""
-    local_consumers: int
+    local_receivers: int
     """How many processes of the next stage are in this process's shm domain and accept tensors."""
     registry_version: str | None
     has_commands: bool
@@ -64,7 +64,7 @@ class ClaimedItem(NamedTuple):
     item: str
     payload: Payload
     waited_ms: int
-    local_consumers: int
+    local_receivers: int
     """The same count as in a `QueueSnapshot`, but at the moment of the claim."""
 
 
@@ -122,7 +122,7 @@ class StageClient:
 
     def snapshot(self) -> QueueSnapshot:
         """Read the heads of this process's queues. It is then notified of new work until its next claim."""
-        redis_now, version, has_commands, local_consumers, queues, downstream = self._run(
+        redis_now, version, has_commands, local_receivers, queues, downstream = self._run(
             "queue_snapshot", self._next_stage
         )
         now = time.monotonic()
@@ -137,7 +137,7 @@ class StageClient:
             [decode_head(*each) for each in queues],
             {decode_queue(name): int(nbytes) for name, nbytes, _ in downstream},
             {decode_queue(name): length for name, _, length in downstream},
-            local_consumers,
+            local_receivers,
             version.decode() if version else None,
             bool(has_commands),
         )

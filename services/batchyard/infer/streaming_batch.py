@@ -170,7 +170,7 @@ class StreamingBatch:
         job, seconds, batch_size = member.job, time.perf_counter() - call.started_at, len(call.members)
         try:
             tensors = self._model.outputs(output)
-            if not self._model.streaming:  # A long job yields one output, which is its whole result.
+            if not self._model.streaming:  # Such a model yields one output, which is its whole result.
                 self._finish(member, job.forward(tensors, seconds, batch_size))
             elif member.regenerated is None:
                 self._result.chunks.append(job.chunk(member.sent.count, tensors, seconds, batch_size))

@@ -10,7 +10,7 @@ from batchyard.engines.device_lock import own_time
 from batchyard.infer.model import LoadedModel
 from batchyard.infer.streaming_batch import StepResult, StreamingBatch
 from batchyard.messages import read_chunk_id
-from batchyard.policy.stream_limits import StreamProgress
+from batchyard.policy.stream_limits import StreamingBatchProgress
 from batchyard.stage import metrics
 from batchyard.stage.consumer import BatchGrant, QueueConsumer
 from batchyard.stage.jobs import Job, timings_of
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class ActiveStream(StreamProgress):
+class ActiveStream(StreamingBatchProgress):
     """An open streaming batch, as the scheduler sees it. Its grant keeps its model loaded until it ends."""
 
     grant: BatchGrant[LoadedModel]

@@ -64,25 +64,25 @@ def choose_route(
     revision: str,
     max_batch: int,
     lengths: Mapping[Queue, int],
-    local_consumers: int,
+    local_receivers: int,
     other_domains: OtherDomains,
 ) -> TensorRoute:
     """Choose between shared memory and Redis for a revision's next tensors.
 
     A tensor in shared memory is tied to its node. So if the next stage runs on several nodes, the local queue
-    is kept to about two batches for each consumer, and the backlog stays where any node can take it.
+    is kept to about two batches for each receiver, and the backlog stays where any node can take it.
 
     `lengths` holds the lengths of the next stage's queues in this shm domain and in `ANY_DOMAIN`.
     """
-    if not local_consumers or not other_domains.total:
-        return TensorRoute(sys.maxsize, bool(local_consumers))
+    if not local_receivers or not other_domains.total:
+        return TensorRoute(sys.maxsize, bool(local_receivers))
     ours = [(queue.shm_domain, length) for queue, length in lengths.items() if queue.revision == revision]
     in_redis = sum(length for shm_domain, length in ours if shm_domain == ANY_DOMAIN)
     in_shm = sum(length for _, length in ours) - in_redis
     depth = max(2 * max_batch, MIN_QUEUE_DEPTH)
-    # If some replica has no producer in its shm domain, each local consumer gets only its next batch. The
+    # If some replica has no producer in its shm domain, each local receiver gets only its next batch. The
     # rest goes through Redis, where that replica can take it.
-    room_in_shm = local_consumers * (max_batch if other_domains.without_producer else depth) - in_shm
+    room_in_shm = local_receivers * (max_batch if other_domains.without_producer else depth) - in_shm
     if room_in_shm > 0:
         return TensorRoute(max(room_in_shm, max_batch), True)
     room_in_redis = other_domains.without_producer * depth - in_redis

@@ -24,13 +24,13 @@ MAX_CHUNK_BYTES = 32 * 2**20
 
 
 @dataclass(eq=False)
-class StreamProgress:
+class StreamingBatchProgress:
     """What the scheduler needs to know about a running streaming batch."""
 
     head: QueueHead
     """The batch's queue, as it was when the batch was claimed."""
     items: int
-    """The number of the batch's streams that have not ended."""
+    """The number of the batch's items that have not ended."""
     since: float
     """When the batch's last step ended."""
     is_stepping: bool
@@ -39,11 +39,11 @@ class StreamProgress:
     """The current limit on the batch size. It drops below `max_size` after running out of memory."""
 
 
-Batch = TypeVar("Batch", bound=StreamProgress)
+Batch = TypeVar("Batch", bound=StreamingBatchProgress)
 
 
-def admissible_items(running: Sequence[StreamProgress], queue: Queue, max_size: int) -> int:
-    """Return how many of a queue's items may start. A model's streams never exceed one batch in total."""
+def admissible_items(running: Sequence[StreamingBatchProgress], queue: Queue, max_size: int) -> int:
+    """Return how many of a queue's items may start, so that a model has at most `max_size` in progress."""
     same_key = _with_same_key(running, queue)
     limit = min([max_size, *(each.safe_size for each in same_key)])
     return (
@@ -51,13 +51,13 @@ def admissible_items(running: Sequence[StreamProgress], queue: Queue, max_size: 
     )
 
 
-def batching_delay(running: Sequence[StreamProgress], queue: Queue) -> float:
+def batching_delay(running: Sequence[StreamingBatchProgress], queue: Queue) -> float:
     """Return how long a queue's new streams wait for others to batch with."""
     return BATCHING_DELAY_SECONDS * len(_with_same_key(running, queue))
 
 
 def backpressured_revisions(
-    running: Sequence[StreamProgress], nbytes: Mapping[Queue, int], lengths: Mapping[Queue, int]
+    running: Sequence[StreamingBatchProgress], nbytes: Mapping[Queue, int], lengths: Mapping[Queue, int]
 ) -> set[str]:
     """Return the revisions whose streams must pause, because postprocess is behind with their chunks.
 
@@ -81,5 +81,5 @@ def runnable(running: Sequence[Batch], backpressured: Set[str]) -> list[Batch]:
     ]
 
 
-def _with_same_key(running: Sequence[StreamProgress], queue: Queue) -> list[StreamProgress]:
+def _with_same_key(running: Sequence[StreamingBatchProgress], queue: Queue) -> list[StreamingBatchProgress]:
     return [each for each in running if fair_share_key(each.head.queue) == fair_share_key(queue)]

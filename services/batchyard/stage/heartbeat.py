@@ -31,7 +31,7 @@ This is long enough for every live process to report to a Redis that has restart
 """
 
 
-class StatusReporter:
+class ProcessReporter:
     """Builds the report that each heartbeat carries, and decides when the process has become ready.
 
     The operator derives statuses from these reports, and the other replicas read them to decide which of
@@ -107,7 +107,7 @@ class Heartbeat:
         state: SharedState,
         activity: ActivityRecorder,
         models: ModelManager[M],
-        reporter: StatusReporter,
+        reporter: ProcessReporter,
     ) -> None:
         self._client, self._transport, self._state = client, transport, state
         self._activity, self._models, self._reporter = activity, models, reporter

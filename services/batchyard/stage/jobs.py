@@ -59,12 +59,12 @@ class Job:
         revision: Revision | None = None,
         backpressured: bool = False,
     ):
-        self.item, self._payload, self._waited_ms, local_consumers = claimed
+        self.item, self._payload, self._waited_ms, local_receivers = claimed
         self.size, self.revision, self.timeout = size, queue.revision, self._payload.timeout
         self._backpressured = backpressured
         self._stage, self._transport, self._claimed_at = stage, transport, time.time()
         self._model, self._is_raw = (revision.model, revision.is_raw) if revision else ("", False)
-        self._shm_budget = shm_budget if local_consumers and not self._payload.inline else ShmBudget(0)
+        self._shm_budget = shm_budget if local_receivers and not self._payload.inline else ShmBudget(0)
 
     @property
     def is_packed(self) -> bool:
@@ -104,7 +104,7 @@ class Job:
         return forwarded
 
     def avoid_shared_memory(self) -> None:
-        """Send all output through Redis. A stream needs this, since it may outlast its local consumer."""
+        """Send all output through Redis. A stream needs this, since it may outlast its local receiver."""
         self._shm_budget = ShmBudget(0)
 
     def chunk(self, number: int, tensors: Tensors, seconds: float, batch_size: int) -> ForwardedItem:

@@ -9,7 +9,7 @@ from batchyard.messages import Stage
 from batchyard.policy.cache_policy import CacheLimits
 from batchyard.settings import Settings
 from batchyard.stage.consumer import QueueConsumer
-from batchyard.stage.heartbeat import Heartbeat, StatusReporter
+from batchyard.stage.heartbeat import Heartbeat, ProcessReporter
 from batchyard.stage.models.entry import M
 from batchyard.stage.models.manager import ModelManager
 from batchyard.stage.scheduler import StageScheduler
@@ -53,7 +53,7 @@ class StageRuntime(Generic[M]):
         client = StageClient(*settings.redis, settings.pool, stage, transport.shm_domain, activity.process)
         models = ModelManager(client, settings, state, activity, load, cache_limits, wake_loop)
         consumer = QueueConsumer(client, transport, state)
-        reporter = StatusReporter(client, settings, state, activity, models, no_gpu)
+        reporter = ProcessReporter(client, settings, state, activity, models, no_gpu)
         self.client, self.models, self.consumer = client, models, consumer
         self.scheduler = StageScheduler(
             client, transport, settings.shm_size, state, activity, models, consumer

@@ -14,7 +14,7 @@ from batchyard.policy import backpressure, scheduler, stream_limits
 from batchyard.policy.backpressure import Capacity, TensorQuota
 from batchyard.policy.batches import GROUP_ITEMS, MovingAverages
 from batchyard.policy.scheduler import Candidate, FairShareUsage
-from batchyard.policy.stream_limits import StreamProgress
+from batchyard.policy.stream_limits import StreamingBatchProgress
 from batchyard.stage import metrics
 from batchyard.stage.consumer import BatchGrant, QueueConsumer
 from batchyard.stage.jobs import Outcome, bytes_sent, timings_of
@@ -32,7 +32,7 @@ Examples are a load that depends on the time or on another replica, and a stream
 DRAIN_SECONDS = 20
 """How long a process may go on working after SIGTERM. Kubernetes gives a pod 30 s."""
 
-S = TypeVar("S", bound=StreamProgress)
+S = TypeVar("S", bound=StreamingBatchProgress)
 
 
 class _OutputLimits(NamedTuple):
@@ -170,7 +170,7 @@ class StageScheduler(Generic[M]):
         return None
 
     def _candidate(
-        self, head: QueueHead, revision: Revision, streams: Sequence[StreamProgress], now: float
+        self, head: QueueHead, revision: Revision, streams: Sequence[StreamingBatchProgress], now: float
     ) -> Candidate:
         """Describe a queue to the policy: how large its batch may be, and how long it may wait to fill."""
         if self._client.stage is not Stage.INFER:
@@ -188,11 +188,11 @@ class StageScheduler(Generic[M]):
         self,
         snapshot: QueueSnapshot,
         ready: Sequence[tuple[QueueHead, Revision]],
-        streams: Sequence[StreamProgress],
+        streams: Sequence[StreamingBatchProgress],
     ) -> tuple[dict[Queue, _OutputLimits], Set[str]]:
         """Return what each queue may send to the next stage, and the revisions whose streams must pause."""
         nbytes, lengths = snapshot.downstream_bytes, snapshot.downstream_lengths
-        budget = self._transport.budget(self._shm_size, has_local_consumer=bool(snapshot.local_consumers))
+        budget = self._transport.budget(self._shm_size, has_local_receiver=bool(snapshot.local_receivers))
         quota = TensorQuota(nbytes, budget)
         limits = {
             head.queue: self._output_limits(head, revision, snapshot, quota) for head, revision in ready
@@ -210,7 +210,7 @@ class StageScheduler(Generic[M]):
             revision.id,
             revision.max_batch,
             snapshot.downstream_lengths,
-            snapshot.local_consumers,
+            snapshot.local_receivers,
             self._state.other_domains,
         )
         shm_budget = ShmBudget(quota.remaining_shm(self._client.shm_domain) if route.is_local else 0)

@@ -19,7 +19,7 @@ THROUGH_REDIS_BYTES = 256 * 2**20
 
 @dataclass
 class ShmBudget:
-    """The bytes of shared memory that a batch may still use. It is 0 if no consumer shares this folder."""
+    """The bytes of shared memory that a batch may still use. It is 0 if no receiver shares this folder."""
 
     nbytes: int
 
@@ -42,12 +42,12 @@ class TensorTransport:
     def ensure_folder(self) -> None:
         self._folder.ensure_exists()
 
-    def budget(self, size: int, *, has_local_consumer: bool) -> int:
+    def budget(self, size: int, *, has_local_receiver: bool) -> int:
         """Return the most bytes that this stage's queued tensors may take.
 
         It is half of the pool's `size`, because two stages send tensors.
         """
-        return int(min(size, self._folder.capacity if has_local_consumer else THROUGH_REDIS_BYTES)) // 2
+        return int(min(size, self._folder.capacity if has_local_receiver else THROUGH_REDIS_BYTES)) // 2
 
     def send(self, item: str, to: Stage, tensors: Tensors, shm_budget: ShmBudget) -> tuple[TensorRef, str]:
         """Pack the tensors, and return a reference to them and the shm domain that can read it."""

@@ -6,8 +6,8 @@
 --   send to this shm domain.
 
 local keys, upstream, domain = stage_keys(ARGV[1], ARGV[2]), stage_keys(ARGV[1], ARGV[5]), ARGV[3]
-redis.call('ZREM', keys.consumers(domain), ARGV[4])
-if count_live(keys.consumers(domain)) > 0 then return {0, {}} end
+redis.call('ZREM', keys.receivers(domain), ARGV[4])
+if count_live(keys.receivers(domain)) > 0 then return {0, {}} end
 
 local has_queued, incoming = 0, {}
 for _, name in ipairs(readable_queues(keys, domain)) do

@@ -56,9 +56,9 @@ end
 local function count_other_domains(downstream)
   local others, without_producer = 0, 0
   for _, each in ipairs(redis.call('ZRANGE', downstream.domains, 0, -1)) do
-    if each ~= domain and count_live(downstream.consumers(each)) > 0 then
+    if each ~= domain and count_live(downstream.receivers(each)) > 0 then
       others = others + 1
-      if count_live(keys.consumers(each)) == 0 then without_producer = without_producer + 1 end
+      if count_live(keys.receivers(each)) == 0 then without_producer = without_producer + 1 end
     end
   end
   return others, without_producer

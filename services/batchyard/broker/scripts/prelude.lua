@@ -72,8 +72,8 @@ local function stage_keys(pool, stage)
     -- This sorted set holds the live processes of an shm domain, scored by the end of their leases.
     readers = function(domain) return base .. ':readers:' .. domain end,
     -- This sorted set holds those readers that accept new tensors, because they are ready and not draining.
-    consumers = function(domain) return base .. ':takers:' .. domain end,
-    -- This sorted set holds the shm domains that have had a consumer lately.
+    receivers = function(domain) return base .. ':takers:' .. domain end,
+    -- This sorted set holds the shm domains that have had a receiver lately.
     domains = base .. ':places',
     -- This string holds the time of the next scan for lost items.
     next_scan = base .. ':patrol',
@@ -111,10 +111,10 @@ local function renew_member(key, member)
 end
 
 -- Records that a process is alive in its shm domain, and whether it accepts new tensors.
-local function register_reader(keys, domain, process, is_consumer)
+local function register_reader(keys, domain, process, is_receiver)
   renew_member(keys.readers(domain), process)
-  if not is_consumer then return redis.call('ZREM', keys.consumers(domain), process) end
-  renew_member(keys.consumers(domain), process)
+  if not is_receiver then return redis.call('ZREM', keys.receivers(domain), process) end
+  renew_member(keys.receivers(domain), process)
   renew_member(keys.domains, domain)
 end
 

@@ -3,7 +3,7 @@
 --
 -- ARGV: pool, stage, shm domain, process, next stage or ''
 -- Returns the time; the registry's version; 1 if commands are waiting; the number of the next stage's
---   consumers in this shm domain; {name, length, front entry, when it arrived} for each queue; and {name,
+--   receivers in this shm domain; {name, length, front entry, when it arrived} for each queue; and {name,
 --   bytes, length} for each queue of the next stage.
 
 local pool, domain, process = ARGV[1], ARGV[3], ARGV[4]
@@ -36,7 +36,7 @@ return {
   now,
   redis.call('HGET', REGISTRY, 'version'),
   redis.call('EXISTS', commands_key(process)),
-  count_live(downstream.consumers(domain)),
+  count_live(downstream.receivers(domain)),
   queues,
   downstream_queues,
 }

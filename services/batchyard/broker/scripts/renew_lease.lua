@@ -9,7 +9,7 @@ run_even_if_full()
 redis.call('SET', lease_key(process), redis.call('GET', lease_key(process)) or 0, 'PX', LEASE_MS)
 redis.call('PEXPIRE', report_key(process), ARGV[5])
 redis.call('PEXPIRE', processes_key(ARGV[1]), ARGV[5])
-register_reader(keys, domain, process, redis.call('ZSCORE', keys.consumers(domain), process))
+register_reader(keys, domain, process, redis.call('ZSCORE', keys.receivers(domain), process))
 
 local claimed = 0
 for _, id in ipairs(redis.call('ZRANGE', keys.claimed, 0, -1)) do

@@ -15,7 +15,7 @@ from batchyard.telemetry.logs import SuppressAndLogOnce
 if TYPE_CHECKING:
     from batchyard.gateway.dispatch.inflight import InflightRequest
 
-    Group = list[tuple[InflightRequest, Submission]]
+    Submissions = list[tuple[InflightRequest, Submission]]
 
 log = logging.getLogger(__name__)
 
@@ -83,8 +83,8 @@ class Dispatcher:
             if not self._to_send and not self._to_cancel:
                 self._has_work.clear()
 
-    def _take_group(self) -> Group:
-        group: Group = []
+    def _take_group(self) -> Submissions:
+        group: Submissions = []
         group_items = group_bytes = 0
         for request in self._to_send:
             if group_items >= SUBMIT_ITEMS or group_bytes >= GROUP_BYTES:
@@ -97,7 +97,7 @@ class Dispatcher:
             self._awaiting_reply |= dict.fromkeys(submission.items, request)
         return [(request, submission) for request, submission in group if submission.items]
 
-    async def _submit(self, group: Group) -> None:
+    async def _submit(self, group: Submissions) -> None:
         if not group:
             return
         self._submitting = {attempt for _, submission in group for attempt in submission.items}
