@@ -25,7 +25,7 @@ class PoolState:
     mounted_pvcs: frozenset[str] = frozenset()
     """The PVCs that every reporting pod can read."""
     problem: Condition | None = None
-    """Why the Deployments do not match the spec, or why a stage has no up-to-date pod that is ready.
+    """Why the Deployments do not match the spec, or the failure of a stage with no ready, current pod.
 
     It is not always a fault: it is Reconciling while a change is being applied.
     """
@@ -34,7 +34,7 @@ class PoolState:
     is_down: bool = False
     """Whether `problem` leaves a stage with no pod that can serve, not even an outdated one.
 
-    It is False while the pool is asleep.
+    It is False while the pool is asleep, and when `problem` comes from planning or applying.
     """
     is_asleep: bool = False
     """Whether any stage is scaled to zero."""

@@ -2,7 +2,7 @@
 
 Each kind of program has its own client: `GatewayClient`, `StageClient`, `SupervisorClient`, and
 `ControlClient` for the operator and `batchyard serve`. Python makes the decisions, and one Lua script in
-`scripts/` commits each change of state atomically. `scripts/prelude.lua` describes every key.
+`scripts/` makes each change of state atomically. `scripts/prelude.lua` describes every key.
 
 An item's life in Redis has four steps:
 

@@ -178,11 +178,11 @@ class LoadedModel:
         results = self._checked.predict([item for _, item in batch])
         seconds = time.perf_counter() - started
 
-        def forward(job: Job, result: object) -> Outcome:
-            return job.forward(self._checked.outputs(result), seconds, len(batch))
+        def to_outcome(job: Job, result: object) -> Outcome:
+            return job.to_next_stage(self._checked.outputs(result), seconds, len(batch))
 
         return [
-            job.run_or_fail(partial(forward, result=result))
+            job.run_or_fail(partial(to_outcome, result=result))
             for (job, _), result in zip(batch, results, strict=True)
         ]
 

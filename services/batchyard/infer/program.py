@@ -121,7 +121,7 @@ class InferLoop:
     def _select_batch(
         self, grant: BatchGrant[LoadedModel], entries: list[QueueEntry]
     ) -> Sequence[QueueEntry]:
-        """Return the front entry and those closest to it in size, but no more than should run at once."""
+        """Return the front entry, and others by priority and closeness in size, as many as should run."""
         model, revision, queue = grant.model, grant.revision, grant.head.queue
         if queue.is_quarantine or not entries:  # A suspected poison item runs alone.
             return entries[:1]

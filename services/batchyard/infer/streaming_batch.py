@@ -124,7 +124,7 @@ class StreamingBatch:
     @property
     def unfinished(self) -> list[str]:
         """The ids of the items that have not ended."""
-        return [each.job.item for each in self._members if not each.is_finished]
+        return [each.job.item_id for each in self._members if not each.is_finished]
 
     @property
     def is_finished(self) -> bool:
@@ -133,7 +133,7 @@ class StreamingBatch:
     def drop(self, items: Set[str]) -> None:
         """End these items with no outcome, because they have been cancelled or lost."""
         for member in self._members:
-            if member.job.item in items:
+            if member.job.item_id in items:
                 member.is_finished = member.item.ended = True
 
     def step(self) -> StepResult:
@@ -171,7 +171,7 @@ class StreamingBatch:
         try:
             tensors = self._model.outputs(output)
             if not self._model.streaming:  # Such a model yields one output, which is its whole result.
-                self._finish(member, job.forward(tensors, seconds, batch_size))
+                self._finish(member, job.to_next_stage(tensors, seconds, batch_size))
             elif member.regenerated is None:
                 self._result.chunks.append(job.chunk(member.sent.count, tensors, seconds, batch_size))
                 member.sent.add(tensors)
@@ -208,7 +208,7 @@ class StreamingBatch:
 
     def _end_stream(self, member: _Member) -> None:
         """End an item's stream, with an error if a retry has not reproduced the chunks that were sent."""
-        reply = Reply(member.job.item)
+        reply = Reply(member.job.item_id)
         if member.regenerated:
             reply = replace(reply, failure=_DIVERGED, blame=Blame.SUSPECT)
         self._finish(member, reply)

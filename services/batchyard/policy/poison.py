@@ -1,7 +1,7 @@
 """Decides whether a lost item is replayed, or is failed as a poison item.
 
 A poison item is an input that crashes or hangs the process that runs it. An item that is blamed for a death
-is *quarantined*: it is replayed in a batch of its own, so that the next death shows whether it is the cause.
+is *quarantined*: it is replayed with nothing beside it, so that the next death shows whether it is the cause.
 """
 
 from dataclasses import dataclass
@@ -29,19 +29,19 @@ class AttemptHistory:
 
     losses: int = 0
     deaths: int = 0
-    deaths_alone: int = 0
+    deaths_as_culprit: int = 0
 
     def record(self, why: str, blame: Blame) -> Failure | None:
         """Record a lost attempt. Return the failure that ends the item, or None if it is to be replayed."""
         self.losses += 1
         self.deaths += blame is not Blame.NONE
-        self.deaths_alone += blame is Blame.CRASHED
+        self.deaths_as_culprit += blame is Blame.CRASHED
         if blame is Blame.HUNG:
             return Failure.of(ModelError(f"this input hung the model: {why}"))
         is_poison = (
             blame is Blame.CRASHED
             and self.deaths >= POISON_DEATHS
-            and self.deaths_alone >= POISON_DEATHS_ALONE
+            and self.deaths_as_culprit >= POISON_DEATHS_ALONE
         )
         if is_poison or self.deaths >= MAX_DEATHS:
             return Failure.of(ModelError(f"this input ended its process {self.deaths} times: {why}"))

@@ -62,7 +62,7 @@ def due_at(candidate: Candidate) -> float:
 def score(candidate: Candidate, now: float) -> tuple[float, float]:
     """Return a sort key by which the greatest candidate is served first.
 
-    Being overdue depends on the time since the queue was last served, and not on the age of its items. Under
+    Being overdue depends on how long the queue has had items without service, and not on their age. Under
     overload all items are old, so a bound on their age would turn into first come, first served.
     """
     head, waited = candidate.head, max(now - candidate.unserved_since, 0)

@@ -79,7 +79,7 @@ class QueueConsumer:
                 if next_stage := self._client.stage.next_stage:
                     self._transport.discard(item, next_stage)
             if unstarted:
-                self._client.requeue([job.item for job in unstarted])
+                self._client.requeue([job.item_id for job in unstarted])
         except BrokerUnavailable as error:
             log.warning("%d items could not be committed: %s", len(outcomes) + len(unstarted), error)
         finally:

@@ -43,9 +43,9 @@ MAX_MESSAGE_BYTES = 500 * 2**20
 class Job:
     """One item that this process has claimed: it decodes the item's input, and builds its `Outcome`.
 
-    `forward`, `chunk`, `answer` and `fail` each build an outcome, and add this stage's timing to it. They
-    may write tensors to shared memory, but nothing reaches Redis until `QueueConsumer` commits the outcome.
-    One thread uses a job at a time.
+    `to_next_stage`, `chunk`, `answer` and `fail` each build an outcome, and add this stage's timing to it.
+    They may write tensors to shared memory, but nothing reaches Redis until `QueueConsumer` commits the
+    outcome. One thread uses a job at a time.
     """
 
     def __init__(
@@ -59,8 +59,8 @@ class Job:
         revision: Revision | None = None,
         backpressured: bool = False,
     ):
-        self.item, self._payload, self._waited_ms, local_receivers = claimed
-        self.size, self.revision, self.timeout = size, queue.revision, self._payload.timeout
+        self.item_id, self._payload, self._waited_ms, local_receivers = claimed
+        self.size, self.revision_id, self.timeout = size, queue.revision, self._payload.timeout
         self._backpressured = backpressured
         self._stage, self._transport, self._claimed_at = stage, transport, time.time()
         self._model, self._is_raw = (revision.model, revision.is_raw) if revision else ("", False)
@@ -85,9 +85,9 @@ class Job:
     def tensors(self) -> Tensors:
         """Return the previous stage's tensors. This works only once, since it unlinks their shared file."""
         assert self._payload.tensors, "only preprocess gets an item without tensors"
-        return self._transport.receive(self.item, self._stage, self._payload.tensors)
+        return self._transport.receive(self.item_id, self._stage, self._payload.tensors)
 
-    def forward(
+    def to_next_stage(
         self, tensors: Tensors, seconds: float, batch_size: int, state: object = None
     ) -> ForwardedItem:
         """Build the outcome that takes this item's tensors to the next stage."""
@@ -97,7 +97,7 @@ class Job:
         # as a model's texts do. A raw model has one kind, or its callers could add queues by naming tensors.
         kind = QUARANTINE if self._payload.alone else "" if self._is_raw else ",".join(sorted(tensors))
         timings = self._timings(seconds, batch_size)
-        forwarded = self._send_tensors(self.item, kind, tensors, timings)
+        forwarded = self._send_tensors(self.item_id, kind, tensors, timings)
         if forwarded.entry.nbytes > INLINE_BYTES:
             metrics.count_transfer(shared=forwarded.queue.shm_domain != ANY_DOMAIN)
         self._trace(timings[-1])
@@ -110,7 +110,7 @@ class Job:
     def chunk(self, number: int, tensors: Tensors, seconds: float, batch_size: int) -> ForwardedItem:
         """Build one chunk of a stream as an item of its own. Only the first chunk is traced."""
         timings = self._timings(seconds, batch_size)
-        chunk = self._send_tensors(chunk_id(self.item, number), CHUNKS, tensors, timings)
+        chunk = self._send_tensors(chunk_id(self.item_id, number), CHUNKS, tensors, timings)
         if number == 0:
             self._trace(timings[-1])
             self._payload.trace = None
@@ -125,7 +125,7 @@ class Job:
         _check_size(len(body), "an answer")
         timings, tokens = self._timings(seconds, batch_size), int(state[TOKENS]) if TOKENS in state else 0
         self._trace(timings[-1])
-        return Reply(self.item, body, timings=timings, truncated=TRUNCATED in state, tokens=tokens)
+        return Reply(self.item_id, body, timings=timings, truncated=TRUNCATED in state, tokens=tokens)
 
     def fail(self, error: BaseException) -> Reply:
         """Build the reply that carries an error to the gateway. Log the error if the model is at fault."""
@@ -135,8 +135,8 @@ class Job:
             log.error("%s raised", self._model, exc_info=error, extra=logs.QUOTES_INPUT)
         logs.request_id.reset(token)
         self._trace(timings[-1], failure.code)
-        self._transport.discard(self.item, self._stage)
-        return Reply(self.item, failure=failure, timings=timings)
+        self._transport.discard(self.item_id, self._stage)
+        return Reply(self.item_id, failure=failure, timings=timings)
 
     def run_or_fail(self, work: Callable[["Job"], Outcome]) -> Outcome:
         """Run `work` with this item's request id in the logs. An exception fails only this item."""
@@ -164,7 +164,7 @@ class Job:
         entry = QueueEntry(
             item, sum(tensor.size for tensor in tensors.values()), size_of(ref.layout, tensors)
         )
-        return ForwardedItem(entry, Queue(shm_domain, self.revision, kind), payload)
+        return ForwardedItem(entry, Queue(shm_domain, self.revision_id, kind), payload)
 
     def _timings(self, seconds: float, batch_size: int) -> list[StageTiming]:
         """Return the timings of the earlier stages, followed by this stage's."""

@@ -42,7 +42,7 @@ class LoadedProcessor:
             raise InvalidInput("the model has been given a processor, and takes raw tensors no longer")
         request = Request(job.inputs(), job.parameters())
         tensors = as_tensors(self._processor.preprocess(request), "preprocess")
-        return job.forward(tensors, time.perf_counter() - started, group_size, request.state)
+        return job.to_next_stage(tensors, time.perf_counter() - started, group_size, request.state)
 
     def postprocess(self, job: Job, group_size: int) -> Outcome:
         started = time.perf_counter()

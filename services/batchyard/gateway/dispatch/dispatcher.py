@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.2
-SUBMIT_ITEMS, GROUP_BYTES = 2000, 8 * 2**20
+SUBMIT_ITEMS, SUBMIT_BYTES = 2000, 8 * 2**20
 """A group is closed at either size, so that no script blocks Redis for long or overshoots its memory."""
 AUDIT_SECONDS = 1
 AUDITED_ITEMS_PER_SECOND = 20_000
@@ -79,15 +79,15 @@ class Dispatcher:
                 while attempts := self._to_cancel[:SUBMIT_ITEMS]:
                     await self._broker.cancel(attempts)
                     del self._to_cancel[: len(attempts)]
-                await self._submit(self._take_group())
+                await self._submit(self._take_submissions())
             if not self._to_send and not self._to_cancel:
                 self._has_work.clear()
 
-    def _take_group(self) -> Submissions:
+    def _take_submissions(self) -> Submissions:
         group: Submissions = []
         group_items = group_bytes = 0
         for request in self._to_send:
-            if group_items >= SUBMIT_ITEMS or group_bytes >= GROUP_BYTES:
+            if group_items >= SUBMIT_ITEMS or group_bytes >= SUBMIT_BYTES:
                 break
             items, nbytes = request.unsent_size()
             group_items, group_bytes = group_items + items, group_bytes + nbytes

@@ -11,7 +11,7 @@ When the child dies, for example because an input crashes infer, this happens:
 4. The supervisor reports the death to Redis, which at once tells each item's gateway that the item is lost.
 5. The supervisor forks a new child, which loads its models again. The pod does not restart.
 6. The gateway replays each lost item from preprocess. A culprit or a suspect is quarantined, which means
-   that it runs in a batch of its own. An item that keeps killing its process is a poison item, and fails
+   that it runs with nothing beside it. An item that keeps killing its process is a poison item, and fails
    (`policy.poison`), as does one that hung the model. The callers of the other items see only a delay,
    unless their stream has begun, which ends with an error.
 

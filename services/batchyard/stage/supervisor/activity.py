@@ -76,13 +76,13 @@ class ActivityRecorder:
         at least as much time as a first step, because the ones so far may have had nothing to do.
         """
         first, started, new_pace = jobs[0], time.monotonic(), None
-        key = f"{first.revision}+" if is_later_step else first.revision
+        key = f"{first.revision_id}+" if is_later_step else first.revision_id
         with self._updating as activity:
             pace, is_first = self._paces.get(key) or CallPace(), key in self._not_yet_called
-            if is_later_step and (first_step := self._paces.get(first.revision)):
+            if is_later_step and (first_step := self._paces.get(first.revision_id)):
                 pace = replace(pace, slowest=max(pace.slowest, first_step.slowest))
             call = ModelCall(
-                next(self._call_numbers), key, first.item, len(jobs), first.timeout, pace, is_first
+                next(self._call_numbers), key, first.item_id, len(jobs), first.timeout, pace, is_first
             )
             activity.calls.append(call)
         try:
