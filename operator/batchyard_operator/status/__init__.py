@@ -9,7 +9,7 @@ A status is derived from the plan, the pods and their heartbeats in these steps:
 3. `rules` turns a `PoolState`, and for a model its registry entry too, into one `Condition`: Ready,
    Reconciling or Stalled, with a reason and a message. The first rule that applies decides.
 4. `serialization` expands that into the JSON of the status, in which exactly one condition is True.
-5. `writer` writes the status if it differs from the stored one, and records an Event if the change matters.
+   `writer` stores it if it differs from the stored one, and records an Event if the change matters.
 
 `ModelController.derive_status` runs whenever a model or its pool has changed. Two things outrank step 3
 there: first a Secret with no usable key, and then an obstacle that planning found, such as a missing pool.

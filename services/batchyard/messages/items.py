@@ -26,7 +26,7 @@ class Blame(StrEnum):
     SUSPECT = "suspect"
     """A process had claimed the item when it died, and the cause of the death is unknown."""
     CRASHED = "killed"
-    """The item was the only thing that a process was running when it died."""
+    """The item was the only thing that a process was running when it died, or that raised a fatal error."""
     HUNG = "hung"
     """A call that ran only this item exceeded its time limit."""
 

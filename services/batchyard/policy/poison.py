@@ -25,7 +25,7 @@ A process may die outside any call of the model, while it sends the item on.
 
 @dataclass
 class AttemptHistory:
-    """Counts the lost attempts at one item. The item's gateway keeps it."""
+    """Counts the reports of one item's loss. The item's gateway keeps it."""
 
     losses: int = 0
     deaths: int = 0

@@ -73,7 +73,7 @@ def score(candidate: Candidate, now: float) -> tuple[float, float]:
 
 
 class FairShareUsage:
-    """Remembers when one process last served each queue, and how much time each model has used recently.
+    """Remembers when one process last served each queue, and the recent usage of each revision and kind.
 
     It turns queues into `Candidate`s for `choose`. Only the scheduling thread may call it, except for
     `charge`, which the threads that run batches call. It has no lock, so the caller must serialise those.

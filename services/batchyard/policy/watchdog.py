@@ -146,7 +146,7 @@ def assign_blame(activity: ProcessActivity, why: str, hung: ModelCall | None = N
     """Decide which items are to blame for a death. `hung` is the call that the process was killed for.
 
     An item is the culprit only if nothing else can have been the cause: no other item, and no load. Otherwise
-    every claimed item is a suspect. After a hang, the culprit need only have been alone in the hung call.
+    every claimed item is a suspect. After a hang, the other calls are ignored, but a load still counts.
     """
     calls = [hung] if hung else activity.calls
     if len(calls) == 1 and calls[0].count == 1 and not activity.loads:

@@ -52,8 +52,8 @@ class StageScheduler(Generic[M]):
     2. It skips a queue whose output the next stage has no room for. This is the pipeline's backpressure.
     3. It skips a queue whose batch is still waiting to fill, or whose model has too many streams open.
     4. It scores the rest, and the open streams, with `policy.scheduler`: a long wait raises the score, and
-       time that its model has recently used lowers it. The highest score wins, unless some queue has
-       waited for 2 s.
+       time that its revision and kind have recently used lowers it. The highest score wins, unless some
+       queue has waited for 2 s.
 
     The caller then picks the batch's items from the winning queue, and claims them with `QueueConsumer`.
 
@@ -131,7 +131,7 @@ class StageScheduler(Generic[M]):
         self._usage.mark_served(grant.head.queue, time.monotonic())
 
     def charge(self, grant: BatchGrant[M], seconds: float) -> None:
-        """Count time that was spent under a grant against its model's fair share."""
+        """Count time that was spent under a grant against its queue's fair share."""
         with self._stats_lock:
             self._usage.charge(grant.head.queue, seconds, time.monotonic())
         metrics.of(grant.revision.model).busy.inc(seconds)
