@@ -208,7 +208,7 @@ class World:
         if chosen := scheduler.choose(candidates, self.now):
             self._run_batch(chosen.head.queue)
         elif queues:
-            soon = min([self.now + 0.05, *map(scheduler.due_at, candidates)])
+            soon = min([self.now + 0.05, *map(scheduler.fill_deadline, candidates)])
             if not self.now < self._wake_at <= soon:
                 self._wake_at = soon
                 heapq.heappush(self._events, (soon, next(self._numbers), self._step))

@@ -53,7 +53,10 @@ class Reconciler:
         self._resync_at = clock()
 
     def reconcile(self, now: float) -> None:
-        """Run one pass. A step that fails does not stop the others, and the next pass tries it again."""
+        """Run one pass. A step that fails is tried again in the next pass.
+
+        If the namespace cannot be read, the pass ends after publishing. No other failure stops it.
+        """
         step = self.steps.step
         with step("reading the namespace") as reading:
             self._refresh_plan(now)

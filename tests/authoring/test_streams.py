@@ -272,9 +272,8 @@ def test_a_stream_waits_for_a_slow_postprocess_and_a_hang_up_takes_its_chunks_al
                     for each in ControlClient(stack.redis_url, None).pool_snapshot("shared").reports
                 )
             )
-            assert (
-                waiting() < 3 * stream_limits.FEWEST_CHUNKS
-            )  # A step may be under way, and workers requeue some chunks.
+            # A step may be under way, and workers requeue some chunks.
+            assert waiting() < 3 * stream_limits.FEWEST_CHUNKS
         eventually(lambda: not waiting())
 
 

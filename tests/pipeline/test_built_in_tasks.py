@@ -46,9 +46,8 @@ def test_callers_get_the_reference_vectors_while_the_engine_is_being_chosen(mode
         optimizing = models.info("minilm")["optimizing"]
         found = list(callers.map(lambda text: models.answer(text, "minilm"), TEXTS * 8))
         assert least_cosine(found, expected) >= 0.9999
-        time.sleep(
-            0.5 * optimizing
-        )  # The export runs at low priority, and constant requests would starve it.
+        # The export runs at low priority, and constant requests would starve it.
+        time.sleep(0.5 * optimizing)
     assert models.info("minilm")["task"] == "feature-extraction"
 
 

@@ -9,7 +9,14 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from batchyard.messages import Priority, Queue, QueueEntry, QueueHead
-from batchyard.policy.scheduler import OVERDUE_SECONDS, Candidate, FairShareUsage, choose, due_at, score
+from batchyard.policy.scheduler import (
+    OVERDUE_SECONDS,
+    Candidate,
+    FairShareUsage,
+    choose,
+    fill_deadline,
+    score,
+)
 
 NOW = 1000.0
 
@@ -42,14 +49,14 @@ def test_more_waiting_never_lowers_a_score_in_time_or_in_items(each, later, more
     fuller = replace(each, head=structs.replace(each.head, length=each.head.length + more))
     assert score(each, NOW + later) >= score(each, NOW)
     assert score(fuller, NOW) >= score(each, NOW)
-    assert due_at(fuller) <= due_at(each)
+    assert fill_deadline(fuller) <= fill_deadline(each)
 
 
 @seed(2)
 @given(st.lists(CANDIDATES, min_size=1))
 def test_whatever_else_waits_the_longest_overdue_goes_first(candidates):
     chosen, since = choose(candidates, NOW), min(each.unserved_since for each in candidates)
-    assert (chosen is None) == all(due_at(each) > NOW for each in candidates)
+    assert (chosen is None) == all(fill_deadline(each) > NOW for each in candidates)
     assert NOW - since < OVERDUE_SECONDS or chosen.unserved_since == since
 
 
@@ -80,7 +87,7 @@ def test_fullness_waiting_use_priority_and_deadlines_are_weighed(first, second):
 )
 def test_a_batch_waits_to_fill_unless_it_is_full_or_urgent(fields, seconds):
     each = candidate(max_wait=4, **fields)
-    assert due_at(each) - NOW == seconds
+    assert fill_deadline(each) - NOW == seconds
     assert (choose([each], NOW) is None) == (seconds > 0)
 
 

@@ -82,7 +82,7 @@ class LoadedModel:
     def concurrency_for(self, queue: Queue) -> int:
         """Return how many batches may use the device at once while one from this queue runs.
 
-        A quarantined item has the process to itself, so that a crash can be blamed on it.
+        No other batch runs beside a quarantined item, so that a crash can be blamed on it.
         """
         return self._builtin.concurrency if self._builtin and not queue.is_quarantine else 1
 

@@ -131,9 +131,8 @@ class InferLoop:
             return batch[: min(admissible, model.safe_batch_size)]
         if revision.fixed_size:  # The batch is padded to full size, so a shorter one would take as long.
             return batch
-        if (
-            revision.custom and not self._models.has_several_models
-        ):  # No other model is waiting for the device.
+        # A custom model that has the pool to itself gets the batches that its author asked for.
+        if revision.custom and not self._models.has_several_models:
             return batch
         return batch[: model.items_within_time_budget(queue.kind, [entry.size for entry in batch])]
 

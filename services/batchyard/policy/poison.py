@@ -14,7 +14,7 @@ POISON_DEATHS = 3
 
 Any item may be running when a process is killed from outside, and a slow item may well be unlucky twice.
 """
-POISON_DEATHS_ALONE = 2
+POISON_DEATHS_AS_CULPRIT = 2
 """In how many of those deaths the item must have been the only thing running."""
 MAX_DEATHS = 10
 """An item fails after this many deaths, even if it was never seen to be the cause.
@@ -41,7 +41,7 @@ class AttemptHistory:
         is_poison = (
             blame is Blame.CRASHED
             and self.deaths >= POISON_DEATHS
-            and self.deaths_as_culprit >= POISON_DEATHS_ALONE
+            and self.deaths_as_culprit >= POISON_DEATHS_AS_CULPRIT
         )
         if is_poison or self.deaths >= MAX_DEATHS:
             return Failure.of(ModelError(f"this input ended its process {self.deaths} times: {why}"))

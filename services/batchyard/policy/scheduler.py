@@ -47,11 +47,11 @@ class Candidate:
 def choose(candidates: Sequence[Candidate], now: float) -> Candidate | None:
     """Return the due candidate with the best score, or None if every batch is still waiting to fill."""
     return max(
-        (each for each in candidates if due_at(each) <= now), key=lambda c: score(c, now), default=None
+        (each for each in candidates if fill_deadline(each) <= now), key=lambda c: score(c, now), default=None
     )
 
 
-def due_at(candidate: Candidate) -> float:
+def fill_deadline(candidate: Candidate) -> float:
     """Return when a batch stops waiting to fill. It never waits for more than half of an item's time."""
     head = candidate.head
     if not candidate.max_wait or head.length >= candidate.max_size or head.front.priority == Priority.HIGH:

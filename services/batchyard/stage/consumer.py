@@ -43,8 +43,8 @@ class QueueConsumer:
 
     The main thread claims, and whichever thread ran a batch commits it. The consumer has no state of its own.
 
-    No claimed item is ever stranded. Each is held in Redis under a claim number, and a heartbeat reports any
-    item that is still held under a closed claim to its gateway as lost. The gateway then replays it. So when
+    No claimed item is ever stranded. Each is held in Redis under a claim number, and a heartbeat reports as
+    lost any item whose claim is older than every open one. The gateway then replays it. So when
     Redis is unreachable, a commit only logs the failure and closes its claim.
     """
 

@@ -108,7 +108,7 @@ class StageScheduler(Generic[M]):
             elif not unloadable:  # Otherwise poll again, since those queues may hold more items to reject.
                 must_poll = paused or len(ready) < len(snapshot.queues)
                 next_poll = now + RETRY_SECONDS if must_poll else math.inf
-                self.retry_at = min([next_poll, *map(scheduler.due_at, batches)])
+                self.retry_at = min([next_poll, *map(scheduler.fill_deadline, batches)])
                 return None
 
     def poll(self) -> tuple[QueueSnapshot, ServableQueues]:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 0.2
 SUBMIT_ITEMS, SUBMIT_BYTES = 2000, 8 * 2**20
-"""A call is full at either size, so that no script blocks Redis for long or overshoots its memory."""
+"""A submit is full at either size, so that no script blocks Redis for long or overshoots its memory."""
 AUDIT_SECONDS = 1
 AUDITED_ITEMS_PER_SECOND = 20_000
 
@@ -29,9 +29,9 @@ AUDITED_ITEMS_PER_SECOND = 20_000
 class Dispatcher:
     """Submits many requests' items at once, and hands each reply to the request that waits for it.
 
-    It runs three tasks on the event loop. One sends whatever has gathered while the last group was on its
-    way, so a lone request waits for nothing and a busy gateway pays for one round trip a call. One reads
-    this gateway's reply list. One audits the attempts, to find those that Redis has forgotten.
+    It runs three tasks on the event loop. One sends whatever has gathered during the last round trip, so a
+    lone request waits for nothing, and many requests share one trip. One reads this gateway's reply list.
+    One audits the attempts, to find those that Redis has forgotten.
 
     While Redis is up, every attempt that was sent ends in a reply: an answer, a failure, or `item_lost`.
     """

@@ -20,7 +20,7 @@ MAX_BACKOFF_SECONDS = 60.0
 @dataclass
 class _DraftProgress:
     draft: Revision
-    due_at: float = 0
+    fill_deadline: float = 0
     backoff: float = 1
     is_running: bool = False
     result: SourceResolution | None = None
@@ -72,8 +72,8 @@ class SourceResolver:
         with self._lock:
             now = self._clock()
             idle = (each for each in self._drafts.values() if not each.is_running and each.scheme == scheme)
-            due = (each for each in idle if each.due_at <= now)
-            if progress := min(due, key=lambda each: each.due_at, default=None):
+            due = (each for each in idle if each.fill_deadline <= now)
+            if progress := min(due, key=lambda each: each.fill_deadline, default=None):
                 progress.is_running = True
             return progress
 
@@ -90,7 +90,11 @@ class SourceResolver:
                 result, delay = SourceResolution(error=describe(error)), backoff
                 backoff = min(2 * backoff, MAX_BACKOFF_SECONDS)
             with self._lock:
-                progress.result, progress.due_at, progress.backoff = result, self._clock() + delay, backoff
+                progress.result, progress.fill_deadline, progress.backoff = (
+                    result,
+                    self._clock() + delay,
+                    backoff,
+                )
                 progress.is_running = False
             if result != previous:
                 self._on_change()
