@@ -9,7 +9,7 @@ from batchyard.policy.watchdog import ProcessActivity
 from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.stage.supervisor.state_file import CrashStateFile
 
-JOBS = [SimpleNamespace(revision="r", item="a", timeout=40)]
+JOBS = [SimpleNamespace(revision_id="r", item_id="a", timeout=40)]
 
 
 @pytest.fixture
