@@ -23,12 +23,7 @@ from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, Tokenizer
 TASK = Task(
     name="feature-extraction",
     implementations=(
-        Implementation(
-            "text.embedding:TextEmbeddingProcessor",
-            "text.embedding:TextEmbeddingModel",
-            families=("sentence-transformers", "text"),
-            embeds=("text",),
-        ),
+        similarity.TEXT_EMBEDDER,
         Implementation(
             "vision.clip:ClipProcessor",
             "vision.clip:ClipModel",

@@ -10,16 +10,17 @@ from batchyard.tasks.base.parameters import read_strings
 from batchyard.tasks.base.vectors import unit
 from batchyard.tasks.descriptor import SENTENCES, TEXT, Implementation, SampleRequest, Task
 
+TEXT_EMBEDDER = Implementation(
+    "text.embedding:TextEmbeddingProcessor",
+    "text.embedding:TextEmbeddingModel",
+    families=("sentence-transformers", "text"),
+    embeds=("text",),
+)
+"""These classes serve both this task and `feature-extraction`."""
+
 TASK = Task(
     name="sentence-similarity",
-    implementations=(
-        Implementation(
-            "text.embedding:TextEmbeddingProcessor",
-            "text.embedding:TextEmbeddingModel",
-            families=("sentence-transformers", "text"),
-            embeds=("text",),
-        ),
-    ),
+    implementations=(TEXT_EMBEDDER,),
     inputs=(SENTENCES, TEXT),
     sample=SampleRequest({"source_sentence": "a cat", "sentences": ["a kitten"]}),
 )
