@@ -11,6 +11,8 @@ from batchyard.errors import InvalidInput
 from batchyard.settings import Settings
 from tests.checkpoints import TEXTS, Pipeline, assert_same, photo, picture, tiny_clip
 
+pytestmark = pytest.mark.usefixtures("inline_export")
+
 NAMES = ["chelsea", "coffee", "rocket"]
 
 

@@ -10,6 +10,8 @@ import torch
 from batchyard.tasks import loading
 from tests.checkpoints import Pipeline, no_files, photo, tiny_classifier, tiny_clip, tiny_encoder
 
+pytestmark = pytest.mark.usefixtures("inline_export")
+
 
 def with_a_head(folder):
     return tiny_encoder(folder, "BertForPreTraining")

@@ -19,6 +19,8 @@ from tests.checkpoints import WORDS, Pipeline, assert_same, tiny_encoder
 from tests.published import SQUAD, folder, pinned
 from tests.stacks import refusal, resource, save, serving
 
+pytestmark = pytest.mark.usefixtures("inline_export")
+
 FACT = "The lighthouse keeper was called Marguerite Okonkwo."
 FILLER = "The river runs past the old mill, and the fields lie quiet in the autumn rain. "
 KEEPER = "What was the lighthouse keeper called?"

@@ -15,6 +15,8 @@ from tests.checkpoints import Pipeline, least_cosine, no_files, photo, revision_
 from tests.published import E5, MINILM, RESNET, SIGLIP, VIT, folder, pinned
 from tests.servers import eventually
 
+pytestmark = pytest.mark.usefixtures("inline_export")
+
 TEXTS = [
     "a photo of a cat",
     "",

@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import pytest
 import soundfile
 import torch
 import transformers
@@ -25,6 +26,8 @@ from tests.published import (
     folder,
     pinned,
 )
+
+pytestmark = pytest.mark.usefixtures("inline_export")
 
 TEXTS = [
     "I loved it.",

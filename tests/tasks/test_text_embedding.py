@@ -13,6 +13,8 @@ from batchyard.errors import InvalidInput, LoadError
 from batchyard.tasks.text.tokenizer import Tokenizer
 from tests.checkpoints import TEXTS, Pipeline, least_cosine, photo, tiny_encoder, write_json
 
+pytestmark = pytest.mark.usefixtures("inline_export")
+
 FLAGS = ["cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"]
 PROMPTS = {"prompts": {"query": "query: ", "passage": "the passage: "}, "default_prompt_name": "passage"}
 

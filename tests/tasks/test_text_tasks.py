@@ -23,6 +23,8 @@ from tests.checkpoints import (
     write_json,
 )
 
+pytestmark = pytest.mark.usefixtures("inline_export")
+
 TAGS = dict(enumerate(["O", "B-X", "I-X", "Y"]))
 
 
