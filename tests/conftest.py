@@ -41,7 +41,15 @@ LONGEST_FILES = (
     "sources/test_hub.py",
     "policy/test_traffic.py",
     "local/test_yaml.py",
+    "monitoring/test_prometheus.py",
     "policy/test_admission.py",
+    "console/test_states.py",
+    "pipeline/test_roles.py",
+    "tools/test_commands.py",
+    "tasks/test_vision_tasks.py",
+    "tasks/test_image_limits.py",
+    "tasks/test_loading.py",
+    "tasks/test_remote_code.py",
 )
 
 # `--fast` leaves out each file that imports one of these names, each test that uses one as a fixture, and

@@ -7,7 +7,7 @@ import psutil
 import redis
 
 from batchyard.broker.control_client import ControlClient
-from tests.forks import ForkedRole
+from tests.forks import fork_role
 from tests.servers import eventually, free_port, is_listening, running_redis, stopped_at_exit
 from tests.stacks import Client, probe, served
 
@@ -47,7 +47,7 @@ class Pool(Client):
             | (env or {})
             | {f"BATCHYARD_{name.upper()}": str(value) for name, value in settings.items()}
         )
-        processes = [self._exits.enter_context(stopped_at_exit(ForkedRole(role, env))) for role in roles]
+        processes = [self._exits.enter_context(stopped_at_exit(fork_role(role, env))) for role in roles]
         eventually(lambda: "gateway" not in roles or is_listening(settings["port"]))
         return processes
 

@@ -1,4 +1,4 @@
-"""Runs `batchyard serve` as a user does, and builds the resources that tests give it."""
+"""Runs `batchyard serve`, and builds the resources that tests give it."""
 
 import os
 import subprocess
@@ -6,7 +6,7 @@ import sys
 import tempfile
 import threading
 from collections import defaultdict
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,8 @@ import yaml
 from batchyard.messages import ServedModel
 from batchyard.registry.revisions import revision_of
 from batchyard.resources.specs import parse_model
-from tests.servers import eventually, free_port, is_listening, running
+from tests.forks import fork_serve
+from tests.servers import eventually, free_port, is_listening, running, stopped_at_exit
 
 BATCHYARD = Path(sys.executable).with_name("batchyard")
 PROBE = Path(__file__).parent / "probe"
@@ -158,25 +159,31 @@ class Stack(Client):
 
 
 @contextmanager
-def serving(*arguments, env=None, program=BATCHYARD, cwd=None):
-    """Run `batchyard serve` with an empty downloads folder, and yield its `Stack` once it listens."""
+def serving(*arguments, env=None, program=None, cwd=None):
+    """Run `batchyard serve` with an empty downloads folder, and yield its `Stack` once it listens.
+
+    Its processes are forks, unless `program` names an installed `batchyard` to start as a user does.
+    """
     port = free_port()
     # The path of pytest's own temporary folder may be too long for a Unix socket.
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "shm").mkdir()
         (folder / "tmp").mkdir()
-        command = [program, "serve", *arguments, "--port", port, "--shm-dir", folder / "shm"]
+        arguments = [*arguments, "--port", port, "--shm-dir", folder / "shm"]
         env = (
             os.environ
             | {"TMPDIR": str(folder / "tmp"), "BATCHYARD_CACHE_DIR": str(folder / "cache")}
             | (env or {})
         )
-        with (
-            (folder / "log").open("w") as log,
-            running(command, env=env, cwd=cwd, stdout=log, stderr=subprocess.STDOUT) as process,
-            Stack(port, process, folder) as stack,
-        ):
+        with (folder / "log").open("w") as log, ExitStack() as exits:
+            if program:
+                command = [program, "serve", *arguments]
+                started = running(command, env=env, cwd=cwd, stdout=log, stderr=subprocess.STDOUT)
+            else:
+                started = stopped_at_exit(fork_serve(arguments, env, cwd, folder / "log"))
+            process = exits.enter_context(started)
+            stack = exits.enter_context(Stack(port, process, folder))
             try:
                 eventually(lambda: is_listening(port) or process.poll() is not None)
                 assert process.poll() is None

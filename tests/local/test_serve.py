@@ -35,7 +35,7 @@ def startup_error(*arguments, **env):
 
 
 def test_the_custom_example_answers_and_says_how_to_call_it():
-    with serving(EXAMPLES / "scale") as stack:
+    with serving(EXAMPLES / "scale", program=BATCHYARD) as stack:
         assert stack.answer("1 2", "scale", parameters={"offset": 1}) == {"sent": "1 2", "y": [4, 7]}
         eventually(lambda: f"curl http://127.0.0.1:{stack.port}/models/scale" in stack.log())
         (gateway,) = stack.children("gateway")
@@ -44,7 +44,7 @@ def test_the_custom_example_answers_and_says_how_to_call_it():
 
 def test_ctrl_c_answers_open_requests_and_leaves_no_process_or_file(file, tmp_path):
     gate = Gate(tmp_path)
-    with serving(file) as stack, ThreadPoolExecutor() as callers:
+    with serving(file, program=BATCHYARD) as stack, ThreadPoolExecutor() as callers:
         held = callers.submit(stack.answer, {"infer": gate.path, "size": 100_000, "say": "kept"})
         gate.reached()
         processes = stack.children() + stack.workers()
@@ -59,7 +59,7 @@ def test_ctrl_c_answers_open_requests_and_leaves_no_process_or_file(file, tmp_pa
 
 
 def test_killing_serve_leaves_no_process(file):
-    with serving(file) as stack:
+    with serving(file, program=BATCHYARD) as stack:
         stack.answer(1)
         processes = stack.children() + stack.workers()
         stack.process.kill()

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.checkpoints import least_cosine, photo
-from tests.stacks import model_pool, refusal, resource, save, serving
+from tests.stacks import BATCHYARD, model_pool, refusal, resource, save, serving
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SIGLIP = "google/siglip-base-patch16-224"
@@ -28,7 +28,7 @@ def models(tmp_path_factory):
         resource("siglip", source=f"hf://{SIGLIP}", engine="torch", pool="shared", pinned=True),
         resource("resnet", source=f"hf://{RESNET}", engine="torch", pool="shared", pinned=True),
     )
-    with serving(file) as stack:
+    with serving(file, program=BATCHYARD) as stack:
         stack.wait_until_loaded("minilm", "siglip", "resnet")
         yield stack
 
@@ -115,9 +115,11 @@ def test_empty_and_raw_texts_get_their_own_vectors(models):
 
 
 def test_workers_hold_no_weights_and_postprocess_no_model_library(models):
-    for process in models.children("process"):
+    workers = models.workers("process")
+    assert len(workers) == 4
+    for process in workers:
         mapped = " ".join(each.path for each in process.memory_maps())
         assert "onnxruntime" not in mapped
         assert "libtorch" not in mapped or "preprocess" in process.cmdline()
     siglip_bytes = models.info("siglip")["memory_bytes"]
-    assert max(each.memory_full_info().uss for each in models.children("process")) < siglip_bytes
+    assert max(each.memory_full_info().uss for each in workers) < siglip_bytes
