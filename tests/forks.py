@@ -1,8 +1,8 @@
 """Starts `batchyard` commands by forking a process that has already imported them.
 
 Imports are most of what a process costs in a short test. A fork is a real process all the same, with its own
-environment, signals and exit code. It has every role's modules, however, so a test of what a role imports
-must start the installed program instead.
+environment, signals and exit code. It has every role's modules, however, and ignores the variables that are
+read at start-up, such as `PYTHONPATH`. A test that depends on either must start the installed program.
 """
 
 import logging

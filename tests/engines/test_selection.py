@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 
@@ -110,6 +111,13 @@ def test_a_failed_export_leaves_torch_serving_or_fails_the_load(tmp_path, caplog
     assert "this operator has no ONNX form" in caplog.text
     assert not checkpoint.export_folder.draft.folder.exists()
     assert not checkpoint.start().optimizing
+
+
+def test_the_export_process_quantizes_for_int8(tmp_path):
+    checkpoint = Checkpoint(tmp_path, "matrix")
+    assert answer(checkpoint.start("onnx", "int8")) == pytest.approx(8, rel=0.01)
+    graph = onnx.load(checkpoint.config("onnx", "int8").export_request.export_folder.graph("toy")).graph
+    assert [node.op_type for node in graph.node if "MatMul" in node.op_type] == ["MatMulIntegerToFloat"]
 
 
 def test_a_cache_that_cannot_be_written_leaves_torch_serving(tmp_path, caplog):

@@ -34,6 +34,8 @@ class Toy(torch.nn.Module):
         self.behaviour = (path / "behaviour").read_text()
         self.gate = path / ".open"
         self.weight = torch.nn.Parameter(torch.tensor(2.0))
+        if self.behaviour == "matrix":
+            self.matrix = torch.nn.Parameter(torch.ones(1, 3))
         if self.behaviour == "large":  # Its weights fit in float16, and its output does not.
             self.layer = torch.nn.Linear(1, 1)
             torch.nn.init.constant_(self.layer.weight, 40_000)
@@ -48,6 +50,8 @@ class Toy(torch.nn.Module):
         y = x.sum(1) * self.weight
         if self.behaviour == "large":
             y = y + self.layer(x[:, :1])[:, 0]
+        if self.behaviour == "matrix":
+            y = (y[:, None] @ self.matrix).mean(1)
         if self.behaviour == "size-bound":
             y = y / int(x.shape[1])  # A trace keeps the size that it saw.
         if self.behaviour == "slower" and tracing:

@@ -18,8 +18,6 @@ from batchyard.tasks.vision import features
 from tests.checkpoints import Pipeline, assert_same, encoded, photo, picture, tiny_classifier, write_json
 from tests.published import TIMM, folder, pinned
 
-pytestmark = pytest.mark.usefixtures("inline_export")
-
 NAMES = ("chelsea", "rocket", "astronaut")
 RESIZINGS = [
     {"input_size": size, "crop_mode": mode, "crop_pct": share, "interpolation": "bilinear"}
