@@ -1,4 +1,4 @@
-"""Tests what Batchyard assumes about the internals of transformers. Run it before raising that upper bound."""
+"""Tests what Batchyard assumes about the internals of transformers."""
 
 import subprocess
 import sys
@@ -36,6 +36,5 @@ def test_an_export_uses_plain_attention_and_then_restores_the_fused_form(tmp_pat
     assert export.build(recipe, draft, 1, "float32", reserve=lambda size: None).fault is None
     operators = {node.op_type for node in onnx.load(draft.graph(name)).graph.node}
     assert "Softmax" in operators and "IsNaN" not in operators
-    assert [each.config._attn_implementation for each in network.children() if hasattr(each, "config")] == [
-        "sdpa"
-    ]
+    (model,) = (each for each in network.children() if hasattr(each, "config"))
+    assert model.config._attn_implementation == "sdpa"
