@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,23 @@ def test_a_read_only_folder_still_serves_what_it_has(settings, monkeypatch):
     fetched = hold("a", settings)
     assert contents(fetched.path) == {"a": bytes(KIB)}
     fetched.release()
+
+
+def test_a_draft_that_is_published_while_it_is_measured_counts_once(settings, monkeypatch):
+    def measure_then_publish(folder):
+        size = folder_size(folder)
+        if folder == draft:
+            store.publish(draft)
+        return size
+
+    disk, folder_size = store.DiskStore(settings.cache_dir, 3 * KIB), store.folder_size
+    use("a", settings)
+    with closing(disk.hold(coming := disk.downloads / ("1" * 24))), disk.writing(coming) as draft:
+        (draft / "weights").write_bytes(bytes(KIB))
+        monkeypatch.setattr(store, "folder_size", measure_then_publish)
+        use("b", settings)
+    assert coming.exists()
+    assert stored_names(settings) == "ab"
 
 
 def test_under_contention_every_holder_sees_whole_files_and_the_limit_holds(settings):

@@ -168,7 +168,8 @@ def _measure_entry(folder: Path) -> tuple[StoreEntry, int]:
                 with suppress(OSError, ValueError):
                     reserved = int(writer.read_bytes())
                 drafted = folder_size(draft)
-    written = folder_size(folder) + drafted
+    # A draft that was published after we measured it is the same bytes, so the two sizes are not added.
+    written = max(folder_size(folder), drafted)
     is_new = not hold.exists()
     with try_lock(hold) as free:
         if is_new and free:  # The lock has just created this file, which must not count as a use.
