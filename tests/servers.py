@@ -1,10 +1,13 @@
 """Starts real processes for tests, and waits for things to happen."""
 
+import os
+import random
 import shutil
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 
 import psutil
 
@@ -26,16 +29,25 @@ def has_ended(process):
         return True
 
 
-_ports_given_out = set()
+@cache
+def _own_ports():
+    """Return an iterator over this xdist worker's share of the ports.
+
+    The ports lie below those that the kernel assigns, so no other socket takes one by chance. Their order
+    is random, so that two runs on one machine rarely choose the same port at once.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(12_000 + worker, 30_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+    return iter(random.SystemRandom().sample(ports, len(ports)))
 
 
 def free_port():
     """Return an unused port. No port is returned twice, since its server may not be listening yet."""
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            if (port := listener.getsockname()[1]) not in _ports_given_out:
-                _ports_given_out.add(port)
-                return port
+    for port in _own_ports():
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise AssertionError("this process has used up its share of the ports")
 
 
 def is_listening(port):

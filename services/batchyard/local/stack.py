@@ -18,7 +18,7 @@ from batchyard.local.processes import ProcessSet, ProcessSpec
 from batchyard.local.watcher import ResourceWatcher
 from batchyard.messages import ProcessReport
 from batchyard.settings import Settings
-from batchyard.system.listening import listen
+from batchyard.system.listening import check_port
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ MAX_POLL_INTERVAL_SECONDS = 1
 def serve(targets: Sequence[str], settings: Settings) -> None:
     """Serve the models in these files, folders and hub ids until a signal arrives."""
     watcher = ResourceWatcher(targets, settings.claims_dir)
-    listen(settings.host, settings.port).close()  # Fail now if the gateway's port is in use.
+    check_port(settings.host, settings.port)  # This fails before any process has started.
     with _temporary_folder(None) as scratch, _temporary_folder(settings.shm_dir) as shm:
         own_redis = {}
         if "redis_url" not in settings.model_fields_set:
