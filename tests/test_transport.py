@@ -12,6 +12,7 @@ from hypothesis.extra import numpy as arrays
 
 from batchyard.errors import ItemLost
 from batchyard.messages import ANY_DOMAIN, Stage
+from batchyard.tensors.arrays import PackedTensors
 from batchyard.tensors.shm import ShmFolder
 from batchyard.tensors.transport import ShmBudget, TensorTransport
 
@@ -37,8 +38,8 @@ def transport(tmp_path):
 
 @given(st.dictionaries(st.text(max_size=3), TENSORS.map(np.transpose), max_size=3), st.booleans())
 def test_any_tensors_arrive_as_they_were_sent(shared, tensors, has_local_receiver):
-    ref, _ = shared.send("item", Stage.INFER, tensors, ShmBudget(has_local_receiver * 10**9))
-    received = shared.receive("item", Stage.INFER, ref)
+    ref, _ = shared.send("item", Stage.INFER, PackedTensors(tensors), ShmBudget(has_local_receiver * 10**9))
+    (received,) = shared.receive("item", Stage.INFER, ref)
     assert received.keys() == tensors.keys()
     for name, array in received.items():
         np.testing.assert_array_equal(array, tensors[name], strict=True)
@@ -46,9 +47,9 @@ def test_any_tensors_arrive_as_they_were_sent(shared, tensors, has_local_receive
 
 
 def test_a_file_is_opened_once_and_its_tensors_outlive_it(transport, tmp_path):
-    ref, shm_domain = transport.send("item", Stage.INFER, LARGE, ShmBudget(10**9))
+    ref, shm_domain = transport.send("item", Stage.INFER, PackedTensors(LARGE), ShmBudget(10**9))
     assert (ref.data, shm_domain) == (None, ShmFolder(tmp_path).id)
-    received = transport.receive("item", Stage.INFER, ref)
+    (received,) = transport.receive("item", Stage.INFER, ref)
     assert list(tmp_path.glob("*.tensors")) == []
     assert received["x"].sum() == LARGE["x"].sum()
     with pytest.raises(ItemLost, match="deleted from shared memory"):
@@ -59,24 +60,24 @@ def test_tensors_that_the_folder_has_no_room_for_go_through_redis(transport, tmp
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
     try:
-        ref, shm_domain = transport.send("item", Stage.INFER, LARGE, ShmBudget(10**9))
+        ref, shm_domain = transport.send("item", Stage.INFER, PackedTensors(LARGE), ShmBudget(10**9))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert shm_domain == ANY_DOMAIN
     assert list(tmp_path.glob("*.tensors")) == []
-    np.testing.assert_array_equal(transport.receive("item", Stage.INFER, ref)["x"], LARGE["x"])
+    np.testing.assert_array_equal(transport.receive("item", Stage.INFER, ref)[0]["x"], LARGE["x"])
 
 
 def test_tensors_past_the_budget_go_through_redis(transport):
     budget = ShmBudget(2 * LARGE["x"].nbytes)
-    domains = [transport.send(item, Stage.INFER, LARGE, budget)[1] for item in "abc"]
+    domains = [transport.send(item, Stage.INFER, PackedTensors(LARGE), budget)[1] for item in "abc"]
     assert domains == [transport.shm_domain, transport.shm_domain, ANY_DOMAIN]
 
 
 def test_the_sweep_takes_only_the_files_of_finished_items(transport, tmp_path):
     for item in ("ended", "live"):
-        transport.send(item, Stage.INFER, LARGE, ShmBudget(10**9))
+        transport.send(item, Stage.INFER, PackedTensors(LARGE), ShmBudget(10**9))
     transport.sweep(lambda items: set(items) - {"live"})
     assert [file.name for file in tmp_path.glob("*.tensors")] == ["live.infer.tensors"]
 
@@ -88,7 +89,7 @@ def test_an_id_is_never_taken_for_a_path(transport):
 
 @pytest.mark.parametrize("size", [0, 4096])
 def test_a_file_that_was_truncated_is_a_loss_and_no_bus_error(transport, tmp_path, size):
-    ref, _ = transport.send("item", Stage.INFER, LARGE, ShmBudget(10**9))
+    ref, _ = transport.send("item", Stage.INFER, PackedTensors(LARGE), ShmBudget(10**9))
     (tmp_path / "item.infer.tensors").write_bytes(bytes(size))
     with pytest.raises(ItemLost):
         transport.receive("item", Stage.INFER, ref)
@@ -98,9 +99,13 @@ def test_a_folder_that_was_deleted_is_made_again_under_one_id(tmp_path):
     first, second = (TensorTransport(ShmFolder(tmp_path / "shm")) for _ in range(2))
     before = first.shm_domain
     shutil.rmtree(tmp_path / "shm")
-    assert first.send("item", Stage.INFER, LARGE, ShmBudget(10**9))[1] == ANY_DOMAIN
+    assert first.send("item", Stage.INFER, PackedTensors(LARGE), ShmBudget(10**9))[1] == ANY_DOMAIN
     second.ensure_folder()
-    assert first.send("item", Stage.INFER, LARGE, ShmBudget(10**9))[1] == second.shm_domain == before
+    assert (
+        first.send("item", Stage.INFER, PackedTensors(LARGE), ShmBudget(10**9))[1]
+        == second.shm_domain
+        == before
+    )
 
     shutil.rmtree(tmp_path / "shm")
     newcomer = TensorTransport(ShmFolder(tmp_path / "shm"))

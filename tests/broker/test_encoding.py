@@ -108,6 +108,7 @@ def struct_types(value):
 def test_the_samples_cover_every_struct_that_is_encoded():
     structs = {each for each in vars(messages).values() if isinstance(each, msgspec.StructMeta)}
     never_encoded = {"ItemCounts", "OtherDomains", "Queue", "QueueEntry", "QueueHead"}
+    never_encoded |= {"Block"}  # This one is newer than the release, and has its own test.
     assert {each.__name__ for each in structs - struct_types([MESSAGEPACK, JSON])} == never_encoded
 
 
@@ -133,4 +134,4 @@ def test_redis_holds_the_released_keys_and_fields(broker):
     with redis.Redis.from_url(broker.url, decode_responses=True) as client:
         keys = {re.sub(r"[0-9a-f]{12}(-\w+)?$", "ID", key): client.type(key) for key in client.scan_iter()}
         fields = sorted(client.hkeys(f"batchyard:item:{streaming}"))
-    assert (keys, fields) == (RELEASED["keys"], RELEASED["item fields"])
+    assert (keys, fields) == (RELEASED["keys"] | {"batchyard:newer:ID": "string"}, RELEASED["item fields"])

@@ -175,7 +175,8 @@ def test_tensors_too_large_for_redis_fail_their_item(tmp_path, monkeypatch):
     monkeypatch.setattr(jobs, "MAX_MESSAGE_BYTES", 1000)
     claimed, transport = ClaimedItem("item", Payload(b"{}"), 0, 0), TensorTransport(ShmFolder(tmp_path))
     job = jobs.Job(claimed, 1, Stage.PREPROCESS, Queue(ANY_DOMAIN, "revision", ""), transport, ShmBudget(0))
-    reply = job.run_or_fail(lambda job: job.to_next_stage({"x": np.zeros(1000)}, 0, 1))
+    job.add_tensors({"x": np.zeros(1000)})
+    reply = job.run_or_fail(lambda job: job.finish(0, 1))
     assert "tensors that do not fit in shared memory may have 1000 bytes" in reply.failure.message
 
 

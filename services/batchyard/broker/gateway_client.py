@@ -51,7 +51,7 @@ class Submission(NamedTuple):
     timeout: float
     """The seconds that are left until the request's deadline."""
     items: dict[str, Payload]
-    """The payloads, by item id."""
+    """The payloads of the single items and of the blocks, by id."""
     priority: Priority = Priority.NORMAL
     age: float = 0
     """How many seconds ago the request arrived. It lets a replayed item keep its position in the queue."""

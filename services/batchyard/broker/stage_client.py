@@ -74,6 +74,8 @@ class HeartbeatReply(NamedTuple):
     has_work: bool
     """Whether items are queued for this process, or it has an open claim."""
     other_domains: OtherDomains
+    has_older_stages: bool
+    """Whether the pool has a live process of release 0.1.0, as it does during an upgrade."""
 
 
 class DrainStatus(NamedTuple):
@@ -148,7 +150,7 @@ class StageClient:
 
         The list is never empty, although another process may have claimed its entries already.
         """
-        if min(depth, head.length) == 1:
+        if depth == 1 or head.length <= head.front.count:
             return [head.front]
         key = connection.QUEUE.format(pool=self.pool, stage=self.stage, name=encode_queue(head.queue))
         entries: Any = self._raw.execute("ZRANGE", key, 0, depth - 1)
@@ -220,7 +222,7 @@ class StageClient:
             has_claims = bool(self._open_claims)
             oldest_claim = min(self._open_claims, default=next(self._claim_numbers))
         body, accepts_work = encoding.encode(report), int(report.accepts_work)
-        version, commands, has_queued, *other_domains = self._run(
+        version, commands, has_queued, has_older, *other_domains = self._run(
             "heartbeat", body, REPORT_TTL_MS, oldest_claim, accepts_work, self._next_stage
         )
         return HeartbeatReply(
@@ -228,6 +230,7 @@ class StageClient:
             [msgspec.msgpack.decode(command, type=LoadCommand) for command in commands],
             has_claims or bool(has_queued),
             OtherDomains(*other_domains),
+            bool(has_older),
         )
 
     @translate_errors()

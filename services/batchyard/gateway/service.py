@@ -48,6 +48,7 @@ from batchyard.gateway.telemetry.stats import RequestStatsCollector
 from batchyard.gateway.telemetry.status import StatusReader
 from batchyard.messages import ServedModel
 from batchyard.policy.admission import AdmissionController
+from batchyard.policy.blocks import BlockPlanner
 from batchyard.registry.naming import RegistrySnapshot
 from batchyard.settings import Settings
 from batchyard.telemetry import tracing
@@ -80,7 +81,7 @@ class InferenceService:
 
         self._dispatcher = Dispatcher(self._broker)
         self._dispatch = DispatchServices(
-            settings, self._broker, self._dispatcher, self.registry, self.models
+            settings, self._broker, self._dispatcher, self.registry, self.models, defaultdict(BlockPlanner)
         )
         self._admission: dict[str, AdmissionController] = defaultdict(AdmissionController)
         self._inflight: set[InflightRequest] = set()
@@ -174,6 +175,9 @@ class InferenceService:
         """Forget the models that were removed, and wake their requests, which then fail."""
         for name in [name for name in self._admission if name not in registry]:
             del self._admission[name]
+        serving = {model.revision.id for model in registry.models if model.revision}
+        for id in self._dispatch.block_planners.keys() - serving:
+            del self._dispatch.block_planners[id]
         for inflight in self._inflight:
             if inflight.sent_to and inflight.sent_to.name not in registry:
                 inflight.wake()

@@ -6,12 +6,11 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from batchyard.authoring import Item, Model
 from batchyard.errors import AUTHOR_ERRORS
 from batchyard.infer.streaming_batch import StreamingBatch
-from batchyard.messages import ModelState, Queue
+from batchyard.messages import ModelState, Queue, QueueEntry
 from batchyard.policy.batches import CostModel
 from batchyard.settings import Settings
 from batchyard.stage import metrics
@@ -34,9 +33,9 @@ REDUCED_BATCH_SECONDS = 60
 class LoadedModel:
     """A built-in or custom model, wrapped so that a failure costs as few items as possible.
 
-    `run` returns one outcome for each job. If a batch raises, its items are retried singly, and only those
-    that raise again fail. If it runs out of memory, it is retried in halves; when it cannot be made smaller,
-    another model is evicted.
+    `run` joins the items of all its jobs in one batch, and returns one outcome for each job. If a batch
+    raises, its items are retried singly, and only the jobs of those that raise again fail. If it runs out of
+    memory, it is retried in halves; when it cannot be made smaller, another model is evicted.
 
     A background thread loads and closes the model, the main thread asks it how large a batch should be, and
     the execution slots run it, several at once if its concurrency allows. A lock guards the little that
@@ -90,20 +89,21 @@ class LoadedModel:
         """Return whether items of this kind go to `open_stream`, and not to `run`."""
         return self._builtin.runs_in_steps(kind.split(",")) if self._builtin else self._checked.streaming
 
-    def items_within_time_budget(self, kind: str, sizes: Sequence[int]) -> int:
-        """Return how many of the items with these sizes can run without making other models wait too long."""
-        with self._lock:
-            costs = self._costs[kind]
-        return costs.fitting(self._cost_units(sizes))
+    def entries_within_time_budget(self, kind: str, entries: Sequence[QueueEntry]) -> int:
+        """Return how many of the entries can run without making other models wait too long."""
+        return self._cost_model(kind).fitting([self._cost_units(each) for each in entries])
 
-    def record_cost(self, kind: str, sizes: Sequence[int], seconds: float) -> None:
-        with self._lock:
-            costs = self._costs[kind]
-        costs.record(sum(self._cost_units(sizes)), seconds)
+    def is_far_over_time_budget(self, kind: str, block: Job) -> bool:
+        return self._cost_model(kind).is_far_too_large(self._cost_units(block))
+
+    def record_cost(self, kind: str, jobs: Sequence[Job], seconds: float) -> None:
+        self._cost_model(kind).record(sum(map(self._cost_units, jobs)), seconds)
 
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
         batch, rejected = self._read_inputs(jobs)
-        return rejected + self._predict_with_retries(batch) if batch else rejected
+        outcomes = dict[Job, Outcome]()
+        self._predict_with_retries(batch, outcomes)
+        return [*rejected, *outcomes.values()]
 
     def open_stream(self, jobs: Sequence[Job]) -> StreamingBatch:
         return StreamingBatch(self._checked, self._activity, *self._read_inputs(jobs), self._recover_memory)
@@ -138,53 +138,71 @@ class LoadedModel:
                     raise
             memory.release_unused(collect=True)
 
-    def _cost_units(self, sizes: Sequence[int]) -> Sequence[int]:
-        """Return what the cost model counts: tensor sizes for a built-in model, and else 1 for each item."""
-        return sizes if self._builtin else [1] * len(sizes)
+    def _cost_model(self, kind: str) -> CostModel:
+        with self._lock:
+            return self._costs[kind]
+
+    def _cost_units(self, work: QueueEntry | Job) -> int:
+        """Return what the cost model counts: tensor elements, such as tokens, if built in, and else items."""
+        return work.size if self._builtin else work.count
 
     def _read_inputs(self, jobs: Sequence[Job]) -> tuple[_Batch, list[Outcome]]:
-        """Read and check each job's tensors. Return the valid items, and the failures of the others."""
+        """Read and check each job's tensors. Return the items of the valid jobs, and the others' failures."""
         batch, rejected = _Batch(), list[Outcome]()
         for job in jobs:
+            items = _Batch()
             try:
-                batch.append((job, self._checked.item(job.tensors(), job.parameters(), packed=job.is_packed)))
+                for tensors in job.tensors():
+                    items.append((job, self._checked.item(tensors, job.parameters(), packed=job.is_packed)))
+                batch += items
             except AUTHOR_ERRORS as error:
-                rejected.append(job.fail(error))
+                rejected.append(job.fail(error, at=len(items)))
         if batch:
             fillers = self.revision.max_batch - len(batch) if self.revision.fixed_size else 0
             self._metrics.record_batch(len(batch), fillers)
         return batch, rejected
 
-    def _predict_with_retries(self, batch: _Batch) -> list[Outcome]:
+    def _predict_with_retries(self, batch: _Batch, outcomes: dict[Job, Outcome]) -> None:
+        """Run the items in order, and add each job to `outcomes` when it has finished or failed."""
+        if not (batch := [(job, item) for job, item in batch if job not in outcomes]):
+            return
         if len(batch) > (size := self.safe_batch_size):
-            return self._predict_with_retries(batch[:size]) + self._predict_with_retries(batch[size:])
+            parts = [batch[:size], batch[size:]]
+        else:
+            parts = self._predict_or_split(batch, outcomes)
+        for part in parts:
+            self._predict_with_retries(part, outcomes)
+
+    def _predict_or_split(self, batch: _Batch, outcomes: dict[Job, Outcome]) -> list[_Batch]:
+        """Make one call of the model. If it raises, return the batches to run in its place."""
         try:
             with self._activity.calling([job for job, _ in batch]):
-                return self._predict(batch)
+                self._predict(batch, outcomes)
+            return []
         except AUTHOR_ERRORS as error:
-            has_recovered = memory.is_out_of_memory(error) and self._recover_memory(len(batch))
-            if not has_recovered and len(batch) == 1:
-                return [batch[0][0].fail(error)]
-            if not has_recovered:
+            if not (memory.is_out_of_memory(error) and self._recover_memory(len(batch))):
+                if len(batch) == 1:
+                    outcomes[batch[0][0]] = batch[0][0].fail(error)
+                    return []
                 self._log_first_retry(error)
-        # The retries come after the `except` block, because its traceback keeps the batch's memory in use.
-        if not has_recovered:
-            return [outcome for member in batch for outcome in self._predict_with_retries([member])]
+                return [[member] for member in batch]
+        # This comes after the `except` block, because its traceback keeps the batch's memory in use.
         memory.release_unused(collect=False)
-        return self._predict_with_retries(batch)
+        return [batch]
 
-    def _predict(self, batch: _Batch) -> list[Outcome]:
+    def _predict(self, batch: _Batch, outcomes: dict[Job, Outcome]) -> None:
         started = time.perf_counter()
         results = self._checked.predict([item for _, item in batch])
         seconds = time.perf_counter() - started
-
-        def to_outcome(job: Job, result: object) -> Outcome:
-            return job.to_next_stage(self._checked.outputs(result), seconds, len(batch))
-
-        return [
-            job.run_or_fail(partial(to_outcome, result=result))
-            for (job, _), result in zip(batch, results, strict=True)
-        ]
+        for (job, _), result in zip(batch, results, strict=True):
+            if job in outcomes:
+                continue
+            try:
+                job.add_tensors(self._checked.outputs(result))
+                if job.finished_items == job.count:
+                    outcomes[job] = job.finish(seconds, len(batch))
+            except AUTHOR_ERRORS as error:
+                outcomes[job] = job.fail(error)
 
     def _log_first_retry(self, error: BaseException) -> None:
         """Warn once, since a model that fails on every batch and on no single item would only seem slow."""

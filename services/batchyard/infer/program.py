@@ -14,7 +14,7 @@ from batchyard.infer.model import LoadedModel
 from batchyard.infer.slots import ExecutionSlot, ExecutionSlots
 from batchyard.infer.streams import ActiveStream, StreamManager
 from batchyard.infer.wakeup import RECONNECT_SECONDS, Wakeup
-from batchyard.messages import QueueEntry, Stage
+from batchyard.messages import QueueEntry, Revision, Stage
 from batchyard.policy import batches, stream_limits
 from batchyard.settings import Settings
 from batchyard.stage import metrics
@@ -113,7 +113,7 @@ class InferLoop:
         self._slots.wait_for_room(concurrency)  # This model may allow fewer batches than the running ones do.
         self._scheduler.mark_served(grant)
         entries = self._consumer.peek(grant, LOOKAHEAD_BATCHES * grant.revision.max_batch)
-        jobs = self._consumer.claim(grant, self._select_batch(grant, entries))
+        jobs = self._split_blocks(grant, self._consumer.claim(grant, self._select_batch(grant, entries)))
         if jobs and model.runs_in_steps(queue.kind):
             return self._streams.open(grant, jobs)
         return ClaimedBatch(grant, jobs, concurrency)
@@ -128,13 +128,27 @@ class InferLoop:
         batch = batches.select_batch(entries, revision.max_batch)
         if model.runs_in_steps(queue.kind):  # Other work runs between its steps, so only memory limits it.
             admissible = stream_limits.admissible_items(self._streams.active(), queue, revision.max_batch)
-            return batch[: min(admissible, model.safe_batch_size)]
-        if revision.fixed_size:  # The batch is padded to full size, so a shorter one would take as long.
-            return batch
-        # A custom model that has the pool to itself gets the batches that its author asked for.
-        if revision.custom and not self._models.has_several_models:
-            return batch
-        return batch[: model.items_within_time_budget(queue.kind, [entry.size for entry in batch])]
+            return batches.first_items(batch, min(admissible, model.safe_batch_size))
+        if self._has_time_budget(revision):
+            return batch[: model.entries_within_time_budget(queue.kind, batch)]
+        return batch
+
+    def _has_time_budget(self, revision: Revision) -> bool:
+        """Return whether the revision's batches are kept short, so that other models need not wait long.
+
+        A batch that is padded to full size would take as long if it were shorter. A custom model that has the
+        pool to itself gets the batches that its author asked for.
+        """
+        return not revision.fixed_size and (not revision.custom or self._models.has_several_models)
+
+    def _split_blocks(self, grant: BatchGrant[LoadedModel], jobs: list[Job]) -> list[Job]:
+        """Refuse the blocks whose items must run in steps or in several batches, and return the rest."""
+        model, kind, blocks = grant.model, grant.head.queue.kind, [job for job in jobs if job.count > 1]
+        if blocks and not model.runs_in_steps(kind):
+            is_limited = self._has_time_budget(grant.revision)
+            blocks = [job for job in blocks if is_limited and model.is_far_over_time_budget(kind, job)]
+        self._consumer.refuse(blocks, "its items cannot run in one batch")
+        return [job for job in jobs if job not in blocks]
 
     def _start(self, work: ClaimedBatch | ActiveStream) -> None:
         if isinstance(work, ClaimedBatch):
@@ -170,7 +184,7 @@ class InferLoop:
         finally:
             seconds = own_time() - started
             if jobs:
-                grant.model.record_cost(grant.head.queue.kind, [job.size for job in jobs], seconds)
+                grant.model.record_cost(grant.head.queue.kind, jobs, seconds)
             self._scheduler.release(grant, seconds, outcomes)
         return outcomes
 

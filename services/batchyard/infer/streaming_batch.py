@@ -171,7 +171,8 @@ class StreamingBatch:
         try:
             tensors = self._model.outputs(output)
             if not self._model.streaming:  # Such a model yields one output, which is its whole result.
-                self._finish(member, job.to_next_stage(tensors, seconds, batch_size))
+                job.add_tensors(tensors)
+                self._finish(member, job.finish(seconds, batch_size))
             elif member.regenerated is None:
                 self._result.chunks.append(job.chunk(member.sent.count, tensors, seconds, batch_size))
                 member.sent.add(tensors)

@@ -1,6 +1,7 @@
 """An item on its way through the stages, and the reply that returns to its gateway.
 
-An item is one input of a request: a request with a list of 32 texts becomes 32 items.
+An item is one input of a request: a request with a list of 32 texts becomes 32 items. Cheap items of one
+request may travel together as a block, which has one id, one `Payload` and one `Reply`.
 """
 
 from enum import StrEnum
@@ -47,6 +48,22 @@ class StageTiming(Struct, array_like=True):
     """Whether the item was left in the queue because the next stage had no room."""
 
 
+class Block(Struct, omit_defaults=True):
+    """The part of a block's payload that differs from a single item's.
+
+    The payload's own `parameters` are empty. A stage of release 0.1.0 cannot parse that, so it fails the
+    block before it calls any model code, and the gateway sends the items again one by one.
+    """
+
+    parameters: bytes
+    inputs: list[bytes] = field(default_factory=list)
+    """Each item's input, until preprocess has read it: JSON text, or `WireTensor`s if it is `packed`."""
+    states: list[bytes] = field(default_factory=list)
+    """Each item's `state`, from then on."""
+    tensor_counts: list[int] = field(default_factory=list)
+    """How many of the payload's tensors belong to each item."""
+
+
 class Payload(Struct, tag="payload.1", omit_defaults=True):
     """The data that an item carries from stage to stage. `parameters`, `json` and `state` are JSON text.
 
@@ -71,6 +88,8 @@ class Payload(Struct, tag="payload.1", omit_defaults=True):
     """The id of the item's request, for the logs."""
     trace: str | None = None
     """The `traceparent` under which the stages record their spans."""
+    block: Block | None = None
+    """This is set if the payload is a block's. `tensors` then holds every item's, in order."""
 
 
 class Failure(Struct, frozen=True):
@@ -93,7 +112,7 @@ class Failure(Struct, frozen=True):
 
 
 class Reply(Struct, tag="reply.1", omit_defaults=True):
-    """The result of an item, or of one chunk of a stream: an answer as JSON text, or a failure."""
+    """The result of an item, a block or one chunk of a stream: an answer as JSON text, or a failure."""
 
     item: str
     answer: bytes = b""
@@ -105,6 +124,10 @@ class Reply(Struct, tag="reply.1", omit_defaults=True):
     tokens: int = 0
     chunks: int | None = None
     """The number of chunks in a stream, set in its last reply. Some of them may not have arrived yet."""
+    answers: list["Reply"] = field(default_factory=list)
+    """The answer to each item of a block, in order."""
+    failed_at: int | None = None
+    """The index of the item that a block's `failure` belongs to. Without it, the gateway splits the block."""
 
 
 def chunk_id(item: str, number: int) -> str:

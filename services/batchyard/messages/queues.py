@@ -40,8 +40,19 @@ class Priority(IntEnum):
     LOW = 2
 
 
+def block_id(id: str, count: int) -> str:
+    """Return the id of a block of `count` items. The scripts count a queue's items from their ids."""
+    return f"{id}x{count}"
+
+
+def count_items(id: str) -> int:
+    """Return how many items travel under an id, which is 1 unless it is a block's."""
+    _, is_block, count = id.partition("x")
+    return int(count) if is_block else 1
+
+
 class QueueEntry(Struct, frozen=True):
-    """An item's entry in a queue. It holds what a scheduler needs to know without reading the payload."""
+    """The entry of an item or a block in a queue. It lets a scheduler choose without reading the payload."""
 
     item: str
     size: int
@@ -51,6 +62,10 @@ class QueueEntry(Struct, frozen=True):
     priority: int = Priority.NORMAL
     deadline: int = 0
     """The item's deadline, in milliseconds on Redis's clock."""
+
+    @property
+    def count(self) -> int:
+        return count_items(self.item)
 
 
 class Queue(Struct, frozen=True):
@@ -74,6 +89,7 @@ class QueueHead(Struct, frozen=True):
 
     queue: Queue
     length: int
+    """The number of items in the queue, including each item of a block."""
     front: QueueEntry
     since: float
     """When the front item reached this stage."""

@@ -114,8 +114,8 @@ class AdmissionController:
         if not any(self._in_flight):
             self._sample_start = None  # Idle time says nothing about the model's rate.
 
-    def record_answer(self, waited: float, now: float) -> None:
-        """Record the answer to an item that was queued for `waited` seconds.
+    def record_answer(self, waited: float, now: float, count: int = 1) -> None:
+        """Record the answer to `count` items that were each queued for `waited` seconds.
 
         A sample runs from one answer to another, so that it covers whole batches however slow they are.
         """
@@ -128,8 +128,8 @@ class AdmissionController:
             self._longest_wait, self._sample_start = max(sample.wait for sample in self._samples), None
         if self._sample_start is None:
             self._sample_start, self._answers, self._total_wait = now, 0, 0.0
-        self._answers += 1
-        self._total_wait += waited
+        self._answers += count
+        self._total_wait += count * waited
 
     def _capacity(self, seconds: float) -> float | None:
         """Return the model's rate in items a second, or None if it has not been saturated lately.

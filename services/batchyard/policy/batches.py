@@ -2,6 +2,8 @@
 
 Infer runs a *batch* in one call of the model. A preprocess or postprocess worker claims a *group*, and runs
 its items one by one. Both are kept short, because every other model waits until they end.
+
+A queue's entry is one item or a block of them. A batch or a group takes a block whole, or not at all.
 """
 
 import itertools
@@ -40,11 +42,16 @@ def select_group(entries: Sequence[QueueEntry]) -> list[QueueEntry]:
     return list(entries[: _count_within([entry.size for entry in entries], GROUP_SIZE)])
 
 
+def first_items(entries: Sequence[QueueEntry], max_items: int) -> Sequence[QueueEntry]:
+    """Return the entries at the front that hold at most `max_items` items, and at least one entry."""
+    return entries[: _count_within([entry.count for entry in entries], max_items)]
+
+
 def is_group_exhausted(seconds: float, sent: Sequence[int], room_bytes: float) -> bool:
     """Return whether a worker should requeue the rest of its group, whose length was only an estimate.
 
     It should if it has used twice the group's time, or if one more item would probably exceed `room_bytes`.
-    `sent` holds the bytes of tensors that each finished item produced.
+    `sent` holds the bytes of tensors that each finished item or block produced.
     """
     return seconds > 2 * GROUP_SECONDS or (any(sent) and sum(sent) + sent[-1] > room_bytes)
 
@@ -54,8 +61,17 @@ def select_batch(entries: Sequence[QueueEntry], max_size: int) -> list[QueueEntr
 
     Items of similar size need little padding.
     """
-    front = max(entries[0].size, 1)
-    return sorted(entries, key=lambda e: (e.priority, abs(math.log(max(e.size, 1) / front))))[:max_size]
+    front, batch, room = _mean_size(entries[0]), list[QueueEntry](), max_size
+    for entry in sorted(entries, key=lambda e: (e.priority, abs(math.log(_mean_size(e) / front)))):
+        if entry.count <= room or not batch:
+            batch.append(entry)
+            if (room := room - entry.count) <= 0:
+                break
+    return batch
+
+
+def _mean_size(entry: QueueEntry) -> float:
+    return max(entry.size / entry.count, 1)
 
 
 def _count_within(sizes: Sequence[int], limit: float) -> int:
@@ -85,7 +101,7 @@ class CostModel:
     baseline, which is the smallest batch seen, to recent larger batches. The baseline is measured again after
     `RELEARN_AFTER` trimmed batches, so that no wrong estimate lasts.
 
-    The infer loop calls `fitting`, and the execution slots call `record`.
+    The execution slots call `record`, and the infer loop calls the other methods.
     """
 
     def __init__(self) -> None:
@@ -101,16 +117,23 @@ class CostModel:
         self._trimmed = 0
 
     def fitting(self, sizes: Sequence[int]) -> int:
-        """Return how many of the items with these sizes make the next batch, which is at least one."""
+        """Return how many of the entries with these sizes make the next batch, which is at least one."""
         with self._lock:
             if self._trimmed >= RELEARN_AFTER:
                 self._forget()
-            limit = self._reach
-            if self._extra_seconds > 0:
-                limit = min(limit, BATCH_SECONDS * self._extra_size / self._extra_seconds)
-            count = _count_within(sizes, limit)
+            count = _count_within(sizes, self._limit())
             self._trimmed += count < len(sizes)
             return count
+
+    def is_far_too_large(self, size: int) -> bool:
+        """Return whether a block is over twice what a batch may hold. Before any measurement, none is."""
+        with self._lock:
+            return 0 < 2 * self._limit() < size
+
+    def _limit(self) -> float:
+        if self._extra_seconds > 0:
+            return min(self._reach, BATCH_SECONDS * self._extra_size / self._extra_seconds)
+        return self._reach
 
     def record(self, size: int, seconds: float) -> None:
         size, seconds = max(size, 1), max(seconds, 1e-6)

@@ -23,6 +23,11 @@ A process may die outside any call of the model, while it sends the item on.
 """
 
 
+def blame_for_each(blame: Blame, items: int) -> Blame:
+    """Return the blame of each item of a lost attempt. Which item of a block was the cause is not known."""
+    return Blame.SUSPECT if items > 1 and blame is not Blame.NONE else blame
+
+
 @dataclass
 class AttemptHistory:
     """Counts the reports of one item's loss. The item's gateway keeps it."""

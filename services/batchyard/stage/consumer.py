@@ -1,5 +1,6 @@
 """Claims items from a stage's queues in Redis, and commits their results."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Sequence
@@ -10,8 +11,8 @@ from batchyard.broker.stage_client import ForwardedItem, StageClient
 from batchyard.errors import BrokerUnavailable, LoadError
 from batchyard.messages import Queue, QueueEntry, QueueHead, Revision
 from batchyard.policy.backpressure import Capacity
-from batchyard.policy.batches import GROUP_ITEMS
-from batchyard.stage.jobs import Job, Outcome
+from batchyard.policy.batches import GROUP_ITEMS, first_items
+from batchyard.stage.jobs import BlockRefused, Job, Outcome
 from batchyard.stage.models.entry import M
 from batchyard.stage.state import SharedState
 from batchyard.tensors.transport import ShmBudget, TensorTransport
@@ -65,7 +66,7 @@ class QueueConsumer:
         """
         if not entries:
             return []
-        entries = entries[: grant.capacity.items]
+        entries = first_items(entries, grant.capacity.items)
         try:
             return self._claim(grant.claim, grant.head.queue, entries, grant.shm_budget, grant.revision)
         except BrokerUnavailable:
@@ -108,6 +109,11 @@ class QueueConsumer:
             return set(unfinished)
         finally:
             self._client.close_claim(previous)
+
+    def refuse(self, blocks: Sequence[Job], why: str) -> None:
+        """Return claimed blocks to their gateways to be split. Their claim stays open."""
+        with contextlib.suppress(BrokerUnavailable):  # They will be found lost once the claim has closed.
+            self._client.commit([job.fail(BlockRefused(why)) for job in blocks])
 
     def reject(self, head: QueueHead, revision: Revision | None, error: LoadError) -> None:
         """Fail the items at the front of a queue whose model cannot be loaded."""

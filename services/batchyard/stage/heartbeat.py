@@ -145,7 +145,7 @@ class Heartbeat:
         if state.revisions.version is None:  # The first report should say whether there is anything to load.
             self._read_registry()
         reply = self._client.heartbeat(self._reporter.report())
-        state.other_domains = reply.other_domains
+        state.other_domains, state.has_older_stages = reply.other_domains, reply.has_older_stages
         self._activity.record_heartbeat(self._client.shm_domain, reply.has_work)
         if reply.registry_version != state.revisions.version:
             self._read_registry()

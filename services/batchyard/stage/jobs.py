@@ -1,4 +1,4 @@
-"""A claimed item, and the outcomes with which it can leave a stage."""
+"""A claimed item or block, and the outcomes with which it can leave a stage."""
 
 import logging
 import time
@@ -9,13 +9,14 @@ import msgspec
 from msgspec.structs import replace
 
 from batchyard.broker.stage_client import ClaimedItem, ForwardedItem
-from batchyard.errors import AUTHOR_ERRORS, BatchyardError, MalformedRequest, ModelError
+from batchyard.errors import AUTHOR_ERRORS, BatchyardError, ModelError
 from batchyard.messages import (
     ANY_DOMAIN,
     CHUNKS,
     QUARANTINE,
     TOKENS,
     TRUNCATED,
+    Block,
     Failure,
     Queue,
     QueueEntry,
@@ -25,10 +26,13 @@ from batchyard.messages import (
     StageTiming,
     WireTensor,
     chunk_id,
+    count_items,
 )
+from batchyard.policy.blocks import MAX_TENSOR_BYTES
 from batchyard.stage import metrics, spans
+from batchyard.stage.json_values import from_json, to_json
 from batchyard.telemetry import logs
-from batchyard.tensors.arrays import Tensors, size_of
+from batchyard.tensors.arrays import PackedTensors, Tensors
 from batchyard.tensors.transport import INLINE_BYTES, ShmBudget, TensorTransport
 
 log = logging.getLogger(__name__)
@@ -40,12 +44,19 @@ MAX_MESSAGE_BYTES = 500 * 2**20
 """Redis accepts no value over 512 MiB, and would refuse the whole commit that contained one."""
 
 
-class Job:
-    """One item that this process has claimed: it decodes the item's input, and builds its `Outcome`.
+class BlockRefused(Exception):
+    """A stage cannot run a block as a whole. The gateway then sends the block's items again singly."""
 
-    `to_next_stage`, `chunk`, `answer` and `fail` each build an outcome, and add this stage's timing to it.
-    They may write tensors to shared memory, but nothing reaches Redis until `QueueConsumer` commits the
-    outcome. One thread uses a job at a time.
+
+class Job:
+    """An item or a block that this process has claimed: it decodes the inputs, and builds the `Outcome`.
+
+    The stage adds a result for each item in order, with `add_tensors` or `add_answer`, and then calls
+    `finish`. Each result is copied as it is added, because a model's code may reuse its memory for the next.
+    `fail` ends the job at any point, and with it the request, so a block's other items need no result.
+
+    An outcome carries this stage's timing. Building one may write tensors to shared memory, but nothing
+    reaches Redis until `QueueConsumer` commits it. One thread uses a job at a time.
     """
 
     def __init__(
@@ -65,43 +76,71 @@ class Job:
         self._stage, self._transport, self._claimed_at = stage, transport, time.time()
         self._model, self._is_raw = (revision.model, revision.is_raw) if revision else ("", False)
         self._shm_budget = shm_budget if local_receivers and not self._payload.inline else ShmBudget(0)
+        self.count = count_items(self.item_id)
+        self._tensors, self._kind, self._answers = PackedTensors(), "", list[Reply]()
+        block = self._payload.block
+        self._states = block.states if block and block.states else [self._payload.state] * self.count
 
     @property
     def is_packed(self) -> bool:
         """Whether the caller sent raw tensors, and expects raw tensors back."""
         return self._payload.packed
 
-    def inputs(self) -> Any:
-        if self._payload.packed:
-            return msgspec.msgpack.decode(self._payload.media or b"", type=list[WireTensor])
-        return self._payload.media if self._payload.json is None else _from_json(self._payload.json)
+    @property
+    def finished_items(self) -> int:
+        return len(self._answers or self._tensors.counts)
+
+    def inputs(self, at: int) -> Any:
+        """Return the input of the item with this index."""
+        payload = self._payload
+        if payload.packed:
+            packed = payload.block.inputs[at] if payload.block else payload.media
+            return msgspec.msgpack.decode(packed or b"", type=list[WireTensor])
+        text = payload.block.inputs[at] if payload.block else payload.json
+        return payload.media if text is None else from_json(text)
 
     def parameters(self) -> Any:
-        return _from_json(self._payload.parameters)
+        """Return a new copy of the parameters, which all items of a block share."""
+        return from_json((self._payload.block or self._payload).parameters)
 
-    def state(self) -> Any:
-        return _from_json(self._payload.state)
+    def state(self, at: int) -> Any:
+        return from_json(self._states[at])
 
-    def tensors(self) -> Tensors:
-        """Return the previous stage's tensors. This works only once, since it unlinks their shared file."""
-        assert self._payload.tensors, "only preprocess gets an item without tensors"
-        return self._transport.receive(self.item_id, self._stage, self._payload.tensors)
+    def tensors(self) -> list[Tensors]:
+        """Return each item's tensors. This works only once, since it unlinks their shared file."""
+        ref, block = self._payload.tensors, self._payload.block
+        assert ref, "only preprocess gets an item without tensors"
+        return self._transport.receive(self.item_id, self._stage, ref, block.tensor_counts if block else ())
 
-    def to_next_stage(
-        self, tensors: Tensors, seconds: float, batch_size: int, state: object = None
-    ) -> ForwardedItem:
-        """Build the outcome that takes this item's tensors to the next stage."""
-        if state is not None:
-            self._payload = replace(self._payload, state=to_json(state, "request.state"))
+    def add_tensors(self, tensors: Tensors, state: object = None) -> None:
+        """Add the next item's tensors for the next stage. Preprocess also gives the item's `state`."""
         # The kind selects the next queue. Items can share a batch when their tensors have the same names,
         # as a model's texts do. A raw model has one kind, or its callers could add queues by naming tensors.
         kind = QUARANTINE if self._payload.alone else "" if self._is_raw else ",".join(sorted(tensors))
+        at = self.finished_items
+        if at and kind != self._kind:
+            raise BlockRefused("its items have tensors of different names")
+        if state is not None:
+            self._states[at] = to_json(state, "request.state")
+        self._kind = kind
+        self._tensors.add(tensors)
+        if self.count > 1 and self._tensors.nbytes > MAX_TENSOR_BYTES:
+            raise BlockRefused("its tensors are too large")
+
+    def add_answer(self, value: object, state: Mapping[str, Any]) -> None:
+        """Add what postprocess has returned for the next item."""
+        packed = self._payload.packed
+        body = msgspec.msgpack.encode(value) if packed else to_json(value, "what postprocess returns")
+        tokens = int(state[TOKENS]) if TOKENS in state else 0
+        self._answers.append(Reply("", body, truncated=TRUNCATED in state, tokens=tokens))
+
+    def finish(self, seconds: float, batch_size: int) -> Outcome:
+        """Build the outcome that takes the results to the next stage, or to the gateway."""
+        assert self.finished_items == self.count, "every item needs a result"
         timings = self._timings(seconds, batch_size)
-        forwarded = self._send_tensors(self.item_id, kind, tensors, timings)
-        if forwarded.entry.nbytes > INLINE_BYTES:
-            metrics.count_transfer(shared=forwarded.queue.shm_domain != ANY_DOMAIN)
+        outcome = self._reply(timings) if self._answers else self._forward(timings)
         self._trace(timings[-1])
-        return forwarded
+        return outcome
 
     def avoid_shared_memory(self) -> None:
         """Send all output through Redis. A stream needs this, since it may outlast its local receiver."""
@@ -110,7 +149,7 @@ class Job:
     def chunk(self, number: int, tensors: Tensors, seconds: float, batch_size: int) -> ForwardedItem:
         """Build one chunk of a stream as an item of its own. Only the first chunk is traced."""
         timings = self._timings(seconds, batch_size)
-        chunk = self._send_tensors(chunk_id(self.item_id, number), CHUNKS, tensors, timings)
+        chunk = self._send_tensors(chunk_id(self.item_id, number), CHUNKS, PackedTensors(tensors), timings)
         if number == 0:
             self._trace(timings[-1])
             self._payload.trace = None
@@ -118,28 +157,28 @@ class Job:
         copied = len(self._payload.parameters) + len(self._payload.state)
         return chunk._replace(entry=replace(chunk.entry, nbytes=chunk.entry.nbytes + copied))
 
-    def answer(self, value: object, seconds: float, batch_size: int, state: Mapping[str, Any]) -> Reply:
-        """Build the reply that carries the result of postprocess to the gateway."""
-        packed = self._payload.packed
-        body = msgspec.msgpack.encode(value) if packed else to_json(value, "what postprocess returns")
-        _check_size(len(body), "an answer")
-        timings, tokens = self._timings(seconds, batch_size), int(state[TOKENS]) if TOKENS in state else 0
-        self._trace(timings[-1])
-        return Reply(self.item_id, body, timings=timings, truncated=TRUNCATED in state, tokens=tokens)
+    def fail(self, error: BaseException, at: int | None = None) -> Reply:
+        """Build the reply that carries an error to the gateway. Log the error if the model is at fault.
 
-    def fail(self, error: BaseException) -> Reply:
-        """Build the reply that carries an error to the gateway. Log the error if the model is at fault."""
+        The error belongs to the item with the index `at`, or else to the first that has no result yet. If it
+        belongs to none, a block is refused, and its items will each meet the error again if it lasts.
+        """
         failure, timings = Failure.of(error), self._timings(max(time.time() - self._claimed_at, 0), 0)
+        at = self.finished_items if at is None else at
+        is_refusal = self.count > 1 and (isinstance(error, BlockRefused) or at == self.count)
         token = logs.request_id.set(self._payload.request)
-        if isinstance(error, ModelError) or not isinstance(error, BatchyardError):
+        if is_refusal:
+            log.debug("a block of %s is split: %s", self._model, failure.message, extra=logs.QUOTES_INPUT)
+        elif isinstance(error, ModelError) or not isinstance(error, BatchyardError):
             log.error("%s raised", self._model, exc_info=error, extra=logs.QUOTES_INPUT)
         logs.request_id.reset(token)
-        self._trace(timings[-1], failure.code)
+        self._trace(timings[-1], None if is_refusal else failure.code)
         self._transport.discard(self.item_id, self._stage)
-        return Reply(self.item_id, failure=failure, timings=timings)
+        failed_at = at if self.count > 1 and not is_refusal else None
+        return Reply(self.item_id, failure=failure, timings=timings, failed_at=failed_at)
 
     def run_or_fail(self, work: Callable[["Job"], Outcome]) -> Outcome:
-        """Run `work` with this item's request id in the logs. An exception fails only this item."""
+        """Run `work` with this job's request id in the logs. An exception fails only this job."""
         token = logs.request_id.set(self._payload.request)
         try:
             return work(self)
@@ -152,18 +191,33 @@ class Job:
         if self._payload.trace:
             spans.record(self._payload.trace, self._model, timing, self._claimed_at, error)
 
+    def _reply(self, timings: list[StageTiming]) -> Reply:
+        _check_size(sum(len(each.answer) for each in self._answers), "an answer")
+        if self.count > 1:
+            return Reply(self.item_id, timings=timings, answers=self._answers)
+        return replace(self._answers[0], item=self.item_id, timings=timings)
+
+    def _forward(self, timings: list[StageTiming]) -> ForwardedItem:
+        forwarded = self._send_tensors(self.item_id, self._kind, self._tensors, timings)
+        if forwarded.entry.nbytes > INLINE_BYTES:
+            metrics.count_transfer(self.count, shared=forwarded.queue.shm_domain != ANY_DOMAIN)
+        self._tensors.pieces.clear()  # A job lives until its whole group is committed.
+        return forwarded
+
     def _send_tensors(
-        self, item: str, kind: str, tensors: Tensors, timings: list[StageTiming]
+        self, item: str, kind: str, tensors: PackedTensors, timings: list[StageTiming]
     ) -> ForwardedItem:
         next_stage = self._stage.next_stage
         assert next_stage, "postprocess answers, and forwards nothing"
         ref, shm_domain = self._transport.send(item, next_stage, tensors, self._shm_budget)
-        nbytes = len(ref.data or b"") + len(self._payload.state)
+        nbytes = len(ref.data or b"") + sum(map(len, self._states))
         _check_size(nbytes, "tensors that do not fit in shared memory")
         payload = replace(self._payload, json=None, media=None, tensors=ref, timings=timings)
-        entry = QueueEntry(
-            item, sum(tensor.size for tensor in tensors.values()), size_of(ref.layout, tensors)
-        )
+        if payload.block:
+            payload.block = Block(payload.block.parameters, states=self._states, tensor_counts=tensors.counts)
+        else:
+            (payload.state,) = self._states
+        entry = QueueEntry(item, tensors.elements, tensors.nbytes)
         return ForwardedItem(entry, Queue(shm_domain, self.revision_id, kind), payload)
 
     def _timings(self, seconds: float, batch_size: int) -> list[StageTiming]:
@@ -176,40 +230,23 @@ class Job:
 
 
 def timings_of(outcomes: Iterable[Outcome]) -> list[StageTiming]:
-    """Return this stage's timing of each outcome that is not a failure."""
+    """Return this stage's timing of each item that has not failed."""
     timings = []
     for outcome in outcomes:
         if isinstance(outcome, ForwardedItem):
-            timings.append(outcome.payload.timings[-1])
-        elif outcome.timings and not outcome.failure:
-            timings.append(outcome.timings[-1])
+            timings += outcome.payload.timings[-1:] * outcome.entry.count
+        elif not outcome.failure:
+            timings += outcome.timings[-1:] * count_items(outcome.item)
     return timings
+
+
+def items_in(outcomes: Iterable[Outcome]) -> int:
+    return sum(count_items(each.item if isinstance(each, Reply) else each.entry.item) for each in outcomes)
 
 
 def bytes_sent(outcome: Outcome) -> int:
     """Return the size of the tensors that an outcome adds to the next stage's queue."""
     return outcome.entry.nbytes if isinstance(outcome, ForwardedItem) else 0
-
-
-def to_json(value: object, origin: str) -> bytes:
-    """Encode a value that may contain arrays. `origin` names the value in the error, if there is one."""
-    try:
-        return msgspec.json.encode(value, enc_hook=_from_numpy)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ModelError(f"{origin} must be JSON: {error}") from None
-
-
-def _from_numpy(value: Any) -> Any:
-    if not hasattr(value, "tolist"):
-        raise TypeError(f"it holds an instance of {type(value).__name__}")
-    return value.tolist()
-
-
-def _from_json(text: bytes) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise MalformedRequest(f"the body is not valid JSON: {error}") from None
 
 
 def _check_size(nbytes: int, what: str) -> None:

@@ -91,9 +91,9 @@ def count_device_time(seconds: float) -> None:
     _DEVICE_BUSY.labels(_pool).inc(seconds)
 
 
-def count_transfer(*, shared: bool) -> None:
-    _SENT.labels(_pool, _stage, "shared_memory").inc(shared)
-    _SENT.labels(_pool, _stage, "redis").inc(not shared)
+def count_transfer(items: int, *, shared: bool) -> None:
+    _SENT.labels(_pool, _stage, "shared_memory").inc(items if shared else 0)
+    _SENT.labels(_pool, _stage, "redis").inc(0 if shared else items)
 
 
 def start(pool: str, stage: str, folder: Path | None, *, is_restart: bool) -> None:

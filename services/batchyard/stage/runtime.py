@@ -54,7 +54,7 @@ class StageRuntime(Generic[M]):
         models = ModelManager(client, settings, state, activity, load, cache_limits, wake_loop)
         consumer = QueueConsumer(client, transport, state)
         reporter = ProcessReporter(client, settings, state, activity, models, no_gpu)
-        self.client, self.models, self.consumer = client, models, consumer
+        self.state, self.client, self.models, self.consumer = state, client, models, consumer
         self.scheduler = StageScheduler(
             client, transport, settings.shm_size, state, activity, models, consumer
         )

@@ -17,7 +17,7 @@ from batchyard.policy.scheduler import Candidate, FairShareUsage
 from batchyard.policy.stream_limits import StreamingBatchProgress
 from batchyard.stage import metrics
 from batchyard.stage.consumer import BatchGrant, QueueConsumer
-from batchyard.stage.jobs import Outcome, bytes_sent, timings_of
+from batchyard.stage.jobs import Outcome, bytes_sent, items_in, timings_of
 from batchyard.stage.models.entry import M
 from batchyard.stage.models.manager import ModelManager, ServableQueues
 from batchyard.stage.state import SharedState
@@ -141,7 +141,9 @@ class StageScheduler(Generic[M]):
         self.charge(grant, seconds)
         if outcomes:
             with self._stats_lock:
-                self._output_bytes.record(grant.head.queue, sum(map(bytes_sent, outcomes)), len(outcomes))
+                self._output_bytes.record(
+                    grant.head.queue, sum(map(bytes_sent, outcomes)), items_in(outcomes)
+                )
             metrics.of(grant.revision.model).record_items(timings_of(outcomes))
         del grant.model  # The grant lives on until the commit, and must not keep the weights in memory.
         self._models.release(grant.revision.id)

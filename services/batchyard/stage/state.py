@@ -42,6 +42,8 @@ class SharedState:
         # The heartbeat thread writes these.
         self.revisions = PoolRevisions(pool)
         self.other_domains = OtherDomains()
+        self.has_older_stages = True
+        """Whether the pool may have a process of release 0.1.0, which must be able to read our tensors."""
         self.is_ready = False
         """Whether the process has read the registry and warmed up. It never becomes false again."""
 

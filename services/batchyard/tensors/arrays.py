@@ -62,9 +62,31 @@ def object_array(values: Sequence[object], shape: Sequence[int]) -> NDArray[np.o
     return array.reshape(shape)
 
 
-def pack(tensors: Tensors) -> tuple[list[TensorLayout], list[bytes]]:
-    """Return the layout of the tensors, and the pieces to concatenate into their bytes."""
-    layout, pieces, size = [], [], 0
+class PackedTensors:
+    """Copies of the tensors of one item, or of each item of a block, laid out in one buffer."""
+
+    def __init__(self, *items: Tensors) -> None:
+        self.layout, self.pieces = list[TensorLayout](), list[bytes]()
+        self.counts: list[int] = []
+        """The number of tensors in each item."""
+        self.elements = self.nbytes = self.padded_bytes = 0
+        for tensors in items:
+            self.add(tensors)
+
+    def add(self, tensors: Tensors) -> None:
+        layout, pieces = pack(tensors, self.padded_bytes)
+        self.layout += layout
+        self.pieces += pieces
+        self.counts.append(len(layout))
+        self.padded_bytes += sum(map(len, pieces))
+        for each, array in zip(layout, tensors.values(), strict=True):
+            self.elements += array.size
+            self.nbytes += each.encoded or array.nbytes
+
+
+def pack(tensors: Tensors, offset: int = 0) -> tuple[list[TensorLayout], list[bytes]]:
+    """Return the layout of the tensors, and the pieces to concatenate into their bytes from `offset` on."""
+    layout, pieces, size = [], [], offset
     for name, array in tensors.items():
         dtype = array.dtype
         piece = (
@@ -86,11 +108,6 @@ def _to_builtin(string: bytes | str) -> bytes | str:
 def unpack(layout: Sequence[TensorLayout], data: Any) -> Tensors:
     """Return read-only views of packed tensors. Raise `ValueError` if `data` is too short."""
     return {each.name: _view(data, each) for each in layout}
-
-
-def size_of(layout: Sequence[TensorLayout], tensors: Tensors) -> int:
-    """Return the bytes that the tensors take when packed, without padding."""
-    return sum(each.encoded or tensors[each.name].nbytes for each in layout)
 
 
 def _view(data: Any, layout: TensorLayout) -> NDArray[Any]:

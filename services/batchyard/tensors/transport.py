@@ -1,12 +1,13 @@
 """Moves an item's tensors to the next stage: through shared memory where possible, or else through Redis."""
 
+import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from batchyard.errors import ItemLost
 from batchyard.messages import ANY_DOMAIN, Stage, TensorRef
-from batchyard.tensors.arrays import Tensors, pack, unpack
+from batchyard.tensors.arrays import PackedTensors, Tensors, unpack
 from batchyard.tensors.shm import ShmFolder
 
 log = logging.getLogger(__name__)
@@ -49,20 +50,25 @@ class TensorTransport:
         """
         return int(min(size, self._folder.capacity if has_local_receiver else THROUGH_REDIS_BYTES)) // 2
 
-    def send(self, item: str, to: Stage, tensors: Tensors, shm_budget: ShmBudget) -> tuple[TensorRef, str]:
-        """Pack the tensors, and return a reference to them and the shm domain that can read it."""
-        layout, chunks = pack(tensors)
-        size = sum(map(len, chunks))
-        if INLINE_BYTES < size <= shm_budget.nbytes and self._write(f"{item}.{to}", chunks):
+    def send(
+        self, item: str, to: Stage, tensors: PackedTensors, shm_budget: ShmBudget
+    ) -> tuple[TensorRef, str]:
+        """Return a reference to the tensors, and the shm domain that can read it."""
+        size = tensors.padded_bytes
+        if INLINE_BYTES < size <= shm_budget.nbytes and self._write(f"{item}.{to}", tensors.pieces):
             shm_budget.nbytes -= size
-            return TensorRef(layout, None), self.shm_domain
-        return TensorRef(layout, b"".join(chunks)), ANY_DOMAIN
+            return TensorRef(tensors.layout, None), self.shm_domain
+        return TensorRef(tensors.layout, b"".join(tensors.pieces)), ANY_DOMAIN
 
-    def receive(self, item: str, at: Stage, ref: TensorRef) -> Tensors:
-        """Return the tensors as read-only arrays, or raise `ItemLost`. A file can be received only once."""
+    def receive(self, item: str, at: Stage, ref: TensorRef, counts: Sequence[int] = ()) -> list[Tensors]:
+        """Return each item's tensors as read-only arrays, or raise `ItemLost`. A file is received only once.
+
+        For a block, `counts` holds the number of tensors in each item.
+        """
+        bounds = itertools.accumulate(counts or [len(ref.layout)], initial=0)
         try:
             data = self._folder.take(f"{item}.{at}") if ref.data is None else ref.data
-            return unpack(ref.layout, data)
+            return [unpack(ref.layout[start:end], data) for start, end in itertools.pairwise(bounds)]
         except (OSError, ValueError):  # The file is gone, or has been truncated.
             raise ItemLost("its tensors were deleted from shared memory") from None
 

@@ -21,7 +21,7 @@ from batchyard.local.planner import LocalModelPlan, LocalPlan
 from batchyard.local.watcher import ResourceWatcher
 from batchyard.registry.revisions import revision_of
 from batchyard.settings import Settings
-from batchyard.stage.jobs import to_json
+from batchyard.stage.json_values import to_json
 from batchyard.tasks import loading
 from batchyard.tasks.checked_model import CheckedModel
 from batchyard.tensors.arrays import Tensors, as_tensors, pack, unpack

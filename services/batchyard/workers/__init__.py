@@ -1,4 +1,4 @@
 """The preprocess and postprocess stages, which are Celery workers that run processors.
 
-`worker.Worker` does the work, and `program` runs it under Celery.
+`worker.Worker` takes the work, `processor.LoadedProcessor` does it, and `program` runs both under Celery.
 """

@@ -5,56 +5,23 @@ import threading
 import time
 from functools import partial
 
-from batchyard.authoring import Request
-from batchyard.errors import BrokerUnavailable, InvalidInput
-from batchyard.messages import ModelState, Stage
+from batchyard.errors import BrokerUnavailable
+from batchyard.messages import Stage
 from batchyard.policy import batches
 from batchyard.policy.cache_policy import CacheLimits
 from batchyard.settings import Settings
 from batchyard.stage.consumer import BatchGrant
-from batchyard.stage.jobs import Job, Outcome, bytes_sent
+from batchyard.stage.jobs import Job, Outcome, bytes_sent, items_in
 from batchyard.stage.runtime import StageRuntime
 from batchyard.stage.scheduler import RETRY_SECONDS
 from batchyard.stage.state import PoolRevisions
 from batchyard.stage.supervisor.activity import ActivityRecorder
-from batchyard.tasks import loading
-from batchyard.tensors.arrays import as_tensors
+from batchyard.workers.processor import LoadedProcessor
 
 MAX_UNPINNED_PROCESSORS = 64
 """How many processors a worker caches beside the pinned ones, unless the pool sets its own limit."""
 IDLE_SECONDS = 2
 """How long a Celery task waits for more work before it ends. A task for each group would cost too much."""
-
-
-class LoadedProcessor:
-    """A model's processor, as a worker's cache holds it. The cache limits only their number."""
-
-    memory_bytes = 0
-
-    def __init__(self, stage: Stage, fetched: loading.FetchedRevision) -> None:
-        self._processor, self._is_raw = loading.load_processor(fetched), fetched.revision.is_raw
-        if stage is Stage.PREPROCESS:
-            loading.warm(self._processor)
-
-    def preprocess(self, job: Job, group_size: int) -> Outcome:
-        started = time.perf_counter()
-        if job.is_packed and not self._is_raw:
-            raise InvalidInput("the model has been given a processor, and takes raw tensors no longer")
-        request = Request(job.inputs(), job.parameters())
-        tensors = as_tensors(self._processor.preprocess(request), "preprocess")
-        return job.to_next_stage(tensors, time.perf_counter() - started, group_size, request.state)
-
-    def postprocess(self, job: Job, group_size: int) -> Outcome:
-        started = time.perf_counter()
-        request = Request(None, job.parameters(), job.state())
-        answer = self._processor.postprocess(request, job.tensors())
-        return job.answer(answer, time.perf_counter() - started, group_size, request.state)
-
-    def state(self) -> ModelState:
-        return ModelState("loaded")
-
-    def close(self) -> None:
-        pass
 
 
 def build_runtime(
@@ -70,17 +37,15 @@ class Worker:
     """Runs a processor on groups of items, entirely on the main thread.
 
     A group is a worker's batch. Its items are claimed and committed together, to save round trips to Redis,
-    but are processed one at a time, so an exception fails only its own item. A group is sized to take about
-    50 ms, and the items that have not been started after 100 ms go back to the queue for other workers.
+    but each item or block is processed by itself, so an exception fails only its own request. A group is
+    sized to take about 50 ms, and what has not been started after 100 ms goes back to the queue.
     """
 
     def __init__(
         self, stage: Stage, runtime: StageRuntime[LoadedProcessor], activity: ActivityRecorder
     ) -> None:
         self._client, self._scheduler, self._consumer = runtime.client, runtime.scheduler, runtime.consumer
-        self._activity = activity
-        is_preprocess = stage is Stage.PREPROCESS
-        self._process = LoadedProcessor.preprocess if is_preprocess else LoadedProcessor.postprocess
+        self._stage, self._state, self._activity = stage, runtime.state, activity
         self._item_seconds = batches.MovingAverages()
 
     def run_until_idle(self, stopping: threading.Event) -> None:
@@ -108,23 +73,30 @@ class Worker:
 
     def _claim_group(self, grant: BatchGrant[LoadedProcessor]) -> list[Job]:
         self._scheduler.mark_served(grant)
-        entries = self._consumer.peek(grant, batches.group_length(self._item_seconds.get(grant.head.queue)))
+        length = batches.group_length(self._item_seconds.get(grant.head.queue))
+        entries = batches.first_items(self._consumer.peek(grant, length), length)
         return self._consumer.claim(grant, batches.select_group(entries))
 
     def _execute(self, grant: BatchGrant[LoadedProcessor], jobs: list[Job]) -> list[Outcome]:
         """Process jobs until the time or the next stage's room is used up, and release the processor."""
         started, outcomes, sent = time.perf_counter(), [], []
+        group_size = sum(job.count for job in jobs)
         for job in jobs:
-            outcomes.append(job.run_or_fail(partial(self._process_one, grant.model, len(jobs))))
+            outcomes.append(job.run_or_fail(partial(self._process_one, grant.model, group_size)))
             sent.append(bytes_sent(outcomes[-1]))
             if batches.is_group_exhausted(time.perf_counter() - started, sent, grant.capacity.nbytes):
                 break
         seconds = time.perf_counter() - started
         if outcomes:
-            self._item_seconds.record(grant.head.queue, seconds, len(outcomes))
+            self._item_seconds.record(grant.head.queue, seconds, items_in(outcomes))
         self._scheduler.release(grant, seconds, outcomes)
         return outcomes
 
     def _process_one(self, processor: LoadedProcessor, group_size: int, job: Job) -> Outcome:
         with self._activity.calling([job]):
-            return self._process(processor, job, group_size)
+            started = time.perf_counter()
+            if self._stage is Stage.PREPROCESS:
+                processor.preprocess(job, for_older_stages=self._state.has_older_stages)
+            else:
+                processor.postprocess(job)
+            return job.finish(time.perf_counter() - started, group_size)

@@ -5,6 +5,7 @@
 
 local keys, domain, process = stage_keys(ARGV[1], ARGV[2]), ARGV[3], ARGV[4]
 redis.call('DEL', report_key(process), lease_key(process), wakeup_key(process), commands_key(process))
+redis.call('DEL', newer_key(process))
 redis.call('SREM', processes_key(ARGV[1]), process)
 redis.call('ZREM', keys.readers(domain), process)
 redis.call('ZREM', keys.receivers(domain), process)

@@ -4,8 +4,9 @@
 --
 -- ARGV: pool, stage, shm domain, process, report, the report's TTL in milliseconds, oldest open claim number,
 --   1 if the process accepts new tensors, next stage or ''
--- Returns the registry's version; the process's new commands; 1 if work is queued for it; the number of other
---   shm domains in which the next stage accepts tensors; and how many of those have no process of this stage.
+-- Returns the registry's version; the process's new commands; 1 if work is queued for it; 1 if the pool has
+--   a process of release 0.1.0; the number of other shm domains in which the next stage accepts tensors; and
+--   how many of those have no process of this stage.
 
 local stage, domain, process = ARGV[2], ARGV[3], ARGV[4]
 local keys = stage_keys(ARGV[1], stage)
@@ -64,10 +65,18 @@ local function count_other_domains(downstream)
   return others, without_producer
 end
 
+local function has_older_process()
+  for _, each in ipairs(redis.call('SMEMBERS', processes_key(ARGV[1]))) do
+    if redis.call('EXISTS', newer_key(each)) < redis.call('EXISTS', report_key(each)) then return 1 end
+  end
+  return 0
+end
+
 local commands = redis.call('LRANGE', commands_key(process), 0, -1)
 -- As the first write, this DEL also lets the script run in a full Redis.
 redis.call('DEL', commands_key(process), expired_claims_key(process))
 redis.call('SET', report_key(process), ARGV[5], 'PX', ARGV[6])
+redis.call('SET', newer_key(process), 1, 'PX', ARGV[6])
 redis.call('SADD', processes_key(ARGV[1]), process)
 redis.call('PEXPIRE', processes_key(ARGV[1]), ARGV[6])
 redis.call('SET', lease_key(process), ARGV[7], 'PX', LEASE_MS)
@@ -77,4 +86,5 @@ scan_for_lost_items()
 local has_queued = #readable_queues(keys, domain) > 0
 if has_queued then notify(process) end
 local others, without_producer = count_other_domains(stage_keys(ARGV[1], ARGV[9]))
-return {redis.call('HGET', REGISTRY, 'version'), commands, has_queued and 1 or 0, others, without_producer}
+local version = redis.call('HGET', REGISTRY, 'version')
+return {version, commands, has_queued and 1 or 0, has_older_process(), others, without_producer}

@@ -6,14 +6,17 @@
 
 local counts, queues, reports, shm_bytes = {}, {}, {}, 0
 for i = 2, #ARGV do
-  local keys, waiting = stage_keys(ARGV[1], ARGV[i]), 0
+  local keys, waiting, claimed = stage_keys(ARGV[1], ARGV[i]), 0, 0
   for _, name in ipairs(redis.call('HKEYS', keys.backlog)) do
-    local length = redis.call('ZCARD', keys.queue(name))
+    local length = queue_length(keys, name)
     waiting = waiting + length
     if domain_of(name) ~= ANY_DOMAIN then shm_bytes = shm_bytes + redis.call('HGET', keys.backlog, name) end
     queues[#queues + 1] = {ARGV[i], revision_of(name), length}
   end
-  counts[#counts + 1] = {waiting, redis.call('ZCOUNT', keys.claimed, now, '+inf')}
+  for _, id in ipairs(redis.call('ZRANGE', keys.claimed, now, '+inf', 'BYSCORE')) do
+    claimed = claimed + count_items(id)
+  end
+  counts[#counts + 1] = {waiting, claimed}
 end
 for _, id in ipairs(redis.call('SMEMBERS', processes_key(ARGV[1]))) do
   local report = redis.call('GET', report_key(id))

@@ -3,6 +3,8 @@
 --
 -- Old and new pods share one Redis during an upgrade, so the names of keys and hash fields never change. That
 -- is why some of them, such as "bell" and "tickets", differ from the words that the code uses.
+--
+-- The scripts move a block exactly as they move an item. They differ only in counts, which are of items.
 
 local PREFIX = 'batchyard:'
 local ANY_DOMAIN = 'any'
@@ -41,6 +43,9 @@ local function report_key(process) return PREFIX .. 'process:' .. process end
 -- This string exists while a process's lease lasts. It holds the number of the process's oldest open claim.
 local function lease_key(process) return PREFIX .. 'lease:' .. process end
 
+-- This string exists beside the report of a process that is newer than release 0.1.0.
+local function newer_key(process) return PREFIX .. 'newer:' .. process end
+
 -- This set holds the items that a process had claimed when its lease expired.
 local function expired_claims_key(process) return PREFIX .. 'lapsed:' .. process end
 
@@ -65,6 +70,8 @@ local function stage_keys(pool, stage)
     queue = function(name) return base .. ':tickets:' .. name end,
     -- This hash maps the name of each non-empty queue to the bytes of the tensors in it.
     backlog = base .. ':backlog',
+    -- This hash maps the name of each queue that holds blocks to how many more items than entries it has.
+    extra_items = base .. ':extra',
     -- This sorted set holds the claimed items, scored by the time when their keys expire.
     claimed = base .. ':held',
     -- This set holds the processes that want to be notified of new work in an shm domain.
@@ -84,6 +91,7 @@ local function domain_of(queue) return string.match(queue, '^[^/]+') end
 local function revision_of(queue) return string.match(queue, '/([^/]+)') end
 local function holds_chunks(queue) return string.sub(queue, -9) == '/(chunks)' end
 local function item_of(entry) return string.match(entry, '^[^:]+') end
+local function count_items(id) return tonumber(string.match(id, 'x(%d+)$')) or 1 end
 local function bytes_of(entry) return tonumber(string.match(entry, '^[^:]+:%d+:(%d+)')) end
 local function is_expired(entry) return tonumber(string.match(entry, '%d+$')) <= now end
 
@@ -184,18 +192,44 @@ local function announce_entries(keys, added_bytes)
   end
 end
 
+-- Returns the number of items in a queue.
+local function queue_length(keys, name)
+  local entries = redis.call('ZCARD', keys.queue(name))
+  return entries > 0 and entries + (redis.call('HGET', keys.extra_items, name) or 0) or 0
+end
+
+-- Counts an entry's extra items in, if `sign` is 1, or out, if it is -1.
+local function count_extra_items(keys, name, entry, sign)
+  local extra = count_items(item_of(entry)) - 1
+  if extra == 0 then return end
+  if redis.call('HINCRBY', keys.extra_items, name, sign * extra) <= 0 then
+    redis.call('HDEL', keys.extra_items, name)
+  end
+  redis.call('PEXPIRE', keys.extra_items, LONG_TTL_MS)
+end
+
+-- Adds an entry to a queue. The caller must then call announce_entries.
+local function add_entry(keys, name, entry, score)
+  -- Release 0.1.0 removes blocks without counting them out, so the count restarts with each empty queue.
+  if redis.call('EXISTS', keys.queue(name)) == 0 then redis.call('HDEL', keys.extra_items, name) end
+  redis.call('ZADD', keys.queue(name), score, entry)
+  count_extra_items(keys, name, entry, 1)
+end
+
 -- Stores an item's payload and adds the item to a queue. The caller must then call announce_entries.
 local function enqueue(keys, stage, name, id, size, bytes, body, terms, score)
   local entry = id .. ':' .. size .. ':' .. bytes .. ':' .. terms
   redis.call('HSET', item_key(id), 'body', body, 'stage', stage, 'queue', name, 'ticket', entry,
     'since', now_text, 'holder', '')
-  redis.call('ZADD', keys.queue(name), score, entry)
+  add_entry(keys, name, entry, score)
 end
 
 -- Removes an entry from a queue and returns its bytes, or returns nothing if it was not there. The caller
 -- must then call update_backlog.
 local function dequeue(keys, name, entry)
-  if redis.call('ZREM', keys.queue(name), entry) == 1 then return bytes_of(entry) end
+  if redis.call('ZREM', keys.queue(name), entry) == 0 then return end
+  count_extra_items(keys, name, entry, -1)
+  return bytes_of(entry)
 end
 
 -- Deletes an item, whether it is queued or claimed, with those of its chunks that Redis still has. Returns

@@ -26,11 +26,11 @@ end
 local queues, downstream_queues = {}, {}
 for _, name in ipairs(readable_queues(keys, domain)) do
   local entry, since = first_live_entry(name)
-  if entry then queues[#queues + 1] = {name, redis.call('ZCARD', keys.queue(name)), entry, since} end
+  if entry then queues[#queues + 1] = {name, queue_length(keys, name), entry, since} end
 end
 for _, name in ipairs(readable_queues(downstream, domain)) do
   local bytes = redis.call('HGET', downstream.backlog, name)
-  downstream_queues[#downstream_queues + 1] = {name, bytes, redis.call('ZCARD', downstream.queue(name))}
+  downstream_queues[#downstream_queues + 1] = {name, bytes, queue_length(downstream, name)}
 end
 return {
   now,

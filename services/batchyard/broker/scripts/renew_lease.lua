@@ -13,6 +13,6 @@ register_reader(keys, domain, process, redis.call('ZSCORE', keys.receivers(domai
 
 local claimed = 0
 for _, id in ipairs(redis.call('ZRANGE', keys.claimed, 0, -1)) do
-  if redis.call('HGET', item_key(id), 'holder') == process then claimed = claimed + 1 end
+  if redis.call('HGET', item_key(id), 'holder') == process then claimed = claimed + count_items(id) end
 end
 return (claimed > 1 or #readable_queues(keys, domain) > 0) and 1 or 0

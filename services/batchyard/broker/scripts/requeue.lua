@@ -11,7 +11,7 @@ for i = 5, #ARGV do
   if holder == ARGV[4] then
     redis.call('ZREM', keys.claimed, ARGV[i])
     redis.call('HSET', item_key(ARGV[i]), 'holder', '')
-    redis.call('ZADD', keys.queue(name), score, entry)
+    add_entry(keys, name, entry, score)
     added_bytes[name] = (added_bytes[name] or 0) + bytes_of(entry)
   end
 end

@@ -19,7 +19,8 @@ end
 for i = 3, #ARGV do
   local keys, revisions = stage_keys(ARGV[1], ARGV[i]), {}
   for _, id in ipairs(redis.call('ZRANGE', keys.claimed, now, '+inf', 'BYSCORE')) do
-    revisions[#revisions + 1] = inspect(id)
+    local revision = inspect(id)
+    for _ = 1, count_items(id) do revisions[#revisions + 1] = revision end
   end
   for _, name in ipairs(redis.call('HKEYS', keys.backlog)) do
     local front = redis.call('ZRANGE', keys.queue(name), 0, 0)[1]

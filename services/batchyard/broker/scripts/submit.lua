@@ -2,7 +2,7 @@
 --
 -- ARGV: the milliseconds by which an item's key outlives its deadline; then for each request: registry
 --   version, pool, queue, priority, timeout in ms, age in ms, most items that may be queued (0 for no limit),
---   number of items; then for each of its items: id, size, body
+--   number of entries; then for each of its items and blocks: id, size, body
 -- Returns a `SubmitResult` for each request.
 
 local ACCEPTED, STALE_REGISTRY, QUEUE_FULL = 0, 1, 2
@@ -16,7 +16,7 @@ local function count_waiting(pool, revision)
     local keys = stage_keys(pool, stage)
     local found = redis.call('HSCAN', keys.backlog, 0, 'MATCH', pattern, 'COUNT', 100000)[2]
     for i = 1, #found, 2 do
-      if not holds_chunks(found[i]) then total = total + redis.call('ZCARD', keys.queue(found[i])) end
+      if not holds_chunks(found[i]) then total = total + queue_length(keys, found[i]) end
     end
   end
   return total
@@ -24,9 +24,10 @@ end
 
 local results, by_pool, at = {}, {}, 2
 while at <= #ARGV do
-  local known_version, pool, name, priority, timeout, age, max_queued, count = unpack(ARGV, at, at + 7)
-  local first, result = at + 8, ACCEPTED
-  at = first + 3 * count
+  local known_version, pool, name, priority, timeout, age, max_queued, entries = unpack(ARGV, at, at + 7)
+  local first, result, count = at + 8, ACCEPTED, 0
+  at = first + 3 * entries
+  for i = first, at - 1, 3 do count = count + count_items(ARGV[i]) end
   local revision = revision_of(name)
   waiting[revision] = waiting[revision] or count_waiting(pool, revision)
   if known_version ~= version then

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from batchyard.broker.gateway_client import GatewayClient, Submission, SubmitResult
 from batchyard.errors import BrokerFull, BrokerUnavailable, ItemLost, Overloaded, describe
-from batchyard.messages import Failure, Reply, read_chunk_id
+from batchyard.messages import Failure, Reply, count_items, read_chunk_id
 from batchyard.telemetry.logs import SuppressAndLogOnce
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ class Dispatcher:
                     self._to_cancel.append(attempt)
                     self._has_work.set()
                 if reply.failure and reply.failure.code == ItemLost.code:
-                    losses[reply.failure.message] += 1
+                    losses[reply.failure.message] += count_items(attempt)
             elif request := self._awaiting_blame.pop(reply.item, None):
                 request.on_reply(reply)
             if request and attempt in request.awaiting_blame:

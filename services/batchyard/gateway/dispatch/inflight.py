@@ -3,6 +3,9 @@
 A request is split into items, one for each input. Sending an item to the stages is an attempt, and each
 attempt has its own id. When an attempt is lost, because a process died or Redis forgot it, the gateway
 replays the item under a new id. Only the last attempt counts, so each item gets exactly one answer.
+
+A first attempt may carry a block of items. If a block is lost, or a stage refuses it, its items are sent
+again singly.
 """
 
 import asyncio
@@ -10,7 +13,7 @@ import contextlib
 import enum
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -27,15 +30,18 @@ from batchyard.messages import (
     ANY_DOMAIN,
     QUARANTINE,
     Blame,
+    Block,
     Failure,
     Payload,
     Queue,
     Reply,
     ServedModel,
+    block_id,
     read_chunk_id,
 )
 from batchyard.policy.admission import AdmissionController
-from batchyard.policy.poison import AttemptHistory
+from batchyard.policy.blocks import BlockPlanner
+from batchyard.policy.poison import AttemptHistory, blame_for_each
 from batchyard.settings import Settings
 
 DEFAULT_MAX_QUEUED = 10_000
@@ -71,6 +77,8 @@ class DispatchServices(NamedTuple):
     dispatcher: Dispatcher
     registry: RegistryCache
     models: ModelResolver
+    block_planners: defaultdict[str, BlockPlanner]
+    """The planner of each revision, by its id."""
 
 
 def queue_limit(model: ServedModel, settings: Settings) -> int:
@@ -111,9 +119,11 @@ class InflightRequest:
 
         # Each item is unsent, sent or answered. It is identified by its position in the inputs.
         self._unsent = list(range(len(request.inputs)))
-        self.sent: dict[str, int] = {}
-        """The positions of the attempts that Redis has or is being sent, by attempt id."""
+        self.sent: dict[str, Sequence[int]] = {}
+        """The positions of the items in each attempt that Redis has or is being sent, by its id."""
         self._answers: dict[int, Reply] = {}
+        self._may_form_blocks = len(request.inputs) > 1 and (request.is_packed or not self._has_media)
+        """This turns false once an attempt has failed, so that what is sent again goes singly."""
 
         self.sent_to: ServedModel | None = None
         """The model that the items are addressed to, or None before they are first sent."""
@@ -125,7 +135,7 @@ class InflightRequest:
         self._failure: tuple[int, Failure] | None = None
         """The position and the failure of the first item that failed."""
 
-        self.awaiting_blame: dict[str, int] = {}
+        self.awaiting_blame: dict[str, Sequence[int]] = {}
         """The lost attempts for which a supervisor may yet report a crash, in the same form as `sent`."""
         self._histories: dict[int, AttemptHistory] = defaultdict(AttemptHistory)
         self._streams: dict[str, ReorderBuffer] = {}
@@ -144,6 +154,15 @@ class InflightRequest:
         if self._unsent:
             return RequestState.STALE if self._is_stale else RequestState.UNSENT
         return RequestState.WAITING
+
+    @property
+    def _has_media(self) -> bool:
+        return any(isinstance(each, bytes) for each in self._request.inputs)
+
+    @property
+    def _planner(self) -> BlockPlanner:
+        assert self.sent_to and self.sent_to.revision
+        return self._services.block_planners[self.sent_to.revision.id]
 
     # The request's own task calls the methods from here to `_locate`.
 
@@ -282,17 +301,9 @@ class InflightRequest:
         assert model and model.revision
         parameters = msgspec.json.encode(model.parameters | request.parameters)
         items = {}
-        for position in self._unsent:
-            self.sent[attempt := new_id()] = position
-            items[attempt] = payload = Payload(parameters, timeout=model.timeout, packed=request.is_packed)
-            payload.request = self._telemetry.request_id
-            payload.trace = self._telemetry.traceparent if position < MAX_TRACED_ITEMS else None
-            if isinstance(each := request.inputs[position], bytes):
-                payload.media = each
-            else:
-                payload.json = bytes(each)
-            if history := self._histories.get(position):
-                payload.alone, payload.inline = history.is_quarantined, history.avoids_shm
+        for positions in self._plan_attempts(model):
+            attempt = block_id(new_id(), len(positions)) if positions[1:] else new_id()
+            self.sent[attempt], items[attempt] = positions, self._payload(positions, parameters, model)
         self._unsent = []
         kind = "media" if isinstance(request.inputs[0], bytes) else "json"
         is_quarantined = bool(self._histories) and any(payload.alone for payload in items.values())
@@ -308,9 +319,39 @@ class InflightRequest:
             None if self._is_accepted else queue_limit(model, self._services.settings),
         )
 
+    def _plan_attempts(self, model: ServedModel) -> list[Sequence[int]]:
+        """Return the positions of the items in each attempt."""
+        assert model.revision
+        # Some items of a refused block run twice, which a user who turns replay off may not want.
+        if not self._may_form_blocks or (model.is_custom and not self._services.settings.replay):
+            return [(position,) for position in self._unsent]
+        runs = self._planner.plan(self._sizes(self._unsent), model.revision.max_batch, time.monotonic())
+        return [self._unsent[run.start : run.stop] for run in runs]
+
+    def _payload(self, positions: Sequence[int], parameters: bytes, model: ServedModel) -> Payload:
+        inputs, first = self._request.inputs, positions[0]
+        payload = Payload(parameters, timeout=model.timeout, packed=self._request.is_packed)
+        payload.request = self._telemetry.request_id
+        payload.trace = self._telemetry.traceparent if first < MAX_TRACED_ITEMS else None
+        if len(positions) > 1:
+            payload.parameters, payload.block = (
+                b"",
+                Block(parameters, [bytes(inputs[at]) for at in positions]),
+            )
+        elif isinstance(each := inputs[first], bytes):
+            payload.media = each
+        else:
+            payload.json = bytes(each)
+        if history := self._histories.get(first):
+            payload.alone, payload.inline = history.is_quarantined, history.avoids_shm
+        return payload
+
+    def _sizes(self, positions: Sequence[int]) -> list[int]:
+        return [len(self._request.inputs[position]) for position in positions]
+
     def unsent_size(self) -> tuple[int, int]:
         """Return the number of unsent items, and the bytes of their inputs."""
-        return len(self._unsent), sum(len(self._request.inputs[position]) for position in self._unsent)
+        return len(self._unsent), sum(self._sizes(self._unsent))
 
     def audited_id(self, attempt: str) -> str:
         """Return the id that Redis must hold for an attempt to go on: its own, or its missing chunk's."""
@@ -320,8 +361,8 @@ class InflightRequest:
         self._is_accepted = True
 
     def on_refused(self, attempt: str) -> None:
-        """Mark an item as unsent again, because Redis did not accept it."""
-        self._unsent.append(self.sent.pop(attempt))
+        """Mark an attempt's items as unsent again, because Redis did not accept it."""
+        self._unsent += self.sent.pop(attempt)
         self.wake()
 
     def on_stale_registry(self) -> None:
@@ -356,40 +397,62 @@ class InflightRequest:
             self._finish_attempt(final)
 
     def _finish_attempt(self, reply: Reply) -> None:
-        position, failure = self.sent.pop(reply.item), reply.failure
+        positions, failure = self.sent.pop(reply.item), reply.failure
         if reply.timings and not self._failure and not self._chunks.has_started:
             self._telemetry.timings = reply.timings
         if failure is None:
-            self._answers[position] = reply
-            self._admission.record_answer(sum(each.wait for each in reply.timings) / 1000, time.monotonic())
-            self._admission.leave(1, self._options.priority)
+            self._record_answers(positions, reply)
             if len(self._answers) < len(self._request.inputs):
                 return
         elif failure.code == ItemLost.code:
-            failure = self._replay(position, reply, failure)
-        if failure and not self._failure:
-            self._failure = position, failure
+            self._replay(positions, reply, failure)
+        elif len(positions) > 1 and reply.failed_at is None:
+            self._planner.record_refusal(time.monotonic())
+            self._resend(positions)
+        else:
+            self._fail(positions[reply.failed_at or 0], failure)
         self.wake()
 
-    def _replay(self, position: int, reply: Reply, loss: Failure) -> Failure | None:
-        """Mark a lost item as unsent, or return the failure that ends it."""
+    def _record_answers(self, positions: Sequence[int], reply: Reply) -> None:
+        now, waited = time.monotonic(), sum(each.wait for each in reply.timings) / 1000
+        self._answers.update(zip(positions, reply.answers or [reply], strict=True))
+        self._admission.record_answer(waited, now, len(positions))
+        self._admission.leave(len(positions), self._options.priority)
+        if self._may_form_blocks and reply.chunks is None:
+            self._planner.record_answer(self._sizes(positions), reply.timings, now)
+
+    def _replay(self, positions: Sequence[int], reply: Reply, loss: Failure) -> None:
+        """Mark the items of a lost attempt as unsent, or record the failure that ends the request."""
         if self._chunks.has_started:
-            return Failure.of(ItemLost(f"the stream was cut, and is not begun again: {loss.message}"))
-        if not self._services.settings.replay:
-            return loss
-        if reply.blame is Blame.NONE:
-            self.awaiting_blame[reply.item] = position
-        if failure := self._histories[position].record(loss.message, reply.blame):
-            return failure
-        self._unsent.append(position)
-        self._telemetry.replays += 1
-        return None
+            cut = ItemLost(f"the stream was cut, and is not begun again: {loss.message}")
+            self._fail(positions[0], Failure.of(cut))
+        elif not self._services.settings.replay:
+            self._fail(positions[0], loss)
+        else:
+            if reply.blame is Blame.NONE:
+                self.awaiting_blame[reply.item] = positions
+            if self._record_loss(positions, loss, reply.blame):
+                self._resend(positions)
+                self._telemetry.replays += len(positions)
 
     def _on_late_blame(self, reply: Reply) -> None:
-        """Count a crash against an item whose loss was noticed before the supervisor reported it."""
+        """Count a crash against an attempt whose loss was noticed before the supervisor reported it."""
         if reply.failure and reply.blame is not Blame.NONE:
-            position = self.awaiting_blame.pop(reply.item)
-            failure = self._histories[position].record(reply.failure.message, reply.blame)
-            if failure and not self._failure and position not in self._answers:
-                self._failure = position, failure
-                self.wake()
+            self._record_loss(self.awaiting_blame.pop(reply.item), reply.failure, reply.blame)
+
+    def _record_loss(self, positions: Sequence[int], loss: Failure, blame: Blame) -> bool:
+        """Add a loss to each item's history. Return False if one has failed as a poison item."""
+        for position in positions:
+            failure = self._histories[position].record(loss.message, blame_for_each(blame, len(positions)))
+            if failure and position not in self._answers:
+                self._fail(position, failure)
+                return False
+        return True
+
+    def _resend(self, positions: Sequence[int]) -> None:
+        self._unsent += positions
+        self._may_form_blocks = False
+
+    def _fail(self, position: int, failure: Failure) -> None:
+        self._failure = self._failure or (position, failure)
+        self.wake()

@@ -51,10 +51,19 @@ class Labels:
         self, logits: NDArray[Any], parameters: Mapping[str, Any], default_top_k: int | None
     ) -> list[dict[str, Any]]:
         """Return the labels with their scores, best first."""
-        function = parameters.get("function_to_apply") or self._default_function(len(logits))
-        scores = FUNCTIONS[function](logits.astype(np.float64))
-        best = np.argsort(-logits, kind="stable")[: parameters.get("top_k") or default_top_k]
-        return [{"label": self[at], "score": float(scores[at])} for at in best]
+        return self.rank_rows(logits[None], parameters, default_top_k)[0]
+
+    def rank_rows(
+        self, logits: NDArray[Any], parameters: Mapping[str, Any], default_top_k: int | None
+    ) -> list[list[dict[str, Any]]]:
+        """Do the same for each row of a matrix of logits."""
+        function = parameters.get("function_to_apply") or self._default_function(logits.shape[1])
+        best = np.argsort(-logits, kind="stable")[:, : parameters.get("top_k") or default_top_k]
+        scores = np.take_along_axis(FUNCTIONS[function](logits.astype(np.float64)), best, axis=1)
+        return [
+            [{"label": self[at], "score": score} for at, score in zip(*row, strict=True)]
+            for row in zip(best.tolist(), scores.tolist(), strict=True)
+        ]
 
     def _default_function(self, labels: int) -> str:
         if self._problem == "regression":

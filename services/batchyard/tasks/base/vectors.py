@@ -1,4 +1,4 @@
-"""Shortens and normalises an embedding, as the request's parameters ask."""
+"""Shortens and normalises an embedding, or each row of a matrix of them, as the parameters ask."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,14 +24,12 @@ def finish(
 ) -> NDArray[np.float32]:
     """Shorten the vector to `dimensions`, and then normalise it. `normalize` is the checkpoint's default."""
     dimensions, requested = parameters.get("dimensions"), parameters.get("normalize")
-    if dimensions and dimensions > len(vector):
-        raise InvalidInput(
-            f"dimensions may be {len(vector)} at most, which is all that this model's vectors have"
-        )
-    return (
-        unit(vector[:dimensions]) if (normalize if requested is None else requested) else vector[:dimensions]
-    )
+    if dimensions and dimensions > (width := vector.shape[-1]):
+        raise InvalidInput(f"dimensions may be {width} at most, which is all that this model's vectors have")
+    shortened = vector[..., :dimensions]
+    return unit(shortened) if (normalize if requested is None else requested) else shortened
 
 
 def unit(vector: NDArray[np.float32]) -> NDArray[np.float32]:
-    return vector / max(float(np.linalg.norm(vector)), 1e-12)
+    lengths = np.linalg.norm(vector, axis=-1, keepdims=True)
+    return np.asarray(vector / np.maximum(lengths, 1e-12))

@@ -1,6 +1,6 @@
 """`text-classification`: gives the labels of a text, or of a pair of texts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,6 +36,7 @@ TASK = Task(
 )
 
 _PAIR = '{"text": "…", "text_pair": "…"}'
+_IDS = ("input_ids", "token_type_ids")
 _UNPADDABLE = ("xlnet", "fnet", "convbert", "funnel")
 """Padding on the right changes the answers of these model types."""
 
@@ -46,19 +47,25 @@ class TextClassificationProcessor(TextProcessor):
         self._labels = labels.Labels(context.path)
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        return self.preprocess_block([request])[0]
+
+    def preprocess_block(self, requests: Sequence[Request]) -> list[Tensors]:
+        encodings = self.tokenizer.encodings_for_each(requests, list(map(self.read_texts, requests)))
+        return [{name: np.array(each[name], np.int32) for name in _IDS if name in each} for each in encodings]
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        return self.postprocess_block(request.parameters, [dict(outputs)])[0]
+
+    def postprocess_block(self, parameters: Mapping[str, Any], outputs: Sequence[Tensors]) -> Sequence[Any]:
+        logits = np.stack([each["logits"] for each in outputs])
+        return self._labels.rank_rows(logits, parameters, default_top_k=None)
+
+    def read_texts(self, request: Request) -> list[str]:
+        """Check a request's parameters, and return its text or its pair of texts."""
         check_names(request.parameters, (*labels.PARAMETERS, *TRUNCATION_PARAMETERS))
         labels.check(request.parameters)
         sent = request.inputs
-        texts = read_pair(sent) if isinstance(sent, dict | list) else [read_text(sent)]
-        return self.tokens(request, *texts)
-
-    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
-        return self._labels.rank(outputs["logits"], request.parameters, default_top_k=None)
-
-    def tokens(self, request: Request, *texts: str) -> Mapping[str, ArrayLike]:
-        encoding = self.tokenizer.encoding_for(request, *texts)
-        names = (name for name in ("input_ids", "token_type_ids") if name in encoding)
-        return {name: np.array(encoding[name][0], np.int32) for name in names}
+        return read_pair(sent) if isinstance(sent, dict | list) else [read_text(sent)]
 
 
 class TextClassificationModel(BuiltinModel):

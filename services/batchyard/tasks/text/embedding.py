@@ -1,6 +1,6 @@
 """`feature-extraction`: turns a text into a vector, with sentence-transformers or a plain text encoder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from batchyard.authoring import Context, Request
+from batchyard.engines.interface import Tensors
 from batchyard.tasks.base import vectors
 from batchyard.tasks.base.batching import join_rows
 from batchyard.tasks.base.model import BuiltinModel
@@ -47,25 +48,38 @@ class TextEmbeddingProcessor(BuiltinProcessor):
         self._tokenizer("warm")
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
-        config, parameters = self._config, request.parameters
         compared = similarity.read_texts(request.inputs)
         texts = compared or [read_text(request.inputs)]
+        rows, shared = self._tokenize([request] * len(texts), texts)
+        return (
+            join_rows("input_ids", rows) if compared else {"input_ids": np.array(rows[0], np.int32)}
+        ) | shared
+
+    def preprocess_block(self, requests: Sequence[Request]) -> list[Tensors]:
+        rows, shared = self._tokenize(requests, [read_text(each.inputs) for each in requests])
+        return [{"input_ids": np.array(row, np.int32), **shared} for row in rows]
+
+    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        finished = self._finish(outputs["embedding"], request.parameters)
+        return (
+            finished.tolist() if finished.ndim == 1 else similarity.compare(finished, self._config.similarity)
+        )
+
+    def postprocess_block(self, parameters: Mapping[str, Any], outputs: Sequence[Tensors]) -> Any:
+        stacked = np.stack([each["embedding"] for each in outputs])
+        return self._finish(stacked, parameters).tolist() if stacked.ndim == 2 else None
+
+    def _tokenize(self, requests: Sequence[Request], texts: Sequence[str]) -> tuple[list[list[int]], Tensors]:
+        """Return the ids of each request's text, and the tensors that are the same for all of them."""
+        config, parameters = self._config, requests[0].parameters
         check_names(parameters, (*vectors.PARAMETERS, *TRUNCATION_PARAMETERS, "prompt_name"))
         vectors.check(parameters)
         prompt_name = read_choice(parameters, "prompt_name", config.prompts) or config.default_prompt
         prompt = config.prompts.get(prompt_name or "", "")
-        rows = [self._tokenizer.ids_for(request, self._apply_case(prompt + text)) for text in texts]
-        tensors = join_rows("input_ids", rows) if compared else {"input_ids": np.array(rows[0], np.int32)}
-        if not config.pools_prompt:
-            tensors["prompt_length"] = np.array(self._prompt_length(prompt), np.int32)
-        return tensors
-
-    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
-        config, found = self._config, outputs["embedding"]
-        if found.ndim == 1:
-            return self._finish(found, request.parameters).tolist()
-        finished = np.array([self._finish(each, request.parameters) for each in found])
-        return similarity.compare(finished, config.similarity)
+        rows = self._tokenizer.ids_for_each(requests, [self._apply_case(prompt + text) for text in texts])
+        if config.pools_prompt:
+            return rows, {}
+        return rows, {"prompt_length": np.array(self._prompt_length(prompt), np.int32)}
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -75,8 +89,8 @@ class TextEmbeddingProcessor(BuiltinProcessor):
         config = self._config
         if config.normalizes and parameters.get("normalize") is None and not parameters.get("dimensions"):
             # The library normalises first and shortens after, so its vector is less than unit length.
-            return vectors.unit(vector)[: config.dimensions]
-        return vectors.finish(vector[: config.dimensions], parameters, normalize=config.normalizes)
+            return vectors.unit(vector)[..., : config.dimensions]
+        return vectors.finish(vector[..., : config.dimensions], parameters, normalize=config.normalizes)
 
     def _apply_case(self, text: str) -> str:
         return text.lower() if self._config.lower_case else text

@@ -1,12 +1,12 @@
 """`text-ranking`: scores how relevant a document is to a query, with a cross-encoder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from batchyard.authoring import Request
+from batchyard.engines.interface import Tensors
 from batchyard.tasks.base import labels
 from batchyard.tasks.base.parameters import check_names, read_choice, read_count
 from batchyard.tasks.descriptor import TEXT_PAIR, Implementation, SampleRequest, Task
@@ -27,16 +27,16 @@ TASK = Task(
 
 
 class RankingProcessor(TextClassificationProcessor):
-    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+    def read_texts(self, request: Request) -> list[str]:
         check_names(request.parameters, ("function_to_apply", "max_tokens_per_doc", *TRUNCATION_PARAMETERS))
         read_choice(request.parameters, "function_to_apply", ("sigmoid", "none"))
         query, document = read_pair(request.inputs)
         if max_tokens := read_count(request.parameters, "max_tokens_per_doc"):
             document = self.tokenizer.first_tokens(document, max_tokens)
-        return self.tokens(request, query, document)
+        return [query, document]
 
-    def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
-        logits = outputs["logits"].astype(np.float64)
+    def postprocess_block(self, parameters: Mapping[str, Any], outputs: Sequence[Tensors]) -> Any:
+        logits = np.array([each["logits"] for each in outputs], np.float64)
         # With several labels, the last one means relevant. These are the log-odds that softmax gives it.
-        odds = logits[-1] - (np.logaddexp.reduce(logits[:-1]) if len(logits) > 1 else 0)
-        return float(labels.FUNCTIONS[request.parameters.get("function_to_apply") or "sigmoid"](odds))
+        odds = logits[:, -1] - (np.logaddexp.reduce(logits[:, :-1], axis=1) if logits.shape[1] > 1 else 0)
+        return labels.FUNCTIONS[parameters.get("function_to_apply") or "sigmoid"](odds).tolist()

@@ -1,7 +1,8 @@
 """Turns text into token ids, and truncates it to fit the model."""
 
+import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -23,6 +24,8 @@ _UNSTATED_LIMIT = 8192
 """The token limit of a checkpoint that states none. Attention's memory grows with its square."""
 _CHARACTERS_PER_TOKEN = 16
 """This is generous, so that the first slice of a long text nearly always has enough tokens."""
+_TEXTS_PER_CALL = 32
+"""This bounds the memory of one call to the library, however many texts an input has."""
 _SPARE_TOKENS = 16
 _LONGEST_WORD = 20_000
 _SPACE = re.compile(r"\s")
@@ -45,17 +48,17 @@ class Tokenizer:
         config = read_config(folder / "config.json")
         self._table_sizes = count_embeddings(config.get("text_config") or config)
         self._keeps_end = tokenizer.truncation_side == "left"
-        self._encode: Callable[[str], list[int]]
+        self._encode_all: Callable[[list[str]], list[list[int]]]
         is_from_transformers = type(tokenizer).__module__.startswith("transformers.")
         if is_from_transformers and (backend := getattr(tokenizer, "backend_tokenizer", None)):
             # The backend is called directly, because its wrapper costs more than tokenising a sentence does.
             backend.no_padding()
             backend.no_truncation()
-            self._encode = lambda text: backend.encode(text).ids
+            self._encode_all = lambda texts: [each.ids for each in backend.encode_batch_fast(texts)]
         else:
-            self._encode = lambda text: tokenizer.encode(text, verbose=False)
+            self._encode_all = lambda texts: [tokenizer.encode(text, verbose=False) for text in texts]
         # Count the special tokens before and after every text, which truncation must keep.
-        markers, word = self._encode(""), self._encode("a")
+        markers, word = self._encode_all(["", "a"])
         self._leading = next((at for at, marker in enumerate(markers) if marker != word[at]), len(markers))
         self._trailing = len(markers) - self._leading
 
@@ -72,7 +75,9 @@ class Tokenizer:
     ) -> tuple[list[int], bool]:
         """Return the ids, and whether the text was truncated to fit."""
         keep_end = self._keeps_end if keep_end is None else keep_end
-        _, ids = self._encode_enough(text, keep_end)
+        return self._fit(self._encode_enough(text, keep_end)[1], truncate, keep_end)
+
+    def _fit(self, ids: list[int], truncate: bool, keep_end: bool) -> tuple[list[int], bool]:
         if not ids:
             raise InvalidInput("the text is empty")
         if len(ids) <= self.limit:
@@ -84,11 +89,20 @@ class Tokenizer:
 
     def ids_for(self, request: Request, text: str) -> list[int]:
         """Return a text's ids, truncated as the request allows, and record their count on the request."""
-        truncate, keep_end = self._read_truncation(request)
-        ids, was_truncated = self(text, truncate=truncate, keep_end=keep_end)
-        self.refuse_unknown(ids)
-        record_tokens(request, len(ids), was_truncated)
-        return ids
+        return self.ids_for_each([request], [text])[0]
+
+    def ids_for_each(self, requests: Sequence[Request], texts: Sequence[str]) -> list[list[int]]:
+        """Do the same for one text of each request, in bulk. The requests have the same parameters."""
+        truncate, keep_end = self._read_truncation(requests[0])
+        short = self._encode_lazily([replace_surrogates(text) for text in texts if self._is_short(text)])
+        rows = []
+        for request, text in zip(requests, texts, strict=True):
+            whole = next(short) if self._is_short(text) else self._encode_enough(text, keep_end)[1]
+            ids, was_truncated = self._fit(whole, truncate, keep_end)
+            self.refuse_unknown(ids)
+            record_tokens(request, len(ids), was_truncated)
+            rows.append(ids)
+        return rows
 
     def encoding_for(self, request: Request, *texts: str, **options: Any) -> Any:
         """Do the same for a text or a pair, and return the library's whole encoding.
@@ -110,6 +124,26 @@ class Tokenizer:
         self.refuse_unknown(encoding["input_ids"][0], *encoding.get("token_type_ids", ()))
         record_tokens(request, len(encoding["input_ids"][0]), was_truncated)
         return encoding
+
+    def encodings_for_each(
+        self, requests: Sequence[Request], inputs: Sequence[Sequence[str]]
+    ) -> list[Mapping[str, list[int]]]:
+        """Return the ids that `encoding_for` would for each request's texts, mostly from one call.
+
+        Every request has one text, or every request has a pair. They all have the same parameters.
+        """
+        self._read_truncation(requests[0])  # This raises for a bad value, even if no text is truncated.
+        short = [at for at, texts in enumerate(inputs) if all(map(self._is_short, texts))]
+        columns = zip(*(map(replace_surrogates, inputs[at]) for at in short), strict=True)
+        whole = self.library(*map(list, columns), verbose=False, return_attention_mask=False) if short else {}
+        found = {at: {name: rows[row] for name, rows in whole.items()} for row, at in enumerate(short)}
+        for at, request in enumerate(requests):
+            if at in found and 0 < len(ids := found[at]["input_ids"]) <= self.limit:
+                self.refuse_unknown(ids, found[at].get("token_type_ids", (0,)))
+                record_tokens(request, len(ids), False)
+            else:
+                found[at] = {name: rows[0] for name, rows in self.encoding_for(request, *inputs[at]).items()}
+        return [found[at] for at in range(len(requests))]
 
     def encode(self, texts: Sequence[str], **options: Any) -> Any:
         """Encode a text or a pair as a batch of one. Outside a batch, an empty second text is ignored."""
@@ -162,6 +196,14 @@ class Tokenizer:
         if max(type_ids) >= types:
             raise InvalidInput("the model has no embedding for the second text of a pair: send a single text")
 
+    def _encode_lazily(self, texts: list[str]) -> Iterator[list[int]]:
+        for start in range(0, len(texts), _TEXTS_PER_CALL):
+            yield from self._encode_all(texts[start : start + _TEXTS_PER_CALL])
+
+    def _is_short(self, text: str) -> bool:
+        """Return whether `_encode_enough` would tokenise the whole text at once."""
+        return len(text) <= self.limit * _CHARACTERS_PER_TOKEN
+
     def _too_long(self) -> InvalidInput:
         return InvalidInput(f"the text is over this model's {self.limit} tokens: shorten it, or set truncate")
 
@@ -171,7 +213,7 @@ class Tokenizer:
         maximum = max(MAX_CHARACTERS, window)
         while True:
             part = _kept_part(text, window, keep_end)
-            ids = self._encode(replace_surrogates(part))
+            (ids,) = self._encode_all([replace_surrogates(part)])
             # With twice the tokens needed, a word that the slice split lies far past the limit.
             if len(part) == len(text) or len(ids) > self.limit * (1 if window == maximum else 2):
                 return part, ids
@@ -224,6 +266,8 @@ def record_tokens(request: Request, tokens: int, was_truncated: bool) -> None:
 
 
 def load_tokenizer(folder: Path, trusted: bool) -> Any:
+    # Workers scale by processes. Otherwise each of them would start a thread for every core of its node.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     with pretrained_options("tokenizer", folder, trusted) as options:
         import transformers
 
