@@ -36,6 +36,9 @@ class Broker:
     def stage_client(self, stage=Stage.PREPROCESS, shm_domain="here"):
         return StageClient(self.url, None, "pool", stage, shm_domain, secrets.token_hex(6))
 
+    def redis(self):
+        return redis.Redis.from_url(self.url)
+
     def counts(self, stage=Stage.PREPROCESS):
         return self.control.pool_snapshot("pool").counts[stage]
 
@@ -47,4 +50,4 @@ def claim_front(worker, depth=100, claim=None):
 
 
 def is_notified(broker, worker):
-    return bool(redis.Redis.from_url(broker.url).exists(worker.wakeup_queue))
+    return bool(broker.redis().exists(worker.wakeup_queue))

@@ -3,7 +3,7 @@
 import itertools
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -42,6 +42,22 @@ MAX_SCRIPT_BYTES = 64 * 2**20
 _payload_decoder = msgspec.msgpack.Decoder(Payload)
 
 
+class ClaimedItem(NamedTuple):
+    item: str
+    payload: Payload
+    waited_ms: int
+    local_receivers: int
+    """The same count as in a `QueueSnapshot`, but at the moment of the claim."""
+
+
+class LoneClaim(NamedTuple):
+    """The only entry that was waiting, which a snapshot has claimed. Its receiver must close the claim."""
+
+    head: QueueHead
+    number: int
+    item: ClaimedItem
+
+
 class QueueSnapshot(NamedTuple):
     """What a process needs to know to choose its next batch."""
 
@@ -58,14 +74,8 @@ class QueueSnapshot(NamedTuple):
     registry_version: str | None
     has_commands: bool
     """Whether load commands are waiting for the next heartbeat to fetch them."""
-
-
-class ClaimedItem(NamedTuple):
-    item: str
-    payload: Payload
-    waited_ms: int
-    local_receivers: int
-    """The same count as in a `QueueSnapshot`, but at the moment of the claim."""
+    lone: LoneClaim | None = None
+    """If this is set, `queues` is empty."""
 
 
 class HeartbeatReply(NamedTuple):
@@ -122,10 +132,22 @@ class StageClient:
         self._open_claims: set[int] = set()
         self._claims_lock = threading.Lock()
 
-    def snapshot(self) -> QueueSnapshot:
-        """Read the heads of this process's queues. It is then notified of new work until its next claim."""
-        redis_now, version, has_commands, local_receivers, queues, downstream = self._run(
-            "queue_snapshot", self._next_stage
+    def snapshot(self, claim_lone_of: Collection[str] = ()) -> QueueSnapshot:
+        """Read the heads of this process's queues. It is then notified of new work until it calls `claim`.
+
+        If one entry is all that waits for this stage and the next, and its revision is in `claim_lone_of`,
+        the snapshot also claims it, unless it is quarantined.
+        """
+        number, snapshot = self.open_claim(), None
+        try:
+            return (snapshot := self._read_snapshot(number, claim_lone_of))
+        finally:
+            if not (snapshot and snapshot.lone):
+                self.close_claim(number)
+
+    def _read_snapshot(self, claim: int, revisions: Collection[str]) -> QueueSnapshot:
+        redis_now, version, has_commands, local_receivers, queues, downstream, claimed = self._run(
+            "queue_snapshot", self._previous_stage, self._next_stage, claim, " ".join(revisions)
         )
         now = time.monotonic()
 
@@ -134,14 +156,17 @@ class StageClient:
             local_times = (now + (ms - redis_now) / 1000 for ms in (int(since), front.deadline))
             return QueueHead(decode_queue(name), length, front, *local_times)
 
+        heads = [decode_head(*each) for each in queues]
+        lone = LoneClaim(heads.pop(), claim, _decode_claimed(*claimed[0])) if claimed else None
         return QueueSnapshot(
             now,
-            [decode_head(*each) for each in queues],
+            heads,
             {decode_queue(name): int(nbytes) for name, nbytes, _ in downstream},
             {decode_queue(name): length for name, _, length in downstream},
             local_receivers,
             version.decode() if version else None,
             bool(has_commands),
+            lone,
         )
 
     @translate_errors()
@@ -174,7 +199,7 @@ class StageClient:
         """Take the entries from a queue, and return the items that no other process took first."""
         stages = self._previous_stage, self._next_stage
         claimed = self._run("claim", *stages, number, encode_queue(queue), *map(encode_entry, entries))
-        return [ClaimedItem(id.decode(), _payload_decoder.decode(body), *rest) for id, body, *rest in claimed]
+        return [_decode_claimed(*each) for each in claimed]
 
     def commit(self, outcomes: Sequence[ForwardedItem | Reply]) -> list[str]:
         """Pass claimed items on to the next stage, or finish them with a reply.
@@ -295,3 +320,7 @@ class StageClient:
     def _run(self, script: str, *arguments: Any) -> Any:
         """Run a script whose first four arguments identify this process."""
         return self._raw.run_script(script, self.pool, self.stage, self.shm_domain, self.process, *arguments)
+
+
+def _decode_claimed(id: bytes, body: bytes, waited_ms: int, local_receivers: int) -> ClaimedItem:
+    return ClaimedItem(id.decode(), _payload_decoder.decode(body), waited_ms, local_receivers)

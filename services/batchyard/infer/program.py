@@ -1,6 +1,7 @@
 """The infer program. Its loop schedules a batch, executes it, and commits the results."""
 
 import contextlib
+import math
 import signal
 import time
 from collections.abc import Sequence
@@ -86,10 +87,12 @@ class InferLoop:
         self._wakeup.clear()  # Whatever arrives after this point ends the wait below.
         if self._is_stopping:
             return
-        if work := self._schedule():
-            self._start(work)
-        else:
+        if not (work := self._schedule()):
             self._wakeup.wait(until=self._scheduler.retry_at)
+            return
+        self._start(work)
+        if isinstance(work, ClaimedBatch) and work.grant.lone:
+            self._wakeup.wait(until=math.inf)
 
     def _drain(self) -> None:
         self._scheduler.start_drain()
@@ -105,7 +108,7 @@ class InferLoop:
 
     def _schedule(self) -> ClaimedBatch | ActiveStream | None:
         """Return a newly claimed batch, or a stream that should take a step, or None if nothing can run."""
-        choice = self._scheduler.choose(self._streams.active())
+        choice = self._scheduler.choose(self._streams.active(), is_idle=self._slots.is_idle)
         if not isinstance(choice, BatchGrant):
             return choice
         grant, model, queue = choice, choice.model, choice.head.queue

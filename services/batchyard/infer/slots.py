@@ -53,6 +53,10 @@ class ExecutionSlots:
         for thread in self._threads:
             thread.shutdown()
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._busy
+
     def wait_for_room(self, concurrency: int | None = None, timeout: float | None = None) -> bool:
         """Wait until the running batches allow one more, and the new batch's `concurrency` allows them.
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic
 
-from batchyard.broker.stage_client import ForwardedItem, StageClient
+from batchyard.broker.stage_client import ClaimedItem, ForwardedItem, LoneClaim, StageClient
 from batchyard.errors import BrokerUnavailable, LoadError
 from batchyard.messages import Queue, QueueEntry, QueueHead, Revision
 from batchyard.policy.backpressure import Capacity
@@ -37,6 +37,12 @@ class BatchGrant(Generic[M]):
     capacity: Capacity
     """How much the batch may send to the next stage."""
     shm_budget: ShmBudget
+    lone: ClaimedItem | None = None
+    """The batch's only entry, if the snapshot has claimed it already.
+
+    Nothing else was waiting then, and the process is still notified of new work. So after this batch it can
+    wait for a notification without another snapshot.
+    """
 
 
 class QueueConsumer:
@@ -66,11 +72,19 @@ class QueueConsumer:
         """
         if not entries:
             return []
-        entries = first_items(entries, grant.capacity.items)
+        entries, queue = first_items(entries, grant.capacity.items), grant.head.queue
         try:
-            return self._claim(grant.claim, grant.head.queue, entries, grant.shm_budget, grant.revision)
+            claimed = [grant.lone] if grant.lone else self._client.claim(grant.claim, queue, entries)
         except BrokerUnavailable:
             return []
+        return self._build_jobs(claimed, queue, entries, grant.shm_budget, grant.revision)
+
+    def give_back(self, lone: LoneClaim) -> None:
+        """Return an entry that a snapshot has claimed to its queue, and close the claim."""
+        try:
+            self._client.requeue([lone.item.item])
+        finally:
+            self._client.close_claim(lone.number)
 
     def commit(self, claim: int, outcomes: Sequence[Outcome], unstarted: Sequence[Job] = ()) -> None:
         """Send the outcomes on, put the `unstarted` jobs back in their queue, and close the claim."""
@@ -119,21 +133,20 @@ class QueueConsumer:
         """Fail the items at the front of a queue whose model cannot be loaded."""
         claim, jobs = self._client.open_claim(), []
         try:
-            jobs = self._claim(
-                claim, head.queue, self._client.peek(head, GROUP_ITEMS), ShmBudget(0), revision
-            )
+            entries = self._client.peek(head, GROUP_ITEMS)
+            claimed = self._client.claim(claim, head.queue, entries)
+            jobs = self._build_jobs(claimed, head.queue, entries, ShmBudget(0), revision)
         finally:
             self.commit(claim, [job.fail(error) for job in jobs])
 
-    def _claim(
+    def _build_jobs(
         self,
-        claim: int,
+        claimed: Sequence[ClaimedItem],
         queue: Queue,
         entries: Sequence[QueueEntry],
         shm_budget: ShmBudget,
         revision: Revision | None,
     ) -> list[Job]:
-        claimed = self._client.claim(claim, queue, entries)
         stage, sizes = self._client.stage, {entry.item: entry.size for entry in entries}
         backpressured = self._state.is_backpressured(queue.revision, time.monotonic())
         return [

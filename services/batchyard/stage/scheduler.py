@@ -3,12 +3,12 @@
 import math
 import threading
 import time
-from collections.abc import Sequence, Set
+from collections.abc import Collection, Sequence, Set
 from typing import Generic, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from batchyard.broker.stage_client import QueueSnapshot, StageClient
+from batchyard.broker.stage_client import LoneClaim, QueueSnapshot, StageClient
 from batchyard.messages import ANY_DOMAIN, Queue, QueueHead, Revision, Stage
 from batchyard.policy import backpressure, scheduler, stream_limits
 from batchyard.policy.backpressure import Capacity, TensorQuota
@@ -31,6 +31,8 @@ Examples are a load that depends on the time or on another replica, and a stream
 """
 DRAIN_SECONDS = 20
 """How long a process may go on working after SIGTERM. Kubernetes gives a pod 30 s."""
+MAX_RECENT_REVISIONS = 16
+"""For how many of the revisions that it has served last a process lets a snapshot claim a lone entry."""
 
 S = TypeVar("S", bound=StreamingBatchProgress)
 
@@ -57,6 +59,9 @@ class StageScheduler(Generic[M]):
 
     The caller then picks the batch's items from the winning queue, and claims them with `QueueConsumer`.
 
+    A lone request leaves nothing to choose. If its revision was served recently, the snapshot claims it, and
+    `choose` grants it at once.
+
     The main thread calls every method but `charge` and `release`, which the thread that ran a batch calls.
     Those two update the recent use and the average output size under `_stats_lock`. The main thread reads
     both without it, since each update replaces a single value.
@@ -76,16 +81,26 @@ class StageScheduler(Generic[M]):
         self._state, self._activity, self._models, self._consumer = state, activity, models, consumer
         self._usage, self._output_bytes = FairShareUsage(), MovingAverages()
         self._stats_lock = threading.Lock()
+        self._recent_revisions: dict[str, None] = {}
+        """The revisions last served whose batches never wait to fill, as an ordered set."""
         self._drain_deadline = math.inf
         self._expected_items: set[str] | None = None
         """The items that the previous stage was already sending here when the drain began."""
         self.retry_at = math.inf
         """After `choose` has returned None, when to call it again even if no notification has come."""
 
-    def choose(self, streams: Sequence[S] = ()) -> BatchGrant[M] | S | None:
-        """Return a grant for the queue to serve, or the stream to advance, or None if nothing can run now."""
+    def choose(self, streams: Sequence[S] = (), *, is_idle: bool = True) -> BatchGrant[M] | S | None:
+        """Return a grant for the queue to serve, or the stream to advance, or None if nothing can run now.
+
+        `is_idle` says that no batch is running, so that one of any model could start at once.
+        """
+        may_claim = is_idle and not streams and not self._state.is_draining
         while True:
-            snapshot, (ready, unloadable) = self.poll()
+            snapshot, (ready, unloadable) = self.poll(self._recent_revisions if may_claim else ())
+            if snapshot.lone:
+                if grant := self._grant_lone(snapshot.lone, snapshot):
+                    return grant
+                continue
             if self._activity.has_suspect_load:
                 # Keep a suspected poison item apart from a suspected load, so that a crash has one cause.
                 ready = [(head, revision) for head, revision in ready if not head.queue.is_quarantine]
@@ -111,9 +126,9 @@ class StageScheduler(Generic[M]):
                 self.retry_at = min([next_poll, *map(scheduler.fill_deadline, batches)])
                 return None
 
-    def poll(self) -> tuple[QueueSnapshot, ServableQueues]:
+    def poll(self, claim_lone_of: Collection[str] = ()) -> tuple[QueueSnapshot, ServableQueues]:
         """Read the queues, start the loads that they need, and reject items whose model cannot be loaded."""
-        snapshot = self._client.snapshot()
+        snapshot = self._client.snapshot(claim_lone_of)
         if self._state.is_draining:  # Other replicas can serve the queues that are not tied to this node.
             local = [head for head in snapshot.queues if head.queue.shm_domain != ANY_DOMAIN]
             snapshot = snapshot._replace(queues=local)
@@ -129,6 +144,12 @@ class StageScheduler(Generic[M]):
     def mark_served(self, grant: BatchGrant[M]) -> None:
         """Restart the waiting time of the grant's queue. Call this just before claiming from it."""
         self._usage.mark_served(grant.head.queue, time.monotonic())
+        recent, revision = self._recent_revisions, grant.revision
+        recent.pop(revision.id, None)
+        if not revision.max_wait or self._client.stage is not Stage.INFER:
+            recent[revision.id] = None
+        if len(recent) > MAX_RECENT_REVISIONS:
+            del recent[next(iter(recent))]
 
     def charge(self, grant: BatchGrant[M], seconds: float) -> None:
         """Count time that was spent under a grant against its queue's fair share."""
@@ -171,6 +192,15 @@ class StageScheduler(Generic[M]):
             return BatchGrant(head, *acquired, self._client.open_claim(), *limits)
         return None
 
+    def _grant_lone(self, lone: LoneClaim, snapshot: QueueSnapshot) -> BatchGrant[M] | None:
+        """Put the entry back in its queue, and return None, if its model has since been evicted."""
+        if not (acquired := self._models.acquire(lone.head.queue.revision)):
+            del self._recent_revisions[lone.head.queue.revision]
+            self._consumer.give_back(lone)
+            return None
+        limits = self._output_limits(lone.head, acquired[0], snapshot, self._tensor_quota(snapshot))
+        return BatchGrant(lone.head, *acquired, lone.number, *limits, lone.item)
+
     def _candidate(
         self, head: QueueHead, revision: Revision, streams: Sequence[StreamingBatchProgress], now: float
     ) -> Candidate:
@@ -194,8 +224,7 @@ class StageScheduler(Generic[M]):
     ) -> tuple[dict[Queue, _OutputLimits], Set[str]]:
         """Return what each queue may send to the next stage, and the revisions whose streams must pause."""
         nbytes, lengths = snapshot.downstream_bytes, snapshot.downstream_lengths
-        budget = self._transport.budget(self._shm_size, has_local_receiver=bool(snapshot.local_receivers))
-        quota = TensorQuota(nbytes, budget)
+        quota = self._tensor_quota(snapshot)
         limits = {
             head.queue: self._output_limits(head, revision, snapshot, quota) for head, revision in ready
         }
@@ -203,6 +232,10 @@ class StageScheduler(Generic[M]):
         if blocked := paused | {queue.revision for queue, each in limits.items() if not each.capacity.items}:
             self._state.mark_backpressured(blocked, snapshot.now)
         return limits, paused
+
+    def _tensor_quota(self, snapshot: QueueSnapshot) -> TensorQuota:
+        budget = self._transport.budget(self._shm_size, has_local_receiver=bool(snapshot.local_receivers))
+        return TensorQuota(snapshot.downstream_bytes, budget)
 
     def _output_limits(
         self, head: QueueHead, revision: Revision, snapshot: QueueSnapshot, quota: TensorQuota

@@ -63,13 +63,13 @@ class Worker:
                     time.sleep(RETRY_SECONDS)
 
     def _step(self) -> bool:
-        """Schedule, execute and commit one group. Return False if nothing could run."""
+        """Schedule, execute and commit one group. Return False if a notification will announce the next."""
         if not (grant := self._scheduler.choose()):
             return False
         jobs = self._claim_group(grant)
         outcomes = self._execute(grant, jobs)
         self._consumer.commit(grant.claim, outcomes, unstarted=jobs[len(outcomes) :])
-        return True
+        return not grant.lone
 
     def _claim_group(self, grant: BatchGrant[LoadedProcessor]) -> list[Job]:
         self._scheduler.mark_served(grant)

@@ -232,6 +232,33 @@ local function dequeue(keys, name, entry)
   return bytes_of(entry)
 end
 
+-- Claims entries of one queue for a process, under a claim number, and drops those whose deadline has passed.
+-- Returns {id, body, milliseconds queued, local receivers} for each item that the process got.
+-- The caller counts the local receivers in the same script. So a receiver that starts to drain is either not
+-- counted, or sees these items claimed and waits for them.
+local function claim_entries(keys, upstream, name, entries, process, number, local_receivers)
+  local claimed, removed_bytes = {}, 0
+  -- A process that has no lease gets one, which lasts until its next heartbeat.
+  redis.call('SET', lease_key(process), 0, 'PX', LEASE_MS, 'NX')
+  for _, entry in ipairs(entries) do
+    local bytes, id = dequeue(keys, name, entry), item_of(entry)
+    removed_bytes = removed_bytes + (bytes or 0)
+    local item = bytes and not is_expired(entry) and redis.call('HMGET', item_key(id), 'body', 'since')
+    if item and item[1] then
+      redis.call('HSET', item_key(id), 'holder', process, 'claim', number)
+      redis.call('ZADD', keys.claimed, string.format('%d', now + redis.call('PTTL', item_key(id))), id)
+      claimed[#claimed + 1] = {id, item[1], now - item[2], local_receivers}
+    end
+  end
+  redis.call('PEXPIRE', keys.claimed, LONG_TTL_MS)
+  update_backlog(keys, name, -removed_bytes)
+  -- This queue is shorter now, which may relieve the backpressure on the previous stage's queues or streams.
+  if holds_chunks(name) or redis.call('EXISTS', upstream.backlog) == 1 then
+    notify_listeners(upstream, ANY_DOMAIN)
+  end
+  return claimed
+end
+
 -- Deletes an item, whether it is queued or claimed, with those of its chunks that Redis still has. Returns
 -- true if the item existed.
 local function delete_item(id)
