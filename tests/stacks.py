@@ -75,6 +75,11 @@ class Gate:
     def open(self):
         Path(self.path).touch()
 
+    def close(self):
+        """Close the gate again, and forget that it was reached."""
+        for path in (self.path, f"{self.path}.reached"):
+            Path(path).unlink(missing_ok=True)
+
 
 class PerThreadTransport(httpx.BaseTransport):
     """Gives each thread its own connection pool.

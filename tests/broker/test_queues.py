@@ -255,3 +255,14 @@ def test_a_models_queue_is_bounded_over_all_stages_and_gateways(broker):
     group = [request(3), request(2), request(1), request(4, Queue(ANY_DOMAIN, "another", "json"))]
     assert broker.run(other.submit(group)) == [SubmitResult.QUEUE_FULL, SubmitResult.ACCEPTED] * 2
     broker.run(other.close())
+
+
+def test_a_heartbeat_says_whether_the_pool_has_a_process_of_an_older_release(broker):
+    worker, infer = broker.stage_client(), broker.stage_client(Stage.INFER)
+    report = ProcessReport(Stage.PREPROCESS, worker.process, {})
+    infer.heartbeat(ProcessReport(Stage.INFER, infer.process, {}))
+    assert not worker.heartbeat(report).has_older_stages
+    broker.redis().delete(f"batchyard:newer:{infer.process}")  # Release 0.1.0 writes no such key.
+    assert worker.heartbeat(report).has_older_stages
+    infer.deregister()
+    assert not worker.heartbeat(report).has_older_stages
