@@ -14,21 +14,23 @@ from tests.roles import LARGE, Pool, frozen, worker_of
 from tests.servers import eventually, free_port
 from tests.stacks import probe, refusal, served
 
-MODELS = (
-    probe(pool="shared"),
-    probe("narrow", {"fits": 3}, pool="shared"),
-    custom("same", "tensors:Same"),
-)
-
 
 @pytest.fixture(scope="module")
 def pool(tmp_path_factory):
     with ExitStack() as exits, Pool(tmp_path_factory.mktemp("pool"), exits) as pool:
-        pool.control.publish(list(map(served, MODELS)))
+        pool.publish(probe={})
         pool.ports = {stage: free_port() for stage in Stage}
         pool.start("gateway")
         pool.stages = {stage: pool.start(stage, monitor_port=port)[0] for stage, port in pool.ports.items()}
         yield pool
+
+
+@pytest.fixture(autouse=True)
+def _new_revisions(pool, request):
+    """Give each test its own revisions, so that what one has taught the gateway does not delay the next."""
+    options = {"test": request.node.name}
+    probes = probe("probe", options, pool="shared"), probe("narrow", options | {"fits": 3}, pool="shared")
+    pool.control.publish(list(map(served, [*probes, custom("same", "tensors:Same")])))
 
 
 def queued_counts(pool):
@@ -40,8 +42,8 @@ def queued_counts(pool):
     return [count_items(entry.decode().partition(":")[0]) for entry in entries]
 
 
-def as_one_block(pool, send, teach):
-    """Call `send` until its 8 items leave the gateway as one block, and return that call's response.
+def as_blocks(pool, send, teach, counts=(8,)):
+    """Call `send` until its items leave the gateway as blocks of these lengths, and return its result.
 
     The gateway makes blocks only of items that it has measured as cheap, and a busy machine can make any item
     look costly. `teach` sends cheap items.
@@ -51,14 +53,14 @@ def as_one_block(pool, send, teach):
         teach()
         with ThreadPoolExecutor(1) as thread, frozen(worker_of(pool.stages[Stage.PREPROCESS]).pid):
             response = thread.submit(send)
-            counts = eventually(lambda: queued_counts(pool) or response.done())
-        return counts == [8], response.result()
+            queued = eventually(lambda: queued_counts(pool) or response.done())
+        return queued == list(counts), response.result()
 
     return eventually(lambda: (result := attempt())[0] and result)[1]
 
 
 def ask_as_block(pool, inputs, model="probe", **body):
-    return as_one_block(pool, lambda: pool.ask(inputs, model, **body), lambda: pool.answer([0] * 128, model))
+    return as_blocks(pool, lambda: pool.ask(inputs, model, **body), lambda: pool.answer([0] * 128, model))
 
 
 def good_but(at, orders):
@@ -121,7 +123,7 @@ def test_a_block_that_a_crash_has_lost_is_replayed(pool, gate):
         gate.close()
         pool.answer([0] * 128)
 
-    assert [each["say"] for each in as_one_block(pool, send, teach).json()] == list(range(8))
+    assert [each["say"] for each in as_blocks(pool, send, teach).json()] == list(range(8))
 
 
 @pytest.mark.parametrize("orders", [{"preprocess": 0.06}, {"postprocess": 0.06}, {"size": 400_000}])
@@ -133,9 +135,17 @@ def test_a_block_that_turns_out_slow_or_large_is_split_and_answered(pool, orders
         before = count_claims()
         return pool.answer([{"say": index, **orders} for index in range(8)]), count_claims() - before
 
-    answers, claims = as_one_block(pool, send, lambda: pool.answer([0] * 128))
+    answers, claims = as_blocks(pool, send, lambda: pool.answer([0] * 128))
     assert [each["say"] for each in answers] == list(range(8))
     assert claims > 3 * 8  # Each stage has claimed each item by itself, after the block.
+
+
+def test_blocks_that_would_keep_other_models_waiting_for_the_device_are_split(pool):
+    pool.answer(1, "narrow")
+    slow = [{"say": index, "infer": 0.04} for index in range(96)]
+    answers = as_blocks(pool, lambda: pool.answer(slow), lambda: pool.answer([0] * 128), [32] * 3)
+    assert [each["say"] for each in answers] == list(range(96))
+    assert min(each["batch"] for each in answers) < 16  # The first block shows what these items cost.
 
 
 def test_a_block_that_runs_out_of_memory_runs_in_parts(pool):
@@ -152,10 +162,11 @@ def test_a_block_is_withdrawn_at_its_deadline(pool, gate):
         pool.answer([0] * 128)
         gate.close()
 
-    response = as_one_block(pool, lambda: pool.ask(inputs, headers={"Batchyard-Timeout": "2"}), teach)
+    response = as_blocks(pool, lambda: pool.ask(inputs, headers={"Batchyard-Timeout": "2"}), teach)
     assert refusal(response)[0] == 504
-    gate.open()
     assert_nothing_is_left(pool)
+    gate.open()
+    assert pool.answer("next")["say"] == "next"
 
 
 def test_the_rows_of_a_raw_tensor_travel_as_a_block(pool):
@@ -164,7 +175,7 @@ def test_the_rows_of_a_raw_tensor_travel_as_a_block(pool):
         return pool.post("/v2/models/same/infer", json={"inputs": [tensor]}).json()["outputs"]
 
     rows = np.arange(24.0).reshape(8, 3)
-    (output,) = as_one_block(pool, lambda: infer(rows), lambda: infer(np.zeros((128, 3))))
+    (output,) = as_blocks(pool, lambda: infer(rows), lambda: infer(np.zeros((128, 3))))
     assert (output["shape"], output["data"]) == ([8, 3], list(range(24)))
 
 
@@ -181,4 +192,4 @@ def test_the_metrics_count_items(pool):
         pool.answer(list(range(8)))
         return counted() - before
 
-    assert as_one_block(pool, send, lambda: pool.answer([0] * 128)).tolist() == [8] * 4
+    assert as_blocks(pool, send, lambda: pool.answer([0] * 128)).tolist() == [8] * 4
