@@ -4,6 +4,7 @@ import time
 from collections.abc import Set
 
 from batchyard.messages import PoolSnapshot, Stage
+from batchyard.registry.autoscaling import PoolLoad
 from batchyard.resources.specs import PoolSpec
 from batchyard_operator.controllers.applier import DeploymentApplier
 from batchyard_operator.kube.cache import ObjectCache
@@ -16,7 +17,6 @@ from batchyard_operator.metrics import PoolScalingMetrics
 from batchyard_operator.planning.planner import PoolPlan, plan_mounts
 from batchyard_operator.scaling import placement
 from batchyard_operator.scaling.autoscaler import Autoscaler
-from batchyard_operator.scaling.replica_policy import PoolLoad
 from batchyard_operator.settings import OperatorSettings
 from batchyard_operator.status.conditions import APPLYING, Condition, stalled
 from batchyard_operator.status.incidents import IncidentDetector

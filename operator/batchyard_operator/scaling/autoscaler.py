@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Set
 
 from batchyard.messages import PoolSnapshot, Stage
+from batchyard.registry import autoscaling
+from batchyard.registry.autoscaling import PoolLoad, ScalingDecision
 from batchyard.resources.specs import PoolSpec
-from batchyard_operator.scaling import placement, replica_policy
-from batchyard_operator.scaling.replica_policy import PoolLoad, ScalingDecision
+from batchyard_operator.scaling import placement
 from batchyard_operator.status.stage_pods import StagePods
 
 HEAD_START_SECONDS = 1.0
@@ -17,8 +18,8 @@ PodsByStage = Mapping[Stage, StagePods]
 class Autoscaler:
     """Holds the scaling history of one pool. The loop thread owns it.
 
-    `replica_policy` decides from the backlog. This class adds two rules about nodes: each node with an infer
-    pod gets a worker of each kind, and infer starts first when the pool wakes from zero.
+    `registry.autoscaling` decides from the backlog. This class adds two rules about nodes: each node with an
+    infer pod gets a worker of each kind, and infer starts first when the pool wakes from zero.
     """
 
     def __init__(self, *, shares_memory: bool) -> None:
@@ -40,22 +41,14 @@ class Autoscaler:
         was_active = snapshot.last_activity not in (None, self._last_activity)
         self._last_activity = snapshot.last_activity
         is_in_use = was_active or any(counts.waiting for counts in snapshot.counts.values())
-        reports = snapshot.reports
-        is_loading = any(state.state == "loading" for each in reports for state in each.models.values())
         # Old pods that cover for a broken template are kept, because they could not be started again.
         covering = {
             stage for stage, pods in stages.items() if pods.ready_count and not pods.latest_template_works
         }
-        return PoolLoad(
-            waiting=snapshot.waiting,
-            claimed={stage: counts.claimed for stage, counts in snapshot.counts.items()},
-            backpressured={
-                stage: {id for each in reports if each.stage is stage for id in each.backpressured}
-                for stage in Stage
-            },
+        return autoscaling.load_of(
+            snapshot,
             in_use=set(Stage) if is_in_use else needed,
             starting=covering | {stage for stage, pods in stages.items() if pods.is_starting},
-            is_loading=is_loading,
         )
 
     def desired_replicas(
@@ -63,7 +56,7 @@ class Autoscaler:
     ) -> dict[Stage, int]:
         """Return what the load needs, and at least one worker of each kind for each node that has infer."""
         current, infer = {stage: pods.replicas for stage, pods in stages.items()}, stages[Stage.INFER]
-        self.decisions = replica_policy.decide(spec, current, load, self.decisions, now)
+        self.decisions = autoscaling.decide(spec, current, load, self.decisions, now)
         replicas = {stage: decision.replicas for stage, decision in self.decisions.items()}
         # A node keeps its workers while its infer pod is being replaced.
         nodes = max(len(placement.pods_per_node(infer)), 0 if infer.is_steady else self._infer_node_count)

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from batchyard.messages import Stage
+from batchyard.registry.autoscaling import MAX_STARTUP_SECONDS
 from batchyard_operator.kube.objects import Deployment
 from batchyard_operator.kube.pods import UNSCHEDULABLE, Pod
 from batchyard_operator.status.conditions import Condition, stalled
 
-MAX_STARTUP_SECONDS = 900
-"""After this long, a pod that is not ready no longer keeps its stage from scaling down."""
 SCHEDULING_GRACE_SECONDS = 3
 """How long a new pod may be unschedulable without failing, for example while its PVC is being bound."""
 TERMINATION_GRACE_SECONDS = 40

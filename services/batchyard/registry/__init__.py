@@ -7,6 +7,7 @@ but they decide by the same rules. Those rules are here, and none of them does a
 - `revisions` gives an id to each version of a model.
 - `rollouts` takes a model from its spec to the revision that serves it, and makes the cutover.
 - `readiness` says whether a revision is loaded, or has failed to load.
+- `autoscaling` says how many replicas each stage of a pool needs.
 
 The gateway uses `naming` to find a model in the registry, and `keys` to check a caller's API key.
 """

@@ -1,4 +1,4 @@
-"""Tests the replica policy rule by rule, and then against traffic through three simulated stages."""
+"""Tests autoscaling rule by rule, and then against traffic through three simulated stages."""
 
 import random
 
@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchyard.messages import Stage
+from batchyard.registry.autoscaling import PoolLoad, backlogs, decide
 from batchyard.resources.specs import parse_pool
-from batchyard_operator.scaling.replica_policy import PoolLoad, backlogs, decide
 
 PRE, INFER, POST = Stage
 

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from batchyard.messages import Stage
+from batchyard.messages import PoolSnapshot, Stage
 from batchyard.resources.specs import PoolSpec, WorkerSpec
 
 SCALE_UP_DELAY_SECONDS = 0.75
 """How long a backlog must last before a running stage scales up. A fast stage clears a burst sooner."""
+MAX_STARTUP_SECONDS = 900
+"""After this long, a replica that is not ready no longer keeps its stage from scaling down."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,9 @@ class PoolLoad:
     in_use: Set[Stage] = frozenset()
     """The stages that need a replica even with no backlog: for an update, or for a recent request."""
     starting: Set[Stage] = frozenset()
-    """The stages whose replicas must not be removed yet, because pods are still starting."""
+    """The stages whose replicas must not be removed yet, because some are still starting."""
     is_loading: bool = False
-    """Whether a model is loading. Like a starting pod, this keeps running stages awake but wakes no other."""
+    """Whether a model is loading. That keeps running stages awake, but wakes no other."""
 
 
 class ScalingDecision(NamedTuple):
@@ -40,6 +42,22 @@ class ScalingDecision(NamedTuple):
     """Since when the stage has had fewer replicas than its backlog needs, or None."""
     scale_up_pending: bool = False
     """Whether the stage will scale up if its backlog lasts."""
+
+
+def load_of(snapshot: PoolSnapshot, *, in_use: Set[Stage], starting: Set[Stage]) -> PoolLoad:
+    """Sum up a pool's counts and reports. The caller adds what Redis does not know."""
+    reports = snapshot.reports
+    return PoolLoad(
+        waiting=snapshot.waiting,
+        claimed={stage: counts.claimed for stage, counts in snapshot.counts.items()},
+        backpressured={
+            stage: {id for each in reports if each.stage is stage for id in each.backpressured}
+            for stage in Stage
+        },
+        in_use=in_use,
+        starting=starting,
+        is_loading=any(state.state == "loading" for each in reports for state in each.models.values()),
+    )
 
 
 def decide(
@@ -106,8 +124,8 @@ def _short_since(last: ScalingDecision, now: float) -> float:
 def _floor(stage: Stage, replicas: int, last: ScalingDecision, load: PoolLoad, pool_items: int) -> int:
     """Return the replicas that a stage needs whatever its own backlog is.
 
-    It needs one while the pool is in use. While pods are starting it keeps all that the autoscaler has asked
-    for, but not any that were added by hand.
+    It needs one while the pool is in use. While replicas are starting it keeps all that the autoscaler has
+    asked for, but not any that were added by hand.
     """
     starting = min(replicas, last.replicas) if stage in load.starting else 0
     is_in_use = pool_items or stage in load.in_use or (replicas and (load.starting or load.is_loading))
