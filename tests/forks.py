@@ -51,9 +51,12 @@ def fork_role(role, env):
     return Fork(_FORK_SERVER.Process(target=_run, args=([role], env)))
 
 
-def fork_serve(arguments, env, cwd, log):
-    """Start `batchyard serve` with its output in the file `log`. It forks its roles from itself in turn."""
-    return Fork(_FORK_SERVER.Process(target=_run_serve, args=(arguments, env, cwd, log)))
+def fork_serve(arguments, env, cwd, log, cores):
+    """Start `batchyard serve` with its output in the file `log`. It forks its roles from itself in turn.
+
+    It scales its workers as on a machine with this many `cores`, whatever machine runs the tests.
+    """
+    return Fork(_FORK_SERVER.Process(target=_run_serve, args=(arguments, env, cwd, log, cores)))
 
 
 def _run(arguments, env):
@@ -66,14 +69,15 @@ def _run(arguments, env):
     cli.main()
 
 
-def _run_serve(arguments, env, cwd, log):
-    from batchyard.local import processes
+def _run_serve(arguments, env, cwd, log, cores):
+    from batchyard.local import processes, stack
 
     os.chdir(cwd or os.curdir)
     with log.open("w") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
     processes.subprocess = SimpleNamespace(Popen=_start_child, DEVNULL=subprocess.DEVNULL)
+    stack.usable_cpus, stack.usable_memory = lambda: cores, lambda: 2**40
     _run(["serve", *arguments], env)
 
 

@@ -21,10 +21,11 @@ TEXTS = [
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
+    one_each = {stage: {"maxReplicas": 1} for stage in ("preprocess", "postprocess")}  # A test counts them.
     file = save(
         tmp_path_factory.mktemp("models") / "models.yaml",
-        resource("minilm", source=f"hf://{MINILM}"),
-        model_pool(),
+        resource("minilm", source=f"hf://{MINILM}", dedicatedPool=one_each),
+        model_pool(**one_each),
         resource("siglip", source=f"hf://{SIGLIP}", engine="torch", pool="shared", pinned=True),
         resource("resnet", source=f"hf://{RESNET}", engine="torch", pool="shared", pinned=True),
     )

@@ -7,4 +7,5 @@ Start at `LocalStack._tick` in `stack`. One thread does everything, in this orde
 - `controller` advances each model's rollout, and produces the registry.
 - `process_specs` describes the processes to run, and `processes` keeps them running.
 - `announcer` prints what has become ready or has failed.
+- `autoscaler` decides from the backlog how many workers the next tick should run.
 """

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from batchyard.local.config_data import CONFIG_MAP, SECRET, ConfigData, ConfigDataIndex, api_keys, environment
 from batchyard.local.documents import DeclaredModel, DeclaredPool, DeclaredResource
+from batchyard.messages import Stage
 from batchyard.registry.planning import PoolId, assign_names, assign_pool_names, pool_of
 from batchyard.registry.revisions import config_map_source
 from batchyard.resources.specs import ModelSpec, PoolSpec
@@ -33,6 +34,10 @@ class LocalPoolPlan:
     env: dict[str, str] = field(repr=False)
     shared: bool
     """True for a `ModelPool`, and False for a model's dedicated pool."""
+
+    def fewest(self, stage: Stage) -> int:
+        """Return how many processes a stage runs while it is idle. It never goes to zero on one machine."""
+        return max(self.spec.stage(stage).min_replicas, 1)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Builds the command and environment of each local process, as the operator's `manifests` builds pods."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -37,12 +38,19 @@ def gateway(settings: Settings, scratch: Path) -> ProcessSpec:
     return _batchyard_command("gateway", settings, scratch, address)
 
 
-def stages(pools: Mapping[str, LocalPoolPlan], settings: Settings, scratch: Path) -> dict[str, ProcessSpec]:
-    """Describe `minReplicas` processes for each stage of each pool, and at least one.
+def stages(
+    pools: Mapping[str, LocalPoolPlan],
+    settings: Settings,
+    scratch: Path,
+    replicas: Mapping[tuple[str, Stage], int] | None = None,
+) -> dict[str, ProcessSpec]:
+    """Describe each stage's `minReplicas` processes, and any more that the autoscaler's `replicas` ask for.
 
     The fields of a pool that only make sense on a cluster are ignored.
     """
-    specs = {}
+    specs, replicas = {}, replicas or {}
+    # An added worker is there to use one more core, so its libraries must not start a thread for every core.
+    added_env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
     for name, pool in pools.items():
         pool_env = {
             "BATCHYARD_POOL": name,
@@ -50,11 +58,10 @@ def stages(pools: Mapping[str, LocalPoolPlan], settings: Settings, scratch: Path
             "BATCHYARD_API_KEYS": "",  # A model's code has no use for the gateway's keys.
         }
         for stage in Stage:
-            spec = _batchyard_command(
-                stage, settings, scratch, pool.env | pool.spec.settings(stage) | pool_env
-            )
-            for number in range(max(pool.spec.stage(stage).min_replicas, 1)):
-                specs[f"{name}-{stage}-{number}"] = spec
+            env, fewest = pool.env | pool.spec.settings(stage) | pool_env, pool.fewest(stage)
+            for number in range(max(fewest, replicas.get((name, stage), 0))):
+                own_env = env if number < fewest else added_env | env
+                specs[f"{name}-{stage}-{number}"] = _batchyard_command(stage, settings, scratch, own_env)
     return specs
 
 

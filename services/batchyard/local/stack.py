@@ -13,11 +13,13 @@ from batchyard.broker.control_client import ControlClient
 from batchyard.errors import BrokerUnavailable, SetupError
 from batchyard.local import process_specs
 from batchyard.local.announcer import Announcer
+from batchyard.local.autoscaler import LocalAutoscaler, default_max_workers
 from batchyard.local.controller import LocalController
 from batchyard.local.processes import ProcessSet, ProcessSpec
 from batchyard.local.watcher import ResourceWatcher
 from batchyard.messages import ProcessReport
 from batchyard.settings import Settings
+from batchyard.system.hardware import usable_cpus, usable_memory
 from batchyard.system.listening import check_port
 
 log = logging.getLogger(__name__)
@@ -43,9 +45,9 @@ def serve(targets: Sequence[str], settings: Settings) -> None:
 class LocalStack:
     """Does on one machine what the operator and the kubelet do on a cluster.
 
-    Each tick reloads changed files, starts or stops processes, advances the rollouts and publishes the
-    registry. The main thread owns all of the state, and the signal handler only increments a counter.
-    `own_redis` holds the Redis process to run, and is empty if the user has named a running Redis.
+    Each tick reloads changed files, starts or stops processes, advances the rollouts, publishes the registry
+    and scales the workers. The main thread owns all of the state, and the signal handler only increments a
+    counter. `own_redis` holds the Redis process to run, and is empty if the user has named a running Redis.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class LocalStack:
         self._own_redis = own_redis
         self._control = ControlClient(*settings.redis)
         self._processes, self._controller = ProcessSet(), LocalController(watcher.plan)
+        self._autoscaler = LocalAutoscaler(default_max_workers(usable_cpus(), usable_memory()))
         self._announcer = Announcer(
             settings.host, settings.port, has_keys=bool(settings.api_keys or settings.api_keys_file)
         )
@@ -79,6 +82,8 @@ class LocalStack:
         self._processes.reconcile({**self._own_redis, "gateway": gateway, **self._stage_specs()})
         with contextlib.suppress(BrokerUnavailable):  # The stages already log that Redis is down.
             self._advance_rollouts()
+        if self._autoscaler.is_due(time.monotonic()):
+            self._scale_workers()
 
     def _poll_files(self) -> None:
         started = time.process_time()
@@ -100,8 +105,15 @@ class LocalStack:
                 self._controller.retire(pool)
         self._announcer.announce(self._controller.entries, reports, time.monotonic())
 
+    def _scale_workers(self) -> None:
+        pools, snapshots = self._autoscaler.scalable(self._controller.pools), {}
+        with contextlib.suppress(BrokerUnavailable):
+            snapshots = {name: self._control.pool_snapshot(name) for name in pools}
+        self._autoscaler.decide(pools, snapshots, time.monotonic())
+
     def _stage_specs(self) -> dict[str, ProcessSpec]:
-        return process_specs.stages(self._controller.pools, self._settings, self._scratch)
+        pools, replicas = self._controller.pools, self._autoscaler.replicas
+        return process_specs.stages(pools, self._settings, self._scratch, replicas)
 
     def _publish(self) -> None:
         self._control.publish(self._controller.entries, self._controller.plan.files)
