@@ -51,12 +51,12 @@ def fork_role(role, env):
     return Fork(_FORK_SERVER.Process(target=_run, args=([role], env)))
 
 
-def fork_serve(arguments, env, cwd, log, cores):
+def fork_serve(arguments, env, cwd, log, machine):
     """Start `batchyard serve` with its output in the file `log`. It forks its roles from itself in turn.
 
-    It scales its workers as on a machine with this many `cores`, whatever machine runs the tests.
+    It scales its workers by the cores and bytes of memory in `machine`, whatever machine runs the tests.
     """
-    return Fork(_FORK_SERVER.Process(target=_run_serve, args=(arguments, env, cwd, log, cores)))
+    return Fork(_FORK_SERVER.Process(target=_run_serve, args=(arguments, env, cwd, log, machine)))
 
 
 def _run(arguments, env):
@@ -69,7 +69,7 @@ def _run(arguments, env):
     cli.main()
 
 
-def _run_serve(arguments, env, cwd, log, cores):
+def _run_serve(arguments, env, cwd, log, machine):
     from batchyard.local import processes, stack
 
     os.chdir(cwd or os.curdir)
@@ -77,7 +77,7 @@ def _run_serve(arguments, env, cwd, log, cores):
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
     processes.subprocess = SimpleNamespace(Popen=_start_child, DEVNULL=subprocess.DEVNULL)
-    stack.usable_cpus, stack.usable_memory = lambda: cores, lambda: 2**40
+    stack.usable_cpus, stack.usable_memory = lambda: machine[0], lambda: machine[1]
     _run(["serve", *arguments], env)
 
 

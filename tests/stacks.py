@@ -164,12 +164,12 @@ class Stack(Client):
 
 
 @contextmanager
-def serving(*arguments, env=None, program=None, cwd=None, cores=2):
+def serving(*arguments, env=None, program=None, cwd=None, cores=2, memory=2**40):
     """Run `batchyard serve` with an empty downloads folder, and yield its `Stack` once it listens.
 
     Its processes are forks, unless `program` names an installed `batchyard` to start as a user does. A fork
-    scales as on a machine with this many `cores`. On two, only a stage that sets `maxReplicas` gains workers,
-    so a test can count processes, or block a stage's only worker, on any machine.
+    scales as on a machine with these `cores` and this `memory`. On two cores no stage gains workers, so a
+    test can count processes, or block a stage's only worker, on any machine.
     """
     port = free_port()
     # The path of pytest's own temporary folder may be too long for a Unix socket.
@@ -188,7 +188,7 @@ def serving(*arguments, env=None, program=None, cwd=None, cores=2):
                 command = [program, "serve", *arguments]
                 started = running(command, env=env, cwd=cwd, stdout=log, stderr=subprocess.STDOUT)
             else:
-                started = stopped_at_exit(fork_serve(arguments, env, cwd, folder / "log", cores))
+                started = stopped_at_exit(fork_serve(arguments, env, cwd, folder / "log", (cores, memory)))
             process = exits.enter_context(started)
             stack = exits.enter_context(Stack(port, process, folder))
             try:

@@ -5,7 +5,7 @@ Start at `LocalStack._tick` in `stack`. One thread does everything, in this orde
 - `watcher` notices changed files, and `documents` parses them into resources.
 - `planner` works out which models and pools there should be.
 - `controller` advances each model's rollout, and produces the registry.
+- `autoscaler` decides from the backlog how many workers to run.
 - `process_specs` describes the processes to run, and `processes` keeps them running.
 - `announcer` prints what has become ready or has failed.
-- `autoscaler` decides from the backlog how many workers the next tick should run.
 """

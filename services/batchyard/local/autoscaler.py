@@ -2,13 +2,14 @@
 
 The rule comes from `batchyard.registry.autoscaling`, as the operator's does. This module sets the bounds that
 suit one machine. Infer keeps its `minReplicas`, because another copy of it would share the same device. No
-stage goes to zero. A `maxReplicas` that is left out follows the size of the machine.
+stage goes to zero, and none grows beyond its share of the machine's cores and memory.
 """
 
 import logging
 import math
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from batchyard.local.planner import LocalPoolPlan
 from batchyard.messages import PoolSnapshot, Stage, loaded_in
@@ -20,19 +21,29 @@ log = logging.getLogger(__name__)
 
 INTERVAL_SECONDS = 1
 """How often the backlogs are read, unless a stage is about to scale up."""
-MEMORY_PER_WORKER = 2 * 2**30
-"""The memory that the machine needs for each worker of a stage. Most of it is left for the models."""
+CORE_SHARE = 0.5
+"""The share of the cores that each worker stage may take.
 
-_WORKERS = (Stage.PREPROCESS, Stage.POSTPROCESS)
+On two cores neither stage grows, since infer, the gateway and Redis need those cores too.
+"""
+MEMORY_SHARE = 0.125
+"""The share of the memory that each worker stage may take. The models in infer may take 70% of it."""
+
+PerStage = Mapping[tuple[str, Stage], int]
+"""A number for each pool and stage."""
 
 
-def default_max_workers(cores: int, memory: int) -> int:
-    """Return the most workers that a stage gets on this machine if its `maxReplicas` is left out.
+@dataclass
+class _PoolState:
+    """The scaling history of one pool."""
 
-    Each of the two stages may take half of the cores. So on two cores neither grows, since infer, the gateway
-    and Redis need those cores too.
-    """
-    return max(min(cores // 2, memory // MEMORY_PER_WORKER), 1)
+    replicas: dict[Stage, int]
+    min_replicas: dict[Stage, int]
+    decisions: dict[Stage, ScalingDecision] = field(default_factory=dict)
+    grew_at: dict[Stage, float] = field(default_factory=dict)
+
+    def has_grown(self, stage: Stage) -> bool:
+        return self.replicas[stage] > self.min_replicas[stage]
 
 
 class LocalAutoscaler:
@@ -42,89 +53,93 @@ class LocalAutoscaler:
     `decide`. The result is in `replicas`.
     """
 
-    def __init__(self, max_workers: int) -> None:
-        self._max_workers = max_workers
-        self._decisions: dict[str, dict[Stage, ScalingDecision]] = {}
+    def __init__(self, cores: int, memory: int) -> None:
+        self._stage_cores, self._stage_memory = int(cores * CORE_SHARE), int(memory * MEMORY_SHARE)
+        self._pools: dict[str, _PoolState] = {}
         self._decided_at = -math.inf
-        self._grew_at: dict[tuple[str, Stage], float] = {}
 
     @property
-    def replicas(self) -> dict[tuple[str, Stage], int]:
-        """The processes to run, by pool and stage. A pool that cannot scale is left out."""
-        return {
-            (pool, stage): decision.replicas
-            for pool, decisions in self._decisions.items()
-            for stage, decision in decisions.items()
-        }
+    def replicas(self) -> PerStage:
+        """The processes to run. A pool that cannot scale is left out."""
+        return {(name, stage): pool.replicas[stage] for name, pool in self._pools.items() for stage in Stage}
 
     def is_due(self, now: float) -> bool:
-        is_pending = any(each.scale_up_pending for pool in self._decisions.values() for each in pool.values())
-        return is_pending or now >= self._decided_at + INTERVAL_SECONDS
+        decisions = (each for pool in self._pools.values() for each in pool.decisions.values())
+        return now >= self._decided_at + INTERVAL_SECONDS or any(each.scale_up_pending for each in decisions)
 
     def scalable(self, pools: Mapping[str, LocalPoolPlan]) -> dict[str, LocalPoolPlan]:
         """Return the pools whose bounds leave room for more workers."""
         return {
             name: pool
             for name, pool in pools.items()
-            if any(_most(pool, stage, self._max_workers) > pool.fewest(stage) for stage in Stage)
+            if any(pool.max_replicas(stage, self._stage_cores) > pool.min_replicas(stage) for stage in Stage)
         }
 
     def decide(
-        self, plans: Mapping[str, LocalPoolPlan], snapshots: Mapping[str, PoolSnapshot], now: float
+        self,
+        plans: Mapping[str, LocalPoolPlan],
+        snapshots: Mapping[str, PoolSnapshot],
+        worker_bytes: PerStage,
+        now: float,
     ) -> None:
-        """Scale these pools, and forget any other. A pool with no snapshot keeps its workers."""
-        before = self.replicas
-        grown = {
-            (pool, stage)
-            for (pool, stage), replicas in before.items()
-            if pool in plans and replicas > plans[pool].fewest(stage)
-        }
-        self._grew_at = {key: at for key, at in self._grew_at.items() if now - at < MAX_STARTUP_SECONDS}
-        decisions = {}
-        for pool, plan in plans.items():
-            current = {stage: before.get((pool, stage), plan.fewest(stage)) for stage in Stage}
-            load = self._load(pool, snapshots[pool], current) if pool in snapshots else None
-            bounded = self._bounded(plan, Counter(stage for other, stage in grown if other != pool))
-            decisions[pool] = autoscaling.decide(bounded, current, load, self._decisions.get(pool, {}), now)
-            for stage in _WORKERS:
-                self._record(pool, stage, current[stage], decisions[pool][stage], now)
-        self._decisions, self._decided_at = decisions, now
+        """Scale these pools, and forget any other. A pool with no snapshot keeps its workers.
 
-    def _bounded(self, plan: LocalPoolPlan, other_grown_pools: Counter[Stage]) -> PoolSpec:
-        """Return the spec with this machine's bounds. The pools that have grown share the default equally."""
+        `worker_bytes` is the memory that one process of a stage takes, where that is known.
+        """
+        self._pools = {name: self._state_of(name, plan) for name, plan in plans.items()}
+        self._decided_at = now
+        # Each pool sees the decisions before it. Otherwise all could grow at once, and then all give way.
+        for name, pool in self._pools.items():
+            load = _load_of(snapshots[name], pool, now) if name in snapshots else None
+            spec = self._bounded_spec(name, plans[name], worker_bytes)
+            pool.decisions = autoscaling.decide(spec, pool.replicas, load, pool.decisions, now)
+            for stage, decision in pool.decisions.items():
+                if decision.replicas > pool.replicas[stage]:
+                    pool.grew_at[stage] = now
+                if decision.replicas != pool.replicas[stage]:
+                    message = "%s: scaling %s from %d to %d, with a backlog of %d"
+                    log.info(message, name, stage, pool.replicas[stage], decision.replicas, decision.backlog)
+                    pool.replicas[stage] = decision.replicas
+
+    def _state_of(self, name: str, plan: LocalPoolPlan) -> _PoolState:
+        """Return a pool's history. An edit of `minReplicas` clears it, so that a lower one applies now."""
+        min_replicas = {stage: plan.min_replicas(stage) for stage in Stage}
+        if (known := self._pools.get(name)) and known.min_replicas == min_replicas:
+            return known
+        return _PoolState(dict(min_replicas), min_replicas)
+
+    def _bounded_spec(self, name: str, plan: LocalPoolPlan, worker_bytes: PerStage) -> PoolSpec:
+        """Return the spec with this machine's bounds. The pools that have grown share the machine equally."""
         stages = {}
         for stage in Stage:
-            share = self._max_workers // (other_grown_pools[stage] + 1)
-            bounds = {"min_replicas": plan.fewest(stage), "max_replicas": _most(plan, stage, share)}
-            stages[stage.value] = plan.spec.stage(stage).model_copy(update=bounds)
+            sharers = 1 + sum(pool.has_grown(stage) for other, pool in self._pools.items() if other != name)
+            limit = self._stage_cores // sharers
+            if size := worker_bytes.get((name, stage)):
+                # A worker's size varies with its items, so memory stops growth but removes no worker.
+                fitting = self._stage_memory // sharers // size
+                limit = min(limit, max(fitting, self._pools[name].replicas[stage]))
+            stages[stage.value] = plan.spec.stage(stage).model_copy(
+                update={
+                    "min_replicas": plan.min_replicas(stage),
+                    "max_replicas": plan.max_replicas(stage, limit),
+                }
+            )
         return plan.spec.model_copy(update=stages)
 
-    def _load(self, pool: str, snapshot: PoolSnapshot, current: Mapping[Stage, int]) -> PoolLoad:
-        """Sum up a pool's load, without the items that wait for their processor to load.
 
-        More workers would only repeat that load, and take the cores from it.
-        """
-        reports, waiting = snapshot.reports, dict(snapshot.waiting)
-        for stage in _WORKERS:
-            loaded = {id: count for id, count in waiting[stage].items() if stage in loaded_in(id, reports)}
-            waiting[stage] = Counter(loaded)
-        ready = Counter(report.stage for report in reports if report.accepts_work)
-        starting = {
-            stage for stage in Stage if ready[stage] < current[stage] and (pool, stage) in self._grew_at
-        }
-        return autoscaling.load_of(snapshot._replace(waiting=waiting), in_use=set(), starting=starting)
+def _load_of(snapshot: PoolSnapshot, pool: _PoolState, now: float) -> PoolLoad:
+    """Sum up a pool's load, without the items that wait for their processor to load.
 
-    def _record(self, pool: str, stage: Stage, current: int, decision: ScalingDecision, now: float) -> None:
-        if decision.replicas > current:
-            self._grew_at[pool, stage] = now
-        if decision.replicas != current:
-            message = "%s: scaling %s from %d to %d, with %d items waiting on it"
-            log.info(message, pool, stage, current, decision.replicas, decision.backlog)
-
-
-def _most(plan: LocalPoolPlan, stage: Stage, default: int) -> int:
-    """Return the most processes that a stage may run. `default` stands in for a missing `maxReplicas`."""
-    bounds, fewest = plan.spec.stage(stage), plan.fewest(stage)
-    if stage is Stage.INFER or plan.spec.autoscaling == "external":
-        return fewest
-    return bounds.max_replicas if "max_replicas" in bounds.model_fields_set else max(default, fewest)
+    More workers would only repeat that load, and take the cores from it.
+    """
+    reports, waiting = snapshot.reports, dict(snapshot.waiting)
+    for stage in (Stage.PREPROCESS, Stage.POSTPROCESS):
+        loaded = {id: count for id, count in waiting[stage].items() if stage in loaded_in(id, reports)}
+        waiting[stage] = Counter(loaded)
+    ready = Counter(report.stage for report in reports if report.accepts_work)
+    starting = {
+        stage
+        for stage, grew_at in pool.grew_at.items()
+        if ready[stage] < pool.replicas[stage] and now - grew_at < MAX_STARTUP_SECONDS
+    }
+    return autoscaling.load_of(snapshot._replace(waiting=waiting), in_use=set(), starting=starting)

@@ -35,9 +35,20 @@ class LocalPoolPlan:
     shared: bool
     """True for a `ModelPool`, and False for a model's dedicated pool."""
 
-    def fewest(self, stage: Stage) -> int:
+    def min_replicas(self, stage: Stage) -> int:
         """Return how many processes a stage runs while it is idle. It never goes to zero on one machine."""
         return max(self.spec.stage(stage).min_replicas, 1)
+
+    def max_replicas(self, stage: Stage, limit: int) -> int:
+        """Return how many processes a stage may grow to, on a machine that has room for `limit`.
+
+        A `maxReplicas` that is left out sets no bound, since its default knows nothing of this machine.
+        """
+        if stage is Stage.INFER or self.spec.autoscaling == "external":
+            return self.min_replicas(stage)
+        if "max_replicas" in (bounds := self.spec.stage(stage)).model_fields_set:
+            limit = min(limit, bounds.max_replicas)
+        return max(limit, self.min_replicas(stage))
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """Builds the command and environment of each local process, as the operator's `manifests` builds pods."""
 
+import math
 import os
 import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from batchyard.errors import SetupError
@@ -49,8 +51,6 @@ def stages(
     The fields of a pool that only make sense on a cluster are ignored.
     """
     specs, replicas = {}, replicas or {}
-    # An added worker is there to use one more core, so its libraries must not start a thread for every core.
-    added_env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
     for name, pool in pools.items():
         pool_env = {
             "BATCHYARD_POOL": name,
@@ -58,11 +58,25 @@ def stages(
             "BATCHYARD_API_KEYS": "",  # A model's code has no use for the gateway's keys.
         }
         for stage in Stage:
-            env, fewest = pool.env | pool.spec.settings(stage) | pool_env, pool.fewest(stage)
+            env, fewest = pool.env | pool.spec.settings(stage) | pool_env, pool.min_replicas(stage)
+            spec = _batchyard_command(stage, settings, scratch, env)
             for number in range(max(fewest, replicas.get((name, stage), 0))):
-                own_env = env if number < fewest else added_env | env
-                specs[f"{name}-{stage}-{number}"] = _batchyard_command(stage, settings, scratch, own_env)
+                specs[process_name(name, stage, number)] = spec if number < fewest else _added_worker(spec)
     return specs
+
+
+def process_name(pool: str, stage: Stage, number: int) -> str:
+    return f"{pool}-{stage}-{number}"
+
+
+def _added_worker(spec: ProcessSpec) -> ProcessSpec:
+    """Describe a worker that the autoscaler has added.
+
+    It is there to use one more core, so its libraries must not start a thread for every core. When it is
+    removed, it may take as long as its items need. Its own supervisor still ends a call that hangs.
+    """
+    threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
+    return replace(spec, env=threads | spec.env, grace_seconds=math.inf)
 
 
 def _batchyard_command(role: str, settings: Settings, scratch: Path, env: dict[str, str]) -> ProcessSpec:

@@ -5,7 +5,7 @@ import logging
 import signal
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -13,11 +13,11 @@ from batchyard.broker.control_client import ControlClient
 from batchyard.errors import BrokerUnavailable, SetupError
 from batchyard.local import process_specs
 from batchyard.local.announcer import Announcer
-from batchyard.local.autoscaler import LocalAutoscaler, default_max_workers
+from batchyard.local.autoscaler import LocalAutoscaler, PerStage
 from batchyard.local.controller import LocalController
-from batchyard.local.processes import ProcessSet, ProcessSpec
+from batchyard.local.processes import GRACE_SECONDS, ProcessSet, ProcessSpec
 from batchyard.local.watcher import ResourceWatcher
-from batchyard.messages import ProcessReport
+from batchyard.messages import PoolSnapshot, ProcessReport, Stage
 from batchyard.settings import Settings
 from batchyard.system.hardware import usable_cpus, usable_memory
 from batchyard.system.listening import check_port
@@ -45,8 +45,8 @@ def serve(targets: Sequence[str], settings: Settings) -> None:
 class LocalStack:
     """Does on one machine what the operator and the kubelet do on a cluster.
 
-    Each tick reloads changed files, starts or stops processes, advances the rollouts, publishes the registry
-    and scales the workers. The main thread owns all of the state, and the signal handler only increments a
+    Each tick reloads changed files, scales the workers, starts or stops processes, advances the rollouts and
+    publishes the registry. The main thread owns all of the state, and the signal handler only increments a
     counter. `own_redis` holds the Redis process to run, and is empty if the user has named a running Redis.
     """
 
@@ -57,7 +57,7 @@ class LocalStack:
         self._own_redis = own_redis
         self._control = ControlClient(*settings.redis)
         self._processes, self._controller = ProcessSet(), LocalController(watcher.plan)
-        self._autoscaler = LocalAutoscaler(default_max_workers(usable_cpus(), usable_memory()))
+        self._autoscaler = LocalAutoscaler(usable_cpus(), usable_memory())
         self._announcer = Announcer(
             settings.host, settings.port, has_keys=bool(settings.api_keys or settings.api_keys_file)
         )
@@ -78,17 +78,18 @@ class LocalStack:
     def _tick(self) -> None:
         if time.monotonic() >= self._next_poll_at:
             self._poll_files()
+        if self._autoscaler.is_due(time.monotonic()):
+            self._scale_workers()
         gateway = process_specs.gateway(self._settings, self._scratch)
         self._processes.reconcile({**self._own_redis, "gateway": gateway, **self._stage_specs()})
         with contextlib.suppress(BrokerUnavailable):  # The stages already log that Redis is down.
             self._advance_rollouts()
-        if self._autoscaler.is_due(time.monotonic()):
-            self._scale_workers()
 
     def _poll_files(self) -> None:
         started = time.process_time()
         if self._watcher.refresh():
             self._controller.set_plan(self._watcher.plan)
+            self._scale_workers()  # The last decision was made within the old bounds.
         interval = (time.process_time() - started) / POLL_CPU_SHARE
         self._next_poll_at = time.monotonic() + min(interval, MAX_POLL_INTERVAL_SECONDS)
 
@@ -109,7 +110,17 @@ class LocalStack:
         pools, snapshots = self._autoscaler.scalable(self._controller.pools), {}
         with contextlib.suppress(BrokerUnavailable):
             snapshots = {name: self._control.pool_snapshot(name) for name in pools}
-        self._autoscaler.decide(pools, snapshots, time.monotonic())
+        self._autoscaler.decide(pools, snapshots, self._worker_bytes(snapshots), time.monotonic())
+
+    def _worker_bytes(self, snapshots: Mapping[str, PoolSnapshot]) -> PerStage:
+        """Measure the first process of each stage, which has had the longest to load its processors."""
+        busy = [name for name, snapshot in snapshots.items() if not snapshot.is_empty]
+        sizes = self._processes.resident_bytes() if busy else {}
+        return {
+            (pool, stage): sizes.get(process_specs.process_name(pool, stage, 0), 0)
+            for pool in busy
+            for stage in Stage
+        }
 
     def _stage_specs(self) -> dict[str, ProcessSpec]:
         pools, replicas = self._controller.pools, self._autoscaler.replicas
@@ -136,7 +147,9 @@ class LocalStack:
         A second signal kills whatever is left.
         """
         for remaining in ({**self._own_redis, **self._stage_specs()}, self._own_redis, {}):
-            while not self._processes.stop_all_but(remaining, kill=self._signal_count > 1):
+            while not self._processes.stop_all_but(
+                remaining, max_grace=0 if self._signal_count > 1 else GRACE_SECONDS
+            ):
                 time.sleep(0.02)
 
     def _count_signal(self, *_: object) -> None:
