@@ -34,8 +34,8 @@ PerStage = Mapping[tuple[str, Stage], int]
 
 
 @dataclass
-class _PoolState:
-    """The scaling history of one pool."""
+class _ScalingHistory:
+    """The replicas of one pool, and what its next decision needs to know."""
 
     replicas: dict[Stage, int]
     min_replicas: dict[Stage, int]
@@ -55,7 +55,7 @@ class LocalAutoscaler:
 
     def __init__(self, cores: int, memory: int) -> None:
         self._stage_cores, self._stage_memory = int(cores * CORE_SHARE), int(memory * MEMORY_SHARE)
-        self._pools: dict[str, _PoolState] = {}
+        self._pools: dict[str, _ScalingHistory] = {}
         self._decided_at = -math.inf
 
     @property
@@ -86,7 +86,7 @@ class LocalAutoscaler:
 
         `worker_bytes` is the memory that one process of a stage takes, where that is known.
         """
-        self._pools = {name: self._state_of(name, plan) for name, plan in plans.items()}
+        self._pools = {name: self._history_of(name, plan) for name, plan in plans.items()}
         self._decided_at = now
         # Each pool sees the decisions before it. Otherwise all could grow at once, and then all give way.
         for name, pool in self._pools.items():
@@ -101,12 +101,12 @@ class LocalAutoscaler:
                     log.info(message, name, stage, pool.replicas[stage], decision.replicas, decision.backlog)
                     pool.replicas[stage] = decision.replicas
 
-    def _state_of(self, name: str, plan: LocalPoolPlan) -> _PoolState:
+    def _history_of(self, name: str, plan: LocalPoolPlan) -> _ScalingHistory:
         """Return a pool's history. An edit of `minReplicas` clears it, so that a lower one applies now."""
         min_replicas = {stage: plan.min_replicas(stage) for stage in Stage}
         if (known := self._pools.get(name)) and known.min_replicas == min_replicas:
             return known
-        return _PoolState(dict(min_replicas), min_replicas)
+        return _ScalingHistory(dict(min_replicas), min_replicas)
 
     def _bounded_spec(self, name: str, plan: LocalPoolPlan, worker_bytes: PerStage) -> PoolSpec:
         """Return the spec with this machine's bounds. The pools that have grown share the machine equally."""
@@ -127,7 +127,7 @@ class LocalAutoscaler:
         return plan.spec.model_copy(update=stages)
 
 
-def _load_of(snapshot: PoolSnapshot, pool: _PoolState, now: float) -> PoolLoad:
+def _load_of(snapshot: PoolSnapshot, pool: _ScalingHistory, now: float) -> PoolLoad:
     """Sum up a pool's load, without the items that wait for their processor to load.
 
     More workers would only repeat that load, and take the cores from it.
