@@ -5,6 +5,8 @@ crash, and the supervisor can serve them while the process is busy. Any thread m
 has a lock.
 """
 
+import fcntl
+import itertools
 import logging
 import os
 import shutil
@@ -115,10 +117,24 @@ def start(pool: str, stage: str, folder: Path | None, *, is_restart: bool) -> No
 
 
 def _store_in(folder: Path) -> None:
-    """Count in files named after the supervisor, so that a crash resets no count and adds no file."""
+    """Count in the files of a process that has gone, if any, so that restarts and scaling add no file."""
     folder.mkdir(parents=True, exist_ok=True)
     if shutil.disk_usage(folder).free < MIN_FREE_DISK_BYTES:
         raise OSError(f"{folder} is full")
     os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
-    names = {os.getpid(): f"supervisor{os.getppid()}"}  # A process that a model forks gets files of its own.
+    names = {os.getpid(): _lock_free_name(folder)}  # A process that a model forks gets files of its own.
     values.ValueClass = values.MultiProcessValue(lambda: names.get(pid := os.getpid(), pid))  # type: ignore[no-untyped-call]
+
+
+def _lock_free_name(folder: Path) -> str:
+    """Return the first numbered name that no live process of this stage has, and keep it until exit."""
+    numbers = itertools.count()
+    while True:
+        name = f"{_pool}-{_stage}-{next(numbers)}"
+        file = os.open(folder / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # No child inherits this kind of lock.
+        except (BlockingIOError, PermissionError):
+            os.close(file)
+        else:
+            return name
