@@ -39,7 +39,7 @@ def test_tensors_states_and_answers_are_the_same(name, task, inputs, parameters,
     assert [each.state for each in block] == [each.state for each in singles]
     outputs = pipeline.model.predict([Item(each, parameters) for each in tensors])
     expected = list(map(pipeline.after.postprocess, singles, outputs))
-    assert pipeline.after.postprocess_block(parameters, outputs) == expected
+    np.testing.assert_equal(pipeline.after.postprocess_block(parameters, outputs), expected)
 
 
 @pytest.mark.parametrize("name", ["encoder", "classifier"])

@@ -7,7 +7,8 @@ Each kind of program has its own client: `GatewayClient`, `StageClient`, `Superv
 An item's life in Redis has four steps:
 
 1. A gateway *submits* the item to a queue of the preprocess stage.
-2. A stage process takes a *snapshot* of its queues, chooses one, and *claims* items from it.
+2. A stage process takes a *snapshot* of its queues, chooses one, and *claims* items from it. If
+   only one is waiting, the snapshot may claim it.
 3. The process keeps its claimed items for as long as its heartbeat renews its *lease*. If the lease expires,
    the items are reported lost, and their gateway submits them again.
 4. The process *commits* each item, either to a queue of the next stage or as a reply to its gateway.

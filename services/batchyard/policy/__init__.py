@@ -3,7 +3,7 @@
 Nothing here does I/O or reads a clock. The rules are given queue entries, figures and the time, so the tests
 can run them on a simulated clock.
 
-- `admission` decides which requests a gateway accepts.
+- `admission` decides which requests a gateway accepts, and `blocks` which items of a list travel together.
 - `scheduler` chooses the queue to serve next, by fair share, and `batches` chooses the items of the batch.
 - `stream_limits` bounds the streams that run at once.
 - `backpressure` limits the tensors that wait between two stages.

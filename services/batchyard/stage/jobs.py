@@ -33,7 +33,7 @@ from batchyard.stage import metrics, spans
 from batchyard.stage.json_values import from_json, to_json
 from batchyard.telemetry import logs
 from batchyard.tensors.arrays import PackedTensors, Tensors
-from batchyard.tensors.transport import INLINE_BYTES, ShmBudget, TensorTransport
+from batchyard.tensors.transport import ShmBudget, TensorTransport, is_inline
 
 log = logging.getLogger(__name__)
 
@@ -199,7 +199,7 @@ class Job:
 
     def _forward(self, timings: list[StageTiming]) -> ForwardedItem:
         forwarded = self._send_tensors(self.item_id, self._kind, self._tensors, timings)
-        if forwarded.entry.nbytes > INLINE_BYTES:
+        if not is_inline(self._tensors):
             metrics.count_transfer(self.count, shared=forwarded.queue.shm_domain != ANY_DOMAIN)
         self._tensors.pieces.clear()  # A job lives until its whole group is committed.
         return forwarded

@@ -13,7 +13,7 @@ from batchyard.tensors.shm import ShmFolder
 log = logging.getLogger(__name__)
 
 INLINE_BYTES = 2048
-"""Tensors of up to this size always travel in the message, which costs less than a file."""
+"""Tensors of up to this size for each item always travel in the message, which costs less than a file."""
 THROUGH_REDIS_BYTES = 256 * 2**20
 """A pool's tensor budget without shared memory. Redis must also hold other pools and all inputs."""
 
@@ -23,6 +23,10 @@ class ShmBudget:
     """The bytes of shared memory that a batch may still use. It is 0 if no receiver shares this folder."""
 
     nbytes: int
+
+
+def is_inline(tensors: PackedTensors) -> bool:
+    return tensors.padded_bytes <= INLINE_BYTES * len(tensors.counts)
 
 
 class TensorTransport:
@@ -54,8 +58,8 @@ class TensorTransport:
         self, item: str, to: Stage, tensors: PackedTensors, shm_budget: ShmBudget
     ) -> tuple[TensorRef, str]:
         """Return a reference to the tensors, and the shm domain that can read it."""
-        size = tensors.padded_bytes
-        if INLINE_BYTES < size <= shm_budget.nbytes and self._write(f"{item}.{to}", tensors.pieces):
+        size, name = tensors.padded_bytes, f"{item}.{to}"
+        if not is_inline(tensors) and size <= shm_budget.nbytes and self._write(name, tensors.pieces):
             shm_budget.nbytes -= size
             return TensorRef(tensors.layout, None), self.shm_domain
         return TensorRef(tensors.layout, b"".join(tensors.pieces)), ANY_DOMAIN

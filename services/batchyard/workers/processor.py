@@ -10,6 +10,7 @@ from batchyard.errors import InvalidInput
 from batchyard.messages import ModelState, Stage
 from batchyard.policy.blocks import OVERRUN_SECONDS
 from batchyard.stage.jobs import BlockRefused, Job
+from batchyard.stage.json_values import shorten_vector
 from batchyard.tasks import loading
 from batchyard.tasks.base.processor import BuiltinProcessor
 from batchyard.tensors.arrays import Tensors, as_tensors
@@ -42,10 +43,9 @@ class LoadedProcessor:
 
     def postprocess(self, job: Job) -> None:
         outputs = job.tensors()
-        for request, answer in self._postprocess_block(job, outputs) or self._postprocess_singly(
-            job, outputs
-        ):
-            job.add_answer(answer, request.state)
+        answers = self._postprocess_block(job, outputs) or self._postprocess_singly(job, outputs)
+        for request, answer in answers:
+            job.add_answer(shorten_vector(answer) if self._builtin else answer, request.state)
 
     def state(self) -> ModelState:
         return ModelState("loaded")

@@ -61,13 +61,11 @@ class TextEmbeddingProcessor(BuiltinProcessor):
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
         finished = self._finish(outputs["embedding"], request.parameters)
-        return (
-            finished.tolist() if finished.ndim == 1 else similarity.compare(finished, self._config.similarity)
-        )
+        return finished if finished.ndim == 1 else similarity.compare(finished, self._config.similarity)
 
     def postprocess_block(self, parameters: Mapping[str, Any], outputs: Sequence[Tensors]) -> Any:
         stacked = np.stack([each["embedding"] for each in outputs])
-        return self._finish(stacked, parameters).tolist() if stacked.ndim == 2 else None
+        return list(self._finish(stacked, parameters)) if stacked.ndim == 2 else None
 
     def _tokenize(self, requests: Sequence[Request], texts: Sequence[str]) -> tuple[list[list[int]], Tensors]:
         """Return the ids of each request's text, and the tensors that are the same for all of them."""
