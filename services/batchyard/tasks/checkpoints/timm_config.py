@@ -49,7 +49,7 @@ def labels(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 class TimmTransform:
-    """Scales an image to a little over the network's size, crops the centre, and normalises it."""
+    """Scales an image to a little over the network's size, and crops the centre."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         with as_load_error("pretrained_cfg"):
@@ -59,17 +59,21 @@ class TimmTransform:
             self._fit = config.get("crop_mode") or "center"
             self._filter = Image.Resampling[(config.get("interpolation") or "bicubic").upper()]
             self._mean = np.array(config.get("mean") or (0.485, 0.456, 0.406), np.float32)
-            self._deviation = np.array(config.get("std") or (0.229, 0.224, 0.225), np.float32)
+            deviation = np.array(config.get("std") or (0.229, 0.224, 0.225), np.float32)
+            levels = np.arange(256, dtype=np.float32)[:, None].repeat(len(self._mode), axis=1) / 255
+            self.table: NDArray[np.float32] = np.ascontiguousarray(((levels - self._mean) / deviation).T)
+            """The normalised value of each of the 256 levels, for each channel."""
 
-    def __call__(self, image: Image.Image) -> NDArray[np.float32]:
-        scaled = image.convert(self._mode).resize(self._scaled(*image.size), self._filter)
+    def fit(self, image: Image.Image) -> Image.Image:
+        if image.mode != self._mode:  # Converting copies the image even if it has the mode already.
+            image = image.convert(self._mode)
+        scaled = image.resize(self._scaled(*image.size), self._filter)
         border = tuple(round(255 * each) for each in self._mean.tolist()) if self._fit == "border" else 0
         cut = Image.new(self._mode, self._size, border)
         margins = [inner - side for inner, side in zip(self._size, scaled.size, strict=True)]
         left, top = (margin // 2 if margin > 0 else round(margin / 2) for margin in margins)
         cut.paste(scaled, (left, top))
-        values = np.atleast_3d(np.asarray(cut, np.float32)) / 255
-        return np.asarray((values - self._mean) / self._deviation, np.float32).transpose(2, 0, 1)
+        return cut
 
     def _scaled(self, width: int, height: int) -> tuple[int, int]:
         across, down = self._outer

@@ -8,26 +8,25 @@ import torch
 from transformers import AutoModel
 
 from batchyard.engines.interface import Tensors
+from batchyard.tasks.networks.image_network import ImageNetwork
 from batchyard.tasks.networks.pretrained import load_config, load_pretrained
 from batchyard.tasks.networks.samples import image_samples, text_samples
 from batchyard.tasks.vision.clip import text_length
 
 
-class _Tower(torch.nn.Module):
+class TextTower(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model: Any = model
 
-
-class TextTower(_Tower):
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> dict[str, torch.Tensor]:
         # Neither model needs the mask: CLIP never looks to the right, and SigLIP was trained with its
         # padding.
         return {"embedding": self.model.get_text_features(input_ids=input_ids).pooler_output}
 
 
-class ImageTower(_Tower):
-    def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
+class ImageTower(ImageNetwork):
+    def run(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
         scale = self.model.logit_scale.float().exp().reshape(1, 1)
         bias = getattr(self.model, "logit_bias", torch.zeros_like(scale)).float().reshape(1, 1)
         return {

@@ -6,16 +6,13 @@ import torch
 from transformers import AutoModelForImageClassification
 
 from batchyard.engines.interface import Tensors
+from batchyard.tasks.networks.image_network import ImageNetwork
 from batchyard.tasks.networks.pretrained import load_pretrained
 from batchyard.tasks.networks.samples import image_samples
 
 
-class ImageClassifier(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
+class ImageClassifier(ImageNetwork):
+    def run(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
         return {"logits": self.model(pixel_values=pixel_values, return_dict=True).logits}
 
 

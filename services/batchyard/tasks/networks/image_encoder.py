@@ -7,16 +7,13 @@ import torch
 from transformers import AutoModel
 
 from batchyard.engines.interface import Tensors
+from batchyard.tasks.networks.image_network import ImageNetwork
 from batchyard.tasks.networks.pretrained import load_allowing_missing, refuse_missing
 from batchyard.tasks.networks.samples import image_samples
 
 
-class ImageEncoder(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
+class ImageEncoder(ImageNetwork):
+    def run(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
         outputs: Any = self.model(pixel_values=pixel_values, return_dict=True)
         if (pooled := getattr(outputs, "pooler_output", None)) is None:
             states = outputs.last_hidden_state

@@ -7,17 +7,17 @@ import torch
 from transformers import AutoModelForObjectDetection
 
 from batchyard.engines.interface import Tensors
+from batchyard.tasks.networks.image_network import ImageNetwork
 from batchyard.tasks.networks.pretrained import load_pretrained
 from batchyard.tasks.networks.samples import image_samples
 
 
-class ObjectDetector(torch.nn.Module):
+class ObjectDetector(ImageNetwork):
     def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
+        super().__init__(model)
         self.takes_mask = "pixel_mask" in inspect.signature(model.forward).parameters
 
-    def forward(
+    def run(
         self, pixel_values: torch.Tensor, pixel_mask: torch.Tensor | None = None
     ) -> dict[str, torch.Tensor]:
         mask = {"pixel_mask": pixel_mask.long()} if pixel_mask is not None and self.takes_mask else {}

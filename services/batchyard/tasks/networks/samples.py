@@ -7,7 +7,7 @@ from PIL import Image
 
 from batchyard.engines.interface import Tensors
 from batchyard.tasks.base.batching import collate
-from batchyard.tasks.vision.features import PixelExtractor
+from batchyard.tasks.vision.features import load_extractor
 
 # The first sample is padded, so that a trace includes the masking. The last one is longer than any short
 # attention window.
@@ -25,12 +25,11 @@ def text_samples(vocabulary: int, limit: int, *, fixed: bool = False) -> list[Te
 
 
 def image_samples(folder: Path, trusted: bool, *, masked: bool = False) -> list[Tensors]:
-    """Pass noise through the checkpoint's processor, which alone knows whether the sizes can vary."""
-    random, pixels = np.random.default_rng(0), PixelExtractor(folder, trusted)
+    """Pass noise through the checkpoint's processor, which alone knows the tensors' form and sizes."""
+    random, pixels = np.random.default_rng(0), load_extractor(folder, trusted, masked=masked)
 
     def image(width: int, height: int) -> Tensors:
         noise = Image.fromarray(random.integers(256, size=(12, 12, 3), dtype=np.uint8))
-        resized = noise.resize((width, height))
-        return pixels.with_mask(resized) if masked else {"pixel_values": pixels(resized)}
+        return pixels(noise.resize((width, height)))
 
     return [collate([image(width, height) for _ in range(count)]) for count, width, height in _IMAGE_SIZES]

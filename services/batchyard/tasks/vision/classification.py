@@ -7,11 +7,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from batchyard.authoring import Context, Request
 from batchyard.tasks.base import labels
-from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.base.parameters import check_names
 from batchyard.tasks.descriptor import IMAGE, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_image import read_image
 from batchyard.tasks.vision.features import VisionProcessor
+from batchyard.tasks.vision.model import VisionModel
 
 TASK = Task(
     name="image-classification",
@@ -37,12 +37,12 @@ class ImageClassificationProcessor(VisionProcessor):
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
         check_names(request.parameters, labels.PARAMETERS)
         labels.check(request.parameters)
-        return {"pixel_values": self.pixels(read_image(request.inputs))}
+        return self.pixels(read_image(request.inputs))
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
         return self._labels.rank(outputs["logits"], request.parameters, default_top_k=5)
 
 
-class ImageClassificationModel(BuiltinModel):
+class ImageClassificationModel(VisionModel):
     networks = "batchyard.tasks.networks.image_classifier"
     unused_weights = ("text_model.", "text_projection.")

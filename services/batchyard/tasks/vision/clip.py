@@ -15,7 +15,6 @@ from batchyard.engines.selection import EngineConfig
 from batchyard.errors import InvalidInput
 from batchyard.tasks.base import vectors
 from batchyard.tasks.base.batching import Rows, join_rows
-from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.base.parameters import check_names, kind_of, read_flag
 from batchyard.tasks.checkpoints.config import read_config
 from batchyard.tasks.media.base64_input import is_data_url
@@ -23,6 +22,8 @@ from batchyard.tasks.media.decode_image import read_image
 from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, Tokenizer
 from batchyard.tasks.vision import zero_shot
 from batchyard.tasks.vision.features import VisionProcessor
+from batchyard.tasks.vision.model import VisionModel
+from batchyard.tasks.vision.pixel_bytes import to_values
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,11 @@ class ClipProcessor(VisionProcessor):
         read_flag(parameters, "truncate")
         if texts := zero_shot.hypotheses(parameters, required=self.only_classifies):
             rows = [self._ids(request, text) for text in texts]
-            return {"pixel_values": self.pixels(read_image(sent)), **join_rows("input_ids", rows)}
+            return to_values(self.pixels(read_image(sent))) | join_rows("input_ids", rows)
         if not isinstance(sent, str | bytes):
             raise InvalidInput(f"this model takes text or an image, not {kind_of(sent)}")
         if isinstance(sent, bytes) or not self.takes_text or is_data_url(sent):
-            return {"pixel_values": self.pixels(read_image(sent))}
+            return self.pixels(read_image(sent))
         return {"input_ids": np.array(self._ids(request, sent), np.int32)}
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
@@ -98,7 +99,7 @@ class ZeroShotProcessor(ClipProcessor):
     only_classifies = True
 
 
-class ClipModel(BuiltinModel):
+class ClipModel(VisionModel):
     networks = "batchyard.tasks.networks.clip"
 
     def __init__(self, engine_config: EngineConfig, fixed_size: bool) -> None:

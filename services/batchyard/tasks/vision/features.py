@@ -1,5 +1,6 @@
-"""Turns a decoded image into the pixel values that a checkpoint expects."""
+"""Turns a decoded image into the tensors that a checkpoint's network takes."""
 
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,61 +9,123 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from batchyard.engines.interface import Tensors
 from batchyard.errors import InvalidInput, LoadError
 from batchyard.tasks.base.processor import BuiltinProcessor
 from batchyard.tasks.checkpoints import timm_config
 from batchyard.tasks.checkpoints.remote_code import pretrained_options
-from batchyard.tasks.checkpoints.timm_config import TimmTransform
 from batchyard.tasks.vision import resizing
+from batchyard.tasks.vision.pixel_bytes import BYTES, LEVELS, TABLE, VALUES, planes, to_values
 
 _CONFIGS = ("preprocessor_config.json", "processor_config.json")
 _NARROW_ASPECT = 10
 """From this ratio of its sides upwards, resizing may leave an image with no rows."""
 
 
-class PixelExtractor:
-    """Applies the checkpoint's own resizing and normalisation."""
+class TimmExtractor:
+    """Resizes images for a timm checkpoint, whose normalisation always fits in a table."""
 
-    def __init__(self, folder: Path, trusted: bool) -> None:
-        self._timm = TimmTransform(config) if (config := timm_config.read(folder)) else None
-        if self._timm:
-            return
-        if not any((folder / name).exists() for name in _CONFIGS):
-            raise LoadError(f"the checkpoint has no preprocessor_config.json in {folder}")
-        with pretrained_options("image processor", folder, trusted) as options:
-            from transformers import AutoImageProcessor
+    def __init__(self, transform: timm_config.TimmTransform) -> None:
+        self._transform = transform
 
-            # By default, transformers would resize differently when torchvision is installed.
-            self._processor = AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
-        self._early_resize = resizing.early_resize_for(self._processor)
+    def __call__(self, image: Image.Image) -> Tensors:
+        return {BYTES: planes(self._transform.fit(image)), TABLE: self._transform.table}
 
-    def __call__(self, image: Image.Image) -> NDArray[np.float32]:
-        return self.with_mask(image)["pixel_values"]
 
-    def with_mask(self, image: Image.Image) -> dict[str, NDArray[Any]]:
-        """Return `pixel_values`, and also `pixel_mask` if the checkpoint pads its images to one size."""
-        if self._timm:
-            return {"pixel_values": self._timm(image)}
+class ProcessorExtractor:
+    """Resizes images as a transformers processor does, and leaves normalising to the network if it can.
+
+    It gives bytes and a table if, in a trial at load, those equal the processor's own values bit for bit.
+    Otherwise it gives the processor's values. The choice is the same for every image.
+    """
+
+    def __init__(self, processor: Any, masked: bool) -> None:
+        self._processor, pads = processor, bool(getattr(processor, "pad_size", None))
+        self._gives_mask = masked and pads
+        trials = resizing.run_trials(processor)
+        # Padding adds a value that is not in the table, and a checkpoint's own code may do anything at all
+        # with an image that no trial resembles.
+        is_predictable = not pads and type(processor).__module__.startswith("transformers.")
+        self._table = _exact_table(processor, trials) if is_predictable else None
+        self._direct_resize = None
+        if (table := self._table) is not None:
+            self._direct_resize = resizing.direct_resize_for(
+                processor, trials, lambda image: _look_up(planes(image), table)
+            )
+        self._early_resize = None if self._direct_resize else resizing.early_resize_for(processor, trials)
+
+    def __call__(self, image: Image.Image) -> Tensors:
         try:
-            processed = self._processor(images=self._early_resize(image))
+            return self._extract(self._early_resize.shrink(image) if self._early_resize else image)
         except ValueError as error:
             if max(image.size) < _NARROW_ASPECT * min(image.size):
                 raise
             raise InvalidInput("the image is too narrow for this model") from error
-        tensors: dict[str, NDArray[Any]] = {
-            "pixel_values": np.asarray(processed["pixel_values"][0], np.float32)
-        }
-        if "pixel_mask" in processed and getattr(self._processor, "pad_size", None):
-            tensors["pixel_mask"] = np.asarray(processed["pixel_mask"][0], np.uint8)
-        return tensors
+
+    def _extract(self, image: Image.Image) -> Tensors:
+        if self._table is None:
+            processed = self._processor(images=image)
+            tensors: Tensors = {VALUES: np.asarray(processed[VALUES][0], np.float32)}
+            if self._gives_mask and "pixel_mask" in processed:
+                tensors["pixel_mask"] = np.asarray(processed["pixel_mask"][0], np.uint8)
+            return tensors
+        if self._direct_resize and not resizing.is_narrow(image):
+            return {BYTES: planes(self._direct_resize(image)), TABLE: self._table}
+        return {BYTES: _unnormalised(self._processor, image), TABLE: self._table}
+
+
+def _exact_table(processor: Any, trials: list[resizing.Trial]) -> NDArray[np.float32] | None:
+    """Return the value that the processor gives each level, or None if its values are no such lookup."""
+    with suppress(Exception):  # A processor may refuse these options, or give any shape.
+        ramp = Image.fromarray(np.arange(LEVELS, dtype=np.uint8).reshape(16, 16)).convert("RGB")
+        values = processor(images=ramp, do_resize=False, do_center_crop=False, do_pad=False)[VALUES][0]
+        table = np.ascontiguousarray(values, np.float32).reshape(-1, LEVELS)
+        if resizing.passes(trials, lambda image: _look_up(_unnormalised(processor, image), table)):
+            return table
+    return None
+
+
+def _unnormalised(processor: Any, image: Image.Image) -> NDArray[np.uint8]:
+    """Run only the processor's resizing and cropping. Raises TypeError if that does not give bytes."""
+    pixels = processor(images=image, do_rescale=False, do_normalize=False, do_pad=False)[VALUES][0]
+    return np.asarray(pixels).astype(np.uint8, casting="no", copy=False)
+
+
+def _look_up(pixels: NDArray[np.uint8], table: NDArray[np.float32]) -> NDArray[np.float32]:
+    return to_values({BYTES: pixels, TABLE: table})[VALUES]
+
+
+def load_extractor(
+    folder: Path, trusted: bool, *, masked: bool = False
+) -> TimmExtractor | ProcessorExtractor:
+    """Return a function from an image to its tensors.
+
+    With `masked`, they include `pixel_mask` if the checkpoint pads its images to one size.
+    """
+    if config := timm_config.read(folder):
+        return TimmExtractor(timm_config.TimmTransform(config))
+    if not any((folder / name).exists() for name in _CONFIGS):
+        raise LoadError(f"the checkpoint has no preprocessor_config.json in {folder}")
+    with pretrained_options("image processor", folder, trusted) as options:
+        from transformers import AutoImageProcessor
+
+        # By default, transformers would resize differently when torchvision is installed.
+        processor = AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
+    return ProcessorExtractor(processor, masked)
 
 
 class VisionProcessor(BuiltinProcessor):
     """The base class of the processors that take an image."""
 
+    masked = False
+    """Whether the network takes a `pixel_mask`."""
+
     def warm(self) -> None:
         _ = self.pixels
 
     @cached_property
-    def pixels(self) -> PixelExtractor:
-        return PixelExtractor(self.context.path, self.trusted)
+    def pixels(self) -> TimmExtractor | ProcessorExtractor:
+        return load_extractor(self.context.path, self.trusted, masked=self.masked)
+
+    def for_older_stages(self, tensors: Tensors) -> Tensors:
+        return to_values(tensors)

@@ -8,12 +8,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from batchyard.authoring import Context, Request
 from batchyard.tasks.base.labels import Labels, sigmoid, softmax
-from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.base.parameters import check_names, read_fraction
 from batchyard.tasks.checkpoints.config import read_config
 from batchyard.tasks.descriptor import IMAGE, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_image import read_sized_image
 from batchyard.tasks.vision.features import VisionProcessor
+from batchyard.tasks.vision.model import VisionModel
 
 TASK = Task(
     name="object-detection",
@@ -49,6 +49,8 @@ _DEFAULT_THRESHOLD = 0.5
 
 
 class ObjectDetectionProcessor(VisionProcessor):
+    masked = True
+
     def __init__(self, context: Context, trusted: bool) -> None:
         super().__init__(context, trusted)
         self._labels = Labels(context.path)
@@ -58,7 +60,7 @@ class ObjectDetectionProcessor(VisionProcessor):
         check_names(request.parameters, ("threshold",))
         read_fraction(request.parameters, "threshold")
         image, request.state["size"] = read_sized_image(request.inputs)
-        return self.pixels.with_mask(image)
+        return self.pixels(image)
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
         requested = request.parameters.get("threshold")
@@ -87,5 +89,5 @@ class ObjectDetectionProcessor(VisionProcessor):
         return boxes, labels, sigmoid(logits[boxes, labels])
 
 
-class ObjectDetectionModel(BuiltinModel):
+class ObjectDetectionModel(VisionModel):
     networks = "batchyard.tasks.networks.object_detector"

@@ -1,0 +1,21 @@
+"""The base class of the models that take an image."""
+
+from batchyard.engines.interface import Tensors
+from batchyard.tasks.base.model import BuiltinModel
+from batchyard.tasks.vision import pixel_bytes
+
+
+class VisionModel(BuiltinModel):
+    """Takes an image as bytes, or as the normalised values that a worker of release 0.1.0 sends.
+
+    A torch network takes either form. An exported graph takes only the form that it was traced with, and its
+    engine raises KeyError, before it computes anything, for an input that the graph needs and the call lacks.
+    """
+
+    def run_network(self, network: str, inputs: Tensors) -> Tensors:
+        try:
+            return super().run_network(network, inputs)
+        except KeyError as error:
+            if error.args not in ((pixel_bytes.BYTES,), (pixel_bytes.TABLE,)):
+                raise
+        return super().run_network(network, pixel_bytes.from_values(inputs[pixel_bytes.VALUES]))
