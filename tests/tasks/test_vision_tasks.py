@@ -15,8 +15,10 @@ from batchyard.errors import InvalidInput, LoadError
 from batchyard.tasks.checkpoints import timm_config
 from batchyard.tasks.checkpoints.timm_import import stub_torchvision_for_timm
 from batchyard.tasks.vision import features
+from batchyard.tasks.vision.pixel_bytes import to_values
 from tests.checkpoints import Pipeline, assert_same, encoded, photo, picture, tiny_classifier, write_json
 from tests.published import TIMM, folder, pinned
+from tests.tasks.detectors import tiny_detector
 
 NAMES = ("chelsea", "rocket", "astronaut")
 RESIZINGS = [
@@ -75,9 +77,11 @@ def test_timm_checkpoints_answer_as_they_do_with_torchvision(tmp_path, settings)
         subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE).stdout
     )
 
-    ours = [timm_config.TimmTransform(each)(one) for each in RESIZINGS for one in pictures]
+    ours = [
+        features.TimmExtractor(timm_config.TimmTransform(each))(one) for each in RESIZINGS for one in pictures
+    ]
     for found, expected in zip(ours, np.load(tmp_path / "pixels.npz").values(), strict=True):
-        np.testing.assert_allclose(found, expected, atol=1e-5)
+        np.testing.assert_allclose(to_values(found)["pixel_values"], expected, atol=1e-5)
     files = list(map(encoded, pictures))
     for engine in ("torch", "onnx"):
         for found in Pipeline(pinned(TIMM), settings, engine=engine).alone_and_together(files):
@@ -101,29 +105,6 @@ def test_a_timm_checkpoint_says_when_timm_is_missing_and_may_name_its_own_labels
         timm_config.labels({"num_classes": 1000})
 
 
-def tiny_detector(kind, folder):
-    torch.manual_seed(0)
-    small = {"num_labels": 5, "num_queries": 12, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
-    stages = {"hidden_sizes": [8, 8, 8, 8], "depths": [1, 1, 1, 1], "embedding_size": 8}
-    if kind == "Yolos":
-        config = transformers.YolosConfig(
-            num_labels=5, hidden_size=24, num_hidden_layers=1, intermediate_size=8, initializer_range=0.5
-        )
-    elif kind == "RTDetr":
-        backbone = transformers.RTDetrResNetConfig(**stages, out_indices=[2, 3, 4])
-        sizes = {"encoder_in_channels": [8] * 3, "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
-        config = transformers.RTDetrConfig(backbone_config=backbone, **sizes, **small)
-    else:
-        backbone = transformers.ResNetConfig(**stages, out_indices=[4])
-        config = transformers.ConditionalDetrConfig(backbone_config=backbone, init_std=0.5, **small)
-    transformers.AutoModelForObjectDetection.from_config(config).save_pretrained(folder)
-    resizing = {"image_processor_type": f"{kind}ImageProcessor", "size": {"height": 64, "width": 96}}
-    if kind == "ConditionalDetr":  # It is saved in this form after fine-tuning.
-        resizing |= {"size": {"max_height": 96, "max_width": 96}, "pad_size": {"height": 160, "width": 160}}
-    write_json(folder / "preprocessor_config.json", resizing)
-    return folder
-
-
 @pytest.mark.parametrize("kind", ["Yolos", "RTDetr", "ConditionalDetr"])
 def test_each_way_of_scoring_boxes_matches_transformers(kind, tmp_path, settings):
     resizing = transformers.AutoImageProcessor.from_pretrained(tiny_detector(kind, tmp_path), backend="pil")
@@ -144,11 +125,11 @@ def test_a_picture_that_resizing_leaves_no_rows_is_refused(tmp_path):
     }
     write_json(tmp_path / "preprocessor_config.json", resizing)
     with pytest.raises(InvalidInput, match="too narrow"):
-        features.PixelExtractor(tmp_path, False)(Image.new("RGB", (1000, 10)))
+        features.load_extractor(tmp_path, False)(Image.new("RGB", (1000, 10)))
 
 
 def test_an_encoder_with_no_pooler_gives_its_class_token(tmp_path, settings):
-    pixels = features.PixelExtractor(tiny_classifier(tmp_path), False)(picture())
+    pixels = to_values(features.load_extractor(tiny_classifier(tmp_path), False)(picture()))["pixel_values"]
     theirs = transformers.AutoModelForImageClassification.from_pretrained(tmp_path).vit
     expected = theirs(torch.from_numpy(pixels)[None]).last_hidden_state[0, 0].tolist()
     assert_same(
