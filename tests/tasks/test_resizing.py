@@ -15,6 +15,7 @@ from tests.checkpoints import picture
 SIZES = [(1280, 960), (961, 1279), (700, 700), (1500, 501), (1700, 400), (257, 300), (90, 60), (3, 3), (1, 1)]
 SIZES += np.random.default_rng(0).integers(100, 600, (12, 2)).tolist()
 LIMITED = {"size": {"shortest_edge": 160, "longest_edge": 267}}
+SQUARE = {"height": 96, "width": 96}
 
 
 def processor_of(kind, **settings):
@@ -46,6 +47,7 @@ def processor_of(kind, **settings):
         ("CLIP", {"do_resize": False}, "bytes", "the photo"),
         ("EfficientNet", {}, "values", "a small image"),  # It divides even when told not to normalise.
         ("ViT", {"do_pad": True, "pad_size": {"height": 256, "width": 256}}, "values", "a small image"),
+        ("Detr", {"size": SQUARE, "pad_size": SQUARE}, "values", "a small image"),  # It gives a mask.
         ("Detr", LIMITED | {"pad_size": {"height": 270, "width": 270}}, "values", "the photo"),
         ("DPT", {"size": 100, "do_pad": True, "size_divisor": 32}, "values", "a small image"),
     ],
@@ -62,6 +64,15 @@ def test_every_route_gives_exactly_the_processors_values(kind, settings, form, p
         extract(photos[0])
     seen = ["the photo" if call.args[0] is photos[0] else "a small image" for call in preprocess.mock_calls]
     assert (seen or ["nothing"]) == [processor_sees]
+
+
+def test_an_image_that_is_narrower_than_any_trial_is_left_to_the_processor():
+    processor = processor_of("ViT")
+    extract = ProcessorExtractor(processor, masked=False)
+    with mock.patch.object(processor, "preprocess", wraps=processor.preprocess) as preprocess:
+        for width in (900, 901):
+            extract(picture().resize((width, 300)))
+    assert [call.args[0].width for call in preprocess.mock_calls] == [901]
 
 
 def test_a_checkpoints_own_processor_normalises_even_if_it_would_pass_the_trial():
