@@ -23,6 +23,7 @@ TASKS = [
     ("vit", "image-classification", {}),
     ("vit", "image-feature-extraction", {}),
     ("clip", "feature-extraction", {}),
+    ("clip", "zero-shot-image-classification", {"candidate_labels": ["cat", "cup"]}),
     ("detector", "object-detection", {}),
 ]
 

@@ -61,7 +61,8 @@ def split_rows(item: Mapping[str, NDArray[Any]]) -> list[Tensors]:
     ]
     if "prompt_length" in item:
         rows = [row | {"prompt_length": item["prompt_length"]} for row in rows]
-    return [{"pixel_values": item["pixel_values"]}, *rows] if "pixel_values" in item else rows
+    image = {name: tensor for name, tensor in item.items() if name.startswith("pixel_")}
+    return [image, *rows] if image else rows
 
 
 def cost(row: Mapping[str, NDArray[Any]], limits: CallLimits) -> int:

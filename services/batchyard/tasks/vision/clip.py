@@ -23,7 +23,6 @@ from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, Tokenizer
 from batchyard.tasks.vision import zero_shot
 from batchyard.tasks.vision.features import VisionProcessor
 from batchyard.tasks.vision.model import VisionModel
-from batchyard.tasks.vision.pixel_bytes import to_values
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class ClipProcessor(VisionProcessor):
         read_flag(parameters, "truncate")
         if texts := zero_shot.hypotheses(parameters, required=self.only_classifies):
             rows = [self._ids(request, text) for text in texts]
-            return to_values(self.pixels(read_image(sent))) | join_rows("input_ids", rows)
+            return self.pixels(read_image(sent)) | join_rows("input_ids", rows)
         if not isinstance(sent, str | bytes):
             raise InvalidInput(f"this model takes text or an image, not {kind_of(sent)}")
         if isinstance(sent, bytes) or not self.takes_text or is_data_url(sent):
