@@ -148,7 +148,8 @@ from batchyard.tasks.loading import fetch, load_processor
 for folder in sys.argv[1:]:
     revision = Revision("a", "m", "m", f"file://{folder}", None, "auto", "auto", 32, None)
     outputs = {"embedding": np.ones(7, np.float32), "logits": np.ones(7, np.float32)}
-    assert load_processor(fetch(revision, Settings(), None, weights=True)).postprocess(Request(None), outputs)
+    processor = load_processor(fetch(revision, Settings(), None, weights=True))
+    assert len(processor.postprocess(Request(None), outputs))
 assert not {"torch", "transformers", "onnxruntime"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script, *folders], check=True)
