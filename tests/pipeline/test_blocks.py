@@ -1,5 +1,6 @@
 """A list that travels as blocks gets the answers, the errors and the recovery that single items get."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -61,6 +62,10 @@ def as_blocks(pool, send, teach, counts=(8,)):
 
 def ask_as_block(pool, inputs, model="probe", **body):
     return as_blocks(pool, lambda: pool.ask(inputs, model, **body), lambda: pool.answer([0] * 128, model))
+
+
+def scrape(pool, stage):
+    return httpx.get(f"http://127.0.0.1:{pool.ports[stage]}/metrics", trust_env=False).text
 
 
 def good_but(at, orders):
@@ -181,11 +186,9 @@ def test_the_rows_of_a_raw_tensor_travel_as_a_block(pool):
 
 def test_the_metrics_count_items(pool):
     def counted():
-        scrapes = [
-            httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False) for port in pool.ports.values()
-        ]
-        items = [total(each.text, "stage_work_seconds_count", model="probe") for each in scrapes]
-        return np.array([*items, total(scrapes[1].text, "batch_size_sum", model="probe")])
+        scrapes = [scrape(pool, stage) for stage in Stage]
+        items = [total(each, "stage_work_seconds_count", model="probe") for each in scrapes]
+        return np.array([*items, total(scrapes[1], "batch_size_sum", model="probe")])
 
     def send():
         before = counted()
@@ -193,3 +196,16 @@ def test_the_metrics_count_items(pool):
         return counted() - before
 
     assert as_blocks(pool, send, lambda: pool.answer([0] * 128)).tolist() == [8] * 4
+
+
+def test_a_workers_time_is_counted_once_for_a_block(pool):
+    def send():
+        before, started = preprocess_seconds(), time.monotonic()
+        pool.answer([{"preprocess": 0.01}] * 8)
+        return preprocess_seconds() - before, time.monotonic() - started
+
+    def preprocess_seconds():
+        return total(scrape(pool, Stage.PREPROCESS), "stage_work_seconds_sum", model="probe")
+
+    counted, elapsed = as_blocks(pool, send, lambda: pool.answer([0] * 128))
+    assert 0.08 <= counted <= elapsed

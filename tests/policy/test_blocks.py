@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from batchyard.messages import QueueEntry, Stage, StageTiming, block_id
 from batchyard.policy import batches
-from batchyard.policy.blocks import MAX_INPUT_BYTES, BlockPlanner
+from batchyard.policy.blocks import MAX_INPUT_BYTES, BlockPlanner, overrun_seconds
 
 
 def timings(preprocess=0.1, infer=0.1, batch_size=1):
@@ -56,7 +56,7 @@ def test_a_long_input_among_short_ones_travels_singly():
 def test_the_planner_follows_a_change_of_cost():
     planner = taught()
     for _ in range(3):
-        planner.record_answer([100] * 32, timings(preprocess=320), now=0)
+        planner.record_answer([100] * 32, timings(preprocess=10), now=0)
     assert lengths(planner, [100] * 2) == [1, 1]
     for _ in range(200):
         planner.record_answer([100], timings(), now=0)
@@ -94,3 +94,28 @@ def test_a_batch_takes_whole_blocks_up_to_its_size():
 def test_a_block_is_claimed_whole_even_where_there_is_room_for_less():
     assert [each.count for each in batches.first_items(entries(8, 2), 4)] == [8]
     assert [each.count for each in batches.first_items(entries(8, 2, 2), 11)] == [8, 2]
+
+
+def test_a_worker_gives_a_block_as_long_as_repeating_the_earlier_stages_would_take():
+    assert overrun_seconds(timings(), 32) == 0.2
+    assert overrun_seconds(timings(preprocess=0, infer=3000, batch_size=64), 32) == 1.5
+
+
+def measured(*calls):
+    costs = batches.CostModel()
+    for size, seconds in calls:
+        costs.record(size, seconds)
+    return costs
+
+
+def test_infer_refuses_a_block_only_for_time_that_it_has_measured():
+    assert not measured().refuses_block(320)
+    assert not measured((10, 0.05)).refuses_block(320)
+    assert not measured((1, 0.2), (256, 0.4)).refuses_block(32)
+    assert measured((1, 0.04), (3, 0.12)).refuses_block(32)
+
+
+def test_slow_blocks_are_refused_even_if_the_model_has_run_nothing_smaller():
+    for costs in measured((32, 1.3)), measured((32, 0.01), (32, 1.3)):
+        assert costs.refuses_block(32) and costs.refuses_block(32)
+        assert costs.fitting([1] * 32) == 1

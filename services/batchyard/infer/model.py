@@ -93,8 +93,8 @@ class LoadedModel:
         """Return how many of the entries can run without making other models wait too long."""
         return self._cost_model(kind).fitting([self._cost_units(each) for each in entries])
 
-    def is_far_over_time_budget(self, kind: str, block: Job) -> bool:
-        return self._cost_model(kind).is_far_too_large(self._cost_units(block))
+    def refuses_block(self, kind: str, block: Job) -> bool:
+        return self._cost_model(kind).refuses_block(self._cost_units(block))
 
     def record_cost(self, kind: str, jobs: Sequence[Job], seconds: float) -> None:
         self._cost_model(kind).record(sum(map(self._cost_units, jobs)), seconds)

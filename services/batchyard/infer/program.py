@@ -116,7 +116,9 @@ class InferLoop:
         self._slots.wait_for_room(concurrency)  # This model may allow fewer batches than the running ones do.
         self._scheduler.mark_served(grant)
         entries = self._consumer.peek(grant, LOOKAHEAD_BATCHES * grant.revision.max_batch)
-        jobs = self._split_blocks(grant, self._consumer.claim(grant, self._select_batch(grant, entries)))
+        jobs = self._refuse_unfit_blocks(
+            grant, self._consumer.claim(grant, self._select_batch(grant, entries))
+        )
         if jobs and model.runs_in_steps(queue.kind):
             return self._streams.open(grant, jobs)
         return ClaimedBatch(grant, jobs, concurrency)
@@ -144,12 +146,12 @@ class InferLoop:
         """
         return not revision.fixed_size and (not revision.custom or self._models.has_several_models)
 
-    def _split_blocks(self, grant: BatchGrant[LoadedModel], jobs: list[Job]) -> list[Job]:
+    def _refuse_unfit_blocks(self, grant: BatchGrant[LoadedModel], jobs: list[Job]) -> list[Job]:
         """Refuse the blocks whose items must run in steps or in several batches, and return the rest."""
         model, kind, blocks = grant.model, grant.head.queue.kind, [job for job in jobs if job.count > 1]
         if blocks and not model.runs_in_steps(kind):
             is_limited = self._has_time_budget(grant.revision)
-            blocks = [job for job in blocks if is_limited and model.is_far_over_time_budget(kind, job)]
+            blocks = [job for job in blocks if is_limited and model.refuses_block(kind, job)]
         self._consumer.refuse(blocks, "its items cannot run in one batch")
         return [job for job in jobs if job not in blocks]
 

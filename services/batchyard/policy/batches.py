@@ -106,6 +106,8 @@ class CostModel:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._latest = 1, 0.0
+        """The size and the seconds of the latest batch."""
         self._forget()
 
     def _forget(self) -> None:
@@ -125,10 +127,20 @@ class CostModel:
             self._trimmed += count < len(sizes)
             return count
 
-    def is_far_too_large(self, size: int) -> bool:
-        """Return whether a block is over twice what a batch may hold. Before any measurement, none is."""
+    def refuses_block(self, size: int) -> bool:
+        """Return whether a block would take over twice a batch's time, so that its items must run singly.
+
+        Blocks of one size show no marginal time, so the latest batch is evidence too. In that case the costs
+        are then measured afresh, starting from one item.
+        """
         with self._lock:
-            return 0 < 2 * self._limit() < size
+            latest_size, latest_seconds = self._latest
+            seconds = latest_seconds * min(size / latest_size, 1)
+            if self._extra_size:
+                return max(seconds, size * self._extra_seconds / self._extra_size) > 2 * BATCH_SECONDS
+            if seconds > 2 * BATCH_SECONDS:
+                self._forget()
+            return seconds > 2 * BATCH_SECONDS
 
     def _limit(self) -> float:
         if self._extra_seconds > 0:
@@ -138,6 +150,7 @@ class CostModel:
     def record(self, size: int, seconds: float) -> None:
         size, seconds = max(size, 1), max(seconds, 1e-6)
         with self._lock:
+            self._latest = size, seconds
             self._reach = max(self._reach, 2 * size, size * BATCH_SECONDS / seconds)
             (small, quick), (large, slow) = sorted([self._baseline or (size, seconds), (size, seconds)])
             if large >= 1.5 * small:  # Between closer sizes, the slope would be mostly noise.

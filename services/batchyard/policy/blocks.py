@@ -15,7 +15,7 @@ CHEAP_SECONDS = 0.004
 BLOCK_SECONDS = 0.05
 """The most time that a block should take in any stage."""
 OVERRUN_SECONDS = 4 * BLOCK_SECONDS
-"""A worker refuses a block that is unfinished after this long."""
+"""The least time that a worker gives a block before it refuses it."""
 MAX_INPUT_BYTES = 128 * 2**10
 """The most bytes of input in a block."""
 MAX_TENSOR_BYTES = 8 * 2**20
@@ -25,6 +25,19 @@ BASE_WEIGHT = 256
 DECAY = 0.98
 """How much of the measured cost is kept with each item that is answered."""
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 1.0, 300.0
+
+
+def seconds_spent(timing: StageTiming, count: int) -> float:
+    """Return a stage's time for `count` items. A worker's timing is for one item, and infer's for a batch."""
+    return timing.work / 1000 * count / (timing.batch_size if timing.stage is Stage.INFER else 1)
+
+
+def overrun_seconds(earlier: Sequence[StageTiming], count: int) -> float:
+    """Return the time after which a worker refuses an unfinished block.
+
+    A refusal repeats the work of the earlier stages, so a block gets at least as long as they took.
+    """
+    return max(OVERRUN_SECONDS, sum(seconds_spent(each, count) for each in earlier))
 
 
 class BlockPlanner:
@@ -60,11 +73,7 @@ class BlockPlanner:
     def record_answer(self, sizes: Sequence[int], timings: Sequence[StageTiming], now: float) -> None:
         """Learn from the answer to a single item or a block, whose inputs had these sizes."""
         count, kept = len(sizes), DECAY ** len(sizes)
-        slowest_ms = max(
-            each.work * count / each.batch_size if each.stage is Stage.INFER else each.work
-            for each in timings
-        )
-        self._seconds = kept * self._seconds + slowest_ms / 1000
+        self._seconds = kept * self._seconds + max(seconds_spent(each, count) for each in timings)
         self._weight = kept * self._weight + sum(sizes) + count * BASE_WEIGHT
         if count > 1 and now >= self._paused_until:
             self._next_pause = FIRST_PAUSE_SECONDS

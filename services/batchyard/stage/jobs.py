@@ -28,7 +28,7 @@ from batchyard.messages import (
     chunk_id,
     count_items,
 )
-from batchyard.policy.blocks import MAX_TENSOR_BYTES
+from batchyard.policy.blocks import MAX_TENSOR_BYTES, overrun_seconds
 from batchyard.stage import metrics, spans
 from batchyard.stage.json_values import from_json, to_json
 from batchyard.telemetry import logs
@@ -90,6 +90,10 @@ class Job:
     def finished_items(self) -> int:
         return len(self._answers or self._tensors.counts)
 
+    @property
+    def overrun_seconds(self) -> float:
+        return overrun_seconds(self._payload.timings, self.count)
+
     def inputs(self, at: int) -> Any:
         """Return the input of the item with this index."""
         payload = self._payload
@@ -138,8 +142,11 @@ class Job:
         """Build the outcome that takes the results to the next stage, or to the gateway."""
         assert self.finished_items == self.count, "every item needs a result"
         timings = self._timings(seconds, batch_size)
+        whole = timings[-1]
+        if self.count > 1 and self._stage is not Stage.INFER:  # A worker's timing is for one item.
+            timings[-1] = replace(whole, work=whole.work / self.count)
         outcome = self._reply(timings) if self._answers else self._forward(timings)
-        self._trace(timings[-1])
+        self._trace(whole)
         return outcome
 
     def avoid_shared_memory(self) -> None:

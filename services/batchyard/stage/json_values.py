@@ -17,7 +17,7 @@ def to_json(value: object, origin: str) -> bytes:
         raise ModelError(f"{origin} must be JSON: {error}") from None
 
 
-def shorten_vector(answer: object) -> object:
+def encode_vector(answer: object) -> object:
     """Encode an array with the fewest digits that identify each number in its dtype. Return any other as is.
 
     For float32, that takes half the time and 60% of the bytes of the digits that Python's floats would need.

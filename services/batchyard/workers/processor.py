@@ -8,9 +8,8 @@ from typing import Any
 from batchyard.authoring import Request
 from batchyard.errors import InvalidInput
 from batchyard.messages import ModelState, Stage
-from batchyard.policy.blocks import OVERRUN_SECONDS
 from batchyard.stage.jobs import BlockRefused, Job
-from batchyard.stage.json_values import shorten_vector
+from batchyard.stage.json_values import encode_vector
 from batchyard.tasks import loading
 from batchyard.tasks.base.processor import BuiltinProcessor
 from batchyard.tensors.arrays import Tensors, as_tensors
@@ -45,7 +44,7 @@ class LoadedProcessor:
         outputs = job.tensors()
         answers = self._postprocess_block(job, outputs) or self._postprocess_singly(job, outputs)
         for request, answer in answers:
-            job.add_answer(shorten_vector(answer) if self._builtin else answer, request.state)
+            job.add_answer(encode_vector(answer) if self._builtin else answer, request.state)
 
     def state(self) -> ModelState:
         return ModelState("loaded")
@@ -84,7 +83,7 @@ class LoadedProcessor:
 
 def _indices_in_time(job: Job) -> Iterator[int]:
     """Yield the index of each item, and refuse a block that turns out to keep other models waiting."""
-    deadline = time.perf_counter() + OVERRUN_SECONDS
+    deadline = time.perf_counter() + job.overrun_seconds
     for at in range(job.count):
         if at and time.perf_counter() > deadline:
             raise BlockRefused("its items take too long")

@@ -63,7 +63,7 @@ class Worker:
                     time.sleep(RETRY_SECONDS)
 
     def _step(self) -> bool:
-        """Schedule, execute and commit one group. Return False if a notification will announce the next."""
+        """Schedule, execute and commit one group. Return whether to take another snapshot at once."""
         if not (grant := self._scheduler.choose()):
             return False
         jobs = self._claim_group(grant)

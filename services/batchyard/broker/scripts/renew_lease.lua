@@ -8,6 +8,7 @@ local keys, domain, process = stage_keys(ARGV[1], ARGV[2]), ARGV[3], ARGV[4]
 run_even_if_full()
 redis.call('SET', lease_key(process), redis.call('GET', lease_key(process)) or 0, 'PX', LEASE_MS)
 redis.call('PEXPIRE', report_key(process), ARGV[5])
+redis.call('PEXPIRE', newer_key(process), ARGV[5])
 redis.call('PEXPIRE', processes_key(ARGV[1]), ARGV[5])
 register_reader(keys, domain, process, redis.call('ZSCORE', keys.receivers(domain), process))
 

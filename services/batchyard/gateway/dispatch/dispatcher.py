@@ -129,7 +129,7 @@ class Dispatcher:
     def _return_items(self, request: InflightRequest, submission: Submission) -> None:
         for attempt in submission.items:
             if self._awaiting_reply.pop(attempt, None):
-                request.on_refused(attempt)
+                request.on_returned(attempt)
 
     async def _receive_loop(self) -> None:
         guard = SuppressAndLogOnce("reading replies")

@@ -360,7 +360,7 @@ class InflightRequest:
     def on_accepted(self) -> None:
         self._is_accepted = True
 
-    def on_refused(self, attempt: str) -> None:
+    def on_returned(self, attempt: str) -> None:
         """Mark an attempt's items as unsent again, because Redis did not accept it."""
         self._unsent += self.sent.pop(attempt)
         self.wake()
