@@ -25,7 +25,8 @@ RUN case "$TORCH" in cpu | cuda | cuda12) ;; *) echo "TORCH must be cpu, cuda or
     && scripts/install-torch /opt/batchyard/bin/python "$TORCH" \
     && /opt/batchyard/bin/python -c 'import tomllib; \
         project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-        print(*project["dependencies"], *project["optional-dependencies"]["operator"], sep="\n")' \
+        extras = project["optional-dependencies"]; \
+        print(*project["dependencies"], *extras["openvino"], *extras["operator"], sep="\n")' \
         >requirements.txt \
     && /opt/batchyard/bin/pip install --quiet --constraint requirements.lock --requirement requirements.txt \
     && /opt/batchyard/bin/pip install --quiet --constraint requirements.lock --no-deps timm
@@ -35,7 +36,7 @@ COPY operator /usr/src/batchyard/operator
 COPY services /usr/src/batchyard/services
 # Not UID 1000: systemd deletes a user's files in /dev/shm when that user logs out of the node.
 RUN cd /usr/src/batchyard \
-    && /opt/batchyard/bin/pip install --quiet --constraint requirements.lock '.[operator]' \
+    && /opt/batchyard/bin/pip install --quiet --constraint requirements.lock '.[openvino,operator]' \
     && groupadd --gid 10001 batchyard \
     && useradd --uid 10001 --gid 10001 --home-dir /cache --no-create-home --no-log-init batchyard \
     && install -d -o 10001 -g 10001 /cache

@@ -5,7 +5,7 @@ import os
 import psutil
 import pytest
 
-from batchyard.system.hardware import memory_kills, usable_cpus, usable_memory
+from batchyard.system.hardware import has_x86_bfloat16, memory_kills, usable_cpus, usable_memory
 
 
 @pytest.mark.parametrize(
@@ -49,3 +49,19 @@ def test_kills_for_memory_are_counted_in_either_cgroup_version(tmp_path, file, t
     (tmp_path / "memory").mkdir()
     (tmp_path / file).write_text(text)
     assert memory_kills(tmp_path) == count
+
+
+@pytest.mark.parametrize(
+    ("cpuinfo", "expected"),
+    [
+        ("model name\t: AMD EPYC\nflags\t\t: fpu avx512f avx512_bf16 clzero\n", True),
+        ("flags\t\t: fpu amx_bf16\n", True),
+        ("flags\t\t: fpu avx2 avx512f\n", False),
+        ("Features\t: fp asimd bf16\n", False),
+        (None, False),
+    ],
+)
+def test_bfloat16_is_found_among_an_x86_cpus_flags(tmp_path, cpuinfo, expected):
+    if cpuinfo:
+        (tmp_path / "cpuinfo").write_text(cpuinfo)
+    assert has_x86_bfloat16(tmp_path / "cpuinfo") is expected

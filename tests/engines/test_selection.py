@@ -85,7 +85,7 @@ def test_auto_answers_from_torch_then_switches_and_keeps_the_build(tmp_path, no_
 def test_a_slower_graph_is_used_only_when_asked_for(tmp_path, caplog):
     checkpoint = Checkpoint(tmp_path, "slower")
     assert settled(checkpoint.start()) == "torch"
-    assert "toy stays on torch: ONNX Runtime is no faster" in caplog.text
+    assert "toy stays on torch: the export is no faster" in caplog.text
     assert not checkpoint.start().optimizing
     assert checkpoint.start("onnx").engine.name == "onnx"
 

@@ -10,6 +10,9 @@ import transformers
 from PIL import Image
 from sentence_transformers import SentenceTransformer
 
+from batchyard.engines import selection
+from batchyard.engines.onnx import export, export_queue
+from batchyard.system import hardware
 from batchyard.tasks import loading
 from tests.checkpoints import Pipeline, least_cosine, no_files, photo, revision_of
 from tests.published import E5, MINILM, RESNET, SIGLIP, VIT, folder, pinned
@@ -116,6 +119,26 @@ def test_lower_precisions_stay_close_in_less_memory(engine, precision, least, se
     assert_same_vectors(minilm, TEXTS, reference_sentences(MINILM), least)
     assert least_cosine(*minilm.alone_and_together([TEXTS[0], TEXTS[2], TEXTS[3]])) >= 0.999
     assert_same_best_labels(Pipeline(pinned(VIT), settings, engine=engine, precision=precision), VIT)
+
+
+def on_openvino(name, settings, monkeypatch):
+    """Start a model on its bfloat16 export. A CPU without the instructions runs that in float32."""
+    pytest.importorskip("openvino")
+    monkeypatch.setattr(hardware, "has_x86_bfloat16", lambda: True)
+    monkeypatch.setattr(export, "_speedup", lambda *_: 2.0)
+    monkeypatch.setattr(export_queue, "build", selection.build)
+    pipeline = Pipeline(pinned(name), settings, engine="auto", precision="bfloat16")
+    eventually(lambda: not pipeline.model.optimizing, 300)
+    assert pipeline.model.engine == "openvino"
+    return pipeline
+
+
+def test_bfloat16_on_openvino_gives_the_same_vectors(settings, monkeypatch):
+    assert_same_vectors(on_openvino(MINILM, settings, monkeypatch), TEXTS, reference_sentences(MINILM))
+
+
+def test_bfloat16_on_openvino_gives_the_same_best_labels(settings, monkeypatch):
+    assert_same_best_labels(on_openvino(RESNET, settings, monkeypatch), RESNET)
 
 
 def assert_same_best_labels(pipeline, name):

@@ -5,18 +5,24 @@ import threading
 from dataclasses import dataclass
 from functools import cached_property
 
-from batchyard.engines import libraries
 from batchyard.engines.interface import Engine, Recipe, Tensors
+from batchyard.engines.onnx.dispatch import engine_class, is_bfloat16_fast
 from batchyard.engines.onnx.export_process import ExportRequest, build
 from batchyard.engines.onnx.export_queue import EXPORT_QUEUE
 from batchyard.engines.onnx.export_store import ExportFolder, ExportResult
 from batchyard.errors import LoadError, ModelError, describe
 from batchyard.sources.store import DiskStore, EntryHold
+from batchyard.system import hardware
 
 log = logging.getLogger(__name__)
 
 _EXPORTED = ("auto", "float32"), ("onnx", "float32"), ("onnx", "int8")
 """The engines and precisions that may run on ONNX Runtime."""
+BFLOAT16_ROOM = 4
+"""The memory that a bfloat16 model must have to leave torch, as a multiple of its size in float32.
+
+An export needs that much, and OpenVINO up to half of it. The precision may have been chosen to save memory.
+"""
 
 
 @dataclass(frozen=True)
@@ -42,8 +48,17 @@ class EngineConfig:
         return "float16" if self.device == "cuda" else "float32"
 
     @property
+    def wants_openvino(self) -> bool:
+        return (self.device, self.engine, self.dtype) == ("cpu", "auto", "bfloat16")
+
+    @cached_property
     def may_export(self) -> bool:
+        if self.wants_openvino:
+            return is_bfloat16_fast()
         return self.device == "cpu" and (self.engine, self.dtype) in _EXPORTED
+
+    def has_room_for_openvino(self, float32_bytes: int) -> bool:
+        return BFLOAT16_ROOM * float32_bytes <= (self.max_memory or hardware.usable_memory())
 
     @property
     def remedy(self) -> str:
@@ -59,6 +74,10 @@ class EngineConfig:
         """Return the result of an earlier export, if the model can start on that export."""
         result = self.export_request.export_folder.result() if self.may_export else None
         if result is None:
+            return None
+        if self.wants_openvino and not self.has_room_for_openvino(
+            self.export_request.export_folder.size(result.networks)
+        ):
             return None
         obstacle = result.fault if self.engine == "onnx" else result.reason_to_skip
         return None if obstacle else result
@@ -93,6 +112,8 @@ class EngineSelector:
             raise
         if config.may_export and self.engine.name == "torch":
             self._optimize()
+        elif config.wants_openvino and not config.may_export and hardware.has_x86_bfloat16():
+            log.warning("%s stays on torch: install batchyard[openvino] to make bfloat16 faster", config.name)
 
     @property
     def optimizing(self) -> bool:
@@ -127,10 +148,12 @@ class EngineSelector:
         return self._onnx(result)
 
     def _optimize(self) -> None:
-        export_request = self._config.export_request
+        config, export_request = self._config, self._config.export_request
         result = export_request.export_folder.result() or EXPORT_QUEUE.failure(export_request)
         if result and result.reason_to_skip:
             log.debug("%s stays on torch: %s", self._config.name, result.reason_to_skip)
+        elif config.wants_openvino and not config.has_room_for_openvino(2 * self.engine.memory_bytes):
+            log.info("%s stays on torch: there is too little memory for OpenVINO", config.name)
         else:
             self._is_exporting = True
             EXPORT_QUEUE.add(export_request, self._switch)
@@ -147,7 +170,8 @@ class EngineSelector:
                     if not self._is_exporting:  # The model was closed meanwhile.
                         return
                     self.engine = engine
-                log.info("%s now runs on ONNX Runtime, in %d%% of the CPU time", name, 100 / result.speedup)
+                runtime = "OpenVINO" if self._config.wants_openvino else "ONNX Runtime"
+                log.info("%s now runs on %s, in %d%% of the CPU time", name, runtime, 100 / result.speedup)
         except Exception as error:
             log.warning("%s stays on torch: %s", name, describe(error))
         finally:
@@ -174,11 +198,8 @@ class EngineSelector:
         return CompiledEngine(eager, config.name, config.recipe, eager.precision)
 
     def _onnx(self, result: ExportResult) -> Engine:
-        libraries.read_onnxruntime()
-        from batchyard.engines.onnx.runtime import OnnxEngine
-
         config = self._config
-        return OnnxEngine(
+        return engine_class(config.dtype)(
             config.export_request.export_folder.graphs(result.networks), config.threads, config.max_memory
         )
 

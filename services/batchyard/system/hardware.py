@@ -39,6 +39,14 @@ def memory_kills(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return 0
 
 
+def has_x86_bfloat16(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:
+    """Return whether the CPU has AVX512-BF16 or AMX-BF16, without the cost of importing torch."""
+    with contextlib.suppress(OSError), cpuinfo.open() as lines:
+        flags = next((line for line in lines if line.startswith("flags")), "")
+        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(flags.split())
+    return False
+
+
 def has_cuda_driver() -> bool:
     """Return whether a CUDA driver is installed, without the cost of importing torch."""
     try:

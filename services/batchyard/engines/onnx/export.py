@@ -13,8 +13,8 @@ import torch
 from batchyard.engines.comparison import differing
 from batchyard.engines.interface import Engine, Recipe, Tensors
 from batchyard.engines.onnx import int8
+from batchyard.engines.onnx.dispatch import engine_class
 from batchyard.engines.onnx.export_store import ExportFolder, ExportResult
-from batchyard.engines.onnx.runtime import OnnxEngine
 from batchyard.engines.pytorch.eager import EagerEngine
 from batchyard.errors import describe
 
@@ -36,12 +36,18 @@ def build(
         _export(network, samples[name], outputs, draft.graph(name))
         if precision == "int8":
             int8.quantize(draft.graph(name))
-    exported = OnnxEngine(draft.graphs(networks), threads=1)
+        elif precision == "bfloat16":
+            from batchyard.engines.onnx import bfloat16  # OpenVINO is optional.
+
+            bfloat16.convert(draft.graph(name), [*samples[name][0], *outputs])
+    exported = engine_class(precision)(draft.graphs(networks), threads=1)
     # A trace can bake in a size or a branch, which shows only on shapes that it did not see.
     calls = [(name, sample) for name in networks for sample in samples[name][1:]]
     if fault := _find_fault(eager, exported, calls, precision):
         return ExportResult(fault=fault)
-    # Each is timed as it runs under load: torch on all the threads, ONNX Runtime on one per batch.
+    if precision == "bfloat16":  # The export has to beat the engine that it would replace.
+        eager = EagerEngine(recipe.load(precision), "cpu", precision, threads)
+    # Each is timed as it runs under load: torch on all the threads, the export on one per batch.
     torch.set_num_threads(threads)
     return ExportResult(networks=tuple(networks), speedup=_speedup(eager, exported, calls))
 

@@ -34,7 +34,7 @@ class ExportResult(msgspec.Struct, frozen=True, tag="verdict.1"):
         """Return the reason why `engine: auto` should stay on torch, or None if it should switch."""
         if self.fault or self.speedup > 1:
             return self.fault
-        return f"ONNX Runtime is no faster ({self.speedup:.2f}x)"
+        return f"the export is no faster ({self.speedup:.2f}x)"
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,8 @@ class ExportFolder:
 def fingerprint(recipe: Recipe, precision: str = "float32") -> str:
     """Return a hash of all that could change the graphs: the files, our networks and the libraries."""
     facts: list[object] = [*map(_code, (recipe.module, *recipe.shared_code)), recipe.trusted, precision]
+    if precision == "bfloat16":
+        facts.append(importlib.metadata.version("openvino"))
     for file in sorted(recipe.path.rglob("*")):
         name = file.relative_to(recipe.path)
         if file.is_file() and not any(part.startswith(".") for part in name.parts):

@@ -5,7 +5,7 @@ Calls that overlap get one thread each, because no core then waits for another. 
 
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,18 +21,32 @@ SECOND_COPY_BYTES = 256 * 2**20
 SECOND_COPY_SHARE = 0.25
 """The largest share of the model cache that both copies together may take."""
 
+OpenSession = Callable[[Path, int, bool], onnxruntime.InferenceSession]
+"""Opens a graph, given the number of threads for each call, and whether they may spin."""
+
 
 class OnnxEngine:
     name = "onnx"
     is_warming = False
+    copy_share = 1.0
+    """The memory that one session takes, as a share of the size of the graph's files."""
 
-    def __init__(self, graphs: Mapping[str, Path], threads: int, max_memory: int | None = None) -> None:
+    def __init__(
+        self,
+        graphs: Mapping[str, Path],
+        threads: int,
+        max_memory: int | None = None,
+        open_session: OpenSession | None = None,
+    ) -> None:
         self.concurrency = threads
         # The whole folder counts, because large weights are stored beside the graph.
-        sizes = {name: folder_size(graph.parent) for name, graph in graphs.items()}
+        sizes = {name: int(folder_size(graph.parent) * self.copy_share) for name, graph in graphs.items()}
         copies = count_copies(sizes, threads, max_memory)
         self.memory_bytes = sum(sizes[name] * copies[name] for name in graphs)
-        self._networks = {name: _Network(graph, threads, copies[name] > 1) for name, graph in graphs.items()}
+        self._networks = {
+            name: _Network(graph, threads, copies[name] > 1, open_session or _session)
+            for name, graph in graphs.items()
+        }
 
     def run(self, network: str, inputs: Tensors) -> Tensors:
         with CALL_OVERLAP.call() as overlapping:
@@ -82,11 +96,11 @@ class _Network:
     model that is soon evicted never pays for it.
     """
 
-    def __init__(self, graph: Path, threads: int, two_sessions: bool) -> None:
+    def __init__(self, graph: Path, threads: int, two_sessions: bool, open_session: OpenSession) -> None:
         started = time.perf_counter()
-        self._graph, self._threads = graph, threads
+        self._graph, self._threads, self._open_session = graph, threads, open_session
         with CALL_OVERLAP.call() as overlapping:
-            self._first = self._open(overlapping) if two_sessions else _session(graph, threads, spin=False)
+            self._first = self._open(overlapping) if two_sessions else open_session(graph, threads, False)
         self._sessions = (
             {overlapping: self._first} if two_sessions else dict.fromkeys((False, True), self._first)
         )
@@ -108,7 +122,7 @@ class _Network:
         return dict(zip(self._outputs, outputs, strict=True))
 
     def _open(self, overlapping: bool) -> onnxruntime.InferenceSession:
-        return _session(self._graph, 1 if overlapping else self._threads, spin=not overlapping)
+        return self._open_session(self._graph, 1 if overlapping else self._threads, not overlapping)
 
     def _open_second(self, overlapping: bool) -> None:
         # If the graph has been deleted, the first session keeps serving every call.
