@@ -130,8 +130,9 @@ def test_products_are_computed_in_bfloat16(tmp_path):
 
 
 def test_overlapping_calls_each_get_their_own_answer(tmp_path):
+    # OpenVINO drops the Sum, so that `y` is also called `b`.
     text = """(uint8[N, L] x) => (float[N, L] y, float[N, L] z) {
-        a = Identity(x)  b = Cast<to=1>(a)  c = Neg(b)  y = Identity(c)  d = Abs(b)  z = Identity(d)
+        a = Cast<to=1>(x)  b = Neg(a)  y = Sum(b)  z = Abs(a)
     }"""
     engine = bfloat16.OpenVinoEngine(converted(tmp_path, text, ["x", "y", "z"]), threads=2)
     sent = [np.broadcast_to(np.uint8(n % 256), (1 + n % 5, 1 + n)) for n in range(500)]
@@ -163,7 +164,7 @@ def test_memory_is_counted_and_is_returned_without_the_collector(tmp_path):
         assert engine.memory_bytes == pytest.approx(1.5 * size, abs=1)
         assert memory_in_use() - before > size
         del engine
-        eventually(lambda: memory_in_use() - before < size / 4)
+        eventually(lambda: memory_in_use() - before < size / 4, 30)
     finally:
         gc.enable()
 

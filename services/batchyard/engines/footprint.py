@@ -1,4 +1,4 @@
-"""Estimates the memory that a model's weights need, from the sizes and headers of their files."""
+"""Estimates the size and the kind of a model's weights, from the sizes and headers of their files."""
 
 import itertools
 import json
@@ -15,6 +15,7 @@ from batchyard.sources.file_filter import WEIGHT_SUFFIXES, preferred_weights
 WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
 _HEADER_BYTES = 100_000_000
 _MOST_FILES = 2000
+_DAMAGE = OSError, ValueError, LookupError, TypeError, AttributeError
 _UNUSED = re.compile(r"(^|\.)(decoder|cls|pooler|lm_\w+|mlm\w*|embed_out|vocab_\w+|\w+_predictions)\.")
 """Matches the names of weights that were saved for training, and that a task may not load."""
 
@@ -23,12 +24,22 @@ def least_bytes(folder: Path, precision: str, unused: tuple[str, ...] = ()) -> i
     """Return a lower bound on the weights' size. A damaged file counts as 0, and its load fails later."""
     size, width = 0, WIDTHS[precision]
     for name in preferred_weights(file.name for file in folder.glob("*model*")):
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        with suppress(*_DAMAGE):
             if name.endswith(".safetensors"):
-                size += _count_values(folder / name, unused) * width
+                size += sum(map(math.prod, _shapes(folder / name, unused))) * width
             else:
                 size += _guess_values(folder / name) * width
     return size
+
+
+def is_convolutional(folder: Path) -> bool:
+    """Return whether most of the weights belong to convolutions. Only safetensors files can show this."""
+    sizes = Counter[bool]()
+    for file in folder.glob("*model*.safetensors"):
+        with suppress(*_DAMAGE):
+            for shape in _shapes(file, ()):
+                sizes[len(shape) > 2] += math.prod(shape)
+    return sizes[True] > sizes[False]
 
 
 def guess_bytes(folder: Path) -> int:
@@ -52,16 +63,16 @@ def _walk(folder: Path) -> Iterator[Path]:
                 yield Path(entry)
 
 
-def _count_values(file: Path, unused: tuple[str, ...]) -> int:
+def _shapes(file: Path, unused: tuple[str, ...]) -> list[list[int]]:
     with file.open("rb") as opened:
         header = json.loads(opened.read(min(int.from_bytes(opened.read(8), "little"), _HEADER_BYTES)))
-    return sum(
-        math.prod(map(int, tensor["shape"]))
+    return [
+        list(map(int, tensor["shape"]))
         for name, tensor in header.items()
         if name != "__metadata__"
         and tensor["dtype"].startswith(("F", "BF"))
         and not (_UNUSED.search(name) or name.startswith(unused))
-    )
+    ]
 
 
 def _guess_values(pickle: Path) -> int:
