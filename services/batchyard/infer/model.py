@@ -113,6 +113,7 @@ class LoadedModel:
             "loaded",
             engine=self._builtin.engine if self._builtin else None,
             optimizing=self._builtin.optimizing if self._builtin else False,
+            faster_precisions=self._builtin.faster_precisions if self._builtin else (),
             memory_bytes=self.memory_bytes,
             signature=self._checked.signature if self.revision.custom else None,
         )

@@ -37,6 +37,8 @@ class ModelState(Struct, frozen=True, omit_defaults=True):
     memory_bytes: int | None = None
     signature: Signature | None = None
     """The tensors that a custom model declares."""
+    faster_precisions: tuple[str, ...] = ()
+    """The precisions in which a built-in model should run faster on this process's hardware."""
 
 
 class ProcessReport(Struct, tag="report.1"):

@@ -47,6 +47,8 @@ class ModelOverview:
     """Whether the model streams, which is known only once it is loaded."""
     max_batch: int | None
     traffic: TrafficOverview
+    faster_precisions: tuple[str, ...] = ()
+    """The precisions in which the model should run faster on its hardware, known once it is loaded."""
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,7 @@ def _model_overview(model: ServedModel, snapshot: PoolSnapshot, traffic: Traffic
         streams=bool(loaded and loaded.signature and loaded.signature.streaming),
         max_batch=revision.max_batch if revision else None,
         traffic=traffic,
+        faster_precisions=loaded.faster_precisions if loaded else (),
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from batchyard.authoring import Context, Item, Model
 from batchyard.engines import footprint, libraries
 from batchyard.engines.interface import Tensors
+from batchyard.engines.precisions import faster_precisions
 from batchyard.engines.selection import EngineConfig, EngineSelector
 from batchyard.errors import LoadError, ModelError
 from batchyard.tasks.base.batching import (
@@ -51,6 +52,8 @@ class BuiltinModel(Model):
         super().__init__(Context(engine_config.recipe.path, engine_config.device))
         self._fixed_size, self.limits = fixed_size, CALL_LIMITS[engine_config.device]
         self._selector = EngineSelector(engine_config)
+        weights = self.transformer_folder(engine_config.recipe.path)
+        self.faster_precisions = faster_precisions(engine_config, weights, self.is_exportable)
         self.on_tokens: Callable[[int, int], None] = lambda real, padding: None
         """This is called with the number of real tokens and of padding tokens in each call on texts."""
 
