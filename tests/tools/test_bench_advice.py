@@ -14,7 +14,7 @@ from batchyard.tools.bench_stats import LevelSamples, LevelStats
 from tests.tools.overviews import traffic
 
 CUSTOM = ServingSetup("m", "m", dict.fromkeys(Stage, 1), None, False, 32, [])
-BUILT_IN = replace(CUSTOM, engine="torch")
+BUILT_IN = replace(CUSTOM, engine="torch", faster_precisions=("int8",))
 
 
 def stage_traffic(wait=1, work=1, batch=1, held_up=False):
@@ -85,6 +85,21 @@ def test_the_advice_fits_the_bottleneck(heavy, setup, bottleneck, present, absen
     advice = advise([ALONE, heavy], setup)
     steps = " ".join(advice.steps)
     assert (advice.bottleneck, present in steps, absent in steps) == (bottleneck, True, False), steps
+
+
+@pytest.mark.parametrize(
+    ("faster", "advised"),
+    [
+        ((), []),
+        (("bfloat16",), ["bfloat16"]),
+        (("float32", "int8"), ["float32", "int8"]),
+        (("bfloat16", "from-a-later-release"), ["bfloat16"]),
+    ],
+)
+def test_a_precision_is_advised_only_if_the_server_expects_it_to_pay(faster, advised):
+    setup = replace(BUILT_IN, faster_precisions=faster)
+    steps = advise([ALONE, level(infer=stage_traffic(300, 300, 32))], setup).steps
+    assert re.findall(r"`precision: (\w+)`", " ".join(steps)) == advised
 
 
 def test_every_field_that_is_named_exists():

@@ -136,6 +136,7 @@ class LoadTester:
             optimizing=self._was_optimizing,
             max_batch=model.max_batch,
             neighbours=self._neighbours,
+            faster_precisions=model.faster_precisions,
         )
 
     async def _first_answer(self, name: str, request: RequestContent) -> None:

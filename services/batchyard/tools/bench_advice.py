@@ -36,6 +36,8 @@ class ServingSetup:
     max_batch: int | None
     neighbours: list[str]
     """The other models that competed for the pool."""
+    faster_precisions: tuple[str, ...] = ()
+    """The precisions that the server expects to be faster on its own hardware."""
 
 
 @dataclass(frozen=True)
@@ -160,9 +162,18 @@ def _batching_steps(light: LevelStats, heavy: LevelStats, setup: ServingSetup) -
         yield f"Batches are full, and they pay: {costs}. Raise `batching.maxSize` above {setup.max_batch}."
 
 
+_PRECISION_STEPS = {
+    "float32": "The server's CPU is slow in this model's precision: set `precision: float32`.",
+    "bfloat16": (
+        "The server's CPU has bfloat16 instructions: set `precision: bfloat16` with `engine: auto`. "
+        "The answers change only slightly."
+    ),
+    "int8": "Try `precision: int8` with `engine: auto`, and check that its answers are good enough.",
+}
+
+
 def _engine_steps(setup: ServingSetup) -> Iterator[str]:
-    if setup.engine:
-        yield "On a CPU, try `precision: int8`, and check that its answers are good enough."
+    yield from (step for name, step in _PRECISION_STEPS.items() if name in setup.faster_precisions)
     if setup.engine == "torch":
         yield (
             "It runs on eager torch. Try `engine: auto` on a CPU, "
