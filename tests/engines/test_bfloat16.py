@@ -142,6 +142,23 @@ def test_overlapping_calls_each_get_their_own_answer(tmp_path):
         assert np.array_equal(-outputs["y"], x) and np.array_equal(outputs["z"], x)
 
 
+@pytest.mark.parametrize(
+    ("shape", "error"), [((2**24, 1), MemoryError), ((4, 2), RuntimeError)], ids=["too large", "malformed"]
+)
+def test_a_failed_call_leaves_the_engine_working(tmp_path, shape, error):
+    # A square of 2**24 rows is more than a process can address, so no memory is taken.
+    text = """(float[N, K] x) => (float[N, 1] y) {
+        row = Transpose(x)  square = MatMul(x, row)  turned = Transpose(square)  sums = MatMul(turned, x)
+        y = MatMul(sums, one)
+    }"""
+    engine = bfloat16.OpenVinoEngine(converted(tmp_path, text, ["x", "y"], one=np.ones((1, 1), "f")), 1)
+    small = {"x": np.ones((4, 1), np.float32)}
+    engine.run("g", small)
+    with pytest.raises(error):
+        engine.run("g", {"x": np.ones(shape, np.float32)})
+    assert engine.run("g", small)["y"].tolist() == [[4]] * 4
+
+
 @pytest.mark.parametrize(("cores", "threads", "streams"), [(1, 1, 1), (2, 1, 2), (2, 2, 1)])
 def test_a_session_keeps_to_its_cores(tmp_path, cores, threads, streams):
     if len(os.sched_getaffinity(0)) < cores:

@@ -5,6 +5,7 @@ shared out as they are for ONNX Runtime.
 """
 
 import shutil
+import threading
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -56,7 +57,9 @@ class _Port(NamedTuple):
 class _Session:
     """Gives a compiled model the methods of ONNX Runtime's session. Any number of threads may call `run`.
 
-    A call runs on a stream, which is a group of `threads` threads, and waits if every stream is busy.
+    A call runs on a stream, which is a group of `threads` threads, and waits if every stream is busy. A call
+    that fails leaves its stream with that call's shapes, which later calls would fail on too. So the model is
+    compiled again for the next call.
     """
 
     def __init__(self, graph: Path, threads: int, spin: bool, *, cores: int) -> None:
@@ -72,7 +75,9 @@ class _Session:
         # The names are read first, because compiling adds those of the operations that it removes.
         self._inputs = [_Port(each.get_any_name()) for each in model.inputs]
         self._outputs = [_Port(each.get_any_name()) for each in model.outputs]
-        self._model = _core().compile_model(model, "CPU", options)
+        self._compile = partial(_core().compile_model, model, "CPU", options)
+        self._lock = threading.Lock()
+        self._model: openvino.CompiledModel | None = self._compile()
 
     def get_inputs(self) -> list[_Port]:
         return self._inputs
@@ -81,10 +86,20 @@ class _Session:
         return self._outputs
 
     def run(self, outputs: Sequence[str], inputs: Tensors) -> list[NDArray[Any]]:
-        request = self._model.create_infer_request()
-        # `infer` would tie each calling thread to one stream, even while another stream is idle.
-        request.start_async(inputs)
-        request.wait()
+        try:
+            with self._lock:
+                if self._model is None:
+                    self._model = self._compile()
+                request = self._model.create_infer_request()
+            # `infer` would tie each calling thread to one stream, even while another stream is idle.
+            request.start_async(inputs)
+            request.wait()
+        except RuntimeError as error:
+            with self._lock:
+                self._model = None
+            if "Failed to allocate" in str(error):
+                raise MemoryError("OpenVINO ran out of memory") from error
+            raise
         return [request.get_tensor(name).data.copy() for name in outputs]
 
 
