@@ -32,7 +32,7 @@ class SentenceEncoder(torch.nn.Module):
         if prompt_length is not None:
             positions = positions * (positions > prompt_length.unsqueeze(1))
         # The pooling runs in float32, because a sum over hundreds of tokens can overflow half precision.
-        pooled = [_pool(mode, tokens.float(), positions.unsqueeze(2).float()) for mode in self.pooling]
+        pooled = [_pool(mode, tokens.float(), positions.unsqueeze(2)) for mode in self.pooling]
         return {"embedding": self.head(torch.cat(pooled, dim=1).to(tokens.dtype))}
 
 
@@ -42,11 +42,11 @@ def _pool(mode: str, tokens: Tensor, positions: Tensor) -> Tensor:
         case "max":
             return tokens.masked_fill(~counted, -1e9).amax(1)
         case "cls":
-            weights = (counted & (counted.float().cumsum(1) == 1)).float()
+            weights = (counted & (counted.long().cumsum(1) == 1)).float()
         case "lasttoken":
             weights = (counted & (positions == positions.amax(1, keepdim=True))).float()
         case "weightedmean":
-            weights = positions
+            weights = positions.float()
         case _:
             weights = counted.float()
     total = weights.sum(1).clamp(min=1e-9)
