@@ -98,7 +98,8 @@ spec:
                   pool's pods.
               engine:
                 type: string
-                description: auto answers from torch at once, and on a CPU moves to ONNX Runtime if that is faster.
+                description: auto answers from torch at once, and on a CPU moves to ONNX Runtime or OpenVINO if
+                  that is faster.
                 enum:
                 - auto
                 - torch

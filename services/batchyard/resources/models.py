@@ -65,7 +65,7 @@ class ModelSpec(Spec):
     trust_remote_code: bool = False
     """Lets a checkpoint run the Python code that comes with it, with all the rights of the pool's pods."""
     engine: Literal["auto", "torch", "compile", "onnx"] = "auto"
-    """auto answers from torch at once, and on a CPU moves to ONNX Runtime if that is faster."""
+    """auto answers from torch at once, and on a CPU moves to ONNX Runtime or OpenVINO if that is faster."""
     precision: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
     """On a GPU, auto is float16, or bfloat16 (float32 on a card without it) when the sample inputs'
     activations are too large. On a CPU, auto is float32. int8 is for a CPU, and is less exact.

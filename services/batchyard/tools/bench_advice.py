@@ -130,7 +130,7 @@ def _steps(stage: Stage, light: LevelStats, heavy: LevelStats, setup: ServingSet
     yield (
         f"Add to its {count} replica{'s' * (count != 1)}, if there is hardware to spare: "
         f"{_pool_field(f'{stage}.minReplicas', setup)} works anywhere, and `{stage}.maxReplicas` and "
-        f"`{stage}.targetRequests` let a cluster add them under load."
+        f"`{stage}.targetRequests` govern how many are added under load."
     )
 
 
