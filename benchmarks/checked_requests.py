@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -31,15 +32,28 @@ def of_text(
     model: str, text: str | list[str], vector: NDArray[np.float32], cosine: float = SAME_COSINE
 ) -> CheckedRequest:
     """Return a request for an embedding, which must be within `cosine` of `vector`."""
+    return of_json(model, text, partial(_is_near, vector, cosine))
+
+
+def of_openai_list(
+    model: str, texts: list[str], vectors: NDArray[np.float32], cosine: float = SAME_COSINE
+) -> CheckedRequest:
+    """Return a request to `/v1/embeddings`, whose vectors must come in the order of the texts."""
 
     def is_right(answer: Any) -> bool:
-        given = np.array(answer, np.float32)
-        if given.shape != vector.shape:
-            return False
-        # Distance is compared instead of angle, because the answer must also have unit length.
-        return bool(np.square(given - vector).sum(-1).max() <= 2 * (1 - cosine))
+        is_numbered = [each["index"] for each in answer["data"]] == list(range(len(texts)))
+        return is_numbered and _is_near(vectors, cosine, [each["embedding"] for each in answer["data"]])
 
-    return of_json(model, text, is_right)
+    body = json.dumps({"model": model, "input": texts, "encoding_format": "float"}).encode()
+    return CheckedRequest(model, body, is_right, path="/v1/embeddings")
+
+
+def _is_near(vectors: NDArray[np.float32], cosine: float, answer: Any) -> bool:
+    given = np.array(answer, np.float32)
+    if given.shape != vectors.shape:
+        return False
+    # Distance is compared instead of angle, because the answer must also have unit length.
+    return bool(np.square(given - vectors).sum(-1).max() <= 2 * (1 - cosine))
 
 
 def of_files(model: str, files: Sequence[tuple[bytes, Check]], count: int) -> CheckedRequest:
@@ -67,19 +81,20 @@ def for_embedder(model: str, repo: str) -> list[CheckedRequest]:
 
 def for_resnet(model: str, count: int) -> CheckedRequest:
     """Return one request to ResNet-50 that holds `count` small photos."""
-    return of_files(model, _with_label_checks(photos((256, 256), quality=80)), count)
+    return of_files(model, _with_label_checks(photos((256, 256), quality=80), hub.folder(RESNET)), count)
 
 
-def large_photos(model: str) -> list[CheckedRequest]:
-    """Return a request to ResNet-50 for each subject, whose whole body is a 1280 by 960 JPEG."""
+def large_photos(model: str, checkpoint: Path) -> list[CheckedRequest]:
+    """Return a request to a classifier for each subject, whose whole body is a 1280 by 960 JPEG."""
     images = photos((1280, 960), quality=90, subjects=SUBJECTS)
     return [
-        CheckedRequest(model, image, is_right, "image/jpeg") for image, is_right in _with_label_checks(images)
+        CheckedRequest(model, image, is_right, "image/jpeg")
+        for image, is_right in _with_label_checks(images, checkpoint)
     ]
 
 
-def _with_label_checks(images: Sequence[bytes]) -> list[tuple[bytes, Check]]:
-    labels = references.best_labels(hub.folder(RESNET), images)
+def _with_label_checks(images: Sequence[bytes], checkpoint: Path) -> list[tuple[bytes, Check]]:
+    labels = references.best_labels(checkpoint, images)
     return [(image, partial(ranks_first, best)) for image, best in zip(images, labels, strict=True)]
 
 

@@ -27,6 +27,8 @@ class CheckedRequest:
     body: bytes
     is_right: Callable[[Any], bool] | None = None
     content_type: str = "application/json"
+    path: str | None = None
+    """The route to post to, if it is not the model's own."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,9 @@ def connect(port: int) -> aiohttp.ClientSession:
 
 async def send(session: aiohttp.ClientSession, request: CheckedRequest) -> Sample:
     """Send a request and time it. Raises BenchmarkError unless it gets a 200 with the right answer."""
+    path = request.path or f"/models/{request.model}"
     sent, headers = time.perf_counter(), {"content-type": request.content_type}
-    async with session.post(f"/models/{request.model}", data=request.body, headers=headers) as reply:
+    async with session.post(path, data=request.body, headers=headers) as reply:
         body = await reply.read()
     sample = Sample(request.model, sent, time.perf_counter(), reply.headers.get("server-timing", ""))
     if reply.status != 200:

@@ -45,10 +45,11 @@ def signal_all(number: signal.Signals, processes: Sequence[psutil.Process]) -> N
 
 
 def cpu_seconds(processes: Sequence[psutil.Process]) -> float:
+    """Return the CPU time that the processes have used, with that of their children that have ended."""
     total = 0.0
     for each in processes:
         with suppress(psutil.NoSuchProcess):
-            total += sum(each.cpu_times()[:2])
+            total += sum(each.cpu_times()[:4])
     return total
 
 

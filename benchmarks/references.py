@@ -58,5 +58,6 @@ def _classify(folder: str, images: list[bytes]) -> object:
     import transformers
     from PIL import Image
 
-    classify = transformers.pipeline("image-classification", folder, device="cpu")
+    is_ours = Path(folder).is_relative_to(BUILD_DIR)  # A stand-in comes with its own code.
+    classify = transformers.pipeline("image-classification", folder, device="cpu", trust_remote_code=is_ours)
     return [classify(Image.open(io.BytesIO(image)))[0] for image in images]

@@ -20,11 +20,13 @@ from batchyard.resources import specs
 from benchmarks import load, servers
 from benchmarks.load import BenchmarkError, CheckedRequest, Sample
 from benchmarks.paths import BUILD_DIR
-from benchmarks.processes import children_running, frozen, process_tree
+from benchmarks.processes import children_running, cpu_seconds, frozen, process_tree
 
 POOL = "shared"
 ENV = {"BATCHYARD_CACHE_DIR": str(BUILD_DIR / "cache")}
 """The stack's environment. Its cache folder keeps built engines from one run to the next."""
+
+REDIS, TOTAL = "Redis", "total"
 
 Document = dict[str, Any]
 
@@ -148,6 +150,15 @@ class Stack(Endpoint):
             for supervisor in supervisors
             for worker in children_running(supervisor, stage)
         ]
+
+
+def cpu_by_role(pid: int) -> dict[str, float]:
+    """Return the CPU seconds that a `batchyard serve` has used so far, for each role and in total."""
+    serve = psutil.Process(pid)
+    roles = {REDIS: [each for each in serve.children() if each.name().startswith(("redis", "valkey"))]}
+    for role in ("gateway", *(stage.value for stage in Stage)):
+        roles[role] = [each for child in children_running(serve, role) for each in process_tree(child.pid)]
+    return {role: cpu_seconds(each) for role, each in (roles | {TOTAL: process_tree(pid)}).items()}
 
 
 @contextmanager

@@ -10,11 +10,24 @@ from huggingface_hub import hf_hub_download
 from benchmarks import hub, isolation
 from benchmarks.checkpoints import MINILM, MINILM_ON_ONNX, RESNET
 from benchmarks.scenario import parse_arguments, run_all
-from benchmarks.speed import against, alone, contestants, echo, footprint, growth, image, replicas, text
-from benchmarks.speed.comparison import ComparisonOptions
+from benchmarks.speed import (
+    against,
+    alone,
+    contestants,
+    echo,
+    footprint,
+    growth,
+    image,
+    lists,
+    photos,
+    replicas,
+    text,
+)
+from benchmarks.speed.comparison import GROUPS, ComparisonOptions
 
 SCENARIOS = {
-    each.__name__.rpartition(".")[2]: each for each in (text, image, echo, alone, replicas, growth, footprint)
+    each.__name__.rpartition(".")[2]: each
+    for each in (text, image, lists, photos, echo, alone, replicas, growth, footprint)
 }
 
 
@@ -28,18 +41,30 @@ def main() -> None:
         metavar="REV",
         help="compare with this git revision instead of the peers, on text, image and echo; may be repeated",
     )
+    parser.add_argument(
+        "--only",
+        type=_groups,
+        metavar="GROUP,...",
+        help=f"limit the contestants of text, image and lists, and so their targets, to: {', '.join(GROUPS)}",
+    )
     chosen, arguments = parse_arguments(parser, SCENARIOS)
     rounds, seconds = (1, 2) if arguments.quick else (arguments.rounds, arguments.seconds)
-    options = ComparisonOptions(arguments.quick, rounds, seconds)
+    options = ComparisonOptions(arguments.quick, rounds, seconds, only=arguments.only)
     if arguments.against:
         chosen, options = {"against": against}, _against_options(parser, arguments, options)
     if not isolation.is_isolated():
         for repo in (MINILM, RESNET):
             hub.folder(repo)
-        if not arguments.against:
+        if text in chosen.values() and options.includes("mosec-onnx"):
             hf_hub_download(*MINILM_ON_ONNX)
     isolation.isolate()
     run_all(chosen, options)
+
+
+def _groups(names: str) -> list[str]:
+    if unknown := [name for name in names.split(",") if name not in GROUPS]:
+        raise argparse.ArgumentTypeError(f"there is no group {unknown[0]!r}: choose from {', '.join(GROUPS)}")
+    return names.split(",")
 
 
 def _against_options(

@@ -9,15 +9,15 @@ import json
 import math
 import signal
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
 
 from batchyard.system.hardware import usable_cpus
 from benchmarks.paths import BUILD_DIR, ROOT
-from benchmarks.processes import frozen, signal_all
+from benchmarks.processes import signal_all
 from benchmarks.scenario import ScenarioOptions, Target, alternating, print_row
 from benchmarks.speed import contestants
 from benchmarks.speed.contestants import Contestant, Peer, PeerSetting, TurnResult
@@ -27,12 +27,20 @@ WARM_SECONDS = 0.7
 TUNING_SECONDS = 3
 TUNED = BUILD_DIR / "tuned.json"
 """The rates of the peers' settings. Delete this file to try every setting again."""
+GROUPS = "batchyard", "bare", "mosec-onnx", "torch-peers", "bfloat16", "variants", "release"
+"""The groups of contestants that `--only` can name. Batchyard on default settings always runs."""
 
 
 @dataclass(frozen=True)
 class ComparisonOptions(ScenarioOptions):
     rounds: int
     seconds: float
+    only: Collection[str] | None = field(default=None, kw_only=True)
+    """The groups of contestants that run beside Batchyard, or None for all of them."""
+
+    def includes(self, group: str) -> bool:
+        assert group in GROUPS
+        return self.only is None or group in self.only
 
 
 def start_tuned_peer(
@@ -77,19 +85,32 @@ def start_all(*starts: AbstractContextManager[Contestant]) -> Iterator[list[Cont
         for start in starts:
             started.append(contestant := running.enter_context(start))
             contestant.take_turn(2 * WARM_SECONDS)
-            running.enter_context(frozen(contestant.processes()))
+            running.callback(_resume, contestant)
+            signal_all(signal.SIGSTOP, contestant.processes())
         yield started
 
 
 @contextmanager
 def thawed(contestant: Contestant) -> Iterator[None]:
     """Resume a frozen contestant and warm it up, and freeze it again after the block."""
-    signal_all(signal.SIGCONT, contestant.processes()[::-1])
+    _resume(contestant)
     try:
         contestant.take_turn(WARM_SECONDS)
         yield
     finally:
         signal_all(signal.SIGSTOP, contestant.processes())
+
+
+def _resume(contestant: Contestant) -> None:
+    """Resume children before their parents, so that no supervisor sees its child hang."""
+    signal_all(signal.SIGCONT, contestant.processes()[::-1])
+
+
+def median_ratio(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, str]:
+    """Return the median of the rounds' ratios, and a description that includes their range."""
+    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+    median = statistics.median(ratios)
+    return median, f"{median:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def run_rounds(started: Sequence[Contestant], options: ComparisonOptions) -> "ComparisonResults":
@@ -132,12 +153,9 @@ class ComparisonResults:
         return Target(self._title(subject, other, measure), measured, f"at most {wanted}", ratio <= wanted)
 
     def _ratio(self, subject: str, other: str, measure: str) -> tuple[float, str]:
-        """Return the median of the rounds' ratios, and a description that includes their range."""
         if all(each.name != other for each in self.turns):
             return math.nan, "not measured"
-        ratios = [a / b for a, b in zip(self.of(subject, measure), self.of(other, measure), strict=True)]
-        median = statistics.median(ratios)
-        return median, f"{median:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        return median_ratio(self.of(subject, measure), self.of(other, measure))
 
     def _title(self, subject: str, other: str, measure: str) -> str:
         return f"{next(iter(self.turns)).workload.name}, {measure} of {subject} / {other}"

@@ -63,7 +63,9 @@ def text(cosine: float = USUAL_COSINE) -> Workload:
 
 def image() -> Workload:
     resource = stack.model("image", f"file://{hub.folder(RESNET)}")
-    return Workload("image", 16, checked_requests.large_photos("image"), without_pool(resource))
+    return Workload(
+        "image", 16, checked_requests.large_photos("image", hub.folder(RESNET)), without_pool(resource)
+    )
 
 
 def echo() -> Workload:

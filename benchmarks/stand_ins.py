@@ -1,0 +1,122 @@
+"""Builds checkpoints whose networks cost almost nothing, so that only the host's work is left to measure.
+
+Batchyard serves them as it would any other checkpoint, and their answers still depend on the input.
+"""
+
+import json
+import multiprocessing
+import shutil
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from benchmarks import hub
+from benchmarks.checkpoints import MINILM, RESNET
+from benchmarks.paths import BUILD_DIR
+
+NETWORKS = Path(__file__).with_name("custom") / "networks.py"
+TOKEN_WIDTH = 8
+WORDS = [f"w{number}" for number in range(100)]
+"""The vocabulary of `small_encoder`."""
+
+
+def free_embedder() -> Path:
+    """Return MiniLM without its layers. Tokens are 8 numbers wide, and their mean is projected to 384."""
+    return _built(_free_embedder)
+
+
+def free_classifier() -> Path:
+    """Return ResNet-50's processor and labels, with `FreeClassifier` as the network."""
+    return _built(_free_classifier)
+
+
+def small_encoder() -> Path:
+    """Return a BERT with no layers and a vocabulary of `WORDS`. Building it needs no download."""
+    return _built(_small_encoder)
+
+
+def use_network(folder: Path, auto_class: str, network: str, **config: object) -> None:
+    """Make a checkpoint load a class of `custom/networks.py`, and add fields to its config."""
+    shutil.copy(NETWORKS, folder)
+    _update_json(folder / "config.json", auto_map={auto_class: f"{NETWORKS.stem}.{network}"}, **config)
+
+
+def _built(builder: Callable[[Path], None]) -> Path:
+    """Return a builder's folder, which is kept until this code changes. It is built in another process."""
+    version = sha256(Path(__file__).read_bytes() + NETWORKS.read_bytes()).hexdigest()[:8]
+    folder = BUILD_DIR / "stand-ins" / f"{builder.__name__.strip('_')}-{version}"
+    if not folder.exists():
+        draft = folder.with_suffix(".draft")
+        shutil.rmtree(draft, ignore_errors=True)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare_libraries) as process:
+            process.submit(builder, draft).result()
+        draft.rename(folder)
+    return folder
+
+
+def _prepare_libraries() -> None:
+    import torch
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+
+
+def _free_embedder(folder: Path) -> None:
+    import safetensors.torch
+    import torch
+
+    shutil.copytree(hub.folder(MINILM), folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    real = json.loads((folder / "config.json").read_text())
+    _bert_without_layers(real["vocab_size"]).save_pretrained(folder)
+    _update_json(folder / "1_Pooling/config.json", word_embedding_dimension=TOKEN_WIDTH)
+
+    (dense := folder / "2_Dense").mkdir()
+    shape = {"in_features": TOKEN_WIDTH, "out_features": real["hidden_size"], "bias": False}
+    linear = shape | {"activation_function": "torch.nn.modules.linear.Identity"}
+    (dense / "config.json").write_text(json.dumps(linear))
+    weights = {"linear.weight": torch.randn(real["hidden_size"], TOKEN_WIDTH)}
+    safetensors.torch.save_file(weights, dense / "model.safetensors")
+
+    steps = {"Transformer": "", "Pooling": "1_Pooling", "Dense": dense.name, "Normalize": "3_Normalize"}
+    modules = [
+        {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for at, (kind, path) in enumerate(steps.items())
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+
+
+def _free_classifier(folder: Path) -> None:
+    import transformers
+
+    from benchmarks.custom.networks import FreeClassifier
+
+    FreeClassifier(transformers.ResNetConfig.from_pretrained(hub.folder(RESNET))).save_pretrained(folder)
+    shutil.copy(hub.folder(RESNET) / "preprocessor_config.json", folder)
+    architectures = ["ResNetForImageClassification"]
+    use_network(folder, "AutoModelForImageClassification", "FreeClassifier", architectures=architectures)
+
+
+def _small_encoder(folder: Path) -> None:
+    import transformers
+
+    tokens = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS
+    vocabulary = {token: at for at, token in enumerate(tokens)}
+    transformers.BertTokenizer(vocabulary, model_max_length=512).save_pretrained(folder)
+    _bert_without_layers(len(tokens)).save_pretrained(folder)
+
+
+def _bert_without_layers(vocabulary_size: int) -> Any:
+    import transformers
+
+    config = transformers.BertConfig(
+        vocab_size=vocabulary_size, hidden_size=TOKEN_WIDTH, num_hidden_layers=0, num_attention_heads=1
+    )
+    return transformers.BertModel(config)
+
+
+def _update_json(file: Path, **fields: object) -> None:
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
