@@ -84,12 +84,12 @@ def for_resnet(model: str, count: int) -> CheckedRequest:
     return of_files(model, _with_label_checks(photos((256, 256), quality=80), hub.folder(RESNET)), count)
 
 
-def large_photos(model: str, checkpoint: Path) -> list[CheckedRequest]:
-    """Return a request to a classifier for each subject, whose whole body is a 1280 by 960 JPEG."""
+def large_photos(model: str, checkpoint: Path | None = None) -> list[CheckedRequest]:
+    """Return a request for each subject, whose whole body is a 1280 by 960 JPEG. The default is ResNet-50."""
     images = photos((1280, 960), quality=90, subjects=SUBJECTS)
     return [
         CheckedRequest(model, image, is_right, "image/jpeg")
-        for image, is_right in _with_label_checks(images, checkpoint)
+        for image, is_right in _with_label_checks(images, checkpoint or hub.folder(RESNET))
     ]
 
 

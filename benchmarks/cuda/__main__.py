@@ -7,8 +7,8 @@ import time
 from argparse import ArgumentParser
 from importlib.metadata import version
 
-from benchmarks import isolation, scenario
-from benchmarks.cuda import answers, checkpoints, faults, flat_cost, host, speech, speed
+from benchmarks import flat_cost, isolation, scenario
+from benchmarks.cuda import answers, checkpoints, faults, host, speech, speed
 
 SCENARIOS = {"answers": answers, "speech": speech, "faults": faults, "flat-cost": flat_cost, "speed": speed}
 

@@ -7,12 +7,13 @@ import argparse
 
 from huggingface_hub import hf_hub_download
 
-from benchmarks import hub, isolation
+from benchmarks import flat_cost, hub, isolation
 from benchmarks.checkpoints import MINILM, MINILM_ON_ONNX, RESNET
 from benchmarks.scenario import parse_arguments, run_all
 from benchmarks.speed import (
     against,
     alone,
+    bfloat16,
     contestants,
     echo,
     footprint,
@@ -26,8 +27,8 @@ from benchmarks.speed import (
 from benchmarks.speed.comparison import GROUPS, ComparisonOptions
 
 SCENARIOS = {
-    each.__name__.rpartition(".")[2]: each
-    for each in (text, image, lists, photos, echo, alone, replicas, growth, footprint)
+    each.__name__.rpartition(".")[2].replace("_", "-"): each
+    for each in (text, image, bfloat16, lists, photos, flat_cost, echo, alone, replicas, growth, footprint)
 }
 
 

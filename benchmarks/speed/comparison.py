@@ -27,7 +27,7 @@ WARM_SECONDS = 0.7
 TUNING_SECONDS = 3
 TUNED = BUILD_DIR / "tuned.json"
 """The rates of the peers' settings. Delete this file to try every setting again."""
-GROUPS = "batchyard", "bare", "mosec-onnx", "torch-peers", "bfloat16", "variants", "release"
+GROUPS = "batchyard", "bare", "mosec-onnx", "torch-peers", "variants", "release"
 """The groups of contestants that `--only` can name. Batchyard on default settings always runs."""
 
 

@@ -79,6 +79,8 @@ class Contestant:
 
     def send(self, seconds: float) -> list[load.Sample]:
         requests = itertools.cycle(self.workload.requests)
+        if self.workload.rate:
+            return uvloop.run(load.open_loop(self.port, requests, self.workload.rate, seconds))
         return uvloop.run(load.closed_loop(self.port, requests, seconds, 0, self.workload.callers)).every
 
     def take_turn(self, seconds: float) -> TurnResult:

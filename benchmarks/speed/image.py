@@ -7,13 +7,11 @@ from benchmarks.speed import comparison, contestants, reports, workloads
 
 def run(options: comparison.ComparisonOptions) -> list[Target]:
     image, batches = workloads.image(), (1, 4, 16) if has_cuda_driver() else (1, 4)
-    peers = [comparison.start_tuned_peer(each, image, batches) for each in contestants.ON_TORCH]
-    with comparison.start_all(
-        contestants.start_batchyard(image), contestants.start_bare_engine(image), *peers
-    ) as started:
+    bare = [contestants.start_bare_engine(image)] if options.includes("bare") else []
+    on_torch = contestants.ON_TORCH if options.includes("torch-peers") else ()
+    peers = [comparison.start_tuned_peer(each, image, batches) for each in on_torch]
+    with comparison.start_all(contestants.start_batchyard(image), *bare, *peers) as started:
         results = comparison.run_rounds(started, options)
     reports.show(results, "image")
-    return [
-        results.at_least(1.4, results.fastest(contestants.ON_TORCH)),
-        results.at_least(0.9, contestants.BARE),
-    ]
+    targets = [results.at_least(1.4, results.fastest(on_torch))] if peers else []
+    return targets + ([results.at_least(0.9, contestants.BARE)] if bare else [])

@@ -1,12 +1,15 @@
 """Measures the CPU time of a text in a list of 32 on /v1/embeddings, with a network that costs nothing.
 
 The model has MiniLM's tokenizer and 384-wide vectors, which are sent as JSON floats. The baseline is the
-`tokenizers` library on the same texts, one at a time. Its batch calls are printed too, with the CPU time of
-all their threads. Redis's time is compared with that under the released commit.
+cheapest way that the `tokenizers` library has to give the same ids: `encode_batch_fast` on each list, on one
+thread, and then each encoding's `ids`. Its `encode`, one text at a time, is printed too. Redis's time is
+compared with that under the released commit.
 """
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from unittest import mock
 
 from tokenizers import Encoding, Tokenizer
 
@@ -18,7 +21,7 @@ from benchmarks.speed.contestants import BATCHYARD
 
 TEXTS, CALLERS = 32, 16
 RELEASE = "1c1a293"
-TOKENIZER = "tokenizers, one text at a time"
+TOKENIZER = "tokenizers, encode_batch_fast"
 
 
 def run(options: comparison.ComparisonOptions) -> list[Target]:
@@ -32,7 +35,10 @@ def run(options: comparison.ComparisonOptions) -> list[Target]:
     resource = workloads.without_pool(stack.model("lists", f"file://{folder}"))
     workload = workloads.Workload("lists", CALLERS, requests, resource)
     release = [contestants.start_commit(workload, RELEASE, RELEASE)] if options.includes("release") else []
-    with comparison.start_all(contestants.start_batchyard(workload), *release) as started:
+    with (
+        comparison.start_all(contestants.start_batchyard(workload), *release) as started,
+        mock.patch.dict(os.environ, TOKENIZERS_PARALLELISM="false"),  # Threads would add to the baseline.
+    ):
         baselines = _tokenizer_baselines(folder, [texts[each] for each in spans])
         results = host_cost.run_rounds(started, TEXTS, baselines, options)
     results.show("text")
@@ -52,7 +58,6 @@ def _tokenizer_baselines(folder: Path, lists: Sequence[list[str]]) -> dict[str, 
         return lambda: sum(len([each.ids for each in encode(texts)]) for texts in lists)
 
     return {
-        TOKENIZER: over_all_lists(lambda texts: [tokenizer.encode(text) for text in texts]),
-        "tokenizers, encode_batch": over_all_lists(tokenizer.encode_batch),
-        "tokenizers, encode_batch_fast": over_all_lists(tokenizer.encode_batch_fast),
+        TOKENIZER: over_all_lists(tokenizer.encode_batch_fast),
+        "tokenizers, encode": over_all_lists(lambda texts: [tokenizer.encode(text) for text in texts]),
     }

@@ -59,7 +59,23 @@ def _plot_rates(results: ComparisonResults, name: str) -> None:
     page.savefig(BUILD_DIR / f"{name}.png", dpi=120)
 
 
-def plot_latency(curves: Mapping[str, Sequence[tuple[float, float, float]]]) -> None:
+def show_latency(by_rate: Mapping[float, ComparisonResults]) -> None:
+    """Print each server's latency at each offered rate, and plot it as latency.png."""
+    curves = {
+        name: [(rate, each.median(name, "p50"), each.median(name, "p99")) for rate, each in by_rate.items()]
+        for name in (contestant.name for contestant in next(iter(by_rate.values())).turns)
+    }
+    table(
+        ["p50 and p99 in ms, at", *(f"{rate:,.0f} a second" for rate in by_rate)],
+        (
+            [name, *(f"{figure(p50 * 1000)}; {figure(p99 * 1000)}" for _, p50, p99 in points)]
+            for name, points in curves.items()
+        ),
+    )
+    _plot_latency(curves)
+
+
+def _plot_latency(curves: Mapping[str, Sequence[tuple[float, float, float]]]) -> None:
     """Plot each server's latency. A point is an offered rate, with the median and the p99 at that rate."""
     from matplotlib.figure import Figure
 

@@ -17,6 +17,8 @@ from benchmarks.load import CheckedRequest
 
 USUAL_COSINE = 0.999 if has_cuda_driver() else checked_requests.SAME_COSINE
 """How close an embedding must be to the reference. A GPU is allowed more, as it uses half precision."""
+BFLOAT16_COSINE = 0.998
+"""Below this, an embedding in bfloat16 counts as a wrong answer."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Workload:
     callers: int
     requests: Sequence[CheckedRequest]
     resource: stack.Document
+    rate: float | None = None
+    """The mean requests a second of an open loop, which then takes the callers' place."""
 
     def with_spec(self, **spec: object) -> "Workload":
         return replace(self, resource=self.resource | {"spec": self.resource["spec"] | spec})
@@ -63,9 +67,7 @@ def text(cosine: float = USUAL_COSINE) -> Workload:
 
 def image() -> Workload:
     resource = stack.model("image", f"file://{hub.folder(RESNET)}")
-    return Workload(
-        "image", 16, checked_requests.large_photos("image", hub.folder(RESNET)), without_pool(resource)
-    )
+    return Workload("image", 16, checked_requests.large_photos("image"), without_pool(resource))
 
 
 def echo() -> Workload:
