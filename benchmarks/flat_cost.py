@@ -66,4 +66,4 @@ def _model(folder: Path, milliseconds: int) -> stack.Document:
     shutil.copytree(stand_ins.small_encoder(), folder)
     stand_ins.use_network(folder, "AutoModel", "FlatEncoder", milliseconds=milliseconds)
     spec = {"engine": "torch", "trustRemoteCode": True, "batching": {"maxSize": BATCH}}
-    return stack.model(folder.name, f"file://{folder}", **spec)
+    return stack.model(folder.name, f"file://{folder}", parameters={"normalize": True}, **spec)

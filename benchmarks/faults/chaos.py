@@ -1,8 +1,8 @@
 """Checks that every request gets its own right answer while processes, Redis and shared memory fail.
 
-Two models share a pool with two replicas of each stage. An item sleeps for a few milliseconds in every stage,
+Two models share a pool with two replicas of each stage. An item sleeps for about a millisecond in every stage,
 and its answer is a digest of the 8 KiB that passed between the stages. 64 callers send the requests, and
-never retry.
+never retry. A fifth of the requests are lists, whose items are cheap enough to travel as blocks.
 
 The seed fixes the requests, the faults, and the request after which each fault is injected. The traffic waits
 for a late fault, so every fault happens under load. A signal goes to a replica that the model's journal shows
@@ -43,7 +43,7 @@ from benchmarks.paths import BUILD_DIR
 from benchmarks.scenario import ScenarioOptions, Target, print_row
 
 CALLERS = 64
-WORK = {"step": 0.003, "batch": 0.005, "item": 0.002}
+WORK = {"step": 0.001, "batch": 0.004, "item": 0.0005}
 FAULT_FREE_REQUESTS = 200
 CLEANUP_SECONDS = 90
 LOG = BUILD_DIR / "chaos.log"
@@ -174,6 +174,7 @@ def _check_record(record: ChaosRecord, requests: int, seconds: float) -> list[Ta
     targets = [
         chaos_checks.check_answers(record.answers, requests),
         chaos_checks.check_injected_faults(record.injected),
+        chaos_checks.check_blocks(record.injected),
         chaos_checks.check_transport("through shared memory", record.answers.right),
     ]
     if any(each.fault.alone for each in record.injected):

@@ -70,6 +70,14 @@ def check_injected_faults(injected: Sequence[InjectedFault]) -> Target:
     return Target("faults", measured, f"all {len(KINDS)} kinds, and over half hit", met)
 
 
+def check_blocks(injected: Sequence[InjectedFault]) -> Target:
+    count = sum(each.blocks > 0 for each in injected)
+    measured = (
+        f"in flight at {count} of {len(injected)} faults, {sum(each.blocks for each in injected):,} in all"
+    )
+    return Target("blocks", measured, "at over half", count > len(injected) / 2)
+
+
 def check_transport(subject: str, outcomes: Sequence[Outcome]) -> Target:
     met = all(shared_memory_share(outcomes, hop) > 0.5 for hop in HOPS)
     return Target(subject, shared_memory_shares(outcomes), "over 50% each", met)

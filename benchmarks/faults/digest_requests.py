@@ -42,13 +42,13 @@ def request(name: str, inputs: int | bytes | list[int]) -> DigestRequest:
 
 
 def mixture(seed: int) -> Iterator[DigestRequest]:
-    """Yield requests to both models: a tenth are lists, a fifth raw bodies, and the rest one number."""
+    """Yield requests to both models: a fifth are lists, a fifth raw bodies, and the rest one number."""
     draws, numbers = random.Random(seed), itertools.count()
     while True:
         name, form = draws.choice(list(SALTS)), draws.random()
-        if form < 0.1:
-            yield request(name, list(itertools.islice(numbers, draws.randint(1, 8))))
-        elif form < 0.3:
+        if form < 0.2:
+            yield request(name, list(itertools.islice(numbers, draws.randint(1, 20))))
+        elif form < 0.4:
             yield request(name, next(numbers).to_bytes(4) + draws.randbytes(draws.randint(100, 5000)))
         else:
             yield request(name, next(numbers))

@@ -16,11 +16,13 @@ from redis.retry import Retry
 
 from batchyard.local import process_specs
 from batchyard.local.processes import ManagedProcess, ProcessSpec
+from batchyard.messages import count_items
 from benchmarks import servers, stack
 from benchmarks.faults.chaos_checks import StorageUsage
 from benchmarks.faults.traffic import wait_until
 
 _ID = re.compile(r"[0-9a-f]{8,}[\w-]*")
+_ITEM_KEYS = "batchyard:item:*"
 
 
 class BreakableRedis:
@@ -54,7 +56,10 @@ class BreakableRedis:
             return False
 
     def items(self) -> int:
-        return len(self.client.keys("batchyard:item:*"))
+        return len(self.client.keys(_ITEM_KEYS))
+
+    def blocks(self) -> int:
+        return sum(count_items(str(key).rpartition(":")[2]) > 1 for key in self.client.keys(_ITEM_KEYS))
 
     def kill(self) -> None:
         self.client.close()

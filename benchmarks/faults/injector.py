@@ -61,8 +61,9 @@ class FaultInjector:
 
     async def _inject(self, fault: PlannedFault, has_begun: asyncio.Event) -> None:
         self._active_faults += 1
+        blocks = 0 if self._redis_is_up.locked() else self._harness.redis.blocks()
         async with self._apply(fault.kind) as hit:
-            self.injected.append(InjectedFault(fault, time.perf_counter(), hit))
+            self.injected.append(InjectedFault(fault, time.perf_counter(), hit, blocks))
             has_begun.set()
             await asyncio.sleep(fault.kind.seconds)
         self._active_faults -= 1

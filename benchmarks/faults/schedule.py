@@ -111,3 +111,5 @@ class InjectedFault:
     time: float
     hit: int
     """How many items the target process was running, Redis held, or lost their tensor files."""
+    blocks: int = 0
+    """How many blocks Redis held when the fault was due, or 0 if another fault had taken Redis away."""

@@ -1,16 +1,19 @@
 """Measures the latency of a quiet model beside one that has thousands of items queued.
 
 MiniLM gets 200 short texts, one at a time, with pauses of up to 100 ms: first in an idle pool, and then
-during a flood. The flood is 125 callers that each keep a request of 20 photos open. `GET /models/busy` is
-read twice a second to confirm that the items are really queued. "One busy item" is the median latency of a
-single photo.
+during a flood. The flood is 125 callers that each keep a request of many items open. The busy model's
+status is read twice a second to confirm that the items are really queued. "One busy item" is the median
+latency of a single item.
 
-In the first case the photos are small, and ResNet-50 labels them. In the second they have six megapixels and
-the model is trivial, so `Server-Timing` must show that they waited for preprocess.
+In the first case a request has 20 small photos, which ResNet-50 labels. In the second they have six
+megapixels and the model is trivial, so `Server-Timing` must show that they waited for preprocess. In the
+third each caller has its own list of 32 numbers, and an item sleeps for a millisecond in every stage. These
+must travel as blocks, which `Server-Timing` shows by giving preprocess the time of a whole block.
 """
 
 import asyncio
 import io
+import itertools
 import random
 import re
 from collections import Counter
@@ -25,10 +28,13 @@ from PIL import Image
 
 from benchmarks import checked_requests, load, stack
 from benchmarks.checkpoints import MINILM, RESNET
+from benchmarks.faults import digest_requests
 from benchmarks.load import CheckedRequest, Sample, percentile
 from benchmarks.scenario import ScenarioOptions, Target, latencies, ms, print_row
 
-PHOTOS_A_REQUEST = 20
+PHOTOS_A_REQUEST, LIST_LENGTH = 20, 32
+CALLERS = 125
+ITEM_SECONDS, MIN_BLOCK = 0.001, 8
 SLACK_SECONDS = 0.25
 
 
@@ -37,8 +43,11 @@ class NoisyCase:
     name: str
     busy: stack.Document
     one: CheckedRequest
-    many: CheckedRequest
+    many: Sequence[CheckedRequest]
+    """The requests of the flood, which are dealt out to the callers."""
+    items_a_request: int = PHOTOS_A_REQUEST
     waits_in: str | None = None
+    needs_blocks: bool = False
 
 
 @dataclass
@@ -55,21 +64,34 @@ def run(options: ScenarioOptions) -> list[Target]:
     labelling = partial(checked_requests.for_resnet, "busy")
     shrinking = partial(checked_requests.of_files, "busy", large)
     cases = [
-        NoisyCase("ResNet-50 flooded", resnet, labelling(1), labelling(PHOTOS_A_REQUEST)),
-        NoisyCase("preprocess flooded", shrinker, shrinking(1), shrinking(PHOTOS_A_REQUEST), "preprocess"),
+        NoisyCase("ResNet-50 flooded", resnet, labelling(1), [labelling(PHOTOS_A_REQUEST)]),
+        NoisyCase(
+            "preprocess flooded", shrinker, shrinking(1), [shrinking(PHOTOS_A_REQUEST)], waits_in="preprocess"
+        ),
+        _flood_of_lists(),
     ]
     return [target for case in cases for target in _measure(case, options)]
 
 
+def _flood_of_lists() -> NoisyCase:
+    work = {"step": ITEM_SECONDS, "batch": 0.005, "item": ITEM_SECONDS}
+    model, request = (
+        digest_requests.model("left", work, timeoutSeconds=3600),
+        partial(digest_requests.request, "left"),
+    )
+    lists = [request([*range(at * LIST_LENGTH, (at + 1) * LIST_LENGTH)]) for at in range(CALLERS)]
+    return NoisyCase("lists flooded", model, request(0), lists, LIST_LENGTH, needs_blocks=True)
+
+
 def _measure(case: NoisyCase, options: ScenarioOptions) -> list[Target]:
     texts = checked_requests.for_embedder("quiet", MINILM)[: options.size(200, 15)]
-    callers, min_queued = options.size((125, 2000), (15, 200))
+    callers, min_queued = options.size((CALLERS, 2000), (15, 200))
     with stack.serving(stack.pool(), stack.model("quiet", f"hf://{MINILM}"), case.busy) as served:
-        print_row(
-            case.name,
-            ", ".join(f"{name} model on {served.wait_for_engine(name)}" for name in ("quiet", "busy")),
-        )
+        quiet, busy = map(served.wait_for_engine, ("quiet", case.one.model))
+        print_row(case.name, f"quiet model on {quiet}, busy model on {busy}")
         served.send(*texts[:10], case.one)
+        if case.needs_blocks:
+            served.send(*case.many[:3])  # The gateway makes no block until it has seen what an item costs.
         item = percentile(served.send(*[case.one] * options.size(21, 3)), 50)
         idle = uvloop.run(_send_with_pauses(served.port, texts))
         flood = uvloop.run(_send_during_flood(served.port, texts, case.many, callers, min_queued))
@@ -79,7 +101,7 @@ def _measure(case: NoisyCase, options: ScenarioOptions) -> list[Target]:
     print_row("one busy item", ms(item))
     print_row("quiet model, in the flood", latencies(flood.quiet))
     print_row("busy items queued", f"{min(flood.queued):,} to {max(flood.queued):,}")
-    print_row("busy items answered", f"{len(flood.busy) * PHOTOS_A_REQUEST:,}")
+    print_row("busy items answered", f"{len(flood.busy) * case.items_a_request:,}")
     print_row("where they waited", ", ".join(f"{stage} {share:.0%}" for stage, share in waits.items()))
     base, p99, fewest = percentile(idle, 99), percentile(flood.quiet, 99), min(flood.queued)
     limit = 3 * base + item + SLACK_SECONDS
@@ -91,6 +113,9 @@ def _measure(case: NoisyCase, options: ScenarioOptions) -> list[Target]:
     if case.waits_in:
         share = waits[case.waits_in]
         targets += [Target(case.name, f"{share:.0%} of waiting in {case.waits_in}", "over 50%", share > 0.5)]
+    if case.needs_blocks:
+        share = sum(map(_ended_in_a_block, flood.busy)) / len(flood.busy)
+        targets += [Target(case.name, f"{share:.0%} of lists in blocks", "over 50%", share > 0.5)]
     return targets
 
 
@@ -104,22 +129,25 @@ async def _send_with_pauses(port: int, texts: Sequence[CheckedRequest]) -> list[
 
 
 async def _send_during_flood(
-    port: int, texts: Sequence[CheckedRequest], many: CheckedRequest, callers: int, min_queued: int
+    port: int, texts: Sequence[CheckedRequest], many: Sequence[CheckedRequest], callers: int, min_queued: int
 ) -> FloodRecord:
-    flood = FloodRecord()
+    flood, busy = FloodRecord(), many[0].model
 
-    async def call(session: aiohttp.ClientSession) -> None:
+    async def call(session: aiohttp.ClientSession, request: CheckedRequest) -> None:
         while True:
-            flood.busy.append(await load.send(session, many))
+            flood.busy.append(await load.send(session, request))
 
     async def watch(session: aiohttp.ClientSession) -> None:
         while True:
-            flood.queued.append(await _queued(session))
+            flood.queued.append(await _queued(session, busy))
             await asyncio.sleep(0.5)
 
     async with load.connect(port) as session, asyncio.TaskGroup() as group, asyncio.timeout(300):
-        tasks = [group.create_task(call(session)) for _ in range(callers)]
-        while await _queued(session) < min_queued:
+        tasks = [
+            group.create_task(call(session, each))
+            for each in itertools.islice(itertools.cycle(many), callers)
+        ]
+        while await _queued(session, busy) < min_queued:
             await asyncio.sleep(0.1)
         tasks.append(group.create_task(watch(session)))
         flood.quiet = await _send_with_pauses(port, texts)
@@ -130,8 +158,8 @@ async def _send_during_flood(
     return flood
 
 
-async def _queued(session: aiohttp.ClientSession) -> int:
-    async with session.get("/models/busy", raise_for_status=True) as reply:
+async def _queued(session: aiohttp.ClientSession, model: str) -> int:
+    async with session.get(f"/models/{model}", raise_for_status=True) as reply:
         return int((await reply.json())["queued"])
 
 
@@ -141,6 +169,11 @@ def _share_of_waiting(samples: Sequence[Sample]) -> dict[str, float]:
         for stage, duration in re.findall(r"(\w+)-wait;dur=(\d+)", sample.timing):
             waits[stage] += int(duration)
     return {stage: wait / waits.total() for stage, wait in waits.items()}
+
+
+def _ended_in_a_block(sample: Sample) -> bool:
+    (milliseconds,) = re.findall(r"preprocess;dur=([\d.]+)", sample.timing)
+    return float(milliseconds) >= MIN_BLOCK * ITEM_SECONDS * 1000
 
 
 def _has_the_mean_of(photo: bytes) -> checked_requests.Check:

@@ -94,6 +94,12 @@ def test_faults_that_hit_nothing_or_lack_a_kind_fail_the_check():
     assert not chaos_checks.check_injected_faults([injected_fault(kind=kind) for kind in KINDS[1:]]).met
 
 
+def test_a_run_whose_lists_mostly_travelled_singly_fails_the_check():
+    singly, in_blocks = injected_fault(), replace(injected_fault(), blocks=3)
+    assert chaos_checks.check_blocks([in_blocks, in_blocks, singly]).met
+    assert not chaos_checks.check_blocks([in_blocks, singly, singly]).met
+
+
 def test_the_control_needs_a_loss_that_a_fault_caused():
     assert chaos_checks.check_control_run(
         group_answers({0: outcome(due=6, status=503)}), [injected_fault()]

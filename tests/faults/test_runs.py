@@ -34,6 +34,7 @@ def test_every_kind_of_fault_loses_nothing_and_leaves_nothing(tmp_path):
         assert answers.met, answers
         assert {each.fault.kind for each in record.injected} == set(KINDS)
         assert record.reruns > 0
+        assert any(each.blocks for each in record.injected)
         assert all(shared_memory_share(record.answers.right, hop) > 0 for hop in HOPS)
         eventually(lambda: not runner.harness.storage_usage().item_data())
 
