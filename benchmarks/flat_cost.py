@@ -1,7 +1,7 @@
 """Measures a built-in model whose calls take a fixed time whatever the batch, after a slow first call.
 
-128 callers each send one text a request. The batches' size and each process's use of the CPU are printed too,
-because they show what limits the rate when the device does not.
+128 callers each send one text a request. A batch's size and time, and each role's use of the CPU, are printed
+too, because they show what limits the rate when the device does not.
 """
 
 import itertools
@@ -23,6 +23,8 @@ MILLISECONDS = 5, 50, 200
 WARM_SECONDS = 3
 COSINE = 0.999
 """How close an answer must be to the reference. This allows for half precision on a GPU."""
+
+_BATCH = re.compile(r'infer;dur=([\d.]+);desc="batch of (\d+)')
 
 
 def run(_: ScenarioOptions) -> list[Target]:
@@ -51,11 +53,12 @@ def _measure(server: stack.Stack, requests: Iterator[load.CheckedRequest], milli
     done = uvloop.run(load.closed_loop(server.port, requests, seconds, WARM_SECONDS, CALLERS))
     took, after = time.perf_counter() - started, cpu_seconds()
 
-    sizes = [int(size) for each in done.measured for size in re.findall(r"batch of (\d+)", each.timing)]
+    batches = [found for each in done.measured for found in _BATCH.findall(each.timing)]
     share = done.rate / (BATCH * 1000 / milliseconds)
     measured = f"{done.rate:,.0f} texts/s, {share:.0%} of the rate of full batches"
-    # Each size is reported once for each item of its batch, so the harmonic mean is the mean over batches.
-    print_row(subject, f"{measured}; a batch averages {statistics.harmonic_mean(sizes):.1f}")
+    call, size = (statistics.median(map(float, each)) for each in zip(*batches, strict=True))
+    print_row(subject, measured)
+    print_row("  the median text's batch", f"{size:.0f} texts in {call:.1f} ms")
     print_row(
         "  cores in use", ", ".join(f"{role} {(after[role] - before[role]) / took:.2f}" for role in after)
     )

@@ -1,6 +1,6 @@
 """Checks that every request gets its own right answer while processes, Redis and shared memory fail.
 
-Two models share a pool with two replicas of each stage. An item sleeps for about a millisecond in every stage,
+Two models share a pool with two replicas of each stage. An item sleeps for about 1 ms in every stage,
 and its answer is a digest of the 8 KiB that passed between the stages. 64 callers send the requests, and
 never retry. A fifth of the requests are lists, whose items are cheap enough to travel as blocks.
 
