@@ -84,18 +84,24 @@ def for_resnet(model: str, count: int) -> CheckedRequest:
     return of_files(model, _with_label_checks(photos((256, 256), quality=80), hub.folder(RESNET)), count)
 
 
-def large_photos(model: str, checkpoint: Path | None = None) -> list[CheckedRequest]:
+def large_photos(
+    model: str, checkpoint: Path | None = None, score: float = SAME_SCORE
+) -> list[CheckedRequest]:
     """Return a request for each subject, whose whole body is a 1280 by 960 JPEG. The default is ResNet-50."""
     images = photos((1280, 960), quality=90, subjects=SUBJECTS)
     return [
         CheckedRequest(model, image, is_right, "image/jpeg")
-        for image, is_right in _with_label_checks(images, checkpoint or hub.folder(RESNET))
+        for image, is_right in _with_label_checks(images, checkpoint or hub.folder(RESNET), score)
     ]
 
 
-def _with_label_checks(images: Sequence[bytes], checkpoint: Path) -> list[tuple[bytes, Check]]:
+def _with_label_checks(
+    images: Sequence[bytes], checkpoint: Path, score: float = SAME_SCORE
+) -> list[tuple[bytes, Check]]:
     labels = references.best_labels(checkpoint, images)
-    return [(image, partial(ranks_first, best)) for image, best in zip(images, labels, strict=True)]
+    return [
+        (image, partial(ranks_first, best, score=score)) for image, best in zip(images, labels, strict=True)
+    ]
 
 
 def photos(size: tuple[int, int], quality: int, subjects: Sequence[str] = SUBJECTS[:3]) -> list[bytes]:
@@ -108,6 +114,6 @@ def photos(size: tuple[int, int], quality: int, subjects: Sequence[str] = SUBJEC
     return files
 
 
-def ranks_first(best: dict[str, Any], answer: Any) -> bool:
-    """Return whether an answer's top label and score match the reference's."""
-    return answer[0]["label"] == best["label"] and abs(answer[0]["score"] - best["score"]) <= SAME_SCORE
+def ranks_first(best: dict[str, Any], answer: Any, score: float = SAME_SCORE) -> bool:
+    """Return whether an answer's top label is the reference's, with a score within `score` of it."""
+    return answer[0]["label"] == best["label"] and abs(answer[0]["score"] - best["score"]) <= score

@@ -25,7 +25,7 @@ def run(options: comparison.ComparisonOptions) -> list[Target]:
         return []
     return [
         *_compare(workloads.text(workloads.BFLOAT16_COSINE), 1.5, outputs.text_vectors, options),
-        *_compare(workloads.image(), 1.6, outputs.photo_logits, options),
+        *_compare(workloads.image(workloads.BFLOAT16_SCORE), 1.6, outputs.photo_logits, options),
     ]
 
 

@@ -17,8 +17,8 @@ from benchmarks.load import CheckedRequest
 
 USUAL_COSINE = 0.999 if has_cuda_driver() else checked_requests.SAME_COSINE
 """How close an embedding must be to the reference. A GPU is allowed more, as it uses half precision."""
-BFLOAT16_COSINE = 0.998
-"""Below this, an embedding in bfloat16 counts as a wrong answer."""
+BFLOAT16_COSINE, BFLOAT16_SCORE = 0.998, 0.1
+"""How far an embedding, or a label's score, may stray in bfloat16 before it counts as a wrong answer."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ def text(cosine: float = USUAL_COSINE) -> Workload:
     return Workload("text", 64, requests, without_pool(resource))
 
 
-def image() -> Workload:
+def image(score: float = checked_requests.SAME_SCORE) -> Workload:
     resource = stack.model("image", f"file://{hub.folder(RESNET)}")
-    return Workload("image", 16, checked_requests.large_photos("image"), without_pool(resource))
+    return Workload("image", 16, checked_requests.large_photos("image", score=score), without_pool(resource))
 
 
 def echo() -> Workload:
