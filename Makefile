@@ -41,7 +41,7 @@ e2e: $(INSTALLED) ## Run the tests that need a cluster
 e2e-no-nodes: $(INSTALLED) redis ## Run most cluster tests on a control plane alone, with pods as plain processes
 	scripts/e2e --no-nodes $(ARGS)
 
-bench: $(INSTALLED) redis ## Measure against Mosec, LitServe and Ray Serve (ARGS='text --rounds 3')
+bench: $(INSTALLED) redis ## Measure speed against its targets and other servers (ARGS='text --only bare,mosec-onnx')
 	$(BIN)/pip install --quiet --constraint requirements.lock --group bench
 	scripts/install-peers
 	$(BIN)/python -m benchmarks.speed $(ARGS)

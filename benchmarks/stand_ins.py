@@ -10,7 +10,6 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
 
 from benchmarks import hub
 from benchmarks.checkpoints import MINILM, RESNET
@@ -23,7 +22,7 @@ WORDS = [f"w{number}" for number in range(100)]
 
 
 def free_embedder() -> Path:
-    """Return MiniLM without its layers. Tokens are 8 numbers wide, and their mean is projected to 384."""
+    """Return MiniLM with `FreeEncoder`. Tokens are 8 numbers wide, and their mean is projected to 384."""
     return _built(_free_embedder)
 
 
@@ -33,7 +32,7 @@ def free_classifier() -> Path:
 
 
 def small_encoder() -> Path:
-    """Return a BERT with no layers and a vocabulary of `WORDS`. Building it needs no download."""
+    """Return `FreeEncoder` with a vocabulary of `WORDS`. Building it needs no download."""
     return _built(_small_encoder)
 
 
@@ -71,7 +70,7 @@ def _free_embedder(folder: Path) -> None:
 
     shutil.copytree(hub.folder(MINILM), folder, ignore=shutil.ignore_patterns("*.safetensors"))
     real = json.loads((folder / "config.json").read_text())
-    _bert_without_layers(real["vocab_size"]).save_pretrained(folder)
+    _save_free_encoder(folder, real["vocab_size"])
     _update_json(folder / "1_Pooling/config.json", word_embedding_dimension=TOKEN_WIDTH)
 
     (dense := folder / "2_Dense").mkdir()
@@ -106,16 +105,17 @@ def _small_encoder(folder: Path) -> None:
     tokens = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS
     vocabulary = {token: at for at, token in enumerate(tokens)}
     transformers.BertTokenizer(vocabulary, model_max_length=512).save_pretrained(folder)
-    _bert_without_layers(len(tokens)).save_pretrained(folder)
+    _save_free_encoder(folder, len(tokens))
 
 
-def _bert_without_layers(vocabulary_size: int) -> Any:
+def _save_free_encoder(folder: Path, vocabulary_size: int) -> None:
     import transformers
 
     config = transformers.BertConfig(
         vocab_size=vocabulary_size, hidden_size=TOKEN_WIDTH, num_hidden_layers=0, num_attention_heads=1
     )
-    return transformers.BertModel(config)
+    transformers.BertModel(config).save_pretrained(folder)
+    use_network(folder, "AutoModel", "FreeEncoder")
 
 
 def _update_json(file: Path, **fields: object) -> None:

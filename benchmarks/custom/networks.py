@@ -1,11 +1,10 @@
 """Stand-in networks. This file is copied into checkpoints, which name its classes in `auto_map`."""
 
 import time
-from typing import Any
 
 import torch
 import transformers
-from transformers.modeling_outputs import ImageClassifierOutput
+from transformers.modeling_outputs import BaseModelOutput, ImageClassifierOutput
 
 STRIDE, SIDE = 32, 224
 FIRST_CALL_SECONDS = 1
@@ -24,16 +23,19 @@ class FreeClassifier(transformers.ResNetPreTrainedModel):
         return ImageClassifierOutput(logits=self.scores(grid.flatten(1)))
 
 
-class FlatEncoder(transformers.BertModel):
-    """Embeds the tokens in `config.milliseconds`, whatever the batch, after a slow first call."""
+class FreeEncoder(transformers.BertModel):
+    """Looks each token up, and does nothing else."""
+
+    def forward(self, input_ids: torch.Tensor, **_: object) -> BaseModelOutput:
+        return BaseModelOutput(last_hidden_state=self.embeddings.word_embeddings(input_ids))
+
+
+class FlatEncoder(FreeEncoder):
+    """Also sleeps for `config.milliseconds`, whatever the batch, after a slow first call."""
 
     is_first_call = True
 
-    def forward(self, input_ids: torch.Tensor, **_: object) -> Any:
-        due = time.perf_counter() + (
-            FIRST_CALL_SECONDS if self.is_first_call else self.config.milliseconds / 1000
-        )
+    def forward(self, input_ids: torch.Tensor, **_: object) -> BaseModelOutput:
+        time.sleep(FIRST_CALL_SECONDS if self.is_first_call else self.config.milliseconds / 1000)
         self.is_first_call = False
-        tokens = self.embeddings(input_ids)
-        time.sleep(max(due - time.perf_counter(), 0))
-        return (tokens,)
+        return super().forward(input_ids)
