@@ -3,14 +3,12 @@
 The cosines compare the two stacks' answers to each input: a text's vector, and a photo's 1,000 logits.
 """
 
-import re
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from batchyard.system.hardware import has_cuda_driver
+from batchyard.system.hardware import has_cuda_driver, has_x86_bfloat16
 from benchmarks.scenario import Target, print_row
 from benchmarks.speed import comparison, contestants, outputs, reports, workloads
 from benchmarks.speed.contestants import BATCHYARD, Contestant
@@ -20,22 +18,13 @@ MIN_COSINE = 0.9999
 
 
 def run(options: comparison.ComparisonOptions) -> list[Target]:
-    if reason := _reason_to_skip():
-        print_row("skipped", reason)
+    if has_cuda_driver() or not has_x86_bfloat16():
+        print_row("skipped", "this needs a CPU with AVX512-BF16 or AMX-BF16, and no GPU")
         return []
     return [
         *_compare(workloads.text(workloads.BFLOAT16_COSINE), 1.5, outputs.text_vectors, options),
         *_compare(workloads.image(workloads.BFLOAT16_SCORE), 1.6, outputs.photo_logits, options),
     ]
-
-
-def _reason_to_skip() -> str | None:
-    if has_cuda_driver():
-        return "the models would run on the GPU"
-    info = Path("/proc/cpuinfo")
-    if not info.exists() or not re.search(r"\b(avx512_|amx_)?bf16\b", info.read_text()):
-        return "/proc/cpuinfo lists no bfloat16 instructions"
-    return None
 
 
 def _compare(
