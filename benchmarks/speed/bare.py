@@ -35,6 +35,7 @@ def main(name: str) -> None:
     fetched = direct.fetch(declared, settings)
     processor, model = loading.load_processor(fetched), loading.model_factory(fetched, settings)()
     assert isinstance(model, BuiltinModel)
+    loading.warm(processor)  # Its imports would otherwise use up the engine's warm-up.
     batches = _text_batches(workload, processor) if name == "text" else _image_batches(workload, processor)
     while model.optimizing:
         time.sleep(0.1)
