@@ -115,7 +115,8 @@ class InferLoop:
         concurrency = model.concurrency_for(queue)
         self._slots.wait_for_room(concurrency)  # This model may allow fewer batches than the running ones do.
         self._scheduler.mark_served(grant)
-        entries = self._consumer.peek(grant, LOOKAHEAD_BATCHES * grant.revision.max_batch)
+        is_full = grant.head.front.count >= grant.revision.max_batch
+        entries = self._consumer.peek(grant, 1 if is_full else LOOKAHEAD_BATCHES * grant.revision.max_batch)
         jobs = self._refuse_unfit_blocks(
             grant, self._consumer.claim(grant, self._select_batch(grant, entries))
         )

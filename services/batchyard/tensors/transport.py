@@ -13,7 +13,9 @@ from batchyard.tensors.shm import ShmFolder
 log = logging.getLogger(__name__)
 
 INLINE_BYTES = 2048
-"""Tensors of up to this size for each item always travel in the message, which costs less than a file."""
+"""An item's tensors of up to this size always travel in the message, which costs less than a file."""
+INLINE_BLOCK_BYTES = 16 * 2**10
+"""A block of such items travels in the message up to this size."""
 THROUGH_REDIS_BYTES = 256 * 2**20
 """A pool's tensor budget without shared memory. Redis must also hold other pools and all inputs."""
 
@@ -26,7 +28,7 @@ class ShmBudget:
 
 
 def is_inline(tensors: PackedTensors) -> bool:
-    return tensors.padded_bytes <= INLINE_BYTES * len(tensors.counts)
+    return tensors.padded_bytes <= min(INLINE_BYTES * len(tensors.counts), INLINE_BLOCK_BYTES)
 
 
 class TensorTransport:

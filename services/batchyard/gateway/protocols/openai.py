@@ -52,6 +52,8 @@ def routes(service: InferenceService) -> APIRouter:
             result = await call.infer(
                 await call.translate(lambda: _to_request(body, model, service.settings))
             )
+            if body.encoding_format != "base64" and not result.model.is_custom:
+                return call.respond(_render(body, result), result)  # This only joins the answers.
             return call.respond(await call.render(result, lambda: _render(body, result)), result)
 
     @router.get("/models", **for_openai(keyed_route()))
