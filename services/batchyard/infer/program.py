@@ -4,6 +4,7 @@ import contextlib
 import math
 import signal
 import time
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -40,6 +41,12 @@ class ClaimedBatch(NamedTuple):
     jobs: list[Job]
     concurrency: int
 
+    @property
+    def has_successor(self) -> bool:
+        """Whether another batch of a built-in model was already waiting for the device's only slot."""
+        is_more = self.grant.head.length > sum(job.count for job in self.jobs)
+        return is_more and self.concurrency == 1 and not self.grant.revision.custom
+
 
 class InferLoop:
     """The main loop of the infer process: schedule, execute, commit.
@@ -50,6 +57,10 @@ class InferLoop:
 
     The slot's thread then executes the batch and commits its results. The slot is freed between the two, so
     the main thread claims the next batch while this one is being committed.
+
+    With a single slot, the device would stand idle during that commit. So if a built-in model has a backlog,
+    the main thread starts the next batch first, and then commits the last. It never leaves results waiting
+    while a custom model runs, because that may hold the GIL.
 
     A stream goes through the same three phases once for each step, and competes with the queues each time.
     """
@@ -63,16 +74,21 @@ class InferLoop:
         runtime = StageRuntime(Stage.INFER, settings, activity, self._load, limits, self._wakeup.set, no_gpu)
         self._runtime, self._client, self._models = runtime, runtime.client, runtime.models
         self._scheduler, self._consumer = runtime.scheduler, runtime.consumer
+        self._uncommitted = deque[tuple[int, list[Outcome]]]()
+        """The claims and outcomes that a slot has left for the main thread to commit."""
         self._streams = StreamManager(self._scheduler, self._consumer, self._models)
 
     def run(self) -> None:
         """Serve until `stop` is called, and then finish the work that no other replica can do."""
         self._wakeup.listen(self._client)
-        with self._runtime, contextlib.closing(self._streams), self._slots:
+        with self._runtime, contextlib.closing(self._streams), contextlib.ExitStack() as exits:
+            exits.callback(self._commit_finished)
+            exits.enter_context(self._slots)
             while not self._is_stopping:
                 try:
                     self._step()
                 except BrokerUnavailable:
+                    self._commit_finished()
                     self._wakeup.wait(until=time.monotonic() + RECONNECT_SECONDS)
             self._drain()
 
@@ -87,24 +103,33 @@ class InferLoop:
         self._wakeup.clear()  # Whatever arrives after this point ends the wait below.
         if self._is_stopping:
             return
-        if not (work := self._schedule()):
+        if not (work := self._start_next()):
             self._wakeup.wait(until=self._scheduler.retry_at)
-            return
-        self._start(work)
-        if isinstance(work, ClaimedBatch) and work.grant.lone:
+        elif isinstance(work, ClaimedBatch) and work.grant.lone:
             self._wakeup.wait(until=math.inf)
 
     def _drain(self) -> None:
         self._scheduler.start_drain()
         with contextlib.suppress(BrokerUnavailable):  # Whatever is left will be found lost, and replayed.
             while not self._scheduler.is_drained(has_streams=bool(self._streams.active())):
-                if work := self._schedule():
-                    self._start(work)
-                else:
+                if not self._start_next():
                     self._wakeup.wait(until=time.monotonic() + RETRY_SECONDS)
                     self._wakeup.clear()
 
     # The main thread schedules.
+
+    def _start_next(self) -> ClaimedBatch | ActiveStream | None:
+        work = self._schedule()
+        if work and not work.grant.revision.custom:
+            self._start(work)
+        self._commit_finished()
+        if work and work.grant.revision.custom:
+            self._start(work)
+        return work
+
+    def _commit_finished(self) -> None:
+        while self._uncommitted:
+            self._consumer.commit(*self._uncommitted.popleft())
 
     def _schedule(self) -> ClaimedBatch | ActiveStream | None:
         """Return a newly claimed batch, or a stream that should take a step, or None if nothing can run."""
@@ -170,6 +195,9 @@ class InferLoop:
     def _run_batch(self, slot: ExecutionSlot, batch: ClaimedBatch) -> None:
         with slot:
             outcomes = self._execute(batch.grant, batch.jobs)
+            if batch.has_successor and not self._is_stopping:
+                self._uncommitted.append((batch.grant.claim, outcomes))
+                return
         self._consumer.commit(batch.grant.claim, outcomes)
 
     def _run_stream_step(self, slot: ExecutionSlot, stream: ActiveStream) -> None:
