@@ -78,6 +78,8 @@ class _Session:
         self._compile = partial(_core().compile_model, model, "CPU", options)
         self._lock = threading.Lock()
         self._model: openvino.CompiledModel | None = self._compile()
+        self._idle_requests: list[openvino.InferRequest] = []
+        """Requests are reused, because creating one waits for a stream that may be busy with a call."""
 
     def get_inputs(self) -> list[_Port]:
         return self._inputs
@@ -89,8 +91,9 @@ class _Session:
         try:
             with self._lock:
                 if self._model is None:
-                    self._model = self._compile()
-                request = self._model.create_infer_request()
+                    self._model, self._idle_requests = self._compile(), []
+                idle = self._idle_requests
+                request = idle.pop() if idle else self._model.create_infer_request()
             # `infer` would tie each calling thread to one stream, even while another stream is idle.
             request.start_async(inputs)
             request.wait()
@@ -100,7 +103,9 @@ class _Session:
             if "Failed to allocate" in str(error):
                 raise MemoryError("OpenVINO ran out of memory") from error
             raise
-        return [request.get_tensor(name).data.copy() for name in outputs]
+        results = [request.get_tensor(name).data.copy() for name in outputs]
+        idle.append(request)
+        return results
 
 
 def _converted(graph: Path) -> Path:
