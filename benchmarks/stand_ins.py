@@ -16,6 +16,8 @@ from benchmarks.checkpoints import MINILM, RESNET
 from benchmarks.paths import BUILD_DIR
 
 NETWORKS = Path(__file__).with_name("custom") / "networks.py"
+ONE_THREAD = {"BATCHYARD_THREADS": "1"}
+"""The setting for a network that costs nothing. Its threads would otherwise busy-wait for each other."""
 TOKEN_WIDTH = 8
 WORDS = [f"w{number}" for number in range(100)]
 """The vocabulary of `small_encoder`."""

@@ -103,7 +103,7 @@ def _batcher(folder: Path) -> Iterator[Endpoint]:
 def _batchyard(options: ScenarioOptions, workers: int, batch: int) -> Iterator[Stack]:
     spec = {"engine": "torch", "parameters": {"normalize": True}, "batching": {"maxSize": batch}}
     model = stack.model("text", checkpoints.source("bert", options), pinned=True, **spec)
-    replicas = {"minReplicas": workers}
+    replicas = {"minReplicas": workers, "maxReplicas": workers}
     with stack.serving(stack.pool(preprocess=replicas, postprocess=replicas), model) as server:
         server.load("text")
         yield server

@@ -110,7 +110,7 @@ class BareEngine(Contestant):
 @contextmanager
 def serve_workload(workload: Workload, env: Mapping[str, str] | None = None) -> Iterator[stack.Stack]:
     """Serve a workload's model with Batchyard, and yield the stack once its engine is final."""
-    with stack.serving(workload.resource, env=env) as running:
+    with stack.serving(workload.resource, env={**workload.env, **(env or {})}) as running:
         running.wait_for_engine(workload.name)
         while has_cuda_driver():  # On a GPU, each shape is compiled when it is first seen.
             from_stack(running, workload).send(5)

@@ -33,7 +33,7 @@ def run(options: comparison.ComparisonOptions) -> list[Target]:
         for each in spans
     ]
     resource = workloads.without_pool(stack.model("lists", f"file://{folder}", trustRemoteCode=True))
-    workload = workloads.Workload("lists", CALLERS, requests, resource)
+    workload = workloads.Workload("lists", CALLERS, requests, resource, env=stand_ins.ONE_THREAD)
     release = [contestants.start_commit(workload, RELEASE, RELEASE)] if options.includes("release") else []
     with (
         comparison.start_all(contestants.start_batchyard(workload), *release) as started,

@@ -24,7 +24,7 @@ def run(options: comparison.ComparisonOptions) -> list[Target]:
     folder = stand_ins.free_classifier()
     requests = checked_requests.large_photos("photos", folder)
     resource = workloads.without_pool(stack.model("photos", f"file://{folder}", trustRemoteCode=True))
-    workload = workloads.Workload("photos", CALLERS, requests, resource)
+    workload = workloads.Workload("photos", CALLERS, requests, resource, env=stand_ins.ONE_THREAD)
     baselines = {PILLOW: partial(_decode_and_resize, [each.body for each in requests])}
     with comparison.start_all(contestants.start_batchyard(workload)) as started:
         results = host_cost.run_rounds(started, 1, baselines, options)

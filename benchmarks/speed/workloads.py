@@ -2,8 +2,8 @@
 
 import base64
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 import numpy as np
@@ -29,6 +29,8 @@ class Workload:
     resource: stack.Document
     rate: float | None = None
     """The mean requests a second of an open loop, which then takes the callers' place."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    """The variables that Batchyard is started with."""
 
     def with_spec(self, **spec: object) -> "Workload":
         return replace(self, resource=self.resource | {"spec": self.resource["spec"] | spec})

@@ -38,6 +38,8 @@ CALL_LIMITS = {
     "cpu": CallLimits(padding=24, tokens=1024, images=4),
     "cuda": CallLimits(padding=4096, tokens=65536, images=256, windows=32),
 }
+OPENVINO_PADDING = 72
+"""OpenVINO prepares its kernels anew for each shape, so it gains from fewer calls with more padding."""
 
 
 def network_for(item: Mapping[str, NDArray[Any]]) -> str:

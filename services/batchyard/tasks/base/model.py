@@ -3,6 +3,7 @@
 import importlib
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -17,6 +18,7 @@ from batchyard.errors import LoadError, ModelError
 from batchyard.tasks.base.batching import (
     CALL_LIMITS,
     LENGTHS,
+    OPENVINO_PADDING,
     Rows,
     collate,
     cost,
@@ -51,6 +53,8 @@ class BuiltinModel(Model):
     def __init__(self, engine_config: EngineConfig, fixed_size: bool) -> None:
         super().__init__(Context(engine_config.recipe.path, engine_config.device))
         self._fixed_size, self.limits = fixed_size, CALL_LIMITS[engine_config.device]
+        if engine_config.wants_openvino:
+            self.limits = replace(self.limits, padding=OPENVINO_PADDING)
         self._selector = EngineSelector(engine_config)
         weights = self.transformer_folder(engine_config.recipe.path)
         self.faster_precisions = faster_precisions(engine_config, weights, self.is_exportable)
