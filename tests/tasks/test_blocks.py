@@ -1,9 +1,12 @@
 """A built-in processor gives a block the results that it gives each item alone."""
 
+import json
+
 import numpy as np
 import pytest
 
 from batchyard import InvalidInput, Item, Request
+from batchyard.stage.json_values import encode_vector, to_json
 from tests.checkpoints import TEXTS, Pipeline, tiny_encoder
 
 ODD_TEXTS = [*TEXTS, "a", "half an emoji \ud83d", "the " * 100, "the " * 5000, *TEXTS * 4]
@@ -52,3 +55,11 @@ def test_a_block_with_an_input_that_would_be_refused_alone_gets_no_result(
     with pytest.raises(InvalidInput):
         requests = [Request(each, parameters) for each in ("a", bad)]
         pipeline_for(name, tmp_path, settings).before.preprocess_block(requests)
+
+
+def test_a_vector_is_written_with_digits_that_give_back_every_float32():
+    rows = np.random.default_rng(0).normal(size=(2, 999)).astype(np.float32) * np.float32([[1], [1e-12]])
+    for vector in (*rows, rows[0, ::2]):
+        text = to_json(encode_vector(vector), "a test")
+        np.testing.assert_array_equal(np.float32(json.loads(text)), vector)
+        assert len(text) < 0.7 * len(to_json(vector, "a test"))

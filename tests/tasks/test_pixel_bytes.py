@@ -91,6 +91,15 @@ def test_bytes_and_an_older_workers_values_give_identical_outputs(
     assert_identical(*(pipeline.model.predict([Item(item) for item in batch]) for batch in batches))
 
 
+def test_a_graph_that_was_traced_on_values_takes_bytes_too(folders, settings, monkeypatch):
+    with monkeypatch.context() as patched:  # The export runs its own trial, which could fail by chance.
+        patched.setattr("batchyard.tasks.vision.resizing.passes", lambda *_: False)
+        exported = Pipeline(folders["vit"], settings, engine="onnx")
+    batches = preprocess(Pipeline(folders["vit"], settings), {}), preprocess(exported, {})
+    assert ["pixel_bytes" in batch[0] for batch in batches] == [True, False]
+    assert_identical(*(exported.model.predict([Item(item) for item in batch]) for batch in batches))
+
+
 @pytest.mark.parametrize(("checkpoint", "task", "parameters"), TASKS)
 def test_an_older_infer_stage_is_sent_the_processors_values(checkpoint, task, parameters, folders, settings):
     pipeline = Pipeline(folders[checkpoint], settings, task=task)

@@ -42,10 +42,10 @@ class ClaimedBatch(NamedTuple):
     concurrency: int
 
     @property
-    def has_successor(self) -> bool:
-        """Whether another batch of a built-in model was already waiting for the device's only slot."""
-        is_more = self.grant.head.length > sum(job.count for job in self.jobs)
-        return is_more and self.concurrency == 1 and not self.grant.revision.custom
+    def defers_commit(self) -> bool:
+        """Whether the main thread commits the batch, once it has started the next one on the only slot."""
+        is_more_waiting = 0 < sum(job.count for job in self.jobs) < self.grant.head.length
+        return is_more_waiting and self.concurrency == 1 and not self.grant.revision.custom
 
 
 class InferLoop:
@@ -106,7 +106,7 @@ class InferLoop:
         if not (work := self._start_next()):
             self._wakeup.wait(until=self._scheduler.retry_at)
         elif isinstance(work, ClaimedBatch) and work.grant.lone:
-            self._wakeup.wait(until=math.inf)
+            self._wakeup.wait(until=math.inf)  # Nothing else was queued, and new work sends a notification.
 
     def _drain(self) -> None:
         self._scheduler.start_drain()
@@ -195,7 +195,7 @@ class InferLoop:
     def _run_batch(self, slot: ExecutionSlot, batch: ClaimedBatch) -> None:
         with slot:
             outcomes = self._execute(batch.grant, batch.jobs)
-            if batch.has_successor and not self._is_stopping:
+            if batch.defers_commit and not self._is_stopping:
                 self._uncommitted.append((batch.grant.claim, outcomes))
                 return
         self._consumer.commit(batch.grant.claim, outcomes)

@@ -29,7 +29,7 @@ class ExecutionSlots:
     """Runs batches in parallel, up to the lowest concurrency among them.
 
     Each batch has a concurrency: the number of batches that may use the device at once, counting itself.
-    It is 1 for a custom model and for torch on a CPU, 2 on CUDA, and the number of cores for ONNX Runtime.
+    It is 1 for a custom model and for torch on a CPU, 2 on CUDA, and the number of cores for an export.
     Each slot has one thread, and the lowest free slot is always taken, so a model with a concurrency of 1
     always runs on the same thread.
 

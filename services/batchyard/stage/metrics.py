@@ -122,11 +122,11 @@ def _store_in(folder: Path) -> None:
     if shutil.disk_usage(folder).free < MIN_FREE_DISK_BYTES:
         raise OSError(f"{folder} is full")
     os.environ["PROMETHEUS_MULTIPROC_DIR"] = str(folder)
-    names = {os.getpid(): _lock_free_name(folder)}  # A process that a model forks gets files of its own.
+    names = {os.getpid(): _reserve_name(folder)}  # A process that a model forks gets files of its own.
     values.ValueClass = values.MultiProcessValue(lambda: names.get(pid := os.getpid(), pid))  # type: ignore[no-untyped-call]
 
 
-def _lock_free_name(folder: Path) -> str:
+def _reserve_name(folder: Path) -> str:
     """Return the first numbered name that no live process of this stage has, and keep it until exit."""
     numbers = itertools.count()
     while True:

@@ -88,10 +88,11 @@ class _Session:
         return self._outputs
 
     def run(self, outputs: Sequence[str], inputs: Tensors) -> list[NDArray[Any]]:
+        idle = self._idle_requests
         try:
             with self._lock:
                 if self._model is None:
-                    self._model, self._idle_requests = self._compile(), []
+                    self._model = self._compile()
                 idle = self._idle_requests
                 request = idle.pop() if idle else self._model.create_infer_request()
             # `infer` would tie each calling thread to one stream, even while another stream is idle.
@@ -99,7 +100,8 @@ class _Session:
             request.wait()
         except RuntimeError as error:
             with self._lock:
-                self._model = None
+                if idle is self._idle_requests:  # Otherwise another failure has replaced the model already.
+                    self._model, self._idle_requests = None, []
             if "Failed to allocate" in str(error):
                 raise MemoryError("OpenVINO ran out of memory") from error
             raise

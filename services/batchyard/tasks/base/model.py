@@ -53,7 +53,7 @@ class BuiltinModel(Model):
     def __init__(self, engine_config: EngineConfig, fixed_size: bool) -> None:
         super().__init__(Context(engine_config.recipe.path, engine_config.device))
         self._fixed_size, self.limits = fixed_size, CALL_LIMITS[engine_config.device]
-        if engine_config.wants_openvino:
+        if engine_config.wants_openvino and engine_config.may_export:
             self.limits = replace(self.limits, padding=OPENVINO_PADDING)
         self._selector = EngineSelector(engine_config)
         weights = self.transformer_folder(engine_config.recipe.path)

@@ -1,6 +1,7 @@
 """The base class of the models that take an image."""
 
 from batchyard.engines.interface import Tensors
+from batchyard.tasks.base.batching import collate
 from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.vision import pixel_bytes
 
@@ -16,6 +17,11 @@ class VisionModel(BuiltinModel):
         try:
             return super().run_network(network, inputs)
         except KeyError as error:
-            if error.args not in ((pixel_bytes.BYTES,), (pixel_bytes.TABLE,)):
+            if error.args in ((pixel_bytes.BYTES,), (pixel_bytes.TABLE,)):
+                inputs = pixel_bytes.from_values(inputs[pixel_bytes.VALUES])
+            elif error.args == (pixel_bytes.VALUES,):
+                rows = (dict(zip(inputs, row, strict=True)) for row in zip(*inputs.values(), strict=True))
+                inputs = collate(list(map(pixel_bytes.to_values, rows)))
+            else:
                 raise
-        return super().run_network(network, pixel_bytes.from_values(inputs[pixel_bytes.VALUES]))
+        return super().run_network(network, inputs)
