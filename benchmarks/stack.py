@@ -152,10 +152,15 @@ class Stack(Endpoint):
         ]
 
 
+def redis_servers(pid: int) -> list[psutil.Process]:
+    """Return the Redis that a `batchyard serve` has started, if it has."""
+    return [each for each in psutil.Process(pid).children() if each.name().startswith(("redis", "valkey"))]
+
+
 def cpu_by_role(pid: int) -> dict[str, float]:
     """Return the CPU seconds that a `batchyard serve` has used so far, for each role and in total."""
     serve = psutil.Process(pid)
-    roles = {REDIS: [each for each in serve.children() if each.name().startswith(("redis", "valkey"))]}
+    roles = {REDIS: redis_servers(pid)}
     for role in ("gateway", *(stage.value for stage in Stage)):
         roles[role] = [each for child in children_running(serve, role) for each in process_tree(child.pid)]
     return {role: cpu_seconds(each) for role, each in (roles | {TOTAL: process_tree(pid)}).items()}

@@ -8,7 +8,7 @@ latency of a single item.
 In the first case a request has 20 small photos, which ResNet-50 labels. In the second they have six
 megapixels and the model is trivial, so `Server-Timing` must show that they waited for preprocess. In the
 third each caller has its own list of 32 numbers, and an item sleeps for a millisecond in every stage. These
-must travel as blocks, which `Server-Timing` shows by giving preprocess the time of a whole block.
+must travel as blocks, which the keys in Redis show at the end of the flood.
 """
 
 import asyncio
@@ -23,9 +23,11 @@ from functools import partial
 
 import aiohttp
 import numpy as np
+import redis
 import uvloop
 from PIL import Image
 
+from batchyard.messages import count_items
 from benchmarks import checked_requests, load, stack
 from benchmarks.checkpoints import MINILM, RESNET
 from benchmarks.faults import digest_requests
@@ -34,7 +36,7 @@ from benchmarks.scenario import ScenarioOptions, Target, latencies, ms, print_ro
 
 PHOTOS_A_REQUEST, LIST_LENGTH = 20, 32
 CALLERS = 125
-ITEM_SECONDS, MIN_BLOCK = 0.001, 8
+ITEM_SECONDS = 0.001
 SLACK_SECONDS = 0.25
 
 
@@ -55,6 +57,7 @@ class FloodRecord:
     quiet: list[Sample] = field(default_factory=list)
     busy: list[Sample] = field(default_factory=list)
     queued: list[int] = field(default_factory=list)
+    share_in_blocks: float = 0
 
 
 def run(options: ScenarioOptions) -> list[Target]:
@@ -94,7 +97,7 @@ def _measure(case: NoisyCase, options: ScenarioOptions) -> list[Target]:
             served.send(*case.many[:3])  # The gateway makes no block until it has seen what an item costs.
         item = percentile(served.send(*[case.one] * options.size(21, 3)), 50)
         idle = uvloop.run(_send_with_pauses(served.port, texts))
-        flood = uvloop.run(_send_during_flood(served.port, texts, case.many, callers, min_queued))
+        flood = uvloop.run(_send_during_flood(served, texts, case.many, callers, min_queued))
 
     waits = _share_of_waiting(flood.busy)
     print_row("quiet model, idle", latencies(idle))
@@ -114,8 +117,8 @@ def _measure(case: NoisyCase, options: ScenarioOptions) -> list[Target]:
         share = waits[case.waits_in]
         targets += [Target(case.name, f"{share:.0%} of waiting in {case.waits_in}", "over 50%", share > 0.5)]
     if case.needs_blocks:
-        share = sum(map(_ended_in_a_block, flood.busy)) / len(flood.busy)
-        targets += [Target(case.name, f"{share:.0%} of lists in blocks", "over 50%", share > 0.5)]
+        share = flood.share_in_blocks
+        targets += [Target(case.name, f"{share:.0%} of items in blocks", "over 50%", share > 0.5)]
     return targets
 
 
@@ -129,9 +132,13 @@ async def _send_with_pauses(port: int, texts: Sequence[CheckedRequest]) -> list[
 
 
 async def _send_during_flood(
-    port: int, texts: Sequence[CheckedRequest], many: Sequence[CheckedRequest], callers: int, min_queued: int
+    served: stack.Stack,
+    texts: Sequence[CheckedRequest],
+    many: Sequence[CheckedRequest],
+    callers: int,
+    min_queued: int,
 ) -> FloodRecord:
-    flood, busy = FloodRecord(), many[0].model
+    flood, busy, port = FloodRecord(), many[0].model, served.port
 
     async def call(session: aiohttp.ClientSession, request: CheckedRequest) -> None:
         while True:
@@ -153,6 +160,7 @@ async def _send_during_flood(
         flood.quiet = await _send_with_pauses(port, texts)
         while len(flood.busy) < 3:  # The busy model must not starve either.
             await asyncio.sleep(0.1)
+        flood.share_in_blocks = _share_in_blocks(served)
         for task in tasks:
             task.cancel()  # Closing a connection withdraws its items.
     return flood
@@ -171,9 +179,12 @@ def _share_of_waiting(samples: Sequence[Sample]) -> dict[str, float]:
     return {stage: wait / waits.total() for stage, wait in waits.items()}
 
 
-def _ended_in_a_block(sample: Sample) -> bool:
-    (milliseconds,) = re.findall(r"preprocess;dur=([\d.]+)", sample.timing)
-    return float(milliseconds) >= MIN_BLOCK * ITEM_SECONDS * 1000
+def _share_in_blocks(served: stack.Stack) -> float:
+    """Return the share of the items in the stack's own Redis that belong to blocks."""
+    (server,) = stack.redis_servers(served.program.process.pid)
+    with redis.Redis(unix_socket_path=f"{server.cwd()}/redis.sock", decode_responses=True) as client:
+        counts = [count_items(str(key).rpartition(":")[2]) for key in client.keys("batchyard:item:*")]
+    return sum(count for count in counts if count > 1) / sum(counts)
 
 
 def _has_the_mean_of(photo: bytes) -> checked_requests.Check:
