@@ -132,10 +132,11 @@ class Pipeline:
     def batch(self, inputs, **parameters) -> list:
         requests = [Request(each, parameters) for each in inputs]
         items = [Item(_read_only(self.before.preprocess(request)), parameters) for request in requests]
-        return [
+        answers = [
             self.after.postprocess(Request(None, parameters, request.state), _read_only(outputs))
             for request, outputs in zip(requests, self.model.predict(items), strict=True)
         ]
+        return [each.tolist() if isinstance(each, np.ndarray) else each for each in answers]
 
     def one(self, sent, **parameters):
         return self.batch([sent], **parameters)[0]

@@ -32,7 +32,7 @@ Examples are a load that depends on the time or on another replica, and a stream
 DRAIN_SECONDS = 20
 """How long a process may go on working after SIGTERM. Kubernetes gives a pod 30 s."""
 MAX_RECENT_REVISIONS = 16
-"""For how many of the revisions that it has served last a process lets a snapshot claim a lone entry."""
+"""A snapshot may claim a lone entry only for this many revisions, which the process has served last."""
 
 S = TypeVar("S", bound=StreamingBatchProgress)
 
