@@ -8,7 +8,7 @@ from tests.e2e import cluster
 
 RESNET = {"source": "pvc://models/microsoft/resnet-50"}
 CATS = {"Egyptian cat", "tabby, tabby cat", "tiger cat"}
-TENSOR_BYTES = 3 * 224 * 224 * 4
+TENSOR_BYTES = 3 * 224 * 224
 
 
 def classify_ten(post_cat, model):
@@ -45,7 +45,7 @@ class TestFromAClaim:
         routes, received = classify_ten(post_cat, "resnet")
         assert routes == {"shared memory"}
         # The header is only what Batchyard reports, so Redis's byte count checks it independently.
-        assert received < TENSOR_BYTES / 4
+        assert received < TENSOR_BYTES / 2
 
     @pytest.mark.needs_nodes
     def test_a_pool_sees_none_of_the_nodes_other_shared_memory(self):
