@@ -64,6 +64,15 @@ spec:
                 - rule: self.matches(r'^(hf://[\w.-]+/[\w.-]+(/[^@]*)?(@[\w./-]+)?|((s3|az|pvc)://[a-z0-9][-a-z0-9.]*|gs://[a-z0-9][-a-z0-9._]*)(/.*)?|oci://[\w.-]+(:\d+)?(/[a-z0-9][-a-z0-9._]*)+(:\w[\w.-]*|(:\w[\w.-]*)?@sha256:[0-9a-f]{64})(/.*)?|configmap://[a-z0-9][-a-z0-9.]*(/[\w.-]+)?|file://.+)$')
                   message: must be hf://ORG/NAME[/PATH][@REF], s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH,
                     oci://REGISTRY/NAME:TAG, pvc://CLAIM/PATH, configmap://NAME or file://PATH
+              base:
+                type: string
+                description: The checkpoint that this model is a fine-tune of, which it then shares with the pool's
+                  other fine-tunes. By default, a PEFT adapter's base is the hub id in its adapter_config.json.
+                maxLength: 1024
+                x-kubernetes-validations:
+                - rule: self.matches(r'^(hf://[\w.-]+/[\w.-]+(/[^@]*)?(@[\w./-]+)?|((s3|az|pvc)://[a-z0-9][-a-z0-9.]*|gs://[a-z0-9][-a-z0-9._]*)(/.*)?|oci://[\w.-]+(:\d+)?(/[a-z0-9][-a-z0-9._]*)+(:\w[\w.-]*|(:\w[\w.-]*)?@sha256:[0-9a-f]{64})(/.*)?|configmap://[a-z0-9][-a-z0-9.]*(/[\w.-]+)?|file://.+)$')
+                  message: must be hf://ORG/NAME[/PATH][@REF], s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH,
+                    oci://REGISTRY/NAME:TAG, pvc://CLAIM/PATH, configmap://NAME or file://PATH
               revision:
                 type: string
                 description: Any text. Changing it reads the source again.
@@ -513,6 +522,10 @@ spec:
               message: 'precision int8 runs on ONNX Runtime and a CPU: use engine auto or onnx, and no GPU'
             - rule: '!has(self.custom) || !has(self.prompts) || size(self.prompts) == 0'
               message: 'prompts apply to built-in tasks: give a custom model its prompts in custom.options'
+            - rule: '!has(self.custom) || !has(self.base)'
+              message: 'base applies to built-in tasks: leave it out of a custom model'
+            - rule: '!has(self.base) || !self.base.startsWith(''configmap://'')'
+              message: a base cannot be in a ConfigMap, which holds 1 MiB at most
             - rule: '!has(self.pool) || !has(self.dedicatedPool)'
               message: give either pool or dedicatedPool, not both
           status:
@@ -547,6 +560,12 @@ spec:
                   customPinned:
                     type: string
                     description: That source, fixed to the code that it then meant.
+                  base:
+                    type: string
+                    description: spec.base at that time.
+                  basePinned:
+                    type: string
+                    description: The base of a fine-tune, fixed to the files that it then meant.
               serving:
                 type: string
                 description: The operator's record of the revision that serves. It outlasts a failed update.

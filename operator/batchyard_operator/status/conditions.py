@@ -64,5 +64,5 @@ ASLEEP = ready("Asleep", "scaled to zero")
 
 def revision_label(revision: Revision) -> str:
     """Name a revision for users: by its commit if all of it comes from the hub, and else by its id."""
-    is_from_hub = revision.source.startswith("hf://") and not revision.custom_source
+    is_from_hub = revision.source.startswith("hf://") and revision.sources == [revision.source]
     return revision.source.partition("@")[2] if is_from_hub else revision.id

@@ -136,6 +136,8 @@ def _with_absolute_sources(spec: ModelSpec, folder: Path, pvc_dir: Path | None) 
     if spec.custom and spec.custom.source:
         source = _absolute_source("spec.custom.source", spec.custom.source, folder, pvc_dir)
         spec = spec.model_copy(update={"custom": spec.custom.model_copy(update={"source": source})})
+    if spec.base:
+        spec = spec.model_copy(update={"base": _absolute_source("spec.base", spec.base, folder, pvc_dir)})
     return spec.model_copy(update={"source": _absolute_source("spec.source", spec.source, folder, pvc_dir)})
 
 

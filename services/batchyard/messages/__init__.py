@@ -58,6 +58,7 @@ from batchyard.messages.reports import (
     OtherDomains,
     PoolSnapshot,
     ProcessReport,
+    SharedBase,
     loaded_in,
     states_of,
 )
@@ -113,6 +114,7 @@ __all__ = [
     "RequestStats",
     "Revision",
     "ServedModel",
+    "SharedBase",
     "Signature",
     "SourceResolution",
     "Stage",

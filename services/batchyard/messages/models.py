@@ -62,6 +62,8 @@ class Revision(Struct, frozen=True, tag="revision.1"):
     prompts: dict[str, str] | UnsetType = UNSET
     code_source: str | UnsetType = UNSET
     """The other repository from which a trusted checkpoint takes its code, fixed to a commit."""
+    base: str | UnsetType = UNSET
+    """The source of the checkpoint that a fine-tune was made from, fixed to a version."""
 
     @property
     def is_file(self) -> bool:
@@ -80,8 +82,8 @@ class Revision(Struct, frozen=True, tag="revision.1"):
 
     @property
     def sources(self) -> list[str]:
-        """The source and, if the code has one of its own, that too."""
-        return [each for each in (self.source, self.custom_source) if each]
+        """The source, and those of the code and of the base if it has them."""
+        return [each for each in (self.source, self.custom_source, self.base) if each]
 
     @property
     def config_maps(self) -> list[str]:
@@ -107,6 +109,8 @@ class SourceResolution(Struct, frozen=True, omit_defaults=True):
     """Why the source could not be resolved. If it is only unavailable, `source` is its last known version."""
     custom_source: str | None = None
     """The code's own source, fixed in the same way."""
+    base: str | None = None
+    """A fine-tune's base, fixed in the same way."""
 
 
 class Quota(Struct, frozen=True, omit_defaults=True):

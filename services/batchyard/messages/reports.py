@@ -24,6 +24,15 @@ class LoadCommand(Struct, frozen=True, tag="order.1"):
     load: bool
 
 
+class SharedBase(Struct, frozen=True):
+    """A base model that a process holds once, for all of its fine-tunes."""
+
+    id: str
+    """The same for the revisions that can run in one batch."""
+    source: str
+    memory_bytes: int = 0
+
+
 class ModelState(Struct, frozen=True, omit_defaults=True):
     """The state of one revision in one process."""
 
@@ -42,6 +51,8 @@ class ModelState(Struct, frozen=True, omit_defaults=True):
     """The precisions in which a built-in model should run faster on this process's hardware."""
     engine_reason: str | None = None
     """Why a built-in model is on the library path, or what the fast path does not understand in it."""
+    base: SharedBase | None = None
+    """The base that the revision shares with others in infer. `memory_bytes` then leaves that out."""
 
 
 class ProcessReport(Struct, tag="report.1"):

@@ -11,7 +11,12 @@ from batchyard.resources.specs import ModelSpec, config_map_of
 
 
 def revision_of(
-    name: str, spec: ModelSpec, source: str, custom_source: str | None = None, detected: str | None = None
+    name: str,
+    spec: ModelSpec,
+    source: str,
+    custom_source: str | None = None,
+    detected: str | None = None,
+    base: str | None = None,
 ) -> Revision:
     """Build the revision of a spec. The sources replace the spec's own, and are usually resolved.
 
@@ -38,6 +43,7 @@ def revision_of(
         trust_remote_code=spec.trust_remote_code,
         prompts=dict(spec.prompts) or msgspec.UNSET,
         code_source=custom_source if custom_source and not custom else msgspec.UNSET,
+        base=base or spec.base or msgspec.UNSET,
     )
     task = detected if detected in FILE_TASKS else spec.task
     return msgspec.structs.replace(without_id, task=task, id=_digest([without_id, spec.revision]))

@@ -43,6 +43,9 @@ class ResolvedSource(Struct, frozen=True, omit_defaults=True, rename="camel"):
 
     For a built-in model, it is the other repository that the checkpoint takes code from.
     """
+    base: str | None = None
+    base_pinned: str | None = None
+    """What the spec's `base` resolved to, or else the base that the adapter names."""
 
 
 class RevisionRecord(Struct, frozen=True):
@@ -135,6 +138,7 @@ class Rollout:
         # The repository that a checkpoint takes its code from is not declared, so it goes with the source.
         has_own_code = spec.trust_remote_code and not spec.custom
         with_code = known if custom_source else same_source if has_own_code else []
+        with_base = known if spec.base else same_source  # The same goes for a base that an adapter names.
         draft = revision_of(
             self._name,
             spec,
@@ -143,6 +147,7 @@ class Rollout:
                 (each.custom_pinned for each in with_code if each.custom_source == custom_source),
                 custom_source,
             ),
+            base=next((each.base_pinned for each in with_base if each.base == spec.base), None),
         )
         self._draft = None if obstacle else draft
         if self._draft and self.serving and self.serving.revision.id == draft.id:
@@ -157,16 +162,25 @@ class Rollout:
     def _promote_if_checked(self, draft: Revision, reports: Sequence[ProcessReport]) -> None:
         """Make the draft the successor once a worker has checked it. Any success outranks the failures."""
         results = [report.checked[draft.id] for report in reports if draft.id in report.checked]
-        # A worker of version 0.1 reports a success without having looked at the code's own source.
+        # A worker of version 0.1 reports a success without having looked at the code's source or the base.
         results = [each for each in results if each.error or each.custom_source or not self._custom_source]
+        results = [each for each in results if each.error or each.base or not draft.base]
         results.sort(key=lambda each: each.error or "")
         if checked := next(filter(self._is_acceptable, results), None):
             spec = self._spec
             self._draft = self._error = None
             self.resolved = ResolvedSource(
-                self._source, spec.revision, checked.source, self._custom_source, checked.custom_source
+                self._source,
+                spec.revision,
+                checked.source,
+                self._custom_source,
+                checked.custom_source,
+                spec.base,
+                checked.base,
             )
-            revision = revision_of(self._name, spec, checked.source, checked.custom_source, checked.task)
+            revision = revision_of(
+                self._name, spec, checked.source, checked.custom_source, checked.task, checked.base
+            )
             self._successor = RevisionRecord(
                 self.resolved, revision, dict(spec.parameters), checked.task, checked.embeds
             )

@@ -62,6 +62,8 @@ _MODEL_STATUS: Schema = {
             "pinned": _text("The source, fixed to the files that it then meant."),
             "customSource": _text("spec.custom.source at that time."),
             "customPinned": _text("That source, fixed to the code that it then meant."),
+            "base": _text("spec.base at that time."),
+            "basePinned": _text("The base of a fine-tune, fixed to the files that it then meant."),
         },
     },
     "serving": _text("The operator's record of the revision that serves. It outlasts a failed update."),
@@ -152,6 +154,7 @@ def render() -> dict[str, str]:
     source_rule = {f"self.matches(r'{SOURCE_PATTERN}')": SOURCE_RULE}
     for parent in (model_spec, model_spec["properties"]["custom"]):
         parent["properties"]["source"] |= _rules(source_rule)
+    model_spec["properties"]["base"] |= _rules(source_rule)
     key_name_rule = {f"self.all(name, name.matches(r'{KEY_NAME_PATTERN}'))": KEY_NAME_RULE}
     model_spec["properties"]["quotas"] |= _rules(key_name_rule)
     model = _resource("A model that Batchyard serves at /models/NAME.", model_spec, _MODEL_STATUS)

@@ -28,6 +28,8 @@ ONNX_RULE = "the onnx engine runs float32 on a CPU, or int8: with a GPU or 16 bi
 INT8_RULE = "precision int8 runs on ONNX Runtime and a CPU: use engine auto or onnx, and no GPU"
 CUSTOM_RULE = "engine and precision apply to built-in tasks: a custom model chooses its own"
 PROMPTS_RULE = "prompts apply to built-in tasks: give a custom model its prompts in custom.options"
+BASE_RULE = "base applies to built-in tasks: leave it out of a custom model"
+BASE_SOURCE_RULE = "a base cannot be in a ConfigMap, which holds 1 MiB at most"
 POOL_RULE = "give either pool or dedicatedPool, not both"
 
 if TYPE_CHECKING:
@@ -71,6 +73,10 @@ class ModelSpec(Spec):
     source: Source
     """A folder or one file: hf://ORG/NAME[/PATH][@REF], s3://BUCKET/PATH, gs://BUCKET/PATH,
     az://CONTAINER/PATH, oci://REGISTRY/NAME:TAG, pvc://CLAIM/PATH, configmap://NAME or file://PATH.
+    """
+    base: Source | None = None
+    """The checkpoint that this model is a fine-tune of, which it then shares with the pool's other
+    fine-tunes. By default, a PEFT adapter's base is the hub id in its adapter_config.json.
     """
     revision: str = ""
     """Any text. Changing it reads the source again."""
@@ -120,6 +126,8 @@ class ModelSpec(Spec):
         "self.?precision.orValue('auto') != 'int8' || (self.?engine.orValue('auto') in ['auto', 'onnx']"
         " && self.?dedicatedPool.?infer.?gpus.orValue(0) == 0)": INT8_RULE,
         "!has(self.custom) || !has(self.prompts) || size(self.prompts) == 0": PROMPTS_RULE,
+        "!has(self.custom) || !has(self.base)": BASE_RULE,
+        "!has(self.base) || !self.base.startsWith('configmap://')": BASE_SOURCE_RULE,
         "!has(self.pool) || !has(self.dedicatedPool)": POOL_RULE,
     }
 
@@ -131,6 +139,10 @@ class ModelSpec(Spec):
             raise ValueError(CUSTOM_RULE)
         if self.custom and self.prompts:
             raise ValueError(PROMPTS_RULE)
+        if self.custom and self.base:
+            raise ValueError(BASE_RULE)
+        if self.base and config_map_of(self.base):
+            raise ValueError(BASE_SOURCE_RULE)
         gpus = self.dedicated_pool.infer.gpus
         if self.engine == "onnx" and (self.precision in ("float16", "bfloat16") or gpus):
             raise ValueError(ONNX_RULE)
@@ -157,8 +169,9 @@ class ModelSpec(Spec):
 
     @property
     def pvcs(self) -> list[str]:
-        """The PersistentVolumeClaims that hold the source and the code."""
-        return [name for each in (self.source, self.custom_source) if each and (name := pvc_of(each))]
+        """The PersistentVolumeClaims that hold the source, the code and the base."""
+        sources = self.source, self.custom_source, self.base
+        return [name for each in sources if each and (name := pvc_of(each))]
 
     @property
     def config_maps(self) -> list[str]:

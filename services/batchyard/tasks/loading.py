@@ -20,7 +20,7 @@ from batchyard.engines import footprint
 from batchyard.engines.device_choice import choose_device, likely_device
 from batchyard.engines.interface import Recipe
 from batchyard.engines.selection import EngineConfig
-from batchyard.messages import TABULAR, TENSOR, Revision, SourceResolution
+from batchyard.messages import TABULAR, TENSOR, Revision, SharedBase, SourceResolution
 from batchyard.settings import Settings
 from batchyard.sources.config_map import ReadFiles as ReadFiles
 from batchyard.sources.fetcher import SourceFetcher
@@ -52,6 +52,10 @@ class FetchedRevision:
     """The folder of `custom.source`, if there is one."""
     task: DetectedTask | None = None
     """The task and the classes that serve it, unless the model is custom."""
+    base: SharedBase | None = None
+    """The base that the revision shares with others once it is loaded. `memory_bytes` then leaves that out."""
+    base_id: str | None = None
+    """If the revision loads alone, the id under which fine-tunes would hold its weights as their base."""
 
     def release(self) -> None:
         """Let the files be deleted. Call this after unloading the revision, or after failing to load it."""
@@ -83,8 +87,13 @@ def resolve(draft: Revision, settings: Settings, read_files: ReadFiles) -> Sourc
         return replace(found, error=outage or found.error)
 
 
-def fetch(revision: Revision, settings: Settings, read_files: ReadFiles, *, weights: bool) -> FetchedRevision:
-    """Download a revision's files without loading anything. Several threads may call this at once."""
+def fetch(
+    revision: Revision, settings: Settings, read_files: ReadFiles, *, weights: bool, is_base: bool = False
+) -> FetchedRevision:
+    """Download a revision's files without loading anything. Several threads may call this at once.
+
+    `is_base` says that the pool has fine-tunes of this very source, so the revision should share their base.
+    """
     sources = SourceFetcher(_store(settings), settings.claims_dir, read_files, revision.pool)
     with ExitStack() as holds:
         memory_bytes, code_path, task = 0, None, None

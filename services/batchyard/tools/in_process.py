@@ -52,7 +52,7 @@ class InProcessPipeline:
         draft = revision_of(planned.name, spec, planned.source or spec.source, planned.custom_source)
         resolved = loading.resolve(draft, settings, read_files)
         self._revision = revision_of(
-            planned.name, spec, resolved.source, resolved.custom_source, resolved.task
+            planned.name, spec, resolved.source, resolved.custom_source, resolved.task, resolved.base
         )
         self.fetched = loading.fetch(self._revision, settings, read_files, weights=True)
         self._preprocessor = loading.load_processor(self.fetched)

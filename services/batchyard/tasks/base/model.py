@@ -65,6 +65,11 @@ class BuiltinModel(Model):
         """How many calls of `predict` may run at once."""
         return 1
 
+    @property
+    def shared_bytes(self) -> int:
+        """The memory of the base that the model shares with other fine-tunes, beside `memory_bytes`."""
+        return 0
+
     def predict(self, batch: Sequence[Item]) -> list[Tensors]:
         """Return each item's outputs. All items must have tensors of the same names."""
         raise NotImplementedError
