@@ -104,6 +104,8 @@ def test_models_are_listed_with_their_state(stack):
         "engine_reason": None,
         "optimizing": False,
         "memory_bytes": 1024,
+        "base": None,
+        "base_memory_bytes": None,
         "queued": 0,
         "loads": 1,
     }

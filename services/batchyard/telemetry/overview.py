@@ -84,6 +84,28 @@ class ModelOverview:
     usage: tuple[KeyUsage, ...] = ()
     breakers: tuple[BreakerOverview, ...] = ()
     """Like `usage`, this leaves out other callers' keys, unless the caller has a global key."""
+    base: str | None = None
+    """The source of the base, if the model is a fine-tune. It is then in one of its pool's `bases`."""
+
+
+@dataclass(frozen=True)
+class BaseOverview:
+    """The fine-tunes that a pool has of one base. Only those that the caller may use are counted."""
+
+    source: str
+    name: str
+    """A short name for people. Two bases may have the same."""
+    fine_tunes: int
+    loaded: int
+    failing: int
+    """How many have an error, an open breaker or requests that fail."""
+    memory_bytes: int
+    """What the base and these fine-tunes take, in all infer replicas."""
+    saved_bytes: int
+    """How much more it would take to give each loaded model a copy of the base."""
+    traffic: TrafficOverview
+    featured: list[str]
+    """The few fine-tunes to show when there is no room for all: failing ones, and then the busiest."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +113,18 @@ class CachedModelOverview:
     model: str
     state: StateName
     memory_bytes: int | None
+    """The model's size, without any base that it shares."""
+
+
+@dataclass(frozen=True)
+class CachedBaseOverview:
+    """One copy of a base in an infer process."""
+
+    source: str
+    name: str
+    memory_bytes: int
+    models: list[str]
+    """The loaded models that share this copy."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +133,13 @@ class ReplicaOverview:
     ready: bool
     cache: list[CachedModelOverview]
     """The models (in infer) or processors (elsewhere) that are loaded, are loading or have failed."""
+    bases: list[CachedBaseOverview] = field(default_factory=list)
+
+    @property
+    def memory_bytes(self) -> int:
+        """What the cache takes, with each shared base counted once."""
+        own = sum(each.memory_bytes or 0 for each in self.cache)
+        return own + sum(each.memory_bytes for each in self.bases)
 
 
 @dataclass(frozen=True)
@@ -119,6 +160,7 @@ class PoolOverview:
     models: list[ModelOverview]
     shared_memory_bytes: int = 0
     """The bytes of the queued tensors that are in shared memory."""
+    bases: list[BaseOverview] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

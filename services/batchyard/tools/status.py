@@ -45,10 +45,13 @@ async def status(client: ApiClient, model: str | None, *, once: bool, as_json: b
 
 
 def only_model(overview: Overview, name: str | None) -> Overview:
-    """Return the overview with only one model and its pool, if one is named. The summary stays whole."""
+    """Narrow the overview to one model, its base and its pool, if one is named. The summary stays whole."""
     if name is None:
         return overview
-    pools = (
-        replace(pool, models=[each for each in pool.models if each.name == name]) for pool in overview.pools
-    )
-    return replace(overview, pools=[pool for pool in pools if pool.models])
+    pools = [
+        replace(pool, models=[model], bases=[base for base in pool.bases if base.source == model.base])
+        for pool in overview.pools
+        for model in pool.models
+        if model.name == name
+    ]
+    return replace(overview, pools=pools)

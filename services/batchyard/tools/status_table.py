@@ -9,6 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from batchyard.telemetry.overview import (
+    BaseOverview,
     ModelOverview,
     Overview,
     PoolOverview,
@@ -16,6 +17,7 @@ from batchyard.telemetry.overview import (
     StageOverview,
     TrafficOverview,
 )
+from batchyard.tools.status_rows import Row, flat_rows, grouped_rows
 from batchyard.tools.terminal import (
     escape_controls,
     format_duration,
@@ -33,7 +35,10 @@ _LONG_NAME = 16
 
 
 def draw(overview: Overview, screen: Console, height: int | None = None) -> RenderableType:
-    """Return the tables. To fit in `height` lines, the least urgent rows are replaced by a count of them."""
+    """Return the tables. To fit in `height` lines, the least urgent rows are replaced by a count of them.
+
+    With a `height`, each base also shows only a few of its fine-tunes.
+    """
     summary = overview.summary
     positions = {name: at for at, name in enumerate(summary.ranking if summary else ())}
 
@@ -45,9 +50,13 @@ def draw(overview: Overview, screen: Console, height: int | None = None) -> Rend
         nothing = Text("No model is served here, or none that this key reaches.")
         return Group(nothing, *_summary_lines(overview, is_brief=False))
     pools = sorted(overview.pools, key=lambda pool: min(map(position, pool.models), default=(0, 0)))
-    max_rows = len(models) if height is None else min(len(models), max(height, 1))
+    rows = (
+        flat_rows(models) if len(models) == 1 else grouped_rows(overview, models, collapse=height is not None)
+    )
+    all_rows = max(len(rows), len(models))
+    max_rows = all_rows if height is None else min(all_rows, max(height, 1))
     while True:
-        drawn = Group(*_sections(overview, models, pools, max_rows, is_brief=height is not None))
+        drawn = Group(*_sections(overview, models, rows, pools, max_rows, is_brief=height is not None))
         if height is None or max_rows == 1:
             return drawn
         if (excess := len(screen.render_lines(drawn, screen.options.reset_height())) - height) <= 0:
@@ -58,16 +67,24 @@ def draw(overview: Overview, screen: Console, height: int | None = None) -> Rend
 def _sections(
     overview: Overview,
     models: Sequence[ModelOverview],
+    rows: Sequence[Row],
     pools: Sequence[PoolOverview],
     max_rows: int,
     *,
     is_brief: bool,
 ) -> Iterator[RenderableType]:
-    yield _models_table(models[:max_rows])
-    if rest := Counter(model.state for model in models[max_rows:]):
+    yield _models_table(rows[:max_rows])
+    listed = {row.subject.name for row in rows[:max_rows] if isinstance(row.subject, ModelOverview)}
+    if rest := Counter(model.state for model in models if model.name not in listed):
         states = ", ".join(f"{count} {state}" for state, count in rest.items())
         yield Text(f"and {rest.total()} more ({states}): --once lists all", "dim")
     yield ""
+    if bases := [(pool, base) for pool in pools for base in pool.bases]:
+        most = max(max_rows // 3, 1) if max_rows < len(models) else len(bases)
+        yield _bases_table(bases[:most])
+        if bases[most:]:
+            yield Text(f"and {len(bases) - most} more", "dim")
+        yield ""
     if len(models) == 1:
         pool = next(pool for pool in pools if pool.models)
         yield from (_stages_table(models[0], pool), "", _details_line(models[0], pool))
@@ -103,20 +120,23 @@ def _summary_lines(overview: Overview, *, is_brief: bool) -> Iterator[Text]:
         yield Text("The server does not know this key, so only open models are shown.", "red")
 
 
-def _models_table(models: Sequence[ModelOverview]) -> Table:
-    rows = plain_table(
+def _models_table(rows: Sequence[Row]) -> Table:
+    names = [_name_cell(row) for row in rows]
+    table = plain_table(
         Column("model", overflow="fold"),
         Column("state", no_wrap=True),
         *number_columns("req/s", "err/s", "p50", "p95", "queue"),
         Column("slowest stage", no_wrap=True),
-        gap=1 if any(len(model.name) > _LONG_NAME for model in models) else 2,
+        gap=1 if any(len(name) > _LONG_NAME for name in names) else 2,
     )
-    for model in models:
-        traffic, queued = model.traffic, model.traffic.queued
+    for name, (subject, _) in zip(names, rows, strict=True):
+        traffic, queued = subject.traffic, subject.traffic.queued
         is_active = traffic.requests_per_second or queued or traffic.running
-        rows.add_row(
-            Text(escape_controls(model.name)),
-            Text(model.state, _STATE_STYLES[model.state]),
+        table.add_row(
+            name,
+            Text("base", "bold")
+            if isinstance(subject, BaseOverview)
+            else Text(subject.state, _STATE_STYLES[subject.state]),
             format_number(traffic.requests_per_second if is_active else None),
             Text(
                 format_number(traffic.errors_per_second if is_active else None),
@@ -127,7 +147,37 @@ def _models_table(models: Sequence[ModelOverview]) -> Table:
             format_number(queued if is_active else None),
             _slowest_cell(traffic),
         )
+    return table
+
+
+def _name_cell(row: Row) -> Text:
+    style = "bold" if isinstance(row.subject, BaseOverview) else ""
+    return Text("  " * row.is_indented + escape_controls(row.subject.name), style)
+
+
+def _bases_table(bases: Sequence[tuple[PoolOverview, BaseOverview]]) -> Table:
+    rows = plain_table(
+        Column("base", overflow="fold"),
+        Column("pool", overflow="fold"),
+        *number_columns("fine-tunes", "loaded", "failing", "memory", "saved"),
+    )
+    for pool, base in bases:
+        rows.add_row(
+            Text(escape_controls(base.name)),
+            Text(escape_controls(pool.name)),
+            str(base.fine_tunes),
+            str(base.loaded),
+            Text(str(base.failing), _red_if(base.failing)),
+            _format_bytes(base.memory_bytes),
+            _format_bytes(base.saved_bytes),
+        )
     return rows
+
+
+def _format_bytes(size: int) -> str:
+    if not size:
+        return "-"
+    return f"{format_number(size / 2**30)}GiB" if size >= 2**30 else f"{format_number(size / 2**20)}MiB"
 
 
 def _slowest_cell(traffic: TrafficOverview) -> Text:
@@ -185,6 +235,7 @@ def _details_line(model: ModelOverview, pool: PoolOverview) -> Text:
         "pool": pool.name,
         "task": model.task,
         "engine": model.engine,
+        "base": model.base,
         "batches of up to": model.max_batch,
     }
     return Text(escape_controls(", ".join(f"{name} {fact}" for name, fact in facts.items() if fact)), "dim")

@@ -16,6 +16,8 @@ class ModelInfo(BaseModel):
     engine_reason: str | None
     optimizing: bool
     memory_bytes: int | None
+    base: str | None
+    base_memory_bytes: int | None
     queued: int
     loads: int
 
@@ -35,6 +37,12 @@ def model_info(model: ServedModel, pool: PoolSnapshot) -> ModelInfo:
         overall = "loading" if is_loading or (model.pinned and len(loaded) < len(Stage)) else "loaded"
     # A breaker for one key is left out, because its message would show that key's name to every caller.
     cut_off = next((each.message for each in pool.breakers.get(revision, ()) if not each.key), None)
+    base = (model.revision.base or None) if model.revision else None
+    own_bytes = infer.memory_bytes if infer else None
+    base_bytes = infer.base.memory_bytes if infer and infer.base else None
+    if base is None and base_bytes is not None:
+        # The model is itself the base of others, which its caller may not be allowed to know.
+        own_bytes, base_bytes = (own_bytes or 0) + base_bytes, None
     return ModelInfo(
         name=model.name,
         aliases=model.aliases,
@@ -47,7 +55,9 @@ def model_info(model: ServedModel, pool: PoolSnapshot) -> ModelInfo:
         engine=infer.engine if infer else None,
         engine_reason=infer.engine_reason if infer else None,
         optimizing=infer.optimizing if infer else False,
-        memory_bytes=infer.memory_bytes if infer else None,
+        memory_bytes=own_bytes,
+        base=base,
+        base_memory_bytes=base_bytes,
         queued=pool.queued(revision),
         loads=sum(state.loads for stage, state in states if stage is Stage.INFER),
     )

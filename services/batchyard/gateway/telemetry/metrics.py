@@ -142,7 +142,7 @@ class _PoolGauges:
             "What the loaded models take, in all infer replicas",
             "pool",
             (
-                (pool, sum(each.memory_bytes or 0 for replica in overview.replicas for each in replica.cache))
+                (pool, sum(replica.memory_bytes for replica in overview.replicas))
                 for pool, stage, overview in stages
                 if stage == "infer"
             ),

@@ -1,11 +1,13 @@
 """Builds a pool's part of `GET /status` from its snapshot and its recent requests, with no I/O."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from batchyard.broker.gateway_client import RunningItems
 from batchyard.gateway.models.info import model_info
-from batchyard.messages import ModelState, PoolSnapshot, ProcessReport, ServedModel, Stage, loaded_in
+from batchyard.gateway.telemetry.bases import base_overview, replica_overview
+from batchyard.messages import ModelState, PoolSnapshot, ServedModel, Stage, loaded_in
 from batchyard.policy.faults import ModelActivity
 from batchyard.policy.request_stats import (
     AgedStats,
@@ -16,8 +18,8 @@ from batchyard.policy.request_stats import (
     usage_by_key,
 )
 from batchyard.telemetry.overview import (
+    BaseOverview,
     BreakerOverview,
-    CachedModelOverview,
     ModelOverview,
     PoolOverview,
     ReplicaOverview,
@@ -59,21 +61,42 @@ def pool_overview(
 ) -> PoolOverview:
     """Describe a pool. Only the given models are named or counted, since the caller may not see others."""
     load, snapshot = _pipeline_load(models, pool), pool.snapshot
-    names = {revision.id: model.name for model in models for revision in model.revisions}
+    revisions = {revision.id: revision for model in models for revision in model.revisions}
     reports = sorted(snapshot.reports, key=lambda report: report.process)
     stages: dict[StageName, StageOverview] = {
         stage.value: StageOverview(
-            load.running[stage], [_replica_overview(each, names) for each in reports if each.stage is stage]
+            load.running[stage],
+            [replica_overview(each, revisions) for each in reports if each.stage is stage],
         )
         for stage in Stage
     }
+    overviews = [_model_overview(pool, each, activity.get(each.name), may_see) for each in models]
     return PoolOverview(
         pool.name,
         stages,
         summarize((pool.recent.get(each.name, ()) for each in models), load),
-        [_model_overview(pool, each, activity.get(each.name), may_see) for each in models],
+        overviews,
         snapshot.shm_bytes,
+        _bases(pool, models, overviews, stages["infer"].replicas),
     )
+
+
+def _bases(
+    pool: PoolReading,
+    models: Sequence[ServedModel],
+    overviews: Sequence[ModelOverview],
+    infer_replicas: Sequence[ReplicaOverview],
+) -> list[BaseOverview]:
+    by_name, fine_tunes = {model.name: model for model in models}, defaultdict(list)
+    for each in overviews:
+        if each.base:
+            fine_tunes[each.base].append(each)
+    bases = []
+    for source, group in sorted(fine_tunes.items()):
+        load = _pipeline_load([by_name[each.name] for each in group], pool)
+        traffic = summarize((pool.recent.get(each.name, ()) for each in group), load)
+        bases.append(base_overview(source, group, infer_replicas, traffic))
+    return bases
 
 
 def _activity(pool: PoolReading, model: ServedModel) -> ModelActivity:
@@ -122,6 +145,7 @@ def _model_overview(
             for each in breakers
             if not each.key or may_see(model, each.key)
         ),
+        base=info.base,
     )
 
 
@@ -134,12 +158,3 @@ def _pipeline_load(models: Sequence[ServedModel], pool: PoolReading) -> Pipeline
         {report.stage for report in snapshot.reports if report.backpressured & ids},
         bool(running.stalled & ids),
     )
-
-
-def _replica_overview(report: ProcessReport, names: Mapping[str, str]) -> ReplicaOverview:
-    cache = [
-        CachedModelOverview(names[id], each.state, each.memory_bytes)
-        for id, each in report.models.items()
-        if id in names and each.state != "cold"
-    ]
-    return ReplicaOverview(report.process, report.accepts_work, sorted(cache, key=lambda each: each.model))

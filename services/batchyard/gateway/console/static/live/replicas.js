@@ -18,9 +18,15 @@ export function replicas(stage) {
   );
 }
 
-function replica({ id, ready, cache }) {
+function replica({ id, ready, cache, bases = [] }) {
   const rank = (entry) => STATE_ORDER.indexOf(entry.state);
-  const entries = cache.toSorted((a, b) => rank(a) - rank(b) || a.model.localeCompare(b.model));
+  const sharing = new Set(bases.flatMap((base) => base.models));
+  const isShared = (entry) => entry.state === "loaded" && sharing.has(entry.model);
+  const sizes = new Map(cache.filter(isShared).map((entry) => [entry.model, entry.memory_bytes ?? 0]));
+  const alone = cache
+    .filter((entry) => !isShared(entry))
+    .sort((a, b) => rank(a) - rank(b) || a.model.localeCompare(b.model));
+  const entries = [...bases.map((base) => cachedBase(base, sizes)), ...alone.map(cached)];
   return el(
     "li.replica",
     { "data-key": id },
@@ -30,7 +36,18 @@ function replica({ id, ready, cache }) {
       el("span", id),
       ready ? " holds" : " not ready",
     ),
-    cache.length ? folded("ul.cache", entries.map(cached), MAX_CACHED) : el("p.empty", "nothing"),
+    cache.length ? folded("ul.cache", entries, MAX_CACHED) : el("p.empty", "nothing"),
+  );
+}
+
+/** One entry stands for a base and all the models that share it. `sizes` holds the models' own sizes. */
+function cachedBase({ source, name, memory_bytes, models }, sizes) {
+  const total = models.reduce((sum, model) => sum + (sizes.get(model) ?? 0), memory_bytes);
+  return el(
+    "li",
+    { "data-key": source, "data-state": "loaded", title: `${count(models.length, "model")} on ${source}` },
+    el("span", `${number(models.length)} on ${name}`),
+    el("small", bytes(total)),
   );
 }
 

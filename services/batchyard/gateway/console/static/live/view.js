@@ -1,6 +1,7 @@
 // The live view chooses which pools and models to show, and keeps them up to date on the page.
 
 import { byId, el, isInUse, patch, say } from "../dom.js";
+import { grouped, toggleGroup, withVisibleModels } from "./bases.js";
 import { pipeline } from "./pipeline.js";
 import { byName, inRankOrder, named } from "./ranking.js";
 import { summary } from "./summary.js";
@@ -41,7 +42,8 @@ export function onTry(listener) {
 function draw({ steady }) {
   const models = pools.flatMap((pool) => pool.models.map((model) => ({ ...model, pool: pool.name })));
   const sought = filter.value.trim().toLowerCase();
-  const matches = (thing) => thing.name.toLowerCase().includes(sought) || thing.pool?.includes(sought);
+  const matches = (thing) =>
+    [thing.name, thing.pool, thing.base].some((text) => text?.toLowerCase().includes(sought));
   const ranked = (things) => inRankOrder(things, findings.ranking);
   patch(byId("summary"), summary(findings, pools));
   byId("details").hidden = !pools.length;
@@ -51,8 +53,12 @@ function draw({ steady }) {
   patch(poolList.element, shownPools.toSorted(byName).map(pipeline), footer(poolList, foundPools));
 
   const isHeld = steady && (isInUse(modelList.element) || isPointedAt(modelList.element));
-  const foundModels = ranked(models.filter(matches));
-  const shownModels = choose(modelList, foundModels, isHeld);
+  const foundModels = ranked(grouped(models.filter(matches), pools));
+  const shownModels = withVisibleModels(choose(modelList, foundModels, isHeld), findings.ranking, {
+    isHeld,
+    isSearch: sought !== "",
+  });
+  modelList.noun = foundModels.some((each) => each.models) ? "models and bases" : "models";
   patch(modelList.element, shownModels.length > 0 && table(shownModels), footer(modelList, foundModels));
   say(byId("order"), isHeld ? "The order is held while you are in the table" : "Most urgent first");
 
@@ -80,6 +86,11 @@ function footer({ noun, most, showsAll }, things) {
 const isPointedAt = (element) => matchMedia("(hover: hover)").matches && element.matches(":hover");
 
 filter.addEventListener("input", () => draw({ steady: false }));
+modelList.element.addEventListener("click", ({ target }) => {
+  if (!target.dataset.group) return;
+  toggleGroup(target.dataset.group);
+  draw({ steady: false });
+});
 for (const list of [poolList, modelList, usageList]) {
   list.element.addEventListener("click", ({ target }) => {
     if (!target.matches(".more")) return;
