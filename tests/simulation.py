@@ -9,7 +9,16 @@ from functools import partial
 from types import SimpleNamespace
 
 from batchyard.errors import DownloadsFull, LoadError
-from batchyard.messages import CustomCode, ModelState, Priority, Queue, QueueEntry, QueueHead, Revision
+from batchyard.messages import (
+    CustomCode,
+    ModelState,
+    Priority,
+    Queue,
+    QueueEntry,
+    QueueHead,
+    Revision,
+    SharedBase,
+)
 from batchyard.policy import batches, scheduler, turns
 from batchyard.policy.cache_policy import CacheLimits, CachePhase, Demand
 from batchyard.stage.models.cache import ModelCache
@@ -34,6 +43,8 @@ class Toy:
     breaks: str | None = None
     custom: bool = False
     fixed_seconds: float = 0
+    base: SharedBase | None = None
+    base_id: str | None = None
 
     @property
     def revision(self):
@@ -136,6 +147,8 @@ class World:
 
     def _start(self, work):
         (slot,) = work.args
+        if isinstance(slot, list):  # Evictions come in groups.
+            return self.at(0.01, work)
         toy = self.toys[slot.revision.id]
         if slot.phase is CachePhase.LOADING:
             assert toy.id not in self.held, "it is loaded twice"
@@ -144,7 +157,7 @@ class World:
             self.most_models = max(self.most_models, len({id.partition("@")[0] for id in self.held}))
             self.most_bytes = max(self.most_bytes, sum(self.toys[id].nbytes for id in self.held))
         seconds = {CachePhase.FETCHING: toy.fetch_seconds, CachePhase.LOADING: toy.load_seconds}
-        self.at(seconds.get(slot.phase, 0.01), work)
+        return self.at(seconds[slot.phase], work)
 
     def _fetch(self, revision):
         toy, hold = self.toys[revision.id], [1]
@@ -158,7 +171,9 @@ class World:
             self.leases -= hold.pop() if hold else 0
 
         expected = toy.nbytes if toy.expected_bytes is None else toy.expected_bytes
-        return SimpleNamespace(revision=revision, memory_bytes=expected, release=release)
+        return SimpleNamespace(
+            revision=revision, memory_bytes=expected, release=release, base=toy.base, base_id=toy.base_id
+        )
 
     def _build(self, files):
         toy = self.toys[files.revision.id]
@@ -174,7 +189,7 @@ class World:
             self.evictions.append((toy.id, loaded_model.batches))
 
         loaded_model = SimpleNamespace(
-            memory_bytes=toy.nbytes, state=lambda: ModelState("loaded"), close=close, batches=0
+            memory_bytes=toy.nbytes, state=lambda: ModelState("loaded"), close=close, batches=0, base=toy.base
         )
         return loaded_model
 

@@ -57,6 +57,33 @@ def test_code_from_another_repository_keeps_its_commit_until_the_source_or_the_t
     assert draft_after(custom={"model": "a:B"}).custom_source is None
 
 
+@pytest.mark.parametrize("declared", [{}, {"base": "hf://org/base"}])
+def test_a_base_is_part_of_the_revision_and_keeps_its_commit_until_it_is_changed(declared):
+    def serving(commit):
+        declare(rollout := Rollout("m"), **declared)
+        check(rollout, source="hf://org/old@1", base=f"hf://org/base@{commit}")
+        return rollout
+
+    def draft_after(**change):
+        return declare(serving(2), **declared | change).draft
+
+    assert serving(2).entry.revision.base == "hf://org/base@2"
+    assert serving(2).entry.revision.id != serving(3).entry.revision.id
+    assert draft_after(timeoutSeconds=5) is None
+    assert draft_after(engine="torch").base == "hf://org/base@2"
+    assert draft_after(base="hf://org/other").base == "hf://org/other"
+    assert (draft_after(revision="2").base or None) == declared.get("base")
+    # A new adapter may name another base.
+    assert (draft_after(source="hf://org/new").base or None) == ("hf://org/base@2" if declared else None)
+    before = serving(2)
+    assert declare(Rollout("m", before.resolved, before.serving), **declared) == before.entry
+
+
+def test_a_check_that_has_ignored_the_base_does_not_count():
+    declare(rollout := Rollout("m"), base="hf://org/base")
+    assert check(rollout).revision is None
+
+
 def test_a_first_revision_serves_once_it_is_checked(rollout):
     entry = rollout.entry
     assert (entry.revision.source, entry.task, entry.draft, entry.successor) == (

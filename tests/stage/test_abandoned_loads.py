@@ -162,7 +162,7 @@ class ThreadedCache:
 
     def __init__(self, build, load_seconds):
         def fetch(revision):
-            return SimpleNamespace(revision=revision, memory_bytes=0, release=lambda: None)
+            return SimpleNamespace(revision=revision, memory_bytes=0, base=None, release=lambda: None)
 
         self.now, limits = 0, CacheLimits(load_seconds=load_seconds)
         self.cache = ModelCache(fetch, build, limits, lambda: None, lambda: self.now)
@@ -179,7 +179,7 @@ def test_the_process_restarts_when_an_abandoned_load_holds_a_lock_that_another_n
         with using_transformers():
             entered.set()
             end.wait()
-        return SimpleNamespace(memory_bytes=0, close=lambda: None)
+        return SimpleNamespace(memory_bytes=0, base=None, close=lambda: None)
 
     threaded = ThreadedCache(build, load_seconds=1)
     try:
@@ -202,7 +202,7 @@ def test_the_close_of_an_abandoned_load_is_abandoned_too_and_only_once(monkeypat
     def build(_):
         loading.set()
         returns.wait()
-        return SimpleNamespace(memory_bytes=0, close=lambda: closing.set() or end.wait())
+        return SimpleNamespace(memory_bytes=0, base=None, close=lambda: closing.set() or end.wait())
 
     threaded = ThreadedCache(build, load_seconds=600)
     threaded.pin("gone")

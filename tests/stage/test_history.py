@@ -27,4 +27,4 @@ def test_nothing_is_remembered_of_a_deleted_revision():
     assert reaches(history, deleted)
     history.keep_only({kept})
     assert (reaches(history, kept), reaches(history, deleted)) == (True, False)
-    assert history.item_seconds.get(Queue("any", kept, "x")) == 1
+    assert history.item_seconds(Queue("any", kept, "x")) == 1

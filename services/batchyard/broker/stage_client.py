@@ -3,7 +3,7 @@
 import itertools
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -201,9 +201,16 @@ class StageClient:
 
     def claim(self, number: int, queue: Queue, entries: Sequence[QueueEntry]) -> list[ClaimedItem]:
         """Take the entries from a queue, and return the items that no other process took first."""
-        stages = self._previous_stage, self._next_stage
-        claimed = self._run("claim", *stages, number, encode_queue(queue), *map(encode_entry, entries))
-        return self._read_claimed(claimed)
+        return self.claim_from(number, {queue: entries})
+
+    def claim_from(self, number: int, wanted: Mapping[Queue, Sequence[QueueEntry]]) -> list[ClaimedItem]:
+        """Do the same for several queues, in one script."""
+        arguments = list[object]()
+        for queue, entries in wanted.items():
+            arguments += [encode_queue(queue), len(entries), *map(encode_entry, entries)]
+        return self._read_claimed(
+            self._run("claim", self._previous_stage, self._next_stage, number, *arguments)
+        )
 
     def _read_claimed(self, claimed: Sequence[Any]) -> list[ClaimedItem]:
         """Decode claimed items, and read the large bodies. Leave out any that was cancelled meanwhile."""

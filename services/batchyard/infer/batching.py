@@ -20,17 +20,19 @@ def turn_size(revision: Revision, work: QueueEntry | Job) -> int:
 
 
 class BatchClaimer:
-    """Claims a batch from the queue that the scheduler has granted. Only the main thread uses it."""
+    """Claims a batch from the queues that the scheduler has granted. Only the main thread uses it."""
 
     def __init__(self, runtime: StageRuntime[LoadedModel], streams: StreamManager) -> None:
         self._consumer, self._models, self._streams = runtime.consumer, runtime.models, streams
-        self._history = runtime.scheduler.history
+        self._scheduler, self._history = runtime.scheduler, runtime.scheduler.history
 
     def claim(self, grant: BatchGrant[LoadedModel]) -> list[Job]:
+        if grant.model.runs_in_steps(grant.head.queue.kind):  # A streaming batch belongs to one model.
+            self._scheduler.keep_siblings(grant, ())
         is_full = grant.head.front.count >= grant.revision.max_batch
         entries = self._consumer.peek(grant, 1 if is_full else LOOKAHEAD_BATCHES * grant.revision.max_batch)
         is_short = self._history.has_quiet_neighbour(grant.head.queue)
-        jobs = self._consumer.claim(grant, self._select(grant, entries, is_short))
+        jobs = self._scheduler.claim(grant, self._select(grant, entries, is_short))
         for job in jobs:
             job.short_turn |= is_short and self._has_time_budget(grant.revision)
         return self._refuse_unfit_blocks(grant, jobs)

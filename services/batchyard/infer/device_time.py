@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from batchyard.broker.stage_client import ForwardedItem
 from batchyard.messages import count_items, read_chunk_id
-from batchyard.stage.jobs import Outcome
+from batchyard.stage.jobs import Outcome, item_of
 
 
 def share_batch_time(seconds: float, outcomes: Sequence[Outcome]) -> None:
     """Give each item of a batch an equal share of its time, whether the item succeeded or failed."""
-    counts = [count_items(_id_of(each)) for each in outcomes]
+    counts = [count_items(item_of(each)) for each in outcomes]
     each_item = seconds / max(sum(counts), 1)
     for outcome, count in zip(outcomes, counts, strict=True):
         _set_seconds(outcome, each_item * count)
@@ -30,12 +30,8 @@ class StepTimeShares:
         for item in items:
             self._unsent[item] += seconds / len(items)
         for output in outputs:
-            item, _ = read_chunk_id(_id_of(output))
+            item, _ = read_chunk_id(item_of(output))
             _set_seconds(output, self._unsent.pop(item, 0))
-
-
-def _id_of(outcome: Outcome) -> str:
-    return outcome.entry.item if isinstance(outcome, ForwardedItem) else outcome.item
 
 
 def _set_seconds(outcome: Outcome, seconds: float) -> None:

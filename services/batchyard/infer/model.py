@@ -1,18 +1,18 @@
 """A model that is loaded in the infer process, and how it runs one batch."""
 
 import logging
-import math
-import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Self
+
+from msgspec.structs import replace
 
 from batchyard.authoring import Item, Model
 from batchyard.engines.device_choice import choose_device
 from batchyard.errors import AUTHOR_ERRORS
+from batchyard.infer.batch_costs import costs_for
 from batchyard.infer.streaming_batch import StreamingBatch
-from batchyard.messages import ModelState, Queue, QueueEntry
-from batchyard.policy.batches import CostModel
+from batchyard.messages import ModelState, Queue, QueueEntry, SharedBase
 from batchyard.settings import Settings
 from batchyard.stage import metrics
 from batchyard.stage.jobs import Job, Outcome
@@ -28,20 +28,18 @@ log = logging.getLogger(__name__)
 
 _Batch = list[tuple[Job, Item]]
 
-REDUCED_BATCH_SECONDS = 60
-"""How long batches stay smaller after one has run out of memory."""
-
 
 class LoadedModel:
     """A built-in or custom model, wrapped so that a failure costs as few items as possible.
 
     `run` joins the items of all its jobs in one batch, and returns one outcome for each job. If a batch
     raises, its items are retried singly, and only the jobs of those that raise again fail. If it runs out of
-    memory, it is retried in halves; when it cannot be made smaller, another model is evicted.
+    memory, it is retried in halves; when it cannot be made smaller, another model is evicted. A
+    fine-tune's batch may hold the jobs of its siblings too.
 
     A background thread loads and closes the model, the main thread asks it how large a batch should be, and
-    the execution slots run it, several at once if its concurrency allows. A lock guards the little that
-    changes after the load: the cost models, the reduced batch size, and whether a retry has been logged.
+    the execution slots run it, several at once if its concurrency allows. What it learns from its batches
+    is in `BatchCosts`, which has its own lock.
     """
 
     def __init__(
@@ -54,10 +52,7 @@ class LoadedModel:
         """Load the model. `free_memory` waits for other calls or evicts a model, and says if it could."""
         started = time.monotonic()
         self.revision, self._activity, self._free_memory = fetched.revision, activity, free_memory
-        self._lock = threading.Lock()
-        self._costs: dict[str, CostModel] = defaultdict(CostModel)
-        """What a batch costs, for each kind of input."""
-        self._reduced_size, self._reduced_until = 0, -math.inf
+        self._base, self._costs = fetched.base, costs_for(fetched.base)
         self._has_logged_retry = False
         device = choose_device(settings.device, self.revision.engine)
         self._model, growth = self._build(loading.model_factory(fetched, settings), device)
@@ -81,10 +76,16 @@ class LoadedModel:
         return self._builtin.memory_bytes if self._builtin else self._memory_bytes
 
     @property
+    def base(self) -> SharedBase | None:
+        """The base that the model shares with its siblings, with the memory that it takes now."""
+        if self._base and self._builtin and self._base.memory_bytes != self._builtin.shared_bytes:
+            self._base = replace(self._base, memory_bytes=self._builtin.shared_bytes)
+        return self._base
+
+    @property
     def safe_batch_size(self) -> int:
         """The largest batch to try. It is below the maximum for a while after memory has run out."""
-        with self._lock:
-            return self._reduced_size if time.monotonic() < self._reduced_until else self.revision.max_batch
+        return self._costs.safe_size(self.revision.max_batch)
 
     def concurrency_for(self, queue: Queue) -> int:
         """Return how many batches may use the device at once while one from this queue runs.
@@ -99,22 +100,24 @@ class LoadedModel:
 
     def entries_within_time_budget(self, kind: str, entries: Sequence[QueueEntry]) -> int:
         """Return how many of the entries can run without making other models wait too long."""
-        return self._cost_model(kind).fitting([self._cost_units(each) for each in entries])
+        return self._costs.of_kind(kind).fitting([self._cost_units(each) for each in entries])
 
     def refuses_block(self, kind: str, block: Job) -> bool:
-        return self._cost_model(kind).refuses_block(self._cost_units(block))
+        return self._costs.of_kind(kind).refuses_block(self._cost_units(block))
 
     def record_cost(self, kind: str, jobs: Sequence[Job], seconds: float) -> None:
-        self._cost_model(kind).record(sum(map(self._cost_units, jobs)), seconds)
+        self._costs.of_kind(kind).record(sum(map(self._cost_units, jobs)), seconds)
 
-    def run(self, jobs: Sequence[Job]) -> list[Outcome]:
-        batch, rejected = self._read_inputs(jobs)
+    def run(self, jobs: Sequence[Job], models: Mapping[str, Self]) -> list[Outcome]:
+        """Run the jobs in one batch. `models` has this model and its siblings, by their revisions' ids."""
+        batch, rejected = self._read_inputs(jobs, models)
         outcomes = dict[Job, Outcome]()
         self._predict_with_retries(batch, outcomes)
         return [*rejected, *outcomes.values()]
 
     def open_stream(self, jobs: Sequence[Job]) -> StreamingBatch:
-        return StreamingBatch(self._checked, self._activity, *self._read_inputs(jobs), self._recover_memory)
+        batch, rejected = self._read_inputs(jobs, {self.revision.id: self})
+        return StreamingBatch(self._checked, self._activity, batch, rejected, self._recover_memory)
 
     def state(self) -> ModelState:
         return ModelState(
@@ -125,6 +128,7 @@ class LoadedModel:
             faster_precisions=self._builtin.faster_precisions if self._builtin else (),
             memory_bytes=self.memory_bytes,
             signature=self._checked.signature if self.revision.custom or self.revision.is_file else None,
+            base=self.base,
         )
 
     def close(self) -> None:
@@ -148,28 +152,24 @@ class LoadedModel:
                     raise
             memory.release_unused(collect=True)
 
-    def _cost_model(self, kind: str) -> CostModel:
-        with self._lock:
-            return self._costs[kind]
-
     def _cost_units(self, work: QueueEntry | Job) -> int:
         """Return what the cost model counts: tensor elements, such as tokens, if built in, and else items."""
         return work.size if self._builtin else work.count
 
-    def _read_inputs(self, jobs: Sequence[Job]) -> tuple[_Batch, list[Outcome]]:
+    def _read_inputs(self, jobs: Sequence[Job], models: Mapping[str, Self]) -> tuple[_Batch, list[Outcome]]:
         """Read and check each job's tensors. Return the items of the valid jobs, and the others' failures."""
         batch, rejected = _Batch(), list[Outcome]()
         for job in jobs:
-            items = _Batch()
+            items, checked = _Batch(), models[job.revision_id]._checked
             try:
                 for tensors in job.tensors():
-                    items.append((job, self._checked.item(tensors, job.parameters(), packed=job.is_packed)))
+                    items.append((job, checked.item(tensors, job.parameters(), packed=job.is_packed)))
                 batch += items
             except AUTHOR_ERRORS as error:
                 rejected.append(job.fail(error, at=len(items)))
-        if batch:
-            fillers = self.revision.max_batch - len(batch) if self.revision.fixed_size else 0
-            self._metrics.record_batch(len(batch), fillers)
+        fillers = self.revision.max_batch - len(batch) if self.revision.fixed_size else 0
+        for revision in {job.revision_id for job, _ in batch}:
+            models[revision]._metrics.record_batch(len(batch), fillers)
         return batch, rejected
 
     def _predict_with_retries(self, batch: _Batch, outcomes: dict[Job, Outcome]) -> None:
@@ -186,7 +186,7 @@ class LoadedModel:
     def _predict_or_split(self, batch: _Batch, outcomes: dict[Job, Outcome]) -> list[_Batch]:
         """Make one call of the model. If it raises, return the batches to run in its place."""
         try:
-            with self._activity.calling([job for job, _ in batch]):
+            with self._activity.calling([job for job, _ in batch], base=self._base):
                 self._predict(batch, outcomes)
             return []
         except AUTHOR_ERRORS as error:
@@ -216,20 +216,15 @@ class LoadedModel:
 
     def _log_first_retry(self, error: BaseException) -> None:
         """Warn once, since a model that fails on every batch and on no single item would only seem slow."""
-        with self._lock:
-            is_first, self._has_logged_retry = not self._has_logged_retry, True
-        if is_first:
+        if not self._has_logged_retry:
+            self._has_logged_retry = True
             message = "a batch of %s failed, so its items are retried singly"
             log.warning(message, self.revision.model, exc_info=error, extra=logs.QUOTES_INPUT)
 
     def _recover_memory(self, batch_size: int) -> bool:
         """Halve the batch size, or else free some memory. Return False if neither is possible."""
         if batch_size > 1 and not self.revision.fixed_size:
-            with self._lock:
-                self._reduced_size, self._reduced_until = (
-                    batch_size // 2,
-                    time.monotonic() + REDUCED_BATCH_SECONDS,
-                )
+            self._costs.reduce_to(batch_size // 2)
         elif not self._free_memory():
             return False
         log.warning("%s ran out of memory in a batch of %d", self.revision.model, batch_size)

@@ -40,6 +40,8 @@ class ClaimedBatch(NamedTuple):
     grant: BatchGrant[LoadedModel]
     jobs: list[Job]
     concurrency: int
+    waiting: int
+    """How many items were queued that could have run in this batch."""
 
     @property
     def size(self) -> int:
@@ -48,7 +50,7 @@ class ClaimedBatch(NamedTuple):
     @property
     def defers_commit(self) -> bool:
         """Whether the main thread commits the batch, once it has started the next one on the only slot."""
-        is_more_waiting = 0 < sum(job.count for job in self.jobs) < self.grant.head.length
+        is_more_waiting = 0 < sum(job.count for job in self.jobs) < self.waiting
         return is_more_waiting and self.concurrency == 1 and not self.grant.revision.custom
 
 
@@ -158,11 +160,11 @@ class InferLoop:
             return None
         if not isinstance(choice, BatchGrant):
             return choice
-        self._scheduler.mark_served(grant)
+        waiting = sum(part.head.length for part in grant.parts)
         jobs = self._claimer.claim(grant)
         if jobs and grant.model.runs_in_steps(grant.head.queue.kind):
             return self._streams.open(grant, jobs)
-        return ClaimedBatch(grant, jobs, concurrency)
+        return ClaimedBatch(grant, jobs, concurrency, waiting)
 
     def _has_room(self, occupancy: Occupancy) -> bool:
         """Return whether a slot is free, or a spare one is and a quiet model may come for it."""
@@ -233,7 +235,7 @@ class InferLoop:
         grant, jobs = batch.grant, batch.jobs
         started, outcomes = own_time(), list[Outcome]()
         try:
-            outcomes = grant.model.run(jobs)
+            outcomes = grant.model.run(jobs, grant.models)
         except Exception as error:  # A bug in Batchyard itself must not leave the items unanswered.
             outcomes = [job.fail(error) for job in jobs]
         finally:

@@ -32,24 +32,23 @@ class TensorQuota:
     """
 
     def __init__(self, downstream_bytes: Mapping[Queue, int], budget: int) -> None:
-        self._downstream_bytes, self._budget = downstream_bytes, budget
-        self._queued_bytes = Counter[str]()
+        self._budget, self._total = budget, sum(downstream_bytes.values())
+        self._queued_bytes, self._domain_bytes = Counter[str](), Counter[str]()
         for queue, nbytes in downstream_bytes.items():
             self._queued_bytes[queue.revision] += nbytes
+            self._domain_bytes[queue.shm_domain] += nbytes
 
     def capacity(self, revision: str, item_bytes: float | None) -> Capacity:
         """Return how much more a revision may send. One with nothing queued may always send one item."""
         queued = self._queued_bytes[revision]
-        equal_share = self._budget / (len(self._queued_bytes.keys() | {revision}) + 1)
-        free = min(equal_share, (self._budget - self._queued_bytes.total() + queued) / 2) - queued
+        equal_share = self._budget / (len(self._queued_bytes) + (revision not in self._queued_bytes) + 1)
+        free = min(equal_share, (self._budget - self._total + queued) / 2) - queued
         items = int(free / item_bytes) if item_bytes else sys.maxsize * (free > 0)
         return Capacity(free, max(items, 0 if queued else 1))
 
     def remaining_shm(self, shm_domain: str) -> int:
         """Return the bytes of the budget that are still free in one shared-memory folder."""
-        return self._budget - sum(
-            nbytes for queue, nbytes in self._downstream_bytes.items() if queue.shm_domain == shm_domain
-        )
+        return self._budget - self._domain_bytes[shm_domain]
 
 
 class TensorRoute(NamedTuple):

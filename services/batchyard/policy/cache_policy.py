@@ -3,15 +3,19 @@
 `plan` makes the decisions, and the stage's `ModelCache` carries them out. A revision is wanted either because
 items are queued for it, or as a *preload*: it is pinned, it is an update's successor, or `/load` asked for
 it.
+
+Fine-tunes share a base, which is in memory for as long as any of them is. It counts once, and all of them
+take one place.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TypeVar
 
-from batchyard.messages import Revision
+from batchyard.messages import Revision, SharedBase
 from batchyard.resources.quantities import format_bytes
 
 OVERDUE_SECONDS = 5.0
@@ -72,8 +76,7 @@ class CacheLimits:
         return 2 * self.close_seconds
 
     def fits(self, slots: Collection["CacheSlot"]) -> bool:
-        names = {slot.revision.model for slot in slots if not slot.is_stalled}
-        return len(names) <= self.models and sum(slot.nbytes for slot in slots) <= self.nbytes
+        return CacheUsage(slots).fits(self)
 
 
 @dataclass(eq=False)
@@ -86,6 +89,8 @@ class CacheSlot:
     phase_since: float = 0
     nbytes: int = 0
     """The model's memory: an estimate at first, and a measurement once it has been loaded."""
+    base: SharedBase | None = None
+    """The base that the revision shares with others, which `nbytes` leaves out."""
     load_seconds: float = 0
     users: int = 0
     """The number of batches that are using the model."""
@@ -105,8 +110,39 @@ class CacheSlot:
     retry_at: float = -math.inf
     """When the next load may start after a failure."""
 
+    @property
+    def place(self) -> str:
+        """What the slot counts as toward the limit on models."""
+        return self.base.id if self.base else self.revision.model
+
 
 S = TypeVar("S", bound=CacheSlot)
+
+
+class CacheUsage:
+    """The places and the memory that some slots take together."""
+
+    def __init__(self, slots: Iterable[CacheSlot]) -> None:
+        self.places, self._bases = set[str](), set[str]()
+        self.nbytes = 0
+        for slot in slots:
+            self.add(slot)
+
+    def add(self, slot: CacheSlot) -> None:
+        self.nbytes += self._bytes_for(slot)
+        if slot.base:
+            self._bases.add(slot.base.id)
+        if not slot.is_stalled:
+            self.places.add(slot.place)
+
+    def fits(self, limits: CacheLimits, extra: CacheSlot | None = None) -> bool:
+        """Return whether the slots are within the limits, together with an `extra` one if it is given."""
+        takes_place = extra is not None and not extra.is_stalled and extra.place not in self.places
+        nbytes = self.nbytes + (self._bytes_for(extra) if extra else 0)
+        return len(self.places) + takes_place <= limits.models and nbytes <= limits.nbytes
+
+    def _bytes_for(self, slot: CacheSlot) -> int:
+        return slot.nbytes + (slot.base.memory_bytes if slot.base and slot.base.id not in self._bases else 0)
 
 
 @dataclass(frozen=True)
@@ -155,9 +191,13 @@ def plan(slots: Collection[CacheSlot], demands: Demands, limits: CacheLimits, no
     ]
     evictions = _EvictionPlanner(present, demands, limits, now)
     result = CachePlan(fetch=_choose_fetches(wanted, demands), drain=evictions.unwanted)
-    may_start_load = all(
-        slot.phase is not CachePhase.LOADING or now - slot.phase_since >= OVERTAKE_SECONDS for slot in present
-    )
+    # A fine-tune of a loaded base takes milliseconds, so it and a whole model do not wait for each other.
+    bases = loaded_bases(present)
+    running_loads = {
+        slot.place in bases
+        for slot in present
+        if slot.phase is CachePhase.LOADING and now - slot.phase_since < OVERTAKE_SECONDS
+    }
     stalled = [slot for slot in present if slot.is_stalled]
     for slot in (slot for slot in wanted if slot.phase is CachePhase.FETCHED):
         demand = demands[slot.revision.id]
@@ -165,7 +205,7 @@ def plan(slots: Collection[CacheSlot], demands: Demands, limits: CacheLimits, no
             result.refuse[slot] = why
         elif stalled and not limits.fits({*stalled, *pinned_others(slot, present), slot}):
             continue  # It needs the memory of a load that may never end, so smaller models go past it.
-        elif may_start_load:
+        elif (slot.place in bases) not in running_loads:
             victims = evictions.victims(slot, demand.may_preempt)
             if victims is None and not demand.may_preempt:
                 continue
@@ -179,6 +219,10 @@ def plan(slots: Collection[CacheSlot], demands: Demands, limits: CacheLimits, no
     if result.next is None:  # The cache may be overfull, if a model was larger than expected.
         result.drain += evictions.victims(None, may_preempt=True) or []
     return result
+
+
+def loaded_bases(slots: Iterable[CacheSlot]) -> set[str]:
+    return {slot.base.id for slot in slots if slot.base and slot.phase is CachePhase.LOADED}
 
 
 def urgency(demand: Demand, now: float) -> tuple[float, float]:
@@ -196,11 +240,24 @@ def min_residency(load_seconds: float) -> float:
     return min(max(3 * load_seconds, 0.5), 20)
 
 
-def victim_for_memory(requester: CacheSlot, present: Collection[S]) -> S | None:
-    """Return the model to evict for one that has run out of memory, or None if none may go."""
-    protected = [requester, *pinned_others(requester, present)]
-    others = [each for each in present if each.phase is CachePhase.LOADED and each not in protected]
-    return min(others, key=lambda s: (s.pinned, s.streams, not s.served, s.users, s.used_at), default=None)
+def victims_for_memory(requester: CacheSlot, present: Collection[S]) -> list[S]:
+    """Return the model to evict for one that has run out of memory, or nothing if none may go.
+
+    Only its base takes much memory, so a fine-tune goes together with all of its siblings.
+    """
+
+    def weights_of(slot: CacheSlot) -> str:
+        return slot.base.id if slot.base else slot.revision.id
+
+    def value(slots: list[S]) -> tuple[float, ...]:
+        return max((each.pinned, each.streams, not each.served, each.users, each.used_at) for each in slots)
+
+    protected = set(map(weights_of, [requester, *pinned_others(requester, present)]))
+    sharing = defaultdict[str, list[S]](list)
+    for slot in present:
+        if slot.phase is CachePhase.LOADED and weights_of(slot) not in protected:
+            sharing[weights_of(slot)].append(slot)
+    return min(sharing.values(), key=value, default=[])
 
 
 def load_limit(slot: CacheSlot, limits: CacheLimits) -> float:
@@ -233,7 +290,7 @@ def why_restart(
     if len(abandoned) > MAX_ABANDONED:
         return f"{len(abandoned)} loads and closes never returned, such as those of {names}"
     lost = sum(slot.nbytes for slot in abandoned)
-    if lost + min(sum(slot.nbytes for slot in held), limits.nbytes) > ABANDONED_HEADROOM * limits.nbytes:
+    if lost + min(CacheUsage(held).nbytes, limits.nbytes) > ABANDONED_HEADROOM * limits.nbytes:
         return (
             f"{format_bytes(lost)} is held by loads and closes that never returned, such as those of {names}"
         )
@@ -242,17 +299,17 @@ def why_restart(
 
 def why_cannot_fit(slot: CacheSlot, present: Iterable[CacheSlot], limits: CacheLimits) -> str | None:
     """Return why no eviction could make room for a revision, or None if some could."""
-    pinned = pinned_others(slot, present)
-    if limits.fits([*pinned, slot]):
+    pinned = CacheUsage(pinned_others(slot, present))
+    if pinned.fits(limits, slot):
         return None
-    if len({each.revision.model for each in pinned}) >= limits.models:
+    if slot.place not in pinned.places and len(pinned.places) >= limits.models:
         return (
             f"pinned models take all {limits.models} places in the cache: raise cache.maxModels, or unpin one"
         )
-    taken = sum(each.nbytes for each in pinned)
-    pins = f", of which pinned models take {format_bytes(taken)}" if taken else ""
+    needed = format_bytes(CacheUsage([slot]).nbytes) + (" with its base" if slot.base else "")
+    pins = f", of which pinned models take {format_bytes(pinned.nbytes)}" if pinned.nbytes else ""
     return (
-        f"it needs {format_bytes(slot.nbytes)}, and the cache holds {format_bytes(int(limits.nbytes))}{pins}:"
+        f"it needs {needed}, and the cache holds {format_bytes(int(limits.nbytes))}{pins}:"
         " raise cache.maxMemory"
     )
 
@@ -296,7 +353,8 @@ class _EvictionPlanner:
             slot for slot in present if slot.phase is CachePhase.LOADED and self._is_unwanted(slot)
         ]
         """The slots to evict in any case: they were unloaded, or have left the registry and are idle."""
-        self._staying = [s for s in present if s.phase is not CachePhase.CLOSING and s not in self.unwanted]
+        leaving = set(self.unwanted)
+        self._staying = [s for s in present if s.phase is not CachePhase.CLOSING and s not in leaving]
         self.has_unused_preload = any(
             not self._has_queued_items(slot) and self._awaits_first_use(slot) for slot in self._staying
         )
@@ -311,16 +369,17 @@ class _EvictionPlanner:
         staying = {*self._staying, *filter(None, [newcomer])}
         if self._limits.fits(staying):
             return []
-        pinned = pinned_others(newcomer, self._staying)
+        pinned = set(pinned_others(newcomer, self._staying))
         evictable = [
             s for s in self._staying if s not in pinned and self._may_evict(s, may_preempt, newcomer is None)
         ]
         evictable.sort(key=self._eviction_order)
         staying -= set(evictable)
-        if not self._limits.fits(staying):
+        if not (usage := CacheUsage(staying)).fits(self._limits):
             return None
         for slot in reversed(evictable):  # Keep each one that still fits, the most valuable first.
-            if self._limits.fits([*staying, slot]):
+            if usage.fits(self._limits, slot):
+                usage.add(slot)
                 staying.add(slot)
         return [slot for slot in evictable if slot not in staying]
 

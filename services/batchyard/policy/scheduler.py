@@ -106,7 +106,7 @@ class FairShareUsage:
         return self._unserved_since[queue]
 
     def candidate(self, head: QueueHead, max_size: int, max_wait: float, now: float) -> Candidate:
-        used = self._recent_usage(fair_share_key(head.queue), now)
+        used = self.recent_usage(head.queue, now)
         return Candidate(head, max_size, max_wait, self._unserved_since[head.queue], used)
 
     def step_candidate(self, claimed: QueueHead, since: float, now: float) -> Candidate:
@@ -114,7 +114,7 @@ class FairShareUsage:
 
         The batch's length and deadline are ignored, so that the streaming batches of one model take turns.
         """
-        used = self._recent_usage(fair_share_key(claimed.queue), now)
+        used = self.recent_usage(claimed.queue, now)
         return Candidate(replace(claimed, length=0, deadline=math.inf), 1, 0, since, used)
 
     def mark_served(self, queue: Queue, now: float) -> None:
@@ -125,7 +125,7 @@ class FairShareUsage:
     def charge(self, queue: Queue, seconds: float, now: float) -> None:
         """Add `seconds` of work to the usage of a queue's key. Any thread may call this method."""
         key = fair_share_key(queue)
-        used = self._recent_usage(key, now) + seconds
+        used = self.recent_usage(queue, now) + seconds
         self._usage.pop(key, None)
         self._usage[key] = used, now
 
@@ -134,20 +134,20 @@ class FairShareUsage:
 
         The neighbour is judged by its usage at its last turn, so a flood does not become quiet by ending.
         """
-        limit = QUIET_SHARE * self._recent_usage(fair_share_key(queue), now)
+        limit = QUIET_SHARE * self.recent_usage(queue, now)
         return any(
             revision != queue.revision and used <= limit and now - then < QUIET_ACTIVE_SECONDS
             for (revision, _), (used, then) in itertools.islice(reversed(self._usage.items()), MAX_NEIGHBOURS)
         )
 
     def is_quiet_beside(self, queue: Queue, busy: Queue, now: float) -> bool:
-        used, busy_used = (self._recent_usage(fair_share_key(each), now) for each in (queue, busy))
+        used, busy_used = (self.recent_usage(each, now) for each in (queue, busy))
         return queue.revision != busy.revision and used <= QUIET_SHARE * busy_used
 
     def keep_only(self, revisions: Container[str]) -> None:
         """Forget the usage of every other revision."""
         self._usage = {key: usage for key, usage in self._usage.items() if key[0] in revisions}
 
-    def _recent_usage(self, key: FairShareKey, now: float) -> float:
-        seconds, then = self._usage.get(key, (0, now))
+    def recent_usage(self, queue: Queue, now: float) -> float:
+        seconds, then = self._usage.get(fair_share_key(queue), (0, now))
         return seconds * math.exp(min(then - now, 0) / USAGE_DECAY_SECONDS)

@@ -51,6 +51,10 @@ class CallPace(Struct, frozen=True, array_like=True):
     """When `slowest` and `largest` were last updated."""
 
 
+MIXED_CALL = "mixed:"
+"""A call on the items of several fine-tunes has this and their base's id in place of a revision's id."""
+
+
 class ModelCall(Struct, frozen=True, array_like=True):
     """One call of a model's or a processor's code, on `count` items."""
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import logging
+import math
 import time
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic
 
 from batchyard.broker.stage_client import ClaimedItem, ForwardedItem, LoneClaim, StageClient
@@ -12,6 +14,7 @@ from batchyard.errors import BrokerUnavailable, LoadError
 from batchyard.messages import Queue, QueueEntry, QueueHead, Reply, Revision
 from batchyard.policy.backpressure import Capacity
 from batchyard.policy.batches import GROUP_ITEMS, first_items
+from batchyard.policy.siblings import take_turns
 from batchyard.stage.jobs import BlockRefused, Job, Outcome
 from batchyard.stage.models.entry import M
 from batchyard.stage.state import SharedState
@@ -20,9 +23,11 @@ from batchyard.tensors.transport import ShmBudget, TensorTransport
 log = logging.getLogger(__name__)
 
 
-@dataclass
+@dataclass(eq=False)
 class BatchGrant(Generic[M]):
-    """The right to run one batch from one queue, which `StageScheduler.choose` grants.
+    """The right to run one batch, which `StageScheduler.choose` grants.
+
+    The batch comes from one queue. If that is a fine-tune's, its `siblings` may fill it up from theirs.
 
     The grant keeps its model from being evicted until `StageScheduler.release`, and its claim open until
     `QueueConsumer.commit`. The holder must call both, even if it claimed no item. One thread uses a grant at
@@ -43,6 +48,19 @@ class BatchGrant(Generic[M]):
     Nothing else was waiting then, and the process is still notified of new work. So after this batch it can
     wait for a notification without another snapshot.
     """
+    siblings: list["BatchGrant[M]"] = field(default_factory=list)
+    """The grants of the other queues in the batch, under the same claim. They are released with this one."""
+    offered: dict[str, QueueEntry] = field(default_factory=dict)
+    """The entries that `QueueConsumer.peek` found in this grant's own queue, by id."""
+
+    @property
+    def parts(self) -> list["BatchGrant[M]"]:
+        return [self, *self.siblings]
+
+    @property
+    def models(self) -> dict[str, M]:
+        """The model of each revision in the batch, by the revision's id."""
+        return {each.revision.id: each.model for each in self.parts}
 
 
 class QueueConsumer:
@@ -59,25 +77,41 @@ class QueueConsumer:
         self._client, self._transport, self._state = client, transport, state
 
     def peek(self, grant: BatchGrant[M], depth: int) -> list[QueueEntry]:
-        """Return up to `depth` entries from the front of the queue, or none if Redis is unreachable."""
+        """Return up to `depth` entries from the front of the grant's queues, which take turns.
+
+        Return none if Redis is unreachable.
+        """
+        parts = grant.parts[:depth]
         try:
-            return self._client.peek(grant.head, depth)
+            fronts = [self._client.peek(part.head, math.ceil(depth / len(parts))) for part in parts]
         except BrokerUnavailable:
             return []
+        for part, entries in zip(parts, fronts, strict=True):
+            part.offered = {entry.item: entry for entry in entries}
+        return take_turns(fronts)[:depth]
 
     def claim(self, grant: BatchGrant[M], entries: Sequence[QueueEntry]) -> list[Job]:
-        """Claim as many of the entries as the next stage has room for.
+        """Claim as many of the entries that `peek` returned as the next stage has room for, in order.
 
         The result may be shorter than that, or empty, because another replica may have claimed them first.
         """
-        if not entries:
+        part_of = {item: part for part in grant.parts for item in part.offered}
+        chosen = defaultdict[BatchGrant[M], list[QueueEntry]](list)
+        for entry in entries:
+            chosen[part_of[entry.item]].append(entry)
+        wanted = {part.head.queue: first_items(own, part.capacity.items) for part, own in chosen.items()}
+        if not wanted:
             return []
-        entries, queue = first_items(entries, grant.capacity.items), grant.head.queue
         try:
-            claimed = [grant.lone] if grant.lone else self._client.claim(grant.claim, queue, entries)
+            claimed = [grant.lone] if grant.lone else self._client.claim_from(grant.claim, wanted)
         except BrokerUnavailable:
             return []
-        return self._build_jobs(claimed, queue, entries, grant.shm_budget, grant.revision)
+        found = {each.item: each for each in claimed}
+        return [
+            self._build_job(found[entry.item], entry, part.head.queue, grant.shm_budget, part.revision)
+            for entry in entries
+            if entry.item in found and (part := part_of[entry.item])
+        ]
 
     def give_back(self, lone: LoneClaim) -> None:
         """Return an entry that a snapshot has claimed to its queue, and close the claim."""
@@ -136,9 +170,9 @@ class QueueConsumer:
         """Fail the items at the front of a queue whose model cannot be loaded."""
         claim, jobs = self._client.open_claim(), []
         try:
-            entries = self._client.peek(head, GROUP_ITEMS)
-            claimed = self._client.claim(claim, head.queue, entries)
-            jobs = self._build_jobs(claimed, head.queue, entries, ShmBudget(0), revision)
+            entries = {entry.item: entry for entry in self._client.peek(head, GROUP_ITEMS)}
+            claimed = self._client.claim(claim, head.queue, list(entries.values()))
+            jobs = [self._build_job(c, entries[c.item], head.queue, ShmBudget(0), revision) for c in claimed]
         finally:
             self.commit(claim, [job.fail(error) for job in jobs])
 
@@ -147,17 +181,16 @@ class QueueConsumer:
             return self._client.answers.store(outcome)
         return outcome
 
-    def _build_jobs(
+    def _build_job(
         self,
-        claimed: Sequence[ClaimedItem],
+        claimed: ClaimedItem,
+        entry: QueueEntry,
         queue: Queue,
-        entries: Sequence[QueueEntry],
         shm_budget: ShmBudget,
         revision: Revision | None,
-    ) -> list[Job]:
-        stage, sizes = self._client.stage, {entry.item: entry.size for entry in entries}
-        backpressured = self._state.is_backpressured(queue.revision, time.monotonic())
-        return [
-            Job(each, sizes[each.item], stage, queue, self._transport, shm_budget, revision, backpressured)
-            for each in claimed
-        ]
+    ) -> Job:
+        stage, backpressured = (
+            self._client.stage,
+            self._state.is_backpressured(queue.revision, time.monotonic()),
+        )
+        return Job(claimed, entry.size, stage, queue, self._transport, shm_budget, revision, backpressured)

@@ -2,49 +2,60 @@
 
 import threading
 import time
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from batchyard.messages import Queue, QueueEntry
 from batchyard.policy.batches import MovingAverages, OvertakeDetector
 from batchyard.policy.scheduler import FairShareKey, FairShareUsage, fair_share_key
+from batchyard.policy.siblings import SiblingUsage
 from batchyard.policy.turns import TurnHistory
 
 
 class ServiceHistory:
     """Holds all that the scheduler remembers about each revision, so that `keep_only` can forget it together.
 
-    Any thread may call it, and one lock guards every change. The main thread reads `usage` and the averages
+    The fine-tunes of one base have the same costs, so those are remembered under the base's id.
+
+    Any thread may call it, and one lock guards every change. The main thread reads the usage and the averages
     without the lock, because a value that is a moment old affects only one choice.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, base_of: Callable[[str], str | None] = lambda _: None) -> None:
         self._lock = threading.Lock()
         self.usage = FairShareUsage()
-        self.item_seconds, self.item_bytes = MovingAverages(), MovingAverages()
-        """The time that an item takes, and the bytes of tensors that it sends to the next stage."""
+        self.siblings = SiblingUsage(self.usage, base_of)
+        self._item_seconds, self._item_bytes = MovingAverages(), MovingAverages()
         self._turns: dict[FairShareKey, TurnHistory] = {}
         self._overtaking = OvertakeDetector()
 
     def charge(self, queue: Queue, seconds: float) -> None:
         with self._lock:
-            self.usage.charge(queue, seconds, time.monotonic())
+            self.siblings.charge(queue, seconds, time.monotonic())
 
     def record_items(self, queue: Queue, items: int, seconds: float, nbytes: int) -> None:
+        joint = self.siblings.joint_queue(queue)
         with self._lock:
-            self.item_seconds.record(queue, seconds, items)
-            self.item_bytes.record(queue, nbytes, items)
+            self._item_seconds.record(joint, seconds, items)
+            self._item_bytes.record(joint, nbytes, items)
+
+    def item_seconds(self, queue: Queue) -> float | None:
+        return self._item_seconds.get(self.siblings.joint_queue(queue))
+
+    def item_bytes(self, queue: Queue) -> float | None:
+        """Return the bytes of tensors that an item sends to the next stage, if that is known."""
+        return self._item_bytes.get(self.siblings.joint_queue(queue))
 
     def has_quiet_neighbour(self, queue: Queue) -> bool:
         with self._lock:
-            return self.usage.has_quiet_neighbour(queue, time.monotonic())
+            return self.siblings.has_quiet_neighbour(queue, time.monotonic())
 
     def is_quiet_beside(self, queue: Queue, busy: Queue) -> bool:
         with self._lock:
-            return self.usage.is_quiet_beside(queue, busy, time.monotonic())
+            return self.siblings.is_quiet_beside(queue, busy, time.monotonic())
 
     def turns(self, queue: Queue) -> TurnHistory:
         with self._lock:
-            if (key := fair_share_key(queue)) not in self._turns:
+            if (key := fair_share_key(self.siblings.joint_queue(queue))) not in self._turns:
                 self._turns[key] = TurnHistory()
             return self._turns[key]
 
@@ -53,8 +64,8 @@ class ServiceHistory:
             return self._overtaking.overtakers(queue, entries)
 
     def keep_only(self, revisions: Container[str]) -> None:
-        """Forget every other revision."""
+        """Forget every other revision and base."""
         with self._lock:
-            for each in (self.usage, self.item_seconds, self.item_bytes, self._overtaking):
+            for each in (self.siblings, self._item_seconds, self._item_bytes, self._overtaking):
                 each.keep_only(revisions)
             self._turns = {key: turns for key, turns in self._turns.items() if key[0] in revisions}

@@ -269,8 +269,12 @@ def timings_of(outcomes: Iterable[Outcome]) -> list[StageTiming]:
     return timings
 
 
+def item_of(outcome: Outcome) -> str:
+    return outcome.entry.item if isinstance(outcome, ForwardedItem) else outcome.item
+
+
 def items_in(outcomes: Iterable[Outcome]) -> int:
-    return sum(count_items(each.item if isinstance(each, Reply) else each.entry.item) for each in outcomes)
+    return sum(count_items(item_of(each)) for each in outcomes)
 
 
 def bytes_sent(outcome: Outcome) -> int:

@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from typing import Generic, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
 from batchyard.broker.stage_client import LoneClaim, QueueSnapshot, StageClient
-from batchyard.messages import ANY_DOMAIN, Queue, QueueHead, Revision, Stage
+from batchyard.messages import ANY_DOMAIN, Queue, QueueEntry, QueueHead, Revision, Stage
 from batchyard.policy import backpressure, scheduler, stream_limits
 from batchyard.policy.backpressure import Capacity, TensorQuota
 from batchyard.policy.batches import GROUP_ITEMS
@@ -17,7 +17,7 @@ from batchyard.policy.stream_limits import StreamingBatchProgress
 from batchyard.stage import metrics
 from batchyard.stage.consumer import BatchGrant, QueueConsumer
 from batchyard.stage.history import ServiceHistory
-from batchyard.stage.jobs import Outcome, bytes_sent, items_in, timings_of
+from batchyard.stage.jobs import Job, Outcome, bytes_sent, item_of, items_in, timings_of
 from batchyard.stage.models.entry import M
 from batchyard.stage.models.manager import ModelManager, ServableQueues
 from batchyard.stage.state import SharedState
@@ -58,8 +58,9 @@ class StageScheduler(Generic[M]):
     4. It scores the rest, and the open streams, with `policy.scheduler`: a long wait raises the score, and
        time that its revision and kind have recently used lowers it. The highest score wins, unless some
        queue has waited for 2 s.
+    5. If the winner is a fine-tune, it adds the queues of those siblings that may share the batch.
 
-    The caller then picks the batch's items from the winning queue, and claims them with `QueueConsumer`.
+    The caller then picks the batch's items from the granted queues, and claims them with `claim`.
 
     A lone request leaves nothing to choose. If its revision was served recently, the snapshot claims it, and
     `choose` grants it at once.
@@ -80,7 +81,7 @@ class StageScheduler(Generic[M]):
     ) -> None:
         self._client, self._transport, self._shm_size = client, transport, shm_size
         self._state, self._activity, self._models, self._consumer = state, activity, models, consumer
-        self.history = ServiceHistory()
+        self.history = ServiceHistory(models.base_of)
         self._usage = self.history.usage
         self._known_revisions, self._forget_at = state.revisions, 0.0
         self._recent_revisions: dict[str, None] = {}
@@ -124,10 +125,11 @@ class StageScheduler(Generic[M]):
                 for stream in runnable
                 if may_start(stream.head)
             }
-            if winner := scheduler.choose([*batches, *steps], now):
+            if winner := self.history.siblings.choose([*batches, *steps], now):
                 if winner in steps:
                     return steps[winner]
                 if grant := self._grant_batch(winner.head, limits[winner.head.queue]):
+                    self._add_siblings(grant, self.history.siblings.companions(winner, batches, now), limits)
                     return grant
             elif not unloadable:  # Otherwise poll again, since those queues may hold more items to reject.
                 must_poll = paused or runnable or len(ready) < len(snapshot.queues)
@@ -151,15 +153,31 @@ class StageScheduler(Generic[M]):
             self._consumer.reject(head, revision, error)
         return snapshot, queues
 
-    def mark_served(self, grant: BatchGrant[M]) -> None:
-        """Restart the waiting time of the grant's queue. Call this just before claiming from it."""
-        self._usage.mark_served(grant.head.queue, time.monotonic())
-        recent, revision = self._recent_revisions, grant.revision
+    def claim(self, grant: BatchGrant[M], entries: Sequence[QueueEntry]) -> list[Job]:
+        """Claim entries that `QueueConsumer.peek` has returned, and restart the waiting time of their queues.
+
+        The siblings that have no job in the batch leave the grant, and keep their waiting time.
+        """
+        now, recent, revision = time.monotonic(), self._recent_revisions, grant.revision
+        jobs = self._consumer.claim(grant, entries)
+        self.keep_siblings(grant, jobs)
+        for part in grant.parts:
+            self._usage.mark_served(part.head.queue, now)
         recent.pop(revision.id, None)
         if not revision.max_wait or self._client.stage is not Stage.INFER:
             recent[revision.id] = None
         if len(recent) > MAX_RECENT_REVISIONS:
             del recent[next(iter(recent))]
+        return jobs
+
+    def keep_siblings(self, grant: BatchGrant[M], jobs: Sequence[Job]) -> None:
+        """Release the grant's siblings, except those that one of the jobs belongs to."""
+        items, siblings, grant.siblings = {job.item_id for job in jobs}, grant.siblings, []
+        for sibling in siblings:
+            if items.isdisjoint(sibling.offered):
+                self._models.release(sibling.revision.id)
+            else:
+                grant.siblings.append(sibling)
 
     def charge(self, grant: BatchGrant[M], seconds: float) -> None:
         """Count time that was spent under a grant against its queue's fair share."""
@@ -167,14 +185,20 @@ class StageScheduler(Generic[M]):
         metrics.of(grant.revision.model).busy.inc(seconds)
 
     def release(self, grant: BatchGrant[M], seconds: float, outcomes: Sequence[Outcome]) -> None:
-        """Record a finished batch, and allow its model to be evicted."""
-        self.charge(grant, seconds)
+        """Record a finished batch, and allow its models to be evicted. They share its time by their sizes."""
         if outcomes:
             nbytes = sum(map(bytes_sent, outcomes))
             self.history.record_items(grant.head.queue, items_in(outcomes), seconds, nbytes)
-            metrics.of(grant.revision.model).record_items(timings_of(outcomes))
-        del grant.model  # The grant lives on until the commit, and must not keep the weights in memory.
-        self._models.release(grant.revision.id)
+        by_item = {item_of(each): each for each in outcomes}
+        finished = {part: [item for item in part.offered if item in by_item] for part in grant.parts}
+        sizes = {part: sum(part.offered[id].size or 1 for id in items) for part, items in finished.items()}
+        total = sum(sizes.values())
+        for part, items in finished.items():
+            self.charge(part, seconds * sizes[part] / total if total else seconds / len(finished))
+            if items:
+                metrics.of(part.revision.model).record_items(timings_of(by_item[id] for id in items))
+            del part.model  # The grant lives on until the commit, and must not keep the weights in memory.
+            self._models.release(part.revision.id)
 
     def start_drain(self) -> None:
         """After SIGTERM, limit `choose` to open streams, and to items whose tensors are on this node."""
@@ -200,7 +224,8 @@ class StageScheduler(Generic[M]):
             revisions is not self._known_revisions or now >= self._forget_at
         ):
             self._known_revisions, self._forget_at = revisions, now + FORGET_SECONDS
-            self.history.keep_only(revisions.loadable)
+            bases = filter(None, map(self._models.base_of, revisions.loadable))
+            self.history.keep_only({*revisions.loadable, *bases})
             self._recent_revisions = {id: None for id in self._recent_revisions if id in revisions.loadable}
 
     def _grant_batch(self, head: QueueHead, limits: _OutputLimits) -> BatchGrant[M] | None:
@@ -208,6 +233,17 @@ class StageScheduler(Generic[M]):
         if acquired := self._models.acquire(head.queue.revision):
             return BatchGrant(head, *acquired, self._client.open_claim(), *limits)
         return None
+
+    def _add_siblings(
+        self, grant: BatchGrant[M], companions: Sequence[Candidate], limits: Mapping[Queue, _OutputLimits]
+    ) -> None:
+        """Add the companions' queues to the grant. A batch of a fixed size holds one model's items."""
+        for head in (each.head for each in companions[:GROUP_ITEMS] if not grant.revision.fixed_size):
+            if acquired := self._models.acquire(head.queue.revision):
+                if acquired[0].fixed_size:
+                    self._models.release(head.queue.revision)
+                else:
+                    grant.siblings.append(BatchGrant(head, *acquired, grant.claim, *limits[head.queue]))
 
     def _grant_lone(self, lone: LoneClaim, snapshot: QueueSnapshot) -> BatchGrant[M] | None:
         """Put the entry back in its queue, and return None, if its model has since been evicted."""
@@ -257,7 +293,7 @@ class StageScheduler(Generic[M]):
     def _output_limits(
         self, head: QueueHead, revision: Revision, snapshot: QueueSnapshot, quota: TensorQuota
     ) -> _OutputLimits:
-        nbytes, items = quota.capacity(revision.id, self.history.item_bytes.get(head.queue))
+        nbytes, items = quota.capacity(revision.id, self.history.item_bytes(head.queue))
         route = backpressure.choose_route(
             revision.id,
             revision.max_batch,

@@ -27,6 +27,8 @@ class PoolRevisions:
         """The updates that take over once every stage has loaded them."""
         self.drafts = [each for model, each in ours if each is model.draft]
         """The revisions that cannot be loaded yet, because their source has not been resolved."""
+        self.bases = frozenset(each.base for each in self.loadable.values() if each.base)
+        """The sources of which the pool has fine-tunes."""
         self.model_names = frozenset(model.name for model, _ in ours)
         self.has_several_models = len(self.model_names) > 1
         """Whether the pool serves more than one model."""
@@ -56,8 +58,7 @@ class SharedState:
         self.heartbeat_due = threading.Event()
         """Any thread sets this to have the next heartbeat sent at once.
 
-        A heartbeat also notifies the process if work is waiting, which is how a worker learns that a load
-        has finished.
+        A heartbeat also notifies the process if work is waiting.
         """
 
     def mark_backpressured(self, revisions: Set[str], now: float) -> None:

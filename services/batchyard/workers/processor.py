@@ -27,6 +27,7 @@ class LoadedProcessor:
 
     def __init__(self, stage: Stage, fetched: loading.FetchedRevision) -> None:
         self._processor, self._is_raw = loading.load_processor(fetched), fetched.revision.is_raw
+        self.base = fetched.base
         self._builtin = self._processor if isinstance(self._processor, BuiltinProcessor) else None
         if stage is Stage.PREPROCESS:
             loading.warm(self._processor)

@@ -20,7 +20,10 @@ from batchyard.workers.committer import GroupCommitter
 from batchyard.workers.processor import LoadedProcessor
 
 MAX_UNPINNED_PROCESSORS = 64
-"""How many processors a worker caches beside the pinned ones, unless the pool sets its own limit."""
+"""How many processors a worker caches beside the pinned ones, unless the pool sets its own limit.
+
+The fine-tunes of one base share a tokenizer, and count as one.
+"""
 IDLE_SECONDS = 2
 """How long a Celery task waits for more work before it ends. A task for each group would cost too much."""
 
@@ -85,19 +88,20 @@ class Worker:
         return not grant.lone
 
     def _claim_group(self, grant: BatchGrant[LoadedProcessor], group_seconds: float) -> list[Job]:
-        self._scheduler.mark_served(grant)
-        length = batches.group_length(self._history.item_seconds.get(grant.head.queue), group_seconds)
+        length = batches.group_length(self._history.item_seconds(grant.head.queue), group_seconds)
         entries = batches.first_items(self._consumer.peek(grant, length), length)
-        return self._consumer.claim(grant, batches.select_group(entries))
+        return self._scheduler.claim(grant, batches.select_group(entries))
 
     def _execute(
         self, grant: BatchGrant[LoadedProcessor], jobs: list[Job], group_seconds: float
     ) -> list[Outcome]:
         """Process jobs until the time or the next stage's room is used up, and release the processor."""
         started, outcomes, sent = time.perf_counter(), [], []
-        group_size = sum(job.count for job in jobs)
+        group_size, processors = sum(job.count for job in jobs), grant.models
         for job in jobs:
-            outcomes.append(job.run_or_fail(partial(self._process_one, grant.model, group_size)))
+            outcomes.append(
+                job.run_or_fail(partial(self._process_one, processors[job.revision_id], group_size))
+            )
             sent.append(bytes_sent(outcomes[-1]))
             seconds = time.perf_counter() - started
             if batches.is_group_exhausted(seconds, sent, grant.capacity.nbytes, group_seconds):

@@ -4,14 +4,14 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from functools import partial
 from typing import Generic
 
 from batchyard.errors import AUTHOR_ERRORS, BrokerUnavailable, DownloadsFull, describe
 from batchyard.messages import TENSOR, ModelState, Revision
 from batchyard.policy import cache_policy
-from batchyard.policy.cache_policy import CacheLimits, CachePhase, Demands
+from batchyard.policy.cache_policy import CacheLimits, CachePhase, CacheUsage, Demands
 from batchyard.stage import metrics
 from batchyard.stage.models import memory
 from batchyard.stage.models.demand import DemandTracker
@@ -47,8 +47,8 @@ class ModelCache(Generic[M]):
     `acquire` and `release`. `OverrunTracker` replaces the entry of a load or a close that does not return.
 
     Any thread may call the cache. One lock guards its state, and is never held during a download, a load or
-    an eviction. `revision`, `is_ready`, `is_cold` and `load_error` skip the lock, so their answers may be
-    out of date at once; `acquire` checks again under it.
+    an eviction. `revision`, `base_of`, `is_ready`, `is_cold` and `load_error` skip the lock, so their answers
+    may be out of date at once; `acquire` checks again under it.
     """
 
     def __init__(
@@ -60,7 +60,10 @@ class ModelCache(Generic[M]):
         clock: Callable[[], float] = time.monotonic,
         start: Callable[[Callable[[], None]], None] = in_background,
         supervision: CacheSupervision | None = None,
+        on_load: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_change` is called with the lock held, and `on_load` without it, after each load."""
+        self._on_load = on_load
         self._fetch, self._build, self._limits, self._on_change = fetch, build, limits, on_change
         self._clock, self._start, self._supervision = clock, start, supervision or CacheSupervision()
         self._entries: dict[str, CachedModel[M]] = {}
@@ -70,6 +73,11 @@ class ModelCache(Generic[M]):
     def revision(self, id: str) -> Revision | None:
         entry = self._entries.get(id)
         return entry.revision if entry else None
+
+    def base_of(self, id: str) -> str | None:
+        """Return the id of the base that a revision shares with others, if it has been fetched."""
+        entry = self._entries.get(id)
+        return entry.base.id if entry and entry.base else None
 
     def is_ready(self, id: str) -> bool:
         """Return whether the model is loaded, and is not about to be evicted."""
@@ -122,6 +130,17 @@ class ModelCache(Generic[M]):
                 self._on_change()
             self._reconcile()
 
+    def share_bases(self, sources: Container[str]) -> None:
+        """Evict each model that was loaded alone, and that fine-tunes of these `sources` now hold too.
+
+        Its next load takes milliseconds, and shares their copy.
+        """
+        with self._lock:
+            bases = cache_policy.loaded_bases(self._entries.values())
+            for entry in self._entries.values() if bases else ():
+                if entry.phase is CachePhase.LOADED and entry.files and entry.files.base_id in bases:
+                    entry.unload_requested |= entry.revision.source in sources
+
     def apply_command(self, revision: Revision, *, load: bool) -> None:
         """Carry out a `/load` or an `/unload` command."""
         with self._lock:
@@ -166,19 +185,23 @@ class ModelCache(Generic[M]):
                 return False
             if self._clock() < requester.may_evict_at:
                 return False
-            if not (victim := cache_policy.victim_for_memory(requester, present)):
+            if not (victims := cache_policy.victims_for_memory(requester, present)):
                 requester.may_evict_at = self._clock() + FUTILE_EVICTION_SECONDS
                 return False
-            is_loading, loaded_since = requester.phase is CachePhase.LOADING, victim.phase_since
-            victim.phase, victim.phase_since = CachePhase.CLOSING, math.inf  # Its close has yet to begin.
+            is_loading = requester.phase is CachePhase.LOADING
+            loaded_since = [each.phase_since for each in victims]
+            for victim in victims:
+                victim.phase, victim.phase_since = CachePhase.CLOSING, math.inf  # Its close has yet to begin.
             requester.caused_eviction |= is_loading
             if not self._lock.wait_for(
-                lambda: not victim.users, None if is_loading else EVICTION_WAIT_SECONDS
+                lambda: not any(each.users for each in victims), None if is_loading else EVICTION_WAIT_SECONDS
             ):
-                victim.phase, victim.phase_since = CachePhase.LOADED, loaded_since
+                for victim, since in zip(victims, loaded_since, strict=True):
+                    victim.phase, victim.phase_since = CachePhase.LOADED, since
                 return False
-            victim.phase_since = self._clock()
-        run_for_at_most(self._limits.close_seconds, [partial(self._evict, victim)])
+            for victim in victims:
+                victim.phase_since = self._clock()
+        run_for_at_most(self._limits.close_seconds, self._evictions(victims))
         return True
 
     def states(self) -> dict[str, ModelState]:
@@ -192,7 +215,7 @@ class ModelCache(Generic[M]):
             loaded = [entry for entry in self._entries.values() if entry.phase is CachePhase.LOADED]
             for entry in loaded:
                 entry.phase = CachePhase.CLOSING
-        if not run_for_at_most(self._limits.exit_seconds, [partial(self._evict, e) for e in loaded]):
+        if not run_for_at_most(self._limits.exit_seconds, self._evictions(loaded)):
             names = ", ".join(each.revision.model for each in loaded if each.phase is CachePhase.CLOSING)
             log.error("close() of %s has not returned, and the process exits without waiting", names)
 
@@ -212,8 +235,8 @@ class ModelCache(Generic[M]):
                 self._reconcile()
         else:
             with self._lock:
-                pinned_bytes = sum(each.nbytes for each in cache_policy.pinned_others(entry, self._present()))
-                entry.record_download(files, self._limits.nbytes - pinned_bytes)
+                pinned = CacheUsage(cache_policy.pinned_others(entry, self._present()))
+                entry.record_download(files, self._limits.nbytes - pinned.nbytes)
                 self._set_phase(entry, CachePhase.FETCHED)
                 self._reconcile()
 
@@ -230,14 +253,15 @@ class ModelCache(Generic[M]):
             self._keep_if_it_fits(entry)
         if entry.phase is CachePhase.COLD:
             memory.release_unused(collect=True)  # This frees what the failed load had allocated.
+        self._on_load()
         with self._lock:
             self._reconcile()
 
     def _keep_if_it_fits(self, entry: CachedModel[M]) -> None:
         """Mark a model as loaded, or close it if its measured size shows that it can never fit."""
         with self._lock:
-            assert entry.model
-            entry.nbytes, entry.is_measured = entry.model.memory_bytes, True
+            entry.measure()
+            entry.is_measured = True
             why = cache_policy.why_cannot_fit(entry, self._present(), self._limits)
             if not why and self._overruns.readmit(entry):
                 entry.record_load(self._clock())
@@ -251,16 +275,23 @@ class ModelCache(Generic[M]):
             else:
                 self._make_cold(entry)
 
-    def _evict(self, entry: CachedModel[M]) -> None:
-        entry.close_model(self._supervision.close_model)
-        entry.release_files()
-        metrics.of(entry.revision.model).evictions.inc()
-        revision = entry.revision
+    def _evictions(self, entries: Sequence[CachedModel[M]]) -> list[Callable[[], None]]:
+        """Return the work for each thread. Fine-tunes go on one, since there may be a thousand of them."""
+        groups = [[each] for each in entries if not each.base] + [[each for each in entries if each.base]]
+        return [partial(self._evict, group) for group in groups if group]
+
+    def _evict(self, entries: Sequence[CachedModel[M]]) -> None:
+        for entry in entries:
+            entry.close_model(self._supervision.close_model)
+            entry.release_files()
+            metrics.of(entry.revision.model).evictions.inc()
+        revision = entries[0].revision
         memory.release_unused(
             collect=bool(revision.custom) or revision.engine == "compile" or revision.task == TENSOR
         )
         with self._lock:
-            self._make_cold(entry)
+            for entry in entries:
+                self._make_cold(entry)
             self._reconcile()
 
     # The methods below are called with the lock held.
@@ -270,12 +301,13 @@ class ModelCache(Generic[M]):
         now, entries = self._clock(), self._entries.values()
         demands = self._demand.with_preloads(entries, now)
         for entry in entries:
-            if entry.model and entry.phase is CachePhase.LOADED:
-                entry.nbytes = entry.model.memory_bytes  # The size changes when a model switches engines.
+            if entry.phase is CachePhase.LOADED:
+                entry.measure()
         plan = cache_policy.plan(entries, demands, self._limits, now)
         self._overruns.restart_if_in_the_way([plan.next] if plan.next and plan.load else [], self._limits)
+        draining, closing = set(plan.drain), []
         for entry in list(entries):
-            was_draining, entry.draining = entry.draining, entry in plan.drain
+            was_draining, entry.draining = entry.draining, entry in draining
             if entry is plan.next and plan.drain:
                 entry.caused_eviction = True
             if entry in plan.refuse:
@@ -283,7 +315,8 @@ class ModelCache(Generic[M]):
             elif entry in plan.fetch:
                 self._set_phase(entry, CachePhase.FETCHING, self._download)
             elif entry.draining and not entry.users:
-                self._set_phase(entry, CachePhase.CLOSING, self._evict)
+                self._set_phase(entry, CachePhase.CLOSING)
+                closing.append(entry)
             elif entry is plan.next and plan.load:
                 if entry.needs_preload:
                     self._demand.record_preload_start()
@@ -292,6 +325,8 @@ class ModelCache(Generic[M]):
                 self._make_cold(entry)
             elif was_draining and not entry.draining:
                 self._on_change()
+        for eviction in self._evictions(closing):
+            self._start(eviction)
 
     def _may_wait_for_disk(self, entry: CachedModel[M]) -> bool:
         """Return whether a download that found the disk full should be retried, and not fail.

@@ -10,7 +10,7 @@ from typing import Generic, Protocol, Self, TypeVar
 from msgspec.structs import replace
 
 from batchyard.errors import AUTHOR_ERRORS, BatchyardError
-from batchyard.messages import ModelState, Revision
+from batchyard.messages import ModelState, Revision, SharedBase
 from batchyard.policy import cache_policy
 from batchyard.policy.cache_policy import CachePhase, CacheSlot
 from batchyard.stage import metrics
@@ -28,6 +28,8 @@ class Cacheable(Protocol):
 
     @property
     def memory_bytes(self) -> int: ...
+    @property
+    def base(self) -> SharedBase | None: ...
     def state(self) -> ModelState: ...
     def close(self) -> None: ...
 
@@ -76,12 +78,17 @@ class CachedModel(CacheSlot, Generic[M]):
 
     def record_download(self, files: FetchedRevision, available_bytes: float) -> None:
         """Keep the downloaded files, and estimate the model's memory from them."""
-        self.files, self.disk_full_since = files, None
+        self.files, self.base, self.disk_full_since = files, files.base, None
         if not self.revision.custom:
             self.nbytes = max(self.nbytes, files.memory_bytes)
         elif not self.is_measured:
             # A custom model's size is only a guess, so it is capped to keep it from causing a refusal.
             self.nbytes = int(max(min(files.memory_bytes, available_bytes), 0))
+
+    def measure(self) -> None:
+        """Read the loaded model's size, which changes when it switches engines."""
+        if self.model:
+            self.nbytes, self.base = self.model.memory_bytes, self.model.base
 
     def record_load(self, now: float) -> None:
         self.loads += 1

@@ -1,12 +1,13 @@
 """Decides which models a stage process needs, from its queues, the registry and its peers."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple
 
 from batchyard.broker.stage_client import QueueSnapshot, StageClient
-from batchyard.errors import LoadError
+from batchyard.errors import BrokerUnavailable, LoadError
 from batchyard.messages import (
     LoadCommand,
     ModelState,
@@ -67,7 +68,14 @@ class ModelManager(Generic[M]):
         self._synced = state.revisions
         """The registry that the heartbeat thread last followed."""
         limits = self._limits(state.revisions)
-        self._cache = ModelCache(self._fetch, self._load, limits, self._on_cache_change, supervision=activity)
+        self._cache = ModelCache(
+            self._fetch,
+            self._load,
+            limits,
+            self._on_cache_change,
+            supervision=activity,
+            on_load=self._on_load,
+        )
         self._resolver = SourceResolver(self._resolve, state.heartbeat_due.set)
         self._peer_reports: list[ProcessReport] = []
         self._peers_read_at = -math.inf
@@ -115,6 +123,7 @@ class ModelManager(Generic[M]):
             removed, self._synced = self._synced.loadable.keys() - revisions.loadable.keys(), revisions
             self._activity.record_registry(removed, revisions.has_several_models)
         self._cache.set_limits(self._limits(revisions))
+        self._cache.share_bases(revisions.bases)
         self._cache.set_registry(revisions.loadable, revisions.pinned, revisions.successors)
         for command in commands:
             if revision := revisions.loadable.get(command.revision):
@@ -127,6 +136,10 @@ class ModelManager(Generic[M]):
         if (revision := self._cache.revision(id)) and (model := self._cache.acquire(id)):
             return revision, model
         return None
+
+    def base_of(self, id: str) -> str | None:
+        """Return the id of the base that a revision shares. Revisions with the same one can share a batch."""
+        return self._cache.base_of(id)
 
     def release(self, id: str) -> None:
         self._cache.release(id)
@@ -181,8 +194,19 @@ class ModelManager(Generic[M]):
         # A load that keeps crashing the process is refused here, before any model is evicted for it.
         if why := self._activity.load_backoff_reason(revision.id):
             raise LoadError(why)
-        needs_weights = self._client.stage is Stage.INFER
-        return loading.fetch(revision, self._settings, self._client.read_files, weights=needs_weights)
+        return loading.fetch(
+            revision,
+            self._settings,
+            self._client.read_files,
+            weights=self._client.stage is Stage.INFER,
+            is_base=revision.source in self._state.revisions.bases,
+        )
+
+    def _on_load(self) -> None:
+        """Wake a worker, which waits in Redis. The next heartbeat would too, but tens of ms later."""
+        if self._client.stage is not Stage.INFER:
+            with contextlib.suppress(BrokerUnavailable):
+                self._client.notify()
 
     def _load(self, fetched: loading.FetchedRevision) -> M:
         with self._activity.loading(fetched.revision.id):

@@ -14,10 +14,10 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from batchyard.errors import FatalError, causes, describe
-from batchyard.messages import Revision
+from batchyard.messages import Revision, SharedBase
 from batchyard.policy import blame
 from batchyard.policy.blame import HeldBack
-from batchyard.policy.watchdog import CLOSE_STRIKES, CallPace, ModelCall, ProcessActivity
+from batchyard.policy.watchdog import CLOSE_STRIKES, MIXED_CALL, CallPace, ModelCall, ProcessActivity
 from batchyard.stage.jobs import Job
 from batchyard.stage.supervisor.cache_events import CacheSupervision
 from batchyard.stage.supervisor.state_file import CrashStateFile
@@ -90,14 +90,21 @@ class ActivityRecorder(CacheSupervision):
             )
 
     @contextmanager
-    def calling(self, jobs: Sequence[Job], *, is_later_step: bool = False) -> Iterator[None]:
+    def calling(
+        self, jobs: Sequence[Job], *, is_later_step: bool = False, base: SharedBase | None = None
+    ) -> Iterator[None]:
         """Record a call of model code on these jobs for as long as it runs, and learn from its duration.
 
         The later steps of a stream are timed apart from its first, which may take far longer. They still get
         at least as much time as a first step, because the ones so far may have had nothing to do.
+
+        A call on the jobs of several fine-tunes is recorded under their `base`, so that a death counts
+        against none of them until its items have run alone.
         """
         first, started, new_pace = jobs[0], time.monotonic(), None
         key = f"{first.revision_id}+" if is_later_step else first.revision_id
+        if base and any(job.revision_id != first.revision_id for job in jobs):
+            key = MIXED_CALL + base.id
         with self._updating as activity:
             pace, is_first = self._paces.get(key) or CallPace(), key in self._not_yet_called
             if is_later_step and (first_step := self._paces.get(first.revision_id)):
