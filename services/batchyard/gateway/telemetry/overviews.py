@@ -54,12 +54,9 @@ def active_models(pool: PoolReading, models: Sequence[ServedModel]) -> dict[str,
 
 
 def pool_overview(
-    pool: PoolReading,
-    models: Sequence[ServedModel],
-    activity: Mapping[str, ModelActivity],
-    may_see: KeyFilter,
+    pool: PoolReading, models: Sequence[ServedModel], overviews: list[ModelOverview]
 ) -> PoolOverview:
-    """Describe a pool. Only the given models are named or counted, since the caller may not see others."""
+    """Describe a pool, given its models' overviews. No other model is named or counted."""
     load, snapshot = _pipeline_load(models, pool), pool.snapshot
     revisions = {revision.id: revision for model in models for revision in model.revisions}
     reports = sorted(snapshot.reports, key=lambda report: report.process)
@@ -70,7 +67,6 @@ def pool_overview(
         )
         for stage in Stage
     }
-    overviews = [_model_overview(pool, each, activity.get(each.name), may_see) for each in models]
     return PoolOverview(
         pool.name,
         stages,
@@ -121,7 +117,7 @@ def _streams(loaded: ModelState | None) -> bool:
     return bool(loaded and loaded.signature and loaded.signature.streaming)
 
 
-def _model_overview(
+def model_overview(
     pool: PoolReading, model: ServedModel, activity: ModelActivity | None, may_see: KeyFilter
 ) -> ModelOverview:
     info, revision = model_info(model, pool.snapshot), model.revision

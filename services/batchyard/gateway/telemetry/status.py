@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from batchyard.broker.gateway_client import QUICK_READ_SECONDS, GatewayClient
 from batchyard.errors import BrokerUnavailable
@@ -11,7 +11,13 @@ from batchyard.gateway.budget import MemoryBudget
 from batchyard.gateway.models.permissions import Permissions
 from batchyard.gateway.models.registry_cache import RegistryCache
 from batchyard.gateway.models.tenants import Tenant
-from batchyard.gateway.telemetry.overviews import KeyFilter, PoolReading, active_models, pool_overview
+from batchyard.gateway.telemetry.overviews import (
+    KeyFilter,
+    PoolReading,
+    active_models,
+    model_overview,
+    pool_overview,
+)
 from batchyard.gateway.telemetry.stats import RequestStatsCollector
 from batchyard.messages import ServedModel
 from batchyard.policy.faults import ModelActivity
@@ -21,6 +27,8 @@ from batchyard.settings import Settings
 from batchyard.telemetry import prometheus
 from batchyard.telemetry.overview import Overview, PoolOverview
 
+_MODELS_PER_SLICE = 50
+"""How many models are described before requests get a turn on the event loop."""
 _HIDDEN_FILE_ERROR = "A file has a mistake. The server's log has the cause, and a global key shows it here."
 """This replaces the errors for a caller who may not see every model, since an error can name any of them."""
 
@@ -64,16 +72,26 @@ class StatusReader:
         overview = None
         with contextlib.suppress(BrokerUnavailable):
             if registry := self._registry.snapshot:
-                pools, _ = await self._read_pools(registry.models, registry.models, lambda *_: True)
+                pools, _ = await self._read_pools(
+                    registry.models, registry.models, lambda *_: True, with_rates=False
+                )
                 overview = Overview(pools)
         self._stats.flush()
         own = await asyncio.to_thread(self._stats.metrics.render, overview, self._budget.total)
         return own + await asyncio.to_thread(prometheus.render_stage_metrics, self._settings.metrics_dir)
 
     async def _read_pools(
-        self, visible: Sequence[ServedModel], served: Sequence[ServedModel], may_see: KeyFilter
+        self,
+        visible: Sequence[ServedModel],
+        served: Sequence[ServedModel],
+        may_see: KeyFilter,
+        *,
+        with_rates: bool = True,
     ) -> tuple[list[PoolOverview], list[ModelActivity]]:
-        """Return the pools of the `visible` models, and the activity of all the models that share those."""
+        """Return the pools of the `visible` models, and the activity of all the models that share those.
+
+        Rates and times take most of the work, and the gauges need none of them.
+        """
         try:
             async with asyncio.timeout(QUICK_READ_SECONDS):
                 recent = await self._stats.recent()
@@ -82,13 +100,24 @@ class StatusReader:
         pools, activity, neighbours = [], list[ModelActivity](), _by_pool(served)
         for name, models in sorted(_by_pool(visible).items()):
             snapshot = await self._broker.pool_snapshot(name)
-            pool = PoolReading(
-                name, snapshot, await self._broker.running_items(name, STALLED_SECONDS), recent
-            )
-            active = active_models(pool, neighbours[name])
-            pools.append(pool_overview(pool, models, active, may_see))
+            running = await self._broker.running_items(name, STALLED_SECONDS)
+            pool = PoolReading(name, snapshot, running, recent if with_rates else {})
+            active, overviews = dict[str, ModelActivity](), []
+            async for some in _in_slices(neighbours[name]):
+                active |= active_models(pool, some)
+            async for some in _in_slices(models):
+                overviews += [model_overview(pool, each, active.get(each.name), may_see) for each in some]
+            pools.append(pool_overview(pool, models, overviews))
             activity += active.values()
         return pools, activity
+
+
+async def _in_slices(models: Sequence[ServedModel]) -> AsyncIterator[Sequence[ServedModel]]:
+    """Yield a few models at a time. A thousand busy fine-tunes at once would stall every request."""
+    for start in range(0, len(models), _MODELS_PER_SLICE):
+        yield models[start : start + _MODELS_PER_SLICE]
+        if len(models) > _MODELS_PER_SLICE:
+            await asyncio.sleep(0)
 
 
 def _by_pool(models: Sequence[ServedModel]) -> defaultdict[str, list[ServedModel]]:
