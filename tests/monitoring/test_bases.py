@@ -4,7 +4,7 @@ import pytest
 
 from batchyard.broker.control_client import ControlClient
 from batchyard.broker.stage_client import StageClient
-from batchyard.messages import ModelState, SharedBase, Stage
+from batchyard.messages import ModelState, ProcessReport, SharedBase, Stage
 from batchyard.registry.keys import digest
 from tests.gateway.harness import running_gateway
 from tests.monitoring.fine_tunes import BASE, MIB, MINILM, fine_tune, infer_report, plain, sharing, thousand
@@ -89,6 +89,18 @@ def test_only_the_models_that_share_a_copy_save_anything(gateway, report):
     assert (bert["name"], *figures(bert)) == ("bert", 1, 0, 0, 0, 0)
     assert total(gateway.get("/metrics", headers=ADMIN).text, "cache_bytes") == minilm["memory_bytes"]
     assert memory_of(gateway, "dora") == (MINILM, 91 * MIB, None)
+
+
+def test_a_workers_processors_are_grouped_and_take_no_memory(gateway, report, redis_url):
+    models = [fine_tune("first"), fine_tune("second"), plain("minilm")]
+    report([(model, sharing()) for model in models])
+    worker = StageClient(redis_url, None, "shared", Stage.PREPROCESS, "node", "worker")
+    worker.heartbeat(
+        ProcessReport(Stage.PREPROCESS, "", {each.revision.id: ModelState("loaded") for each in models})
+    )
+    ((base,),) = [each["bases"] for each in the_pool(gateway)["crews"]["preprocess"]["replicas"]]
+    assert (base["models"], base["memory_bytes"]) == (["first", "second"], 0)
+    worker.deregister()
 
 
 def test_a_key_sees_the_same_whether_or_not_others_have_fine_tunes_of_its_base(gateway, report):

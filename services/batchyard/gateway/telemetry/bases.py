@@ -7,9 +7,9 @@ depends on any other model.
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from batchyard.messages import ModelState, ProcessReport, Revision
+from batchyard.messages import ModelState, ProcessReport, Revision, SharedBase, Stage
 from batchyard.telemetry.overview import (
     BaseOverview,
     CachedBaseOverview,
@@ -30,9 +30,7 @@ def replica_overview(report: ProcessReport, revisions: Mapping[str, Revision]) -
     states = {id: state for id, state in report.models.items() if id in revisions and state.state != "cold"}
     sizes = {id: state.memory_bytes for id, state in states.items()}
     bases = []
-    for ids in _ids_by_shared_base(states):
-        base = states[ids[0]].base
-        assert base
+    for base, ids in _shared_bases(report.stage, states, revisions):
         if any(revisions[id].base for id in ids):
             models = sorted(revisions[id].model for id in ids)
             bases.append(CachedBaseOverview(base.source, short_name(base.source), base.memory_bytes, models))
@@ -74,13 +72,22 @@ def short_name(source: str) -> str:
     return path.rstrip("/").rpartition("/")[2] or source
 
 
-def _ids_by_shared_base(states: Mapping[str, ModelState]) -> Iterable[list[str]]:
-    """Return the revisions that share each copy of a base. Two engines or precisions make two copies."""
-    ids_by_base = defaultdict(list)
+def _shared_bases(
+    stage: Stage, states: Mapping[str, ModelState], revisions: Mapping[str, Revision]
+) -> list[tuple[SharedBase, list[str]]]:
+    """Return each copy of a base with the revisions that share it. Two engines make two copies.
+
+    A worker holds no weights, but its processors are grouped too, so that a thousand take one line.
+    """
+    bases, ids_by_base = {}, defaultdict(list)
     for id, state in states.items():
-        if state.base and state.state == "loaded":
-            ids_by_base[state.base.id].append(id)
-    return ids_by_base.values()
+        base, source = state.base, revisions[id].base
+        if stage is not Stage.INFER:
+            base = SharedBase(source, source) if source else None
+        if base and state.state == "loaded":
+            bases[base.id] = base
+            ids_by_base[base.id].append(id)
+    return [(bases[base_id], ids) for base_id, ids in ids_by_base.items()]
 
 
 def _is_failing(model: ModelOverview) -> bool:

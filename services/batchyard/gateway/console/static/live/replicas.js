@@ -47,7 +47,7 @@ function cachedBase({ source, name, memory_bytes, models }, sizes) {
     "li",
     { "data-key": source, "data-state": "loaded", title: `${count(models.length, "model")} on ${source}` },
     el("span", `${number(models.length)} on ${name}`),
-    el("small", bytes(total)),
+    total > 0 && el("small", bytes(total)),
   );
 }
 
