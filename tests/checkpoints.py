@@ -8,6 +8,7 @@ import json
 import string
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -127,10 +128,11 @@ def load_processor(revision: Revision, settings: Settings):
 class Pipeline:
     """Calls a revision's processor and model as the stages do."""
 
-    def __init__(self, source: Path | str, settings: Settings, **fields) -> None:
+    def __init__(self, source: Path | str, settings: Settings, is_base: bool = False, **fields) -> None:
         revision = revision_of(source, **fields)
         self.checked = loading.resolve(revision, settings, no_files)
-        self.fetched = loading.fetch(revision, settings, no_files, weights=True)
+        revision = msgspec.structs.replace(revision, base=self.checked.base or msgspec.UNSET)
+        self.fetched = loading.fetch(revision, settings, no_files, weights=True, is_base=is_base)
         self.model = loading.model_factory(self.fetched, settings)()
         self.before, self.after = load_processor(revision, settings), load_processor(revision, settings)
         loading.warm(self.before)

@@ -51,7 +51,7 @@ FAULTS = [
     ({"model.onnx": b"\x08\x08\x12\x02ab\x3a\x80\x01" + bytes(127)}, "model.onnx is truncated"),
     ({"model.onnx": b"\x08\x08", "model.onnx_data": POINTER}, "model.onnx_data is a Git LFS pointer"),
     (ADAPTER | {"model.safetensors": WEIGHTS}, "no adapter_model.safetensors"),
-    (ADAPTER | {"adapter_model.safetensors": WEIGHTS}, "has no weights"),
+    (ADAPTER | {"adapter_model.safetensors": WEIGHTS}, "names no base model"),
     (WITH_DENSE, "has no weights .* in 2_Dense"),
 ]
 WHOLE = [

@@ -389,5 +389,6 @@ def test_an_adapter_that_cannot_be_applied_is_refused(copy_of, settings, monkeyp
         Pipeline(folder, settings)
     for name in ("config.json", "model.safetensors"):
         (folder / name).unlink()
-    with pytest.raises(LoadError, match=r"without its base model.*packages: \[peft\]"):
+    edit(folder / "adapter_config.json", base_model_name_or_path=None)
+    with pytest.raises(LoadError, match=r"names no base model: set spec\.base"):
         Pipeline(folder, settings)

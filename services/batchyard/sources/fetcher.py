@@ -78,7 +78,7 @@ class SourceFetcher:
     def derive(self, files: Mapping[str, Path | bytes], holds: ExitStack) -> Path:
         """Return a folder of the store in which each name links to a local file, or has the given bytes."""
         facts = sorted((name, each) for name, each in files.items())
-        with self._as_load_error("the checkpoint with its code"):
+        with self._as_load_error("the folder that joins the checkpoint's parts"):
             return self._entry(f"derived-{_digest(repr(facts))}", files, holds)
 
     def _folder_with(self, file: Path, holds: ExitStack) -> Path:

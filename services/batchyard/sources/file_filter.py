@@ -48,17 +48,21 @@ def select_files(files: Collection[str], file_filter: FileFilter) -> list[str]:
     if file_filter.reader == "custom":
         return [str(path) for path in paths if file_filter.weights or path.suffix not in WEIGHT_SUFFIXES]
     paths = [path for path in paths if not _IGNORED_FOLDERS.fullmatch(path.parts[0])]
-    configuration = [
-        str(path)
-        for path in paths
-        if path.suffix in _CONFIG_SUFFIXES
-        or path.name == "artifact.metadata"  # The settings of a ColBERT checkpoint.
-        or (file_filter.reader == "remote-code" and path.suffix not in WEIGHT_SUFFIXES)
-    ]
+    configuration = [str(path) for path in paths if is_configuration(path.name, file_filter)]
     if not file_filter.weights:
         return configuration
     adapters = [str(path) for path in paths if path.name in ADAPTER_FILES]
     return configuration + preferred_weights(map(str, paths)) + adapters + onnx_weights(files)
+
+
+def is_configuration(name: str, file_filter: FileFilter) -> bool:
+    """Return whether a file of this name is one that a built-in model may need beside its weights."""
+    suffix = PurePosixPath(name).suffix
+    return (
+        suffix in _CONFIG_SUFFIXES
+        or name == "artifact.metadata"  # The settings of a ColBERT checkpoint.
+        or (file_filter.reader == "remote-code" and suffix not in WEIGHT_SUFFIXES)
+    )
 
 
 def onnx_weights(files: Collection[str]) -> list[str]:

@@ -9,6 +9,7 @@
     media/                  Decodes the text, image or audio that a caller sent.
     checkpoints/            Reads a checkpoint's configuration, and finds what the fast path cannot serve.
     networks/               The torch modules that the engines run.
+    finetunes/              Serves adapters and heads from one shared copy of their base.
     files/                  Serves a model that is one file, such as an ONNX graph or a scikit-learn forest.
     custom/                 Imports and checks a user's own classes.
 

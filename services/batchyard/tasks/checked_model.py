@@ -39,10 +39,14 @@ class CheckedModel:
             raise InvalidInput(STREAMING_MODEL_ERROR)
         if is_raw and not packed:
             tensors = self._inputs.cast(tensors)
-        return Item(self._inputs.check(tensors, from_caller=is_raw), parameters)
+        make = self._model.item if isinstance(self._model, BuiltinModel) else Item
+        return make(self._inputs.check(tensors, from_caller=is_raw), parameters)
 
     def predict(self, items: Sequence[Item]) -> Sequence[object]:
-        """Return one unchecked result for each item. Pass each of them to `outputs`."""
+        """Return one unchecked result for each item. Pass each of them to `outputs`.
+
+        A fine-tune also takes the items of any sibling that shares its base, if its `item` made them.
+        """
         batch = self._pad_batch(items)
         results = self._call(batch)
         if isinstance(results, Iterator):
@@ -69,6 +73,8 @@ class CheckedModel:
 
     def outputs(self, result: object) -> Tensors:
         """Turn one item's result into tensors, and check them against the declared outputs."""
+        if isinstance(result, ModelError):  # One row of a mixed batch has failed, and the others have not.
+            raise result
         return self._outputs.check(as_tensors(result, "predict"))
 
     def _pad_batch(self, items: Sequence[Item]) -> list[Item]:

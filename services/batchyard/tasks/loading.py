@@ -6,6 +6,7 @@ for what only built-in models have, such as steps.
 """
 
 import copy
+import dataclasses
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -28,8 +29,10 @@ from batchyard.sources.file_filter import ALL_FILES, FileFilter
 from batchyard.sources.listing import Listing
 from batchyard.sources.store import DiskStore
 from batchyard.system import hardware
+from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.base.processor import BuiltinProcessor
 from batchyard.tasks.checkpoints import external_code
+from batchyard.tasks.checkpoints.config import ADAPTER_CONFIG
 from batchyard.tasks.checkpoints.weights import check_weights
 from batchyard.tasks.custom import classes
 from batchyard.tasks.custom.raw import RawProcessor
@@ -37,6 +40,13 @@ from batchyard.tasks.detection import CONFIG_FILES, DetectedTask, detect
 from batchyard.tasks.files import source_check
 from batchyard.tasks.files.tabular import RowProcessor, TabularModel
 from batchyard.tasks.files.tensor import TensorModel, TensorProcessor
+from batchyard.tasks.finetunes import fetching
+from batchyard.tasks.finetunes.bases import resolve_base
+from batchyard.tasks.finetunes.encoder import OPEN_ENCODERS, SharedEncoder, encoder_id
+from batchyard.tasks.finetunes.fetching import FineTune, FineTuneFetcher
+from batchyard.tasks.finetunes.member import Member
+from batchyard.tasks.finetunes.model import FineTuneModel
+from batchyard.tasks.finetunes.tensor_files import Shapes
 
 
 @dataclass(frozen=True)
@@ -53,9 +63,16 @@ class FetchedRevision:
     task: DetectedTask | None = None
     """The task and the classes that serve it, unless the model is custom."""
     base: SharedBase | None = None
-    """The base that the revision shares with others once it is loaded. `memory_bytes` then leaves that out."""
+    """The base that the revision shares once it is loaded. `memory_bytes` then leaves that out."""
     base_id: str | None = None
     """If the revision loads alone, the id under which fine-tunes would hold its weights as their base."""
+    member: Member | None = None
+    """The parts of a revision that runs on a shared encoder."""
+
+    def release_if_read(self) -> None:
+        """Call this after a load. A fine-tune then drops its holds, since each is an open file."""
+        if self.member:
+            self.release()
 
     def release(self) -> None:
         """Let the files be deleted. Call this after unloading the revision, or after failing to load it."""
@@ -73,6 +90,8 @@ def resolve(draft: Revision, settings: Settings, read_files: ReadFiles) -> Sourc
         resolved = replace(draft, source=source)
         if draft.custom:
             found = _resolve_code(resolved, draft.custom_source, sources, holds)
+        elif draft.base or _is_adapter_alone(resolved, listing, sources, holds):
+            found = _resolve_fine_tune(resolved, listing, sources, holds)
         elif path := _checkpoint_folder(resolved, listing, sources, holds):
             found = _resolve_code(resolved, _code_repository(draft, path), sources, holds)
             resolved = replace(resolved, code_source=found.custom_source or UNSET)
@@ -96,7 +115,9 @@ def fetch(
     """
     sources = SourceFetcher(_store(settings), settings.claims_dir, read_files, revision.pool)
     with ExitStack() as holds:
-        memory_bytes, code_path, task = 0, None, None
+        if revision.base:
+            return _fetch_fine_tune(revision, settings, sources, holds, weights=weights)
+        memory_bytes, code_path, task, base_id = 0, None, None, None
         if revision.custom:
             path = sources.fetch(revision.source, _file_filter(revision, weights=False), holds)
             holds.enter_context(classes.in_use(revision.id))
@@ -117,9 +138,20 @@ def fetch(
             if weights:
                 path = _fetch_checkpoint(revision, sources, holds, weights=True)
                 device = likely_device(settings.device, revision.engine)
-                engine_config = _engine_config(revision, task, path, device, settings)
+                # A shared encoder is never compiled, so a base that asks for that keeps its own.
+                member = None if revision.engine == "compile" else fetching.as_own_base(path, task)
+                if member and is_base:
+                    base = _shared_base(revision, revision.source, member, settings)
+                    return FetchedRevision(
+                        revision, path, 0, holds.pop_all(), task=task, base=base, member=member
+                    )
+                if member:
+                    base_id = encoder_id(_encoder_config(revision, member, device, settings))
+                engine_config = _engine_config(revision, task.model, path, device, settings)
                 memory_bytes = task.model.min_memory_bytes(engine_config)
-        return FetchedRevision(revision, path, memory_bytes, holds.pop_all(), code_path, task)
+        return FetchedRevision(
+            revision, path, memory_bytes, holds.pop_all(), code_path, task, base_id=base_id
+        )
 
 
 def load_processor(fetched: FetchedRevision) -> Processor:
@@ -150,10 +182,102 @@ def model_factory(fetched: FetchedRevision, settings: Settings) -> Callable[[], 
     if custom := revision.custom:
         model = classes.find_class(custom.model_class, Model, fetched.code_path or path, revision.id)
         return partial(model, Context(path, device, copy.deepcopy(custom.options)))
+    if fetched.member and fetched.base:
+        engine_config = _encoder_config(revision, fetched.member, device, settings)
+        if not OPEN_ENCODERS.find(fetched.base.id):
+            SharedEncoder.import_libraries(engine_config)
+        return partial(_load_member, fetched, engine_config)
     task = _task_of(fetched)
-    engine_config = _engine_config(revision, task, path, device, settings)
+    engine_config = _engine_config(revision, task.model, path, device, settings)
     task.model.import_libraries(engine_config)
     return partial(task.model, engine_config, revision.fixed_size)
+
+
+def _is_adapter_alone(
+    draft: Revision, listing: Listing | None, sources: SourceFetcher, holds: ExitStack
+) -> bool:
+    if draft.is_file:
+        return False
+    if listing:
+        return fetching.is_adapter_alone(listing.sizes)
+    path = sources.fetch(draft.source, _file_filter(draft, weights=False), holds)
+    return (path / ADAPTER_CONFIG).exists() and not (path / "config.json").exists()
+
+
+def _resolve_fine_tune(
+    draft: Revision, listing: Listing | None, sources: SourceFetcher, holds: ExitStack
+) -> SourceResolution:
+    file_filter = _file_filter(draft, weights=False)
+    own = sources.fetch(draft.source, file_filter, holds)
+    base = resolve_base(draft.base or None, own, sources, file_filter, holds)
+    draft = replace(draft, base=base.source)
+    found = SourceResolution(draft.source)
+    fine_tune = _assemble(draft, sources, holds, weights=False, base_shapes=base.shapes)
+    if not fine_tune.member:
+        found = _resolve_code(draft, _code_repository(draft, fine_tune.path), sources, holds)
+        draft = replace(draft, code_source=found.custom_source or UNSET)
+    _, task = _folder_and_task(draft, fine_tune, sources, holds)
+    if listing and not (own / ADAPTER_CONFIG).exists():
+        check_weights(own, listing, draft.precision, takes_onnx=False)
+    return replace(
+        found, task=task.name, embeds=task.embeds, base=base.source, error=base.outage or found.error
+    )
+
+
+def _fetch_fine_tune(
+    revision: Revision, settings: Settings, sources: SourceFetcher, holds: ExitStack, *, weights: bool
+) -> FetchedRevision:
+    source = str(revision.base)
+    fine_tune = _assemble(revision, sources, holds, weights=weights)
+    path, task = _folder_and_task(revision, fine_tune, sources, holds)
+    member, memory_bytes = fine_tune.member, 0
+    base: SharedBase | None = SharedBase(source, source)
+    if weights and member:
+        base, memory_bytes = _shared_base(revision, source, member, settings), fine_tune.memory_bytes
+    elif weights:
+        device = likely_device(settings.device, revision.engine)
+        engine_config = _engine_config(revision, task.model, path, device, settings)
+        base, memory_bytes = None, task.model.min_memory_bytes(engine_config)
+    return FetchedRevision(revision, path, memory_bytes, holds.pop_all(), task=task, base=base, member=member)
+
+
+def _assemble(
+    revision: Revision,
+    sources: SourceFetcher,
+    holds: ExitStack,
+    *,
+    weights: bool,
+    base_shapes: Shapes | None = None,
+) -> FineTune:
+    file_filter, validate = _file_filter(revision, weights=weights), partial(_validate_checkpoint, revision)
+    return FineTuneFetcher(revision, sources, file_filter, holds, validate, base_shapes).fetch()
+
+
+def _folder_and_task(
+    revision: Revision, fine_tune: FineTune, sources: SourceFetcher, holds: ExitStack
+) -> tuple[Path, DetectedTask]:
+    """Return a fine-tune's folder and task. One that runs on its own reports why in the task's reason."""
+    if fine_tune.task:
+        return fine_tune.path, fine_tune.task
+    path = _with_code(revision, fine_tune.path, sources, holds)
+    return path, dataclasses.replace(_validate_checkpoint(revision, path), reason=fine_tune.reason)
+
+
+def _shared_base(revision: Revision, source: str, member: Member, settings: Settings) -> SharedBase:
+    engine_config = _encoder_config(
+        revision, member, likely_device(settings.device, revision.engine), settings
+    )
+    encoder = OPEN_ENCODERS.find(id := encoder_id(engine_config))
+    return SharedBase(
+        id, source, encoder.memory_bytes if encoder else SharedEncoder.min_memory_bytes(engine_config)
+    )
+
+
+def _load_member(fetched: FetchedRevision, engine_config: EngineConfig) -> Model:
+    assert fetched.member and fetched.base
+    model = FineTuneModel(fetched.member, fetched.base.id, engine_config, fetched.revision.fixed_size)
+    fetched.release_if_read()
+    return model
 
 
 def _resolve_code(
@@ -201,6 +325,10 @@ def _code_repository(draft: Revision, path: Path) -> str | None:
 def _fetch_checkpoint(revision: Revision, sources: SourceFetcher, holds: ExitStack, *, weights: bool) -> Path:
     """Return a folder with a built-in model's files, and with any code that it takes from elsewhere."""
     path = sources.fetch(revision.source, _file_filter(revision, weights=weights), holds)
+    return _with_code(revision, path, sources, holds)
+
+
+def _with_code(revision: Revision, path: Path, sources: SourceFetcher, holds: ExitStack) -> Path:
     if not revision.custom_source:
         return path
     code = sources.fetch(revision.custom_source, _code_filter(revision), holds)
@@ -232,14 +360,19 @@ def _store(settings: Settings) -> DiskStore:
     return DiskStore(settings.cache_dir.absolute(), int(settings.max_downloads or 0) or None)
 
 
+def _encoder_config(revision: Revision, member: Member, device: str, settings: Settings) -> EngineConfig:
+    config = _engine_config(revision, SharedEncoder, member.encoder_folder, device, settings)
+    return dataclasses.replace(config, name=f"the base {revision.base or revision.source}")
+
+
 def _engine_config(
-    revision: Revision, task: DetectedTask, path: Path, device: str, settings: Settings
+    revision: Revision, model: type[BuiltinModel], path: Path, device: str, settings: Settings
 ) -> EngineConfig:
     return EngineConfig(
         revision.model,
-        Recipe(task.model.networks, path, revision.trust_remote_code, ("batchyard.tasks.networks",)),
+        Recipe(model.networks, path, revision.trust_remote_code, ("batchyard.tasks.networks",)),
         device,
-        task.model.engine_for(revision.engine),
+        model.engine_for(revision.engine),
         revision.precision,
         settings.threads or hardware.usable_cpus(),
         _store(settings),

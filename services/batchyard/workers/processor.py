@@ -31,6 +31,7 @@ class LoadedProcessor:
         self._builtin = self._processor if isinstance(self._processor, BuiltinProcessor) else None
         if stage is Stage.PREPROCESS:
             loading.warm(self._processor)
+        fetched.release_if_read()
 
     def preprocess(self, job: Job, *, for_older_stages: bool) -> None:
         if job.is_packed and not self._is_raw:

@@ -1,7 +1,7 @@
 """What the infer stage may ask of any model that Batchyard itself implements."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from batchyard.authoring import Context, Item, Model
 from batchyard.engines.interface import Tensors
@@ -69,6 +69,10 @@ class BuiltinModel(Model):
     def shared_bytes(self) -> int:
         """The memory of the base that the model shares with other fine-tunes, beside `memory_bytes`."""
         return 0
+
+    def item(self, tensors: Tensors, parameters: dict[str, Any]) -> Item:
+        """Return the item that `predict` takes for one input's tensors."""
+        return Item(tensors, parameters)
 
     def predict(self, batch: Sequence[Item]) -> list[Tensors]:
         """Return each item's outputs. All items must have tensors of the same names."""

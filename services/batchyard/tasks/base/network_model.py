@@ -1,15 +1,12 @@
 """The base class of the models on the fast path, whose networks run on an engine of our choice."""
 
 import importlib
-from collections import deque
-from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
-from batchyard.authoring import Item
 from batchyard.engines import footprint, libraries
 from batchyard.engines.interface import Tensors
 from batchyard.engines.precisions import faster_precisions
@@ -17,21 +14,19 @@ from batchyard.engines.selection import EngineConfig, EngineSelector
 from batchyard.errors import LoadError
 from batchyard.tasks.base.batching import (
     CALL_LIMITS,
-    LENGTHS,
     OPENVINO_PADDING,
     Rows,
     collate,
-    cost,
     network_for,
     plan_calls,
     plan_fixed_calls,
-    split_rows,
 )
-from batchyard.tasks.base.model import BuiltinModel, not_finite_error
+from batchyard.tasks.base.model import not_finite_error
+from batchyard.tasks.base.row_model import RowModel
 from batchyard.tasks.checkpoints.weights import onnx_files
 
 
-class NetworkModel(BuiltinModel):
+class NetworkModel(RowModel):
     """Runs a checkpoint's networks on whichever engine suits them.
 
     `predict` splits a batch into calls that need little padding. An item that is too long for one call, such
@@ -111,51 +106,6 @@ class NetworkModel(BuiltinModel):
     @property
     def concurrency(self) -> int:
         return self._selector.engine.concurrency
-
-    def predict(self, batch: Sequence[Item]) -> list[Tensors]:
-        if not self.runs_in_steps(batch[0]):
-            return self.run(batch)
-        answers = {
-            index: each for step in self.steps(batch) for index, each in enumerate(step) if each is not None
-        }
-        return [answers[index] for index in range(len(batch))]
-
-    def runs_in_steps(self, names: Collection[str]) -> bool:
-        return LENGTHS in names
-
-    def steps(self, batch: Sequence[Item]) -> Iterator[list[Tensors | None]]:
-        """Do about one call's work at each step, on the shortest items first."""
-        rows = [split_rows(item) for item in batch]
-        costs = [[cost(row, self.limits) for row in each] for each in rows]
-        order = sorted(range(len(batch)), key=lambda index: sum(costs[index]))
-        waiting = deque(
-            (index, row)
-            for index in order
-            for row in sorted(range(len(rows[index])), key=costs[index].__getitem__)
-        )
-        done: list[dict[int, Tensors]] = [{} for _ in batch]
-        while waiting:
-            part, spent = [], 0
-            while waiting and spent < self.limits.tokens:
-                index, row = waiting.popleft()
-                if not batch[index].ended:
-                    part.append((index, row))
-                    spent += costs[index][row]
-            step: list[Tensors | None] = [None] * len(batch)
-            results = self.run_rows([rows[index][row] for index, row in part])
-            for (index, row), outputs in zip(part, results, strict=True):
-                done[index][row] = outputs
-                if len(done[index]) == len(rows[index]):
-                    step[index] = self.join(batch[index], [done[index][row] for row in sorted(done[index])])
-            yield step
-
-    def run_rows(self, rows: Rows) -> list[Tensors]:
-        """Run one step's rows. There may be none, if their callers have all left."""
-        return self.run(rows) if rows else []
-
-    def join(self, item: Item, rows: Sequence[Tensors]) -> Tensors:
-        """Combine the outputs of one item's rows, which are in their original order."""
-        return {name: np.vstack([row[name] for row in rows]) for name in rows[0]}
 
     def run(self, rows: Rows) -> list[Tensors]:
         """Split rows that are all for one network into calls, and return each row's outputs."""

@@ -83,6 +83,8 @@ def load_allowing_missing(
             dtype=getattr(torch, precision),
             weights_only=True,
             output_loading_info=True,
+            # An adapter's head may have another number of labels than the head that it replaces.
+            **({"ignore_mismatched_sizes": True} if base != folder else {}),
             **options,
         )
         # A checkpoint's own class may read the weights in its own way, and report nothing.
@@ -90,7 +92,9 @@ def load_allowing_missing(
         older_code.repair(model)
         missing = list(report["missing_keys"])
         if base != folder:
-            missing = _add_adapter(model, folder, missing)
+            missing = _add_adapter(
+                model, folder, [*missing, *(each[0] for each in report["mismatched_keys"])]
+            )
     if unused := sorted(name for name in report["unexpected_keys"] if not _SPARE_WEIGHT.search(name)):
         message = "%s does not use %d of the weights in %s, such as %s: it may be meant for another class"
         log.warning(message, type(model).__name__, len(unused), folder, unused[0])
