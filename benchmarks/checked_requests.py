@@ -1,6 +1,7 @@
 """Builds requests that carry a check of their own answer."""
 
 import io
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,7 +16,7 @@ from PIL import Image
 
 from benchmarks import corpus, hub, references
 from benchmarks.checkpoints import RESNET
-from benchmarks.load import CheckedRequest
+from benchmarks.load import BenchmarkError, CheckedRequest
 
 SAME_COSINE = 0.9999
 SAME_SCORE = 0.02
@@ -24,7 +25,7 @@ SUBJECTS = "chelsea", "coffee", "rocket", "astronaut", "hubble_deep_field", "ret
 Check = Callable[[Any], bool]
 
 
-def of_json(model: str, inputs: object, is_right: Check) -> CheckedRequest:
+def of_json(model: str, inputs: object, is_right: Check | None) -> CheckedRequest:
     return CheckedRequest(model, json.dumps({"inputs": inputs}).encode(), is_right)
 
 
@@ -32,7 +33,7 @@ def of_text(
     model: str, text: str | list[str], vector: NDArray[np.float32], cosine: float = SAME_COSINE
 ) -> CheckedRequest:
     """Return a request for an embedding, which must be within `cosine` of `vector`."""
-    return of_json(model, text, partial(_is_near, vector, cosine))
+    return of_json(model, text, partial(is_near, vector, cosine))
 
 
 def of_openai_list(
@@ -42,18 +43,25 @@ def of_openai_list(
 
     def is_right(answer: Any) -> bool:
         is_numbered = [each["index"] for each in answer["data"]] == list(range(len(texts)))
-        return is_numbered and _is_near(vectors, cosine, [each["embedding"] for each in answer["data"]])
+        return is_numbered and is_near(vectors, cosine, [each["embedding"] for each in answer["data"]])
 
     body = json.dumps({"model": model, "input": texts, "encoding_format": "float"}).encode()
     return CheckedRequest(model, body, is_right, path="/v1/embeddings")
 
 
-def _is_near(vectors: NDArray[np.float32], cosine: float, answer: Any) -> bool:
+def is_near(vectors: NDArray[np.float32], cosine: float, answer: Any) -> bool:
     given = np.array(answer, np.float32)
     if given.shape != vectors.shape:
         return False
     # Distance is compared instead of angle, because the answer must also have unit length.
     return bool(np.square(given - vectors).sum(-1).max() <= 2 * (1 - cosine))
+
+
+def require_distinct(vectors: Sequence[NDArray[np.float32]]) -> None:
+    """Raise BenchmarkError if one model's embedding of a text would pass as another model's."""
+    closest = max(np.max((one * other).sum(-1)) for one, other in itertools.combinations(vectors, 2))
+    if closest >= SAME_COSINE:
+        raise BenchmarkError(f"two of the models cannot be told apart: a cosine of {closest:.5f}")
 
 
 def of_files(model: str, files: Sequence[tuple[bytes, Check]], count: int) -> CheckedRequest:

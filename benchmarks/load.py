@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -80,6 +81,19 @@ async def send(session: aiohttp.ClientSession, request: CheckedRequest) -> Sampl
     return sample
 
 
+async def send_all(port: int, requests: Iterable[CheckedRequest], callers: int = 16) -> None:
+    """Send each request once, with several callers."""
+    remaining = iter(requests)
+
+    async def call(session: aiohttp.ClientSession) -> None:
+        for request in remaining:
+            await send(session, request)
+
+    async with connect(port) as session, asyncio.TaskGroup() as group:
+        for _ in range(callers):
+            group.create_task(call(session))
+
+
 async def closed_loop(
     port: int, requests: Iterator[CheckedRequest], seconds: float, warmup: float, callers: int = 64
 ) -> ClosedLoopResult:
@@ -113,6 +127,14 @@ async def open_loop(
             await asyncio.sleep(due - time.perf_counter())
             started.append((due, group.create_task(send(session, request))))
     return [replace(task.result(), sent=due) for due, task in started]
+
+
+def batch_size(timing: str, stage: str) -> int:
+    """Return how many items a stage ran together, according to an answer's `Server-Timing` header."""
+    found = re.search(rf'\b{stage};[^"]*"\w+ of (\d+)', timing)
+    if not found:
+        raise BenchmarkError(f"Server-Timing gives no batch size for {stage}: {timing}")
+    return int(found[1])
 
 
 def percentile(samples: Iterable[Sample], rank: int) -> float:

@@ -20,6 +20,14 @@ def vectors(folders: Sequence[Path], texts: Sequence[str]) -> NDArray[np.float32
     return np.array(cached(_embed, list(map(str, folders)), list(texts)), np.float32)
 
 
+def fine_tune_answers(base: Path, adapters: Sequence[Path | None], texts: Sequence[str]) -> list[list[Any]]:
+    """Return PEFT's answers by adapter and then by text: a vector, or a classifier's labels and scores.
+
+    In place of an adapter, None gives the embeddings of the base itself.
+    """
+    return list(cached(_run_adapters, str(base), [each and str(each) for each in adapters], list(texts)))
+
+
 def best_labels(folder: Path, images: Sequence[bytes]) -> list[dict[str, Any]]:
     return list(cached(_classify, str(folder), list(images)))
 
@@ -59,6 +67,40 @@ def _embed(folders: list[str], texts: list[str]) -> object:
         SentenceTransformer(folder, device="cpu", trust_remote_code=_is_ours(folder)) for folder in folders
     )
     return [model.encode(texts, batch_size=8, normalize_embeddings=True).tolist() for model in models]
+
+
+def _run_adapters(base: str, adapters: list[str | None], texts: list[str]) -> object:
+    import safetensors.torch
+    import torch
+    import transformers
+    from peft import PeftModel
+    from sentence_transformers import SentenceTransformer
+
+    embedder = SentenceTransformer(base, device="cpu")
+
+    @torch.inference_mode()
+    def classify(model: PeftModel) -> object:
+        logits = model(**embedder.tokenizer(texts, padding=True, return_tensors="pt")).logits
+        return [
+            [{"label": model.config.id2label[at], "score": score} for at, score in enumerate(scores)]
+            for scores in logits.softmax(-1).tolist()
+        ]
+
+    def run(adapter: str | None) -> object:
+        if not adapter:
+            return embedder.encode(texts, batch_size=4).tolist()
+        weights = safetensors.torch.load_file(f"{adapter}/adapter_model.safetensors")
+        if (bias := weights.get("base_model.model.classifier.bias")) is not None:
+            model = transformers.AutoModelForSequenceClassification.from_pretrained(
+                base, num_labels=len(bias)
+            )
+            return classify(PeftModel.from_pretrained(model, adapter))
+        adapted = PeftModel.from_pretrained(embedder[0].auto_model, adapter)  # This changes it in place.
+        vectors = run(None)
+        adapted.unload()
+        return vectors
+
+    return [run(adapter) for adapter in adapters]
 
 
 def _classify(folder: str, images: list[bytes]) -> object:

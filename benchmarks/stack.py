@@ -124,6 +124,14 @@ class Stack(Endpoint):
         )
         return str(self.info(name)["engine"] or "its own code")
 
+    def add(self, file: str, *models: Document) -> None:
+        """Declare more models in a new file, and wait until their sources have been resolved."""
+        count = self.count_ready() + len(models)
+        (self.folder / f"{file}.yaml").write_text(as_yaml(*models))
+        self.program.wait(
+            lambda: self.count_ready() >= count and len(self.models()) >= count, f"{count} models to be ready"
+        )
+
     def count_ready(self) -> int:
         """Count the models that the log calls ready. `GET /models` says "cold" both before and after that."""
         log = self.program.log.read_text()
@@ -162,13 +170,18 @@ def redis_servers(pid: int) -> list[psutil.Process]:
     return [each for each in psutil.Process(pid).children() if each.name().startswith(("redis", "valkey"))]
 
 
-def cpu_by_role(pid: int) -> dict[str, float]:
-    """Return the CPU seconds that a `batchyard serve` has used so far, for each role and in total."""
+def processes_by_role(pid: int) -> dict[str, list[psutil.Process]]:
+    """Return the processes of a `batchyard serve`, for each role and in total."""
     serve = psutil.Process(pid)
     roles = {REDIS: redis_servers(pid)}
     for role in ("gateway", *(stage.value for stage in Stage)):
         roles[role] = [each for child in children_running(serve, role) for each in process_tree(child.pid)]
-    return {role: cpu_seconds(each) for role, each in (roles | {TOTAL: process_tree(pid)}).items()}
+    return roles | {TOTAL: process_tree(pid)}
+
+
+def cpu_by_role(pid: int) -> dict[str, float]:
+    """Return the CPU seconds that a `batchyard serve` has used so far, for each role and in total."""
+    return {role: cpu_seconds(each) for role, each in processes_by_role(pid).items()}
 
 
 @contextmanager

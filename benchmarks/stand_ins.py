@@ -3,6 +3,7 @@
 Batchyard serves them as it would any other checkpoint, and their answers still depend on the input.
 """
 
+import inspect
 import json
 import multiprocessing
 import shutil
@@ -20,22 +21,27 @@ ONE_THREAD = {"BATCHYARD_THREADS": "1"}
 """The setting for a network that costs nothing. Its threads would otherwise busy-wait for each other."""
 TOKEN_WIDTH = 8
 WORDS = [f"w{number}" for number in range(100)]
-"""The vocabulary of `small_encoder`."""
+"""The vocabulary of `small_encoder` and `tiny_bert`."""
 
 
 def free_embedder() -> Path:
     """Return MiniLM with `FreeEncoder`. Tokens are 8 numbers wide, and their mean is projected to 384."""
-    return _built(_free_embedder)
+    return built(_free_embedder)
 
 
 def free_classifier() -> Path:
     """Return ResNet-50's processor and labels, with `FreeClassifier` as the network."""
-    return _built(_free_classifier)
+    return built(_free_classifier)
 
 
 def small_encoder() -> Path:
     """Return `FreeEncoder` with a vocabulary of `WORDS`. Building it needs no download."""
-    return _built(_small_encoder)
+    return built(_small_encoder)
+
+
+def tiny_bert() -> Path:
+    """Return a real BERT of two narrow layers, with a vocabulary of `WORDS`. It needs no download."""
+    return built(_tiny_bert)
 
 
 def use_network(folder: Path, auto_class: str, network: str, **config: object) -> None:
@@ -44,15 +50,16 @@ def use_network(folder: Path, auto_class: str, network: str, **config: object) -
     _update_json(folder / "config.json", auto_map={auto_class: f"{NETWORKS.stem}.{network}"}, **config)
 
 
-def _built(builder: Callable[[Path], None]) -> Path:
-    """Return a builder's folder, which is kept until this code changes. It is built in another process."""
-    version = sha256(Path(__file__).read_bytes() + NETWORKS.read_bytes()).hexdigest()[:8]
+def built(builder: Callable[..., None], *arguments: object) -> Path:
+    """Return a builder's folder, which is kept until its code changes. It is built in another process."""
+    code = Path(inspect.getfile(builder)).read_bytes() + NETWORKS.read_bytes()
+    version = sha256(code + repr(arguments).encode()).hexdigest()[:8]
     folder = BUILD_DIR / "stand-ins" / f"{builder.__name__.strip('_')}-{version}"
     if not folder.exists():
         draft = folder.with_suffix(".draft")
         shutil.rmtree(draft, ignore_errors=True)
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare_libraries) as process:
-            process.submit(builder, draft).result()
+            process.submit(builder, draft, *arguments).result()
         draft.rename(folder)
     return folder
 
@@ -102,12 +109,25 @@ def _free_classifier(folder: Path) -> None:
 
 
 def _small_encoder(folder: Path) -> None:
+    _save_free_encoder(folder, _save_tokenizer(folder))
+
+
+def _tiny_bert(folder: Path) -> None:
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=_save_tokenizer(folder), initializer_range=0.2, **sizes)
+    transformers.BertModel(config).save_pretrained(folder)
+
+
+def _save_tokenizer(folder: Path) -> int:
+    """Save a tokenizer that knows `WORDS`, and return the size of its vocabulary."""
     import transformers
 
     tokens = "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS
     vocabulary = {token: at for at, token in enumerate(tokens)}
     transformers.BertTokenizer(vocabulary, model_max_length=512).save_pretrained(folder)
-    _save_free_encoder(folder, len(tokens))
+    return len(tokens)
 
 
 def _save_free_encoder(folder: Path, vocabulary_size: int) -> None:

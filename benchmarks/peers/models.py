@@ -3,7 +3,9 @@
 import io
 import json
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from benchmarks.checkpoints import MINILM, MINILM_ON_ONNX, MINILM_TOKENS, RESNET
@@ -18,7 +20,7 @@ Predict = Callable[[Sequence[bytes]], list[Any]]
 
 
 def load() -> Predict:
-    texts = {"text": _text, "text-onnx": _text_on_onnx, "text-lists": _text_lists}
+    texts = {"text": _text, "text-onnx": _text_on_onnx, "text-lists": _text_lists, "text-peft": _text_on_peft}
     return {**texts, "image": _image, "echo": _echo}[KIND]()
 
 
@@ -47,13 +49,48 @@ def _on_torch(auto_class: str, repository: str) -> tuple[Any, Any]:
 
 
 def _text() -> Predict:
-    tokenize, (torch, model) = _tokenizer("pt"), _on_torch("AutoModel", MINILM)
+    return _embedding_with(*_on_torch("AutoModel", MINILM))
+
+
+def _embedding_with(torch: Any, model: Any) -> Predict:
+    tokenize = _tokenizer("pt")
 
     @torch.inference_mode()
     def predict(bodies: Sequence[bytes]) -> list[Any]:
         tokens = tokenize(bodies).to(model.device)
         summed = (model(**tokens)[0].float() * tokens["attention_mask"][..., None]).sum(1)
         return torch.nn.functional.normalize(summed).tolist()
+
+    return predict
+
+
+def _text_on_peft() -> Predict:
+    """Embed each text with the adapter that its request names, which is a folder of `PEER_ADAPTERS`.
+
+    The model has one adapter, whose weights are swapped. With all of them in the model, `set_adapter` would
+    visit every adapter's modules at each switch.
+    """
+    import safetensors.torch
+    from peft import PeftModel
+    from peft.utils.hotswap import hotswap_adapter_from_state_dict
+
+    folders, (torch, base) = list(Path(os.environ["PEER_ADAPTERS"]).iterdir()), _on_torch("AutoModel", MINILM)
+    model = PeftModel.from_pretrained(base, folders[0])
+    embed, weights = _embedding_with(torch, model), {}
+    for folder in folders:
+        saved = safetensors.torch.load((folder / "adapter_model.safetensors").read_bytes())
+        weights[folder.name] = {
+            key.replace(".weight", ".default.weight"): each for key, each in saved.items()
+        }
+
+    def predict(bodies: Sequence[bytes]) -> list[Any]:
+        groups, answers = defaultdict(list), {}
+        for at, body in enumerate(bodies):
+            groups[json.loads(body)["adapter"]].append(at)
+        for name, positions in groups.items():
+            hotswap_adapter_from_state_dict(model, weights[name], "default", model.peft_config["default"])
+            answers.update(zip(positions, embed([bodies[at] for at in positions]), strict=True))
+        return [answers[at] for at in range(len(bodies))]
 
     return predict
 

@@ -3,8 +3,21 @@
 import argparse
 
 from benchmarks import checkpoints, hub, isolation
-from benchmarks.pools import bad_neighbour, blame, crowded, declared, leak, noisy, scale, slow_load, tenants
-from benchmarks.scenario import parse_arguments, run_all
+from benchmarks.pools import (
+    bad_neighbour,
+    blame,
+    crowded,
+    declared,
+    fine_tune_peers,
+    fine_tunes,
+    leak,
+    noisy,
+    scale,
+    slow_load,
+    tenants,
+)
+from benchmarks.pools.options import PoolOptions
+from benchmarks.scenario import ScenarioOptions, parse_arguments, run_all
 
 SCENARIOS = {
     "noisy": noisy,
@@ -16,18 +29,39 @@ SCENARIOS = {
     "leak": leak,
     "scale": scale,
     "declared": declared,
+    "fine-tunes": fine_tunes,
+    "fine-tune-peers": fine_tune_peers,
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.pools", description=__doc__)
-    parser.add_argument("--engine", choices=["auto", "torch", "onnx"], default="auto", help="for crowded")
+    parser.add_argument(
+        "--engine", choices=["auto", "torch", "onnx"], default="auto", help="for crowded and the fine-tunes"
+    )
+    parser.add_argument("--case", choices=noisy.CASES, action="append", help="for noisy; all by default")
+    parser.add_argument("--adapters", type=int, help="how many fine-tunes; 1,000 unless --quick")
+    parser.add_argument("--rounds", type=int, help="for the fine-tunes; 6 unless --quick")
+    parser.add_argument(
+        "--seconds", type=float, help="the length of a turn in those rounds; 4 unless --quick"
+    )
     chosen, arguments = parse_arguments(parser, SCENARIOS)
+    size = ScenarioOptions(arguments.quick).size
+    options = PoolOptions(
+        arguments.quick,
+        arguments.engine,
+        arguments.case or list(noisy.CASES),
+        arguments.adapters or size(1000, 20),
+        arguments.rounds or size(6, 1),
+        arguments.seconds or size(4, 2),
+    )
+    if options.adapters < 3:
+        parser.error("give at least 3 adapters")
     if not isolation.is_isolated():
         for repo in (checkpoints.MINILM, checkpoints.E5, checkpoints.RESNET):
             hub.folder(repo)
     isolation.isolate()
-    run_all(chosen, crowded.CrowdedOptions(arguments.quick, arguments.engine))
+    run_all(chosen, options)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ less than 15 s. That limit detects starvation, since a starved request is still 
 stops.
 """
 
-import itertools
 import random
 import statistics
 from collections.abc import Iterator, Sequence
@@ -18,20 +17,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
 import uvloop
 
 from benchmarks import checked_requests, corpus, load, references, servers, stack
-from benchmarks.load import BenchmarkError, CheckedRequest, Sample, percentile
+from benchmarks.load import CheckedRequest, Sample, percentile
+from benchmarks.pools.options import PoolOptions
 from benchmarks.pools.tuned import tuned_minilm
-from benchmarks.scenario import ScenarioOptions, Target, alternating, latencies, ms, print_row
+from benchmarks.scenario import Target, alternating, latencies, ms, print_row
 
 MIN_RATIO = 3
-
-
-@dataclass(frozen=True)
-class CrowdedOptions(ScenarioOptions):
-    engine: str
 
 
 @dataclass
@@ -43,7 +37,7 @@ class MeasuredServer:
     loads: int = 0
 
 
-def run(options: CrowdedOptions) -> list[Target]:
+def run(options: PoolOptions) -> list[Target]:
     count, max_models = options.size((12, 4), (3, 2))
     seconds, warmup = options.size((15, 4), (5, 1))
     folders = {f"tuned-{number}": tuned_minilm(number) for number in range(count)}
@@ -64,9 +58,7 @@ def run(options: CrowdedOptions) -> list[Target]:
 
 def _requests(folders: dict[str, Path], texts: Sequence[str]) -> list[list[CheckedRequest]]:
     vectors = references.vectors(list(folders.values()), texts)
-    closest = max(np.max((one * other).sum(-1)) for one, other in itertools.combinations(vectors, 2))
-    if closest >= checked_requests.SAME_COSINE:
-        raise BenchmarkError(f"two of the models cannot be told apart: a cosine of {closest:.5f}")
+    checked_requests.require_distinct(list(vectors))
     return [
         [checked_requests.of_text(name, text, vector) for text, vector in zip(texts, own, strict=True)]
         for name, own in zip(folders, vectors, strict=True)

@@ -16,6 +16,11 @@ chooses and then on torch. MiniLM's p99 may be twice its idle p99 plus one busy 
 have six megapixels and the model is trivial, so `Server-Timing` must show that they waited for preprocess. In
 the fourth each caller has its own list of 32 numbers, and an item sleeps for a millisecond in every stage.
 These must travel as blocks, which the keys in Redis show at the end of the flood.
+
+The last two cases are about fine-tunes, and have the looser limit. In `sibling` both models are adapters of
+MiniLM, so they can share batches, and a request of the flood has 32 paragraphs. In `adapters` the quiet model
+is E5, and 512 callers each send one paragraph at a time to any of 1,000 adapters of MiniLM. No single adapter
+is busy there, and only together do they fill the device.
 """
 
 import asyncio
@@ -26,9 +31,10 @@ import re
 import statistics
 import time
 from collections import Counter
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import aiohttp
 import numpy as np
@@ -39,23 +45,35 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from batchyard.messages import count_items
 from batchyard.policy.scheduler import QUIET_ACTIVE_SECONDS
-from benchmarks import checked_requests, load, stack
-from benchmarks.checkpoints import MINILM, RESNET
+from benchmarks import adapters, checked_requests, corpus, hub, load, references, stack
+from benchmarks.checkpoints import E5, MINILM, RESNET
 from benchmarks.faults import digest_requests
 from benchmarks.load import CheckedRequest, Sample, percentile
-from benchmarks.scenario import ScenarioOptions, Target, latencies, ms, print_row
+from benchmarks.pools import fine_tune_traffic
+from benchmarks.pools.options import PoolOptions
+from benchmarks.scenario import Target, latencies, ms, print_row
 
 PHOTOS_A_REQUEST, LIST_LENGTH = 20, 32
-CALLERS = 125
+CALLERS, ADAPTER_CALLERS = 125, 512
+QUIET = "quiet"
 ITEM_SECONDS = 0.001
 SLACK_SECONDS = 0.25
 KEPT_RATE = 0.85
 
 
+class QuietModel(NamedTuple):
+    source: str
+    requests: Sequence[CheckedRequest]
+
+
+def _embedder(repo: str = MINILM) -> QuietModel:
+    return QuietModel(f"hf://{repo}", checked_requests.for_embedder(QUIET, repo))
+
+
 @dataclass(frozen=True)
 class NoisyCase:
     name: str
-    busy: stack.Document
+    busy: Sequence[stack.Document]
     one: CheckedRequest
     many: Sequence[CheckedRequest]
     """The requests of the flood, which are dealt out to the callers."""
@@ -63,6 +81,9 @@ class NoisyCase:
     needs_blocks: bool = False
     is_strict: bool = False
     """Whether the quiet model may wait for only one busy item, while the flood keeps most of its rate."""
+    quiet: QuietModel = field(default_factory=_embedder)
+    callers: int | None = None
+    """The number of callers, for a flood whose requests have one item each."""
 
 
 @dataclass
@@ -75,48 +96,90 @@ class FloodRecord:
     rate_beside: float = 0
 
 
-def run(options: ScenarioOptions) -> list[Target]:
-    resnet = partial(stack.model, "busy", f"hf://{RESNET}", timeoutSeconds=3600)
+def run(options: PoolOptions) -> list[Target]:
+    return [target for name in options.cases for target in _measure(CASES[name](options), options)]
+
+
+def _flood_of_photos(name: str, engine: str, _: PoolOptions) -> NoisyCase:
+    resnet = stack.model("busy", f"hf://{RESNET}", engine=engine, timeoutSeconds=3600)
+    labelling = partial(checked_requests.for_resnet, "busy")
+    return NoisyCase(name, [resnet], labelling(1), [labelling(PHOTOS_A_REQUEST)], is_strict=True)
+
+
+def _flood_of_large_photos(_: PoolOptions) -> NoisyCase:
     shrinker = stack.custom("busy", "Mean", "Thumbnail", {}, timeoutSeconds=3600)
     large = [(each, _has_the_mean_of(each)) for each in checked_requests.photos((3000, 2000), quality=30)]
-    labelling = partial(checked_requests.for_resnet, "busy")
     shrinking = partial(checked_requests.of_files, "busy", large)
-    photos = labelling(1), [labelling(PHOTOS_A_REQUEST)]
-    cases = [
-        NoisyCase("ResNet-50 flooded", resnet(), *photos, is_strict=True),
-        NoisyCase("ResNet-50 flooded on torch", resnet(engine="torch"), *photos, is_strict=True),
-        NoisyCase(
-            "preprocess flooded", shrinker, shrinking(1), [shrinking(PHOTOS_A_REQUEST)], waits_in="preprocess"
-        ),
-        _flood_of_lists(),
-    ]
-    return [target for case in cases for target in _measure(case, options)]
+    return NoisyCase(
+        "preprocess flooded", [shrinker], shrinking(1), [shrinking(PHOTOS_A_REQUEST)], waits_in="preprocess"
+    )
 
 
-def _flood_of_lists() -> NoisyCase:
+def _flood_of_lists(_: PoolOptions) -> NoisyCase:
     work = {"step": ITEM_SECONDS, "batch": 0.005, "item": ITEM_SECONDS}
     model, request = (
         digest_requests.model("left", work, timeoutSeconds=3600),
         partial(digest_requests.request, "left"),
     )
     lists = [request([*range(at * LIST_LENGTH, (at + 1) * LIST_LENGTH)]) for at in range(CALLERS)]
-    return NoisyCase("lists flooded", model, request(0), lists, needs_blocks=True)
+    return NoisyCase("lists flooded", [model], request(0), lists, needs_blocks=True)
 
 
-def _measure(case: NoisyCase, options: ScenarioOptions) -> list[Target]:
-    texts = checked_requests.for_embedder("quiet", MINILM)[: options.size(200, 15)]
+def _flood_of_a_sibling(_: PoolOptions) -> NoisyCase:
+    (quiet, busy), base = adapters.of_minilm(2), hub.folder(MINILM)
+    short, paragraphs = checked_requests.short_texts(), corpus.texts()[:LIST_LENGTH]
+    own = np.array(references.fine_tune_answers(base, [quiet], short)[0], np.float32)
+    vectors = np.array(references.fine_tune_answers(base, [busy], paragraphs)[0], np.float32)
+    return NoisyCase(
+        "a sibling fine-tune flooded",
+        [stack.model("busy", f"file://{busy}", timeoutSeconds=3600)],
+        checked_requests.of_text("busy", paragraphs[0], vectors[0]),
+        [checked_requests.of_text("busy", paragraphs, vectors)],
+        quiet=QuietModel(
+            f"file://{quiet}",
+            [checked_requests.of_text(QUIET, *each) for each in zip(short, own, strict=True)],
+        ),
+    )
+
+
+def _flood_of_adapters(options: PoolOptions) -> NoisyCase:
+    traffic = fine_tune_traffic.build(options.adapters)
+    return NoisyCase(
+        f"{options.adapters:,} adapters flooded",
+        traffic.models(timeoutSeconds=3600),
+        traffic.requests[0],
+        traffic.requests,
+        quiet=_embedder(E5),
+        callers=options.size(ADAPTER_CALLERS, 64),
+    )
+
+
+CASES: dict[str, Callable[[PoolOptions], NoisyCase]] = {
+    "resnet": partial(_flood_of_photos, "ResNet-50 flooded", "auto"),
+    "resnet-torch": partial(_flood_of_photos, "ResNet-50 flooded on torch", "torch"),
+    "preprocess": _flood_of_large_photos,
+    "lists": _flood_of_lists,
+    "sibling": _flood_of_a_sibling,
+    "adapters": _flood_of_adapters,
+}
+
+
+def _measure(case: NoisyCase, options: PoolOptions) -> list[Target]:
+    texts = case.quiet.requests[: options.size(200, 15)]
     callers, min_queued = options.size((CALLERS, 2000), (15, 200))
-    with stack.serving(stack.pool(), stack.model("quiet", f"hf://{MINILM}"), case.busy) as served:
-        quiet, busy = map(served.wait_for_engine, ("quiet", case.one.model))
+    if case.callers:
+        callers, min_queued = case.callers, case.callers // 2
+    with stack.serving(stack.pool(), stack.model(QUIET, case.quiet.source), *case.busy) as served:
+        quiet, busy = map(served.wait_for_engine, (QUIET, case.one.model))
         print_row(case.name, f"quiet model on {quiet}, busy model on {busy}")
+        if len(case.busy) > 1:
+            fine_tune_traffic.load_all(served, [each["metadata"]["name"] for each in case.busy])
         served.send(*texts[:10], case.one)
         if case.needs_blocks:
             served.send(*case.many[:3])  # The gateway makes no block until it has seen what an item costs.
         item = percentile(served.send(*[case.one] * options.size(21, 3)), 50)
         idle = uvloop.run(_send_with_pauses(served.port, texts))
-        flood = uvloop.run(
-            _send_during_flood(served, texts, case.many, callers, min_queued, options.size(10, 2))
-        )
+        flood = uvloop.run(_send_during_flood(served, texts, case, callers, min_queued, options.size(10, 2)))
 
     waits = _share_of_waiting(flood.busy)
     print_row("quiet model, idle", latencies(idle))
@@ -161,21 +224,22 @@ async def _send_with_pauses(port: int, texts: Sequence[CheckedRequest]) -> list[
 async def _send_during_flood(
     served: stack.Stack,
     texts: Sequence[CheckedRequest],
-    many: Sequence[CheckedRequest],
+    case: NoisyCase,
     callers: int,
     min_queued: int,
     alone_seconds: float,
 ) -> FloodRecord:
-    flood, busy, port = FloodRecord(), many[0].model, served.port
+    flood, port = FloodRecord(), served.port
+    busy = {each["metadata"]["name"] for each in case.busy}
 
-    async def call(session: aiohttp.ClientSession, request: CheckedRequest) -> None:
-        while True:
+    async def call(session: aiohttp.ClientSession, number: int) -> None:
+        for request in itertools.cycle(case.many[number % len(case.many) :: callers]):
             flood.busy.append(await load.send(session, request))
 
     async def watch(session: aiohttp.ClientSession) -> None:
         while True:
             flood.queued.append(await _queued(session, busy))
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(0.5 if len(busy) == 1 else 3)  # Listing many models is itself a load.
 
     async def call_quiet_model() -> None:
         flood.quiet = await _send_with_pauses(port, texts)
@@ -185,10 +249,7 @@ async def _send_during_flood(
         flood.rates_alone.append(await _rate_during(session, busy, asyncio.sleep(alone_seconds)))
 
     async with load.connect(port) as session, asyncio.TaskGroup() as group, asyncio.timeout(500):
-        tasks = [
-            group.create_task(call(session, each))
-            for each in itertools.islice(itertools.cycle(many), callers)
-        ]
+        tasks = [group.create_task(call(session, number)) for number in range(callers)]
         while await _queued(session, busy) < min_queued:
             await asyncio.sleep(0.1)
         tasks.append(group.create_task(watch(session)))
@@ -203,27 +264,27 @@ async def _send_during_flood(
     return flood
 
 
-async def _rate_during(session: aiohttp.ClientSession, model: str, period: Awaitable[None]) -> float:
-    """Return how many of a model's items infer runs in a second, until `period` ends."""
-    before, started = await _items_run(session, model), time.perf_counter()
+async def _rate_during(session: aiohttp.ClientSession, models: Set[str], period: Awaitable[None]) -> float:
+    """Return how many of the models' items infer runs in a second, until `period` ends."""
+    before, started = await _items_run(session, models), time.perf_counter()
     await period
-    return (await _items_run(session, model) - before) / (time.perf_counter() - started)
+    return (await _items_run(session, models) - before) / (time.perf_counter() - started)
 
 
-async def _items_run(session: aiohttp.ClientSession, model: str) -> float:
+async def _items_run(session: aiohttp.ClientSession, models: Set[str]) -> float:
     async with session.get("/metrics", raise_for_status=True) as reply:
         families = text_string_to_metric_families(await reply.text())
     return sum(
         sample.value
         for family in families
         for sample in family.samples
-        if sample.name == "batchyard_batch_size_sum" and sample.labels["model"] == model
+        if sample.name == "batchyard_batch_size_sum" and sample.labels["model"] in models
     )
 
 
-async def _queued(session: aiohttp.ClientSession, model: str) -> int:
-    async with session.get(f"/models/{model}", raise_for_status=True) as reply:
-        return int((await reply.json())["queued"])
+async def _queued(session: aiohttp.ClientSession, models: Set[str]) -> int:
+    async with session.get("/models", raise_for_status=True) as reply:
+        return sum(each["queued"] for each in (await reply.json())["models"] if each["name"] in models)
 
 
 def _share_of_waiting(samples: Sequence[Sample]) -> dict[str, float]:

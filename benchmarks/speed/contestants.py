@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import httpx
@@ -47,6 +48,7 @@ class Peer(NamedTuple):
     module: str
     variant: str = ""
     """A suffix that selects a variant of the workload's model."""
+    python: Path = PEERS_PYTHON
 
 
 class PeerSetting(NamedTuple):
@@ -60,6 +62,7 @@ class PeerSetting(NamedTuple):
 MOSEC, LITSERVE = Peer("Mosec", "on_mosec"), Peer("LitServe", "on_litserve")
 RAY, BATCHER = Peer("Ray Serve", "on_ray"), Peer("One process", "batcher")
 MOSEC_ONNX = Peer("Mosec on ONNX", "on_mosec", "-onnx")
+PEFT = Peer("switching with PEFT", "batcher", "-peft", Path(sys.executable))
 ON_TORCH = (MOSEC, LITSERVE, BATCHER, *([RAY] if isolation.is_isolated() else []))
 """The peers that run eager torch. Ray probes the network as it starts, so it runs only in isolation."""
 
@@ -148,7 +151,9 @@ def start_commit(workload: Workload, commit: str, name: str) -> Iterator[Contest
 
 
 @contextmanager
-def start_peer(which: Peer, setting: PeerSetting, workload: Workload) -> Iterator[Contestant]:
+def start_peer(
+    which: Peer, setting: PeerSetting, workload: Workload, env: Mapping[str, str] | None = None
+) -> Iterator[Contestant]:
     port, workload = servers.free_port(), workload.in_base64() if which is LITSERVE else workload
     given = {
         "MODEL": workload.name + which.variant,
@@ -156,7 +161,8 @@ def start_peer(which: Peer, setting: PeerSetting, workload: Workload) -> Iterato
         "BATCH": setting.batch,
         "WORKERS": setting.workers,
     }
-    env, first = {f"PEER_{name}": str(value) for name, value in given.items()}, workload.requests[0]
+    variables = {f"PEER_{name}": str(value) for name, value in given.items()} | dict(env or {})
+    first = workload.requests[0]
 
     def answers() -> bool:
         url, headers = f"http://127.0.0.1:{port}/models/{first.model}", {"content-type": first.content_type}
@@ -165,7 +171,7 @@ def start_peer(which: Peer, setting: PeerSetting, workload: Workload) -> Iterato
             raise load.BenchmarkError(f"{which.name} answered {reply.status_code}: {reply.text[:400]}")
         return reply.is_success
 
-    with servers.running([f"benchmarks.peers.{which.module}"], env, python=PEERS_PYTHON) as program:
+    with servers.running([f"benchmarks.peers.{which.module}"], variables, python=which.python) as program:
         program.wait(answers, which.name)
         contestant = Contestant(which.name, str(setting), workload, program.process.pid, port)
         try:
