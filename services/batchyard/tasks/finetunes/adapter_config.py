@@ -41,6 +41,14 @@ _CHANGES_THE_BASE = {
     "lora_ga": "LoRA-GA",
 }
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FIRST_HUB_MODELS = {
+    r"bert-(base|large)-(multilingual-|german-)?(cased|uncased|chinese)": "google-bert",
+    r"(xlm-)?roberta-(base|large)": "FacebookAI",
+    r"distilbert-base-(multilingual-|german-)?(cased|uncased)|distilroberta-base": "distilbert",
+    r"albert-(base|x*large)-v[12]": "albert",
+    r"camembert-base": "almanach",
+}
+"""The organisations of the models that are still known by ids which have none."""
 _HUB_REF = re.compile(r"[\w./-]+")
 
 
@@ -100,6 +108,9 @@ def named_base(saved: Mapping[str, Any]) -> str:
     advice = "set spec.base to the checkpoint that it was trained on, such as hf://ORG/NAME"
     if not name:
         raise LoadError(f"the source is a PEFT adapter whose {ADAPTER_CONFIG} names no base model: {advice}")
+    owners = (owner for pattern, owner in _FIRST_HUB_MODELS.items() if re.fullmatch(pattern, str(name)))
+    if owner := next(owners, None):
+        name = f"{owner}/{name}"
     if not _HUB_ID.fullmatch(str(name)):
         raise LoadError(
             f"the adapter names {str(name)[:200]!r} as its base model, which is not a hub id of the form"

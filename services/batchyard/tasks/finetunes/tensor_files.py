@@ -33,7 +33,7 @@ class TensorFile(Protocol):
     shapes: Shapes
 
     def read(self, name: str) -> Array:
-        """Return a tensor, which may be read-only and may keep its file's bytes in memory."""
+        """Return a copy of a tensor, which may be read-only."""
 
 
 class _Safetensors:

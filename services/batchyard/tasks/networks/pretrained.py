@@ -13,10 +13,12 @@ import torch
 import transformers
 
 from batchyard.errors import LoadError
+from batchyard.sources.file_filter import ADAPTER_FILES
 from batchyard.tasks.checkpoints.config import ADAPTER_CONFIG, read_config
 from batchyard.tasks.checkpoints.remote_code import pretrained_options
 from batchyard.tasks.checkpoints.timm_import import enable_timm_in_transformers
 from batchyard.tasks.checkpoints.weights import onnx_files
+from batchyard.tasks.finetunes.tensor_files import Weights
 from batchyard.tasks.networks import older_code
 
 log = logging.getLogger(__name__)
@@ -117,6 +119,31 @@ def _without_adapter(folder: Path) -> Iterator[Path]:
 def _add_adapter(model: Any, folder: Path, missing: list[str]) -> list[str]:
     """Load the folder's adapter, and return the weights that are still missing. It may bring a whole head."""
     report = model.load_adapter(str(folder))
+    magnitudes = load_dora_magnitudes(model, folder)
+    unplaced = (name for name in report.unexpected_keys if f"{name}.weight" not in magnitudes)
+    if unused := sorted(name for name in unplaced if "lora_" in name):
+        raise LoadError(f"the adapter does not fit its base, which has no place for {unused[0][:200]}")
     marker = ".modules_to_save.default"
     replaced = {name.replace(marker, "") for name in model.state_dict() if marker in name}
-    return [*(name for name in missing if name not in replaced), *report.missing_keys]
+    return [*(name for name in missing if name not in replaced), *(set(report.missing_keys) - magnitudes)]
+
+
+def load_dora_magnitudes(model: Any, folder: Path) -> set[str]:
+    """Load the magnitudes of the folder's adapter, if it uses DoRA, and return their parameters' names.
+
+    PEFT saves them without the `.weight` that ends those names, so transformers does not find them.
+    """
+    wanted = {name: each for name, each in model.named_parameters() if ".lora_magnitude_vector." in name}
+    if not wanted:
+        return set()
+    weights, loaded = (
+        Weights([folder / each for each in ADAPTER_FILES if (folder / each).exists()][:1]),
+        set(),
+    )
+    for name, parameter in wanted.items():
+        saved = f"base_model.model.{name.removesuffix('.default.weight')}"
+        if weights.shapes.get(saved) == tuple(parameter.shape):
+            parameter.data = torch.tensor(weights.read(saved)).to(parameter)
+            parameter._is_hf_initialized = True  # transformers marks each weight that it has read.
+            loaded.add(name)
+    return loaded

@@ -28,7 +28,7 @@ from batchyard.tasks.media.decode_text import read_text
 from batchyard.tasks.text import similarity
 from batchyard.tasks.text.library.model import SentenceLibraryModel
 from batchyard.tasks.text.library.processor import SentenceLibraryProcessor
-from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, Tokenizer
+from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, Tokenizer, shared_tokenizer
 from batchyard.tasks.vision.zero_shot import clip_implementations
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class TextEmbeddingProcessor(BuiltinProcessor):
         return found or super().objection(sentence_config.read(path).encoder, trusted)
 
     def warm(self) -> None:
-        self._tokenizer("warm")
+        _ = self._tokenizer
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
         compared = similarity.read_texts(request.inputs)
@@ -110,10 +110,8 @@ class TextEmbeddingProcessor(BuiltinProcessor):
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer.within_positions(self._config.encoder, self._config.max_length, self.trusted)
-        if self._config.lower_case:
-            _lower_case(tokenizer.library)
-        return tokenizer
+        config = self._config
+        return shared_tokenizer(config.encoder, config.max_length, self.trusted, lower_case=config.lower_case)
 
     def _finish(self, vector: NDArray[Any], parameters: Mapping[str, Any]) -> NDArray[Any]:
         return _finish(vector, parameters, self._settings, self._config.normalizes)
@@ -187,14 +185,3 @@ def _finish(
         # The library normalises first and shortens after, so its vector is less than unit length.
         return vectors.unit(vector)[..., : settings.dimensions]
     return vectors.finish(vector[..., : settings.dimensions], parameters, normalize=normalizes)
-
-
-def _lower_case(tokenizer: Any) -> None:
-    """Make the tokenizer lower the case. Unlike `str.lower`, that leaves special tokens in a text intact."""
-    from tokenizers import normalizers
-
-    if backend := getattr(tokenizer, "backend_tokenizer", None):
-        rest = [] if backend.normalizer is None else [backend.normalizer]
-        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
-    else:
-        getattr(tokenizer, "basic_tokenizer", tokenizer).do_lower_case = True

@@ -9,12 +9,15 @@ from typing import Any, Self
 from batchyard.authoring import Request
 from batchyard.errors import InvalidInput
 from batchyard.messages import TOKENS, TRUNCATED
+from batchyard.sources.file_filter import FileFilter, is_configuration
 from batchyard.tasks.base.parameters import read_choice, read_flag
 from batchyard.tasks.base.processor import BuiltinProcessor
 from batchyard.tasks.checkpoints.config import count_embeddings, count_positions, read_config
 from batchyard.tasks.checkpoints.objections import own_code_objection
 from batchyard.tasks.checkpoints.parts import load_part
+from batchyard.tasks.checkpoints.remote_code import own_classes
 from batchyard.tasks.checkpoints.sentence_architectures import UNSTATED_LIMIT
+from batchyard.tasks.checkpoints.shared_parts import shared_part
 
 MAX_CHARACTERS = 1_000_000
 """The most characters that are tokenised to fill one model input. Each costs hundreds of bytes."""
@@ -30,6 +33,11 @@ _LONGEST_WORD = 20_000
 _SPACE = re.compile(r"\s")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 """Matches half of an emoji, as JavaScript leaves when it cuts a string. Tokenizers raise on those."""
+_NOT_THE_TOKENIZERS = re.compile(
+    r"(config|modules|adapter_config|config_sentence_transformers|sentence_.*_config|trainer_state)\.json"
+    r"|\w+_results\.json|.*\.index\.json"
+)
+"""Matches the small files in which fine-tunes differ, and that do not decide how a text is tokenised."""
 
 
 class Tokenizer:
@@ -247,12 +255,53 @@ class TextProcessor(BuiltinProcessor):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.within_positions(self.context.path, None, self.trusted)
+        return shared_tokenizer(self.context.path, None, self.trusted)
+
+
+def shared_tokenizer(
+    folder: Path, limit: int | None, trusted: bool, *, lower_case: bool = False
+) -> Tokenizer:
+    """Return a tokenizer as `within_positions` does, which other processors may have too. Do not change it.
+
+    Only the thread that runs the processors may call it. A load runs on another thread, so it must not.
+    """
+
+    def load() -> Tokenizer:
+        tokenizer = Tokenizer.within_positions(folder, limit, trusted)
+        if lower_case:
+            _lower_case(tokenizer.library)
+        return tokenizer
+
+    if trusted and own_classes(folder):  # Its own code may read any file.
+        return load()
+    config, small = read_config(folder / "config.json"), FileFilter("built-in", weights=False)
+    of_text = config.get("text_config") or {}
+    chosen_by = [
+        config.get(key) for key in ("model_type", "tokenizer_class", "model_name", "transformers_version")
+    ]
+    sizes = count_embeddings(of_text or config), count_positions(config), count_positions(of_text)
+    files = (
+        file
+        for file in folder.iterdir()
+        if is_configuration(file.name, small) and not _NOT_THE_TOKENIZERS.fullmatch(file.name)
+    )
+    return shared_part(files, ("tokenizer", limit, lower_case, trusted, repr(chosen_by), sizes), load)
 
 
 def replace_surrogates(text: str) -> str:
     """Put the replacement character in place of each surrogate, so that every offset stays the same."""
     return _SURROGATE.sub("\ufffd", text)
+
+
+def _lower_case(tokenizer: Any) -> None:
+    """Make the tokenizer lower the case. Unlike `str.lower`, that leaves special tokens in a text intact."""
+    from tokenizers import normalizers
+
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        rest = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *rest])
+    else:
+        getattr(tokenizer, "basic_tokenizer", tokenizer).do_lower_case = True
 
 
 def _kept_part(text: str, length: int, keep_end: bool) -> str:

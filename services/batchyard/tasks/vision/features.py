@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,6 +18,7 @@ from batchyard.tasks.checkpoints.config import read_config
 from batchyard.tasks.checkpoints.known_keys import known
 from batchyard.tasks.checkpoints.objections import own_code_objection
 from batchyard.tasks.checkpoints.parts import PREPROCESSOR_FILES, Part, load_part
+from batchyard.tasks.checkpoints.shared_parts import shared_part
 from batchyard.tasks.vision import resizing
 from batchyard.tasks.vision.pixel_bytes import BYTES, LEVELS, TABLE, VALUES, planes, to_values
 
@@ -174,7 +175,13 @@ class VisionProcessor(BuiltinProcessor):
     @cached_property
     def pixels(self) -> Extractor:
         folder = self.context.path
-        return load_extractor(folder, self.trusted, masked=self.masked, on_library_path=self.on_library_path)
+        options = {"masked": self.masked, "on_library_path": self.on_library_path}
+        load = partial(load_extractor, folder, self.trusted, **options)
+        if self.trusted or timm_config.read(folder):  # These may read other files.
+            return load()
+        files = [folder / name for name in PREPROCESSOR_FILES if (folder / name).exists()]
+        model_type = str(read_config(folder / "config.json").get("model_type"))
+        return shared_part(files, ("image_processor", model_type, *options.values()), load)
 
     def for_older_stages(self, tensors: Tensors) -> Tensors:
         return to_values(tensors)

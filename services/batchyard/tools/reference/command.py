@@ -11,6 +11,7 @@ from batchyard.errors import BatchyardError, SetupError, describe
 from batchyard.resources.specs import ModelSpec
 from batchyard.settings import Settings
 from batchyard.tasks.base.model import BuiltinModel
+from batchyard.tasks.loading import FetchedRevision
 from batchyard.tools.check import read_inputs
 from batchyard.tools.in_process import InProcessPipeline, Query, prepare_model
 from batchyard.tools.inputs import read_parameters
@@ -18,6 +19,7 @@ from batchyard.tools.reference.agreement import TOLERANCES, Agreement
 from batchyard.tools.reference.base import NotComparable, Reference, ReferenceSource
 from batchyard.tools.reference.catalog import REFERENCES, load_reference
 from batchyard.tools.reference.comparison import LibraryAnswer, ask_library, compare_with_library
+from batchyard.tools.reference.finetunes import whole_checkpoint
 
 EQUAL, DIFFERENT, NOT_COMPARED = 0, 1, 2
 """The exit codes. An error in Batchyard counts as a difference."""
@@ -56,7 +58,9 @@ def _check(
         )
     print(f"task       {task.name}")
     print(f"path       {_describe_path(model.engine, task.reason)}")
-    reference = _load(task.name, ReferenceSource(pipeline.fetched.path, spec.trust_remote_code, spec.prompts))
+    if base := pipeline.fetched.revision.base:
+        print(f"base       {base}, {'shared' if pipeline.fetched.member else 'not shared'}")
+    reference = _load(task.name, pipeline.fetched, spec)
     print(f"reference  {reference.name}, in float32", flush=True)
     queries = [Query(value) for value in values] or reference.samples()
     answers = ask_library(
@@ -82,14 +86,15 @@ def _check(
     return EQUAL
 
 
-def _load(task: str, source: ReferenceSource) -> Reference:
+def _load(task: str, fetched: FetchedRevision, spec: ModelSpec) -> Reference:
     with libraries.using_transformers():
         import transformers
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
-            return load_reference(task, source)
+            with whole_checkpoint(fetched) as path:
+                return load_reference(task, ReferenceSource(path, spec.trust_remote_code, spec.prompts))
         except NotComparable:
             raise
         except Exception as error:

@@ -94,8 +94,9 @@ def _prepare(network: Any, dtype: Any) -> None:
 
 def _refuse_missing_weights(module: Any) -> None:
     """The library drops transformers' report of missing weights, but each weight that was read is marked."""
-    from batchyard.tasks.networks.pretrained import refuse_missing
+    from batchyard.tasks.networks.pretrained import load_dora_magnitudes, refuse_missing
 
+    load_dora_magnitudes(module.model, Path(module.model.name_or_path))
     marks = {
         name: getattr(weight, "_is_hf_initialized", False)
         for name, weight in module.model.named_parameters()
