@@ -94,6 +94,7 @@ def test_bytes_and_an_older_workers_values_give_identical_outputs(
 def test_a_graph_that_was_traced_on_values_takes_bytes_too(folders, settings, monkeypatch):
     with monkeypatch.context() as patched:  # The export runs its own trial, which could fail by chance.
         patched.setattr("batchyard.tasks.vision.resizing.passes", lambda *_: False)
+        patched.setattr("batchyard.tasks.checkpoints.shared_parts._parts", {})
         exported = Pipeline(folders["vit"], settings, engine="onnx")
     batches = preprocess(Pipeline(folders["vit"], settings), {}), preprocess(exported, {})
     assert ["pixel_bytes" in batch[0] for batch in batches] == [True, False]
