@@ -4,6 +4,9 @@ Two models share a pool with two replicas of each stage. An item sleeps for abou
 and its answer is a digest of the 8 KiB that passed between the stages. 64 callers send the requests, and
 never retry. A fifth of the requests are lists, whose items are cheap enough to travel as blocks.
 
+The pool also has a tiny BERT and eight LoRA adapters of it, with different ranks, targets and heads. They get
+a quarter of the requests, in runs, so that they share batches. Each answer must be PEFT's for that adapter.
+
 The seed fixes the requests, the faults, and the request after which each fault is injected. The traffic waits
 for a late fault, so every fault happens under load. A signal goes to a replica that the model's journal shows
 in the middle of an item. First each kind of fault is injected alone into a healthy stack, and each kind of
@@ -11,8 +14,8 @@ kill twice. These give the recovery times, which run from the fault to the answe
 overlap.
 
 Then the stack is left alone until shared memory and Redis are back to their idle size. Every kind of kill and
-freeze has happened since either was last wiped. Last comes the control: the same run with
-`BATCHYARD_REPLAY=false`, which must lose a request, and stops when it does.
+freeze has happened since either was last wiped. Last comes the control: the same faults with
+`BATCHYARD_REPLAY=false` and without the fine-tunes, which must lose a request, and stops when it does.
 """
 
 import asyncio
@@ -28,7 +31,7 @@ import uvloop
 
 from batchyard.messages import Stage
 from benchmarks import stack
-from benchmarks.faults import chaos_checks, digest_requests, schedule
+from benchmarks.faults import chaos_checks, digest_requests, fine_tune_requests, schedule
 from benchmarks.faults.chaos_checks import AnswerGroups, StorageUsage
 from benchmarks.faults.client import RawHttpClient
 from benchmarks.faults.digest_requests import DigestRequest
@@ -38,12 +41,14 @@ from benchmarks.faults.journal import Journal
 from benchmarks.faults.outcomes import Outcome
 from benchmarks.faults.schedule import InjectedFault, PlannedFault
 from benchmarks.faults.traffic import ClosedLoopCallers
-from benchmarks.load import BenchmarkError
+from benchmarks.load import BenchmarkError, CheckedRequest
 from benchmarks.paths import BUILD_DIR
 from benchmarks.scenario import ScenarioOptions, Target, print_row
 
 CALLERS = 64
 WORK = {"step": 0.001, "batch": 0.004, "item": 0.0005}
+FINE_TUNE_RUN, DIGEST_RUN = 9, 27
+"""How many requests in a row go to the fine-tunes, and then to the other two models."""
 FAULT_FREE_REQUESTS = 200
 CLEANUP_SECONDS = 90
 LOG = BUILD_DIR / "chaos.log"
@@ -65,7 +70,7 @@ class ChaosRecord:
     answers: AnswerGroups
     injected: list[InjectedFault]
     reruns: int
-    """How many items preprocess ran, beyond one for each item that was sent."""
+    """How many items preprocess ran, beyond one for each that was sent to the two digest models."""
 
 
 @dataclass(frozen=True)
@@ -74,18 +79,20 @@ class ChaosRunner:
 
     harness: Harness
     journal: Journal
+    has_fine_tunes: bool
 
     def run_with_faults(
         self, seed: int, requests: int, faults: int, stop_at_first_loss: bool = False
     ) -> ChaosRecord:
-        to_send = list(itertools.islice(digest_requests.mixture(seed), requests))
+        to_send = list(itertools.islice(self._mixture(seed), requests))
         injector = FaultInjector(self.harness, self.journal)
         before = self.journal.items_started(Stage.PREPROCESS)
         self.harness.served.program.wait(injector.is_healthy, "every replica to be up")
         outcomes = uvloop.run(
             self._send_all(to_send, injector, schedule.plan(seed, requests, faults), stop_at_first_loss)
         )
-        items = sum(len(to_send[position].digests) for position in outcomes)
+        sent = (each.request for each in outcomes.values())
+        items = sum(len(each.digests) for each in sent if isinstance(each, DigestRequest))
         reruns = self.journal.items_started(Stage.PREPROCESS) - before - items
         return ChaosRecord(outcomes, chaos_checks.group_answers(to_send, outcomes), injector.injected, reruns)
 
@@ -96,9 +103,16 @@ class ChaosRunner:
             raise BenchmarkError(f"with no fault: {answers.measured}")
         return groups.right
 
+    def _mixture(self, seed: int) -> Iterator[CheckedRequest]:
+        digests, fine_tunes = digest_requests.mixture(seed), fine_tune_requests.mixture(seed)
+        while True:
+            yield from itertools.islice(digests, DIGEST_RUN)
+            if self.has_fine_tunes:
+                yield from itertools.islice(fine_tunes, FINE_TUNE_RUN)
+
     async def _send_all(
         self,
-        to_send: Sequence[DigestRequest],
+        to_send: Sequence[CheckedRequest],
         injector: FaultInjector,
         faults: Sequence[PlannedFault],
         stop_at_first_loss: bool,
@@ -117,7 +131,7 @@ class ChaosRunner:
 
 
 @contextmanager
-def chaos_runner(replay: bool, log: Path) -> Iterator[ChaosRunner]:
+def chaos_runner(replay: bool, log: Path, fine_tunes: bool) -> Iterator[ChaosRunner]:
     """Start the stack, and yield a runner for it. Afterwards the stack's log is saved in `log`."""
     replicas = {stage.value: {"minReplicas": REPLICAS, "maxReplicas": REPLICAS} for stage in Stage}
     with shm_folder() as shm, tempfile.NamedTemporaryFile(buffering=0) as journal:
@@ -125,11 +139,12 @@ def chaos_runner(replay: bool, log: Path) -> Iterator[ChaosRunner]:
         models = [
             digest_requests.model(name, options, batching={"maxSize": 8}) for name in digest_requests.SALTS
         ]
+        models += fine_tune_requests.models() if fine_tunes else []
         with start_harness(
             shm, stack.pool(**replicas), *models, env={"BATCHYARD_REPLAY": str(replay).lower()}
         ) as harness:
             try:
-                yield ChaosRunner(harness, Journal(journal))
+                yield ChaosRunner(harness, Journal(journal), fine_tunes)
             finally:
                 log.parent.mkdir(parents=True, exist_ok=True)
                 log.write_bytes(harness.served.program.log.read_bytes())
@@ -141,7 +156,7 @@ def run(options: ChaosOptions) -> list[Target]:
         f"seed {options.seed}",
         f"{options.requests:,} requests, {options.faults} faults; the log goes to {LOG}",
     )
-    with chaos_runner(options.replay, LOG) as runner:
+    with chaos_runner(options.replay, LOG, fine_tunes=True) as runner:
         runner.run_without_faults()
         idle, started = _idle_usage(runner.harness), time.perf_counter()
         record = runner.run_with_faults(*size)
@@ -151,7 +166,7 @@ def run(options: ChaosOptions) -> list[Target]:
             chaos_checks.check_transport("through shared memory, afterwards", runner.run_without_faults())
         ]
     if options.replay:
-        with chaos_runner(False, LOG.with_stem("chaos-control")) as runner:
+        with chaos_runner(False, LOG.with_stem("chaos-control"), fine_tunes=False) as runner:
             runner.run_without_faults()
             control = runner.run_with_faults(*size, stop_at_first_loss=True)
         targets += [chaos_checks.check_control_run(control.answers, control.injected)]
@@ -173,6 +188,7 @@ def _check_record(record: ChaosRecord, requests: int, seconds: float) -> list[Ta
     )
     targets = [
         chaos_checks.check_answers(record.answers, requests),
+        chaos_checks.check_fine_tunes(record.answers.right),
         chaos_checks.check_injected_faults(record.injected),
         chaos_checks.check_blocks(record.injected),
         chaos_checks.check_transport("through shared memory", record.answers.right),

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from benchmarks.faults.digest_requests import DigestRequest
+from benchmarks.faults.fine_tune_requests import FineTuneRequest
 from benchmarks.faults.outcomes import HOPS, Outcome, examples, shared_memory_share, shared_memory_shares
 from benchmarks.faults.schedule import KILLS, KINDS, FaultKind, InjectedFault
+from benchmarks.load import CheckedRequest, batch_size
 from benchmarks.scenario import Target
 
 LONGEST_RECOVERY_SECONDS = 10
@@ -26,23 +28,34 @@ class AnswerGroups:
     """The requests that got anything but a 200."""
     wrong: list[Outcome] = field(default_factory=list)
     swapped: list[Outcome] = field(default_factory=list)
-    """The requests that got an answer which belongs to another request."""
+    """The requests that got an answer which belongs to another request, or to another fine-tune."""
 
 
-def group_answers(requests: Sequence[DigestRequest], outcomes: Mapping[int, Outcome]) -> AnswerGroups:
-    owners = {digest: position for position, each in enumerate(requests) for digest in each.digests}
+def group_answers(requests: Sequence[CheckedRequest], outcomes: Mapping[int, Outcome]) -> AnswerGroups:
+    owners = {
+        digest: position
+        for position, each in enumerate(requests)
+        if isinstance(each, DigestRequest)
+        for digest in each.digests
+    }
     groups = AnswerGroups()
     for position, outcome in outcomes.items():
-        found = re.findall(r"[0-9a-f]{16}", outcome.body.decode(errors="replace"))
         if outcome.status != 200:
             groups.lost.append(outcome)
         elif outcome.is_right():
             groups.right.append(outcome)
-        elif any(owners.get(digest, position) != position for digest in found):
+        elif _is_swapped(outcome, position, owners):
             groups.swapped.append(outcome)
         else:
             groups.wrong.append(outcome)
     return groups
+
+
+def _is_swapped(outcome: Outcome, position: int, owners: Mapping[str, int]) -> bool:
+    if isinstance(outcome.request, FineTuneRequest):
+        return outcome.request.is_from_sibling(outcome.answer())
+    found = re.findall(r"[0-9a-f]{16}", outcome.body.decode(errors="replace"))
+    return any(owners.get(digest, position) != position for digest in found)
 
 
 def check_answers(groups: AnswerGroups, requests: int) -> Target:
@@ -50,6 +63,27 @@ def check_answers(groups: AnswerGroups, requests: int) -> Target:
     measured = ", ".join(f"{len(each):,} {name}{examples(each)}" for name, each in bad.items())
     right = len(groups.right)
     return Target("answers", f"{right:,} right, {measured}", f"all {requests:,} right", right == requests)
+
+
+def check_fine_tunes(right: Sequence[Outcome]) -> Target:
+    """Check that some right answers came from batches which mixed fine-tunes.
+
+    A batch was mixed if it had more items than its model had in all the requests that were open meanwhile.
+    Many mixed batches are smaller than that, so the count is a lower bound.
+    """
+    by_model = defaultdict(list)
+    for outcome in right:
+        if isinstance(outcome.request, FineTuneRequest):
+            by_model[outcome.request.model].append((outcome, outcome.request.items))
+    mixed = sum(
+        batch_size(one.timing, "infer")
+        > sum(items for other, items in own if other.sent <= one.answered and one.sent <= other.answered)
+        for own in by_model.values()
+        for one, _ in own
+    )
+    total = sum(map(len, by_model.values()))
+    measured = f"{total:,} right answers of {len(by_model)} models, at least {mixed:,} from mixed batches"
+    return Target("fine-tunes", measured, "some from mixed batches", mixed > 0)
 
 
 def check_control_run(groups: AnswerGroups, injected: Sequence[InjectedFault]) -> Target:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.faults import chaos_checks, digest_requests, overload_checks, schedule
+from benchmarks.faults import chaos_checks, digest_requests, fine_tune_requests, overload_checks, schedule
 from benchmarks.faults.chaos_checks import StorageUsage
 from benchmarks.faults.outcomes import Outcome
 from benchmarks.faults.schedule import KILLS, KINDS, InjectedFault, PlannedFault
@@ -67,6 +67,49 @@ def test_no_two_items_have_the_same_answer():
         digest for each in itertools.islice(digest_requests.mixture(0), 2000) for digest in each.digests
     ]
     assert len(set(digests)) == len(digests) > 2000
+
+
+def scores(first):
+    return [{"label": "LABEL_0", "score": first}, {"label": "LABEL_1", "score": 1 - first}]
+
+
+FINE_TUNE_ANSWERS = {
+    "embedder": [[1.0, 0.0], [0.6, 0.8]],
+    "twin": [[0.0, 1.0], [0.8, 0.6]],
+    "classifier": [scores(0.9), scores(0.2)],
+}
+
+
+def fine_tune_outcome(model, answer=None, sent=0, batch=2):
+    request = fine_tune_requests.request(model, ["a", "b"], FINE_TUNE_ANSWERS)
+    body = json.dumps(answer or FINE_TUNE_ANSWERS[model]).encode()
+    return Outcome(request, sent, sent, sent + 1, 200, body, f'infer;dur=1.0;desc="batch of {batch}, Redis"')
+
+
+@pytest.mark.parametrize(
+    ("model", "answer", "group"),
+    [
+        ("embedder", FINE_TUNE_ANSWERS["embedder"], "right"),
+        ("classifier", [scores(0.9005), scores(0.2)[::-1]], "right"),
+        ("classifier", [scores(0.902), scores(0.2)], "wrong"),
+        ("embedder", FINE_TUNE_ANSWERS["embedder"][::-1], "wrong"),
+        ("embedder", FINE_TUNE_ANSWERS["embedder"][:1], "wrong"),
+        ("embedder", {"error": "none"}, "wrong"),
+        ("embedder", [[1.0, 0.0], [0.8, 0.6]], "swapped"),
+        ("embedder", FINE_TUNE_ANSWERS["classifier"], "swapped"),
+    ],
+)
+def test_a_fine_tune_must_give_its_own_answer(model, answer, group):
+    given = fine_tune_outcome(model, answer)
+    assert getattr(chaos_checks.group_answers([given.request], {0: given}), group) == [given]
+
+
+def test_a_batch_counts_as_mixed_only_if_one_model_cannot_have_filled_it():
+    large = fine_tune_outcome("embedder", batch=4)
+    assert chaos_checks.check_fine_tunes([large, fine_tune_outcome("twin")]).met
+    assert chaos_checks.check_fine_tunes([large, fine_tune_outcome("embedder", sent=5)]).met
+    assert not chaos_checks.check_fine_tunes([large, fine_tune_outcome("embedder", sent=0.5)]).met
+    assert not chaos_checks.check_fine_tunes([outcome()]).met
 
 
 def injected_fault(hit=1, alone=True, kind=KILLS[0]):

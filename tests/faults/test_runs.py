@@ -31,9 +31,9 @@ def _always_form_blocks(tmp_path, monkeypatch):
 
 
 @contextmanager
-def chaos_runner(folder, replay):
+def chaos_runner(folder, replay, fine_tunes):
     try:
-        with chaos.chaos_runner(replay, folder / "log") as runner:
+        with chaos.chaos_runner(replay, folder / "log", fine_tunes) as runner:
             runner.run_without_faults()
             yield runner
     finally:
@@ -42,10 +42,12 @@ def chaos_runner(folder, replay):
 
 @pytest.mark.usefixtures("_always_form_blocks")
 def test_every_kind_of_fault_loses_nothing_and_leaves_nothing(tmp_path):
-    with chaos_runner(tmp_path, replay=True) as runner:
+    with chaos_runner(tmp_path, replay=True, fine_tunes=True) as runner:
         record = runner.run_with_faults(SEED, REQUESTS, len(KINDS))
         answers = chaos_checks.check_answers(record.answers, REQUESTS)
         assert answers.met, answers
+        fine_tunes = chaos_checks.check_fine_tunes(record.answers.right)
+        assert fine_tunes.met, fine_tunes
         assert {each.fault.kind for each in record.injected} == set(KINDS)
         assert record.reruns > 0
         assert any(each.blocks for each in record.injected)
@@ -54,7 +56,7 @@ def test_every_kind_of_fault_loses_nothing_and_leaves_nothing(tmp_path):
 
 
 def test_the_same_run_fails_with_replay_off(tmp_path):
-    with chaos_runner(tmp_path, replay=False) as runner:
+    with chaos_runner(tmp_path, replay=False, fine_tunes=False) as runner:
         record = runner.run_with_faults(SEED, REQUESTS, len(KINDS), stop_at_first_loss=True)
     control = chaos_checks.check_control_run(record.answers, record.injected)
     assert control.met, control
