@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from tests import manual
 from tests.authoring.declared import events, streaming, told
 from tests.checkpoints import photo
-from tests.stacks import refusal, serving
+from tests.reader import reading
+from tests.servers import free_port
+from tests.stacks import Client, refusal, serving
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -43,6 +46,23 @@ def test_the_reranker_puts_the_answer_before_what_only_sounds_like_the_question(
     with serving(EXAMPLES / "embed-then-rerank") as stack:
         found = search("embed-then-rerank", stack, question, passages)
     assert len(found) == 3 and found[0].startswith("A soft yolk takes six minutes")
+
+
+def test_the_guide_to_fine_tunes_leads_from_training_to_two_adapters_on_one_base(tmp_path):
+    port = free_port()
+    env = {
+        "BATCHYARD_PORT": str(port),
+        "BATCHYARD_URL": f"http://127.0.0.1:{port}",
+        "BATCHYARD_CACHE_DIR": str(tmp_path / "cache"),
+    }
+    with reading(tmp_path, env, {"localhost:8000": f"localhost:{port}"}) as reader, Client(port) as client:
+        reader.follow(manual.page("docs/finetunes.md", "From training to serving"))
+        topics = client.answer(["I lost my password", "The parcel is late"], "topic")
+        (moods,) = client.answer("This is terrible", "mood")
+        (base,) = client.get("/status").json()["pools"][0]["bases"]
+    assert [each[0]["label"] for each in topics] == ["account", "delivery"]
+    assert [each["label"] for each in moods] == ["angry", "happy"]
+    assert base["saved_bytes"] > 0.98 * base["memory_bytes"]
 
 
 def test_a_scikit_learn_model_is_served_from_a_config_map():
