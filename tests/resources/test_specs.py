@@ -32,6 +32,10 @@ def test_each_kind_of_source_is_taken(source, claim):
     assert parse(source=source).pvcs == ([claim] if claim else [])
 
 
+def test_the_claim_of_a_base_is_mounted_too():
+    assert parse(source="pvc://adapters/a", base="pvc://bases/b").pvcs == ["adapters", "bases"]
+
+
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
@@ -64,6 +68,9 @@ def test_each_kind_of_source_is_taken(source, claim):
         ({"aliases": ["a", "b c"]}, "spec.aliases.1: String should match pattern"),
         ({"custom": {"processor": "model:Scale"}}, "spec.custom.model: Field required"),
         ({"custom": CUSTOM, "engine": "onnx"}, "a custom model chooses its own"),
+        ({"custom": CUSTOM, "base": "hf://org/base"}, "base applies to built-in tasks"),
+        ({"base": "org/base"}, "spec.base: must be hf://"),
+        ({"base": "configmap://base"}, "a base cannot be in a ConfigMap"),
         ({"engine": "onnx", "precision": "float16"}, "the onnx engine runs float32 on a CPU"),
         ({"engine": "onnx", "precision": "bfloat16"}, "the onnx engine runs float32 on a CPU"),
         ({"engine": "compile", "precision": "int8"}, "precision int8 runs on ONNX Runtime and a CPU"),
