@@ -51,7 +51,7 @@ def ones(*shape):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"peft_type": "IA3"}, "peft_type is IA3, and only LORA.*merge_and_unload"),
+        ({"peft_type": "IA3"}, "peft_type is 'IA3', and only LORA.*merge_and_unload"),
         ({"peft_type": "PROMPT_TUNING"}, "PROMPT_TUNING.*custom model"),
         ({"init_lora_weights": "pissa_niter_4"}, "PiSSA, which changes the base's weights: save it with"),
         ({"init_lora_weights": "olora"}, "OLoRA"),

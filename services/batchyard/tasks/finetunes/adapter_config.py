@@ -78,8 +78,8 @@ class AdapterConfig:
         stated = self._setting(module, "rank_pattern", "r")
         if stated != rank:
             raise LoadError(
-                f"{ADAPTER_CONFIG} gives {module} the rank {str(stated)[:20]}, but its weights have the rank"
-                f" {rank}: copy both files from the same training run"
+                f"{ADAPTER_CONFIG} gives {module} the rank {repr(stated)[:20]}, but its weights have the"
+                f" rank {rank}: copy both files from the same training run"
             )
         alpha = self._setting(module, "alpha_pattern", "lora_alpha")
         if not isinstance(alpha, int | float) or not math.isfinite(alpha):
@@ -129,7 +129,7 @@ def _check_method(saved: Mapping[str, Any]) -> None:
         raise LoadError(f"{ADAPTER_CONFIG} has no peft_type, so PEFT did not save it: train a LoRA adapter")
     adds_tokens = re.search("PROMPT|PREFIX|P_TUNING|CPT", method)
     advice = "serve it as a custom model (spec.custom)" if adds_tokens else MERGE
-    raise LoadError(f"the adapter's peft_type is {method[:80]}, and only LORA is supported: {advice}")
+    raise LoadError(f"the adapter's peft_type is {method[:80]!r}, and only LORA is supported: {advice}")
 
 
 def _check_initialization(method: str) -> None:
