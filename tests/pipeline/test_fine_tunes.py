@@ -19,7 +19,7 @@ NAMES = [f"tune-{number}" for number in range(6)]
 
 
 class Family:
-    """A tiny classifier, with adapters that differ in rank, targets and labels, and PEFT's logits for each."""
+    """A tiny classifier, with adapters that differ in rank, targets and labels, and PEFT's logits."""
 
     def __init__(self, folder):
         self.folder, self.logits = folder, {}
@@ -118,7 +118,10 @@ def test_adding_changing_damaging_and_removing_one_disturbs_no_other(family, tmp
             done.set()
         assert [each.result() for each in asking[:3]] == [{name} for name in steady]
         assert asking[3].result() <= {changing, "retrained"}
-        assert [stack.log().count(f"loaded {name} in") for name in steady] == [1, 1, 1]
+        loads = re.findall(
+            r'cache_loads_total\{model="(.*?)",outcome="ok".*?\} (\d+)', stack.get("/metrics").text
+        )
+        assert [count for name, count in loads if name in steady] == ["1"] * 9  # Once in each stage.
 
 
 def test_a_base_that_was_loaded_first_joins_its_fine_tunes(family, tmp_path, callers):

@@ -28,6 +28,9 @@ log = logging.getLogger(__name__)
 
 _Batch = list[tuple[Job, Item]]
 
+QUIET_LOAD_SECONDS = 0.25
+"""A fine-tune that loads in less time is logged only at the debug level, since there may be thousands."""
+
 
 class LoadedModel:
     """A built-in or custom model, wrapped so that a failure costs as few items as possible.
@@ -66,10 +69,12 @@ class LoadedModel:
         self._engine_reason = fetched.task.reason if fetched.task else None
         if isinstance(self._model, FileModel):
             self._engine_reason = self._model.remark
-        log.info("loaded %s in %.1f s", self.revision.model, time.monotonic() - started)
+        seconds = time.monotonic() - started
+        level = logging.DEBUG if self._base and seconds < QUIET_LOAD_SECONDS else logging.INFO
+        log.log(level, "loaded %s in %.1f s", self.revision.model, seconds)
         if self._builtin:
             because = f": {self._engine_reason}" if self._engine_reason else ""
-            log.info("%s runs on the %s engine%s", self.revision.model, self._builtin.engine, because)
+            log.log(level, "%s runs on the %s engine%s", self.revision.model, self._builtin.engine, because)
 
     @property
     def memory_bytes(self) -> int:
