@@ -1,4 +1,4 @@
-"""Fills the folder behind the suite's PVC: `fill_claim.py FOLDER`. Pods may have no route to a hub."""
+"""Fills the folder behind the suite's PVC: `python -m tests.e2e.fill_claim FOLDER`. Pods may reach no hub."""
 
 import shutil
 import sys
@@ -6,10 +6,14 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download
 
+from benchmarks import stand_ins, tiny_fine_tunes
+
 REPOSITORY = "microsoft/resnet-50"
 FILES = ("config.json", "preprocessor_config.json", "model.safetensors")
 DISKS = ("downloads", "new-disk")
 """Empty folders that no pod's user may write to, like a cloud's new disks."""
+ADAPTERS = 200
+"""How many fine-tunes share a pool. The claim has one more, for an update."""
 
 
 def fill(folder: Path) -> None:
@@ -19,6 +23,9 @@ def fill(folder: Path) -> None:
     checkpoint.mkdir(parents=True)
     for name in FILES:
         shutil.copyfile(hf_hub_download(REPOSITORY, name), checkpoint / name)
+    shutil.copytree(stand_ins.tiny_bert(), folder / "tiny-bert")
+    for adapter in tiny_fine_tunes.folders(ADAPTERS + 1):
+        shutil.copytree(adapter, folder / "adapters" / adapter.name)
     for name in DISKS:
         (folder / name).mkdir()
     for path in (folder, *folder.rglob("*")):  # Pods run as another user, so our umask must not apply.
