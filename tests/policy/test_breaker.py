@@ -231,6 +231,6 @@ def test_a_death_counts_against_a_revision_only_if_no_other_was_running():
         return call and (call.revision, call.is_batch, call.is_certain)
 
     assert found() is found("a", "b") is None
-    assert found("mixed:base") is None  # A batch of several fine-tunes counts against none of them.
+    assert found("base:1") is None  # A batch of several fine-tunes counts against none of them.
     assert (found("a"), found("a+", "a")) == (("a", False, True), ("a", True, True))
     assert found("a", loads="b") == found("a", crashed=False) == ("a", False, False)

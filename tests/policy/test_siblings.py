@@ -2,7 +2,8 @@
 
 import pytest
 
-from batchyard.messages import QUARANTINE, Queue, QueueEntry, QueueHead
+from batchyard.messages import QUARANTINE, Priority, Queue, QueueEntry, QueueHead
+from batchyard.policy.batches import select_batch
 from batchyard.policy.scheduler import OVERDUE_SECONDS, Candidate, FairShareUsage
 from batchyard.policy.siblings import SiblingUsage, take_turns
 
@@ -85,3 +86,8 @@ def test_a_fine_tune_gives_way_to_a_quiet_model_until_it_is_overdue(used, waited
 
 def test_queues_take_turns():
     assert take_turns([[1, 2, 3], [4], [5, 6]]) == [1, 4, 5, 2, 6, 3]
+
+
+def test_the_winners_entry_is_in_its_batch_whatever_its_siblings_priority():
+    entries = [QueueEntry("low", 1, 0, Priority.LOW), *(QueueEntry(str(n), 1) for n in range(9))]
+    assert select_batch(entries, 4)[0].item == "low"

@@ -162,7 +162,9 @@ class ThreadedCache:
 
     def __init__(self, build, load_seconds):
         def fetch(revision):
-            return SimpleNamespace(revision=revision, memory_bytes=0, base=None, release=lambda: None)
+            return SimpleNamespace(
+                revision=revision, memory_bytes=0, base=None, base_id=None, release=lambda: None
+            )
 
         self.now, limits = 0, CacheLimits(load_seconds=load_seconds)
         self.cache = ModelCache(fetch, build, limits, lambda: None, lambda: self.now)

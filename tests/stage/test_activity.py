@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from batchyard.messages import SharedBase
 from batchyard.policy.watchdog import ProcessActivity
 from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.stage.supervisor.state_file import CrashStateFile
@@ -47,3 +48,16 @@ def test_a_step_of_a_quick_stream_gets_a_quarter_of_the_timeout(call):
     for is_later_step in (False, True, True):
         call(0.01, is_later_step)
     assert call(0.01, is_later_step=True) == 10
+
+
+def test_the_load_of_a_base_and_a_call_on_several_fine_tunes_are_recorded_under_the_base():
+    state_file, base = CrashStateFile("activity-test"), SharedBase("b", "")
+    recorder = ActivityRecorder(state_file, ProcessActivity("p"))
+    sibling = SimpleNamespace(revision_id="s", item_id="b", timeout=40)
+    with recorder.calling(JOBS * 2, base=base), recorder.calling([*JOBS, sibling], base=base):
+        assert [each.revision_id for each in state_file.read().calls] == ["r", "base:b"]
+    with recorder.loading_as("r", "base:b"):
+        assert state_file.read().loads == ["base:b"]
+        recorder.abandon_load(SimpleNamespace(id="r"), "it hung", 60)
+        assert (state_file.read().loads, recorder.load_backoff_reason("base:b")) == ([], "it hung")
+    state_file.remove()

@@ -1,5 +1,8 @@
 """Tests the model cache's rules for fine-tunes that share a base, on a simulated clock."""
 
+import itertools
+from collections import Counter
+
 import pytest
 
 from batchyard.messages import SharedBase
@@ -82,11 +85,43 @@ def test_a_model_that_was_loaded_alone_makes_way_once_fine_tunes_hold_its_weight
     world = World(Toy("plain", base_id=BASE.id), *tunes("a"))
     sources = {world.toys["plain"].revision.source}
     world.use("plain")
-    world.cache.share_bases(sources)
+    world.cache.evict_unshared_copies(sources)
     world.use("a")
-    world.cache.share_bases(())
+    world.cache.evict_unshared_copies(())
     world.run(2)
     assert world.loaded() == {"plain", "a"}
-    world.cache.share_bases(sources)
+    world.cache.evict_unshared_copies(sources)
     world.run(2)
     assert world.loaded() == {"a"}
+
+
+@pytest.mark.parametrize("limits", [{"models": 1}, {"nbytes": 150}])
+def test_a_pinned_base_that_was_loaded_alone_makes_room_and_is_then_counted_once(limits):
+    base = SharedBase("base", "", 100)  # Its source is that of every toy.
+    world = World(plain := Toy("plain", base_id=base.id), *tunes("a", base=base), **limits)
+    world.pinned = ["plain"]
+    world.run(3)
+    plain.base, plain.base_id, plain.nbytes = base, None, 0
+    assert (world.use("a").error, world.use("plain").error) == (None, None)
+    assert world.loaded() == {"a", "plain"}
+
+
+def test_a_base_gets_as_long_a_turn_in_a_crowded_cache_as_a_whole_model():
+    names = [f"t{number}" for number in range(100)]
+    world = World(*tunes(names), Toy("other", load_seconds=5), models=1)
+    turn, start = itertools.cycle(names), world._start
+
+    def start_slowly_without_the_base(work):
+        for name in names:
+            world.toys[name].load_seconds = 0.005 if world.held & set(names) else 5
+        start(work)
+
+    def call(pick):
+        world.send(pick(), then=lambda: world.at(0.01, lambda: call(pick)))
+
+    world.cache._start = start_slowly_without_the_base
+    for pick in (lambda: next(turn), lambda: "other") * 2:
+        call(pick)
+    world.run(120)
+    answered = Counter(each.model == "other" for each in world.requests if each.ended)
+    assert 0.5 < answered[True] / answered[False] < 2

@@ -204,7 +204,7 @@ class StageClient:
         return self.claim_from(number, {queue: entries})
 
     def claim_from(self, number: int, wanted: Mapping[Queue, Sequence[QueueEntry]]) -> list[ClaimedItem]:
-        """Do the same for several queues, in one script."""
+        """Take entries from several queues in one script, and return the items that this process got."""
         arguments = list[object]()
         for queue, entries in wanted.items():
             arguments += [encode_queue(queue), len(entries), *map(encode_entry, entries)]

@@ -74,7 +74,9 @@ def select_batch(
     has_several_keys = len({tenant_of(entry.item) for entry in entries}) > 1
 
     def rank(entry: QueueEntry) -> tuple[int, float]:
-        if has_several_keys or entry is entries[0] or entry.item in due:
+        if entry is entries[0]:  # A sibling's queue may have added entries of a higher priority.
+            return -1, -1
+        if has_several_keys or entry.item in due:
             return entry.priority, -1
         return entry.priority, abs(math.log(_mean_size(entry) / front))
 

@@ -25,7 +25,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from batchyard.messages import Breaker, CrashRecord, FatalCall, Stage, Strike
-from batchyard.policy.watchdog import MIXED_CALL, ModelCall, ProcessActivity
+from batchyard.policy.watchdog import BASE_PREFIX, ModelCall, ProcessActivity
 
 POINTS_TO_OPEN, POINTS_TO_OPEN_SLOWLY = 4, 6
 PAUSE_SECONDS = 30
@@ -71,7 +71,7 @@ def fatal_call(
     is_proven_hang = hung is not None and not activity.is_gil_held
     calls = [hung] if hung and is_proven_hang else activity.calls
     revisions = {each.revision_id for each in calls}
-    if len(revisions) != 1 or calls[0].revision.startswith(MIXED_CALL):
+    if len(revisions) != 1 or calls[0].revision.startswith(BASE_PREFIX):
         return None
     is_batch = sum(each.count for each in calls) > 1
     is_certain = is_proven_hang or (

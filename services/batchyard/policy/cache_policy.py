@@ -55,7 +55,7 @@ class CacheLimits:
     """The most models and the most memory that a cache may hold."""
 
     models: float = math.inf
-    """The revisions of one model count once, so that an update evicts no other model."""
+    """The revisions of one model count once, so that an update evicts no other model. So does a base."""
     nbytes: float = math.inf
     load_seconds: float = math.inf
     """How long a load may run before it is abandoned. The other time limits follow from it."""
@@ -91,6 +91,8 @@ class CacheSlot:
     """The model's memory: an estimate at first, and a measurement once it has been loaded."""
     base: SharedBase | None = None
     """The base that the revision shares with others, which `nbytes` leaves out."""
+    base_id: str | None = None
+    """If the revision is loaded alone, the id under which its fine-tunes would hold the same weights."""
     load_seconds: float = 0
     users: int = 0
     """The number of batches that are using the model."""
@@ -189,7 +191,7 @@ def plan(slots: Collection[CacheSlot], demands: Demands, limits: CacheLimits, no
     present = [
         slot for slot in slots if slot.phase in (CachePhase.LOADING, CachePhase.LOADED, CachePhase.CLOSING)
     ]
-    evictions = _EvictionPlanner(present, demands, limits, now)
+    evictions = _EvictionPlanner(slots, present, demands, limits, now)
     result = CachePlan(fetch=_choose_fetches(wanted, demands), drain=evictions.unwanted)
     # A fine-tune of a loaded base takes milliseconds, so it and a whole model do not wait for each other.
     bases = loaded_bases(present)
@@ -199,15 +201,23 @@ def plan(slots: Collection[CacheSlot], demands: Demands, limits: CacheLimits, no
         if slot.phase is CachePhase.LOADING and now - slot.phase_since < OVERTAKE_SECONDS
     }
     stalled = [slot for slot in present if slot.is_stalled]
+    is_room_awaited = False
     for slot in (slot for slot in wanted if slot.phase is CachePhase.FETCHED):
-        demand = demands[slot.revision.id]
+        demand, is_quick = demands[slot.revision.id], slot.place in bases
+        if (is_quick and is_quick in running_loads) or (
+            is_room_awaited and slot.place not in evictions.resident_bases
+        ):
+            continue
         if why := why_cannot_fit(slot, present, limits):
             result.refuse[slot] = why
         elif stalled and not limits.fits({*stalled, *pinned_others(slot, present), slot}):
             continue  # It needs the memory of a load that may never end, so smaller models go past it.
-        elif (slot.place in bases) not in running_loads:
+        elif is_quick not in running_loads:
             victims = evictions.victims(slot, demand.may_preempt)
             if victims is None and not demand.may_preempt:
+                continue
+            if victims is None and evictions.resident_bases and slot.place not in evictions.resident_bases:
+                is_room_awaited = True  # Only those bases' fine-tunes may load, until their time is up.
                 continue
             # A series of preloads reuses one place in the cache, instead of evicting one model after another.
             if victims != [] and not demand.items and evictions.has_unused_preload:
@@ -317,10 +327,16 @@ def why_cannot_fit(slot: CacheSlot, present: Iterable[CacheSlot], limits: CacheL
 def pinned_others(slot: CacheSlot | None, present: Iterable[CacheSlot]) -> list[CacheSlot]:
     """Return the pinned slots that may not be evicted for `slot`.
 
-    Pinned revisions of its own model are left out, or else an update could never replace them.
+    Pinned revisions of its own model are left out, or else an update could never replace them. So is a copy
+    of its base that was loaded alone, which will then be loaded again to share that base.
     """
-    name = slot and slot.revision.model
-    return [each for each in present if each.pinned and each.revision.model != name]
+    name, base = (slot.revision.model, slot.base) if slot else (None, None)
+    shared = base and (base.id, base.source)
+    return [
+        each
+        for each in present
+        if each.pinned and each.revision.model != name and (each.base_id, each.revision.source) != shared
+    ]
 
 
 def _patience(slot: CacheSlot, limits: CacheLimits) -> float:
@@ -347,7 +363,14 @@ def _choose_fetches(wanted: list[CacheSlot], demands: Demands) -> list[CacheSlot
 class _EvictionPlanner:
     """Chooses what to evict, for one call of `plan`."""
 
-    def __init__(self, present: list[CacheSlot], demands: Demands, limits: CacheLimits, now: float) -> None:
+    def __init__(
+        self,
+        slots: Collection[CacheSlot],
+        present: list[CacheSlot],
+        demands: Demands,
+        limits: CacheLimits,
+        now: float,
+    ) -> None:
         self._demands, self._limits, self._now = demands, limits, now
         self.unwanted = [
             slot for slot in present if slot.phase is CachePhase.LOADED and self._is_unwanted(slot)
@@ -359,6 +382,8 @@ class _EvictionPlanner:
             not self._has_queued_items(slot) and self._awaits_first_use(slot) for slot in self._staying
         )
         """Whether a preloaded model, which has not run and may soon be evicted, holds a place."""
+        self.resident_bases = self._find_resident_bases(slots)
+        """The bases that are in use and within their `min_residency`, and so may not go for another model."""
 
     def victims(self, newcomer: CacheSlot | None, may_preempt: bool) -> list[CacheSlot] | None:
         """Return the slots to evict so that `newcomer` fits, or None if too many must stay for now.
@@ -373,6 +398,9 @@ class _EvictionPlanner:
         evictable = [
             s for s in self._staying if s not in pinned and self._may_evict(s, may_preempt, newcomer is None)
         ]
+        if newcomer:
+            protected = self.resident_bases - {newcomer.place}
+            evictable = [slot for slot in evictable if slot.place not in protected]
         evictable.sort(key=self._eviction_order)
         staying -= set(evictable)
         if not (usage := CacheUsage(staying)).fits(self._limits):
@@ -382,6 +410,17 @@ class _EvictionPlanner:
                 usage.add(slot)
                 staying.add(slot)
         return [slot for slot in evictable if slot not in staying]
+
+    def _find_resident_bases(self, slots: Collection[CacheSlot]) -> set[str]:
+        """Time each base from the slowest load among its fine-tunes, which is the one that opened it."""
+        loaded = (slot for slot in self._staying if slot.base and slot.phase is CachePhase.LOADED)
+        openers = {slot.place: slot for slot in sorted(loaded, key=lambda slot: slot.load_seconds)}
+        recent = {
+            id
+            for id, slot in openers.items()
+            if self._now - slot.phase_since < min_residency(slot.load_seconds)
+        }
+        return recent and {slot.place for slot in slots if slot.place in recent and self._is_in_use(slot)}
 
     def _eviction_order(self, slot: CacheSlot) -> tuple[float, ...]:
         """Return a sort key by which the slot that costs least to evict comes first."""

@@ -30,28 +30,28 @@ class SiblingUsage:
     def __init__(self, own: FairShareUsage, base_of: Callable[[str], str | None]) -> None:
         """`base_of` returns the id of the base that a revision shares, or None if it shares none."""
         self._own, self._base_of = own, base_of
-        self._joint = FairShareUsage()
+        self._by_base = FairShareUsage()
         """The same usage, with all siblings under their base's id."""
 
-    def joint_queue(self, queue: Queue) -> Queue:
+    def base_queue(self, queue: Queue) -> Queue:
         """Return the name under which what a queue has in common with its siblings is remembered."""
         base = self._base_of(queue.revision)
         return Queue(queue.shm_domain, base, queue.kind) if base else queue
 
     def charge(self, queue: Queue, seconds: float, now: float) -> None:
         self._own.charge(queue, seconds, now)
-        self._joint.charge(self.joint_queue(queue), seconds, now)
+        self._by_base.charge(self.base_queue(queue), seconds, now)
 
     def has_quiet_neighbour(self, queue: Queue, now: float) -> bool:
         """Return whether another model is active and quiet beside this one, or beside it and its siblings."""
-        if self._joint.has_quiet_neighbour(joint := self.joint_queue(queue), now):
+        if self._by_base.has_quiet_neighbour(shared := self.base_queue(queue), now):
             return True
-        return joint != queue and self._is_busy(queue, now) and self._own.has_quiet_neighbour(queue, now)
+        return shared != queue and self._is_busy(queue, now) and self._own.has_quiet_neighbour(queue, now)
 
     def is_quiet_beside(self, queue: Queue, busy: Queue, now: float) -> bool:
-        joint, busy_joint = self.joint_queue(queue), self.joint_queue(busy)
-        if joint.revision != busy_joint.revision:
-            return self._joint.is_quiet_beside(joint, busy_joint, now)
+        shared, busy_shared = self.base_queue(queue), self.base_queue(busy)
+        if shared.revision != busy_shared.revision:
+            return self._by_base.is_quiet_beside(shared, busy_shared, now)
         return self._is_busy(busy, now) and self._own.is_quiet_beside(queue, busy, now)
 
     def choose(self, candidates: Sequence[Candidate], now: float) -> Candidate | None:
@@ -63,7 +63,7 @@ class SiblingUsage:
         if not best or not (base := self._base_of(best.head.queue.revision)):
             return best
         is_overdue = now - best.unserved_since >= scheduler.OVERDUE_SECONDS
-        if is_overdue or self._joint.recent_usage(self.joint_queue(best.head.queue), now) <= BUSY_SECONDS:
+        if is_overdue or self._by_base.recent_usage(self.base_queue(best.head.queue), now) <= BUSY_SECONDS:
             return best
         quiet = [
             each
@@ -94,7 +94,7 @@ class SiblingUsage:
     def keep_only(self, ids: Container[str]) -> None:
         """Forget the usage of every other revision and base."""
         self._own.keep_only(ids)
-        self._joint.keep_only(ids)
+        self._by_base.keep_only(ids)
 
     def _is_busy(self, queue: Queue, now: float) -> bool:
         return self._own.recent_usage(queue, now) > BUSY_SECONDS

@@ -51,8 +51,8 @@ class CallPace(Struct, frozen=True, array_like=True):
     """When `slowest` and `largest` were last updated."""
 
 
-MIXED_CALL = "mixed:"
-"""A call on the items of several fine-tunes has this and their base's id in place of a revision's id."""
+BASE_PREFIX = "base:"
+"""This and a base's id stand for a revision's id in the base's load, and in a call on several fine-tunes."""
 
 
 class ModelCall(Struct, frozen=True, array_like=True):

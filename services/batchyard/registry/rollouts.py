@@ -138,7 +138,7 @@ class Rollout:
         # The repository that a checkpoint takes its code from is not declared, so it goes with the source.
         has_own_code = spec.trust_remote_code and not spec.custom
         with_code = known if custom_source else same_source if has_own_code else []
-        with_base = known if spec.base else same_source  # The same goes for a base that an adapter names.
+        with_base = known if spec.base else same_source  # A base that an adapter names goes with the source.
         draft = revision_of(
             self._name,
             spec,

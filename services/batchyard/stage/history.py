@@ -33,17 +33,17 @@ class ServiceHistory:
             self.siblings.charge(queue, seconds, time.monotonic())
 
     def record_items(self, queue: Queue, items: int, seconds: float, nbytes: int) -> None:
-        joint = self.siblings.joint_queue(queue)
+        shared = self.siblings.base_queue(queue)
         with self._lock:
-            self._item_seconds.record(joint, seconds, items)
-            self._item_bytes.record(joint, nbytes, items)
+            self._item_seconds.record(shared, seconds, items)
+            self._item_bytes.record(shared, nbytes, items)
 
     def item_seconds(self, queue: Queue) -> float | None:
-        return self._item_seconds.get(self.siblings.joint_queue(queue))
+        return self._item_seconds.get(self.siblings.base_queue(queue))
 
     def item_bytes(self, queue: Queue) -> float | None:
         """Return the bytes of tensors that an item sends to the next stage, if that is known."""
-        return self._item_bytes.get(self.siblings.joint_queue(queue))
+        return self._item_bytes.get(self.siblings.base_queue(queue))
 
     def has_quiet_neighbour(self, queue: Queue) -> bool:
         with self._lock:
@@ -55,7 +55,7 @@ class ServiceHistory:
 
     def turns(self, queue: Queue) -> TurnHistory:
         with self._lock:
-            if (key := fair_share_key(self.siblings.joint_queue(queue))) not in self._turns:
+            if (key := fair_share_key(self.siblings.base_queue(queue))) not in self._turns:
                 self._turns[key] = TurnHistory()
             return self._turns[key]
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from typing import Generic, NamedTuple, TypeVar
 
@@ -185,7 +186,7 @@ class StageScheduler(Generic[M]):
         metrics.of(grant.revision.model).busy.inc(seconds)
 
     def release(self, grant: BatchGrant[M], seconds: float, outcomes: Sequence[Outcome]) -> None:
-        """Record a finished batch, and allow its models to be evicted. They share its time by their sizes."""
+        """Record a finished batch, and allow its models to be evicted. Time is charged by items' sizes."""
         if outcomes:
             nbytes = sum(map(bytes_sent, outcomes))
             self.history.record_items(grant.head.queue, items_in(outcomes), seconds, nbytes)
@@ -251,7 +252,7 @@ class StageScheduler(Generic[M]):
             self._recent_revisions.pop(lone.head.queue.revision, None)
             self._consumer.give_back(lone)
             return None
-        limits = self._output_limits(lone.head, acquired[0], snapshot, self._tensor_quota(snapshot))
+        limits = self._output_limits(lone.head, acquired[0], snapshot, self._tensor_quota(snapshot), {})
         return BatchGrant(lone.head, *acquired, lone.number, *limits, lone.item)
 
     def _candidate(
@@ -278,8 +279,12 @@ class StageScheduler(Generic[M]):
         """Return what each queue may send to the next stage, and the revisions whose streams must pause."""
         nbytes, lengths = snapshot.downstream_bytes, snapshot.downstream_lengths
         quota = self._tensor_quota(snapshot)
+        own_lengths = defaultdict[str, dict[Queue, int]](dict)
+        for queue, length in lengths.items():
+            own_lengths[queue.revision][queue] = length
         limits = {
-            head.queue: self._output_limits(head, revision, snapshot, quota) for head, revision in ready
+            head.queue: self._output_limits(head, revision, snapshot, quota, own_lengths[revision.id])
+            for head, revision in ready
         }
         paused = stream_limits.backpressured_revisions(streams, nbytes, lengths) if streams else set()
         if blocked := paused | {queue.revision for queue, each in limits.items() if not each.capacity.items}:
@@ -291,13 +296,19 @@ class StageScheduler(Generic[M]):
         return TensorQuota(snapshot.downstream_bytes, budget)
 
     def _output_limits(
-        self, head: QueueHead, revision: Revision, snapshot: QueueSnapshot, quota: TensorQuota
+        self,
+        head: QueueHead,
+        revision: Revision,
+        snapshot: QueueSnapshot,
+        quota: TensorQuota,
+        lengths: Mapping[Queue, int],
     ) -> _OutputLimits:
+        """`lengths` are those of the revision's own queues in the next stage."""
         nbytes, items = quota.capacity(revision.id, self.history.item_bytes(head.queue))
         route = backpressure.choose_route(
             revision.id,
             revision.max_batch,
-            snapshot.downstream_lengths,
+            lengths,
             snapshot.local_receivers,
             self._state.other_domains,
         )

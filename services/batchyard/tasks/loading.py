@@ -231,13 +231,13 @@ def _fetch_fine_tune(
     fine_tune = _assemble(revision, sources, holds, weights=weights)
     path, task = _folder_and_task(revision, fine_tune, sources, holds)
     member, memory_bytes = fine_tune.member, 0
-    base: SharedBase | None = SharedBase(source, source)
+    base = SharedBase(source, source) if member else None
     if weights and member:
         base, memory_bytes = _shared_base(revision, source, member, settings), fine_tune.memory_bytes
     elif weights:
         device = likely_device(settings.device, revision.engine)
         engine_config = _engine_config(revision, task.model, path, device, settings)
-        base, memory_bytes = None, task.model.min_memory_bytes(engine_config)
+        memory_bytes = task.model.min_memory_bytes(engine_config)
     return FetchedRevision(revision, path, memory_bytes, holds.pop_all(), task=task, base=base, member=member)
 
 

@@ -79,6 +79,11 @@ class ModelCache(Generic[M]):
         entry = self._entries.get(id)
         return entry.base.id if entry and entry.base else None
 
+    def has_base(self, base: str) -> bool:
+        """Return whether the base with this id is loaded."""
+        with self._lock:
+            return base in cache_policy.loaded_bases(self._entries.values())
+
     def is_ready(self, id: str) -> bool:
         """Return whether the model is loaded, and is not about to be evicted."""
         entry = self._entries.get(id)
@@ -130,15 +135,15 @@ class ModelCache(Generic[M]):
                 self._on_change()
             self._reconcile()
 
-    def share_bases(self, sources: Container[str]) -> None:
-        """Evict each model that was loaded alone, and that fine-tunes of these `sources` now hold too.
+    def evict_unshared_copies(self, sources: Container[str]) -> None:
+        """Evict the models of these sources that were loaded alone, once fine-tunes hold the same weights.
 
-        Its next load takes milliseconds, and shares their copy.
+        Such a model's next load takes milliseconds, and shares the fine-tunes' base.
         """
         with self._lock:
             bases = cache_policy.loaded_bases(self._entries.values())
             for entry in self._entries.values() if bases else ():
-                if entry.phase is CachePhase.LOADED and entry.files and entry.files.base_id in bases:
+                if entry.phase is CachePhase.LOADED and entry.base_id in bases:
                     entry.unload_requested |= entry.revision.source in sources
 
     def apply_command(self, revision: Revision, *, load: bool) -> None:
@@ -175,7 +180,7 @@ class ModelCache(Generic[M]):
                 self._reconcile()
 
     def evict_for(self, id: str) -> bool:
-        """Evict one model for a revision that has run out of memory. Return False if none can go.
+        """Evict one model or one base for a revision that has run out of memory. Return False if none can go.
 
         Unlike the other methods, this one blocks: it waits for the victim's batches, and closes the victim.
         """

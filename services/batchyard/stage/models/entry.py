@@ -78,7 +78,9 @@ class CachedModel(CacheSlot, Generic[M]):
 
     def record_download(self, files: FetchedRevision, available_bytes: float) -> None:
         """Keep the downloaded files, and estimate the model's memory from them."""
-        self.files, self.base, self.disk_full_since = files, files.base, None
+        if bool(files.base) != bool(self.base):  # The earlier size counted the base differently.
+            self.nbytes = 0
+        self.files, self.base, self.base_id, self.disk_full_since = files, files.base, files.base_id, None
         if not self.revision.custom:
             self.nbytes = max(self.nbytes, files.memory_bytes)
         elif not self.is_measured:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Generic, NamedTuple
 
 from batchyard.broker.stage_client import QueueSnapshot, StageClient
@@ -21,7 +21,7 @@ from batchyard.policy import replicas
 from batchyard.policy.cache_policy import CacheLimits, Demand
 from batchyard.policy.replicas import LoadDecision
 from batchyard.policy.scheduler import WEIGHTS, FairShareUsage
-from batchyard.policy.watchdog import LATE_SECONDS
+from batchyard.policy.watchdog import BASE_PREFIX, LATE_SECONDS
 from batchyard.settings import Settings
 from batchyard.stage.models.cache import ModelCache
 from batchyard.stage.models.entry import M
@@ -110,8 +110,8 @@ class ModelManager(Generic[M]):
             (head, revision)
             for head, revision in wanted
             if self._cache.is_ready(revision.id)
-            and revision.id not in held.all_items
-            and not (head.queue.is_quarantine and revision.id in held.quarantined_items)
+            and not self._is_among(revision.id, held.all_items)
+            and not (head.queue.is_quarantine and self._is_among(revision.id, held.quarantined_items))
         ]
         return ServableQueues(ready, unloadable)
 
@@ -123,7 +123,7 @@ class ModelManager(Generic[M]):
             removed, self._synced = self._synced.loadable.keys() - revisions.loadable.keys(), revisions
             self._activity.record_registry(removed, revisions.has_several_models)
         self._cache.set_limits(self._limits(revisions))
-        self._cache.share_bases(revisions.bases)
+        self._cache.evict_unshared_copies(revisions.bases)
         self._cache.set_registry(revisions.loadable, revisions.pinned, revisions.successors)
         for command in commands:
             if revision := revisions.loadable.get(command.revision):
@@ -131,7 +131,7 @@ class ModelManager(Generic[M]):
 
     def acquire(self, id: str) -> tuple[Revision, M] | None:
         """Keep a revision loaded until `release`, and return it with its model, or None if it cannot run."""
-        if id in self._activity.held_back().all_items:
+        if self._is_among(id, self._activity.held_back().all_items):
             return None
         if (revision := self._cache.revision(id)) and (model := self._cache.acquire(id)):
             return revision, model
@@ -160,6 +160,10 @@ class ModelManager(Generic[M]):
 
     def close(self) -> None:
         self._cache.close()
+
+    def _is_among(self, id: str, held: Set[str]) -> bool:
+        """Return whether a revision is held back, by its own id or by its base's."""
+        return bool(held) and (id in held or f"{BASE_PREFIX}{self.base_of(id)}" in held)
 
     def _limits(self, revisions: PoolRevisions) -> CacheLimits:
         return dataclasses.replace(self._cache_limits(revisions), load_seconds=self._settings.load_seconds)
@@ -194,13 +198,22 @@ class ModelManager(Generic[M]):
         # A load that keeps crashing the process is refused here, before any model is evicted for it.
         if why := self._activity.load_backoff_reason(revision.id):
             raise LoadError(why)
-        return loading.fetch(
+        fetched = loading.fetch(
             revision,
             self._settings,
             self._client.read_files,
             weights=self._client.stage is Stage.INFER,
             is_base=revision.source in self._state.revisions.bases,
         )
+        if why := self._activity.load_backoff_reason(self._load_key(fetched)):
+            fetched.release()
+            raise LoadError(why)
+        return fetched
+
+    def _load_key(self, fetched: loading.FetchedRevision) -> str:
+        """Return what a crash in this load counts against: the base if it opens one, or else the revision."""
+        base = fetched.base
+        return BASE_PREFIX + base.id if base and not self._cache.has_base(base.id) else fetched.revision.id
 
     def _on_load(self) -> None:
         """Wake a worker, which waits in Redis. The next heartbeat would too, but tens of ms later."""
@@ -209,7 +222,7 @@ class ModelManager(Generic[M]):
                 self._client.notify()
 
     def _load(self, fetched: loading.FetchedRevision) -> M:
-        with self._activity.loading(fetched.revision.id):
+        with self._activity.loading_as(fetched.revision.id, self._load_key(fetched)):
             return self._load_model(fetched)
 
     def _resolve(self, draft: Revision) -> SourceResolution:

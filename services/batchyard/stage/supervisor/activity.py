@@ -17,7 +17,7 @@ from batchyard.errors import FatalError, causes, describe
 from batchyard.messages import Revision, SharedBase
 from batchyard.policy import blame
 from batchyard.policy.blame import HeldBack
-from batchyard.policy.watchdog import CLOSE_STRIKES, MIXED_CALL, CallPace, ModelCall, ProcessActivity
+from batchyard.policy.watchdog import BASE_PREFIX, CLOSE_STRIKES, CallPace, ModelCall, ProcessActivity
 from batchyard.stage.jobs import Job
 from batchyard.stage.supervisor.cache_events import CacheSupervision
 from batchyard.stage.supervisor.state_file import CrashStateFile
@@ -52,6 +52,7 @@ class ActivityRecorder(CacheSupervision):
         self.crashed_after = activity.crashed_after
         self._loads: dict[str, object] = {}
         """A token for each revision's current load, by which an abandoned load knows that it was."""
+        self._load_keys: dict[str, str] = {}
         self._holds: dict[str, tuple[HeldBack, float]] = {}
         """What is held back for the load of each revision, and until when."""
         self._paces = dict(activity.paces)
@@ -104,7 +105,7 @@ class ActivityRecorder(CacheSupervision):
         first, started, new_pace = jobs[0], time.monotonic(), None
         key = f"{first.revision_id}+" if is_later_step else first.revision_id
         if base and any(job.revision_id != first.revision_id for job in jobs):
-            key = MIXED_CALL + base.id
+            key = BASE_PREFIX + base.id
         with self._updating as activity:
             pace, is_first = self._paces.get(key) or CallPace(), key in self._not_yet_called
             if is_later_step and (first_step := self._paces.get(first.revision_id)):
@@ -127,6 +128,16 @@ class ActivityRecorder(CacheSupervision):
                 if new_pace is not None:
                     self._paces[key] = new_pace
                     self._not_yet_called.discard(key)
+
+    @contextmanager
+    def loading_as(self, revision: str, key: str) -> Iterator[None]:
+        """Record a revision's load under `key`, which is its own id, or its base's if it opens that."""
+        self._load_keys[revision] = key
+        try:
+            with self.loading(key):
+                yield
+        finally:
+            self._load_keys.pop(revision, None)
 
     @contextmanager
     def loading(self, revision: str) -> Iterator[None]:
@@ -190,9 +201,9 @@ class ActivityRecorder(CacheSupervision):
 
     def abandon_load(self, revision: Revision, why: str | None, limit: float) -> None:
         with self._updating as activity:
-            self._end_load(revision.id)
+            self._end_load(key := self._load_keys.pop(revision.id, revision.id))
             if why:
-                blame.record_hung_load(activity, revision.id, why, limit, time.time())
+                blame.record_hung_load(activity, key, why, limit, time.time())
 
     def abandon_close(self, revision: Revision) -> None:
         with self._updating as activity:

@@ -263,7 +263,7 @@ def shared_tokenizer(
 ) -> Tokenizer:
     """Return a tokenizer as `within_positions` does, which other processors may have too. Do not change it.
 
-    Only the thread that runs the processors may call it. A load runs on another thread, so it must not.
+    Only the thread that runs the processors may tokenise with it. A load, which runs on another, must not.
     """
 
     def load() -> Tokenizer:
