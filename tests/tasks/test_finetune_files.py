@@ -102,6 +102,24 @@ def test_labels_come_from_beside_the_adapter_then_from_the_base(tmp_path, settin
         labels(two)
 
 
+def test_a_full_config_takes_nothing_about_labels_from_the_base(tmp_path, settings):
+    labels = {"id2label": {0: "no", 1: "yes"}, "problem_type": "multi_label_classification"}
+    base = tiny_base(tmp_path / "base", auto_class=CLASSIFIER, **labels)
+    save_adapter(folder := tmp_path / "adapter", base, "SEQ_CLS", 2)
+    saved = json.loads((base / "config.json").read_text())
+    write_json(folder / "config.json", {key: saved[key] for key in saved.keys() - {*labels, "label2id"}})
+    scores = {each["label"]: each["score"] for each in Served(folder, settings, base).one(TEXT)}
+    assert scores.keys() == {"LABEL_0", "LABEL_1"} and sum(scores.values()) == pytest.approx(1)
+
+
+def test_new_labels_need_a_saved_classifier(tmp_path, settings):
+    base = tiny_base(tmp_path / "base", "vit", auto_class=transformers.AutoModelForImageClassification)
+    adapted = save_adapter(folder := tmp_path / "adapter", base, None, 3, target_modules=["q_proj"])
+    adapted.config.save_pretrained(folder)
+    with pytest.raises(LoadError, match="train again with 'classifier' in modules_to_save"):
+        Served(folder, settings, base)
+
+
 @pytest.mark.parametrize("form", ["bin", "float16", "bfloat16"])
 def test_other_formats_of_weights(tmp_path, base, settings, form):
     save_adapter(folder := tmp_path / "adapter", base, "SEQ_CLS", 3)
@@ -137,7 +155,8 @@ def test_the_names_that_vit_had_in_transformers_4(tmp_path, settings):
         return name.replace("q_proj", "attention.query")
 
     rewrite(folder / WEIGHTS, lambda saved: {old(name): each for name, each in saved.items()})
-    edit(folder / "adapter_config.json", target_modules=["query", "dense"], alpha_pattern={"query": 2})
+    targets = {"target_modules": ["query", "output.dense"], "exclude_modules": ["attention.output.dense"]}
+    edit(folder / "adapter_config.json", **targets, alpha_pattern={"query": 2})
     assert_equals(Served(folder, settings, base), adapted, base, picture())
 
 

@@ -64,6 +64,10 @@ def ones(*shape):
         ({"r": 4}, "the rank 4, but its weights have the rank 2"),
         ({"lora_alpha": "big"}, "the alpha 'big'"),
         ({"target_modules": ["query"]}, "value, which is not among the target_modules"),
+        ({"exclude_modules": ["value"]}, "value, .*copy both files"),
+        ({"exclude_modules": r"bert\..*\.1\..*"}, r"layer\.1.*copy both files"),
+        ({"layers_to_transform": 0}, r"layer\.1.*copy both files"),
+        ({"target_modules": "all-linear"}, r"no factors for bert.*key.*spec\.base"),
         ({"rank_pattern": {"(": 2}}, "configuration cannot be loaded"),
     ],
 )
@@ -81,6 +85,7 @@ def test_an_unknown_setting_that_is_off_is_accepted(adapter, base, settings):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({A: None, B: None}, r"no factors for bert\.encoder\.layer\.0\.attention\.self\.query"),
         ({B: None}, "no matching lora_A and lora_B"),
         ({A: ones(2, 8)}, r"maps 8 values to 16, and the base's maps 16 to 16: set spec\.base"),
         ({A.replace(".0.", ".7."): ones(2, 16)}, r"layer\.7.*has no such module"),
@@ -209,3 +214,44 @@ def test_a_named_base_is_fixed_to_a_commit_and_asked_for_once(adapter, base, set
     monkeypatch.setattr(bases, "REMEMBERED_SECONDS", 0)
     check(adapter, settings)
     assert len(asked) == 2
+
+
+def test_missing_factors(adapter, base, settings, tmp_path):
+    with pytest.raises(LoadError, match=r"no factors for bert\.encoder\.layer\.2.*spec\.base"):
+        check(adapter, settings, tiny_base(tmp_path / "deeper", num_hidden_layers=4))
+    saved = safetensors.numpy.load_file(adapter / "adapter_model.safetensors")
+    change_tensors(adapter, {name: None for name in saved if "lora_" in name})
+    with pytest.raises(LoadError, match="no factors for"):
+        check(adapter, settings, base)
+
+
+@pytest.mark.parametrize("task_type", ["SEQ_CLS", "FEATURE_EXTRACTION"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": r"bert\..*query|encoder\..*value"},
+        {"target_modules": r"encoder\..*value|.*pooler\.dense"},
+        {"exclude_modules": r"bert\.encoder\.layer\.0\..*"},
+        {"target_modules": ["dense"], "exclude_modules": ["attention.output.dense"]},
+        {"target_modules": ["key"], "layers_to_transform": 0, "layers_pattern": "layer"},
+        {"target_modules": ["key", "encoder.layer.0.output.dense"], "layers_to_transform": [1]},
+    ],
+)
+def test_the_modules_that_peft_chose_are_accepted(base, settings, tmp_path, task_type, options):
+    save_adapter(tmp_path / "adapter", base, task_type, **options)
+    assert check(tmp_path / "adapter", settings, base).task
+
+
+@pytest.mark.parametrize("names_base", [True, False])
+def test_a_trainers_output_folder(adapter, base, settings, tmp_path, names_base):
+    for step in (90, 100):
+        shutil.copytree(adapter, tmp_path / "run" / f"checkpoint-{step}")
+    with pytest.raises(LoadError, match=r"point source at one.*checkpoint-100"):
+        check(tmp_path / "run", settings, base if names_base else None)
+
+
+@pytest.mark.parametrize("prefix", ["0.model.", "0.auto_model."])
+def test_an_adapter_around_a_whole_sentence_transformer(adapter, base, settings, prefix):
+    change_tensors(adapter, {A: None, A.replace("bert.", prefix): ones(2, 16)})
+    with pytest.raises(LoadError, match="add_adapter"):
+        check(adapter, settings, base)

@@ -88,6 +88,8 @@ def resolve(draft: Revision, settings: Settings, read_files: ReadFiles) -> Sourc
     with ExitStack() as holds:
         source, listing, outage = sources.inspect(draft.source, _file_filter(draft, weights=False), holds)
         resolved = replace(draft, source=source)
+        if listing and not draft.custom:
+            fetching.refuse_trainer_folder(listing.sizes)
         if draft.custom:
             found = _resolve_code(resolved, draft.custom_source, sources, holds)
         elif draft.base or _is_adapter_alone(resolved, listing, sources, holds):

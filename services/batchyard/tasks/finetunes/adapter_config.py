@@ -6,7 +6,7 @@ never served as plain LoRA.
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from batchyard.errors import LoadError
@@ -17,7 +17,7 @@ MERGE = "merge it into its base with PEFT's merge_and_unload(), and serve the re
 _UNDERSTOOD = frozenset(
     {"peft_type", "task_type", "auto_mapping", "base_model_name_or_path", "revision", "init_lora_weights"}
     | {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"}
-    # These chose the modules, which the saved tensors now name.
+    # These choose the modules, and the saved tensors must agree with them.
     | {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"}
     | {"ensure_weight_tying"}
     # This says how the base stores a weight. The factors are stored alike either way.
@@ -53,8 +53,10 @@ _HUB_REF = re.compile(r"[\w./-]+")
 
 
 class AdapterConfig:
+    """The settings in one adapter_config.json."""
+
     def __init__(self, saved: Mapping[str, Any]) -> None:
-        """Raises LoadError for an adapter that cannot be served at all."""
+        """Check the settings. Raises LoadError for an adapter that cannot be served at all."""
         self.saved = saved
         _check_method(saved)
         _check_initialization(str(saved.get("init_lora_weights", True)).lower())
@@ -64,7 +66,7 @@ class AdapterConfig:
 
     @property
     def reason_to_run_alone(self) -> str | None:
-        """What keeps the adapter from being a plain low-rank sum, if its settings show anything."""
+        """The setting that makes the adapter more than a low-rank sum, as a sentence, or None."""
         if (bias := self.saved.get("bias") or "none") != "none":
             return f"the adapter trains the base's biases (bias is {str(bias)[:80]})"
         return next((reason for key, reason in _NOT_A_PLAIN_SUM.items() if self.saved.get(key)), None)
@@ -89,11 +91,31 @@ class AdapterConfig:
         return alpha / (math.sqrt(rank) if self.saved.get("use_rslora") else rank)
 
     def targets(self, module: str) -> bool:
-        """Return whether `target_modules` covers a module. PEFT would not load the factors of any other."""
+        """Return whether the settings select a Linear module, by PEFT's rules. It loads no other factors."""
         targets = self.saved.get("target_modules")
-        if isinstance(targets, str):
-            return targets == "all-linear" or bool(re.fullmatch(targets, module))
-        return not targets or any(f".{module}".endswith(f".{each}") for each in targets)
+        if _matches(self.saved.get("exclude_modules") or (), module):
+            return False
+        if not targets or (isinstance(targets, str) and targets.lower() == "all-linear"):
+            return True
+        if not _matches(targets, module):
+            return False
+        return isinstance(targets, str) or module in targets or self._is_in_chosen_layers(module)
+
+    def needs_factors(self, module: str) -> bool:
+        """Return whether PEFT would have saved factors for a Linear module."""
+        if not self.saved.get("target_modules") or not self.targets(module):
+            return False
+        return not any(re.match(rf"(^|.*\.){each}($|\.)", module) for each in self.modules_to_save)
+
+    def _is_in_chosen_layers(self, module: str) -> bool:
+        layers, patterns = self.saved.get("layers_to_transform"), self.saved.get("layers_pattern")
+        if layers in (None, []):
+            return True
+        patterns = [patterns] if patterns and isinstance(patterns, str) else patterns or []
+        for start in [rf"(?:^|.*?\.){each}" for each in patterns] or [r".*?\.[^.]*"]:
+            if match := re.match(rf"{start}\.(?P<layer>\d+)\.", module):
+                return int(match["layer"]) in (layers if isinstance(layers, list) else [layers])
+        return False
 
     def _setting(self, module: str, patterns: str, default: str) -> Any:
         for pattern, value in (self.saved.get(patterns) or {}).items():
@@ -119,6 +141,13 @@ def named_base(saved: Mapping[str, Any]) -> str:
     if ref and not _HUB_REF.fullmatch(str(ref)):
         raise LoadError(f"the adapter names the revision {str(ref)[:80]!r} of its base model: {advice}")
     return f"hf://{name}@{ref}" if ref else f"hf://{name}"
+
+
+def _matches(selection: str | Iterable[str], module: str) -> bool:
+    """Return whether a module's name matches a regular expression, or ends with one of a list of names."""
+    if isinstance(selection, str):
+        return bool(re.fullmatch(selection, module))
+    return f".{module}".endswith(tuple(f".{each}" for each in selection))
 
 
 def _check_method(saved: Mapping[str, Any]) -> None:

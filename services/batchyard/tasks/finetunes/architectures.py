@@ -82,6 +82,12 @@ class Architecture:
         module, _, last = name.rpartition(".")
         return f"{module}.{_OLD_NORM[last]}" if last in _OLD_NORM else name
 
+    def old_name(self, name: str) -> str:
+        """Return the name that a module of the bare encoder had in transformers 4."""
+        for old, new in self.old_names:
+            name = name.replace(new, old)
+        return name
+
     def is_in_encoder(self, name: str) -> bool:
         return name.partition(".")[0] in self.roots
 

@@ -4,6 +4,7 @@ The decision needs only configuration and the adapter's small file of weights, s
 """
 
 import json
+import re
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -39,6 +40,10 @@ _HEAD_KINDS: dict[type[BuiltinModel], HeadKind] = {
     ImageEmbeddingModel: "image-embedding",
 }
 """The head that takes the place of each model on the fast path."""
+_TRAINER_CHECKPOINT = re.compile(r"checkpoint-(\d+)/.*")
+_TRAINER_RECORD = re.compile(
+    r"(runs/|\.).*|.*\.(md|log)|training_args\.bin|trainer_state\.json|\w+_results\.json"
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,17 @@ class FineTune:
 def is_adapter_alone(names: Collection[str]) -> bool:
     """Return whether a source with these files is an adapter that needs a base."""
     return ADAPTER_CONFIG in names and not any(each in names for each in CHECKPOINT_FILES)
+
+
+def refuse_trainer_folder(names: Collection[str]) -> None:
+    """Raise LoadError if a source with these files has a model only in a Trainer's checkpoint-N folders."""
+    matches = [_TRAINER_CHECKPOINT.fullmatch(name) for name in names if not _TRAINER_RECORD.fullmatch(name)]
+    if matches and all(matches):
+        latest = max(int(match[1]) for match in matches if match)
+        raise LoadError(
+            "the source is a Trainer's output folder, with no model at its top: point source at one of its"
+            f" checkpoints, such as checkpoint-{latest}"
+        )
 
 
 def as_own_base(path: Path, task: DetectedTask) -> Member | None:
@@ -112,8 +128,8 @@ class FineTuneFetcher:
             task = self.detect(path := self.sources.derive(files, self.holds))
             if not (reason := _task_objection(task, config, path)):
                 kind, shapes = _HEAD_KINDS[task.model], self.base_shapes
-                of_base = None if shapes is None else set(map(architecture.plain_name, shapes))
-                member.check_head(adapter, parts, kind, architecture.heads(config)[kind], of_base)
+                base_names = None if shapes is None else set(map(architecture.plain_name, shapes))
+                member.check_head(adapter, parts, kind, architecture.heads(config)[kind], base_names)
                 shared = Member(kind, path, base, own, is_adapter=True)
                 return FineTune(path, shared, task, member.adapter_bytes(adapter) + shared.least_bytes())
         if not find_spec("peft"):

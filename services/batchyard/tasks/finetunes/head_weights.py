@@ -51,11 +51,11 @@ class HeadWeights:
     tensors: Mapping[str, Array]
     factors: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)
     shared: list[SharedTensors] = field(default_factory=list)
-    """What the head must keep, so that its siblings find the same copies."""
+    """The shared tensors that the head keeps alive, so that other heads find the same copies."""
 
 
 def objection(kind: HeadKind, architecture: Architecture, config: Config, path: Path) -> str | None:
-    """Return what NumPy cannot run in the head of the checkpoint in `path`. This reads only configuration."""
+    """Return the reason why NumPy cannot run the head in `path`, or None. This reads only configuration."""
     if (layers := architecture.heads(config).get(kind)) is None:
         return f"a shared {config['model_type']} encoder has no head for this task"
     activations = [layer.activation for layer in layers]

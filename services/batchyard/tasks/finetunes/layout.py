@@ -20,11 +20,11 @@ from batchyard.tasks.finetunes.architectures import Config
 
 Files = dict[str, Path | bytes]
 
-_OF_SENTENCE_TRANSFORMERS = re.compile(
+_SENTENCE_TRANSFORMERS_FILE = re.compile(
     r"modules\.json|config_sentence_transformers\.json|sentence_.*_config\.json"
 )
 _VOCABULARY = re.compile(r"tokenizer\.json|tekken\.json|vocab.*|.*\.(model|spm|tokenizer|tiktoken)")
-_OF_A_TOKENIZER = re.compile(
+_TOKENIZER_FILE = re.compile(
     rf"{_VOCABULARY.pattern}|merges\.txt|(tokenizer_config|special_tokens_map|added_tokens)\.json|chat_template.*"
 )
 _NOT_FOR_PROCESSORS = re.compile(rf"{ADAPTER_CONFIG}|trainer_state\.json|\w+_results\.json|.*\.index\.json")
@@ -52,7 +52,7 @@ def overlay(base: Path, own: Path, file_filter: FileFilter, *, inherits: bool) -
     """
     from_base, from_own = _files(base, file_filter, inherits), _files(own, file_filter, True)
     if any(map(_VOCABULARY.fullmatch, from_own)):
-        from_base = {name: file for name, file in from_base.items() if not _OF_A_TOKENIZER.fullmatch(name)}
+        from_base = {name: file for name, file in from_base.items() if not _TOKENIZER_FILE.fullmatch(name)}
     if any(name in from_own for name in PREPROCESSOR_FILES):
         from_base = {name: file for name, file in from_base.items() if name not in PREPROCESSOR_FILES}
     return from_base | from_own
@@ -72,7 +72,7 @@ def _files(checkpoint: Path, file_filter: FileFilter, with_modules: bool) -> Fil
         if is_configuration(entry.name, file_filter)
         and entry.is_file()
         and not _NOT_FOR_PROCESSORS.fullmatch(entry.name)
-        and (with_modules or not _OF_SENTENCE_TRANSFORMERS.fullmatch(entry.name))
+        and (with_modules or not _SENTENCE_TRANSFORMERS_FILE.fullmatch(entry.name))
     }
     if "modules.json" not in files:
         return files

@@ -64,14 +64,14 @@ class Member:
         architecture = architectures.ARCHITECTURES[config["model_type"]]
         layers = architecture.heads(config)[self.kind]
         weights, pairs, own = HeadWeights({}), dict[int, tuple[Array, Array]](), dict[str, Array]()
-        of_base = head_weights.shared_tensors(encoder, architecture) if layers else SharedTensors()
-        weights.shared.append(of_base)
+        base_tensors = head_weights.shared_tensors(encoder, architecture) if layers else SharedTensors()
+        weights.shared.append(base_tensors)
         if self.own and self.is_adapter:
             adapter = Adapter.open(self.own)
             parts = adapter.parts(architecture, config)
             if reason := adapter.config.reason_to_run_alone or parts.reason_to_run_alone:
                 raise LoadError(f"the source changed while it was being loaded: {reason}")
-            check_head(adapter, parts, self.kind, layers, of_base)
+            check_head(adapter, parts, self.kind, layers, base_tensors)
             numbers = {name: number for number, name in enumerate(architecture.linear_sizes(config))}
             pairs = {
                 numbers[name]: adapter.read_factors(each) for name, each in parts.encoder_factors.items()
@@ -80,15 +80,19 @@ class Member:
             own = {name: adapter.weights.read(parts.head_tensors[name]) for name in names}
             targeted = {layer.name for layer in layers} & parts.head_factors.keys()
             weights.factors = {name: adapter.read_factors(parts.head_factors[name]) for name in targeted}
-            weights.tensors = of_base | own
+            weights.tensors = base_tensors | own
         elif self.own:
             saved = _read_head_alone(layout.encoder_folder(self.own), encoder, architecture, layers)
             own = {
-                name: each for name, each in saved.items() if not np.array_equal(each, of_base.get(name, ()))
+                name: each
+                for name, each in saved.items()
+                if not np.array_equal(each, base_tensors.get(name, ()))
             }
-            weights.tensors = {name: own.get(name, of_base.get(name, each)) for name, each in saved.items()}
+            weights.tensors = {
+                name: own.get(name, base_tensors.get(name, each)) for name, each in saved.items()
+            }
         else:
-            weights.tensors = of_base
+            weights.tensors = base_tensors
         head, factors = (
             head_weights.build(self.kind, architecture, config, self.path, weights),
             Factors(pairs),
@@ -112,11 +116,11 @@ def check_head(
     parts: AdapterParts,
     kind: HeadKind,
     layers: Collection[HeadLayer],
-    of_base: Collection[str] | None,
+    base_names: Collection[str] | None,
 ) -> None:
     """Raise LoadError unless an adapter and its base have exactly the tensors of a head between them.
 
-    `of_base` holds the plain names of the base's tensors, or is None if they are not known yet.
+    `base_names` holds the plain names of the base's tensors, or is None if they are not known yet.
     """
     if kind in ("embedding", "image-embedding"):  # Any classifier is for another task.
         return
@@ -133,7 +137,7 @@ def check_head(
             raise LoadError(
                 f"{adapter.file.name} lacks {name}, although modules_to_save lists it: save it again"
             )
-        if of_base is not None and name not in of_base:
+        if base_names is not None and name not in base_names:
             raise LoadError(
                 f"neither the adapter nor its base has {name}, so it was random in training and was not"
                 f" saved: train again with {module!r} in modules_to_save, or set spec.base to a checkpoint"

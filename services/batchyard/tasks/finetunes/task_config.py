@@ -49,7 +49,10 @@ def adapter_config(
     """
     head = _choose_head(_trained_head(adapter, base, own, saved_class), adapter, base, task)
     count = adapter.label_count if head in _CLASSIFIERS else None
-    keeps_labels = head == head_of(base) and count in (None, _label_count(base))
+    if head in _CLASSIFIERS and not count:
+        _check_labels_of_the_bases_classifier(adapter, base, own)
+    # A full config says all there is about its labels: transformers leaves out the two default ones.
+    keeps_labels = "model_type" not in own and head == head_of(base) and count in (None, _label_count(base))
     config = {key: value for key, value in base.items() if keeps_labels or key not in _ABOUT_LABELS}
     if own.get("id2label"):
         config.pop("label2id", None)
@@ -74,6 +77,19 @@ def adapter_config(
 
 def has_the_bases_labels(config: Config, base: Config) -> bool:
     return head_of(config) == head_of(base) and _label_count(config) == _label_count(base)
+
+
+def _check_labels_of_the_bases_classifier(adapter: Adapter, base: Config, own: Config) -> None:
+    """Raise LoadError if an adapter without a classifier has another number of labels than its base."""
+    # An architecture that is not in the table may have saved its classifier under any name.
+    uses_the_bases = head_of(base) in _CLASSIFIERS and (architectures.find(base) or adapter.has_only_factors)
+    states_labels = any(own.get(key) for key in ("model_type", "id2label", "num_labels"))
+    if uses_the_bases and states_labels and _label_count(own) != _label_count(base):
+        raise LoadError(
+            f"the config.json beside the adapter has {_label_count(own)} labels, but the adapter saved no"
+            f" classifier, and the base's has {_label_count(base)}: train again with 'classifier' in"
+            " modules_to_save"
+        )
 
 
 def _trained_head(adapter: Adapter, base: Config, own: Config, saved_class: str | None) -> str | None:
@@ -110,8 +126,8 @@ def _choose_head(trained: str | None, adapter: Adapter, base: Config, task: str 
         return "ForCausalLM"
     if head := wanted or trained:
         return head
-    of_base = head_of(base) or NO_HEAD
-    if adapter.label_count and of_base not in _CLASSIFIERS:
+    base_head = head_of(base) or NO_HEAD
+    if adapter.label_count and base_head not in _CLASSIFIERS:
         if _takes_images(base):
             return _IMAGES
         raise LoadError(
@@ -119,7 +135,7 @@ def _choose_head(trained: str | None, adapter: Adapter, base: Config, task: str 
             " text-classification, token-classification or text-ranking"
         )
     architecture = architectures.find(base)
-    return NO_HEAD if architecture and not adapter.has_prefix(architecture.prefix) else of_base
+    return NO_HEAD if architecture and not adapter.has_prefix(architecture.prefix) else base_head
 
 
 def _takes_images(config: Config) -> bool:

@@ -33,7 +33,7 @@ _LONGEST_WORD = 20_000
 _SPACE = re.compile(r"\s")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 """Matches half of an emoji, as JavaScript leaves when it cuts a string. Tokenizers raise on those."""
-_NOT_THE_TOKENIZERS = re.compile(
+_NON_TOKENIZER_FILE = re.compile(
     r"(config|modules|adapter_config|config_sentence_transformers|sentence_.*_config|trainer_state)\.json"
     r"|\w+_results\.json|.*\.index\.json"
 )
@@ -283,7 +283,7 @@ def shared_tokenizer(
     files = (
         file
         for file in folder.iterdir()
-        if is_configuration(file.name, small) and not _NOT_THE_TOKENIZERS.fullmatch(file.name)
+        if is_configuration(file.name, small) and not _NON_TOKENIZER_FILE.fullmatch(file.name)
     )
     return shared_part(files, ("tokenizer", limit, lower_case, trusted, repr(chosen_by), sizes), load)
 
