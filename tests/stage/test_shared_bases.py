@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from batchyard.messages import SharedBase
+from batchyard.policy.cache_policy import CacheLimits, CachePhase, CacheSlot, without_settled
 from tests.simulation import Toy, World
 
 pytestmark = pytest.mark.usefixtures("simulated")
@@ -125,3 +126,10 @@ def test_a_base_gets_as_long_a_turn_in_a_crowded_cache_as_a_whole_model():
     world.run(120)
     answered = Counter(each.model == "other" for each in world.requests if each.ended)
     assert 0.5 < answered[True] / answered[False] < 2
+
+
+def test_settled_fine_tunes_are_left_out_of_a_plan_only_while_everything_fits():
+    slots = [CacheSlot(toy.revision, 0, CachePhase.LOADED, nbytes=1, base=BASE) for toy in tunes("abcd")]
+    slots[3].unload_requested = True
+    assert without_settled(slots, CacheLimits(nbytes=104)) == [slots[0], slots[3]]
+    assert without_settled(slots, CacheLimits(nbytes=103)) == slots

@@ -231,8 +231,32 @@ def plan(slots: Collection[CacheSlot], demands: Demands, limits: CacheLimits, no
     return result
 
 
+def without_settled(slots: Collection[S], limits: CacheLimits) -> list[S]:
+    """Return the slots that `plan` must see. Planning for a thousand would take longer than a load does.
+
+    While everything fits, no plan changes a loaded fine-tune, so one of them can stand for its base.
+    """
+    loaded, kept, bases, left_out_bytes = CachePhase.LOADED, [], set(), 0
+    for slot in slots:
+        if (
+            slot.base
+            and slot.phase is loaded
+            and slot.in_registry
+            and not (slot.draining or slot.unload_requested)
+        ):
+            if slot.base.id in bases:
+                left_out_bytes += slot.nbytes
+                continue
+            bases.add(slot.base.id)
+        kept.append(slot)
+    usage = CacheUsage(slot for slot in kept if slot.phase is not CachePhase.COLD)
+    usage.nbytes += left_out_bytes
+    return kept if usage.fits(limits) else list(slots)
+
+
 def loaded_bases(slots: Iterable[CacheSlot]) -> set[str]:
-    return {slot.base.id for slot in slots if slot.base and slot.phase is CachePhase.LOADED}
+    loaded = CachePhase.LOADED
+    return {slot.base.id for slot in slots if slot.base and slot.phase is loaded}
 
 
 def urgency(demand: Demand, now: float) -> tuple[float, float]:

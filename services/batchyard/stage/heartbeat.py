@@ -23,6 +23,11 @@ from batchyard.tensors.transport import TensorTransport
 INTERVAL_SECONDS = 1
 MIN_INTERVAL_SECONDS = 0.02
 """The shortest gap between two heartbeats, however often one is requested."""
+DELAY_SECONDS_PER_MODEL, MAX_DELAY_SECONDS = 0.00025, 0.25
+"""How long a requested heartbeat waits, for each model in the report and at most.
+
+A report of a thousand models takes longer to make than a fine-tune takes to load, and would delay that load.
+"""
 SWEEP_SECONDS = 2
 """How often the tensors of cancelled and expired items are removed from shared memory."""
 PEER_WAIT_SECONDS = 6
@@ -112,7 +117,7 @@ class Heartbeat:
     ) -> None:
         self._client, self._transport, self._state = client, transport, state
         self._activity, self._models, self._reporter = activity, models, reporter
-        self._next_sweep_at = 0.0
+        self._next_sweep_at, self._reported_models = 0.0, 0
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
 
@@ -138,14 +143,18 @@ class Heartbeat:
             with log_errors:
                 self._beat()
             time.sleep(MIN_INTERVAL_SECONDS)
-            due.wait(INTERVAL_SECONDS)
+            waited_from = time.monotonic()
+            if due.wait(INTERVAL_SECONDS):
+                delay = min(self._reported_models * DELAY_SECONDS_PER_MODEL, MAX_DELAY_SECONDS)
+                self._stopping.wait(min(delay, waited_from + INTERVAL_SECONDS - time.monotonic()))
             due.clear()
 
     def _beat(self) -> None:
         state = self._state
         if state.revisions.version is None:  # The first report should say whether there is anything to load.
             self._read_registry()
-        reply = self._client.heartbeat(self._reporter.report())
+        reply = self._client.heartbeat(report := self._reporter.report())
+        self._reported_models = len(report.models)
         state.other_domains, state.has_older_stages = reply.other_domains, reply.has_older_stages
         self._activity.record_heartbeat(self._client.shm_domain, reply.has_work)
         if reply.registry_version != state.revisions.version:

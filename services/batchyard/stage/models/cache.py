@@ -9,7 +9,7 @@ from functools import partial
 from typing import Generic
 
 from batchyard.errors import AUTHOR_ERRORS, BrokerUnavailable, DownloadsFull, describe
-from batchyard.messages import TENSOR, ModelState, Revision
+from batchyard.messages import TENSOR, ModelState, Revision, SharedBase
 from batchyard.policy import cache_policy
 from batchyard.policy.cache_policy import CacheLimits, CachePhase, CacheUsage, Demands
 from batchyard.stage import metrics
@@ -79,10 +79,11 @@ class ModelCache(Generic[M]):
         entry = self._entries.get(id)
         return entry.base.id if entry and entry.base else None
 
-    def has_base(self, base: str) -> bool:
-        """Return whether the base with this id is loaded."""
+    def has_base(self, matches: Callable[[SharedBase], bool]) -> bool:
+        """Return whether a base that matches is loaded."""
         with self._lock:
-            return base in cache_policy.loaded_bases(self._entries.values())
+            entries = self._entries.values()
+            return any(e.base and e.phase is CachePhase.LOADED and matches(e.base) for e in entries)
 
     def is_ready(self, id: str) -> bool:
         """Return whether the model is loaded, and is not about to be evicted."""
@@ -109,7 +110,7 @@ class ModelCache(Generic[M]):
             previous, self._demand.queued = self._demand.queued, demands
             for revision in revisions:
                 self._entry(revision)
-            if not all(map(self.is_ready, (*demands, *previous))):
+            if not all(self.is_ready(id) or self._is_under_way(id) for id in (*demands, *previous)):
                 self._reconcile()
 
     def set_registry(
@@ -121,6 +122,8 @@ class ModelCache(Generic[M]):
             for id, entry in list(self._entries.items()):
                 if entry.in_registry and id not in ids:
                     entry.record_removal()
+                if entry.phase is CachePhase.LOADED:
+                    entry.measure()
                 entry.in_registry, entry.pinned, entry.is_successor = (
                     id in ids,
                     entry in pins,
@@ -240,7 +243,7 @@ class ModelCache(Generic[M]):
                 self._reconcile()
         else:
             with self._lock:
-                pinned = CacheUsage(cache_policy.pinned_others(entry, self._present()))
+                pinned = CacheUsage(cache_policy.pinned_others(entry, self._pinned()))
                 entry.record_download(files, self._limits.nbytes - pinned.nbytes)
                 self._set_phase(entry, CachePhase.FETCHED)
                 self._reconcile()
@@ -267,7 +270,7 @@ class ModelCache(Generic[M]):
         with self._lock:
             entry.measure()
             entry.is_measured = True
-            why = cache_policy.why_cannot_fit(entry, self._present(), self._limits)
+            why = cache_policy.why_cannot_fit(entry, self._pinned(), self._limits)
             if not why and self._overruns.readmit(entry):
                 entry.record_load(self._clock())
                 self._set_phase(entry, CachePhase.LOADED)
@@ -303,7 +306,7 @@ class ModelCache(Generic[M]):
 
     def _reconcile(self) -> None:
         """Ask the policy what to download, load and evict now, and start that."""
-        now, entries = self._clock(), self._entries.values()
+        now, entries = self._clock(), cache_policy.without_settled(self._entries.values(), self._limits)
         demands = self._demand.with_preloads(entries, now)
         for entry in entries:
             if entry.phase is CachePhase.LOADED:
@@ -311,7 +314,7 @@ class ModelCache(Generic[M]):
         plan = cache_policy.plan(entries, demands, self._limits, now)
         self._overruns.restart_if_in_the_way([plan.next] if plan.next and plan.load else [], self._limits)
         draining, closing = set(plan.drain), []
-        for entry in list(entries):
+        for entry in entries:
             was_draining, entry.draining = entry.draining, entry in draining
             if entry is plan.next and plan.drain:
                 entry.caused_eviction = True
@@ -332,6 +335,11 @@ class ModelCache(Generic[M]):
                 self._on_change()
         for eviction in self._evictions(closing):
             self._start(eviction)
+
+    def _is_under_way(self, id: str) -> bool:
+        """Return whether a revision is being fetched or loaded. The end of either makes a new plan."""
+        entry = self._entries.get(id)
+        return entry is not None and entry.phase in (CachePhase.FETCHING, CachePhase.LOADING)
 
     def _may_wait_for_disk(self, entry: CachedModel[M]) -> bool:
         """Return whether a download that found the disk full should be retried, and not fail.
@@ -371,3 +379,6 @@ class ModelCache(Generic[M]):
 
     def _present(self) -> list[CachedModel[M]]:
         return [each for each in self._entries.values() if each.is_present]
+
+    def _pinned(self) -> list[CachedModel[M]]:
+        return [each for each in self._entries.values() if each.pinned and each.is_present]

@@ -98,7 +98,7 @@ class ModelManager(Generic[M]):
             if isinstance(revision, LoadError):
                 if not replicas.holders(queue, process, self._peers(now)):
                     unloadable.append((head, self._cache.revision(id), revision))
-            elif (decision := self._decide_load(head, now)) is not LoadDecision.SKIP:
+            elif (decision := self._decide_load(head, revision, now)) is not LoadDecision.SKIP:
                 items = head.length * WEIGHTS[head.front.priority]
                 demand = Demand(usage.unserved_since(queue), items, may_preempt=decision is LoadDecision.LOAD)
                 demands[id] = demand + demands[id] if id in demands else demand
@@ -177,9 +177,14 @@ class ModelManager(Generic[M]):
         except LoadError as error:
             return LoadError(f"the model cannot be loaded: {error}")
 
-    def _decide_load(self, head: QueueHead, now: float) -> LoadDecision:
-        """Decide whether this replica loads a model. A worker always does, because processors are small."""
-        if self._client.stage is not Stage.INFER or not self._cache.is_cold(head.queue.revision):
+    def _decide_load(self, head: QueueHead, revision: Revision, now: float) -> LoadDecision:
+        """Decide whether this replica loads a model.
+
+        It always loads what is small: a processor, or a fine-tune of a base that it holds.
+        """
+        if self._client.stage is not Stage.INFER or not self._cache.is_cold(revision.id):
+            return LoadDecision.LOAD
+        if revision.base and self._cache.has_base(lambda each: each.source == revision.base):
             return LoadDecision.LOAD
         return replicas.decide_load(head, self._client.process, self._peers(now), now)
 
@@ -212,8 +217,9 @@ class ModelManager(Generic[M]):
 
     def _load_key(self, fetched: loading.FetchedRevision) -> str:
         """Return what a crash in this load counts against: the base if it opens one, or else the revision."""
-        base = fetched.base
-        return BASE_PREFIX + base.id if base and not self._cache.has_base(base.id) else fetched.revision.id
+        if (base := fetched.base) and not self._cache.has_base(lambda each: each.id == base.id):
+            return BASE_PREFIX + base.id
+        return fetched.revision.id
 
     def _on_load(self) -> None:
         """Wake a worker, which waits in Redis. The next heartbeat would too, but tens of ms later."""
