@@ -45,6 +45,7 @@ def main() -> None:
     parser.add_argument(
         "--seconds", type=float, help="the length of a turn in those rounds; 4 unless --quick"
     )
+    parser.add_argument("--short-texts", action="store_true", help="send the fine-tunes up to 20 words")
     chosen, arguments = parse_arguments(parser, SCENARIOS)
     size = ScenarioOptions(arguments.quick).size
     options = PoolOptions(
@@ -54,6 +55,7 @@ def main() -> None:
         arguments.adapters or size(1000, 20),
         arguments.rounds or size(6, 1),
         arguments.seconds or size(4, 2),
+        arguments.short_texts,
     )
     if options.adapters < 3:
         parser.error("give at least 3 adapters")

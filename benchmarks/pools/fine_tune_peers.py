@@ -37,7 +37,7 @@ MAX_MERGED_MODELS = 64
 
 
 def run(options: PoolOptions) -> list[Target]:
-    traffic = fine_tune_traffic.build(options.adapters)
+    traffic = fine_tune_traffic.build(options.adapters, options.short_texts)
     with (
         fine_tune_traffic.serving_base(traffic, options.engine) as base,
         _serving_adapters(traffic, options.engine) as ours,

@@ -46,11 +46,11 @@ class FineTuneTraffic:
         return [each for each in self.requests if each.is_right]
 
 
-def build(count: int) -> FineTuneTraffic:
+def build(count: int, short_texts: bool = False) -> FineTuneTraffic:
     folders = {f"tuned-{number}": folder for number, folder in enumerate(adapters.of_minilm(count))}
     names, draws, base = list(folders), random.Random(0), hub.folder(MINILM)
     checked = [names[at] for at in sorted(set(np.linspace(0, count - 1, CHECKED_ADAPTERS).astype(int)))]
-    texts = corpus.texts()
+    texts = checked_requests.short_texts() if short_texts else corpus.texts()
     sample = texts[:TEXTS_PER_ADAPTER]
     answers = references.fine_tune_answers(base, [None, *(folders[name] for name in checked)], sample)
     vectors = dict(zip([BASE, *checked], np.array(answers, np.float32), strict=True))

@@ -35,7 +35,7 @@ MAX_CHECKS = 240
 
 
 def run(options: PoolOptions) -> list[Target]:
-    traffic = fine_tune_traffic.build(options.adapters)
+    traffic = fine_tune_traffic.build(options.adapters, options.short_texts)
     first, *others = traffic.models(engine=options.engine)
     with (
         fine_tune_traffic.serving_base(traffic, options.engine) as base,

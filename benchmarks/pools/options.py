@@ -15,3 +15,4 @@ class PoolOptions(ScenarioOptions):
     rounds: int
     seconds: float
     """The length of each server's turn in a round of the fine-tune scenarios."""
+    short_texts: bool

@@ -23,7 +23,7 @@ from batchyard.tensors.transport import TensorTransport
 INTERVAL_SECONDS = 1
 MIN_INTERVAL_SECONDS = 0.02
 """The shortest gap between two heartbeats, however often one is requested."""
-DELAY_SECONDS_PER_MODEL, MAX_DELAY_SECONDS = 0.00025, 0.25
+DELAY_SECONDS_PER_MODEL, MAX_DELAY_SECONDS = 0.0005, 0.5
 """How long a requested heartbeat waits, for each model in the report and at most.
 
 A report of a thousand models takes longer to make than a fine-tune takes to load, and would delay that load.
