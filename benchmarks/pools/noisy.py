@@ -278,7 +278,9 @@ async def _items_run(session: aiohttp.ClientSession, models: Set[str]) -> float:
         sample.value
         for family in families
         for sample in family.samples
-        if sample.name == "batchyard_batch_size_sum" and sample.labels["model"] in models
+        if sample.name == "batchyard_stage_work_seconds_count"
+        and sample.labels["stage"] == "infer"
+        and sample.labels["model"] in models
     )
 
 

@@ -76,12 +76,19 @@ def test_another_model_is_quiet_beside_all_of_the_siblings_together():
 
 
 @pytest.mark.parametrize(
-    ("used", "waited", "winner"), [(0.1, 0, "plain"), (1, 0, "a.new"), (0.1, OVERDUE_SECONDS, "a.new")]
+    ("used", "waited", "winner"), [(0.1, 0, "plain"), (1, 0, "a.new"), (0.1, OVERDUE_SECONDS, "plain")]
 )
-def test_a_fine_tune_gives_way_to_a_quiet_model_until_it_is_overdue(used, waited, winner):
+def test_a_fine_tune_gives_way_to_a_quiet_model_even_if_it_is_overdue(used, waited, winner):
     usage = Usage({"plain": used} | SPREAD)
     chosen = usage.choose([usage.candidate("plain"), usage.candidate("a.new", waited=waited)], NOW)
     assert chosen.head.queue.revision == winner
+
+
+def test_fine_tunes_stop_giving_way_once_they_have_not_been_served_for_a_while():
+    usage = Usage(SPREAD)
+    assert usage.choose(
+        [usage.candidate("plain"), usage.candidate("a.1", waited=1)], NOW + 3
+    ).head.queue == queue("a.1")
 
 
 def test_queues_take_turns():

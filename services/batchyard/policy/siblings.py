@@ -57,13 +57,14 @@ class SiblingUsage:
     def choose(self, candidates: Sequence[Candidate], now: float) -> Candidate | None:
         """Return the candidate with the best score, unless it is a fine-tune that must give way.
 
-        It gives way to a model that is quiet beside it and its siblings, until it is overdue.
+        It gives way to a model that is quiet beside it and its siblings together, for as long as they are busy.
+        That holds even if it is overdue, since hundreds of queues that share a flood always are. None of them
+        starves, because they stop being busy within seconds if they are not served.
         """
         best = scheduler.choose(candidates, now)
         if not best or not (base := self._base_of(best.head.queue.revision)):
             return best
-        is_overdue = now - best.unserved_since >= scheduler.OVERDUE_SECONDS
-        if is_overdue or self._by_base.recent_usage(self.base_queue(best.head.queue), now) <= BUSY_SECONDS:
+        if self._by_base.recent_usage(self.base_queue(best.head.queue), now) <= BUSY_SECONDS:
             return best
         quiet = [
             each
