@@ -20,7 +20,7 @@ from batchyard.messages import (
     SharedBase,
 )
 from batchyard.policy import batches, scheduler, turns
-from batchyard.policy.cache_policy import CacheLimits, CachePhase, Demand
+from batchyard.policy.cache_slots import CacheLimits, CachePhase, Demand
 from batchyard.stage.models.cache import ModelCache
 
 

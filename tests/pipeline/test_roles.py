@@ -7,7 +7,7 @@ import time
 import pytest
 
 from batchyard.messages import ItemCounts, Stage
-from batchyard.policy.cache_policy import IDLE_SECONDS
+from batchyard.policy.evictions import IDLE_SECONDS
 from tests.roles import LARGE
 from tests.servers import eventually
 from tests.stacks import refusal

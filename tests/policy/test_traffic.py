@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from batchyard.messages import Priority
-from batchyard.policy import batches, cache_policy, scheduler
+from batchyard.policy import batches, cache_policy, evictions, scheduler
 from tests.simulation import Toy, World
 
 pytestmark = pytest.mark.usefixtures("simulated")
@@ -72,7 +72,7 @@ def test_nothing_is_lost_or_run_twice_and_limits_and_waits_are_bounded(seed, pre
 
     # Each other model can go first once: it loads, stays for its minimum residency, and ends a batch.
     longest_rotation = sum(
-        t.load_seconds + cache_policy.min_residency(t.load_seconds) + 0.5 for t in world.toys.values()
+        t.load_seconds + evictions.min_residency(t.load_seconds) + 0.5 for t in world.toys.values()
     )
     assert (
         longest_unserved(world)
@@ -143,7 +143,7 @@ def test_three_busy_models_with_room_for_two_take_turns_and_seldom_load():
         world.send(name, 20_000)
     world.run(60)
     served = Counter(each.model for each in world.requests if each.ended)
-    assert len(world.loads) <= 2 * 60 / (1 + cache_policy.min_residency(1))
+    assert len(world.loads) <= 2 * 60 / (1 + evictions.min_residency(1))
     assert min(served.values()) > 0.9 * 60 / 0.005 / 4
 
 

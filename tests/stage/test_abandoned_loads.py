@@ -10,7 +10,7 @@ import pytest
 
 from batchyard.engines.libraries import using_transformers
 from batchyard.policy import cache_policy
-from batchyard.policy.cache_policy import CacheLimits
+from batchyard.policy.cache_slots import CacheLimits
 from batchyard.policy.watchdog import ProcessActivity
 from batchyard.stage.models.cache import ModelCache
 from batchyard.stage.supervisor.activity import ActivityRecorder

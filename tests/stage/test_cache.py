@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchyard.policy import cache_policy
+from batchyard.policy import cache_policy, evictions
 from tests.simulation import Toy, World
 
 pytestmark = pytest.mark.usefixtures("simulated")
@@ -145,7 +145,7 @@ def test_an_update_is_loaded_beside_its_model_and_the_old_revision_is_evicted_la
     world.run(2)
     assert world.loaded() == {"a@1", "a@2", "b"}
     world.successors, world.declared = [], {"a@2", "b"}
-    world.run(cache_policy.RETIRE_SECONDS + 2)
+    world.run(evictions.RETIRE_SECONDS + 2)
     assert (world.loaded(), set(world.cache.states())) == ({"a@2", "b"},) * 2
 
 

@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from batchyard.messages import SharedBase
-from batchyard.policy.cache_policy import CacheLimits, CachePhase, CacheSlot, without_settled
+from batchyard.policy.cache_policy import without_settled
+from batchyard.policy.cache_slots import CacheLimits, CachePhase, CacheSlot
 from tests.simulation import Toy, World
 
 pytestmark = pytest.mark.usefixtures("simulated")

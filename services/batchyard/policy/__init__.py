@@ -9,7 +9,9 @@ can run them on a simulated clock.
   decides which batches may run side by side.
 - `stream_limits` bounds the streams that run at once.
 - `backpressure` limits the tensors that wait between two stages.
-- `cache_policy` decides what a process loads and evicts, and `replicas` decides which replica loads a model.
+- `siblings` decides which fine-tunes share a batch, and adds up their usage.
+- `cache_policy` decides what a process loads, and `evictions` what it evicts, from the state in
+  `cache_slots`. `replicas` decides which replica loads a model.
 - `watchdog` detects hangs, `blame` decides what caused a death, and `poison` decides whether an item is
   replayed. `breaker` cuts off a model or a key that keeps causing deaths.
 - `request_stats` computes the rates and latencies of `GET /status`, `faults` finds the model and the stage

@@ -3,29 +3,32 @@
 `plan` makes the decisions, and the stage's `ModelCache` carries them out. A revision is wanted either because
 items are queued for it, or as a *preload*: it is pinned, it is an update's successor, or `/load` asked for
 it.
-
-Fine-tunes share a base, which is in memory for as long as any of them is. It counts once, and all of them
-take one place.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from typing import TypeVar
 
-from batchyard.messages import Revision, SharedBase
+from batchyard.policy.cache_slots import (
+    CacheLimits,
+    CachePhase,
+    CacheSlot,
+    CacheUsage,
+    Demand,
+    Demands,
+    S,
+    loaded_bases,
+    pinned_others,
+)
+from batchyard.policy.evictions import (
+    EvictionPlanner,
+)
 from batchyard.resources.quantities import format_bytes
 
 OVERDUE_SECONDS = 5.0
 """A model that has waited this long for a load goes before every model that has not."""
-IDLE_SECONDS = 0.1
-"""A model that ran this recently counts as in use, since its callers' next items are in other stages."""
 FIRST_USE_SECONDS = 5.0
 """How long a model that `/load` asked for is kept for its first request."""
-RETIRE_SECONDS = 10.0
-"""How long a revision that has left the registry is kept after its last use."""
 OVERTAKE_SECONDS = 10.0
 """How long a load may run before the next one starts beside it.
 
@@ -37,135 +40,6 @@ MAX_ABANDONED = 8
 """How many loads and closes that never returned a process may carry, before it is restarted."""
 ABANDONED_HEADROOM = 1.25
 """With the memory that those hold, the models may take this many times the cache's limit."""
-
-
-class CachePhase(Enum):
-    """The phases of a revision, in order. It returns to `COLD` after an eviction or a failure."""
-
-    COLD = auto()
-    FETCHING = auto()
-    FETCHED = auto()
-    LOADING = auto()
-    LOADED = auto()
-    CLOSING = auto()
-
-
-@dataclass(frozen=True)
-class CacheLimits:
-    """The most models and the most memory that a cache may hold."""
-
-    models: float = math.inf
-    """The revisions of one model count once, so that an update evicts no other model. So does a base."""
-    nbytes: float = math.inf
-    load_seconds: float = math.inf
-    """How long a load may run before it is abandoned. The other time limits follow from it."""
-
-    @property
-    def stall_seconds(self) -> float:
-        """How long a load may run before it stops counting toward `models`."""
-        return self.load_seconds / 20
-
-    @property
-    def close_seconds(self) -> float:
-        """How long a `close()` may run before it is abandoned."""
-        return self.load_seconds / 60
-
-    @property
-    def exit_seconds(self) -> float:
-        """How long a process that is stopping waits for its models to close."""
-        return 2 * self.close_seconds
-
-    def fits(self, slots: Collection["CacheSlot"]) -> bool:
-        return CacheUsage(slots).fits(self)
-
-
-@dataclass(eq=False)
-class CacheSlot:
-    """The state of one revision in a process's cache."""
-
-    revision: Revision
-    used_at: float
-    phase: CachePhase = CachePhase.COLD
-    phase_since: float = 0
-    nbytes: int = 0
-    """The model's memory: an estimate at first, and a measurement once it has been loaded."""
-    base: SharedBase | None = None
-    """The base that the revision shares with others, which `nbytes` leaves out."""
-    base_id: str | None = None
-    """If the revision is loaded alone, the id under which its fine-tunes would hold the same weights."""
-    load_seconds: float = 0
-    users: int = 0
-    """The number of batches that are using the model."""
-    streams: int = 0
-    """How many of those batches are streams, which may run for a long time."""
-    served: bool = False
-    """Whether the model has run since it was last loaded."""
-    kept_until: float = 0
-    """Until when a newly loaded model is kept for its first use, even if no item is queued for it."""
-    draining: bool = False
-    """Whether the model starts no more batches, and is evicted when its running batches end."""
-    is_stalled: bool = False
-    """Whether the load is so slow that it has given up its place. Its memory still counts."""
-    unload_requested: bool = False
-    pinned: bool = False
-    in_registry: bool = True
-    retry_at: float = -math.inf
-    """When the next load may start after a failure."""
-
-    @property
-    def place(self) -> str:
-        """What the slot counts as toward the limit on models."""
-        return self.base.id if self.base else self.revision.model
-
-
-S = TypeVar("S", bound=CacheSlot)
-
-
-class CacheUsage:
-    """The places and the memory that some slots take together."""
-
-    def __init__(self, slots: Iterable[CacheSlot]) -> None:
-        self.places, self._bases = set[str](), set[str]()
-        self.nbytes = 0
-        for slot in slots:
-            self.add(slot)
-
-    def add(self, slot: CacheSlot) -> None:
-        self.nbytes += self._bytes_for(slot)
-        if slot.base:
-            self._bases.add(slot.base.id)
-        if not slot.is_stalled:
-            self.places.add(slot.place)
-
-    def fits(self, limits: CacheLimits, extra: CacheSlot | None = None) -> bool:
-        """Return whether the slots are within the limits, together with an `extra` one if it is given."""
-        takes_place = extra is not None and not extra.is_stalled and extra.place not in self.places
-        nbytes = self.nbytes + (self._bytes_for(extra) if extra else 0)
-        return len(self.places) + takes_place <= limits.models and nbytes <= limits.nbytes
-
-    def _bytes_for(self, slot: CacheSlot) -> int:
-        return slot.nbytes + (slot.base.memory_bytes if slot.base and slot.base.id not in self._bases else 0)
-
-
-@dataclass(frozen=True)
-class Demand:
-    """How strongly a revision is wanted. Two demands for one revision can be added."""
-
-    since: float
-    """When the revision began to wait."""
-    items: float = 0
-    """The number of queued items, weighted by priority. It is 0 for a preload."""
-    may_preempt: bool = True
-    """Whether the revision may evict a model that is in use, or a pinned revision of its own model."""
-
-    def __add__(self, other: "Demand") -> "Demand":
-        return Demand(
-            min(self.since, other.since), self.items + other.items, self.may_preempt or other.may_preempt
-        )
-
-
-Demands = Mapping[str, Demand]
-"""The demands by revision id."""
 
 
 @dataclass
@@ -191,7 +65,7 @@ def plan(slots: Collection[CacheSlot], demands: Demands, limits: CacheLimits, no
     present = [
         slot for slot in slots if slot.phase in (CachePhase.LOADING, CachePhase.LOADED, CachePhase.CLOSING)
     ]
-    evictions = _EvictionPlanner(slots, present, demands, limits, now)
+    evictions = EvictionPlanner(slots, present, demands, limits, now)
     result = CachePlan(fetch=_choose_fetches(wanted, demands), drain=evictions.unwanted)
     # A fine-tune of a loaded base takes milliseconds, so it and a whole model do not wait for each other.
     bases = loaded_bases(present)
@@ -254,11 +128,6 @@ def without_settled(slots: Collection[S], limits: CacheLimits) -> list[S]:
     return kept if usage.fits(limits) else list(slots)
 
 
-def loaded_bases(slots: Iterable[CacheSlot]) -> set[str]:
-    loaded = CachePhase.LOADED
-    return {slot.base.id for slot in slots if slot.base and slot.phase is loaded}
-
-
 def urgency(demand: Demand, now: float) -> tuple[float, float]:
     """Return a sort key by which the greatest demand loads first.
 
@@ -267,31 +136,6 @@ def urgency(demand: Demand, now: float) -> tuple[float, float]:
     """
     waited = max(now - demand.since, 0)
     return (waited if waited >= OVERDUE_SECONDS else 0), demand.items * (waited + 1)
-
-
-def min_residency(load_seconds: float) -> float:
-    """Return how long a model in use is safe from eviction, so that the cache does not thrash."""
-    return min(max(3 * load_seconds, 0.5), 20)
-
-
-def victims_for_memory(requester: CacheSlot, present: Collection[S]) -> list[S]:
-    """Return the model to evict for one that has run out of memory, or nothing if none may go.
-
-    Only its base takes much memory, so a fine-tune goes together with all of its siblings.
-    """
-
-    def weights_of(slot: CacheSlot) -> str:
-        return slot.base.id if slot.base else slot.revision.id
-
-    def value(slots: list[S]) -> tuple[float, ...]:
-        return max((each.pinned, each.streams, not each.served, each.users, each.used_at) for each in slots)
-
-    protected = set(map(weights_of, [requester, *pinned_others(requester, present)]))
-    sharing = defaultdict[str, list[S]](list)
-    for slot in present:
-        if slot.phase is CachePhase.LOADED and weights_of(slot) not in protected:
-            sharing[weights_of(slot)].append(slot)
-    return min(sharing.values(), key=value, default=[])
 
 
 def load_limit(slot: CacheSlot, limits: CacheLimits) -> float:
@@ -348,21 +192,6 @@ def why_cannot_fit(slot: CacheSlot, present: Iterable[CacheSlot], limits: CacheL
     )
 
 
-def pinned_others(slot: CacheSlot | None, present: Iterable[CacheSlot]) -> list[CacheSlot]:
-    """Return the pinned slots that may not be evicted for `slot`.
-
-    Pinned revisions of its own model are left out, or else an update could never replace them. So is a copy
-    of its base that was loaded alone, which will then be loaded again to share that base.
-    """
-    name, base = (slot.revision.model, slot.base) if slot else (None, None)
-    shared = base and (base.id, base.source)
-    return [
-        each
-        for each in present
-        if each.pinned and each.revision.model != name and (each.base_id, each.revision.source) != shared
-    ]
-
-
 def _patience(slot: CacheSlot, limits: CacheLimits) -> float:
     """Return how long a load may run before it is suspected of having hung."""
     return max(limits.stall_seconds, 2 * slot.load_seconds)
@@ -382,100 +211,3 @@ def _choose_fetches(wanted: list[CacheSlot], demands: Demands) -> list[CacheSlot
     with_items = [slot for slot in cold if demands[slot.revision.id].items]
     preloads = [slot for slot in cold if not demands[slot.revision.id].items]
     return with_items[: max(free_fetches, 0)] + preloads[: max(free_preloads, 0)]
-
-
-class _EvictionPlanner:
-    """Chooses what to evict, for one call of `plan`."""
-
-    def __init__(
-        self,
-        slots: Collection[CacheSlot],
-        present: list[CacheSlot],
-        demands: Demands,
-        limits: CacheLimits,
-        now: float,
-    ) -> None:
-        self._demands, self._limits, self._now = demands, limits, now
-        self.unwanted = [
-            slot for slot in present if slot.phase is CachePhase.LOADED and self._is_unwanted(slot)
-        ]
-        """The slots to evict in any case: they were unloaded, or have left the registry and are idle."""
-        leaving = set(self.unwanted)
-        self._staying = [s for s in present if s.phase is not CachePhase.CLOSING and s not in leaving]
-        self.has_unused_preload = any(
-            not self._has_queued_items(slot) and self._awaits_first_use(slot) for slot in self._staying
-        )
-        """Whether a preloaded model, which has not run and may soon be evicted, holds a place."""
-        self.resident_bases = self._find_resident_bases(slots)
-        """The bases that are in use and within their `min_residency`, and so may not go for another model."""
-
-    def victims(self, newcomer: CacheSlot | None, may_preempt: bool) -> list[CacheSlot] | None:
-        """Return the slots to evict so that `newcomer` fits, or None if too many must stay for now.
-
-        Idle and least recently used models go first, and none goes that could stay. With no newcomer, the
-        result brings an overfull cache back within its limits.
-        """
-        staying = {*self._staying, *filter(None, [newcomer])}
-        if self._limits.fits(staying):
-            return []
-        pinned = set(pinned_others(newcomer, self._staying))
-        evictable = [
-            s for s in self._staying if s not in pinned and self._may_evict(s, may_preempt, newcomer is None)
-        ]
-        if newcomer:
-            protected = self.resident_bases - {newcomer.place}
-            evictable = [slot for slot in evictable if slot.place not in protected]
-        evictable.sort(key=self._eviction_order)
-        staying -= set(evictable)
-        if not (usage := CacheUsage(staying)).fits(self._limits):
-            return None
-        for slot in reversed(evictable):  # Keep each one that still fits, the most valuable first.
-            if usage.fits(self._limits, slot):
-                usage.add(slot)
-                staying.add(slot)
-        return [slot for slot in evictable if slot not in staying]
-
-    def _find_resident_bases(self, slots: Collection[CacheSlot]) -> set[str]:
-        """Time each base from the slowest load among its fine-tunes, which is the one that opened it."""
-        loaded = (slot for slot in self._staying if slot.base and slot.phase is CachePhase.LOADED)
-        openers = {slot.place: slot for slot in sorted(loaded, key=lambda slot: slot.load_seconds)}
-        recent = {
-            id
-            for id, slot in openers.items()
-            if self._now - slot.phase_since < min_residency(slot.load_seconds)
-        }
-        return recent and {slot.place for slot in slots if slot.place in recent and self._is_in_use(slot)}
-
-    def _eviction_order(self, slot: CacheSlot) -> tuple[float, ...]:
-        """Return a sort key by which the slot that costs least to evict comes first."""
-        has_streams, is_in_use = slot.streams > 0, self._is_in_use(slot)
-        return has_streams, not slot.draining, slot.pinned, is_in_use, slot.in_registry, slot.used_at
-
-    def _has_queued_items(self, slot: CacheSlot) -> bool:
-        demand = self._demands.get(slot.revision.id)
-        return bool(demand and demand.items)
-
-    def _is_in_use(self, slot: CacheSlot) -> bool:
-        return bool(slot.users) or self._has_queued_items(slot) or self._now - slot.used_at < IDLE_SECONDS
-
-    def _awaits_first_use(self, slot: CacheSlot) -> bool:
-        is_unused = slot.phase is CachePhase.LOADED and not slot.served
-        return is_unused and (self._has_queued_items(slot) or self._now < slot.kept_until)
-
-    def _is_unwanted(self, slot: CacheSlot) -> bool:
-        if slot.unload_requested:
-            return slot.served or not self._has_queued_items(slot)
-        return (
-            not slot.in_registry and not self._is_in_use(slot) and self._now - slot.used_at >= RETIRE_SECONDS
-        )
-
-    def _may_evict(self, slot: CacheSlot, may_preempt: bool, is_overfull: bool) -> bool:
-        if slot.phase is not CachePhase.LOADED:
-            return False
-        if self._awaits_first_use(slot) or (slot.pinned and not may_preempt):
-            return False
-        if is_overfull or not self._is_in_use(slot):
-            return True
-        return may_preempt and (
-            slot.draining or self._now - slot.phase_since >= min_residency(slot.load_seconds)
-        )

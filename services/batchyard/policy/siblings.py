@@ -57,8 +57,8 @@ class SiblingUsage:
     def choose(self, candidates: Sequence[Candidate], now: float) -> Candidate | None:
         """Return the candidate with the best score, unless it is a fine-tune that must give way.
 
-        It gives way to a model that is quiet beside it and its siblings together, for as long as they are busy.
-        That holds even if it is overdue, since hundreds of queues that share a flood always are. None of them
+        It gives way to a model that is quiet beside it and its siblings together, while they are busy. That
+        holds even if it is overdue, since hundreds of queues that share a flood always are. None of them
         starves, because they stop being busy within seconds if they are not served.
         """
         best = scheduler.choose(candidates, now)

@@ -10,8 +10,8 @@ from typing import Generic
 
 from batchyard.errors import AUTHOR_ERRORS, BrokerUnavailable, DownloadsFull, describe
 from batchyard.messages import TENSOR, ModelState, Revision, SharedBase
-from batchyard.policy import cache_policy
-from batchyard.policy.cache_policy import CacheLimits, CachePhase, CacheUsage, Demands
+from batchyard.policy import cache_policy, cache_slots, evictions
+from batchyard.policy.cache_slots import CacheLimits, CachePhase, CacheUsage, Demands
 from batchyard.stage import metrics
 from batchyard.stage.models import memory
 from batchyard.stage.models.demand import DemandTracker
@@ -130,7 +130,7 @@ class ModelCache(Generic[M]):
                     entry in updates,
                 )
                 is_wanted = entry.in_registry or id in self._demand.queued
-                is_old = self._clock() - entry.used_at >= cache_policy.RETIRE_SECONDS
+                is_old = self._clock() - entry.used_at >= evictions.RETIRE_SECONDS
                 if entry.phase is CachePhase.COLD and is_old and not is_wanted:
                     del self._entries[id]
                     self._supervision.forget_pace(id)
@@ -144,7 +144,7 @@ class ModelCache(Generic[M]):
         Such a model's next load takes milliseconds, and shares the fine-tunes' base.
         """
         with self._lock:
-            bases = cache_policy.loaded_bases(self._entries.values())
+            bases = cache_slots.loaded_bases(self._entries.values())
             for entry in self._entries.values() if bases else ():
                 if entry.phase is CachePhase.LOADED and entry.base_id in bases:
                     entry.unload_requested |= entry.revision.source in sources
@@ -193,7 +193,7 @@ class ModelCache(Generic[M]):
                 return False
             if self._clock() < requester.may_evict_at:
                 return False
-            if not (victims := cache_policy.victims_for_memory(requester, present)):
+            if not (victims := evictions.victims_for_memory(requester, present)):
                 requester.may_evict_at = self._clock() + FUTILE_EVICTION_SECONDS
                 return False
             is_loading = requester.phase is CachePhase.LOADING
@@ -243,7 +243,7 @@ class ModelCache(Generic[M]):
                 self._reconcile()
         else:
             with self._lock:
-                pinned = CacheUsage(cache_policy.pinned_others(entry, self._pinned()))
+                pinned = CacheUsage(cache_slots.pinned_others(entry, self._pinned()))
                 entry.record_download(files, self._limits.nbytes - pinned.nbytes)
                 self._set_phase(entry, CachePhase.FETCHED)
                 self._reconcile()

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from batchyard.errors import AUTHOR_ERRORS, BatchyardError
 from batchyard.messages import ModelState, Revision, SharedBase
-from batchyard.policy import cache_policy
-from batchyard.policy.cache_policy import CachePhase, CacheSlot
+from batchyard.policy import cache_policy, evictions
+from batchyard.policy.cache_slots import CachePhase, CacheSlot
 from batchyard.stage import metrics
 from batchyard.tasks.loading import FetchedRevision
 
@@ -99,7 +99,7 @@ class CachedModel(CacheSlot, Generic[M]):
         if self.load_requested:
             self.kept_until = now + cache_policy.FIRST_USE_SECONDS
         else:
-            self.kept_until = now + cache_policy.min_residency(self.load_seconds)
+            self.kept_until = now + evictions.min_residency(self.load_seconds)
         self.error, self.backoff = None, 0
         self.served = self.load_requested = self.caused_eviction = False
 

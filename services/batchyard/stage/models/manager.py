@@ -18,7 +18,7 @@ from batchyard.messages import (
     Stage,
 )
 from batchyard.policy import replicas
-from batchyard.policy.cache_policy import CacheLimits, Demand
+from batchyard.policy.cache_slots import CacheLimits, Demand
 from batchyard.policy.replicas import LoadDecision
 from batchyard.policy.scheduler import WEIGHTS, FairShareUsage
 from batchyard.policy.watchdog import BASE_PREFIX, LATE_SECONDS
@@ -217,8 +217,9 @@ class ModelManager(Generic[M]):
 
     def _load_key(self, fetched: loading.FetchedRevision) -> str:
         """Return what a crash in this load counts against: the base if it opens one, or else the revision."""
-        if (base := fetched.base) and not self._cache.has_base(lambda each: each.id == base.id):
-            return BASE_PREFIX + base.id
+        id = fetched.base.id if fetched.base else None
+        if id and not self._cache.has_base(lambda each: each.id == id):
+            return BASE_PREFIX + id
         return fetched.revision.id
 
     def _on_load(self) -> None:

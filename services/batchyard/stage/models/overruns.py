@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic
 
 from batchyard.policy import cache_policy
-from batchyard.policy.cache_policy import CacheLimits, CachePhase, CacheSlot, Demands
+from batchyard.policy.cache_slots import CacheLimits, CachePhase, CacheSlot, Demands
 from batchyard.stage.models.entry import CachedModel, M
 from batchyard.stage.supervisor.cache_events import CacheSupervision
 from batchyard.system import load_lock

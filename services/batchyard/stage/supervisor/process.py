@@ -20,7 +20,7 @@ from batchyard.packages import installation
 from batchyard.policy import blame
 from batchyard.policy.blame import CrashReport
 from batchyard.policy.breaker import fatal_call
-from batchyard.policy.cache_policy import CacheLimits
+from batchyard.policy.cache_slots import CacheLimits
 from batchyard.policy.watchdog import LATE_SECONDS, HangDetector, ModelCall, ProcessActivity
 from batchyard.settings import Settings
 from batchyard.stage import metrics, spans

@@ -42,7 +42,7 @@ ACTIVATIONS: dict[str, Layer] = {
 @dataclass(frozen=True, slots=True)
 class Linear:
     weight: Array
-    """It has a row for each output, as torch stores it."""
+    """The weight has a row for each output, as torch stores it."""
     bias: Array | None = None
     activation: str = "identity"
     factors: tuple[Array, Array] | None = None
