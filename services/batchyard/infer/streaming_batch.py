@@ -49,7 +49,7 @@ class _ChunkDigest:
 
 
 @dataclass
-class _Member:
+class _BatchMember:
     """One item of a streaming batch."""
 
     job: Job
@@ -67,14 +67,14 @@ class _PredictCall:
     so every step must run on the same one, whichever execution slot the step was given.
     """
 
-    def __init__(self, model: CheckedModel, members: list[_Member]) -> None:
+    def __init__(self, model: CheckedModel, members: list[_BatchMember]) -> None:
         self.members, self.started_at = members, time.perf_counter()
         self.has_stepped = False
         self._steps: Generator[Sequence[object]] = model.steps([each.item for each in members])
         self._thread = ThreadPoolExecutor(1, "stream")
 
     @property
-    def unfinished(self) -> list[_Member]:
+    def unfinished(self) -> list[_BatchMember]:
         return [each for each in self.members if not each.is_finished]
 
     def advance(self) -> Sequence[object] | None:
@@ -117,7 +117,7 @@ class StreamingBatch:
         self._model, self._activity, self._recover_memory = model, activity, recover_memory
         self._ran_out_of_memory = False
         self._result = StepResult(outcomes=rejected)
-        self._members = [_Member(job, item) for job, item in batch]
+        self._members = [_BatchMember(job, item) for job, item in batch]
         self._calls = deque([_PredictCall(model, self._members)] if batch else [])
         for job, _ in batch:
             job.avoid_shared_memory()
@@ -170,7 +170,7 @@ class StreamingBatch:
             if not member.is_finished and (outputs is None or member.item.ended):
                 self._end_stream(member)
 
-    def _handle_output(self, member: _Member, output: object, call: _PredictCall) -> None:
+    def _handle_output(self, member: _BatchMember, output: object, call: _PredictCall) -> None:
         job, seconds, batch_size = member.job, time.perf_counter() - call.started_at, len(call.members)
         try:
             tensors = self._model.outputs(output)
@@ -185,7 +185,7 @@ class StreamingBatch:
         except AUTHOR_ERRORS as error:
             self._finish(member, job.fail(error))
 
-    def _catch_up(self, member: _Member, regenerated: _ChunkDigest, tensors: Tensors) -> None:
+    def _catch_up(self, member: _BatchMember, regenerated: _ChunkDigest, tensors: Tensors) -> None:
         """Count a chunk that was sent before the retry. After the last one, the checksums must match."""
         regenerated.add(tensors)
         if regenerated == member.sent:
@@ -211,14 +211,14 @@ class StreamingBatch:
             member.regenerated = _ChunkDigest() if member.sent.count else None
             self._calls.append(_PredictCall(self._model, [member]))
 
-    def _end_stream(self, member: _Member) -> None:
+    def _end_stream(self, member: _BatchMember) -> None:
         """End an item's stream, with an error if a retry has not reproduced the chunks that were sent."""
         reply = Reply(member.job.item_id)
         if member.regenerated:
             reply = replace(reply, failure=_DIVERGED, blame=Blame.SUSPECT)
         self._finish(member, reply)
 
-    def _finish(self, member: _Member, outcome: Outcome) -> None:
+    def _finish(self, member: _BatchMember, outcome: Outcome) -> None:
         member.is_finished = member.item.ended = True
         if self._model.streaming and isinstance(outcome, Reply):
             outcome = replace(outcome, chunks=member.sent.count)  # The gateway waits for this many chunks.
