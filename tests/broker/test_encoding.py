@@ -118,7 +118,7 @@ def test_the_samples_cover_every_struct_that_is_encoded():
     structs = {each for each in vars(messages).values() if isinstance(each, msgspec.StructMeta)}
     never_encoded = {"ItemCounts", "OtherDomains", "Queue", "QueueEntry", "QueueHead"}
     never_encoded |= {"Block", "Quota"}  # These are newer than the release, and have their own tests.
-    never_encoded |= {"Breaker", "CrashRecord", "FatalCall", "Strike"}
+    never_encoded |= {"Breaker", "CrashRecord", "FatalCall", "SharedBase", "Strike"}
     assert {each.__name__ for each in structs - struct_types([MESSAGEPACK, JSON])} == never_encoded
 
 

@@ -1,4 +1,5 @@
 import gc
+from types import FunctionType
 
 from batchyard.messages import Queue, QueueEntry
 from batchyard.stage.history import ServiceHistory
@@ -11,7 +12,7 @@ def reaches(root, wanted):
         each = pending.pop()
         if each is wanted:
             return True
-        if id(each) not in seen and not isinstance(each, type):
+        if id(each) not in seen and not isinstance(each, type | FunctionType):
             seen.add(id(each))
             pending += gc.get_referents(each)
     return False
