@@ -138,3 +138,15 @@ def reading(folder, env, addresses):
         reader = Reader(folder, _environment(folder) | env, addresses, exits)
         exits.callback(lambda: print(*(each.file.read_text() for each in (reader.serving, reader.typing))))
         yield reader
+
+
+@contextmanager
+def reading_on_a_laptop(folder, port):
+    """Yield a reader whose server listens on `port`, in place of the manual's 8000."""
+    env = {
+        "BATCHYARD_PORT": str(port),
+        "BATCHYARD_URL": f"http://127.0.0.1:{port}",
+        "BATCHYARD_CACHE_DIR": str(folder / "cache"),
+    }
+    with reading(folder, env, {"localhost:8000": f"localhost:{port}"}) as reader:
+        yield reader

@@ -9,7 +9,7 @@ import pytest
 from tests import manual
 from tests.authoring.declared import events, streaming, told
 from tests.checkpoints import photo
-from tests.reader import reading
+from tests.reader import reading_on_a_laptop
 from tests.servers import free_port
 from tests.stacks import Client, refusal, serving
 
@@ -50,12 +50,7 @@ def test_the_reranker_puts_the_answer_before_what_only_sounds_like_the_question(
 
 def test_the_guide_to_fine_tunes_leads_from_training_to_two_adapters_on_one_base(tmp_path):
     port = free_port()
-    env = {
-        "BATCHYARD_PORT": str(port),
-        "BATCHYARD_URL": f"http://127.0.0.1:{port}",
-        "BATCHYARD_CACHE_DIR": str(tmp_path / "cache"),
-    }
-    with reading(tmp_path, env, {"localhost:8000": f"localhost:{port}"}) as reader, Client(port) as client:
+    with reading_on_a_laptop(tmp_path, port) as reader, Client(port) as client:
         reader.follow(manual.page("docs/finetunes.md", "From training to serving"))
         topics = client.answer(["I lost my password", "The parcel is late"], "topic")
         (moods,) = client.answer("This is terrible", "mood")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests import manual
-from tests.reader import STAND_INS, commands, reading
+from tests.reader import STAND_INS, commands, reading_on_a_laptop
 from tests.servers import free_port, is_listening
 
 README, ON_A_CLUSTER = manual.page("README.md"), manual.page("README.md", "On a cluster")
@@ -15,12 +15,7 @@ LAPTOP, CLUSTER = manual.page("docs/quickstart.md"), manual.page("docs/quickstar
 @pytest.fixture
 def reader(tmp_path):
     port = free_port()
-    env = {
-        "BATCHYARD_PORT": str(port),
-        "BATCHYARD_URL": f"http://127.0.0.1:{port}",
-        "BATCHYARD_CACHE_DIR": str(tmp_path / "cache"),
-    }
-    with reading(tmp_path, env, {"localhost:8000": f"localhost:{port}"}) as reader:
+    with reading_on_a_laptop(tmp_path, port) as reader:
         yield reader
     assert not is_listening(port)
 

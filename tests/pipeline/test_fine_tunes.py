@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from benchmarks import load
 from tests.checkpoints import tiny_encoder
 from tests.servers import eventually
 from tests.stacks import model_pool, refusal, resource, save, serving
@@ -67,7 +68,7 @@ def ask(stack, name, at=0):
 
 
 def batch_size(response):
-    return int(re.search(r'\binfer;dur=[\d.]+;desc="batch of (\d+)', response.headers["server-timing"])[1])
+    return load.batch_size(response.headers["server-timing"], "infer")
 
 
 def test_one_batch_serves_every_fine_tune_and_the_base_in_one_place_of_the_cache(family, tmp_path, callers):

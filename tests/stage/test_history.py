@@ -1,5 +1,4 @@
 import gc
-from types import FunctionType
 
 from batchyard.messages import Queue, QueueEntry
 from batchyard.stage.history import ServiceHistory
@@ -12,14 +11,14 @@ def reaches(root, wanted):
         each = pending.pop()
         if each is wanted:
             return True
-        if id(each) not in seen and not isinstance(each, type | FunctionType):
+        if id(each) not in seen and not isinstance(each, type):
             seen.add(id(each))
             pending += gc.get_referents(each)
     return False
 
 
 def test_nothing_is_remembered_of_a_deleted_revision():
-    history, kept, deleted = ServiceHistory(), "kept", "deleted"
+    history, kept, deleted = ServiceHistory({}.get), "kept", "deleted"
     for queue in (Queue("any", kept, "x"), Queue("any", deleted, "x")):
         history.charge(queue, 1)
         history.record_items(queue, 1, 1, 1)

@@ -20,9 +20,7 @@ from batchyard.policy.cache_slots import (
     loaded_bases,
     pinned_others,
 )
-from batchyard.policy.evictions import (
-    EvictionPlanner,
-)
+from batchyard.policy.evictions import EvictionPlanner
 from batchyard.resources.quantities import format_bytes
 
 OVERDUE_SECONDS = 5.0
@@ -78,15 +76,16 @@ def plan(slots: Collection[CacheSlot], demands: Demands, limits: CacheLimits, no
     is_room_awaited = False
     for slot in (slot for slot in wanted if slot.phase is CachePhase.FETCHED):
         demand, is_quick = demands[slot.revision.id], slot.place in bases
-        if (is_quick and is_quick in running_loads) or (
-            is_room_awaited and slot.place not in evictions.resident_bases
-        ):
+        may_start_load = is_quick not in running_loads
+        if is_quick and not may_start_load:
+            continue
+        if is_room_awaited and slot.place not in evictions.resident_bases:
             continue
         if why := why_cannot_fit(slot, present, limits):
             result.refuse[slot] = why
         elif stalled and not limits.fits({*stalled, *pinned_others(slot, present), slot}):
             continue  # It needs the memory of a load that may never end, so smaller models go past it.
-        elif is_quick not in running_loads:
+        elif may_start_load:
             victims = evictions.victims(slot, demand.may_preempt)
             if victims is None and not demand.may_preempt:
                 continue

@@ -106,12 +106,12 @@ class QueueConsumer:
             claimed = [grant.lone] if grant.lone else self._client.claim_from(grant.claim, wanted)
         except BrokerUnavailable:
             return []
-        found = {each.item: each for each in claimed}
-        return [
-            self._build_job(found[entry.item], entry, part.head.queue, grant.shm_budget, part.revision)
-            for entry in entries
-            if entry.item in found and (part := part_of[entry.item])
-        ]
+        found, jobs = {each.item: each for each in claimed}, []
+        for entry in entries:
+            if item := found.get(entry.item):
+                part = part_of[entry.item]
+                jobs.append(self._build_job(item, entry, part.head.queue, grant.shm_budget, part.revision))
+        return jobs
 
     def give_back(self, lone: LoneClaim) -> None:
         """Return an entry that a snapshot has claimed to its queue, and close the claim."""
@@ -189,8 +189,6 @@ class QueueConsumer:
         shm_budget: ShmBudget,
         revision: Revision | None,
     ) -> Job:
-        stage, backpressured = (
-            self._client.stage,
-            self._state.is_backpressured(queue.revision, time.monotonic()),
-        )
+        stage = self._client.stage
+        backpressured = self._state.is_backpressured(queue.revision, time.monotonic())
         return Job(claimed, entry.size, stage, queue, self._transport, shm_budget, revision, backpressured)

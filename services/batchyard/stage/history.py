@@ -20,7 +20,7 @@ class ServiceHistory:
     without the lock, because a value that is a moment old affects only one choice.
     """
 
-    def __init__(self, base_of: Callable[[str], str | None] = lambda _: None) -> None:
+    def __init__(self, base_of: Callable[[str], str | None]) -> None:
         self._lock = threading.Lock()
         self.usage = FairShareUsage()
         self.siblings = SiblingUsage(self.usage, base_of)

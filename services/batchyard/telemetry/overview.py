@@ -118,7 +118,7 @@ class CachedModelOverview:
 
 @dataclass(frozen=True)
 class CachedBaseOverview:
-    """One copy of a base in an infer process. In a worker it takes no memory, and only groups processors."""
+    """Describes a base in a process's cache. A worker's holds no weights, and only groups its processors."""
 
     source: str
     name: str

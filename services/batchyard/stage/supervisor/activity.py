@@ -53,6 +53,7 @@ class ActivityRecorder(CacheSupervision):
         self._loads: dict[str, object] = {}
         """A token for each revision's current load, by which an abandoned load knows that it was."""
         self._load_keys: dict[str, str] = {}
+        """The key under which each running load is recorded, by its revision's id."""
         self._holds: dict[str, tuple[HeldBack, float]] = {}
         """What is held back for the load of each revision, and until when."""
         self._paces = dict(activity.paces)

@@ -19,7 +19,7 @@ def input_names(number: int) -> tuple[str, str]:
 
 
 class Factors:
-    """One fine-tune's matrices A and B, by the number of the Linear module that adds `x @ A @ B`."""
+    """Holds a fine-tune's matrices A and B, by the number of the Linear module that adds `x @ A @ B`."""
 
     def __init__(self, pairs: Mapping[int, tuple[Array, Array]]) -> None:
         # Each has a first axis of one row, since `concatenate` is several times faster than `stack`.

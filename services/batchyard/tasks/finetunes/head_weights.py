@@ -7,6 +7,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from batchyard.errors import LoadError
+from batchyard.tasks.base import vectors
 from batchyard.tasks.checkpoints import sentence_config
 from batchyard.tasks.checkpoints.sentence_modules import SentenceModule
 from batchyard.tasks.finetunes import heads
@@ -93,7 +94,7 @@ def _sentence_head(config: sentence_config.SentenceConfig, hidden: int, weights:
     width, layers = hidden * len(config.pooling), list[Layer]()
     for module in config.head:
         if module.kind == "Normalize":
-            layers.append(heads.normalize)
+            layers.append(vectors.unit)
             continue
         weights.shared.append(tensors := shared_tensors(module.folder))
         linear = HeadLayer("linear", _activation(module), module.config.get("bias", True))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from batchyard.engines.interface import Tensors
+from batchyard.tasks.base.labels import sigmoid
 from batchyard.tasks.finetunes.tensor_files import Array
 
 Layer = Callable[[Array], Array]
@@ -24,17 +25,13 @@ def _gelu(values: Array) -> Array:
     return np.asarray(values * np.where(values > 0, 1 - tail, tail), np.float32)
 
 
-def _sigmoid(values: Array) -> Array:
-    return np.asarray(np.exp(-np.logaddexp(0, -values)))
-
-
 ACTIVATIONS: dict[str, Layer] = {
     "identity": lambda values: values,
     "tanh": np.tanh,
     "relu": lambda values: np.maximum(values, 0),
     "gelu": _gelu,
-    "sigmoid": _sigmoid,
-    "silu": lambda values: values * _sigmoid(values),
+    "sigmoid": sigmoid,
+    "silu": lambda values: values * sigmoid(values),
 }
 """Each has transformers' name for it, which is also the name of its `torch.nn` class in lower case."""
 
@@ -76,10 +73,6 @@ class Residual:
 
     def __call__(self, values: Array) -> Array:
         return self.layer(values) + self.shortcut(values)
-
-
-def normalize(vector: Array) -> Array:
-    return vector / max(float(np.linalg.norm(vector)), 1e-12)
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,7 +30,7 @@ class FineTuneItem(Item):
 
 
 class FineTuneModel(RowModel):
-    """One member of a shared encoder, with its own low-rank factors and its own head.
+    """Runs one fine-tune on a shared encoder, with its own low-rank factors and its own head.
 
     `predict` takes items of any members of the same encoder, as their `item` methods made them, and runs them
     in the same calls. Any other item is this model's own. A row that fails has a ModelError as its result, so

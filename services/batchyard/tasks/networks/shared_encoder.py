@@ -42,9 +42,8 @@ class LowRankEncoder(torch.nn.Module):
             states = self.model(**{name: inputs[name] for name in _MODEL_INPUTS if name in inputs})[0]
         finally:
             self._factors.clear()
-        if (
-            "attention_mask" in inputs
-        ):  # The engines disagree about padding, which would fail an export's check.
+        # The engines disagree about padding, which would fail an export's check.
+        if "attention_mask" in inputs:
             states = states * inputs["attention_mask"].unsqueeze(2).to(states.dtype)
         return {HIDDEN_STATES: states}
 

@@ -74,11 +74,13 @@ def _prepare(network: Any, dtype: Any) -> None:
     from transformers import PreTrainedModel
 
     from batchyard.tasks.networks import older_code
+    from batchyard.tasks.networks.pretrained import load_dora_magnitudes
 
     for module in network.modules():
         if isinstance(module, InputModule):
             share_vocabulary(getattr(module, "tokenizer", None))
         if isinstance(module, Transformer):
+            load_dora_magnitudes(module.model, Path(module.model.name_or_path))
             _refuse_missing_weights(module)
             older_code.repair(module.model)
             _read_strings_as_text(module, module is network[0])
@@ -94,9 +96,8 @@ def _prepare(network: Any, dtype: Any) -> None:
 
 def _refuse_missing_weights(module: Any) -> None:
     """The library drops transformers' report of missing weights, but each weight that was read is marked."""
-    from batchyard.tasks.networks.pretrained import load_dora_magnitudes, refuse_missing
+    from batchyard.tasks.networks.pretrained import refuse_missing
 
-    load_dora_magnitudes(module.model, Path(module.model.name_or_path))
     marks = {
         name: getattr(weight, "_is_hf_initialized", False)
         for name, weight in module.model.named_parameters()
