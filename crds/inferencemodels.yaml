@@ -219,6 +219,69 @@ spec:
                 - rule: self.all(name, name.matches(r'^(\*|[-._a-zA-Z0-9]{1,253}|(env|file|folder|secret)#[1-9][0-9]{0,8})$'))
                   message: 'each quota must be named "*" or as its key is: with at most 253 letters, digits, "-",
                     "_" and ".", or by position, as in file#2'
+              examples:
+                type: array
+                description: Requests that a new revision must answer before it takes over.
+                maxItems: 100
+                items:
+                  type: object
+                  required:
+                  - inputs
+                  properties:
+                    inputs:
+                      description: The inputs of a request to /models/NAME. Give a picture or a recording in base64.
+                      x-kubernetes-preserve-unknown-fields: true
+                    parameters:
+                      type: object
+                      description: The parameters of that request. They override the model's defaults.
+                      x-kubernetes-preserve-unknown-fields: true
+                    expect:
+                      description: What the answer must match. Objects match on the keys given, lists on their first
+                        entries, and numbers within 0.01. Without it, any answer will do.
+                      x-kubernetes-preserve-unknown-fields: true
+              rollout:
+                type: object
+                description: How an update is tested on live traffic before it takes over. Editing this makes no
+                  new revision.
+                properties:
+                  mode:
+                    type: string
+                    description: immediate cuts over once the examples pass. shadow first copies live requests to
+                      the new revision, and compares its answers. canary first lets it answer live requests.
+                    enum:
+                    - immediate
+                    - shadow
+                    - canary
+                  percent:
+                    type: number
+                    description: The share of requests that are copied to the new revision, or answered by it. By
+                      default, 10.
+                    minimum: 0
+                    maximum: 100
+                  minRequests:
+                    type: integer
+                    description: How many requests the new revision must have had before any decision. By default,
+                      100.
+                    minimum: 1
+                    maximum: 1000000000
+                  minAgreement:
+                    type: number
+                    description: In shadow mode, the share of compared answers that must agree. By default, 0.95.
+                    minimum: 0
+                    maximum: 1
+                  maxErrorRate:
+                    type: number
+                    description: By how much the new revision's error rate may exceed the serving revision's. By
+                      default, 0.01.
+                    minimum: 0
+                    maximum: 1
+                  promote:
+                    type: string
+                    description: With manual, a revision that has passed in shadow or canary mode waits until mode
+                      is immediate.
+                    enum:
+                    - auto
+                    - manual
               custom:
                 type: object
                 description: Your own classes, in place of a built-in task.

@@ -128,6 +128,10 @@ class ItemLost(BatchyardError):
     code = "item_lost"
 
 
+class CandidateGone(BatchyardError):
+    """A rollout's candidate was rejected or replaced while it had a request. No caller gets this error."""
+
+
 class DeadlineExceeded(BatchyardError):
     status = 504
     code = "deadline_exceeded"

@@ -10,9 +10,9 @@ from typing import NamedTuple, Self
 import msgspec
 
 from batchyard.messages import Stage
+from batchyard.registry.candidates import RevisionRecord
 from batchyard.registry.keys import KeyNames, name_entries
 from batchyard.registry.revisions import config_map_source
-from batchyard.registry.rollouts import RevisionRecord
 from batchyard.resources import specs
 from batchyard.resources.volumes import CLAIMS_DIR
 from batchyard_operator.kube import managed_fields

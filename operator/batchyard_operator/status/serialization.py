@@ -8,7 +8,8 @@ from datetime import datetime
 
 import msgspec
 
-from batchyard.registry.rollouts import ResolvedSource, Rollout
+from batchyard.registry.candidates import ResolvedSource
+from batchyard.registry.rollouts import Rollout
 from batchyard_operator.kube.objects import SERVING, CustomResource, Json, timestamp
 from batchyard_operator.status.conditions import Condition, ConditionType, revision_label, stalled
 

@@ -41,7 +41,10 @@ KEEPALIVE = {
 The kernel answers the probes, so they do not wake an idle Redis.
 """
 
-_PARTS = {"submit": ("waiting", "limits", "fair_queueing")}
+_PARTS = {
+    "submit": ("waiting", "limits", "fair_queueing"),
+    **{f"rollout_{verb}": ("rollout_keys",) for verb in ("open", "read", "count", "examples")},
+}
 """The files that a script is built from, besides the prelude and its own."""
 
 _SIGNS_OF_FAILOVER = ("UNBLOCKED", "Timeout reading", "Timeout writing")

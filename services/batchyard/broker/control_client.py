@@ -10,7 +10,8 @@ from batchyard.broker import connection, encoding
 from batchyard.broker.breaker_client import RECORDS
 from batchyard.broker.connection import script_source
 from batchyard.broker.connection_group import ConnectionGroup
-from batchyard.messages import PoolSnapshot, ServedModel, Stage
+from batchyard.broker.rollout_client import decode_evidence
+from batchyard.messages import PoolSnapshot, RolloutEvidence, ServedModel, Stage
 
 ConfigMapFiles = Mapping[str, bytes]
 
@@ -19,7 +20,7 @@ READ_SECONDS = 3
 
 
 class ControlClient:
-    """Publishes the registry, and reads the state of pools.
+    """Publishes the registry, and reads the state of pools and the evidence about candidates.
 
     Only one thread may call it. Every method raises `BrokerUnavailable`, with the cause, when Redis cannot be
     reached or is not a server that Batchyard can use.
@@ -32,6 +33,10 @@ class ControlClient:
         self._publish = self._connections.client().register_script(script_source("publish"))
         self._pool_snapshot = self._redis.register_script(script_source("pool_snapshot"))
         self._crash_records = self._redis.register_script(script_source("crash_records"))
+        self._open_evidence = self._redis.register_script(script_source("rollout_open"))
+        self._read_evidence = self._redis.register_script(script_source("rollout_read"))
+        self._candidates: list[str] = []
+        """The ids of the candidates that were last published."""
         self._models: list[ServedModel] | None = None
         self._body = self._version = self._published = b""
         self._files: dict[str, ConfigMapFiles] = {}
@@ -56,6 +61,11 @@ class ControlClient:
             stored = self._redis.hget(connection.REGISTRY, "version")
         if yield_to_others and stored not in (None, self._published):
             return
+        if self._published != self._version:
+            candidates = [model.candidate.id for model in models if model.candidate]
+            with self._connections.guard():
+                self._open_evidence(args=candidates)
+            self._candidates = candidates
         if stored == self._version:
             self._published = self._version
             return
@@ -77,6 +87,16 @@ class ControlClient:
     def pool_snapshot(self, pool: str) -> PoolSnapshot:
         with self._connections.renewing_guard():
             return encoding.decode_pool_snapshot(self._pool_snapshot(args=[pool, *Stage]))
+
+    def evidence(self) -> dict[str, RolloutEvidence]:
+        """Return the evidence about the published candidates, by id. Without any, Redis is not asked."""
+        if not (ids := self._candidates):
+            return {}
+        with self._connections.renewing_guard():
+            found = decode_evidence(ids, self._read_evidence(args=ids))
+            if len(found) < len(ids):  # Redis has restarted, and a gateway has put the registry back.
+                self._open_evidence(args=ids)
+        return found
 
     def _clear_breakers(self, keep: Set[str]) -> None:
         """Delete the other revisions' crash records. A model that is declared again gets the same id."""

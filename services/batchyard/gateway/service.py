@@ -27,6 +27,7 @@ from msgspec.structs import replace
 from batchyard.broker.breaker_client import BreakerClient
 from batchyard.broker.failover import FailoverDetector
 from batchyard.broker.gateway_client import GatewayClient
+from batchyard.broker.rollout_client import RolloutClient
 from batchyard.errors import BatchyardError
 from batchyard.gateway.allocator import HeapTrimmer
 from batchyard.gateway.budget import MemoryBudget, MemoryReservation
@@ -83,6 +84,7 @@ class InferenceService:
         budget_bytes = max(settings.max_queued_bytes, settings.max_body_bytes)
         self.budget = MemoryBudget(budget_bytes, self._trimmer.record_release)
 
+        self._evidence = RolloutClient(self._broker.connections)
         self._stats, self._tracer = RequestStatsCollector(self._broker), tracing.start("gateway")
         self.recorder = RequestRecorder(self.registry, self._stats, self._tracer)
         self.status = StatusReader(settings, self._broker, self.registry, self._stats, self.budget)
@@ -138,6 +140,7 @@ class InferenceService:
             for task in self._loops:
                 task.cancel()
             await self._breakers.close()
+            await self._evidence.close()
             await self._broker.close()
             if self._tracer:
                 self._tracer.close()
@@ -202,8 +205,10 @@ class InferenceService:
         """Forget the models that were removed, and wake their requests, which then fail."""
         for name in [name for name in self._admission if name not in registry]:
             del self._admission[name]
-        serving = {model.revision.id for model in registry.models if model.revision}
-        for id in self._dispatch.block_planners.keys() - serving:
+        loadable = {
+            each.id for model in registry.models for each in (model.revision, model.successor) if each
+        }
+        for id in self._dispatch.block_planners.keys() - loadable:
             del self._dispatch.block_planners[id]
         for inflight in self._inflight:
             if inflight.sent_to and inflight.sent_to.name not in registry:

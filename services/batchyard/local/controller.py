@@ -1,9 +1,11 @@
 """Carries each model's rollout from one plan to the next, and says which pools must run. It does no I/O."""
 
+from collections.abc import Mapping
+
 from batchyard.local.planner import LocalPlan, LocalPoolPlan
-from batchyard.messages import ServedModel
+from batchyard.messages import RolloutEvidence, ServedModel
 from batchyard.registry.planning import PoolId, has_lost_pool, uses_pool
-from batchyard.registry.readiness import ReportsByPool
+from batchyard.registry.readiness import ReportsByPool, is_pending
 from batchyard.registry.rollouts import Rollout
 
 
@@ -21,7 +23,7 @@ class LocalController:
         self._rollouts: dict[str, Rollout] = {}
         self._unchecked: dict[str, dict[str, Rollout]] = {}
         """The rollouts that wait for a check, by pool and by the id of their draft."""
-        self._loading: list[Rollout] = []
+        self._updating: list[Rollout] = []
         self.set_plan(plan)
 
     def set_plan(self, plan: LocalPlan) -> None:
@@ -45,7 +47,7 @@ class LocalController:
         self.pools |= plan.pools
         self._collect_entries()
 
-    def observe(self, reports: ReportsByPool) -> None:
+    def observe(self, reports: ReportsByPool, evidence: Mapping[str, RolloutEvidence] | None = None) -> None:
         """Advance the pending rollouts. A model that is served, or not checked yet, costs nothing here."""
         checked = [
             drafts[id]
@@ -53,7 +55,7 @@ class LocalController:
             for id in {id for report in reports(pool) for id in report.checked}
             if id in drafts
         ]
-        changes = [rollout.observe(reports) for rollout in (*checked, *self._loading)]
+        changes = [rollout.observe(reports, evidence) for rollout in (*checked, *self._updating)]
         if any(changes):
             self._collect_entries()
 
@@ -70,7 +72,7 @@ class LocalController:
 
     def _collect_entries(self) -> None:
         self.entries = [rollout.entry for rollout in self._rollouts.values()]
-        self._loading = [rollout for rollout in self._rollouts.values() if rollout.entry.successor]
+        self._updating = [each for each in self._rollouts.values() if each.update and is_pending(each.entry)]
         self._unchecked = {}
         for rollout in self._rollouts.values():
             if draft := rollout.entry.draft:

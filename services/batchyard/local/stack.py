@@ -120,7 +120,8 @@ class LocalStack:
         def reports(pool: str) -> list[ProcessReport]:
             return self._control.pool_snapshot(pool).reports
 
-        self._controller.observe(lambda pool: self._installers.up_to_date(pool, reports(pool)))
+        evidence = self._control.evidence()
+        self._controller.observe(lambda pool: self._installers.up_to_date(pool, reports(pool)), evidence)
         self._publish()
         # Redis now refuses items for an unused pool, so a pool that is found empty stays empty.
         for pool in self._controller.unused_pools():

@@ -31,8 +31,10 @@ from batchyard.messages.models import (
     CustomCode,
     Quota,
     Revision,
+    RolloutCandidate,
     ServedModel,
     SourceResolution,
+    revision_name,
     split_config_map,
 )
 from batchyard.messages.queues import (
@@ -61,6 +63,14 @@ from batchyard.messages.reports import (
     SharedBase,
     loaded_in,
     states_of,
+)
+from batchyard.messages.rollouts import (
+    Example,
+    RolloutCounts,
+    RolloutEvidence,
+    RolloutPhase,
+    RolloutPolicy,
+    RolloutProgress,
 )
 from batchyard.messages.stats import GatewayStats, RequestStats, StageTotals
 from batchyard.messages.tensors import (
@@ -93,6 +103,7 @@ __all__ = [
     "CrashRecord",
     "CustomCode",
     "DeclaredTensor",
+    "Example",
     "Failure",
     "FatalCall",
     "GatewayStats",
@@ -113,6 +124,12 @@ __all__ = [
     "Reply",
     "RequestStats",
     "Revision",
+    "RolloutCandidate",
+    "RolloutCounts",
+    "RolloutEvidence",
+    "RolloutPhase",
+    "RolloutPolicy",
+    "RolloutProgress",
     "ServedModel",
     "SharedBase",
     "Signature",
@@ -129,6 +146,7 @@ __all__ = [
     "count_items",
     "loaded_in",
     "read_chunk_id",
+    "revision_name",
     "split_config_map",
     "states_of",
     "tenant_of",

@@ -3,8 +3,10 @@
 from typing import Any, Self
 
 from msgspec import UNSET, Struct, UnsetType, field
+from msgspec.structs import replace
 
 from batchyard.messages.queues import Priority
+from batchyard.messages.rollouts import Example, RolloutPhase, RolloutPolicy
 
 TABULAR, TENSOR = FILE_TASKS = "tabular", "tensor"
 """The tasks of a model that is one file, such as a scikit-learn estimator or an ONNX graph."""
@@ -124,6 +126,32 @@ class Quota(Struct, frozen=True, omit_defaults=True):
     """The key's share of the model's time while other keys wait too, in proportion to their weights."""
 
 
+def revision_name(revision: Revision, parameters_id: str) -> str:
+    """Name what gives an answer: the revision, and the default parameters if the model has any."""
+    return f"{revision.id}-{parameters_id}" if parameters_id else revision.id
+
+
+class RolloutCandidate(Struct, frozen=True, omit_defaults=True):
+    """An update that the gateways test before it takes over. `messages.rollouts` has the whole exchange."""
+
+    id: str
+    """The key of its evidence in Redis."""
+    phase: RolloutPhase
+    revision: Revision
+    """After an edit of the parameters alone, this is the serving revision."""
+    parameters: dict[str, Any] = field(default_factory=dict)
+    parameters_id: str = ""
+    task: str | None = None
+    embeds: tuple[str, ...] = ()
+    policy: RolloutPolicy = RolloutPolicy()
+    examples: tuple[Example, ...] = ()
+    """The declared examples. They are published only while they are to be run."""
+
+    @property
+    def name(self) -> str:
+        return revision_name(self.revision, self.parameters_id)
+
+
 class ServedModel(Struct, frozen=True, tag="model.1", omit_defaults=True):
     """One model's entry in the registry.
 
@@ -145,7 +173,7 @@ class ServedModel(Struct, frozen=True, tag="model.1", omit_defaults=True):
     draft: Revision | None = None
     """A revision whose source the pool is asked to resolve."""
     successor: Revision | None = None
-    """A revision that the pool is asked to load. It replaces `revision` once it is loaded."""
+    """A revision that the pool is asked to load. It replaces `revision` once it has passed its tests."""
     max_queued: int | None = None
     """The most items that may be queued, or None to use the gateway's default."""
     keys: tuple[str, ...] | None = None
@@ -157,6 +185,31 @@ class ServedModel(Struct, frozen=True, tag="model.1", omit_defaults=True):
     """The name of each of `keys` in its Secret, by digest."""
     quotas: dict[str, Quota] = field(default_factory=dict)
     """The quota of each key, by name. The entry `*` applies to each key that has none of its own."""
+    parameters_id: str = ""
+    """A digest of `parameters`, or "" if there are none."""
+    candidate: RolloutCandidate | None = None
+
+    @property
+    def revision_name(self) -> str | None:
+        """The value of the header `Batchyard-Revision`, or None while nothing serves."""
+        return revision_name(self.revision, self.parameters_id) if self.revision else None
+
+    def as_candidate(self) -> Self:
+        """Return the model as it would be after the promotion of its candidate."""
+        new = self.candidate
+        assert new
+        return replace(
+            self,
+            revision=new.revision,
+            pool=new.revision.pool,
+            parameters=new.parameters,
+            parameters_id=new.parameters_id,
+            task=new.task,
+            embeds=new.embeds,
+            error=None,
+            successor=None,
+            candidate=None,
+        )
 
     @property
     def is_custom(self) -> bool:

@@ -1,8 +1,27 @@
 """Statistics of finished requests, which gateways share so that each can report the traffic of all."""
 
+import math
+from collections.abc import Mapping
+
 from msgspec import Struct, field
 
 from batchyard.messages.queues import Stage
+
+BUCKETS_PER_DOUBLING = 16
+"""The resolution of a latency histogram, which makes a percentile accurate to about 2%."""
+
+
+def latency_bucket(seconds: float) -> int:
+    return round(BUCKETS_PER_DOUBLING * math.log2(max(seconds, 1e-5)))
+
+
+def percentile_ms(latencies: Mapping[int, int], share: float) -> float | None:
+    """Return the latency that `share` of a histogram does not exceed, or None if it is empty."""
+    ahead = share * sum(latencies.values())
+    for bucket in sorted(latencies):
+        if (ahead := ahead - latencies[bucket]) <= 0:
+            return round(1000 * math.pow(2, bucket / BUCKETS_PER_DOUBLING), 2)
+    return None
 
 
 class StageTotals(Struct, array_like=True):
@@ -39,7 +58,7 @@ class RequestStats(Struct, array_like=True):
     answers: int = 0
     errors: int = 0
     latencies: dict[int, int] = field(default_factory=dict)
-    """A histogram of answers and missed deadlines, in the buckets of `policy.request_stats`."""
+    """A histogram of answers and missed deadlines, by `latency_bucket`."""
     timed: int = 0
     """The number of answers whose timings are summed in `stages`."""
     missed: int = 0

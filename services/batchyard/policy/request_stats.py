@@ -1,16 +1,13 @@
 """Counts finished requests, and derives from the counts the rates, the latencies and the slowest stage."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from batchyard.messages import RequestStats, Stage, StageTiming
-from batchyard.messages.stats import KeyTotals
+from batchyard.messages.stats import KeyTotals, latency_bucket, percentile_ms
 from batchyard.telemetry.overview import WINDOW_SECONDS, KeyUsage, StageTraffic, TrafficOverview
 
-BUCKETS_PER_DOUBLING = 16
-"""The resolution of the latency histogram, which makes a percentile accurate to about 2%."""
 STALLED_SECONDS = 2
 """An item that has been in one stage for this long is stalled.
 
@@ -86,8 +83,7 @@ def count_miss(stats: RequestStats, seconds: float, stage: Stage, *, was_running
 
 
 def _count_latencies(stats: RequestStats, seconds: Sequence[float]) -> None:
-    buckets = [round(BUCKETS_PER_DOUBLING * math.log2(max(each, 1e-5))) for each in seconds]
-    for bucket, count in Counter(buckets).items():
+    for bucket, count in Counter(map(latency_bucket, seconds)).items():
         stats.latencies[bucket] = stats.latencies.get(bucket, 0) + count
 
 
@@ -108,8 +104,8 @@ def summarize(by_model: Iterable[Sequence[AgedStats]], load: PipelineLoad) -> Tr
     return TrafficOverview(
         requests_per_second=round(others + errors, 2),
         errors_per_second=round(errors, 2),
-        p50_ms=_percentile(latencies, 0.5),
-        p95_ms=_percentile(latencies, 0.95),
+        p50_ms=percentile_ms(latencies, 0.5),
+        p95_ms=percentile_ms(latencies, 0.95),
         stages={stage.value: traffic for stage, traffic in stages.items()},
         slowest=blamed.value if blamed else None,
         running=sum(load.running.values()),
@@ -178,11 +174,3 @@ def _stage_traffic(stage: Stage, all_stats: Sequence[RequestStats], load: Pipeli
 
 def is_mostly_backpressure(wait: float, backpressure_wait: float) -> bool:
     return backpressure_wait > wait / 2
-
-
-def _percentile(latencies: Counter[int], share: float) -> float | None:
-    ahead = share * latencies.total()
-    for bucket in sorted(latencies):
-        if (ahead := ahead - latencies[bucket]) <= 0:
-            return round(1000 * math.pow(2, bucket / BUCKETS_PER_DOUBLING), 2)
-    return None

@@ -2,20 +2,27 @@
 
 from collections.abc import Callable, Sequence
 
-from batchyard.messages import ProcessReport, Revision, ServedModel, Stage, loaded_in, states_of
+from batchyard.messages import ProcessReport, Revision, RolloutPhase, ServedModel, Stage, loaded_in, states_of
 
 ReportsByPool = Callable[[str], Sequence[ProcessReport]]
 """Returns the latest report of each process of the named pool. A call may cost a request to Redis."""
 
 
 def is_pending(entry: ServedModel) -> bool:
-    """Return whether the latest spec is still to be checked or loaded, even if an attempt has failed."""
-    return bool(entry.draft or entry.successor)
+    """Return whether the latest spec is still to be checked, loaded or tested, even if a load has failed."""
+    candidate = entry.candidate
+    return bool(
+        entry.draft or entry.successor or (candidate and candidate.phase is not RolloutPhase.REJECTED)
+    )
 
 
 def is_in_progress(entry: ServedModel) -> bool:
-    """Return whether the latest spec is pending and has not failed, so its pool should report soon."""
-    return is_pending(entry) and not entry.error
+    """Return whether the latest spec is pending, has not failed, and needs its pool awake to go on.
+
+    A candidate that waits for live traffic does not, because a request wakes the pool.
+    """
+    awaits_traffic = entry.candidate is not None and entry.candidate.phase is RolloutPhase.TRAFFIC
+    return is_pending(entry) and not entry.error and not awaits_traffic
 
 
 def is_ready(entry: ServedModel, reports: ReportsByPool) -> bool:

@@ -46,12 +46,12 @@ def revision_of(
         base=base or spec.base or msgspec.UNSET,
     )
     task = detected if detected in FILE_TASKS else spec.task
-    return msgspec.structs.replace(without_id, task=task, id=_digest([without_id, spec.revision]))
+    return msgspec.structs.replace(without_id, task=task, id=digest([without_id, spec.revision]))
 
 
 def config_map_source(name: str, files: Mapping[str, bytes]) -> str:
     """Return a ConfigMap's resolved source. It holds a hash of the files, so an edit makes a new revision."""
-    return f"configmap://{name}@{_digest(dict(files))}"
+    return f"configmap://{name}@{digest(dict(files))}"
 
 
 def resolve_config_map(source: str | None, resolved: Mapping[str, str]) -> str | None:
@@ -62,5 +62,5 @@ def resolve_config_map(source: str | None, resolved: Mapping[str, str]) -> str |
     return f"{whole}/{key}" if key else whole
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:12]

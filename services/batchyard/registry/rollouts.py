@@ -5,24 +5,34 @@ Each new spec passes through up to three states, and each is a field of the mode
 1. It is published as the `draft`. A preprocess worker checks it: the worker resolves the source to a fixed
    version, detects the task, and reports both in its heartbeat. The pool does this because only the pool has
    the credentials and the volumes.
-2. The checked draft becomes the `successor`, which the pool loads beside the revision that serves.
-3. When every stage has loaded the successor, it becomes the serving `revision`. This is the cutover.
+2. The checked draft becomes the `successor`, which the pool loads beside the revision that serves. As the
+   `candidate`, it is then tested by the gateways. `registry.candidates` has those steps.
+3. When it has passed, it becomes the serving `revision`. This is the cutover.
 
-A model that has no serving revision skips the second state. If a check or a load fails, the entry gets an
-`error`, the old revision keeps serving, and the pool keeps trying.
+A model that has no serving revision skips the second state, unless it declares examples. If a check or a load
+fails, the entry gets an `error`, the old revision keeps serving, and the pool keeps trying. If a test fails,
+the candidate is rejected and unloaded, and nothing is tried again until the spec changes.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from batchyard.messages import Priority, ProcessReport, Quota, Revision, ServedModel, SourceResolution, Stage
+from batchyard.messages import (
+    Priority,
+    ProcessReport,
+    Quota,
+    Revision,
+    RolloutEvidence,
+    RolloutPhase,
+    ServedModel,
+    SourceResolution,
+)
+from batchyard.registry.candidates import PendingUpdate, ResolvedSource, RevisionRecord, UpdateRules
 from batchyard.registry.keys import KeyNames
 from batchyard.registry.planning import pool_of
-from batchyard.registry.readiness import ReportsByPool, is_pending, is_ready_for_cutover, load_failure
-from batchyard.registry.revisions import revision_of
+from batchyard.registry.readiness import ReportsByPool, is_pending
+from batchyard.registry.revisions import digest, revision_of
 from batchyard.resources.quotas import QuotaSpec
 from batchyard.resources.specs import ModelSpec
 
@@ -30,57 +40,32 @@ _ADMISSION_FIELDS = {"max_queued", "api_keys_secret", "quotas"}
 """The spec's fields that only the gateway reads. Changing them does not restart a pending update."""
 
 
-class ResolvedSource(Struct, frozen=True, omit_defaults=True, rename="camel"):
-    """A spec's `source` and `revision`, and what they resolved to. It is stored as `status.resolved`."""
-
-    source: str
-    revision: str
-    pinned: str
-    """The resolved source, such as `hf://org/model@COMMIT`. It has nothing to do with `spec.pinned`."""
-    custom_source: str | None = None
-    custom_pinned: str | None = None
-    """What `custom_source`, which is the spec's `custom.source`, resolved to.
-
-    For a built-in model, it is the other repository that the checkpoint takes code from.
-    """
-    base: str | None = None
-    base_pinned: str | None = None
-    """What the spec's `base` resolved to, or else the base that the adapter names."""
-
-
-class RevisionRecord(Struct, frozen=True):
-    """A checked revision, with the values that take effect at its cutover.
-
-    The record of the serving revision is stored as `status.serving`, so these field names must not change.
-    """
-
-    resolved: ResolvedSource
-    revision: Revision
-    parameters: dict[str, Any]
-    task: str | None
-    embeds: tuple[str, ...]
-
-
 class Rollout:
     """The state machine that produces one model's registry entry.
 
-    The caller passes each spec to `declare` and the pool's reports to `observe`, and publishes `entry`. To
-    serve the same files after a restart, it stores `resolved` and `serving` and passes them to the new
-    Rollout. A Rollout does no I/O and has no lock, so one thread must own it.
+    The caller passes each spec to `declare`, passes the pool's reports and the gateways' evidence to
+    `observe`, and publishes `entry`. To go on from the same place after a restart, it stores `resolved`,
+    `serving` and `update`, and passes them to the new Rollout. A Rollout does no I/O and has no lock, so one
+    thread must own it.
     """
 
     entry: ServedModel
     """What the registry should say about the model. It exists once `declare` has been called."""
 
     def __init__(
-        self, name: str, resolved: ResolvedSource | None = None, serving: RevisionRecord | None = None
+        self,
+        name: str,
+        resolved: ResolvedSource | None = None,
+        serving: RevisionRecord | None = None,
+        update: PendingUpdate | None = None,
     ) -> None:
-        self._name, self.resolved, self.serving = name, resolved, serving
+        self._name, self.resolved, self.serving, self.update = name, resolved, serving, update
         self._declared: tuple[str | None, ...] | None = None
         self._admission: tuple[object, ...] = ()
         self._draft: Revision | None = None
-        self._successor: RevisionRecord | None = None
-        self._error: str | None = None
+        self._obstacle: str | None = None
+        """While there is an obstacle, `update` is kept but neither published nor advanced."""
+        self._check_error: str | None = None
 
     def declare(
         self,
@@ -109,29 +94,46 @@ class Rollout:
             self._build_entry()
         self._admission = admission
 
-    def observe(self, reports: ReportsByPool) -> bool:
-        """Advance the update as far as the reports allow, and return whether `entry` changed.
+    def observe(self, reports: ReportsByPool, evidence: Mapping[str, RolloutEvidence] | None = None) -> bool:
+        """Advance the update as far as it can go, and return whether `entry` changed.
 
-        `reports` is not called while no update is pending.
+        `evidence` is by candidate id. `reports` is not called while no update is pending.
         """
         before = self.entry
         if not is_pending(before):
             return False
         if self._draft:
-            self._promote_if_checked(self._draft, reports(self._draft.pool))
-        if self._successor:
-            self._cut_over_if_loaded(self._successor, reports(self._successor.revision.pool))
+            self._accept_if_checked(self._draft, reports(self._draft.pool))
+        if update := self.update:
+            self._advance(update, reports(update.record.revision.pool), (evidence or {}).get(update.id))
         self._build_entry()
-        return self.entry != before
+        if self.entry == before:
+            self.entry = before  # The registry is encoded again only if an entry is a new object.
+        return self.entry is not before
 
     def abandon(self) -> None:
         """Drop the serving revision, because its pool or its name is gone. Call `declare` next."""
-        self.serving = self._declared = None
+        self.serving = self.update = self._declared = None
+
+    @property
+    def _rules(self) -> UpdateRules:
+        return UpdateRules(self._spec, self.serving)
 
     def _start_update(self, source: str, custom_source: str | None, obstacle: str | None) -> None:
-        spec = self._spec
         self._source, self._custom_source = source, custom_source
-        self._error, self._successor = obstacle, None
+        self._obstacle, self._check_error, self._draft = obstacle, None, None
+        if not obstacle:
+            draft, update = self._new_draft(source, custom_source), self.update
+            tested = update.record if update and update.phase is not RolloutPhase.LOADING else None
+            known = [each for each in (self.serving, tested) if each and each.revision.id == draft.id]
+            if known:  # The edit changes nothing that the stages load, so there is nothing to check.
+                self._begin(replace(known[0], parameters=dict(self._spec.parameters)))
+            else:
+                self._draft, self.update = draft, None
+        self._build_entry()
+
+    def _new_draft(self, source: str, custom_source: str | None) -> Revision:
+        spec = self._spec
         # What has been resolved is kept, so that an edit of one thing fetches no newer commit of another.
         known = [each for each in self._resolutions() if each.revision == spec.revision]
         same_source = [each for each in known if each.source == source]
@@ -139,7 +141,7 @@ class Rollout:
         has_own_code = spec.trust_remote_code and not spec.custom
         with_code = known if custom_source else same_source if has_own_code else []
         with_base = known if spec.base else same_source  # A base that an adapter names goes with the source.
-        draft = revision_of(
+        return revision_of(
             self._name,
             spec,
             next((each.pinned for each in same_source), source),
@@ -149,17 +151,11 @@ class Rollout:
             ),
             base=next((each.base_pinned for each in with_base if each.base == spec.base), None),
         )
-        self._draft = None if obstacle else draft
-        if self._draft and self.serving and self.serving.revision.id == draft.id:
-            # The edit changes nothing that the stages load, so it takes effect at once.
-            self.serving = replace(self.serving, parameters=dict(spec.parameters))
-            self._draft, self.resolved = None, self.serving.resolved
-        self._build_entry()
 
     def _resolutions(self) -> list[ResolvedSource]:
         return [each for each in (self.serving and self.serving.resolved, self.resolved) if each]
 
-    def _promote_if_checked(self, draft: Revision, reports: Sequence[ProcessReport]) -> None:
+    def _accept_if_checked(self, draft: Revision, reports: Sequence[ProcessReport]) -> None:
         """Make the draft the successor once a worker has checked it. Any success outranks the failures."""
         results = [report.checked[draft.id] for report in reports if draft.id in report.checked]
         # A worker of version 0.1 reports a success without having looked at the code's source or the base.
@@ -168,8 +164,8 @@ class Rollout:
         results.sort(key=lambda each: each.error or "")
         if checked := next(filter(self._is_acceptable, results), None):
             spec = self._spec
-            self._draft = self._error = None
-            self.resolved = ResolvedSource(
+            self._draft = self._check_error = None
+            resolved = ResolvedSource(
                 self._source,
                 spec.revision,
                 checked.source,
@@ -181,27 +177,35 @@ class Rollout:
             revision = revision_of(
                 self._name, spec, checked.source, checked.custom_source, checked.task, checked.base
             )
-            self._successor = RevisionRecord(
-                self.resolved, revision, dict(spec.parameters), checked.task, checked.embeds
+            self._begin(
+                RevisionRecord(resolved, revision, dict(spec.parameters), checked.task, checked.embeds)
             )
         elif results:
-            self._error = results[0].error
+            self._check_error = results[0].error
 
     def _is_acceptable(self, checked: SourceResolution) -> bool:
         """Accept a success or, if nothing is serving, the last known version of an unavailable source."""
         return not checked.error or (bool(checked.source) and self.serving is None)
 
-    def _cut_over_if_loaded(self, successor: RevisionRecord, reports: Sequence[ProcessReport]) -> None:
-        if self.serving is None or is_ready_for_cutover(successor.revision, reports):
-            self.serving, self._successor, self._error = successor, None, None
-        elif failure := load_failure(successor.revision, reports):
-            self._error = failure
-        elif len({report.stage for report in reports}) == len(Stage):
-            # An error is cleared only while every stage runs. If it went away with the pods that reported
-            # it, a pool that had scaled to zero would wake up to try again.
-            self._error = None
+    def _begin(self, record: RevisionRecord) -> None:
+        """Start testing a checked revision. If there is nothing to load or test, it serves at once."""
+        self.resolved = record.resolved
+        if self.serving and self.serving.name == record.name:
+            self.serving, self.update = record, None
+        else:
+            assert self._declared
+            self._advance(self._rules.start(record, digest(self._declared), self.update), (), None)
+
+    def _advance(
+        self, update: PendingUpdate, reports: Sequence[ProcessReport], evidence: RolloutEvidence | None
+    ) -> None:
+        self.update = self._rules.advance(update, reports, evidence)
+        if self.update is None:
+            self.serving = update.record
 
     def _build_entry(self) -> None:
+        rules, update = self._rules, None if self._obstacle else self.update
+        is_loadable = update and update.phase is not RolloutPhase.REJECTED and rules.needs_load(update.record)
         spec, serving = self._spec, self.serving
         pool = serving.revision.pool if serving else pool_of(self._name, spec).name
         # The second test is needed because a ModelPool may have the same name as the model.
@@ -213,16 +217,18 @@ class Rollout:
             parameters=serving.parameters if serving else {},
             timeout=spec.timeout_seconds,
             revision=serving.revision if serving else None,
-            error=self._error,
+            error=self._obstacle or (update.error if update else self._check_error),
             pinned=spec.pinned or is_dedicated,
             task=serving.task if serving else spec.task,
             embeds=serving.embeds if serving else (),
             draft=self._draft,
-            successor=self._successor.revision if self._successor else None,
+            successor=update.record.revision if update and is_loadable else None,
             max_queued=spec.max_queued,
             keys=None if self._keys is None else tuple(sorted(self._keys)),
             key_names=self._keys or {},
             quotas={name: _quota(each) for name, each in spec.quotas.items()},
+            parameters_id=serving.parameters_id if serving else "",
+            candidate=rules.candidate(update) if update else None,
         )
 
 

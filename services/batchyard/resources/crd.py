@@ -21,6 +21,7 @@ _KEPT = (
     "minimum",
     "maximum",
     "maxLength",
+    "maxItems",
     "maxProperties",
     "required",
 )
@@ -112,7 +113,9 @@ def _structural(node: Schema, definitions: Schema) -> Schema:
     schema = {key: node[key] for key in (*_KEPT, _INT_OR_STRING) if key in node}
     if "description" in schema:  # A long docstring's line breaks are not part of its text.
         schema["description"] = schema["description"].replace("\n", " ")
-    if "properties" in node:
+    if name == "JsonValue" and "description" in node:  # A field that takes any value has no type.
+        schema["x-kubernetes-preserve-unknown-fields"] = True
+    elif "properties" in node:
         schema["properties"] = {key: _structural(sub, definitions) for key, sub in node["properties"].items()}
     elif "items" in node:
         schema["items"] = _structural(node["items"], definitions)

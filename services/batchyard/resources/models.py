@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, model_validator
 from batchyard.resources.base import NAME_LENGTH, NAME_PATTERN, Object, Spec
 from batchyard.resources.pools import PoolSpec
 from batchyard.resources.quotas import Quotas
+from batchyard.resources.rollouts import MAX_EXAMPLES, ExampleSpec, RolloutSpec
 from batchyard.tasks.catalog import TASKS
 
 SECRET_PATTERN = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
@@ -110,6 +111,10 @@ class ModelSpec(Spec):
     """Limits for each key, by its name in its Secret or folder. They hold for all gateways together.
     "*" is for each other key, and for all callers without a key as one. Editing them reloads nothing.
     """
+    examples: list[ExampleSpec] = Field([], max_length=MAX_EXAMPLES)
+    """Requests that a new revision must answer before it takes over."""
+    rollout: RolloutSpec = RolloutSpec()
+    """How an update is tested on live traffic before it takes over. Editing this makes no new revision."""
     custom: Custom | None = None
     """Your own classes, in place of a built-in task."""
     pool: str | None = Field(None, pattern=NAME_PATTERN, max_length=NAME_LENGTH)

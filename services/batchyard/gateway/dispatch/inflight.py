@@ -38,6 +38,7 @@ from batchyard.messages import (
     Payload,
     Queue,
     Reply,
+    RolloutCandidate,
     ServedModel,
     block_id,
     read_chunk_id,
@@ -118,7 +119,10 @@ class InflightRequest:
         admission: AdmissionController,
         chunks: ChunkBuffer,
         telemetry: RequestTelemetry,
+        candidate: RolloutCandidate | None = None,
     ) -> None:
+        """With a `candidate`, the request goes to it and not to the serving revision of `model`."""
+        self._candidate = candidate
         self._services, self._request, self._caller, self._options = services, request, caller, options
         self._model_name, self._first_model, self._tenant = model_name, model, tenant
         self._admission, self._chunks, self._telemetry = admission, chunks, telemetry
@@ -239,6 +243,8 @@ class InflightRequest:
 
         Once Redis has accepted a request, it stays with its model, even if the alias or the key changes.
         """
+        if self._candidate:
+            return self._services.models.find_candidate(self._candidate)
         if not (self._is_accepted and self.sent_to):
             return await self._services.models.find_versioned(self._model_name, self._caller, self._options)
         registry, name = self._services.registry.snapshot, self.sent_to.name
@@ -249,7 +255,7 @@ class InflightRequest:
 
     def _send(self, model: ServedModel, registry_version: str) -> None:
         self._restart_if_replaced(model)
-        if model is not self._first_model and not self._is_accepted:
+        if model is not self._first_model and not (self._is_accepted or self._candidate):
             self._identify_tenant_again(model)
         self.sent_to, self._registry_version, self._is_stale = model, registry_version, False
         self._services.dispatcher.send(self)
@@ -264,7 +270,7 @@ class InflightRequest:
         self._applicant = Applicant(self._applicant.size, self._options.priority, tenant.name, tenant.quota)
 
     def _restart_if_replaced(self, model: ServedModel) -> None:
-        if self.sent_to and self.sent_to.revision != model.revision:
+        if self.sent_to and self.sent_to.revision_name != model.revision_name:
             self._restart()
 
     def _restart(self) -> None:
@@ -280,7 +286,7 @@ class InflightRequest:
         """Raise the item's failure, unless its revision cannot load and an update may yet replace it."""
         assert self._failure and self.sent_to
         position, failure = self._failure
-        if failure.code != LoadError.code or self._chunks.has_started:
+        if failure.code != LoadError.code or self._chunks.has_started or self._candidate:
             raise failure.as_error(f"inputs[{position}]: " if self._request.is_list else "")
         self._restart()
         while self.sent_to.name in (registry := await self._services.registry.latest()):

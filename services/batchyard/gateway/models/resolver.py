@@ -5,14 +5,21 @@ import contextlib
 from collections.abc import Callable, Sequence
 
 from batchyard.broker.gateway_client import GatewayClient
-from batchyard.errors import InvalidInput, LoadError, MalformedRequest, Unauthorized, UnknownModel
+from batchyard.errors import (
+    CandidateGone,
+    InvalidInput,
+    LoadError,
+    MalformedRequest,
+    Unauthorized,
+    UnknownModel,
+)
 from batchyard.gateway.models.info import ModelInfo, model_info
 from batchyard.gateway.models.keys import GlobalKeys
 from batchyard.gateway.models.permissions import Permissions
 from batchyard.gateway.models.registry_cache import RegistryCache
 from batchyard.gateway.models.tenants import Tenant, identify
 from batchyard.gateway.requests import DEFAULT_OPTIONS, Caller, Deadline, RequestOptions
-from batchyard.messages import Priority, ServedModel
+from batchyard.messages import Priority, RolloutCandidate, RolloutPhase, ServedModel
 from batchyard.registry.naming import RegistrySnapshot
 
 UNRESOLVED = "its pool had not checked the source yet"
@@ -63,6 +70,21 @@ class ModelResolver:
             await pause_for_revision(model, deadline)
             model = await self.find(name, caller, options, fresh=True)
         return model
+
+    def find_candidate(self, candidate: RolloutCandidate) -> tuple[ServedModel, str]:
+        """Return the model as its candidate would serve it, and the cached registry's version.
+
+        No key is checked. It raises `CandidateGone` unless the candidate is under test or has been promoted.
+        """
+        registry, name = self._registry.snapshot, candidate.revision.model
+        if registry and registry.has_model(name):
+            model = registry.find(name)
+            if model.revision_name == candidate.name:
+                return model, registry.version
+            current = model.candidate
+            if current and current.name == candidate.name and current.phase is not RolloutPhase.REJECTED:
+                return model.as_candidate(), registry.version
+        raise CandidateGone(f"revision {candidate.name} is no longer being tested")
 
     def tenant(self, model: ServedModel, caller: Caller) -> Tenant:
         """Return the tenant of a caller that `find` has authorized for the model."""
