@@ -14,6 +14,7 @@ The HTTP side:
 The core, which imports no web framework:
     service       Authenticates, admits, runs and records every inference request.
     parsing/      Turns the bytes of a body into an `InferenceRequest`.
+    rollouts/     Tests a candidate revision with examples, shadow copies or a share of the requests.
     dispatch/     Sends items to Redis, collects the replies, replays lost items, and applies the breakers.
     telemetry/    Records requests and each key's usage, and reports on the pools.
     models/       Finds models in the registry, checks keys, finds their quotas, and loads and unloads models.

@@ -49,6 +49,7 @@ from batchyard.gateway.requests import (
     InferenceResult,
     RequestOptions,
 )
+from batchyard.gateway.rollouts.candidate_calls import CandidateCaller
 from batchyard.gateway.telemetry.request import RequestRecorder, RequestTelemetry
 from batchyard.gateway.telemetry.stats import RequestStatsCollector
 from batchyard.gateway.telemetry.status import StatusReader
@@ -94,6 +95,7 @@ class InferenceService:
         self._dispatch = DispatchServices(
             settings, self._broker, self._dispatcher, self.registry, self.models, defaultdict(BlockPlanner)
         )
+        self._candidate_caller = CandidateCaller(self._dispatch, self.budget)
         self._admission: dict[str, AdmissionController] = defaultdict(AdmissionController)
         self._inflight: set[InflightRequest] = set()
         self._loops: list[asyncio.Task[None]] = []
@@ -213,6 +215,7 @@ class InferenceService:
         for inflight in self._inflight:
             if inflight.sent_to and inflight.sent_to.name not in registry:
                 inflight.wake()
+        self._candidate_caller.on_registry_change()
 
 
 class RequestContext:
