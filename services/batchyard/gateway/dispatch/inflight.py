@@ -258,6 +258,8 @@ class InflightRequest:
         if model is not self._first_model and not (self._is_accepted or self._candidate):
             self._identify_tenant_again(model)
         self.sent_to, self._registry_version, self._is_stale = model, registry_version, False
+        self._telemetry.revision = model.revision_name or ""
+        self._telemetry.is_candidate = self._candidate is not None
         self._services.dispatcher.send(self)
 
     def _identify_tenant_again(self, model: ServedModel) -> None:

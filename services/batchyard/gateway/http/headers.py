@@ -74,13 +74,16 @@ def read_query(text: bytes, *known: str) -> dict[str, str]:
 
 
 def standard_headers(
-    request_id: str, timings: Sequence[StageTiming], seconds: float
+    request_id: str, timings: Sequence[StageTiming], seconds: float, revision: str = ""
 ) -> list[tuple[bytes, bytes]]:
-    """Return the headers that every response has."""
-    return [
+    """Return the headers that every response has, and the revision's if the request was sent to one."""
+    headers = [
         (b"x-request-id", request_id.encode()),
         (b"server-timing", server_timing(timings, seconds).encode()),
     ]
+    if revision:
+        headers.append((b"batchyard-revision", revision.encode()))
+    return headers
 
 
 def server_timing(timings: Sequence[StageTiming], seconds: float) -> str:

@@ -12,10 +12,11 @@ log = logging.getLogger(__name__)
 
 
 class StandardHeadersMiddleware:
-    """Puts a request's `RequestTelemetry` in its state, and adds `X-Request-Id` and `Server-Timing` from it.
+    """Puts a request's `RequestTelemetry` in its state, and adds the standard headers from it.
 
-    It wraps the whole application, so that even the response to an unexpected error has these headers.
-    It also logs such an error, because the server would log it without the request's id.
+    They are `X-Request-Id`, `Server-Timing` and, once the request has gone to a model, `Batchyard-Revision`.
+    It wraps the whole application, so that no route can forget them, and even the response to an unexpected
+    error has them. It also logs such an error, because the server would log it without the request's id.
     """
 
     def __init__(self, app: ASGIApp) -> None:
@@ -32,7 +33,9 @@ class StandardHeadersMiddleware:
             nonlocal is_answered
             if message["type"] == "http.response.start":
                 telemetry.mark_answer_started()
-                added = standard_headers(telemetry.request_id, telemetry.timings, telemetry.latency)
+                added = standard_headers(
+                    telemetry.request_id, telemetry.timings, telemetry.latency, telemetry.revision
+                )
                 if b"expect" in headers and message["status"] >= 300:
                     # The caller may never send its body, and the next request would be mistaken for it.
                     added.append((b"connection", b"close"))

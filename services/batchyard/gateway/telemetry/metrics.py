@@ -1,21 +1,19 @@
 """The gateway's Prometheus metrics: counts of its requests, and gauges read from Redis at a scrape."""
 
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from batchyard.errors import DeadlineExceeded, LoadError, ModelError, Overloaded
+from batchyard.gateway.telemetry.histogram import LatencyHistogram
+from batchyard.gateway.telemetry.rollouts import RolloutMetrics
 from batchyard.gateway.telemetry.usage import UsageMetrics
 from batchyard.telemetry.overview import Overview
-from batchyard.telemetry.prometheus import SECONDS_BUCKETS
 
 _EXPECTED_ERRORS = (ModelError, LoadError, DeadlineExceeded, Overloaded)
 """The series of these errors start at zero, because Prometheus sees no increase in a first value."""
-_BUCKET_LABELS = [*(str(float(bound)) for bound in SECONDS_BUCKETS), "+Inf"]
 
 
 class _ModelSeries:
@@ -24,9 +22,7 @@ class _ModelSeries:
     def __init__(self) -> None:
         self.requests = Counter({(200, "ok"): 0} | {(each.status, each.code): 0 for each in _EXPECTED_ERRORS})
         """The requests that ended, by status and outcome."""
-        self.buckets = [0] * len(_BUCKET_LABELS)
-        """The answers whose latency fell in each bucket, and not in a lower one."""
-        self.seconds, self.replays = 0.0, 0
+        self.latencies, self.replays = LatencyHistogram(), 0
 
 
 class GatewayMetrics:
@@ -37,18 +33,17 @@ class GatewayMetrics:
 
     def __init__(self) -> None:
         self._models = defaultdict[str, _ModelSeries](_ModelSeries)
-        self.usage = UsageMetrics()
+        self.usage, self.rollouts = UsageMetrics(), RolloutMetrics()
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._registry.register(self)
         self._registry.register(self.usage)
+        self._registry.register(self.rollouts)
 
     def count_answers(self, model: str, seconds: Sequence[float]) -> None:
         series = self._models[model]
         series.requests[200, "ok"] += len(seconds)
-        series.seconds += sum(seconds)
-        for each in seconds:
-            series.buckets[bisect_left(SECONDS_BUCKETS, each)] += 1
+        series.latencies.add(seconds)
 
     def count_error(self, model: str, status: int, outcome: str) -> None:
         self._models[model].requests[status, outcome] += 1
@@ -78,8 +73,7 @@ class GatewayMetrics:
             for (status, outcome), count in dict(series.requests).items():
                 requests.add_metric([model, str(status), outcome], count)
             if model:  # Otherwise these are the requests that named no served model, and have no times.
-                buckets = list(zip(_BUCKET_LABELS, accumulate(series.buckets), strict=True))
-                seconds.add_metric([model], buckets, series.seconds)
+                seconds.add_metric([model], series.latencies.buckets(), series.latencies.seconds)
                 replays.add_metric([model], series.replays)
         return iter((requests, seconds, replays))
 

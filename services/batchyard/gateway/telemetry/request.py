@@ -38,6 +38,10 @@ class RequestTelemetry:
         self.status, self.outcome, self.replays = 200, "ok", 0
         self.key_name = ""
         """The name of the caller's key once it has been authorized, or "" for no key or an unknown one."""
+        self.revision = ""
+        """The name of the revision that the request was last sent to, or "" if it was sent to none."""
+        self.is_candidate = False
+        """Whether that revision was a rollout's candidate."""
         self.work = WorkDone()
         self.timings: Sequence[StageTiming] = ()
         """The stages' times for the item that ended last or failed first, or for a stream's first chunk."""
@@ -85,6 +89,8 @@ class RequestRecorder:
         if request.span:
             attributes: tracing.Attributes = {
                 "batchyard.model": model,
+                "batchyard.revision": request.revision,
+                "batchyard.candidate": request.is_candidate,
                 "batchyard.request_id": request.request_id,
                 "batchyard.outcome": request.outcome,
                 "batchyard.replays": request.replays,
@@ -105,5 +111,7 @@ def _log_outcome(request: RequestTelemetry, model: str) -> None:
     milliseconds = 1000 * request.elapsed()
     outcome = f"{request.status} {request.outcome} in {milliseconds:.0f} ms"
     key = f", key {request.key_name}" if request.key_name else ""
-    log.log(level, "%s: %s%s", model or "no model", outcome, key)
+    role = "candidate revision" if request.is_candidate else "revision"
+    revision = f", {role} {request.revision}" if request.revision else ""
+    log.log(level, "%s: %s%s%s", model or "no model", outcome, revision, key)
     logs.request_id.reset(token)

@@ -40,6 +40,8 @@ class TelemetryUpkeep:
             if registry:
                 # A request that was accepted before its key was withdrawn may have made a series since.
                 self._drop_unknown_keys(registry, global_names)
+                # Likewise, a shadow copy may end after its model has been removed.
+                metrics.rollouts.retain_models(registry.has_model)
 
     def _drop_unknown_keys(self, registry: RegistrySnapshot, global_names: Set[str]) -> None:
         def exists(model: str, key: str) -> bool:
