@@ -6,7 +6,7 @@ import yaml
 
 from batchyard.local.documents import from_yaml
 from batchyard.local.planner import LocalPlan, make_plan
-from batchyard.messages import ModelState, ProcessReport, SourceResolution, Stage
+from batchyard.messages import ModelState, ProcessReport, RolloutEvidence, SourceResolution, Stage
 from tests.stacks import resource
 
 
@@ -43,7 +43,9 @@ def reports_on(entries, *, loaded=True, error=None):
 
 def settle(controller, **outcome):
     for _ in ("check", "load"):
-        controller.observe(reports_on(controller.entries, **outcome))
+        candidates = [each.candidate.id for each in controller.entries if each.candidate]
+        passed = dict.fromkeys(candidates, RolloutEvidence(has_run_examples=True))
+        controller.observe(reports_on(controller.entries, **outcome), passed)
 
 
 def never_asked(pool):

@@ -7,7 +7,8 @@ import pytest
 
 from batchyard.local.announcer import MIN_INTERVAL_SECONDS, Announcer
 from batchyard.local.controller import LocalController
-from batchyard.messages import ModelState, ProcessReport, Stage
+from batchyard.local.rollout_log import RolloutLog
+from batchyard.messages import ModelState, ProcessReport, RolloutCounts, RolloutEvidence, Stage
 from tests.local.declared import model, never_asked, plan, reports_on, settle
 from tests.stacks import model_pool
 
@@ -96,3 +97,25 @@ def test_the_request_to_try_has_a_key_only_if_the_model_wants_one(capsys):
         Announcer(*gateway.getsockname()).announce(entries, never_asked, 0)
     requests = [line for line in capsys.readouterr().out.splitlines() if "curl" in line]
     assert ["-H 'Authorization: Bearer YOUR_KEY'" in each for each in requests] == [False, True]
+
+
+def test_an_edit_of_the_parameters_is_announced_when_it_has_passed(announce):
+    controller = checked(model("a"))
+    announce(controller.entries)
+    controller.set_plan(plan(model("a", parameters={"top_k": 1})))
+    assert announce(controller.entries) == []
+    settle(controller)
+    assert announce(controller.entries) == ["a: the update has taken over"]
+
+
+def test_a_rollout_is_logged_when_it_starts_and_when_it_needs_approval(caplog):
+    caplog.set_level(logging.INFO)
+    controller, rollout_log = checked(model("a")), RolloutLog()
+    controller.set_plan(plan(model("a", revision="2", rollout={"mode": "canary", "promote": "manual"})))
+    settle(controller)
+    candidate = controller.entries[0].candidate
+    for requests in (0, 50, 100, 200):
+        rollout_log.update(controller.entries, {candidate.id: RolloutEvidence(RolloutCounts(requests))})
+    started, passed = caplog.messages
+    assert started.startswith(f"a: revision {candidate.name} is in canary mode at 10%")
+    assert "waiting for manual promotion" in passed

@@ -3,14 +3,15 @@
 import pytest
 from msgspec.structs import replace
 
-from batchyard.messages import ModelState, ProcessReport, SourceResolution, Stage
+from batchyard.messages import ModelState, ProcessReport, RolloutEvidence, SourceResolution, Stage
 from batchyard.registry.rollouts import Rollout
 from batchyard.resources.specs import parse_model
 
 LOADED, BROKEN = ModelState("loaded", loads=1), ModelState("failed", "no weights")
+PASSED = RolloutEvidence(has_run_examples=True)
 
 
-def declare(rollout, **spec):
+def declare(rollout, /, **spec):
     rollout.declare(parse_model("m", {"source": "hf://org/old", "pool": "shared"} | spec))
     return rollout.entry
 
@@ -26,11 +27,14 @@ def check(rollout, **result):
     return rollout.entry
 
 
-def report(rollout, revision, *states):
+def report(rollout, revision, *states, evidence=PASSED):
     reports = [
         ProcessReport(stage, "", {revision.id: state}) for stage, state in zip(Stage, states, strict=True)
     ]
-    rollout.observe(lambda pool: reports if pool == revision.pool else [])
+    rollout.observe(
+        lambda pool: reports if pool == revision.pool else [],
+        {rollout.update.id: evidence} if rollout.update else {},
+    )
     return rollout.entry
 
 
@@ -116,9 +120,7 @@ def test_an_update_takes_over_with_its_parameters_when_every_stage_has_loaded_it
     assert new.id != old.id
 
 
-@pytest.mark.parametrize(
-    "change", [{"aliases": ["a"]}, {"parameters": {"a": 2}}, {"timeoutSeconds": 5}, {"pinned": True}]
-)
+@pytest.mark.parametrize("change", [{"aliases": ["a"]}, {"timeoutSeconds": 5}, {"pinned": True}])
 def test_other_edits_take_effect_at_once_and_load_nothing(rollout, change):
     before, after = rollout.entry, declare(rollout, **{"parameters": {"a": 1}} | change)
     assert (after != before, after.revisions) == (True, [before.revision])
@@ -159,10 +161,6 @@ def test_keys_and_the_queue_limit_change_without_disturbing_an_update(rollout):
 
 def test_a_model_that_names_a_secret_is_closed_until_it_is_given_keys():
     assert declare(Rollout("m"), apiKeysSecret="keys").keys == ()
-
-
-def test_an_edit_from_one_to_true_is_an_edit(rollout):
-    assert declare(rollout, parameters={"a": True}).parameters["a"] is True
 
 
 def test_a_source_is_resolved_again_only_when_it_or_its_revision_changes(rollout):

@@ -57,7 +57,7 @@ class Announcer:
                 self._announced[model.name].failure = None
 
     def _is_announced(self, model: ServedModel) -> bool:
-        return model.revision is not None and model.revision.id == self._announced[model.name].revision
+        return model.revision is not None and model.revision_name == self._announced[model.name].revision
 
     def _has_new_revision(self, model: ServedModel) -> bool:
         return model.revision is not None and not self._is_announced(model)
@@ -72,8 +72,7 @@ class Announcer:
         new = [model for model in models if self._announced[model.name].revision is None]
         updated = [model.name for model in models if self._announced[model.name].revision]
         for model in models:
-            assert model.revision
-            self._announced[model.name].revision = model.revision.id
+            self._announced[model.name].revision = model.revision_name
         if len(new) > MAX_NAMED:
             self._print_with_example(f"{_list_names([model.name for model in new])} are ready", new[0])
         else:
@@ -96,6 +95,8 @@ class Announcer:
             self._announced[model.name].failure = _failure_key(model, cause)
             if self._is_announced(model):
                 message = f"cannot be updated, so the old revision serves on: {cause}"
+            elif model.candidate and not is_pending(model):
+                message = f"is not served: {cause}"
             else:
                 message = f"cannot be loaded: {cause}"
             names_by_message[message].append(model.name)

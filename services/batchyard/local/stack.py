@@ -20,6 +20,7 @@ from batchyard.local.controller import LocalController
 from batchyard.local.folders import temporary_folder
 from batchyard.local.installers import PackageInstallers
 from batchyard.local.processes import GRACE_SECONDS, ProcessSet, ProcessSpec
+from batchyard.local.rollout_log import RolloutLog
 from batchyard.local.watcher import ResourceWatcher
 from batchyard.messages import PoolSnapshot, ProcessReport, Stage
 from batchyard.settings import Settings
@@ -74,6 +75,7 @@ class LocalStack:
         self._announcer = Announcer(
             settings.host, settings.port, has_keys=bool(settings.api_keys or settings.api_keys_file)
         )
+        self._rollout_log = RolloutLog()
         self._signal_count, self._next_poll_at = 0, 0.0
         self._retired: set[str] = set()
         """The pools that have been retired, and whose files are still there."""
@@ -128,6 +130,7 @@ class LocalStack:
             if self._control.pool_snapshot(pool).is_empty:
                 self._controller.retire(pool)
                 self._retired.add(pool)
+        self._rollout_log.update(self._controller.entries, evidence)
         self._announcer.announce(self._controller.entries, reports, time.monotonic())
 
     def _remove_files_of_retired(self) -> None:

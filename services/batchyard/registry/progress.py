@@ -47,19 +47,19 @@ def _describe(
     if candidate.phase is RolloutPhase.LOADING:
         return "testing", "loading the new revision"
     if candidate.phase is RolloutPhase.EXAMPLES:
-        return "testing", "a gateway is to run the examples"
+        return "testing", "waiting for a gateway to finish the examples"
     policy, counts = candidate.policy, evidence.counts
     if promotion.decide(policy, counts).action is RolloutAction.AWAIT_APPROVAL:
         return "waiting", (
-            f"{policy.mode}: passed with {counts.requests} requests, and waiting for manual promotion:"
-            " set rollout.mode to immediate"
+            f"{policy.mode} mode, waiting for manual promotion: it has passed with {counts.requests}"
+            " requests, so set rollout.mode to immediate"
         )
     so_far = f"{counts.requests} of {policy.min_requests} requests"
     if counts.dropped:
         so_far += f", {counts.dropped} copies dropped"
     if evidence.idle_seconds >= IDLE_SECONDS:
-        return "waiting", f"{policy.mode}: waiting for traffic, with {so_far}"
-    return "testing", f"{policy.mode} at {policy.percent:g}%: waiting for more traffic, with {so_far}"
+        return "waiting", f"{policy.mode} mode, waiting for traffic: {so_far}"
+    return "testing", f"{policy.mode} mode at {policy.percent:g}%, waiting for more traffic: {so_far}"
 
 
 def _rounded(share: float | None) -> float | None:
