@@ -120,7 +120,7 @@ def test_the_samples_cover_every_struct_that_is_encoded():
     never_encoded |= {"Block", "Quota"}  # These are newer than the release, and have their own tests.
     never_encoded |= {"Breaker", "CrashRecord", "FatalCall", "SharedBase", "Strike"}
     never_encoded |= {"Example", "RolloutCandidate", "RolloutPolicy"}
-    never_encoded |= {"RolloutCounts", "RolloutEvidence", "RolloutProgress"}
+    never_encoded |= {"RolloutCounts", "RolloutEvidence"}
     assert {each.__name__ for each in structs - struct_types([MESSAGEPACK, JSON])} == never_encoded
 
 

@@ -108,6 +108,8 @@ def test_models_are_listed_with_their_state(stack):
         "base_memory_bytes": None,
         "queued": 0,
         "loads": 1,
+        "revision": stack.ask(1).headers["batchyard-revision"],
+        "rollout": None,
     }
 
 

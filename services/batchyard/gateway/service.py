@@ -37,6 +37,7 @@ from batchyard.gateway.dispatch.dispatcher import Dispatcher
 from batchyard.gateway.dispatch.inflight import DispatchServices, InflightRequest, queue_limit
 from batchyard.gateway.models.keys import GlobalKeys
 from batchyard.gateway.models.loading import LoadController
+from batchyard.gateway.models.progress import ProgressReader
 from batchyard.gateway.models.registry_cache import RegistryCache
 from batchyard.gateway.models.resolver import ModelResolver
 from batchyard.gateway.models.tenants import NO_TENANT
@@ -79,16 +80,17 @@ class InferenceService:
         self.settings = settings
         self._broker, self._keys = GatewayClient(*settings.redis), GlobalKeys(settings)
         self.registry = RegistryCache(self._broker, on_change=self._on_registry_change)
-        self.models = ModelResolver(self._broker, self.registry, self._keys)
+        self._evidence = RolloutClient(self._broker.connections)
+        progress = ProgressReader(self._evidence)
+        self.models = ModelResolver(self._broker, self.registry, self._keys, progress)
         self.loader = LoadController(self._broker, self.models)
         self._trimmer = HeapTrimmer()
         budget_bytes = max(settings.max_queued_bytes, settings.max_body_bytes)
         self.budget = MemoryBudget(budget_bytes, self._trimmer.record_release)
 
-        self._evidence = RolloutClient(self._broker.connections)
         self._stats, self._tracer = RequestStatsCollector(self._broker), tracing.start("gateway")
         self.recorder = RequestRecorder(self.registry, self._stats, self._tracer)
-        self.status = StatusReader(settings, self._broker, self.registry, self._stats, self.budget)
+        self.status = StatusReader(settings, self._broker, self.registry, self._stats, self.budget, progress)
 
         self._breakers = CircuitBreakers(BreakerClient(self._broker.connections), self.registry)
         self._dispatcher = Dispatcher(self._broker, self._breakers.on_fatal_call)

@@ -5,6 +5,7 @@ The controller, which is the operator or `batchyard serve`, publishes the update
 promotes or rejects the candidate.
 """
 
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -86,7 +87,8 @@ class RolloutEvidence(Struct, frozen=True):
     """How long ago the evidence last changed."""
 
 
-class RolloutProgress(Struct, frozen=True):
+@dataclass(frozen=True)
+class RolloutProgress:
     """A rollout as users see it, in `GET /models`, `/status` and a resource's status."""
 
     revision: str

@@ -66,6 +66,7 @@ def write_summary(
         else:
             headline = f"Another model keeps {_list(diagnosis.victims)} waiting in {stage}"
             detail = f"It shares the pool {culprit.pool}, and needs another key."
+    detail = " ".join([detail, *_pending_updates(models)])
     return Summary(headline, detail, fault, problems, _rank(models, activity, fault))
 
 
@@ -99,6 +100,18 @@ def _explain(diagnosis: Diagnosis) -> str:
     return " ".join(sentences)
 
 
+def _pending_updates(models: Sequence[ModelOverview]) -> Iterator[str]:
+    """Yield a sentence about the updates that wait, and one about those under test. Neither is a problem."""
+    for state, words in (("waiting", "waiting"), ("testing", "being tested")):
+        if names := [model.name for model in models if _rollout_state(model) == state]:
+            subject = "The updates of {} are" if names[1:] else "The update of {} is"
+            yield f"{subject.format(_list(names))} {words}."
+
+
+def _rollout_state(model: ModelOverview) -> str | None:
+    return model.rollout.state if model.rollout else None
+
+
 def _describe_trial(retry_after: int) -> str:
     return (
         f"It is tried again in {retry_after} s." if retry_after else "The next one is let through as a trial."
@@ -113,12 +126,16 @@ def _without_fault(
     detail = f"No model has answered in the last {WINDOW_SECONDS} seconds."
     if working:
         detail = f"Requests are in progress for {_list(working)}."
+    if any(model.rejection for model in models) and not _failed_loads(models):
+        return "An update was rejected", detail
     if headline := next((_HEADLINES[each.kind] for each in problems if each.kind in _HEADLINES), None):
         return headline, detail
     if not models and hides_models:
         return "Every model needs a key", "A model appears here once you give one of its keys."
     if not models:
         return "No models yet", "Declare an InferenceModel, and it appears here."
+    if not problems and any(_rollout_state(model) == "waiting" for model in models):
+        return "An update is waiting", detail
     return "Working" if working else "Only errors" if problems else "All quiet", detail
 
 
@@ -127,11 +144,11 @@ def _problems(
 ) -> Iterator[Problem]:
     cut_off = [(model.name, each.message) for model in models for each in model.breakers]
     yield from _by_cause("breaker_open", "Circuit breaker open", cut_off)
-    # A model's `error` repeats the message of its breaker, if it has no other.
-    broken = [(model, model.error) for model in models if model.error and not _is_only_cut_off(model)]
-    failed = [(model.name, error) for model, error in broken if model.state == "failed"]
-    yield from _by_cause("load_failed", "Failed to load", failed)
-    outdated = [(model.name, error) for model, error in broken if model.state != "failed"]
+    yield from _by_cause("load_failed", "Failed to load", _failed_loads(models))
+    # A rejection has no kind of its own, because a released `batchyard status` refuses an unknown one.
+    rejected = [(model.name, model.rejection) for model in models if model.rejection]
+    yield from _by_cause("update_failed", "Rejected", rejected)
+    outdated = [(model.name, error) for model, error in _other_errors(models) if model.state != "failed"]
     yield from _by_cause("update_failed", "Not updated", outdated)
     for error in file_errors[:MAX_NAMED]:
         yield Problem("invalid_file", _shorten(error))
@@ -145,6 +162,17 @@ def _problems(
     if erring := [model for model in models if model.traffic.errors_per_second]:
         rate = _number(sum(model.traffic.errors_per_second for model in erring))
         yield Problem("errors", f"Errors, {rate} a second: {_list([model.name for model in erring])}.")
+
+
+def _failed_loads(models: Sequence[ModelOverview]) -> list[tuple[str, str]]:
+    return [(model.name, error) for model, error in _other_errors(models) if model.state == "failed"]
+
+
+def _other_errors(models: Sequence[ModelOverview]) -> Iterator[tuple[ModelOverview, str]]:
+    """Yield the models' errors, except those that only repeat a breaker's message or a rejection."""
+    for model in models:
+        if model.error and not (_is_only_cut_off(model) or model.is_only_rejected):
+            yield model, model.error
 
 
 def _is_only_cut_off(model: ModelOverview) -> bool:
@@ -170,7 +198,10 @@ def _waits_for_replica(pool: PoolOverview, stage: Stage) -> bool:
 def _rank(
     models: Sequence[ModelOverview], activity: Sequence[ModelActivity], fault: Fault | None
 ) -> list[str]:
-    """Return the models that need attention: the one at fault, then the stuck, erring, slow and failed."""
+    """Return the models that need attention: the one at fault, then the stuck, erring, slow and failed.
+
+    A model that only has a rollout comes last.
+    """
     hardships = {model.name: hardship(model) for model in activity}
 
     def urgency(model: ModelOverview) -> tuple[float, ...]:
@@ -184,9 +215,12 @@ def _rank(
             p95,
             bool(traffic.slowest),
             bool(model.error or model.breakers),
+            bool(model.rollout),
         )
 
-    urgent = [model for model in models if model.name in hardships or model.error or model.breakers]
+    urgent = [
+        each for each in models if each.name in hardships or each.error or each.breakers or each.rollout
+    ]
     return [model.name for model in sorted(urgent, key=urgency, reverse=True) if any(urgency(model))]
 
 

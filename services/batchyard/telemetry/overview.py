@@ -7,6 +7,8 @@ None when no request was timed.
 from dataclasses import dataclass, field
 from typing import Literal
 
+from batchyard.messages import RolloutProgress
+
 WINDOW_SECONDS = 10
 
 StageName = Literal["preprocess", "infer", "postprocess"]
@@ -86,6 +88,20 @@ class ModelOverview:
     """Like `usage`, this leaves out other callers' keys, unless the caller has a global key."""
     base: str | None = None
     """The source of the base, if the model is a fine-tune. It is then in one of its pool's `bases`."""
+    revision: str | None = None
+    """The serving revision, as the header `Batchyard-Revision` names it."""
+    rollout: RolloutProgress | None = None
+    """The update that is being tested, or that was rejected."""
+
+    @property
+    def rejection(self) -> str | None:
+        """Why the model's update was rejected, if it was."""
+        return self.rollout.message if self.rollout and self.rollout.state == "rejected" else None
+
+    @property
+    def is_only_rejected(self) -> bool:
+        """Whether `error` says no more than `rejection` does."""
+        return bool(self.error and self.rejection and self.error.endswith(self.rejection))
 
 
 @dataclass(frozen=True)
@@ -114,6 +130,8 @@ class CachedModelOverview:
     state: StateName
     memory_bytes: int | None
     """The model's size, without any base that it shares."""
+    candidate: bool = False
+    """Whether this is an update's revision. The serving revision has an entry of its own."""
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,9 @@ _STANDARD_HEADERS = {
 _TRUNCATED = {
     "Batchyard-Truncated": {"description": "The positions of the inputs that were cut short", "schema": _TEXT}
 }
+_REVISION = {"description": "The revision that the request was last sent to", "schema": _TEXT}
+_ERRORS_OF_A_REVISION = (404, 413, 422, 429, 500, 503, 504)
+"""The errors that can come after a request has been sent to a revision."""
 _OPTION_HEADERS = [
     {"in": "header", "name": "Batchyard-Priority", "schema": _TEXT | {"enum": ["high", "normal", "low"]}},
     {
@@ -148,7 +151,12 @@ def model_route(content: Json | None, **query_is_required: bool) -> Json:
     ]
     body = {"requestBody": {"required": True, "content": content}} if content else {}
     route = keyed_route(404, 413, 415, 422, 500, 504, parameters=query + _OPTION_HEADERS, **body)
-    route["responses"][200] = {"headers": _STANDARD_HEADERS | _TRUNCATED}
+    answered_by = _REVISION | {"required": True, "description": "The revision that gave the answer"}
+    route["responses"][200] = {
+        "headers": _STANDARD_HEADERS | _TRUNCATED | {"Batchyard-Revision": answered_by}
+    }
+    for status in _ERRORS_OF_A_REVISION:
+        route["responses"][status]["headers"] |= {"Batchyard-Revision": _REVISION}
     return route
 
 

@@ -2,7 +2,15 @@
 
 from pydantic import BaseModel
 
-from batchyard.messages import LoadState, PoolSnapshot, ServedModel, Stage, loaded_in, states_of
+from batchyard.messages import (
+    LoadState,
+    PoolSnapshot,
+    RolloutProgress,
+    ServedModel,
+    Stage,
+    loaded_in,
+    states_of,
+)
 
 
 class ModelInfo(BaseModel):
@@ -20,14 +28,18 @@ class ModelInfo(BaseModel):
     base_memory_bytes: int | None
     queued: int
     loads: int
+    revision: str | None
+    rollout: RolloutProgress | None
 
 
-def model_info(model: ServedModel, pool: PoolSnapshot) -> ModelInfo:
+def model_info(model: ServedModel, pool: PoolSnapshot, rollout: RolloutProgress | None = None) -> ModelInfo:
     revision = model.revision.id if model.revision else ""
     states, loaded = states_of(revision, pool.reports), loaded_in(revision, pool.reports)
     not_loaded = [state for stage, state in states if stage not in loaded]
     failure = next((state.error for state in not_loaded if state.error), None if revision else model.error)
-    is_loading = any(state.state == "loading" for state in not_loaded)
+    # A first revision is the successor until it has answered its examples.
+    is_first_under_test = not revision and model.successor is not None
+    is_loading = is_first_under_test or any(state.state == "loading" for state in not_loaded)
     infer = loaded.get(Stage.INFER)
     overall: LoadState = "loading" if is_loading else "cold"
     if failure:
@@ -60,4 +72,6 @@ def model_info(model: ServedModel, pool: PoolSnapshot) -> ModelInfo:
         base_memory_bytes=base_bytes,
         queued=pool.queued(revision),
         loads=sum(state.loads for stage, state in states if stage is Stage.INFER),
+        revision=model.revision_name,
+        rollout=rollout,
     )

@@ -5,7 +5,7 @@ import itertools
 
 from batchyard.broker.gateway_client import GatewayClient
 from batchyard.errors import LoadError, ModelPinned
-from batchyard.gateway.models.info import ModelInfo, model_info
+from batchyard.gateway.models.info import ModelInfo
 from batchyard.gateway.models.resolver import ModelResolver, pause_for_revision
 from batchyard.gateway.requests import Caller, Deadline, RequestOptions
 from batchyard.messages import (
@@ -38,7 +38,7 @@ class LoadController:
     ) -> ModelInfo:
         """Load or unload a model, and return its new state. This needs a global key."""
         await self._models.require_global_key("loading" if load else "unloading", caller)
-        return model_info(*await self._command(name, caller, options, load=load))
+        return await self._models.describe_in(*await self._command(name, caller, options, load=load))
 
     async def signature(self, name: str, caller: Caller, options: RequestOptions) -> Signature:
         """Return the tensors that a custom model or a file declares, which are known only once it is loaded.

@@ -16,10 +16,11 @@ from batchyard.errors import (
 from batchyard.gateway.models.info import ModelInfo, model_info
 from batchyard.gateway.models.keys import GlobalKeys
 from batchyard.gateway.models.permissions import Permissions
+from batchyard.gateway.models.progress import ProgressReader
 from batchyard.gateway.models.registry_cache import RegistryCache
 from batchyard.gateway.models.tenants import Tenant, identify
 from batchyard.gateway.requests import DEFAULT_OPTIONS, Caller, Deadline, RequestOptions
-from batchyard.messages import Priority, RolloutCandidate, RolloutPhase, ServedModel
+from batchyard.messages import PoolSnapshot, Priority, RolloutCandidate, RolloutPhase, ServedModel
 from batchyard.registry.naming import RegistrySnapshot
 
 UNRESOLVED = "its pool had not checked the source yet"
@@ -34,8 +35,10 @@ class ModelResolver:
     has been read again, because the cached copy may lack a new model or a new key.
     """
 
-    def __init__(self, broker: GatewayClient, registry: RegistryCache, keys: GlobalKeys) -> None:
-        self._broker, self._registry, self._keys = broker, registry, keys
+    def __init__(
+        self, broker: GatewayClient, registry: RegistryCache, keys: GlobalKeys, progress: ProgressReader
+    ) -> None:
+        self._broker, self._registry, self._keys, self._progress = broker, registry, keys, progress
         self._choices: dict[tuple[str, str, str | None], str] = {}
         """What `choose_only` has chosen, by job and known key, so that it need not search each time."""
         self._chosen_under: tuple[object, object] = None, None
@@ -101,7 +104,12 @@ class ModelResolver:
 
     async def describe(self, models: Sequence[ServedModel]) -> list[ModelInfo]:
         pools = {pool: await self._broker.pool_snapshot(pool) for pool in {model.pool for model in models}}
-        return [model_info(model, pools[model.pool]) for model in models]
+        rollouts = await self._progress.read(models)
+        return [model_info(model, pools[model.pool], rollouts.get(model.name)) for model in models]
+
+    async def describe_in(self, model: ServedModel, pool: PoolSnapshot) -> ModelInfo:
+        """Describe a model whose pool has just been read."""
+        return model_info(model, pool, (await self._progress.read([model])).get(model.name))
 
     async def require_global_key(self, action: str, caller: Caller) -> None:
         self._permissions(await self._registry.latest(), caller).require_global_key(action)

@@ -155,6 +155,6 @@ def add_routes(router: APIRouter, service: InferenceService) -> None:
 
     @router.get("/models/{name:path}", **keyed_route(404))
     async def get_model(name: str, request: Request) -> ModelInfo:
-        """Show a model's task and state."""
+        """Show a model's task, state and revision, and the progress of its update."""
         model = await service.models.find(name, read_caller(request.headers.raw), fresh=True)
         return (await service.models.describe([model]))[0]

@@ -7,7 +7,7 @@ depends on any other model.
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from batchyard.messages import ModelState, ProcessReport, Revision, SharedBase, Stage
 from batchyard.telemetry.overview import (
@@ -25,20 +25,28 @@ MAX_FEATURED_FAILING = 3
 """The most of those places that go to failing fine-tunes, so that the busiest are always shown too."""
 
 
-def replica_overview(report: ProcessReport, revisions: Mapping[str, Revision]) -> ReplicaOverview:
-    """Describe a process and its cache. `revisions` holds those that the caller may see, by id."""
+def replica_overview(
+    report: ProcessReport, revisions: Mapping[str, Revision], candidates: Set[str] = frozenset()
+) -> ReplicaOverview:
+    """Describe a process and its cache. `revisions` holds those that the caller may see, by id.
+
+    `candidates` holds the ids of those that belong to an update, and do not serve yet.
+    """
     states = {id: state for id, state in report.models.items() if id in revisions and state.state != "cold"}
     sizes = {id: state.memory_bytes for id, state in states.items()}
     bases = []
     for base, ids in _shared_bases(report.stage, states, revisions):
         if any(revisions[id].base for id in ids):
-            models = sorted(revisions[id].model for id in ids)
+            models = sorted({revisions[id].model for id in ids})
             bases.append(CachedBaseOverview(base.source, short_name(base.source), base.memory_bytes, models))
         else:
             # The caller sees only the base's own model, and must not learn that it has fine-tunes.
             sizes[ids[0]] = (sizes[ids[0]] or 0) + base.memory_bytes
-    cache = [CachedModelOverview(revisions[id].model, state.state, sizes[id]) for id, state in states.items()]
-    cache.sort(key=lambda each: each.model)
+    cache = [
+        CachedModelOverview(revisions[id].model, state.state, sizes[id], id in candidates)
+        for id, state in states.items()
+    ]
+    cache.sort(key=lambda each: (each.model, each.candidate))
     return ReplicaOverview(report.process, report.accepts_work, cache, bases)
 
 

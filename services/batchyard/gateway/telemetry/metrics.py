@@ -122,6 +122,12 @@ class _PoolGauges:
             ((pool, model.name, model.state == "failed") for pool, model in models),
         )
         yield _gauge(
+            "rollout_state",
+            "1 for the state of a model's update: testing, waiting or rejected",
+            "pool model state",
+            ((pool, model.name, model.rollout.state, 1) for pool, model in models if model.rollout),
+        )
+        yield _gauge(
             "breaker_open",
             "Whether a circuit breaker refuses this key, or every caller if the key is empty",
             "pool model key",

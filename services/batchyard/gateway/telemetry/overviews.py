@@ -7,7 +7,7 @@ from typing import NamedTuple
 from batchyard.broker.gateway_client import RunningItems
 from batchyard.gateway.models.info import model_info
 from batchyard.gateway.telemetry.bases import base_overview, replica_overview
-from batchyard.messages import ModelState, PoolSnapshot, ServedModel, Stage, loaded_in
+from batchyard.messages import ModelState, PoolSnapshot, RolloutProgress, ServedModel, Stage, loaded_in
 from batchyard.policy.faults import ModelActivity
 from batchyard.policy.request_stats import (
     AgedStats,
@@ -41,6 +41,8 @@ class PoolReading(NamedTuple):
     snapshot: PoolSnapshot
     running: RunningItems
     recent: RecentStats
+    rollouts: Mapping[str, RolloutProgress]
+    """The progress of each model that has a candidate, by the model's name."""
 
 
 def active_models(pool: PoolReading, models: Sequence[ServedModel]) -> dict[str, ModelActivity]:
@@ -59,11 +61,12 @@ def pool_overview(
     """Describe a pool, given its models' overviews. No other model is named or counted."""
     load, snapshot = _pipeline_load(models, pool), pool.snapshot
     revisions = {revision.id: revision for model in models for revision in model.revisions}
+    candidates = {model.successor.id for model in models if model.successor}
     reports = sorted(snapshot.reports, key=lambda report: report.process)
     stages: dict[StageName, StageOverview] = {
         stage.value: StageOverview(
             load.running[stage],
-            [replica_overview(each, revisions) for each in reports if each.stage is stage],
+            [replica_overview(each, revisions, candidates) for each in reports if each.stage is stage],
         )
         for stage in Stage
     }
@@ -142,6 +145,8 @@ def model_overview(
             if not each.key or may_see(model, each.key)
         ),
         base=info.base,
+        revision=info.revision,
+        rollout=pool.rollouts.get(model.name),
     )
 
 

@@ -9,6 +9,7 @@ from batchyard.broker.gateway_client import QUICK_READ_SECONDS, GatewayClient
 from batchyard.errors import BrokerUnavailable
 from batchyard.gateway.budget import MemoryBudget
 from batchyard.gateway.models.permissions import Permissions
+from batchyard.gateway.models.progress import ProgressReader
 from batchyard.gateway.models.registry_cache import RegistryCache
 from batchyard.gateway.models.tenants import Tenant
 from batchyard.gateway.telemetry.overviews import (
@@ -43,9 +44,10 @@ class StatusReader:
         registry: RegistryCache,
         stats: RequestStatsCollector,
         budget: MemoryBudget,
+        progress: ProgressReader,
     ) -> None:
         self._settings, self._broker, self._registry = settings, broker, registry
-        self._stats, self._budget = stats, budget
+        self._stats, self._budget, self._progress = stats, budget, progress
 
     async def overview(
         self, permissions: Permissions, tenant_at: Callable[[ServedModel], Tenant]
@@ -97,11 +99,12 @@ class StatusReader:
                 recent = await self._stats.recent()
         except TimeoutError:
             raise BrokerUnavailable("Redis does not answer") from None
+        rollouts = await self._progress.read(visible)
         pools, activity, neighbours = [], list[ModelActivity](), _by_pool(served)
         for name, models in sorted(_by_pool(visible).items()):
             snapshot = await self._broker.pool_snapshot(name)
             running = await self._broker.running_items(name, STALLED_SECONDS)
-            pool = PoolReading(name, snapshot, running, recent if with_rates else {})
+            pool = PoolReading(name, snapshot, running, recent if with_rates else {}, rollouts)
             active, overviews = dict[str, ModelActivity](), []
             async for some in _in_slices(neighbours[name]):
                 active |= active_models(pool, some)
