@@ -40,6 +40,9 @@ def test_one_trace_runs_from_the_caller_through_four_processes(stack, collector)
     assert {name: (span.service, span.parent) for name, span in spans.items()} == {
         stage + part: (f"batchyard-{stage}", request.id) for stage in STAGES for part in ("-wait", "")
     }
+    revision = response.headers["batchyard-revision"]
+    assert {span.attributes["batchyard.revision"] for span in (request, *spans.values())} == {revision}
+    assert request.attributes["batchyard.candidate"] is False
     assert len({request.pid, *(span.pid for span in spans.values())}) == 4
     assert spans["infer"].pid == response.json()["pid"]
     assert spans["infer"].end - spans["infer"].start >= 0.2
@@ -85,6 +88,7 @@ def test_logs_carry_the_request_id_and_hold_no_input_or_key(stack):
         return {each["role"]: each for each in records(stack) if each.get("request_id") == "look-for-me"}
 
     eventually(lambda: len(mine()) == 2)
+    assert {each["revision"] for each in mine().values()} == {response.headers["batchyard-revision"]}
     assert re.fullmatch(r"probe: 500 model_error in \d+ ms, key env#1", mine()["gateway"]["message"])
     assert re.search(
         r'probe\.py", line \d+, in preprocess\n.*\nTypeError\n',

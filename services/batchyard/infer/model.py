@@ -224,7 +224,8 @@ class LoadedModel:
         if not self._has_logged_retry:
             self._has_logged_retry = True
             message = "a batch of %s failed, so its items are retried singly"
-            log.warning(message, self.revision.model, exc_info=error, extra=logs.QUOTES_INPUT)
+            extra = logs.of_revision(self.revision.id) | logs.QUOTES_INPUT
+            log.warning(message, self.revision.model, exc_info=error, extra=extra)
 
     def _recover_memory(self, batch_size: int) -> bool:
         """Halve the batch size, or else free some memory. Return False if neither is possible."""

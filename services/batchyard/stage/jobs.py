@@ -193,7 +193,8 @@ class Job:
         if is_refusal:
             log.debug("a block of %s is split: %s", self._model, failure.message, extra=logs.QUOTES_INPUT)
         elif isinstance(error, ModelError) or not isinstance(error, BatchyardError):
-            log.error("%s raised", self._model, exc_info=error, extra=logs.QUOTES_INPUT)
+            extra = logs.of_revision(self.revision_id) | logs.QUOTES_INPUT
+            log.error("%s raised", self._model, exc_info=error, extra=extra)
         logs.request_id.reset(token)
         self._trace(timings[-1], None if is_refusal else failure.code)
         self._transport.discard(self.item_id, self._stage)
@@ -213,7 +214,7 @@ class Job:
 
     def _trace(self, timing: StageTiming, error: str | None = None) -> None:
         if self._payload.trace:
-            spans.record(self._payload.trace, self._model, timing, self._claimed_at, error)
+            spans.record(self._payload.trace, self._model, self.revision_id, timing, self._claimed_at, error)
 
     def _reply(self, timings: list[StageTiming]) -> Reply:
         used = self._payload.device_seconds

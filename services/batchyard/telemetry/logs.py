@@ -24,6 +24,12 @@ QUOTES_INPUT = {_QUOTES_INPUT: True}
 
 The exception's message is then left out of the log, unless the level is `debug`.
 """
+_REVISION = "revision"
+
+
+def of_revision(name: str) -> dict[str, object]:
+    """Return the `extra` of a record that is about one revision of a model."""
+    return {_REVISION: name}
 
 
 class _Formatter(logging.Formatter):
@@ -53,7 +59,8 @@ class _TextFormatter(_Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         request = f" [{id}]" if (id := request_id.get()) else ""
-        head = f"{self.formatTime(record, '%H:%M:%S')} {self._role}{request}: {record.getMessage()}"
+        revision = f" revision {name}" if (name := getattr(record, _REVISION, "")) else ""
+        head = f"{self.formatTime(record, '%H:%M:%S')} {self._role}{request}{revision}: {record.getMessage()}"
         return "\n  ".join(map(_escaped, [head, *self._traceback(record)]))
 
 
@@ -66,6 +73,7 @@ class _JsonFormatter(_Formatter):
             "logger": record.name,
             "message": record.getMessage(),
             "request_id": request_id.get(),
+            "revision": getattr(record, _REVISION, ""),
             "traceback": "\n".join(self._traceback(record)),
         }
         return json.dumps({name: value for name, value in fields.items() if value})

@@ -111,7 +111,5 @@ def _log_outcome(request: RequestTelemetry, model: str) -> None:
     milliseconds = 1000 * request.elapsed()
     outcome = f"{request.status} {request.outcome} in {milliseconds:.0f} ms"
     key = f", key {request.key_name}" if request.key_name else ""
-    role = "candidate revision" if request.is_candidate else "revision"
-    revision = f", {role} {request.revision}" if request.revision else ""
-    log.log(level, "%s: %s%s%s", model or "no model", outcome, revision, key)
+    log.log(level, "%s: %s%s", model or "no model", outcome, key, extra=logs.of_revision(request.revision))
     logs.request_id.reset(token)

@@ -15,6 +15,7 @@ from batchyard.policy import cache_policy, evictions
 from batchyard.policy.cache_slots import CachePhase, CacheSlot
 from batchyard.stage import metrics
 from batchyard.tasks.loading import FetchedRevision
+from batchyard.telemetry import logs
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +108,8 @@ class CachedModel(CacheSlot, Generic[M]):
         """Remember why a download or a load failed, and double the wait before the next attempt."""
         if why != self.error:
             trace = None if isinstance(error, BatchyardError) else error
-            log.error("cannot load %s: %s", self.revision.model, why, exc_info=trace)
+            extra = logs.of_revision(self.revision.id)
+            log.error("cannot load %s: %s", self.revision.model, why, exc_info=trace, extra=extra)
         metrics.of(self.revision.model).failed_loads.inc()
         self.error, self.load_requested = why, False
         self.is_measured = False  # The growth that was measured may have been another model's.
