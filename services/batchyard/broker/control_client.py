@@ -84,6 +84,13 @@ class ControlClient:
             self._clear_breakers(keep={each.id for each in revisions})
         self._published = self._version
 
+    def serving_names(self) -> dict[str, str | None]:
+        """Return the name of each model's serving revision in the registry that Redis has now, if any."""
+        with self._connections.renewing_guard():
+            fields: Any = self._redis.hmget(connection.REGISTRY, ["version", "models"])
+        registry = encoding.decode_registry(fields)
+        return {model.name: model.revision_name for model in registry.models} if registry else {}
+
     def pool_snapshot(self, pool: str) -> PoolSnapshot:
         with self._connections.renewing_guard():
             return encoding.decode_pool_snapshot(self._pool_snapshot(args=[pool, *Stage]))

@@ -106,7 +106,8 @@ class UpdateRules(NamedTuple):
     def start(self, record: RevisionRecord, declaration: str, before: PendingUpdate | None) -> PendingUpdate:
         """Begin an update, or go on with the one `before` if the edit has left its evidence valid."""
         serving, timeout = self.serving and self.serving.name, self.spec.timeout_seconds
-        id = digest([record.name, serving, self.policy.mode, self.examples, timeout])
+        pods = self.spec.dedicated_pool.as_written()  # Its packages or variables may be why a test failed.
+        id = digest([record.name, serving, self.policy.mode, self.examples, timeout, pods])
         if before is None or before.id != id:
             return PendingUpdate(record, id, declaration)
         if before.phase is RolloutPhase.REJECTED and before.declaration != declaration:
