@@ -4,6 +4,9 @@
     detection               Decides which task a checkpoint performs.
     loading                 Turns a revision into a processor or a model.
     checked_model           Checks that a model keeps to the `Model` interface.
+    examples, samples       The test before a cutover: a model's declared examples, and its task's sample.
+    answer_comparison       Decides whether two revisions' answers agree.
+    json_difference         Finds where two JSON values differ.
     text/, vision/, audio/  One module for each task, with its descriptor, and what those tasks share.
     base/                   The base classes, batching, parameters, and answers that several tasks give.
     media/                  Decodes the text, image or audio that a caller sent.

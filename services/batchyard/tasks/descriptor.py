@@ -8,6 +8,11 @@ from typing import Any, Literal
 Family = Literal["sentence-transformers", "text", "image"]
 """A broad kind of checkpoint: one with a modules.json, one with a vocabulary, or any other."""
 
+Comparison = Literal[
+    "json", "labels", "spans", "boxes", "transcript", "ranking", "vectors", "segments", "depth", "prediction"
+]
+"""A rule by which two revisions' answers are compared. `answer_comparison` implements each."""
+
 
 @dataclass(frozen=True)
 class FormField:
@@ -109,6 +114,10 @@ class Task:
     """
     answers_in_list: bool = False
     """Whether a single input's answer is wrapped in a list, because Hugging Face's clients expect that."""
+    comparison: Comparison = "json"
+    """How a rollout in shadow mode decides whether two revisions gave an input the same answer."""
+    other_samples: tuple[SampleRequest, ...] = ()
+    """Requests for the checkpoints that `sample` does not fit. A new revision is tried on each in turn."""
 
     @property
     def embeds(self) -> frozenset[str]:

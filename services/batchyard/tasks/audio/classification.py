@@ -36,6 +36,7 @@ TASK = Task(
     ),
     inputs=(AUDIO,),
     sample=SampleRequest(file="sound.wav"),
+    comparison="labels",
 )
 
 LONGEST_SECONDS = 60

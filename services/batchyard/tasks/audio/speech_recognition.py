@@ -34,6 +34,7 @@ TASK = Task(
     ),
     inputs=(AUDIO,),
     sample=SampleRequest(file="speech.wav"),
+    comparison="transcript",
 )
 
 

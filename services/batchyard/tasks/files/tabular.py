@@ -28,6 +28,7 @@ TASK = Task(
     implementations=(Implementation("files.tabular:RowProcessor", "files.tabular:TabularModel"),),
     inputs=(),
     sample=SampleRequest([[5.1, 3.5, 1.4, 0.2]]),
+    comparison="prediction",
 )
 
 _ROW, _METHODS = "row", "methods"

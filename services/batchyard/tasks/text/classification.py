@@ -39,6 +39,8 @@ TASK = Task(
     inputs=(TEXT, TEXT_PAIR),
     answers_in_list=True,
     sample=SampleRequest("Hello, world"),
+    other_samples=(SampleRequest({"text": "What purrs?", "text_pair": "Cats purr."}),),
+    comparison="labels",
 )
 
 _PAIR = '{"text": "…", "text_pair": "…"}'

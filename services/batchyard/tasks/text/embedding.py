@@ -49,6 +49,11 @@ TASK = Task(
     ),
     inputs=(TEXT, SENTENCES, IMAGE_WITH_LABELS),
     sample=SampleRequest("Hello, world"),
+    other_samples=(
+        SampleRequest(file="photo.jpg"),
+        SampleRequest(file="photo.jpg", parameters={"candidate_labels": ["cat", "dog"]}),
+    ),
+    comparison="vectors",
 )
 
 

@@ -30,6 +30,8 @@ TASK = Task(
     ),
     inputs=(TEXT,),
     sample=SampleRequest("Paris is the [MASK] of France."),
+    other_samples=(SampleRequest("Paris is the <mask> of France."),),
+    comparison="labels",
 )
 
 MAX_PREDICTIONS = 1000

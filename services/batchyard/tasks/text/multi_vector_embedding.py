@@ -21,6 +21,8 @@ TASK = Task(
     ),
     inputs=(TEXT,),
     sample=SampleRequest("Hello, world", parameters={"prompt_name": "query"}),
+    other_samples=(SampleRequest("Hello, world"),),
+    comparison="vectors",
 )
 
 

@@ -42,6 +42,8 @@ TASK = Task(
     ),
     answer="spans",
     sample=SampleRequest({"question": "Where did Ada live?", "context": "Ada Lovelace lived in London."}),
+    other_samples=(SampleRequest({"question": "Who", "context": "Ada"}),),
+    comparison="spans",
 )
 
 MAX_CHARACTERS = 100_000

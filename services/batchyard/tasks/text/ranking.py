@@ -39,6 +39,7 @@ TASK = Task(
     inputs=(TEXT_PAIR,),
     answer="score",
     sample=SampleRequest({"text": "What purrs?", "text_pair": "Cats purr."}),
+    comparison="ranking",
 )
 
 log = logging.getLogger(__name__)

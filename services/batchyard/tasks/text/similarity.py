@@ -26,6 +26,7 @@ TASK = Task(
     implementations=(FAST_EMBEDDER, LIBRARY_EMBEDDER),
     inputs=(SENTENCES, TEXT),
     sample=SampleRequest({"source_sentence": "a cat", "sentences": ["a kitten"]}),
+    comparison="ranking",
 )
 
 _FIELDS = {"source_sentence", "sentences"}

@@ -21,6 +21,7 @@ TASK = Task(
     ),
     inputs=(TEXT,),
     sample=SampleRequest("Hello, world"),
+    comparison="vectors",
 )
 
 

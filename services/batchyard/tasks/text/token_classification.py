@@ -42,6 +42,7 @@ TASK = Task(
     inputs=(TEXT,),
     answer="spans",
     sample=SampleRequest("Ada Lovelace lived in London"),
+    comparison="spans",
 )
 
 MAX_CHARACTERS = 100_000

@@ -33,6 +33,7 @@ TASK = Task(
     ),
     inputs=(TEXT_WITH_LABELS,),
     sample=SampleRequest("My parcel never came", parameters={"candidate_labels": ["delivery", "billing"]}),
+    comparison="labels",
 )
 
 MAX_CHARACTERS_READ = 4_000_000

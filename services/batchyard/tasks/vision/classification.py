@@ -31,6 +31,7 @@ TASK = Task(
     ),
     inputs=(IMAGE,),
     sample=SampleRequest(file="photo.jpg"),
+    comparison="labels",
 )
 
 

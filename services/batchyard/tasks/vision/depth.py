@@ -25,6 +25,7 @@ TASK = Task(
     ),
     inputs=(IMAGE,),
     sample=SampleRequest(file="photo.jpg", parameters={"return_predicted_depth": False}),
+    comparison="depth",
 )
 
 _MIN_SIDE = 32

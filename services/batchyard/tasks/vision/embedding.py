@@ -34,6 +34,7 @@ TASK = Task(
     ),
     inputs=(IMAGE,),
     sample=SampleRequest(file="photo.jpg"),
+    comparison="vectors",
 )
 
 

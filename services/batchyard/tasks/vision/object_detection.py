@@ -49,6 +49,7 @@ TASK = Task(
     ),
     inputs=(IMAGE,),
     sample=SampleRequest(file="photo.jpg"),
+    comparison="boxes",
 )
 
 _ONE_LABEL_PER_BOX = ("DetrImageProcessor", "YolosImageProcessor")

@@ -32,6 +32,7 @@ TASK = Task(
     ),
     inputs=(IMAGE,),
     sample=SampleRequest(file="photo.jpg"),
+    comparison="segments",
 )
 
 MAX_SCORES = 200_000_000

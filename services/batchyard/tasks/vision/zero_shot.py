@@ -34,6 +34,7 @@ TASK = Task(
     implementations=clip_implementations("ZeroShotProcessor"),
     inputs=(IMAGE_WITH_LABELS, TEXT),
     sample=SampleRequest(file="photo.jpg", parameters={"candidate_labels": ["cat", "dog"]}),
+    comparison="labels",
 )
 
 PARAMETERS = ("candidate_labels", "hypothesis_template")

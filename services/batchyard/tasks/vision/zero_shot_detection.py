@@ -38,6 +38,7 @@ TASK = Task(
     ),
     inputs=(IMAGE_WITH_LABELS,),
     sample=SampleRequest(file="photo.jpg", parameters={"candidate_labels": ["cat", "dog"]}),
+    comparison="boxes",
 )
 
 MAX_BOXES = 10_000
