@@ -51,6 +51,8 @@ from batchyard.gateway.requests import (
     RequestOptions,
 )
 from batchyard.gateway.rollouts.candidate_calls import CandidateCaller
+from batchyard.gateway.rollouts.examples import ExampleRunner
+from batchyard.gateway.rollouts.examples_calls import ExampleCaller, services_for_examples
 from batchyard.gateway.telemetry.request import RequestRecorder, RequestTelemetry
 from batchyard.gateway.telemetry.stats import RequestStatsCollector
 from batchyard.gateway.telemetry.status import StatusReader
@@ -98,6 +100,9 @@ class InferenceService:
             settings, self._broker, self._dispatcher, self.registry, self.models, defaultdict(BlockPlanner)
         )
         self._candidate_caller = CandidateCaller(self._dispatch, self.budget)
+        for_examples = services_for_examples(self._dispatch, self._keys, progress)
+        example_caller = ExampleCaller(CandidateCaller(for_examples, self.budget), self._broker, settings)
+        self._examples = ExampleRunner(self.registry, self._evidence, example_caller)
         self._admission: dict[str, AdmissionController] = defaultdict(AdmissionController)
         self._inflight: set[InflightRequest] = set()
         self._loops: list[asyncio.Task[None]] = []
@@ -127,6 +132,7 @@ class InferenceService:
             "following the registry": self.registry.run,
             "dispatching items": self._dispatcher.run,
             "following the circuit breakers": self._breakers.run,
+            "running the examples of updates": self._examples.run,
             "watching its keys": self._keys.run,
             "counting its requests": self._stats.run,
             "dropping old metrics": TelemetryUpkeep(self.registry, self._keys, self._stats).run,
@@ -207,6 +213,7 @@ class InferenceService:
 
     def _on_registry_change(self, registry: RegistrySnapshot) -> None:
         """Forget the models that were removed, and wake their requests, which then fail."""
+        self._examples.on_registry_change()
         for name in [name for name in self._admission if name not in registry]:
             del self._admission[name]
         loadable = {
