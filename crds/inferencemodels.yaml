@@ -36,6 +36,33 @@ spec:
     - name: Reason
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].reason
+    - name: Rollout
+      type: string
+      jsonPath: .status.rollout.state
+    - name: Progress
+      type: string
+      jsonPath: .status.rollout.progress
+      priority: 1
+    - name: Agreement
+      type: number
+      jsonPath: .status.rollout.agreement
+      priority: 1
+    - name: Errors
+      type: number
+      jsonPath: .status.rollout.errorRate
+      priority: 1
+    - name: Serving-Errors
+      type: number
+      jsonPath: .status.rollout.servingErrorRate
+      priority: 1
+    - name: P99-ms
+      type: number
+      jsonPath: .status.rollout.p99Ms
+      priority: 1
+    - name: Serving-P99-ms
+      type: number
+      jsonPath: .status.rollout.servingP99Ms
+      priority: 1
     - name: Status
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].message
@@ -601,6 +628,9 @@ spec:
               servingRevision:
                 type: string
                 description: 'The revision that requests go to: a commit, for an hf:// source.'
+              servingRevisionName:
+                type: string
+                description: That revision, as the header Batchyard-Revision names it.
               task:
                 type: string
                 description: The task, as given or detected.
@@ -632,6 +662,61 @@ spec:
               serving:
                 type: string
                 description: The operator's record of the revision that serves. It outlasts a failed update.
+              update:
+                type: string
+                description: The operator's record of the update under test. It keeps a rejection across restarts.
+              rollout:
+                type: object
+                description: The update that is being tested, or that was rejected.
+                properties:
+                  revision:
+                    type: string
+                    description: The candidate, as the header Batchyard-Revision names it.
+                  state:
+                    type: string
+                    description: testing, waiting or rejected.
+                  mode:
+                    type: string
+                    description: immediate, shadow or canary.
+                  message:
+                    type: string
+                    description: What the rollout is doing or waiting for, or why it was rejected.
+                  error:
+                    type: string
+                    description: Why the candidate was rejected, or cannot be loaded.
+                  progress:
+                    type: string
+                    description: requests/minRequests, in shadow or canary mode.
+                  requests:
+                    type: integer
+                    description: How many live requests the candidate has had.
+                  minRequests:
+                    type: integer
+                    description: How many it needs before a decision in shadow or canary mode.
+                  dropped:
+                    type: integer
+                    description: How many copies were dropped to make room for live requests.
+                  agreement:
+                    type: number
+                    description: The share of compared answers that agreed, from 0 to 1.
+                  errorRate:
+                    type: number
+                    description: The share of its requests that the candidate failed, from 0 to 1.
+                  servingErrorRate:
+                    type: number
+                    description: The share of its requests that the serving revision failed.
+                  p50Ms:
+                    type: number
+                    description: The candidate's median latency, in milliseconds.
+                  p99Ms:
+                    type: number
+                    description: The candidate's 99th percentile of latency, in milliseconds.
+                  servingP50Ms:
+                    type: number
+                    description: The serving revision's median latency, in milliseconds.
+                  servingP99Ms:
+                    type: number
+                    description: The serving revision's 99th percentile of latency, in milliseconds.
               conditions:
                 type: array
                 description: Ready, Reconciling and Stalled.

@@ -1,13 +1,13 @@
 """One reconcile pass over the whole namespace. Start reading the operator at `Reconciler.reconcile`."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
 from batchyard.broker.control_client import ControlClient
 from batchyard.errors import describe
-from batchyard.messages import PoolSnapshot
+from batchyard.messages import PoolSnapshot, RolloutEvidence
 from batchyard.telemetry.logs import SuppressAndLogOnce
 from batchyard_operator import metrics
 from batchyard_operator.controllers.fleet import FleetController
@@ -57,9 +57,10 @@ class Reconciler:
         self.cache, self.steps = ObjectCache(kube), StepRunner(clock)
         self._spec_parser = SpecParser(settings.pool_defaults)
         self._events = EventRecorder(kube, settings.namespace)
-        self._status_writer = StatusWriter(kube, self._events)
+        self._status_writer = StatusWriter(kube, self._events, clock)
         self._fleet = FleetController(partial(PoolController, kube, self.cache, self._events, settings))
         self._resync_at = clock()
+        self._has_adopted_promotions = False
 
     def reconcile(self, now: float) -> None:
         """Run one pass. A step that fails is tried again in the next pass.
@@ -70,10 +71,12 @@ class Reconciler:
         step, started = self.steps.step, self._clock()
         with step("reading the namespace") as reading:
             self._refresh_plan(now)
+        evidence: dict[str, RolloutEvidence] = {}  # With none, no candidate is promoted or rejected.
         with step("reading the pools' counts"):
             self._observe_pools(now)
+            evidence = self._control.evidence()
         with step("publishing the registry") as publishing:
-            self._publish_registry()
+            self._publish_registry(evidence, now)
         if reading.error is not None:
             return  # A stale cache is good enough to refill a Redis that has restarted, but not to act on.
         for name, pool in self._fleet.pools.items():
@@ -139,13 +142,18 @@ class Reconciler:
             for name, pool in self._fleet.pools.items():
                 pool.observe(snapshots.get(name), redis_error, now)
 
-    def _publish_registry(self) -> None:
+    def _publish_registry(self, evidence: Mapping[str, RolloutEvidence], now: float) -> None:
         """Advance each rollout, and write the registry if Redis's differs. Redis may have restarted empty."""
         if not self._fleet.has_plan:
             return  # Before the first listing, an empty registry would take every model away.
         # Keys are updated in every pass, so that one is revoked even while the namespace cannot be read.
         self._fleet.update_keys(self._secret_poller.keys)
-        self._fleet.advance_rollouts()
+        if not self._has_adopted_promotions:
+            self._fleet.adopt_promotions(self._control.serving_names())
+            self._has_adopted_promotions = True
+        self._fleet.advance_rollouts(evidence)
+        for resource, event in self._fleet.report_rollouts(evidence, now):
+            self._events.record(resource, event.reason, event.message, warning=event.is_warning)
         files = {config_map.source: config_map.files for config_map in self.cache.config_maps.values()}
         # Without the Lease, this operator cannot know whether another one leads, so it overwrites no other's.
         self._control.publish(self._fleet.entries, files, yield_to_others=not self.election.is_leader())

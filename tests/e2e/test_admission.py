@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from batchyard.resources.specs import parse_model
 from tests.e2e import cluster
 from tests.stacks import BATCHYARD
 
@@ -35,6 +36,11 @@ SOURCE = {"source": "pvc://models/microsoft/resnet-50"}
         ({"source": "https://example.org/model"}, "must be hf://ORG/NAME"),
         (SOURCE | {"quotas": {"two words": {"weight": 2}}}, "each quota must be named"),
         (SOURCE | {"quotas": {"*": {"maxQueued": 0}}}, "greater than or equal to 1"),
+        (SOURCE | {"rollout": {"mode": "blue"}}, "immediate.* .shadow"),
+        (SOURCE | {"rollout": {"minAgreement": 95}}, "less than or equal to 1"),
+        (SOURCE | {"examples": [{"expect": "cat"}]}, "inputs.*[Rr]equired"),
+        (SOURCE | {"examples": [{"inputs": 1, "expected": 2}]}, "unknown field .*expected"),
+        (SOURCE | {"examples": [{"inputs": 1}] * 101}, "at most 100 items"),
     ],
     ids=[
         "misspelt",
@@ -51,6 +57,11 @@ SOURCE = {"source": "pvc://models/microsoft/resnet-50"}
         "source",
         "quota's name",
         "quota's limit",
+        "rollout's mode",
+        "agreement in percent",
+        "example with no inputs",
+        "misspelt example",
+        "too many examples",
     ],
 )
 def test_a_bad_spec_is_refused_at_apply_and_by_serve_in_the_same_words(apply, tmp_path, spec, message):
@@ -79,6 +90,16 @@ def test_a_bad_spec_is_refused_at_apply_and_by_serve_in_the_same_words(apply, tm
 def test_a_bad_pool_is_refused_at_apply(name, spec, message):
     with pytest.raises(cluster.CommandFailed, match=message):
         cluster.apply_object("ModelPool", name, spec=spec)
+
+
+def test_an_example_of_any_shape_is_stored_as_it_was_written():
+    values = "a", 1.5, False, [[1, None]], {"text": "a", "pair": None}
+    examples = [{"inputs": each, "parameters": {"any": each}, "expect": each} for each in values]
+    spec = SOURCE | {"examples": examples, "rollout": {"percent": 0.5, "minAgreement": 1}}
+    sent = json.dumps(cluster.manifest("InferenceModel", "accepted", spec=spec))
+    stored = cluster.kubectl("create", "--filename=-", "--dry-run=server", "--output=json", stdin=sent)
+    assert json.loads(stored)["spec"] == spec
+    assert parse_model("accepted", spec).as_written() == spec
 
 
 def test_the_namespace_really_enforces_the_restricted_level():

@@ -174,6 +174,18 @@ def caller(old_release):
         yield Caller(client)
 
 
+def test_this_operator_still_writes_statuses_under_the_crds_of_the_last_release(released, apply):
+    try:
+        apply_crds(released)
+        apply("early", {"source": "pvc://models/versioned", "custom": CUSTOM})
+        cluster.wait_for("early", "Ready")
+        status = cluster.get("inferencemodel", "early")["status"]
+        assert status["serving"] and "servingRevisionName" not in status
+        assert "the CRDs are outdated" in cluster.logs(cluster.pod_of("batchyard-operator"))
+    finally:
+        apply_crds(cluster.REPOSITORY)
+
+
 @pytest.mark.timeout(900)
 def test_an_upgrade_from_the_last_release_and_its_rollback_fail_no_request(caller, released, record_property):
     old, new = chart_version(released), chart_version(cluster.REPOSITORY)

@@ -58,6 +58,8 @@ class FakeCluster:
         self.reads, self.writes, self.events = [], [], {}
         self.unreachable = False
         self.refused = {}
+        self.undeclared = set()
+        """The fields of a status that an outdated CRD lacks."""
         self.unreadable = {}
         """The errors that reads raise, by an object's name or a kind's plural."""
         self.watch = lambda kind, metadata, deleted: None
@@ -153,6 +155,9 @@ class FakeCluster:
 
     def write_status(self, resource, status):
         self._write("status", resource.name)
+        if unknown := sorted(self.undeclared & status.keys()):
+            cause = f".status.{unknown[0]}: field not declared in schema"
+            raise ApiRefused(f"failed to create typed patch object (team/{resource.name}): {cause}")
         self.put(resource.kind, resource.name, status=status)
 
     def _notify_watch(self, kind, body, *, deleted):

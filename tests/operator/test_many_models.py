@@ -97,3 +97,15 @@ def test_statuses_get_as_long_as_the_rest_of_the_pass_took_up_to_a_limit(
     monkeypatch.setattr(shared.cluster, "write_status", lambda *each: (written.append(each), take(1 / 16)))
     assert shared.run_pass()
     assert len(written) == statuses
+
+
+def test_candidates_that_wait_for_traffic_cost_one_read_and_are_not_judged_again(crowded):
+    for number in range(MODELS):
+        spec = {"source": f"s3://b/{number}", "pool": "shared", "parameters": {"top_k": 2}}
+        crowded.cluster.put(Kind.MODEL, f"m{number}", spec=spec | {"rollout": {"mode": "shadow"}})
+    crowded.tick(3)
+    assert {crowded.status(f"m{number}")["rollout"]["progress"] for number in range(MODELS)} == {"0/100"}
+    with counting_calls() as calls:
+        assert not crowded.run_pass()
+    assert calls["decode_evidence"] == 1
+    assert not calls.keys() & {*COSTLY, "Rollout.observe", "candidate_condition"}

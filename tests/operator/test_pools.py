@@ -178,6 +178,7 @@ def test_a_model_serves_from_the_shared_pool_until_its_own_pods_have_loaded_it(s
         ("Reconciling", "Starting"),
     )
     shared.start_pods("mover")
+    shared.tick()
     assert (shared.serving("mover").pool, shared.condition("mover")) == ("mover", ("Ready", "Loaded"))
 
 

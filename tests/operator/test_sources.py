@@ -106,7 +106,7 @@ def test_a_pvc_is_let_go_when_it_is_being_deleted_and_no_revision_uses_it(shared
     shared.serve("first", pool="shared")
     assert (shared.serving("first").source, mounts(shared)) == ("pvc://weights/a", {"weights"})
     shared.slow.clear()
-    shared.tick()
+    shared.tick(2)
     assert (shared.serving("first").source, mounts(shared)) == ("file:///models/a", set())
 
 

@@ -22,7 +22,7 @@ def test_the_old_revision_serves_until_the_new_one_is_loaded(shared):
     assert (shared.serving("minilm"), shared.status("minilm")["servingRevision"]) == (old, COMMIT)
     assert shared.busy, "the loop runs often meanwhile"
     shared.slow.clear()
-    shared.tick()
+    shared.tick(2)
     new = shared.serving("minilm")
     assert (new.source, shared.status("minilm")["servingRevision"]) == ("file:///models/b", new.id)
     assert shared.condition("minilm") == ("Ready", "Checked")

@@ -10,6 +10,7 @@ import redis
 
 from batchyard.broker.control_client import ControlClient
 from batchyard.broker.gateway_client import GatewayClient
+from batchyard.broker.rollout_client import RolloutClient
 from batchyard.broker.stage_client import StageClient
 from batchyard.broker.submission import Submission, SubmitResult
 from batchyard.messages import (
@@ -19,6 +20,8 @@ from batchyard.messages import (
     Payload,
     ProcessReport,
     Queue,
+    RolloutCounts,
+    RolloutPhase,
     SourceResolution,
     Stage,
 )
@@ -84,7 +87,7 @@ class FakeStage:
     def _load(self, source):
         if error := self._unmounted(source):
             return ModelState("failed", error)
-        if self.stage is Stage.INFER and "broken" in source:
+        if self.stage is Stage.INFER and "broken" in source and not self._world.is_disk_repaired:
             return ModelState("failed", "the weights are cut short")
         slow = self.stage is Stage.INFER and source in self._world.slow
         return ModelState("loading") if slow else ModelState("loaded", loads=1)
@@ -103,7 +106,11 @@ class World:
         self.leases = FakeLeases()
         self.hub, self.lookups = {"hf://org/model": COMMIT}, Counter()
         self.slow = set()
-        """The sources that infer is still loading. A source with `broken` in its name fails to load."""
+        """The sources that infer is still loading."""
+        self.is_disk_repaired = False
+        """Until it is, a source with `broken` in its name fails to load."""
+        self.has_gateway, self.examples_run = True, []
+        """A fake gateway runs the examples. They fail if `wrong` is in the source or in the parameters."""
         self.restart()
 
     def restart(self):
@@ -127,6 +134,7 @@ class World:
             entries = list((self.registry() or {}).values()) if self.pods else []
             for pod in self.pods:
                 pod.heartbeat(entries)
+            self._run_examples([each.candidate for each in entries if each.candidate and self.has_gateway])
             self.secret_poller.poll(sleep=lambda seconds: None)
             self.busy = self.run_pass()
             self.now += 1
@@ -137,7 +145,7 @@ class World:
         return self.loop.tick()
 
     def settle(self):
-        """Run long enough for a draft to be published, checked, loaded and reported."""
+        """Run long enough for a draft to be published, checked, loaded, tested and reported."""
         self.tick(4)
 
     def declare(self, name, **spec):
@@ -239,6 +247,39 @@ class World:
 
     def cancel(self, items):
         self._as_gateway(lambda gateway: gateway.cancel(items))
+
+    def add_counts(self, name, **counts):
+        """Record what live traffic has shown about a model's candidate, as a gateway does."""
+        id = self.registry()[name].candidate.id
+        self._with_evidence(lambda client: client.add(id, RolloutCounts(**counts)))
+
+    def _run_examples(self, candidates):
+        running = {pod.pool for pod in self.pods}
+        due = [
+            each
+            for each in candidates
+            if each.phase is RolloutPhase.EXAMPLES and each.revision.pool in running
+        ]
+
+        async def run(client):
+            for each in due:
+                if await client.lease_examples(each.id):
+                    is_wrong = "wrong" in each.revision.source or "wrong" in each.parameters
+                    await client.record_examples(each.id, "example 1 failed" if is_wrong else None)
+                    self.examples_run.append(each.name)
+
+        if due:
+            self._with_evidence(run)
+
+    def _with_evidence(self, use):
+        async def run(gateway):
+            client = RolloutClient(gateway.connections)
+            try:
+                await use(client)
+            finally:
+                await client.close()
+
+        self._as_gateway(run)
 
     def _as_gateway(self, use):
         async def run():

@@ -3,16 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 
-from batchyard.messages import ServedModel, Stage
+from batchyard.messages import RolloutEvidence, ServedModel, Stage
 from batchyard.registry.planning import uses_pool
 from batchyard.registry.readiness import is_in_progress
 from batchyard.resources.specs import pvc_of
 from batchyard_operator.controllers.model import ModelController
 from batchyard_operator.controllers.pool import PoolController
-from batchyard_operator.kube.objects import SecretKeys, stored_serving
+from batchyard_operator.kube.objects import CustomResource, SecretKeys, stored_serving
 from batchyard_operator.planning.planner import NamespacePlan, PoolPlan
 from batchyard_operator.status import rules
 from batchyard_operator.status.observer import PoolState
+from batchyard_operator.status.rollout import RolloutEvent
+from batchyard_operator.status.serialization import stored_update
 from batchyard_operator.status.writer import StatusUpdate
 
 
@@ -79,16 +81,27 @@ class FleetController:
         self.pools = {name: self.pools.get(name) or self._new_pool(pool) for name, pool in running.items()}
         self._update_pools()
 
+    def adopt_promotions(self, published: Mapping[str, str | None]) -> None:
+        """Resume each stored update again, given the names of the revisions that serve in Redis's registry.
+
+        A promotion is published before it is stored. If the last operator stopped in between, its statuses
+        alone would bring back the old revision, for as long as a whole new rollout takes.
+        """
+        for uid, model in self._models.items():
+            if stored_update(model.plan.resource.status):
+                self._models[uid] = ModelController(model.plan, published.get(model.plan.resource.name))
+        self.set_plan(self._plan, self._keys)
+
     def update_keys(self, keys: Mapping[str, SecretKeys]) -> None:
         if keys is not self._keys:
             for model in self._models.values():
                 model.update_keys(keys)
             self._keys = keys
 
-    def advance_rollouts(self) -> None:
-        """Advance each model's rollout as far as its pool's reports allow."""
+    def advance_rollouts(self, evidence: Mapping[str, RolloutEvidence]) -> None:
+        """Advance each model's rollout as far as its pool's reports and the gateways' evidence allow."""
         states = self._pool_states()
-        changes = [model.advance_rollout(states) for model in self._models.values()]
+        changes = [model.advance_rollout(states, evidence) for model in self._models.values()]
         if any(changes):
             self._update_pools()  # A cutover may have left a PVC unused.
         self.stages_needed = {}
@@ -96,12 +109,22 @@ class FleetController:
             if stages := model.stages_needed:
                 self.stages_needed.setdefault(model.plan.pool, set()).update(stages)
 
+    def report_rollouts(
+        self, evidence: Mapping[str, RolloutEvidence], now: float
+    ) -> list[tuple[CustomResource, RolloutEvent]]:
+        """Bring the progress that each status shows up to date, and return the Events that are due."""
+        return [
+            (model.plan.resource, event)
+            for model in self._models.values()
+            for event in model.report_rollout(evidence, now)
+        ]
+
     def status_updates(self) -> Iterator[StatusUpdate]:
         """Derive the status of each resource whose status may have changed since the last call."""
         states = self._pool_states()
         changed = {name for name, state in states.items() if state != self._reported_states.get(name)}
         for model in self._models.values():
-            if model.status_is_stale or model.plan.pool in changed:
+            if model.status_is_stale or model.plan.pool in changed or model.entry.pool in changed:
                 yield StatusUpdate(model.plan.resource, *model.derive_status(states))
         if changed or self._plan is not self._reported_plan:
             yield from self._pool_status_updates(states)

@@ -2,31 +2,61 @@
 
 from collections.abc import Mapping, Sequence
 
-from batchyard.messages import ProcessReport, ServedModel, Stage
+from msgspec.structs import replace
+
+from batchyard.messages import ProcessReport, RolloutCounts, RolloutEvidence, RolloutPhase, ServedModel, Stage
+from batchyard.registry.candidates import PendingUpdate
 from batchyard.registry.planning import PoolId, has_lost_pool
 from batchyard.registry.readiness import is_in_progress
 from batchyard.registry.rollouts import Rollout
 from batchyard_operator.kube.objects import Json, SecretKeys, stored_serving
 from batchyard_operator.planning.planner import ModelPlan
 from batchyard_operator.status import rules
-from batchyard_operator.status.conditions import ASLEEP, LOAD_FAILED, SOURCE_FAILED, Condition, ConditionType
+from batchyard_operator.status.conditions import (
+    ASLEEP,
+    LOAD_FAILED,
+    RUNNING_EXAMPLES,
+    SOURCE_FAILED,
+    Condition,
+    ConditionType,
+)
 from batchyard_operator.status.observer import PoolState
-from batchyard_operator.status.serialization import rollout_fields, stored_resolved, stored_stalled_condition
+from batchyard_operator.status.rollout import RolloutEvent, RolloutReporter
+from batchyard_operator.status.serialization import (
+    rollout_fields,
+    stored_progress,
+    stored_resolved,
+    stored_stalled_condition,
+    stored_update,
+)
 
 
 class ModelController:
     """Drives the `Rollout` of one InferenceModel, and derives that resource's status.
 
-    It resumes from the stored status, so a new operator serves the same revision and reports the same
-    failed check or load. Call `set_plan` before anything else.
+    It resumes from the stored status, so a new operator serves the same revision, goes on with the same
+    test, and reports the same rejection or failed check or load. Call `set_plan` before anything else.
     """
 
-    def __init__(self, plan: ModelPlan) -> None:
+    def __init__(self, plan: ModelPlan, published: str | None = None) -> None:
+        """`published` names the revision that serves in the registry which an earlier operator has left."""
         stored = plan.resource.status
+        serving, update = stored_serving(stored), stored_update(stored)
+        self._reporter = RolloutReporter(update, stored_progress(stored))
+        if (
+            update and update.record.name == published
+        ):  # That operator stopped before it stored the promotion.
+            serving, update = update.record, None
         self.plan = plan
         self.status_is_stale = True
         """Whether the status may have changed for a reason other than the state of the model's pool."""
-        self._rollout = Rollout(plan.resource.name, stored_resolved(stored), stored_serving(stored))
+        self._rollout = Rollout(plan.resource.name, stored_resolved(stored), serving, update)
+        self._judged: tuple[PendingUpdate, RolloutCounts] | None = None
+        """The update in live traffic and the counts that it was last judged by."""
+        self._released_id = update.id if update and update.phase is RolloutPhase.TRAFFIC else None
+        """The candidate that no longer waits for the dedicated pool's new pods."""
+        self._held: tuple[ServedModel, ServedModel] | None = None
+        """While one does wait: the rollout's entry, and the entry that is published in its place."""
         self._keys: SecretKeys | None = None
         stall = stored_stalled_condition(plan.resource)
         self._inherited_failure = stall if stall and stall.reason in (SOURCE_FAILED, LOAD_FAILED) else None
@@ -34,7 +64,8 @@ class ModelController:
 
     @property
     def entry(self) -> ServedModel:
-        return self._rollout.entry
+        entry = self._rollout.entry
+        return self._held[1] if self._held and self._held[0] is entry else entry
 
     @property
     def stages_needed(self) -> set[Stage]:
@@ -60,11 +91,30 @@ class ModelController:
         if (keys := self._own_keys(secrets)) != self._keys:
             self._declare_rollout(keys)
 
-    def advance_rollout(self, pools: Mapping[str, PoolState]) -> bool:
-        """Pass the pools' reports to the rollout, and return whether the registry entry changed."""
-        changed = self._rollout.observe(lambda name: self._usable_reports(name, pools[name]))
+    def advance_rollout(
+        self, pools: Mapping[str, PoolState], evidence: Mapping[str, RolloutEvidence]
+    ) -> bool:
+        """Pass the reports and the evidence to the rollout, and return whether the registry entry changed."""
+        before = self.entry
+        if self._may_advance(evidence):
+            self._rollout.observe(lambda name: self._usable_reports(name, pools[name]), evidence)
+        self._hold_for_new_pods(pools)
+        changed = self.entry is not before
         self.status_is_stale |= changed
         return changed
+
+    def report_rollout(self, evidence: Mapping[str, RolloutEvidence], now: float) -> Sequence[RolloutEvent]:
+        """Bring the progress that the status shows up to date, and return the Events that are due."""
+        before = self._reporter.progress
+        if not (before or self._rollout.update):
+            return ()
+        entry = self.entry
+        is_loading = entry.draft or (entry.candidate and entry.candidate.phase is RolloutPhase.LOADING)
+        if self._inherited_failure and is_loading and not entry.error:
+            return ()  # The stored progress stays for as long as the stored condition does.
+        events = self._reporter.observe(entry, evidence, now)
+        self.status_is_stale |= self._reporter.progress is not before
+        return events
 
     def derive_status(self, pools: Mapping[str, PoolState]) -> tuple[Condition, Json]:
         """Return the model's condition, and the other fields of its status.
@@ -72,18 +122,53 @@ class ModelController:
         A Secret with no usable key outranks an obstacle in the plan, which outranks what the pool says.
         """
         self.status_is_stale = False
-        plan = self.plan
+        plan, entry, progress = self.plan, self.entry, self._reporter.progress
         if plan.obstacle:
-            condition = rules.with_serving_revision(plan.obstacle, self.entry)
+            condition = rules.with_serving_revision(plan.obstacle, entry)
+        elif progress and rules.has_candidate_condition(entry):
+            self._inherited_failure = None
+            condition = rules.candidate_condition(
+                entry, progress, pools[plan.pool], pools[entry.pool], dedicated=not plan.spec.pool
+            )
         else:
             pool = pools[plan.pool]
             observed = rules.model_condition(
-                self.entry, pool, dedicated=not plan.spec.pool, pvc=self._unmounted_pvc(pool)
+                entry, pool, dedicated=not plan.spec.pool, pvc=self._unmounted_pvc(pool)
             )
             condition = self._remembered_failure(observed) or observed
         if plan.secret and self._keys:
             condition = rules.with_api_keys(condition, plan.secret, self._keys.error)
-        return condition, rollout_fields(self._rollout)
+        return condition, rollout_fields(self._rollout, progress)
+
+    def _may_advance(self, evidence: Mapping[str, RolloutEvidence]) -> bool:
+        """Return False for a candidate in live traffic that has no new counts. It may wait for days."""
+        update = self._rollout.update
+        if update is None or update.phase is not RolloutPhase.TRAFFIC:
+            return True
+        if (found := evidence.get(update.id)) is None:
+            return False
+        before, self._judged = self._judged, (update, found.counts)
+        return self._judged != before
+
+    def _hold_for_new_pods(self, pools: Mapping[str, PoolState]) -> None:
+        """Publish a new candidate as still loading while its dedicated pool's pods are being replaced.
+
+        The same edit may have given the pool a package or a variable that the candidate needs, and a test
+        that failed on an old pod would be final. If the new pods cannot start, the old ones are what serves,
+        so the tests run on those.
+        """
+        entry = self._rollout.entry
+        candidate = entry.candidate
+        if candidate is None or candidate.phase in (RolloutPhase.LOADING, RolloutPhase.REJECTED):
+            self._released_id = self._held = None
+        elif (
+            candidate.id == self._released_id
+            or self.plan.spec.pool
+            or not pools[self.plan.pool].is_replacing_pods
+        ):
+            self._released_id, self._held = candidate.id, None
+        elif self.entry is entry:
+            self._held = entry, replace(entry, candidate=replace(candidate, phase=RolloutPhase.LOADING))
 
     def _remembered_failure(self, observed: Condition) -> Condition | None:
         """Return a stored failure that still holds, although no pod is reporting it now."""
@@ -92,7 +177,7 @@ class ModelController:
             if stall and stall.reason == LOAD_FAILED:  # Scaling to zero has not fixed the load.
                 return stall
         # A new operator retries a failed update. That update counts as failed until the pods have answered.
-        if observed.type is not ConditionType.RECONCILING:
+        if observed.type is not ConditionType.RECONCILING or observed.reason == RUNNING_EXAMPLES:
             self._inherited_failure = None
         return self._inherited_failure
 

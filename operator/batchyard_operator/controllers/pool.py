@@ -74,6 +74,8 @@ class PoolController:
         mounts = plan_mounts(used_pvcs, mounted, working, own_pvcs, self._cache.pvcs)
         if (plan.spec, mounts) != (self.plan.spec, self._mounts):
             self._templates.clear()
+        if plan.spec and plan.spec != self.plan.spec:
+            self._apply_problem = APPLYING
         self.plan, self._mounts = plan, mounts
 
     def observe(self, snapshot: PoolSnapshot | None, redis_error: str, now: float) -> None:

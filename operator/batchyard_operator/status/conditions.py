@@ -11,13 +11,16 @@ KEY_CUT_OFF = "KeyCutOff"
 """The reason of a Ready model whose circuit breaker is open for some API keys."""
 SOURCE_FAILED = "SourceFailed"
 LOAD_FAILED = "LoadFailed"
+REJECTED = "Rejected"
+RUNNING_EXAMPLES = "RunningExamples"
+AWAITING_PROMOTION = "AwaitingPromotion"
 
 
 class ConditionType(StrEnum):
     READY = "Ready"
     """The latest spec is served."""
     RECONCILING = "Reconciling"
-    """The latest spec is not served yet, and should be without anyone's help."""
+    """The latest spec is not served yet, and nothing is wrong. A rollout may be waiting for its owner."""
     STALLED = "Stalled"
     """Something is wrong that waiting is unlikely to fix. An earlier revision may still be serving."""
 

@@ -42,6 +42,13 @@ class PoolState:
     breakers: Mapping[str, Sequence[OpenBreaker]] = field(default_factory=dict)
     """The open circuit breakers, by revision id."""
 
+    @property
+    def is_replacing_pods(self) -> bool:
+        """Whether pods with older settings may still take items, and newer ones are on their way."""
+        if self.problem:
+            return not self.problem.is_stalled
+        return bool(self.redis_error) or len(self.reports) > len(self.up_to_date_reports)
+
     @classmethod
     def from_reports(cls, reports: Sequence[ProcessReport], templates: Mapping[Stage, str]) -> Self:
         """Sort the reports by whether they carry their stage's latest template hash, given in `templates`."""

@@ -6,13 +6,14 @@ These functions are pure. The package's docstring says where their inputs come f
 from collections.abc import Sequence
 from dataclasses import replace
 
-from batchyard.messages import OpenBreaker, ProcessReport, ServedModel, Stage
+from batchyard.messages import OpenBreaker, ProcessReport, RolloutPhase, RolloutProgress, ServedModel, Stage
 from batchyard.registry.readiness import is_pending, is_ready, load_failure, stages_not_loaded
 from batchyard_operator.status.conditions import (
     ASLEEP,
     DEGRADED,
     KEY_CUT_OFF,
     LOAD_FAILED,
+    RUNNING_EXAMPLES,
     SOURCE_FAILED,
     Condition,
     ConditionType,
@@ -23,6 +24,7 @@ from batchyard_operator.status.conditions import (
     stalled,
 )
 from batchyard_operator.status.observer import PoolState
+from batchyard_operator.status.rollout import rejected_condition, traffic_condition
 
 
 def pool_condition(pool: PoolState) -> Condition:
@@ -62,20 +64,62 @@ def model_condition(entry: ServedModel, pool: PoolState, *, dedicated: bool, pvc
     return progress
 
 
+def candidate_condition(
+    entry: ServedModel,
+    progress: RolloutProgress,
+    pool: PoolState,
+    serving_pool: PoolState,
+    *,
+    dedicated: bool,
+) -> Condition:
+    """Derive the condition of a model whose candidate is open to live traffic, or has been rejected.
+
+    Either may last for days, and neither needs the pool awake. So a fault of the serving revision comes
+    first, and `status.rollout` still shows the candidate. The two pools differ while the model is moving.
+    """
+    if dedicated and pool.problem:
+        return pool.problem
+    if serving_pool.problem and serving_pool.is_down:
+        return pool_stalled(serving_pool.problem)
+    if entry.revision and (failure := load_failure(entry.revision, serving_pool.reports)):
+        return stalled(LOAD_FAILED, f"the serving revision cannot be loaded: {failure}")
+    condition = rejected_condition(entry) if entry.error else _live_test_condition(entry, progress, pool)
+    return _with_breakers(
+        condition, serving_pool.breakers.get(entry.revision.id, ()) if entry.revision else ()
+    )
+
+
+def has_candidate_condition(entry: ServedModel) -> bool:
+    """Return whether `candidate_condition` applies to the model, and not `model_condition`."""
+    return bool(entry.candidate and entry.candidate.phase in (RolloutPhase.TRAFFIC, RolloutPhase.REJECTED))
+
+
+def _live_test_condition(entry: ServedModel, progress: RolloutProgress, pool: PoolState) -> Condition:
+    if pool.redis_error:
+        return reconciling("RedisUnavailable", pool.redis_error)
+    if pool.problem and pool.is_down:
+        return with_serving_revision(pool_stalled(pool.problem), entry)
+    if entry.successor and (failure := load_failure(entry.successor, pool.reports)):
+        return with_serving_revision(stalled(LOAD_FAILED, failure), entry)
+    return traffic_condition(progress)
+
+
 def _with_breakers(condition: Condition, breakers: Sequence[OpenBreaker]) -> Condition:
-    """Stall a model that is cut off for all callers, and name the keys that a Ready model refuses."""
+    """Stall a model that is cut off for all callers, and name the keys that any other refuses."""
     if for_all := next((each for each in breakers if not each.key), None):
         remedy = "It is tried again with back-off, or at once after an update. Its pool's log has more"
         return stalled("BreakerOpen", f"{for_all.message}. {remedy}")
-    if breakers and condition.type is ConditionType.READY:
-        return ready(KEY_CUT_OFF, f"{condition.message}, but {'; '.join(each.message for each in breakers)}")
-    return condition
+    if not breakers:
+        return condition
+    message = f"{condition.message}, but {'; '.join(each.message for each in breakers)}"
+    reason = KEY_CUT_OFF if condition.type is ConditionType.READY else condition.reason
+    return Condition(condition.type, reason, message)
 
 
 def _rollout_progress(
     entry: ServedModel, pool: PoolState, reports: Sequence[ProcessReport], pvc: str | None
 ) -> Condition:
-    """Say how far the latest spec has got: waiting for pods, being checked, being loaded, or served."""
+    """Say how far the latest spec has got: waiting for pods, being checked, loaded or tested, or served."""
     latest = None if entry.draft else entry.successor or entry.revision
     if latest and (failure := load_failure(latest, reports)):
         return stalled(LOAD_FAILED, failure)
@@ -92,6 +136,9 @@ def _rollout_progress(
         return reconciling("Starting", f"waiting for pods that mount the claim {pvc}")
     if latest is None:
         return reconciling("Resolving", "checking the source")
+    if (candidate := entry.candidate) and candidate.phase is RolloutPhase.EXAMPLES:
+        message = f"revision {candidate.name}: waiting for a gateway to finish the examples"
+        return reconciling(RUNNING_EXAMPLES, message)
     return reconciling("Loading", f"loading in: {', '.join(stages_not_loaded(latest, reports) or Stage)}")
 
 

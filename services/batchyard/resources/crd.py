@@ -32,6 +32,10 @@ def _text(description: str, **more: str) -> Schema:
     return {"type": "string", "description": description, **more}
 
 
+def _number(description: str, type: str = "number") -> Schema:
+    return {"type": type, "description": description}
+
+
 _CONDITIONS: Schema = {
     "type": "array",
     "description": "Ready, Reconciling and Stalled.",
@@ -51,8 +55,32 @@ _CONDITIONS: Schema = {
     },
 }
 
+_ROLLOUT: Schema = {
+    "type": "object",
+    "description": "The update that is being tested, or that was rejected.",
+    "properties": {
+        "revision": _text("The candidate, as the header Batchyard-Revision names it."),
+        "state": _text("testing, waiting or rejected."),
+        "mode": _text("immediate, shadow or canary."),
+        "message": _text("What the rollout is doing or waiting for, or why it was rejected."),
+        "error": _text("Why the candidate was rejected, or cannot be loaded."),
+        "progress": _text("requests/minRequests, in shadow or canary mode."),
+        "requests": _number("How many live requests the candidate has had.", "integer"),
+        "minRequests": _number("How many it needs before a decision in shadow or canary mode.", "integer"),
+        "dropped": _number("How many copies were dropped to make room for live requests.", "integer"),
+        "agreement": _number("The share of compared answers that agreed, from 0 to 1."),
+        "errorRate": _number("The share of its requests that the candidate failed, from 0 to 1."),
+        "servingErrorRate": _number("The share of its requests that the serving revision failed."),
+        "p50Ms": _number("The candidate's median latency, in milliseconds."),
+        "p99Ms": _number("The candidate's 99th percentile of latency, in milliseconds."),
+        "servingP50Ms": _number("The serving revision's median latency, in milliseconds."),
+        "servingP99Ms": _number("The serving revision's 99th percentile of latency, in milliseconds."),
+    },
+}
+
 _MODEL_STATUS: Schema = {
     "servingRevision": _text("The revision that requests go to: a commit, for an hf:// source."),
+    "servingRevisionName": _text("That revision, as the header Batchyard-Revision names it."),
     "task": _text("The task, as given or detected."),
     "resolved": {
         "type": "object",
@@ -68,6 +96,8 @@ _MODEL_STATUS: Schema = {
         },
     },
     "serving": _text("The operator's record of the revision that serves. It outlasts a failed update."),
+    "update": _text("The operator's record of the update under test. It keeps a rejection across restarts."),
+    "rollout": _ROLLOUT,
 }
 _POOL_STATUS: Schema = {"models": {"type": "integer", "description": "How many models name this pool."}}
 
@@ -77,19 +107,27 @@ def _column(name: str, path: str, type: str = "string", **more: int) -> Schema:
 
 
 _READY = '.status.conditions[?(@.type=="Ready")]'
+_READY_COLUMNS = [_column("Ready", f"{_READY}.status"), _column("Reason", f"{_READY}.reason")]
 _MODEL_COLUMNS = [
     _column("Source", ".spec.source"),
     _column("Pool", ".spec.pool"),
     _column("Task", ".status.task"),
     _column("Serving", ".status.servingRevision", priority=1),
+    *_READY_COLUMNS,
+    _column("Rollout", ".status.rollout.state"),
+    _column("Progress", ".status.rollout.progress", priority=1),
+    _column("Agreement", ".status.rollout.agreement", "number", priority=1),
+    _column("Errors", ".status.rollout.errorRate", "number", priority=1),
+    _column("Serving-Errors", ".status.rollout.servingErrorRate", "number", priority=1),
+    _column("P99-ms", ".status.rollout.p99Ms", "number", priority=1),
+    _column("Serving-P99-ms", ".status.rollout.servingP99Ms", "number", priority=1),
 ]
 _POOL_COLUMNS = [
     _column("Models", ".status.models", "integer"),
     _column("Room", ".spec.cache.maxModels", "integer"),
+    *_READY_COLUMNS,
 ]
 _LAST_COLUMNS = [
-    _column("Ready", f"{_READY}.status"),
-    _column("Reason", f"{_READY}.reason"),
     _column("Status", f"{_READY}.message"),
     _column("Age", ".metadata.creationTimestamp", "date"),
 ]
