@@ -29,6 +29,12 @@ CASES = {
     ),
     "BatchyardStageStandsStill": ({QUEUED: "5+0x30"}, BUSY, "7+0x30", "7+1x30"),
     "BatchyardModelCannotLoad": ({}, 'model_failed{pool="p", model="m"}', "1+0x30", "0+0x27 1 1 1"),
+    "BatchyardUpdateRejected": (
+        {'rollout_state{pool="p", model="other", state="waiting"}': "1+0x30"},
+        'rollout_state{pool="p", model="m", state="rejected"}',
+        "_x30 1",
+        "1+0x28 stale",
+    ),
     "BatchyardBreakerOpen": (
         {'breaker_open{pool="p", model="m", key=""}': "0+0x30"},
         'breaker_open{pool="p", model="m", key="k"}',

@@ -40,6 +40,13 @@ groups:
           summary: "{{ $labels.model }} cannot be loaded"
           description: "`batchyard status` and `kubectl describe inferencemodel` give the cause."
 
+      - alert: BatchyardUpdateRejected
+        expr: max by (namespace, pool, model) (batchyard_rollout_state{namespace=~".*", state="rejected"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The update of {{ $labels.model }} was rejected, and does not serve"
+          description: "`batchyard status` and `kubectl describe inferencemodel` give the cause. Fix or revert the edit."
+
       - alert: BatchyardBreakerOpen
         expr: max by (namespace, pool, model, key) (batchyard_breaker_open{namespace=~".*"}) > 0
         labels: {severity: warning}

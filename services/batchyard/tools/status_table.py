@@ -17,6 +17,7 @@ from batchyard.telemetry.overview import (
     StageOverview,
     TrafficOverview,
 )
+from batchyard.tools import status_rollouts
 from batchyard.tools.status_rows import Row, flat_rows, grouped_rows
 from batchyard.tools.terminal import (
     escape_controls,
@@ -93,10 +94,11 @@ def _sections(
         yield _pools_table(shown)
         if len(shown) < len(pools):
             yield Text(f"and {len(pools) - len(shown)} more", "dim")
+    yield from status_rollouts.draw(models, max(max_rows // 6, 1) if max_rows < len(models) else len(models))
     if overview.summary:
         yield ""
         yield from _summary_lines(overview, is_brief=is_brief)
-    if with_errors := [model for model in models if model.error]:
+    if with_errors := [model for model in models if model.error and not model.is_only_rejected]:
         yield ""
         is_truncated = is_brief and len(models) > 1
         for model in with_errors[: max(max_rows // 4, 1)] if max_rows < len(models) else with_errors:
@@ -112,7 +114,7 @@ def _summary_lines(overview: Overview, *, is_brief: bool) -> Iterator[Text]:
         yield Text.assemble("Summary: ", (escape_controls(summary.headline), "bold"))
         yield Text(escape_controls(summary.detail), "dim")
         for problem in summary.problems:
-            # Each model's own error follows in full, so it is not repeated here.
+            # Each model's own error or rejection is shown in full, so it is not repeated here.
             if problem.kind not in ("load_failed", "update_failed"):
                 message = escape_controls(problem.message)
                 yield Text(message, "red", no_wrap=is_brief, overflow="ellipsis" if is_brief else "fold")
@@ -235,6 +237,7 @@ def _details_line(model: ModelOverview, pool: PoolOverview) -> Text:
         "pool": pool.name,
         "task": model.task,
         "engine": model.engine,
+        "revision": model.revision,
         "base": model.base,
         "batches of up to": model.max_batch,
     }

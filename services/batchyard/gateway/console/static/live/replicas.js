@@ -22,7 +22,9 @@ function replica({ id, ready, cache, bases = [] }) {
   const rank = (entry) => STATE_ORDER.indexOf(entry.state);
   const sharing = new Set(bases.flatMap((base) => base.models));
   const isShared = (entry) => entry.state === "loaded" && sharing.has(entry.model);
-  const sizes = new Map(cache.filter(isShared).map((entry) => [entry.model, entry.memory_bytes ?? 0]));
+  const sizes = new Map();
+  for (const { model, memory_bytes } of cache.filter(isShared))
+    sizes.set(model, (sizes.get(model) ?? 0) + (memory_bytes ?? 0)); // A candidate is a second entry.
   const alone = cache
     .filter((entry) => !isShared(entry))
     .sort((a, b) => rank(a) - rank(b) || a.model.localeCompare(b.model));
@@ -51,12 +53,13 @@ function cachedBase({ source, name, memory_bytes, models }, sizes) {
   );
 }
 
-function cached({ model, state, memory_bytes }) {
+function cached({ model, state, memory_bytes, candidate }) {
+  const name = candidate ? `update of ${model}` : model;
   const note = state === "loaded" ? memory_bytes > 0 && bytes(memory_bytes) : state;
   return el(
     "li",
-    { "data-key": model, "data-state": state, title: model },
-    el("span", model),
+    { "data-key": name, "data-state": state, title: name },
+    el("span", name),
     note && el("small", note),
   );
 }

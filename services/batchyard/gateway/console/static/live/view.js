@@ -4,6 +4,7 @@ import { byId, el, isInUse, patch, say } from "../dom.js";
 import { grouped, toggleGroup, withVisibleModels } from "./bases.js";
 import { pipeline } from "./pipeline.js";
 import { byName, inRankOrder, named } from "./ranking.js";
+import { rolloutCard, withRollouts } from "./rollouts.js";
 import { summary } from "./summary.js";
 import { table } from "./table.js";
 import { usageRows, usageTable } from "./usage.js";
@@ -14,6 +15,7 @@ import { usageRows, usageTable } from "./usage.js";
  */
 const listing = (id, noun, most) => ({ element: byId(id), noun, most, showsAll: false, shown: [] });
 const poolList = listing("pools", "pools", 3);
+const rolloutList = listing("rollouts", "rollouts", 3);
 const modelList = listing("models", "models", 12);
 const usageList = listing("usage", "rows", 8);
 const filter = byId("filter");
@@ -51,6 +53,11 @@ function draw({ steady }) {
   const foundPools = ranked(pools.filter((pool) => matches(pool) || pool.models.some(matches)));
   const shownPools = choose(poolList, foundPools, steady && isInUse(poolList.element));
   patch(poolList.element, shownPools.toSorted(byName).map(pipeline), footer(poolList, foundPools));
+
+  const foundRollouts = withRollouts(models.filter(matches));
+  const shownRollouts = choose(rolloutList, foundRollouts, steady && isInUse(rolloutList.element));
+  byId("rollout-list").hidden = !foundRollouts.length;
+  patch(rolloutList.element, shownRollouts.map(rolloutCard), footer(rolloutList, foundRollouts));
 
   const isHeld = steady && (isInUse(modelList.element) || isPointedAt(modelList.element));
   const foundModels = ranked(grouped(models.filter(matches), pools));
@@ -91,7 +98,7 @@ modelList.element.addEventListener("click", ({ target }) => {
   toggleGroup(target.dataset.group);
   draw({ steady: false });
 });
-for (const list of [poolList, modelList, usageList]) {
+for (const list of [poolList, rolloutList, modelList, usageList]) {
   list.element.addEventListener("click", ({ target }) => {
     if (!target.matches(".more")) return;
     list.showsAll = !list.showsAll;

@@ -1,4 +1,4 @@
-// Draws where one request's time went, from its Server-Timing header.
+// Draws where one request's time went, from its Server-Timing header, and says which revision answered.
 
 import { el } from "../dom.js";
 import { duration } from "../format.js";
@@ -14,6 +14,7 @@ export function timing(headers, caption) {
     STAGES.map((stage) => [stage, { wait_ms: ms[`${stage}-wait`], work_ms: ms[stage] }]),
   );
   const slowest = slowestStage(stages, header);
+  const revision = headers.get("Batchyard-Revision");
   const row = (stage) =>
     el(
       "tr",
@@ -39,6 +40,7 @@ export function timing(headers, caption) {
       el("tbody", STAGES.map(row)),
     ),
     el("p.hint", "Request ", el("code", headers.get("X-Request-Id"))),
+    ...(revision ? [el("p.hint", "Answered by revision ", el("code", revision))] : []),
   ];
 }
 
