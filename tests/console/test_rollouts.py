@@ -21,7 +21,7 @@ def test_a_rollout_shows_its_figures_and_then_its_rejection(page, pool):
     pool.start("gateway", "preprocess", "infer", "postprocess")
     visit(page, pool)
     card = page.get_by_role("region", name="Rollout of updated")
-    expect(card.get_by_role("definition")).to_have_text(["0 of 100", "–", "0"])
+    expect(card.get_by_role("definition")).to_have_text(["0 of 100", "\N{EN DASH}", "0"])
     add_evidence(pool.url, model, password=PASSWORD)
     expect(card.get_by_role("definition")).to_have_text(["40 of 100", "97.37%", "3"])
     expect(card.locator("tbody tr")).to_have_text(

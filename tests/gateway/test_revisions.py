@@ -73,12 +73,12 @@ def test_an_error_names_a_revision_only_if_the_request_was_sent_to_one(gateway, 
 
 
 def test_a_request_that_moves_at_a_cutover_names_the_revision_that_answered(gateway, publish):
-    old, new = echo("moved", {"answer": "old"}), echo("moved", {"answer": "new"})
-    old = replace(old, revision=replace(old.revision, pool="nobody"), pool="nobody")
-    publish(old)
+    """The old revision cannot load, so the request that was sent to it waits for the update."""
+    new = echo("moved", {"answer": "new"})
+    publish(served(probe("moved", {"load": "raise"}, pool="shared"), successor=new.revision))
     with ThreadPoolExecutor(1) as thread:
         waiting = thread.submit(gateway.ask, ["a", "b"], "moved")
-        eventually(lambda: gateway.info("moved")["queued"])
+        eventually(lambda: gateway.info("moved")["state"] == "failed")
         publish(new)
         response = waiting.result()
     assert (response.json(), response.headers[HEADER]) == (["new", "new"], new.revision.id)
