@@ -313,6 +313,27 @@ def test_the_examples_wait_until_the_pods_with_old_settings_have_gone(world, edi
     assert (world.examples_run, world.condition("m")) == ([serving(world)], ("Ready", "Loaded"))
 
 
+def test_the_examples_do_not_wait_for_old_pods_that_alone_can_load_the_serving_revision(world):
+    world.serve("m")
+    world.declare("m", dedicatedPool={"packages": ["scikit-learn==9"]}, **NEW)
+    world.start_pods("m", keep_old=True)
+    for pod in world.pods[3:]:
+        pod.unloadable.add(world.serving("m").source)
+    world.settle()
+    assert world.serving("m").source == NEW["source"]
+
+
+def test_the_examples_run_on_the_old_pods_if_no_new_ones_can_start(world):
+    world.serve("m")
+    world.cluster.refuse("m-infer", "over quota")
+    world.declare("m", dedicatedPool={"env": [{"name": "A", "value": "1"}]}, **NEW)
+    world.settle()
+    assert (world.serving("m").source, world.condition("m")) == (
+        NEW["source"],
+        ("Stalled", "DeploymentRefused"),
+    )
+
+
 def test_an_edit_of_the_dedicated_pool_runs_failed_examples_again(world):
     world.serve("m")
     bad = update(world, source="file:///wrong")

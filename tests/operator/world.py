@@ -42,6 +42,8 @@ class FakeStage:
         self.deployment = Deployment.from_json(world.cluster.stored[f"{pool}-{stage}"])
         self.client = StageClient(world.url, None, pool, stage, "node", secrets.token_hex(6))
         self._checked, self.report_fields = {}, {}
+        self.unloadable = set()
+        """The sources that this process alone fails to load."""
 
     def heartbeat(self, entries):
         drafts = [each.draft for each in entries if self._is_ours(each.draft)]
@@ -87,6 +89,8 @@ class FakeStage:
     def _load(self, source):
         if error := self._unmounted(source):
             return ModelState("failed", error)
+        if source in self.unloadable:
+            return ModelState("failed", "another version of the library saved it")
         if self.stage is Stage.INFER and "broken" in source and not self._world.is_disk_repaired:
             return ModelState("failed", "the weights are cut short")
         slow = self.stage is Stage.INFER and source in self._world.slow

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from batchyard.messages import ProcessReport, RolloutCounts, RolloutEvidence, RolloutPhase, ServedModel, Stage
 from batchyard.registry.candidates import PendingUpdate
 from batchyard.registry.planning import PoolId, has_lost_pool
-from batchyard.registry.readiness import is_in_progress
+from batchyard.registry.readiness import is_in_progress, load_failure
 from batchyard.registry.rollouts import Rollout
 from batchyard_operator.kube.objects import Json, SecretKeys, stored_serving
 from batchyard_operator.planning.planner import ModelPlan
@@ -154,21 +154,27 @@ class ModelController:
         """Publish a new candidate as still loading while its dedicated pool's pods are being replaced.
 
         The same edit may have given the pool a package or a variable that the candidate needs, and a test
-        that failed on an old pod would be final. If the new pods cannot start, the old ones are what serves,
-        so the tests run on those.
+        that failed on an old pod would be final.
         """
         entry = self._rollout.entry
         candidate = entry.candidate
         if candidate is None or candidate.phase in (RolloutPhase.LOADING, RolloutPhase.REJECTED):
             self._released_id = self._held = None
-        elif (
-            candidate.id == self._released_id
-            or self.plan.spec.pool
-            or not pools[self.plan.pool].is_replacing_pods
-        ):
+        elif candidate.id == self._released_id or not self._expects_new_pods(pools[self.plan.pool]):
             self._released_id, self._held = candidate.id, None
         elif self.entry is entry:
             self._held = entry, replace(entry, candidate=replace(candidate, phase=RolloutPhase.LOADING))
+
+    def _expects_new_pods(self, pool: PoolState) -> bool:
+        """Return whether the dedicated pool's old pods will go by themselves.
+
+        They stay if the new ones cannot start. They also stay until the cutover if the new ones cannot load
+        the serving revision, as after an edit that upgrades a library together with the model.
+        """
+        if self.plan.spec.pool or not pool.is_replacing_pods:
+            return False
+        serving = self._rollout.entry.revision
+        return not (serving and load_failure(serving, pool.up_to_date_reports))
 
     def _remembered_failure(self, observed: Condition) -> Condition | None:
         """Return a stored failure that still holds, although no pod is reporting it now."""
