@@ -43,6 +43,8 @@ class MemoryBudget:
         self.answer_bytes = 0
         """The part of `total` that is answers."""
         self._on_large_release = on_large_release
+        self.shed: Callable[[], bool] = lambda: False
+        """Frees the memory of work that no caller waits for, before a refusal. Returns whether any was."""
         self._requests: Counter[Hashable] = Counter()
         """The bytes of requests, both by model and by model and sender."""
         self._answers: Counter[Hashable] = Counter()
@@ -113,8 +115,11 @@ class MemoryReservation:
 
     def check_room(self, nbytes: int) -> None:
         """Raise if the request could not grow to `nbytes` now. Nothing is reserved."""
-        if nbytes > self._held and not self._budget.admits(self._model, self._sender, self._held, nbytes):
-            raise Overloaded("the gateway holds as many bytes as it can for this model: try again shortly")
+        while nbytes > self._held and not self._budget.admits(self._model, self._sender, self._held, nbytes):
+            if not self._budget.shed():
+                raise Overloaded(
+                    "the gateway holds as many bytes as it can for this model: try again shortly"
+                )
 
     def assign_to(self, model: str, key_name: str = "", priority: Priority = Priority.NORMAL) -> None:
         """Count the reservation against `model`, before any answer. Some protocols name it in the body."""
@@ -137,20 +142,25 @@ class MemoryReservation:
 
     def reserve_answers(self, nbytes: int) -> None:
         """Count `nbytes` more of answers. Raise `TooLarge` if even an idle gateway has no room."""
-        budget, held, wanted = self._budget, self._answers, self._answers + nbytes
+        wanted = self._answers + nbytes
         if wanted > self.max_answer_bytes:
             raise TooLarge(
                 f"the answers to one request may take {self.max_answer_bytes} bytes in the gateway: "
                 "send fewer inputs, or raise BATCHYARD_MAX_QUEUED_BYTES"
             )
-        # Light traffic beside a request must not turn the final refusal above into advice to try again.
-        is_lone = budget.total - self._held - held <= FEW_ANSWERS * budget.limit
-        if nbytes and not is_lone and not budget.admits_answers(self._model, self._key_name, held, wanted):
-            raise Overloaded(
-                "the gateway holds as many bytes of unsent answers as it can for this model: "
-                "read the earlier answers, and try again shortly"
-            )
+        while nbytes and not self._has_room_for_answers(wanted):
+            if not self._budget.shed():
+                raise Overloaded(
+                    "the gateway holds as many bytes of unsent answers as it can for this model: "
+                    "read the earlier answers, and try again shortly"
+                )
         self.resize_answers(wanted)
+
+    def _has_room_for_answers(self, wanted: int) -> bool:
+        budget, held = self._budget, self._answers
+        # Light traffic beside a request must not turn `TooLarge`, which is final, into advice to try again.
+        is_lone = budget.total - self._held - held <= FEW_ANSWERS * budget.limit
+        return is_lone or budget.admits_answers(self._model, self._key_name, held, wanted)
 
     def release_answers(self, nbytes: int) -> None:
         """Count `nbytes` less of answers. This does nothing once the whole reservation has been released."""

@@ -2,8 +2,9 @@
 
 import math
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -26,6 +27,8 @@ class InferenceRequest(msgspec.Struct, frozen=True):
     """An estimate of the memory that the request takes until it is answered."""
     is_packed: bool = False
     """Whether each input, and each answer, is a list of `WireTensor`s in MessagePack."""
+    parameters_for: Callable[[ServedModel], dict[str, Any]] | None = None
+    """Gives a candidate's `parameters`, if the protocol chose them by the serving revision's defaults."""
 
 
 class RequestOptions(msgspec.Struct, frozen=True):
@@ -69,6 +72,11 @@ class InferenceResult:
     @property
     def tokens(self) -> int:
         return sum(reply.tokens for reply in self.replies)
+
+
+T = TypeVar("T")
+Render = Callable[[InferenceResult], Awaitable[T]]
+"""A protocol's function that turns the answers into its response, or raises if they do not fit its form."""
 
 
 class Deadline:

@@ -20,7 +20,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
 
@@ -31,10 +31,12 @@ from batchyard.broker.rollout_client import RolloutClient
 from batchyard.errors import BatchyardError
 from batchyard.gateway.allocator import HeapTrimmer
 from batchyard.gateway.budget import MemoryBudget, MemoryReservation
+from batchyard.gateway.dispatch.admitted import AdmittedRequest
 from batchyard.gateway.dispatch.breakers import CircuitBreakers
 from batchyard.gateway.dispatch.chunks import ChunkBuffer, StreamBuffer
 from batchyard.gateway.dispatch.dispatcher import Dispatcher
 from batchyard.gateway.dispatch.inflight import DispatchServices, InflightRequest, queue_limit
+from batchyard.gateway.dispatch.runner import RequestRunner
 from batchyard.gateway.models.keys import GlobalKeys
 from batchyard.gateway.models.loading import LoadController
 from batchyard.gateway.models.progress import ProgressReader
@@ -48,11 +50,14 @@ from batchyard.gateway.requests import (
     Deadline,
     InferenceRequest,
     InferenceResult,
+    Render,
     RequestOptions,
 )
 from batchyard.gateway.rollouts.candidate_calls import CandidateCaller
 from batchyard.gateway.rollouts.examples import ExampleRunner
 from batchyard.gateway.rollouts.examples_calls import ExampleCaller, services_for_examples
+from batchyard.gateway.rollouts.traffic import RolloutTraffic, gets_traffic
+from batchyard.gateway.streams import InferenceStream
 from batchyard.gateway.telemetry.request import RequestRecorder, RequestTelemetry
 from batchyard.gateway.telemetry.stats import RequestStatsCollector
 from batchyard.gateway.telemetry.status import StatusReader
@@ -65,6 +70,8 @@ from batchyard.settings import Settings
 from batchyard.telemetry import tracing
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 BackgroundLoops = Mapping[str, Callable[[], Coroutine[Any, Any, None]]]
 """Functions that run forever, by a name that completes the sentence "the gateway has stopped …"."""
@@ -99,12 +106,16 @@ class InferenceService:
         self._dispatch = DispatchServices(
             settings, self._broker, self._dispatcher, self.registry, self.models, defaultdict(BlockPlanner)
         )
-        self._candidate_caller = CandidateCaller(self._dispatch, self.budget)
+        self._runner = RequestRunner(self._dispatch, self._breakers)
         for_examples = services_for_examples(self._dispatch, self._keys, progress)
-        example_caller = ExampleCaller(CandidateCaller(for_examples, self.budget), self._broker, settings)
-        self._examples = ExampleRunner(self.registry, self._evidence, example_caller)
+        example_caller = CandidateCaller(for_examples, self._runner, self.budget)
+        self._examples = ExampleRunner(
+            self.registry, self._evidence, ExampleCaller(example_caller, self._broker, settings)
+        )
+        self._traffic = RolloutTraffic(
+            self._runner, self.loader, self.budget, self._evidence, self._stats.metrics.rollouts
+        )
         self._admission: dict[str, AdmissionController] = defaultdict(AdmissionController)
-        self._inflight: set[InflightRequest] = set()
         self._loops: list[asyncio.Task[None]] = []
 
     async def infer(
@@ -135,6 +146,7 @@ class InferenceService:
             "running the examples of updates": self._examples.run,
             "watching its keys": self._keys.run,
             "counting its requests": self._stats.run,
+            "recording the evidence of rollouts": self._traffic.run,
             "dropping old metrics": TelemetryUpkeep(self.registry, self._keys, self._stats).run,
             "returning freed memory": self._trimmer.run,
             **(extra_loops or {}),
@@ -149,6 +161,7 @@ class InferenceService:
             detector.stop()
             for task in self._loops:
                 task.cancel()
+            await self._traffic.close()
             await self._breakers.close()
             await self._evidence.close()
             await self._broker.close()
@@ -171,29 +184,27 @@ class InferenceService:
         return model
 
     async def _run(
-        self, context: "RequestContext", request: InferenceRequest, chunks: ChunkBuffer
-    ) -> InferenceResult:
+        self, context: "RequestContext", request: InferenceRequest, chunks: ChunkBuffer, render: Render[T]
+    ) -> T:
         """Authorize a request, reserve its memory, admit it, and run it. Every inference comes this way."""
         model = await self._authorize(context)
         context.reservation.grow_to(request.nbytes + context.overhead_bytes)
         admission = self._admit(model, len(request.inputs), context)
-        inflight = InflightRequest(
-            self._dispatch,
+        admitted = AdmittedRequest(
             request,
-            model_name=context.model_name,
-            model=model,
-            caller=context.caller,
-            tenant=context.tenant,
-            options=context.options,
-            admission=admission,
-            chunks=chunks,
-            telemetry=context.telemetry,
+            context.model_name,
+            model,
+            context.caller,
+            context.tenant,
+            context.options,
+            admission,
+            chunks,
+            context.telemetry,
+            context.disconnected,
         )
-        self._inflight.add(inflight)
-        try:
-            return await self._breakers.guard(inflight, model, context.tenant.name, context.disconnected)
-        finally:
-            self._inflight.remove(inflight)
+        if model.candidate and gets_traffic(model) and request.inputs:
+            return await self._traffic.answer(admitted, render)
+        return await render(await self._runner.run(InflightRequest(self._dispatch, admitted)))
 
     async def _authorize(self, context: "RequestContext") -> ServedModel:
         model = await self.models.find(context.model_name, context.caller, context.options)
@@ -216,15 +227,8 @@ class InferenceService:
         self._examples.on_registry_change()
         for name in [name for name in self._admission if name not in registry]:
             del self._admission[name]
-        loadable = {
-            each.id for model in registry.models for each in (model.revision, model.successor) if each
-        }
-        for id in self._dispatch.block_planners.keys() - loadable:
-            del self._dispatch.block_planners[id]
-        for inflight in self._inflight:
-            if inflight.sent_to and inflight.sent_to.name not in registry:
-                inflight.wake()
-        self._candidate_caller.on_registry_change()
+        self._runner.on_registry_change(registry)
+        self._traffic.on_registry_change(registry)
 
 
 class RequestContext:
@@ -286,16 +290,23 @@ class RequestContext:
 
     async def infer(self, request: InferenceRequest) -> InferenceResult:
         """Run the model. The chunks of a streaming model are returned together, as a JSON list."""
-        chunks = ChunkBuffer(self.reservation, self._service.settings.max_body_bytes)
-        return await self._service._run(self, request, chunks)
+        return await self.answer(request, _unchanged)
 
-    async def stream(self, request: InferenceRequest) -> "InferenceStream":
+    async def answer(self, request: InferenceRequest, render: Render[T]) -> T:
+        """Run the model as `infer` does, and return what `render` makes of its answers.
+
+        If a canary's answers cannot be rendered, `render` is called again with the serving revision's.
+        """
+        chunks = ChunkBuffer(self.reservation, self._service.settings.max_body_bytes)
+        return await self._service._run(self, request, chunks, render)
+
+    async def stream(self, request: InferenceRequest) -> InferenceStream:
         """Run the model on one input, and return as soon as there is a first chunk.
 
         An error before that chunk is raised here, so that the protocol can still choose its status.
         """
         chunks = StreamBuffer(self.reservation, self._service.settings.max_body_bytes)
-        self._streaming = task = asyncio.create_task(self._service._run(self, request, chunks))
+        self._streaming = task = asyncio.create_task(self._service._run(self, request, chunks, _unchanged))
         task.add_done_callback(lambda _: chunks.changed.set())
         await chunks.changed.wait()
         self.telemetry.mark_answer_started()
@@ -320,26 +331,8 @@ class RequestContext:
             error.__traceback__ = error.__context__ = None
 
 
-class InferenceStream:
-    """The chunks of one answer, in order. Closing the request's context stops the stream."""
-
-    def __init__(
-        self, chunks: StreamBuffer, task: asyncio.Task[InferenceResult], truncated: list[int]
-    ) -> None:
-        self._chunks, self._task, self._has_ended = chunks, task, False
-        self.truncated = truncated
-        """The positions of the truncated inputs. They are known only for a model that does not stream."""
-
-    async def read(self) -> list[bytes]:
-        """Wait for the next chunks, and return their JSON. Return [] at the end, or raise what ended it."""
-        while not (chunks := self._chunks.take()) and not self._task.done():
-            await self._chunks.changed.wait()
-        if chunks or self._has_ended:
-            return chunks
-        (reply,) = self._task.result().replies
-        self._has_ended = True
-        # The whole answer of a model that does not stream is its only chunk.
-        return [reply.answer] if reply.chunks is None else []
+async def _unchanged(result: InferenceResult) -> InferenceResult:
+    return result
 
 
 def _log_stopped_loop(task: asyncio.Task[None]) -> None:

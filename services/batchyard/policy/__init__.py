@@ -14,6 +14,7 @@ can run them on a simulated clock.
   `cache_slots`. `replicas` decides which replica loads a model.
 - `watchdog` detects hangs, `blame` decides what caused a death, and `poison` decides whether an item is
   replayed. `breaker` cuts off a model or a key that keeps causing deaths.
+- `shadow_pacing` decides when a gateway sends the copies of a rollout in shadow mode.
 - `request_stats` computes the rates and latencies of `GET /status`, `faults` finds the model and the stage
   at fault, and `summary` puts that and any other problem into words.
 """

@@ -167,6 +167,8 @@ class UpdateRules(NamedTuple):
         assert self.serving
         old, new = _interface(self.serving), _interface(record)
         if old == new:
+            old, new = _purpose(self.serving), _purpose(record)
+        if old == new:
             return None
         return (
             f"it is {new}, and the serving revision is {old}, so they cannot share requests:"
@@ -178,6 +180,12 @@ def _interface(record: RevisionRecord) -> str:
     if not record.revision.custom:
         return f"a {record.task} model"
     return f"a custom model {'without' if record.revision.is_raw else 'with'} a processor"
+
+
+def _purpose(record: RevisionRecord) -> str:
+    """Describe what the routes that embed or rerank have checked before they send a request."""
+    embeds = " and ".join(record.embeds) or "nothing"
+    return f"a model for {record.task or 'no named task'} that embeds {embeds}"
 
 
 def _rejected(update: PendingUpdate, why: str) -> PendingUpdate:

@@ -8,10 +8,10 @@ import logging
 import secrets
 import time
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,7 +20,15 @@ from batchyard.broker.gateway_client import QUICK_READ_SECONDS
 from batchyard.errors import BatchyardError, BreakerOpen, BrokerUnavailable, ItemLost
 from batchyard.gateway.models.registry_cache import RegistryCache
 from batchyard.gateway.requests import InferenceResult
-from batchyard.messages import Breaker, CrashRecord, FatalCall, ServedModel, Strike, read_chunk_id
+from batchyard.messages import (
+    Breaker,
+    CrashRecord,
+    FatalCall,
+    RolloutPhase,
+    ServedModel,
+    Strike,
+    read_chunk_id,
+)
 from batchyard.policy import breaker as rules
 from batchyard.policy.breaker import TrialResult
 
@@ -45,6 +53,8 @@ class _WatchedRequest:
     trial: str = ""
     struck: dict[tuple[str, int], str] = field(default_factory=dict)
     """The `Strike.input` of each item that has been at a death, by revision and position."""
+    on_fatal_call: Callable[[FatalCall], None] | None = None
+    """This is set for a request to a candidate, whose deaths are its rollout's evidence and no strikes."""
 
 
 class _Attempt(NamedTuple):
@@ -102,22 +112,29 @@ class CircuitBreakers:
         if blocking and not rules.is_trial_due(blocking, self._now):
             raise self._refusal(blocking[0])
 
+    def blocks(self, model: ServedModel, key: str) -> bool:
+        """Return whether a breaker of the serving revision is open for this key, even if a trial is due."""
+        return model.revision is not None and bool(self._blocking(model.revision.id, key))
+
     async def guard(
-        self,
-        inflight: InflightRequest,
-        model: ServedModel,
-        key: str,
-        disconnected: asyncio.Future[Any] | None,
+        self, inflight: InflightRequest, on_fatal_call: Callable[[FatalCall], None] | None = None
     ) -> InferenceResult:
-        """Run a request unless a breaker blocks it, and end it with `BreakerOpen` if one opens meanwhile."""
+        """Run a request unless a breaker blocks it, and end it with `BreakerOpen` if one opens meanwhile.
+
+        A request to a candidate is never a trial. Its deaths are passed to `on_fatal_call`, and open no
+        breaker, even if the candidate differs from the serving revision only in its parameters.
+        """
+        model, key = inflight.admitted.model, inflight.admitted.tenant.name
         request = _WatchedRequest(model.revision.id if model.revision else "", key)
         result = None
         try:
-            if self._blocking(request.revision, key):
+            if inflight.candidate:
+                request.on_fatal_call = on_fatal_call or (lambda _: None)
+            elif self._blocking(request.revision, key):
                 await self._begin_trial(request, model)
                 inflight.is_trial = bool(request.trial)
             self._requests[inflight] = request
-            answers = await inflight.run(disconnected)
+            answers = await inflight.run()
             result = TrialResult.ANSWERED
             return answers
         except BatchyardError as error:
@@ -132,9 +149,15 @@ class CircuitBreakers:
 
     def on_fatal_call(self, call: FatalCall) -> None:
         """Record a supervisor's notice. It arrives just before the replies that report the lost items."""
-        if (model := self._model_of(call.revision)) is None:
-            return
+        model = self._model_of(call.revision)
         attempt, is_over = self._find_attempt(read_chunk_id(call.item)[0])
+        if model and call.is_batch and _shares_batches_with_candidate(model):
+            call = replace(call, is_certain=False)  # The items' replays will show whose parameters it was.
+        if attempt and attempt.request.on_fatal_call:
+            attempt.request.on_fatal_call(call)
+            return
+        if model is None:
+            return
         strike = Strike(call, "", call.item, rules.points_for(call, is_quarantined=False), True)
         if attempt:
             request = attempt.request
@@ -257,3 +280,10 @@ class CircuitBreakers:
             if first and self._unwritten[0] is first:  # A full queue may have dropped it meanwhile.
                 self._unwritten.popleft()
             self._adopt(shared)
+
+
+def _shares_batches_with_candidate(model: ServedModel) -> bool:
+    candidate = model.candidate
+    if candidate is None or candidate.phase is RolloutPhase.REJECTED:
+        return False
+    return candidate.revision == model.revision

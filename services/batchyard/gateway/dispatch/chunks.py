@@ -73,10 +73,20 @@ class StreamBuffer(ChunkBuffer):
         self.changed = asyncio.Event()
         """This is set when a chunk arrives or the stream ends, and `take` clears it."""
         self._chunks: deque[bytes] = deque()
-        self._taken_bytes = 0
+        self._taken_bytes = self._transcript_room = 0
+        self.transcript: list[bytes] | None = None
+        """Every chunk so far, if `keep_transcript` has asked for them and they have all fitted."""
+
+    def keep_transcript(self, max_bytes: int) -> None:
+        self.transcript, self._transcript_room = [], max_bytes
 
     def offer(self, chunk: Reply) -> bool:
         self._chunks.append(chunk.answer)
+        if self.transcript is not None:
+            self.transcript.append(chunk.answer)
+            self._transcript_room -= _size(chunk.answer)
+            if self._transcript_room < 0:
+                self.transcript = None
         self.first_timings, self.has_started = self.first_timings or chunk.timings, True
         self.changed.set()
         return True

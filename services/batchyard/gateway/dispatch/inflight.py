@@ -9,33 +9,31 @@ again singly.
 """
 
 import asyncio
-import contextlib
 import enum
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import msgspec
 
 from batchyard.broker.gateway_client import GatewayClient
 from batchyard.broker.submission import Receipt, Submission
 from batchyard.errors import BatchyardError, BrokerUnavailable, CallerLeft, ItemLost, LoadError, UnknownModel
-from batchyard.gateway.dispatch.chunks import ChunkBuffer, ReorderBuffer
+from batchyard.gateway.dispatch.admitted import AdmittedRequest
+from batchyard.gateway.dispatch.chunks import ReorderBuffer
 from batchyard.gateway.dispatch.dispatcher import Dispatcher
+from batchyard.gateway.dispatch.payloads import build_payload
 from batchyard.gateway.dispatch.refusals import refusal_error
+from batchyard.gateway.dispatch.timeouts import timeout_error
 from batchyard.gateway.models.registry_cache import RegistryCache
-from batchyard.gateway.models.resolver import UNRESOLVED, ModelResolver, pause_for_revision
-from batchyard.gateway.models.tenants import Tenant
-from batchyard.gateway.requests import Caller, Deadline, InferenceRequest, InferenceResult, RequestOptions
-from batchyard.gateway.telemetry.request import RequestTelemetry
+from batchyard.gateway.models.resolver import ModelResolver, pause_for_revision
+from batchyard.gateway.requests import Deadline, InferenceResult
 from batchyard.messages import (
     ANY_DOMAIN,
     QUARANTINE,
     Blame,
-    Block,
     Failure,
-    Payload,
     Queue,
     Reply,
     RolloutCandidate,
@@ -44,17 +42,13 @@ from batchyard.messages import (
     read_chunk_id,
     tenant_suffix,
 )
-from batchyard.policy.admission import AdmissionController, Applicant
+from batchyard.policy.admission import Applicant
 from batchyard.policy.blocks import BlockPlanner
 from batchyard.policy.poison import AttemptHistory, blame_for_each
 from batchyard.settings import Settings
 
 DEFAULT_MAX_QUEUED = 10_000
-MAX_TRACED_ITEMS = 16
-"""Only the first items of a list are traced, because each item makes six spans."""
 RETRY_SECONDS = 0.2
-LOCATE_SECONDS = 0.5
-"""How long a request that has timed out may wait for Redis to say where its item was."""
 
 
 class RequestState(enum.Enum):
@@ -91,11 +85,6 @@ def queue_limit(model: ServedModel, settings: Settings) -> int:
     return model.max_queued or max(DEFAULT_MAX_QUEUED, settings.max_items)
 
 
-def _uncopied(each: msgspec.Raw | bytes) -> bytes:
-    """Return a view of an input, which is encoded exactly as its bytes would be."""
-    return cast(bytes, memoryview(each))
-
-
 class InflightRequest:
     """Drives one request until it is answered, fails, times out or is abandoned by its caller.
 
@@ -109,25 +98,22 @@ class InflightRequest:
     def __init__(
         self,
         services: DispatchServices,
-        request: InferenceRequest,
-        *,
-        model_name: str,
-        model: ServedModel,
-        caller: Caller,
-        tenant: Tenant,
-        options: RequestOptions,
-        admission: AdmissionController,
-        chunks: ChunkBuffer,
-        telemetry: RequestTelemetry,
+        admitted: AdmittedRequest,
         candidate: RolloutCandidate | None = None,
+        *,
+        after: "InflightRequest | None" = None,
     ) -> None:
-        """With a `candidate`, the request goes to it and not to the serving revision of `model`."""
-        self._candidate = candidate
-        self._services, self._request, self._caller, self._options = services, request, caller, options
-        self._model_name, self._first_model, self._tenant = model_name, model, tenant
-        self._admission, self._chunks, self._telemetry = admission, chunks, telemetry
-        self.reservation = chunks.reservation
-        self._deadline = Deadline(options.timeout_for(model))
+        """With a `candidate`, the request goes to it and not to the serving revision.
+
+        `after` is the same request's failed run on a candidate. Its deadline goes on, and if Redis accepted
+        it, no limit or quota applies a second time.
+        """
+        self._services, self.admitted, self.candidate = services, admitted, candidate
+        request, tenant, options = admitted.request, admitted.tenant, admitted.options
+        self._request, self._tenant, self._options = request, tenant, options
+        self._admission, self._chunks = admitted.admission, admitted.chunks
+        self._telemetry, self.reservation = admitted.telemetry, admitted.chunks.reservation
+        self._deadline: Deadline = after._deadline if after else Deadline(options.timeout_for(admitted.model))
         self._applicant = Applicant(len(request.inputs), options.priority, tenant.name, tenant.quota)
         self._flow = self._applicant.flow
         self._places: dict[str, float | None] = {}
@@ -141,13 +127,14 @@ class InflightRequest:
         self._may_form_blocks = len(request.inputs) > 1 and (request.is_packed or not self._has_media)
         """This turns false once an attempt has failed, so that what is sent again goes singly."""
 
-        self.sent_to: ServedModel | None = None
+        self._is_accepted: bool = after is not None and after._is_accepted
+        """Whether Redis has accepted this request."""
+        self.sent_to = admitted.model if self._is_accepted else None
         """The model that the items are addressed to, or None before they are first sent."""
         self._registry_version = ""
-        self._is_accepted = False
-        """Whether Redis has accepted this request."""
         self._is_stale = False
         self._rejection: BatchyardError | None = None
+        self._given_up: BatchyardError | None = None
         self._failure: tuple[int, Failure] | None = None
         """The position and the failure of the first item that failed."""
 
@@ -176,6 +163,15 @@ class InflightRequest:
         return RequestState.WAITING
 
     @property
+    def failed_at(self) -> int:
+        """The position of the first item that failed, or 0 if none has."""
+        return self._failure[0] if self._failure else 0
+
+    @property
+    def has_lost_items(self) -> bool:
+        return bool(self._histories)
+
+    @property
     def _has_media(self) -> bool:
         return any(isinstance(each, bytes) for each in self._request.inputs)
 
@@ -184,16 +180,16 @@ class InflightRequest:
         assert self.sent_to and self.sent_to.revision
         return self._services.block_planners[self.sent_to.revision.id]
 
-    # The request's own task calls the methods from here to `_locate`.
+    # The request's own task calls the methods from here to `_deadline_error`.
 
-    async def run(self, disconnected: asyncio.Future[Any] | None) -> InferenceResult:
-        """Return the answers, or raise the error for the caller. `disconnected` is done if it has left."""
-        count = len(self._request.inputs)
+    async def run(self) -> InferenceResult:
+        """Return the answers, or raise the error for the caller."""
+        count, disconnected = len(self._request.inputs), self.admitted.disconnected
         self._admission.enter(self._flow, count)
         if disconnected:
             disconnected.add_done_callback(self.wake)
         try:
-            async with asyncio.timeout(self._deadline.seconds):
+            async with asyncio.timeout(self._deadline.remaining()):
                 while self.state is not RequestState.ANSWERED:
                     await self._step()
                     if disconnected and disconnected.done():
@@ -207,12 +203,14 @@ class InflightRequest:
             self._services.dispatcher.withdraw(self)
             self._admission.leave(self._flow, count - len(self._answers))
         replies = [self._answers[position] for position in range(count)]
-        return InferenceResult(replies, self.sent_to or self._first_model)
+        return InferenceResult(replies, self.sent_to or self.admitted.model)
 
     async def _step(self) -> None:
         if self._is_stale:
             await self._refresh_registry()
         model, registry_version = await self._current_model()
+        if self._given_up and not self._chunks.has_started:
+            raise self._given_up
         match self.state:
             case RequestState.UNSENT | RequestState.STALE if model.revision:
                 self._send(model, registry_version)
@@ -242,11 +240,13 @@ class InflightRequest:
         """Return the model as the cached registry has it now, and that registry's version.
 
         Once Redis has accepted a request, it stays with its model, even if the alias or the key changes.
+        A stream that has begun stays with its candidate, whatever becomes of the rollout.
         """
-        if self._candidate:
-            return self._services.models.find_candidate(self._candidate)
+        models, admitted = self._services.models, self.admitted
+        if self.candidate and not self._chunks.has_started:
+            return models.find_candidate(self.candidate)
         if not (self._is_accepted and self.sent_to):
-            return await self._services.models.find_versioned(self._model_name, self._caller, self._options)
+            return await models.find_versioned(admitted.model_name, admitted.caller, self._options)
         registry, name = self._services.registry.snapshot, self.sent_to.name
         assert registry
         if name not in registry or registry.find(name).name != name:
@@ -255,11 +255,11 @@ class InflightRequest:
 
     def _send(self, model: ServedModel, registry_version: str) -> None:
         self._restart_if_replaced(model)
-        if model is not self._first_model and not (self._is_accepted or self._candidate):
+        if model is not self.admitted.model and not (self._is_accepted or self.candidate):
             self._identify_tenant_again(model)
         self.sent_to, self._registry_version, self._is_stale = model, registry_version, False
         self._telemetry.revision = model.revision_name or ""
-        self._telemetry.is_candidate = self._candidate is not None
+        self._telemetry.is_candidate = self.candidate is not None
         self._services.dispatcher.send(self)
 
     def _identify_tenant_again(self, model: ServedModel) -> None:
@@ -267,7 +267,7 @@ class InflightRequest:
 
         The request stays in the flow that it entered, since that is the one that it must leave.
         """
-        self._tenant = tenant = self._services.models.tenant(model, self._caller)
+        self._tenant = tenant = self._services.models.tenant(model, self.admitted.caller)
         self._options = tenant.cap_priority(self._options)
         self._applicant = Applicant(self._applicant.size, self._options.priority, tenant.name, tenant.quota)
 
@@ -288,7 +288,7 @@ class InflightRequest:
         """Raise the item's failure, unless its revision cannot load and an update may yet replace it."""
         assert self._failure and self.sent_to
         position, failure = self._failure
-        if failure.code != LoadError.code or self._chunks.has_started or self._candidate:
+        if failure.code != LoadError.code or self._chunks.has_started or self.candidate:
             raise failure.as_error(f"inputs[{position}]: " if self._request.is_list else "")
         self._restart()
         while self.sent_to.name in (registry := await self._services.registry.latest()):
@@ -306,26 +306,10 @@ class InflightRequest:
         self._admission.record_miss(self._deadline.seconds, time.monotonic())
         if self._chunks.has_started:
             return self._deadline.unfinished_stream_error()
-        reason, redis_error = None if self.sent_to else UNRESOLVED, self._services.registry.error
-        if self.sent_to and not redis_error:
-            try:
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(LOCATE_SECONDS):
-                        reason = await self._locate()
-            except BrokerUnavailable as error:
-                redis_error = str(error)
-        if warning := self._services.broker.connections.server.warning:
-            reason = f"{reason}; {warning}" if reason else warning
-        missed = self._deadline.no_answer_error(redis_error or reason)
-        return BrokerUnavailable(str(missed)) if redis_error else missed
-
-    async def _locate(self) -> str | None:
-        self._telemetry.missed_at = where = await self._services.broker.locate(next(iter(self.sent), ""))
-        if where is None:
-            return None
-        if where.claimed:
-            return f"it was still running in {where.stage}"
-        return f"it was still waiting for {where.stage}, which is loading the model, busy or not running"
+        attempt, services = next(iter(self.sent), "") if self.sent_to else None, self._services
+        return await timeout_error(
+            self._deadline, attempt, services.broker, services.registry.error, self._telemetry
+        )
 
     # Other tasks, mostly the dispatcher's, call the methods below. None of them waits.
 
@@ -341,7 +325,8 @@ class InflightRequest:
         items, suffix, timeout = {}, tenant_suffix(self._tenant.name), self._deadline.remaining()
         for positions in self._plan_attempts(model):
             attempt = block_id(new_id() + suffix, len(positions)) if positions[1:] else new_id() + suffix
-            self.sent[attempt], items[attempt] = positions, self._payload(positions, parameters, model)
+            self.sent[attempt], history = positions, self._histories.get(positions[0])
+            items[attempt] = build_payload(self.admitted, positions, parameters, model.timeout, history)
         self._unsent = []
         kind = "media" if isinstance(request.inputs[0], bytes) else "json"
         is_quarantined = bool(self._histories) and any(payload.alone for payload in items.values())
@@ -371,25 +356,6 @@ class InflightRequest:
         runs = self._planner.plan(self._sizes(self._unsent), model.revision.max_batch, time.monotonic())
         return [self._unsent[run.start : run.stop] for run in runs]
 
-    def _payload(self, positions: Sequence[int], parameters: bytes, model: ServedModel) -> Payload:
-        inputs, first = self._request.inputs, positions[0]
-        payload = Payload(parameters, timeout=model.timeout, packed=self._request.is_packed)
-        payload.max_answer_bytes = self.reservation.max_answer_bytes
-        payload.request = self._telemetry.request_id
-        payload.trace = self._telemetry.traceparent if first < MAX_TRACED_ITEMS else None
-        if len(positions) > 1:
-            payload.parameters, payload.block = (
-                b"",
-                Block(parameters, [_uncopied(inputs[at]) for at in positions]),
-            )
-        elif isinstance(each := inputs[first], bytes):
-            payload.media = each
-        else:
-            payload.json = _uncopied(each)
-        if history := self._histories.get(first):
-            payload.alone, payload.inline = history.is_quarantined, history.avoids_shm
-        return payload
-
     def _sizes(self, positions: Sequence[int]) -> list[int]:
         return [len(self._request.inputs[position]) for position in positions]
 
@@ -412,6 +378,11 @@ class InflightRequest:
         if not self._failure:
             self._rejection = error
             self.wake()
+
+    def give_up(self, error: BatchyardError) -> None:
+        """End the request with this error, unless it is a stream that has begun by then."""
+        self._given_up = self._given_up or error
+        self.wake()
 
     def on_accepted(self, submission: Submission, receipt: Receipt) -> None:
         self._places.setdefault(submission.queue.revision, receipt.place)

@@ -14,7 +14,7 @@ from batchyard.gateway.http.headers import read_caller, read_options, read_query
 from batchyard.gateway.http.pieces import Piece, take
 from batchyard.gateway.http.responses import AnswerResponse, EventFormat, EventStreamResponse
 from batchyard.gateway.http.uploads import read_body
-from batchyard.gateway.requests import InferenceRequest, InferenceResult
+from batchyard.gateway.requests import InferenceRequest, InferenceResult, Render
 from batchyard.gateway.service import InferenceService
 from batchyard.settings import Settings
 
@@ -35,8 +35,11 @@ class HttpCall:
 
         with HttpCall(service, request, name) as call:
             await call.context.precheck()
-            result = await call.infer(await call.read(parse))
-            return call.respond(await call.render(result, write(result)), result)
+
+            async def respond(result):
+                return call.respond(await call.render(result, write(result)), result)
+
+            return await call.answer(await call.read(parse), respond)
 
     An exception closes the request's context as it leaves the block. Otherwise the response closes it, so the
     block must return what `respond` or `stream` gave.
@@ -99,6 +102,11 @@ class HttpCall:
     async def infer(self, request: InferenceRequest) -> InferenceResult:
         self._watch_for_disconnect()
         return await self.context.infer(request)
+
+    async def answer(self, request: InferenceRequest, respond: Render[Response]) -> Response:
+        """Run the model and `respond`. Use this, not `infer`, if some answers do not fit the route's form."""
+        self._watch_for_disconnect()
+        return await self.context.answer(request, respond)
 
     async def stream(self, request: InferenceRequest, format: EventFormat) -> Response:
         self._watch_for_disconnect()

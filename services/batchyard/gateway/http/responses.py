@@ -13,7 +13,8 @@ from batchyard.gateway.budget import SMALL_ANSWER_BYTES
 from batchyard.gateway.http.errors import as_public_error, error_body
 from batchyard.gateway.http.headers import truncation_header
 from batchyard.gateway.http.pieces import Piece, writes
-from batchyard.gateway.service import InferenceStream, RequestContext
+from batchyard.gateway.service import RequestContext
+from batchyard.gateway.streams import InferenceStream
 
 log = logging.getLogger(__name__)
 

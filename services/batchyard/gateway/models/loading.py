@@ -12,6 +12,7 @@ from batchyard.messages import (
     TENSOR,
     LoadCommand,
     PoolSnapshot,
+    Revision,
     ServedModel,
     Signature,
     Stage,
@@ -60,10 +61,37 @@ class LoadController:
             is_whole = bool((await self.signature(model.name, caller, options)).is_whole)
             latest = await self._models.find(model.name, caller, options)
             if latest.revision == model.revision:  # Otherwise the signature may be its successor's.
-                if len(self._is_whole) >= MAX_REMEMBERED:
-                    del self._is_whole[next(iter(self._is_whole))]
-                self._is_whole[model.revision.id] = is_whole
+                self._remember(model.revision, is_whole)
         return is_whole
+
+    async def revision_takes_whole_tensors(self, revision: Revision) -> bool:
+        """Return the same for any revision, which is loaded if need be. The caller must limit the wait."""
+        for poll in itertools.count():
+            if revision.id in self._is_whole:
+                break
+            pool = await self._broker.pool_snapshot(revision.pool)
+            if _is_loaded(revision.id, pool):
+                signature = loaded_in(revision.id, pool.reports)[Stage.INFER].signature
+                self._remember(revision, bool(signature and signature.is_whole))
+                break
+            if poll % POLLS_PER_COMMAND == 0:
+                await self._broker.send_command(revision.pool, LoadCommand(revision.id, True))
+            await asyncio.sleep(POLL_SECONDS)
+        return self._is_whole[revision.id]
+
+    async def is_loaded(self, revision: Revision) -> bool:
+        pool = await self._broker.pool_snapshot(revision.pool)
+        return len(loaded_in(revision.id, pool.reports)) == len(Stage)
+
+    async def count_loads(self, revision: Revision) -> int:
+        """Return the most times that any one process has loaded the revision."""
+        pool = await self._broker.pool_snapshot(revision.pool)
+        return max((state.loads for _, state in states_of(revision.id, pool.reports)), default=0)
+
+    def _remember(self, revision: Revision, is_whole: bool) -> None:
+        if len(self._is_whole) >= MAX_REMEMBERED:
+            del self._is_whole[next(iter(self._is_whole))]
+        self._is_whole[revision.id] = is_whole
 
     async def _command(
         self, name: str, caller: Caller, options: RequestOptions, *, load: bool

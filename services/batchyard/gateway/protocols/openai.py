@@ -4,10 +4,12 @@ import base64
 import math
 import struct
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
 from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
 
 from batchyard.errors import InvalidInput, MalformedRequest, ModelError
 from batchyard.gateway.http import openapi
@@ -51,13 +53,15 @@ def routes(service: InferenceService) -> APIRouter:
             body = await call.read(_parse)
             call.context.model_name = body.model
             model = await call.context.precheck_resolved()
-            result = await call.infer(
-                await call.translate(lambda: _to_request(body, model, service.settings))
-            )
-            pieces = _render(body, result)
-            if body.encoding_format != "base64" and not result.model.is_custom:
-                return call.respond(list(pieces), result)  # This only lists the answers.
-            return call.respond(await call.render(result, pieces), result)
+            inference = await call.translate(lambda: _to_request(body, model, service.settings))
+
+            async def respond(result: InferenceResult) -> Response:
+                pieces = _render(body, result)
+                if body.encoding_format != "base64" and not result.model.is_custom:
+                    return call.respond(list(pieces), result)  # This only lists the answers.
+                return call.respond(await call.render(result, pieces), result)
+
+            return await call.answer(inference, respond)
 
     @router.get("/models", **for_openai(keyed_route()))
     async def list_openai_models(request: Request) -> dict[str, Any]:
@@ -98,7 +102,9 @@ def _to_request(body: EmbeddingRequest, model: ServedModel, settings: Settings) 
             f"the model {model.name!r} does not embed text as one dense vector: its task is {model.task},"
             f" so use POST /models/{model.name}"
         )
-    return request_from_values(texts, isinstance(body.input, list), _parameters(body, model), settings)
+    parameters_for = partial(_parameters, body.dimensions)
+    request = request_from_values(texts, isinstance(body.input, list), parameters_for(model), settings)
+    return replace(request, parameters_for=parameters_for)
 
 
 def _embeds_text(model: ServedModel) -> bool:
@@ -109,12 +115,12 @@ def _embeds_text(model: ServedModel) -> bool:
     return model.task is None or (task is not None and "text" in task.embeds)
 
 
-def _parameters(body: EmbeddingRequest, model: ServedModel) -> dict[str, object]:
+def _parameters(dimensions: int | None, model: ServedModel) -> dict[str, object]:
     """Return the model's parameters. A custom model gets none, so `_embedding` shortens its vectors."""
     if model.is_custom:
         return {}
-    if body.dimensions:
-        return {"dimensions": body.dimensions, "normalize": True}
+    if dimensions:
+        return {"dimensions": dimensions, "normalize": True}
     return {} if "normalize" in model.parameters else {"normalize": True}
 
 

@@ -1,10 +1,12 @@
 """The rerank API of Cohere, Jina and text-embeddings-inference. Each document becomes one item."""
 
 import secrets
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
 
 from batchyard.errors import InvalidInput, MalformedRequest, ModelError, TooLarge
 from batchyard.gateway.http import openapi
@@ -75,11 +77,14 @@ def routes(service: InferenceService) -> APIRouter:
             inference = await call.translate(
                 lambda: _to_request(body, model, service.settings), body.query_bytes
             )
-            result = await call.infer(inference)
-            content = await call.translate(lambda: _render(body, name, result))
-            call.context.reservation.resize(0)  # The answer takes the place of the documents that it repeats.
-            call.context.reservation.reserve_answers(len(content))
-            return call.respond([content], result)
+
+            async def respond(result: InferenceResult) -> Response:
+                content = await call.translate(lambda: _render(body, name, result))
+                call.context.reservation.resize(0)  # The answer replaces the documents that it repeats.
+                call.context.reservation.reserve_answers(len(content))
+                return call.respond([content], result)
+
+            return await call.answer(inference, respond)
 
     for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
         router.post(path, **model_route(openapi.json_body(RerankRequest, example), model=False))(rerank)
@@ -122,11 +127,16 @@ def _to_request(body: _RerankBody, model: ServedModel, settings: Settings) -> In
         "truncate": request.truncate,
         "truncation_direction": request.truncation_direction,
     }
-    if "function_to_apply" in model.parameters and not request.raw_scores:
-        parameters["function_to_apply"] = "sigmoid"
     given = {name: value for name, value in parameters.items() if value is not None}
+    parameters_for = partial(_parameters, given)
     pairs = [{"text": request.query, "text_pair": text} for text in body.texts]
-    return request_from_values(pairs, True, given, settings)
+    inference = request_from_values(pairs, True, parameters_for(model), settings)
+    return replace(inference, parameters_for=parameters_for)
+
+
+def _parameters(given: dict[str, Any], model: ServedModel) -> dict[str, Any]:
+    """Return the parameters. A score is a sigmoid unless raw ones are asked for, whatever the defaults."""
+    return {"function_to_apply": "sigmoid"} | given if "function_to_apply" in model.parameters else given
 
 
 def _document_text(document: str | dict[str, Any], at: int, fields: list[str]) -> str:

@@ -3,25 +3,27 @@
 import time
 
 from batchyard.gateway.budget import MemoryBudget, MemoryReservation
+from batchyard.gateway.dispatch.admitted import AdmittedRequest
 from batchyard.gateway.dispatch.chunks import ChunkBuffer
 from batchyard.gateway.dispatch.inflight import DispatchServices, InflightRequest, queue_limit
+from batchyard.gateway.dispatch.runner import RequestRunner
 from batchyard.gateway.models.tenants import NO_TENANT
 from batchyard.gateway.requests import ANONYMOUS, InferenceRequest, InferenceResult, RequestOptions
 from batchyard.gateway.telemetry.request import RequestTelemetry
 from batchyard.messages import RolloutCandidate, ServedModel
 from batchyard.policy.admission import AdmissionController, Applicant
+from batchyard.settings import Settings
 
 
 class CandidateCaller:
     """Calls candidates on the gateway's own behalf, from its event loop.
 
     Such a request has no caller, no key and no quota. It has its own admission state, and it is left out of
-    the model's statistics and metrics. Its inputs and answers count against the memory budget.
+    the model's statistics, metrics and breakers. Its inputs and answers count against the memory budget.
     """
 
-    def __init__(self, dispatch: DispatchServices, budget: MemoryBudget) -> None:
-        self._dispatch, self._budget = dispatch, budget
-        self._inflight: set[InflightRequest] = set()
+    def __init__(self, services: DispatchServices, runner: RequestRunner, budget: MemoryBudget) -> None:
+        self._services, self._runner, self._budget = services, runner, budget
 
     async def call(
         self,
@@ -35,33 +37,27 @@ class CandidateCaller:
         The error is `Overloaded` if there is no room, and `CandidateGone` once the candidate has been
         rejected or replaced. A stage's failure is a plain `BatchyardError`, which has that failure's `code`.
         """
-        settings, admission = self._dispatch.settings, AdmissionController()
-        applicant = Applicant(len(request.inputs), options.priority)
-        admission.check(applicant, queue_limit(model, settings), options.timeout_for(model), time.monotonic())
         reservation = MemoryReservation(self._budget)
         reservation.assign_to(model.name, priority=options.priority)
-        inflight = InflightRequest(
-            self._dispatch,
-            request,
-            model_name=model.name,
-            model=model,
-            caller=ANONYMOUS,
-            tenant=NO_TENANT,
-            options=options,
-            admission=admission,
-            chunks=ChunkBuffer(reservation, settings.max_body_bytes),
-            telemetry=RequestTelemetry({}),
-            candidate=candidate,
-        )
-        self._inflight.add(inflight)
         try:
             reservation.grow_to(request.nbytes)
-            return await inflight.run(None)
+            admitted = admit_own(model, request, options, reservation, self._services.settings)
+            return await self._runner.run(InflightRequest(self._services, admitted, candidate))
         finally:
-            self._inflight.remove(inflight)
             reservation.release()
 
-    def on_registry_change(self) -> None:
-        """Wake the requests, so that those whose candidate is gone end at once."""
-        for inflight in self._inflight:
-            inflight.wake()
+
+def admit_own(
+    model: ServedModel,
+    request: InferenceRequest,
+    options: RequestOptions,
+    reservation: MemoryReservation,
+    settings: Settings,
+) -> AdmittedRequest:
+    """Admit a request of the gateway's own, or raise if it is longer than the model's queue."""
+    admission, applicant = AdmissionController(), Applicant(len(request.inputs), options.priority)
+    admission.check(applicant, queue_limit(model, settings), options.timeout_for(model), time.monotonic())
+    chunks = ChunkBuffer(reservation, settings.max_body_bytes)
+    return AdmittedRequest(
+        request, model.name, model, ANONYMOUS, NO_TENANT, options, admission, chunks, RequestTelemetry({})
+    )

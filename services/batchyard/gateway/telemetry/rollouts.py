@@ -34,11 +34,13 @@ class RolloutMetrics:
     def __init__(self) -> None:
         self._models = defaultdict[str, _RolloutSeries](_RolloutSeries)
 
-    def count_request(self, model: str, role: RevisionRole, outcome: str, seconds: float = 0) -> None:
+    def count_request(
+        self, model: str, role: RevisionRole, outcome: str, seconds: float | None = None
+    ) -> None:
         """Count a request or a copy. `outcome` is "ok" or an error's code, and only an answer is timed."""
         series = self._models[model].roles[role]
         series.outcomes[outcome] += 1
-        if outcome == "ok":
+        if outcome == "ok" and seconds is not None:
             series.latencies.add((seconds,))
 
     def count_dropped(self, model: str, copies: int = 1) -> None:

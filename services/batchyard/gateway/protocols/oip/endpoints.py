@@ -18,7 +18,7 @@ from batchyard.gateway.http.responses import EventFormat
 from batchyard.gateway.http.uploads import read_body
 from batchyard.gateway.parsing import bodies
 from batchyard.gateway.protocols.oip import generation, metadata, outputs, rows, tensors
-from batchyard.gateway.requests import Caller, InferenceRequest, RequestOptions
+from batchyard.gateway.requests import Caller, InferenceRequest, InferenceResult, RequestOptions
 from batchyard.gateway.service import InferenceService
 from batchyard.messages import Priority, ServedModel, Signature
 from batchyard.settings import Settings
@@ -65,13 +65,16 @@ def _add_inference_routes(router: APIRouter, service: InferenceService) -> None:
             body = rows.for_model(body, model, await call.context.takes_whole_tensors(model))
             is_raw = model.is_raw
             inference = await call.translate(lambda: rows.split(body, is_raw, settings), rows.growth(body))
-            result = await call.infer(inference)
-            call.context.reservation.reserve_answers(await call.convert(result, outputs.stacking_bytes))
-            stacked = await call.convert(result, lambda result: outputs.stack(body, result, is_raw))
-            selected = outputs.select(body, stacked, settings)
-            json = await call.render(result, outputs.write_json(selected, _common_fields(call, body.id)))
-            content, headers = outputs.add_binary(selected, json)
-            return call.respond(content, result, headers)
+
+            async def respond(result: InferenceResult) -> Response:
+                call.context.reservation.reserve_answers(await call.convert(result, outputs.stacking_bytes))
+                stacked = await call.convert(result, lambda result: outputs.stack(body, result, is_raw))
+                selected = outputs.select(body, stacked, settings)
+                json = await call.render(result, outputs.write_json(selected, _common_fields(call, body.id)))
+                content, headers = outputs.add_binary(selected, json)
+                return call.respond(content, result, headers)
+
+            return await call.answer(inference, respond)
 
     async def read_prompt(call: HttpCall) -> tuple[InferenceRequest, dict[str, Any]]:
         await precheck(call)
@@ -86,9 +89,12 @@ def _add_inference_routes(router: APIRouter, service: InferenceService) -> None:
         """Run a model on a text, and return all the text that it generates."""
         with HttpCall(service, request, name) as call:
             inference, common = await read_prompt(call)
-            result = await call.infer(inference)
-            content = await call.render(result, generation.write_whole(common, *result.replies))
-            return call.respond(content, result)
+
+            async def respond(result: InferenceResult) -> Response:
+                content = await call.render(result, generation.write_whole(common, *result.replies))
+                return call.respond(content, result)
+
+            return await call.answer(inference, respond)
 
     @router.post("/models/{name:path}/generate_stream", **openapi.streaming(model_route(generation.BODY)))
     async def generate_stream(name: str, request: Request) -> Response:
