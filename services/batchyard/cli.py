@@ -86,24 +86,22 @@ def check(
     ] = None,
     parameters: Parameters = "{}",
     model: Annotated[
-        str | None, typer.Option(help="The model to check, if the file declares several.")
+        str | None, typer.Option(help="The model to check, of several. Without --input, all by default.")
     ] = None,
     reference: Annotated[
         bool,
         typer.Option("--reference", help="Compare a built-in model with its library, on inputs or samples."),
     ] = False,
 ) -> None:
-    """Run a model in this one process, where a debugger works, alone and in a batch."""
+    """Run a model on inputs and on its examples in this one process, where a debugger works."""
     if reference:
         from batchyard.tools.reference.command import run_reference_check
 
         raise typer.Exit(run_reference_check(file, model, inputs or [], parameters, _configure("check")))
-    if not inputs:
-        raise typer.BadParameter("give at least one input, or add --reference", param_hint="'--input'")
     from batchyard.tools import check
 
     sys.excepthook = check.print_author_traceback
-    raise typer.Exit(check.run_check(file, model, inputs, parameters, _configure("check")))
+    raise typer.Exit(check.run_check(file, model, inputs or [], parameters, _configure("check")))
 
 
 @app.command(rich_help_panel=TOOLS)

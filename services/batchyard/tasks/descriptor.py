@@ -53,7 +53,7 @@ AUDIO = InputKind("Audio", (FormField("Recording", "audio"),))
 
 @dataclass(frozen=True)
 class SampleRequest:
-    """A request that shows how to call a task. It has either JSON `inputs` or the name of a `file`."""
+    """A request that shows how to call a task, and tests an update. It has JSON `inputs` or a `file` name."""
 
     inputs: Any = None
     file: str | None = None

@@ -1,13 +1,13 @@
 """Implements `batchyard check`, which runs a model's three steps in this process, on one thread.
 
 Each input is run alone, and then all are run in one batch. A difference between the two answers usually means
-that the model's padding is wrong.
+that the model's padding is wrong. Then the model's examples are run, as they would be before a cutover.
 """
 
-import math
+import subprocess
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from types import TracebackType
 from typing import Any
@@ -15,24 +15,36 @@ from typing import Any
 import msgspec
 
 from batchyard.errors import BatchyardError, SetupError, describe
+from batchyard.local.planner import LocalModelPlan
 from batchyard.settings import Settings
-from batchyard.tools.in_process import InProcessPipeline, Query, prepare_model
+from batchyard.tasks.json_difference import find_difference, short_json, within
+from batchyard.tools.check_examples import ExampleChecker
+from batchyard.tools.in_process import InProcessPipeline, Query, prepare_model, read_plan
 from batchyard.tools.inputs import is_whole_body, read_argument, read_parameters
 
 TOLERANCE = 1e-3
 """How much a number may differ in a batch. The tolerance is relative, or absolute for numbers below 1."""
 
+_NOTHING_TO_RUN = "a custom model has no sample: give at least one input with --input, or declare examples"
+
 
 def run_check(
     target: str, name: str | None, inputs: Sequence[str], parameters: str, settings: Settings
 ) -> int:
-    """Check a model, and return the exit code.
+    """Check a model on the inputs, or else on its task's sample, and on its examples. Return the exit code.
 
-    An exception from the author's own code is not caught, so that a debugger can stop at it.
+    An exception that an input causes in the author's own code is not caught, so that a debugger can stop at
+    it. That of an example is printed, and is the example's failure.
     """
     values, given = read_inputs(inputs), read_parameters(parameters)
+    if given and not values:
+        return _usage_error("--parameters applies to --input. An example has its own parameters")
+    if not (values or name) and len(models := read_plan(target, settings).models) > 1:
+        return _check_each(target, models)
     plan, planned = prepare_model(target, name, settings)
     spec, doing = planned.spec, "loading the model"
+    if not (values or _has_test(planned)):
+        return _usage_error(_NOTHING_TO_RUN)
     # With `auto`, an ONNX export would start in the background.
     if spec.engine == "auto" and not spec.custom:
         planned = replace(planned, spec=spec.model_copy(update={"engine": "torch"}))
@@ -46,16 +58,45 @@ def run_check(
             print(msgspec.json.encode(alone[-1]).decode(), flush=True)
             if alone[-1] is None:
                 _warn(f"input {number}: the answer is null: does postprocess return it?")
-        doing, copies = "the batch, though each input worked alone", 1 if values[1:] else 2
-        together = pipeline.run(queries * copies)
+        if queries:
+            doing, copies = "the batch, though each input worked alone", 1 if values[1:] else 2
+            _report_differences(alone * copies, pipeline.run(queries * copies), copies)
+        checker = ExampleChecker(pipeline, spec)
+        has_passed = (bool(queries) or checker.check_sample()) and checker.check_examples()
+        doing = "closing the model"
         pipeline.close()
     except SetupError:
         raise
     except BatchyardError as error:
         print(f"batchyard: {doing}: {describe(error)}", file=sys.stderr)
         return 1
-    _report_differences(alone * copies, together, copies)
-    return 0
+    return 0 if has_passed else 1
+
+
+def _has_test(planned: LocalModelPlan) -> bool:
+    return bool(planned.spec.examples or not planned.spec.custom)
+
+
+def _check_each(target: str, models: Sequence[LocalModelPlan]) -> int:
+    """Check each model in a process of its own, since their pools may install different packages."""
+    if not any(map(_has_test, models)):
+        return _usage_error(_NOTHING_TO_RUN)
+    failed = []
+    for each in models:
+        if not _has_test(each):
+            _warn(f"{each.name} is not checked: it is a custom model with no examples")
+            continue
+        print(f"{each.name}:", file=sys.stderr, flush=True)
+        if subprocess.call([sys.executable, "-m", "batchyard", "check", "--model", each.name, "--", target]):
+            failed.append(each.name)
+    if failed:
+        print(f"batchyard: the check failed for {', '.join(failed)}", file=sys.stderr)
+    return 1 if failed else 0
+
+
+def _usage_error(text: str) -> int:
+    print(f"batchyard: {text}", file=sys.stderr)
+    return 2
 
 
 def read_inputs(inputs: Sequence[str]) -> list[object]:
@@ -75,21 +116,12 @@ def print_author_traceback(
     traceback.print_exception(kind, error, trace)
 
 
-def first_difference(alone: Any, batched: Any, where: str = "") -> str | None:
+def first_difference(alone: Any, batched: Any) -> str | None:
     """Describe the first difference between two answers, or return None if they agree."""
-    parts: Iterator[str | None]
-    if isinstance(alone, dict) and isinstance(batched, dict) and alone.keys() == batched.keys():
-        parts = (first_difference(alone[key], batched[key], f"{where}[{key!r}]") for key in alone)
-    elif isinstance(alone, list) and isinstance(batched, list) and len(alone) == len(batched):
-        parts = (first_difference(each, batched[at], f"{where}[{at}]") for at, each in enumerate(alone))
-    else:
-        are_floats = isinstance(alone, float) and isinstance(batched, float)
-        if alone == batched or (
-            are_floats and math.isclose(alone, batched, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
-        ):
-            return None
-        return f"answer{where} is {_short(alone)} alone, and {_short(batched)} in the batch"
-    return next(filter(None, parts), None)
+    if found := find_difference(alone, batched, within(TOLERANCE)):
+        ours, theirs = short_json(found.expected), short_json(found.found)
+        return f"answer{found.where} is {ours} alone, and {theirs} in the batch"
+    return None
 
 
 def _report_differences(alone: Sequence[Any], together: Sequence[Any], copies: int) -> None:
@@ -115,8 +147,3 @@ def _report_differences(alone: Sequence[Any], together: Sequence[Any], copies: i
 
 def _warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr)
-
-
-def _short(value: object) -> str:
-    text = msgspec.json.encode(value).decode()
-    return text if len(text) <= 80 else f"{text[:80]}…"

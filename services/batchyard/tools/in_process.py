@@ -60,6 +60,7 @@ class InProcessPipeline:
         loading.warm(self._preprocessor)
         self.model = loading.model_factory(self.fetched, settings)()
         self._checked = CheckedModel(self.model, self._revision)
+        self.task, self.signature = resolved.task, self._checked.signature
 
     def run(self, queries: Sequence[Query]) -> list[Any]:
         """Return the answer to each query. A streaming model's answer is the list of its chunks."""
@@ -142,11 +143,16 @@ class InProcessPipeline:
         return _as_json(self._postprocessor.postprocess(request, outputs), "what postprocess returns")
 
 
-def prepare_model(target: str, name: str | None, settings: Settings) -> tuple[LocalPlan, LocalModelPlan]:
-    """Find the model that a command line names, and install its pool's packages. Raises SetupError."""
+def read_plan(target: str, settings: Settings) -> LocalPlan:
+    """Read the models that a command line names. Raises SetupError."""
     if target.endswith(".py"):
         raise SetupError(f"{target}: give the YAML file that declares the model, and not its code")
-    plan = ResourceWatcher([target], settings.claims_dir).plan
+    return ResourceWatcher([target], settings.claims_dir).plan
+
+
+def prepare_model(target: str, name: str | None, settings: Settings) -> tuple[LocalPlan, LocalModelPlan]:
+    """Find the model that a command line names, and install its pool's packages. Raises SetupError."""
+    plan = read_plan(target, settings)
     planned = _choose_model(plan, name)
     if (pool := plan.pools.get(pool_of(planned.name, planned.spec).name)) and pool.spec.packages:
         variables = os.environ | process_specs.variables(pool)
