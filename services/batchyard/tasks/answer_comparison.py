@@ -125,7 +125,7 @@ def _best_agree(old: Mapping[Any, float], new: Mapping[Any, float]) -> bool:
     """Return whether both have the same best choice, or a near tie between their two best choices."""
     ours, theirs = max(old, key=old.__getitem__), max(new, key=new.__getitem__)
     if ours == theirs or ours not in new or theirs not in old:
-        return ours == theirs
+        return bool(ours == theirs)
     gap = max(old[ours] - old[theirs], new[theirs] - new[ours])
     # Rounding changes the scores. If they are the same and only their labels differ, the labels were swapped.
     is_relabelled = abs(old[ours] - new[theirs]) < gap / 100

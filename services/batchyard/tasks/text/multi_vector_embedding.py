@@ -21,7 +21,6 @@ TASK = Task(
     ),
     inputs=(TEXT,),
     sample=SampleRequest("Hello, world", parameters={"prompt_name": "query"}),
-    other_samples=(SampleRequest("Hello, world"),),
     comparison="vectors",
 )
 
