@@ -28,7 +28,7 @@ COUNTS = RolloutCounts(
 def with_candidate(entry, revision=None, **policy):
     """Return the entry with a candidate that gets traffic. By default, the update edits only a parameter."""
     candidate = RolloutCandidate(
-        f"evidence-of-{entry.name}",
+        f"evidence-of-{(revision or entry.revision).id}",
         RolloutPhase.TRAFFIC,
         revision or entry.revision,
         {"edited": True},

@@ -141,9 +141,10 @@ def test_every_query_names_metrics_that_exist(prometheus, ports):
 
 
 def test_every_panel_but_the_operators_draws_something(prometheus):
-    operators = {each.name for each in REGISTRY.collect()}
+    """No model here has a rollout, so `test_rollout_metrics` checks those panels."""
+    elsewhere = {"batchyard_rollout_", *(each.name for each in REGISTRY.collect())}
     for query in panel_queries():
-        if prometheus.query(query) == [] and not any(name in query for name in operators):
+        if prometheus.query(query) == [] and not any(name in query for name in elsewhere):
             eventually(lambda query=query: prometheus.query(query), 10)
 
 

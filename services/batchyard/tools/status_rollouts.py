@@ -45,7 +45,7 @@ def _figures(rollout: RolloutProgress) -> Table:
         format_duration(rollout.p99_ms),
         f"{rollout.requests}/{rollout.min_requests}",
         _percent(rollout.agreement),
-        str(rollout.dropped) if rollout.mode == "shadow" else "-",
+        str(rollout.dropped),
     )
     table.add_row(
         "serving",

@@ -60,7 +60,7 @@ class RolloutMetrics:
         seconds = HistogramMetricFamily(
             "batchyard_rollout_request_seconds", "How long their answers took", labels=["model", "role"]
         )
-        dropped = _counter("dropped_copies", "Shadow copies that gave way to live requests")
+        dropped = _counter("dropped_copies", "Copies and canary requests that were not tested")
         compared = _counter("compared_answers", "Answers of the two revisions that were compared")
         agreed = _counter("agreed_answers", "Compared answers on which the two revisions agreed")
         for model, series in self._models.copy().items():

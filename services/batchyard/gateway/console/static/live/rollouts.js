@@ -37,7 +37,8 @@ function totals({ mode, requests, min_requests, agreement, dropped }) {
       requests > min_requests ? number(requests) : `${number(requests)} of ${number(min_requests)}`,
       el("div.bar", { "aria-hidden": "true" }, el("i.work", { style: { width: done } })),
     ),
-    mode === "shadow" && [figure("Agreement", share(agreement)), figure("Copies dropped", number(dropped))],
+    mode === "shadow" && figure("Agreement", share(agreement)),
+    figure("Dropped", number(dropped)),
   );
 }
 
