@@ -4,12 +4,14 @@ import itertools
 import shutil
 import threading
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pytest
 import skops.io
 from sklearn.linear_model import LinearRegression
 
+from tests.authoring.declared import counter
 from tests.checkpoints import tiny_classifier, tiny_encoder
 from tests.servers import eventually
 from tests.stacks import PROBE, model_pool, probe, resource, save, serving
@@ -172,3 +174,12 @@ def test_a_crash_on_an_example_is_a_rejection_even_without_replay(models, tmp_pa
     assert "this input ended its process 3 times" in models.rejected(update)
     assert len(journal.read_text().splitlines()) == 3
     assert models.stack.answer("a", "crasher")["sum"] == 3
+
+
+def test_a_streams_example_gets_all_of_its_chunks(models):
+    models.promoted(counter("count"))
+    chunks = models.stack.answer(inputs := {"name": "a", "count": 3}, "count")
+    update = partial(counter, "count", parameters={"unused": 1})
+    reason = models.rejected(update(examples=[{"inputs": inputs, "expect": [*chunks, {}]}]))
+    assert f"should give {{}} at [{len(chunks)}], but gave nothing" in reason
+    models.promoted(update(examples=[{"inputs": inputs, "expect": chunks}]))
