@@ -2,7 +2,6 @@
 
 import base64
 import io
-import random
 import struct
 
 import msgspec
@@ -11,9 +10,8 @@ import pytest
 from PIL import Image
 
 from batchyard.messages import WireTensor
-from batchyard.tasks.answer_comparison import count_agreeing, word_edits
+from batchyard.tasks.answer_comparison import count_agreeing
 from batchyard.tasks.catalog import TASKS
-from batchyard.tasks.media.grey_png import UP_FILTER, read_grid, write_png
 
 
 def count(task, serving, candidate):
@@ -46,8 +44,8 @@ def sparse(*entries):
 
 
 def png(levels):
-    rows = np.insert(np.diff(levels.astype(np.uint8), axis=0, prepend=np.uint8(0)), 0, UP_FILTER, axis=1)
-    return base64.b64encode(write_png(*levels.shape[::-1], rows.tobytes())).decode()
+    Image.fromarray(np.asarray(levels, np.uint8)).save(file := io.BytesIO(), "PNG")
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def halves(left, right, edge=50):
@@ -136,22 +134,3 @@ def test_packed_tensors_are_compared_by_name_shape_and_value():
         assert [
             count_agreeing(task, [packed(0.8, 0.2)], [each], is_packed=True) for each in others
         ] == expected
-
-
-def test_word_edits_equal_those_of_the_textbook_algorithm():
-    draw = random.Random(0)
-    for _ in range(500):
-        old, new = (draw.choices("abc", k=draw.randrange(12)) for _ in range(2))
-        row = list(range(len(new) + 1))
-        for word in old:
-            above, row = row, [row[0] + 1]
-            for at, other in enumerate(new):
-                row.append(min(row[-1] + 1, above[at + 1] + 1, above[at] + (word != other)))
-        assert word_edits(old, new) == row[-1]
-
-
-def test_our_png_has_the_same_pixels_for_pillow_and_for_the_gateway():
-    levels = np.random.default_rng(0).integers(256, size=(9, 15))
-    file = base64.b64decode(png(levels))
-    assert np.array_equal(Image.open(io.BytesIO(file)), levels)
-    assert read_grid(file, 3) == levels[1::3, 2::5].T.ravel().tolist()

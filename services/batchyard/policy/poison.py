@@ -23,6 +23,14 @@ A process may die outside any call of the model, while it sends the item on.
 """
 
 
+_HUNG, _CRASHED = "this input hung the model", "this input ended its process"
+
+
+def is_poison(failure: Failure) -> bool:
+    """Return whether a failure is one with which `AttemptHistory` has ended an item."""
+    return _HUNG in failure.message or _CRASHED in failure.message
+
+
 def blame_for_each(blame: Blame, items: int) -> Blame:
     """Return the blame of each item of a lost attempt. Which item of a block was the cause is not known."""
     return Blame.SUSPECT if items > 1 and blame is not Blame.NONE else blame
@@ -45,14 +53,14 @@ class AttemptHistory:
         self.deaths += blame is not Blame.NONE
         self.deaths_as_culprit += blame is Blame.CRASHED
         if blame is Blame.HUNG:
-            return Failure.of(ModelError(f"this input hung the model: {why}"))
-        is_poison = (
+            return Failure.of(ModelError(f"{_HUNG}: {why}"))
+        is_culprit = (
             blame is Blame.CRASHED
             and self.deaths >= POISON_DEATHS
             and self.deaths_as_culprit >= POISON_DEATHS_AS_CULPRIT
         )
-        if is_poison or self.deaths >= MAX_DEATHS:
-            return Failure.of(ModelError(f"this input ended its process {self.deaths} times: {why}"))
+        if is_culprit or self.deaths >= MAX_DEATHS:
+            return Failure.of(ModelError(f"{_CRASHED} {self.deaths} times: {why}"))
         return None
 
     @property

@@ -5,6 +5,8 @@ use no NumPy. `tools.reference.agreement` has the far stricter rules that compar
 """
 
 import base64
+import difflib
+import io
 import math
 import re
 import struct
@@ -18,7 +20,6 @@ from batchyard.messages import WireTensor
 from batchyard.tasks import catalog
 from batchyard.tasks.descriptor import Comparison
 from batchyard.tasks.json_difference import find_difference, within
-from batchyard.tasks.media.grey_png import read_grid
 from batchyard.tensors.datatypes import BYTES, FORMATS
 
 ROUNDING = 0.01
@@ -40,7 +41,7 @@ MIN_IOU, MIN_BOX_SHARE = 0.5, 0.8
 MAX_DEPTH_ERROR = 8
 """The mean difference of two depth maps, whose levels run from 0 to 255."""
 
-_MAX_BOXES = 100
+_MAX_BOXES, _MAX_WORDS = 100, 1000
 _MIN_DIMENSIONS = 16
 _GRID_SIDE = 32
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
@@ -171,8 +172,9 @@ def _iou(one: Mapping[str, float], other: Mapping[str, float]) -> float:
 
 
 def _transcripts_agree(old: Any, new: Any) -> bool:
-    ours, theirs = _words(old["text"]), _words(new["text"])
-    return len(ours) - word_edits(ours, theirs) >= MIN_SHARE * len(ours)
+    ours, theirs = (_words(each["text"])[:_MAX_WORDS] for each in (old, new))
+    blocks = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+    return sum(each.size for each in blocks) >= MIN_SHARE * max(len(ours), len(theirs))
 
 
 def _words(text: str) -> list[str]:
@@ -180,22 +182,6 @@ def _words(text: str) -> list[str]:
     text = unicodedata.normalize("NFKC", text).casefold().replace("-", " ")
     marks = {ord(each): None for each in set(text) if unicodedata.category(each).startswith("P")}
     return _WORD.findall(text.translate(marks))
-
-
-def word_edits(old: Sequence[str], new: Sequence[str]) -> int:
-    """Return the edit distance, by Myers' bit-parallel algorithm, which is quick even for hours of speech."""
-    places: dict[str, int] = {}
-    for at, word in enumerate(old):
-        places[word] = places.get(word, 0) | 1 << at
-    # Bit i says whether the distance rises, or falls, from row i of the table's current column to the next.
-    rises = every = (1 << len(old)) - 1
-    falls = 0
-    for word in new:
-        matches = places.get(word, 0) | falls
-        diagonal = ((matches & rises) + rises ^ rises) | matches
-        grows, shrinks = (falls | ~(diagonal | rises)) << 1 | 1, (rises & diagonal) << 1
-        rises, falls = (shrinks | ~(diagonal | grows)) & every, grows & diagonal & every
-    return len(new) + rises.bit_count() - falls.bit_count()
 
 
 def _count_ranked(serving: Sequence[bytes], candidate: Sequence[bytes]) -> int | None:
@@ -270,13 +256,15 @@ def _decode_depth(answer: bytes) -> list[int]:
 
 
 def _depths_agree(old: Sequence[int], new: Sequence[int]) -> bool:
-    return sum(abs(ours - theirs) for ours, theirs in zip(old, new, strict=True)) <= MAX_DEPTH_ERROR * len(
-        old
-    )
+    errors = [abs(ours - theirs) for ours, theirs in zip(old, new, strict=True)]
+    return sum(errors) <= MAX_DEPTH_ERROR * len(errors)
 
 
 def _grid(png: str) -> list[int]:
-    return read_grid(base64.b64decode(png), _GRID_SIDE)
+    from PIL import Image  # A gateway that compares no pictures saves its memory.
+
+    image = Image.open(io.BytesIO(base64.b64decode(png)), formats=["PNG"])
+    return list(image.resize((_GRID_SIDE, _GRID_SIDE), Image.Resampling.NEAREST).tobytes())
 
 
 def _predictions_agree(old: Any, new: Any) -> bool:

@@ -5,7 +5,6 @@ those requests through the three stages, and `batchyard check` runs them in its 
 the same verdict in the same words.
 """
 
-import re
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,15 +12,13 @@ from msgspec import UNSET
 
 from batchyard.errors import InvalidInput
 from batchyard.messages import FILE_TASKS, Example, Failure, Signature
+from batchyard.policy.poison import is_poison
 from batchyard.tasks.descriptor import SampleRequest, Task
 from batchyard.tasks.json_difference import find_difference, short_json, shorten
 from batchyard.tasks.samples import inputs_of, samples_for
 
 TOLERANCE = 0.01
 """How far a number may be from the one that an example expects."""
-
-_ENDED_PROCESS = re.compile(r"(inputs\[\d+\]: )?this input (hung the model|ended its process)")
-"""This matches the failures that `policy.poison` gives."""
 
 
 class ExampleCall(NamedTuple):
@@ -74,7 +71,7 @@ def run_sample(
         if not isinstance(outcome, Failure):
             return None
         failed.append((sample, outcome))
-        if _ENDED_PROCESS.match(outcome.message):  # Another sample would cost the pool more restarts.
+        if is_poison(outcome):  # Another sample would cost the pool more restarts.
             break
     for sample, failure in failed:
         if failure.code != InvalidInput.code:

@@ -1,4 +1,4 @@
-"""Makes the sample requests on which a new revision of a built-in task is tried, without NumPy or PIL."""
+"""Makes the sample requests on which a new revision of a built-in task is tried."""
 
 import io
 import math
@@ -9,7 +9,6 @@ from typing import Any
 
 from batchyard.messages import TABULAR, Signature
 from batchyard.tasks.descriptor import SampleRequest, Task
-from batchyard.tasks.media.grey_png import UP_FILTER, write_png
 
 _FREE_SIZE = 8
 """The size that a sample gives to a dimension that may vary."""
@@ -54,10 +53,10 @@ def _fitting_input(task: Task, signature: Signature) -> Any:
 
 @cache
 def _picture() -> bytes:
-    """Return a picture of slanting stripes."""
-    width, height = 256, 192
-    first, step = bytes([UP_FILTER, *range(width)]), bytes([UP_FILTER, *[1] * width])
-    return write_png(width, height, first + step * (height - 1))
+    from PIL import Image  # A gateway that tests no image model saves its memory.
+
+    Image.radial_gradient("L").save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 @cache

@@ -14,7 +14,7 @@ from batchyard.gateway.models.keys import GlobalKeys
 from batchyard.gateway.models.progress import ProgressReader
 from batchyard.gateway.models.resolver import ModelResolver
 from batchyard.gateway.parsing.limits import request_from_values
-from batchyard.gateway.requests import Deadline, RequestOptions
+from batchyard.gateway.requests import RequestOptions
 from batchyard.gateway.rollouts.candidate_calls import CandidateCaller
 from batchyard.messages import Failure, Priority, RolloutCandidate, ServedModel, Signature, states_of
 from batchyard.settings import Settings
@@ -103,7 +103,7 @@ class ExampleCaller:
             except BatchyardError as error:
                 if call.is_for_serving and error.code == LoadError.code:
                     return UNSET
-                if not _is_transient(error, seconds):
+                if not (isinstance(error, CandidateGone) or error.status in _TRANSIENT_STATUSES):
                     return Failure.of(error)
                 if error.code == DeadlineExceeded.code:  # A cold start or a long queue needs more time.
                     seconds = max(seconds, min(2 * seconds, MAX_DEADLINE_SECONDS))
@@ -124,8 +124,3 @@ def _serving(model: ServedModel, candidate: RolloutCandidate) -> RolloutCandidat
     """Describe the serving revision as a candidate, which is all that a `CandidateCaller` can call."""
     assert model.revision
     return replace(candidate, revision=model.revision, parameters_id=model.parameters_id, task=model.task)
-
-
-def _is_transient(error: BatchyardError, seconds: float) -> bool:
-    is_endless_stream = str(error) == str(Deadline(seconds).unfinished_stream_error())
-    return isinstance(error, CandidateGone) or (error.status in _TRANSIENT_STATUSES and not is_endless_stream)

@@ -1,12 +1,12 @@
 """What the tasks share whose answer has a value for each pixel: segmentation and depth estimation."""
 
 import base64
+import io
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from batchyard.authoring import Item, Request
@@ -19,7 +19,6 @@ from batchyard.tasks.base.processor import BuiltinProcessor
 from batchyard.tasks.checkpoints.config import as_load_error
 from batchyard.tasks.checkpoints.parts import load_part
 from batchyard.tasks.media.decode_image import WORKING_PIXELS, read_sized_image
-from batchyard.tasks.media.grey_png import UP_FILTER, write_png
 
 MAX_MAP_PIXELS = 1920 * 1080
 """A larger image is shrunk to this before the pipeline sees it, which bounds the infer process's memory."""
@@ -58,13 +57,10 @@ class PixelMapProcessor(BuiltinProcessor):
         return pack_image(image)
 
     def png(self, request: Request, image: Image.Image, resample: Image.Resampling) -> str:
-        """Return a greyscale image as a PNG in base64, at the size of the request's image."""
-        levels = np.asarray(image.resize(tuple(request.state["size"]), resample))
-        height, width = levels.shape
-        rows = np.full((height, 1 + width), UP_FILTER, np.uint8)
-        rows[0, 1:] = levels[0]
-        np.subtract(levels[1:], levels[:-1], out=rows[1:, 1:])
-        return base64.b64encode(write_png(width, height, rows.tobytes())).decode()
+        """Return an image of the answer as a PNG in base64, at the size of the request's image."""
+        file = io.BytesIO()
+        image.resize(tuple(request.state["size"]), resample).save(file, "PNG", compress_level=3)
+        return base64.b64encode(file.getvalue()).decode()
 
 
 class PixelMapModel(SteppedPipelineModel):
