@@ -20,7 +20,8 @@ class Number(Processor):
 class Delayed(Model):
     def __init__(self, context: Context) -> None:
         self.seconds = context.options["seconds"]
+        self.item_seconds = context.options.get("item_seconds", 0)
 
     def predict(self, batch: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-        time.sleep(self.seconds)
+        time.sleep(self.seconds + len(batch) * self.item_seconds)
         return [{"x": item["x"]} for item in batch]

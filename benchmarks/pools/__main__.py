@@ -13,6 +13,7 @@ from benchmarks.pools import (
     leak,
     noisy,
     scale,
+    shadow,
     slow_load,
     tenants,
 )
@@ -29,6 +30,7 @@ SCENARIOS = {
     "leak": leak,
     "scale": scale,
     "declared": declared,
+    "shadow": shadow,
     "fine-tunes": fine_tunes,
     "fine-tune-peers": fine_tune_peers,
 }

@@ -48,3 +48,20 @@ def test_a_caller_that_keeps_the_minimum_rate_is_still_dropped_in_the_end():
 
 def test_a_caller_is_told_when_to_try_again():
     assert error_response(Overloaded("full", retry_after=7)).headers["retry-after"] == "7"
+
+
+def test_work_that_no_caller_waits_for_is_shed_before_a_request_is_refused():
+    budget = MemoryBudget(1000)
+    MemoryReservation(budget, "other").grow_to(100)
+    (copy := MemoryReservation(budget, "model")).grow_to(400)
+
+    def shed():
+        before = budget.total
+        copy.release()
+        return budget.total < before
+
+    budget.shed = shed
+    MemoryReservation(budget, "model").grow_to(600)
+    assert budget.total == 700
+    with pytest.raises(Overloaded):
+        MemoryReservation(budget, "model").grow_to(600)
