@@ -48,4 +48,8 @@ def test_a_much_slower_candidate_gets_a_small_share_even_of_a_quiet_pool():
     [([1] * 16, 0.001, 16), ([1] * 16, 0.012, 4), ([1, 1], 3, 1), ([10, 10], 0, 1), ([1] * 3, 0, 3)],
 )
 def test_a_group_is_limited_by_its_inputs_and_its_time(sizes, seconds_per_input, length):
-    assert group_length(sizes, seconds_per_input) == length
+    assert group_length(sizes, seconds_per_input, live_latency=1) == length
+
+
+def test_a_group_is_short_beside_a_live_request():
+    assert group_length([1] * 16, 0.001, live_latency=0.011) == 4

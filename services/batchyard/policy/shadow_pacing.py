@@ -30,8 +30,8 @@ OVERHEAD_SECONDS = 0.0005
 """What a copy costs the gateway and Redis."""
 MAX_COPY_INPUTS = 16
 """The most inputs in a group of copies. Of a longer list, only this many are copied."""
-GROUP_SECONDS = 0.05
-"""The time that a group should take at most."""
+GROUP_SECONDS, GROUP_LATENCY_SHARE = 0.05, 0.4
+"""The most time that a group should take: in seconds, and as a share of a live request's latency."""
 RELOAD_PAUSE_FACTOR, MAX_RELOAD_PAUSE_SECONDS = 20, 300.0
 
 
@@ -45,12 +45,13 @@ def longest_wait(timings: Sequence[StageTiming]) -> float:
     return max((each.wait for each in timings), default=0) / 1000
 
 
-def group_length(sizes: Sequence[int], seconds_per_input: float) -> int:
+def group_length(sizes: Sequence[int], seconds_per_input: float, live_latency: float) -> int:
     """Return how many of the waiting copies, which have these numbers of inputs, go together.
 
     A group can share a batch, so it gets more evidence than single copies would out of the same time.
     """
-    room = min(GROUP_SECONDS / seconds_per_input, MAX_COPY_INPUTS) if seconds_per_input else MAX_COPY_INPUTS
+    seconds = min(GROUP_SECONDS, GROUP_LATENCY_SHARE * live_latency)
+    room = min(seconds / seconds_per_input, MAX_COPY_INPUTS) if seconds_per_input else MAX_COPY_INPUTS
     for count, size in enumerate(sizes):
         if (room := room - size) < 0:
             return max(count, 1)

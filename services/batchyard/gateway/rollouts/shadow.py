@@ -6,6 +6,7 @@ A copy waits in a short queue until `policy.shadow_pacing` lets it go. No caller
 import asyncio
 import contextlib
 import math
+import statistics
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -109,7 +110,8 @@ class Shadow:
             return
         is_spare = self._pacer.has_spare_capacity(time.monotonic()) and bool(self._seconds_per_input)
         sizes = [len(held.copy.request.inputs) for held in self._waiting]
-        length = 1 if is_spare else pacing.group_length(sizes, self._seconds_per_input)
+        latency = statistics.median_low(held.copy.serving_latency or math.inf for held in self._waiting)
+        length = 1 if is_spare else pacing.group_length(sizes, self._seconds_per_input, latency)
         self._running = group = [self._waiting.popleft() for _ in range(length)]
         self._pacer.start_copies()
         costs = await asyncio.gather(*map(self._run_copy, group))
