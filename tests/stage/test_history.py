@@ -28,3 +28,12 @@ def test_nothing_is_remembered_of_a_deleted_revision():
     history.keep_only({kept})
     assert (reaches(history, kept), reaches(history, deleted)) == (True, False)
     assert history.item_seconds(Queue("any", kept, "x")) == 1
+
+
+def test_no_turn_is_shortened_for_an_update_that_is_being_tested():
+    history, serving = ServiceHistory({}.get), Queue("", "serving", "json")
+    history.charge(serving, 1)
+    history.charge(Queue("", "candidate", "json"), 0.01)
+    assert history.has_quiet_neighbour(serving)
+    history.successors = {"candidate"}
+    assert not history.has_quiet_neighbour(serving)

@@ -129,14 +129,18 @@ class FairShareUsage:
         self._usage.pop(key, None)
         self._usage[key] = used, now
 
-    def has_quiet_neighbour(self, queue: Queue, now: float) -> bool:
+    def has_quiet_neighbour(self, queue: Queue, now: float, ignored: Container[str] = ()) -> bool:
         """Return whether another revision has been served lately, and is quiet beside this queue.
 
         The neighbour is judged by its usage at its last turn, so a flood does not become quiet by ending.
+        The `ignored` revisions are no neighbours.
         """
         limit = QUIET_SHARE * self.recent_usage(queue, now)
         return any(
-            revision != queue.revision and used <= limit and now - then < QUIET_ACTIVE_SECONDS
+            revision != queue.revision
+            and revision not in ignored
+            and used <= limit
+            and now - then < QUIET_ACTIVE_SECONDS
             for (revision, _), (used, then) in itertools.islice(reversed(self._usage.items()), MAX_NEIGHBOURS)
         )
 

@@ -42,11 +42,15 @@ class SiblingUsage:
         self._own.charge(queue, seconds, now)
         self._by_base.charge(self.base_queue(queue), seconds, now)
 
-    def has_quiet_neighbour(self, queue: Queue, now: float) -> bool:
+    def has_quiet_neighbour(self, queue: Queue, now: float, ignored: Container[str] = ()) -> bool:
         """Return whether another model is active and quiet beside this one, or beside it and its siblings."""
-        if self._by_base.has_quiet_neighbour(shared := self.base_queue(queue), now):
+        if self._by_base.has_quiet_neighbour(shared := self.base_queue(queue), now, ignored):
             return True
-        return shared != queue and self._is_busy(queue, now) and self._own.has_quiet_neighbour(queue, now)
+        return (
+            shared != queue
+            and self._is_busy(queue, now)
+            and self._own.has_quiet_neighbour(queue, now, ignored)
+        )
 
     def is_quiet_beside(self, queue: Queue, busy: Queue, now: float) -> bool:
         shared, busy_shared = self.base_queue(queue), self.base_queue(busy)

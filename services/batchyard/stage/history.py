@@ -27,6 +27,8 @@ class ServiceHistory:
         self._item_seconds, self._item_bytes = MovingAverages(), MovingAverages()
         self._turns: dict[FairShareKey, TurnHistory] = {}
         self._overtaking = OvertakeDetector()
+        self.successors: Container[str] = ()
+        """The ids of the updates under test. No model's turns are shortened for them, which costs it rate."""
 
     def charge(self, queue: Queue, seconds: float) -> None:
         with self._lock:
@@ -47,7 +49,7 @@ class ServiceHistory:
 
     def has_quiet_neighbour(self, queue: Queue) -> bool:
         with self._lock:
-            return self.siblings.has_quiet_neighbour(queue, time.monotonic())
+            return self.siblings.has_quiet_neighbour(queue, time.monotonic(), self.successors)
 
     def is_quiet_beside(self, queue: Queue, busy: Queue) -> bool:
         with self._lock:

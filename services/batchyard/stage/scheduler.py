@@ -219,13 +219,14 @@ class StageScheduler(Generic[M]):
         return not has_work or time.monotonic() >= self._drain_deadline
 
     def _forget_deleted(self, now: float) -> None:
-        """Forget the revisions that are no longer in the registry."""
+        """Forget the revisions that are no longer in the registry, and note which ones are successors."""
         revisions = self._state.revisions
         if revisions.version is not None and (
             revisions is not self._known_revisions or now >= self._forget_at
         ):
             self._known_revisions, self._forget_at = revisions, now + FORGET_SECONDS
             bases = filter(None, map(self._models.base_of, revisions.loadable))
+            self.history.successors = {each.id for each in revisions.successors}
             self.history.keep_only({*revisions.loadable, *bases})
             self._recent_revisions = {id: None for id in self._recent_revisions if id in revisions.loadable}
 
