@@ -23,6 +23,7 @@ LONGEST_FILES = (
     "tasks/test_real_tasks.py",
     "recovery/test_isolation.py",
     "tasks/test_real_checkpoints.py",
+    "rollouts/test_real_models.py",
     "recovery/test_replay.py",
     "differential/test_random_checkpoints.py",
     "engines/test_selection.py",

@@ -89,13 +89,15 @@ def _measure(
         for number in range(options.size(4, 1)):
             for percent in alternating(PERCENTS, number):
                 model.shadow(percent)
-                full, copied = model.measure(load.closed_loop(served.port, turn, seconds - 1, warmup=1))
-                rates[percent].append(full.rate)
+                full, copied = model.measure(load.closed_loop(served.port, turn, seconds, warmup=0))
+                # `full.rate` counts whole batches in a fixed time, which is too coarse for a loss of 5%.
+                rate = len(full.every) / (full.every[-1].answered - full.every[0].sent)
+                rates[percent].append(rate)
                 samples[FULL, percent] += full.every
                 copies[FULL] += copied * bool(percent)
-                print_row(f"{name}, {percent}% shadowed", f"{full.rate:,.0f} a second at {FULL}")
-                for case, rate in half_rates.items():
-                    some, copied = model.measure(load.open_loop(served.port, requests, rate, seconds))
+                print_row(f"{name}, {percent}% shadowed", f"{rate:,.0f} a second at {FULL}")
+                for case, half in half_rates.items():
+                    some, copied = model.measure(load.open_loop(served.port, requests, half, seconds))
                     samples[case, percent] += some
                     copies[case] += copied * bool(percent)
                     print_row(f"  {case}", latencies(some))

@@ -69,7 +69,7 @@ def test_a_candidate_gets_its_evidence_in_a_cache_of_one_model_without_thrashing
         model.update("shadow", {"minRequests": 30, "promote": "manual"}, **versioned(load_seconds=0.11))
         model.load_until(lambda: model.count("requests") >= 30, callers=2)
         assert model.count("agreed") == model.count("requests")
-        assert model.stack.info(model.name)["loads"] <= 10
+        assert 2 <= model.stack.info(model.name)["loads"] <= 10
 
 
 def test_a_candidate_in_another_pool_gets_its_copies(tmp_path):
