@@ -55,7 +55,7 @@ def test_a_stream_is_copied_and_compared(declare):
     assert list(map(model.count, ("errors", "compared", "agreed"))) == [1, 1, 1]
 
 
-def test_no_caller_waits_for_a_copy_and_those_that_never_run_are_dropped(declare, tmp_path):
+def test_no_caller_waits_for_a_copy_and_those_that_never_run_are_dropped(declare):
     model = declare(**versioned())
     model.update("shadow", ENDLESS, **versioned(offset=0), batching={"maxWaitMilliseconds": 60_000})
     assert {model.echo() for _ in range(40)} == {model.old}
@@ -63,13 +63,14 @@ def test_no_caller_waits_for_a_copy_and_those_that_never_run_are_dropped(declare
     assert (model.count("requests"), model.count("errors")) == (0, 0)
 
 
-def test_a_candidate_gets_its_evidence_in_a_cache_of_one_model_without_thrashing_it(tmp_path):
-    with updating(tmp_path, cache={"maxModels": 1}) as declare:
+def test_a_candidate_gets_its_evidence_in_a_cache_for_one_revision_without_thrashing_it(tmp_path):
+    with updating(tmp_path, cache={"maxMemory": "1536Ki"}) as declare:
         model = declare(**versioned(load_seconds=0.1))
-        model.update("shadow", {"minRequests": 30, "promote": "manual"}, **versioned(load_seconds=0.11))
-        model.load_until(lambda: model.count("requests") >= 30, callers=2)
+        model.update("shadow", {"minRequests": 18, "promote": "manual"}, **versioned(load_seconds=0.11))
+        model.load_until(lambda: model.count("requests") >= 18, callers=2)
         assert model.count("agreed") == model.count("requests")
-        assert 2 <= model.stack.info(model.name)["loads"] <= 10
+        assert eventually(lambda: model.stack.info(model.name)["loads"] >= 2)
+        assert model.stack.info(model.name)["loads"] <= 8
 
 
 def test_a_candidate_in_another_pool_gets_its_copies(tmp_path):

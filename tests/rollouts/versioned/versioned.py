@@ -36,6 +36,8 @@ class Numbers(Processor):
 
 
 class Echo(Model):
+    memory_bytes = 2**20
+
     def __init__(self, context):
         time.sleep(context.options.get("load_seconds", 0))
         self.options = context.options
