@@ -183,3 +183,26 @@ def test_a_streams_example_gets_all_of_its_chunks(models):
     reason = models.rejected(update(examples=[{"inputs": inputs, "expect": [*chunks, {}]}]))
     assert f"should give {{}} at [{len(chunks)}], but gave nothing" in reason
     models.promoted(update(examples=[{"inputs": inputs, "expect": chunks}]))
+
+
+def test_an_evicted_candidate_that_fails_to_load_for_its_examples_is_retried(tmp_path):
+    shutil.copytree(PROBE, flaky := tmp_path / "flaky")
+    outage = tmp_path / "outage"
+    with (flaky / "probe.py").open("a") as code:
+        code.write(f"load, outage = Scale.__init__, Path('{outage}')\n")
+        code.write(
+            "Scale.__init__ = lambda *all: throw(OSError('away')) if outage.exists() else load(*all)\n"
+        )
+    (folder := tmp_path / "models").mkdir()
+    save(folder / "pool.yaml", model_pool(cache={"maxModels": 1}), probe("other", pool="shared"))
+    with serving(folder) as stack:
+        models, update = Models(stack, folder), partial(probe, source=f"file://{flaky}")
+        models.promoted(probe())
+        models.declare(update(rollout={"mode": "shadow"}))
+        eventually(lambda: "traffic" in str(stack.info()["rollout"]))
+        stack.answer("a", "other")  # This evicts the candidate.
+        outage.touch()
+        models.declare(update(examples=[{"inputs": "a"}]))
+        eventually(lambda: "away" in str(stack.info()["rollout"]), 30)
+        outage.unlink()
+        eventually(lambda: stack.info()["rollout"] is None, 40)

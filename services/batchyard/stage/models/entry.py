@@ -74,8 +74,9 @@ class CachedModel(CacheSlot, Generic[M]):
     @property
     def needs_preload(self) -> bool:
         """Whether the model should be loaded even if no item is waiting for it."""
-        is_new_update = self.is_successor and not self.loads
-        return not self.is_present and (self.pinned or self.load_requested or is_new_update)
+        # No items are sent to an update whose last load failed, so only a preload can try it again.
+        is_awaited_update = self.is_successor and (not self.loads or self.error is not None)
+        return not self.is_present and (self.pinned or self.load_requested or is_awaited_update)
 
     def record_download(self, files: FetchedRevision, available_bytes: float) -> None:
         """Keep the downloaded files, and estimate the model's memory from them."""
