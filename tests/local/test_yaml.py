@@ -82,6 +82,7 @@ SCALARS = {
 @pytest.mark.parametrize(("written", "value"), SCALARS.items(), ids=ascii)
 def test_unquoted_words_and_numbers_have_these_meanings(written, value, either_parser):
     assert parse(f"parameters:\n  key: {written}".encode()) == [{"parameters": {"key": value}}]
+    assert parse(f"examples:\n- expect: {written}".encode()) == [{"examples": [{"expect": value}]}]
 
 
 def test_a_field_that_takes_text_keeps_what_looks_like_a_number(either_parser):

@@ -1,8 +1,11 @@
 """Tests how an update passes through its examples and its live traffic, and what a restart keeps."""
 
+import math
+
 import msgspec
 import pytest
 
+from batchyard.errors import SetupError
 from batchyard.messages import ProcessReport, RolloutCounts, RolloutEvidence, RolloutPolicy, Stage
 from batchyard.registry.candidates import PendingUpdate
 from batchyard.registry.progress import IDLE_SECONDS, progress_of
@@ -189,3 +192,9 @@ def test_the_reports_that_count_are_those_of_the_pool_that_the_model_moves_to():
     rollout.observe(lambda pool: reports if pool == "other" else [], {rollout.update.id: PASSED})
     assert (rollout.entry.pool, rollout.entry.as_candidate().pool) == ("shared", "other")
     assert rollout.entry.candidate.phase == "traffic"
+
+
+@pytest.mark.parametrize("value", [math.nan, [{"score": math.inf}]])
+def test_an_example_may_not_hold_a_number_that_the_registry_would_turn_into_null(value):
+    with pytest.raises(SetupError, match=r"spec\.examples\.0\.expect.*finite"):
+        parse_model("m", NEW | {"examples": [{"inputs": "hi", "expect": value}]})

@@ -19,7 +19,7 @@ _TAG = "tag:yaml.org,2002:"
 _EXPONENT = re.compile(r"(?![0-9e]{7,}$)[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]+")
 """Matches what `kubectl` and JSON read as a number but YAML 1.1 does not, except a possible commit hash."""
 _OCTAL = re.compile(r"0o[0-7]+")
-_FREE_FORM = ("parameters", "options")
+_FREE_FORM = ("parameters", "options", "examples")
 """These keys have no schema, so a number under them that was read as text would go unnoticed."""
 _MAX_NUMBER_LENGTH = 400
 

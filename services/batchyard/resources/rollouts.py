@@ -5,7 +5,7 @@
 
 from typing import Literal
 
-from pydantic import Field, JsonValue
+from pydantic import ConfigDict, Field, JsonValue
 
 from batchyard.resources.base import Object, Spec
 
@@ -13,6 +13,8 @@ MAX_EXAMPLES = 100
 
 
 class ExampleSpec(Spec):
+    model_config = ConfigDict(allow_inf_nan=False)  # JSON would turn them into null, which expects nothing.
+
     inputs: JsonValue
     """The inputs of a request to /models/NAME. Give a picture or a recording in base64."""
     parameters: Object = {}
