@@ -64,7 +64,7 @@ class RolloutCounts(Struct):
     """The answers that were compared in shadow mode. A list has one for each input."""
     agreed: int = 0
     dropped: int = 0
-    """The copies that were not sent or not finished, because live requests needed the room."""
+    """The copies, or a canary's requests, that the candidate missed through no fault of its own."""
     serving_requests: int = 0
     """The serving revision's requests: those that were copied, or those that the canary did not get."""
     serving_errors: int = 0

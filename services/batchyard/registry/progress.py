@@ -56,7 +56,7 @@ def _describe(
         )
     so_far = f"{counts.requests} of {policy.min_requests} requests"
     if counts.dropped:
-        so_far += f", {counts.dropped} copies dropped"
+        so_far += f", {counts.dropped} dropped"
     if evidence.idle_seconds >= IDLE_SECONDS:
         return "waiting", f"{policy.mode} mode, waiting for traffic: {so_far}"
     return "testing", f"{policy.mode} mode at {policy.percent:g}%, waiting for more traffic: {so_far}"
