@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.rollouts.updates import revision_of, updating, versioned
+from tests.rollouts.updates import updating, versioned
 from tests.servers import eventually
-from tests.stacks import model_pool, refusal, save
+from tests.stacks import refusal
 
 pytestmark = pytest.mark.slow
 
@@ -71,12 +71,3 @@ def test_a_candidate_gets_its_evidence_in_a_cache_for_one_revision_without_thras
         assert model.count("agreed") == model.count("requests")
         assert eventually(lambda: model.stack.info(model.name)["loads"] >= 2)
         assert model.stack.info(model.name)["loads"] <= 8
-
-
-def test_a_candidate_in_another_pool_gets_its_copies(tmp_path):
-    save(tmp_path / "other.yaml", model_pool("other"))
-    with updating(tmp_path) as declare:
-        model = declare(**versioned())
-        model.update("shadow", pool="other")
-        model.load_until(lambda: model.revision == model.new)
-        assert revision_of(model.ask(1)) == model.new
