@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import Counter
 
 import aiohttp
@@ -11,11 +12,12 @@ import uvloop
 from benchmarks import load
 from tests.rollouts.updates import revision_of, versioned
 from tests.servers import eventually
-from tests.stacks import refusal
+from tests.stacks import Gate, probe, refusal
 
 pytestmark = pytest.mark.slow
 
 ENDLESS = {"minRequests": 1_000_000}
+PROBE = probe()["spec"]
 
 
 def test_a_canary_at_ten_percent_answers_about_that_share_and_its_counts_are_exact(declare):
@@ -94,8 +96,39 @@ def test_a_slow_canary_gets_half_of_the_timeout_and_is_charged_with_the_error(de
     model.wait_for_count("error_codes:deadline_exceeded", 1)
 
 
+def test_a_request_that_has_no_time_for_two_runs_is_not_given_to_the_canary(declare):
+    model = declare(**versioned())
+    model.update("canary", ENDLESS, **versioned(fails=2))
+    assert revision_of(model.ask(2, parameters={"sleeps": 1.7})) == model.old  # This shows how slow it is.
+    hurried = model.ask(1, parameters={"sleeps": 2.1}, headers={"Batchyard-Timeout": "4"})
+    assert (hurried.status_code, revision_of(hurried)) == (200, model.old)
+    assert model.echo() == model.new
+
+
+def test_a_wait_behind_a_neighbour_is_not_held_against_the_canary(declare, callers, tmp_path):
+    model, neighbour, gate = declare(**versioned(), timeoutSeconds=8), declare(**PROBE), Gate(tmp_path)
+    model.update("canary", ENDLESS, **versioned(offset=0))
+    blocked = callers.submit(neighbour.stack.answer, {"preprocess": gate.path}, neighbour.name)
+    gate.reached()
+    held, waiting = model.held_bytes(), callers.submit(model.echo)
+    eventually(lambda: model.held_bytes() > held)
+    time.sleep(4.5)  # The canary's half of the timeout runs out.
+    gate.open()
+    assert waiting.result() == model.old and blocked.result()
+    eventually(lambda: model.count("dropped") + model.count("errors"))
+    assert model.count("errors") == 0
+
+
+def test_an_input_that_crashes_both_revisions_is_not_held_against_the_canary(declare):
+    model = declare(**versioned(crashes=7))
+    model.update("canary", ENDLESS, **versioned(crashes=7, offset=0))
+    assert model.ask(7).status_code >= 500
+    model.wait_for_count("shared_errors", 1)
+    assert model.count("crashes") == 0
+
+
 def test_requests_that_wait_for_a_canary_are_released_when_it_is_withdrawn(declare, callers):
-    model = declare(**versioned(), timeoutSeconds=600)
+    model = declare(**versioned(), timeoutSeconds=800)
     model.update("canary", ENDLESS, **versioned(offset=0), batching={"maxWaitMilliseconds": 60_000})
     waiting = callers.submit(model.echo)
     eventually(lambda: model.held_bytes())

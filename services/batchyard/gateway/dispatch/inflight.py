@@ -180,7 +180,7 @@ class InflightRequest:
         assert self.sent_to and self.sent_to.revision
         return self._services.block_planners[self.sent_to.revision.id]
 
-    # The request's own task calls the methods from here to `_deadline_error`.
+    # The request's own task calls the methods from here to `no_answer_error`.
 
     async def run(self) -> InferenceResult:
         """Return the answers, or raise the error for the caller."""
@@ -306,9 +306,13 @@ class InflightRequest:
         self._admission.record_miss(self._deadline.seconds, time.monotonic())
         if self._chunks.has_started:
             return self._deadline.unfinished_stream_error()
+        return await self.no_answer_error(self._deadline)
+
+    async def no_answer_error(self, deadline: Deadline) -> BatchyardError:
+        """Ask Redis where the request is, and note that in its telemetry. Any task may call this."""
         attempt, services = next(iter(self.sent), "") if self.sent_to else None, self._services
         return await timeout_error(
-            self._deadline, attempt, services.broker, services.registry.error, self._telemetry
+            deadline, attempt, services.broker, services.registry.error, self._telemetry
         )
 
     # Other tasks, mostly the dispatcher's, call the methods below. None of them waits.

@@ -79,10 +79,6 @@ class LoadController:
             await asyncio.sleep(POLL_SECONDS)
         return self._is_whole[revision.id]
 
-    async def is_loaded(self, revision: Revision) -> bool:
-        pool = await self._broker.pool_snapshot(revision.pool)
-        return len(loaded_in(revision.id, pool.reports)) == len(Stage)
-
     async def count_loads(self, revision: Revision) -> int:
         """Return the most times that any one process has loaded the revision."""
         pool = await self._broker.pool_snapshot(revision.pool)

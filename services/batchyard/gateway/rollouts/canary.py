@@ -5,27 +5,31 @@ admission state, so the limits on queued inputs hold for the two revisions toget
 """
 
 import asyncio
-import contextlib
 import time
-from collections import Counter
+from collections import Counter, deque
 from typing import TypeVar
 
-from batchyard.errors import BatchyardError, BrokerUnavailable, CallerLeft, DeadlineExceeded, QuotaExceeded
+from batchyard.errors import BatchyardError, BreakerOpen, CallerLeft, ModelError, QuotaExceeded
 from batchyard.gateway.dispatch.admitted import AdmittedRequest
 from batchyard.gateway.dispatch.inflight import InflightRequest, queue_limit
 from batchyard.gateway.requests import Deadline, Render
 from batchyard.gateway.rollouts.candidate_runs import CandidateRun, CandidateTraffic
 from batchyard.gateway.rollouts.evidence import failure_code
 from batchyard.gateway.telemetry.usage import WorkDone
-from batchyard.messages import RolloutCandidate
 
 T = TypeVar("T")
 
 TIMEOUT_SHARE = 0.5
 """The share of a request's timeout in which the candidate must answer, or begin its stream."""
+HEADROOM = 0.8
+"""The serving revision's latency must be within this share of the time that a fall-back would have."""
 QUEUE_SHARE = 0.5
 """The share of a key's room in the queue that may wait for the candidate, which may be stuck."""
-LOAD_CHECK_SECONDS = 0.25
+RECENT_REQUESTS = 16
+"""The serving revision is expected to need as long as the slowest of this many of its latest requests."""
+
+_FATAL_CODES = ModelError.code, BreakerOpen.code
+"""How a request ends when its input keeps ending a process."""
 
 
 class Canary:
@@ -35,15 +39,22 @@ class Canary:
         self._traffic, self._runner, self._evidence = traffic, traffic.runner, traffic.evidence
         self._queued = Counter[str]()
         """The inputs that are with the candidate, by the name of their key."""
+        self._serving_seconds = deque([0.0], maxlen=RECENT_REQUESTS)
 
     async def answer(self, admitted: AdmittedRequest, render: Render[T]) -> T:
         if self._traffic.draws(admitted):
-            if self._has_room(admitted):
-                return await self._answer_by_candidate(admitted, render)
+            if self._has_room(admitted) and self._has_time(admitted):
+                assert admitted.model.candidate
+                run = CandidateRun(self._traffic, admitted, admitted.model.candidate)
+                run.crashes.hold()
+                try:
+                    return await self._answer_by_candidate(admitted, run, render)
+                finally:
+                    run.crashes.settle(is_input_at_fault=False)
             self._evidence.count_dropped()
         started = time.monotonic()
         try:
-            rendered = await render(await self._runner.run(InflightRequest(self._runner.services, admitted)))
+            rendered = await self._serve(InflightRequest(self._runner.services, admitted), render)
         except BatchyardError as error:
             if failure := failure_code(error, has_streamed=admitted.chunks.has_started):
                 self._evidence.count_serving(failure)
@@ -51,20 +62,34 @@ class Canary:
         self._evidence.count_serving(None, time.monotonic() - started)
         return rendered
 
+    async def _serve(self, inflight: InflightRequest, render: Render[T]) -> T:
+        """Answer with the serving revision, and note how long that took."""
+        telemetry, started = inflight.admitted.telemetry, time.monotonic()
+        try:
+            return await render(await self._runner.run(inflight))
+        finally:
+            # A stream cannot fall back once it has begun, so only the time to its first chunk matters.
+            self._serving_seconds.append(telemetry.latency or time.monotonic() - started)
+
+    def _has_time(self, admitted: AdmittedRequest) -> bool:
+        """Return whether the serving revision could still answer after the candidate had used its share."""
+        timeout = admitted.options.timeout_for(admitted.model)
+        return max(self._serving_seconds) < HEADROOM * (1 - TIMEOUT_SHARE) * timeout
+
     def _has_room(self, admitted: AdmittedRequest) -> bool:
         limit = queue_limit(admitted.model, self._runner.services.settings)
         limit = min(limit, admitted.tenant.quota.max_queued or limit)
         queued = self._queued[admitted.tenant.name]
         return not queued or queued + len(admitted.request.inputs) <= QUEUE_SHARE * limit
 
-    async def _answer_by_candidate(self, admitted: AdmittedRequest, render: Render[T]) -> T:
-        candidate, started = admitted.model.candidate, time.monotonic()
-        assert candidate
-        run = CandidateRun(self._traffic, admitted, candidate)
+    async def _answer_by_candidate(
+        self, admitted: AdmittedRequest, run: CandidateRun, render: Render[T]
+    ) -> T:
+        started = time.monotonic()
         try:
             rendered = await self._run_within_limits(run, render)
         except BaseException as error:
-            fault, has_timed_out = run.fault(error), isinstance(error, DeadlineExceeded)
+            fault = run.fault(error)
             has_caller_ended = not isinstance(error, Exception) or isinstance(
                 error, CallerLeft | QuotaExceeded
             )
@@ -75,16 +100,12 @@ class Canary:
         else:
             self._evidence.count_candidate(None, time.monotonic() - started)
             return rendered
-        if has_timed_out and await self._is_loaded(candidate):
-            fault = DeadlineExceeded.code
-        return await self._fall_back(admitted, run.inflight, fault, render)
+        return await self._fall_back(admitted, run, fault, render)
 
     async def _run_within_limits(self, run: CandidateRun, render: Render[T]) -> T:
         admitted = run.inflight.admitted
         deadline = Deadline(TIMEOUT_SHARE * admitted.options.timeout_for(admitted.model))
-        timer = asyncio.get_running_loop().call_later(
-            deadline.seconds, lambda: run.inflight.give_up(deadline.no_answer_error(None))
-        )
+        timer = asyncio.create_task(_give_up_at(deadline, run.inflight))
         key, count = admitted.tenant.name, len(admitted.request.inputs)
         self._queued[key] += count
         try:
@@ -94,15 +115,8 @@ class Canary:
             self._queued[key] -= count
         return await render(result)
 
-    async def _is_loaded(self, candidate: RolloutCandidate) -> bool:
-        """Return False if a timeout may be due to a pool that is waking up, a reload, or Redis's absence."""
-        with contextlib.suppress(BrokerUnavailable, TimeoutError):
-            async with asyncio.timeout(LOAD_CHECK_SECONDS):
-                return await self._traffic.loader.is_loaded(candidate.revision)
-        return False
-
     async def _fall_back(
-        self, admitted: AdmittedRequest, failed: InflightRequest, fault: str | None, render: Render[T]
+        self, admitted: AdmittedRequest, failed: CandidateRun, fault: str | None, render: Render[T]
     ) -> T:
         """Answer with the serving revision. The caller is neither shown nor charged the candidate's work."""
         admitted.chunks.clear()
@@ -110,10 +124,12 @@ class Canary:
         telemetry = admitted.telemetry
         telemetry.work, telemetry.timings, telemetry.missed_at = WorkDone(), (), None
         telemetry.revision, telemetry.is_candidate = "", False
-        inflight = InflightRequest(self._runner.services, admitted, after=failed)
+        inflight = InflightRequest(self._runner.services, admitted, after=failed.inflight)
         try:
-            rendered = await render(await self._runner.run(inflight))
+            rendered = await self._serve(inflight, render)
         except BaseException as error:
+            if inflight.has_lost_items and isinstance(error, BatchyardError) and error.code in _FATAL_CODES:
+                failed.crashes.settle(is_input_at_fault=True)
             has_failed = failure_code(error, has_streamed=admitted.chunks.has_started) is not None
             self._count(fault if has_failed else None, has_serving_failed=True)
             raise
@@ -126,3 +142,9 @@ class Canary:
             self._evidence.count_candidate(fault, has_serving_failed=has_serving_failed)
         else:
             self._evidence.count_dropped()
+
+
+async def _give_up_at(deadline: Deadline, inflight: InflightRequest) -> None:
+    await asyncio.sleep(deadline.remaining())
+    if not inflight.admitted.chunks.has_started:
+        inflight.give_up(await inflight.no_answer_error(deadline))

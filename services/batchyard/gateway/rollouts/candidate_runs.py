@@ -7,7 +7,7 @@ import time
 
 from msgspec.structs import replace
 
-from batchyard.errors import BatchyardError, CandidateGone, ItemLost, ModelError
+from batchyard.errors import BatchyardError, CandidateGone, DeadlineExceeded, ItemLost, ModelError
 from batchyard.gateway.dispatch.admitted import AdmittedRequest
 from batchyard.gateway.dispatch.inflight import InflightRequest
 from batchyard.gateway.dispatch.runner import RequestRunner
@@ -50,16 +50,18 @@ class CandidateTraffic:
         )
 
     def record_crash(self) -> None:
-        """Count a crash, and stop the traffic if there have been enough to reject the candidate."""
-        self.evidence.count_crash()
+        """Stop the traffic if this gateway has now seen enough crashes to reject the candidate."""
         self._crashes += 1
         if self._crashes >= MAX_CRASHES:
             self._paused_until = time.monotonic() + CRASH_PAUSE_SECONDS
             for inflight in self.inflight:
                 inflight.give_up(CandidateGone("the candidate keeps crashing"))
 
+    def excuse_crashes(self, count: int) -> None:
+        self._crashes -= count
 
-class _CrashWatch:
+
+class CrashWatch:
     """Takes the supervisors' notices about one request. It outlives the request, since a hang is seen late.
 
     A death that need not be the call's fault, as when a neighbour was loading, counts only once it repeats.
@@ -68,6 +70,8 @@ class _CrashWatch:
     def __init__(self, traffic: CandidateTraffic) -> None:
         self._traffic, self.deaths = traffic, 0
         self.inflight: InflightRequest | None = None
+        self._held: int | None = None
+        """The crashes that are kept out of the evidence until `settle`, or None if each counts at once."""
 
     def on_fatal_call(self, call: FatalCall) -> None:
         self.deaths += 1
@@ -75,6 +79,21 @@ class _CrashWatch:
             if self.inflight:  # A replay would only stall the pool again.
                 self.inflight.give_up(ModelError(f"the candidate ended its process: {call.why}"))
             self._traffic.record_crash()
+            if self._held is None:
+                self._traffic.evidence.count_crashes(1)
+            else:
+                self._held += 1
+
+    def hold(self) -> None:
+        self._held = 0
+
+    def settle(self, *, is_input_at_fault: bool) -> None:
+        """Count the crashes since `hold`, unless their input has crashed the serving revision too."""
+        held, self._held = self._held or 0, None
+        if is_input_at_fault:
+            self._traffic.excuse_crashes(held)
+        else:
+            self._traffic.evidence.count_crashes(held)
 
 
 class CandidateRun:
@@ -83,7 +102,7 @@ class CandidateRun:
     def __init__(
         self, traffic: CandidateTraffic, admitted: AdmittedRequest, candidate: RolloutCandidate
     ) -> None:
-        self._traffic, self._candidate, self._watch = traffic, candidate, _CrashWatch(traffic)
+        self._traffic, self._candidate, self.crashes = traffic, candidate, CrashWatch(traffic)
         if parameters_for := admitted.request.parameters_for:
             parameters = parameters_for(admitted.model.as_candidate())
             admitted = admitted._replace(request=replace(admitted.request, parameters=parameters))
@@ -91,19 +110,27 @@ class CandidateRun:
 
     async def answers(self, deadline: Deadline) -> InferenceResult:
         """Return the candidate's answers, or raise. `deadline` limits any wait before they are asked for."""
-        self._watch.inflight = self.inflight
+        self.crashes.inflight = self.inflight
         self._traffic.inflight.add(self.inflight)
         try:
             await self._check_tensors(deadline)
-            return await self._traffic.runner.run(self.inflight, self._watch.on_fatal_call)
+            return await self._traffic.runner.run(self.inflight, self.crashes.on_fatal_call)
         finally:
             self._traffic.inflight.remove(self.inflight)
-            self._watch.inflight = None
+            self.crashes.inflight = None
+
+    @property
+    def has_timed_out_running(self) -> bool:
+        """Whether a stage had the request when its time ran out. In a queue, it may wait for others."""
+        where = self.inflight.admitted.telemetry.missed_at
+        return where is not None and where.claimed
 
     def fault(self, error: BaseException) -> str | None:
         """Return the code with which the candidate failed, or None if the error was not its fault."""
-        if isinstance(error, BatchyardError) and error.code == ItemLost.code and self._watch.deaths:
+        if isinstance(error, BatchyardError) and error.code == ItemLost.code and self.crashes.deaths:
             return ModelError.code
+        if isinstance(error, DeadlineExceeded) and self.has_timed_out_running:
+            return error.code
         return failure_code(error, has_streamed=self.inflight.admitted.chunks.has_started)
 
     async def _check_tensors(self, deadline: Deadline) -> None:

@@ -94,8 +94,8 @@ class EvidenceCounter:
         self._counts.dropped += 1
         self._metrics.count_dropped(self._model)
 
-    def count_crash(self) -> None:
-        self._counts.crashes += 1
+    def count_crashes(self, count: int) -> None:
+        self._counts.crashes += count
 
 
 def _add_one(counts: dict[K, int], key: K) -> None:

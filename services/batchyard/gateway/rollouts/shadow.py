@@ -12,7 +12,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import TypeVar
 
-from batchyard.errors import BatchyardError, BrokerUnavailable, DeadlineExceeded, Overloaded
+from batchyard.errors import BatchyardError, BrokerUnavailable, Overloaded
 from batchyard.gateway.budget import MemoryBudget, MemoryReservation
 from batchyard.gateway.dispatch.admitted import AdmittedRequest
 from batchyard.gateway.dispatch.chunks import StreamBuffer
@@ -161,15 +161,13 @@ class Shadow:
         if held.run is None:
             self._evidence.count_dropped()
             return 0
-        telemetry, fault = held.run.inflight.admitted.telemetry, held.run.fault(error)
-        if telemetry.missed_at and telemetry.missed_at.claimed:  # It timed out while it ran.
-            self._count(held.copy, DeadlineExceeded.code, None)
-            return min(elapsed, MAX_TIMEOUT_COST_SECONDS)
-        if fault:
+        if fault := held.run.fault(error):
             self._count(held.copy, fault, None)
         else:
             self._evidence.count_dropped()
-        return _cost(telemetry, held.copy)
+        if held.run.has_timed_out_running:
+            return min(elapsed, MAX_TIMEOUT_COST_SECONDS)
+        return _cost(held.run.inflight.admitted.telemetry, held.copy)
 
     def _count(self, copy: ShadowCopy, failure: str | None, latency: float | None) -> None:
         self._evidence.count_serving(copy.serving_failure, copy.serving_latency)
