@@ -158,7 +158,7 @@ def test_a_canary_that_crashes_is_rejected_early_and_opens_no_breaker(declare, e
     model = declare(**versioned())
     model.update("canary", ENDLESS | {"percent": 30}, **edit)
     why, answers = model.load_until_rejected(callers=3)
-    assert "crashed or hung a process" in why
+    assert "crashed one several times" in why
     assert answers.keys() == {model.old} == {model.echo()}
 
 

@@ -17,7 +17,7 @@ ENDLESS = {"minRequests": 1_000_000}
         (versioned(fails=1), "model_error"),
         (versioned(offset=10**6), "(0.0%) agreed"),
         ({"parameters": {"offset": 10**6}}, "(0.0%) agreed"),
-        (versioned(crashes=1), "crashed or hung a process"),
+        (versioned(crashes=1), "crashed one several times"),
     ],
     ids=["raises", "differs", "other defaults", "crashes"],
 )
@@ -26,6 +26,15 @@ def test_a_bad_candidate_is_rejected_under_load_and_never_seen(declare, edit, re
     model.update("shadow", **edit)
     why, answers = model.load_until_rejected(callers=32)
     assert reason in why and answers.keys() == {model.old}
+
+
+def test_one_hang_rejects_a_candidate(declare):
+    model = declare(**versioned(), timeoutSeconds=2)
+    model.update("shadow", ENDLESS, **versioned(hangs=1))
+    assert model.echo() == model.old
+    eventually(lambda: model.state == "rejected")
+    assert "it hung a process" in model.rollout["error"]
+    assert eventually(lambda: model.ask(1).status_code == 200)
 
 
 @pytest.mark.parametrize("callers", [1, 64])

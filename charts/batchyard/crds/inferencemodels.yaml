@@ -695,7 +695,7 @@ spec:
                     description: How many it needs before a decision in shadow or canary mode.
                   dropped:
                     type: integer
-                    description: How many copies were dropped to make room for live requests.
+                    description: The requests that the candidate missed through no fault of its own.
                   agreement:
                     type: number
                     description: The share of compared answers that agreed, from 0 to 1.

@@ -59,7 +59,7 @@ class RolloutCounts(Struct):
     shared_errors: int = 0
     """The requests that both revisions failed. Their inputs are taken to be at fault."""
     crashes: int = 0
-    """How often the candidate has crashed or hung a stage process."""
+    """How often the candidate has crashed a stage process. A hang counts as `promotion.MAX_CRASHES`."""
     compared: int = 0
     """The answers that were compared in shadow mode. A list has one for each input."""
     agreed: int = 0

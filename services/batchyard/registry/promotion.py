@@ -10,7 +10,10 @@ from typing import NamedTuple
 from batchyard.messages import RolloutCounts, RolloutPolicy
 
 MAX_CRASHES = 3
-"""This many crashes reject a candidate even before `minRequests`, because each one stalls its whole pool."""
+"""This many crashes reject a candidate even before `minRequests`, because each one stalls its whole pool.
+
+A hang stalls it for far longer, so one hang counts as this many crashes.
+"""
 _ROUNDING = 1e-9
 
 
@@ -28,7 +31,7 @@ class RolloutDecision(NamedTuple):
 
 def decide(policy: RolloutPolicy, counts: RolloutCounts) -> RolloutDecision:
     if counts.crashes >= MAX_CRASHES:
-        return RolloutDecision(RolloutAction.REJECT, f"it crashed or hung a process {counts.crashes} times")
+        return RolloutDecision(RolloutAction.REJECT, "it hung a process, or crashed one several times")
     if counts.requests < policy.min_requests:
         return RolloutDecision(RolloutAction.AWAIT_REQUESTS)
     if rejection := _too_many_errors(policy, counts) or _too_little_agreement(policy, counts):

@@ -67,7 +67,7 @@ _ROLLOUT: Schema = {
         "progress": _text("requests/minRequests, in shadow or canary mode."),
         "requests": _number("How many live requests the candidate has had.", "integer"),
         "minRequests": _number("How many it needs before a decision in shadow or canary mode.", "integer"),
-        "dropped": _number("How many copies were dropped to make room for live requests.", "integer"),
+        "dropped": _number("The requests that the candidate missed through no fault of its own.", "integer"),
         "agreement": _number("The share of compared answers that agreed, from 0 to 1."),
         "errorRate": _number("The share of its requests that the candidate failed, from 0 to 1."),
         "servingErrorRate": _number("The share of its requests that the serving revision failed."),

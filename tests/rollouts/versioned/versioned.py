@@ -4,6 +4,7 @@ An input is `{"n": NUMBER}`, and its answer is `{"n": NUMBER}`. The settings are
 
 - `offset` is added to the number.
 - `fails` makes `predict` raise for the numbers that it divides, and `crashes` makes it end the process.
+- `hangs` makes `predict` sleep for an hour.
 - `sleeps` is the seconds for which preprocess sleeps, and `step` those between the chunks of a stream.
 - `breaks_at` is the chunk before which a stream raises.
 - `load_seconds` is how long the model takes to load.
@@ -49,6 +50,7 @@ class Echo(Model):
         settings, number = self.options | dict(item.parameters), int(item["n"][0])
         if "crashes" in settings and number % settings["crashes"] == 0:
             os._exit(1)
+        time.sleep(3600 * settings.get("hangs", 0))
         if "fails" in settings and number % settings["fails"] == 0:
             raise RuntimeError("this revision is broken")
         return {"n": item["n"] + settings.get("offset", 0)}

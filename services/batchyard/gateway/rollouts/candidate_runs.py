@@ -49,9 +49,9 @@ class CandidateTraffic:
             and not self.runner.breakers.blocks(model, admitted.tenant.name)
         )
 
-    def record_crash(self) -> None:
+    def record_crashes(self, count: int) -> None:
         """Stop the traffic if this gateway has now seen enough crashes to reject the candidate."""
-        self._crashes += 1
+        self._crashes += count
         if self._crashes >= MAX_CRASHES:
             self._paused_until = time.monotonic() + CRASH_PAUSE_SECONDS
             for inflight in self.inflight:
@@ -78,11 +78,12 @@ class CrashWatch:
         if call.is_certain or self.deaths > 1:
             if self.inflight:  # A replay would only stall the pool again.
                 self.inflight.give_up(ModelError(f"the candidate ended its process: {call.why}"))
-            self._traffic.record_crash()
+            count = MAX_CRASHES if call.is_hang else 1
+            self._traffic.record_crashes(count)
             if self._held is None:
-                self._traffic.evidence.count_crashes(1)
+                self._traffic.evidence.count_crashes(count)
             else:
-                self._held += 1
+                self._held += count
 
     def hold(self) -> None:
         self._held = 0
