@@ -14,9 +14,10 @@ import itertools
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Coroutine, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
 
+import httpx
 import uvloop
 
 from benchmarks import checked_requests, load, stack
@@ -30,77 +31,96 @@ NAME = "live"
 MAX_P99_RATIO, MIN_RATE_RATIO = 1.5, 0.95
 PERCENTS = 0, 100
 FULL = "full load"
-FOLLOW_SECONDS = 1
+FOLLOW_SECONDS, LOAD_SECONDS = 1, 120
 DRAIN_SECONDS = 0.4
 """The time after a load in which the last copies end, and are counted."""
+DEVICE_OPTIONS = {"seconds": 0.01, "item_seconds": 0.002}
 
 
 def run(options: ScenarioOptions) -> list[Target]:
-    device = stack.custom(NAME, "Delayed", "Number", {"seconds": 0.01, "item_seconds": 0.002}, "delays")
-    numbers = [checked_requests.of_json(NAME, each, float(each).__eq__) for each in range(100)]
+    device = stack.custom(NAME, "Delayed", "Number", DEVICE_OPTIONS, "delays")
     minilm = stack.model(NAME, f"hf://{MINILM}", engine="onnx")
     return [
-        *_measure("the stand-in device", device, numbers, options),
-        *_measure("MiniLM", minilm, checked_requests.for_embedder(NAME, MINILM), options),
+        *_measure_locally("the stand-in device", device, numbers(), options),
+        *_measure_locally("MiniLM", minilm, checked_requests.for_embedder(NAME, MINILM), options),
     ]
 
 
-class _ShadowedModel:
+def numbers() -> list[CheckedRequest]:
+    """Return the requests for the stand-in device."""
+    return [checked_requests.of_json(NAME, each, float(each).__eq__) for each in range(100)]
+
+
+def _measure_locally(
+    name: str, document: stack.Document, requests: Sequence[CheckedRequest], options: ScenarioOptions
+) -> list[Target]:
+    with stack.serving(stack.pool(), document) as served:
+        served.wait_for_engine(NAME)
+
+        def edit(changes: stack.Document) -> None:
+            text = stack.as_yaml(stack.pool(), document | {"spec": document["spec"] | changes})
+            (draft := served.folder / ".draft").write_text(text)
+            draft.replace(served.folder / "models.yaml")
+
+        return measure(name, ShadowedModel(served.port, edit), requests, options)
+
+
+class ShadowedModel:
     """The model under test. Its candidate differs only in the size of its batches, so the answers agree."""
 
-    def __init__(self, served: stack.Stack, document: stack.Document) -> None:
-        self._served, self._document = served, document
+    def __init__(self, port: int, edit: Callable[[stack.Document], None]) -> None:
+        """`edit` applies the model's first spec again, with these fields added."""
+        self.port, self._edit = port, edit
 
     def shadow(self, percent: int) -> None:
         """Set the share of requests that are copied, and wait until the candidate takes traffic."""
         rollout = {"mode": "shadow", "percent": percent, "minRequests": 10**9}
-        spec = self._document["spec"] | {"batching": {"maxSize": 31}, "rollout": rollout}
-        text = stack.as_yaml(stack.pool(), self._document | {"spec": spec})
-        (draft := self._served.folder / ".draft").write_text(text)
-        draft.replace(self._served.folder / "models.yaml")
+        self._edit({"batching": {"maxSize": 31}, "rollout": rollout})
         time.sleep(FOLLOW_SECONDS)  # The new share does not show until the rollout has traffic.
-        self._served.program.wait(self._takes_traffic, "the candidate to be loaded and tested")
+        deadline = time.monotonic() + LOAD_SECONDS
+        while "traffic" not in self.rollout().get("message", ""):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"the candidate takes no traffic: {self.rollout()}")
+            time.sleep(0.2)
 
-    def _takes_traffic(self) -> bool:
-        return "traffic" in (self._served.info(NAME)["rollout"] or {}).get("message", "")
+    def rollout(self) -> dict[str, Any]:
+        url = f"http://127.0.0.1:{self.port}/models/{NAME}"
+        return httpx.get(url, trust_env=False).json()["rollout"] or {}
 
     def measure(self, send: Coroutine[None, None, T]) -> tuple[T, int]:
         """Run a load. Return its result, and how many copies the candidate answered meanwhile."""
-        before = self._served.info(NAME)["rollout"]["requests"]
+        before = self.rollout()["requests"]
         result = uvloop.run(send)
-        copies = self._served.info(NAME)["rollout"]["requests"] - before
+        copies = self.rollout()["requests"] - before
         time.sleep(DRAIN_SECONDS)
         return result, copies
 
 
-def _measure(
-    name: str, document: stack.Document, requests: Sequence[CheckedRequest], options: ScenarioOptions
+def measure(
+    name: str, model: ShadowedModel, requests: Sequence[CheckedRequest], options: ScenarioOptions
 ) -> list[Target]:
     rates, samples = defaultdict[int, list[float]](list), defaultdict[tuple[str, int], list[Sample]](list)
     copies, seconds, turn = Counter[str](), options.size(4, 3), itertools.cycle(requests)
-    with stack.serving(stack.pool(), document) as served:
-        served.wait_for_engine(NAME)
-        model = _ShadowedModel(served, document)
-        model.shadow(0)
-        half_rates = {
-            f"half of {whose}": uvloop.run(load.closed_loop(served.port, turn, 2, 1, callers)).rate / 2
-            for whose, callers in {"one caller's rate": 1, "the full rate": 64}.items()
-        }
-        for number in range(options.size(4, 1)):
-            for percent in alternating(PERCENTS, number):
-                model.shadow(percent)
-                full, copied = model.measure(load.closed_loop(served.port, turn, seconds, warmup=0))
-                # `full.rate` counts whole batches in a fixed time, which is too coarse for a loss of 5%.
-                rate = len(full.every) / (full.every[-1].answered - full.every[0].sent)
-                rates[percent].append(rate)
-                samples[FULL, percent] += full.every
-                copies[FULL] += copied * bool(percent)
-                print_row(f"{name}, {percent}% shadowed", f"{rate:,.0f} a second at {FULL}")
-                for case, half in half_rates.items():
-                    some, copied = model.measure(load.open_loop(served.port, requests, half, seconds))
-                    samples[case, percent] += some
-                    copies[case] += copied * bool(percent)
-                    print_row(f"  {case}", latencies(some))
+    model.shadow(0)
+    half_rates = {
+        f"half of {whose}": uvloop.run(load.closed_loop(model.port, turn, 2, 1, callers)).rate / 2
+        for whose, callers in {"one caller's rate": 1, "the full rate": 64}.items()
+    }
+    for number in range(options.size(4, 1)):
+        for percent in alternating(PERCENTS, number):
+            model.shadow(percent)
+            full, copied = model.measure(load.closed_loop(model.port, turn, seconds, warmup=0))
+            # `full.rate` counts whole batches in a fixed time, which is too coarse for a loss of 5%.
+            rate = len(full.every) / (full.every[-1].answered - full.every[0].sent)
+            rates[percent].append(rate)
+            samples[FULL, percent] += full.every
+            copies[FULL] += copied * bool(percent)
+            print_row(f"{name}, {percent}% shadowed", f"{rate:,.0f} a second at {FULL}")
+            for case, half in half_rates.items():
+                some, copied = model.measure(load.open_loop(model.port, requests, half, seconds))
+                samples[case, percent] += some
+                copies[case] += copied * bool(percent)
+                print_row(f"  {case}", latencies(some))
 
     def share(case: str) -> str:
         return f"{copies[case] / len(samples[case, 100]):.1%} of {len(samples[case, 100]):,} requests copied"

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import redis
 
-from batchyard.broker import connection_group, control_client, encoding, failover
+from batchyard.broker import connection_group, control_client, encoding, failover, gateway_client
 from batchyard.broker.control_client import ControlClient
 from batchyard.broker.failover import FailoverDetector
 from batchyard.broker.gateway_client import GatewayClient
@@ -174,7 +174,9 @@ def test_silent_connections_are_dropped_in_an_event_loop_too(old, proxy, callers
     waiting.result()
 
 
-def test_an_event_loop_that_lags_can_still_open_a_connection(proxy, watch, run):
+def test_an_event_loop_that_lags_can_still_open_a_connection(proxy, watch, run, monkeypatch):
+    # The handshake takes about twenty turns of the loop, which is as long as a quick read may take.
+    monkeypatch.setattr(gateway_client, "QUICK_READ_SECONDS", 30)
     watch(gateway := GatewayClient(proxy.url, None))
 
     async def call():

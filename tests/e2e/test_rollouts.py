@@ -10,9 +10,12 @@ from functools import partial
 
 import pytest
 
+from benchmarks.pools import shadow
+from benchmarks.scenario import ScenarioOptions
 from tests.e2e import cluster
 from tests.e2e.fill_claim import REPOSITORY, SWAPPED
 from tests.e2e.traffic import Traffic
+from tests.manual import ROOT
 
 HEADER = "Batchyard-Revision"
 POOL, SLEEPY_POOL = "rollouts", "sleepy"
@@ -221,3 +224,20 @@ def test_a_pool_wakes_for_the_examples_and_sleeps_until_there_is_traffic(gateway
     with doubling(gateway, "sleeper") as flow:
         cluster.until("the new revision answers", lambda: set(flow.wait_for_more()) == {new})
     assert flow.results[0] == old
+
+
+def test_copies_are_dropped_under_full_load(gateway, apply, record_property):
+    """Runs the benchmark of shadow traffic, which checks every answer. Its ratios are only reported."""
+    code = (ROOT / "benchmarks/custom/delays.py").read_text()
+    cluster.apply_object("ConfigMap", "delays", data={"delays.py": code})
+    custom = {"model": "delays:Delayed", "processor": "delays:Number", "options": shadow.DEVICE_OPTIONS}
+    spec = {"source": "configmap://delays", "custom": custom, "pool": POOL}
+    apply(shadow.NAME, spec)
+    cluster.wait_for(shadow.NAME, "Ready")
+    model = shadow.ShadowedModel(gateway.base_url.port, lambda changes: update(shadow.NAME, spec | changes))
+    for target in shadow.measure(
+        "the stand-in device", model, shadow.numbers(), ScenarioOptions(quick=False)
+    ):
+        record_property(target.subject, target.measured)
+    rollout = model.rollout()
+    assert (rollout["dropped"] > rollout["requests"] > 0, rollout["agreement"]) == (True, 1)
