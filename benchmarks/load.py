@@ -13,6 +13,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
+LOOPBACK = "127.0.0.1"
 REQUEST_TIMEOUT_SECONDS = 600
 
 
@@ -56,9 +57,9 @@ class ClosedLoopResult:
     rate: float
 
 
-def connect(port: int) -> aiohttp.ClientSession:
+def connect(port: int, host: str = LOOPBACK) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        f"http://127.0.0.1:{port}",
+        f"http://{host}:{port}",
         # Idle connections are closed before the server would close them.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
         timeout=aiohttp.ClientTimeout(REQUEST_TIMEOUT_SECONDS),
@@ -95,7 +96,12 @@ async def send_all(port: int, requests: Iterable[CheckedRequest], callers: int =
 
 
 async def closed_loop(
-    port: int, requests: Iterator[CheckedRequest], seconds: float, warmup: float, callers: int = 64
+    port: int,
+    requests: Iterator[CheckedRequest],
+    seconds: float,
+    warmup: float,
+    callers: int = 64,
+    host: str = LOOPBACK,
 ) -> ClosedLoopResult:
     """Run a fixed number of callers, each of which sends again as soon as it is answered."""
     every: list[Sample] = []
@@ -106,7 +112,7 @@ async def closed_loop(
         while time.perf_counter() < end:
             every.append(await send(session, next(requests)))
 
-    async with connect(port) as session, asyncio.TaskGroup() as group:
+    async with connect(port, host) as session, asyncio.TaskGroup() as group:
         for _ in range(callers):
             group.create_task(call(session))
     measured = [each for each in every if start <= each.answered <= end]
@@ -114,14 +120,14 @@ async def closed_loop(
 
 
 async def open_loop(
-    port: int, requests: Iterable[CheckedRequest], rate: float, seconds: float
+    port: int, requests: Iterable[CheckedRequest], rate: float, seconds: float, host: str = LOOPBACK
 ) -> list[Sample]:
     """Send requests at a mean rate, whether or not earlier ones have been answered.
 
     The random arrival times are the same in every run. A request's latency counts from when it was due.
     """
     gaps, due, started = random.Random(0), time.perf_counter(), []
-    async with connect(port) as session, asyncio.TaskGroup() as group:
+    async with connect(port, host) as session, asyncio.TaskGroup() as group:
         for request in itertools.islice(itertools.cycle(requests), round(rate * seconds)):
             due += gaps.expovariate(rate)
             await asyncio.sleep(due - time.perf_counter())

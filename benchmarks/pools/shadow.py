@@ -15,6 +15,7 @@ import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import httpx
@@ -68,9 +69,9 @@ def _measure_locally(
 class ShadowedModel:
     """The model under test. Its candidate differs only in the size of its batches, so the answers agree."""
 
-    def __init__(self, port: int, edit: Callable[[stack.Document], None]) -> None:
+    def __init__(self, port: int, edit: Callable[[stack.Document], None], host: str = load.LOOPBACK) -> None:
         """`edit` applies the model's first spec again, with these fields added."""
-        self.port, self._edit = port, edit
+        self.host, self.port, self._edit = host, port, edit
 
     def shadow(self, percent: int) -> None:
         """Set the share of requests that are copied, and wait until the candidate takes traffic."""
@@ -84,7 +85,7 @@ class ShadowedModel:
             time.sleep(0.2)
 
     def rollout(self) -> dict[str, Any]:
-        url = f"http://127.0.0.1:{self.port}/models/{NAME}"
+        url = f"http://{self.host}:{self.port}/models/{NAME}"
         return httpx.get(url, trust_env=False).json()["rollout"] or {}
 
     def measure(self, send: Coroutine[None, None, T]) -> tuple[T, int]:
@@ -101,15 +102,17 @@ def measure(
 ) -> list[Target]:
     rates, samples = defaultdict[int, list[float]](list), defaultdict[tuple[str, int], list[Sample]](list)
     copies, seconds, turn = Counter[str](), options.size(4, 3), itertools.cycle(requests)
+    closed_loop = partial(load.closed_loop, model.port, host=model.host)
+    open_loop = partial(load.open_loop, model.port, host=model.host)
     model.shadow(0)
     half_rates = {
-        f"half of {whose}": uvloop.run(load.closed_loop(model.port, turn, 2, 1, callers)).rate / 2
+        f"half of {whose}": uvloop.run(closed_loop(turn, 2, 1, callers)).rate / 2
         for whose, callers in {"one caller's rate": 1, "the full rate": 64}.items()
     }
     for number in range(options.size(4, 1)):
         for percent in alternating(PERCENTS, number):
             model.shadow(percent)
-            full, copied = model.measure(load.closed_loop(model.port, turn, seconds, warmup=0))
+            full, copied = model.measure(closed_loop(turn, seconds, warmup=0))
             # `full.rate` counts whole batches in a fixed time, which is too coarse for a loss of 5%.
             rate = len(full.every) / (full.every[-1].answered - full.every[0].sent)
             rates[percent].append(rate)
@@ -117,7 +120,7 @@ def measure(
             copies[FULL] += copied * bool(percent)
             print_row(f"{name}, {percent}% shadowed", f"{rate:,.0f} a second at {FULL}")
             for case, half in half_rates.items():
-                some, copied = model.measure(load.open_loop(model.port, requests, half, seconds))
+                some, copied = model.measure(open_loop(requests, half, seconds))
                 samples[case, percent] += some
                 copies[case] += copied * bool(percent)
                 print_row(f"  {case}", latencies(some))

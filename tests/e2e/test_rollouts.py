@@ -234,7 +234,8 @@ def test_copies_are_dropped_under_full_load(gateway, apply, record_property):
     spec = {"source": "configmap://delays", "custom": custom, "pool": POOL}
     apply(shadow.NAME, spec)
     cluster.wait_for(shadow.NAME, "Ready")
-    model = shadow.ShadowedModel(gateway.base_url.port, lambda changes: update(shadow.NAME, spec | changes))
+    url = gateway.base_url
+    model = shadow.ShadowedModel(url.port, lambda changes: update(shadow.NAME, spec | changes), url.host)
     for target in shadow.measure(
         "the stand-in device", model, shadow.numbers(), ScenarioOptions(quick=False)
     ):
