@@ -55,9 +55,9 @@ class RolloutTraffic:
         self._runner, self._loader = runner, loader
         self._budget, self._client, self._metrics = budget, client, metrics
         self._rollouts: dict[str, _ActiveRollout] = {}
-        """By candidate id."""
+        """The rollout of each candidate, by its id."""
         self._senders: dict[str, CopySender] = {}
-        """By pool."""
+        """The sender of the copies for each pool, by its name."""
         budget.shed = self._drop_copies
 
     async def answer(self, admitted: AdmittedRequest, render: Render[T]) -> T:
