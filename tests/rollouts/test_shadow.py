@@ -78,5 +78,6 @@ def test_a_candidate_gets_its_evidence_in_a_cache_for_one_revision_without_thras
         model.update("shadow", {"minRequests": 18, "promote": "manual"}, **versioned(load_seconds=0.11))
         model.load_until(lambda: model.count("requests") >= 18, callers=2)
         assert model.count("agreed") == model.count("requests")
+        model.echo()  # The last load may have been the candidate's.
         assert eventually(lambda: model.stack.info(model.name)["loads"] >= 2)
         assert model.stack.info(model.name)["loads"] <= 8
