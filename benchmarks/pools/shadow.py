@@ -16,7 +16,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 import uvloop
@@ -26,15 +26,13 @@ from benchmarks.checkpoints import MINILM
 from benchmarks.load import CheckedRequest, Sample
 from benchmarks.scenario import ScenarioOptions, Target, alternating, latencies, ms, print_row
 
-T = TypeVar("T")
-
 NAME = "live"
 MAX_P99_RATIO, MIN_RATE_RATIO = 1.5, 0.95
 PERCENTS = 0, 100
 FULL = "full load"
 FOLLOW_SECONDS, LOAD_SECONDS = 1, 120
-DRAIN_SECONDS = 0.4
-"""The time after a load in which the last copies end, and are counted."""
+MAX_DRAIN_SECONDS = 10
+"""The longest wait for the copies that are still queued when a load ends."""
 DEVICE_OPTIONS = {"seconds": 0.01, "item_seconds": 0.002}
 
 
@@ -72,9 +70,11 @@ class ShadowedModel:
     def __init__(self, port: int, edit: Callable[[stack.Document], None], host: str = load.LOOPBACK) -> None:
         """`edit` applies the model's first spec again, with these fields added."""
         self.host, self.port, self._edit = host, port, edit
+        self._percent = 0
 
     def shadow(self, percent: int) -> None:
         """Set the share of requests that are copied, and wait until the candidate takes traffic."""
+        self._percent = percent
         rollout = {"mode": "shadow", "percent": percent, "minRequests": 10**9}
         self._edit({"batching": {"maxSize": 31}, "rollout": rollout})
         time.sleep(FOLLOW_SECONDS)  # The new share does not show until the rollout has traffic.
@@ -88,13 +88,21 @@ class ShadowedModel:
         url = f"http://{self.host}:{self.port}/models/{NAME}"
         return httpx.get(url, trust_env=False).json()["rollout"] or {}
 
-    def measure(self, send: Coroutine[None, None, T]) -> tuple[T, int]:
-        """Run a load. Return its result, and how many copies the candidate answered meanwhile."""
-        before = self.rollout()["requests"]
-        result = uvloop.run(send)
-        copies = self.rollout()["requests"] - before
-        time.sleep(DRAIN_SECONDS)
-        return result, copies
+    def measure(self, send: Coroutine[None, None, list[Sample]]) -> tuple[list[Sample], int]:
+        """Run a load. Return its samples, and how many copies the candidate answered meanwhile.
+
+        The copies that are left then run before this returns, so that they are no part of the next load.
+        """
+        before = self.rollout()
+        samples = uvloop.run(send)
+        now = self.rollout()
+        copies = now["requests"] - before["requests"]
+        drained = before["requests"] + before["dropped"] + len(samples) * self._percent // 100
+        deadline = time.monotonic() + MAX_DRAIN_SECONDS
+        while now["requests"] + now["dropped"] < drained and time.monotonic() < deadline:
+            time.sleep(0.2)
+            now = self.rollout()
+        return samples, copies
 
 
 def measure(
@@ -104,6 +112,11 @@ def measure(
     copies, seconds, turn = Counter[str](), options.size(4, 3), itertools.cycle(requests)
     closed_loop = partial(load.closed_loop, model.port, host=model.host)
     open_loop = partial(load.open_loop, model.port, host=model.host)
+
+    async def full_load() -> list[Sample]:
+        # A gateway pauses for seconds between groups of copies, so a short load would not show their share.
+        return (await closed_loop(turn, options.size(10, 3), warmup=0)).every
+
     model.shadow(0)
     half_rates = {
         f"half of {whose}": uvloop.run(closed_loop(turn, 2, 1, callers)).rate / 2
@@ -112,17 +125,17 @@ def measure(
     for number in range(options.size(4, 1)):
         for percent in alternating(PERCENTS, number):
             model.shadow(percent)
-            full, copied = model.measure(closed_loop(turn, seconds, warmup=0))
-            # `full.rate` counts whole batches in a fixed time, which is too coarse for a loss of 5%.
-            rate = len(full.every) / (full.every[-1].answered - full.every[0].sent)
+            full, copied = model.measure(full_load())
+            # `ClosedLoopResult.rate` counts whole batches in a fixed time, too coarse for a loss of 5%.
+            rate = len(full) / (full[-1].answered - full[0].sent)
             rates[percent].append(rate)
-            samples[FULL, percent] += full.every
-            copies[FULL] += copied * bool(percent)
+            samples[FULL, percent] += full
+            copies[FULL] += copied
             print_row(f"{name}, {percent}% shadowed", f"{rate:,.0f} a second at {FULL}")
             for case, half in half_rates.items():
                 some, copied = model.measure(open_loop(requests, half, seconds))
                 samples[case, percent] += some
-                copies[case] += copied * bool(percent)
+                copies[case] += copied
                 print_row(f"  {case}", latencies(some))
 
     def share(case: str) -> str:
