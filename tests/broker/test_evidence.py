@@ -70,3 +70,12 @@ def test_another_gateway_takes_over_a_lease_that_has_expired(broker, gateways, r
     assert run(gateways[0].lease_examples("c"))
     broker.redis().hset("batchyard:rollout:c", "lease", 0)
     assert [run(each.lease_examples("c")) for each in reversed(gateways)] == [True, False]
+
+
+def test_the_gateways_that_have_copies_are_counted_by_pool_until_their_leases_expire(broker, gateways, run):
+    first, second = gateways
+    assert [run(each.register_copy_sender("pool")) for each in (first, first, second, first)] == [1, 1, 2, 2]
+    assert run(second.register_copy_sender("other")) == 1
+    key = "batchyard:pool:copy-senders"
+    broker.redis().zadd(key, dict.fromkeys(broker.redis().zrange(key, 0, -1), 0))
+    assert run(first.register_copy_sender("pool")) == 1

@@ -7,9 +7,10 @@ from batchyard.policy.shadow_pacing import BUSY_SHARE, ShadowPacer, group_length
 TICK = 0.001
 
 
-def share_of_copies(live_ticks, period, copy_ticks, waited=0.0):
+def share_of_copies(live_ticks, period, copy_ticks, waited=0.0, gateways=1):
     """Return the share of the time that copies get beside a periodic request, and how many began in one."""
     pacer, copying, ends_at, overlaps, is_spare = ShadowPacer(0), 0, -1, 0, False
+    pacer.gateways = gateways
     for tick in range(60_000):
         now, phase = tick * TICK, tick % period
         if phase == live_ticks % period and tick:
@@ -37,6 +38,12 @@ def test_copies_fill_spare_time_and_never_begin_while_a_live_request_is_in_fligh
 )
 def test_a_busy_pool_gives_copies_a_small_share_but_not_none(load):
     assert share_of_copies(*load)[0] == pytest.approx(BUSY_SHARE, rel=0.15)
+
+
+@pytest.mark.parametrize("gateways", [2, 10])
+def test_the_gateways_of_a_busy_pool_split_one_share(gateways):
+    share, _ = share_of_copies(10, 10, 10, gateways=gateways)
+    assert share * gateways == pytest.approx(BUSY_SHARE, rel=0.15)
 
 
 def test_a_much_slower_candidate_gets_a_small_share_even_of_a_quiet_pool():

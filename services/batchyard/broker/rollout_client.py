@@ -37,6 +37,10 @@ class RolloutClient:
         """Record the examples' result, unless another gateway has taken over the lease."""
         await self._run("rollout_examples", id, self._gateway, failure or "")
 
+    async def register_copy_sender(self, pool: str) -> int:
+        """Record for 5 s that this gateway has shadow copies for a pool. Return how many gateways do."""
+        return int(await self._run("rollout_senders", pool, self._gateway))
+
     async def close(self) -> None:
         await self._redis.aclose()
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from batchyard.messages import Stage, StageTiming
 
 BUSY_SHARE = 0.025
-"""The share of a busy pool's time that one gateway's copies may take."""
+"""The share of a busy pool's time that copies may take. The gateways that have copies split it evenly."""
 MAX_SPARE_LOAD = 0.8
 """A pool has spare capacity while it is in use for less than this share of the time."""
 LOAD_DECAY_SECONDS = 1.0
@@ -75,6 +75,8 @@ class ShadowPacer:
     """
 
     def __init__(self, now: float) -> None:
+        self.gateways = 1
+        """How many gateways have copies for the pool, counting this one."""
         self._live, self._has_copies = 0, False
         self._own_load, self._own_load_at = 1.0, now  # A pool counts as busy until it is seen not to be.
         self._others_load = 0.0
@@ -110,7 +112,7 @@ class ShadowPacer:
         """
         self._has_copies = False
         charged = max(seconds - MAX_SLOWDOWN * live_seconds, 0)
-        self._paid_until = max(self._paid_until, now - BURST_SECONDS) + charged / BUSY_SHARE
+        self._paid_until = max(self._paid_until, now - BURST_SECONDS) + charged * self.gateways / BUSY_SHARE
 
     def _own_load_now(self, now: float) -> float:
         kept = math.exp((self._own_load_at - now) / LOAD_DECAY_SECONDS)

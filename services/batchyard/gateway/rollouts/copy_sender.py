@@ -3,12 +3,17 @@
 import asyncio
 import contextlib
 import contextvars
+import math
 import time
 from typing import Protocol
 
+from batchyard.broker.rollout_client import RolloutClient
+from batchyard.errors import BrokerUnavailable
 from batchyard.policy.shadow_pacing import ShadowPacer
 
 POLL_SECONDS = 0.05
+REGISTER_SECONDS = 1
+"""How often a gateway that has copies tells the others so, and counts them."""
 
 
 class CopySource(Protocol):
@@ -25,7 +30,8 @@ class CopySource(Protocol):
 class CopySender:
     """Sends the copies for one pool, a group at a time. The models that are shadowed in it take turns."""
 
-    def __init__(self) -> None:
+    def __init__(self, pool: str, client: RolloutClient) -> None:
+        self._pool, self._client, self._registered_at = pool, client, -math.inf
         self.pacer = ShadowPacer(time.monotonic())
         self._turns: dict[CopySource, None] = {}
         """The sources that have copies waiting, as an ordered set."""
@@ -49,6 +55,9 @@ class CopySender:
     async def _send(self) -> None:
         while turns := [each for each in self._turns if each.has_copies]:
             self._turns, now = dict.fromkeys(turns), time.monotonic()
+            if now >= self._registered_at + REGISTER_SECONDS:
+                await self._register()
+                continue  # The copies may have been dropped meanwhile.
             source = next((each for each in turns if each.paused_until <= now), None)
             if source and self.pacer.may_send(now):
                 self._turns[source] = self._turns.pop(source)
@@ -59,3 +68,8 @@ class CopySender:
                 async with asyncio.timeout(POLL_SECONDS):
                     await self._changed.wait()
         self._turns = {}
+
+    async def _register(self) -> None:
+        with contextlib.suppress(BrokerUnavailable):  # The other loops log the outage.
+            self.pacer.gateways = await self._client.register_copy_sender(self._pool)
+        self._registered_at = time.monotonic()

@@ -102,7 +102,7 @@ class RolloutTraffic:
         if candidate.policy.mode == "canary":
             return _ActiveRollout(Canary(traffic), evidence)
         if (pool := candidate.revision.pool) not in self._senders:
-            self._senders[pool] = CopySender()
+            self._senders[pool] = CopySender(pool, self._client)
         return _ActiveRollout(Shadow(traffic, self._senders[pool], self._budget), evidence)
 
     def _drop_copies(self) -> bool:
