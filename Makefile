@@ -18,6 +18,7 @@ test: $(INSTALLED) redis ## Run the tests (ARGS go to pytest)
 	@scripts/install-prometheus
 	@scripts/install-browser
 	@scripts/install-compiler
+	@scripts/install-clients
 	@scripts/install-cluster-tools helm || echo "The chart's tests will be skipped." >&2
 	@scripts/install-release-tools || echo "The tests of scripts/release will be skipped." >&2
 	$(PYTEST) --numprocesses=4 $(ARGS)

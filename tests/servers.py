@@ -59,7 +59,7 @@ def is_listening(port):
 @contextmanager
 def running(command, **options):
     """Run a command for the length of a `with` block. The options are those of `subprocess.Popen`."""
-    process = subprocess.Popen(list(map(str, command)), stdin=subprocess.DEVNULL, **options)
+    process = subprocess.Popen(list(map(str, command)), **{"stdin": subprocess.DEVNULL} | options)
     with stopped_at_exit(process):
         yield process
 

@@ -18,7 +18,7 @@ from batchyard.gateway import console, operations
 from batchyard.gateway.http.errors import handle_error
 from batchyard.gateway.http.middleware import StandardHeadersMiddleware
 from batchyard.gateway.http.openapi import DocumentedApp
-from batchyard.gateway.protocols import native, oip, openai, rerank
+from batchyard.gateway.protocols import cohere, kserve_v1, native, oip, openai, rerank, tei
 from batchyard.gateway.service import BackgroundLoops, InferenceService
 from batchyard.settings import Settings
 from batchyard.telemetry import monitor
@@ -53,7 +53,7 @@ def create_app(settings: Settings | None = None, extra_loops: BackgroundLoops | 
     # An included router costs extra searches on every request, so the busiest routes are added directly.
     native.add_routes(app.router, service)
     app.include_router(console.routes())
-    for module in (operations, openai, rerank, oip):
+    for module in (operations, kserve_v1, openai, cohere, rerank, tei, oip):
         app.include_router(module.routes(service))
     for kind in (BatchyardError, HTTPException, Exception):
         app.add_exception_handler(kind, handle_error)
