@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from batchyard.resources.specs import ModelSpec, PoolSpec
+from batchyard.resources.specs import ModelSpec, PoolSpec, parse_model
 from batchyard.settings import PREFIX, Settings
 from tests import manual
 from tests.manual import ROOT
@@ -89,6 +89,13 @@ def test_the_fields_of_a_status_are_those_of_the_crds():
     schemas = [each["schema"]["openAPIV3Schema"]["properties"]["status"] for each in versions]
     table = manual.page("docs/resources.md", "Status").partition("```")[0]
     assert defaults(table).keys() == {name for each in schemas for name in each["properties"]}
+
+
+@pytest.mark.parametrize("server", ["text-embeddings-inference", "Triton", "KServe"])
+def test_the_resource_that_replaces_another_server_is_valid(server):
+    [(_, code)] = manual.fenced(manual.page("docs/moving.md", f"From {server}"))
+    document = yaml.safe_load(code)
+    assert parse_model(document["metadata"]["name"], document["spec"]).source == document["spec"]["source"]
 
 
 def test_the_readme_names_every_page():

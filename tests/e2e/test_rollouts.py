@@ -3,6 +3,7 @@
 The models share one pool and start together, so that no test waits for pods of its own.
 """
 
+import os
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -227,7 +228,10 @@ def test_a_pool_wakes_for_the_examples_and_sleeps_until_there_is_traffic(gateway
 
 
 def test_copies_are_dropped_under_full_load(gateway, apply, record_property):
-    """Runs the benchmark of shadow traffic, which checks every answer. Its ratios are only reported."""
+    """Runs the benchmark of shadow traffic, which checks every answer. Its ratios are only reported.
+
+    It runs one short round, unless `E2E_FULL_BENCHMARKS` is set.
+    """
     code = (ROOT / "benchmarks/custom/delays.py").read_text()
     cluster.apply_object("ConfigMap", "delays", data={"delays.py": code})
     custom = {"model": "delays:Delayed", "processor": "delays:Number", "options": shadow.DEVICE_OPTIONS}
@@ -236,9 +240,8 @@ def test_copies_are_dropped_under_full_load(gateway, apply, record_property):
     cluster.wait_for(shadow.NAME, "Ready")
     url = gateway.base_url
     model = shadow.ShadowedModel(url.port, lambda changes: update(shadow.NAME, spec | changes), url.host)
-    for target in shadow.measure(
-        "the stand-in device", model, shadow.numbers(), ScenarioOptions(quick=False)
-    ):
+    options = ScenarioOptions(quick="E2E_FULL_BENCHMARKS" not in os.environ)
+    for target in shadow.measure("the stand-in device", model, shadow.numbers(), options):
         record_property(target.subject, target.measured)
     rollout = model.rollout()
     assert (rollout["dropped"] > rollout["requests"] > 0, rollout["agreement"]) == (True, 1)
