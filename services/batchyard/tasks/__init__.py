@@ -2,7 +2,7 @@
 
     catalog, descriptor     The list of tasks, and what other packages know about each. They are plain data.
     detection               Decides which task a checkpoint performs.
-    loading                 Turns a revision into a processor or a model.
+    loading/                Turns a revision into a processor or a model.
     checked_model           Checks that a model keeps to the `Model` interface.
     examples, samples       The test before a cutover: a model's declared examples, and its task's sample.
     answer_comparison       Decides whether two revisions' answers agree.
