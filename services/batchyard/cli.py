@@ -27,6 +27,10 @@ Host = Annotated[str | None, typer.Option(help="The address to listen on.", show
 Port = Annotated[
     int | None, typer.Option(min=1, max=65535, help="The port to listen on.", show_default="8000")
 ]
+GrpcPort = Annotated[
+    int | None,
+    typer.Option(min=1, max=65535, help="Also serve the Open Inference Protocol over gRPC, on this port."),
+]
 ROLES = "One role, as pods run it"
 TOOLS = "Tools for a running server"
 LOCAL_URL = "http://127.0.0.1:8000"
@@ -64,6 +68,7 @@ def serve(
     ],
     host: Host = None,
     port: Port = None,
+    grpc_port: GrpcPort = None,
     redis_url: Annotated[str | None, typer.Option(help="A Redis to use in place of a private one.")] = None,
     shm_dir: Annotated[
         Path | None, typer.Option(help="The folder in which stages pass tensors.", show_default="/dev/shm")
@@ -72,7 +77,8 @@ def serve(
     """Run the whole stack on this machine, and follow changes to the files."""
     from batchyard.local import stack
 
-    stack.serve(models, _configure("serve", host=host, port=port, redis_url=redis_url, shm_dir=shm_dir))
+    flags = {"host": host, "port": port, "grpc_port": grpc_port, "redis_url": redis_url, "shm_dir": shm_dir}
+    stack.serve(models, _configure("serve", **flags))
 
 
 @app.command()
@@ -185,12 +191,12 @@ def bench(
 
 
 @app.command(rich_help_panel=ROLES)
-def gateway(host: Host = None, port: Port = None) -> None:
-    """Take HTTP requests."""
+def gateway(host: Host = None, port: Port = None, grpc_port: GrpcPort = None) -> None:
+    """Take requests over HTTP, and over gRPC if it is given a port."""
     from batchyard.gateway import program
     from batchyard.system.listening import listen
 
-    settings = _configure("gateway", host=host, port=port)
+    settings = _configure("gateway", host=host, port=port, grpc_port=grpc_port)
     program.run(settings, listen(settings.host, settings.port))
 
 

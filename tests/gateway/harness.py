@@ -35,8 +35,9 @@ def environment(**settings):
 class GatewayProcess(Client):
     """A client of a running gateway, which can also read its log and measure its process."""
 
-    def __init__(self, port, process, log):
+    def __init__(self, port, process, log, grpc_port=None):
         super().__init__(port)
+        self.grpc_port, self.grpc_address = grpc_port, grpc_port and f"127.0.0.1:{grpc_port}"
         self.process, self.log = psutil.Process(process.pid), log.read_text
 
     def connect(self, sent=b""):
@@ -60,16 +61,21 @@ class GatewayProcess(Client):
 
 
 @contextmanager
-def running_gateway(redis_url, folder, prefix=(), stock_uvicorn=False, **settings):
-    """Run `batchyard gateway` after the words of `prefix`, or run its application on plain uvicorn."""
+def running_gateway(redis_url, folder, prefix=(), stock_uvicorn=False, grpc=False, **settings):
+    """Run `batchyard gateway` after the words of `prefix`, or run its application on plain uvicorn.
+
+    With `grpc`, the gateway also listens on its `grpc_address`.
+    """
     port = free_port()
+    if grpc:
+        settings["grpc_port"] = free_port()
     command = [*STOCK_UVICORN, "--port", port] if stock_uvicorn else [*prefix, BATCHYARD, "gateway"]
     log = folder / f"gateway-{port}.log"
     env = environment(redis_url=redis_url, port=port, log_level="debug", **settings)
     with (
         log.open("w") as file,
         running(command, env=env, stdout=file, stderr=subprocess.STDOUT) as process,
-        GatewayProcess(port, process, log) as gateway,
+        GatewayProcess(port, process, log, settings.get("grpc_port")) as gateway,
     ):
         eventually(lambda: is_listening(port) or process.poll() is not None)
         try:

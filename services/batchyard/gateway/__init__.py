@@ -13,6 +13,7 @@ The HTTP side:
 
 The core, which imports no web framework:
     service       Authenticates, admits, runs and records every inference request.
+    calls         Gives a protocol's translation what it needs from a request, on either transport.
     streams       Hands the chunks of a streamed answer to its protocol.
     parsing/      Turns the bytes of a body into an `InferenceRequest`.
     rollouts/     Tests a candidate revision with examples, shadow copies or a share of the requests.

@@ -70,6 +70,10 @@ class InferenceResult:
         return [position for position, reply in enumerate(self.replies) if reply.truncated]
 
     @property
+    def answer_bytes(self) -> int:
+        return sum([len(reply.answer) for reply in self.replies])
+
+    @property
     def tokens(self) -> int:
         return sum(reply.tokens for reply in self.replies)
 

@@ -41,6 +41,8 @@ def redis(socket: Path) -> ProcessSpec:
 
 def gateway(settings: Settings, scratch: Path) -> ProcessSpec:
     address = {"BATCHYARD_HOST": settings.host, "BATCHYARD_PORT": str(settings.port)}
+    if settings.grpc_port:
+        address["BATCHYARD_GRPC_PORT"] = str(settings.grpc_port)
     return _batchyard_command("gateway", settings, scratch, address)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeVar
 
 from starlette.requests import Request
@@ -10,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive
 
 from batchyard.errors import BatchyardError
+from batchyard.gateway.calls import ModelCall, offload
 from batchyard.gateway.http.headers import read_caller, read_options, read_query, truncation_header
 from batchyard.gateway.http.pieces import Piece, take
 from batchyard.gateway.http.responses import AnswerResponse, EventFormat, EventStreamResponse
@@ -20,17 +20,11 @@ from batchyard.settings import Settings
 
 T = TypeVar("T")
 
-INLINE_BYTES = 2**16
-"""Up to this many bytes are parsed or rendered on the event loop. More would delay the other requests."""
 RENDER_STEP_BYTES = 2**20
 """Other requests get a turn on the threads after each step of this size."""
-LARGE_BYTES = 4 * 2**20
-"""Work on more bytes runs one call at a time. That bounds its copies, and smaller work never waits for it."""
-
-_threads, _large_thread = ThreadPoolExecutor(2, "parser"), ThreadPoolExecutor(1, "large-parser")
 
 
-class HttpCall:
+class HttpCall(ModelCall):
     """One HTTP request that runs a model. Every such route has this form:
 
         with HttpCall(service, request, name) as call:
@@ -46,11 +40,10 @@ class HttpCall:
     """
 
     def __init__(self, service: InferenceService, request: Request, model_name: str = "") -> None:
-        self._settings, self._request, self._body_bytes = service.settings, request, 0
-        scope = request.scope
-        self.context = service.begin(read_caller(scope["headers"]), model_name, scope["state"]["telemetry"])
-        self._head_bytes = sum([len(value) for _, value in scope["headers"]]) + len(scope["query_string"])
-        self.context.overhead_bytes = self._head_bytes
+        self._settings, self._request, scope = service.settings, request, request.scope
+        context = service.begin(read_caller(scope["headers"]), model_name, scope["state"]["telemetry"])
+        head_bytes = sum([len(value) for _, value in scope["headers"]]) + len(scope["query_string"])
+        super().__init__(service, context, head_bytes)
 
     def __enter__(self) -> Self:
         try:
@@ -74,24 +67,12 @@ class HttpCall:
         self._body_bytes, content_type = len(body), self._request.headers.get("content-type", "")
         return await offload(len(body), parse, body, content_type, self._settings)
 
-    async def translate(self, function: Callable[[], T], extra_bytes: int = 0) -> T:
-        """Run a function that works on what `read` returned, and makes about `extra_bytes` more of it.
-
-        The route keeps the parsed body until it answers, so the body's size stays reserved.
-        """
-        self.context.overhead_bytes = self._head_bytes + self._body_bytes
-        return await offload(self._body_bytes + extra_bytes, function)
-
-    async def convert(self, result: InferenceResult, function: Callable[[InferenceResult], T]) -> T:
-        """Run a function that works on the answers."""
-        return await offload(_answer_bytes(result), function, result)
-
     async def render(self, result: InferenceResult, pieces: Iterator[Piece]) -> list[Piece]:
         """Run a generator that writes the answers in another form, and reserve memory as its output grows.
 
         The whole body is made before any of it is sent, so that an error still gets its status.
         """
-        nbytes, body, has_more = min(_answer_bytes(result), RENDER_STEP_BYTES), list[Piece](), True
+        nbytes, body, has_more = min(result.answer_bytes, RENDER_STEP_BYTES), list[Piece](), True
         while has_more:
             taken, has_more = await offload(nbytes, take, pieces, RENDER_STEP_BYTES)
             made = sum([len(each) for each in taken if isinstance(each, bytes)])
@@ -103,10 +84,10 @@ class HttpCall:
         self._watch_for_disconnect()
         return await self.context.infer(request)
 
-    async def answer(self, request: InferenceRequest, respond: Render[Response]) -> Response:
+    async def answer(self, request: InferenceRequest, respond: Render[T]) -> T:
         """Run the model and `respond`. Use this, not `infer`, if some answers do not fit the route's form."""
         self._watch_for_disconnect()
-        return await self.context.answer(request, respond)
+        return await super().answer(request, respond)
 
     async def stream(self, request: InferenceRequest, format: EventFormat) -> Response:
         self._watch_for_disconnect()
@@ -128,18 +109,6 @@ class HttpCall:
         self.context.disconnected = provided or asyncio.create_task(_disconnect(self._request.receive))
 
 
-def _answer_bytes(result: InferenceResult) -> int:
-    return sum([len(reply.answer) for reply in result.replies])
-
-
 async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-async def offload(nbytes: int, function: Callable[..., T], *arguments: object) -> T:
-    """Call a function that works on `nbytes` of data, on a thread if that is much."""
-    if nbytes <= INLINE_BYTES:
-        return function(*arguments)
-    executor = _large_thread if nbytes > LARGE_BYTES else _threads
-    return await asyncio.get_running_loop().run_in_executor(executor, function, *arguments)

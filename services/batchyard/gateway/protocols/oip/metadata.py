@@ -1,5 +1,6 @@
 """Describes a model in the terms of the Open Inference Protocol."""
 
+import importlib.metadata
 from typing import Any
 
 from batchyard.gateway.models.info import ModelInfo
@@ -11,6 +12,15 @@ VERSION = "1"
 """Every model has this one version, because a name stands for one revision at a time."""
 
 _STATES = {"loaded": "READY", "loading": "LOADING"}
+_EXTENSIONS = ["binary_tensor_data", "generate", "model_configuration", "model_repository", "parameters"]
+
+
+def server() -> dict[str, Any]:
+    return {
+        "name": "batchyard",
+        "version": importlib.metadata.version("batchyard"),
+        "extensions": _EXTENSIONS,
+    }
 
 
 def public_signature(model: ServedModel, declared: Signature) -> Signature:

@@ -5,7 +5,7 @@ A tensor is never joined: it stays a list of views of the answers, which are wri
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -25,6 +25,9 @@ from batchyard.tensors.datatypes import BYTES, FORMATS
 _SLICE_VALUES = 2**14
 _LENGTH = struct.Struct("<I")
 
+Scalar = bool | int | float | str
+"""The value of a parameter in a response. gRPC can carry no other kind."""
+
 
 class OutputTensor(NamedTuple):
     name: str
@@ -32,6 +35,14 @@ class OutputTensor(NamedTuple):
     shape: tuple[int, ...]
     parts: list[memoryview]
     """The tensor's binary form. A part may end only where an element does, or after a string's length."""
+    parameters: Mapping[str, Scalar] = {}
+
+
+class TensorResponse(NamedTuple):
+    """What the response of `infer` holds, whichever transport sends it."""
+
+    outputs: list[OutputTensor]
+    parameters: Mapping[str, Scalar] = {}
 
 
 class _TensorView(msgspec.Struct, array_like=True):
@@ -83,19 +94,30 @@ def stack(request: TensorRequest, result: InferenceResult, is_raw: bool) -> list
     ]
 
 
-def select(
-    request: TensorRequest, outputs: Sequence[OutputTensor], settings: Settings
-) -> list[tuple[OutputTensor, bool]]:
-    """Return the outputs that the caller asked for, and whether each is to be binary."""
+def select(request: TensorRequest, outputs: Sequence[OutputTensor]) -> TensorResponse:
+    """Return the outputs that the caller asked for, in the caller's order."""
     found = {each.name: each for each in outputs}
-    selected, values_left = [], max_json_values(settings)
-    for name, is_binary in (request.outputs or dict.fromkeys(found, request.is_binary)).items():
+    for name in request.outputs or ():
         if name not in found:
             raise InvalidInput(f"the model has no output {name!r}: it gave {', '.join(found)[:200]}")
-        if not is_binary and (values_left := values_left - math.prod(found[name].shape)) < 0:
-            raise TooLarge(f"the output {name!r} is too large for JSON: ask for it with binary_data")
-        selected.append((found[name], is_binary))
-    return selected
+    return TensorResponse([found[name] for name in request.outputs or found])
+
+
+def choose_encodings(
+    request: TensorRequest, response: TensorResponse, settings: Settings
+) -> list[tuple[OutputTensor, bool]]:
+    """Return each output, and whether REST is to send it in binary. Raise if the others are too much JSON."""
+    encoded, values_left = [], max_json_values(settings)
+    for tensor in response.outputs:
+        is_binary = bool((request.outputs or {}).get(tensor.name, {}).get("binary_data", request.is_binary))
+        if not is_binary and (values_left := values_left - math.prod(tensor.shape)) < 0:
+            raise TooLarge(f"the output {tensor.name!r} is too large for JSON: ask for it with binary_data")
+        encoded.append((tensor, is_binary))
+    return encoded
+
+
+def parameters_field(parameters: Mapping[str, Scalar]) -> dict[str, object]:
+    return {"parameters": dict(parameters)} if parameters else {}
 
 
 def write_json(selected: Sequence[tuple[OutputTensor, bool]], common: dict[str, Any]) -> Iterator[Piece]:
@@ -106,9 +128,9 @@ def write_json(selected: Sequence[tuple[OutputTensor, bool]], common: dict[str, 
         yield b"," if at else b""
         if is_binary:
             size = sum(map(len, tensor.parts))
-            yield msgspec.json.encode(entry | {"parameters": {"binary_data_size": size}})
+            yield msgspec.json.encode(entry | {"parameters": {**tensor.parameters, "binary_data_size": size}})
         else:
-            yield json_slices.open_object(entry, "data")
+            yield json_slices.open_object(entry | parameters_field(tensor.parameters), "data")
             is_text = tensor.datatype == BYTES
             yield from _write_strings(tensor) if is_text else json_slices.write_list(_number_slices(tensor))
             yield b"}"

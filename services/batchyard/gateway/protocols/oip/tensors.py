@@ -1,9 +1,10 @@
-"""Reads the body of the Open Inference Protocol's `infer`, with tensors in JSON or in binary."""
+"""Reads and checks a request of the Open Inference Protocol's `infer`, with tensors in JSON or in binary."""
 
 import itertools
 import math
 import struct
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import msgspec
@@ -60,10 +61,12 @@ class TensorRequest:
     tensors: list[WireTensor]
     parameters: dict[str, Any]
     id: str | None
-    outputs: dict[str, bool] | None
-    """The requested outputs and whether each is to be binary, or None if all are wanted."""
+    outputs: dict[str, dict[str, Any]] | None
+    """The requested outputs and the parameters of each, or None if all are wanted."""
     is_binary: bool
-    """Whether outputs are binary by default."""
+    """Whether REST sends outputs in binary by default."""
+    input_parameters: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The parameters of each input, by its name."""
     is_whole: bool = False
     """Whether the tensors are one item, because the model's first dimension does not count items."""
     null_error: str | None = None
@@ -77,30 +80,41 @@ def read(header_length: str | None, body: bytes, content_type: str, settings: Se
     """Parse a body whose first `header_length` bytes are JSON, and whose rest is binary tensors."""
     length = len(body) if header_length is None else _length(header_length, len(body))
     request = bodies.parse_json(body[:length], content_type, _requests, _USAGE, settings)
-    parameters = check_parameters(request.parameters)
-    is_binary = bool(parameters.pop("binary_data_output", False))
-    tensors, rest, null_error = [], memoryview(body)[length:], None
+    binaries, rest = list[bytes | None](), memoryview(body)[length:]
     for each in request.inputs:
-        if (size := check_parameters(each.parameters).get("binary_data_size")) is None:
-            tensor, has_null = _from_json(each)
-            tensors.append(tensor)
-            null_error = null_error or (_wrong_value(each) if has_null else None)
+        if (size := (each.parameters or {}).get("binary_data_size")) is None:
+            binaries.append(None)
             continue
         if type(size) is not int or not 0 <= size <= len(rest):
             raise MalformedRequest(
                 f"{_describe(each)} has a binary_data_size beyond the {len(rest)} bytes that are left"
             )
-        tensors.append(_from_binary(each, bytes(rest[:size]), settings))
+        if each.data is not None:
+            raise MalformedRequest(f"{_describe(each)} has both data and a binary_data_size")
+        binaries.append(bytes(rest[:size]))
         rest = rest[size:]
+    parsed = build(request, binaries, settings)
     if rest:
         raise MalformedRequest(f"{len(rest)} bytes follow the last tensor: check each binary_data_size")
-    if len({each.name for each in tensors}) < len(tensors):
+    return parsed
+
+
+def build(request: InferRequest, binaries: Sequence[bytes | None], settings: Settings) -> TensorRequest:
+    """Check a request from either transport. Each input has its binary form, or else None and its `data`."""
+    parameters = check_parameters(request.parameters)
+    is_binary = bool(parameters.pop("binary_data_output", False))
+    input_parameters = {each.name: check_parameters(each.parameters) for each in request.inputs}
+    if len(input_parameters) < len(request.inputs):
         raise MalformedRequest("two inputs have the same name")
-    outputs = {
-        each.name: bool(check_parameters(each.parameters).get("binary_data", is_binary))
-        for each in request.outputs or ()
-    }
-    return TensorRequest(tensors, parameters, request.id, outputs or None, is_binary, null_error=null_error)
+    tensors, null_error = [], None
+    for each, data in zip(request.inputs, binaries, strict=True):
+        tensor, has_null = _from_json(each) if data is None else (_from_binary(each, data, settings), False)
+        tensors.append(tensor)
+        null_error = null_error or (_wrong_value(each) if has_null else None)
+    outputs = {each.name: check_parameters(each.parameters) for each in request.outputs or ()}
+    return TensorRequest(
+        tensors, parameters, request.id, outputs or None, is_binary, input_parameters, null_error=null_error
+    )
 
 
 def check_parameters(parameters: Parameters) -> dict[str, Any]:
@@ -148,8 +162,6 @@ def _element_count(given: RequestInput) -> int:
 
 def _from_binary(given: RequestInput, data: bytes, settings: Settings) -> WireTensor:
     count = _element_count(given)
-    if given.data is not None:
-        raise MalformedRequest(f"{_describe(given)} has both data and a binary_data_size")
     if given.datatype != BYTES:
         if len(data) != count * element_size(given.datatype):
             raise MalformedRequest(
