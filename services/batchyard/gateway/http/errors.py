@@ -1,5 +1,10 @@
-"""Writes each error in the form that its route's clients expect. No response holds a traceback."""
+"""Writes each error in the form that its route's clients expect. No response holds a traceback.
 
+The path alone decides the form, because the connection layer and the router refuse some requests before any
+route has been chosen.
+"""
+
+import re
 from http import HTTPStatus
 
 import msgspec
@@ -9,8 +14,14 @@ from starlette.responses import Response
 
 from batchyard.errors import BatchyardError, BreakerOpen, Overloaded
 
-_OPENAI_ROUTES = ("/v1/embeddings", "/v1/models")
-_RERANK_ROUTES = ("/rerank", "/v1/rerank", "/v2/rerank")
+_OPENAI_PATHS = re.compile(
+    r"/v1/(embeddings|audio/).*|(/tei/.+)?/embeddings"
+    r"|/v1/models(?!.*:(predict|explain)$).*"  # KServe's verbs share this prefix, and get the native form.
+)
+_COHERE_AND_TEI_PATHS = re.compile(
+    r"(/v[12])?/(rerank|embed)|/tei/.*"
+    r"|/(embed_sparse|embed_all|predict|tokenize|decode|similarity|info|invocations)?"
+)
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -53,10 +64,10 @@ def error_body(error: BatchyardError, path: str = "") -> bytes:
 
 def _body(message: str, code: str, status: int, path: str) -> bytes:
     message = message.encode(errors="replace").decode()
-    if path.startswith(_OPENAI_ROUTES):
+    if _OPENAI_PATHS.fullmatch(path):
         kind = _OPENAI_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
         return msgspec.json.encode({"error": {"message": message, "type": kind, "param": None, "code": code}})
-    if path in _RERANK_ROUTES:
+    if _COHERE_AND_TEI_PATHS.fullmatch(path):
         # The clients of Cohere, Jina and text-embeddings-inference each read different fields.
         return msgspec.json.encode(
             {"error": message, "code": code, "message": message, "detail": message, "error_type": code}

@@ -11,7 +11,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec.structs import replace
 
-from batchyard.errors import InvalidInput, MalformedRequest, ModelError
+from batchyard.errors import BrokerUnavailable, InvalidInput, MalformedRequest, ModelError
 from batchyard.gateway.http import openapi
 from batchyard.gateway.http.call import HttpCall
 from batchyard.gateway.http.headers import read_caller
@@ -20,6 +20,7 @@ from batchyard.gateway.http.pieces import Piece
 from batchyard.gateway.parsing import bodies
 from batchyard.gateway.parsing.limits import request_from_values
 from batchyard.gateway.protocols import json_slices
+from batchyard.gateway.protocols.oip.metadata import why_not_ready
 from batchyard.gateway.requests import InferenceRequest, InferenceResult
 from batchyard.gateway.service import InferenceService
 from batchyard.messages import ServedModel
@@ -65,17 +66,23 @@ def routes(service: InferenceService) -> APIRouter:
 
     @router.get("/models", **for_openai(keyed_route()))
     async def list_openai_models(request: Request) -> dict[str, Any]:
-        """List the names and aliases of the models that the caller may use."""
+        """List the names and aliases of the models that the caller may use. KServe reads `models`."""
         models = await service.models.usable_models(read_caller(request.headers.raw))
         return {
             "object": "list",
             "data": [_entry(id) for each in models for id in (each.name, *each.aliases)],
+            "models": [each.name for each in models],
         }
 
     @router.get("/models/{name:path}", **for_openai(keyed_route(404)))
     async def get_openai_model(name: str, request: Request) -> dict[str, Any]:
-        await service.models.find(name, read_caller(request.headers.raw), fresh=True)
-        return _entry(name)
+        """Describe a model. KServe's v1 protocol has the same path, and reads `name` and `ready`."""
+        model = await service.models.find(name, read_caller(request.headers.raw), fresh=True)
+        try:
+            is_ready = not why_not_ready(model, *await service.models.describe([model]))
+        except BrokerUnavailable:
+            is_ready = False
+        return _entry(name) | {"name": name, "ready": is_ready}
 
     return router
 

@@ -45,7 +45,7 @@ class RerankRequest(msgspec.Struct, forbid_unknown_fields=True):
     truncation_direction: str | None = None
 
 
-class _RerankBody(NamedTuple):
+class RerankBody(NamedTuple):
     request: RerankRequest
     texts: list[str]
     returned_documents: list[msgspec.Raw]
@@ -61,34 +61,46 @@ _scores = msgspec.json.Decoder(float)
 def routes(service: InferenceService) -> APIRouter:
     router = APIRouter(tags=["Rerank"])
     example = {"model": "reranker", "query": "What purrs?", "documents": ["Dogs bark.", "Cats purr."]}
+    content = openapi.json_body(RerankRequest, example)
 
     async def rerank(request: Request) -> Response:
         """Rank documents, best first. With `texts`, the answer is a bare list of `index` and `score`."""
         with HttpCall(service, request) as call:
             in_query, caller = call.query("model").get("model"), call.context.caller
             await service.models.require_any_key(caller)
-            body = await call.read(_parse)
+            body = await call.read(parse_rerank)
             if in_query and body.request.model not in (None, in_query):
                 raise MalformedRequest("the query and the body name different models")
             name = in_query or body.request.model
             name = name or await service.models.choose_only(_can_rerank, "rerank", "documents", caller)
             call.context.model_name = name
-            model = await call.context.precheck_resolved()
-            inference = await call.translate(
-                lambda: _to_request(body, model, service.settings), body.query_bytes
-            )
-
-            async def respond(result: InferenceResult) -> Response:
-                content = await call.translate(lambda: _render(body, name, result))
-                call.context.reservation.resize(0)  # The answer replaces the documents that it repeats.
-                call.context.reservation.reserve_answers(len(content))
-                return call.respond([content], result)
-
-            return await call.answer(inference, respond)
+            return await answer_rerank(call, body, await call.context.precheck_resolved(), service.settings)
 
     for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
-        router.post(path, **model_route(openapi.json_body(RerankRequest, example), model=False))(rerank)
+        router.post(path, **model_route(content, model=False))(rerank)
+
+    @router.post("/tei/{name:path}/rerank", **model_route(content))
+    async def rerank_with_named_model(name: str, request: Request) -> Response:
+        """Rank documents with the model that the URL names, whatever the body's `model` says."""
+        with HttpCall(service, request, name) as call:
+            call.query()
+            model = await call.context.precheck_resolved()
+            return await answer_rerank(call, await call.read(parse_rerank), model, service.settings)
+
     return router
+
+
+async def answer_rerank(call: HttpCall, body: RerankBody, model: ServedModel, settings: Settings) -> Response:
+    """Rank the documents of a body that `parse_rerank` has read, with the model of the call's precheck."""
+    inference = await call.translate(lambda: _to_request(body, model, settings), body.query_bytes)
+
+    async def respond(result: InferenceResult) -> Response:
+        content = await call.translate(lambda: _render(body, call.context.model_name, result))
+        call.context.reservation.resize(0)  # The answer replaces the documents that it repeats.
+        call.context.reservation.reserve_answers(len(content))
+        return call.respond([content], result)
+
+    return await call.answer(inference, respond)
 
 
 def _can_rerank(model: ServedModel) -> bool:
@@ -96,7 +108,7 @@ def _can_rerank(model: ServedModel) -> bool:
     return task is not None and task.answer == "score"
 
 
-def _parse(body: bytes, content_type: str, settings: Settings) -> _RerankBody:
+def parse_rerank(body: bytes, content_type: str, settings: Settings) -> RerankBody:
     request = bodies.parse_json(body, content_type, _requests, _USAGE, settings)
     if (request.documents is None) == (request.texts is None):
         raise MalformedRequest(f"give either 'documents' or 'texts': {_USAGE}")
@@ -113,10 +125,10 @@ def _parse(body: bytes, content_type: str, settings: Settings) -> _RerankBody:
         returned_documents = [msgspec.Raw(msgspec.json.encode(each)) for each in objects]
     texts = [_document_text(each, at, fields) for at, each in enumerate(documents)]
     request.documents = None  # As Python objects, they take many times their size as text.
-    return _RerankBody(request, texts, returned_documents, query_bytes)
+    return RerankBody(request, texts, returned_documents, query_bytes)
 
 
-def _to_request(body: _RerankBody, model: ServedModel, settings: Settings) -> InferenceRequest:
+def _to_request(body: RerankBody, model: ServedModel, settings: Settings) -> InferenceRequest:
     if not _can_rerank(model):
         tasks = " or ".join(task.name for task in catalog.TASKS.values() if task.answer == "score")
         raise InvalidInput(f"the model {model.name!r} does not rerank: that takes one whose task is {tasks}")
@@ -148,7 +160,7 @@ def _document_text(document: str | dict[str, Any], at: int, fields: list[str]) -
     return "\n".join(document[name] for name in fields)
 
 
-def _render(body: _RerankBody, name: str, result: InferenceResult) -> bytes:
+def _render(body: RerankBody, name: str, result: InferenceResult) -> bytes:
     try:
         scores = [_scores.decode(reply.answer) for reply in result.replies]
     except msgspec.ValidationError:
