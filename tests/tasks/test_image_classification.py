@@ -43,6 +43,7 @@ def test_images_as_small_as_their_channels_are_not_misread(tmp_path, settings):
     [
         ({"top_k": 0}, "top_k must be a whole number"),
         ({"top_k": True}, "top_k must be a whole number"),
+        ({"top_k": 1.5}, "top_k must be a whole number"),
         ({"topk": 1}, "unknown parameter 'topk'"),
         ({"function_to_apply": "relu"}, "one of: softmax, sigmoid, none"),
     ],

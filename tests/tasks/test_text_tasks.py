@@ -160,6 +160,21 @@ def test_a_bad_request_is_told_why(model, sent, parameters, message, folders, se
     assert message in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("model", "sent", "name"),
+    [
+        ("classifier", "a cat", "top_k"),
+        ("encoder", "a cat", "dimensions"),
+        ("tagger", "a cat " * 40, "stride"),
+        ("ranker", ["a", "a cat"], "max_tokens_per_doc"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_whole_number_may_have_a_decimal_point(model, sent, name, folders, settings):
+    pipeline = Pipeline(folders[model], settings)
+    assert pipeline.one(sent, **{name: 1.0}) == pipeline.one(sent, **{name: 1})
+
+
 @pytest.mark.parametrize("engine", ["onnx", "compile"])
 def test_speech_runs_on_eager_torch_alone(engine, tmp_path, settings):
     write_json(tmp_path / "config.json", {"architectures": ["HubertForCTC"], "model_type": "hubert"})

@@ -58,7 +58,7 @@ class Labels:
     ) -> list[list[dict[str, Any]]]:
         """Do the same for each row of a matrix of logits."""
         function = parameters.get("function_to_apply") or self._default_function(logits.shape[1])
-        best = np.argsort(-logits, kind="stable")[:, : parameters.get("top_k") or default_top_k]
+        best = np.argsort(-logits, kind="stable")[:, : read_count(parameters, "top_k") or default_top_k]
         scores = np.take_along_axis(FUNCTIONS[function](logits.astype(np.float64)), best, axis=1)
         return [
             [{"label": self[at], "score": score} for at, score in zip(*row, strict=True)]

@@ -27,11 +27,14 @@ def read_flag(parameters: Mapping[str, Any], name: str) -> bool | None:
     raise InvalidInput(f"{name} must be true or false")
 
 
-def read_count(parameters: Mapping[str, Any], name: str) -> int | None:
+def read_count(parameters: Mapping[str, Any], name: str, minimum: int = 1) -> int | None:
+    """Read a whole number. It may be written as `1.0`, since many clients have only one type of number."""
     value = parameters.get(name)
-    if value is None or (type(value) is int and value > 0):
-        return value
-    raise InvalidInput(f"{name} must be a whole number, 1 or more")
+    if value is None:
+        return None
+    if (type(value) is int or (type(value) is float and value.is_integer())) and value >= minimum:
+        return int(value)
+    raise InvalidInput(f"{name} must be a whole number, {minimum} or more")
 
 
 def read_fraction(parameters: Mapping[str, Any], name: str) -> float | None:

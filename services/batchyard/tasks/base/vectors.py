@@ -23,7 +23,7 @@ def finish(
     vector: NDArray[np.float32], parameters: Mapping[str, Any], *, normalize: bool
 ) -> NDArray[np.float32]:
     """Shorten the vector to `dimensions`, and then normalise it. `normalize` is the checkpoint's default."""
-    dimensions, requested = parameters.get("dimensions"), parameters.get("normalize")
+    dimensions, requested = read_count(parameters, "dimensions"), parameters.get("normalize")
     if dimensions and dimensions > (width := vector.shape[-1]):
         raise InvalidInput(f"dimensions may be {width} at most, which is all that this model's vectors have")
     shortened = vector[..., :dimensions]

@@ -116,7 +116,7 @@ class QuestionAnsweringProcessor(TextProcessor):
         _check_parameters(parameters, self.tokenizer.limit)
         whole_question, context = _read_inputs(request.inputs)
         question = whole_question
-        if max_tokens := parameters.get("max_question_len"):
+        if max_tokens := read_count(parameters, "max_question_len"):
             question = self.tokenizer.first_tokens(question, max_tokens)
         pair = _EncodedPair(self.tokenizer, question, context)
         starts, length = _plan_windows(pair, parameters, self.tokenizer.limit)
@@ -143,7 +143,7 @@ class QuestionAnsweringProcessor(TextProcessor):
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
         state, parameters = request.state, request.parameters
-        top_k = parameters.get("top_k") or 1
+        top_k = read_count(parameters, "top_k") or 1
         logits = np.stack([outputs[name] for name in _OUTPUTS]).astype(np.float64)
         rows = np.split(logits, np.cumsum(state["lengths"])[:-1], axis=1)
         no_answer = min((row[:, state["no_answer_position"]] for row in rows), key=np.sum)
@@ -197,14 +197,12 @@ def _check_parameters(parameters: Mapping[str, Any], limit: int) -> None:
     for name in _COUNTS:
         if (value := read_count(parameters, name)) and value > maximums.get(name, value):
             raise InvalidInput(f"{name} may be {maximums[name]} at most")
-    overlap = parameters.get("doc_stride")
-    if overlap is not None and (type(overlap) is not int or overlap < 0):
-        raise InvalidInput("doc_stride must be a whole number, 0 or more")
+    read_count(parameters, "doc_stride", minimum=0)
 
 
 def _plan_windows(pair: _EncodedPair, parameters: Mapping[str, Any], limit: int) -> tuple[range, int]:
     """Return where each window starts among the context's tokens, and how many of them a window holds."""
-    window = parameters.get("max_seq_len") or limit
+    window = read_count(parameters, "max_seq_len") or limit
     room = window - pair.other_length
     if pair.context_length <= room:
         return range(1), room
@@ -213,7 +211,7 @@ def _plan_windows(pair: _EncodedPair, parameters: Mapping[str, Any], limit: int)
             f"the question takes {pair.other_length} of a window's {window} tokens, which leaves too few for "
             "the context: shorten it, or set max_question_len"
         )
-    overlap, max_overlap = parameters.get("doc_stride"), room * 3 // 4
+    overlap, max_overlap = read_count(parameters, "doc_stride", minimum=0), room * 3 // 4
     if overlap is None:
         overlap = min(DEFAULT_OVERLAP, room // 2)
     elif overlap > max_overlap:
@@ -229,7 +227,7 @@ def _plan_windows(pair: _EncodedPair, parameters: Mapping[str, Any], limit: int)
 
 def _window_answers(request: Request, index: int, window: NDArray[Any], top_k: int) -> _Spans:
     """Return at least the `top_k` best spans of characters in one window, if it has that many."""
-    state, max_length = request.state, request.parameters.get("max_answer_len")
+    state, max_length = request.state, read_count(request.parameters, "max_answer_len")
     start, offsets, count = state["starts"][index], state["offsets"], 2 * top_k + 20
     while True:  # Many spans of tokens may cover the same characters, so the search may have to widen.
         best = list(_best_spans(window[0], window[1], count, max_length))

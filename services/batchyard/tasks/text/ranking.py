@@ -68,7 +68,7 @@ class RankingProcessor(TextClassificationProcessor):
         _check(parameters)
         prompt_name = read_choice(parameters, "prompt_name", settings.prompts) or settings.default_prompt
         query, document = read_pair(request.inputs)
-        if max_tokens := parameters.get("max_tokens_per_doc"):
+        if max_tokens := read_count(parameters, "max_tokens_per_doc"):
             document = self.tokenizer.first_tokens(document, max_tokens)
         return [settings.prompts.get(prompt_name or "", "") + query, document]
 

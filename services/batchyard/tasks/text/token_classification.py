@@ -14,7 +14,7 @@ from batchyard.engines.interface import Tensors
 from batchyard.errors import InvalidInput, LoadError
 from batchyard.tasks.base.batching import Rows, join_rows
 from batchyard.tasks.base.labels import Labels, softmax
-from batchyard.tasks.base.parameters import check_names, read_choice, read_flag, read_strings
+from batchyard.tasks.base.parameters import check_names, read_choice, read_count, read_flag, read_strings
 from batchyard.tasks.checkpoints.config import read_config
 from batchyard.tasks.checkpoints.known_keys import known
 from batchyard.tasks.descriptor import TEXT, Implementation, SampleRequest, Task
@@ -71,10 +71,10 @@ class TokenClassificationProcessor(TextProcessor):
         read_choice(parameters, "aggregation_strategy", entities.STRATEGIES)
         read_strings(parameters, "ignore_labels", may_be_empty=True)
         read_flag(parameters, "truncate")
-        if parameters.get("stride") is None:
+        if (stride := read_count(parameters, "stride", minimum=0)) is None:
             from_start = Request(text, parameters | {"truncation_direction": "right"}, request.state)
             return text, self.tokenizer.encoding_for(from_start, text, **details)
-        return text, self._in_windows(text, parameters["stride"], details)
+        return text, self._in_windows(text, stride, details)
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
         text, encoding = self.encode(request, return_offsets_mapping=True, return_special_tokens_mask=True)
@@ -112,10 +112,10 @@ class TokenClassificationProcessor(TextProcessor):
             )
         return str(backend.decoder.__getstate__().decode()) if backend.decoder else "null"
 
-    def _in_windows(self, text: str, stride: object, details: Mapping[str, bool]) -> Any:
+    def _in_windows(self, text: str, stride: int, details: Mapping[str, bool]) -> Any:
         """Encode the whole text as windows that overlap by `stride` tokens."""
         max_stride = self.tokenizer.limit // 2
-        if type(stride) is not int or not 0 <= stride <= max_stride:
+        if stride > max_stride:
             raise InvalidInput(f"stride must be a whole number of tokens, from 0 to {max_stride}")
         if len(text) > MAX_CHARACTERS:
             raise InvalidInput(

@@ -127,7 +127,7 @@ class ZeroShotDetectionModel(SteppedPipelineModel):
                     break
                 found = self._detect(item, image, labels[start : start + step], start)
                 # One box over the limit is kept, so that postprocess can tell that there were too many.
-                best = [_best([*best, *found], item.parameters.get("top_k") or MAX_BOXES + 1)]
+                best = [_best([*best, *found], read_count(item.parameters, "top_k") or MAX_BOXES + 1)]
                 yield {index: best[0]} if start + step >= len(labels) else {}
 
     def _detect(self, item: Item, image: Tensors, labels: Rows, first: int) -> list[Tensors]:

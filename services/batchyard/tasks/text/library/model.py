@@ -13,6 +13,7 @@ from batchyard.engines.selection import EngineConfig
 from batchyard.errors import InvalidInput
 from batchyard.tasks.base.batching import CALL_LIMITS, LENGTHS, split_by_length
 from batchyard.tasks.base.library_model import LibraryModel
+from batchyard.tasks.base.parameters import read_count
 from batchyard.tasks.checkpoints.config import as_load_error
 from batchyard.tasks.checkpoints.sentence_modules import ROLES, LibraryClass
 from batchyard.tasks.text.library import loader
@@ -116,7 +117,7 @@ class SentenceLibraryModel(LibraryModel):
             prompt=prompt,
             truncation_side=(parameters.get("truncation_direction") or "").lower() or None,
             may_truncate=parameters.get("truncate") is not False,
-            document_tokens=parameters.get("max_tokens_per_doc"),
+            document_tokens=read_count(parameters, "max_tokens_per_doc"),
         )
         size = self.texts_per_row
         return [TextRow(tuple(texts[at : at + size]), options) for at in range(0, len(texts), size)]
