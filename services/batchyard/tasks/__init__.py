@@ -5,7 +5,7 @@
     loading/                Turns a revision into a processor or a model.
     checked_model           Checks that a model keeps to the `Model` interface.
     examples, samples       The test before a cutover: a model's declared examples, and its task's sample.
-    answer_comparison       Decides whether two revisions' answers agree.
+    answer_comparison/      Decides whether two revisions' answers agree.
     json_difference         Finds where two JSON values differ.
     text/, vision/, audio/  One module for each task, with its descriptor, and what those tasks share.
     base/                   The base classes, batching, parameters, and answers that several tasks give.
@@ -19,7 +19,7 @@
 A task's processor decodes a request and makes tensors of it. Its model splits a batch into calls, where a
 call is one forward pass of a network. The processor then turns the outputs into an answer.
 
-Only `networks` imports torch at the top of a file. Workers import everything else, and must start quickly.
-An ONNX export's key includes the bytes of `networks`, and of the folder of the module that builds the model's
-network. An edit to either therefore makes the model be exported again.
+Only `networks` and `text.library.route` import torch at the top of a file. Workers import everything else,
+and must start quickly. An ONNX export's key includes the bytes of `networks`, and of the folder of the module
+that builds the model's network. An edit to either therefore makes the model be exported again.
 """
