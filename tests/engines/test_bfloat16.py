@@ -17,7 +17,7 @@ import pytest
 from batchyard.engines.onnx import export
 from batchyard.engines.pytorch.devices import Cpu
 from batchyard.engines.selection import EngineSelector
-from batchyard.sources.store import folder_size
+from batchyard.sources.local_files import folder_size
 from batchyard.system import hardware
 from tests.engines.toy import Checkpoint
 from tests.servers import eventually

@@ -1,7 +1,8 @@
 """A store with many entries does not measure all of them for each download, and still keeps its limit."""
 
 from batchyard.sources import store
-from batchyard.sources.store import DiskStore, folder_size
+from batchyard.sources.local_files import folder_size
+from batchyard.sources.store import DiskStore
 
 
 def add(disk, number, size=10):

@@ -18,6 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from batchyard.sources.local_files import files_in
 from batchyard.sources.locks import lock, try_lock
 
 log = logging.getLogger(__name__)
@@ -57,8 +58,9 @@ def ensure(folder: Path, fill: Callable[[Path], None]) -> None:
         try:
             fill(draft)
             # Nothing is synced to the disk, since the checksums reveal what a power cut has lost.
-            files = [Path(parent, name) for parent, _, names in os.walk(draft) for name in names]
-            files = [each for each in files if "__pycache__" not in each.parts]  # Python rewrites these.
+            files = [
+                each for each in files_in(draft) if "__pycache__" not in each.parts
+            ]  # Python rewrites these.
             checksums = {str(each.relative_to(draft)): _checksum(each) for each in files}
             (draft / _CHECKSUMS).write_text(json.dumps(checksums))
             if folder.exists():

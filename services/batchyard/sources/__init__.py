@@ -8,6 +8,8 @@ Start with `fetcher`. `remote` defines what a source must offer, and `file_filte
     store, locks, eviction  The folder on disk, and its size limit.
     download                Fills one entry of that folder, and repairs it.
     integrity               Finds the files that an entry has lost.
+    listing                 Describes a source's files, so that they can be checked without a download.
+    local_files             Lists, measures and copies files on this machine.
     records                 Small facts that are saved, so that a start needs no network.
     threads                 Parallel requests, and deadlines.
 

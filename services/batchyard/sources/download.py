@@ -1,7 +1,8 @@
 """Brings a resolved source into the disk store, and repairs its entry if that has lost files.
 
 A source can have two entries, one with its weights and one without. A worker that keeps a processor loaded
-therefore does not keep the weights on disk as well. Each is the other's sibling, and lends it files.
+therefore does not keep the weights on disk as well. Each is the other's sibling, and a file that one has is
+linked into the other.
 """
 
 import hashlib
@@ -24,11 +25,12 @@ from batchyard.sources.file_filter import (
     shard_indexes,
     shards_of,
 )
-from batchyard.sources.integrity import damaged_files, has_size, measure_sizes, record_sizes, recorded_sizes
+from batchyard.sources.integrity import damaged_files, record_sizes, recorded_sizes
 from batchyard.sources.listing import Listing
-from batchyard.sources.remote import ListedSource, PackedSource, RemoteSource
-from batchyard.sources.store import DiskStore, link_or_copy, publish
-from batchyard.sources.threads import within
+from batchyard.sources.local_files import has_size, link_or_copy, measure_sizes
+from batchyard.sources.remote import ArchivedSource, ListedSource, RemoteSource
+from batchyard.sources.store import DiskStore, publish
+from batchyard.sources.threads import run_with_timeout
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,7 @@ class Download:
         if self._is_whole(self._entry, self._filter):
             return self._entry
         with closing(self._store.hold(self._sibling)):
-            if isinstance(self._remote, PackedSource):
+            if isinstance(self._remote, ArchivedSource):
                 return self._unpack(self._remote)
             return self._download(self._remote)
 
@@ -67,7 +69,7 @@ class Download:
         Return None if the source cannot tell, but this machine has served it before. Another pod may still
         have the weights. The listing can be read until `holds` is closed.
         """
-        if isinstance(self._remote, PackedSource):  # Every filter shares its one entry.
+        if isinstance(self._remote, ArchivedSource):  # Every filter shares its one entry.
             return Listing.of_path(self.fetch(holds))
         for file_filter in (replace(self._filter, weights=True), ALL_FILES):
             if self._entry_path(file_filter).is_dir():
@@ -76,7 +78,7 @@ class Download:
             sizes = _checked_listing(self._remote)
         else:
             try:
-                sizes = within(_CHECK_SECONDS, partial(_checked_listing, self._remote))
+                sizes = run_with_timeout(_CHECK_SECONDS, partial(_checked_listing, self._remote))
             except (BatchyardError, TimeoutError):
                 return None
         return Listing(sizes, self._remote.read_range) if self._remote.is_listing_certain else None
@@ -98,7 +100,7 @@ class Download:
             return False
         sizes = recorded_sizes(entry)
         if sizes is None:
-            if isinstance(self._remote, PackedSource):
+            if isinstance(self._remote, ArchivedSource):
                 return False  # Every version that unpacks a source also records it.
             sizes = self._learn_sizes(self._remote, entry, file_filter)
         if damaged := damaged_files(entry, sizes):
@@ -116,7 +118,7 @@ class Download:
 
         if time.monotonic() >= _listing_retry_at.get(entry, 0):
             try:
-                return within(_CHECK_SECONDS, learn)
+                return run_with_timeout(_CHECK_SECONDS, learn)
             except (BatchyardError, TimeoutError) as error:
                 log.warning("using %s without checking that it is whole: %s", entry, describe(error))
                 _listing_retry_at[entry] = time.monotonic() + _RETRY_SECONDS
@@ -138,7 +140,7 @@ class Download:
                 publish(draft)
         return self._entry
 
-    def _unpack(self, remote: PackedSource) -> Path:
+    def _unpack(self, remote: ArchivedSource) -> Path:
         with self._store.writing(self._entry) as draft:
             if not self._is_whole(self._entry, self._filter):
                 remote.unpack(draft, partial(self._store.reserve, self._entry, what=remote.source))
@@ -179,10 +181,10 @@ class Download:
 
     def _populate(self, remote: ListedSource, folder: Path, sizes: Mapping[str, int]) -> None:
         """Put the files in `folder`, and download only those of which this machine has no whole copy."""
-        lenders = [each for each in (self._entry, self._sibling, remote.external_cache()) if each]
+        local_folders = [each for each in (self._entry, self._sibling, remote.external_cache()) if each]
         for name, size in sizes.items():
-            if lender := next((each for each in lenders if has_size(each / name, size)), None):
-                link_or_copy(lender / name, folder / name)
+            if found := next((each for each in local_folders if has_size(each / name, size)), None):
+                link_or_copy(found / name, folder / name)
         if missing := damaged_files(folder, sizes):
             remote.download(missing, folder)
         if wrong := damaged_files(folder, sizes):

@@ -21,11 +21,10 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from batchyard.errors import LoadError
 from batchyard.sources.file_filter import name_under
-from batchyard.sources.integrity import has_size, measure_sizes
+from batchyard.sources.local_files import has_size, link_or_copy, measure_sizes
 from batchyard.sources.records import read_record, save_bytes, save_record
 from batchyard.sources.remote import ListedSource, SourceUnavailable, error_for_status, without_secrets
-from batchyard.sources.store import link_or_copy
-from batchyard.sources.threads import within
+from batchyard.sources.threads import run_with_timeout
 
 log = logging.getLogger(__name__)
 
@@ -53,15 +52,16 @@ class HubSource(ListedSource):
         owner, name, *path = location.split("/")
         self._repo, self._path = f"{owner}/{name}", "/".join(path).rstrip("/")
         repo_folder = f"models--{owner}--{name}"
-        self._ours, self._theirs = metadata_dir / repo_folder, Path(hub.constants.HF_HUB_CACHE, repo_folder)
+        self._metadata = metadata_dir / repo_folder
+        self._hf_cache = Path(hub.constants.HF_HUB_CACHE, repo_folder)
         try:
             self._commit = self._resolve(source, ref or "main")
         except SourceUnavailable as outage:
             commit = self._saved_commit(ref or "main")
             outage.last_known = commit and f"hf://{location}@{commit}"
             raise
-        self._snapshot = self._theirs / "snapshots" / self._commit
-        self._hashes_file = self._ours / "hashes" / f"{self._commit}.json"
+        self._snapshot = self._hf_cache / "snapshots" / self._commit
+        self._hashes_file = self._metadata / "hashes" / f"{self._commit}.json"
         self.source = f"hf://{location}@{self._commit}"
         # On Python 3.11, `cached_property` would make one slow listing hold up every other source.
         self._paths, self._repo_sizes = cache(self._find_paths), cache(self._find_repo_sizes)
@@ -116,11 +116,11 @@ class HubSource(ListedSource):
             commit = str(hub.model_info(self._repo, revision=ref, timeout=10).sha)
         if not _COMMIT.fullmatch(commit):
             raise LoadError(f"{source} could not be fetched: the hub named no commit")
-        save_bytes(self._ours / "refs" / ref, commit.encode())
+        save_bytes(self._metadata / "refs" / ref, commit.encode())
         return commit
 
     def _saved_commit(self, ref: str) -> str | None:
-        for folder in (self._ours, self._theirs):
+        for folder in (self._metadata, self._hf_cache):
             with suppress(OSError, ValueError):
                 if _COMMIT.fullmatch(commit := (folder / "refs" / ref).read_text().strip()):
                     return commit
@@ -137,7 +137,7 @@ class HubSource(ListedSource):
 
     def _find_repo_sizes(self) -> dict[str, int]:
         """Return the file sizes from the saved listing, else the hub, else the Hugging Face cache."""
-        listing = self._ours / "listings" / f"{self._commit}.json"
+        listing = self._metadata / "listings" / f"{self._commit}.json"
         if sizes := read_record(listing, dict[str, int]):
             return sizes
         # Another program may have filled the cache, as is done for a machine with no network.
@@ -146,7 +146,8 @@ class HubSource(ListedSource):
             return present
         try:
             with _as_load_error(self.source):
-                files = within(_LISTING_SECONDS, self._list_files)  # The client sets no timeout here.
+                # The client sets no timeout here.
+                files = run_with_timeout(_LISTING_SECONDS, self._list_files)
         except LoadError as error:
             if not present:
                 raise

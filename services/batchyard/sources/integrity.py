@@ -7,8 +7,9 @@ downloaded, because hashing the weights at each load would take longer than load
 from collections.abc import Mapping
 from pathlib import Path
 
+from batchyard.sources.local_files import has_size
 from batchyard.sources.records import read_record, save_record
-from batchyard.sources.store import SIZES_SUFFIX, files_in
+from batchyard.sources.store import SIZES_SUFFIX
 
 
 def recorded_sizes(entry: Path) -> Mapping[str, int] | None:
@@ -20,15 +21,6 @@ def record_sizes(entry: Path, sizes: Mapping[str, int]) -> None:
     save_record(entry.with_suffix(SIZES_SUFFIX), dict(sizes))
 
 
-def measure_sizes(folder: Path) -> dict[str, int]:
-    files = (file for file in files_in(folder) if file.is_file())
-    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
-
-
 def damaged_files(folder: Path, sizes: Mapping[str, int]) -> list[str]:
     """Return the names of the files that are missing from a folder, or have the wrong size."""
     return [name for name, size in sizes.items() if not has_size(folder / name, size)]
-
-
-def has_size(file: Path, size: int) -> bool:
-    return file.is_file() and file.stat().st_size == size

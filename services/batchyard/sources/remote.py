@@ -61,7 +61,7 @@ class ListedSource(ABC):
         return None
 
 
-class PackedSource(ABC):
+class ArchivedSource(ABC):
     """A remote source whose files are known only once it has been unpacked, so every stage gets them all."""
 
     source: str
@@ -73,7 +73,7 @@ class PackedSource(ABC):
         """Write every file into `folder`. `reserve` makes room for a total of that many bytes."""
 
 
-RemoteSource = ListedSource | PackedSource
+RemoteSource = ListedSource | ArchivedSource
 
 
 def without_secrets(error: BaseException | str) -> str:

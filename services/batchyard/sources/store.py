@@ -27,6 +27,7 @@ from typing import BinaryIO
 
 from batchyard.errors import DownloadsFull
 from batchyard.sources.eviction import StoreEntry, StoreUsage, choose_evictions
+from batchyard.sources.local_files import files_in, folder_size
 from batchyard.sources.locks import lock, try_lock
 from batchyard.sources.records import read_record, save_record
 
@@ -173,26 +174,6 @@ def publish(draft: Path) -> None:
         target = entry / file.relative_to(draft)
         target.parent.mkdir(parents=True, exist_ok=True)
         file.replace(target)
-
-
-def link_or_copy(file: Path, copy: Path) -> None:
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(file.resolve(), copy)
-    except OSError:  # Linking fails across file systems, and on those without hard links.
-        shutil.copyfile(file, copy)
-
-
-def files_in(folder: Path) -> Iterator[Path]:
-    return (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-
-
-def folder_size(folder: Path) -> int:
-    size = 0
-    for file in files_in(folder):
-        with suppress(OSError):  # A draft's files may vanish while we count them.
-            size += file.lstat().st_size
-    return size
 
 
 def _measure_entry(folder: Path) -> tuple[StoreEntry, int]:

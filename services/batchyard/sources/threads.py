@@ -38,8 +38,8 @@ def run_in_parallel(calls: Sequence[Callable[[], None]]) -> None:
         raise failures[0]
 
 
-def within(seconds: float, call: Callable[[], T]) -> T:
-    """Return what the call returns, or raise TimeoutError and leave it to finish unheeded."""
+def run_with_timeout(seconds: float, call: Callable[[], T]) -> T:
+    """Return what the call returns, or raise TimeoutError and leave the call running."""
     outcome: Future[T] = Future()
 
     def work() -> None:

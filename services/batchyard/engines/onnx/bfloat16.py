@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from batchyard.engines.interface import Tensors
 from batchyard.engines.onnx.runtime import OnnxEngine
-from batchyard.sources.store import folder_size
+from batchyard.sources.local_files import folder_size
 
 CACHED_KERNELS = 64
 """The number of kernels of each kind that a stream keeps for the shapes that it has seen.

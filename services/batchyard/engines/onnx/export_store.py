@@ -14,7 +14,8 @@ from typing import Self
 import msgspec
 
 from batchyard.engines.interface import Recipe
-from batchyard.sources.store import DiskStore, folder_size, publish
+from batchyard.sources.local_files import folder_size
+from batchyard.sources.store import DiskStore, publish
 
 _FORMAT = 2
 """The version of the export. Increase it when the export changes, so that older ones are not used."""

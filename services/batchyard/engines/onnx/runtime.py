@@ -12,7 +12,7 @@ from pathlib import Path
 import onnxruntime
 
 from batchyard.engines.interface import Tensors
-from batchyard.sources.store import folder_size
+from batchyard.sources.local_files import folder_size
 
 OVERLAP_SECONDS = 0.5
 """The time after an overlap during which new calls are expected to overlap too."""

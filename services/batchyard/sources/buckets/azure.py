@@ -6,7 +6,7 @@ from typing import Any
 from obstore.store import AzureStore
 
 from batchyard.errors import LoadError
-from batchyard.sources.buckets.client import StoreFailure, client_options, retry_config
+from batchyard.sources.buckets.obstore_client import StoreFailure, client_options, retry_config
 from batchyard.sources.buckets.obstore_source import ObstoreSource
 
 _CLI_VARIABLES = {"account_name": "AZURE_STORAGE_ACCOUNT", "account_key": "AZURE_STORAGE_KEY"}

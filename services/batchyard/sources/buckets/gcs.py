@@ -5,7 +5,7 @@ import os
 from obstore.store import GCSStore
 
 from batchyard.errors import LoadError
-from batchyard.sources.buckets.client import StoreFailure, client_options, retry_config
+from batchyard.sources.buckets.obstore_client import StoreFailure, client_options, retry_config
 from batchyard.sources.buckets.obstore_source import ObstoreSource
 
 _KEY_FILES = ("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH")

@@ -11,7 +11,7 @@ from obstore.exceptions import BaseError, PermissionDeniedError
 from obstore.store import AzureStore, GCSStore
 
 from batchyard.errors import LoadError
-from batchyard.sources.buckets.client import StoreFailure
+from batchyard.sources.buckets.obstore_client import StoreFailure
 from batchyard.sources.buckets.source import BucketSource, ObjectPart, StoredObject, folders_of
 from batchyard.sources.remote import SourceUnavailable, without_secrets
 from batchyard.sources.threads import run_in_parallel

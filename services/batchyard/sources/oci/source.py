@@ -16,7 +16,7 @@ from batchyard.sources.oci.archives import LayerUnpacker
 from batchyard.sources.oci.client import RegistryClient
 from batchyard.sources.oci.manifests import OciManifest
 from batchyard.sources.records import save_bytes
-from batchyard.sources.remote import ListedSource, PackedSource, RemoteSource
+from batchyard.sources.remote import ArchivedSource, ListedSource, RemoteSource
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class OciFiles(ListedSource):
                 shutil.copyfileobj(content, file)
 
 
-class OciArchives(PackedSource):
+class OciArchives(ArchivedSource):
     """An image, or an artifact with tar layers. The model is the first of `roots` that holds any file."""
 
     def __init__(self, source: str, client: RegistryClient, manifest: OciManifest, roots: list[str]) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from batchyard.sources.file_filter import FileFilter, is_configuration
-from batchyard.sources.store import files_in
+from batchyard.sources.local_files import files_in
 from batchyard.tasks.checkpoints.config import ADAPTER_CONFIG, read_json
 from batchyard.tasks.checkpoints.parts import PREPROCESSOR_FILES
 from batchyard.tasks.checkpoints.sentence_modules import TRANSFORMERS, read_modules, read_saved_class
