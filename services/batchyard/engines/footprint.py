@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from batchyard.sources.file_filter import WEIGHT_SUFFIXES, preferred_weights
 
 WIDTHS = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
-_HEADER_BYTES = 100_000_000
 _MOST_FILES = 2000
-_DAMAGE = OSError, ValueError, LookupError, TypeError, AttributeError
+_DAMAGE = OSError, ValueError, AttributeError, SafetensorError
 _UNUSED = re.compile(r"(^|\.)(decoder|cls|pooler|lm_\w+|mlm\w*|embed_out|vocab_\w+|\w+_predictions)\.")
 """Matches the names of weights that were saved for training, and that a task may not load."""
 
@@ -64,15 +65,11 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _shapes(file: Path, unused: tuple[str, ...]) -> list[list[int]]:
-    with file.open("rb") as opened:
-        header = json.loads(opened.read(min(int.from_bytes(opened.read(8), "little"), _HEADER_BYTES)))
-    return [
-        list(map(int, tensor["shape"]))
-        for name, tensor in header.items()
-        if name != "__metadata__"
-        and tensor["dtype"].startswith(("F", "BF"))
-        and not (_UNUSED.search(name) or name.startswith(unused))
-    ]
+    """Return the shapes of a safetensors file's floating-point weights, without reading them."""
+    with safe_open(file, "numpy") as opened:
+        names = (name for name in opened.keys() if not (_UNUSED.search(name) or name.startswith(unused)))  # noqa: SIM118
+        tensors = map(opened.get_slice, names)
+        return [each.get_shape() for each in tensors if each.get_dtype().startswith(("F", "BF"))]
 
 
 def _guess_values(pickle: Path) -> int:

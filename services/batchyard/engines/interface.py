@@ -6,20 +6,18 @@ import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
-
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Protocol
 
 from batchyard.engines.libraries import using_transformers
+from batchyard.tensors.arrays import Tensors as Tensors
 
 if TYPE_CHECKING:
     import torch
 
-Tensors = dict[str, NDArray[Any]]
-"""The inputs or outputs of one call, by name. The first dimension of each array is the batch."""
-
 
 class Engine(Protocol):
+    """Runs a model's networks. The first dimension of each input and output of a call is the batch."""
+
     concurrency: int
     """The number of calls of `run` that may be in progress at once."""
     memory_bytes: int

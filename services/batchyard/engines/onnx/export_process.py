@@ -30,12 +30,12 @@ class ExportRequest:
     precision: str
 
 
-def build(export_request: ExportRequest, *, background: bool) -> ExportResult:
+def build(request: ExportRequest, *, background: bool) -> ExportResult:
     """Run the export process and return its result, unless the export already exists."""
-    if result := export_request.export_folder.result():
+    if result := request.export_folder.result():
         return result
     niceness = BACKGROUND_NICENESS if background else 0
-    arguments = [msgspec.json.encode(export_request, enc_hook=str).decode(), str(niceness)]
+    arguments = [msgspec.json.encode(request, enc_hook=str).decode(), str(niceness)]
     # The child exits when this pipe closes, which happens however this process ends.
     reader, writer = os.pipe()
     with os.fdopen(writer, "wb"), os.fdopen(reader, "rb") as parent_pipe:
@@ -45,7 +45,7 @@ def build(export_request: ExportRequest, *, background: bool) -> ExportResult:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
         )
-    if result := export_request.export_folder.result():
+    if result := request.export_folder.result():
         return result
     lines = ended.stderr.decode(errors="replace").strip().splitlines()
     if ended.returncode == 1 and lines:
@@ -55,8 +55,8 @@ def build(export_request: ExportRequest, *, background: bool) -> ExportResult:
 
 def _main(encoded: str, niceness: str) -> None:
     os.nice(int(niceness))
-    export_request = msgspec.json.decode(encoded, type=ExportRequest, dec_hook=lambda _, path: Path(path))
-    store, export_folder, building = export_request.store, export_request.export_folder, threading.Event()
+    request = msgspec.json.decode(encoded, type=ExportRequest, dec_hook=lambda _, path: Path(path))
+    store, export_folder, building = request.store, request.export_folder, threading.Event()
     threading.Thread(target=_exit_with_parent, args=(export_folder, building), daemon=True).start()
     with closing(store.hold(export_folder.folder)), store.writing(export_folder.folder):
         if export_folder.result():
@@ -66,10 +66,10 @@ def _main(encoded: str, niceness: str) -> None:
             from batchyard.engines.onnx import export
 
             result = export.build(
-                export_request.recipe,
+                request.recipe,
                 export_folder.draft,
-                export_request.threads,
-                export_request.precision,
+                request.threads,
+                request.precision,
                 reserve=lambda size: store.reserve(export_folder.folder, size, "the graph"),
             )
             export_folder.publish(result)

@@ -19,7 +19,7 @@ Listener = Callable[[ExportResult], None]
 
 @dataclass
 class _ExportJob:
-    export_request: ExportRequest
+    request: ExportRequest
     files: EntryHold
     listeners: list[Listener] = field(default_factory=list)
     running: bool = False
@@ -29,7 +29,7 @@ class ExportQueue:
     """Holds the pending exports, and runs them in order on one thread.
 
     Any thread may add or withdraw a request. Requests for the same folder share one export, and the
-    checkpoint is protected from pruning until that export ends.
+    checkpoint is kept on disk until that export ends.
     """
 
     def __init__(self) -> None:
@@ -38,18 +38,16 @@ class ExportQueue:
         self._failures: dict[Path, tuple[float, ExportResult]] = {}
         self._working = False
 
-    def failure(self, export_request: ExportRequest) -> ExportResult | None:
+    def failure(self, request: ExportRequest) -> ExportResult | None:
         """Return the result of the same export, if it failed within `RETRY_SECONDS`."""
-        when, result = self._failures.get(export_request.export_folder.folder, (0, None))
+        when, result = self._failures.get(request.export_folder.folder, (0, None))
         return result if time.monotonic() < when + RETRY_SECONDS else None
 
-    def add(self, export_request: ExportRequest, listener: Listener) -> None:
+    def add(self, request: ExportRequest, listener: Listener) -> None:
         """Queue an export. The listener gets its result on the export thread, and must not raise."""
-        files = export_request.store.hold(export_request.recipe.path)
+        files = request.store.hold(request.recipe.path)
         with self._lock:
-            job = self._jobs.setdefault(
-                export_request.export_folder.folder, _ExportJob(export_request, files)
-            )
+            job = self._jobs.setdefault(request.export_folder.folder, _ExportJob(request, files))
             job.listeners.append(listener)
             if not self._working:
                 threading.Thread(target=self._work, name="optimize", daemon=True).start()
@@ -57,18 +55,18 @@ class ExportQueue:
         if job.files is not files:
             files.close()
 
-    def withdraw(self, export_request: ExportRequest, listener: Listener) -> None:
+    def withdraw(self, request: ExportRequest, listener: Listener) -> None:
         """Remove a listener, and drop the export if it has no listener left and has not started.
 
         An export that has started runs to its end. Otherwise a model that is often evicted would never get
         one.
         """
         with self._lock:
-            job = self._jobs.get(export_request.export_folder.folder)
+            job = self._jobs.get(request.export_folder.folder)
             if job and listener in job.listeners:
                 job.listeners.remove(listener)
                 if not job.listeners and not job.running:
-                    del self._jobs[export_request.export_folder.folder]
+                    del self._jobs[request.export_folder.folder]
                     job.files.close()
 
     def _work(self) -> None:
@@ -83,9 +81,9 @@ class ExportQueue:
             return job
 
     def _run(self, job: _ExportJob) -> None:
-        folder = job.export_request.export_folder.folder
+        folder = job.request.export_folder.folder
         try:
-            result = build(job.export_request, background=True)
+            result = build(job.request, background=True)
         except Exception as error:
             result = ExportResult(fault=describe(error))
             now = time.monotonic()

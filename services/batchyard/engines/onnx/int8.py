@@ -46,9 +46,9 @@ def quantize(file: Path) -> None:
         nodes += _product(values, weights, node.output[0])
     replaced = {name for name in matrices if f"{name}/int8" in tensors}
     replaced -= {name for node in nodes for name in node.input}
-    usable_export = [each for each in graph.initializer if each.name not in replaced]
-    usable_export += [numpy_helper.from_array(array, name) for name, array in tensors.items()]
-    graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, usable_export))
+    initializers = [each for each in graph.initializer if each.name not in replaced]
+    initializers += [numpy_helper.from_array(array, name) for name, array in tensors.items()]
+    graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output, initializers))
     model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
     shutil.rmtree(file.parent)
     file.parent.mkdir()
