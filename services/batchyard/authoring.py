@@ -87,7 +87,10 @@ class Processor:
 
 
 class Model:
-    """Holds the weights, and runs batches in the infer process, one batch at a time."""
+    """Holds the weights, and runs batches in the infer process, one batch at a time.
+
+    A model may also have the attribute `memory_bytes`, which then replaces the cache's estimate of its size.
+    """
 
     inputs: Sequence[TensorSpec] = ()
     outputs: Sequence[TensorSpec] = ()

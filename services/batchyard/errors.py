@@ -1,4 +1,4 @@
-"""All of Batchyard's exceptions. Each message is written for the person who will read it."""
+"""The exceptions that Batchyard's packages share. Each message is written for the person who will read it."""
 
 from collections.abc import Iterator
 

@@ -27,7 +27,7 @@ class CheckedModel:
         self._inputs = DeclaredTensors(model.inputs or (), "input")
         self._outputs = DeclaredTensors(model.outputs or (), "output")
         self.streaming = bool(model.streaming)
-        declared = Signature(self._inputs.ports, self._outputs.ports, self.streaming)
+        declared = Signature(self._inputs.descriptions, self._outputs.descriptions, self.streaming)
         self.signature = model.signature if isinstance(model, FileModel) else declared
 
     def item(self, tensors: Tensors, parameters: dict[str, Any], *, packed: bool = False) -> Item:

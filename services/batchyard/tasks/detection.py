@@ -17,7 +17,7 @@ from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.base.processor import BuiltinProcessor
 from batchyard.tasks.catalog import TASKS
 from batchyard.tasks.checkpoints import sentence_tasks
-from batchyard.tasks.checkpoints.config import as_load_error, parse_config
+from batchyard.tasks.checkpoints.config import architecture_of, as_load_error, parse_config
 from batchyard.tasks.checkpoints.timm_config import is_timm
 from batchyard.tasks.descriptor import Family, Implementation
 
@@ -80,7 +80,7 @@ def _candidates(files: Mapping[str, bytes], requested: str | None) -> list[Detec
         default, possible = _default_task(config, "modules.json" in files), _possible_tasks(config)
     if candidates := [each for each in possible if each.name == (requested or default)]:
         return candidates
-    kind = "timm" if is_timm(config) else _architecture(config) or config.get("model_type")
+    kind = "timm" if is_timm(config) else architecture_of(config) or config.get("model_type")
     what = f"a {kind} checkpoint" if kind else "a checkpoint that names no architecture"
     raise LoadError(f"{what} {f'cannot do {requested}' if requested else 'is not supported'}. {_ADVICE}")
 
@@ -112,7 +112,7 @@ def _family(config: dict[str, Any]) -> Family:
 
     A vocabulary can mislead: BEiT's is of image patches, CANINE has none, and Gemma 3 nests its own.
     """
-    architecture = _architecture(config)
+    architecture = architecture_of(config)
     if re.search("ForSequenceClassification|ForTokenClassification|ForMaskedLM", architecture):
         return "text"
     if "ForImageClassification" in architecture:
@@ -127,7 +127,7 @@ def _default_task(config: dict[str, Any], is_cross_encoder: bool) -> str | None:
     Most architectures name their task, and the descriptors recognise those. The rules here are for the rest:
     timm's checkpoints, rerankers, which look like classifiers, and encoders with no head.
     """
-    architecture, possible = _architecture(config), {each.name for each in _possible_tasks(config)}
+    architecture, possible = architecture_of(config), {each.name for each in _possible_tasks(config)}
     if is_timm(config):
         has_head = config.get("num_classes") and architecture != "TimmWrapperModel"
         return "image-classification" if has_head else "image-feature-extraction"
@@ -164,7 +164,3 @@ def _is_reranker(config: dict[str, Any], is_cross_encoder: bool) -> bool:
     if is_cross_encoder or {"sentence_transformers", "sbert_ce_default_activation_function"} & config.keys():
         return True
     return names in ([], ["LABEL_0"]) and config.get("problem_type") != "regression"
-
-
-def _architecture(config: dict[str, Any]) -> str:
-    return str((config.get("architectures") or [""])[0])

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -50,6 +50,11 @@ def _as_object(name: object, config: object) -> dict[str, Any]:
     return config
 
 
+def architecture_of(config: Mapping[str, Any]) -> str:
+    """Return the name of the class that saved the checkpoint, or an empty string."""
+    return str((config.get("architectures") or [""])[0])
+
+
 def count_positions(config: dict[str, Any]) -> int | None:
     """Return the most tokens that the network can take, or None if its configuration does not say."""
     # T5's positions are relative, and nothing reads the n_positions in its older checkpoints.
@@ -73,8 +78,8 @@ def count_embeddings(config: dict[str, Any]) -> tuple[float, float]:
     return config.get("vocab_size") or math.inf, config.get("type_vocab_size") or math.inf
 
 
-def missing_timm_error() -> LoadError:
-    return LoadError("the checkpoint needs timm: add `packages: [timm]` to the model's pool")
+def missing_package_error(package: str) -> LoadError:
+    return LoadError(f"the checkpoint needs {package}: add `packages: [{package}]` to the model's pool")
 
 
 @contextmanager
@@ -86,5 +91,5 @@ def as_load_error(part: str) -> Iterator[None]:
         raise
     except Exception as error:
         if isinstance(error, ImportError) and "timm" in str(error) and not find_spec("timm"):
-            raise missing_timm_error() from None
+            raise missing_package_error("timm") from None
         raise LoadError(f"the checkpoint's {part} cannot be loaded: {describe(error)}") from error

@@ -12,6 +12,7 @@ from pathlib import Path
 from batchyard.errors import LoadError
 from batchyard.sources.listing import Listing
 from batchyard.tasks.checkpoints.config import read_config
+from batchyard.tasks.checkpoints.remote_code import FILES_THAT_NAME_CODE
 from batchyard.tasks.checkpoints.sentence_refusals import transformer_folders
 
 _REFERENCE = re.compile(r'"([\w.-]+/[\w.-]+?)--(?=[\w.]+")')
@@ -51,6 +52,6 @@ def join(path: Path, code: Path) -> dict[str, Path | bytes]:
 def _auto_maps(path: Path) -> Iterator[tuple[Path, str]]:
     """Yield each of transformers' files that has an `auto_map`, with that map as JSON."""
     for folder in transformer_folders(path):
-        for name in ("config", "tokenizer_config", "preprocessor_config", "processor_config"):
-            if auto_map := read_config(file := folder / f"{name}.json", required=False).get("auto_map"):
+        for name in FILES_THAT_NAME_CODE:
+            if auto_map := read_config(file := folder / name, required=False).get("auto_map"):
                 yield file, json.dumps(auto_map)

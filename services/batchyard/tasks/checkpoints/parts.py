@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from batchyard.errors import LoadError
-from batchyard.tasks.checkpoints.config import read_config
+from batchyard.tasks.checkpoints.config import missing_package_error, read_config
 from batchyard.tasks.checkpoints.remote_code import pretrained_options, untrusted_code_error
 from batchyard.tasks.checkpoints.timm_config import is_timm
 from batchyard.tasks.checkpoints.vocabularies import share_vocabulary
@@ -69,7 +69,3 @@ def load_part(part: Part, folder: Path, trusted: bool, **settings: Any) -> Any:
     if part == "tokenizer":
         share_vocabulary(loaded)
     return loaded
-
-
-def missing_package_error(package: str) -> LoadError:
-    return LoadError(f"the checkpoint needs {package}: add `packages: [{package}]` to the model's pool")

@@ -15,7 +15,7 @@ from batchyard.tasks.checkpoints.config import as_load_error, read_config
 from batchyard.tasks.checkpoints.known_keys import known
 from batchyard.tasks.checkpoints.timm_import import enable_timm_in_transformers
 
-_FILES_THAT_NAME_CODE = (
+FILES_THAT_NAME_CODE = (
     "config.json",
     "tokenizer_config.json",
     "preprocessor_config.json",
@@ -59,7 +59,7 @@ def untrusted_code_error(part: str) -> LoadError:
 def own_classes(folder: Path) -> dict[str, str]:
     """Return, for each file whose `auto_map` names classes of the checkpoint's own, the last of them."""
     found = {}
-    for name in _FILES_THAT_NAME_CODE:
+    for name in FILES_THAT_NAME_CODE:
         config = read_config(folder / name, required=False)
         sections = [config, *(each for each in config.values() if isinstance(each, dict))]
         if references := _strings([each.get("auto_map") for each in sections]):
@@ -73,12 +73,12 @@ def refuse_untrusted_code(folder: Path) -> None:
     transformers does that without a warning whenever it knows the model type, and the answers then differ.
     """
     classes = own_classes(folder)
-    if classes and not _is_taken_in(read_config(folder / "config.json", required=False)):
+    if classes and not _is_now_in_transformers(read_config(folder / "config.json", required=False)):
         file, reference = next(iter(classes.items()))
         raise untrusted_code_error(f"{file}, whose auto_map names {reference}")
 
 
-def _is_taken_in(config: Mapping[str, Any]) -> bool:
+def _is_now_in_transformers(config: Mapping[str, Any]) -> bool:
     """Return whether the code only defines a family that transformers has since added, such as Phi-3.
 
     Such code had to bring a configuration class, and it names every class after the model type. The names of
@@ -102,7 +102,7 @@ def refuse_external_code(folder: Path) -> None:
 
     That repository is neither declared nor fixed to a commit, so its code could change within one revision.
     """
-    for name in _FILES_THAT_NAME_CODE:
+    for name in FILES_THAT_NAME_CODE:
         for reference in _strings(read_config(folder / name, required=False).get("auto_map")):
             if "--" in reference:
                 raise LoadError(

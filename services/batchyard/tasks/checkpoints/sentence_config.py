@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from batchyard.tasks.checkpoints.config import as_load_error, count_positions, read_config
+from batchyard.tasks.checkpoints.config import architecture_of, as_load_error, count_positions, read_config
 from batchyard.tasks.checkpoints.sentence_modules import SentenceModule, read_modules
 
 POOLING_FLAGS = {  # The modes' vectors are concatenated in this order.
@@ -55,7 +55,7 @@ def read(path: Path) -> SentenceConfig:
 
 
 def is_causal_lm(config: dict[str, Any]) -> bool:
-    return str((config.get("architectures") or [""])[0]).endswith("ForCausalLM")
+    return architecture_of(config).endswith("ForCausalLM")
 
 
 def _default_pooling(config: dict[str, Any]) -> dict[str, Any]:

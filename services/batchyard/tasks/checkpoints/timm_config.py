@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from batchyard.tasks.checkpoints.config import as_load_error, missing_timm_error, read_config
+from batchyard.tasks.checkpoints.config import as_load_error, missing_package_error, read_config
 
 _IMAGENETS = {
     1000: "imagenet",
@@ -38,7 +38,7 @@ def labels(config: Mapping[str, Any]) -> dict[str, str]:
     if not names and dataset:
         spec = find_spec("timm")
         if not (spec and spec.origin):
-            raise missing_timm_error()
+            raise missing_package_error("timm")
         folder = Path(spec.origin).parent / "data" / "_info"
         with as_load_error("ImageNet labels"):
             lines = (folder / "imagenet_synset_to_lemma.txt").read_text().splitlines()

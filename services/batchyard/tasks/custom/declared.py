@@ -31,7 +31,8 @@ class DeclaredTensors:
             raise LoadError(f"two of the model's {role}s have the same name")
 
     @property
-    def ports(self) -> tuple[DeclaredTensor, ...]:
+    def descriptions(self) -> tuple[DeclaredTensor, ...]:
+        """The tensors as the model's signature shows them to callers."""
         return tuple(
             DeclaredTensor(name, BYTES if _is_text(dtype) else datatype_of(dtype) or str(dtype), shape)
             for name, (dtype, shape) in self._specs.items()

@@ -70,7 +70,7 @@ def find(folder: Path, trusted: bool) -> ModelFile:
     else:
         models = _models([name for name in candidates if _is_model(folder, name, len(names) == 1)], names)
     name = _only(models)
-    with formats.blaming(name):
+    with formats.as_load_error(name):
         found = ModelFile(folder, name, formats.identify(folder / name, name, trusted), trusted, described)
         _check_contents(found)
     return found
@@ -110,7 +110,7 @@ def _candidates(names: Collection[str]) -> list[str]:
 def _is_model(folder: Path, name: str, is_alone: bool) -> bool:
     if _suffix(name) in SUFFIXES:
         return True
-    with formats.blaming(name):
+    with formats.as_load_error(name):
         found = formats.sniff(folder / name)
     return found is not None and (is_alone or found.task == TABULAR)
 

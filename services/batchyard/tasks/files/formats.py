@@ -69,7 +69,7 @@ _WRITES_OR_READS = re.compile(rb"\b(torch|aten)\.(save|from_file)\(")
 
 
 @contextmanager
-def blaming(name: str) -> Iterator[None]:
+def as_load_error(name: str) -> Iterator[None]:
     """Turn whatever a library raises about a file into a LoadError that names the file."""
     try:
         yield

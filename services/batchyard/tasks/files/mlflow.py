@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from batchyard.errors import LoadError
-from batchyard.tasks.files.formats import blaming
+from batchyard.tasks.files.formats import as_load_error
 
 MLMODEL = "MLmodel"
 
@@ -49,7 +49,7 @@ class MlflowModel:
 
 def parse(name: str, content: bytes) -> MlflowModel:
     """Read the `MLmodel` file that a source has under `name`. Raises LoadError."""
-    with blaming(name):
+    with as_load_error(name):
         document = yaml.safe_load(content)
         if not isinstance(document, dict) or not isinstance(flavors := document.get("flavors"), dict):
             raise LoadError(f"{name} is damaged: it lists no flavors")

@@ -21,15 +21,10 @@ class OnnxGraph(Graph):
 
     def __init__(self, file: Path, name: str, threads: int) -> None:
         libraries.read_onnxruntime()
-        import onnxruntime
+        from batchyard.engines.onnx.runtime import new_session
 
         file, self.memory_bytes, unranked = locate(file, name)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        options.log_severity_level = 4  # Errors are raised, so they need not be logged too.
-        options.enable_mem_pattern = False  # It would keep a plan for every shape that callers send.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        self._session = onnxruntime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
+        self._session = new_session(file, threads, spin=True)
         self.inputs = [_port(name, each, each.name not in unranked) for each in self._session.get_inputs()]
         self.outputs = [
             GraphTensor(each.name, "float32", (-1, -1))

@@ -34,14 +34,14 @@ def task_of(draft: Revision, listing: Listing | None, fetch: Callable[[], Path])
     """Return the task of a source that is no checkpoint. `fetch` downloads it. Raises LoadError."""
     is_local = draft.source.startswith(("file://", "pvc://"))
     if listing and not is_local and sum(listing.sizes.values()) > CHECKED_BYTES:
-        return _agreed(draft, *_guess(listing, draft.trust_remote_code))
+        return _check_spec(draft, *_guess(listing, draft.trust_remote_code))
     return check(draft, fetch()).format.task
 
 
 def check(revision: Revision, folder: Path) -> ModelFile:
     """Return the model file in a folder. Raises LoadError if it is faulty, or does not suit the spec."""
     found = discovery.find(folder, revision.trust_remote_code)
-    _agreed(revision, found.name, found.format.task)
+    _check_spec(revision, found.name, found.format.task)
     return found
 
 
@@ -60,7 +60,8 @@ def _guess(listing: Listing, trusted: bool) -> tuple[str, str]:
     return name, expected.task
 
 
-def _agreed(revision: Revision, name: str, task: str) -> str:
+def _check_spec(revision: Revision, name: str, task: str) -> str:
+    """Return the task of the file `name`. Raises LoadError if the spec asks for what the file cannot do."""
     if revision.task not in (None, task):
         raise LoadError(f"{name} has the task {task}, and cannot do {revision.task}: leave out spec.task")
     if revision.precision != "auto" or revision.prompts:

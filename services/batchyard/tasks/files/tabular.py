@@ -19,7 +19,7 @@ from batchyard.tasks.descriptor import Implementation, SampleRequest, Task
 from batchyard.tasks.files.base import FileModel, FileProcessor
 from batchyard.tasks.files.columns import Column, Row
 from batchyard.tasks.files.estimators import Estimator
-from batchyard.tasks.files.formats import blaming
+from batchyard.tasks.files.formats import as_load_error
 from batchyard.tasks.files.libraries import naming_missing_packages
 from batchyard.tensors.datatypes import BYTES
 
@@ -61,7 +61,7 @@ class TabularModel(FileModel):
 
     def __init__(self, engine_config: EngineConfig, fixed_size: bool) -> None:
         super().__init__(engine_config, fixed_size)
-        with blaming(self.file.name), naming_missing_packages(self.file.name):
+        with as_load_error(self.file.name), naming_missing_packages(self.file.name):
             self._estimator = Estimator(self.file)
             self.remark = self._estimator.remark
             methods = {PREDICT: self._estimator.method, PROBABILITIES: PROBABILITIES}
@@ -94,9 +94,9 @@ class TabularModel(FileModel):
         estimator, calls = self._estimator, defaultdict[tuple[str, str, object], list[int]](list)
         rows: list[Row] = [item.parameters[_ROW] for item in batch]
         for at, item in enumerate(batch):
-            company = at if estimator.may_mix_rows else estimator.columns.types_of(rows[at])
+            group_key = at if estimator.may_mix_rows else estimator.columns.types_of(rows[at])
             for output, method in item.parameters[_METHODS]:
-                calls[output, method, company].append(at)
+                calls[output, method, group_key].append(at)
         results: list[Tensors] = [{} for _ in batch]
         for (output, method, _), group in calls.items():
             try:

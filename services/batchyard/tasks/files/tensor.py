@@ -21,7 +21,7 @@ from batchyard.tasks.descriptor import Implementation, SampleRequest, Task
 from batchyard.tasks.files import row_probe
 from batchyard.tasks.files.base import FileModel, FileProcessor
 from batchyard.tasks.files.discovery import ModelFile
-from batchyard.tasks.files.formats import Format, blaming
+from batchyard.tasks.files.formats import Format, as_load_error
 from batchyard.tasks.files.graph import Graph, GraphTensor
 from batchyard.tasks.files.libraries import naming_missing_packages
 from batchyard.tasks.files.onnx_graph import OnnxGraph
@@ -59,7 +59,7 @@ class TensorModel(FileModel):
 
     def __init__(self, engine_config: EngineConfig, fixed_size: bool) -> None:
         super().__init__(engine_config, fixed_size)
-        with blaming(self.file.name), naming_missing_packages(self.file.name):
+        with as_load_error(self.file.name), naming_missing_packages(self.file.name):
             self._graph = graph = _open(self.file, engine_config)
         if not graph.inputs:
             raise LoadError(f"{self.file.name} takes no input")

@@ -34,7 +34,8 @@ from batchyard.tasks.loading.folders import (
 def resolve(draft: Revision, settings: Settings, read_files: ReadFiles) -> SourceResolution:
     """Fix the source to one version, and find out all that can be known without its weights.
 
-    Raises LoadError if the model could not be served.
+    `draft` is a revision whose sources are still as the spec wrote them. Raises LoadError if the model could
+    not be served.
     """
     sources = SourceFetcher(disk_store(settings), settings.claims_dir, read_files, draft.pool)
     with ExitStack() as holds:

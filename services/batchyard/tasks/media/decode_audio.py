@@ -108,7 +108,7 @@ def _parts(data: bytes) -> Iterator[AudioPart]:
     for each in containers.split_files(data):
         part, beyond = containers.with_true_length(without_tags(each))
         is_flac = part.data.startswith(containers.FLAC)  # Only its decoder can tell where it ends.
-        if mpeg_frames.ends_in_sound(part.data) if is_flac else mpeg_frames.starts_sound(beyond):
+        if mpeg_frames.ends_in_mp3_or_aac(part.data) if is_flac else mpeg_frames.starts_mp3_or_aac(beyond):
             raise containers.mixed_formats()
         may_be_mpeg = mpeg_frames.has_mpeg_header(part.data) or format_of(part.data) not in _FORMATS
         runs = mpeg_frames.mpeg_parts(part.data) if may_be_mpeg else iter(())

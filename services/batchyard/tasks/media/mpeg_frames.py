@@ -88,16 +88,16 @@ def _starts_adts(data: bytes, at: int) -> bool:
     return True
 
 
-def starts_sound(data: bytes, at: int = 0) -> bool:
+def starts_mp3_or_aac(data: bytes, at: int = 0) -> bool:
     """Return whether an MP3 or a raw AAC file begins here. Neither has a signature to be split at."""
     at = after_tags(data, at)
     return _starts_frames(data, at) or _starts_adts(data, at)
 
 
-def ends_in_sound(data: bytes) -> bool:
+def ends_in_mp3_or_aac(data: bytes) -> bool:
     """Return whether the data ends with frames of MP3 or raw AAC."""
     tail = data[-TAIL_BYTES:]
-    return any(starts_sound(tail, each.start()) for each in _CANDIDATE.finditer(tail))
+    return any(starts_mp3_or_aac(tail, each.start()) for each in _CANDIDATE.finditer(tail))
 
 
 def is_cut_from_a_stream(data: bytes) -> bool:
@@ -164,7 +164,7 @@ def _check_gap(gap: bytes, at: int, frame_size: int, is_between_files: bool) -> 
     if len(untagged) <= 2 * frame_size:
         return
     is_file = format_of(untagged) == "audio" and not _header_at(untagged, 0)
-    if len(untagged) > _LONGEST_FRAME and (is_file or ends_in_sound(untagged)):
+    if len(untagged) > _LONGEST_FRAME and (is_file or ends_in_mp3_or_aac(untagged)):
         raise mixed_formats()
     if not is_between_files and not _TAG.search(gap, 0, 2 * frame_size):
         raise damage_at(at)

@@ -10,8 +10,8 @@ from batchyard.tasks.base import labels
 from batchyard.tasks.base.parameters import check_names
 from batchyard.tasks.descriptor import IMAGE, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_image import read_image
-from batchyard.tasks.vision.features import VisionProcessor
 from batchyard.tasks.vision.model import LibraryVisionModel, VisionModel
+from batchyard.tasks.vision.processor import VisionProcessor
 
 TASK = Task(
     name="image-classification",

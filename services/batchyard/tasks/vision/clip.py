@@ -21,8 +21,8 @@ from batchyard.tasks.media.base64_input import is_data_url
 from batchyard.tasks.media.decode_image import read_image
 from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, Tokenizer
 from batchyard.tasks.vision import zero_shot
-from batchyard.tasks.vision.features import VisionProcessor
 from batchyard.tasks.vision.model import VisionModel
+from batchyard.tasks.vision.processor import VisionProcessor
 
 
 @dataclass(frozen=True)

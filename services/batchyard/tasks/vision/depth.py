@@ -12,8 +12,7 @@ from batchyard.authoring import Item, Request
 from batchyard.engines.interface import Tensors
 from batchyard.engines.selection import EngineConfig
 from batchyard.tasks.base.parameters import check_names, read_flag
-from batchyard.tasks.checkpoints.config import read_config
-from batchyard.tasks.checkpoints.parts import missing_package_error
+from batchyard.tasks.checkpoints.config import missing_package_error, read_config
 from batchyard.tasks.descriptor import IMAGE, Implementation, SampleRequest, Task
 from batchyard.tasks.vision.pixel_maps import PixelMapModel, PixelMapProcessor
 

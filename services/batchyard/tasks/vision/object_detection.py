@@ -16,8 +16,8 @@ from batchyard.tasks.checkpoints.config import read_config
 from batchyard.tasks.checkpoints.known_keys import model_types_for
 from batchyard.tasks.descriptor import IMAGE, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_image import read_sized_image
-from batchyard.tasks.vision.features import VisionProcessor, image_processor_class
 from batchyard.tasks.vision.model import VisionModel
+from batchyard.tasks.vision.processor import VisionProcessor, image_processor_class
 
 _IMAGE_PROCESSORS = {
     "detr": "DetrImageProcessor",
@@ -69,7 +69,7 @@ class ObjectDetectionProcessor(VisionProcessor):
         super().__init__(context, trusted)
         self._labels = Labels(context.path)
         model_type = read_config(context.path / "config.json")["model_type"]
-        self._chooser = image_processor_class(context.path) or _IMAGE_PROCESSORS.get(model_type, "")
+        self._image_processor = image_processor_class(context.path) or _IMAGE_PROCESSORS.get(model_type, "")
 
     @classmethod
     def objection(cls, path: Path, trusted: bool) -> str | None:
@@ -97,11 +97,11 @@ class ObjectDetectionProcessor(VisionProcessor):
 
     def _candidates(self, logits: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
         """Return the candidates as three arrays: their box numbers, their labels and their scores."""
-        if self._chooser in _ONE_LABEL_PER_BOX:
+        if self._image_processor in _ONE_LABEL_PER_BOX:
             scores = softmax(logits)[:, :-1]
             return np.arange(len(scores)), scores.argmax(1), scores.max(1)
         best = np.argsort(-logits, axis=None, kind="stable")[
-            : _MAX_CANDIDATES.get(self._chooser, len(logits))
+            : _MAX_CANDIDATES.get(self._image_processor, len(logits))
         ]
         boxes, labels = np.unravel_index(best, logits.shape)
         return boxes, labels, sigmoid(logits[boxes, labels])

@@ -23,8 +23,8 @@ from batchyard.tasks.descriptor import IMAGE_WITH_LABELS, Implementation, Sample
 from batchyard.tasks.media.decode_image import read_sized_image
 from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, Tokenizer
 from batchyard.tasks.vision import padded_square
-from batchyard.tasks.vision.features import image_processor_class
 from batchyard.tasks.vision.pixel_maps import refuse_narrow
+from batchyard.tasks.vision.processor import image_processor_class
 
 TASK = Task(
     name="zero-shot-object-detection",
