@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 from fastapi import APIRouter, Request, Response
+from starlette.responses import JSONResponse
 from starlette.staticfiles import StaticFiles
 
 from batchyard.tasks import catalog
@@ -35,7 +36,13 @@ def routes() -> APIRouter:
 
     @router.api_route("/", methods=["GET", "HEAD"])
     async def console(request: Request) -> Response:
-        return await serve("index.html", request, _CONSOLE_POLICY)
+        """Send the console. A caller that asks for JSON gets the liveness answer of KServe's v1 protocol."""
+        if request.headers.get("accept", "").lower().startswith("application/json"):
+            response: Response = JSONResponse({"status": "alive"})
+        else:
+            response = await serve("index.html", request, _CONSOLE_POLICY)
+        response.headers["vary"] = "Accept"
+        return response
 
     @router.api_route("/docs", methods=["GET", "HEAD"])
     async def docs(request: Request) -> Response:
