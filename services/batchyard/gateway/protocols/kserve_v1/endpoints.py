@@ -1,7 +1,6 @@
 """The routes of KServe's v1 protocol. Wherever one takes `NAME`, it also takes `NAME/versions/1`."""
 
 from fastapi import APIRouter, Request, Response
-from msgspec.structs import replace
 
 from batchyard.errors import MalformedRequest
 from batchyard.gateway.http import openapi
@@ -10,7 +9,7 @@ from batchyard.gateway.protocols.kserve_v1 import instances, predictions
 from batchyard.gateway.protocols.kserve_v1.instances import PredictRequest
 from batchyard.gateway.protocols.oip import inference
 from batchyard.gateway.protocols.oip.outputs import TensorResponse
-from batchyard.gateway.requests import Deadline, InferenceResult
+from batchyard.gateway.requests import InferenceResult
 from batchyard.gateway.service import InferenceService
 from batchyard.messages import ServedModel
 
@@ -52,10 +51,7 @@ async def _predict_items(call: HttpCall, model: ServedModel, body: PredictReques
 
 async def _predict_whole(call: HttpCall, model: ServedModel, body: PredictRequest) -> Response:
     """Run all the instances as one item of typed tensors, for a model file whose rows affect each other."""
-    context, settings = call.context, call.service.settings
-    deadline = Deadline(context.options.timeout_for(model))
-    signature = await call.service.loader.signature(context.model_name, context.caller, context.options)
-    context.options = replace(context.options, timeout=round(max(deadline.remaining(), 0.01), 2))
+    signature, settings = await inference.read_signature(call, model), call.service.settings
     request = await call.translate(lambda: instances.as_tensors(body, signature, settings))
 
     async def write(result: InferenceResult, response: TensorResponse) -> Response:

@@ -1,6 +1,5 @@
 """Reads the body of `:predict`, and turns its instances into a model's inputs."""
 
-import binascii
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -12,8 +11,9 @@ from batchyard.errors import MalformedRequest
 from batchyard.gateway.parsing import bodies, json_text
 from batchyard.gateway.parsing.limits import body_too_large, build_request, too_many_inputs
 from batchyard.gateway.protocols.oip import tensors
+from batchyard.gateway.protocols.oip.rows import is_tabular
 from batchyard.gateway.requests import InferenceRequest, ItemInput
-from batchyard.messages import TABULAR, ServedModel, Signature
+from batchyard.messages import ServedModel, Signature
 from batchyard.settings import Settings
 
 _USAGE = 'send {"instances": [...]}, with one entry for each input'
@@ -22,7 +22,7 @@ _USAGE = 'send {"instances": [...]}, with one entry for each input'
 class PredictRequest(msgspec.Struct, forbid_unknown_fields=True):
     instances: list[Raw] | None = None
     inputs: list[Raw] | dict[str, Raw] | None = None
-    """A list means the same as `instances`. An object has a list for each name, with an entry for each item."""
+    """A list means the same as `instances`. An object has a list of values for each name."""
     parameters: dict[str, Any] | None = None
     signature_name: Literal["", "serving_default"] | None = None
 
@@ -41,10 +41,6 @@ def read(body: bytes, content_type: str, settings: Settings) -> PredictRequest:
     if (request.instances is None) == (request.inputs is None):
         raise MalformedRequest(f"the body must have either 'instances' or 'inputs': {_USAGE}")
     return request
-
-
-def is_tabular(model: ServedModel) -> bool:
-    return model.is_file and model.task == TABULAR
 
 
 def as_items(request: PredictRequest, model: ServedModel, settings: Settings) -> InferenceRequest:
@@ -69,10 +65,10 @@ def as_tensors(request: PredictRequest, signature: Signature, settings: Settings
         named = _stack(list(map(_parse, request.given)), list(datatypes))
     if named.keys() != datatypes.keys():
         raise _wrong_names(list(datatypes))
-    inputs = [
-        tensors.RequestInput(name, _shape(name, value), datatypes[name], value)
-        for name, value in named.items()
-    ]
+    inputs = []
+    for name, value in named.items():
+        shape, flat = tensors.flatten(name, value)
+        inputs.append(tensors.RequestInput(name, shape, datatypes[name], flat))
     unbuilt = tensors.InferRequest(inputs, parameters=request.parameters)
     return tensors.build(unbuilt, [None] * len(inputs), settings)
 
@@ -95,8 +91,8 @@ def _items(request: PredictRequest, model: ServedModel) -> Iterator[ItemInput]:
 def _table_rows(instance: Raw) -> Iterator[Raw]:
     """Yield the rows of an instance. KServe's runtimes read one as a DataFrame, so it may hold several."""
     value = _parse(instance) if b"{" in bytes(instance) else None
-    cells = list(value.values()) if isinstance(value, dict) else value
-    kinds = set(map(type, cells)) if isinstance(cells, list) else set()
+    cells = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
+    kinds = set(map(type, cells))
     if isinstance(value, list) and kinds == {dict}:
         yield from map(_encode, value)
     elif isinstance(value, dict) and kinds == {list}:
@@ -138,7 +134,7 @@ def _unwrap(instance: Raw, model: ServedModel) -> ItemInput:
 def _decode_file(text: Any) -> bytes:
     try:
         return tensors.decode_base64(text.encode())
-    except (AttributeError, binascii.Error):
+    except (AttributeError, ValueError):
         raise MalformedRequest("an instance has a 'b64' that is not a string of base64") from None
 
 
@@ -153,16 +149,6 @@ def _stack(instances: list[Any], names: list[str]) -> dict[str, list[Any]]:
 
 def _wrong_names(names: list[str]) -> MalformedRequest:
     return MalformedRequest(f"the model takes the inputs {str(names)[:200]}: name each of them, and no other")
-
-
-def _shape(name: str, value: object) -> list[int]:
-    shape, level = list[int](), list[Any]([value])
-    while set(map(type, level)) == {list}:
-        if len(set(map(len, level))) > 1:
-            raise MalformedRequest(f"the input {name[:80]!r} must be in lists of equal lengths")
-        shape.append(len(level[0]))
-        level = list(itertools.chain.from_iterable(level))
-    return shape
 
 
 def _parse(instance: Raw) -> Any:

@@ -11,8 +11,9 @@ from msgspec import Raw
 
 from batchyard.errors import InvalidInput
 from batchyard.gateway.http.pieces import Piece
-from batchyard.gateway.protocols.kserve_v1.instances import PredictRequest, is_tabular
+from batchyard.gateway.protocols.kserve_v1.instances import PredictRequest
 from batchyard.gateway.protocols.oip.outputs import OutputTensor, as_lists
+from batchyard.gateway.protocols.oip.rows import takes_tensors
 from batchyard.gateway.requests import InferenceResult
 from batchyard.settings import Settings
 
@@ -21,10 +22,10 @@ _named = msgspec.json.Decoder(dict[str, Raw])
 
 def write_items(request: PredictRequest, result: InferenceResult) -> Iterator[Piece]:
     """Yield the response for a request whose instances ran as items."""
-    takes_tensors = result.model.is_raw and not is_tabular(result.model)
-    is_columnar = isinstance(request.inputs, dict) or (takes_tensors and request.inputs is not None)
-    has_tensors = takes_tensors and all(reply.chunks is None for reply in result.replies)
-    rows = [_named.decode(reply.answer) for reply in result.replies] if has_tensors else []
+    has_tensors = takes_tensors(result.model)
+    is_columnar = isinstance(request.inputs, dict) or (has_tensors and request.inputs is not None)
+    is_streamed = any(reply.chunks is not None for reply in result.replies)
+    rows = [_named.decode(reply.answer) for reply in result.replies if has_tensors and not is_streamed]
     names = list(dict.fromkeys(name for row in rows for name in row))
     are_alike = all(len(row) == len(names) for row in rows)
     yield b'{"outputs":' if is_columnar else b'{"predictions":'

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from batchyard.errors import MalformedRequest
 from batchyard.gateway.calls import ModelCall
-from batchyard.gateway.protocols.oip import metadata, outputs, repository, rows
+from batchyard.gateway.protocols.oip import content_types, metadata, outputs, repository, rows
 from batchyard.gateway.protocols.oip.outputs import TensorResponse
 from batchyard.gateway.protocols.oip.tensors import TensorRequest
-from batchyard.gateway.requests import InferenceResult, RequestOptions
-from batchyard.messages import Priority, ServedModel
+from batchyard.gateway.requests import Deadline, InferenceRequest, InferenceResult, RequestOptions
+from batchyard.messages import Priority, ServedModel, Signature
 
 T = TypeVar("T")
 
@@ -28,6 +28,15 @@ async def resolve(call: ModelCall, parameters: dict[str, Any]) -> ServedModel:
     return await call.context.precheck_resolved()
 
 
+async def read_signature(call: ModelCall, model: ServedModel) -> Signature:
+    """Return the tensors that a model declares. Any wait for its load is taken off the timeout."""
+    context = call.context
+    deadline = Deadline(context.options.timeout_for(model))
+    signature = await call.service.loader.signature(context.model_name, context.caller, context.options)
+    context.options = replace(context.options, timeout=round(max(deadline.remaining(), 0.01), 2))
+    return signature
+
+
 async def infer(
     call: ModelCall,
     model: ServedModel,
@@ -37,14 +46,28 @@ async def infer(
     """Split the tensors into items, run them, stack the outputs, and return what `write` makes of those."""
     request = rows.for_model(request, model, await call.context.takes_whole_tensors(model))
     settings, is_raw = call.service.settings, model.is_raw
-    inference = await call.translate(lambda: rows.split(request, is_raw, settings), rows.growth(request))
+    if rows.takes_tensors(model) and content_types.are_used(request):
+        request = content_types.fit(request, await read_signature(call, model))
+
+    def split() -> InferenceRequest:
+        return rows.split(content_types.decode(request, model, settings), is_raw, settings)
+
+    def gather(result: InferenceResult) -> tuple[TensorResponse, int]:
+        """Return the response, and the bytes that its content types have added."""
+        plain = outputs.select(request, outputs.stack(request, result, is_raw))
+        response = content_types.encode(request, plain, model, settings)
+        pairs = zip(response.outputs, plain.outputs, strict=True)
+        return response, sum(
+            len(part) for new, old in pairs if new.parts is not old.parts for part in new.parts
+        )
 
     async def respond(result: InferenceResult) -> T:
         call.context.reservation.reserve_answers(await call.convert(result, outputs.stacking_bytes))
-        stacked = await call.convert(result, lambda result: outputs.stack(request, result, is_raw))
-        return await write(result, outputs.select(request, stacked))
+        response, added_bytes = await call.convert(result, gather)
+        call.context.reservation.reserve_answers(added_bytes)
+        return await write(result, response)
 
-    return await call.answer(inference, respond)
+    return await call.answer(await call.translate(split, rows.growth(request)), respond)
 
 
 def common_fields(call: ModelCall, request_id: object) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from batchyard.errors import InvalidInput, LoadError, TooLarge
 from batchyard.gateway.http.pieces import Piece
 from batchyard.gateway.parsing.limits import max_json_values
 from batchyard.gateway.protocols import json_slices
-from batchyard.gateway.protocols.oip.rows import OUTPUT, count_items, output_of
+from batchyard.gateway.protocols.oip.rows import OUTPUT, count_items, json_value_count, nested, output_of
 from batchyard.gateway.protocols.oip.tensors import HEADER, TensorRequest, element_size
 from batchyard.gateway.requests import InferenceResult
 from batchyard.messages import STREAMING_MODEL_ERROR, ServedModel
@@ -116,6 +116,13 @@ def choose_encodings(
     return encoded
 
 
+def as_lists(tensors: Sequence[OutputTensor], settings: Settings) -> list[Any]:
+    """Return each tensor as nested lists of numbers or texts."""
+    if sum(json_value_count(each.shape) for each in tensors) > max_json_values(settings):
+        raise TooLarge("the outputs are too large for JSON: ask for them on /v2, with binary_data")
+    return [nested(_elements(each), each.shape) for each in tensors]
+
+
 def parameters_field(parameters: Mapping[str, Scalar]) -> dict[str, object]:
     return {"parameters": dict(parameters)} if parameters else {}
 
@@ -165,6 +172,15 @@ def _as_floats(answer: bytes, *, is_vector: bool) -> OutputTensor:
     return OutputTensor(OUTPUT, "FP32", (sum(map(len, parts)) // 4,) if is_vector else (), parts)
 
 
+def _elements(tensor: OutputTensor) -> list[object]:
+    if tensor.datatype != BYTES:
+        return [number for numbers in _number_slices(tensor) for number in numbers]
+    try:
+        return [str(each, "utf-8") for each in strings(tensor)]
+    except UnicodeError:
+        raise InvalidInput(f"the output {tensor.name!r} is not text, so it cannot be JSON") from None
+
+
 def _number_slices(tensor: OutputTensor) -> Iterator[Sequence[object]]:
     size, format = element_size(tensor.datatype), FORMATS[tensor.datatype]
     for part in tensor.parts:
@@ -173,7 +189,8 @@ def _number_slices(tensor: OutputTensor) -> Iterator[Sequence[object]]:
             yield struct.unpack(f"<{len(data) // size}{format}", data)
 
 
-def _strings(tensor: OutputTensor) -> Iterator[memoryview]:
+def strings(tensor: OutputTensor) -> Iterator[memoryview]:
+    """Yield the elements of a BYTES tensor."""
     parts = iter(tensor.parts)
     for rest in parts:
         while rest:
@@ -188,7 +205,7 @@ def _write_strings(tensor: OutputTensor) -> Iterator[bytes]:
     """Yield the JSON list of a BYTES tensor. Short strings share a piece, which itself takes memory."""
     text, separator = bytearray(b"["), b'"'
     try:
-        for string in _strings(tensor):
+        for string in strings(tensor):
             text += separator
             for escaped in json_slices.escape(string):
                 text += escaped

@@ -5,7 +5,7 @@ A raw model is one with no processor: it takes and returns tensors. Any other mo
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from batchyard.errors import InvalidInput, MalformedRequest, TooLarge
 from batchyard.gateway.parsing.limits import build_request, max_json_values, request_from_values
-from batchyard.gateway.protocols.oip.tensors import TensorRequest, element_size, elements
+from batchyard.gateway.protocols.oip.tensors import BASE64, JSON, TEXT, TensorRequest, element_size, elements
 from batchyard.gateway.requests import InferenceRequest
 from batchyard.messages import PROBABILITIES, TABULAR, ServedModel, WireTensor
 from batchyard.settings import Settings
@@ -25,12 +25,20 @@ OUTPUT = "output"
 MAX_GROWTH_BYTES = 16 * 2**20
 
 
+def is_tabular(model: ServedModel) -> bool:
+    return model.is_file and model.task == TABULAR
+
+
+def takes_tensors(model: ServedModel) -> bool:
+    """Return whether a model's inputs and outputs are named tensors. A tabular model's are rows."""
+    return model.is_raw and not is_tabular(model)
+
+
 def for_model(request: TensorRequest, model: ServedModel, is_whole: bool) -> TensorRequest:
     """Adapt a request to a model file. Asking a tabular model for `predict_proba` makes it compute that."""
-    is_tabular = model.is_file and model.task == TABULAR
-    if request.null_error and not is_tabular:
+    if request.null_error and not is_tabular(model):
         raise MalformedRequest(request.null_error)
-    if is_tabular and PROBABILITIES in (request.outputs or ()):
+    if is_tabular(model) and PROBABILITIES in (request.outputs or ()):
         return dataclasses.replace(request, parameters=request.parameters | {"probabilities": True})
     return dataclasses.replace(request, is_whole=True) if is_whole else request
 
@@ -73,7 +81,8 @@ def split(request: TensorRequest, is_raw: bool, settings: Settings) -> Inference
     parts = ([each] if request.is_whole else _rows(each, items) for each in request.tensors)
     rows = list(zip(*parts, strict=True))
     if not is_raw:
-        return request_from_values(list(map(_as_input, rows)), bool(count), request.parameters, settings)
+        values = [_as_input(row, request.content_types) for row in rows]
+        return request_from_values(values, bool(count), request.parameters, settings)
     inputs = list(map(msgspec.msgpack.encode, rows))
     # The size of packed rows was checked above, so empty inputs stand in for them in the remaining checks.
     empty = build_request([b""] * items, bool(count), msgspec.json.encode(request.parameters), settings)
@@ -100,7 +109,7 @@ def _rows_size(tensor: WireTensor, items: int) -> int:
 
 def _check_json_size(tensors: Sequence[WireTensor], settings: Settings) -> None:
     """Raise if the tensors would be too much JSON. Dimensions of 0 or 1 make many lists from few bytes."""
-    nodes = sum(_json_value_count(each.shape) for each in tensors)
+    nodes = sum(json_value_count(each.shape) for each in tensors)
     in_proportion = 4 * sum(len(each.data) for each in tensors) + 2 * settings.max_items
     if nodes > min(max_json_values(settings), in_proportion):
         raise TooLarge(
@@ -108,7 +117,7 @@ def _check_json_size(tensors: Sequence[WireTensor], settings: Settings) -> None:
         )
 
 
-def _json_value_count(shape: Sequence[int]) -> int:
+def json_value_count(shape: Sequence[int]) -> int:
     """Count the lists and values that a tensor of this shape makes as JSON."""
     return sum(math.prod(shape[:depth]) for depth in range(len(shape) + 1))
 
@@ -129,32 +138,39 @@ def _rows(tensor: WireTensor, items: int) -> list[WireTensor]:
     return [WireTensor(tensor.name, tensor.datatype, shape, part) for part in parts]
 
 
-def _as_input(row: Sequence[WireTensor]) -> object:
+def _as_input(row: Sequence[WireTensor], content_types: Mapping[str, str]) -> object:
     """Return a processor's input: the value of a single tensor, or an object of several by name."""
     if len(row) > 1:
-        return {each.name: _as_value(each, is_alone=False) for each in row}
-    return _as_value(row[0], is_alone=True)
+        return {each.name: _as_value(each, content_types.get(each.name), is_alone=False) for each in row}
+    return _as_value(row[0], content_types.get(row[0].name), is_alone=True)
 
 
-def _as_value(tensor: WireTensor, *, is_alone: bool) -> object:
+def _as_value(tensor: WireTensor, content_type: str | None, *, is_alone: bool) -> object:
     flat = elements(tensor)
     if tensor.datatype != BYTES:
-        return _nested(flat, tensor.shape)
+        return nested(flat, tensor.shape)
+    is_single = is_alone and len(flat) == 1
+    if content_type == JSON:
+        values = list(map(msgspec.json.decode, flat))
+        return values[0] if is_single else nested(values, tensor.shape)
+    if is_single and content_type == BASE64:
+        return flat[0]
     try:
         texts = [each.decode() for each in flat]
     except UnicodeError:
-        if is_alone and len(flat) == 1:
+        if is_single:
             return flat[0]
         raise InvalidInput(
             f"the input {tensor.name!r} is not text: send a file as an item's only input"
         ) from None
-    if is_alone and len(flat) == 1 and "\0" in texts[0]:
+    if is_single and content_type != TEXT and "\0" in texts[0]:
         return flat[0]
-    return texts[0] if is_alone and len(texts) == 1 else _nested(texts, tensor.shape)
+    return texts[0] if is_single else nested(texts, tensor.shape)
 
 
-def _nested(flat: list[Any], shape: Sequence[int]) -> object:
+def nested(flat: list[Any], shape: Sequence[int]) -> Any:
+    """Return a tensor's elements in nested lists, or the only element of a scalar."""
     if len(shape) <= 1:
         return flat if shape else flat[0]
     size = math.prod(shape[1:])
-    return [_nested(flat[at * size : (at + 1) * size], shape[1:]) for at in range(shape[0])]
+    return [nested(flat[at * size : (at + 1) * size], shape[1:]) for at in range(shape[0])]

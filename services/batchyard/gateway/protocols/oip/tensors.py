@@ -1,5 +1,6 @@
 """Reads and checks a request of the Open Inference Protocol's `infer`, with tensors in JSON or in binary."""
 
+import base64
 import itertools
 import math
 import struct
@@ -19,6 +20,8 @@ from batchyard.tensors.datatypes import BYTES, FORMATS, join_strings, split_stri
 HEADER = "inference-header-content-length"
 MAX_TENSORS = 1024
 MAX_ID_LENGTH = 256
+TEXT, BASE64, JSON = "str", "base64", "pd_json"
+"""The content types that decide what a processor gets for the elements of a BYTES tensor."""
 
 _USAGE = 'send {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1]}]}'
 _JSON_TYPES: dict[str, set[type]] = {BYTES: {str}, "BOOL": {bool}}
@@ -67,6 +70,8 @@ class TensorRequest:
     """Whether REST sends outputs in binary by default."""
     input_parameters: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The parameters of each input, by its name."""
+    content_types: dict[str, str] = field(default_factory=dict)
+    """The content type of each BYTES input that has one, once `content_types.decode` has run."""
     is_whole: bool = False
     """Whether the tensors are one item, because the model's first dimension does not count items."""
     null_error: str | None = None
@@ -108,7 +113,7 @@ def build(request: InferRequest, binaries: Sequence[bytes | None], settings: Set
         raise MalformedRequest("two inputs have the same name")
     tensors, null_error = [], None
     for each, data in zip(request.inputs, binaries, strict=True):
-        tensor, has_null = _from_json(each) if data is None else (_from_binary(each, data, settings), False)
+        tensor, has_null = from_json(each) if data is None else (_from_binary(each, data, settings), False)
         tensors.append(tensor)
         null_error = null_error or (_wrong_value(each) if has_null else None)
     outputs = {each.name: check_parameters(each.parameters) for each in request.outputs or ()}
@@ -131,6 +136,22 @@ def elements(tensor: WireTensor) -> list[Any]:
     if tensor.datatype == BYTES:
         return list(split_strings(tensor.data))
     return list(struct.unpack(f"<{math.prod(tensor.shape)}{FORMATS[tensor.datatype]}", tensor.data))
+
+
+def flatten(name: str, value: object) -> tuple[list[int], list[Any]]:
+    """Return the shape of an input's nested lists, and their elements. Raise if the lists are ragged."""
+    shape, flat = list[int](), list[Any]([value])
+    while set(map(type, flat)) == {list}:
+        if len(set(map(len, flat))) > 1:
+            raise MalformedRequest(f"the input {name[:80]!r} must be in lists of equal lengths")
+        shape.append(len(flat[0]))
+        flat = list(itertools.chain.from_iterable(flat))
+    return shape, flat
+
+
+def decode_base64(text: bytes) -> bytes:
+    """Decode base64, which may be URL-safe or split into lines. Raise `ValueError` for anything else."""
+    return base64.b64decode(text.translate(None, b"\r\n"), b"-_", validate=True)
 
 
 def element_size(datatype: str) -> int:
@@ -187,7 +208,7 @@ def _wrong_value(given: RequestInput) -> str:
     return f"{_describe(given)} has a value that is not {given.datatype}"
 
 
-def _from_json(given: RequestInput) -> tuple[WireTensor, bool]:
+def from_json(given: RequestInput) -> tuple[WireTensor, bool]:
     """Return the tensor, and whether it has floats that were null. JSON has no other way to write NaN."""
     count, datatype = _element_count(given), given.datatype
     if given.data is None:

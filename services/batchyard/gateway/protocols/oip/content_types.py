@@ -1,0 +1,176 @@
+"""MLServer's content types, which say what the elements of a tensor stand for.
+
+The parameter `content_type` may be on an input, on a requested output, or on the request. The request's is an
+ordinary parameter for a custom model, which may give it any meaning.
+"""
+
+import base64
+import dataclasses
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from batchyard.errors import InvalidInput, MalformedRequest, TooLarge
+from batchyard.gateway.parsing import json_scan, json_text
+from batchyard.gateway.parsing.limits import max_json_values
+from batchyard.gateway.protocols.oip import outputs, tensors
+from batchyard.gateway.protocols.oip.outputs import OutputTensor, TensorResponse
+from batchyard.gateway.protocols.oip.tensors import BASE64, JSON, TEXT, TensorRequest
+from batchyard.messages import ServedModel, Signature, WireTensor
+from batchyard.settings import Settings
+from batchyard.tensors.datatypes import BYTES, join_strings, split_strings
+
+_PARAMETER = "content_type"
+_FRAME, _DATETIME = "pd", "datetime"
+_OF_STRINGS = (TEXT, BASE64, _DATETIME, JSON)
+_KNOWN = ("np", _FRAME, *_OF_STRINGS)
+_MEANINGS = {TEXT: "UTF-8 text", BASE64: "base64", _DATETIME: "an ISO 8601 date"}
+
+_values = msgspec.json.Decoder[Any]()
+
+
+def are_used(request: TensorRequest) -> bool:
+    return any(each.get(_PARAMETER) for each in (request.parameters, *request.input_parameters.values()))
+
+
+def decode(request: TensorRequest, model: ServedModel, settings: Settings) -> TensorRequest:
+    """Check every content type of a request, and return the request with its inputs decoded."""
+    for name, each in (request.outputs or {}).items():
+        _read(each, f"the output {name[:80]!r}")
+    parameters, default = dict(request.parameters), None
+    if not model.is_custom:
+        default = _read(parameters, "the request")
+        parameters.pop(_PARAMETER, None)
+        if parameters.get("headers") is None:  # MLServer's class for parameters has this field too.
+            parameters.pop("headers", None)
+    found = {}
+    for tensor in request.tensors:
+        what = f"the input {tensor.name[:80]!r}"
+        own = _read(request.input_parameters.get(tensor.name, {}), what)
+        if own in _OF_STRINGS and tensor.datatype != BYTES:
+            raise MalformedRequest(f"{what} has the content type {own!r}, so its datatype must be BYTES")
+        if tensor.datatype == BYTES and (kind := own or default) in _OF_STRINGS:
+            found[tensor.name] = str(kind)
+    _check_json_size([each for each in request.tensors if found.get(each.name) == JSON], settings)
+    decoded = [_decode_input(each, found.get(each.name), model) for each in request.tensors]
+    if not (model.is_raw or model.is_custom or request.is_whole) and all(map(_is_column, decoded)):
+        decoded = list(map(_as_vector, decoded))
+    return dataclasses.replace(request, tensors=decoded, parameters=parameters, content_types=found)
+
+
+def fit(request: TensorRequest, signature: Signature) -> TensorRequest:
+    """Undo what MLServer's codecs make up, where that contradicts the inputs that a model declares.
+
+    They call a request's only tensor `input-1`, and give a vector the shape `[N, 1]`.
+    """
+    ranks = {each.name: len(each.shape) + (not signature.is_whole) for each in signature.inputs}
+    given, parameters = request.tensors, request.input_parameters
+    if len(given) == len(ranks) == 1:
+        (name,) = ranks
+        given, parameters = [replace(given[0], name=name)], {name: parameters.get(given[0].name, {})}
+    fitted = [_as_vector(each) if _is_column(each) and ranks.get(each.name) == 1 else each for each in given]
+    return dataclasses.replace(request, tensors=fitted, input_parameters=parameters)
+
+
+def encode(
+    request: TensorRequest, response: TensorResponse, model: ServedModel, settings: Settings
+) -> TensorResponse:
+    """Give each output the content type that was asked for. `request` is as the caller sent it."""
+    # With this label, MLServer's pandas codec parses a built-in task's answers.
+    has_json = not (model.is_raw or model.is_custom) and request.parameters.get(_PARAMETER) == _FRAME
+    encoded = []
+    for tensor in response.outputs:
+        kind = (request.outputs or {}).get(tensor.name, {}).get(_PARAMETER)
+        if kind := kind or (JSON if has_json and tensor.datatype == BYTES else None):
+            tensor = _encode_output(tensor, kind, model, settings)._replace(parameters={_PARAMETER: kind})
+        encoded.append(tensor)
+    return response._replace(outputs=encoded)
+
+
+def _read(parameters: Mapping[str, Any], what: str) -> str | None:
+    kind = parameters.get(_PARAMETER)
+    if kind is not None and kind not in ("", *_KNOWN):
+        raise MalformedRequest(
+            f"{what} has the content type {str(kind)[:40]!r}: use one of {', '.join(_KNOWN)}"
+        )
+    return kind or None
+
+
+def _is_column(tensor: WireTensor) -> bool:
+    return tensor.shape[1:] == (1,)
+
+
+def _as_vector(tensor: WireTensor) -> WireTensor:
+    return replace(tensor, shape=tensor.shape[:1])
+
+
+def _check_json_size(given: list[WireTensor], settings: Settings) -> None:
+    count = sum(json_scan.count_values(text) for each in given for text in split_strings(each.data))
+    if count > (limit := max_json_values(settings)):
+        raise TooLarge(f"the inputs of the content type {JSON!r} may hold {limit} values: send fewer")
+
+
+def _decode_input(tensor: WireTensor, kind: str | None, model: ServedModel) -> WireTensor:
+    """Check a tensor's elements, and decode base64. `rows` parses the JSON that is for a processor."""
+    if kind is None or kind == TEXT:
+        return tensor
+    what, strings = f"the input {tensor.name[:80]!r}", split_strings(tensor.data)
+    if kind == JSON:
+        values = [_parse_json(each, f"an element of {what}") for each in strings]
+        return _as_typed(tensor, values) if model.is_file else tensor
+    try:
+        if kind == BASE64:
+            return replace(tensor, data=join_strings(map(tensors.decode_base64, strings)))
+        for each in strings:
+            _parse_date(each)
+    except ValueError:
+        raise MalformedRequest(f"{what} has an element that is not {_MEANINGS[kind]}") from None
+    return tensor
+
+
+def _parse_json(text: bytes, what: str) -> object:
+    return json_text.decode(_values, json_text.as_utf8(text, "utf-8", what), what)
+
+
+def _parse_date(text: bytes) -> datetime:
+    return datetime.fromisoformat(text.decode())
+
+
+def _as_typed(tensor: WireTensor, values: list[Any]) -> WireTensor:
+    """Return the tensor that a column of Python objects stands for. A model file takes no JSON."""
+    shape, flat = tensors.flatten(tensor.name, values)
+    kinds = frozenset(map(type, flat))
+    datatype = BYTES if str in kinds else "BOOL" if kinds == {bool} else "INT64" if kinds == {int} else "FP64"
+    outer = tensor.shape[:1] if _is_column(tensor) and len(shape) > 1 else tensor.shape
+    typed, has_null = tensors.from_json(
+        tensors.RequestInput(tensor.name, [*outer, *shape[1:]], datatype, flat)
+    )
+    if has_null:
+        raise MalformedRequest(f"the input {tensor.name[:80]!r} has a null: send it as a column of floats")
+    return typed
+
+
+def _encode_output(tensor: OutputTensor, kind: str, model: ServedModel, settings: Settings) -> OutputTensor:
+    if kind not in _OF_STRINGS or (kind == JSON and tensor.datatype == BYTES and not model.is_raw):
+        return tensor
+    if kind == JSON:
+        (values,) = outputs.as_lists([tensor], settings)
+        data = join_strings(map(msgspec.json.encode, values if tensor.shape else [values]))
+        return OutputTensor(tensor.name, BYTES, tensor.shape[:1], [memoryview(data)])
+    what = f"the output {tensor.name!r}"
+    if tensor.datatype != BYTES:
+        raise InvalidInput(f"{what} is {tensor.datatype}, so it cannot have the content type {kind!r}")
+    if kind == BASE64:
+        return tensor._replace(
+            parts=[memoryview(join_strings(map(base64.b64encode, outputs.strings(tensor))))]
+        )
+    check: Callable[[bytes], object] = _parse_date if kind == _DATETIME else bytes.decode
+    try:
+        for each in outputs.strings(tensor):
+            check(bytes(each))
+    except ValueError:
+        raise InvalidInput(f"{what} has an element that is not {_MEANINGS[kind]}") from None
+    return tensor
