@@ -1,4 +1,4 @@
-"""Tests KServe's v1 protocol and MLServer's content types, with those projects' clients on default settings."""
+"""Tests KServe's v1 protocol and MLServer's content types, with those projects' own clients."""
 
 import base64
 import json
@@ -206,6 +206,9 @@ def test_explain_is_refused(clients, url):
 def test_kserves_client_finds_the_server_live_and_a_model_ready(clients, stack, url):
     call = partial(clients.kserve.call, "call")
     assert call("is_server_live", url, headers={"Accept": "application/json"}) is True
+    assert call("is_model_ready", url, "org/affine") is True
+    with pytest.raises(ExternalClientError, match="404"):
+        call("is_model_ready", url, "absent")
     assert stack.get("/").headers["content-type"].startswith("text/html")
     assert call("is_server_live", url, protocol="v2") is call("is_server_ready", url, protocol="v2") is True
     assert call("is_model_ready", url, "echo", protocol="v2") is True
@@ -223,7 +226,7 @@ def test_kserves_client_speaks_v2(clients, stack, url, churn, binary):
     assert (
         infer("churn", columns, "predict", parameters={"content_type": "pd"}) == churn.predict(KNOWN).tolist()
     )
-    with pytest.raises(ExternalClientError, match="has no output 'z'.*422"):
+    with pytest.raises(ExternalClientError, match=r"has no output 'z'.*422"):
         infer("linear", {"x": ("float32", ROWS.tolist())}, "z")
 
 
@@ -295,6 +298,7 @@ def test_a_custom_model_may_give_the_requests_content_type_its_own_meaning(stack
         ("echo", strings("x", ["a!"], "base64"), {}, 400, "not base64"),
         ("echo", strings("x", ["noon"], "datetime"), {}, 400, "not an ISO 8601 date"),
         ("echo", strings("x", ["{"], "pd_json"), {}, 400, "not valid JSON"),
+        ("echo", strings("x", ["\ufeff1"], "pd_json"), {}, 400, "not valid JSON"),
         ("echo", strings("x", [1], "str") | {"datatype": "INT8"}, {}, 400, "must be BYTES"),
         ("churn", strings("plan", ['"gold"', "1"], "pd_json"), {}, 400, "'plan' has a value that is not"),
     ],

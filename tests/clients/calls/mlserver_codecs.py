@@ -1,10 +1,12 @@
 """Encodes requests and decodes responses with MLServer's codecs, as its manual tells a client to."""
 
+import json
 from datetime import datetime
+from urllib.error import HTTPError
+from urllib.request import urlopen
 
 import numpy as np
 import pandas as pd
-import requests
 from mlserver import codecs
 from mlserver.types import InferenceRequest, InferenceResponse, Parameters, RequestOutput
 
@@ -45,7 +47,7 @@ def infer_by_input(address, model, inputs, outputs):
 
 
 def _frame(columns):
-    """Build a frame whose texts are objects, because the codec does not know pandas 3's own dtype for them."""
+    """Build a frame whose texts are objects, because the codec does not know pandas 3's dtype for them."""
     with pd.option_context("future.infer_string", False):
         return pd.DataFrame(columns)
 
@@ -56,10 +58,12 @@ def _send(address, model, request, outputs):
             RequestOutput(name=name, parameters=Parameters(content_type=kind))
             for name, kind in outputs.items()
         ]
-    response = requests.post(f"{address}/v2/models/{model}/infer", json=request.model_dump(), timeout=300)
-    if not response.ok:
-        raise requests.HTTPError(f"{response.status_code} {response.json()['error']}")
-    return InferenceResponse.model_validate_json(response.text)
+    body = json.dumps(request.model_dump()).encode()
+    try:
+        with urlopen(f"{address}/v2/models/{model}/infer", body, timeout=300) as response:
+            return InferenceResponse.model_validate_json(response.read())
+    except HTTPError as error:
+        raise RuntimeError(f"{error.code} {json.load(error)['error']}") from None
 
 
 def _plain(value):

@@ -75,6 +75,7 @@ def as_tensors(request: PredictRequest, signature: Signature, settings: Settings
 
 def _items(request: PredictRequest, model: ServedModel) -> Iterator[ItemInput]:
     given = request.given
+    instances: Iterator[Raw]
     if isinstance(given, dict):
         columns = {
             name: json_text.decode(_columns, bytes(each), f"the input {name[:80]!r}", _USAGE)
@@ -119,7 +120,7 @@ def _unwrap(instance: Raw, model: ServedModel) -> ItemInput:
     TensorFlow Serving's callers put the file under an input's name, and TorchServe's put any input under
     `data`. Such a name is dropped, unless a custom processor is there to read it.
     """
-    if memoryview(instance)[:1] != b"{" or len(value := _parse(instance)) != 1:
+    if memoryview(instance)[0] != ord("{") or len(value := _parse(instance)) != 1:
         return instance
     ((name, inner),) = value.items()
     if name == "b64":

@@ -27,7 +27,7 @@ _PARAMETER = "content_type"
 _FRAME, _DATETIME = "pd", "datetime"
 _OF_STRINGS = (TEXT, BASE64, _DATETIME, JSON)
 _KNOWN = ("np", _FRAME, *_OF_STRINGS)
-_MEANINGS = {TEXT: "UTF-8 text", BASE64: "base64", _DATETIME: "an ISO 8601 date"}
+_MEANINGS = {TEXT: "UTF-8 text", BASE64: "base64", _DATETIME: "an ISO 8601 date", JSON: "JSON in UTF-8"}
 
 _values = msgspec.json.Decoder[Any]()
 
@@ -108,7 +108,7 @@ def _as_vector(tensor: WireTensor) -> WireTensor:
 
 
 def _check_json_size(given: list[WireTensor], settings: Settings) -> None:
-    count = sum(json_scan.count_values(text) for each in given for text in split_strings(each.data))
+    count = sum(json_scan.count_values(b",".join(split_strings(each.data))) for each in given)
     if count > (limit := max_json_values(settings)):
         raise TooLarge(f"the inputs of the content type {JSON!r} may hold {limit} values: send fewer")
 
@@ -118,10 +118,10 @@ def _decode_input(tensor: WireTensor, kind: str | None, model: ServedModel) -> W
     if kind is None or kind == TEXT:
         return tensor
     what, strings = f"the input {tensor.name[:80]!r}", split_strings(tensor.data)
-    if kind == JSON:
-        values = [_parse_json(each, f"an element of {what}") for each in strings]
-        return _as_typed(tensor, values) if model.is_file else tensor
     try:
+        if kind == JSON:
+            values = [json_text.decode(_values, each, f"an element of {what}") for each in strings]
+            return _as_typed(tensor, values) if model.is_file else tensor
         if kind == BASE64:
             return replace(tensor, data=join_strings(map(tensors.decode_base64, strings)))
         for each in strings:
@@ -129,10 +129,6 @@ def _decode_input(tensor: WireTensor, kind: str | None, model: ServedModel) -> W
     except ValueError:
         raise MalformedRequest(f"{what} has an element that is not {_MEANINGS[kind]}") from None
     return tensor
-
-
-def _parse_json(text: bytes, what: str) -> object:
-    return json_text.decode(_values, json_text.as_utf8(text, "utf-8", what), what)
 
 
 def _parse_date(text: bytes) -> datetime:
