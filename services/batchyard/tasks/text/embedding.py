@@ -26,6 +26,7 @@ from batchyard.tasks.checkpoints.sentence_modules import SentenceSettings, read_
 from batchyard.tasks.descriptor import IMAGE_WITH_LABELS, SENTENCES, TEXT, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_text import read_text
 from batchyard.tasks.text import similarity
+from batchyard.tasks.text.input_types import prompt_for_input_type
 from batchyard.tasks.text.library.model import SentenceLibraryModel
 from batchyard.tasks.text.library.processor import SentenceLibraryProcessor
 from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, Tokenizer, shared_tokenizer
@@ -101,10 +102,12 @@ class TextEmbeddingProcessor(BuiltinProcessor):
     def _tokenize(self, requests: Sequence[Request], texts: Sequence[str]) -> tuple[list[list[int]], Tensors]:
         """Return the ids of each request's text, and the tensors that are the same for all of them."""
         settings, parameters = self._settings, requests[0].parameters
-        check_names(parameters, (*vectors.PARAMETERS, *TRUNCATION_PARAMETERS, "prompt_name"))
+        check_names(parameters, (*vectors.PARAMETERS, *TRUNCATION_PARAMETERS, "prompt_name", "input_type"))
         vectors.check(parameters)
         prompt_name = read_choice(parameters, "prompt_name", settings.prompts) or settings.default_prompt
         prompt = settings.prompts.get(prompt_name or "", "")
+        if (chosen := prompt_for_input_type(parameters, self._settings.prompts)) is not None:
+            prompt = chosen
         rows = self._tokenizer.ids_for_each(requests, [prompt + text for text in texts])
         if self._config.pools_prompt:
             return rows, {}
@@ -147,7 +150,7 @@ class TextEmbeddingModel(NetworkModel):
 
 class LibraryEmbeddingProcessor(SentenceLibraryProcessor):
     library_class = "SentenceTransformer"
-    parameters = vectors.PARAMETERS
+    parameters = (*vectors.PARAMETERS, "input_type")
 
     def check(self, parameters: Mapping[str, Any]) -> None:
         super().check(parameters)
@@ -157,6 +160,11 @@ class LibraryEmbeddingProcessor(SentenceLibraryProcessor):
         compared = similarity.read_texts(request.inputs)
         tensors = self.pack(request, compared or [read_text(request.inputs)])
         return tensors | {LENGTHS: tensors["sizes"]} if compared else tensors
+
+    def pack(self, request: Request, texts: Sequence[str]) -> Tensors:
+        tensors = super().pack(request, texts)
+        prompt = prompt_for_input_type(request.parameters, self.settings.prompts)
+        return tensors if prompt is None else tensors | {"prompt": np.frombuffer(prompt.encode(), np.uint8)}
 
     def answer(self, outputs: Mapping[str, NDArray[Any]], parameters: Mapping[str, Any]) -> Any:
         finished = _finish(outputs["embedding"], parameters, self.settings, bool(outputs["normalizes"].all()))

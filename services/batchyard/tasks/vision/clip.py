@@ -19,6 +19,7 @@ from batchyard.tasks.base.parameters import check_names, kind_of, read_flag
 from batchyard.tasks.checkpoints.config import count_positions, read_config
 from batchyard.tasks.media.base64_input import is_data_url
 from batchyard.tasks.media.decode_image import read_image
+from batchyard.tasks.text.input_types import read_purpose
 from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, Tokenizer
 from batchyard.tasks.vision import zero_shot
 from batchyard.tasks.vision.model import VisionModel
@@ -83,7 +84,9 @@ class ClipProcessor(VisionProcessor):
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
         sent, parameters = request.inputs, request.parameters
-        check_names(parameters, (*vectors.PARAMETERS, *TRUNCATION_PARAMETERS, *zero_shot.PARAMETERS))
+        known = (*vectors.PARAMETERS, *TRUNCATION_PARAMETERS, *zero_shot.PARAMETERS, "input_type")
+        check_names(parameters, known)
+        read_purpose(parameters)  # This only checks the value, since such a model has no prompts.
         vectors.check(parameters)
         read_flag(parameters, "truncate")
         if texts := zero_shot.hypotheses(parameters, required=self.only_classifies):

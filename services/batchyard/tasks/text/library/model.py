@@ -16,6 +16,7 @@ from batchyard.tasks.base.library_model import LibraryModel
 from batchyard.tasks.base.parameters import read_count
 from batchyard.tasks.checkpoints.config import as_load_error
 from batchyard.tasks.checkpoints.sentence_modules import ROLES, LibraryClass
+from batchyard.tasks.text.input_types import read_purpose
 from batchyard.tasks.text.library import loader
 from batchyard.tasks.text.library.processor import IS_LONG, unpack
 
@@ -112,8 +113,9 @@ class SentenceLibraryModel(LibraryModel):
         name = parameters.get("prompt_name")
         if prompt is None:
             prompt = self.network.prompts.get(name or self.network.default_prompt_name) or ""
+        role = name or read_purpose(parameters)
         options = TextOptions(
-            role=name if name in ROLES and self.texts_per_row == 1 else None,
+            role=role if role in ROLES and self.texts_per_row == 1 else None,
             prompt=prompt,
             truncation_side=(parameters.get("truncation_direction") or "").lower() or None,
             may_truncate=parameters.get("truncate") is not False,
