@@ -1,6 +1,7 @@
 """A large body passes through no script, leaves nothing in Redis, and holds up no small request."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
@@ -74,14 +75,12 @@ class Sender:
     """The part of an in-flight request that the dispatcher needs in order to submit it."""
 
     def __init__(self, broker, payload):
-        self._submission, self._nbytes = submission(broker, payload), len(payload.media or b"")
-        self.sent, self.awaiting_blame, self.accepted = {}, {}, asyncio.Event()
-
-    def unsent_size(self):
-        return 1, self._nbytes
+        self._submission, self.accepted = submission(broker, payload), asyncio.Event()
+        size = 1, len(payload.media or b"")
+        self.items = SimpleNamespace(sent={}, awaiting_blame={}, unsent_size=lambda: size)
 
     def take_submission(self, new_id):
-        self.sent = dict.fromkeys(self._submission.items)
+        self.items.sent = dict.fromkeys(self._submission.items)
         return self._submission
 
     def on_accepted(self, submission, receipt):
@@ -105,7 +104,7 @@ def test_a_small_request_and_a_cancellation_overtake_a_large_request(broker, mon
         may_write.set()
         await large.accepted.wait()
         await asyncio.to_thread(eventually, lambda: len(item_keys(broker)) == 1)
-        assert await broker.gateway.locate(*small.sent)
+        assert await broker.gateway.locate(*small.items.sent)
 
     async def check_while_running():
         dispatcher = Dispatcher(broker.gateway, print)

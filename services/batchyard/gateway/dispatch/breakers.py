@@ -132,7 +132,7 @@ class CircuitBreakers:
                 request.on_fatal_call = on_fatal_call or (lambda _: None)
             elif self._blocking(request.revision, key):
                 await self._begin_trial(request, model)
-                inflight.is_trial = bool(request.trial)
+                inflight.items.is_trial = bool(request.trial)
             self._requests[inflight] = request
             answers = await inflight.run()
             result = TrialResult.ANSWERED
@@ -179,8 +179,8 @@ class CircuitBreakers:
     def _find_attempt(self, id: str) -> tuple[_Attempt | None, bool]:
         """Return an attempt if it is known, and whether its request has ended."""
         for inflight, request in self._requests.items():
-            if positions := inflight.sent.get(id) or inflight.awaiting_blame.get(id):
-                return _Attempt(request, positions, inflight.is_quarantined(positions[0])), False
+            if positions := inflight.items.sent.get(id) or inflight.items.awaiting_blame.get(id):
+                return _Attempt(request, positions, inflight.items.is_quarantined(positions[0])), False
         return self._abandoned.get(id), True
 
     async def _begin_trial(self, request: _WatchedRequest, model: ServedModel) -> None:
@@ -205,13 +205,12 @@ class CircuitBreakers:
 
     def _finish(self, inflight: InflightRequest, request: _WatchedRequest, result: TrialResult) -> None:
         for id, positions in inflight.abandoned.items():
-            self._abandoned[id] = _Attempt(request, positions, inflight.is_quarantined(positions[0]))
+            self._abandoned[id] = _Attempt(request, positions, inflight.items.is_quarantined(positions[0]))
         while len(self._abandoned) > MAX_ABANDONED_ATTEMPTS:
             self._abandoned.popitem(last=False)
         for (revision, position), input in request.struck.items():
-            self._change(
-                revision, partial(rules.settle_input, input=input, is_answered=inflight.is_answered(position))
-            )
+            is_answered = inflight.items.is_answered(position)
+            self._change(revision, partial(rules.settle_input, input=input, is_answered=is_answered))
         if trial := request.trial:
             self._change(request.revision, lambda record, now: rules.end_trial(record, trial, result, now))
 

@@ -68,7 +68,7 @@ class Dispatcher:
 
     def send(self, request: InflightRequest) -> None:
         """Send the request's unsent items, as soon as Redis can be reached."""
-        if request.unsent_size()[1] > LARGE_BODY_BYTES:
+        if request.items.unsent_size()[1] > LARGE_BODY_BYTES:
             self._large_to_send[request] = None
             self._has_large_work.set()
         else:
@@ -79,13 +79,13 @@ class Dispatcher:
         """Cancel the request's items in every stage, and ignore any further replies to them."""
         self._to_send.pop(request, None)
         self._large_to_send.pop(request, None)
-        while request.awaiting_blame:
-            del self._awaiting_blame[request.awaiting_blame.popitem()[0]]
-        if request.sent:
-            self._to_cancel += request.sent
+        while request.items.awaiting_blame:
+            del self._awaiting_blame[request.items.awaiting_blame.popitem()[0]]
+        if request.items.sent:
+            self._to_cancel += request.items.sent
             self._has_work.set()
-            while request.sent:
-                del self._awaiting_reply[request.sent.popitem()[0]]
+            while request.items.sent:
+                del self._awaiting_reply[request.items.sent.popitem()[0]]
 
     async def _send_loop(self) -> None:
         guard = SuppressAndLogOnce("sending items")
@@ -123,7 +123,7 @@ class Dispatcher:
         await self._submit(group)
         # If the request was withdrawn meanwhile, its cancellation may have reached Redis before its items.
         for _, submission in group:
-            self._to_cancel += submission.items.keys() - request.sent.keys()
+            self._to_cancel += submission.items.keys() - request.items.sent.keys()
         self._has_work.set()
 
     def _take_submissions(self) -> Submissions:
@@ -132,7 +132,7 @@ class Dispatcher:
         for request in self._to_send:
             if group_items >= SUBMIT_ITEMS or group_bytes >= SUBMIT_BYTES:
                 break
-            items, nbytes = request.unsent_size()
+            items, nbytes = request.items.unsent_size()
             group_items, group_bytes = group_items + items, group_bytes + nbytes
             requests.append(request)
         return self._start_attempts(requests)
@@ -194,7 +194,7 @@ class Dispatcher:
     def _return_items(self, request: InflightRequest, submission: Submission) -> None:
         for attempt in submission.items:
             if self._awaiting_reply.pop(attempt, None):
-                request.on_returned(attempt)
+                request.items.on_returned(attempt)
 
     async def _receive_loop(self) -> None:
         guard = SuppressAndLogOnce("reading replies")
@@ -217,8 +217,8 @@ class Dispatcher:
         for reply in replies:
             attempt, chunk = read_chunk_id(reply.item)
             if request := self._awaiting_reply.get(attempt):
-                request.on_reply(reply)
-                if attempt in request.sent:  # The attempt is a stream, and more chunks will come.
+                request.items.on_reply(reply)
+                if attempt in request.items.sent:  # The attempt is a stream, and more chunks will come.
                     continue
                 del self._awaiting_reply[attempt]
                 if chunk is not None:  # If this chunk failed, infer is still making more.
@@ -227,10 +227,10 @@ class Dispatcher:
                 if reply.failure and reply.failure.code == ItemLost.code:
                     losses[reply.failure.message] += count_items(attempt)
             elif request := self._awaiting_blame.pop(reply.item, None):
-                request.on_reply(reply)
+                request.items.on_reply(reply)
             elif reply.fatal_call:
                 self._on_fatal_call(reply.fatal_call)
-            if request and attempt in request.awaiting_blame:
+            if request and attempt in request.items.awaiting_blame:
                 self._awaiting_blame[attempt] = request
         for reason, count in losses.items():
             log.warning("lost %d of the items under way: %s", count, reason)
@@ -248,7 +248,7 @@ class Dispatcher:
             try:
                 for start in range(0, len(attempts), SUBMIT_ITEMS):
                     part = attempts[start : start + SUBMIT_ITEMS]
-                    if ids := [awaiting[each].audited_id(each) for each in part if each in awaiting]:
+                    if ids := [awaiting[each].items.audited_id(each) for each in part if each in awaiting]:
                         await self._broker.audit(ids)
                         await asyncio.sleep(len(ids) / AUDITED_ITEMS_PER_SECOND)
             except BrokerUnavailable:  # The other loops log the outage.

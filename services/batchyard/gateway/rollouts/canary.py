@@ -128,7 +128,8 @@ class Canary:
         try:
             rendered = await self._serve(inflight, render)
         except BaseException as error:
-            if inflight.has_lost_items and isinstance(error, BatchyardError) and error.code in _FATAL_CODES:
+            is_fatal = isinstance(error, BatchyardError) and error.code in _FATAL_CODES
+            if is_fatal and inflight.items.has_lost_any:
                 failed.crashes.settle(is_input_at_fault=True)
             has_failed = failure_code(error, has_streamed=admitted.chunks.has_started) is not None
             self._count(fault if has_failed else None, has_serving_failed=True)

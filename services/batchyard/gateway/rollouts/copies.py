@@ -69,7 +69,8 @@ def copy_of(live: InflightRequest, outcome: InferenceResult | str, latency: floa
     assert model.candidate
     count = len(request.inputs)
     last_start = max(count - MAX_COPY_INPUTS, 0)
-    start = min(live.failed_at, last_start) if isinstance(outcome, str) else random.randint(0, last_start)
+    has_failed = isinstance(outcome, str)
+    start = min(live.items.failed_at, last_start) if has_failed else random.randint(0, last_start)
     part = slice(start, start + MAX_COPY_INPUTS)
     if last_start:
         # A `Raw` is a view, which would keep the whole body in memory.

@@ -74,7 +74,7 @@ class Shadow:
             outcome = result = await self._runner.run(live)
         except BatchyardError as error:
             # An input that may have ended a process would do so again, and be held against the candidate.
-            if not live.has_lost_items:
+            if not live.items.has_lost_any:
                 outcome = failure_code(error, has_streamed=admitted.chunks.has_started)
             raise
         finally:
