@@ -118,7 +118,9 @@ def test_replayed_items_return_to_their_places_among_another_keys(broker):
     other, listed = send(broker, "b", 40), request(broker, "a", 40)
     (receipt,), ids = broker.run(broker.gateway.submit([listed])), list(listed.items)
     broker.run(broker.gateway.cancel([ids[0], ids[30]]))
-    ids[0], ids[30] = send(broker, "a", 2, is_replay=True, place=receipt.place, positions=[0, 30])
+    ids[0], ids[30] = send(
+        broker, "a", 2, is_replay=True, virtual_time=receipt.virtual_time, positions=[0, 30]
+    )
     assert serve(broker.stage_client(), 80) == [
         item for pair in zip(ids, other, strict=True) for item in pair
     ]
@@ -129,7 +131,7 @@ def test_a_single_request_does_not_wait_for_a_replayed_list_that_is_behind_the_c
     (receipt,) = broker.run(broker.gateway.submit([listed]))
     broker.run(broker.gateway.cancel(list(listed.items)))
     send(broker, "b", 40)
-    send(broker, "a", 500, is_replay=True, place=receipt.place)
+    send(broker, "a", 500, is_replay=True, virtual_time=receipt.virtual_time)
     single = send(broker, "c", 1)
     assert serve(broker.stage_client(), 1) == single
 
@@ -202,7 +204,7 @@ def test_without_keys_a_small_request_joins_the_next_two_batches_of_a_list(broke
     if is_replayed:  # The clock moves to the list's end while the list is lost.
         broker.run(broker.gateway.cancel(list(listed.items)))
         broker.run(broker.gateway.cancel(send(broker, "", 1)))
-        send(broker, "", 640, block=block, is_replay=True, place=receipt.place)
+        send(broker, "", 640, block=block, is_replay=True, virtual_time=receipt.virtual_time)
     serve(worker, 64 // block)
     small = send(broker, "", size)
     assert set(small) <= set(serve(worker, size + 32 // block))

@@ -124,7 +124,7 @@ def test_a_replayed_item_keeps_its_position(broker):
     lost = Submission(broker.version, "pool", QUEUE, 60, {broker.gateway.new_item_id(): PAYLOAD})
     (receipt,), later = broker.run(broker.gateway.submit([lost])), broker.submit()
     broker.run(broker.gateway.cancel(list(lost.items)))
-    again = broker.submit(place=receipt.place, is_replay=True)
+    again = broker.submit(virtual_time=receipt.virtual_time, is_replay=True)
     assert claim_front(broker.stage_client()) == again + later
 
 

@@ -2,12 +2,12 @@
 
 Each kind of program has its own client: `GatewayClient`, `StageClient`, `SupervisorClient`, and
 `ControlClient` for the operator and `batchyard serve`. Python makes the decisions, and one Lua script in
-`scripts/` makes each change of state atomically. `scripts/prelude.lua` describes the keys that
-several scripts share.
+`scripts/` makes each change of state atomically. `scripts/parts/` holds the code that they share, and
+`keys.lua` there describes the keys.
 
 `submission` holds what a gateway submits, and `stored_answers` carries a large answer in pieces.
-`breaker_client` shares the circuit breakers among the gateways, and `file_errors` tells them of the mistakes
-in the files of `batchyard serve`.
+Gateways share the circuit breakers through `breaker_client`, and the evidence about candidates through
+`rollout_client`. `file_errors` tells them of the mistakes in the files of `batchyard serve`.
 
 An item's life in Redis has four steps:
 

@@ -15,7 +15,7 @@ from batchyard.errors import BrokerFull, BrokerUnavailable
 
 Client = TypeVar("Client", redis.Redis, redis.asyncio.Redis)
 
-# These are the keys that Python names. scripts/prelude.lua describes them, and all the others.
+# These are the keys that Python names. scripts/parts/keys.lua describes them, and most others.
 REGISTRY = "batchyard:registry"
 REVISION = "batchyard:revision:{id}"
 FILES = "batchyard:files:{source}"
@@ -26,7 +26,7 @@ WAKEUP_QUEUE = "batchyard:bell:{process}"
 
 TIMEOUT_SECONDS = 30
 """How long a command waits for a Redis that is busy or frozen. A failover is noticed much sooner."""
-BLOCK_SECONDS = 10
+BLOCKING_READ_SECONDS = 10
 """The longest that a blocking read waits. Until then, nothing shows if its connection alone is silent."""
 CONNECT_SECONDS = 2
 """An attempt to reach a host that has vanished hangs for this long, even if another takes its address."""
@@ -41,11 +41,14 @@ KEEPALIVE = {
 The kernel answers the probes, so they do not wake an idle Redis.
 """
 
-_PARTS = {
-    "submit": ("waiting", "limits", "fair_queueing"),
+_COMMON_PARTS = ("keys", "processes", "queues", "items")
+"""The files in `scripts/parts` with which every script begins. Each may use those before it."""
+_EXTRA_PARTS = {
+    "submit": ("memory", "waiting", "limits", "fair_queueing"),
+    "reserve_answer": ("memory",),
     **{f"rollout_{verb}": ("rollout_keys",) for verb in ("open", "read", "count", "examples")},
 }
-"""The files that a script is built from, besides the prelude and its own."""
+"""The further parts that some scripts need."""
 
 _SIGNS_OF_FAILOVER = ("UNBLOCKED", "Timeout reading", "Timeout writing")
 """The beginnings of errors for which redis-py has no class of their own."""
@@ -73,9 +76,10 @@ def connect(
 
 @cache
 def script_source(name: str) -> str:
-    """Return the text of a Lua script, with the prelude and its other parts in front of it."""
+    """Return the text of a Lua script, with its parts in front of it, since Redis's Lua has no imports."""
     folder = files(__package__) / "scripts"
-    return "".join((folder / f"{part}.lua").read_text() for part in ("prelude", *_PARTS.get(name, ()), name))
+    parts = [folder / "parts" / f"{part}.lua" for part in (*_COMMON_PARTS, *_EXTRA_PARTS.get(name, ()))]
+    return "".join(file.read_text() for file in (*parts, folder / f"{name}.lua"))
 
 
 @contextmanager

@@ -96,11 +96,11 @@ class GatewayClient:
             await self._raw.execute("HSET", key, "body", body)
 
     async def pop_replies(self) -> list[Reply]:
-        """Take the replies that have arrived. If there are none, wait up to `BLOCK_SECONDS` for the first."""
+        """Take the replies that have arrived. If there are none, wait some seconds for the first."""
         key = connection.REPLIES.format(gateway=self._id)
-        command = "BLMPOP", connection.BLOCK_SECONDS, 1, key, "LEFT", "COUNT", MAX_REPLIES_PER_READ
+        command = "BLMPOP", connection.BLOCKING_READ_SECONDS, 1, key, "LEFT", "COUNT", MAX_REPLIES_PER_READ
         with self.connections.guard():
-            popped = await self._raw.execute(*command, blocks_for=connection.BLOCK_SECONDS)
+            popped = await self._raw.execute(*command, blocks_for=connection.BLOCKING_READ_SECONDS)
         return [_reply_decoder.decode(body) for body in popped[1]] if popped else []
 
     async def cancel(self, items: Sequence[str]) -> None:

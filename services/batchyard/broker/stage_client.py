@@ -1,4 +1,4 @@
-"""The Redis client of a preprocess, infer or postprocess process."""
+"""The Redis client of a preprocess, infer or postprocess process. Start reading at `StageClient`."""
 
 import itertools
 import threading
@@ -43,6 +43,8 @@ _payload_decoder = msgspec.msgpack.Decoder(Payload)
 
 
 class ClaimedItem(NamedTuple):
+    """An item or a block that this process has taken from a queue, and must commit or requeue."""
+
     item: str
     payload: Payload
     waited_ms: int
@@ -51,7 +53,7 @@ class ClaimedItem(NamedTuple):
 
 
 class LoneClaim(NamedTuple):
-    """The only entry that was waiting, which a snapshot has claimed. Its receiver must close the claim."""
+    """The only entry that was waiting, which a snapshot has claimed. The caller must close the claim."""
 
     head: QueueHead
     number: int
@@ -79,6 +81,8 @@ class QueueSnapshot(NamedTuple):
 
 
 class HeartbeatReply(NamedTuple):
+    """What Redis tells a process in return for its report."""
+
     registry_version: str | None
     commands: list[LoadCommand]
     has_work: bool
@@ -303,7 +307,7 @@ class StageClient:
         """Wake the thread of this process that is waiting on `wakeup_queue`."""
         self._run("notify")
 
-    def wait_for_wakeup(self, seconds: float = connection.BLOCK_SECONDS) -> bool:
+    def wait_for_wakeup(self, seconds: float = connection.BLOCKING_READ_SECONDS) -> bool:
         """Block until this process is notified or the time is up, and return whether it was notified."""
         with self.connections.guard():
             return self._raw.execute("BRPOP", self.wakeup_queue, seconds, blocks_for=seconds) is not None

@@ -39,8 +39,8 @@ class Submission(NamedTuple):
     """Whether the request starts at the front of the queue, and not at its flow's next turn."""
     is_replay: bool = False
     """Whether Redis has accepted this request before. No limit applies again."""
-    place: float | None = None
-    """The `place` in an earlier receipt from this revision, which replayed items return to."""
+    virtual_time: float | None = None
+    """The time in an earlier receipt from this revision, which replayed items keep."""
     positions: Sequence[int] | None = None
     """The position of each entry's first item in the request's inputs. By default, `items` has them all."""
 
@@ -60,7 +60,7 @@ class SubmitResult(IntEnum):
 
 class Receipt(NamedTuple):
     result: SubmitResult
-    place: float | None = None
+    virtual_time: float | None = None
     """The virtual time of an accepted request's first input, which orders it in the queues."""
     retry_after: float = 0
     """After `OVER_RATE_QUOTA`, the seconds until the tenant may send again."""
@@ -84,7 +84,7 @@ class SubmissionHeader(Struct, omit_defaults=True):
     model: str | None = None
     goes_first: bool = False
     is_replay: bool = False
-    place: float | None = None
+    virtual_time: float | None = None
 
 
 def script_arguments(submissions: Sequence[Submission]) -> list[object]:
@@ -134,5 +134,5 @@ def _header(submission: Submission) -> SubmissionHeader:
         model=submission.model if quota.inputs_per_second else None,
         goes_first=submission.goes_first,
         is_replay=submission.is_replay,
-        place=submission.place,
+        virtual_time=submission.virtual_time,
     )

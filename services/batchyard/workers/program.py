@@ -29,7 +29,7 @@ from kombu import Connection, Queue
 from kombu.transport.redis import Channel, Transport
 
 from batchyard.broker.address import RedisAddress
-from batchyard.broker.connection import BLOCK_SECONDS, CONNECT_SECONDS, KEEPALIVE
+from batchyard.broker.connection import BLOCKING_READ_SECONDS, CONNECT_SECONDS, KEEPALIVE
 from batchyard.broker.connection_group import ConnectionGroup
 from batchyard.broker.failover import OVERDUE_SECONDS
 from batchyard.broker.stage_client import StageClient
@@ -40,7 +40,7 @@ from batchyard.stage.supervisor.process import ProcessSupervisor
 from batchyard.workers.worker import Worker, build_runtime
 
 TASK_NAME = "batchyard.drain"
-"""The name of the wakeup task, which `prelude.lua` also writes. It is unrelated to draining on SIGTERM."""
+"""The name of the wakeup task, which `processes.lua` also writes. It is unrelated to draining on SIGTERM."""
 RECONNECT_SECONDS = 0.3
 
 
@@ -103,7 +103,7 @@ def build_controller(settings: Settings, client: StageClient, task: Callable[[],
         broker_transport_options={
             "ack_emulation": False,  # The heartbeat repeats a lost notification sooner than Celery would.
             "health_check_interval": OVERDUE_SECONDS,  # kombu drops a connection whose read is this overdue.
-            "polling_interval": BLOCK_SECONDS,  # With Redis, this is how long a read blocks.
+            "polling_interval": BLOCKING_READ_SECONDS,  # With Redis, this is how long a read blocks.
             "socket_connect_timeout": CONNECT_SECONDS,
             "socket_keepalive": True,
             "socket_keepalive_options": KEEPALIVE,

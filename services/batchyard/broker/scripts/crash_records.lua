@@ -4,22 +4,19 @@
 --   record ('' for none), and the new record's TTL in milliseconds
 -- Returns the number of changes that were made; the time; and each revision followed by its record.
 
--- This hash maps a revision's id to its record. It expires with the last of them.
-local RECORDS = PREFIX .. 'breakers'
-
 local changes = 0
 for at = 1, #ARGV, 4 do
   local revision, expected, record, ttl = unpack(ARGV, at, at + 3)
-  local stored = redis.call('HGET', RECORDS, revision) or ''
+  local stored = redis.call('HGET', CRASH_RECORDS, revision) or ''
   if stored ~= record and (expected == stored or expected == '*') then
     run_even_if_full()
     if record == '' then
-      redis.call('HDEL', RECORDS, revision)
+      redis.call('HDEL', CRASH_RECORDS, revision)
     else
-      redis.call('HSET', RECORDS, revision, record)
-      if redis.call('PTTL', RECORDS) < tonumber(ttl) then redis.call('PEXPIRE', RECORDS, ttl) end
+      redis.call('HSET', CRASH_RECORDS, revision, record)
+      if redis.call('PTTL', CRASH_RECORDS) < tonumber(ttl) then redis.call('PEXPIRE', CRASH_RECORDS, ttl) end
     end
     changes = changes + 1
   end
 end
-return {changes, now, redis.call('HGETALL', RECORDS)}
+return {changes, now, redis.call('HGETALL', CRASH_RECORDS)}

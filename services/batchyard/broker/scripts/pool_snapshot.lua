@@ -23,5 +23,5 @@ for _, id in ipairs(redis.call('SMEMBERS', processes_key(ARGV[1]))) do
   local report = redis.call('GET', report_key(id))
   if report then reports[#reports + 1] = report else redis.call('SREM', processes_key(ARGV[1]), id) end
 end
-local crash_records = redis.call('HGETALL', PREFIX .. 'breakers')
+local crash_records = redis.call('HGETALL', CRASH_RECORDS)
 return {counts, queues, reports, redis.call('GET', activity_key(ARGV[1])), shm_bytes, now, crash_records}

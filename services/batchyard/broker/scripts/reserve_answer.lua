@@ -31,10 +31,8 @@ for i = 1, #entries, 2 do
   end
 end
 
-local info = redis.pcall('INFO', 'memory')
-local limit = type(info) == 'string' and tonumber(string.match(info, '\nmaxmemory:(%d+)')) or 0
-local used = limit > 0 and tonumber(string.match(info, 'used_memory:(%d+)'))
-local free = (used and limit - used - unwritten or ASSUMED_MAXMEMORY - all) - bytes
+local used, limit = read_memory().used, read_memory().limit
+local free = (used and limit and limit - used - unwritten or ASSUMED_MAXMEMORY - all) - bytes
 if free < 0 or (own > 0 and own + bytes > free) then return 0 end
 
 redis.call('HSET', STORED_ANSWERS, id, revision .. ' ' .. ARGV[6])

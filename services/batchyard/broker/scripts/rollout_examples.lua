@@ -4,7 +4,8 @@
 -- Returns 1 if the gateway has the lease. No one gets it while the evidence is not open, or after a result.
 
 local key = rollout_key(ARGV[1])
-local changed, result, runner, lease = unpack(redis.call('HMGET', key, 'changed', 'examples', 'runner', 'lease'))
+local changed, result, runner, lease =
+  unpack(redis.call('HMGET', key, 'changed', 'examples', 'runner', 'lease'))
 if not changed or result or (runner and runner ~= ARGV[2] and tonumber(lease) > now) then return 0 end
 run_even_if_full()
 redis.call('HSET', key, 'runner', ARGV[2], 'lease', string.format('%d', now + LEASE_MS))

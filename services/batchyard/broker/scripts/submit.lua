@@ -1,5 +1,5 @@
--- Queues requests for preprocess. Each request is admitted whole or not at all. The parts waiting.lua,
--- limits.lua and fair_queueing.lua come before this text.
+-- Queues requests for preprocess. Each request is admitted whole or not at all. The decisions are in
+-- parts/limits.lua and parts/fair_queueing.lua, which go by what parts/waiting.lua measures.
 --
 -- ARGV: the milliseconds by which an item's key outlives its deadline; then for each request: a
 --   `SubmissionHeader` in MessagePack; and for each of its items and blocks: id, position, body. A large
@@ -59,7 +59,7 @@ local function submit(request)
   end
   local name = request.priority .. revision
   schedules[name] = schedules[name] or open_schedule(revision, request.priority, waiting)
-  request.start = schedules[name]:place(request)
+  request.start = schedules[name]:start_time(request)
   waiting:add(request.priority, request.tenant, request.count, request.bytes)
   accepted_by_pool[pool] = accepted_by_pool[pool] or {}
   table.insert(accepted_by_pool[pool], request)

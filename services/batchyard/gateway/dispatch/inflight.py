@@ -97,8 +97,8 @@ class InflightRequest:
         self._deadline: Deadline = after._deadline if after else Deadline(options.timeout_for(admitted.model))
         self._applicant = Applicant(len(request.inputs), options.priority, tenant.name, tenant.quota)
         self._flow = self._applicant.flow
-        self._places: dict[str, float | None] = {}
-        """Where Redis first put the request in a revision's queues. A replayed item keeps its place."""
+        self._virtual_times: dict[str, float | None] = {}
+        """The time that orders the request in each revision's queues. A replayed item keeps it."""
 
         self._changed = asyncio.Event()
         self.items = ItemTracker(admitted, self._flow, self._changed, may_replay=services.settings.replay)
@@ -286,7 +286,7 @@ class InflightRequest:
             quota=self._tenant.quota,
             goes_first=self._admission.goes_first(timeout, time.monotonic()),
             is_replay=self._is_accepted,
-            place=self._places.get(model.revision.id),
+            virtual_time=self._virtual_times.get(model.revision.id),
             positions=[self.items.sent[attempt][0] for attempt in payloads],
         )
 
@@ -302,7 +302,7 @@ class InflightRequest:
         self.wake()
 
     def on_accepted(self, submission: Submission, receipt: Receipt) -> None:
-        self._places.setdefault(submission.queue.revision, receipt.place)
+        self._virtual_times.setdefault(submission.queue.revision, receipt.virtual_time)
         self._is_accepted = True
 
     def on_stale_registry(self) -> None:

@@ -79,9 +79,9 @@ function Schedule:take_turn(request, nudge)
 end
 
 -- Returns the virtual time of a request's first input.
-function Schedule:place(request)
+function Schedule:start_time(request)
   -- A replay's time can be ahead of the clock only if Redis has lost the clock, or the flow was behind.
-  if request.place then return math.min(request.place, self.clock) end
+  if request.virtual_time then return math.min(request.virtual_time, self.clock) end
   if request.goes_first then
     self.front = self.front - NUDGE
     return self.front

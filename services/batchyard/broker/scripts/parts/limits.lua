@@ -8,20 +8,6 @@ local BURST_MS = 1000 -- A tenant that has been quiet may send this much of its 
 local SMALL_BYTES = 256 * 1024 -- A revision may always hold this much, so light traffic never reads INFO.
 local MAX_OVERSHOOT = 1.25 -- Light traffic is admitted until Redis uses this multiple of its maxmemory.
 
-local memory
-
--- Returns Redis's `used` and `limit` in bytes. The limit is nil if none is set, or if INFO is forbidden.
--- This script's arguments count as used already, so storing them adds little.
-local function read_memory()
-  if not memory then
-    local info = redis.pcall('INFO', 'memory')
-    if type(info) ~= 'string' then info = '' end
-    local limit = tonumber(string.match(info, '\nmaxmemory:(%d+)'))
-    memory = {used = tonumber(string.match(info, '\nused_memory:(%d+)')), limit = limit ~= 0 and limit or nil}
-  end
-  return memory
-end
-
 -- This write changes nothing, and fails if Redis is past its maxmemory.
 local probe = redis.pcall('SET', PREFIX .. 'nothing', '', 'XX')
 local write_error = type(probe) == 'table' and probe.err and probe
@@ -50,7 +36,9 @@ local function has_room_in_memory(request, waiting)
   local held = waiting.bytes
   if held + request.bytes <= SMALL_BYTES then return true end
   if write_error then return false end
-  if held <= SMALL_BYTES or not (read_memory().limit and memory.used) then return true end
+  if held <= SMALL_BYTES then return true end
+  local memory = read_memory()
+  if not (memory.limit and memory.used) then return true end
   local own_items = waiting:of_tenant(request.tenant, HIGHEST_PRIORITY, request.priority)
   local own = held * own_items / math.max(waiting.items, 1) -- This is an estimate, since classes count items.
   return (own + request.bytes) + (held + request.bytes) <= 2 * (memory.limit - memory.used)

@@ -1,3 +1,5 @@
+-- This part of the rollouts' scripts names their keys.
+
 -- This set holds the ids of the candidates that have evidence. Only the controller adds and removes them.
 local ROLLOUTS = PREFIX .. 'rollouts'
 
