@@ -19,8 +19,9 @@ from batchyard.messages import (
     Revision,
     SharedBase,
 )
-from batchyard.policy import batches, scheduler, turns
-from batchyard.policy.cache_slots import CacheLimits, CachePhase, Demand
+from batchyard.policy import scheduler, turns
+from batchyard.policy.cache_entries import CacheLimits, CachePhase, Demand
+from batchyard.policy.costs import CostModel
 from batchyard.stage.models.cache import ModelCache
 
 
@@ -88,7 +89,7 @@ class World:
         self.most_models = self.most_bytes = 0
         self.running = None
         self._queues, self._events, self._numbers = defaultdict(deque), [], itertools.count()
-        self._usage, self._costs = scheduler.FairShareUsage(), defaultdict(batches.CostModel)
+        self._usage, self._costs = scheduler.FairShareUsage(), defaultdict(CostModel)
         self._turns = defaultdict(turns.TurnHistory)
         self._wake_at = math.inf
         self._heartbeat()

@@ -36,7 +36,7 @@ from batchyard.messages import (
     TensorRef,
     WireTensor,
 )
-from batchyard.policy.watchdog import CallPace, LoadCrashes, ModelCall, ProcessActivity
+from batchyard.policy.process_activity import CallPace, LoadCrashes, ModelCall, ProcessActivity
 from tests.broker.clients import claim_front
 
 RELEASED = json.loads(Path(__file__).with_name("released_messages.json").read_text())

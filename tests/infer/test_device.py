@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from batchyard.infer import device
-from batchyard.policy.cache_slots import CacheLimits
+from batchyard.policy.cache_entries import CacheLimits
 from batchyard.settings import Settings
 
 SHARED_POOL, OWN_POOL = SimpleNamespace(has_several_models=True), SimpleNamespace(has_several_models=False)

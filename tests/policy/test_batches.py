@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from batchyard.messages import Priority, Queue, QueueEntry
 from batchyard.policy import batches
-from batchyard.policy.batches import CostModel, MovingAverages, group_length, select_batch, select_group
+from batchyard.policy.batches import group_length, select_batch, select_group
+from batchyard.policy.costs import RELEARN_AFTER, CostModel, MovingAverages
 
 
 def entries(*sizes):
@@ -105,13 +106,13 @@ def test_one_stall_does_not_shorten_batches_for_good(batches_before):
     costs = CostModel()
     flood(costs, 0.2, 0, batches_before)
     flood(costs, 3, 0, 1)
-    assert flood(costs, 0.2, 0, batches.RELEARN_AFTER + 8)[-1] == 32
+    assert flood(costs, 0.2, 0, RELEARN_AFTER + 8)[-1] == 32
 
 
 def test_batches_fill_again_after_the_fixed_time_has_grown():
     costs = CostModel()
     flood(costs, 0.05, 0, 50)
-    assert flood(costs, 0.4, 0, batches.RELEARN_AFTER + 8)[-1] == 32
+    assert flood(costs, 0.4, 0, RELEARN_AFTER + 8)[-1] == 32
 
 
 def test_one_batch_of_costlier_items_shortens_the_next():

@@ -11,7 +11,7 @@ from batchyard.policy.blame import (
     assign_blame,
     held_back_for,
 )
-from batchyard.policy.watchdog import CLOSE_STRIKES, CallPace, ModelCall, ProcessActivity
+from batchyard.policy.process_activity import CLOSE_STRIKES, CallPace, ModelCall, ProcessActivity
 
 IDLE = ProcessActivity("process", started=True)
 

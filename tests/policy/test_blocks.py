@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from batchyard.messages import QueueEntry, Stage, StageTiming, block_id
 from batchyard.policy import batches
 from batchyard.policy.blocks import MAX_INPUT_BYTES, BlockPlanner, overrun_seconds
+from batchyard.policy.costs import CostModel
 
 
 def timings(preprocess=0.1, infer=0.1, batch_size=1):
@@ -108,7 +109,7 @@ def test_a_worker_gives_a_block_as_long_as_repeating_the_earlier_stages_would_ta
 
 
 def measured(*calls):
-    costs = batches.CostModel()
+    costs = CostModel()
     for size, seconds in calls:
         costs.record(size, seconds)
     return costs

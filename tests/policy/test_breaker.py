@@ -7,7 +7,7 @@ import pytest
 from batchyard.messages import CrashRecord, FatalCall, Stage, Strike
 from batchyard.policy import breaker
 from batchyard.policy.breaker import TrialResult
-from batchyard.policy.watchdog import CallPace, ModelCall, ProcessActivity
+from batchyard.policy.process_activity import CallPace, ModelCall, ProcessActivity
 
 TIMEOUT = 120
 

@@ -11,8 +11,8 @@ from msgspec import structs
 from batchyard.messages import Priority, Queue, QueueEntry, QueueHead
 from batchyard.policy.scheduler import (
     OVERDUE_SECONDS,
-    Candidate,
     FairShareUsage,
+    QueueCandidate,
     choose,
     fill_deadline,
     score,
@@ -29,7 +29,7 @@ def queue_head(name="a", length=1, waited=0.0, priority=Priority.NORMAL, left=60
 
 def candidate(*, used=0.0, max_wait=0.0, **fields):
     head = queue_head(**fields)
-    return Candidate(head, 32, max_wait, head.since, used)
+    return QueueCandidate(head, 32, max_wait, head.since, used)
 
 
 CANDIDATES = st.builds(

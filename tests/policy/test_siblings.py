@@ -4,7 +4,7 @@ import pytest
 
 from batchyard.messages import QUARANTINE, Priority, Queue, QueueEntry, QueueHead
 from batchyard.policy.batches import select_batch
-from batchyard.policy.scheduler import OVERDUE_SECONDS, Candidate, FairShareUsage
+from batchyard.policy.scheduler import OVERDUE_SECONDS, FairShareUsage, QueueCandidate
 from batchyard.policy.siblings import SiblingUsage, take_turns
 
 NOW = 1000.0
@@ -24,7 +24,7 @@ class Usage(SiblingUsage):
 
     def candidate(self, name, kind="x", waited=0.0, max_size=32):
         head = QueueHead(queue(name, kind), 1, QueueEntry("", 1), NOW - waited, NOW + 60)
-        return Candidate(head, max_size, 0, head.since, self.own.recent_usage(head.queue, NOW))
+        return QueueCandidate(head, max_size, 0, head.since, self.own.recent_usage(head.queue, NOW))
 
     def joining(self, winner, *others):
         return [each.head.queue.revision for each in self.companions(winner, [winner, *others], NOW)]

@@ -9,7 +9,8 @@ from functools import partial
 import pytest
 
 from batchyard.messages import Priority
-from batchyard.policy import batches, cache_policy, evictions, scheduler
+from batchyard.policy import cache_policy, evictions, scheduler
+from batchyard.policy.costs import BATCH_SECONDS
 from tests.simulation import Toy, World
 
 pytestmark = pytest.mark.usefixtures("simulated")
@@ -103,7 +104,7 @@ def test_a_quiet_model_waits_for_one_batch_of_a_flood(floods):
     for _ in range(300):
         quiet.append(world.send("quiet"))
         world.run(rng.uniform(0.2, 0.4))
-    assert max(each.seconds for each in quiet) <= batches.BATCH_SECONDS + 0.01
+    assert max(each.seconds for each in quiet) <= BATCH_SECONDS + 0.01
 
 
 def test_a_flood_of_low_priority_is_still_served_among_urgent_ones():

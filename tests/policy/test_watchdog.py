@@ -5,7 +5,8 @@ from msgspec.structs import replace
 
 from batchyard.messages import Blame
 from batchyard.policy.blame import activity_after_crash, assign_blame
-from batchyard.policy.watchdog import CallPace, HangDetector, ModelCall, ProcessActivity
+from batchyard.policy.process_activity import CallPace, ModelCall, ProcessActivity
+from batchyard.policy.watchdog import HangDetector
 
 QUICK = CallPace(0.1, 32)
 IDLE = ProcessActivity("process", started=True)

@@ -10,8 +10,8 @@ import pytest
 
 from batchyard.engines.libraries import using_transformers
 from batchyard.policy import cache_policy
-from batchyard.policy.cache_slots import CacheLimits
-from batchyard.policy.watchdog import ProcessActivity
+from batchyard.policy.cache_entries import CacheLimits
+from batchyard.policy.process_activity import ProcessActivity
 from batchyard.stage.models.cache import ModelCache
 from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.stage.supervisor.cache_events import CacheSupervision

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from batchyard.messages import SharedBase
-from batchyard.policy.watchdog import ProcessActivity
+from batchyard.policy.process_activity import ProcessActivity
 from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.stage.supervisor.state_file import CrashStateFile
 

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from batchyard.messages import SharedBase
+from batchyard.policy.cache_entries import CacheEntry, CacheLimits, CachePhase
 from batchyard.policy.cache_policy import without_settled
-from batchyard.policy.cache_slots import CacheLimits, CachePhase, CacheSlot
 from tests.simulation import Toy, World
 
 pytestmark = pytest.mark.usefixtures("simulated")
@@ -130,7 +130,7 @@ def test_a_base_gets_as_long_a_turn_in_a_crowded_cache_as_a_whole_model():
 
 
 def test_settled_fine_tunes_are_left_out_of_a_plan_only_while_everything_fits():
-    slots = [CacheSlot(toy.revision, 0, CachePhase.LOADED, nbytes=1, base=BASE) for toy in tunes("abcd")]
-    slots[3].unload_requested = True
-    assert without_settled(slots, CacheLimits(nbytes=104)) == [slots[0], slots[3]]
-    assert without_settled(slots, CacheLimits(nbytes=103)) == slots
+    entries = [CacheEntry(toy.revision, 0, CachePhase.LOADED, nbytes=1, base=BASE) for toy in tunes("abcd")]
+    entries[3].unload_requested = True
+    assert without_settled(entries, CacheLimits(nbytes=104)) == [entries[0], entries[3]]
+    assert without_settled(entries, CacheLimits(nbytes=103)) == entries

@@ -43,9 +43,8 @@ class ModelController:
         stored = plan.resource.status
         serving, update = stored_serving(stored), stored_update(stored)
         self._reporter = RolloutReporter(update, stored_progress(stored))
-        if (
-            update and update.record.name == published
-        ):  # That operator stopped before it stored the promotion.
+        if update and update.record.name == published:
+            # That operator stopped before it stored the promotion.
             serving, update = update.record, None
         self.plan = plan
         self.status_is_stale = True

@@ -7,7 +7,7 @@ from collections import defaultdict
 from weakref import WeakValueDictionary
 
 from batchyard.messages import SharedBase
-from batchyard.policy.batches import CostModel
+from batchyard.policy.costs import CostModel
 
 REDUCED_BATCH_SECONDS = 60
 """How long batches stay smaller after one has run out of memory."""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from batchyard.engines.device_choice import choose_device
 from batchyard.errors import LoadError
-from batchyard.policy.cache_slots import CacheLimits
+from batchyard.policy.cache_entries import CacheLimits
 from batchyard.settings import Settings
 from batchyard.stage.models import memory
 from batchyard.stage.state import PoolRevisions

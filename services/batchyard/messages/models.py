@@ -15,8 +15,8 @@ TABULAR, TENSOR = FILE_TASKS = "tabular", "tensor"
 class CustomCode(Struct, frozen=True):
     """The classes that a custom model's author has named, and the options that they are built with.
 
-    If the code has a source of its own, each class is encoded as `<SOURCE>module:Class`. Version 0.1 would
-    ignore a new field and import from the weights' folder, whereas it fails to import such a name.
+    If the code has a source of its own, each class is encoded as `<SOURCE>module:Class`. Release 0.1.0
+    would ignore a new field and import from the weights' folder, whereas it fails to import such a name.
     """
 
     model: str

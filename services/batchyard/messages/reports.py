@@ -46,7 +46,7 @@ class ModelState(Struct, frozen=True, omit_defaults=True):
     optimizing: bool = False
     memory_bytes: int | None = None
     signature: Signature | None = None
-    """The tensors that a custom model declares."""
+    """The tensors that a custom model or a model file declares."""
     faster_precisions: tuple[str, ...] = ()
     """The precisions in which a built-in model should run faster on this process's hardware."""
     engine_reason: str | None = None

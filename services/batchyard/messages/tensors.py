@@ -35,7 +35,7 @@ class WireTensor(Struct, array_like=True):
 
 
 class DeclaredTensor(Struct, frozen=True, array_like=True):
-    """An input or output that a custom model declares."""
+    """An input or output that a custom model or a model file declares."""
 
     name: str
     datatype: str

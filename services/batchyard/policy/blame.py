@@ -10,7 +10,7 @@ keep it from ever ending.
 from typing import NamedTuple, TypeVar
 
 from batchyard.messages import Blame
-from batchyard.policy.watchdog import (
+from batchyard.policy.process_activity import (
     CLOSE_STRIKES,
     LOAD_DEATHS,
     CallPace,

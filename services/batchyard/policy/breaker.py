@@ -25,7 +25,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from batchyard.messages import Breaker, CrashRecord, FatalCall, Stage, Strike
-from batchyard.policy.watchdog import BASE_PREFIX, ModelCall, ProcessActivity
+from batchyard.policy.process_activity import BASE_PREFIX, ModelCall, ProcessActivity
 
 POINTS_TO_OPEN, POINTS_TO_OPEN_SLOWLY = 4, 6
 PAUSE_SECONDS = 30

@@ -9,14 +9,14 @@ import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from batchyard.policy.cache_slots import (
+from batchyard.policy.cache_entries import (
+    CacheEntry,
     CacheLimits,
     CachePhase,
-    CacheSlot,
     CacheUsage,
     Demand,
     Demands,
-    S,
+    E,
     loaded_bases,
     pinned_others,
 )
@@ -44,59 +44,61 @@ ABANDONED_HEADROOM = 1.25
 class CachePlan:
     """What a cache should do now."""
 
-    fetch: list[CacheSlot] = field(default_factory=list)
+    fetch: list[CacheEntry] = field(default_factory=list)
     """The revisions to start downloading."""
-    refuse: dict[CacheSlot, str] = field(default_factory=dict)
+    refuse: dict[CacheEntry, str] = field(default_factory=dict)
     """The revisions that can never fit, each with the reason."""
-    drain: list[CacheSlot] = field(default_factory=list)
+    drain: list[CacheEntry] = field(default_factory=list)
     """The revisions to evict, each as soon as it has no users."""
-    next: CacheSlot | None = None
+    next: CacheEntry | None = None
     """The revision that is next to load, for which the evictions make room."""
     load: bool = False
     """Whether `next` fits already, and so may start to load."""
 
 
-def plan(slots: Collection[CacheSlot], demands: Demands, limits: CacheLimits, now: float) -> CachePlan:
+def plan(entries: Collection[CacheEntry], demands: Demands, limits: CacheLimits, now: float) -> CachePlan:
     """Decide what to download, which revision to load next, and what to evict for it."""
-    wanted = [slot for slot in slots if slot.revision.id in demands and slot.retry_at <= now]
-    wanted.sort(key=lambda slot: urgency(demands[slot.revision.id], now), reverse=True)
+    wanted = [entry for entry in entries if entry.revision.id in demands and entry.retry_at <= now]
+    wanted.sort(key=lambda entry: urgency(demands[entry.revision.id], now), reverse=True)
     present = [
-        slot for slot in slots if slot.phase in (CachePhase.LOADING, CachePhase.LOADED, CachePhase.CLOSING)
+        entry
+        for entry in entries
+        if entry.phase in (CachePhase.LOADING, CachePhase.LOADED, CachePhase.CLOSING)
     ]
-    evictions = EvictionPlanner(slots, present, demands, limits, now)
+    evictions = EvictionPlanner(entries, present, demands, limits, now)
     result = CachePlan(fetch=_choose_fetches(wanted, demands), drain=evictions.unwanted)
     # A fine-tune of a loaded base takes milliseconds, so it and a whole model do not wait for each other.
     bases = loaded_bases(present)
     running_loads = {
-        slot.place in bases
-        for slot in present
-        if slot.phase is CachePhase.LOADING and now - slot.phase_since < OVERTAKE_SECONDS
+        entry.place in bases
+        for entry in present
+        if entry.phase is CachePhase.LOADING and now - entry.phase_since < OVERTAKE_SECONDS
     }
-    stalled = [slot for slot in present if slot.is_stalled]
+    stalled = [entry for entry in present if entry.is_stalled]
     is_room_awaited = False
-    for slot in (slot for slot in wanted if slot.phase is CachePhase.FETCHED):
-        demand, is_quick = demands[slot.revision.id], slot.place in bases
+    for entry in (entry for entry in wanted if entry.phase is CachePhase.FETCHED):
+        demand, is_quick = demands[entry.revision.id], entry.place in bases
         may_start_load = is_quick not in running_loads
         if is_quick and not may_start_load:
             continue
-        if is_room_awaited and slot.place not in evictions.resident_bases:
+        if is_room_awaited and entry.place not in evictions.resident_bases:
             continue
-        if why := why_cannot_fit(slot, present, limits):
-            result.refuse[slot] = why
-        elif stalled and not limits.fits({*stalled, *pinned_others(slot, present), slot}):
+        if why := why_cannot_fit(entry, present, limits):
+            result.refuse[entry] = why
+        elif stalled and not limits.fits({*stalled, *pinned_others(entry, present), entry}):
             continue  # It needs the memory of a load that may never end, so smaller models go past it.
         elif may_start_load:
-            victims = evictions.victims(slot, demand.may_preempt)
+            victims = evictions.victims(entry, demand.may_preempt)
             if victims is None and not demand.may_preempt:
                 continue
-            if victims is None and evictions.resident_bases and slot.place not in evictions.resident_bases:
+            if victims is None and evictions.resident_bases and entry.place not in evictions.resident_bases:
                 is_room_awaited = True  # Only those bases' fine-tunes may load, until their time is up.
                 continue
             # A series of preloads reuses one place in the cache, instead of evicting one model after another.
             if victims != [] and not demand.items and evictions.has_unused_preload:
                 continue
             # No other model may load while this one waits for room, or a large model would never get any.
-            result.next, result.load = slot, limits.fits([*present, slot])
+            result.next, result.load = entry, limits.fits([*present, entry])
             result.drain += victims or []
             break
     if result.next is None:  # The cache may be overfull, if a model was larger than expected.
@@ -104,27 +106,27 @@ def plan(slots: Collection[CacheSlot], demands: Demands, limits: CacheLimits, no
     return result
 
 
-def without_settled(slots: Collection[S], limits: CacheLimits) -> list[S]:
-    """Return the slots that `plan` must see. Planning for a thousand would take longer than a load does.
+def without_settled(entries: Collection[E], limits: CacheLimits) -> list[E]:
+    """Return the entries that `plan` must see. Planning for a thousand would take longer than a load does.
 
     While everything fits, no plan changes a loaded fine-tune, so one of them can stand for its base.
     """
     loaded, kept, bases, left_out_bytes = CachePhase.LOADED, [], set(), 0
-    for slot in slots:
+    for entry in entries:
         if (
-            slot.base
-            and slot.phase is loaded
-            and slot.in_registry
-            and not (slot.draining or slot.unload_requested)
+            entry.base
+            and entry.phase is loaded
+            and entry.in_registry
+            and not (entry.draining or entry.unload_requested)
         ):
-            if slot.base.id in bases:
-                left_out_bytes += slot.nbytes
+            if entry.base.id in bases:
+                left_out_bytes += entry.nbytes
                 continue
-            bases.add(slot.base.id)
-        kept.append(slot)
-    usage = CacheUsage(slot for slot in kept if slot.phase is not CachePhase.COLD)
+            bases.add(entry.base.id)
+        kept.append(entry)
+    usage = CacheUsage(entry for entry in kept if entry.phase is not CachePhase.COLD)
     usage.nbytes += left_out_bytes
-    return kept if usage.fits(limits) else list(slots)
+    return kept if usage.fits(limits) else list(entries)
 
 
 def urgency(demand: Demand, now: float) -> tuple[float, float]:
@@ -137,36 +139,36 @@ def urgency(demand: Demand, now: float) -> tuple[float, float]:
     return (waited if waited >= OVERDUE_SECONDS else 0), demand.items * (waited + 1)
 
 
-def load_limit(slot: CacheSlot, limits: CacheLimits) -> float:
+def load_limit(entry: CacheEntry, limits: CacheLimits) -> float:
     """Return how long a load may run. One that has ended before always gets twice as long as it then took."""
-    return max(limits.load_seconds, math.ceil(2 * slot.load_seconds))
+    return max(limits.load_seconds, math.ceil(2 * entry.load_seconds))
 
 
-def is_stalled(slot: CacheSlot, demands: Demands, limits: CacheLimits, now: float) -> bool:
+def is_stalled(entry: CacheEntry, demands: Demands, limits: CacheLimits, now: float) -> bool:
     """Return whether a load must give up its place, because it may have hung or is no longer wanted."""
-    if slot.phase is not CachePhase.LOADING:
+    if entry.phase is not CachePhase.LOADING:
         return False
-    patience = _patience(slot, limits) if _is_wanted(slot, demands) else OVERTAKE_SECONDS
-    return now - slot.phase_since >= patience
+    patience = _patience(entry, limits) if _is_wanted(entry, demands) else OVERTAKE_SECONDS
+    return now - entry.phase_since >= patience
 
 
-def must_abandon(slot: CacheSlot, demands: Demands, limits: CacheLimits, now: float) -> bool:
+def must_abandon(entry: CacheEntry, demands: Demands, limits: CacheLimits, now: float) -> bool:
     """Return whether to stop waiting for a load or a close. An unwanted load is given up sooner."""
-    if slot.phase is CachePhase.LOADING:
-        limit = load_limit(slot, limits) if _is_wanted(slot, demands) else _patience(slot, limits)
-        return now - slot.phase_since >= limit
-    is_closing = slot.phase is CachePhase.CLOSING and not slot.users
-    return is_closing and now - slot.phase_since >= limits.close_seconds
+    if entry.phase is CachePhase.LOADING:
+        limit = load_limit(entry, limits) if _is_wanted(entry, demands) else _patience(entry, limits)
+        return now - entry.phase_since >= limit
+    is_closing = entry.phase is CachePhase.CLOSING and not entry.users
+    return is_closing and now - entry.phase_since >= limits.close_seconds
 
 
 def why_restart(
-    abandoned: Collection[CacheSlot], held: Iterable[CacheSlot], limits: CacheLimits
+    abandoned: Collection[CacheEntry], held: Iterable[CacheEntry], limits: CacheLimits
 ) -> str | None:
     """Return why abandoned loads and closes take too much to go on beside the `held` models, or None."""
-    names = ", ".join(sorted({slot.revision.model for slot in abandoned})[:3])
+    names = ", ".join(sorted({entry.revision.model for entry in abandoned})[:3])
     if len(abandoned) > MAX_ABANDONED:
         return f"{len(abandoned)} loads and closes never returned, such as those of {names}"
-    lost = sum(slot.nbytes for slot in abandoned)
+    lost = sum(entry.nbytes for entry in abandoned)
     if lost + min(CacheUsage(held).nbytes, limits.nbytes) > ABANDONED_HEADROOM * limits.nbytes:
         return (
             f"{format_bytes(lost)} is held by loads and closes that never returned, such as those of {names}"
@@ -174,16 +176,16 @@ def why_restart(
     return None
 
 
-def why_cannot_fit(slot: CacheSlot, present: Iterable[CacheSlot], limits: CacheLimits) -> str | None:
+def why_cannot_fit(entry: CacheEntry, present: Iterable[CacheEntry], limits: CacheLimits) -> str | None:
     """Return why no eviction could make room for a revision, or None if some could."""
-    pinned = CacheUsage(pinned_others(slot, present))
-    if pinned.fits(limits, slot):
+    pinned = CacheUsage(pinned_others(entry, present))
+    if pinned.fits(limits, entry):
         return None
-    if slot.place not in pinned.places and len(pinned.places) >= limits.models:
+    if entry.place not in pinned.places and len(pinned.places) >= limits.models:
         return (
             f"pinned models take all {limits.models} places in the cache: raise cache.maxModels, or unpin one"
         )
-    needed = format_bytes(CacheUsage([slot]).nbytes) + (" with its base" if slot.base else "")
+    needed = format_bytes(CacheUsage([entry]).nbytes) + (" with its base" if entry.base else "")
     pins = f", of which pinned models take {format_bytes(pinned.nbytes)}" if pinned.nbytes else ""
     return (
         f"it needs {needed}, and the cache holds {format_bytes(int(limits.nbytes))}{pins}:"
@@ -191,22 +193,22 @@ def why_cannot_fit(slot: CacheSlot, present: Iterable[CacheSlot], limits: CacheL
     )
 
 
-def _patience(slot: CacheSlot, limits: CacheLimits) -> float:
+def _patience(entry: CacheEntry, limits: CacheLimits) -> float:
     """Return how long a load may run before it is suspected of having hung."""
-    return max(limits.stall_seconds, 2 * slot.load_seconds)
+    return max(limits.stall_seconds, 2 * entry.load_seconds)
 
 
-def _is_wanted(slot: CacheSlot, demands: Demands) -> bool:
-    return slot.in_registry or slot.revision.id in demands
+def _is_wanted(entry: CacheEntry, demands: Demands) -> bool:
+    return entry.in_registry or entry.revision.id in demands
 
 
-def _choose_fetches(wanted: list[CacheSlot], demands: Demands) -> list[CacheSlot]:
+def _choose_fetches(wanted: list[CacheEntry], demands: Demands) -> list[CacheEntry]:
     """Return the downloads to start. Preloads have a limit of their own, so they cannot crowd out callers."""
-    cold = [slot for slot in wanted if slot.phase is CachePhase.COLD]
-    started = [slot for slot in wanted if slot.phase in (CachePhase.FETCHING, CachePhase.FETCHED)]
-    free_fetches = MAX_FETCHES - sum(slot.phase is CachePhase.FETCHING for slot in started)
-    started_demands = (demands[slot.revision.id] for slot in started)
+    cold = [entry for entry in wanted if entry.phase is CachePhase.COLD]
+    started = [entry for entry in wanted if entry.phase in (CachePhase.FETCHING, CachePhase.FETCHED)]
+    free_fetches = MAX_FETCHES - sum(entry.phase is CachePhase.FETCHING for entry in started)
+    started_demands = (demands[entry.revision.id] for entry in started)
     free_preloads = MAX_PRELOADS - sum(not each.items and each.may_preempt for each in started_demands)
-    with_items = [slot for slot in cold if demands[slot.revision.id].items]
-    preloads = [slot for slot in cold if not demands[slot.revision.id].items]
+    with_items = [entry for entry in cold if demands[entry.revision.id].items]
+    preloads = [entry for entry in cold if not demands[entry.revision.id].items]
     return with_items[: max(free_fetches, 0)] + preloads[: max(free_preloads, 0)]

@@ -80,13 +80,13 @@ def find_fault(models: Sequence[ModelActivity], visible: Set[str]) -> Diagnosis 
     # A long request is no fault while there is no other request to compare it with, or to wait for it.
     if all(model.is_overrunning and not model.traffic.queued for model, _ in causes):
         return None
-    worst, (culprit, stage) = max(causes, key=lambda pair: hardship(pair[0]))
+    worst, (culprit, stage) = max(causes, key=lambda pair: severity(pair[0]))
     victims = [model.name for model, (cause, _) in causes if cause is culprit and model is not culprit]
     use = uses[culprit.pool][stage]
     return Diagnosis(culprit, stage, _reason(culprit, worst, stage), use.share(culprit), sorted(victims))
 
 
-def hardship(model: ModelActivity) -> tuple[int, float]:
+def severity(model: ModelActivity) -> tuple[int, float]:
     """Return a key by which models with stuck queues are worst off, and then those with slow answers."""
     latency = 1000 * STALLED_SECONDS if model.is_overrunning else model.traffic.p95_ms or 0
     return model.traffic.queued if model.is_blocked else 0, latency

@@ -40,7 +40,7 @@ def fair_share_key(queue: Queue) -> FairShareKey:
 
 
 @dataclass(frozen=True, eq=False)
-class Candidate:
+class QueueCandidate:
     """A queue that could be served now, with everything that its score depends on."""
 
     head: QueueHead
@@ -51,14 +51,14 @@ class Candidate:
     """The seconds of work that the queue's fair-share key has had recently."""
 
 
-def choose(candidates: Sequence[Candidate], now: float) -> Candidate | None:
+def choose(candidates: Sequence[QueueCandidate], now: float) -> QueueCandidate | None:
     """Return the due candidate with the best score, or None if every batch is still waiting to fill."""
     return max(
         (each for each in candidates if fill_deadline(each) <= now), key=lambda c: score(c, now), default=None
     )
 
 
-def fill_deadline(candidate: Candidate) -> float:
+def fill_deadline(candidate: QueueCandidate) -> float:
     """Return when a batch stops waiting to fill. It never waits for more than half of an item's time."""
     head = candidate.head
     if not candidate.max_wait or head.length >= candidate.max_size or head.front.priority == Priority.HIGH:
@@ -66,7 +66,7 @@ def fill_deadline(candidate: Candidate) -> float:
     return min(head.since + candidate.max_wait, (head.since + head.deadline) / 2)
 
 
-def score(candidate: Candidate, now: float) -> tuple[float, float]:
+def score(candidate: QueueCandidate, now: float) -> tuple[float, float]:
     """Return a sort key by which the greatest candidate is served first.
 
     Being overdue depends on how long the queue has had items without service, and not on their age. Under
@@ -82,7 +82,7 @@ def score(candidate: Candidate, now: float) -> tuple[float, float]:
 class FairShareUsage:
     """Remembers when one process last served each queue, and the recent usage of each revision and kind.
 
-    It turns queues into `Candidate`s for `choose`. Only the scheduling thread may call it, except for
+    It turns queues into `QueueCandidate`s for `choose`. Only the scheduling thread may call it, except for
     `charge`, which the threads that run batches call. It has no lock, so the caller must keep each `charge`
     apart from the other calls that read usage.
     """
@@ -105,17 +105,17 @@ class FairShareUsage:
     def unserved_since(self, queue: Queue) -> float:
         return self._unserved_since[queue]
 
-    def candidate(self, head: QueueHead, max_size: int, max_wait: float, now: float) -> Candidate:
+    def candidate(self, head: QueueHead, max_size: int, max_wait: float, now: float) -> QueueCandidate:
         used = self.recent_usage(head.queue, now)
-        return Candidate(head, max_size, max_wait, self._unserved_since[head.queue], used)
+        return QueueCandidate(head, max_size, max_wait, self._unserved_since[head.queue], used)
 
-    def step_candidate(self, claimed: QueueHead, since: float, now: float) -> Candidate:
+    def step_candidate(self, claimed: QueueHead, since: float, now: float) -> QueueCandidate:
         """Return the candidate for the next step of a streaming batch, whose last step ended at `since`.
 
         The batch's length and deadline are ignored, so that the streaming batches of one model take turns.
         """
         used = self.recent_usage(claimed.queue, now)
-        return Candidate(replace(claimed, length=0, deadline=math.inf), 1, 0, since, used)
+        return QueueCandidate(replace(claimed, length=0, deadline=math.inf), 1, 0, since, used)
 
     def mark_served(self, queue: Queue, now: float) -> None:
         """Restart a queue's waiting time."""

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from batchyard.messages import Queue
 from batchyard.policy import scheduler
-from batchyard.policy.scheduler import Candidate, FairShareUsage
+from batchyard.policy.scheduler import FairShareUsage, QueueCandidate
 
 BUSY_SECONDS = 0.1
 """The recent usage above which a fine-tune counts as busy.
@@ -58,7 +58,7 @@ class SiblingUsage:
             return self._by_base.is_quiet_beside(shared, busy_shared, now)
         return self._is_busy(busy, now) and self._own.is_quiet_beside(queue, busy, now)
 
-    def choose(self, candidates: Sequence[Candidate], now: float) -> Candidate | None:
+    def choose(self, candidates: Sequence[QueueCandidate], now: float) -> QueueCandidate | None:
         """Return the candidate with the best score, unless it is a fine-tune that must give way.
 
         It gives way to a model that is quiet beside it and its siblings together, while they are busy. That
@@ -78,7 +78,9 @@ class SiblingUsage:
         ]
         return scheduler.choose(quiet, now) or best
 
-    def companions(self, winner: Candidate, candidates: Iterable[Candidate], now: float) -> list[Candidate]:
+    def companions(
+        self, winner: QueueCandidate, candidates: Iterable[QueueCandidate], now: float
+    ) -> list[QueueCandidate]:
         """Return the siblings' queues that may fill the winner's batch, the most deserving first.
 
         A busy sibling does not join a quiet one, which would then wait for a whole batch of the other's.

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from batchyard.messages import Stage
-from batchyard.policy.faults import Diagnosis, ModelActivity, find_fault, hardship
+from batchyard.policy.faults import Diagnosis, ModelActivity, find_fault, severity
 from batchyard.telemetry.overview import (
     WINDOW_SECONDS,
     Fault,
@@ -202,10 +202,10 @@ def _rank(
 
     A model that only has a rollout comes last.
     """
-    hardships = {model.name: hardship(model) for model in activity}
+    severities = {model.name: severity(model) for model in activity}
 
     def urgency(model: ModelOverview) -> tuple[float, ...]:
-        stuck, p95 = hardships.get(model.name, (0, 0))
+        stuck, p95 = severities.get(model.name, (0, 0))
         is_at_fault = fault is not None and fault.model == model.name
         traffic = model.traffic
         return (
@@ -219,7 +219,7 @@ def _rank(
         )
 
     urgent = [
-        each for each in models if each.name in hardships or each.error or each.breakers or each.rollout
+        each for each in models if each.name in severities or each.error or each.breakers or each.rollout
     ]
     return [model.name for model in sorted(urgent, key=urgency, reverse=True) if any(urgency(model))]
 

@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 
-from batchyard.policy.batches import BATCH_SECONDS
+from batchyard.policy.costs import BATCH_SECONDS
 
 SHORT_TURN_SECONDS = 0.006
 """The time that a short turn aims for. A worker's group takes this long, and no batch is cut to less."""
@@ -40,7 +40,7 @@ class TurnHistory:
     """The sizes and times of the recent turns of one revision and kind. Any thread may use it.
 
     Turns are kept by the power of two of their size, so a long run of short turns does not erase what full
-    ones cost. `policy.batches.CostModel` cannot serve here, because it often starts again with a few long
+    ones cost. `policy.costs.CostModel` cannot serve here, because it often starts again with a few long
     batches, each of which a quiet model would have to wait for.
     """
 

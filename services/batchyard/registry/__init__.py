@@ -6,6 +6,8 @@ but they decide by the same rules. Those rules are here, and none of them does a
 - `planning` says which model owns a name, and which pool runs a model.
 - `revisions` gives an id to each version of a model.
 - `rollouts` takes a model from its spec to the revision that serves it, and makes the cutover.
+- `candidates` takes an update through its tests, `promotion` judges it by its live traffic, and `progress`
+  describes that for users.
 - `readiness` says whether a revision is loaded, or has failed to load.
 - `autoscaling` says how many replicas each stage of a pool needs.
 

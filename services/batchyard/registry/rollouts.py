@@ -158,7 +158,7 @@ class Rollout:
     def _accept_if_checked(self, draft: Revision, reports: Sequence[ProcessReport]) -> None:
         """Make the draft the successor once a worker has checked it. Any success outranks the failures."""
         results = [report.checked[draft.id] for report in reports if draft.id in report.checked]
-        # A worker of version 0.1 reports a success without having looked at the code's source or the base.
+        # A worker of release 0.1.0 reports a success without having looked at the code's source or the base.
         results = [each for each in results if each.error or each.custom_source or not self._custom_source]
         results = [each for each in results if each.error or each.base or not draft.base]
         results.sort(key=lambda each: each.error or "")

@@ -113,7 +113,7 @@ class QueueConsumer:
                 jobs.append(self._build_job(item, entry, part.head.queue, grant.shm_budget, part.revision))
         return jobs
 
-    def give_back(self, lone: LoneClaim) -> None:
+    def requeue_lone(self, lone: LoneClaim) -> None:
         """Return an entry that a snapshot has claimed to its queue, and close the claim."""
         try:
             self._client.requeue([lone.item.item])

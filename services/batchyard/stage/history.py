@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Container, Sequence
 
 from batchyard.messages import Queue, QueueEntry
-from batchyard.policy.batches import MovingAverages, OvertakeDetector
+from batchyard.policy.batches import OvertakeDetector
+from batchyard.policy.costs import MovingAverages
 from batchyard.policy.scheduler import FairShareKey, FairShareUsage, fair_share_key
 from batchyard.policy.siblings import SiblingUsage
 from batchyard.policy.turns import TurnHistory

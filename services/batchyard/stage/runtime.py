@@ -7,7 +7,7 @@ from typing import Generic, Self
 from batchyard.broker.failover import FailoverDetector
 from batchyard.broker.stage_client import StageClient
 from batchyard.messages import Stage
-from batchyard.policy.cache_slots import CacheLimits
+from batchyard.policy.cache_entries import CacheLimits
 from batchyard.settings import Settings
 from batchyard.stage.consumer import QueueConsumer
 from batchyard.stage.heartbeat import Heartbeat, ProcessReporter

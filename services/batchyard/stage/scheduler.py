@@ -13,7 +13,7 @@ from batchyard.messages import ANY_DOMAIN, Queue, QueueEntry, QueueHead, Revisio
 from batchyard.policy import backpressure, scheduler, stream_limits
 from batchyard.policy.backpressure import Capacity, TensorQuota
 from batchyard.policy.batches import GROUP_ITEMS
-from batchyard.policy.scheduler import Candidate
+from batchyard.policy.scheduler import QueueCandidate
 from batchyard.policy.stream_limits import StreamingBatchProgress
 from batchyard.stage import metrics
 from batchyard.stage.consumer import BatchGrant, QueueConsumer
@@ -237,7 +237,10 @@ class StageScheduler(Generic[M]):
         return None
 
     def _add_siblings(
-        self, grant: BatchGrant[M], companions: Sequence[Candidate], limits: Mapping[Queue, _OutputLimits]
+        self,
+        grant: BatchGrant[M],
+        companions: Sequence[QueueCandidate],
+        limits: Mapping[Queue, _OutputLimits],
     ) -> None:
         """Add the companions' queues to the grant. A batch of a fixed size holds one model's items."""
         for head in (each.head for each in companions[:GROUP_ITEMS] if not grant.revision.fixed_size):
@@ -251,14 +254,14 @@ class StageScheduler(Generic[M]):
         """Put the entry back in its queue, and return None, if its model has since been evicted."""
         if not (acquired := self._models.acquire(lone.head.queue.revision)):
             self._recent_revisions.pop(lone.head.queue.revision, None)
-            self._consumer.give_back(lone)
+            self._consumer.requeue_lone(lone)
             return None
         limits = self._output_limits(lone.head, acquired[0], snapshot, self._tensor_quota(snapshot), {})
         return BatchGrant(lone.head, *acquired, lone.number, *limits, lone.item)
 
     def _candidate(
         self, head: QueueHead, revision: Revision, streams: Sequence[StreamingBatchProgress], now: float
-    ) -> Candidate:
+    ) -> QueueCandidate:
         """Describe a queue to the policy: how large its batch may be, and how long it may wait to fill."""
         if self._client.stage is not Stage.INFER:
             return self._usage.candidate(head, GROUP_ITEMS, 0, now)

@@ -8,7 +8,7 @@ from functools import partial
 from batchyard.errors import BrokerUnavailable
 from batchyard.messages import Stage
 from batchyard.policy import batches, turns
-from batchyard.policy.cache_slots import CacheLimits
+from batchyard.policy.cache_entries import CacheLimits
 from batchyard.settings import Settings
 from batchyard.stage.consumer import BatchGrant
 from batchyard.stage.jobs import Job, Outcome, bytes_sent

@@ -10,8 +10,8 @@ from typing import Generic
 
 from batchyard.errors import AUTHOR_ERRORS, BrokerUnavailable, DownloadsFull, describe
 from batchyard.messages import TENSOR, ModelState, Revision, SharedBase
-from batchyard.policy import cache_policy, cache_slots, evictions
-from batchyard.policy.cache_slots import CacheLimits, CachePhase, CacheUsage, Demands
+from batchyard.policy import cache_entries, cache_policy, evictions
+from batchyard.policy.cache_entries import CacheLimits, CachePhase, CacheUsage, Demands
 from batchyard.stage import metrics
 from batchyard.stage.models import memory
 from batchyard.stage.models.demand import DemandTracker
@@ -144,7 +144,7 @@ class ModelCache(Generic[M]):
         Such a model's next load takes milliseconds, and shares the fine-tunes' base.
         """
         with self._lock:
-            bases = cache_slots.loaded_bases(self._entries.values())
+            bases = cache_entries.loaded_bases(self._entries.values())
             for entry in self._entries.values() if bases else ():
                 if entry.phase is CachePhase.LOADED and entry.base_id in bases:
                     entry.unload_requested |= entry.revision.source in sources
@@ -243,7 +243,7 @@ class ModelCache(Generic[M]):
                 self._reconcile()
         else:
             with self._lock:
-                pinned = CacheUsage(cache_slots.pinned_others(entry, self._pinned()))
+                pinned = CacheUsage(cache_entries.pinned_others(entry, self._pinned()))
                 entry.record_download(files, self._limits.nbytes - pinned.nbytes)
                 self._set_phase(entry, CachePhase.FETCHED)
                 self._reconcile()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from batchyard.policy.cache_slots import Demand, Demands
+from batchyard.policy.cache_entries import Demand, Demands
 from batchyard.stage.models.entry import CachedModel, M
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from batchyard.errors import AUTHOR_ERRORS, BatchyardError
 from batchyard.messages import ModelState, Revision, SharedBase
 from batchyard.policy import cache_policy, evictions
-from batchyard.policy.cache_slots import CachePhase, CacheSlot
+from batchyard.policy.cache_entries import CacheEntry, CachePhase
 from batchyard.stage import metrics
 from batchyard.tasks.loading import FetchedRevision
 from batchyard.telemetry import logs
@@ -39,10 +39,10 @@ M = TypeVar("M", bound=Cacheable)
 
 
 @dataclass(eq=False)
-class CachedModel(CacheSlot, Generic[M]):
+class CachedModel(CacheEntry, Generic[M]):
     """One revision in the cache: its files, its loaded model, and the history of its loads.
 
-    The fields that the eviction policy reads are in `CacheSlot`. The cache's lock guards every field, except
+    The fields that the eviction policy reads are in `CacheEntry`. The cache's lock guards every field, except
     that `files` and `model` belong to the thread that is loading or closing the revision.
     """
 

@@ -18,10 +18,11 @@ from batchyard.messages import (
     Stage,
 )
 from batchyard.policy import replicas
-from batchyard.policy.cache_slots import CacheLimits, Demand
+from batchyard.policy.cache_entries import CacheLimits, Demand
+from batchyard.policy.process_activity import BASE_PREFIX
 from batchyard.policy.replicas import LoadDecision
 from batchyard.policy.scheduler import WEIGHTS, FairShareUsage
-from batchyard.policy.watchdog import BASE_PREFIX, LATE_SECONDS
+from batchyard.policy.watchdog import LATE_SECONDS
 from batchyard.settings import Settings
 from batchyard.stage.models.cache import ModelCache
 from batchyard.stage.models.entry import M

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic
 
 from batchyard.policy import cache_policy
-from batchyard.policy.cache_slots import CacheLimits, CachePhase, CacheSlot, Demands
+from batchyard.policy.cache_entries import CacheEntry, CacheLimits, CachePhase, Demands
 from batchyard.stage.models.entry import CachedModel, M
 from batchyard.stage.supervisor.cache_events import CacheSupervision
 from batchyard.system import load_lock
@@ -45,7 +45,7 @@ class OverrunTracker(Generic[M]):
             self._abandon(entry, limits, now)
         return bool(overdue)
 
-    def restart_if_in_the_way(self, next_load: Iterable[CacheSlot], limits: CacheLimits) -> None:
+    def restart_if_in_the_way(self, next_load: Iterable[CacheEntry], limits: CacheLimits) -> None:
         """Restart the process if abandoned work holds a lock or memory that other models need."""
         if not self._abandoned:
             return

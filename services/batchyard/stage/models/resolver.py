@@ -71,8 +71,8 @@ class SourceResolver:
 
     Preprocess workers do this for the operator, because only a pool has the credentials and the volumes.
     The results travel in the heartbeat. A failure is retried with exponential backoff, and is reported until
-    a retry succeeds. Drafts that ask the same question share one check, but never one that began before they
-    arrived, because the source may have changed since.
+    a retry succeeds. Drafts with the same source and settings share one check, but never one that began
+    before they arrived, because the source may have changed since.
 
     The heartbeat thread calls the public methods, and background threads do the resolving. One lock guards
     all of the state.
@@ -90,7 +90,7 @@ class SourceResolver:
         self._checks: dict[str, _Check] = {}
         """The check of each draft, by the draft's id."""
         self._unstarted: dict[bytes, _Check] = {}
-        """The checks that a new draft may join, by their question."""
+        """The checks that a new draft may join, by their `_check_key`."""
         self._schemes = defaultdict[str, _SchemeChecks](_SchemeChecks)
         self._arrivals = itertools.count()
         self._results: dict[str, SourceResolution] = {}
@@ -123,16 +123,14 @@ class SourceResolver:
             self._checks.pop(id).ids.remove(id)
             self._results.pop(id, None)
         self._unstarted = {
-            question: check
-            for question, check in self._unstarted.items()
-            if check.ids and check.started_at is None
+            key: check for key, check in self._unstarted.items() if check.ids and check.started_at is None
         }
         for draft in drafts:
             if draft.id not in self._checks:
-                if (question := _question(draft)) not in self._unstarted:
-                    self._unstarted[question] = _Check(draft)
-                    self._schedule(self._unstarted[question], -math.inf)
-                check = self._checks[draft.id] = self._unstarted[question]
+                if (key := _check_key(draft)) not in self._unstarted:
+                    self._unstarted[key] = _Check(draft)
+                    self._schedule(self._unstarted[key], -math.inf)
+                check = self._checks[draft.id] = self._unstarted[key]
                 check.ids.add(draft.id)
         # The registry stays as large while the checks dwindle, so the backlog is their peak.
         self._backlog = max(self._backlog, len(self._unstarted)) if self._unstarted else 0
@@ -179,7 +177,7 @@ class SourceResolver:
             self._on_change()
 
 
-def _question(draft: Revision) -> bytes:
+def _check_key(draft: Revision) -> bytes:
     """Return the draft without the fields that its check does not read."""
     code = draft.custom and replace(draft.custom, options={})
     bare = replace(draft, id="", model="", max_batch=0, max_wait=0, fixed_size=False, custom=code)

@@ -17,7 +17,7 @@ from batchyard.errors import FatalError, causes, describe
 from batchyard.messages import Revision, SharedBase
 from batchyard.policy import blame
 from batchyard.policy.blame import HeldBack
-from batchyard.policy.watchdog import BASE_PREFIX, CLOSE_STRIKES, CallPace, ModelCall, ProcessActivity
+from batchyard.policy.process_activity import BASE_PREFIX, CLOSE_STRIKES, CallPace, ModelCall, ProcessActivity
 from batchyard.stage.jobs import Job
 from batchyard.stage.supervisor.cache_events import CacheSupervision
 from batchyard.stage.supervisor.state_file import CrashStateFile

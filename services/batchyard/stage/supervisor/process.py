@@ -20,8 +20,9 @@ from batchyard.packages import installation
 from batchyard.policy import blame
 from batchyard.policy.blame import CrashReport
 from batchyard.policy.breaker import fatal_call
-from batchyard.policy.cache_slots import CacheLimits
-from batchyard.policy.watchdog import LATE_SECONDS, HangDetector, ModelCall, ProcessActivity
+from batchyard.policy.cache_entries import CacheLimits
+from batchyard.policy.process_activity import ModelCall, ProcessActivity
+from batchyard.policy.watchdog import LATE_SECONDS, HangDetector
 from batchyard.settings import Settings
 from batchyard.stage import metrics, spans
 from batchyard.stage.supervisor.activity import ActivityRecorder

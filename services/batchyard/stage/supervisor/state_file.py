@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from batchyard.policy.watchdog import ProcessActivity
+from batchyard.policy.process_activity import ProcessActivity
 
 SIZE = 128 * 1024
 _HEADER = struct.Struct("<II")

@@ -49,12 +49,12 @@ class CacheLimits:
         """How long a process that is stopping waits for its models to close."""
         return 2 * self.close_seconds
 
-    def fits(self, slots: Collection["CacheSlot"]) -> bool:
-        return CacheUsage(slots).fits(self)
+    def fits(self, entries: Collection["CacheEntry"]) -> bool:
+        return CacheUsage(entries).fits(self)
 
 
 @dataclass(eq=False)
-class CacheSlot:
+class CacheEntry:
     """The state of one revision in a process's cache."""
 
     revision: Revision
@@ -88,37 +88,39 @@ class CacheSlot:
 
     @property
     def place(self) -> str:
-        """What the slot counts as toward the limit on models."""
+        """What the entry counts as toward the limit on models."""
         return self.base.id if self.base else self.revision.model
 
 
-S = TypeVar("S", bound=CacheSlot)
+E = TypeVar("E", bound=CacheEntry)
 
 
 class CacheUsage:
-    """The places and the memory that some slots take together."""
+    """The places and the memory that some entries take together."""
 
-    def __init__(self, slots: Iterable[CacheSlot]) -> None:
+    def __init__(self, entries: Iterable[CacheEntry]) -> None:
         self.places, self._bases = set[str](), set[str]()
         self.nbytes = 0
-        for slot in slots:
-            self.add(slot)
+        for entry in entries:
+            self.add(entry)
 
-    def add(self, slot: CacheSlot) -> None:
-        self.nbytes += self._bytes_for(slot)
-        if slot.base:
-            self._bases.add(slot.base.id)
-        if not slot.is_stalled:
-            self.places.add(slot.place)
+    def add(self, entry: CacheEntry) -> None:
+        self.nbytes += self._bytes_for(entry)
+        if entry.base:
+            self._bases.add(entry.base.id)
+        if not entry.is_stalled:
+            self.places.add(entry.place)
 
-    def fits(self, limits: CacheLimits, extra: CacheSlot | None = None) -> bool:
-        """Return whether the slots are within the limits, together with an `extra` one if it is given."""
+    def fits(self, limits: CacheLimits, extra: CacheEntry | None = None) -> bool:
+        """Return whether the entries are within the limits, together with an `extra` one if it is given."""
         takes_place = extra is not None and not extra.is_stalled and extra.place not in self.places
         nbytes = self.nbytes + (self._bytes_for(extra) if extra else 0)
         return len(self.places) + takes_place <= limits.models and nbytes <= limits.nbytes
 
-    def _bytes_for(self, slot: CacheSlot) -> int:
-        return slot.nbytes + (slot.base.memory_bytes if slot.base and slot.base.id not in self._bases else 0)
+    def _bytes_for(self, entry: CacheEntry) -> int:
+        return entry.nbytes + (
+            entry.base.memory_bytes if entry.base and entry.base.id not in self._bases else 0
+        )
 
 
 @dataclass(frozen=True)
@@ -142,18 +144,18 @@ Demands = Mapping[str, Demand]
 """The demands by revision id."""
 
 
-def loaded_bases(slots: Iterable[CacheSlot]) -> set[str]:
+def loaded_bases(entries: Iterable[CacheEntry]) -> set[str]:
     loaded = CachePhase.LOADED
-    return {slot.base.id for slot in slots if slot.base and slot.phase is loaded}
+    return {entry.base.id for entry in entries if entry.base and entry.phase is loaded}
 
 
-def pinned_others(slot: CacheSlot | None, present: Iterable[CacheSlot]) -> list[CacheSlot]:
-    """Return the pinned slots that may not be evicted for `slot`.
+def pinned_others(entry: CacheEntry | None, present: Iterable[CacheEntry]) -> list[CacheEntry]:
+    """Return the pinned entries that may not be evicted for `entry`.
 
     Pinned revisions of its own model are left out, or else an update could never replace them. So is a copy
     of its base that was loaded alone, which will then be loaded again to share that base.
     """
-    name, base = (slot.revision.model, slot.base) if slot else (None, None)
+    name, base = (entry.revision.model, entry.base) if entry else (None, None)
     shared = base and (base.id, base.source)
     return [
         each
