@@ -192,8 +192,8 @@ spec:
                 maximum: 86400
               maxQueued:
                 type: integer
-                description: The most items admitted and not yet answered. Beyond it, callers get a 429. By default,
-                  10000.
+                description: The most items of one key that are admitted and not yet answered. Callers without a
+                  key count as one. Beyond it, they get a 429. By default, 10000.
                 minimum: 1
                 maximum: 1000000000
               pinned:

@@ -102,7 +102,9 @@ class ModelSpec(Spec):
     timeout_seconds: int = Field(120, ge=1, le=86_400)
     """The limit for a whole request, cold start included."""
     max_queued: int | None = Field(None, ge=1, le=1_000_000_000)
-    """The most items admitted and not yet answered. Beyond it, callers get a 429. By default, 10000."""
+    """The most items of one key that are admitted and not yet answered. Callers without a key count as one.
+    Beyond it, they get a 429. By default, 10000.
+    """
     pinned: bool = False
     """Loads the model at the start and never evicts it. One with a pool of its own always is."""
     api_keys_secret: str | None = Field(None, pattern=SECRET_PATTERN, max_length=253)

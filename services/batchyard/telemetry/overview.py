@@ -7,12 +7,11 @@ None when no request was timed.
 from dataclasses import dataclass, field
 from typing import Literal
 
-from batchyard.messages import RolloutProgress
+from batchyard.messages import LoadState, RolloutProgress
 
 WINDOW_SECONDS = 10
 
 StageName = Literal["preprocess", "infer", "postprocess"]
-StateName = Literal["cold", "loading", "loaded", "failed"]
 ProblemKind = Literal["breaker_open", "load_failed", "update_failed", "invalid_file", "no_replica", "errors"]
 
 
@@ -72,7 +71,7 @@ class BreakerOverview:
 class ModelOverview:
     name: str
     task: str | None
-    state: StateName
+    state: LoadState
     error: str | None
     engine: str | None
     streams: bool
@@ -127,7 +126,7 @@ class BaseOverview:
 @dataclass(frozen=True)
 class CachedModelOverview:
     model: str
-    state: StateName
+    state: LoadState
     memory_bytes: int | None
     """The model's size, without any base that it shares."""
     candidate: bool = False
