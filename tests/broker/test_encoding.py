@@ -36,7 +36,7 @@ from batchyard.messages import (
     TensorRef,
     WireTensor,
 )
-from batchyard.policy.process_activity import CallPace, LoadCrashes, ModelCall, ProcessActivity
+from batchyard.policy.process_activity import CallPace, LoadCrashes, ProcessActivity, RecordedCall
 from tests.broker.clients import claim_front
 
 RELEASED = json.loads(Path(__file__).with_name("released_messages.json").read_text())
@@ -50,7 +50,7 @@ CODE = CustomCode("m:Model", "m:Processor", {"a": 1})
 REVISION = Revision("id", "m", "pool", "hf://a@1", "task", "onnx", "fp16", 32, CODE, 0.5, True, True)
 PLAIN = Revision("id", "m", "pool", "hf://a@1", None, "auto", "auto", 32, None)
 PACE = CallPace(1.5, 2.5, 3, 4.5, 5.5)
-CALLS, CRASHES = [ModelCall(1, "id", "item", 2, 3.5, PACE, True)], {"id": LoadCrashes(1, "why", 2.5)}
+CALLS, CRASHES = [RecordedCall(1, "id", "item", 2, 3.5, PACE, True)], {"id": LoadCrashes(1, "why", 2.5)}
 STATS = RequestStats(1, 2, {-3: 4}, 5, 6, [StageTotals(1.5, 2.5, 3, 4.5)])
 PVCS, BACKPRESSURED = frozenset(["pvc"]), frozenset(["id"])
 

@@ -11,13 +11,13 @@ from batchyard.policy.blame import (
     assign_blame,
     held_back_for,
 )
-from batchyard.policy.process_activity import CLOSE_STRIKES, CallPace, ModelCall, ProcessActivity
+from batchyard.policy.process_activity import CLOSE_STRIKES, CallPace, ProcessActivity, RecordedCall
 
 IDLE = ProcessActivity("process", started=True)
 
 
 def call(revision):
-    return ModelCall(0, revision, f"item of {revision}", 1, 120, CallPace(0.1, 32))
+    return RecordedCall(0, revision, f"item of {revision}", 1, 120, CallPace(0.1, 32))
 
 
 def die(activity, calls=(), loads=(), now=0, **facts):

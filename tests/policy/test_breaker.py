@@ -7,7 +7,7 @@ import pytest
 from batchyard.messages import CrashRecord, FatalCall, Stage, Strike
 from batchyard.policy import breaker
 from batchyard.policy.breaker import TrialResult
-from batchyard.policy.process_activity import CallPace, ModelCall, ProcessActivity
+from batchyard.policy.process_activity import CallPace, ProcessActivity, RecordedCall
 
 TIMEOUT = 120
 
@@ -225,7 +225,9 @@ def test_one_bad_item_soon_after_a_good_trial_opens_it_again_but_a_kill_does_not
 
 def test_a_death_counts_against_a_revision_only_if_no_other_was_running():
     def found(*revisions, loads=(), crashed=True):
-        calls = [ModelCall(at, id, f"item {at}", 1, TIMEOUT, CallPace()) for at, id in enumerate(revisions)]
+        calls = [
+            RecordedCall(at, id, f"item {at}", 1, TIMEOUT, CallPace()) for at, id in enumerate(revisions)
+        ]
         activity = ProcessActivity("process", calls=calls, loads=list(loads))
         call = breaker.fatal_call(Stage.INFER, activity, "why", None, crashed=crashed)
         return call and (call.revision, call.is_batch, call.is_certain)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from batchyard.messages import Blame
 from batchyard.policy.blame import activity_after_crash, assign_blame
-from batchyard.policy.process_activity import CallPace, ModelCall, ProcessActivity
+from batchyard.policy.process_activity import CallPace, ProcessActivity, RecordedCall
 from batchyard.policy.watchdog import HangDetector
 
 QUICK = CallPace(0.1, 32)
@@ -13,7 +13,7 @@ IDLE = ProcessActivity("process", started=True)
 
 
 def call(pace=QUICK, count=1, number=0):
-    return ModelCall(number, "revision", f"item-{number}", count, 120, pace)
+    return RecordedCall(number, "revision", f"item-{number}", count, 120, pace)
 
 
 def detector_after(activity, seconds, *, frozen=False, beating=False, looking=False):

@@ -17,8 +17,8 @@ from batchyard.policy.process_activity import (
     LoadCrashes,
     LoadHangs,
     LoadInterruptions,
-    ModelCall,
     ProcessActivity,
+    RecordedCall,
 )
 
 MAX_REMEMBERED_REVISIONS = 32
@@ -49,7 +49,7 @@ class HeldBack(NamedTuple):
 
 
 def assign_blame(
-    activity: ProcessActivity, why: str, hung: ModelCall | None = None, now: float = 0
+    activity: ProcessActivity, why: str, hung: RecordedCall | None = None, now: float = 0
 ) -> CrashReport:
     """Decide which items are to blame for a death. `hung` is the call that the process was killed for.
 
@@ -61,7 +61,7 @@ def assign_blame(
 
 
 def activity_after_crash(
-    dead: ProcessActivity, process: str, why: str, hung: ModelCall | None, now: float
+    dead: ProcessActivity, process: str, why: str, hung: RecordedCall | None, now: float
 ) -> ProcessActivity:
     """Return the activity that the next process starts with, which carries over what the dead one learnt."""
     guilty = _guilty_call(dead, hung, now)
@@ -129,7 +129,7 @@ def remember(known: dict[str, T], news: dict[str, T]) -> dict[str, T]:
     return dict([*older, *news.items()][-MAX_REMEMBERED_REVISIONS:])
 
 
-def _guilty_call(activity: ProcessActivity, hung: ModelCall | None, now: float) -> ModelCall | None:
+def _guilty_call(activity: ProcessActivity, hung: RecordedCall | None, now: float) -> RecordedCall | None:
     """Return the call that caused a death, or None if that is not known or it was no call.
 
     While the GIL is held, every thread stands still, so the call that ran out of time need not be the cause.

@@ -25,7 +25,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from batchyard.messages import Breaker, CrashRecord, FatalCall, Stage, Strike
-from batchyard.policy.process_activity import BASE_PREFIX, ModelCall, ProcessActivity
+from batchyard.policy.process_activity import BASE_PREFIX, ProcessActivity, RecordedCall
 
 POINTS_TO_OPEN, POINTS_TO_OPEN_SLOWLY = 4, 6
 PAUSE_SECONDS = 30
@@ -61,7 +61,7 @@ class TrialResult(enum.Enum):
 
 
 def fatal_call(
-    stage: Stage, activity: ProcessActivity, why: str, hung: ModelCall | None, *, crashed: bool
+    stage: Stage, activity: ProcessActivity, why: str, hung: RecordedCall | None, *, crashed: bool
 ) -> FatalCall | None:
     """Return the call that a death counts against, or None unless exactly one revision was running.
 

@@ -47,7 +47,7 @@ BASE_PREFIX = "base:"
 """This and a base's id stand for a revision's id in the base's load, and in a call on several fine-tunes."""
 
 
-class ModelCall(Struct, frozen=True, array_like=True):
+class RecordedCall(Struct, frozen=True, array_like=True):
     """One call of a model's or a processor's code, on `count` items."""
 
     number: int
@@ -136,7 +136,7 @@ class ProcessActivity(Struct, tag="notes.1"):
 
     process: str
     shm_domain: str = field(name="place", default="")
-    calls: list[ModelCall] = field(default_factory=list)
+    calls: list[RecordedCall] = field(default_factory=list)
     loads: list[str] = field(default_factory=list)
     """The revisions that are being loaded."""
     started: bool = False

@@ -6,7 +6,12 @@ outside any call. It is *frozen* while a signal has stopped it.
 
 from collections.abc import Collection
 
-from batchyard.policy.process_activity import HANG_FACTOR, MIN_CALL_LIMIT_SECONDS, ModelCall, ProcessActivity
+from batchyard.policy.process_activity import (
+    HANG_FACTOR,
+    MIN_CALL_LIMIT_SECONDS,
+    ProcessActivity,
+    RecordedCall,
+)
 
 LATE_SECONDS = 2
 """A heartbeat that is this late has been kept from running, so the supervisor steps in."""
@@ -92,12 +97,12 @@ class HangDetector:
         slow = {c.revision_id for c in self.activity.calls if self._seconds_of(c) > MIN_CALL_LIMIT_SECONDS}
         return slow | set(self.activity.loads if self.gil_seconds > MIN_CALL_LIMIT_SECONDS else ())
 
-    def hung_call(self, *, others_wait: bool, deleted: Collection[str] = ()) -> ModelCall | None:
+    def hung_call(self, *, others_wait: bool, deleted: Collection[str] = ()) -> RecordedCall | None:
         """Return a call that has exceeded its time limit, if there is one."""
         calls = self.activity.calls
         return next((c for c in calls if self._seconds_of(c) > self.limit_of(c, others_wait, deleted)), None)
 
-    def limit_of(self, call: ModelCall, others_wait: bool, deleted: Collection[str] = ()) -> float:
+    def limit_of(self, call: RecordedCall, others_wait: bool, deleted: Collection[str] = ()) -> float:
         """Return a call's time limit, given whether the process has other items and which models are gone.
 
         Other items do not count as waiting for a call if they are being run beside it. The call of a deleted
@@ -132,5 +137,5 @@ class HangDetector:
     def _is_loading_or_closing(self) -> bool:
         return bool(self.activity.loads or self.activity.closes)
 
-    def _seconds_of(self, call: ModelCall) -> float:
+    def _seconds_of(self, call: RecordedCall) -> float:
         return self._call_seconds.get(call.number, 0)

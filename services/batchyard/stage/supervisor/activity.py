@@ -17,7 +17,13 @@ from batchyard.errors import FatalError, causes, describe
 from batchyard.messages import Revision, SharedBase
 from batchyard.policy import blame
 from batchyard.policy.blame import HeldBack
-from batchyard.policy.process_activity import BASE_PREFIX, CLOSE_STRIKES, CallPace, ModelCall, ProcessActivity
+from batchyard.policy.process_activity import (
+    BASE_PREFIX,
+    CLOSE_STRIKES,
+    CallPace,
+    ProcessActivity,
+    RecordedCall,
+)
 from batchyard.stage.jobs import Job
 from batchyard.stage.supervisor.cache_events import CacheSupervision
 from batchyard.stage.supervisor.state_file import CrashStateFile
@@ -112,7 +118,7 @@ class ActivityRecorder(CacheSupervision):
             if is_later_step and (first_step := self._paces.get(first.revision_id)):
                 pace = replace(pace, slowest=max(pace.slowest, first_step.slowest))
             activity.calls_started += 1
-            call = ModelCall(
+            call = RecordedCall(
                 activity.calls_started, key, first.item_id, len(jobs), first.timeout, pace, is_first
             )
             activity.calls.append(call)
@@ -223,7 +229,9 @@ class ActivityRecorder(CacheSupervision):
             self._state_file.write(activity)
             os._exit(os.EX_TEMPFAIL)
 
-    def abort(self, error: Exception, *, call: ModelCall | None = None, load: str | None = None) -> NoReturn:
+    def abort(
+        self, error: Exception, *, call: RecordedCall | None = None, load: str | None = None
+    ) -> NoReturn:
         """End the process at once, leaving only this call or load to be blamed.
 
         Nothing is cleaned up first, because no answer that the process gave after such an error could be

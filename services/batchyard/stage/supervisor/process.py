@@ -21,7 +21,7 @@ from batchyard.policy import blame
 from batchyard.policy.blame import CrashReport
 from batchyard.policy.breaker import fatal_call
 from batchyard.policy.cache_entries import CacheLimits
-from batchyard.policy.process_activity import ModelCall, ProcessActivity
+from batchyard.policy.process_activity import ProcessActivity, RecordedCall
 from batchyard.policy.watchdog import LATE_SECONDS, HangDetector
 from batchyard.settings import Settings
 from batchyard.stage import metrics, spans
@@ -228,7 +228,7 @@ class ProcessSupervisor:
         self,
         activity: ProcessActivity,
         how: str,
-        hung: ModelCall | None = None,
+        hung: RecordedCall | None = None,
         *,
         blameless: bool = False,
         crashed: bool = False,
