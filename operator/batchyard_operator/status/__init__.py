@@ -13,7 +13,7 @@ A status is derived from the plan, the pods and their heartbeats in these steps:
 
 `ModelController.derive_status` runs whenever a model or its pool has changed. Two things outrank step 3
 there: first a Secret with no usable key, and then an obstacle that planning found, such as a missing pool.
-Some failures outlast the pods that reported them, and `docs/architecture.md` has a table of those.
+Some failures outlast the pods that reported them, and `docs/internals/operator.md` has a table of those.
 
 `rollout` follows an update that is being tested, for `status.rollout` and for the Event of each step.
 `incidents` finds crashes that are already over, which become Events because no condition would show them.
