@@ -48,11 +48,11 @@ class ExternalClient:
 
 
 @contextmanager
-def external_client(environment, calls):
+def external_client(environment, calls, **variables):
     """Yield a process of `environment` that has loaded `calls/CALLS.py`. Its imports run meanwhile."""
     python = INSTALLED / environment / "bin/python"
     assert python.exists(), "run scripts/install-clients first"
     command = [python, "-P", FOLDER / "environments/serve_calls.py", FOLDER / f"calls/{calls}.py"]
-    env = os.environ | OFFLINE
+    env = os.environ | OFFLINE | variables
     with running(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         yield ExternalClient(process)

@@ -13,6 +13,7 @@ CHECKS = [
     checks.response_headers_conformance,
     checks.response_schema_conformance,
 ]
+OPEN_PATHS = ("/healthz", "/readyz", "/health", "/ping", "/v2", "/v2/health/live", "/v2/health/ready")
 
 
 @pytest.mark.parametrize("mode", list(GenerationMode))
@@ -65,5 +66,5 @@ def test_the_document_says_which_routes_take_a_key(gateway):
     assert document["components"]["securitySchemes"] == {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in document["paths"].items():
         for operation in operations.values():
-            takes_key = path not in ("/healthz", "/readyz", "/v2", "/v2/health/live", "/v2/health/ready")
+            takes_key = path not in OPEN_PATHS
             assert ("security" in operation, "401" in operation["responses"]) == (takes_key, takes_key)

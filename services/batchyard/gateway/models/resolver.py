@@ -135,13 +135,18 @@ class ModelResolver:
         return name
 
     async def choose_only(
-        self, is_suitable: Callable[[ServedModel], bool], verb: str, noun: str, caller: Caller
+        self,
+        is_suitable: Callable[[ServedModel], bool],
+        verb: str,
+        noun: str,
+        caller: Caller,
+        advice: str = "add ?model=",
     ) -> str:
         """Return the name of the caller's only suitable model, for a request that names none.
 
         If none is known to be suitable, a single model whose task is still unknown is tried. `verb` and
         `noun` describe the job in errors, as in "several models embed images". They must determine which
-        models are suitable, because the choice is remembered under them.
+        models are suitable, because the choice is remembered under them. `advice` says how to name a model.
         """
         registry, global_keys = await self._registry.latest(), self._keys.names
         if self._chosen_under[0] is not registry or self._chosen_under[1] is not global_keys:
@@ -155,12 +160,10 @@ class ModelResolver:
         unknown = [model.name for model in models if model.revision is None]
         if len(suitable) > 1:
             raise MalformedRequest(
-                f"several models {verb} {noun}: add ?model= with one of {_first_few(suitable)}"
+                f"several models {verb} {noun}: {advice} with one of {_first_few(suitable)}"
             )
         if not suitable and len(unknown) > 1:
-            raise LoadError(
-                f"{_first_few(unknown)} are not loaded yet: add ?model= to say which {verb}s {noun}"
-            )
+            raise LoadError(f"{_first_few(unknown)} are not loaded yet: {advice} to say which {verb}s {noun}")
         if not suitable + unknown:
             if caller.key_digest is None and registry.any_model_has_keys:
                 raise Unauthorized(f"no open model {verb}s {noun}: send the header Authorization: Bearer KEY")

@@ -17,8 +17,12 @@ Rows = Sequence[Mapping[str, NDArray[Any]]]
 
 LENGTHS = "lengths"
 """The name of the tensor that marks an item of several rows, and holds the length of each."""
-_PER_TOKEN = ("input_ids", "token_type_ids")
-_SAMPLES_PER_TOKEN = 320
+PER_TOKEN = "per_token"
+"""The name of the tensor that marks a text whose answer is the encoder's vector for each token."""
+READY_ANSWER = "ready_answer"
+"""The name of the only tensor of an item that needs no network. A model passes it on as it is."""
+_ID_TENSORS = ("input_ids", "token_type_ids")
+_SAMPLES_ID_TENSORS = 320
 
 
 @dataclass(frozen=True)
@@ -55,14 +59,14 @@ def join_rows(name: str, rows: Sequence[ArrayLike], dtype: type[np.generic] = np
 
 def split_rows(item: Mapping[str, NDArray[Any]]) -> list[Tensors]:
     """Undo `join_rows`. If an image came with the texts, it is the first row."""
-    names = [name for name in (*_PER_TOKEN, "input_values") if name in item]
+    names = [name for name in (*_ID_TENSORS, "input_values") if name in item]
     ends = np.cumsum(item[LENGTHS])
     rows = [
         {name: item[name][start:end] for name in names}
         for start, end in zip(ends - item[LENGTHS], ends, strict=True)
     ]
-    if "prompt_length" in item:
-        rows = [row | {"prompt_length": item["prompt_length"]} for row in rows]
+    if shared := {name: item[name] for name in ("prompt_length", PER_TOKEN) if name in item}:
+        rows = [row | shared for row in rows]
     image = {name: tensor for name, tensor in item.items() if name.startswith("pixel_")}
     return [image, *rows] if image else rows
 
@@ -72,7 +76,7 @@ def cost(row: Mapping[str, NDArray[Any]], limits: CallLimits) -> int:
     if "input_ids" in row:
         return len(row["input_ids"])
     if "input_values" in row:
-        return len(row["input_values"]) // _SAMPLES_PER_TOKEN
+        return len(row["input_values"]) // _SAMPLES_ID_TENSORS
     return limits.tokens // limits.images
 
 
@@ -122,11 +126,11 @@ def split_by_length(lengths: Sequence[int], limits: CallLimits) -> list[list[int
 
 def collate(items: Rows) -> Tensors:
     """Stack rows into one call's inputs. Token ids are padded on the right, and get an `attention_mask`."""
-    inputs = {name: np.stack([item[name] for item in items]) for name in items[0] if name not in _PER_TOKEN}
+    inputs = {name: np.stack([item[name] for item in items]) for name in items[0] if name not in _ID_TENSORS}
     if "input_ids" in items[0]:
         lengths = np.array([len(item["input_ids"]) for item in items])
         real = np.arange(lengths.max()) < lengths[:, None]
-        for name in (name for name in _PER_TOKEN if name in items[0]):
+        for name in (name for name in _ID_TENSORS if name in items[0]):
             inputs[name] = np.zeros(real.shape, np.int64)
             inputs[name][real] = np.concatenate([item[name] for item in items])
         inputs["attention_mask"] = real.astype(np.int64)

@@ -42,10 +42,14 @@ class Labels:
         config = read_config(folder / "config.json")
         names = config.get("id2label") or (timm_config.labels(config) if timm_config.is_timm(config) else {})
         self._names: dict[str, str] = names
+        self._count: int = len(names) or config.get("num_labels") or 2  # That is transformers' default.
         self._problem: str | None = config.get("problem_type")
 
     def __getitem__(self, number: int) -> str:
         return self._names.get(str(number), f"LABEL_{number}")
+
+    def names(self) -> list[str]:
+        return [self[number] for number in range(self._count)]
 
     def rank(
         self, logits: NDArray[Any], parameters: Mapping[str, Any], default_top_k: int | None

@@ -3,7 +3,7 @@
 Each `read_` function returns None for a parameter that was left out, and raises InvalidInput for a bad one.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from batchyard.errors import InvalidInput
@@ -14,7 +14,7 @@ MAX_STRINGS = 1000
 _JSON_NAMES = {dict: "an object", list: "a list", bool: "a boolean", bytes: "a file", str: "a string"}
 
 
-def check_names(parameters: Mapping[str, Any], known: Collection[str]) -> None:
+def check_names(parameters: Iterable[str], known: Collection[str]) -> None:
     for name in parameters:
         if name not in known:
             raise InvalidInput(f"unknown parameter {name[:40]!r}: this model takes {', '.join(known)}")

@@ -7,7 +7,7 @@ import numpy as np
 
 from batchyard.authoring import Item
 from batchyard.engines.interface import Tensors
-from batchyard.tasks.base.batching import LENGTHS, CallLimits, Rows, cost, split_rows
+from batchyard.tasks.base.batching import LENGTHS, READY_ANSWER, CallLimits, Rows, cost, split_rows
 from batchyard.tasks.base.model import BuiltinModel
 
 
@@ -21,6 +21,8 @@ class RowModel(BuiltinModel):
         raise NotImplementedError
 
     def predict(self, batch: Sequence[Item]) -> list[Tensors]:
+        if READY_ANSWER in batch[0]:
+            return list(map(dict, batch))
         if not self.runs_in_steps(batch[0]):
             return self.run(batch)
         answers = {

@@ -27,7 +27,7 @@ from batchyard.tasks.finetunes.bases import read_base_config
 from batchyard.tasks.finetunes.member import Member
 from batchyard.tasks.finetunes.tensor_files import Shapes, weight_files
 from batchyard.tasks.text.classification import TextClassificationModel
-from batchyard.tasks.text.embedding import TextEmbeddingModel
+from batchyard.tasks.text.embedding_model import TextEmbeddingModel
 from batchyard.tasks.text.token_classification import TokenClassificationModel
 from batchyard.tasks.vision.classification import ImageClassificationModel
 from batchyard.tasks.vision.embedding import ImageEmbeddingModel

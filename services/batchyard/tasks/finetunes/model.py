@@ -10,7 +10,7 @@ from batchyard.authoring import Item
 from batchyard.engines.interface import Tensors
 from batchyard.engines.selection import EngineConfig
 from batchyard.errors import ModelError
-from batchyard.tasks.base.batching import Rows, collate, plan_calls, plan_fixed_calls
+from batchyard.tasks.base.batching import PER_TOKEN, READY_ANSWER, Rows, collate, plan_calls, plan_fixed_calls
 from batchyard.tasks.base.model import not_finite_error
 from batchyard.tasks.base.row_model import RowModel
 from batchyard.tasks.checkpoints.config import as_load_error
@@ -73,6 +73,8 @@ class FineTuneModel(RowModel):
         return item
 
     def predict(self, batch: Sequence[Item]) -> list[Any]:
+        if READY_ANSWER in batch[0]:
+            return super().predict(batch)
         owners = [each.owner if isinstance(each, FineTuneItem) else self for each in batch]
         if any(owner._encoder is not self._encoder for owner in owners):
             raise ModelError("the batch holds an item of a model that has another base")
@@ -142,7 +144,8 @@ class FineTuneModel(RowModel):
         """Run this model's head on one row of the encoder's output, which may end in padding."""
         if "input_ids" in row:
             states = states[: len(row["input_ids"])]
-        outputs = self._weights.head(states, int(row.get("prompt_length", 0)))
+        skipped = int(row.get("prompt_length", 0))
+        outputs = {"embedding": states} if PER_TOKEN in row else self._weights.head(states, skipped)
         is_finite = all(np.isfinite(each).all() for each in outputs.values())
         return outputs if is_finite else not_finite_error(self._encoder.precision)
 

@@ -12,13 +12,15 @@ from batchyard.engines.interface import Tensors
 from batchyard.engines.selection import EngineConfig
 from batchyard.errors import InvalidInput
 from batchyard.tasks.base import labels
-from batchyard.tasks.base.batching import Rows
+from batchyard.tasks.base.batching import READY_ANSWER, Rows
 from batchyard.tasks.base.forward_model import ForwardModel
 from batchyard.tasks.base.network_model import NetworkModel
-from batchyard.tasks.base.parameters import check_names
+from batchyard.tasks.base.parameters import check_names, read_choice
 from batchyard.tasks.checkpoints.config import is_misled_by_padding, read_config
 from batchyard.tasks.descriptor import TEXT, TEXT_PAIR, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_text import read_text
+from batchyard.tasks.text import inspection
+from batchyard.tasks.text.modes import TextModelFacts
 from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, TextProcessor
 
 TASK = Task(
@@ -56,6 +58,13 @@ class TextClassificationProcessor(TextProcessor):
         return self.preprocess_block([request])[0]
 
     def preprocess_block(self, requests: Sequence[Request]) -> list[Tensors]:
+        if not inspection.is_asked_for(parameters := requests[0].parameters):
+            return self.encode(requests)
+        library, prompt = self.tokenizer.library, self.prompt(parameters)
+        facts = TextModelFacts(self.tokenizer.limit, labels=self._labels.names())
+        return [inspection.answer(each.inputs, parameters, library, facts, prompt) for each in requests]
+
+    def encode(self, requests: Sequence[Request]) -> list[Tensors]:
         encodings = self.tokenizer.encodings_for_each(requests, list(map(self.read_texts, requests)))
         return [{name: np.array(each[name], np.int32) for name in _IDS if name in each} for each in encodings]
 
@@ -63,8 +72,16 @@ class TextClassificationProcessor(TextProcessor):
         return self.postprocess_block(request.parameters, [dict(outputs)])[0]
 
     def postprocess_block(self, parameters: Mapping[str, Any], outputs: Sequence[Tensors]) -> Sequence[Any]:
-        logits = np.stack([each["logits"] for each in outputs])
-        return self._labels.rank_rows(logits, parameters, default_top_k=None)
+        if READY_ANSWER in outputs[0]:
+            return list(map(inspection.read_answer, outputs))
+        return self.answers([each["logits"] for each in outputs], parameters)
+
+    def answers(self, logits: Sequence[NDArray[Any]], parameters: Mapping[str, Any]) -> Sequence[Any]:
+        return self._labels.rank_rows(np.stack(logits), parameters, default_top_k=None)
+
+    def prompt(self, parameters: Mapping[str, Any]) -> str:
+        """Return the prompt that the request asks for. A classifier has none."""
+        return read_choice(parameters, "prompt_name", ()) or ""
 
     def read_texts(self, request: Request) -> list[str]:
         """Check a request's parameters, and return its text or its pair of texts."""
@@ -103,7 +120,7 @@ class TextClassificationModel(NetworkModel):
 class LibraryTextClassificationProcessor(TextClassificationProcessor):
     """Keeps every tensor that the tokenizer gives."""
 
-    def preprocess_block(self, requests: Sequence[Request]) -> list[Tensors]:
+    def encode(self, requests: Sequence[Request]) -> list[Tensors]:
         encodings = [self.tokenizer.encoding_for(each, *self.read_texts(each)) for each in requests]
         return [{name: np.array(rows[0]) for name, rows in each.items()} for each in encodings]
 

@@ -1,7 +1,6 @@
 """`feature-extraction`: turns a text into a vector, with sentence-transformers or a plain text encoder."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,21 +13,19 @@ from batchyard.engines.interface import Tensors
 from batchyard.engines.selection import EngineConfig
 from batchyard.errors import InvalidInput, ModelError
 from batchyard.tasks.base import vectors
-from batchyard.tasks.base.batching import LENGTHS, join_rows
-from batchyard.tasks.base.network_model import NetworkModel
+from batchyard.tasks.base.batching import LENGTHS, PER_TOKEN, READY_ANSWER, join_rows
 from batchyard.tasks.base.parameters import check_names, read_choice
 from batchyard.tasks.base.processor import BuiltinProcessor
 from batchyard.tasks.checkpoints import sentence_config, sentence_support
-from batchyard.tasks.checkpoints.config import read_config
 from batchyard.tasks.checkpoints.parts import require_files
-from batchyard.tasks.checkpoints.sentence_architectures import has_own_class
 from batchyard.tasks.checkpoints.sentence_modules import SentenceSettings, read_settings
 from batchyard.tasks.descriptor import IMAGE_WITH_LABELS, SENTENCES, TEXT, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_text import read_text
-from batchyard.tasks.text import similarity
-from batchyard.tasks.text.input_types import prompt_for_input_type
+from batchyard.tasks.text import inspection, similarity
 from batchyard.tasks.text.library.model import SentenceLibraryModel
 from batchyard.tasks.text.library.processor import SentenceLibraryProcessor
+from batchyard.tasks.text.modes import MODE, TextMode, TextModelFacts
+from batchyard.tasks.text.prompts import read_prompt
 from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, Tokenizer, shared_tokenizer
 from batchyard.tasks.vision.zero_shot import clip_implementations
 
@@ -80,6 +77,8 @@ class TextEmbeddingProcessor(BuiltinProcessor):
         _ = self._tokenizer
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+        if MODE in request.parameters:
+            return self._preprocess_in_mode(request)
         compared = similarity.read_texts(request.inputs)
         texts = compared or [read_text(request.inputs)]
         rows, shared = self._tokenize([request] * len(texts), texts)
@@ -87,27 +86,40 @@ class TextEmbeddingProcessor(BuiltinProcessor):
             join_rows("input_ids", rows) if compared else {"input_ids": np.array(rows[0], np.int32)}
         ) | shared
 
-    def preprocess_block(self, requests: Sequence[Request]) -> list[Tensors]:
+    def preprocess_block(self, requests: Sequence[Request]) -> list[Tensors] | None:
+        if MODE in requests[0].parameters:
+            return None
         rows, shared = self._tokenize(requests, [read_text(each.inputs) for each in requests])
         return [{"input_ids": np.array(row, np.int32), **shared} for row in rows]
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
+        if MODE in request.parameters:
+            return inspection.read_answer(outputs) if READY_ANSWER in outputs else outputs["embedding"]
         finished = self._finish(outputs["embedding"], request.parameters)
         return finished if finished.ndim == 1 else similarity.compare(finished, self._settings.similarity)
 
     def postprocess_block(self, parameters: Mapping[str, Any], outputs: Sequence[Tensors]) -> Any:
+        if MODE in parameters:
+            return None
         stacked = np.stack([each["embedding"] for each in outputs])
         return list(self._finish(stacked, parameters)) if stacked.ndim == 2 else None
 
+    def _preprocess_in_mode(self, request: Request) -> Tensors:
+        parameters, tokenizer = request.parameters, self._tokenizer
+        read_choice(parameters, MODE, list(TextMode))
+        prompt = read_prompt(parameters, self._settings)
+        if inspection.is_asked_for(parameters):
+            facts = TextModelFacts(tokenizer.limit, self._config.pooling)
+            return inspection.answer(request.inputs, parameters, tokenizer.library, facts, prompt)
+        ids = tokenizer.ids_for(request, prompt + read_text(request.inputs))
+        return join_rows("input_ids", [ids]) | {PER_TOKEN: np.array(True)}
+
     def _tokenize(self, requests: Sequence[Request], texts: Sequence[str]) -> tuple[list[list[int]], Tensors]:
         """Return the ids of each request's text, and the tensors that are the same for all of them."""
-        settings, parameters = self._settings, requests[0].parameters
+        parameters = requests[0].parameters
         check_names(parameters, (*vectors.PARAMETERS, *TRUNCATION_PARAMETERS, "prompt_name", "input_type"))
         vectors.check(parameters)
-        prompt_name = read_choice(parameters, "prompt_name", settings.prompts) or settings.default_prompt
-        prompt = settings.prompts.get(prompt_name or "", "")
-        if (chosen := prompt_for_input_type(parameters, self._settings.prompts)) is not None:
-            prompt = chosen
+        prompt = read_prompt(parameters, self._settings)
         rows = self._tokenizer.ids_for_each(requests, [prompt + text for text in texts])
         if self._config.pools_prompt:
             return rows, {}
@@ -133,40 +145,24 @@ class TextEmbeddingProcessor(BuiltinProcessor):
         return len(ids) - (ids[-1] in self._tokenizer.special_ids)
 
 
-class TextEmbeddingModel(NetworkModel):
-    networks = "batchyard.tasks.networks.sentence_encoder"
-    unused_weights = ("classifier.", "pre_classifier.", "score.", "qa_outputs.")
-
-    def __init__(self, engine_config: EngineConfig, fixed_size: bool) -> None:
-        super().__init__(engine_config, fixed_size)
-        config = read_config(self.transformer_folder(engine_config.recipe.path) / "config.json")
-        if engine_config.recipe.trusted and has_own_class(config):
-            self.limits = replace(self.limits, padding=0)
-
-    @staticmethod
-    def transformer_folder(path: Path) -> Path:
-        return sentence_config.read(path).encoder
-
-
 class LibraryEmbeddingProcessor(SentenceLibraryProcessor):
     library_class = "SentenceTransformer"
     parameters = (*vectors.PARAMETERS, "input_type")
+    modes = tuple(TextMode)
 
     def check(self, parameters: Mapping[str, Any]) -> None:
         super().check(parameters)
         vectors.check(parameters)
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
-        compared = similarity.read_texts(request.inputs)
-        tensors = self.pack(request, compared or [read_text(request.inputs)])
-        return tensors | {LENGTHS: tensors["sizes"]} if compared else tensors
-
-    def pack(self, request: Request, texts: Sequence[str]) -> Tensors:
-        tensors = super().pack(request, texts)
-        prompt = prompt_for_input_type(request.parameters, self.settings.prompts)
-        return tensors if prompt is None else tensors | {"prompt": np.frombuffer(prompt.encode(), np.uint8)}
+        if MODE in request.parameters or not (compared := similarity.read_texts(request.inputs)):
+            return super().preprocess(request)
+        tensors = self.pack(request, compared)
+        return tensors | {LENGTHS: tensors["sizes"]}
 
     def answer(self, outputs: Mapping[str, NDArray[Any]], parameters: Mapping[str, Any]) -> Any:
+        if MODE in parameters:
+            return outputs["embedding"]
         finished = _finish(outputs["embedding"], parameters, self.settings, bool(outputs["normalizes"].all()))
         return finished if finished.ndim == 1 else similarity.compare(finished, self.settings.similarity)
 
@@ -182,6 +178,9 @@ class LibraryEmbeddingModel(SentenceLibraryModel):
         return network
 
     def call(self, inputs: list[Any], route: "Route", **arguments: Any) -> list[Tensors]:
+        if arguments.get("output_value"):
+            each_text = self.network.encode(inputs, **arguments)
+            return [{"embedding": each.float().cpu().numpy()} for each in each_text]
         with route.skipping_final_normalize() as normalizes:
             found = self.network.encode(inputs, convert_to_tensor=True, **arguments).float().cpu().numpy()
         if found.ndim != 2:

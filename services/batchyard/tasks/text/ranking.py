@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from batchyard.authoring import Context, Request
 from batchyard.engines.interface import Tensors
@@ -20,6 +20,7 @@ from batchyard.tasks.descriptor import TEXT_PAIR, Implementation, SampleRequest,
 from batchyard.tasks.text.classification import TextClassificationProcessor, read_pair
 from batchyard.tasks.text.library.model import SentenceLibraryModel
 from batchyard.tasks.text.library.processor import SentenceLibraryProcessor
+from batchyard.tasks.text.prompts import read_prompt
 from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS
 
 TASK = Task(
@@ -63,17 +64,20 @@ class RankingProcessor(TextClassificationProcessor):
         _report_identity(self.context.path)
 
     def read_texts(self, request: Request) -> list[str]:
-        parameters, settings = request.parameters, self._settings
+        parameters = request.parameters
         check_names(parameters, (*_PARAMETERS, *TRUNCATION_PARAMETERS, "prompt_name"))
         _check(parameters)
-        prompt_name = read_choice(parameters, "prompt_name", settings.prompts) or settings.default_prompt
+        prompt = self.prompt(parameters)
         query, document = read_pair(request.inputs)
         if max_tokens := read_count(parameters, "max_tokens_per_doc"):
             document = self.tokenizer.first_tokens(document, max_tokens)
-        return [settings.prompts.get(prompt_name or "", "") + query, document]
+        return [prompt + query, document]
 
-    def postprocess_block(self, parameters: Mapping[str, Any], outputs: Sequence[Tensors]) -> Any:
-        return _scores([each["logits"] for each in outputs], parameters)
+    def answers(self, logits: Sequence[NDArray[Any]], parameters: Mapping[str, Any]) -> Any:
+        return _scores(logits, parameters)
+
+    def prompt(self, parameters: Mapping[str, Any]) -> str:
+        return read_prompt(parameters, self._settings)
 
 
 class LibraryRankingProcessor(SentenceLibraryProcessor):
@@ -83,9 +87,9 @@ class LibraryRankingProcessor(SentenceLibraryProcessor):
     def warm(self) -> None:
         _report_identity(self.context.path)
 
-    def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
+    def read_texts(self, request: Request) -> list[str]:
         _check(request.parameters)
-        return self.pack(request, read_pair(request.inputs))
+        return read_pair(request.inputs)
 
     def answer(self, outputs: Mapping[str, NDArray[Any]], parameters: Mapping[str, Any]) -> Any:
         if "activated" in outputs and not parameters.get("function_to_apply"):

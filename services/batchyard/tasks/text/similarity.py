@@ -13,11 +13,11 @@ from batchyard.tasks.descriptor import SENTENCES, TEXT, Implementation, SampleRe
 FAST_EMBEDDER, LIBRARY_EMBEDDER = (
     Implementation(
         f"text.embedding:{name}Processor",
-        f"text.embedding:{name}Model",
+        f"text.{module}:{name}Model",
         families=("sentence-transformers", "text"),
         embeds=("text",),
     )
-    for name in ("TextEmbedding", "LibraryEmbedding")
+    for name, module in (("TextEmbedding", "embedding_model"), ("LibraryEmbedding", "embedding"))
 )
 """These classes serve both this task and `feature-extraction`."""
 

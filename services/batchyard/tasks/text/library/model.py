@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import msgspec
 import numpy as np
 
 from batchyard.authoring import Item
@@ -16,9 +17,11 @@ from batchyard.tasks.base.library_model import LibraryModel
 from batchyard.tasks.base.parameters import read_count
 from batchyard.tasks.checkpoints.config import as_load_error
 from batchyard.tasks.checkpoints.sentence_modules import ROLES, LibraryClass
+from batchyard.tasks.text import inspection
 from batchyard.tasks.text.input_types import read_purpose
 from batchyard.tasks.text.library import loader
-from batchyard.tasks.text.library.processor import IS_LONG, unpack
+from batchyard.tasks.text.library.processor import INSPECTED, IS_LONG, unpack
+from batchyard.tasks.text.modes import MODE, TextMode
 
 if TYPE_CHECKING:
     from batchyard.tasks.text.library.route import Route
@@ -35,6 +38,7 @@ class TextOptions:
     truncation_side: str | None = None
     may_truncate: bool = True
     document_tokens: int | None = None
+    per_token: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class SentenceLibraryModel(LibraryModel):
         super().__init__(engine_config, fixed_size)
         limits = CALL_LIMITS[engine_config.device]
         self._limits = replace(limits, tokens=min(limits.tokens, self.max_call_tokens))
-        self._try_an_input()
+        self._usual_role = self._first_working_role()
 
     def load(self, engine_config: EngineConfig, dtype: Any) -> Any:
         return loader.load(self.library_class, engine_config, dtype)
@@ -72,6 +76,9 @@ class SentenceLibraryModel(LibraryModel):
     def call(self, inputs: list[Any], route: "Route", **arguments: Any) -> list[Tensors]:
         """Pass the inputs and the arguments to the library, and return each input's outputs."""
         raise NotImplementedError
+
+    def predict(self, batch: Sequence[Item]) -> list[Tensors]:
+        return list(map(self._inspect, batch)) if INSPECTED in batch[0] else super().predict(batch)
 
     def run(self, batch: Sequence[Item]) -> list[Tensors]:
         rows = [self._rows(item) for item in batch]
@@ -108,21 +115,28 @@ class SentenceLibraryModel(LibraryModel):
         self._routes.clear()
         super().close()
 
+    def _inspect(self, item: Item) -> Tensors:
+        options, sent = self._options(item), msgspec.json.decode(item[INSPECTED].tobytes())
+        route = self.route_for(options.role or self._usual_role)
+        return inspection.answer(sent, item.parameters, route.tokenizer, route.facts, options.prompt)
+
     def _rows(self, item: Item) -> list[TextRow]:
-        (texts, prompt), parameters = unpack(item), item.parameters
+        texts, options, size = unpack(item), self._options(item), self.texts_per_row
+        return [TextRow(tuple(texts[at : at + size]), options) for at in range(0, len(texts), size)]
+
+    def _options(self, item: Item) -> TextOptions:
+        parameters = item.parameters
         name = parameters.get("prompt_name")
-        if prompt is None:
-            prompt = self.network.prompts.get(name or self.network.default_prompt_name) or ""
+        prompt = self.network.prompts.get(name or self.network.default_prompt_name) or ""
         role = name or read_purpose(parameters)
-        options = TextOptions(
+        return TextOptions(
             role=role if role in ROLES and self.texts_per_row == 1 else None,
-            prompt=prompt,
+            prompt=item["prompt"].tobytes().decode() if "prompt" in item else prompt,
             truncation_side=(parameters.get("truncation_direction") or "").lower() or None,
             may_truncate=parameters.get("truncate") is not False,
             document_tokens=read_count(parameters, "max_tokens_per_doc"),
+            per_token=parameters.get(MODE) == TextMode.PER_TOKEN,
         )
-        size = self.texts_per_row
-        return [TextRow(tuple(texts[at : at + size]), options) for at in range(0, len(texts), size)]
 
     def _run_rows(self, rows: Sequence[TextRow]) -> list[Tensors]:
         groups = defaultdict[TextOptions, list[tuple[str, ...]]](list)
@@ -133,6 +147,7 @@ class SentenceLibraryModel(LibraryModel):
 
     def _run_alike(self, rows: Sequence[tuple[str, ...]], options: TextOptions) -> list[Tensors]:
         route, results = self.route_for(options.role), dict[int, Tensors]()
+        chosen = route.arguments | (route.per_token_arguments() if options.per_token else {})
         if most := options.document_tokens:
             rows = [(query, route.cutter.first_tokens(document, most)) for query, document in rows]
         with route.cutter.truncating(options.truncation_side):
@@ -149,7 +164,7 @@ class SentenceLibraryModel(LibraryModel):
             for call in calls:
                 real = sum(lengths[at] for at in call)
                 self.on_tokens(real, len(call) * lengths[call[0]] - real)
-                arguments = {"batch_size": len(call), "show_progress_bar": False, **route.arguments}
+                arguments = {"batch_size": len(call), "show_progress_bar": False, **chosen}
                 found = self.call([inputs[at] for at in call], route, prompt=options.prompt, **arguments)
                 for at, outputs in zip(call, found, strict=True):
                     results[at] = outputs | {
@@ -165,17 +180,17 @@ class SentenceLibraryModel(LibraryModel):
             self._routes[role] = Route(self.network, role)
         return self._routes[role]
 
-    def _try_an_input(self) -> None:
+    def _first_working_role(self) -> str | None:
         """Answer one input, because the library finds a bad template or module only when it runs.
 
-        A checkpoint may have no route for some roles, so one that works is enough.
+        A checkpoint may have no route for some roles, so one that works is enough. Raises LoadError.
         """
         errors = []
         for role in (None, *ROLES) if self.texts_per_row == 1 else (None,):
             prompt = self.network.prompts.get(role or self.network.default_prompt_name) or ""
             try:
                 self._run_alike([("a",) * self.texts_per_row], TextOptions(role, prompt))
-                return
+                return role
             except Exception as error:
                 errors.append(error)
         with as_load_error("model"):

@@ -6,6 +6,7 @@ This module imports the library, so only the infer process may import it.
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -15,9 +16,10 @@ from sentence_transformers.base.modules import Normalize, Router, Transformer
 from batchyard.errors import InvalidInput
 from batchyard.tasks.checkpoints import sentence_architectures as architectures
 from batchyard.tasks.text.library.cutter import TextCutter
+from batchyard.tasks.text.modes import TextModelFacts
 from batchyard.tasks.text.tokenizer import MAX_CHARACTERS
 
-_VECTOR = "sentence_embedding"
+_VECTOR, _TOKEN_VECTORS = "sentence_embedding", "token_embeddings"
 _IGNORE_PADDING = frozenset(
     {"Pooling", "Dense", "Normalize", "LayerNorm", "Dropout", "WeightedLayerPooling", "LogitScore"}
     | {"SpladePooling", "SparseAutoEncoder", "MultiVectorMask", "StaticEmbedding"}
@@ -38,11 +40,31 @@ class Route:
         """What tells the library to take this route."""
         self.modules = list(_follow(network, role))
         self._reader = reader = self.modules[0]
-        self._tokenizer: Any = getattr(reader, "tokenizer", None)
+        self.tokenizer: Any = getattr(reader, "tokenizer", None)
         self._ceiling = _ceiling(reader)
         self._limits = _limits(reader) if _truncates(reader) else [int(self._ceiling)]
-        self.cutter = TextCutter(self._tokenizer, max(self._limits, default=None))
+        self.cutter = TextCutter(self.tokenizer, max(self._limits, default=None))
         self.may_pad = all(map(_ignores_padding, self.modules))
+
+    @cached_property
+    def facts(self) -> TextModelFacts:
+        """Describe the route. Its length limit is the one for its role, which may not be the checkpoint's."""
+        modes = next((each.pooling_mode for each in self.modules if type(each).__name__ == "Pooling"), None)
+        return TextModelFacts(self._max_tokens(), (modes,) if isinstance(modes, str) else modes)
+
+    def per_token_arguments(self) -> dict[str, str]:
+        """Return what makes the library give each token's vector. Raises InvalidInput if there are none."""
+        if not isinstance(self._reader, Transformer) or self._reader.module_output_name != _TOKEN_VECTORS:
+            raise InvalidInput("this model gives no vector for each token, only one for the whole text")
+        return {"output_value": _TOKEN_VECTORS}
+
+    def _max_tokens(self) -> int | None:
+        """Measure a text that is too long, because several settings decide where the library truncates."""
+        if not self._limits or not _truncates(self._reader):
+            return max(self._limits, default=None)
+        long_text = "a " * (max(self._limits) + 1)
+        is_pair = type(self._network).__name__ == "CrossEncoder"
+        return self.measure(self.as_input(("a", long_text) if is_pair else (long_text,), ""), "")[0]
 
     @contextmanager
     def skipping_final_normalize(self) -> Iterator[bool]:
@@ -100,7 +122,7 @@ class Route:
                 raise InvalidInput("the text is empty")
             return
         if (highest := int(ids.max())) >= _table_size(self._reader):
-            name_of = getattr(self._tokenizer, "convert_ids_to_tokens", None) or self._tokenizer.id_to_token
+            name_of = getattr(self.tokenizer, "convert_ids_to_tokens", None) or self.tokenizer.id_to_token
             raise InvalidInput(
                 f"the model has no embedding for the token {name_of(highest)!r} (id {highest}): send the text"
                 " without it"
