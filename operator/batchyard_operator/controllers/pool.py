@@ -70,7 +70,7 @@ class PoolController:
     def set_plan(self, plan: PoolPlan, used_pvcs: frozenset[str]) -> None:
         """Take a new plan. `used_pvcs` are the PVCs that hold the sources of the pool's models."""
         mounted, working = self._applier.mounted_pvcs, self._observer.working_pvcs
-        own_pvcs = plan.spec.claims if plan.spec else frozenset()
+        own_pvcs = plan.spec.pvcs if plan.spec else frozenset()
         mounts = plan_mounts(used_pvcs, mounted, working, own_pvcs, self._cache.pvcs)
         if (plan.spec, mounts) != (self.plan.spec, self._mounts):
             self._templates.clear()

@@ -3,7 +3,7 @@
 import hashlib
 
 from batchyard.resources.specs import PoolSpec
-from batchyard.resources.volumes import CLAIMS_DIR, HOME_DIR, REDIS_TLS_DIR, SHM_DIR, TMP_DIR, claim_of
+from batchyard.resources.volumes import CLAIMS_DIR, HOME_DIR, REDIS_TLS_DIR, SHM_DIR, TMP_DIR, pvc_of_volume
 from batchyard_operator.kube.objects import Json
 from batchyard_operator.settings import DEFAULT_USER, OperatorSettings
 
@@ -14,10 +14,10 @@ def volumes_and_mounts(
     """Return Batchyard's own volumes, then the pool's, and then those of its models' sources."""
     downloads = spec.downloads.claim_name
     volumes: list[Json] = [
-        _claim("shm", settings.shm_claim)
+        _pvc_volume("shm", settings.shm_claim)
         if settings.shm_claim
         else {"name": "shm", "emptyDir": {"medium": "Memory"}},
-        _claim("cache", downloads) if downloads else {"name": "cache", "emptyDir": {}},
+        _pvc_volume("cache", downloads) if downloads else {"name": "cache", "emptyDir": {}},
         {"name": "tmp", "emptyDir": {}},
     ]
     own_folder = {"subPath": _shm_folder(pool, settings)} if settings.shm_claim else {}
@@ -35,12 +35,12 @@ def volumes_and_mounts(
         # The name is hashed because a PVC's name may be too long for a volume, or may contain dots.
         name = f"source-{hashlib.sha256(pvc.encode()).hexdigest()[:12]}"
         # The kubelet does not apply fsGroup to a volume that is read-only, so a source keeps its owner.
-        volumes.append(_claim(name, pvc, readOnly=True))
+        volumes.append(_pvc_volume(name, pvc, readOnly=True))
         mounts.append({"name": name, "mountPath": f"{CLAIMS_DIR}/{pvc}", "readOnly": True})
-    return _one_volume_per_claim(volumes, mounts)
+    return _one_volume_per_pvc(volumes, mounts)
 
 
-def _claim(name: str, pvc: str, **options: bool) -> Json:
+def _pvc_volume(name: str, pvc: str, **options: bool) -> Json:
     return {"name": name, "persistentVolumeClaim": {"claimName": pvc, **options}}
 
 
@@ -50,15 +50,15 @@ def _shm_folder(pool: str, settings: OperatorSettings) -> str:
     return f"batchyard/{settings.namespace}/{pool}" + ("" if user == DEFAULT_USER else f".{user}")
 
 
-def _one_volume_per_claim(volumes: list[Json], mounts: list[Json]) -> tuple[list[Json], list[Json]]:
+def _one_volume_per_pvc(volumes: list[Json], mounts: list[Json]) -> tuple[list[Json], list[Json]]:
     """Merge the volumes that name the same PVC, because a pod with one PVC in two volumes never starts.
 
     The first writable volume is kept, or else the first. The mounts of a read-only volume stay read-only.
     """
-    claims = [(pvc, volume) for volume in volumes if (pvc := claim_of(volume))]
+    by_pvc = [(pvc, volume) for volume in volumes if (pvc := pvc_of_volume(volume))]
     kept: dict[str, str] = {}
     redirects: dict[str, Json] = {}
-    for pvc, volume in sorted(claims, key=lambda each: _is_read_only(each[1])):
+    for pvc, volume in sorted(by_pvc, key=lambda each: _is_read_only(each[1])):
         if (name := kept.setdefault(pvc, volume["name"])) != volume["name"]:
             redirects[volume["name"]] = {"name": name} | ({"readOnly": True} if _is_read_only(volume) else {})
     return (

@@ -65,9 +65,9 @@ def activity_after_crash(
 ) -> ProcessActivity:
     """Return the activity that the next process starts with, which carries over what the dead one learnt."""
     guilty = _guilty_call(dead, hung, now)
-    paces = {call.revision: call.pace for call in dead.calls}
+    paces = {call.pace_key: call.pace for call in dead.calls}
     if hung and not hung.pace.largest:
-        paces[hung.revision] = CallPace(overruns=hung.pace.overruns + 1)
+        paces[hung.pace_key] = CallPace(overruns=hung.pace.overruns + 1)
     crashes, interruptions = {}, {}
     for id in dead.loads:
         count = dead.crashes[id].count if id in dead.crashes else 0

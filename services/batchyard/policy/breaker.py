@@ -71,7 +71,7 @@ def fatal_call(
     is_proven_hang = hung is not None and not activity.is_gil_held
     calls = [hung] if hung and is_proven_hang else activity.calls
     revisions = {each.revision_id for each in calls}
-    if len(revisions) != 1 or calls[0].revision.startswith(BASE_PREFIX):
+    if len(revisions) != 1 or calls[0].pace_key.startswith(BASE_PREFIX):
         return None
     is_batch = sum(each.count for each in calls) > 1
     is_certain = is_proven_hang or (

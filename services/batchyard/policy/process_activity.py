@@ -45,14 +45,16 @@ class CallPace(Struct, frozen=True, array_like=True):
 
 BASE_PREFIX = "base:"
 """This and a base's id stand for a revision's id in the base's load, and in a call on several fine-tunes."""
+LATER_STEP_SUFFIX = "+"
+"""A stream's later steps are timed apart from its first, under the revision's id with this added."""
 
 
 class RecordedCall(Struct, frozen=True, array_like=True):
     """One call of a model's or a processor's code, on `count` items."""
 
     number: int
-    revision: str
-    """The key under which the call's pace is kept: the revision's id, with a suffix for some calls."""
+    pace_key: str
+    """The key of the call's pace: the revision's id, unless `BASE_PREFIX` or `LATER_STEP_SUFFIX` applies."""
     first_item: str
     count: int
     timeout: float
@@ -62,7 +64,7 @@ class RecordedCall(Struct, frozen=True, array_like=True):
 
     @property
     def revision_id(self) -> str:
-        return self.revision.removesuffix("+")
+        return self.pace_key.removesuffix(LATER_STEP_SUFFIX)
 
     def pace_after(self, seconds: float, now: float) -> CallPace:
         """Return the revision's pace after this call has taken `seconds`.
@@ -177,5 +179,5 @@ class ProcessActivity(Struct, tag="notes.1"):
         """Drop every record of what these revisions did to earlier processes."""
         records = (self.crashes, self.interruptions, self.hung_loads, self.culprits, self.close_strikes)
         for record in (self.paces, *records):
-            for key in [key for key in record if key.removesuffix("+") in revisions]:
+            for key in [key for key in record if key.removesuffix(LATER_STEP_SUFFIX) in revisions]:
                 del record[key]

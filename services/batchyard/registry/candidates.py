@@ -7,7 +7,7 @@ A step that does not apply is skipped. A failed load is retried, whereas a faile
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from msgspec import Struct, convert
+from msgspec import Struct, convert, field
 from msgspec.structs import replace
 
 from batchyard.messages import (
@@ -29,20 +29,23 @@ from batchyard.resources.specs import ModelSpec
 
 
 class ResolvedSource(Struct, frozen=True, omit_defaults=True, rename="camel"):
-    """A spec's `source` and `revision`, and what they resolved to. It is stored as `status.resolved`."""
+    """A spec's `source` and `revision`, and what they resolved to. It is stored as `status.resolved`.
+
+    "Pinned" in the stored names means fixed to a version, and has nothing to do with `spec.pinned`.
+    """
 
     source: str
     revision: str
-    pinned: str
-    """The resolved source, such as `hf://org/model@COMMIT`. It has nothing to do with `spec.pinned`."""
+    fixed_source: str = field(name="pinned")
+    """The source, fixed to a version, such as `hf://org/model@COMMIT`."""
     custom_source: str | None = None
-    custom_pinned: str | None = None
+    fixed_custom_source: str | None = field(name="customPinned", default=None)
     """What `custom_source`, which is the spec's `custom.source`, resolved to.
 
     For a built-in model, it is the other repository that the checkpoint takes code from.
     """
     base: str | None = None
-    base_pinned: str | None = None
+    fixed_base: str | None = field(name="basePinned", default=None)
     """What the spec's `base` resolved to, or else the base that the adapter names."""
 
 

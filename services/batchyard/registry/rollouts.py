@@ -144,12 +144,12 @@ class Rollout:
         return revision_of(
             self._name,
             spec,
-            next((each.pinned for each in same_source), source),
+            next((each.fixed_source for each in same_source), source),
             next(
-                (each.custom_pinned for each in with_code if each.custom_source == custom_source),
+                (each.fixed_custom_source for each in with_code if each.custom_source == custom_source),
                 custom_source,
             ),
-            base=next((each.base_pinned for each in with_base if each.base == spec.base), None),
+            base=next((each.fixed_base for each in with_base if each.base == spec.base), None),
         )
 
     def _resolutions(self) -> list[ResolvedSource]:

@@ -11,7 +11,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from batchyard.resources.base import Object, Spec
 from batchyard.resources.quantities import Quantity, to_bytes
 from batchyard.resources.requirements import Requirement
-from batchyard.resources.volumes import check_mounts, check_volumes, claim_of, mount_path
+from batchyard.resources.volumes import check_mounts, check_volumes, mount_path, pvc_of_volume
 
 RESERVED_VARIABLES = ("BATCHYARD_POOL", "BATCHYARD_TEMPLATE", "BATCHYARD_MONITOR_PORT")
 """A pool's pods are recognised by the first two, and probed on the third."""
@@ -177,9 +177,9 @@ class PoolSpec(Spec):
         return check_mounts(mounts, info.data["volumes"]) if "volumes" in info.data else mounts
 
     @property
-    def claims(self) -> frozenset[str]:
+    def pvcs(self) -> frozenset[str]:
         """The PVCs that this spec names, for downloads or as volumes."""
-        return frozenset(filter(None, (self.downloads.claim_name, *map(claim_of, self.volumes))))
+        return frozenset(filter(None, (self.downloads.claim_name, *map(pvc_of_volume, self.volumes))))
 
     def image_of(self, stage: str) -> str:
         return (self.infer.image if stage == "infer" else "") or self.image

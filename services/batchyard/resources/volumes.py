@@ -27,7 +27,7 @@ _OPEN_TO_MOUNTS = (HOME_DIR, TMP_DIR)
 """A volume may go inside these, since libraries look for their settings in the home folder."""
 
 
-def claim_of(volume: Object) -> str | None:
+def pvc_of_volume(volume: Object) -> str | None:
     """Return the name of the PVC that a volume mounts, or None if it is of another kind."""
     source = volume.get("persistentVolumeClaim")
     name = source.get("claimName") if isinstance(source, dict) else None

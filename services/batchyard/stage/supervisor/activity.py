@@ -20,6 +20,7 @@ from batchyard.policy.blame import HeldBack
 from batchyard.policy.process_activity import (
     BASE_PREFIX,
     CLOSE_STRIKES,
+    LATER_STEP_SUFFIX,
     CallPace,
     ProcessActivity,
     RecordedCall,
@@ -63,7 +64,7 @@ class ActivityRecorder(CacheSupervision):
         self._holds: dict[str, tuple[HeldBack, float]] = {}
         """What is held back for the load of each revision, and until when."""
         self._paces = dict(activity.paces)
-        """How long calls have taken, by revision id. The later steps of streams are under the id and "+"."""
+        """How long calls have taken, by `RecordedCall.pace_key`."""
         self._not_yet_called: set[str] = set()
         """The keys of `_paces` that have had no call since their model was loaded."""
 
@@ -110,7 +111,7 @@ class ActivityRecorder(CacheSupervision):
         against none of them until its items have run alone.
         """
         first, started, new_pace = jobs[0], time.monotonic(), None
-        key = f"{first.revision_id}+" if is_later_step else first.revision_id
+        key = first.revision_id + LATER_STEP_SUFFIX if is_later_step else first.revision_id
         if base and any(job.revision_id != first.revision_id for job in jobs):
             key = BASE_PREFIX + base.id
         with self._updating as activity:
@@ -153,7 +154,7 @@ class ActivityRecorder(CacheSupervision):
         with self._updating as activity:
             activity.loads.append(revision)
             self._loads[revision] = token
-            self._not_yet_called |= {revision, f"{revision}+"}
+            self._not_yet_called |= {revision, revision + LATER_STEP_SUFFIX}
         started = time.monotonic()
         try:
             yield
@@ -219,7 +220,7 @@ class ActivityRecorder(CacheSupervision):
 
     def forget_pace(self, revision: str) -> None:
         with self._updating.lock:
-            for key in (revision, f"{revision}+"):
+            for key in (revision, revision + LATER_STEP_SUFFIX):
                 self._paces.pop(key, None)
                 self._not_yet_called.discard(key)
 
