@@ -46,6 +46,7 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=1, le=65535)
     grpc_port: int | None = Field(None, ge=1, le=65535)
+    grpc_connection_seconds: PositiveInt = 300
     max_body_bytes: PositiveInt = 64 * 2**20
     max_items: PositiveInt = 10_000
     max_queued_bytes: ByteSize = ByteSize(512 * 2**20)

@@ -55,3 +55,8 @@ def test_read_only_routes_ignore_the_batchyard_headers(backend):
             200
         ] * 2
         assert "BATCHYARD_API_KEYS_FILE is empty, and so asks for no key" in gateway.log()
+
+
+def test_a_gateway_without_a_port_for_grpc_does_not_load_the_library(gateway):
+    libraries = [each.path for each in gateway.process.memory_maps()]
+    assert any("uvloop" in path for path in libraries) and not any("cygrpc" in path for path in libraries)

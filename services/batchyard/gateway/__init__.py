@@ -2,10 +2,11 @@
 
 It never decodes media, and never imports a model's code. Start reading at `service.py`.
 
-The HTTP side:
+The servers:
     program       Runs the application on uvicorn, with the connection limits.
     connections   Limits what a connection can cost before and between requests. This layer is optional.
     app           Builds the ASGI application.
+    grpc/         Serves the Open Inference Protocol over gRPC, if it is given a port.
     protocols/    Translates each API (native, OpenAI, rerank, Open Inference Protocol) onto the service.
     operations    Serves the probes, `/status` and `/metrics`.
     console/      Serves the console and Swagger UI.

@@ -6,7 +6,7 @@ It needs nothing from our connection layer, so it also runs as
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from importlib.metadata import version
 
 from fastapi import FastAPI
@@ -23,15 +23,22 @@ from batchyard.gateway.service import BackgroundLoops, InferenceService
 from batchyard.settings import Settings
 from batchyard.telemetry import monitor
 
+OtherServer = Callable[[InferenceService], contextlib.AbstractAsyncContextManager[object]]
+"""Serves another transport from the same service, which keeps running until that server has stopped."""
 
-def create_app(settings: Settings | None = None, extra_loops: BackgroundLoops | None = None) -> ASGIApp:
+
+def create_app(
+    settings: Settings | None = None,
+    extra_loops: BackgroundLoops | None = None,
+    other_server: OtherServer = contextlib.nullcontext,
+) -> ASGIApp:
     """Return the application. By default, its settings come from the environment."""
     service = InferenceService(settings or Settings.read())
     monitor_socket = monitor.open_port(service.settings)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        async with service.running(extra_loops):
+        async with service.running(extra_loops), other_server(service):
             if monitor_socket:
                 loop = asyncio.get_running_loop()
 

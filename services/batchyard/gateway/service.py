@@ -19,7 +19,7 @@ import contextlib
 import logging
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from typing import Any, Self, TypeVar
 
 from msgspec.structs import replace
@@ -274,19 +274,23 @@ class RequestContext:
         """
         model = await self.precheck()
         if model.revision is None:
-            deadline = Deadline(self.options.timeout_for(model))
-            model = await self._service.models.find_resolved(self.model_name, self.caller, self.options)
-            self.options = replace(self.options, timeout=round(max(deadline.remaining(), 0.01), 2))
+            finding = self._service.models.find_resolved(self.model_name, self.caller, self.options)
+            return await self.charge_wait(model, finding)
         return model
 
     async def takes_whole_tensors(self, model: ServedModel) -> bool:
         """Ask whether tensors must not be split into rows. Any wait for a load is taken off the timeout."""
         if model.task != TENSOR:
             return False
+        asking = self._service.loader.takes_whole_tensors(model, self.caller, self.options)
+        return await self.charge_wait(model, asking)
+
+    async def charge_wait(self, model: ServedModel, step: Awaitable[T]) -> T:
+        """Await a step that comes before the inference, and take its time off the request's timeout."""
         deadline = Deadline(self.options.timeout_for(model))
-        is_whole = await self._service.loader.takes_whole_tensors(model, self.caller, self.options)
+        result = await step
         self.options = replace(self.options, timeout=round(max(deadline.remaining(), 0.01), 2))
-        return is_whole
+        return result
 
     async def infer(self, request: InferenceRequest) -> InferenceResult:
         """Run the model. The chunks of a streaming model are returned together, as a JSON list."""

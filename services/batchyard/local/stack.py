@@ -45,13 +45,21 @@ def serve(targets: Sequence[str], settings: Settings) -> None:
     """Serve the models in these files, folders and hub ids until a signal arrives."""
     gc.set_threshold(GC_THRESHOLD)
     watcher = ResourceWatcher(targets, settings.claims_dir)
-    check_port(settings.host, settings.port)  # This fails before any process has started.
+    _check_ports(settings)  # This fails before any process has started.
     with temporary_folder(None) as scratch, temporary_folder(settings.shm_dir) as shm:
         own_redis = {}
         if "redis_url" not in settings.model_fields_set:
             own_redis["redis"] = process_specs.redis(scratch / "redis.sock")
             settings = settings.model_copy(update={"redis_url": f"unix://{scratch / 'redis.sock'}"})
         LocalStack(watcher, settings.model_copy(update={"shm_dir": shm}), scratch, own_redis).run()
+
+
+def _check_ports(settings: Settings) -> None:
+    check_port(settings.host, settings.port)
+    if settings.grpc_port == settings.port:
+        raise SetupError(f"HTTP has port {settings.port}: choose another with --grpc-port")
+    if settings.grpc_port:
+        check_port(settings.host, settings.grpc_port, "--grpc-port")
 
 
 class LocalStack:

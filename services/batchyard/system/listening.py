@@ -19,13 +19,13 @@ def listen(host: str, port: int, option: str = "--port") -> socket.socket:
         return socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=address[0] == "::")
 
 
-def check_port(host: str, port: int) -> None:
+def check_port(host: str, port: int, option: str = "--port") -> None:
     """Raise the `SetupError` that `listen` would raise.
 
     The check binds the port and never listens, since a client that waits for the port to open would take
     that for the server's start.
     """
-    with _as_setup_error(host, port, "--port"):
+    with _as_setup_error(host, port, option):
         family, address = _resolve(host, port)
         with socket.socket(family) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # `create_server` sets both options.

@@ -1,0 +1,89 @@
+"""Runs the gRPC server beside the HTTP one, and drains it on the same schedule."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+
+import grpc
+
+from batchyard.gateway.grpc import health, messages
+from batchyard.gateway.grpc.methods import UnaryMethods
+from batchyard.gateway.grpc.rpc import service_handler
+from batchyard.gateway.grpc.streams import StreamMethod
+from batchyard.gateway.grpc.uploads import window_bytes
+from batchyard.gateway.service import InferenceService
+
+log = logging.getLogger(__name__)
+
+MAX_CALLS = 4096
+MAX_CONNECTIONS = 4096
+MAX_METADATA_BYTES = 2**16
+OVERSIZE_BYTES = 2**20
+"""A message may exceed the limit by this much and still get our error. gRPC refuses a larger one unread."""
+PING_SECONDS = 60
+MIN_CLIENT_PING_SECONDS = 5
+
+
+@contextlib.asynccontextmanager
+async def serving(service: InferenceService, host: str, stopping: asyncio.Event) -> AsyncIterator[None]:
+    """Serve gRPC. The drain starts when `stopping` is set, and leaving the block waits for its end."""
+    settings, draining = service.settings, asyncio.get_running_loop().create_future()
+    checks = health.HealthService(service, draining)
+    methods = UnaryMethods(service, checks).handlers() | {"ModelStreamInfer": StreamMethod(service, draining)}
+    handlers = [
+        service_handler(messages.SERVICE, methods),
+        service_handler(health.SERVICE, checks.handlers()),
+    ]
+    server = grpc.aio.server(handlers=handlers, options=_options(service), maximum_concurrent_rpcs=MAX_CALLS)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_about_a_caller_that_left)
+    address = f"{f'[{host}]' if ':' in host else host}:{settings.grpc_port}"
+    server.add_insecure_port(address)
+    await server.start()
+    log.info("serving gRPC on %s", address)
+
+    async def drain() -> None:
+        await stopping.wait()
+        checks.is_stopping = True
+        await asyncio.sleep(settings.lame_duck_seconds)
+        stopped = asyncio.create_task(server.stop(settings.drain_seconds))
+        await asyncio.sleep(
+            0
+        )  # Clients are told to go away before their streams end, so they reopen elsewhere.
+        draining.set_result(None)
+        await stopped
+
+    drained = asyncio.create_task(drain())
+    try:
+        yield
+    finally:
+        stopping.set()
+        await drained
+
+
+def _is_not_about_a_caller_that_left(record: logging.LogRecord) -> bool:
+    """Drop the traceback that gRPC logs when a caller leaves just as its status is being sent."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
+
+
+def _options(service: InferenceService) -> list[tuple[str, int]]:
+    settings = service.settings
+    seconds = {
+        "grpc.server_handshake_timeout_ms": settings.stuck_seconds,
+        "grpc.max_connection_idle_ms": settings.keep_alive_seconds,
+        "grpc.max_connection_age_ms": settings.grpc_connection_seconds,
+        "grpc.keepalive_time_ms": PING_SECONDS,
+        "grpc.http2.min_ping_interval_without_data_ms": MIN_CLIENT_PING_SECONDS,
+    }
+    options = {name: round(1000 * each) for name, each in seconds.items()} | {
+        "grpc.so_reuseport": 0,  # Otherwise a second gateway would silently share the port.
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.max_allowed_incoming_connections": MAX_CONNECTIONS,
+        "grpc.max_metadata_size": MAX_METADATA_BYTES,
+        "grpc.max_receive_message_length": settings.max_body_bytes + OVERSIZE_BYTES,
+        # The probe would widen every call's window, and with it the memory of messages that are not read yet.
+        "grpc.http2.bdp_probe": 0,
+        "grpc.http2.lookahead_bytes": window_bytes(service),
+        "grpc.http2.max_frame_size": window_bytes(service),
+    }
+    return [(name, min(value, 2**31 - 1)) for name, value in options.items()]

@@ -1,0 +1,62 @@
+"""Limits the memory that gRPC holds for messages that are still arriving."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from typing import Any
+from weakref import WeakValueDictionary
+
+from batchyard.errors import TooLarge, TooSlow
+from batchyard.gateway.budget import MemoryReservation
+from batchyard.gateway.grpc import messages
+from batchyard.gateway.grpc.messages import Message
+from batchyard.gateway.grpc.rpc import Rpc
+from batchyard.gateway.service import InferenceService
+
+MAX_WINDOW_BYTES = 2**20
+
+
+def window_bytes(service: InferenceService) -> int:
+    """Return how much of a call's message its caller may send before the gateway asks for it."""
+    return max(min(MAX_WINDOW_BYTES, service.budget.limit // 256), 2**14)
+
+
+class UploadLimiter:
+    """Receives the message of each unary call, for at most `limit` calls at a time.
+
+    gRPC shows nothing of a message until all of it has arrived, so each may have the largest size that
+    is allowed. A call that waits for its turn holds one flow-control window, which is counted in the memory
+    budget. One connection gets at most a quarter of the turns, so that it cannot stall the others.
+    """
+
+    def __init__(self, service: InferenceService, limit: int) -> None:
+        self._service, self._turns = service, asyncio.Semaphore(limit)
+        self._turns_per_peer, self._window_bytes = max(limit // 4, 1), window_bytes(service)
+        self._by_peer: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    async def receive(self, rpc: Rpc) -> bytes:
+        own_turns = self._by_peer.setdefault(rpc.peer, asyncio.Semaphore(self._turns_per_peer))
+        async with AsyncExitStack() as held:
+            window = MemoryReservation(self._service.budget)
+            held.callback(window.release)
+            if own_turns.locked() or self._turns.locked():
+                window.grow_to(self._window_bytes)
+            await held.enter_async_context(own_turns)
+            await held.enter_async_context(self._turns)
+            return await self._read(rpc)
+
+    async def receive_small(self, rpc: Rpc, kind: Any) -> Message:
+        """Receive and parse a request that holds no tensors, and so is too small to count in the budget."""
+        if len(data := await self.receive(rpc)) > messages.UNCOUNTED_BYTES:
+            raise TooLarge(f"a {kind.DESCRIPTOR.name} may have {messages.UNCOUNTED_BYTES} bytes")
+        return messages.parse(kind, data, self._service.settings)
+
+    async def _read(self, rpc: Rpc) -> bytes:
+        seconds = self._service.settings.stuck_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                message = await asyncio.shield(rpc.read())
+        except TimeoutError:
+            raise TooSlow(f"the message did not arrive within {seconds:g} s") from None
+        if message is None:
+            raise rpc.why_cancelled()
+        return message
