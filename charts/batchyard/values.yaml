@@ -106,6 +106,11 @@ gateway:
     # This is a share of resources.requests.cpu. A busy gateway uses one core, so raise that request to match.
     targetCPUUtilizationPercentage: 70
   podAnnotations: {}
+  # Also serve the Open Inference Protocol over gRPC, on port 8001 of the Service.
+  grpc:
+    enabled: false
+    # A Service balances connections, not calls. At this age a client opens a new one, so new gateways get their share.
+    connectionSeconds: 300
   # How long an idle connection stays open. Keep it above your load balancer's limit: Google's is 600 s.
   keepAliveSeconds: 75
   # Make a node drain take one gateway at a time. Turn this off if you have your own budget for the gateways.

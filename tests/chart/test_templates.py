@@ -303,6 +303,23 @@ def test_the_gateway_is_told_how_long_to_keep_connections():
     assert gateway(keepAliveSeconds=620)[0]["BATCHYARD_KEEP_ALIVE_SECONDS"] == "620"
 
 
+@pytest.mark.parametrize(
+    "grpc", [{}, None, {"enabled": True, "connectionSeconds": 60}], ids=["default", "older", "on"]
+)
+def test_grpc_reaches_the_gateway_only_when_it_is_enabled(grpc):
+    objects = render_all(gateway={"grpc": grpc}, networkPolicy={"gatewayFrom": [{"podSelector": {}}]})
+    pod = objects["Deployment", "batchyard-gateway"]["spec"]["template"]["spec"]
+    found = (
+        {name: value for name, value in variables(pod).items() if "GRPC" in name},
+        [each["containerPort"] for each in pod["containers"][0]["ports"] if each["name"] == "grpc"],
+        objects["Service", "batchyard"]["spec"]["ports"][1:],
+        {"port": 8001} in objects["NetworkPolicy", "batchyard-gateway"]["spec"]["ingress"][0]["ports"],
+    )
+    env = {"BATCHYARD_GRPC_PORT": "8001", "BATCHYARD_GRPC_CONNECTION_SECONDS": "60"}
+    port = {"name": "grpc", "port": 8001, "targetPort": "grpc", "appProtocol": "kubernetes.io/h2c"}
+    assert found == ((env, [8001], [port], True) if grpc else ({}, [], [], False))
+
+
 def test_the_gateways_stay_in_their_service_through_a_failover_of_redis():
     probe = pod_specs()["batchyard-gateway"]["containers"][0]["readinessProbe"]
     assert probe["periodSeconds"] * (probe["failureThreshold"] - 1) >= 120

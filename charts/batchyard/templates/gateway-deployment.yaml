@@ -1,6 +1,7 @@
 {{- $keys := .Values.gateway.apiKeysSecret }}
 {{- $drain := int (.Values.gateway.drainSeconds | default 130) }}
-{{- $taken := list "HOME" "BATCHYARD_LOG_LEVEL" "BATCHYARD_LOG_FORMAT" "BATCHYARD_MONITOR_PORT" "BATCHYARD_REDIS_URL" "BATCHYARD_REDIS_PASSWORD" "BATCHYARD_HOST" "BATCHYARD_DUAL_STACK" "BATCHYARD_KEEP_ALIVE_SECONDS" "BATCHYARD_PORT" "BATCHYARD_LAME_DUCK_SECONDS" "BATCHYARD_DRAIN_SECONDS" }}
+{{- $grpc := .Values.gateway.grpc | default dict }}
+{{- $taken := list "HOME" "BATCHYARD_LOG_LEVEL" "BATCHYARD_LOG_FORMAT" "BATCHYARD_MONITOR_PORT" "BATCHYARD_REDIS_URL" "BATCHYARD_REDIS_PASSWORD" "BATCHYARD_HOST" "BATCHYARD_DUAL_STACK" "BATCHYARD_KEEP_ALIVE_SECONDS" "BATCHYARD_PORT" "BATCHYARD_LAME_DUCK_SECONDS" "BATCHYARD_DRAIN_SECONDS" "BATCHYARD_GRPC_PORT" "BATCHYARD_GRPC_CONNECTION_SECONDS" }}
 {{- if $keys }}
 {{- $taken = append $taken "BATCHYARD_API_KEYS_FILE" }}
 {{- end }}
@@ -64,6 +65,12 @@ spec:
               value: {{ quote $drain }}
             - name: BATCHYARD_KEEP_ALIVE_SECONDS
               value: {{ .Values.gateway.keepAliveSeconds | default 75 | int | quote }}
+            {{- if $grpc.enabled }}
+            - name: BATCHYARD_GRPC_PORT
+              value: "8001"
+            - name: BATCHYARD_GRPC_CONNECTION_SECONDS
+              value: {{ $grpc.connectionSeconds | default 300 | int | quote }}
+            {{- end }}
             {{- if $keys }}
             - name: BATCHYARD_API_KEYS_FILE
               value: /keys
@@ -74,6 +81,9 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
             - {name: monitor, containerPort: {{ include "batchyard.monitorPort" . }}}
+            {{- if $grpc.enabled }}
+            - {name: grpc, containerPort: 8001}
+            {{- end }}
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 1

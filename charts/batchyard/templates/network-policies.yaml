@@ -43,6 +43,10 @@ spec:
     {{- end }}
     - {{ toJson $probes }}
 {{- end }}
+{{- $served := list (dict "port" 8000) }}
+{{- if (.Values.gateway.grpc).enabled }}
+{{- $served = append $served (dict "port" 8001) }}
+{{- end }}
 {{- with (.Values.networkPolicy).gatewayFrom }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -56,7 +60,7 @@ spec:
   podSelector: {matchLabels: {{ toJson $gateway }}}
   policyTypes: [Ingress]
   ingress:
-    - ports: {{ prepend $tunnels (dict "port" 8000) | toJson }}
+    - ports: {{ concat $served $tunnels | toJson }}
       from:
         - podSelector: {matchLabels: {{ include "batchyard.selector" "test" | fromYaml | toJson }}}
         {{- range . }}
