@@ -40,14 +40,17 @@ def model(name: str, source: str, **spec: object) -> Document:
 
 
 def custom(
-    name: str, model_class: str, processor_class: str, options: object, module: str = "models", **spec: object
+    name: str,
+    model_class: str,
+    processor_class: str | None,
+    options: object,
+    module: str = "models",
+    **spec: object,
 ) -> Document:
     """Return a custom model's resource, whose classes are in a module of `benchmarks/custom`."""
-    code = {
-        "model": f"{module}:{model_class}",
-        "processor": f"{module}:{processor_class}",
-        "options": options,
-    }
+    code = {"model": f"{module}:{model_class}", "options": options}
+    if processor_class:
+        code["processor"] = f"{module}:{processor_class}"
     return model(name, f"file://{Path(__file__).with_name('custom')}", custom=code, **spec)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from batchyard import Model, Processor, Request
 
 BATCH_SECONDS, ITEM_SECONDS = 0.04, 0.002
+STRIDE = 151
 
 
 class Length(Processor):
@@ -21,6 +22,13 @@ class Length(Processor):
 class Echo(Model):
     def predict(self, batch: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
         return batch
+
+
+class Sampler(Model):
+    """Returns every `STRIDE`th value of a picture: about as many as a classifier has logits."""
+
+    def predict(self, batch: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+        return [{"sample": item["pixels"].ravel()[::STRIDE]} for item in batch]
 
 
 class Sleeper(Model):

@@ -20,6 +20,7 @@ from benchmarks.speed import (
     growth,
     image,
     lists,
+    over_grpc,
     photos,
     replicas,
     text,
@@ -29,7 +30,7 @@ from benchmarks.speed.comparison import GROUPS, ComparisonOptions
 SCENARIOS = {
     each.__name__.rpartition(".")[2].replace("_", "-"): each
     for each in (text, image, bfloat16, lists, photos, flat_cost, echo, alone, replicas, growth, footprint)
-}
+} | {"grpc": over_grpc}
 
 
 def main() -> None:
