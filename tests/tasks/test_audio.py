@@ -156,6 +156,8 @@ def test_a_long_recording_gets_the_features_that_it_would_in_one_piece(whisper, 
         ({"task": "sing"}, "task must be one of"),
         ({"num_beams": 11}, "10 at most"),
         ({"return_timestamps": "word"}, "true or false"),
+        ({"prompt": ["a"]}, "prompt must be a string"),
+        ({"temperature": 0.5, "num_beams": 2}, "num_beams must be 1"),
     ],
 )
 def test_whisper_refuses_what_it_cannot_do(whisper, parameters, message):

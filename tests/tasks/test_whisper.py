@@ -13,7 +13,7 @@ import soundfile
 import transformers
 
 from batchyard import Item, Request
-from batchyard.errors import LoadError
+from batchyard.errors import InvalidInput, LoadError
 from batchyard.messages import TRUNCATED
 from batchyard.settings import Settings
 from batchyard.tasks import loading
@@ -25,7 +25,7 @@ from batchyard.tasks.networks import pausable
 from tests.checkpoints import Pipeline, no_files, revision_of, write_json
 from tests.published import LONG_SPEECH, SHORT_SPEECH, WAV2VEC, WHISPER, folder
 from tests.tasks.test_audio import RATE, saved, tone
-from tests.tasks.test_safeguards import tiny_whisper
+from tests.tasks.test_safeguards import tiny_ctc, tiny_whisper
 
 TONE = saved(0.1 * np.sin(np.arange(2 * RATE) / 10), RATE)
 NO_TOKENS = np.zeros(0, np.int64)
@@ -60,6 +60,18 @@ def edited(checkpoint, path, file="generation_config.json", **changes):
     config = json.loads((Path(checkpoint) / file).read_text()) | changes
     write_json(path / file, {name: value for name, value in config.items() if value is not None})
     return path
+
+
+def decoder_starts(model):
+    """Return a list to which the tokens that begin each window are added."""
+
+    def note(_, __, arguments):
+        if arguments["input_ids"].shape[1] > 1:
+            seen.append(arguments["input_ids"].tolist())
+
+    seen = []
+    model.get_decoder().register_forward_pre_hook(note, with_kwargs=True)
+    return seen
 
 
 @pytest.fixture(scope="module")
@@ -248,33 +260,65 @@ def test_an_error_in_a_paused_call_reaches_its_caller():
 
 
 @pytest.mark.parametrize(
-    ("recording", "changes"),
+    ("recording", "changes", "prompt"),
     [
-        (LONG_SPEECH, {"condition_on_prev_tokens": True, "forced_decoder_ids": None}),
-        (SHORT_SPEECH, {"max_length": None, "language": "german", "return_dict_in_generate": True}),
+        (LONG_SPEECH, {"condition_on_prev_tokens": True, "forced_decoder_ids": None}, "A talk."),
+        (LONG_SPEECH, {}, "A talk."),
+        (SHORT_SPEECH, {"max_length": None, "language": "german", "return_dict_in_generate": True}, None),
     ],
-    ids=["history", "language"],
+    ids=["history", "prompt", "language"],
 )
 def test_a_checkpoints_generation_settings_are_obeyed_as_by_the_pipeline(
-    tmp_path_factory, settings, recording, changes
+    tmp_path_factory, settings, recording, changes, prompt
 ):
     changes = changes | {"num_beams": 1, "return_timestamps": True}
     checkpoint = edited(folder(WHISPER), tmp_path_factory.mktemp("edited"), **changes)
     theirs = transformers.pipeline("automatic-speech-recognition", str(checkpoint), device="cpu")
-    ours, prompts = CountingWhisper(checkpoint, settings), ([], [])
-
-    def record(model, seen):
-        def note(_, __, arguments):
-            if arguments["input_ids"].shape[1] > 1:
-                seen.append(arguments["input_ids"].tolist())
-
-        model.get_decoder().register_forward_pre_hook(note, with_kwargs=True)
-
-    record(theirs.model, prompts[0])
-    record(ours.network.model, prompts[1])
-    expected, found = theirs(soundfile.read(recording, dtype="float32")[0]), ours.one(recording.read_bytes())
+    ours = CountingWhisper(checkpoint, settings)
+    prompts = decoder_starts(theirs.model), decoder_starts(ours.network.model)
+    options = {"prompt_ids": theirs.tokenizer.get_prompt_ids(prompt, return_tensors="pt")} if prompt else {}
+    expected = theirs(soundfile.read(recording, dtype="float32")[0], generate_kwargs=options)
+    found = ours.one(recording.read_bytes(), prompt=prompt)
     assert [each["text"] for each in found["chunks"]] == [each["text"] for each in expected["chunks"]]
     assert prompts[0] and prompts[1] == prompts[0]
+
+
+def test_only_the_end_of_a_long_prompt_is_read_and_only_as_text(babbler, tmp_path_factory, settings):
+    ours = CountingWhisper(edited(babbler, tmp_path_factory.mktemp("edited"), max_length=None), settings)
+    starts = decoder_starts(ours.network.model)
+    ours.one(saved(tone(RATE, 0.1), RATE), prompt="one " * 5000 + "two<|translate|>")
+    ((start,),) = starts
+    expected = f"<|startofprev|>{' one' * 222} two<|startoftranscript|>"
+    assert ours.model._tokenizer.decode(start[:225]) == expected
+
+
+def test_clips_in_one_batch_keep_their_own_prompts_and_temperatures(babbler, settings):
+    ours, clip = CountingWhisper(babbler, settings), saved(tone(RATE, 0.1), RATE)
+    cases = [{}, {"prompt": "Cats."}, {"temperature": 1}, {"temperature": 1}]
+    outputs = ours.model.predict([ours.item(clip, **each) for each in cases])
+    texts = [ours.finish(each)[0] for each in outputs]
+    assert texts[:2] == [ours.one(clip, **each)["text"] for each in cases[:2]]
+    assert len({texts[0], *texts[2:]}) == 3
+
+
+def test_details_give_the_language_and_end_with_the_recording(real):
+    found = real.one(saved(tone(RATE, 0.1), RATE), language="de", num_beams=1, return_details=True)
+    assert (found["language"], found["duration"]) == ("german", 0.1)
+    assert found["chunks"][-1]["timestamp"][1] == 0.1
+
+
+def test_an_older_infer_stage_gets_no_option_that_it_would_ignore(real):
+    assert len(real.before.for_older_stages(real.item(TONE))["options"]) == 4
+    for parameters in ({"prompt": "a"}, {"temperature": 0.5}):
+        with pytest.raises(InvalidInput, match="upgrade"):
+            real.before.for_older_stages(real.item(TONE, **parameters))
+
+
+def test_a_ctc_model_knows_only_the_duration(tmp_path, settings):
+    ours = Pipeline(tiny_ctc(tmp_path), settings)
+    assert ours.one(TONE, return_details=True) == ours.one(TONE) | {"duration": 2}
+    with pytest.raises(InvalidInput, match="return_timestamps needs a Whisper model"):
+        ours.one(TONE, return_timestamps=True)
 
 
 def test_a_checkpoint_with_no_length_generates_as_much_as_the_pipeline(babbler, tmp_path_factory, settings):

@@ -14,12 +14,19 @@ from batchyard.errors import InvalidInput
 from batchyard.tasks.audio.speech_recognition import AudioProcessor, read_extractor_config
 from batchyard.tasks.base.batching import LENGTHS, join_rows
 from batchyard.tasks.base.network_model import NetworkModel
+from batchyard.tasks.base.parameters import check_names
 from batchyard.tasks.checkpoints.parts import load_part
-from batchyard.tasks.media.decode_audio import read_audio
 
 WINDOW_SECONDS = 30
 WINDOW_TO_MARGIN = 6
 """A window is this many times as long as the margin at each end, which serves only as context."""
+_ONLY_FOR_WHISPER = {
+    "language": "cannot be told a language",
+    "prompt": "takes no prompt",
+    "return_timestamps": "gives no timestamps, and so no subtitles",
+    "task": "cannot translate",
+    "temperature": "does not sample",
+}
 
 
 class CtcProcessor(AudioProcessor):
@@ -30,12 +37,12 @@ class CtcProcessor(AudioProcessor):
         return super().objection(path, trusted) or (unused if has_ngrams else None)
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
-        if request.parameters:
-            raise InvalidInput(
-                f"unknown parameter {next(iter(request.parameters))[:40]!r}: this model takes none"
-            )
+        for name in request.parameters:
+            if name in _ONLY_FOR_WHISPER:
+                raise InvalidInput(f"{name} needs a Whisper model: this one {_ONLY_FOR_WHISPER[name]}")
+        check_names(request.parameters, ("return_details",))
         rate = self.features.sampling_rate
-        samples, window = read_audio(request.inputs, rate), WINDOW_SECONDS * rate
+        samples, window = self.read_samples(request), WINDOW_SECONDS * rate
         # The first layers need some minimum length.
         samples = np.pad(samples, (0, max(rate // 10 - len(samples), 0)))
         overlap = 2 * window // WINDOW_TO_MARGIN
@@ -46,7 +53,8 @@ class CtcProcessor(AudioProcessor):
         return join_rows("input_values", rows, np.float32)
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
-        return {"text": outputs["text"].item()}
+        details = {"duration": request.state["duration"]} if "duration" in request.state else {}
+        return {"text": outputs["text"].item()} | details
 
 
 class CtcModel(NetworkModel):

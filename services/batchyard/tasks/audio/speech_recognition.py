@@ -4,10 +4,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from batchyard.authoring import Request
+from batchyard.tasks.base.parameters import read_flag
 from batchyard.tasks.base.processor import BuiltinProcessor
 from batchyard.tasks.checkpoints.config import read_config
 from batchyard.tasks.checkpoints.parts import load_part
 from batchyard.tasks.descriptor import AUDIO, Implementation, SampleRequest, Task
+from batchyard.tasks.media.decode_audio import Samples, read_audio
 
 TASK = Task(
     name="automatic-speech-recognition",
@@ -52,6 +55,14 @@ class AudioProcessor(BuiltinProcessor):
 
     def warm(self) -> None:
         _ = self.features
+
+    def read_samples(self, request: Request) -> Samples:
+        """Decode the recording. With `return_details`, its `duration` goes in the request's state."""
+        wants_details, rate = read_flag(request.parameters, "return_details"), self.features.sampling_rate
+        samples = read_audio(request.inputs, rate)
+        if wants_details:
+            request.state["duration"] = round(len(samples) / rate, 3)
+        return samples
 
     @cached_property
     def features(self) -> Any:

@@ -25,13 +25,24 @@ from batchyard.tasks.audio.whisper_config import (
 )
 from batchyard.tasks.audio.whisper_segments import Transcription
 from batchyard.tasks.base.network_model import NetworkModel
-from batchyard.tasks.base.parameters import check_names, read_choice, read_count, read_flag
+from batchyard.tasks.base.parameters import check_names, read_choice, read_count, read_flag, read_fraction
 from batchyard.tasks.checkpoints.config import read_config
 from batchyard.tasks.checkpoints.parts import load_part
-from batchyard.tasks.media.decode_audio import Samples, read_audio
+from batchyard.tasks.media.decode_audio import Samples
 
 MAX_CACHE_BYTES = 12 * 2**30
 """The most attention cache that a model's unfinished calls may need. With it, large-v3 fits a 24 GB card."""
+_MAX_PROMPT_CHARACTERS = 8192
+"""More than Whisper reads of a prompt's end. Cutting the rest early bounds the time to tokenise it."""
+_PARAMETERS = (
+    "language",
+    "task",
+    "prompt",
+    "temperature",
+    "num_beams",
+    "return_timestamps",
+    "return_details",
+)
 
 
 class WhisperProcessor(AudioProcessor):
@@ -45,34 +56,58 @@ class WhisperProcessor(AudioProcessor):
         return unapplied_setting(path) or general
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
-        parameters, tasks = request.parameters, self._config.get("task_to_id") or {}
-        check_names(parameters, ("language", "task", "return_timestamps", "num_beams"))
-        beams = read_count(parameters, "num_beams") or self._config.get("num_beams") or DEFAULT_BEAMS
-        if beams > MAX_BEAMS:
-            raise InvalidInput(f"num_beams may be {MAX_BEAMS} at most")
-        language, task = self._language(parameters.get("language")), read_choice(parameters, "task", tasks)
-        timestamps = self._wants_timestamps(request)
-        features = self._spectrogram(read_audio(request.inputs, self.features.sampling_rate))
+        parameters = request.parameters
+        check_names(parameters, _PARAMETERS)
+        millitemperature = round(1000 * (read_fraction(parameters, "temperature") or 0))
+        beams = self._beams(read_count(parameters, "num_beams"), samples=millitemperature > 0)
+        language, task = self._language(parameters.get("language")), self._task(parameters)
+        timestamps, prompt = self._wants_timestamps(request), _read_prompt(parameters.get("prompt"))
+        features = self._spectrogram(self.read_samples(request))
         # Only timestamps show where the next window starts.
         is_long = features.shape[1] > self._window_frames
-        options = DecodingOptions(language, tasks.get(task, 0), timestamps or is_long, beams)
+        options = DecodingOptions(language, task, timestamps or is_long, beams, millitemperature)
         # A different tensor name gives long recordings their own queue, so they delay no short clip.
-        return {"recording" if is_long else "clip": features, "options": np.array(options, np.int32)}
+        tensors = {"recording" if is_long else "clip": features, "options": np.array(options, np.int32)}
+        return tensors | {"prompt": np.frombuffer(prompt, np.uint8)} if prompt else tensors
+
+    def for_older_stages(self, tensors: Tensors) -> Tensors:
+        if "prompt" in tensors or DecodingOptions(*tensors["options"].tolist()).millitemperature:
+            raise InvalidInput("prompt and temperature can be used once the pool has finished its upgrade")
+        return tensors | {"options": tensors["options"][:-1]}
 
     def postprocess(self, request: Request, outputs: Mapping[str, NDArray[Any]]) -> Any:
-        texts, times = outputs["texts"].tolist(), outputs["times"].round(2).tolist()
+        texts, times = outputs["texts"].tolist(), outputs["times"].round(2)
         if outputs.get("truncated"):
             request.state[TRUNCATED] = True
-        if not self._wants_timestamps(request):
-            return {"text": "".join(texts)}
-        chunks = [{"text": text, "timestamp": span} for text, span in zip(texts, times, strict=True)]
-        return {"text": "".join(texts), "chunks": chunks}
+        answer: dict[str, object] = {"text": "".join(texts)}
+        if (duration := request.state.get("duration")) is not None:
+            language = outputs["language"].item() if "language" in outputs else None
+            answer |= {"language": language or None, "duration": duration}
+            times = times.clip(max=duration)  # A segment may end in the silence that pads its window.
+        if self._wants_timestamps(request):
+            spans = zip(texts, times.tolist(), strict=True)
+            answer["chunks"] = [{"text": text, "timestamp": span} for text, span in spans]
+        return answer
 
     def _wants_timestamps(self, request: Request) -> bool:
         """As in transformers' pipeline, a request cannot turn off what the checkpoint turns on."""
-        return bool(
-            read_flag(request.parameters, "return_timestamps") or self._config.get("return_timestamps")
-        )
+        asked = [read_flag(request.parameters, name) for name in ("return_timestamps", "return_details")]
+        return any(asked) or bool(self._config.get("return_timestamps"))
+
+    def _beams(self, asked: int | None, *, samples: bool) -> int:
+        if samples and asked not in (None, 1):
+            raise InvalidInput("a temperature above 0 samples one text, so num_beams must be 1")
+        beams: int = 1 if samples else asked or self._config.get("num_beams") or DEFAULT_BEAMS
+        if beams > MAX_BEAMS:
+            raise InvalidInput(f"num_beams may be {MAX_BEAMS} at most")
+        return beams
+
+    def _task(self, parameters: Mapping[str, Any]) -> int:
+        """Return the token id of the task, or 0 to let the model choose."""
+        tasks = self._config.get("task_to_id") or {}
+        if not tasks and parameters.get("task") == "translate":
+            raise InvalidInput("this model has no task translate: it knows only English")
+        return int(tasks.get(read_choice(parameters, "task", tasks), 0))
 
     def _language(self, name: object) -> int:
         """Return the token id of a language's name or code, or 0 to let the model choose."""
@@ -103,6 +138,14 @@ class WhisperProcessor(AudioProcessor):
         return whole.clip(whole.max() - 2)  # Whisper's floor lies 80 dB below the loudest value.
 
 
+def _read_prompt(prompt: object) -> bytes:
+    """Return the end of a prompt as UTF-8, after the space with which Whisper begins a text."""
+    if not isinstance(prompt, str | None):
+        raise InvalidInput("prompt must be a string")
+    text = (prompt or "").strip()[-_MAX_PROMPT_CHARACTERS:]
+    return f" {text}".encode(errors="replace") if text else b""
+
+
 class WhisperModel(NetworkModel):
     """Transcribes a few windows in each call. A call takes many steps, so it never holds the device long."""
 
@@ -117,7 +160,7 @@ class WhisperModel(NetworkModel):
         self._window_frames = window_frames(path)
         self._first_special_token = int(np.min(generation["eos_token_id"]))
         self._first_timestamp = generation["no_timestamps_token_id"] + 1
-        self._languages = set((generation.get("lang_to_id") or {}).values())
+        self._languages = _language_names(generation.get("lang_to_id") or {})
         self._wordless = _wordless_tokens(self._tokenizer, self._first_special_token)
         self._history_marker = (
             generation.get("prev_sot_token_id") or (generation.get("suppress_tokens") or [0, 0])[-2]
@@ -139,14 +182,19 @@ class WhisperModel(NetworkModel):
 
     def steps(self, batch: Sequence[Item]) -> Iterator[list[Tensors | None]]:
         """Transcribe one window of a few items after another, starting with the least advanced item."""
-        transcriptions = [Transcription(item, self._window_frames, self._first_timestamp) for item in batch]
+        transcriptions = [
+            Transcription(item, self._window_frames, self._first_timestamp, self._prompt_tokens(item))
+            for item in batch
+        ]
         while waiting := [each for each in transcriptions if each.frames_left > 0 and not each.item.ended]:
             call = self._next_call(waiting)
             outputs = yield from self._generate(call, len(batch))
             if outputs is None:
                 continue
             for row, each in enumerate(call):
-                self._add_window(each, {name: outputs[name][row] for name in ("prompt", "tokens", "was_cut")})
+                self._add_window(
+                    each, {name: outputs[name][row] for name in ("markers", "tokens", "was_cut")}
+                )
             yield [
                 self._answer(each) if each in call and each.frames_left <= 0 else None
                 for each in transcriptions
@@ -154,19 +202,29 @@ class WhisperModel(NetworkModel):
 
     def _next_call(self, waiting: list[Transcription]) -> list[Transcription]:
         waiting.sort(key=lambda each: each.frame)
-        options, prompt = waiting[0].options, self._prompt(waiting[0])
+        key, beams = self._call_key(waiting[0]), waiting[0].options.beams
         free_beams = self._max_beams - sum(self._beams_in_use.copy().values())
-        max_windows = min(self.limits.windows, max(free_beams // options.beams, 1))
-        return [each for each in waiting if each.options == options and self._prompt(each) == prompt][
-            :max_windows
-        ]
+        max_windows = min(self.limits.windows, max(free_beams // beams, 1))
+        return [each for each in waiting if self._call_key(each) == key][:max_windows]
 
-    def _prompt(self, transcription: Transcription) -> list[int]:
-        """Return the tokens that the next window begins with. For the first window, the network chooses."""
-        if not (self._uses_history and transcription.markers):
-            return transcription.markers
-        history = transcription.history[-self._history_length :]
-        return [*filter(None, [self._history_marker]), *history, *transcription.markers]
+    def _call_key(self, transcription: Transcription) -> object:
+        """Return what must be equal for windows to share a call."""
+        return transcription.options, transcription.markers, self._context(transcription)
+
+    def _prompt_tokens(self, item: Item) -> list[int]:
+        if "prompt" not in item:
+            return []
+        tokens = self._tokenizer.encode(item["prompt"].tobytes().decode(), add_special_tokens=False)
+        # A prompt is only text, so markers such as <|translate|> and timestamps are dropped from it.
+        return [each for each in tokens if each < self._first_special_token]
+
+    def _context(self, transcription: Transcription) -> list[int]:
+        """Return the tokens that go before the next window's markers: the prompt, and any earlier text."""
+        has_history = self._uses_history and transcription.markers
+        if not (has_history or transcription.prompt):
+            return []
+        earlier = transcription.prompt + (transcription.history if has_history else [])
+        return [*filter(None, [self._history_marker]), *earlier[-self._history_length :]]
 
     def _generate(
         self, call: list[Transcription], batch_size: int
@@ -177,7 +235,8 @@ class WhisperModel(NetworkModel):
         inputs = {
             "features": np.stack([each.window for each in call]),
             "options": np.array(options),
-            "prompt": np.array(self._prompt(call[0]), np.int64),
+            "context": np.array(self._context(call[0]), np.int64),
+            "markers": np.array(call[0].markers, np.int64),
             "milliseconds": np.array([round(1000 * each.sounding_seconds) for each in call]),
             "wordless": self._wordless,
         }
@@ -198,7 +257,7 @@ class WhisperModel(NetworkModel):
 
     def _add_window(self, transcription: Transcription, outputs: Tensors) -> None:
         if not transcription.markers:
-            transcription.markers = outputs["prompt"].tolist()
+            transcription.markers = outputs["markers"].tolist()
             # Naming the language saves detecting it again in each later window.
             language = next((each for each in transcription.markers if each in self._languages), 0)
             transcription.options = transcription.options._replace(language=language)
@@ -208,11 +267,21 @@ class WhisperModel(NetworkModel):
 
     def _answer(self, transcription: Transcription) -> Tensors:
         segments = [each for each in transcription.segments if each[0]]
+        language = self._languages.get(transcription.options.language, "") if self._languages else "english"
         return {
+            "language": np.array(language, object),
             "texts": np.array([self._tokenizer.decode(words) for words, _, _ in segments], object),
             "times": np.array([span for _, *span in segments], np.float64).reshape(-1, 2),
             "truncated": np.array(transcription.is_truncated),
         }
+
+
+def _language_names(tokens: Mapping[str, int]) -> dict[int, str]:
+    """Return the English name of each language by its token's id, or its code if it is not Whisper's own."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES
+
+    codes = {id: token.strip("<|>") for token, id in tokens.items()}
+    return {id: LANGUAGES.get(code, code) for id, code in codes.items()}
 
 
 def _wordless_tokens(tokenizer: Any, count: int) -> NDArray[np.int64]:

@@ -26,6 +26,8 @@ class DecodingOptions(NamedTuple):
     task: int
     timestamps: int
     beams: int
+    millitemperature: int = 0
+    """The sampling temperature in thousandths, or 0 to search for the likeliest text."""
 
 
 def read_generation(folder: Path) -> dict[str, Any]:

@@ -14,12 +14,16 @@ from batchyard.tasks.media.decode_audio import Samples
 class Transcription:
     """The progress of one item: the frame that it has reached, and its segments so far."""
 
-    def __init__(self, item: Item, window_frames: int, first_timestamp: int) -> None:
+    def __init__(
+        self, item: Item, window_frames: int, first_timestamp: int, prompt: Sequence[int] = ()
+    ) -> None:
         self.item, self._features = item, item["clip" if "clip" in item else "recording"]
         self._window_frames, self._first_timestamp = window_frames, first_timestamp
         self.options, self.frame, self._windows = DecodingOptions(*item["options"].tolist()), 0, 0
         self.markers: list[int] = []
         """The tokens that began the first window. They name the language and the task for all the others."""
+        self.prompt = list(prompt)
+        """The tokens of the caller's prompt, which Whisper reads as the text before a window."""
         self.history: list[int] = []
         """The tokens of the finished segments, with their timestamps."""
         self.segments: list[tuple[list[int], float, float]] = []

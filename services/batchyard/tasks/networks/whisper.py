@@ -22,6 +22,8 @@ from batchyard.tasks.networks.pausable import PausableCall, pause_point
 from batchyard.tasks.networks.pretrained import load_config, load_pretrained
 
 _SAMPLE_TOKENS = 4
+_MAX_MARKERS = 4
+"""A window begins with at most its start, its language, its task, and whether it has timestamps."""
 
 _Outputs = dict[str, torch.Tensor]
 
@@ -112,23 +114,30 @@ class WhisperNetwork(torch.nn.Module):
         self,
         features: torch.Tensor,
         options: torch.Tensor,
-        prompt: torch.Tensor,
+        context: torch.Tensor,
+        markers: torch.Tensor,
         milliseconds: torch.Tensor,
         wordless: torch.Tensor,
         max_new_tokens: torch.Tensor | None = None,
     ) -> _Outputs:
-        """Return each window's prompt, its new tokens, and whether a limit ended it before the model did.
+        """Return each window's markers, its new tokens, and whether a limit ended it before the model did.
 
-        An empty `prompt` lets transformers choose one. `milliseconds` is the length of each window's sound.
+        The decoder begins with `context`, the text before the windows, and then `markers`. If those are
+        empty, transformers chooses them. `milliseconds` is the length of each window's sound.
         The output `scores` holds each step's highest score, which shows an overflow that tokens would hide.
         """
-        language, task, timestamps, beams = DecodingOptions(*options.tolist())
+        language, task, timestamps, beams, millitemperature = DecodingOptions(*options.tolist())
         criterion, highest = _RunawayCriterion(milliseconds.tolist(), wordless.cpu().numpy()), []
 
         def note_highest(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             highest.append(scores.amax())
             return scores
 
+        arguments = self._start_arguments(context, markers, len(features))
+        if millitemperature:
+            arguments["temperature"] = millitemperature / 1000
+        if max_new_tokens is not None:
+            arguments["max_new_tokens"] = int(max_new_tokens)
         ids = self.model.generate(
             features,
             language=self.names.get(language),
@@ -139,17 +148,28 @@ class WhisperNetwork(torch.nn.Module):
             force_unique_generate_call=True,
             logits_processor=LogitsProcessorList([note_highest]),
             stopping_criteria=StoppingCriteriaList([criterion]),
-            **({"decoder_input_ids": prompt.repeat(len(features), 1)} if len(prompt) else {}),
-            **({} if max_new_tokens is None else {"max_new_tokens": int(max_new_tokens)}),
+            **arguments,
         )
         tokens = ids[:, criterion.prompt_length :]
         was_cut = [self._was_cut(row, criterion.ended_at.get(at)) for at, row in enumerate(tokens.tolist())]
         return {
-            "prompt": ids[:, : criterion.prompt_length],
+            "markers": ids[:, len(context) : criterion.prompt_length],
             "tokens": tokens,
             "was_cut": torch.tensor(was_cut),
             "scores": torch.stack(highest),
         }
+
+    def _start_arguments(self, context: torch.Tensor, markers: torch.Tensor, windows: int) -> dict[str, Any]:
+        """Return the arguments of `generate` that set the decoder's first tokens, and leave room for them."""
+        arguments: dict[str, Any] = {}
+        if len(markers):
+            arguments["decoder_input_ids"] = torch.cat([context, markers]).repeat(windows, 1)
+        elif len(context):
+            arguments["prompt_ids"] = context
+        if len(context) and (limit := self.model.generation_config.max_new_tokens):
+            room = self.model.config.max_target_positions - len(context) - _MAX_MARKERS
+            arguments["max_new_tokens"] = min(limit, room)
+        return arguments
 
     def _was_cut(self, tokens: list[int], ended_at: int | None) -> bool:
         """Return whether the text lasts until its limit. What follows that limit is only padding."""
@@ -168,7 +188,8 @@ def samples(path: Path, trusted: bool) -> dict[str, list[Tensors]]:
     sample = {
         "features": np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32),
         "options": np.array(DecodingOptions(language=0, task=0, timestamps=0, beams=DEFAULT_BEAMS)),
-        "prompt": np.zeros(0, np.int64),
+        "context": np.zeros(0, np.int64),
+        "markers": np.zeros(0, np.int64),
         "milliseconds": np.zeros(1, np.int64),
         "wordless": np.zeros(0, np.int64),
         "max_new_tokens": np.array(_SAMPLE_TOKENS),
