@@ -1,11 +1,14 @@
-"""Calls real checkpoints with `openai`, LangChain, `cohere` and `InferenceClient`, on default settings."""
+"""Calls real checkpoints with `openai`, LangChain, `cohere`, LiteLLM and `InferenceClient`, as they come."""
 
 import base64
+import io
 
+import av
 import cohere
 import numpy as np
 import openai
 import pytest
+import soundfile
 import tritonclient.http as triton
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import HfHubHTTPError
@@ -13,6 +16,7 @@ from langchain_openai import OpenAIEmbeddings
 
 from tests import published
 from tests.checkpoints import encoded, photo, picture
+from tests.clients.external import ExternalClientError, external_client
 from tests.stacks import model_pool, resource, save, serving
 
 MODELS = {
@@ -29,6 +33,7 @@ MODELS = {
 TEXTS = ["a cat", "a kitten", "income tax"]
 QUERY, DOCUMENTS = "Which animal purrs?", ["Dogs bark.", "Cats purr when they are content.", "It rains."]
 LONG = "A cat sleeps in the sun. " * 2800
+PROMPTS = {"query": "query: ", "passage": "passage: "}
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +46,7 @@ def stack(tmp_path_factory):
             engine="torch",
             aliases=[repo],
             timeoutSeconds=500,
+            prompts=PROMPTS if name == "minilm" else {},
         )
         for name, repo in MODELS.items()
     ]
@@ -102,6 +108,54 @@ def test_openai_models_and_errors(ai):
         ai.models.retrieve("absent")
 
 
+def test_openai_embeddings_with_a_prompt(ai, stack):
+    query, passage = stack.answer([f"{prompt}a cat" for prompt in PROMPTS.values()], "minilm")
+    for extra, expected in [({"prompt_name": "query"}, query), ({"input_type": "document"}, passage)]:
+        (found,) = ai.embeddings.create(model="minilm", input="a cat", extra_body=extra).data
+        np.testing.assert_allclose(found.embedding, expected, atol=1e-5)
+    with pytest.raises(openai.UnprocessableEntityError, match="prompt_name must be one of"):
+        ai.embeddings.create(model="minilm", input="a cat", extra_body={"prompt_name": "other"})
+
+
+def as_a_browser_records(file):
+    """Return the sound as Opus in WebM, written live, and so with no length in its header."""
+    made = io.BytesIO()
+    with av.open(file) as source, av.open(made, "w", "webm", {"live": "1"}) as target:
+        track = target.add_stream("libopus", 48_000)
+        for frame in [*source.decode(audio=0), None]:
+            target.mux(track.encode(frame))
+    return "recording.webm", made.getvalue(), "audio/webm;codecs=opus"
+
+
+def test_openai_transcriptions(ai):
+    speech, create = published.SHORT_SPEECH, ai.audio.transcriptions.create
+    text = create(model="whisper", file=as_a_browser_records(speech), language="en", prompt="A pangram.").text
+    assert "quick" in text and "lazy" in text and text == text.strip()
+    verbose = create(
+        model="whisper", file=speech, response_format="verbose_json", timestamp_granularities=["segment"]
+    )
+    seconds = soundfile.info(speech).duration
+    assert (verbose.language, verbose.duration) == ("english", pytest.approx(seconds, abs=0.01))
+    assert "".join(each.text for each in verbose.segments).strip() == verbose.text
+    assert seconds - 2 < verbose.segments[-1].end <= verbose.duration
+    subtitles = ai.audio.translations.create(model="whisper", file=speech, response_format="srt")
+    assert subtitles.startswith("1\n00:00:00,000 --> 00:00:0") and "brown fox" in subtitles.lower()
+
+
+def test_openai_transcription_errors(ai):
+    for kind, message, options in [
+        (openai.NotFoundError, "absent", {"model": "absent"}),
+        (openai.UnprocessableEntityError, "does not transcribe", {"model": "minilm"}),
+        (openai.UnprocessableEntityError, "takes audio, not a JPEG", {"file": photo()}),
+        (openai.UnprocessableEntityError, "does not know the language", {"language": "xx"}),
+        (openai.BadRequestError, "'include.*is not supported", {"include": ["logprobs"]}),
+        (openai.BadRequestError, "'response_format'", {"response_format": "diarized_json"}),
+    ]:
+        with pytest.raises(kind, match=message) as caught:
+            ai.audio.transcriptions.create(**{"model": "whisper", "file": published.SHORT_SPEECH} | options)
+        assert caught.value.type == "invalid_request_error"
+
+
 def test_langchain(stack):
     def embedder(model):
         return OpenAIEmbeddings(
@@ -133,6 +187,111 @@ def test_cohere(stack, kind):
     assert "absent" in caught.value.body["message"]
     with pytest.raises(cohere.UnprocessableEntityError, match="does not rerank"):
         client.rerank(model="minilm", query=QUERY, documents=DOCUMENTS)
+
+
+@pytest.mark.parametrize("kind", [cohere.Client, cohere.ClientV2])
+def test_cohere_embed(stack, kind):
+    def embed(**options):
+        return client.embed(**{"model": "minilm", "texts": TEXTS, "input_type": "search_query"} | options)
+
+    def floats(**options):
+        found = embed(**options).embeddings
+        return found if kind is cohere.Client else found.float_
+
+    client = kind(api_key="unused", base_url=stack.url)
+    for input_type, prompt in {
+        "search_query": "query: ",
+        "search_document": "passage: ",
+        "clustering": "",
+    }.items():
+        expected = np.array(stack.answer([prompt + each for each in TEXTS], "minilm"))
+        np.testing.assert_allclose(floats(input_type=input_type), expected, atol=1e-5)
+    response = embed(input_type="clustering", embedding_types=["float", "ubinary"])
+    assert (
+        response.embeddings.ubinary == np.packbits(np.array(response.embeddings.float_) > 0, axis=1).tolist()
+    )
+    assert (response.texts, response.meta.billed_units.input_tokens) == (TEXTS, 12)
+    ends = [floats(texts=[f"{LONG}Income tax."], truncate=each) for each in ("START", "END")]
+    assert not np.allclose(*ends, atol=1e-3)
+    with pytest.raises(cohere.UnprocessableEntityError, match="shorten it"):
+        embed(texts=[LONG], truncate="NONE")
+    with pytest.raises(cohere.BadRequestError, match="int8"):
+        embed(embedding_types=["int8"])
+    with pytest.raises(cohere.NotFoundError) as caught:
+        embed(model="absent")
+    assert "absent" in caught.value.body["message"]
+
+
+def test_cohere_embed_on_images(stack):
+    client = cohere.ClientV2(api_key="unused", base_url=stack.url)
+    url = f"data:image/jpeg;base64,{base64.b64encode(photo()).decode()}"
+    parts = [{"type": "text", "text": "a cat"}, {"type": "image_url", "image_url": {"url": url}}]
+    mixed = client.embed(
+        model="siglip",
+        input_type="search_document",
+        inputs=[{"content": [each]} for each in parts],
+        output_dimension=16,
+    )
+    expected = stack.answer(["a cat", url], "siglip", parameters={"dimensions": 16, "normalize": True})
+    np.testing.assert_allclose(mixed.embeddings.float_, expected, atol=1e-4)
+    (vector,) = client.embed(model="dino", input_type="image", images=[url], truncate="END").embeddings.float_
+    assert np.linalg.norm(vector) == pytest.approx(1, abs=1e-4)
+    with pytest.raises(cohere.UnprocessableEntityError, match="does not embed images"):
+        client.embed(model="minilm", input_type="image", images=[url])
+
+
+@pytest.fixture(scope="module")
+def litellm():
+    with external_client("frameworks", "litellm_providers") as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    ("provider", "path", "prompt", "options"),
+    [
+        ("openai", "/v1", "", {}),
+        ("hosted_vllm", "/v1", "", {}),
+        ("infinity", "", "", {}),
+        ("infinity", "/infinity", "", {}),
+        ("cohere", "/v2/embed", "passage: ", {}),
+        ("huggingface", "/tei/{}", "", {"input_type": "feature-extraction"}),
+    ],
+)
+def test_litellm_embedding(litellm, stack, provider, path, prompt, options):
+    def embed(name):
+        return litellm.call("embed", f"{provider}/{name}", stack.url + path.format(name), TEXTS, **options)
+
+    expected = stack.answer([prompt + each for each in TEXTS], "minilm")
+    np.testing.assert_allclose(embed("minilm"), expected, atol=1e-5)
+    with pytest.raises(ExternalClientError, match="'absent"):
+        embed("absent")
+
+
+@pytest.mark.parametrize(
+    ("provider", "path"),
+    [
+        ("cohere", ""),
+        ("jina_ai", ""),
+        ("hosted_vllm", ""),
+        ("infinity", "/infinity"),
+        ("huggingface", "/tei/{}"),
+    ],
+)
+def test_litellm_rerank(litellm, stack, provider, path):
+    def rerank(name):
+        return litellm.call("rerank", f"{provider}/{name}", stack.url + path.format(name), QUERY, DOCUMENTS)
+
+    best = rerank("reranker")[0]
+    assert (best["index"], best["document"]) == (1, {"text": DOCUMENTS[1]})
+    with pytest.raises(ExternalClientError, match="'absent"):
+        rerank("absent")
+
+
+def test_litellm_transcription(litellm, stack):
+    base, file = f"{stack.url}/v1", str(published.SHORT_SPEECH)
+    assert "brown fox" in litellm.call("transcribe", "openai/whisper", base, file).lower()
+    with pytest.raises(ExternalClientError, match="NotFoundError"):
+        litellm.call("transcribe", "openai/absent", base, file)
 
 
 def test_the_other_forms_of_rerank(stack):

@@ -16,7 +16,7 @@ COHERE_AND_TEI = NATIVE | {"message": "no", "detail": "no", "error_type": "unkno
     ("form", "paths"),
     [
         (OPENAI, "/embeddings /v1/embeddings /v1/audio/translations /v1/models /v1/models/org/name"),
-        (OPENAI, "/tei/a/embeddings /tei/org/name/v1/embeddings"),
+        (OPENAI, "/tei/a/embeddings /tei/org/name/v1/embeddings /infinity/embeddings"),
         (COHERE_AND_TEI, "/ /embed /embed_all /info /rerank /v1/rerank /v2/embed /tei/a /tei/org/name/embed"),
         (NATIVE, "/v1/models/a:predict /v1/models/org/name:explain /embed-text /models/embeddings"),
     ],

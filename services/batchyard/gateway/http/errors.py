@@ -15,11 +15,11 @@ from starlette.responses import Response
 from batchyard.errors import BatchyardError, BreakerOpen, Overloaded
 
 _OPENAI_PATHS = re.compile(
-    r"/v1/(embeddings|audio/).*|(/tei/.+)?/embeddings"
+    r"/v1/(embeddings|audio/).*|(/tei/.+|/infinity)?/embeddings"
     r"|/v1/models(?!.*:(predict|explain)$).*"  # KServe's verbs share this prefix, and get the native form.
 )
 _COHERE_AND_TEI_PATHS = re.compile(
-    r"(/v[12])?/(rerank|embed)|/tei/.*"
+    r"(/v[12]|/infinity)?/(rerank|embed)|/tei/.*"
     r"|/(embed_sparse|embed_all|predict|tokenize|decode|similarity|info|invocations)?"
 )
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}

@@ -1,4 +1,4 @@
-"""The rerank API of Cohere, Jina and text-embeddings-inference. Each document becomes one item."""
+"""The rerank API of Cohere, Jina, Infinity and text-embeddings-inference. Each document is one item."""
 
 import secrets
 from functools import partial
@@ -21,6 +21,8 @@ from batchyard.settings import Settings
 from batchyard.tasks import catalog
 
 _USAGE = 'send {"model": "NAME", "query": "…", "documents": ["…"]}'
+_INFINITY_PATH = "/infinity/rerank"
+"""Infinity's clients send what Cohere's do but expect another answer, so only a path can tell them apart."""
 
 PositiveInt = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -52,6 +54,8 @@ class RerankBody(NamedTuple):
     """The documents as JSON, if the caller asked to have them back."""
     query_bytes: int
     """The size of all the copies of the query, of which each document gets one."""
+    is_for_infinity: bool = False
+    """Whether a returned document is its bare text, and the usage has `prompt_tokens`."""
 
 
 _requests = msgspec.json.Decoder(RerankRequest)
@@ -69,6 +73,7 @@ def routes(service: InferenceService) -> APIRouter:
             in_query, caller = call.query("model").get("model"), call.context.caller
             await service.models.require_any_key(caller)
             body = await call.read(parse_rerank)
+            body = body._replace(is_for_infinity=request.scope["path"].endswith(_INFINITY_PATH))
             if in_query and body.request.model not in (None, in_query):
                 raise MalformedRequest("the query and the body name different models")
             name = in_query or body.request.model
@@ -76,13 +81,13 @@ def routes(service: InferenceService) -> APIRouter:
             call.context.model_name = name
             return await answer_rerank(call, body, await call.context.precheck_resolved(), service.settings)
 
-    for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
+    for path in ("/rerank", "/v1/rerank", "/v2/rerank", _INFINITY_PATH):
         router.post(path, **model_route(content, model=False))(rerank)
 
     @router.post("/tei/{name:path}/rerank", **model_route(content))
     async def rerank_with_named_model(name: str, request: Request) -> Response:
         """Rank documents with the model that the URL names, whatever the body's `model` says."""
-        with HttpCall(service, request, name) as call:
+        with HttpCall(service, request, name.rstrip("/")) as call:
             call.query()
             model = await call.context.precheck_resolved()
             return await answer_rerank(call, await call.read(parse_rerank), model, service.settings)
@@ -165,7 +170,7 @@ def _render(body: RerankBody, name: str, result: InferenceResult) -> bytes:
         scores = [_scores.decode(reply.answer) for reply in result.replies]
     except msgspec.ValidationError:
         raise ModelError("on this route, the model must answer each pair with one number") from None
-    request, texts, returned_documents, _ = body
+    request, texts, returned_documents = body.request, body.texts, body.returned_documents
     best = sorted(range(len(scores)), key=scores.__getitem__, reverse=True)[: request.top_n]
     if request.texts is not None:
         return msgspec.json.encode(
@@ -174,12 +179,15 @@ def _render(body: RerankBody, name: str, result: InferenceResult) -> bytes:
                 for at in best
             ]
         )
+    documents = texts if body.is_for_infinity else returned_documents
     results = [
         {"index": at, "relevance_score": scores[at]}
-        | ({"document": returned_documents[at]} if returned_documents else {})
+        | ({"document": documents[at]} if returned_documents else {})
         for at in best
     ]
-    usage = {"total_tokens": result.tokens}
+    usage = {"total_tokens": result.tokens} | (
+        {"prompt_tokens": result.tokens} if body.is_for_infinity else {}
+    )
     return msgspec.json.encode(
         {"id": secrets.token_hex(8), "model": name, "results": results, "usage": usage}
     )
