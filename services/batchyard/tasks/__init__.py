@@ -19,7 +19,9 @@
 A task's processor decodes a request and makes tensors of it. Its model splits a batch into calls, where a
 call is one forward pass of a network. The processor then turns the outputs into an answer.
 
-Only `networks` and `text.library.route` import torch at the top of a file. Workers import everything else,
-and must start quickly. An ONNX export's key includes the bytes of `networks`, and of the folder of the module
-that builds the model's network. An edit to either therefore makes the model be exported again.
+Only `networks`, `text.per_token_network` and `text.library.route` import torch at the top of a file. Workers
+import everything else, and must start quickly.
+
+An ONNX export's key includes the bytes of `networks`, and of the folder of the module that builds the model's
+network. An edit to either therefore makes the model be exported again.
 """
