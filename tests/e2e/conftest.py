@@ -49,6 +49,7 @@ def values():
     return {
         "image": {"repository": repository, "tag": tag},
         "service": {"type": "NodePort", "nodePort": httpx.URL(os.environ["E2E_URL"]).port},
+        "gateway": {"grpc": {"enabled": True}},
         "env": [{"name": "HF_ENDPOINT", "value": "http://hub"}],
     }
 

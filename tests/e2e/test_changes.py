@@ -70,7 +70,7 @@ def test_deleting_the_operator(flowing):
 def test_an_upgrade_of_every_pod(flowing, values):
     # The shared values keep this change, or the next upgrade would replace the pods again.
     values["env"].append({"name": "RELEASE", "value": "2"})
-    values["gateway"] = {"drainSeconds": 140}
+    values["gateway"] |= {"drainSeconds": 140}
     values["redis"] = {"maxMemory": "900mb"}
     everything = ["gateway", "operator", "redis", *cluster.STAGES]
     flowing(replacing(everything, lambda: cluster.install_chart(values, "upgrade")))

@@ -223,6 +223,16 @@ def test_an_answer_names_its_request_its_revision_and_its_truncated_inputs(clien
     eventually(lambda: metric(gateway, "requests_total", model="echo", outcome="ok") == before + 2, 30)
 
 
+def test_the_parameters_of_tensors_are_carried_both_ways(client):
+    request, as_base64 = text_request("mirror", "aGk="), {"content_type": {"string_param": "base64"}}
+    request.inputs[0].parameters["content_type"].string_param = "base64"
+    assert client.infer(request).raw_output_contents[0][4:] == b"hi"
+    request.outputs.add(name="text_input", parameters=as_base64)
+    response = client.infer(request)
+    assert response.raw_output_contents[0][4:] == b"aGk="
+    assert response.outputs[0].parameters["content_type"].string_param == "base64"
+
+
 def test_a_message_may_be_as_large_as_a_body_and_no_larger(client):
     assert len(client.infer(raw_request("mirror", MAX_BODY - 100)).raw_output_contents[0]) == MAX_BODY - 100
     status, code, details = failure(client.infer, raw_request("mirror", MAX_BODY))
@@ -253,6 +263,11 @@ def test_a_flood_of_large_messages_stays_within_the_budget_and_is_told_when_to_r
     assert {failure(call.result)[:2] for call in refused} == {("RESOURCE_EXHAUSTED", "queue_full")}
     trailers = dict(refused[0].trailing_metadata())
     assert (trailers["retry-after"], trailers["grpc-retry-pushback-ms"]) == ("1", "1000")
+
+
+def test_every_call_of_a_burst_is_answered(client):
+    calls = [client.infer.future(text_request("absent", "a")) for _ in range(1500)]
+    assert {call.code().name for call in calls} == {"NOT_FOUND"}
 
 
 @pytest.mark.parametrize("is_stream", [False, True], ids=["unary", "stream"])

@@ -3,7 +3,7 @@
 from msgspec import UNSET, Struct, UnsetType
 
 STREAMING_MODEL_ERROR = (
-    'this model streams: use generate_stream, generate, or /models/NAME with "stream": true'
+    'this model streams: use generate_stream, generate, ModelStreamInfer, or /models/NAME with "stream": true'
 )
 """The error message for a caller who asks a streaming model for tensors."""
 

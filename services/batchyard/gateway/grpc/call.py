@@ -43,7 +43,7 @@ class GrpcCall(ModelCall):
     async def read(self) -> TensorRequest:
         """Parse `data`. The request is prechecked as soon as its model is known."""
         context, settings, nbytes = self.context, self.service.settings, len(self.data)
-        context.reservation.resize(nbytes)  # It is in memory already, and a stream's refusal needs its id.
+        context.reservation.resize(nbytes)  # A stream checks for room later, when it knows the id.
         try:
             message = await offload(nbytes, messages.parse, _Request, self.data, settings)
         finally:

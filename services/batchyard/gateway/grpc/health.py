@@ -7,6 +7,7 @@ from typing import Any
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from batchyard.errors import BrokerUnavailable, UnknownModel
+from batchyard.gateway.budget import MemoryBudget
 from batchyard.gateway.grpc import messages
 from batchyard.gateway.grpc.rpc import GatewayStopping, Handler, Rpc
 from batchyard.gateway.grpc.uploads import UploadLimiter
@@ -14,8 +15,8 @@ from batchyard.gateway.service import InferenceService
 
 SERVICE = "grpc.health.v1.Health"
 POLL_SECONDS = 0.5
-UPLOADS = 2
-"""Health checks need no key, so they have turns of their own, and can never hold up inference."""
+UPLOADS, WAITING_BYTES = 2, 16 * 2**20
+"""Health checks need no key, so they have turns and a budget of their own, and take none from inference."""
 
 
 class HealthService:
@@ -25,7 +26,8 @@ class HealthService:
     """
 
     def __init__(self, service: InferenceService, draining: asyncio.Future[None]) -> None:
-        self._service, self._draining, self._uploads = service, draining, UploadLimiter(service, UPLOADS)
+        self._service, self._draining = service, draining
+        self._uploads = UploadLimiter(service, UPLOADS, MemoryBudget(WAITING_BYTES))
         self.is_stopping = False
         """Whether the gateway has had its signal to stop. It still takes calls until `draining` is done."""
 

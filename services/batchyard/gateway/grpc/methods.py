@@ -27,9 +27,8 @@ class UnaryMethods:
 
     def __init__(self, service: InferenceService, health: HealthService) -> None:
         self._service, self._health = service, health
-        self._uploads = UploadLimiter(
-            service, max(service.budget.limit // service.settings.max_body_bytes, 2)
-        )
+        limit = max(service.budget.limit // service.settings.max_body_bytes, 2)
+        self._uploads = UploadLimiter(service, limit, service.budget)
 
     def handlers(self) -> dict[str, Handler]:
         keyed: dict[str, Answer] = {
@@ -53,6 +52,7 @@ class UnaryMethods:
         with GrpcCall(self._service, rpc, rpc.telemetry) as call:
             await self._service.models.require_any_key(rpc.caller)
             call.data = await self._uploads.receive(rpc)
+            call.context.reservation.grow_to(len(call.data))
             encoded = await _run(call, rpc)
             call.hold_only(encoded)
             await rpc.write(encoded)

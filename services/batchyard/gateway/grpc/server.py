@@ -11,13 +11,15 @@ from batchyard.gateway.grpc import health, messages
 from batchyard.gateway.grpc.methods import UnaryMethods
 from batchyard.gateway.grpc.rpc import service_handler
 from batchyard.gateway.grpc.streams import StreamMethod
-from batchyard.gateway.grpc.uploads import window_bytes
+from batchyard.gateway.grpc.uploads import WINDOW_BYTES
 from batchyard.gateway.service import InferenceService
+from batchyard.settings import Settings
 
 log = logging.getLogger(__name__)
 
 MAX_CALLS = 4096
 MAX_CONNECTIONS = 4096
+MAX_FRAME_BYTES = 2**20
 MAX_METADATA_BYTES = 2**16
 OVERSIZE_BYTES = 2**20
 """A message may exceed the limit by this much and still get our error. gRPC refuses a larger one unread."""
@@ -35,7 +37,7 @@ async def serving(service: InferenceService, host: str, stopping: asyncio.Event)
         service_handler(messages.SERVICE, methods),
         service_handler(health.SERVICE, checks.handlers()),
     ]
-    server = grpc.aio.server(handlers=handlers, options=_options(service), maximum_concurrent_rpcs=MAX_CALLS)
+    server = grpc.aio.server(handlers=handlers, options=_options(settings), maximum_concurrent_rpcs=MAX_CALLS)
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_about_a_caller_that_left)
     address = f"{f'[{host}]' if ':' in host else host}:{settings.grpc_port}"
     server.add_insecure_port(address)
@@ -66,8 +68,7 @@ def _is_not_about_a_caller_that_left(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
 
 
-def _options(service: InferenceService) -> list[tuple[str, int]]:
-    settings = service.settings
+def _options(settings: Settings) -> list[tuple[str, int]]:
     seconds = {
         "grpc.server_handshake_timeout_ms": settings.stuck_seconds,
         "grpc.max_connection_idle_ms": settings.keep_alive_seconds,
@@ -79,11 +80,14 @@ def _options(service: InferenceService) -> list[tuple[str, int]]:
         "grpc.so_reuseport": 0,  # Otherwise a second gateway would silently share the port.
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.max_allowed_incoming_connections": MAX_CONNECTIONS,
+        # By default, gRPC starts to cancel calls at random once a burst has brought a thousand.
+        "grpc.server.max_pending_requests": MAX_CALLS,
+        "grpc.server.max_pending_requests_hard_limit": MAX_CALLS,
         "grpc.max_metadata_size": MAX_METADATA_BYTES,
         "grpc.max_receive_message_length": settings.max_body_bytes + OVERSIZE_BYTES,
         # The probe would widen every call's window, and with it the memory of messages that are not read yet.
         "grpc.http2.bdp_probe": 0,
-        "grpc.http2.lookahead_bytes": window_bytes(service),
-        "grpc.http2.max_frame_size": window_bytes(service),
+        "grpc.http2.lookahead_bytes": WINDOW_BYTES,
+        "grpc.http2.max_frame_size": MAX_FRAME_BYTES,
     }
     return [(name, min(value, 2**31 - 1)) for name, value in options.items()]

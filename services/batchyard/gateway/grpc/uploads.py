@@ -6,40 +6,36 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from batchyard.errors import TooLarge, TooSlow
-from batchyard.gateway.budget import MemoryReservation
+from batchyard.gateway.budget import MemoryBudget, MemoryReservation
 from batchyard.gateway.grpc import messages
 from batchyard.gateway.grpc.messages import Message
 from batchyard.gateway.grpc.rpc import Rpc
 from batchyard.gateway.service import InferenceService
 
-MAX_WINDOW_BYTES = 2**20
-
-
-def window_bytes(service: InferenceService) -> int:
-    """Return how much of a call's message its caller may send before the gateway asks for it."""
-    return max(min(MAX_WINDOW_BYTES, service.budget.limit // 256), 2**14)
+WINDOW_BYTES = 2**17
+"""How much of a call's message its caller may send before the gateway asks for it."""
 
 
 class UploadLimiter:
     """Receives the message of each unary call, for at most `limit` calls at a time.
 
     gRPC shows nothing of a message until all of it has arrived, so each may have the largest size that
-    is allowed. A call that waits for its turn holds one flow-control window, which is counted in the memory
-    budget. One connection gets at most a quarter of the turns, so that it cannot stall the others.
+    is allowed. A call that waits for its turn holds one flow-control window, which is counted in `budget`.
+    One connection gets at most half of the turns, so that it cannot stall the others.
     """
 
-    def __init__(self, service: InferenceService, limit: int) -> None:
-        self._service, self._turns = service, asyncio.Semaphore(limit)
-        self._turns_per_peer, self._window_bytes = max(limit // 4, 1), window_bytes(service)
+    def __init__(self, service: InferenceService, limit: int, budget: MemoryBudget) -> None:
+        self._service, self._budget, self._turns = service, budget, asyncio.Semaphore(limit)
+        self._turns_per_peer = max(limit // 2, 1)
         self._by_peer: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     async def receive(self, rpc: Rpc) -> bytes:
         own_turns = self._by_peer.setdefault(rpc.peer, asyncio.Semaphore(self._turns_per_peer))
         async with AsyncExitStack() as held:
-            window = MemoryReservation(self._service.budget)
+            window = MemoryReservation(self._budget)
             held.callback(window.release)
             if own_turns.locked() or self._turns.locked():
-                window.grow_to(self._window_bytes)
+                window.grow_to(WINDOW_BYTES)
             await held.enter_async_context(own_turns)
             await held.enter_async_context(self._turns)
             return await self._read(rpc)
