@@ -15,6 +15,7 @@ from tests.clients.external import ExternalClientError, external_client
 from tests.files import helpers
 from tests.files.helpers import CHURNED, PEOPLE, WEIGHTS, X, churn_pipeline, records
 from tests.gateway.harness import ECHO
+from tests.servers import free_port
 from tests.stacks import model_pool, refusal, resource, save, serving
 
 ROWS = X[:3].astype(np.float32)
@@ -40,7 +41,12 @@ def churn():
 
 
 @pytest.fixture(scope="module")
-def stack(tmp_path_factory, clients, churn):
+def grpc_port():
+    return free_port()
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory, clients, churn, grpc_port):
     folder = tmp_path_factory.mktemp("kserve")
     files = {
         "churn": helpers.save_skops(churn, folder / "churn.skops"),
@@ -62,7 +68,7 @@ def stack(tmp_path_factory, clients, churn):
         custom("affine", "tensors:Affine", aliases=["org/affine"]),
         custom("echo", "echo:Same", "echo:Echo", source=f"file://{ECHO}"),
     )
-    with serving(file) as stack:
+    with serving(file, "--grpc-port", grpc_port) as stack:
         yield stack
 
 
@@ -76,14 +82,19 @@ def predict(clients, url):
     return lambda model, **body: clients.kserve.call("call", "infer", url, body, model)
 
 
-@pytest.fixture
-def infer(clients, url):
-    return partial(clients.mlserver.call, "infer", url)
+@pytest.fixture(params=["REST", "gRPC"])
+def address(request, url, grpc_port):
+    return url if request.param == "REST" else f"127.0.0.1:{grpc_port}"
 
 
 @pytest.fixture
-def infer_by_input(clients, url):
-    return partial(clients.mlserver.call, "infer_by_input", url)
+def infer(clients, address):
+    return partial(clients.mlserver.call, "infer", address)
+
+
+@pytest.fixture
+def infer_by_input(clients, address):
+    return partial(clients.mlserver.call, "infer_by_input", address)
 
 
 def assert_close(found, expected):
@@ -311,10 +322,10 @@ def test_a_wrong_content_type_of_an_input_is_refused(stack, model, given, more, 
 @pytest.mark.parametrize(
     ("given", "kind", "cause"),
     [
-        (("np", [1]), "xml", "400 the output 'x' has the content type 'xml'"),
-        (("np", [1]), "str", "422 the output 'x' is FP32"),
-        (("base64", ["ff"]), "str", "422 .* not UTF-8 text"),
-        (("str", ["noon"]), "datetime", "422 .* not an ISO 8601 date"),
+        (("np", [1]), "xml", "the output 'x' has the content type 'xml'"),
+        (("np", [1]), "str", "the output 'x' is FP32"),
+        (("base64", ["ff"]), "str", "not UTF-8 text"),
+        (("str", ["noon"]), "datetime", "not an ISO 8601 date"),
     ],
 )
 def test_a_content_type_that_an_output_cannot_have_is_refused(infer_by_input, given, kind, cause):

@@ -1,13 +1,19 @@
-"""Encodes requests and decodes responses with MLServer's codecs, as its manual tells a client to."""
+"""Encodes requests and decodes responses with MLServer's codecs, as its manual tells a client to.
+
+An `address` is a URL for REST, or `HOST:PORT` for gRPC.
+"""
 
 import json
 from datetime import datetime
 from urllib.error import HTTPError
 from urllib.request import urlopen
 
+import grpc
 import numpy as np
 import pandas as pd
 from mlserver import codecs
+from mlserver.grpc.converters import ModelInferRequestConverter, ModelInferResponseConverter
+from mlserver.grpc.dataplane_pb2_grpc import GRPCInferenceServiceStub
 from mlserver.types import InferenceRequest, InferenceResponse, Parameters, RequestOutput
 
 INPUT_CODECS = {
@@ -58,6 +64,16 @@ def _send(address, model, request, outputs):
             RequestOutput(name=name, parameters=Parameters(content_type=kind))
             for name, kind in outputs.items()
         ]
+    return (_send_rest if address.startswith("http") else _send_grpc)(address, model, request)
+
+
+def _send_grpc(address, model, request):
+    with grpc.insecure_channel(address) as channel:
+        message = ModelInferRequestConverter.from_types(request, model_name=model)
+        return ModelInferResponseConverter.to_types(GRPCInferenceServiceStub(channel).ModelInfer(message))
+
+
+def _send_rest(address, model, request):
     body = json.dumps(request.model_dump()).encode()
     try:
         with urlopen(f"{address}/v2/models/{model}/infer", body, timeout=300) as response:
