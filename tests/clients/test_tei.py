@@ -264,7 +264,7 @@ def test_health_reports_on_the_model_and_the_root_keeps_its_console(stack):
 @pytest.mark.parametrize(
     ("path", "body", "status", "cause"),
     [
-        ("/embed", {"inputs": "a"}, 400, "several models embed text: use the base URL /tei/NAME with one of"),
+        ("/embed", {"inputs": "a"}, 400, "several models embed texts: use the base URL /tei/NAME"),
         ("/", {"inputs": "a"}, 400, "several models"),
         ("/embed", {"inputs": "a", "model": "absent"}, 404, "absent"),
         ("/tei/absent/embed", {"inputs": "a"}, 404, "absent"),

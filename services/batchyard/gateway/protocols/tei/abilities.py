@@ -17,9 +17,11 @@ class Ability(NamedTuple):
     verb: str
     noun: str
     is_had_by: Callable[[ServedModel], bool]
+    may_be_custom: bool = False
+    """Whether a custom model that names no task is given the chance, if the caller names it."""
 
     def require_of(self, model: ServedModel) -> None:
-        if not self.is_had_by(model):
+        if not (self.is_had_by(model) or (self.may_be_custom and model.is_custom and model.task is None)):
             what = "it is a custom model" if model.is_custom else f"its task is {model.task}"
             raise InvalidInput(
                 f"the model {model.name!r} does not {self.verb} {self.noun} on this route: {what},"
@@ -33,10 +35,10 @@ def _built_in(*tasks: str) -> Callable[[ServedModel], bool]:
 
 
 def _embeds_text(model: ServedModel) -> bool:
-    return "text" in model.embeds
+    return model.task in _DENSE if model.is_custom else "text" in model.embeds
 
 
-EMBED = Ability("embed", "text", _embeds_text)
+EMBED = Ability("embed", "texts", _embeds_text, may_be_custom=True)
 EMBED_SPARSE = Ability("embed", "text as a sparse vector", _built_in(SPARSE))
 EMBED_TOKENS = Ability("embed", "each token", _built_in(*_DENSE, MULTI_VECTOR))
 LABEL = Ability("label", "texts", _built_in(CLASSIFICATION))

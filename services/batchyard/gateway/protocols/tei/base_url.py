@@ -36,7 +36,7 @@ class _Outline(msgspec.Struct):
 
     @property
     def compares_sentences(self) -> bool:
-        return memoryview(self.inputs)[:1] == b"{"
+        return bytes(memoryview(self.inputs)[:1]) == b"{"
 
 
 _outlines = msgspec.json.Decoder(_Outline)

@@ -164,8 +164,8 @@ async def _find_model(
 
 
 async def _choose_only(service: InferenceService, ability: Ability, caller: Caller) -> str:
-    verb, noun, is_suitable = ability
-    return await service.models.choose_only(is_suitable, verb, noun, caller, "use the base URL /tei/NAME")
+    advice = "use the base URL /tei/NAME"
+    return await service.models.choose_only(ability.is_had_by, ability.verb, ability.noun, caller, advice)
 
 
 async def _answer(call: HttpCall, body: TeiForm, model: ServedModel, settings: Settings) -> Response:

@@ -8,9 +8,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 
-from batchyard.errors import MalformedRequest
+from batchyard.errors import InvalidInput, MalformedRequest, ModelError
 from batchyard.gateway.http.pieces import Piece
 from batchyard.gateway.parsing import bodies
+from batchyard.gateway.protocols.dense_vectors import write_vector
 from batchyard.gateway.protocols.tei import abilities
 from batchyard.gateway.protocols.tei.abilities import Ability
 from batchyard.gateway.requests import InferenceResult
@@ -54,7 +55,7 @@ class TeiForm(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
     def write(self, result: InferenceResult) -> Iterator[Piece]:
         """Yield the response's body. Most routes list the model's answers as they are."""
-        return _as_list(memoryview(reply.answer) for reply in result.replies)
+        return _as_list([memoryview(reply.answer)] for reply in result.replies)
 
 
 class EmbedSparseForm(TeiForm, kw_only=True):
@@ -89,8 +90,19 @@ class EmbedForm(EmbedSparseForm, kw_only=True):
     """`InferenceClient` may send this."""
 
     def parameters_for(self, model: ServedModel) -> Parameters:
-        normalize = model.parameters.get("normalize", True) if self.normalize is None else self.normalize
-        return super().parameters_for(model) | _given(normalize=normalize, dimensions=self.dimensions)
+        given = super().parameters_for(model)
+        if not model.is_custom:
+            return given | _given(normalize=self._normalizes(model), dimensions=self.dimensions)
+        if self.dimensions and not self._normalizes(model):
+            raise InvalidInput("a custom model's vectors take 'dimensions' only if 'normalize' is true")
+        return given
+
+    def write(self, result: InferenceResult) -> Iterator[Piece]:
+        model, normalizes = result.model, self._normalizes(result.model)
+        return _as_list(_vector(each.answer, model, normalizes, self.dimensions) for each in result.replies)
+
+    def _normalizes(self, model: ServedModel) -> bool:
+        return model.parameters.get("normalize") is not False if self.normalize is None else self.normalize
 
 
 class ComparedSentences(msgspec.Struct, forbid_unknown_fields=True):
@@ -120,12 +132,14 @@ class SimilarityForm(TeiForm, kw_only=True):
 
     def parameters_for(self, model: ServedModel) -> Parameters:
         given = self.parameters or SimilarityParameters()
-        return _truncation(given, model) | _prompt(given.prompt_name, model) | {"normalize": True}
+        of_unit_length = {} if model.is_custom else {"normalize": True}
+        return _truncation(given, model) | _prompt(given.prompt_name, model) | of_unit_length
 
     def write(self, result: InferenceResult) -> Iterator[Piece]:
-        vectors = (msgspec.json.decode(reply.answer, type=list[float]) for reply in result.replies)
+        texts = (b"".join(_vector(reply.answer, result.model, normalizes=True)) for reply in result.replies)
+        vectors = (msgspec.json.decode(text, type=list[float]) for text in texts)
         source = next(vectors)
-        return _as_list(msgspec.json.encode(sum(map(operator.mul, source, each))) for each in vectors)
+        yield from _as_list([msgspec.json.encode(_dot_product(source, each))] for each in vectors)
 
 
 class ScoredLabel(msgspec.Struct):
@@ -156,7 +170,7 @@ class PredictForm(TeiForm, kw_only=True):
 
     def write(self, result: InferenceResult) -> Iterator[Piece]:
         answers = (msgspec.json.encode(self._scores(reply.answer)) for reply in result.replies)
-        return _as_list(answers) if self._is_batch() else answers
+        return _as_list([each] for each in answers) if self._is_batch() else answers
 
     def _is_batch(self) -> bool:
         return isinstance(self.inputs, list) and any(isinstance(each, list) for each in self.inputs)
@@ -277,12 +291,28 @@ def _truncation(
     fields: EmbedSparseForm | PredictForm | SimilarityParameters, model: ServedModel
 ) -> Parameters:
     """Drop the end of a long text by default, even if the checkpoint's tokenizer would drop its start."""
-    direction = fields.truncation_direction or model.parameters.get("truncation_direction") or "right"
-    return _given(truncate=fields.truncate, truncation_direction=direction)
+    usual = None if model.is_custom or "truncation_direction" in model.parameters else "right"
+    return _given(truncate=fields.truncate, truncation_direction=fields.truncation_direction or usual)
 
 
-def _as_list(values: Iterable[Piece]) -> Iterator[Piece]:
+def _vector(
+    answer: bytes, model: ServedModel, normalizes: bool, dimensions: int | None = None
+) -> Iterator[Piece]:
+    """Write one vector. A built-in task has finished its own, and a custom model's is finished here."""
+    if model.is_custom and normalizes:  # Shortening also normalises, even if it keeps every number.
+        dimensions = dimensions or answer.count(b",") + 1
+    return write_vector(answer, "float", dimensions, model)
+
+
+def _dot_product(first: list[float], second: list[float]) -> float:
+    if len(first) != len(second):
+        raise ModelError("the model's vectors differ in length, so they cannot be compared")
+    return float(sum(map(operator.mul, first, second)))
+
+
+def _as_list(values: Iterable[Iterable[Piece]]) -> Iterator[Piece]:
     yield b"["
-    for at, value in enumerate(values):
-        yield from (b",", value) if at else (value,)
+    for at, pieces in enumerate(values):
+        yield b"," if at else b""
+        yield from pieces
     yield b"]"
