@@ -29,7 +29,7 @@ def test_generated_requests_get_only_the_documented_answers(gateway, mode):
                 continue  # These routes take nothing that could be wrong.
 
             @settings(
-                max_examples=25 if operation.body else 10,
+                max_examples=_examples_for(operation),
                 derandomize=True,
                 database=None,
                 deadline=None,
@@ -51,6 +51,12 @@ def test_generated_requests_get_only_the_documented_answers(gateway, mode):
 
             answers_as_documented()
     assert statuses >= ({200, 404} if mode is GenerationMode.POSITIVE else {400})
+
+
+def _examples_for(operation):
+    if "text-embeddings-inference" in (operation.tags or ()):
+        return 4  # Its many routes share their code.
+    return 25 if operation.body else 10
 
 
 def _has_short_timeout(headers):

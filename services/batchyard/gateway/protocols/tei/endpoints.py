@@ -1,9 +1,9 @@
 """Adds each route twice: under `/tei/NAME`, and at the root, where it serves the only model that fits."""
 
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -40,48 +40,56 @@ _FORMS: dict[str, tuple[type[TeiForm], str]] = {
 _AT_BASE_URL = (
     "Answer as `/embed`, `/embed_sparse`, `/embed_all`, `/predict` or `/rerank`, as the model needs."
 )
-_NAMED = "/tei/{name:path}"
+_HEALTH = "Succeed, with an empty body, if the model can answer."
 
 _Handler = Callable[[InferenceService, Request, str | None], Awaitable[Response]]
 """Answers a request. It gets the model's name from the URL, or None at the root."""
 
 
+class _Route(NamedTuple):
+    method: str
+    path: str
+    handle: _Handler
+    description: str
+    documented: openapi.Json
+    documented_at_root: openapi.Json | None = None
+
+
 def routes(service: InferenceService) -> APIRouter:
     router = APIRouter(tags=["text-embeddings-inference"])
-
-    def add(
-        method: str, path: str, handle: _Handler, text: str, described: openapi.Json, **at_root: Any
-    ) -> None:
-        async def named(name: str, request: Request) -> Response:
-            return await handle(service, request, name.rstrip("/"))  # A base URL may end in a slash.
-
-        async def unnamed(request: Request) -> Response:
-            return await handle(service, request, None)
-
-        add_route = partial(
-            router.add_api_route, methods=[method], description=text, name=path[1:] or "base_url"
-        )
-        add_route(_NAMED + path, named, **described)
-        if (method, path) != ("GET", ""):  # That is the console.
-            add_route(path or "/", unnamed, **at_root or described)
-
-    for path, (form, text) in _FORMS.items():
-        add("POST", path, partial(_run_form, form), text, model_route(openapi.json_body(form, form.example)))
-    add("GET", "/info", _describe, "Describe the model and its limits.", keyed_route(404, 422, 500, 504))
-    # The routes with no path of their own match any other, so they come last.
-    for path in ("/invocations", ""):
-        content = openapi.json_body(forms.EmbedForm, forms.EmbedForm.example)
-        add("POST", path, _run_base_url, _AT_BASE_URL, model_route(content))
-    for path in ("/health", "/ping", ""):
-        add(
-            "GET",
-            path,
-            _check_health,
-            "Succeed if the model can answer.",
-            keyed_route(404),
-            **open_route(503),
-        )
+    for route in _list_routes():
+        _add_twice(router, service, route)
     return router
+
+
+def _list_routes() -> Iterator[_Route]:
+    """Yield the routes. The base URL's own matches any path, so it is the last of each method."""
+    for path, (form, description) in _FORMS.items():
+        yield _Route("POST", path, partial(_run_form, form), description, _documented(form))
+    for path in ("/invocations", ""):
+        yield _Route("POST", path, _run_base_url, _AT_BASE_URL, _documented(forms.EmbedForm))
+    yield _Route("GET", "/info", _describe, "Describe the model.", keyed_route(404, 413, 415, 422, 500, 504))
+    empty = {"response_class": Response}
+    for path in ("/health", "/ping", ""):
+        yield _Route("GET", path, _check_health, _HEALTH, keyed_route(404) | empty, open_route(503) | empty)
+
+
+def _documented(form: type[TeiForm]) -> openapi.Json:
+    return model_route(openapi.json_body(form, form.example))
+
+
+def _add_twice(router: APIRouter, service: InferenceService, route: _Route) -> None:
+    async def named(name: str, request: Request) -> Response:
+        return await route.handle(service, request, name.rstrip("/"))  # A base URL may end in a slash.
+
+    async def unnamed(request: Request) -> Response:
+        return await route.handle(service, request, None)
+
+    name = route.path[1:] or "base_url"
+    add = partial(router.add_api_route, methods=[route.method], description=route.description, name=name)
+    add("/tei/{name:path}" + route.path, named, **route.documented)
+    if (route.method, route.path) != ("GET", ""):  # That is the console.
+        add(route.path or "/", unnamed, **route.documented_at_root or route.documented)
 
 
 async def _run_form(
@@ -126,7 +134,7 @@ async def _describe(service: InferenceService, request: Request, name: str | Non
                 [msgspec.json.encode(info.describe(result.model, facts, service.settings))], result
             )
 
-        await call.read(lambda *_: None)
+        await call.read(lambda *_: None)  # A hang-up is noticed only once the body has been read.
         return await call.answer(
             request_from_values([""], False, {MODE: TextMode.DESCRIBE}, service.settings), respond
         )
