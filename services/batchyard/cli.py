@@ -50,14 +50,24 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for programs."
 ModelName = Annotated[str, typer.Argument(help="The model's name, or an alias.", autocompletion=_model_names)]
 InputNames = Annotated[
     list[str] | None,
-    typer.Argument(help="Texts, JSON, files, folders, JSON Lines files, or - for standard input."),
+    typer.Argument(
+        help="Texts, JSON, files, folders, tables (CSV, TSV, JSON Lines), or - for standard input."
+    ),
 ]
 Parameters = Annotated[str, typer.Option(help="A JSON object of parameters for every input.")]
 ReadAs = Annotated[
-    Literal["bytes", "text", "json", "lines", "jsonl"] | None,
+    Literal["bytes", "text", "json", "lines", "jsonl", "csv", "tsv"] | None,
     typer.Option(
-        metavar="FORM", help="What files hold, whatever their names: bytes, text, json, lines, jsonl."
+        metavar="FORM",
+        help="What files hold, whatever their names: bytes, text, json, lines, jsonl, csv, tsv.",
     ),
+]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="NAME", help="The column of a table that the model gets. Repeat it."),
+]
+NoHeader = Annotated[
+    bool, typer.Option("--no-header", help="The table has no header: its columns are named 1, 2 and so on.")
 ]
 
 
@@ -88,9 +98,12 @@ def check(
     ],
     inputs: Annotated[
         list[str] | None,
-        typer.Option("--input", "-i", help="One input: JSON, text, or @PATH for a file's bytes. Repeat it."),
+        typer.Option(
+            "--input", "-i", help="One input: JSON, text, @PATH for a file's bytes, or a table. Repeat it."
+        ),
     ] = None,
     parameters: Parameters = "{}",
+    columns: Columns = None,
     model: Annotated[
         str | None, typer.Option(help="The model to check, of several. Without --input, all by default.")
     ] = None,
@@ -100,14 +113,15 @@ def check(
     ] = False,
 ) -> None:
     """Run a model on inputs and on its examples in this one process, where a debugger works."""
+    arguments = (file, model, inputs or [], parameters, _configure("check"), columns or [])
     if reference:
         from batchyard.tools.reference.command import run_reference_check
 
-        raise typer.Exit(run_reference_check(file, model, inputs or [], parameters, _configure("check")))
+        raise typer.Exit(run_reference_check(*arguments))
     from batchyard.tools import check
 
     sys.excepthook = check.print_author_traceback
-    raise typer.Exit(check.run_check(file, model, inputs or [], parameters, _configure("check")))
+    raise typer.Exit(check.run_check(*arguments))
 
 
 @app.command(rich_help_panel=TOOLS)
@@ -132,6 +146,15 @@ def predict(
     inputs: InputNames = None,
     parameters: Parameters = "{}",
     read_as: ReadAs = None,
+    columns: Columns = None,
+    no_header: NoHeader = False,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the results to a .jsonl, .csv or .tsv file.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last row of --output.")] = False,
+    priority: Annotated[
+        Literal["low", "normal", "high"] | None, typer.Option(help="With low, other callers go first.")
+    ] = None,
     stream: Annotated[bool, typer.Option("--stream", help="Print each chunk as it comes.")] = False,
     concurrency: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="Requests at a time.")] = 32,
     as_json: AsJson = False,
@@ -140,7 +163,7 @@ def predict(
 ) -> None:
     """Send inputs to a model, and print its answers in order."""
     from batchyard.tools import predict, runner
-    from batchyard.tools.inputs import InputReader
+    from batchyard.tools.inputs import InputReader, TableOptions
 
     runner.run(
         url,
@@ -148,11 +171,12 @@ def predict(
         lambda client: predict.predict(
             client,
             model,
-            InputReader(inputs or [], read_as, parameters),
-            concurrency,
-            stream=stream,
-            as_json=as_json,
+            InputReader(
+                inputs or [], read_as, parameters, TableOptions(tuple(columns or ()), not no_header), output
+            ),
+            predict.PredictOptions(concurrency, stream, as_json, output, resume),
         ),
+        priority,
     )
 
 
@@ -162,6 +186,8 @@ def bench(
     inputs: InputNames = None,
     parameters: Parameters = "{}",
     read_as: ReadAs = None,
+    columns: Columns = None,
+    no_header: NoHeader = False,
     callers: Annotated[str, typer.Option(help="The numbers of callers to try.")] = "1,4,16,64",
     seconds: Annotated[
         float, typer.Option(min=0.1, max=3600, help="How long to measure each number of callers.")
@@ -175,7 +201,7 @@ def bench(
 ) -> None:
     """Measure a model on your own inputs, and say what holds it back."""
     from batchyard.tools import bench, runner
-    from batchyard.tools.inputs import InputReader
+    from batchyard.tools.inputs import InputReader, TableOptions
 
     runner.run(
         url,
@@ -183,7 +209,7 @@ def bench(
         lambda client: bench.bench(
             client,
             model,
-            InputReader(inputs or [], read_as, parameters),
+            InputReader(inputs or [], read_as, parameters, TableOptions(tuple(columns or ()), not no_header)),
             bench.BenchOptions.read(callers, seconds, wait),
             as_json,
         ),

@@ -48,10 +48,12 @@ async def bench(
     client: ApiClient, model: str, inputs: InputReader, options: BenchOptions, as_json: bool
 ) -> int:
     """Measure each level, print the figures and the advice, and return the exit code."""
-    requests = [(each.name, inputs.read_request(each)) for each in itertools.islice(inputs, MAX_INPUTS)]
+    model = (await client.fit_inputs(model, inputs)).name
+    first = itertools.islice(inputs.read(print_notice), MAX_INPUTS)
+    requests = [(each.name, request) for each in first if (request := inputs.read_request(each))]
     if not requests:
         raise SetupError("there was no input")
-    tester = LoadTester(client, (await client.model(model)).name, itertools.cycle(requests))
+    tester = LoadTester(client, model, itertools.cycle(requests))
     await tester.warm(options.wait)
     levels = []
     for count in options.callers:

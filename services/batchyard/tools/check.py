@@ -19,8 +19,9 @@ from batchyard.local.planner import LocalModelPlan
 from batchyard.settings import Settings
 from batchyard.tasks.json_difference import find_difference, short_json, within
 from batchyard.tools.check_examples import ExampleChecker
+from batchyard.tools.check_inputs import CheckInputs
 from batchyard.tools.in_process import InProcessPipeline, Query, prepare_model, read_plan
-from batchyard.tools.inputs import is_whole_body, read_argument, read_parameters
+from batchyard.tools.inputs import read_parameters
 
 TOLERANCE = 1e-3
 """How much a number may differ in a batch. The tolerance is relative, or absolute for numbers below 1."""
@@ -29,29 +30,34 @@ _NOTHING_TO_RUN = "a custom model has no sample: give at least one input with --
 
 
 def run_check(
-    target: str, name: str | None, inputs: Sequence[str], parameters: str, settings: Settings
+    target: str,
+    name: str | None,
+    inputs: Sequence[str],
+    parameters: str,
+    settings: Settings,
+    columns: Sequence[str] = (),
 ) -> int:
     """Check a model on the inputs, or else on its task's sample, and on its examples. Return the exit code.
 
     An exception that an input causes in the author's own code is not caught, so that a debugger can stop at
     it. That of an example is printed, and is the example's failure.
     """
-    values, given = read_inputs(inputs), read_parameters(parameters)
-    if given and not values:
+    arguments, given = CheckInputs(inputs, columns), read_parameters(parameters)
+    if given and not inputs:
         return _usage_error("--parameters applies to --input. An example has its own parameters")
-    if not (values or name) and len(models := read_plan(target, settings).models) > 1:
+    if not (inputs or name) and len(models := read_plan(target, settings).models) > 1:
         return _check_each(target, models)
     plan, planned = prepare_model(target, name, settings)
     spec, doing = planned.spec, "loading the model"
-    if not (values or _has_test(planned)):
+    if not (inputs or _has_test(planned)):
         return _usage_error(_NOTHING_TO_RUN)
     # With `auto`, an ONNX export would start in the background.
     if spec.engine == "auto" and not spec.custom:
         planned = replace(planned, spec=spec.model_copy(update={"engine": "torch"}))
-    queries = [Query(value, dict(spec.parameters) | given) for value in values]
     try:
         pipeline = InProcessPipeline(planned, plan.files.__getitem__, settings)
-        alone = []
+        values, alone = arguments.values_for(pipeline, spec), []
+        queries = [Query(value, dict(spec.parameters) | given) for value in values]
         for number, query in enumerate(queries, 1):
             doing = f"input {number}"
             alone += pipeline.run([query])
@@ -97,13 +103,6 @@ def _check_each(target: str, models: Sequence[LocalModelPlan]) -> int:
 def _usage_error(text: str) -> int:
     print(f"batchyard: {text}", file=sys.stderr)
     return 2
-
-
-def read_inputs(inputs: Sequence[str]) -> list[object]:
-    values = list(map(read_argument, inputs))
-    if any(map(is_whole_body, values)):
-        _warn('--input is one input, with no {"inputs": …} around it')
-    return values
 
 
 def print_author_traceback(

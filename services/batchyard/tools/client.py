@@ -20,8 +20,10 @@ import msgspec
 from yarl import URL
 
 from batchyard.errors import BatchyardError, LoadError, Overloaded, SetupError, Unauthorized, UnknownModel
+from batchyard.messages import DeclaredTensor
 from batchyard.telemetry.overview import Overview
-from batchyard.tools.inputs import RequestContent
+from batchyard.tools.columns import ModelInputs
+from batchyard.tools.inputs import InputReader, RequestContent
 
 T = TypeVar("T")
 
@@ -61,6 +63,19 @@ class ModelSummary(msgspec.Struct):
     pool: str
     engine: str | None
     optimizing: bool
+    task: str | None = None
+    revision: str | None = None
+    memory_bytes: int | None = None
+
+
+class _TensorMetadata(msgspec.Struct):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+
+
+class _ModelMetadata(msgspec.Struct):
+    inputs: list[_TensorMetadata]
 
 
 class _ModelSummaries(msgspec.Struct):
@@ -87,14 +102,15 @@ class ApiClient:
     caller. It reports every failure as a BatchyardError whose message quotes no key or password.
     """
 
-    def __init__(self, url: str, key: str | None) -> None:
-        self.url, self._key = _checked_url(url), (key or "").strip()
+    def __init__(self, url: str, key: str | None, priority: str | None = None) -> None:
+        self.url, self._key, self.priority = _checked_url(url), (key or "").strip(), priority
         if not self._key.isprintable():
             raise SetupError("the key holds a line break or another control character: give one key")
 
     async def __aenter__(self) -> Self:
+        headers = {"Authorization": self._key and f"Bearer {self._key}", "Batchyard-Priority": self.priority}
         self._session = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else None,
+            headers={name: value for name, value in headers.items() if value},
             connector=aiohttp.TCPConnector(limit=0),
             timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -114,6 +130,24 @@ class ApiClient:
     async def model(self, name: str) -> ModelSummary:
         """Look up a model by its name or an alias."""
         return await self._get(f"/models/{quote(os.fsencode(name), safe='')}", ModelSummary)
+
+    async def fit_inputs(self, name: str, inputs: InputReader) -> ModelSummary:
+        """Look up a model, and tell the reader what the model takes if that may decide how a file is read."""
+        if not inputs.has_rows:
+            return await self.model(name)
+        model, tensors = await self.describe(name)
+        # Only a custom model is loaded and yet has no engine.
+        is_custom = model.task is None or (model.memory_bytes is not None and model.engine is None)
+        inputs.model = ModelInputs(model.task, tensors, is_custom)
+        return model
+
+    async def describe(self, name: str) -> tuple[ModelSummary, list[DeclaredTensor]]:
+        """Return a model and its inputs, once it has a revision. A custom model or a file gets loaded."""
+        path = f"/v2/models/{quote((await self.model(name)).name, safe='')}"
+        async with self._request("GET", path) as response:
+            declared = self._decode(await response.read(), _ModelMetadata).inputs
+        tensors = [DeclaredTensor(each.name, each.datatype, each.shape[1:]) for each in declared]
+        return await self.model(name), tensors
 
     async def predict(self, model: str, request: RequestContent) -> ApiAnswer:
         async with self._post(model, request, stream=False) as response:

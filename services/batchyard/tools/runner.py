@@ -23,22 +23,26 @@ EXIT_CODES: dict[type[BatchyardError], int] = {
 COMPLETION_SECONDS = 1
 
 
-def run(url: str, key: str | None, tool: Callable[[ApiClient], Awaitable[int]]) -> NoReturn:
+def run(
+    url: str, key: str | None, tool: Callable[[ApiClient], Awaitable[int]], priority: str | None = None
+) -> NoReturn:
     """Run a tool with a client for the server, and exit the process."""
     # Standard input is closed. The event loop would reuse descriptor 0, and abort on closing it.
     if sys.stdin is None:
         os.open(os.devnull, os.O_RDONLY)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale.
-    sys.exit(_exit_code(url, key, tool))
+    sys.exit(_exit_code(url, key, tool, priority))
 
 
-def _exit_code(url: str, key: str | None, tool: Callable[[ApiClient], Awaitable[int]]) -> int:
+def _exit_code(
+    url: str, key: str | None, tool: Callable[[ApiClient], Awaitable[int]], priority: str | None
+) -> int:
     # Importing this here keeps Rich out of shell completion.
     from batchyard.tools.terminal import print_notice
 
     async def run_with_client() -> int:
-        async with ApiClient(url, key) as client:
+        async with ApiClient(url, key, priority) as client:
             return await tool(client)
 
     try:

@@ -12,7 +12,7 @@ from batchyard.resources.specs import ModelSpec
 from batchyard.settings import Settings
 from batchyard.tasks.base.model import BuiltinModel
 from batchyard.tasks.loading import FetchedRevision
-from batchyard.tools.check import read_inputs
+from batchyard.tools.check_inputs import CheckInputs
 from batchyard.tools.in_process import InProcessPipeline, Query, prepare_model
 from batchyard.tools.inputs import read_parameters
 from batchyard.tools.reference.agreement import TOLERANCES, Agreement
@@ -28,15 +28,21 @@ _WITHOUT_REFERENCE = "Leave out --reference, and give inputs, to compare its ans
 
 
 def run_reference_check(
-    target: str, name: str | None, inputs: Sequence[str], parameters: str, settings: Settings
+    target: str,
+    name: str | None,
+    inputs: Sequence[str],
+    parameters: str,
+    settings: Settings,
+    columns: Sequence[str] = (),
 ) -> int:
     """Compare a model with its library, on the inputs or else on samples, and return the exit code."""
-    values, given = read_inputs(inputs), read_parameters(parameters)
+    arguments, given = CheckInputs(inputs, columns), read_parameters(parameters)
     plan, planned = prepare_model(target, name, settings)
     try:
         if planned.spec.custom:
             raise NotComparable(f"it is a custom model, which has no reference library. {_WITHOUT_REFERENCE}")
         with closing(InProcessPipeline(planned, plan.files.__getitem__, settings)) as pipeline:
+            values = arguments.values_for(pipeline, planned.spec)
             return _check(pipeline, planned.spec, values, dict(planned.spec.parameters) | given)
     except NotComparable as error:
         print(f"batchyard: {planned.name} cannot be compared: {error}", file=sys.stderr)

@@ -1,0 +1,179 @@
+"""Reads CSV and TSV files as spreadsheets and pandas save them, one row at a time.
+
+The first lines of a file decide its layout: the separator, and which line is the header. A row that does not
+fit the layout fails alone. Damage that hides where the next row starts ends the reading.
+"""
+
+import csv
+import itertools
+import re
+import statistics
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from batchyard.errors import SetupError
+
+SAMPLE_LINES = 100
+"""How many lines at the start of a file decide its layout."""
+MAX_CELL_CHARACTERS = 2**26
+"""The longest cell, which is as long as a request may be. It bounds the memory that an open quote takes."""
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+
+_SEPARATORS = ",;\t|"
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n?', re.IGNORECASE)
+_NOT_UTF_8 = re.compile("[\0\udc80-\udcff]")
+_QUOTING = "a cell that starts with a quote must end with one, and a quote inside it must be doubled"
+_MAX_TITLE_ROWS = 5
+
+
+class TableRow(NamedTuple):
+    line: int
+    """The number of the line on which the row starts."""
+    cells: list[str]
+    fault: str | None = None
+    """Why the cells cannot be trusted, if the row is damaged."""
+
+
+class _Layout(NamedTuple):
+    separator: str
+    header: TableRow | None
+    width: int
+    """How many cells most rows have."""
+    merit: tuple[bool, bool, int]
+    """Whether the header has an expected name, whether it has several columns, and how many rows fit it."""
+
+
+class CsvTable:
+    """A table's header, a sample of its first rows, and a single pass over all of them."""
+
+    def __init__(
+        self, lines: Iterable[str], name: str, separator: str, expected: Collection[str], *, has_header: bool
+    ) -> None:
+        """`separator` wins a tie with the others. `expected` has column names that help to find the header.
+
+        The lines keep their endings, and have a surrogate for each byte that was not UTF-8.
+        """
+        csv.field_size_limit(MAX_CELL_CHARACTERS)
+        self._name, rest = name, _checked_lines(lines, name)
+        start, candidates = list(itertools.islice(rest, SAMPLE_LINES)), separator + _SEPARATORS
+        if start and (declared := _SEPARATOR_LINE.fullmatch(start[0])):
+            start[0], candidates = "\n", declared[1]
+        names = {each.casefold() for each in expected}
+        layouts = (_find_layout(start, each, names, has_header) for each in dict.fromkeys(candidates))
+        self.separator, header, self._width, _ = max(layouts, key=lambda layout: layout.merit)
+        self.header_line = header.line if header else 0
+        self.has_title = self.header_line > next((row.line for row in _sample(start, self.separator)), 0)
+        self.headings = header.cells if header else [str(n + 1) for n in range(self._width)]
+        """The header's cells as they are written, or the columns' numbers if there is no header."""
+        self.columns = _unique_names(self.headings)
+        self.sample = [row.cells for row in _sample(start, self.separator) if row.line > self.header_line]
+        self._lines = itertools.chain(start, rest)
+
+    def rows(self) -> Iterator[TableRow]:
+        """Yield the rows under the header, except empty ones. A short row is not padded."""
+        width = len(self.columns)
+        for row in _parse(self._lines, self.separator, self._name):
+            # Files that were joined repeat their header.
+            is_header = self.header_line and width > 1 and row.cells == self.headings
+            if row.line <= self.header_line or is_header:
+                continue
+            cells = row.cells
+            if len(cells) > width and (len(cells) != self._width or any(map(str.strip, cells[width:]))):
+                fault = (
+                    f"the row has {len(cells)} cells, but the table has {width}: "
+                    f"put quotes around a cell that holds {self.separator!r}"
+                )
+                yield TableRow(row.line, cells[:width], fault)
+            else:
+                yield TableRow(row.line, cells[:width], row.fault)
+
+
+def looks_like_table(text: str) -> bool:
+    """Return whether a text is a header of plain names, and then only rows of the same width."""
+    lines = text.splitlines(keepends=True)[:SAMPLE_LINES]
+    for separator in _SEPARATORS:
+        header, *rows = [row.cells for row in _sample(lines, separator)] or [[]]
+        is_plain = all(re.fullmatch(r"(\w[\w.-]*( \w+)?)?", cell) for cell in header)
+        if len(header) > 1 and all(header[1:]) and is_plain and {len(row) for row in rows} == {len(header)}:
+            return True
+    return False
+
+
+def _checked_lines(lines: Iterable[str], name: str) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if _NOT_UTF_8.search(line):
+            raise SetupError(
+                f'{name}:{number}: this is not UTF-8 text: save the file as UTF-8, or in Excel as "CSV UTF-8"'
+            )
+        yield line.removeprefix("\ufeff")  # Files that were joined have a byte order mark in each part.
+
+
+def _parse(lines: Iterable[str], separator: str, name: str) -> Iterator[TableRow]:
+    """Yield the rows that are not empty. A lone `""` is a row, since pandas writes an empty cell so."""
+    reader = csv.reader(lines, delimiter=separator, strict=True)
+    while True:
+        line = reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            if reader.line_num > line:
+                raise SetupError(f"{name}:{line}: a quote is not closed: {_QUOTING}") from None
+            yield TableRow(line, [], _QUOTING)
+        else:
+            if cells == [""] or any(map(str.strip, cells)):
+                yield TableRow(line, cells)
+
+
+def _sample(lines: Sequence[str], separator: str) -> Iterator[TableRow]:
+    """Yield the sound rows of a file's first lines, which may end in the middle of a cell."""
+    try:
+        yield from (row for row in _parse(lines, separator, "") if not row.fault)
+    except SetupError:
+        return
+
+
+def _find_layout(lines: Sequence[str], separator: str, expected: set[str], has_header: bool) -> _Layout:
+    """Return the layout that the lines have if this is their separator."""
+    if not (rows := list(_sample(lines, separator))):
+        return _Layout(separator, None, 0, (False, False, 0))
+    width = max(statistics.multimode(len(row.cells) for row in rows))
+    if not has_header:
+        return _Layout(separator, None, width, (False, width > 1, sum(len(r.cells) == width for r in rows)))
+    header = _find_header(rows, expected)
+    fitting = sum(len(row.cells) == len(header.cells) for row in rows if row.line >= header.line)
+    merit = _has_name(header, expected), len(header.cells) > 1, fitting
+    return _Layout(separator, header, width, merit)
+
+
+def _find_header(rows: Sequence[TableRow], expected: set[str]) -> TableRow:
+    """Return the first row that is not a title. A title is narrower than the table, or ends in a gap."""
+    lengths = [_filled_length(row.cells) for row in rows]
+    usual = max(statistics.median_low(lengths), min(max(lengths), 2))
+    first = next(at for at, length in enumerate(lengths) if length >= usual)
+    if statistics.median_high(len(row.cells) for row in rows) == 1:
+        first = 0  # The table has one column, and some of its cells hold a separator.
+    for at, row in enumerate(rows[: max(first, _MAX_TITLE_ROWS) + 1]):
+        is_after_gap = at > 0 and row.line > rows[at - 1].line + 1 and lengths[at] >= usual
+        is_one_column = max(lengths[: at + 1]) == 1
+        if _has_name(row, expected) and (at <= first or is_one_column or is_after_gap):
+            return row
+    return rows[first]
+
+
+def _has_name(row: TableRow, expected: set[str]) -> bool:
+    return any(cell.strip().casefold() in expected for cell in row.cells)
+
+
+def _filled_length(cells: Sequence[str]) -> int:
+    """Return the number of cells up to the last one that is not empty."""
+    return max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def _unique_names(headings: Sequence[str]) -> list[str]:
+    """Name each column by its heading. A heading that is repeated gets the column's number: `text#2`."""
+    names = [each.strip() for each in headings]
+    counts = Counter(names)
+    return [name if counts[name] == 1 else f"{name}#{at}" for at, name in enumerate(names, 1)]
