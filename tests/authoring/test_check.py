@@ -56,6 +56,13 @@ def test_a_sound_model_prints_its_answers(check, tmp_path):
     )
 
 
+def test_a_table_gives_one_input_for_each_row(tmp_path, capsys):
+    (rows := tmp_path / "rows.jsonl").write_text('{"id": 1, "x": [1]}\n{"id": 2, "x": [2, 3]}\n')
+    settings = Settings(cache_dir=tmp_path / "cache")
+    assert check_tool.run_check(str(author(tmp_path, SAME)), None, [str(rows)], "{}", settings, ["x"]) == 0
+    assert capsys.readouterr().out == "[1.0]\n[2.0,3.0]\n"
+
+
 def test_a_whole_body_as_the_input_and_a_forgotten_return_get_warnings(check, tmp_path):
     slips = "Numbers.preprocess = lambda *_: {'x': 1}\nNumbers.postprocess = lambda *_: None"
     file = author(tmp_path, SAME + slips)

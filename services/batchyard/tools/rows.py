@@ -41,7 +41,7 @@ class RowReader:
             self._notify(f"{name}: line {table.header_line} is the header, and the lines above are skipped")
         blank = dict.fromkeys(table.columns, "")
         sample = [blank | dict(zip(table.columns, cells, strict=False)) for cells in table.sample]
-        selection = self._select(sample or [blank], name, table.separator)
+        selection = self._select(sample or [blank], name, table.separator[0])
         for row in table.rows():
             cells = dict(zip(table.columns, row.cells, strict=False))
             yield row.line, blank | cells, SetupError(row.fault) if row.fault else _input(selection, cells)

@@ -37,6 +37,7 @@ class TableRow(NamedTuple):
 
 class _Layout(NamedTuple):
     separator: str
+    """One character, and then a space if the file has spaces after its separators."""
     header: TableRow | None
     width: int
     """How many cells most rows have."""
@@ -67,7 +68,14 @@ class CsvTable:
         self.headings = header.cells if header else [str(n + 1) for n in range(self._width)]
         """The header's cells as they are written, or the columns' numbers if there is no header."""
         self.columns = _unique_names(self.headings)
-        self.sample = [row.cells for row in _sample(start, self.separator) if row.line > self.header_line]
+        rows = [row for row in _sample(start, self.separator) if row.line > self.header_line]
+        self.sample = [row.cells for row in rows]
+        is_unknown = header and len(header.cells) == 1 and not _has_name(header, names)
+        if is_unknown and len(rows) > 1 and rows[1].line - 1 == rows[0].line > self.header_line + 1:
+            raise SetupError(
+                f"{name}:{self.header_line}: {self.columns[0][:60]!r} may be a title or the header: "
+                "give the column's name with --column"
+            )
         self._lines = itertools.chain(start, rest)
 
     def rows(self) -> Iterator[TableRow]:
@@ -82,7 +90,7 @@ class CsvTable:
             if len(cells) > width and (len(cells) != self._width or any(map(str.strip, cells[width:]))):
                 fault = (
                     f"the row has {len(cells)} cells, but the table has {width}: "
-                    f"put quotes around a cell that holds {self.separator!r}"
+                    f"put quotes around a cell that holds {self.separator[0]!r}"
                 )
                 yield TableRow(row.line, cells[:width], fault)
             else:
@@ -111,7 +119,7 @@ def _checked_lines(lines: Iterable[str], name: str) -> Iterator[str]:
 
 def _parse(lines: Iterable[str], separator: str, name: str) -> Iterator[TableRow]:
     """Yield the rows that are not empty. A lone `""` is a row, since pandas writes an empty cell so."""
-    reader = csv.reader(lines, delimiter=separator, strict=True)
+    reader = csv.reader(lines, delimiter=separator[0], skipinitialspace=len(separator) > 1, strict=True)
     while True:
         line = reader.line_num + 1
         try:
@@ -140,9 +148,11 @@ def _find_layout(lines: Sequence[str], separator: str, expected: set[str], has_h
     if not (rows := list(_sample(lines, separator))):
         return _Layout(separator, None, 0, (False, False, 0))
     width = max(statistics.multimode(len(row.cells) for row in rows))
+    header = _find_header(rows, expected) if has_header else rows[0]
+    if header.cells[1:] and all(cell.startswith(" ") for cell in header.cells[1:]) and len(separator) == 1:
+        return _find_layout(lines, f"{separator} ", expected, has_header)
     if not has_header:
         return _Layout(separator, None, width, (False, width > 1, sum(len(r.cells) == width for r in rows)))
-    header = _find_header(rows, expected)
     fitting = sum(len(row.cells) == len(header.cells) for row in rows if row.line >= header.line)
     merit = _has_name(header, expected), len(header.cells) > 1, fitting
     return _Layout(separator, header, width, merit)
