@@ -202,8 +202,8 @@ def _choose(model: ModelInputs, sample: Sequence[Cells]) -> list[str]:
     if model.takes_one_value and (usual := [each for each in _USUAL_NAMES if _matches(each, names)]):
         return _find_asked(usual[:1], names)
     candidates = [name for name in names if not _IDENTIFIER.fullmatch(name)]
-    if not model.width and len(candidates) > 1:
-        candidates = [name for name in candidates if any(_is_text(row[name]) for row in sample)]
+    if not model.width and len(names) > 1:
+        candidates = [name for name in candidates if _holds_text([row[name] for row in sample])]
     if _is_data(names, candidates):
         _refuse("the first row looks like data: add --no-header, or name a column with --column", names)
     # Two columns with other names are not taken as a pair, because nothing says which comes first.
@@ -231,10 +231,11 @@ def _model_keys(model: ModelInputs, chosen: Sequence[str]) -> list[str]:
     return [found[0] if found else name for name, found in zip(chosen, matches, strict=True)]
 
 
-def _is_text(cell: object) -> bool:
-    if not isinstance(cell, str):
-        return cell is None  # One row of JSON Lines cannot show what a null's column holds.
-    return bool(cell.strip()) and not (NUMBER.fullmatch(cell.strip()) or _DECIMAL_COMMA.fullmatch(cell))
+def _holds_text(cells: Sequence[object]) -> bool:
+    """Return whether at least half of a column's values are words. A null may stand for any type."""
+    texts = [cell.strip() for cell in cells if isinstance(cell, str) and cell.casefold() not in _MISSING]
+    words = sum(any(map(str.isalpha, each)) and not NUMBER.fullmatch(each) for each in texts)
+    return None in cells or 2 * words >= len(texts) > 0
 
 
 def _is_data(names: Sequence[str], candidates: Sequence[str]) -> bool:

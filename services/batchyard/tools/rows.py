@@ -1,5 +1,6 @@
 """Turns the rows of one table, in CSV or JSON Lines, into a model's inputs."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
@@ -35,14 +36,17 @@ class RowReader:
 
     def from_csv(self, table: CsvTable, name: str) -> Iterator[tuple[int, dict[str, str], object]]:
         """Yield each row's line number, its cells and its input."""
-        if not table.columns:
+        rows = table.rows()
+        if not (first := next(rows, None)):
             return
         if table.has_title:
             self._notify(f"{name}: line {table.header_line} is the header, and the lines above are skipped")
         blank = dict.fromkeys(table.columns, "")
-        sample = [blank | dict(zip(table.columns, cells, strict=False)) for cells in table.sample]
-        selection = self._select(sample or [blank], name, table.separator[0])
-        for row in table.rows():
+        sample = [
+            blank | dict(zip(table.columns, cells, strict=False)) for cells in table.sample or [first.cells]
+        ]
+        selection = self._select(sample, name, table.separator[0])
+        for row in itertools.chain([first], rows):
             cells = dict(zip(table.columns, row.cells, strict=False))
             yield row.line, blank | cells, SetupError(row.fault) if row.fault else _input(selection, cells)
 

@@ -65,11 +65,11 @@ class CsvTable:
         self.separator, header, self._width, _ = max(layouts, key=lambda layout: layout.merit)
         self.header_line = header.line if header else 0
         self.has_title = self.header_line > next((row.line for row in _sample(start, self.separator)), 0)
-        self.headings = header.cells if header else [str(n + 1) for n in range(self._width)]
-        """The header's cells as they are written, or the columns' numbers if there is no header."""
-        self.columns = _unique_names(self.headings)
+        self._header = header.cells if header else [str(n + 1) for n in range(self._width)]
         rows = [row for row in _sample(start, self.separator) if row.line > self.header_line]
         self.sample = [row.cells for row in rows]
+        # Spreadsheets end each line with separators for columns that were once used.
+        self.columns = _unique_names(self._header[: max(map(_filled_length, [self._header, *self.sample]))])
         is_unknown = header and len(header.cells) == 1 and not _has_name(header, names)
         if is_unknown and len(rows) > 1 and rows[1].line - 1 == rows[0].line > self.header_line + 1:
             raise SetupError(
@@ -83,7 +83,7 @@ class CsvTable:
         width = len(self.columns)
         for row in _parse(self._lines, self.separator, self._name):
             # Files that were joined repeat their header.
-            is_header = self.header_line and width > 1 and row.cells == self.headings
+            is_header = self.header_line and width > 1 and row.cells == self._header
             if row.line <= self.header_line or is_header:
                 continue
             cells = row.cells
@@ -111,9 +111,8 @@ def looks_like_table(text: str) -> bool:
 def _checked_lines(lines: Iterable[str], name: str) -> Iterator[str]:
     for number, line in enumerate(lines, 1):
         if _NOT_UTF_8.search(line):
-            raise SetupError(
-                f'{name}:{number}: this is not UTF-8 text: save the file as UTF-8, or in Excel as "CSV UTF-8"'
-            )
+            cause = "this has NUL bytes, as UTF-16 does" if "\0" in line else "this is not UTF-8 text"
+            raise SetupError(f'{name}:{number}: {cause}: save the file as UTF-8, or in Excel as "CSV UTF-8"')
         yield line.removeprefix("\ufeff")  # Files that were joined have a byte order mark in each part.
 
 
