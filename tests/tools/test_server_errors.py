@@ -116,6 +116,24 @@ def test_a_dropped_request_is_sent_once_more_and_a_revoked_key_ends_the_run(batc
     assert (code, first, second["code"]) == (4, 1, "connection_lost")
 
 
+def test_at_low_priority_a_missed_deadline_is_waited_out(batchyard, server):
+    late = (504, {"error": "it waited", "code": "deadline_exceeded"}, {})
+    server.replies["POST /models/m"][:0] = [late, late]
+    assert batchyard("predict", "m", "x")[0] == 1
+    assert batchyard("predict", "m", "x", "--priority", "low")[:2] == (0, "1\n")
+
+
+def test_an_outage_fails_no_row_of_an_output_file(batchyard, server, tmp_path):
+    server.replies["GET /v2/models/m"] = [(200, {"inputs": []}, {})]
+    outage = (503, {"error": "no Redis", "code": "broker_unavailable"}, {})
+    server.replies["POST /models/m"] = [(200, 1, {}), outage, (200, 2, {})]
+    output = tmp_path / "out.jsonl"
+    command = ["predict", "m", "x", "y", "--concurrency", 1, "--output", output, "--resume"]
+    code, _, stderr = batchyard(*command)
+    assert (code, "input 2: no Redis" in stderr, batchyard(*command)[0]) == (1, True, 0)
+    assert [json.loads(line)["answer"] for line in output.read_text().splitlines()] == [1, 2]
+
+
 def test_a_stream_that_is_cut_is_a_failure_and_is_not_repeated(batchyard, server):
     server.replies["POST /models/m"] = [(200, b'data: "a"\n\n', {"Content-Type": "text/event-stream"})]
     code, out, _ = batchyard("predict", "m", "x", "--stream")
