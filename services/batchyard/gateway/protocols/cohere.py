@@ -166,7 +166,8 @@ def _render(body: _EmbedBody, version: int, result: InferenceResult) -> Iterator
     yield from json_slices.write_list([text] for text in texts)
     yield b',"embeddings":'
     if is_by_type:
-        for at, encoding in enumerate(body.encodings or ["float"]):
+        encodings: list[VectorEncoding] = body.encodings or ["float"]
+        for at, encoding in enumerate(encodings):
             yield b'%b"%b":' % (b"," if at else b"{", encoding.encode())
             yield from _write_vectors(encoding, body.job, result)
         yield b"}"
