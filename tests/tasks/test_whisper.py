@@ -262,11 +262,12 @@ def test_an_error_in_a_paused_call_reaches_its_caller():
 @pytest.mark.parametrize(
     ("recording", "changes", "prompt"),
     [
+        (LONG_SPEECH, {"condition_on_prev_tokens": True, "forced_decoder_ids": None}, None),
         (LONG_SPEECH, {"condition_on_prev_tokens": True, "forced_decoder_ids": None}, "A talk."),
         (LONG_SPEECH, {}, "A talk."),
         (SHORT_SPEECH, {"max_length": None, "language": "german", "return_dict_in_generate": True}, None),
     ],
-    ids=["history", "prompt", "language"],
+    ids=["history", "history and prompt", "prompt", "language"],
 )
 def test_a_checkpoints_generation_settings_are_obeyed_as_by_the_pipeline(
     tmp_path_factory, settings, recording, changes, prompt
@@ -279,7 +280,9 @@ def test_a_checkpoints_generation_settings_are_obeyed_as_by_the_pipeline(
     options = {"prompt_ids": theirs.tokenizer.get_prompt_ids(prompt, return_tensors="pt")} if prompt else {}
     expected = theirs(soundfile.read(recording, dtype="float32")[0], generate_kwargs=options)
     found = ours.one(recording.read_bytes(), prompt=prompt)
-    assert [each["text"] for each in found["chunks"]] == [each["text"] for each in expected["chunks"]]
+    assert found["text"] == expected["text"]
+    if not (prompt and changes.get("condition_on_prev_tokens")):  # There the pipeline merges two segments.
+        assert [each["text"] for each in found["chunks"]] == [each["text"] for each in expected["chunks"]]
     assert prompts[0] and prompts[1] == prompts[0]
 
 
