@@ -151,7 +151,7 @@ def model_route(content: Json | None, **query_is_required: bool) -> Json:
     ]
     body = {"requestBody": {"required": True, "content": content}} if content else {}
     route = keyed_route(404, 413, 415, 422, 500, 504, parameters=query + _OPTION_HEADERS, **body)
-    answered_by = _REVISION | {"required": True, "description": "The revision that gave the answer"}
+    answered_by = _REVISION | {"description": "The revision that gave the answer, if there was any input"}
     route["responses"][200] = {
         "headers": _STANDARD_HEADERS | _TRUNCATED | {"Batchyard-Revision": answered_by}
     }
