@@ -46,7 +46,7 @@ _Handler = Callable[[InferenceService, Request, str | None], Awaitable[Response]
 """Answers a request. It gets the model's name from the URL, or None at the root."""
 
 
-class _Route(NamedTuple):
+class _TeiRoute(NamedTuple):
     method: str
     path: str
     handle: _Handler
@@ -62,23 +62,27 @@ def routes(service: InferenceService) -> APIRouter:
     return router
 
 
-def _list_routes() -> Iterator[_Route]:
+def _list_routes() -> Iterator[_TeiRoute]:
     """Yield the routes. The base URL's own matches any path, so it is the last of each method."""
     for path, (form, description) in _FORMS.items():
-        yield _Route("POST", path, partial(_run_form, form), description, _documented(form))
+        yield _TeiRoute("POST", path, partial(_run_form, form), description, _documented(form))
     for path in ("/invocations", ""):
-        yield _Route("POST", path, _run_base_url, _AT_BASE_URL, _documented(forms.EmbedForm))
-    yield _Route("GET", "/info", _describe, "Describe the model.", keyed_route(404, 413, 415, 422, 500, 504))
+        yield _TeiRoute("POST", path, _run_base_url, _AT_BASE_URL, _documented(forms.EmbedForm))
+    yield _TeiRoute(
+        "GET", "/info", _describe, "Describe the model.", keyed_route(404, 413, 415, 422, 500, 504)
+    )
     empty = {"response_class": Response}
     for path in ("/health", "/ping", ""):
-        yield _Route("GET", path, _check_health, _HEALTH, keyed_route(404) | empty, open_route(503) | empty)
+        yield _TeiRoute(
+            "GET", path, _check_health, _HEALTH, keyed_route(404) | empty, open_route(503) | empty
+        )
 
 
 def _documented(form: type[TeiForm]) -> openapi.Json:
     return model_route(openapi.json_body(form, form.example))
 
 
-def _add_twice(router: APIRouter, service: InferenceService, route: _Route) -> None:
+def _add_twice(router: APIRouter, service: InferenceService, route: _TeiRoute) -> None:
     async def named(name: str, request: Request) -> Response:
         return await route.handle(service, request, name.rstrip("/"))  # A base URL may end in a slash.
 
