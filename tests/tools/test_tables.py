@@ -52,6 +52,7 @@ VARIANTS = {
     "no last line ending": CLEAN.strip(),
     "title": "Reviews of March\n" + CLEAN,
     "padded titles": "Reviews,\nExported 2024,\n,\n" + CLEAN,
+    "title with a comma": "Reviews, March\n" + CLEAN.replace("review", "text"),
     "empty rows": "\n" + CLEAN.replace("\n", "\n\n,\n  \n"),
     "pandas' index": ',review\n0,good\n1,"dull, slow"\n2,café\n',
     "trailing separators": 'id,review\n1,good,\n2,"dull, slow",\n3,café,\n',
@@ -83,6 +84,7 @@ def test_an_ordinary_variant_gives_the_clean_files_inputs(variant):
         ("1,good\n2,bad\n", TEXT, [], "looks like data: add --no-header"),
         ("I loved it\nIt was dull\n", TEXT, [], "looks like data"),
         ("Reviews\n\nreview\ngood\nbad\n", TEXT, [], "may be a title"),
+        ("Reviews, March\n" + CLEAN, TEXT, [], "may be a title"),
         ("1.5,2\n3,4\n", UNNAMED, [], "looks like data"),
         ("query,passage\na,b\n", RANKER, [], "two columns, its text and text_pair"),
         ("a,b,target\n1,2,3\n", UNNAMED, [], "takes 2 columns.* 'a', 'b', 'target'"),
@@ -107,6 +109,8 @@ def test_a_damaged_row_fails_alone_and_an_empty_cell_keeps_its_place():
 @pytest.mark.parametrize(
     ("content", "model", "columns", "expected"),
     [
+        ("Reviews, March\nid,review\n1,b\n", TEXT, ["review"], "b"),
+        ("id,kind,body\n1,text,b c d\n", TEXT, ["body"], "b c d"),
         ("title,Text\na,b\n", TEXT, [], "b"),
         ("user_id,stars,review\nu7,5,b\n", TEXT, [], "b"),
         ("text,text\na,b\n", TEXT, ["text#2"], "b"),

@@ -10,7 +10,7 @@ from batchyard.errors import SetupError
 from batchyard.messages import TABULAR, TENSOR, DeclaredTensor
 from batchyard.tasks import catalog
 from batchyard.tasks.descriptor import FormField, Task
-from batchyard.tools.tables import NUMBER
+from batchyard.tools.tables import NUMBER, heads_numbers
 
 Cells = Mapping[str, Any]
 """One row by its columns' names. A CSV file's values are all strings."""
@@ -206,6 +206,8 @@ def _choose(model: ModelInputs, sample: Sequence[Cells]) -> list[str]:
         candidates = [name for name in candidates if _holds_text([row[name] for row in sample])]
     if _is_data(names, candidates):
         _refuse("the first row looks like data: add --no-header, or name a column with --column", names)
+    if len(sample) > 1 and heads_numbers([list(row.values()) for row in sample]):
+        _refuse("the first row may be a title, or the second a header: name a column with --column", names)
     # Two columns with other names are not taken as a pair, because nothing says which comes first.
     if len(candidates) != (model.width or 1) or not (model.width or model.takes_one_value):
         _refuse(_what_it_takes(model), names)

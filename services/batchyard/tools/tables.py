@@ -108,6 +108,15 @@ def looks_like_table(text: str) -> bool:
     return False
 
 
+def heads_numbers(rows: Sequence[Sequence[str]]) -> bool:
+    """Return whether the first row looks like a header: it has no number, and a word above only numbers."""
+    first, *others = ([cell.strip() for cell in row] for row in rows)
+    if not others or any(map(NUMBER.fullmatch, first)):
+        return False
+    columns = zip(first, *others, strict=False)
+    return any(top and all(map(NUMBER.fullmatch, below)) for top, *below in columns)
+
+
 def _checked_lines(lines: Iterable[str], name: str) -> Iterator[str]:
     for number, line in enumerate(lines, 1):
         if _NOT_UTF_8.search(line):
@@ -158,7 +167,7 @@ def _find_layout(lines: Sequence[str], separator: str, expected: set[str], has_h
 
 
 def _find_header(rows: Sequence[TableRow], expected: set[str]) -> TableRow:
-    """Return the first row that is not a title. A title is narrower than the table, or ends in a gap."""
+    """Return the first row that is as wide as the table, unless one near it has an expected name."""
     lengths = [_filled_length(row.cells) for row in rows]
     usual = max(statistics.median_low(lengths), min(max(lengths), 2))
     first = next(at for at, length in enumerate(lengths) if length >= usual)
@@ -167,7 +176,8 @@ def _find_header(rows: Sequence[TableRow], expected: set[str]) -> TableRow:
     for at, row in enumerate(rows[: max(first, _MAX_TITLE_ROWS) + 1]):
         is_after_gap = at > 0 and row.line > rows[at - 1].line + 1 and lengths[at] >= usual
         is_one_column = max(lengths[: at + 1]) == 1
-        if _has_name(row, expected) and (at <= first or is_one_column or is_after_gap):
+        is_placed = at <= first or is_one_column or is_after_gap
+        if _has_name(row, expected) and (is_placed or heads_numbers([each.cells for each in rows[at:]])):
             return row
     return rows[first]
 
