@@ -70,12 +70,12 @@ def read_base_config(base: Path) -> dict[str, object]:
 
 
 def _check(source: str, sources: SourceFetcher, file_filter: FileFilter, holds: ExitStack) -> CheckedBase:
-    pinned, listing, outage = sources.inspect(source, file_filter, holds)
-    path, shapes = sources.fetch(pinned, file_filter, holds), None
+    resolved, listing, outage = sources.inspect(source, file_filter, holds)
+    path, shapes = sources.fetch(resolved, file_filter, holds), None
     config = read_base_config(path)
     if listing:
         check_weights(path, listing, "auto", takes_onnx=False)
         name = layout.encoder_folder(path).relative_to(path) / "model.safetensors"
         with as_load_error("weights"), suppress(SourceUnavailable):
             shapes = None if config.get("transformers_weights") else listed_shapes(listing, name.as_posix())
-    return CheckedBase(pinned, shapes, outage)
+    return CheckedBase(resolved, shapes, outage)

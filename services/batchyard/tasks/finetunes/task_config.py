@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchyard.errors import LoadError
+from batchyard.tasks.checkpoints.config import architecture_of
 from batchyard.tasks.finetunes import architectures
 from batchyard.tasks.finetunes.adapter import Adapter
 from batchyard.tasks.finetunes.architectures import Config
@@ -36,7 +37,7 @@ _ABOUT_LABELS = (
 
 def head_of(config: Config) -> str | None:
     """Return the end of a checkpoint's class name, which names its head."""
-    return _head_in(_class_name(config))
+    return _head_in(architecture_of(config))
 
 
 def adapter_config(
@@ -70,7 +71,7 @@ def adapter_config(
     if count:
         config.pop("num_labels", None)
     if head != head_of(base):
-        family = _HEAD_IN_NAME.sub("", _class_name(base)) or str(base.get("model_type")).title()
+        family = _HEAD_IN_NAME.sub("", architecture_of(base)) or str(base.get("model_type")).title()
         return config | {"architectures": [family + head]}
     return config | {"architectures": base["architectures"]}
 
@@ -140,10 +141,6 @@ def _choose_head(trained: str | None, adapter: Adapter, base: Config, task: str 
 
 def _takes_images(config: Config) -> bool:
     return "vocab_size" not in config and not {"image_size", "num_channels"}.isdisjoint(config)
-
-
-def _class_name(config: Config) -> str:
-    return str((config.get("architectures") or [""])[0])
 
 
 def _head_in(class_name: str) -> str | None:
