@@ -45,7 +45,7 @@ def locate(file: Path, name: str) -> tuple[Path, int, set[str]]:
     dimensions. A source that names one local file is a link to it, and its data lies beside the original.
     """
     import onnx
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from google.protobuf.message import DecodeError
 
     model = onnx.ModelProto()
     try:
