@@ -22,7 +22,7 @@ PER_TOKEN = "per_token"
 READY_ANSWER = "ready_answer"
 """The name of the only tensor of an item that needs no network. A model passes it on as it is."""
 _ID_TENSORS = ("input_ids", "token_type_ids")
-_SAMPLES_ID_TENSORS = 320
+_SAMPLES_PER_TOKEN = 320
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def cost(row: Mapping[str, NDArray[Any]], limits: CallLimits) -> int:
     if "input_ids" in row:
         return len(row["input_ids"])
     if "input_values" in row:
-        return len(row["input_values"]) // _SAMPLES_ID_TENSORS
+        return len(row["input_values"]) // _SAMPLES_PER_TOKEN
     return limits.tokens // limits.images
 
 

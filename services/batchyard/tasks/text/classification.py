@@ -21,7 +21,8 @@ from batchyard.tasks.descriptor import TEXT, TEXT_PAIR, Implementation, SampleRe
 from batchyard.tasks.media.decode_text import read_text
 from batchyard.tasks.text import inspection
 from batchyard.tasks.text.modes import TextModelFacts
-from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, TextProcessor
+from batchyard.tasks.text.processor import TextProcessor
+from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS
 
 TASK = Task(
     name="text-classification",

@@ -18,8 +18,9 @@ from batchyard.tasks.base.pipeline import unpack_json
 from batchyard.tasks.base.pipeline_steps import Finished
 from batchyard.tasks.descriptor import TEXT, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_text import read_text
+from batchyard.tasks.text.processor import TextProcessor
 from batchyard.tasks.text.token_rows import TOKEN_TENSORS, TokenRowsModel
-from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, TextProcessor, Tokenizer
+from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, Tokenizer
 
 TASK = Task(
     name="fill-mask",

@@ -19,8 +19,9 @@ from batchyard.errors import InvalidInput, LoadError
 from batchyard.tasks.base.batching import collate, join_rows
 from batchyard.tasks.base.parameters import check_names, read_count, read_flag
 from batchyard.tasks.descriptor import FormField, Implementation, InputKind, SampleRequest, Task
+from batchyard.tasks.text.processor import TextProcessor
 from batchyard.tasks.text.token_classification import TokenClassificationModel
-from batchyard.tasks.text.tokenizer import TextProcessor, Tokenizer, record_tokens, replace_surrogates
+from batchyard.tasks.text.tokenizer import Tokenizer, record_tokens, replace_surrogates
 
 TASK = Task(
     name="question-answering",

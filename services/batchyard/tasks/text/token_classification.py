@@ -22,7 +22,7 @@ from batchyard.tasks.media.decode_text import read_text
 from batchyard.tasks.text import entities
 from batchyard.tasks.text.classification import TextClassificationModel
 from batchyard.tasks.text.entities import Token
-from batchyard.tasks.text.tokenizer import TextProcessor
+from batchyard.tasks.text.processor import TextProcessor
 
 TASK = Task(
     name="token-classification",

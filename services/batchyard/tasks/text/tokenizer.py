@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,9 +10,7 @@ from batchyard.errors import InvalidInput
 from batchyard.messages import TOKENS, TRUNCATED
 from batchyard.sources.file_filter import FileFilter, is_configuration
 from batchyard.tasks.base.parameters import read_choice, read_flag
-from batchyard.tasks.base.processor import BuiltinProcessor
 from batchyard.tasks.checkpoints.config import count_embeddings, count_positions, read_config
-from batchyard.tasks.checkpoints.objections import own_code_objection
 from batchyard.tasks.checkpoints.parts import load_part
 from batchyard.tasks.checkpoints.remote_code import own_classes
 from batchyard.tasks.checkpoints.sentence_architectures import UNSTATED_LIMIT
@@ -236,26 +233,6 @@ class Tokenizer:
                     "send it without the white space or the encoded data"
                 )
             window = min(window * 4, maximum)
-
-
-class TextProcessor(BuiltinProcessor):
-    """The base class of the processors that need only the checkpoint's tokenizer."""
-
-    parts = ("tokenizer",)
-
-    @classmethod
-    def objection(cls, path: Path, trusted: bool) -> str | None:
-        found = super().objection(path, trusted) or own_code_objection(path, trusted)
-        if not found and "vocab_size" not in read_config(path / "config.json"):
-            return "config.json has no vocab_size, so the network is not a plain text model"
-        return found
-
-    def warm(self) -> None:
-        _ = self.tokenizer
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return shared_tokenizer(self.context.path, None, self.trusted)
 
 
 def shared_tokenizer(

@@ -21,8 +21,9 @@ from batchyard.tasks.base.pipeline_steps import Finished
 from batchyard.tasks.checkpoints.config import read_config
 from batchyard.tasks.descriptor import TEXT_WITH_LABELS, Implementation, SampleRequest, Task
 from batchyard.tasks.media.decode_text import read_text
+from batchyard.tasks.text.processor import TextProcessor
 from batchyard.tasks.text.token_rows import TOKEN_TENSORS, TokenRowsModel
-from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS, TextProcessor
+from batchyard.tasks.text.tokenizer import TRUNCATION_PARAMETERS
 
 TASK = Task(
     name="zero-shot-classification",
