@@ -220,6 +220,18 @@ def test_tokenize_adds_the_prompt_and_may_leave_out_special_tokens(stack, name):
     assert [each["text"] for each in found] == ["query", ":", "a", "cat"]
 
 
+def test_a_very_long_text_is_tokenized_whole_on_the_library_path(stack):
+    found = post(stack, "/tei/library/tokenize", inputs=["cat " * 9000, "dog " * 9001])
+    assert list(map(len, found)) == [9002, 9003]
+
+
+def test_clip_embeds_text_as_on_its_own_route(stack):
+    assert_close(
+        post(stack, "/tei/clip/embed", inputs=TEXTS),
+        stack.post("/models/clip", json={"inputs": TEXTS}, headers=KEY).json(),
+    )
+
+
 def test_tokenizing_leaves_a_static_models_truncation_as_it_was(stack, folders):
     assert len(post(stack, "/tei/static/tokenize", inputs=LONG)[0]) == 120
     expected = SentenceTransformer(folders["static"], device="cpu").encode([LONG], normalize_embeddings=True)
@@ -312,6 +324,11 @@ def test_llama_index_and_haystack_rerank(stack, frameworks, folders, function, p
     theirs = CrossEncoder(folders["judge"], device="cpu").rank("a cat", TEXTS)
     expected = [[TEXTS[each["corpus_id"]], pytest.approx(each["score"], abs=2e-4)] for each in theirs]
     assert frameworks.call(function, f"http://127.0.0.1:{stack.port}{path}", "a cat", TEXTS) == expected
+
+
+def test_haystacks_ranker_calls_the_root_whatever_its_url(stack, frameworks):
+    url = f"http://127.0.0.1:{stack.port}/tei/absent"
+    assert len(frameworks.call("haystack_rerank", url, "a cat", TEXTS)) == len(TEXTS)
 
 
 def test_haystack_embeds_a_sparse_vector(stack, frameworks):

@@ -144,6 +144,11 @@ def test_the_route_and_the_form_replace_a_models_defaults():
     found = AudioForm(b"", "echo", temperature=0.5).parameters_for(model, translates=False)
     assert found == {"task": "transcribe", "temperature": 0.5, "num_beams": 1}
     assert AudioForm(b"", "echo").parameters_for(echo(), translates=True) == {"task": "translate"}
+    sampling = msgspec.structs.replace(echo(), parameters={"temperature": 0.5})
+    cold = AudioForm(b"", "echo", temperature=0)
+    assert cold.parameters_for(sampling, translates=False) == {"temperature": 0}
+    assert cold.parameters_for(echo(), translates=False) == {}
+    assert AudioForm(b"", "echo").parameters_for(sampling, translates=False) == {}
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,16 @@
 import asyncio
 import json
 
+import msgspec
 import pytest
 
+from batchyard.broker.breaker_client import BreakerClient
+from batchyard.broker.connection_group import ConnectionGroup
 from batchyard.errors import DeadlineExceeded, Overloaded, Unauthorized, UnknownModel
 from batchyard.gateway.parsing.limits import request_from_values
 from batchyard.gateway.requests import Caller, RequestOptions
 from batchyard.gateway.service import InferenceService
-from batchyard.messages import Priority
+from batchyard.messages import Breaker, CrashRecord, Priority
 from batchyard.registry.keys import digest
 from batchyard.settings import Settings
 from tests.gateway.harness import echo
@@ -109,3 +112,29 @@ def test_a_model_that_does_not_stream_gives_one_chunk(run):
             assert [await stream.read(), await stream.read()] == [[b"1"], []]
 
     assert total(run(scenario), "requests_total", model="terse", outcome="ok") == 1
+
+
+def test_an_inspection_does_not_close_a_breaker(run):
+    async def scenario(service):
+        revision = (await service.models.find("terse", Caller())).revision.id
+        client = BreakerClient(ConnectionGroup(*service.settings.redis))
+
+        async def trial(request):
+            """Run a request, and return the breaker once its trial has ended."""
+            earlier = (await client.read()).by_revision[revision].breakers
+            while True:
+                await service.infer("terse", request)
+                await asyncio.sleep(0.1)  # The service may not have read the record yet.
+                (breaker,) = found = (await client.read()).by_revision[revision].breakers
+                if found != earlier and not breaker.trial_ends_at:
+                    return breaker
+
+        await client.update(revision, lambda _, now: CrashRecord(breakers=(Breaker("", "", 1, 0, now + 60),)))
+        try:
+            assert (await trial(msgspec.structs.replace(request_of(1), is_inspection=True))).is_open
+            assert not (await trial(request_of(1))).is_open
+        finally:
+            await client.update(revision, lambda *_: CrashRecord())
+            await client.close()
+
+    run(scenario)

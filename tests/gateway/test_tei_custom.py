@@ -2,6 +2,7 @@
 
 import pytest
 
+from batchyard.tasks.text.modes import MODE, TextMode
 from tests.gateway.harness import echo
 
 
@@ -43,3 +44,19 @@ def test_a_custom_embedder_compares_sentences_and_is_described(gateway):
 def test_what_a_custom_model_cannot_do_is_refused(gateway, path, fields, status, cause):
     response = gateway.post(path, json={"inputs": "a", **fields})
     assert response.status_code == status and cause in response.json()["error"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/models/own", {"inputs": "a"}),
+        ("/v1/models/own:predict", {"instances": ["a"]}),
+        (
+            "/v2/models/own/infer",
+            {"inputs": [{"name": "a", "datatype": "BYTES", "shape": [1], "data": ["a"]}]},
+        ),
+    ],
+)
+def test_no_caller_can_set_the_mode(gateway, path, body):
+    response = gateway.post(path, json=body | {"parameters": {MODE: TextMode.DESCRIBE}})
+    assert response.status_code == 422 and "is reserved" in response.json()["error"]

@@ -61,7 +61,7 @@ def test_a_fine_tune_is_replaced_by_its_canary(declare):
     assert model.load_until(lambda: model.revision == model.new, classify).keys() == {model.old, model.new}
 
 
-def test_a_canary_gets_the_parameters_that_a_route_chooses_for_its_own_defaults(declare, tmp_path):
+def test_a_canary_gets_a_routes_parameters_for_its_own_defaults_and_no_inspection(declare, tmp_path):
     source = f"file://{checkpoints.tiny_encoder(tmp_path)}"
     model = declare(source=source, engine="torch", parameters={"normalize": False})
 
@@ -72,6 +72,17 @@ def test_a_canary_gets_the_parameters_that_a_route_chooses_for_its_own_defaults(
     assert length()[1] > 2
     model.update("canary", ENDLESS, parameters={})
     assert length() == (model.new, pytest.approx(1, abs=1e-3))
+
+    base_url = f"/tei/{model.name}"
+    inspections = [
+        model.stack.get(f"{base_url}/info"),
+        model.stack.post(f"{base_url}/tokenize", json={"inputs": "the cat"}),
+        model.stack.post(f"{base_url}/decode", json={"ids": [2]}),
+    ]
+    assert {(each.status_code, revision_of(each)) for each in inspections} == {(200, model.old)}
+    assert revision_of(model.stack.post(f"{base_url}/embed_all", json={"inputs": "the cat"})) == model.new
+    model.wait_for_count("requests", 2)
+    assert model.count("serving_requests") == 0
 
 
 def test_rows_that_were_split_for_the_serving_graph_never_reach_one_that_mixes_them(declare, tmp_path):

@@ -29,6 +29,9 @@ class InferenceRequest(msgspec.Struct, frozen=True):
     """Whether each input, and each answer, is a list of `WireTensor`s in MessagePack."""
     parameters_for: Callable[[ServedModel], dict[str, Any]] | None = None
     """Gives a candidate's `parameters`, if the protocol chose them by the serving revision's defaults."""
+    is_inspection: bool = False
+    """Whether it only asks about the model or its tokenizer. Such a request runs no network, so it is no
+    evidence for a rollout, and cannot close a circuit breaker."""
 
 
 class RequestOptions(msgspec.Struct, frozen=True):

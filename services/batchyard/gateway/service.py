@@ -202,7 +202,7 @@ class InferenceService:
             context.telemetry,
             context.disconnected,
         )
-        if model.candidate and gets_traffic(model) and request.inputs:
+        if model.candidate and gets_traffic(model) and request.inputs and not request.is_inspection:
             return await self._traffic.answer(admitted, render)
         return await render(await self._runner.run(InflightRequest(self._dispatch, admitted)))
 

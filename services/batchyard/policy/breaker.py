@@ -53,7 +53,7 @@ class TrialResult(enum.Enum):
 
     ANSWERED = enum.auto()
     HARMLESS = enum.auto()
-    """It failed with nothing left running, as for an invalid input. Another trial may begin at once."""
+    """It ended without testing the model, as an invalid input does. Another trial may begin at once."""
     ABANDONED = enum.auto()
     """It ended with items unanswered, which may yet hang. The wait is short, and doubles if this recurs."""
     LOST = enum.auto()

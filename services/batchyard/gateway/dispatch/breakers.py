@@ -135,7 +135,7 @@ class CircuitBreakers:
                 inflight.items.is_trial = bool(request.trial)
             self._requests[inflight] = request
             answers = await inflight.run()
-            result = TrialResult.ANSWERED
+            result = TrialResult.HARMLESS if inflight.admitted.request.is_inspection else TrialResult.ANSWERED
             return answers
         except BatchyardError as error:
             if error.code == ItemLost.code:

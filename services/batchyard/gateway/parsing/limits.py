@@ -5,11 +5,12 @@ from typing import Any
 
 import msgspec
 
-from batchyard.errors import TooLarge
+from batchyard.errors import InvalidInput, TooLarge
 from batchyard.gateway.budget import ITEM_BYTES, VALUE_BYTES
 from batchyard.gateway.parsing import json_scan, json_text
 from batchyard.gateway.requests import InferenceRequest, ItemInput
 from batchyard.settings import Settings
+from batchyard.tasks.text.modes import MODE
 
 MAX_PARAMETER_VALUES = 1_000_000
 
@@ -40,6 +41,8 @@ def build_request(
     if values > MAX_PARAMETER_VALUES:
         raise TooLarge(f"the parameters may hold {MAX_PARAMETER_VALUES} values: put large data in the inputs")
     parsed = json_text.decode(_objects, parameters, "'parameters'")
+    if MODE in parsed:
+        raise InvalidInput(f"the parameter {MODE!r} is reserved: use the routes under /tei/NAME")
     copies = len(inputs) * len(msgspec.json.encode(parsed))
     if is_list and copies > settings.max_body_bytes:
         raise TooLarge(

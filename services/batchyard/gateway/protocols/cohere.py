@@ -177,7 +177,6 @@ def _render(body: _EmbedBody, version: int, result: InferenceResult) -> Iterator
 
 
 def _write_vectors(encoding: VectorEncoding, job: EmbeddingJob, result: InferenceResult) -> Iterator[Piece]:
-    for at, reply in enumerate(result.replies):
-        yield b"," if at else b"["
-        yield from write_vector(reply.answer, encoding, job.dimensions, result.model)
-    yield b"]"
+    return json_slices.join_as_list(
+        write_vector(reply.answer, encoding, job.dimensions, result.model) for reply in result.replies
+    )

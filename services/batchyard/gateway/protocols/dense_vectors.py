@@ -1,4 +1,4 @@
-"""Builds the request for dense vectors, and writes each vector, for OpenAI's and Cohere's routes."""
+"""Builds the request for dense vectors, and writes each vector, for the routes of several APIs."""
 
 import base64
 import math
@@ -40,8 +40,9 @@ class EmbeddingJob(NamedTuple):
 
     def to_request(self, model: ServedModel, settings: Settings) -> InferenceRequest:
         modalities = sorted({modality for modality, _ in self.inputs})
+        may_be_anything = model.is_custom and model.task is None
         for modality in modalities:
-            if not _may_embed(model, modality):
+            if not (claims_to_embed(model, modality) or may_be_anything):
                 raise InvalidInput(
                     f"the model {model.name!r} does not embed {_NOUNS[modality]} as one dense vector:"
                     f" its task is {model.task}, so use POST /models/{model.name}"
@@ -59,13 +60,19 @@ class EmbeddingJob(NamedTuple):
 
 def _parameters(given: dict[str, object], dimensions: int | None, model: ServedModel) -> dict[str, object]:
     """Return the model's parameters. A custom model gets no `dimensions`, so `write_vector` applies them."""
-    if any(name in given for name in _PROMPT_PARAMETERS):  # The caller's choice replaces the model's default.
-        given = {name: None for name in _PROMPT_PARAMETERS if name in model.parameters} | given
+    given = replacing_default_prompt(given, model)
     if model.is_custom:
         return given
     if dimensions:
         return given | {"dimensions": dimensions, "normalize": True}
     return given if "normalize" in model.parameters else given | {"normalize": True}
+
+
+def replacing_default_prompt(given: dict[str, object], model: ServedModel) -> dict[str, object]:
+    """If the caller chose a prompt, unset the model's own choice, whichever parameter makes it."""
+    if given.keys().isdisjoint(_PROMPT_PARAMETERS):
+        return given
+    return {name: None for name in _PROMPT_PARAMETERS if name in model.parameters} | given
 
 
 async def choose_only_embedder(models: ModelResolver, modality: Modality, caller: Caller) -> str:
@@ -86,12 +93,12 @@ def prompt_parameters(input_type: str | None, prompt_name: str | None = None) ->
     return {"input_type": input_type}
 
 
-def _may_embed(model: ServedModel, modality: Modality) -> bool:
-    """Return whether the model may embed such inputs. A custom model that names no task gets the chance."""
+def claims_to_embed(model: ServedModel, modality: Modality) -> bool:
+    """Return whether the checkpoint, or the task that a custom model names, gives such inputs one vector."""
     if not model.is_custom:
         return modality in model.embeds
     task = catalog.find(model.task)
-    return model.task is None or (task is not None and modality in task.embeds)
+    return task is not None and modality in task.embeds
 
 
 def write_vector(

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
+from batchyard.gateway.http.pieces import Piece
+
 SLICE_BYTES = 2**17
 
 _floats = msgspec.json.Decoder(list[float])
@@ -33,6 +35,15 @@ def write_list(slices: Iterable[Sequence[object]]) -> Iterator[bytes]:
     for values in filter(None, slices):
         yield separator + msgspec.json.encode(values)[1:-1]
         separator = b","
+    yield b"]"
+
+
+def join_as_list(values: Iterable[Iterable[Piece]]) -> Iterator[Piece]:
+    """Yield the JSON of a list whose values have each been written already, in pieces."""
+    yield b"["
+    for at, pieces in enumerate(values):
+        yield b"," if at else b""
+        yield from pieces
     yield b"]"
 
 

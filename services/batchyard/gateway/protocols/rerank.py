@@ -77,7 +77,7 @@ def routes(service: InferenceService) -> APIRouter:
             if in_query and body.request.model not in (None, in_query):
                 raise MalformedRequest("the query and the body name different models")
             name = in_query or body.request.model
-            name = name or await service.models.choose_only(_can_rerank, "rerank", "documents", caller)
+            name = name or await service.models.choose_only(can_rerank, "rerank", "documents", caller)
             call.context.model_name = name
             return await answer_rerank(call, body, await call.context.precheck_resolved(), service.settings)
 
@@ -108,7 +108,7 @@ async def answer_rerank(call: HttpCall, body: RerankBody, model: ServedModel, se
     return await call.answer(inference, respond)
 
 
-def _can_rerank(model: ServedModel) -> bool:
+def can_rerank(model: ServedModel) -> bool:
     task = catalog.find(model.task)
     return task is not None and task.answer == "score"
 
@@ -134,7 +134,7 @@ def parse_rerank(body: bytes, content_type: str, settings: Settings) -> RerankBo
 
 
 def _to_request(body: RerankBody, model: ServedModel, settings: Settings) -> InferenceRequest:
-    if not _can_rerank(model):
+    if not can_rerank(model):
         tasks = " or ".join(task.name for task in catalog.TASKS.values() if task.answer == "score")
         raise InvalidInput(f"the model {model.name!r} does not rerank: that takes one whose task is {tasks}")
     request = body.request

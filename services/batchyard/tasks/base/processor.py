@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 from batchyard.authoring import Context, Processor, Request
 from batchyard.engines.interface import Tensors
-from batchyard.errors import LoadError
+from batchyard.errors import InvalidInput, LoadError
+from batchyard.tasks.base.batching import PER_TOKEN, READY_ANSWER
 from batchyard.tasks.checkpoints.objections import find_objection
 from batchyard.tasks.checkpoints.parts import Part, require_files
 
@@ -62,4 +63,8 @@ class BuiltinProcessor(Processor):
 
     def for_older_stages(self, tensors: Tensors) -> Tensors:
         """Convert what `preprocess` returned to the form that an infer process of release 0.1.0 takes."""
+        if (
+            PER_TOKEN in tensors or READY_ANSWER in tensors
+        ):  # It would pool the first, and fail on the second.
+            raise InvalidInput("this route can be used once the pool has finished its upgrade")
         return tensors

@@ -9,7 +9,7 @@ from pathlib import Path
 from batchyard.authoring import Item
 from batchyard.engines.interface import Recipe, Tensors
 from batchyard.engines.selection import EngineConfig
-from batchyard.errors import LoadError
+from batchyard.errors import LoadError, ModelError
 from batchyard.system import hardware
 from batchyard.tasks.base.batching import PER_TOKEN, Rows
 from batchyard.tasks.base.network_model import NetworkModel
@@ -64,6 +64,7 @@ class TextEmbeddingModel(TextEncoderModel):
         super().__init__(engine_config, fixed_size)
         self._engine_config, self._lock = engine_config, threading.Lock()
         self._per_token: Future[PerTokenModel] | None = None
+        self._is_closed = False
 
     @property
     def memory_bytes(self) -> int:
@@ -81,12 +82,17 @@ class TextEmbeddingModel(TextEncoderModel):
         yield from load.result().steps(batch)
 
     def close(self) -> None:
-        self._per_token = None
+        with self._lock:
+            load, self._per_token, self._is_closed = self._per_token, None, True
+        if load:
+            load.add_done_callback(_close_loaded)
         super().close()
 
     def _start_per_token(self) -> Future[PerTokenModel]:
         """Return the load, and start it if there is none or the last one failed."""
         with self._lock:
+            if self._is_closed:
+                raise ModelError("the model has been closed")
             if self._per_token is None or (self._per_token.done() and self._per_token.exception()):
                 thread = ThreadPoolExecutor(1, "per-token-loader")
                 self._per_token = thread.submit(self._load_per_token)
@@ -110,3 +116,8 @@ class TextEmbeddingModel(TextEncoderModel):
         model = PerTokenModel(config, fixed_size=False)
         model.on_tokens = self.on_tokens
         return model
+
+
+def _close_loaded(load: Future[PerTokenModel]) -> None:
+    if not load.exception():
+        load.result().close()

@@ -1,8 +1,8 @@
 """The modes in which a text embedder, classifier or reranker gives something other than its usual answer.
 
 Only the stages have a model's tokenizer and its encoder, so the gateway asks for these with an ordinary
-request that has the parameter `MODE`. That parameter is not public. This module is plain data, so the gateway
-may import it.
+request that has the parameter `MODE`. The gateway refuses that parameter from a caller. This module is plain
+data, so the gateway may import it.
 """
 
 from enum import StrEnum

@@ -22,7 +22,7 @@ class AudioForm(msgspec.Struct, forbid_unknown_fields=True):
     language: str | None = None
     prompt: str | None = None
     response_format: ResponseFormat = "json"
-    temperature: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     timestamp_granularities: list[Literal["segment", "word"]] = []
     stream: bool = False
     chunking_strategy: Literal["auto"] = "auto"
@@ -41,6 +41,8 @@ class AudioForm(msgspec.Struct, forbid_unknown_fields=True):
         parameters: dict[str, object] = {name: value for name, value in asked.items() if value}
         if translates or "task" in model.parameters:
             parameters["task"] = "translate" if translates else "transcribe"
+        if self.temperature == 0 and "temperature" in model.parameters:
+            parameters["temperature"] = 0
         if self.temperature and "num_beams" in model.parameters:
             parameters["num_beams"] = 1
         return parameters

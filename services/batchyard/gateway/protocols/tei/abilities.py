@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from batchyard.errors import InvalidInput
+from batchyard.gateway.protocols.dense_vectors import claims_to_embed
+from batchyard.gateway.protocols.rerank import can_rerank
 from batchyard.messages import ServedModel
 
 CLASSIFICATION, RANKING = "text-classification", "text-ranking"
@@ -35,7 +37,7 @@ def _built_in(*tasks: str) -> Callable[[ServedModel], bool]:
 
 
 def _embeds_text(model: ServedModel) -> bool:
-    return model.task in _DENSE if model.is_custom else "text" in model.embeds
+    return claims_to_embed(model, "text")
 
 
 EMBED = Ability("embed", "texts", _embeds_text, may_be_custom=True)
@@ -43,7 +45,7 @@ EMBED_SPARSE = Ability("embed", "text as a sparse vector", _built_in(SPARSE))
 EMBED_TOKENS = Ability("embed", "each token", _built_in(*_DENSE, MULTI_VECTOR))
 LABEL = Ability("label", "texts", _built_in(CLASSIFICATION))
 SCORE_PAIRS = Ability("score", "pairs", _built_in(CLASSIFICATION, RANKING))
-RERANK = Ability("rerank", "texts", lambda model: model.task == RANKING)
+RERANK = Ability("rerank", "texts", can_rerank)
 TOKENIZE = Ability("tokenise", "text", _built_in(*_DENSE, SPARSE, MULTI_VECTOR, CLASSIFICATION, RANKING))
 
 _built_in_for_text = _built_in(SPARSE, MULTI_VECTOR, CLASSIFICATION)

@@ -1,7 +1,7 @@
 """Adds each route twice: under `/tei/NAME`, and at the root, where it serves the only model that fits."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ from batchyard.gateway.requests import Caller, InferenceRequest, InferenceResult
 from batchyard.gateway.service import InferenceService
 from batchyard.messages import ServedModel
 from batchyard.settings import Settings
-from batchyard.tasks.text.modes import MODE, TextMode, TextModelFacts
+from batchyard.tasks.text.modes import INSPECTIONS, MODE, TextMode, TextModelFacts
 
 _FORMS: dict[str, tuple[type[TeiForm], str]] = {
     "/embed": (forms.EmbedForm, "Return each text's vector, of unit length unless `normalize` is false."),
@@ -139,9 +139,7 @@ async def _describe(service: InferenceService, request: Request, name: str | Non
             )
 
         await call.read(lambda *_: None)  # A hang-up is noticed only once the body has been read.
-        return await call.answer(
-            request_from_values([""], False, {MODE: TextMode.DESCRIBE}, service.settings), respond
-        )
+        return await call.answer(_to_request([""], {MODE: TextMode.DESCRIBE}, service.settings), respond)
 
 
 async def _check_health(service: InferenceService, request: Request, name: str | None) -> Response:
@@ -180,11 +178,20 @@ async def _choose_only(service: InferenceService, ability: Ability, caller: Call
     return await service.models.choose_only(ability.is_had_by, ability.verb, ability.noun, caller, advice)
 
 
+def _to_request(
+    items: Sequence[object], parameters: forms.Parameters, settings: Settings
+) -> InferenceRequest:
+    """Build the request. Its mode is added last, because no caller's parameters may hold one."""
+    public = {name: value for name, value in parameters.items() if name != MODE}
+    request = request_from_values(items, True, public, settings)
+    return replace(request, parameters=parameters, is_inspection=parameters.get(MODE) in INSPECTIONS)
+
+
 async def _answer(call: HttpCall, body: TeiForm, model: ServedModel, settings: Settings) -> Response:
     def to_request() -> InferenceRequest:
         items = body.items()
         body.ability().require_of(model)
-        request = request_from_values(items, True, body.parameters_for(model), settings)
+        request = _to_request(items, body.parameters_for(model), settings)
         return replace(request, parameters_for=body.parameters_for)
 
     async def respond(result: InferenceResult) -> Response:

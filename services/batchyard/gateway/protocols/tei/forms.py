@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -11,7 +11,8 @@ import msgspec
 from batchyard.errors import InvalidInput, MalformedRequest, ModelError
 from batchyard.gateway.http.pieces import Piece
 from batchyard.gateway.parsing import bodies
-from batchyard.gateway.protocols.dense_vectors import write_vector
+from batchyard.gateway.protocols.dense_vectors import replacing_default_prompt, write_vector
+from batchyard.gateway.protocols.json_slices import join_as_list
 from batchyard.gateway.protocols.tei import abilities
 from batchyard.gateway.protocols.tei.abilities import Ability
 from batchyard.gateway.requests import InferenceResult
@@ -55,7 +56,7 @@ class TeiForm(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
 
     def write(self, result: InferenceResult) -> Iterator[Piece]:
         """Yield the response's body. Most routes list the model's answers as they are."""
-        return _as_list([memoryview(reply.answer)] for reply in result.replies)
+        return join_as_list([memoryview(reply.answer)] for reply in result.replies)
 
 
 class EmbedSparseForm(TeiForm, kw_only=True):
@@ -99,7 +100,9 @@ class EmbedForm(EmbedSparseForm, kw_only=True):
 
     def write(self, result: InferenceResult) -> Iterator[Piece]:
         model, normalizes = result.model, self._normalizes(result.model)
-        return _as_list(_vector(each.answer, model, normalizes, self.dimensions) for each in result.replies)
+        return join_as_list(
+            _vector(each.answer, model, normalizes, self.dimensions) for each in result.replies
+        )
 
     def _normalizes(self, model: ServedModel) -> bool:
         return model.parameters.get("normalize") is not False if self.normalize is None else self.normalize
@@ -139,7 +142,7 @@ class SimilarityForm(TeiForm, kw_only=True):
         texts = (b"".join(_vector(reply.answer, result.model, normalizes=True)) for reply in result.replies)
         vectors = (msgspec.json.decode(text, type=list[float]) for text in texts)
         source = next(vectors)
-        yield from _as_list([msgspec.json.encode(_dot_product(source, each))] for each in vectors)
+        yield from join_as_list([msgspec.json.encode(_dot_product(source, each))] for each in vectors)
 
 
 class ScoredLabel(msgspec.Struct):
@@ -170,7 +173,7 @@ class PredictForm(TeiForm, kw_only=True):
 
     def write(self, result: InferenceResult) -> Iterator[Piece]:
         answers = (msgspec.json.encode(self._scores(reply.answer)) for reply in result.replies)
-        return _as_list([each] for each in answers) if self._is_batch() else answers
+        return join_as_list([each] for each in answers) if self._is_batch() else answers
 
     def _is_batch(self) -> bool:
         return isinstance(self.inputs, list) and any(isinstance(each, list) for each in self.inputs)
@@ -281,10 +284,7 @@ def _given(**parameters: object) -> Parameters:
 
 
 def _prompt(name: str | None, model: ServedModel) -> Parameters:
-    """The caller's choice of a prompt replaces the model's default, in whichever way that is chosen."""
-    if name is None:
-        return {}
-    return {"prompt_name": name} | ({"input_type": None} if "input_type" in model.parameters else {})
+    return replacing_default_prompt(_given(prompt_name=name), model)
 
 
 def _truncation(
@@ -308,11 +308,3 @@ def _dot_product(first: list[float], second: list[float]) -> float:
     if len(first) != len(second):
         raise ModelError("the model's vectors differ in length, so they cannot be compared")
     return float(sum(map(operator.mul, first, second)))
-
-
-def _as_list(values: Iterable[Iterable[Piece]]) -> Iterator[Piece]:
-    yield b"["
-    for at, pieces in enumerate(values):
-        yield b"," if at else b""
-        yield from pieces
-    yield b"]"

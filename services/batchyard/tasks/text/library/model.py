@@ -90,6 +90,10 @@ class SentenceLibraryModel(LibraryModel):
 
     def steps(self, batch: Sequence[Item]) -> Iterator[list[Tensors | None]]:
         """Do about one call's work at each step, on the shortest items first."""
+        if INSPECTED in batch[0]:
+            for item in batch:
+                yield [self._inspect(item) if each is item and not item.ended else None for each in batch]
+            return
         rows = [self._rows(item) for item in batch]
         order = sorted(range(len(batch)), key=lambda index: batch[index]["texts"].size)
         waiting = deque((index, row) for index in order for row in rows[index])

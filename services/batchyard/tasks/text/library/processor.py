@@ -67,10 +67,8 @@ class SentenceLibraryProcessor(BuiltinProcessor):
 
     def preprocess(self, request: Request) -> Mapping[str, ArrayLike]:
         if inspection.is_asked_for(parameters := request.parameters):
-            return {
-                INSPECTED: _as_array(msgspec.json.encode(request.inputs)),
-                **self._chosen_prompt(parameters),
-            }
+            sent = _as_array(msgspec.json.encode(request.inputs))
+            return {INSPECTED: sent} | _mark_if_long(sent) | self._chosen_prompt(parameters)
         return self.pack(request, self.read_texts(request))
 
     def read_texts(self, request: Request) -> list[str]:
@@ -103,9 +101,7 @@ class SentenceLibraryProcessor(BuiltinProcessor):
             raise InvalidInput("this checkpoint does this task for text only, and the input is an image")
         encoded = [replace_surrogates(_both_ends(text)).encode() for text in texts]
         tensors = {"texts": _as_array(b"".join(encoded)), "sizes": np.array(list(map(len, encoded)))}
-        if tensors["texts"].size > _LONG_BYTES:
-            tensors[IS_LONG] = np.array(True)
-        return tensors | self._chosen_prompt(request.parameters)
+        return tensors | _mark_if_long(tensors["texts"]) | self._chosen_prompt(request.parameters)
 
     def _chosen_prompt(self, parameters: Mapping[str, Any]) -> Tensors:
         """Return the prompt, unless it is one of the checkpoint's own, which the model finds by its name."""
@@ -121,6 +117,10 @@ def unpack(item: Item) -> list[str]:
 
 def _as_array(data: bytes) -> NDArray[np.uint8]:
     return np.frombuffer(data, np.uint8)
+
+
+def _mark_if_long(data: NDArray[Any]) -> Tensors:
+    return {IS_LONG: np.array(True)} if data.size > _LONG_BYTES else {}
 
 
 def _both_ends(text: str) -> str:
