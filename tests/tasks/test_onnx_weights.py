@@ -11,6 +11,7 @@ from sentence_transformers import SentenceTransformer
 from batchyard.errors import InvalidInput, LoadError
 from batchyard.sources.file_filter import FileFilter, select_files
 from batchyard.tasks import loading
+from batchyard.tasks.text.modes import MODE, TextMode
 from batchyard.tools.check import first_difference
 from tests.checkpoints import (
     Pipeline,
@@ -95,6 +96,8 @@ def test_a_graph_that_pools_gives_its_own_vector(tmp_path, settings):
     tokens = transformers.AutoTokenizer.from_pretrained(source)(TEXTS, padding=True, return_tensors="pt")
     expected = transformers.AutoModel.from_pretrained(source)(**tokens).pooler_output
     assert first_difference(ours.batch(TEXTS), expected.tolist()) is None
+    with pytest.raises(InvalidInput, match="gives no vector for each"):
+        ours.one("a cat", **{MODE: TextMode.PER_TOKEN})
 
 
 def test_a_pair_is_refused_if_the_graph_takes_no_token_types(tmp_path, settings):

@@ -49,8 +49,8 @@ class OnnxWeights(torch.nn.Module):
         }
         # With no modules.json, only the graph knows how a text is pooled.
         has_modules = any((folder / "modules.json").exists() for folder in graph.parents[:2])
-        self._is_pooled = "sentence_embedding" in self._outputs and not has_modules
-        if self._is_pooled:
+        self.is_pooled = "sentence_embedding" in self._outputs and not has_modules
+        if self.is_pooled:
             self._outputs = {"last_hidden_state": "sentence_embedding"}
         if fault := self._input_fault() or self._output_fault(auto_class):
             raise LoadError(f"{graph.name} {fault}: serve the repository that it was exported from")
@@ -68,7 +68,7 @@ class OnnxWeights(torch.nn.Module):
             arguments["pixel_mask"] = self._pixel_mask(arguments["pixel_values"], pixel_mask)
         inputs = {name: arguments[name].numpy().astype(dtype) for name, dtype in self._inputs.items()}
         results = [torch.from_numpy(each) for each in self._session.run(list(self._outputs.values()), inputs)]
-        if self._is_pooled:  # Every token gets the text's vector, so that pooling leaves it as it is.
+        if self.is_pooled:  # Every token gets the text's vector, so that pooling leaves it as it is.
             results = [results[0][:, None].expand(-1, arguments["input_ids"].shape[1], -1)]
         return ModelOutput(dict(zip(self._outputs, results, strict=True)))
 

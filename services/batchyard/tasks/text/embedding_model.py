@@ -79,6 +79,9 @@ class TextEmbeddingModel(TextEncoderModel):
         load = self._start_per_token()
         while wait([load], _STEP_SECONDS).not_done:
             yield [None] * len(batch)
+        if load.exception():
+            with self._lock:  # Its traceback may hold weights, and the next item may try again.
+                self._per_token = None if self._per_token is load else self._per_token
         yield from load.result().steps(batch)
 
     def close(self) -> None:
@@ -89,11 +92,11 @@ class TextEmbeddingModel(TextEncoderModel):
         super().close()
 
     def _start_per_token(self) -> Future[PerTokenModel]:
-        """Return the load, and start it if there is none or the last one failed."""
+        """Return the load, and start it if there is none."""
         with self._lock:
             if self._is_closed:
                 raise ModelError("the model has been closed")
-            if self._per_token is None or (self._per_token.done() and self._per_token.exception()):
+            if self._per_token is None:
                 thread = ThreadPoolExecutor(1, "per-token-loader")
                 self._per_token = thread.submit(self._load_per_token)
                 thread.shutdown(wait=False)

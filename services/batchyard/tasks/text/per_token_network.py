@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from batchyard.engines.interface import Tensors
+from batchyard.errors import InvalidInput
 from batchyard.tasks.networks import sentence_encoder
 
 
@@ -18,6 +19,8 @@ class UnpooledEncoder(torch.nn.Module):
         self.encoder = encoder
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
+        if getattr(self.encoder, "is_pooled", False):  # `OnnxWeights` would repeat the text's vector.
+            raise InvalidInput("this model's ONNX graph pools its tokens, so it gives no vector for each")
         states = self.encoder(input_ids=input_ids, attention_mask=attention_mask, return_dict=True)[0]
         return {"embedding": states}
 
