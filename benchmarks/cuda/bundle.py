@@ -27,7 +27,8 @@ PLATFORMS = [f"manylinux{tag}_x86_64" for tag in ("_2_28", "_2_27", "_2_17", "20
 NEEDED = ("batchyard", "httpx", "psutil")
 ON_THE_HOST = {"torch", "numpy", "scipy", "scikit-learn"}
 UNUSED = {"onnx", "onnxruntime", "boto3", "hf-xet", "obstore", "skops", "uv", "zstandard"}
-"""These serve CPU engines, model files and remote sources. The check uses none, and they would not fit."""
+UNUSED |= {"grpcio", "grpcio-health-checking"}
+"""These serve CPU engines, model files, remote sources and gRPC. The check uses none, and they do not fit."""
 
 REDIS_LAUNCHER = """#!/bin/sh
 lib=$(dirname "$0")/../lib

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.authoring.declared import custom
+from tests.authoring.declared import counter, custom
 from tests.checkpoints import photo, tiny_classifier, tiny_encoder
 from tests.clients.external import ExternalClientError, external_client
 from tests.files import helpers
@@ -23,6 +23,7 @@ KNOWN = PEOPLE.dropna()[:6]
 TEXTS = ["the cat sat", "a dog"]
 MIXING = "g (float[N, 4] x) => (float[N, 4] y) { y = Softmax<axis = 0>(x) }"
 TOTALS = "g (float[N] a, int64[M] b) => (float[N] c, int64[1] d) { c = Softmax(a) d = ReduceSum(b) }"
+COPY = "g (string[N] x, float[N] n) => (string[N] y, float[N] m) { y = Identity(x) m = Identity(n) }"
 EMPTY_FILE_HASH = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
 
 
@@ -52,6 +53,7 @@ def stack(tmp_path_factory, clients, churn, grpc_port):
         "churn": helpers.save_skops(churn, folder / "churn.skops"),
         "linear": helpers.linear_onnx(folder / "linear.onnx"),
         "mix": helpers.save_onnx(MIXING, folder / "mix.onnx"),
+        "copy": helpers.save_onnx(COPY, folder / "copy.onnx"),
         "totals": helpers.save_onnx(TOTALS, folder / "totals.onnx"),
     }
     checkpoints = [
@@ -64,6 +66,7 @@ def stack(tmp_path_factory, clients, churn, grpc_port):
         model_pool(),
         *(resource(name, source=f"file://{at}", pool="shared") for name, at in files.items()),
         *(resource(at.name, source=f"file://{at}", pool="shared", engine="torch") for at in checkpoints),
+        counter(),
         custom("same", "tensors:Same"),
         custom("affine", "tensors:Affine", aliases=["org/affine"]),
         custom("echo", "echo:Same", "echo:Echo", source=f"file://{ECHO}"),
@@ -170,6 +173,12 @@ def test_v1_takes_tensors_by_row_or_by_column_even_if_the_model_mixes_rows(predi
     assert_close(predict(model, inputs={"x": rows})["outputs"], expected)
 
 
+def test_v1_gives_all_the_chunks_of_a_streaming_model_as_one_prediction(predict, stack):
+    instances = [{"name": "a", "count": 3}, {"name": "b", "count": 1}]
+    found = predict("count", instances=instances)["predictions"]
+    assert list(map(len, found)) == [3, 1]
+
+
 def test_v1_names_the_outputs_if_there_are_several(predict):
     columns = {"x": [[1, 2], [3, 4]], "name": ["Ada", "Zoë"]}
     assert predict("same", inputs=columns) == {"outputs": columns}
@@ -273,44 +282,51 @@ def test_the_codecs_names_and_columns_are_fitted_to_the_inputs_that_a_model_decl
     assert found == {"y": [[2], [6]], "greeting": ["hello Ada", "hello Zoë"]}
 
 
-def test_every_input_codec_makes_the_round_trip_through_a_model_without_a_processor(infer_by_input):
-    sent = {
-        "np": [[0.5, 1], [2, 3]],
-        "str": ["é", ""],
-        "base64": ["ff00fe", ""],
-        "datetime": ["2026-12-25T08:30:00+01:00", "2027-01-01T00:00:00"],
-    }
-    inputs = {name: (name, values) for name, values in sent.items()}
-    assert infer_by_input("same", inputs, {name: name for name in sent}) == sent
-    assert infer_by_input("same", {"x": ("base64", [b"abc".hex()])}, {"x": "str"}) == {"x": ["abc"]}
+def test_a_model_file_gets_decoded_inputs_and_its_outputs_are_converted(infer_by_input):
+    def copy(codec, values, wanted):
+        return infer_by_input("copy", {"x": (codec, values), "n": ("np", [0] * len(values))}, {"y": wanted})[
+            "y"
+        ]
+
+    dates = ["2026-12-25T08:30:00+01:00", "2027-01-01T00:00:00"]
+    assert copy("datetime", dates, "datetime") == dates
+    assert copy("str", ["é", ""], "str") == ["é", ""]
+    assert copy("base64", [b"abc".hex()], "str") == ["abc"]
+    assert copy("str", ["abc"], "base64") == [b"abc".hex()]
 
 
-def test_a_processor_gets_decoded_inputs_and_the_requests_content_type(infer, infer_by_input):
-    (found,) = infer("echo", "pd", {"age": [41], "tags": [{"a": [1]}]}, "pd", {"output": "pd_json"})["output"]
-    assert found == {"sent": {"age": [41], "tags": [{"a": [1]}]}, "parameters": {"content_type": "pd"}}
-    for codec, value, expected in (("base64", "", EMPTY_FILE_HASH), ("str", "a\0", "a\0")):
-        (found,) = infer_by_input("echo", {"x": (codec, [value])}, {"output": "str"})["output"]
-        assert json.loads(found)["sent"] == expected
+@pytest.mark.parametrize("kind", ["base64", "pd_json", "datetime", "str", "image/png", ["own"]], ids=str)
+def test_a_custom_model_gets_and_gives_its_tensors_unchanged_whatever_their_content_type(stack, kind):
+    """A model may decode base64 itself, or have labels of its own."""
+
+    def run(model, output):
+        label = {"parameters": {"content_type": kind}}
+        body = {"inputs": [strings("x", ["aGk="], kind)], "outputs": [{"name": output} | label]} | label
+        return stack.post(f"/v2/models/{model}/infer", json=body).json()["outputs"][0]
+
+    (answer,) = run("echo", "output")["data"]
+    assert json.loads(answer) == {"sent": "aGk=", "parameters": {"content_type": kind}}
+    copied = run("same", "x")
+    assert copied["data"] == ["aGk="]
+    assert copied.get("parameters") == ({"content_type": kind} if kind == "str" else None)
 
 
-def test_a_custom_model_may_give_the_requests_content_type_its_own_meaning(stack):
-    for kind in ("text/markdown", "base64"):
-        body = {"inputs": [strings("x", ["# Hi"], None)], "parameters": {"content_type": kind}}
-        (found,) = stack.post("/v2/models/echo/infer", json=body).json()["outputs"][0]["data"]
-        assert json.loads(found) == {"sent": "# Hi", "parameters": {"content_type": kind}}
+def test_the_pandas_codec_parses_a_processors_answers(infer):
+    (found,) = infer("echo", "pd", {"age": [41], "plan": ["gold"]}, "pd", {"output": "pd_json"})["output"]
+    assert found == {"sent": {"age": [41], "plan": ["gold"]}, "parameters": {"content_type": "pd"}}
 
 
 @pytest.mark.parametrize(
     ("model", "given", "more", "status", "cause"),
     [
         ("vectors", strings("x", ["a"], None), {"parameters": {"content_type": "xml"}}, 400, "type 'xml'"),
-        ("echo", strings("x", ["a"], "pillow_image"), {}, 400, "'x' has the content type 'pillow_image'"),
-        ("echo", strings("x", ["a"], ["str"]), {}, 400, "'x' has the content type"),
-        ("echo", strings("x", ["a!"], "base64"), {}, 400, "not base64"),
-        ("echo", strings("x", ["noon"], "datetime"), {}, 400, "not an ISO 8601 date"),
-        ("echo", strings("x", ["{"], "pd_json"), {}, 400, "not valid JSON"),
-        ("echo", strings("x", ["\ufeff1"], "pd_json"), {}, 400, "not valid JSON"),
-        ("echo", strings("x", [1], "str") | {"datatype": "INT8"}, {}, 400, "must be BYTES"),
+        ("vectors", strings("x", ["a"], "pillow_image"), {}, 400, "'x' has the content type 'pillow_image'"),
+        ("vectors", strings("x", ["a"], ["str"]), {}, 400, "'x' has the content type"),
+        ("vectors", strings("x", ["a!"], "base64"), {}, 400, "not base64"),
+        ("vectors", strings("x", ["noon"], "datetime"), {}, 400, "not an ISO 8601 date"),
+        ("vectors", strings("x", ["{"], "pd_json"), {}, 400, "not valid JSON"),
+        ("vectors", strings("x", ["\ufeff1"], "pd_json"), {}, 400, "not valid JSON"),
+        ("vectors", strings("x", [1], "str") | {"datatype": "INT8"}, {}, 400, "must be BYTES"),
         ("churn", strings("plan", ['"gold"', "1"], "pd_json"), {}, 400, "'plan' has a value that is not"),
     ],
 )
@@ -320,14 +336,13 @@ def test_a_wrong_content_type_of_an_input_is_refused(stack, model, given, more, 
 
 
 @pytest.mark.parametrize(
-    ("given", "kind", "cause"),
+    ("output", "kind", "cause"),
     [
-        (("np", [1]), "xml", "the output 'x' has the content type 'xml'"),
-        (("np", [1]), "str", "the output 'x' is FP32"),
-        (("base64", ["ff"]), "str", "not UTF-8 text"),
-        (("str", ["noon"]), "datetime", "not an ISO 8601 date"),
+        ("m", "xml", "the output 'm' has the content type 'xml'"),
+        ("m", "str", "the output 'm' is FP32"),
+        ("y", "datetime", "not an ISO 8601 date"),
     ],
 )
-def test_a_content_type_that_an_output_cannot_have_is_refused(infer_by_input, given, kind, cause):
+def test_a_content_type_that_an_output_cannot_have_is_refused(infer_by_input, output, kind, cause):
     with pytest.raises(ExternalClientError, match=cause):
-        infer_by_input("same", {"x": given}, {"x": kind})
+        infer_by_input("copy", {"x": ("str", ["noon"]), "n": ("np", [1])}, {output: kind})

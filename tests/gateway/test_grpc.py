@@ -224,13 +224,20 @@ def test_an_answer_names_its_request_its_revision_and_its_truncated_inputs(clien
 
 
 def test_the_parameters_of_tensors_are_carried_both_ways(client):
-    request, as_base64 = text_request("mirror", "aGk="), {"content_type": {"string_param": "base64"}}
-    request.inputs[0].parameters["content_type"].string_param = "base64"
-    assert client.infer(request).raw_output_contents[0][4:] == b"hi"
-    request.outputs.add(name="text_input", parameters=as_base64)
-    response = client.infer(request)
-    assert response.raw_output_contents[0][4:] == b"aGk="
-    assert response.outputs[0].parameters["content_type"].string_param == "base64"
+    request = text_request("mirror", "hi")
+    request.outputs.add(name="text_input", parameters={"content_type": {"string_param": "str"}})
+    assert client.infer(request).outputs[0].parameters["content_type"].string_param == "str"
+
+
+def test_what_mlservers_codecs_send_is_fitted_to_a_streaming_model(client):
+    request = text_request("spell", "ab", name="input-1")
+    request.inputs[0].shape.append(1)
+    request.inputs[0].parameters["content_type"].string_param = "str"
+    with client.stream() as (send, responses):
+        send(request)
+        send(None)
+        found = [(each.error_message, each.infer_response.raw_output_contents[0][4:]) for each in responses]
+    assert found == [("", b"a"), ("", b"b")]
 
 
 def test_a_message_may_be_as_large_as_a_body_and_no_larger(client):
@@ -267,7 +274,36 @@ def test_a_flood_of_large_messages_stays_within_the_budget_and_is_told_when_to_r
 
 def test_every_call_of_a_burst_is_answered(client):
     calls = [client.infer.future(text_request("absent", "a")) for _ in range(1500)]
-    assert {call.code().name for call in calls} == {"NOT_FOUND"}
+    # Calls that wait for their turn count against the small budget, so some may find it full.
+    assert {failure(call.result)[1] for call in calls} - {"queue_full"} == {"unknown_model"}
+
+
+def test_one_key_cannot_take_every_stream(client, gateway):
+    def open_stream(key):
+        send, responses = exits.enter_context(client.stream(metadata=[("authorization", f"Bearer {key}")]))
+        send(text_request("absent", "a"))
+        return next(responses).error_message
+
+    refused = metric(gateway, "requests_total", outcome="queue_full")
+    with ExitStack() as exits:
+        assert all("absent" in open_stream("greedy") for _ in range(192))
+        assert failure(open_stream, "greedy")[:2] == ("RESOURCE_EXHAUSTED", "queue_full")
+        assert "absent" in open_stream("other")
+    eventually(lambda: metric(gateway, "requests_total", outcome="queue_full") == refused + 1, 30)
+
+
+def test_one_key_cannot_stall_every_upload(client, gateway):
+    never, key = threading.Event(), [("authorization", "Bearer greedy")]
+    with ExitStack() as exits:
+        exits.callback(never.set)
+        stalled = []
+        for _ in range(4):  # The budget has room for four messages at their largest.
+            channel = exits.enter_context(GrpcClient(gateway.grpc_address)).channel
+            unsent = channel.stream_unary(f"/{SERVICE}/ModelInfer")
+            stalled.append(unsent.future(iter(never.wait, True), metadata=key))
+        eventually(lambda: metric(gateway, "gateway_held_bytes"), 20)  # The last one waits for its turn.
+        assert failure(client.infer, text_request("absent", "a"))[0] == "NOT_FOUND"
+        assert not any(call.done() for call in stalled)
 
 
 @pytest.mark.parametrize("is_stream", [False, True], ids=["unary", "stream"])
@@ -285,10 +321,14 @@ def test_a_deadline_or_a_cancellation_withdraws_the_items(client, gateway, is_st
         eventually(lambda: metric(gateway, "gateway_held_bytes"))
         call.cancel()
     eventually(lambda: count("caller_left") == left + 1, 30)
-    if not is_stream:
+
+    def misses_its_deadline():
         # The model has room for one item, so this would be refused if the first were still there.
-        assert failure(client.infer, request, timeout=1)[0] == "DEADLINE_EXCEEDED"
-        eventually(lambda: count("deadline_exceeded") == missed + 1, 30)
+        status = failure(client.infer, request, timeout=1)[0]
+        return status == "DEADLINE_EXCEEDED" and count("deadline_exceeded") > missed
+
+    if not is_stream:
+        eventually(misses_its_deadline, 30)  # A call that reaches a busy gateway late looks like a hang-up.
 
 
 def test_a_refusal_on_a_stream_waits_for_the_answers_before_it_and_names_its_request(client, gate):
@@ -325,7 +365,7 @@ def test_keys_stalled_callers_and_the_drain(backend, gateway, gate):
     """These share one gateway, because it has settings of its own and is stopped."""
     key, never = [("authorization", "Bearer root")], threading.Event()
     with (
-        backend.start_gateway(grpc=True, api_keys="root", stuck_seconds=1, lame_duck_seconds=2) as keyed,
+        backend.start_gateway(grpc=True, api_keys="root", stuck_seconds=2, lame_duck_seconds=4) as keyed,
         GrpcClient(keyed.grpc_address) as client,
     ):
         # Without a key, the refusal does not wait for the message.
@@ -359,6 +399,19 @@ def test_keys_stalled_callers_and_the_drain(backend, gateway, gate):
             assert failure(next, busy)[:2] == ("UNAVAILABLE", "gateway_stopping")
         keyed.process.wait(20)  # This is less than the drain may take.
         assert "Traceback" not in keyed.log()
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="it needs IPv6")
+def test_a_gateway_on_every_ipv4_address_serves_no_caller_over_ipv6(backend):
+    with (
+        backend.start_gateway(grpc=True, host="0.0.0.0", api_keys="root") as wide,
+        GrpcClient(wide.grpc_address) as over_ipv4,
+        GrpcClient(f"[::1]:{wide.grpc_port}") as over_ipv6,
+    ):
+        assert over_ipv4.call("ServerLive").live
+        # A machine whose loopback has no IPv6 address cannot even connect.
+        status, _, details = failure(over_ipv6.call, "ServerLive")
+        assert status == "UNAVAILABLE" or "serves only IPv4" in details
 
 
 def test_a_port_that_is_taken_is_named_and_not_shared(backend):

@@ -65,7 +65,7 @@ def collector():
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory, collector):
     """Yield a stack with traces, JSON logs, an API key, and two replicas of each worker."""
-    monitor_port = free_port()
+    monitor_port, grpc_port = free_port(), free_port()
     file = save(
         tmp_path_factory.mktemp("models") / "models.yaml",
         model_pool(
@@ -84,7 +84,7 @@ def stack(tmp_path_factory, collector):
         "BATCHYARD_API_KEYS": KEY,
         "BATCHYARD_MONITOR_PORT": str(monitor_port),
     }
-    with serving(file, env=env) as stack:
+    with serving(file, "--grpc-port", grpc_port, env=env) as stack:
         stack.headers["authorization"] = f"Bearer {KEY}"
-        stack.monitor_port = monitor_port
+        stack.monitor_port, stack.grpc_address = monitor_port, f"127.0.0.1:{grpc_port}"
         yield stack

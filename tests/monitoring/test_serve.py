@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 
+from tests.gateway.grpc_client import GrpcClient, text_request
 from tests.monitoring.prometheus import total
 from tests.servers import eventually, is_listening
 
@@ -48,6 +49,19 @@ def test_one_trace_runs_from_the_caller_through_four_processes(stack, collector)
     assert spans["infer"].end - spans["infer"].start >= 0.2
     times = [request.start, *(spans[stage].end for stage in STAGES), request.end]
     assert times == sorted(times)
+
+
+def test_a_grpc_call_and_each_request_of_a_stream_join_the_callers_trace(stack, collector):
+    trace, headers = traced()
+    metadata = [*headers.items(), ("authorization", stack.headers["authorization"])]
+    with GrpcClient(stack.grpc_address) as client, client.stream(metadata=metadata) as (send, responses):
+        client.infer(text_request("probe", "1"), metadata=metadata)
+        send(text_request("probe", "1"))
+        assert not next(responses).error_message
+    spans = spans_of(collector, trace, 14)
+    requests = {span.id: span.parent for span in spans if span.name == "request"}
+    assert list(requests.values()) == [CALLERS_SPAN] * 2
+    assert {span.parent for span in spans if span.name == "infer"} == requests.keys()
 
 
 def test_a_trace_shows_the_stage_that_failed_and_quotes_nothing(stack, collector):

@@ -9,5 +9,6 @@ chunks     Translates between tensors and a streaming model's JSON.
 tensors    Translates between protobuf messages and the tensors that `protocols.oip` works on.
 rpc        Reads a call's metadata, and ends it with a status.
 uploads    Limits how many messages are being received at once.
+open_calls Limits how many streams and health watches are open.
 messages   Loads the message classes, and parses messages within the limits.
 """

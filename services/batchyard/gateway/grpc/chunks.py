@@ -26,7 +26,6 @@ def to_input(request: TensorRequest, model: ServedModel, settings: Settings) -> 
         raise MalformedRequest(
             f"this model streams, so a request is one item: the first dimension must be 1, not {count}"
         )
-    request = content_types.decode(request, model, settings)
     for_processor = rows.split(request, False, settings)  # This also checks the size of the JSON.
     for each in request.tensors:
         if each.datatype.startswith("FP") and not all(map(math.isfinite, tensors.elements(each))):

@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
+from functools import partial
 
 import grpc
 
+from batchyard.errors import Unauthorized
 from batchyard.gateway.grpc import health, messages
 from batchyard.gateway.grpc.methods import UnaryMethods
-from batchyard.gateway.grpc.rpc import service_handler
+from batchyard.gateway.grpc.rpc import Handler, Rpc, service_handler
 from batchyard.gateway.grpc.streams import StreamMethod
 from batchyard.gateway.grpc.uploads import WINDOW_BYTES
 from batchyard.gateway.service import InferenceService
@@ -33,12 +35,14 @@ async def serving(service: InferenceService, host: str, stopping: asyncio.Event)
     settings, draining = service.settings, asyncio.get_running_loop().create_future()
     checks = health.HealthService(service, draining)
     methods = UnaryMethods(service, checks).handlers() | {"ModelStreamInfer": StreamMethod(service, draining)}
+    services = {messages.SERVICE: methods, health.SERVICE: checks.handlers()}
     handlers = [
-        service_handler(messages.SERVICE, methods),
-        service_handler(health.SERVICE, checks.handlers()),
+        service_handler(name, _only_over_ipv4(each) if host == "0.0.0.0" else each)
+        for name, each in services.items()
     ]
     server = grpc.aio.server(handlers=handlers, options=_options(settings), maximum_concurrent_rpcs=MAX_CALLS)
-    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_about_a_caller_that_left)
+    for log_handler in logging.getLogger().handlers:
+        log_handler.addFilter(_is_not_about_a_caller_that_left)
     address = f"{f'[{host}]' if ':' in host else host}:{settings.grpc_port}"
     server.add_insecure_port(address)
     await server.start()
@@ -49,9 +53,8 @@ async def serving(service: InferenceService, host: str, stopping: asyncio.Event)
         checks.is_stopping = True
         await asyncio.sleep(settings.lame_duck_seconds)
         stopped = asyncio.create_task(server.stop(settings.drain_seconds))
-        await asyncio.sleep(
-            0
-        )  # Clients are told to go away before their streams end, so they reopen elsewhere.
+        # Clients are told to go away before their streams end, so that they open new ones elsewhere.
+        await asyncio.sleep(0)
         draining.set_result(None)
         await stopped
 
@@ -63,9 +66,21 @@ async def serving(service: InferenceService, host: str, stopping: asyncio.Event)
         await drained
 
 
+def _only_over_ipv4(handlers: Mapping[str, Handler]) -> dict[str, Handler]:
+    """Refuse the callers that could not reach HTTP, because gRPC always takes `0.0.0.0` to include IPv6."""
+
+    async def check(handler: Handler, rpc: Rpc) -> None:
+        if not rpc.peer.startswith("ipv4:"):
+            raise Unauthorized("this gateway serves only IPv4: to add IPv6, start it with the host ::")
+        await handler(rpc)
+
+    return {name: partial(check, each) for name, each in handlers.items()}
+
+
 def _is_not_about_a_caller_that_left(record: logging.LogRecord) -> bool:
     """Drop the traceback that gRPC logs when a caller leaves just as its status is being sent."""
-    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
+    error = record.exc_info[1] if record.exc_info else None
+    return not (record.name.startswith("grpc") and isinstance(error, grpc.aio.InternalError))
 
 
 def _options(settings: Settings) -> list[tuple[str, int]]:

@@ -2,14 +2,16 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from batchyard.errors import BatchyardError, Overloaded
+from batchyard.errors import BatchyardError
 from batchyard.gateway.calls import offload
 from batchyard.gateway.grpc import chunks, tensors
 from batchyard.gateway.grpc.call import GrpcCall
 from batchyard.gateway.grpc.messages import message_class
+from batchyard.gateway.grpc.open_calls import OpenCallLimiter
 from batchyard.gateway.grpc.rpc import GatewayStopping, Rpc, error_fields, error_text, report
 from batchyard.gateway.http.headers import truncation_header
 from batchyard.gateway.protocols.oip import inference
@@ -38,17 +40,19 @@ class StreamMethod:
     """The handler of `ModelStreamInfer`, which limits how many streams are open."""
 
     def __init__(self, service: InferenceService, draining: asyncio.Future[None]) -> None:
-        self._service, self._draining, self._open = service, draining, 0
+        self._service, self._draining = service, draining
+        self._limiter = OpenCallLimiter(MAX_STREAMS, "streams")
 
     async def __call__(self, rpc: Rpc) -> None:
-        await self._service.models.require_any_key(rpc.caller)
-        if self._open >= MAX_STREAMS:
-            raise Overloaded(f"the gateway has {MAX_STREAMS} streams open: send several requests on each")
-        self._open += 1
-        try:
+        with ExitStack() as held:
+            try:
+                await self._service.models.require_any_key(rpc.caller)
+                held.enter_context(self._limiter.holding(rpc.caller))
+            except BatchyardError as error:
+                # No request of the stream will be read, so the refusal is counted as one.
+                self._service.begin(rpc.caller, "", rpc.telemetry).close(error)
+                raise
             await RequestStream(self._service, rpc, self._draining).run()
-        finally:
-            self._open -= 1
 
 
 class RequestStream:
@@ -66,7 +70,7 @@ class RequestStream:
         """An event for each request that later ones wait for, oldest first. It is set as it is removed."""
         self._writing = asyncio.Lock()
         self._signatures: dict[str | None, asyncio.Task[Signature]] = {}
-        """The look-up of each revision's signature, which all of the stream's requests for it share."""
+        """The look-up of each revision's signature. Requests share it, so that only one polls for a load."""
 
     async def run(self) -> None:
         """Serve requests until the caller has no more. In a drain, only finish the open ones."""
@@ -134,7 +138,7 @@ class RequestStream:
         context, asking = call.context, self._signatures.get(model.revision_name)
         if asking is None or (asking.done() and asking.exception()):
             asking = asyncio.create_task(
-                self._service.loader.signature(model.name, context.caller, DEFAULT_OPTIONS)
+                self._service.loader.cached_signature(model, context.caller, DEFAULT_OPTIONS)
             )
             self._signatures[model.revision_name] = asking
         if not asking.done():
@@ -147,7 +151,7 @@ class RequestStream:
     async def _write_chunks(
         self, call: GrpcCall, model: ServedModel, signature: Signature, request: TensorRequest
     ) -> None:
-        settings = self._service.settings
+        settings, request = self._service.settings, await inference.fit(call, model, request)
         item = await call.translate(partial(chunks.to_input, request, model, settings))
         stream = await call.context.stream(item)
         while taken := await stream.read():

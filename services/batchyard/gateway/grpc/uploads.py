@@ -9,6 +9,7 @@ from batchyard.errors import TooLarge, TooSlow
 from batchyard.gateway.budget import MemoryBudget, MemoryReservation
 from batchyard.gateway.grpc import messages
 from batchyard.gateway.grpc.messages import Message
+from batchyard.gateway.grpc.open_calls import share_of_one_key
 from batchyard.gateway.grpc.rpc import Rpc
 from batchyard.gateway.service import InferenceService
 
@@ -21,23 +22,28 @@ class UploadLimiter:
 
     gRPC shows nothing of a message until all of it has arrived, so each may have the largest size that
     is allowed. A call that waits for its turn holds one flow-control window, which is counted in `budget`.
-    One connection gets at most half of the turns, so that it cannot stall the others.
+    One connection gets at most half of the turns, and one key three quarters, so neither stalls the others.
     """
 
     def __init__(self, service: InferenceService, limit: int, budget: MemoryBudget) -> None:
         self._service, self._budget, self._turns = service, budget, asyncio.Semaphore(limit)
-        self._turns_per_peer = max(limit // 2, 1)
+        self._turns_per_peer, self._turns_per_key = max(limit // 2, 1), share_of_one_key(limit)
         self._by_peer: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._by_key: WeakValueDictionary[str | None, asyncio.Semaphore] = WeakValueDictionary()
 
     async def receive(self, rpc: Rpc) -> bytes:
-        own_turns = self._by_peer.setdefault(rpc.peer, asyncio.Semaphore(self._turns_per_peer))
+        needed = (
+            self._by_peer.setdefault(rpc.peer, asyncio.Semaphore(self._turns_per_peer)),
+            self._by_key.setdefault(rpc.caller.key_digest, asyncio.Semaphore(self._turns_per_key)),
+            self._turns,
+        )
         async with AsyncExitStack() as held:
             window = MemoryReservation(self._budget)
             held.callback(window.release)
-            if own_turns.locked() or self._turns.locked():
+            if any(turns.locked() for turns in needed):
                 window.grow_to(WINDOW_BYTES)
-            await held.enter_async_context(own_turns)
-            await held.enter_async_context(self._turns)
+            for turns in needed:
+                await held.enter_async_context(turns)
             return await self._read(rpc)
 
     async def receive_small(self, rpc: Rpc, kind: Any) -> Message:

@@ -31,8 +31,8 @@ class LoadController:
 
     def __init__(self, broker: GatewayClient, models: ModelResolver) -> None:
         self._broker, self._models = broker, models
-        self._is_whole: dict[str, bool] = {}
-        """This records whether each recent revision of a tensor model takes a request as one item."""
+        self._signatures: dict[str, Signature] = {}
+        """The signatures that requests have needed lately, by revision id. A revision never changes."""
 
     async def set_loaded(
         self, name: str, caller: Caller, options: RequestOptions, *, load: bool
@@ -51,43 +51,49 @@ class LoadController:
         if not (model.revision and Stage.INFER in loaded_in(model.revision.id, pool.reports)):
             model, pool = await self._command(name, caller, options, load=True)
         assert model.revision
-        return loaded_in(model.revision.id, pool.reports)[Stage.INFER].signature or Signature()
+        return _signature_in(model.revision.id, pool)
+
+    async def cached_signature(
+        self, model: ServedModel, caller: Caller, options: RequestOptions
+    ) -> Signature:
+        """Return the signature of a model that has a revision. Only the first call needs Redis or a load."""
+        assert model.revision
+        if (signature := self._signatures.get(model.revision.id)) is None:
+            signature = await self.signature(model.name, caller, options)
+            latest = await self._models.find(model.name, caller, options)
+            if latest.revision == model.revision:  # Otherwise the signature may be its successor's.
+                self._remember(model.revision, signature)
+        return signature
 
     async def takes_whole_tensors(self, model: ServedModel, caller: Caller, options: RequestOptions) -> bool:
         """Return whether a model's answer would change if a request's tensors were split into rows."""
         if not (model.revision and model.is_file and model.task == TENSOR):
             return False
-        if (is_whole := self._is_whole.get(model.revision.id)) is None:
-            is_whole = bool((await self.signature(model.name, caller, options)).is_whole)
-            latest = await self._models.find(model.name, caller, options)
-            if latest.revision == model.revision:  # Otherwise the signature may be its successor's.
-                self._remember(model.revision, is_whole)
-        return is_whole
+        return bool((await self.cached_signature(model, caller, options)).is_whole)
 
     async def revision_takes_whole_tensors(self, revision: Revision) -> bool:
         """Return the same for any revision, which is loaded if need be. The caller must limit the wait."""
         for poll in itertools.count():
-            if revision.id in self._is_whole:
+            if revision.id in self._signatures:
                 break
             pool = await self._broker.pool_snapshot(revision.pool)
             if _is_loaded(revision.id, pool):
-                signature = loaded_in(revision.id, pool.reports)[Stage.INFER].signature
-                self._remember(revision, bool(signature and signature.is_whole))
+                self._remember(revision, _signature_in(revision.id, pool))
                 break
             if poll % POLLS_PER_COMMAND == 0:
                 await self._broker.send_command(revision.pool, LoadCommand(revision.id, True))
             await asyncio.sleep(POLL_SECONDS)
-        return self._is_whole[revision.id]
+        return bool(self._signatures[revision.id].is_whole)
 
     async def count_loads(self, revision: Revision) -> int:
         """Return the most times that any one process has loaded the revision."""
         pool = await self._broker.pool_snapshot(revision.pool)
         return max((state.loads for _, state in states_of(revision.id, pool.reports)), default=0)
 
-    def _remember(self, revision: Revision, is_whole: bool) -> None:
-        if len(self._is_whole) >= MAX_REMEMBERED:
-            del self._is_whole[next(iter(self._is_whole))]
-        self._is_whole[revision.id] = is_whole
+    def _remember(self, revision: Revision, signature: Signature) -> None:
+        if len(self._signatures) >= MAX_REMEMBERED:
+            del self._signatures[next(iter(self._signatures))]
+        self._signatures[revision.id] = signature
 
     async def _command(
         self, name: str, caller: Caller, options: RequestOptions, *, load: bool
@@ -114,6 +120,10 @@ class LoadController:
                     "the load carries on" if load else "a batch or a load was still running"
                 )
         return model, pool
+
+
+def _signature_in(revision: str, pool: PoolSnapshot) -> Signature:
+    return loaded_in(revision, pool.reports)[Stage.INFER].signature or Signature()
 
 
 def _is_loaded(revision: str, pool: PoolSnapshot) -> bool:

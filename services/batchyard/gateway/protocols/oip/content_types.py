@@ -1,7 +1,7 @@
 """MLServer's content types, which say what the elements of a tensor stand for.
 
-The parameter `content_type` may be on an input, on a requested output, or on the request. The request's is an
-ordinary parameter for a custom model, which may give it any meaning.
+The parameter `content_type` may be on an input, on a requested output, or on the request. A custom model and
+its callers may give it any meaning, so their tensors are never converted or refused because of it.
 """
 
 import base64
@@ -25,8 +25,8 @@ from batchyard.tensors.datatypes import BYTES, join_strings, split_strings
 
 _PARAMETER = "content_type"
 _FRAME, _DATETIME = "pd", "datetime"
-_OF_STRINGS = (TEXT, BASE64, _DATETIME, JSON)
-_KNOWN = ("np", _FRAME, *_OF_STRINGS)
+_OF_ANY_TENSOR, _OF_STRINGS = ("np", _FRAME), (TEXT, BASE64, _DATETIME, JSON)
+_KNOWN = (*_OF_ANY_TENSOR, *_OF_STRINGS)
 _MEANINGS = {TEXT: "UTF-8 text", BASE64: "base64", _DATETIME: "an ISO 8601 date", JSON: "JSON in UTF-8"}
 
 _values = msgspec.json.Decoder[Any]()
@@ -38,14 +38,14 @@ def are_used(request: TensorRequest) -> bool:
 
 def decode(request: TensorRequest, model: ServedModel, settings: Settings) -> TensorRequest:
     """Check every content type of a request, and return the request with its inputs decoded."""
+    if model.is_custom:
+        return request
     for name, each in (request.outputs or {}).items():
         _read(each, f"the output {name[:80]!r}")
-    parameters, default = dict(request.parameters), None
-    if not model.is_custom:
-        default = _read(parameters, "the request")
-        parameters.pop(_PARAMETER, None)
-        if parameters.get("headers") is None:  # MLServer's class for parameters has this field too.
-            parameters.pop("headers", None)
+    parameters, default = dict(request.parameters), _read(request.parameters, "the request")
+    parameters.pop(_PARAMETER, None)
+    if parameters.get("headers") is None:  # MLServer's class for parameters has this field too.
+        parameters.pop("headers", None)
     found = {}
     for tensor in request.tensors:
         what = f"the input {tensor.name[:80]!r}"
@@ -56,7 +56,7 @@ def decode(request: TensorRequest, model: ServedModel, settings: Settings) -> Te
             found[tensor.name] = str(kind)
     _check_json_size([each for each in request.tensors if found.get(each.name) == JSON], settings)
     decoded = [_decode_input(each, found.get(each.name), model) for each in request.tensors]
-    if not (model.is_raw or model.is_custom or request.is_whole) and all(map(_is_column, decoded)):
+    if not (model.is_raw or request.is_whole) and all(map(_is_column, decoded)):
         decoded = list(map(_as_vector, decoded))
     return dataclasses.replace(request, tensors=decoded, parameters=parameters, content_types=found)
 
@@ -78,14 +78,20 @@ def fit(request: TensorRequest, signature: Signature) -> TensorRequest:
 def encode(
     request: TensorRequest, response: TensorResponse, model: ServedModel, settings: Settings
 ) -> TensorResponse:
-    """Give each output the content type that was asked for. `request` is as the caller sent it."""
+    """Give each output the content type that was asked for. `request` is as the caller sent it.
+
+    A custom model's output is only labelled, and only if it has that content type already.
+    """
     # With this label, MLServer's pandas codec parses a built-in task's answers.
     has_json = not (model.is_raw or model.is_custom) and request.parameters.get(_PARAMETER) == _FRAME
     encoded = []
     for tensor in response.outputs:
         kind = (request.outputs or {}).get(tensor.name, {}).get(_PARAMETER)
-        if kind := kind or (JSON if has_json and tensor.datatype == BYTES else None):
-            tensor = _encode_output(tensor, kind, model, settings)._replace(parameters={_PARAMETER: kind})
+        kind = kind or (JSON if has_json and tensor.datatype == BYTES else None)
+        if kind and _has_content_type(tensor, kind, model):
+            tensor = tensor._replace(parameters={_PARAMETER: kind})
+        elif kind and not model.is_custom:
+            tensor = _convert_output(tensor, kind, settings)._replace(parameters={_PARAMETER: kind})
         encoded.append(tensor)
     return response._replace(outputs=encoded)
 
@@ -114,7 +120,7 @@ def _check_json_size(given: list[WireTensor], settings: Settings) -> None:
 
 
 def _decode_input(tensor: WireTensor, kind: str | None, model: ServedModel) -> WireTensor:
-    """Check a tensor's elements, and decode base64. `rows` parses the JSON that is for a processor."""
+    """Check a tensor's elements, and decode base64. `rows` parses the JSON that is for a built-in task."""
     if kind is None or kind == TEXT:
         return tensor
     what, strings = f"the input {tensor.name[:80]!r}", split_strings(tensor.data)
@@ -149,9 +155,23 @@ def _as_typed(tensor: WireTensor, values: list[Any]) -> WireTensor:
     return typed
 
 
-def _encode_output(tensor: OutputTensor, kind: str, model: ServedModel, settings: Settings) -> OutputTensor:
-    if kind not in _OF_STRINGS or (kind == JSON and tensor.datatype == BYTES and not model.is_raw):
-        return tensor
+def _has_content_type(tensor: OutputTensor, kind: object, model: ServedModel) -> bool:
+    """Return whether an output has the content type without being converted."""
+    if tensor.datatype != BYTES or kind not in (JSON, TEXT, _DATETIME):
+        return kind in _OF_ANY_TENSOR
+    if kind == JSON:
+        return not model.is_raw
+    check: Callable[[bytes], object] = _parse_date if kind == _DATETIME else bytes.decode
+    try:
+        for each in outputs.strings(tensor):
+            check(bytes(each))
+    except ValueError:
+        return False
+    return True
+
+
+def _convert_output(tensor: OutputTensor, kind: str, settings: Settings) -> OutputTensor:
+    """Convert an output to a content type that it does not have, or raise if that cannot be done."""
     if kind == JSON:
         (values,) = outputs.as_lists([tensor], settings)
         data = join_strings(map(msgspec.json.encode, values if tensor.shape else [values]))
@@ -159,14 +179,6 @@ def _encode_output(tensor: OutputTensor, kind: str, model: ServedModel, settings
     what = f"the output {tensor.name!r}"
     if tensor.datatype != BYTES:
         raise InvalidInput(f"{what} is {tensor.datatype}, so it cannot have the content type {kind!r}")
-    if kind == BASE64:
-        return tensor._replace(
-            parts=[memoryview(join_strings(map(base64.b64encode, outputs.strings(tensor))))]
-        )
-    check: Callable[[bytes], object] = _parse_date if kind == _DATETIME else bytes.decode
-    try:
-        for each in outputs.strings(tensor):
-            check(bytes(each))
-    except ValueError:
-        raise InvalidInput(f"{what} has an element that is not {_MEANINGS[kind]}") from None
-    return tensor
+    if kind != BASE64:
+        raise InvalidInput(f"{what} has an element that is not {_MEANINGS[kind]}")
+    return tensor._replace(parts=[memoryview(join_strings(map(base64.b64encode, outputs.strings(tensor))))])

@@ -10,7 +10,7 @@ from batchyard.gateway.calls import ModelCall
 from batchyard.gateway.protocols.oip import content_types, metadata, outputs, repository, rows
 from batchyard.gateway.protocols.oip.outputs import TensorResponse
 from batchyard.gateway.protocols.oip.tensors import TensorRequest
-from batchyard.gateway.requests import Deadline, InferenceRequest, InferenceResult, RequestOptions
+from batchyard.gateway.requests import InferenceRequest, InferenceResult, RequestOptions
 from batchyard.messages import Priority, ServedModel, Signature
 
 T = TypeVar("T")
@@ -31,10 +31,15 @@ async def resolve(call: ModelCall, parameters: dict[str, Any]) -> ServedModel:
 async def read_signature(call: ModelCall, model: ServedModel) -> Signature:
     """Return the tensors that a model declares. Any wait for its load is taken off the timeout."""
     context = call.context
-    deadline = Deadline(context.options.timeout_for(model))
-    signature = await call.service.loader.signature(context.model_name, context.caller, context.options)
-    context.options = replace(context.options, timeout=round(max(deadline.remaining(), 0.01), 2))
-    return signature
+    asking = call.service.loader.cached_signature(model, context.caller, context.options)
+    return await context.charge_wait(model, asking)
+
+
+async def fit(call: ModelCall, model: ServedModel, request: TensorRequest) -> TensorRequest:
+    """Adapt what MLServer's codecs have made to the inputs that the model declares."""
+    if rows.takes_tensors(model) and content_types.are_used(request):
+        return content_types.fit(request, await read_signature(call, model))
+    return request
 
 
 async def infer(
@@ -45,9 +50,8 @@ async def infer(
 ) -> T:
     """Split the tensors into items, run them, stack the outputs, and return what `write` makes of those."""
     request = rows.for_model(request, model, await call.context.takes_whole_tensors(model))
+    request = await fit(call, model, request)
     settings, is_raw = call.service.settings, model.is_raw
-    if rows.takes_tensors(model) and content_types.are_used(request):
-        request = content_types.fit(request, await read_signature(call, model))
 
     def split() -> InferenceRequest:
         return rows.split(content_types.decode(request, model, settings), is_raw, settings)
