@@ -16,8 +16,8 @@ from tests.gateway.grpc_client import GrpcClient, text_request
 from tests.gateway.harness import request
 
 DENSE, SPARSE, RANKING = "feature-extraction", "sparse-embedding", "text-ranking"
-LABELS, SPEECH = "text-classification", "automatic-speech-recognition"
-TASKS = DENSE, SPARSE, RANKING, LABELS, SPEECH
+LABELS, SPEECH, IMAGES = "text-classification", "automatic-speech-recognition", "image-feature-extraction"
+TASKS = DENSE, SPARSE, RANKING, LABELS, SPEECH, IMAGES
 
 
 class Refusal(NamedTuple):
@@ -103,7 +103,7 @@ def _tei(task, body, *paths):
 
 PROTOCOLS = [
     *_rows(DENSE, lambda text: {"inputs": text}, "/models/{name}"),
-    HttpProtocol("/embed-image", DENSE, lambda text: {"file": text}, "?model={name}"),
+    HttpProtocol("/embed-image", IMAGES, lambda text: {"file": text}, "?model={name}"),
     *_rows(DENSE, lambda text: {"input": text}, "/v1/embeddings", "/embeddings", "/infinity/embeddings"),
     *_rows(DENSE, lambda text: {"input": text}, "/tei/{name}/v1/embeddings", "/tei/{name}/embeddings"),
     *_rows(SPEECH, lambda text: {"file": text}, "/v1/audio/transcriptions", "/v1/audio/translations"),

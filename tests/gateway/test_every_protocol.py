@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from batchyard.messages import Quota
 from batchyard.registry.keys import digest
-from tests.gateway.protocols import DENSE, PROTOCOLS, TASKS, HttpProtocol
+from tests.gateway.protocols import DENSE, IMAGES, PROTOCOLS, TASKS, HttpProtocol
 from tests.servers import eventually
 from tests.stacks import resource, served
 
@@ -31,7 +31,7 @@ def model(task):
     """Return a model that is named after its task."""
     names = {digest(b"sesame"): "ann", digest(b"rationed"): "bob"}
     document = resource(task, source="file:///absent", task=task, pool="nobody")
-    embeds = ("text", "image") if task == DENSE else ()
+    embeds = {DENSE: ("text",), IMAGES: ("image",)}.get(task, ())
     quotas = {"bob": Quota(max_queued=2)}
     return served(document, task=task, embeds=embeds, keys=tuple(names), key_names=names, quotas=quotas)
 
