@@ -15,7 +15,7 @@ nodes:
         hostPort: 30080
         listenAddress: 127.0.0.1
       # The gateway of tests/e2e/test_upgrade.py, which has a release of its own.
-      - containerPort: 30089
-        hostPort: 30089
+      - containerPort: 30081
+        hostPort: 30081
         listenAddress: 127.0.0.1
   - role: worker

@@ -18,7 +18,7 @@ from tests.e2e import cluster
 from tests.e2e.traffic import Traffic
 
 NAMESPACE = "serving"  # The manual's commands name it.
-NODE_PORT = 30089  # kind-config.yaml publishes it.
+NODE_PORT = 30081  # kind-config.yaml publishes it. Kubernetes picks ports from 30086 upwards first.
 CHART = "charts/batchyard"
 GATE = "/tmp/may-load"
 TEXTS = ("a cat", "a dog", "the cat sat on a mat")
