@@ -76,6 +76,12 @@ def test_the_path_and_its_reason_are_printed(check, encoder, tmp_path):
     assert "input 2: equal, cosine 1.000000" in printed
 
 
+def test_a_table_is_compared_row_by_row(check, encoder, tmp_path):
+    (rows := tmp_path / "rows.csv").write_text("id;text\n1;the cat\n2;a dog, a mat\n")
+    code, printed = check(encoder, str(rows))
+    assert code == 0 and "input 2: equal" in printed and "input 3" not in printed, printed
+
+
 def test_the_specs_prompts_and_parameters_reach_both_sides(check, encoder):
     code, printed = check(encoder, prompts={"mine": "the dog : "}, parameters={"dimensions": 4})
     assert code == 0 and "sample 6: equal" in printed

@@ -13,13 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from batchyard.engines.onnx.dispatch import is_bfloat16_fast
 from batchyard.tools.bench_stats import read_timing
 from batchyard.tools.predict import READ_AHEAD
 from tests.authoring.declared import counter
-from tests.checkpoints import tiny_encoder
 from tests.servers import eventually
-from tests.stacks import BATCHYARD, model_pool, probe, resource, save, serving
+from tests.stacks import BATCHYARD, model_pool, probe, save, serving
 from tests.tools.overviews import STAGES
 
 KEY = "the-s3cret"
@@ -34,11 +32,7 @@ def stack(tmp_path_factory):
         probe("broken", {"load": "raise"}, pool="shared", pinned=True),
         counter(),
     ]
-    folder = tmp_path_factory.mktemp("tools")
-    others.append(
-        resource("text", source=f"file://{tiny_encoder(folder / 'text')}", engine="torch", pool="shared")
-    )
-    file = save(folder / "models.yaml", model_pool(), *loaded, *others)
+    file = save(tmp_path_factory.mktemp("tools") / "models.yaml", model_pool(), *loaded, *others)
     with serving(file, env={"BATCHYARD_API_KEYS": KEY}) as stack:
         stack.headers["Authorization"] = f"Bearer {KEY}"
         stack.wait_until_loaded("probe", "held", *STAGES)
@@ -112,12 +106,6 @@ def test_the_header_bench_and_status_each_point_to_a_delay(batchyard, stack, sta
     assert [(each["name"], each["traffic"]["slowest"]) for each in pool["models"]] == [(stage, stage)]
     assert row(batchyard("status")[1], stage).split()[-2] == stage
     assert re.findall(r"^(\w+) .* slowest *$", batchyard("status", stage)[1], re.MULTILINE) == [stage]
-
-
-def test_bench_learns_from_the_server_which_precisions_would_pay(batchyard):
-    code, out, _ = batchyard("bench", "text", "a", "--callers", 1, "--seconds", 2, "--json")
-    expected = ["bfloat16", "int8"] if is_bfloat16_fast() else ["int8"]
-    assert (code, json.loads(out)["setup"]["faster_precisions"]) == (0, expected)
 
 
 def test_status_shows_where_items_stand_and_why_a_load_failed(batchyard, stack, gate, callers):

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,7 @@ def test_an_argument_is_a_file_if_there_is_one_unless_it_is_quoted():
         ("cat.jpg", "cat.jpg: No such file"),
         ("data/texts.parquet", "texts.parquet: No such file"),
         ("my photos/cat.jpg", "cat.jpg: No such file"),
+        ("reviews.xlsx", "reviews.xlsx: No such file"),
         ("photos/", "photos: No such file"),
         ("@cat", "cat: No such file"),
         ("empty", "holds no file"),
@@ -94,6 +96,18 @@ def test_a_mistaken_argument_is_refused_before_anything_is_read(argument, messag
     Path("empty").mkdir()
     with pytest.raises(SetupError, match=message):
         InputReader(["fine", argument])
+
+
+def test_an_input_cannot_be_the_file_that_standard_output_is_appended_to():
+    stdout = os.dup(1)
+    try:
+        with Path("a.jsonl").open("a") as file:
+            os.dup2(file.fileno(), 1)
+        with pytest.raises(SetupError, match="is an input"):
+            InputReader(["a.jsonl"])
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def test_a_whole_body_brings_parameters_over_the_common_ones():

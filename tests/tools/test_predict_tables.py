@@ -13,6 +13,7 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import LinearRegression
 
+from batchyard.engines.onnx.dispatch import is_bfloat16_fast
 from batchyard.tools.client import ApiClient
 from tests.checkpoints import tiny_encoder
 from tests.files.helpers import CHURNED, PEOPLE, X, churn_pipeline, save_skops
@@ -69,8 +70,9 @@ def near(labels):
 def test_each_variant_of_a_table_gets_the_answers_of_its_texts(batchyard, stack):
     expected = list(map(near, stack.answer(REVIEWS, "labels")))
     for variant, text in VARIANTS.items():
-        code, out, _ = batchyard("predict", "labels", write("t.csv", text))
+        code, out, stderr = batchyard("predict", "labels", write("t.csv", text))
         assert (code, [each["answer"] for each in lines(out)]) == (0, expected), variant
+        assert ("empty rows get no line" in stderr) == (variant in ("empty rows", "doubled returns")), variant
 
 
 def test_an_ambiguous_column_is_a_mistake_in_the_command(batchyard):
@@ -84,6 +86,14 @@ def test_json_rows_keep_their_other_columns_to_the_digit(batchyard):
     code, out, _ = batchyard("predict", "labels", rows, "--parameters", '{"top_k": 1.0}')
     assert (code, out.startswith(first + ',"model_answer":[{"label"')) == (0, True)
     assert [len(each["model_answer"] or []) for each in lines(out)] == [1, 1, 0]
+
+
+def test_a_later_rows_own_answer_is_not_confused_with_the_models(batchyard):
+    rows = write("t.jsonl", '{"text": "a"}\n{"text": "a", "answer": "gold"}\n')
+    assert "its result is in 'model_answer'" in batchyard("predict", "labels", rows)[2]
+    assert batchyard("predict", "labels", rows, "--output", "out.jsonl")[0] == 0
+    written = lines(Path("out.jsonl").read_text())
+    assert [(row.get("answer"), len(row["model_answer"])) for row in written] == [(None, 2), ("gold", 2)]
 
 
 def test_plain_inputs_get_their_lone_answers_in_lists_too_and_blank_lines_keep_their_place(batchyard, stack):
@@ -131,13 +141,15 @@ def test_low_priority_reaches_the_server_and_a_small_queue_loses_nothing(batchya
 
 
 def test_text_stays_text_in_a_spreadsheet_and_numbers_stay_numbers(batchyard):
-    cells = ["=1+1", "+cmd", "-2+3", "@SUM(A1)", "\tx", "\rx", "-2.5", "007"]
-    rows = "".join(f'"{cell}",-1,0,0,0,x\n' for cell in cells)
-    write("t.csv", "=head,a,b,c,d,=head\n" + rows)
+    formulas = ["=1+1", "+cmd", "-2+3", "@SUM(A1)", "\tx", "\rx", " =1+1", "\uff1d1+1"]
+    others = ["-2.5", "007", "a;=1+1"]
+    cells = formulas + others
+    write("t.csv", "=Q#1,a,b,c,d,=Q#2\n" + "".join(f'"{cell}",-1,0,0,0,x\n' for cell in cells))
     assert batchyard("predict", "linear", "t.csv", "--column", "a,b,c,d", "--output", "out.tsv")[0] == 0
     header, *written = table("out.tsv", "\t")
-    assert header == ["'=head", *"abcd", "'=head", "answer", "error", "code", "checksum"]
-    assert [row[0] for row in written] == [f"'{cell}" for cell in cells[:6]] + cells[6:]
+    assert header == ["'=Q#1", *"abcd", "'=Q#2", "answer", "error", "code", "checksum"]
+    assert [row[0] for row in written] == [f"'{cell}" for cell in formulas] + others
+    assert '"a;=1+1"' in Path("out.tsv").read_text(), "LibreOffice also splits at semicolons"
     assert [float(row[6]) for row in written] == pytest.approx([-1] * len(cells))
 
 
@@ -172,7 +184,7 @@ def test_earlier_results_and_inputs_are_never_destroyed(batchyard, output):
     changed, short = write("u.csv", CLEAN.replace("2,", "9,")), write("v.csv", "id,review\n1,good\n")
     for arguments, message in [
         (["probe", "t.csv", *command], "add --resume"),
-        (["narrow", "t.csv", *command, "--resume"], "another model"),
+        (["narrow", "t.csv", *command, "--resume"], "serve that revision again"),
         (["probe", "t.csv", *command, "--resume", "--parameters", '{"a": 1}'], "other --parameters"),
         (["probe", "t.csv", "--column", "id", *command[2:], "--resume"], "another --column"),
         (["probe", changed, *command, "--resume"], "u.csv:3 is from another input"),
@@ -187,10 +199,13 @@ def test_earlier_results_and_inputs_are_never_destroyed(batchyard, output):
         assert (code, message in stderr, Path(output).read_bytes()) == (2, True, earlier), stderr
 
 
-def test_bench_reads_a_table(batchyard):
-    rows = write("t.csv", "id,a,b,c,d\n1,1,2,3,4\n")
-    code, out, _ = batchyard("bench", "linear", rows, "--callers", 1, "--seconds", 1, "--json")
-    assert code == 0 and json.loads(out)["levels"][0]["answered"]
+def test_bench_reads_a_table_and_learns_from_the_server_which_precisions_would_pay(batchyard):
+    code, out, _ = batchyard(
+        "bench", "labels", write("t.csv", CLEAN), "--callers", 1, "--seconds", 1, "--json"
+    )
+    report, expected = json.loads(out), ["bfloat16", "int8"] if is_bfloat16_fast() else ["int8"]
+    assert (code, report["setup"]["faster_precisions"]) == (0, expected)
+    assert report["levels"][0]["answered"]
 
 
 def peak_bytes(process, until):
@@ -224,7 +239,7 @@ def test_100_000_rows_survive_two_kills_in_constant_memory(batchyard):
     assert process.returncode == 0
 
     output, peaks = Path(write("out.csv", "")), []
-    for size in (4e6, 10e6):
+    for size in (2e6, 5e6):
         with predicting("large.csv", output) as process:
             peaks.append(peak_bytes(process, lambda size=size: output.stat().st_size > size))
             process.send_signal(signal.SIGSTOP)

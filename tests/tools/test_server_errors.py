@@ -162,6 +162,16 @@ def test_bench_waits_out_a_cold_start_and_the_building_of_an_engine(batchyard, s
     )
 
 
+@pytest.mark.parametrize("command", [["predict"], ["bench", *BRIEFLY]], ids=lambda command: command[0])
+def test_a_file_of_rows_waits_for_a_model_that_loads_for_longer_than_its_deadline(
+    batchyard, server, tmp_path, command
+):
+    late = (504, {"error": "the load carries on", "code": "deadline_exceeded"}, {})
+    server.replies["GET /v2/models/m"] = [late, late, (200, {"inputs": []}, {})]
+    (rows := tmp_path / "rows.jsonl").write_text("1\n")
+    assert batchyard(*command, "m", rows)[0] == 0
+
+
 def test_bench_says_so_if_the_engine_was_not_built_in_time(batchyard, server):
     server.replies["GET /models/m"] = [(200, MODEL_SUMMARY | {"optimizing": True}, {})]
     _, out, _ = batchyard("bench", "m", "x", *BRIEFLY, "--wait", 2)

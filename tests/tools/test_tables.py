@@ -59,8 +59,9 @@ VARIANTS = {
     "unused columns": CLEAN.replace("\n", ",,\n"),
     "spaces after commas": 'id, review\n1, good\n2, "dull, slow"\n3, café\n',
     "joined files": CLEAN.replace("3,", "\ufeffid,review\n3,"),
-    "one column": 'review\ngood\n"dull, slow"\ncafé\n',
-    "one column and no quotes": "review\ngood\ndull, slow\ncafé\n",
+    "one column": 'text\ngood\n"dull, slow"\ncafé\n',
+    "one column and no quotes": "text\ngood\ndull, slow\ncafé\n",
+    "title as wide as the table": "Author,Ada\n\n" + CLEAN.replace("id,review", "name,text"),
     "one column under a title": 'Reviews\ntext\ngood\n"dull, slow"\ncafé\n',
 }
 
@@ -85,6 +86,12 @@ def test_an_ordinary_variant_gives_the_clean_files_inputs(variant):
         ("I loved it\nIt was dull\n", TEXT, [], "looks like data"),
         ("Reviews\n\nreview\ngood\nbad\n", TEXT, [], "may be a title"),
         ("Reviews, March\n" + CLEAN, TEXT, [], "may be a title"),
+        ("reviews\nreview\nI loved it\n", TEXT, [], "may be a title"),
+        ("Sales report\nMade on 1 May 2024\nCustomer review\nI loved it!\n", TEXT, [], "may be a title"),
+        ("Reviews, March\nreview\nI loved it\n", TEXT, [], "--column NAME"),
+        ("name,comment\n" + "Ada,\n" * 100 + "Bo,good\n", TEXT, [], "--column NAME"),
+        ('id,kind,body\n1,html,"a\nb"\n2,text,c\n3,html,d\n', TEXT, [], "'id', 'kind', 'body'"),
+        ("kind,body\r\r\ntext,a\r\r\nhtml,b\r\r\n", TEXT, [], "'kind', 'body'"),
         ("1.5,2\n3,4\n", UNNAMED, [], "looks like data"),
         ("query,passage\na,b\n", RANKER, [], "two columns, its text and text_pair"),
         ("a,b,target\n1,2,3\n", UNNAMED, [], "takes 2 columns.* 'a', 'b', 'target'"),
@@ -111,6 +118,10 @@ def test_a_damaged_row_fails_alone_and_an_empty_cell_keeps_its_place():
     [
         ("Reviews, March\nid,review\n1,b\n", TEXT, ["review"], "b"),
         ("id,kind,body\n1,text,b c d\n", TEXT, ["body"], "b c d"),
+        ("review\nI loved it\n", TEXT, [], "I loved it"),
+        ("Review\nI loved this film\n", TEXT, [], "I loved this film"),
+        ("Reviews\nreview\nb\n", TEXT, ["review"], "b"),
+        ("text,text,text#2\na,b,c\n", TEXT, ["text#2#2"], "b"),
         ("title,Text\na,b\n", TEXT, [], "b"),
         ("user_id,stars,review\nu7,5,b\n", TEXT, [], "b"),
         ("text,text\na,b\n", TEXT, ["text#2"], "b"),
@@ -135,6 +146,11 @@ def test_each_kind_of_model_gets_its_own_form_of_a_row(content, model, columns, 
     assert read(content, model, *columns) == [expected]
 
 
+def test_the_lines_inside_a_cell_do_not_decide_the_separator():
+    code = "main()\n" + "\tstep()\n" * 9
+    assert read("id,code\n" + f'1,"{code}"\n' * 3) == [code] * 3
+
+
 def test_a_number_that_can_be_read_in_two_ways_fails_its_row():
     assert "no thousands separator" in read('a,b\n"1,234",2\n', UNNAMED)[0]
     assert "decimal comma" in read("a;b\n1,5;2\n1.234;2\n", UNNAMED)[1]
@@ -155,7 +171,8 @@ def test_an_object_is_a_row_unless_the_model_takes_it_as_it_is():
 
 
 def test_a_table_with_another_suffix_is_not_sent_as_one_text():
-    assert "--read-as csv" in read(VARIANTS["tabs"], name="t.txt")[0]
+    for text in (VARIANTS["tabs"], VARIANTS["padded titles"], CLEAN.replace("review", "Review (in English)")):
+        assert "--read-as csv" in read(text, name="t.txt")[0]
     assert read("Dear Sir, hello\nYours, Ada", name="t.txt") == ["Dear Sir, hello\nYours, Ada"]
     with pytest.raises(SetupError, match="apply to tables"):
         read(CLEAN, TEXT, "review", name="t.txt")

@@ -48,7 +48,7 @@ async def bench(
     client: ApiClient, model: str, inputs: InputReader, options: BenchOptions, as_json: bool
 ) -> int:
     """Measure each level, print the figures and the advice, and return the exit code."""
-    model = (await client.fit_inputs(model, inputs)).name
+    model = (await client.fit_inputs(model, inputs, options.wait)).name
     first = itertools.islice(inputs.read(print_notice), MAX_INPUTS)
     requests = [(each.name, request) for each in first if (request := inputs.read_request(each))]
     if not requests:

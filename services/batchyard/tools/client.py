@@ -4,6 +4,7 @@ The client uses aiohttp because httpx2 spends more time on a request than the wh
 would measure itself.
 """
 
+import asyncio
 import contextlib
 import io
 import os
@@ -19,7 +20,15 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from batchyard.errors import BatchyardError, LoadError, Overloaded, SetupError, Unauthorized, UnknownModel
+from batchyard.errors import (
+    BatchyardError,
+    DeadlineExceeded,
+    LoadError,
+    Overloaded,
+    SetupError,
+    Unauthorized,
+    UnknownModel,
+)
 from batchyard.messages import DeclaredTensor
 from batchyard.telemetry.overview import Overview
 from batchyard.tools.columns import ModelInputs
@@ -131,21 +140,24 @@ class ApiClient:
         """Look up a model by its name or an alias."""
         return await self._get(f"/models/{quote(os.fsencode(name), safe='')}", ModelSummary)
 
-    async def fit_inputs(self, name: str, inputs: InputReader) -> ModelSummary:
+    async def fit_inputs(self, name: str, inputs: InputReader, seconds: float) -> ModelSummary:
         """Look up a model, and tell the reader what the model takes if that may decide how a file is read."""
         if not inputs.has_rows:
             return await self.model(name)
-        model, tensors = await self.describe(name)
+        model, tensors = await self.describe(name, seconds)
         # Only a custom model is loaded and yet has no engine.
         is_custom = model.task is None or (model.memory_bytes is not None and model.engine is None)
         inputs.model = ModelInputs(model.task, tensors, is_custom)
         return model
 
-    async def describe(self, name: str) -> tuple[ModelSummary, list[DeclaredTensor]]:
-        """Return a model and its inputs, once it has a revision. A custom model or a file gets loaded."""
+    async def describe(self, name: str, seconds: float) -> tuple[ModelSummary, list[DeclaredTensor]]:
+        """Return a model and its inputs. Wait up to `seconds` for a custom model or a file to be loaded."""
         path = f"/v2/models/{quote((await self.model(name)).name, safe='')}"
-        async with self._request("GET", path) as response:
-            declared = self._decode(await response.read(), _ModelMetadata).inputs
+        try:
+            async with asyncio.timeout(seconds):
+                declared = (await self._get_when_loaded(path)).inputs
+        except TimeoutError:
+            raise BatchyardError(f"{name} has not loaded in {seconds:g} s: see `batchyard status`") from None
         tensors = [DeclaredTensor(each.name, each.datatype, each.shape[1:]) for each in declared]
         return await self.model(name), tensors
 
@@ -170,6 +182,17 @@ class ApiClient:
                 if name == b"data":
                     yield ApiAnswer(self._decode(value, msgspec.Raw), response.headers)
             raise ConnectionDropped
+
+    async def _get_when_loaded(self, path: str) -> _ModelMetadata:
+        while True:
+            try:
+                async with self._request("GET", path) as response:
+                    return self._decode(await response.read(), _ModelMetadata)
+            except Overloaded as error:
+                await asyncio.sleep(error.retry_after)
+            except RequestFailed as error:
+                if error.code != DeadlineExceeded.code:  # A model goes on loading after a deadline.
+                    raise
 
     async def _get(self, path: str, json_type: type[T]) -> T:
         try:

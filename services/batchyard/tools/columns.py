@@ -10,7 +10,7 @@ from batchyard.errors import SetupError
 from batchyard.messages import TABULAR, TENSOR, DeclaredTensor
 from batchyard.tasks import catalog
 from batchyard.tasks.descriptor import FormField, Task
-from batchyard.tools.tables import NUMBER, heads_numbers
+from batchyard.tools.tables import MAX_TITLE_ROWS, NUMBER, heads_numbers
 
 Cells = Mapping[str, Any]
 """One row by its columns' names. A CSV file's values are all strings."""
@@ -23,6 +23,8 @@ _BOOLEANS = {"true": True, "false": False}
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _FORMATTED_NUMBER = re.compile(r"[-+]?\d+([,.]\d+)+([eE][-+]?\d+)?")
+_VARIABLE_NAME = re.compile(r"[a-z]\w*")
+_FEW_WORDS = re.compile(r"[^\W\d][\w()/-]*( [\w()/-]+){0,2}")
 _NAME_EACH = "name each with --column, in that order"
 _MAX_LISTED = 30
 
@@ -127,7 +129,7 @@ def select_columns(
     already have types. Raises SetupError, with the choices, if the columns are ambiguous.
     """
     names = list(sample[0])
-    chosen = _find_asked(asked, names) if asked else _choose(model, sample)
+    chosen = _find_asked(asked, names) if asked else _choose(model, sample, has_header=bool(separator))
     numeric, decimal_commas = set[str](), False
     if separator and model.takes_numbers:
         texts = {each.name for each in model.tensors if each.datatype == "BYTES"}
@@ -188,7 +190,7 @@ def _matches(wanted: str, names: Sequence[str]) -> list[str]:
     return [name for name in names if loosely(re.sub(r"#\d+$", "", name)) == loosely(wanted)]
 
 
-def _choose(model: ModelInputs, sample: Sequence[Cells]) -> list[str]:
+def _choose(model: ModelInputs, sample: Sequence[Cells], *, has_header: bool) -> list[str]:
     """Return the columns that have the names that the model expects, or else the only ones that could fit."""
     names = list(sample[0])
     if model.columns:
@@ -204,10 +206,10 @@ def _choose(model: ModelInputs, sample: Sequence[Cells]) -> list[str]:
     candidates = [name for name in names if not _IDENTIFIER.fullmatch(name)]
     if not model.width and len(names) > 1:
         candidates = [name for name in candidates if _holds_text([row[name] for row in sample])]
-    if _is_data(names, candidates):
+    if has_header and _is_data(names, candidates):
         _refuse("the first row looks like data: add --no-header, or name a column with --column", names)
-    if len(sample) > 1 and heads_numbers([list(row.values()) for row in sample]):
-        _refuse("the first row may be a title, or the second a header: name a column with --column", names)
+    if has_header and _may_be_title(names, [list(row.values()) for row in sample]):
+        _refuse("the first row may be a title: give the name from the header with --column", names)
     # Two columns with other names are not taken as a pair, because nothing says which comes first.
     if len(candidates) != (model.width or 1) or not (model.width or model.takes_one_value):
         _refuse(_what_it_takes(model), names)
@@ -234,10 +236,10 @@ def _model_keys(model: ModelInputs, chosen: Sequence[str]) -> list[str]:
 
 
 def _holds_text(cells: Sequence[object]) -> bool:
-    """Return whether at least half of a column's values are words. A null may stand for any type."""
+    """Return whether at least half of a column's values are words. An empty one could hold anything."""
     texts = [cell.strip() for cell in cells if isinstance(cell, str) and cell.casefold() not in _MISSING]
     words = sum(any(map(str.isalpha, each)) and not NUMBER.fullmatch(each) for each in texts)
-    return None in cells or 2 * words >= len(texts) > 0
+    return all(map(is_empty, cells)) or 2 * words >= len(texts) > 0
 
 
 def _is_data(names: Sequence[str], candidates: Sequence[str]) -> bool:
@@ -249,6 +251,15 @@ def _is_data(names: Sequence[str], candidates: Sequence[str]) -> bool:
     )
     is_sentence = len(candidates) == 1 and re.search(r"(\S+\s+){2}\S|[.!]$", candidates[0])
     return bool((numbers and not is_numbered) or is_sentence)
+
+
+def _may_be_title(names: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
+    """Return whether the row that was taken for the header could be a title, with the header below it."""
+    if len(names) > 1 or names[0] == "1":  # `--no-header` gives that name.
+        return heads_numbers(rows)
+    if _VARIABLE_NAME.fullmatch(names[0]):
+        return rows[0][0].isidentifier()
+    return any(_FEW_WORDS.fullmatch(cell.strip()) for (cell,) in rows[:MAX_TITLE_ROWS])
 
 
 def _read_number(cell: str, column: str, has_decimal_commas: bool) -> object:

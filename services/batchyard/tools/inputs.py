@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import io
+import itertools
 import json
 import os
 import re
@@ -33,7 +34,8 @@ _FORM_BY_SUFFIX = {
 }
 """How a file is read without `--read-as`. Any other file is sent as bytes."""
 _KNOWN_SUFFIXES = (
-    "txt|md|[ct]sv|jsonl?|ndjson|jpe?g|png|webp|avif|gif|bmp|tiff?|heic|wav|mp3|flac|ogg|opus|m4a|webm"
+    "txt|md|[ct]sv|xlsx?|ods|parquet|jsonl?|ndjson|"
+    "jpe?g|png|webp|avif|gif|bmp|tiff?|heic|wav|mp3|flac|ogg|opus|m4a|webm"
 )
 _LOOKS_LIKE_PATH = re.compile(
     rf"""(\.{{0,2}}|~)/\S*  # an absolute or explicitly relative path
@@ -136,6 +138,15 @@ class InputReader:
         for source in self._entries:
             if isinstance(source, _InputFile):
                 yield from source.inputs(RowReader(self.model, self._table.columns, notify))
+            else:
+                yield source
+
+    def with_distinct_columns(self) -> Iterator[NamedInput]:
+        """Yield enough inputs to show every column. Of a CSV file, that is only the first row."""
+        for source in self._entries:
+            if isinstance(source, _InputFile):
+                rows = source.inputs(RowReader(self.model, self._table.columns, lambda _: None))
+                yield from itertools.islice(rows, 1 if source.form in _SEPARATORS else None)
             else:
                 yield source
 
@@ -266,7 +277,7 @@ def _expand_argument(
     """Return what one argument stands for: a value, a file, a folder's files, or standard input."""
     if argument == "-":
         if _is_output(os.fstat(0), output):
-            raise SetupError(f"{output} is standard input: give another --output")
+            raise SetupError("standard input is also the output: write the results to another file")
         return [_InputFile(None, form, table)]
     has_at_sign = argument.startswith("@")
     target = argument.removeprefix("@")
@@ -279,7 +290,7 @@ def _expand_argument(
         if stat.S_ISREG(mode):
             path.open("rb").close()
         if _is_output(path.stat(), output):
-            raise SetupError(f"{path} is an input: give another --output")
+            raise SetupError(f"{path} is an input: write the results to another file")
         files = list(_files_in(path, output)) if stat.S_ISDIR(mode) else [path]
     except OSError as error:
         as_text = f""". To send it as text, write '"{argument}"'""" if not os.path.lexists(target) else ""
@@ -291,7 +302,6 @@ def _expand_argument(
 
 def _files_in(folder: Path, output: Path | None) -> Iterator[Path]:
     """Yield a folder's files at any depth, by name. Hidden files and our own output file are skipped."""
-    stdout = os.fstat(1)
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
             continue
@@ -299,14 +309,14 @@ def _files_in(folder: Path, output: Path | None) -> Iterator[Path]:
             yield from _files_in(path, output)
         elif not path.exists():
             yield path  # A broken link is yielded too, so that it gets reported.
-        elif path.is_file() and not (
-            os.path.samestat(path.stat(), stdout) or _is_output(path.stat(), output)
-        ):
+        elif path.is_file() and not _is_output(path.stat(), output):
             yield path
 
 
 def _is_output(file: os.stat_result, output: Path | None) -> bool:
-    return output is not None and output.exists() and os.path.samestat(file, output.stat())
+    """Return whether this is the file that `--output` names, or the one that standard output goes to."""
+    outputs = [os.fstat(1), *([output.stat()] if output and output.exists() else [])]
+    return stat.S_ISREG(file.st_mode) and any(os.path.samestat(file, each) for each in outputs)
 
 
 def _parse_piped(text: str, name: str) -> object:

@@ -30,6 +30,8 @@ It is also how many chunks of one stream may wait to be printed.
 """
 MAX_LIST_BYTES = 2**17
 """A list ends once its inputs and their other columns are this large."""
+LOAD_SECONDS = 300
+"""How long to wait for a model that must be loaded before it can say what it takes."""
 
 
 class PredictOptions(NamedTuple):
@@ -58,8 +60,8 @@ async def predict(client: ApiClient, name: str, inputs: InputReader, options: Pr
         raise SetupError("--stream prints chunks as they come, so it cannot be used with --output")
     file = ResultFile(options.output, resume=options.resume) if options.output else None
     if file:
-        await client.describe(name)  # The checksums need a revision, which a new model does not have yet.
-    model = await client.fit_inputs(name, inputs)
+        await client.describe(name, LOAD_SECONDS)  # A checksum needs a revision, which a new model lacks.
+    model = await client.fit_inputs(name, inputs, LOAD_SECONDS)
     with (
         file or contextlib.nullcontext(),
         ResultPrinter(
@@ -161,9 +163,9 @@ def _resume(
     if not (first := next(pending, None)):
         return
     columns = dict.fromkeys(records.own_fields(first.named))
-    if file.has_header and inputs.can_read_twice:
+    if inputs.can_read_twice:  # A later row may have a column with the name of one of the result's fields.
         with contextlib.suppress(SetupError):  # The run reports it, after the rows that come before it.
-            for each in inputs:
+            for each in inputs.with_distinct_columns():
                 columns |= dict.fromkeys(records.own_fields(each))
     has_labels = bool(inputs.model.task and inputs.model.task.comparison == "labels")
     file.begin(columns, [(model.name, model.revision), inputs.parameters], has_labels=has_labels)

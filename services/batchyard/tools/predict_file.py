@@ -13,7 +13,7 @@ import re
 import stat
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import msgspec
 
@@ -26,7 +26,7 @@ from batchyard.tools.terminal import json_line
 _SEPARATOR_BY_SUFFIX = {".jsonl": None, ".ndjson": None, ".csv": ",", ".tsv": "\t"}
 _CHECKSUM = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{8}){2}")
 _DIFFERENCES = (
-    "another model, or another revision of it",
+    "another model, or from before an update of this one. To go on, serve that revision again",
     "other --parameters",
     "another input, or another --column",
 )
@@ -143,12 +143,15 @@ class ResultFile:
         return self._encode([*map(own.get, self._columns), *map(results.get, self._result_names)])
 
     def _header(self) -> str:
-        headings = [records.heading_of(each, self._columns) for each in self._columns]
-        return self._encode([*headings, *self._result_names.values()])
+        return self._encode([*self._columns, *self._result_names.values()])
 
     def _encode(self, values: Sequence[object]) -> str:
-        text = io.StringIO()
-        csv.writer(text, delimiter=self._separator or ",").writerow(map(records.spreadsheet_cell, values))
+        text, cells = io.StringIO(), list(map(records.spreadsheet_cell, values))
+        # A spreadsheet may split at these too, so that a formula could start in the middle of a cell.
+        quoting: Literal[0, 1] = (
+            csv.QUOTE_ALL if re.search("[,;\t] *[-+=@]", "".join(cells)) else csv.QUOTE_MINIMAL
+        )
+        csv.writer(text, delimiter=self._separator or ",", quoting=quoting).writerow(cells)
         return text.getvalue()
 
     def _read_json_lines(self) -> Iterator[ResumedRecord]:

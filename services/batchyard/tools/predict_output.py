@@ -121,6 +121,11 @@ class ResultPrinter:
         taken = {*(self._columns or ()), *(cells or ())}
         origin = {records.free_name("input", taken): escape_controls(name)} if self._as_json else {}
         results = {records.free_name(key, taken): value for key, value in fields.items()}
+        for key in fields.keys() & (taken - (self._columns or taken)):
+            self.note_once(
+                f"a later row has its own {key!r}, so its result is in {records.free_name(key, taken)!r}: "
+                "with --output, all rows get the same name"
+            )
         return json_line({**origin, **(cells or {}), **results})
 
     def _label(self, name: str) -> str:
@@ -130,8 +135,9 @@ class ResultPrinter:
         if result.is_truncated:
             print_notice(f"{name}: it was cut to the model's limit")
         if self._revision and result.revision not in (None, self._revision):
+            effect = ", and --resume will refuse this output once it takes over" if self._file else ""
             self.note_once(
-                f"the model is being updated: revision {result.revision} gives some of the answers"
+                f"the model is being updated: revision {result.revision} gives some of the answers{effect}"
             )
 
     def _write(self, line: str) -> None:

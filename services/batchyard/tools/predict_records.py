@@ -1,7 +1,6 @@
 """Builds the records that `batchyard predict` writes: an input's own columns, and then its result."""
 
 import hashlib
-import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -12,7 +11,8 @@ from batchyard.tools.predict_requests import InputResult
 from batchyard.tools.tables import NUMBER
 from batchyard.tools.terminal import escape_controls
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+"""The characters that start a formula. Excel in East Asia also takes their full-width forms."""
 _DIGEST_BYTES = 4
 
 
@@ -42,24 +42,16 @@ def free_name(name: str, taken: Collection[str]) -> str:
     return name
 
 
-def heading_of(column: str, columns: Collection[str]) -> str:
-    """Return a column's heading, without the number that tells it from another with the same heading."""
-
-    def unnumbered(name: str) -> str:
-        return re.sub(r"#\d+$", "", name)
-
-    is_repeated = sum(unnumbered(each) == unnumbered(column) != each for each in columns) > 1
-    return unnumbered(column) if is_repeated else column
-
-
 def spreadsheet_cell(value: object) -> str:
     """Return a value as a cell. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     if isinstance(value, msgspec.Raw):
         text = bytes(value).decode()
         value = msgspec.json.decode(value) if text.startswith('"') or text == "null" else text
     text = "" if value is None else str(value)
-    is_negative_number = text.startswith("-") and NUMBER.fullmatch(text.replace(",", ".", 1))
-    return f"'{text}" if text.startswith(_FORMULA_STARTS) and not is_negative_number else text
+    start = text.lstrip()  # A spreadsheet may trim spaces before it looks for a formula.
+    is_negative_number = start.startswith("-") and NUMBER.fullmatch(start.replace(",", ".", 1))
+    is_formula = start.startswith(_FORMULA_STARTS) and not is_negative_number
+    return f"'{text}" if is_formula or text.startswith(("\t", "\r", "\n")) else text
 
 
 def digest(*values: object) -> str:

@@ -46,7 +46,11 @@ class RowReader:
             blank | dict(zip(table.columns, cells, strict=False)) for cells in table.sample or [first.cells]
         ]
         selection = self._select(sample, name, table.separator[0])
+        has_gaps = False
         for row in itertools.chain([first], rows):
+            if row.follows_gap and not has_gaps:
+                has_gaps = True
+                self._notify(f"{name}: empty rows get no line in the output, as above line {row.line}")
             cells = dict(zip(table.columns, row.cells, strict=False))
             yield row.line, blank | cells, SetupError(row.fault) if row.fault else _input(selection, cells)
 

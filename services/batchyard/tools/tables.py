@@ -18,13 +18,14 @@ SAMPLE_LINES = 100
 """How many lines at the start of a file decide its layout."""
 MAX_CELL_CHARACTERS = 2**26
 """The longest cell, which is as long as a request may be. It bounds the memory that an open quote takes."""
+MAX_TITLE_ROWS = 5
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 _SEPARATORS = ",;\t|"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\r?\n?', re.IGNORECASE)
 _NOT_UTF_8 = re.compile("[\0\udc80-\udcff]")
 _QUOTING = "a cell that starts with a quote must end with one, and a quote inside it must be doubled"
-_MAX_TITLE_ROWS = 5
+_HEADING = re.compile(r"(\w[\w.-]*( \w+)?|[^\W\d].{0,40})?")
 
 
 class TableRow(NamedTuple):
@@ -33,6 +34,8 @@ class TableRow(NamedTuple):
     cells: list[str]
     fault: str | None = None
     """Why the cells cannot be trusted, if the row is damaged."""
+    follows_gap: bool = False
+    """Whether the row above it is empty."""
 
 
 class _Layout(NamedTuple):
@@ -41,8 +44,8 @@ class _Layout(NamedTuple):
     header: TableRow | None
     width: int
     """How many cells most rows have."""
-    merit: tuple[bool, bool, int]
-    """Whether the header has an expected name, whether it has several columns, and how many rows fit it."""
+    merit: tuple[bool, bool, bool, int]
+    """Whether the header has an expected name, and several columns; whether all rows fit it; how many do."""
 
 
 class CsvTable:
@@ -70,12 +73,6 @@ class CsvTable:
         self.sample = [row.cells for row in rows]
         # Spreadsheets end each line with separators for columns that were once used.
         self.columns = _unique_names(self._header[: max(map(_filled_length, [self._header, *self.sample]))])
-        is_unknown = header and len(header.cells) == 1 and not _has_name(header, names)
-        if is_unknown and len(rows) > 1 and rows[1].line - 1 == rows[0].line > self.header_line + 1:
-            raise SetupError(
-                f"{name}:{self.header_line}: {self.columns[0][:60]!r} may be a title or the header: "
-                "give the column's name with --column"
-            )
         self._lines = itertools.chain(start, rest)
 
     def rows(self) -> Iterator[TableRow]:
@@ -86,24 +83,24 @@ class CsvTable:
             is_header = self.header_line and width > 1 and row.cells == self._header
             if row.line <= self.header_line or is_header:
                 continue
-            cells = row.cells
+            cells, fault = row.cells, row.fault
             if len(cells) > width and (len(cells) != self._width or any(map(str.strip, cells[width:]))):
                 fault = (
                     f"the row has {len(cells)} cells, but the table has {width}: "
                     f"put quotes around a cell that holds {self.separator[0]!r}"
                 )
-                yield TableRow(row.line, cells[:width], fault)
-            else:
-                yield TableRow(row.line, cells[:width], row.fault)
+            yield row._replace(cells=cells[:width], fault=fault)
 
 
 def looks_like_table(text: str) -> bool:
-    """Return whether a text is a header of plain names, and then only rows of the same width."""
+    """Return whether a text is a header, perhaps under a title, and then only rows of the same width."""
     lines = text.splitlines(keepends=True)[:SAMPLE_LINES]
     for separator in _SEPARATORS:
-        header, *rows = [row.cells for row in _sample(lines, separator)] or [[]]
-        is_plain = all(re.fullmatch(r"(\w[\w.-]*( \w+)?)?", cell) for cell in header)
-        if len(header) > 1 and all(header[1:]) and is_plain and {len(row) for row in rows} == {len(header)}:
+        sample = [row.cells for row in _sample(lines, separator)]
+        top = next((at for at, row in enumerate(sample[:MAX_TITLE_ROWS]) if _filled_length(row) > 1), 0)
+        header, *rows = sample[top:] or [[]]
+        is_header = len(header) > 1 and all(header[1:]) and all(map(_HEADING.fullmatch, header))
+        if is_header and {len(row) for row in rows} == {len(header)}:
             return True
     return False
 
@@ -128,6 +125,7 @@ def _checked_lines(lines: Iterable[str], name: str) -> Iterator[str]:
 def _parse(lines: Iterable[str], separator: str, name: str) -> Iterator[TableRow]:
     """Yield the rows that are not empty. A lone `""` is a row, since pandas writes an empty cell so."""
     reader = csv.reader(lines, delimiter=separator[0], skipinitialspace=len(separator) > 1, strict=True)
+    follows_gap = False
     while True:
         line = reader.line_num + 1
         try:
@@ -137,10 +135,12 @@ def _parse(lines: Iterable[str], separator: str, name: str) -> Iterator[TableRow
         except csv.Error:
             if reader.line_num > line:
                 raise SetupError(f"{name}:{line}: a quote is not closed: {_QUOTING}") from None
-            yield TableRow(line, [], _QUOTING)
+            row = TableRow(line, [], _QUOTING, follows_gap)
         else:
-            if cells == [""] or any(map(str.strip, cells)):
-                yield TableRow(line, cells)
+            row = TableRow(line, cells, None, follows_gap)
+        follows_gap = not (row.fault or row.cells == [""] or any(map(str.strip, row.cells)))
+        if not follows_gap:
+            yield row
 
 
 def _sample(lines: Sequence[str], separator: str) -> Iterator[TableRow]:
@@ -154,16 +154,15 @@ def _sample(lines: Sequence[str], separator: str) -> Iterator[TableRow]:
 def _find_layout(lines: Sequence[str], separator: str, expected: set[str], has_header: bool) -> _Layout:
     """Return the layout that the lines have if this is their separator."""
     if not (rows := list(_sample(lines, separator))):
-        return _Layout(separator, None, 0, (False, False, 0))
+        return _Layout(separator, None, 0, (False, False, False, 0))
     width = max(statistics.multimode(len(row.cells) for row in rows))
     header = _find_header(rows, expected) if has_header else rows[0]
     if header.cells[1:] and all(cell.startswith(" ") for cell in header.cells[1:]) and len(separator) == 1:
         return _find_layout(lines, f"{separator} ", expected, has_header)
-    if not has_header:
-        return _Layout(separator, None, width, (False, width > 1, sum(len(r.cells) == width for r in rows)))
-    fitting = sum(len(row.cells) == len(header.cells) for row in rows if row.line >= header.line)
-    merit = _has_name(header, expected), len(header.cells) > 1, fitting
-    return _Layout(separator, header, width, merit)
+    length = len(header.cells) if has_header else width
+    fitting = sum(len(row.cells) == length for row in rows if row.line >= header.line)
+    merit = has_header and _has_name(header, expected), length > 1, fitting == len(rows) > 1, fitting
+    return _Layout(separator, header if has_header else None, width, merit)
 
 
 def _find_header(rows: Sequence[TableRow], expected: set[str]) -> TableRow:
@@ -173,10 +172,11 @@ def _find_header(rows: Sequence[TableRow], expected: set[str]) -> TableRow:
     first = next(at for at, length in enumerate(lengths) if length >= usual)
     if statistics.median_high(len(row.cells) for row in rows) == 1:
         first = 0  # The table has one column, and some of its cells hold a separator.
-    for at, row in enumerate(rows[: max(first, _MAX_TITLE_ROWS) + 1]):
-        is_after_gap = at > 0 and row.line > rows[at - 1].line + 1 and lengths[at] >= usual
+    for at, row in enumerate(rows[: max(first, MAX_TITLE_ROWS) + 1]):
+        is_set_apart = row.follows_gap and not any(each.follows_gap for each in rows[at + 1 : at + 2])
+        is_full = lengths[at] >= usual and not any(map(NUMBER.fullmatch, row.cells))
         is_one_column = max(lengths[: at + 1]) == 1
-        is_placed = at <= first or is_one_column or is_after_gap
+        is_placed = at <= first or is_one_column or (is_set_apart and is_full)
         if _has_name(row, expected) and (is_placed or heads_numbers([each.cells for each in rows[at:]])):
             return row
     return rows[first]
@@ -195,4 +195,5 @@ def _unique_names(headings: Sequence[str]) -> list[str]:
     """Name each column by its heading. A heading that is repeated gets the column's number: `text#2`."""
     names = [each.strip() for each in headings]
     counts = Counter(names)
-    return [name if counts[name] == 1 else f"{name}#{at}" for at, name in enumerate(names, 1)]
+    numbered = [name if counts[name] == 1 else f"{name}#{at}" for at, name in enumerate(names, 1)]
+    return numbered if numbered == names else _unique_names(numbered)  # `text#2` may have been a heading.
