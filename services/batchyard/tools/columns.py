@@ -258,7 +258,7 @@ def _may_be_title(names: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
     if len(names) > 1 or names[0] == "1":  # `--no-header` gives that name.
         return heads_numbers(rows)
     if _VARIABLE_NAME.fullmatch(names[0]):
-        return rows[0][0].isidentifier()
+        return bool(_VARIABLE_NAME.fullmatch(rows[0][0].lower()))
     return any(_FEW_WORDS.fullmatch(cell.strip()) for (cell,) in rows[:MAX_TITLE_ROWS])
 
 
