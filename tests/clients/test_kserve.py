@@ -316,12 +316,21 @@ def test_the_pandas_codec_parses_a_processors_answers(infer):
     assert found == {"sent": {"age": [41], "plan": ["gold"]}, "parameters": {"content_type": "pd"}}
 
 
+@pytest.mark.parametrize("label", ["text/plain", ["str"]])
+def test_a_callers_own_label_on_a_tensor_has_no_effect(stack, label):
+    output = {"name": "output", "parameters": {"content_type": label}}
+    bodies = (
+        {"inputs": [strings("x", ["a"], None)]},
+        {"inputs": [strings("x", ["a"], label)], "outputs": [output]},
+    )
+    plain, labelled = (stack.post("/v2/models/vectors/infer", json=each).json()["outputs"] for each in bodies)
+    assert labelled == plain
+
+
 @pytest.mark.parametrize(
     ("model", "given", "more", "status", "cause"),
     [
         ("vectors", strings("x", ["a"], None), {"parameters": {"content_type": "xml"}}, 400, "type 'xml'"),
-        ("vectors", strings("x", ["a"], "pillow_image"), {}, 400, "'x' has the content type 'pillow_image'"),
-        ("vectors", strings("x", ["a"], ["str"]), {}, 400, "'x' has the content type"),
         ("vectors", strings("x", ["a!"], "base64"), {}, 400, "not base64"),
         ("vectors", strings("x", ["noon"], "datetime"), {}, 400, "not an ISO 8601 date"),
         ("vectors", strings("x", ["{"], "pd_json"), {}, 400, "not valid JSON"),
@@ -338,7 +347,6 @@ def test_a_wrong_content_type_of_an_input_is_refused(stack, model, given, more, 
 @pytest.mark.parametrize(
     ("output", "kind", "cause"),
     [
-        ("m", "xml", "the output 'm' has the content type 'xml'"),
         ("m", "str", "the output 'm' is FP32"),
         ("y", "datetime", "not an ISO 8601 date"),
     ],

@@ -40,16 +40,17 @@ def decode(request: TensorRequest, model: ServedModel, settings: Settings) -> Te
     """Check every content type of a request, and return the request with its inputs decoded."""
     if model.is_custom:
         return request
-    for name, each in (request.outputs or {}).items():
-        _read(each, f"the output {name[:80]!r}")
-    parameters, default = dict(request.parameters), _read(request.parameters, "the request")
-    parameters.pop(_PARAMETER, None)
+    parameters = dict(request.parameters)
+    if (default := parameters.pop(_PARAMETER, None)) not in (None, "", *_KNOWN):
+        raise MalformedRequest(
+            f"the request has the content type {str(default)[:40]!r}: use one of {', '.join(_KNOWN)}"
+        )
     if parameters.get("headers") is None:  # MLServer's class for parameters has this field too.
         parameters.pop("headers", None)
     found = {}
     for tensor in request.tensors:
         what = f"the input {tensor.name[:80]!r}"
-        own = _read(request.input_parameters.get(tensor.name, {}), what)
+        own = _of_tensor(request.input_parameters.get(tensor.name, {}))
         if own in _OF_STRINGS and tensor.datatype != BYTES:
             raise MalformedRequest(f"{what} has the content type {own!r}, so its datatype must be BYTES")
         if tensor.datatype == BYTES and (kind := own or default) in _OF_STRINGS:
@@ -86,7 +87,7 @@ def encode(
     has_json = not (model.is_raw or model.is_custom) and request.parameters.get(_PARAMETER) == _FRAME
     encoded = []
     for tensor in response.outputs:
-        kind = (request.outputs or {}).get(tensor.name, {}).get(_PARAMETER)
+        kind = _of_tensor((request.outputs or {}).get(tensor.name, {}))
         kind = kind or (JSON if has_json and tensor.datatype == BYTES else None)
         if kind and _has_content_type(tensor, kind, model):
             tensor = tensor._replace(parameters={_PARAMETER: kind})
@@ -96,13 +97,10 @@ def encode(
     return response._replace(outputs=encoded)
 
 
-def _read(parameters: Mapping[str, Any], what: str) -> str | None:
+def _of_tensor(parameters: Mapping[str, Any]) -> str | None:
+    """Return a tensor's content type. Callers may have labels of their own, so an unknown one is None."""
     kind = parameters.get(_PARAMETER)
-    if kind is not None and kind not in ("", *_KNOWN):
-        raise MalformedRequest(
-            f"{what} has the content type {str(kind)[:40]!r}: use one of {', '.join(_KNOWN)}"
-        )
-    return kind or None
+    return kind if kind in _KNOWN else None
 
 
 def _is_column(tensor: WireTensor) -> bool:
