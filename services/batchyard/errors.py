@@ -1,6 +1,6 @@
 """The exceptions that Batchyard's packages share. Each message is written for the person who will read it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 AUTHOR_ERRORS = (BaseException,)
 """What a model's code may raise without ending the process. It includes `SystemExit` and `CancelledError`."""
@@ -159,3 +159,8 @@ def describe(error: BaseException) -> str:
     if not isinstance(error, BatchyardError):
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
     return text if len(text) <= 600 else f"{text[:600]}…"
+
+
+def list_names(names: Sequence[str], most: int = 3) -> str:
+    """List the first names for a message, and count the rest, as in "a, b, c and 4 more"."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

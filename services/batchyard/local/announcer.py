@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from batchyard.errors import list_names
 from batchyard.messages import ServedModel
 from batchyard.registry.readiness import ReportsByPool, is_in_progress, is_pending, is_ready, load_failure
 from batchyard.tasks import catalog
@@ -74,12 +75,12 @@ class Announcer:
         for model in models:
             self._announced[model.name].revision = model.revision_name
         if len(new) > MAX_NAMED:
-            self._print_with_example(f"{_list_names([model.name for model in new])} are ready", new[0])
+            self._print_with_example(f"{list_names([model.name for model in new])} are ready", new[0])
         else:
             for model in new:
                 self._print_with_example(f"{model.name} is ready", model)
         if updated:
-            log.info("%s: the update has taken over", _list_names(updated))
+            log.info("%s: the update has taken over", list_names(updated))
 
     def _print_with_example(self, message: str, model: ServedModel) -> None:
         host, port = self._address
@@ -101,9 +102,9 @@ class Announcer:
                 message = f"cannot be loaded: {cause}"
             names_by_message[message].append(model.name)
         for message in list(names_by_message)[:MAX_NAMED]:
-            log.error("%s %s", _list_names(names_by_message.pop(message)), message)
+            log.error("%s %s", list_names(names_by_message.pop(message)), message)
         if rest := [name for names in names_by_message.values() for name in names]:
-            log.error("%s failed too: GET /models has the causes", _list_names(rest))
+            log.error("%s failed too: GET /models has the causes", list_names(rest))
 
     def _gateway_listens(self) -> bool:
         try:
@@ -116,8 +117,3 @@ class Announcer:
 def _failure_key(model: ServedModel, cause: str) -> object:
     """Identify a failure. Retries of one spec share a key, but two specs with the same error do not."""
     return cause, model.successor or model.draft or model.revision
-
-
-def _list_names(names: Sequence[str]) -> str:
-    rest = len(names) - MAX_NAMED
-    return ", ".join(names[:MAX_NAMED]) + (f" and {rest} more" if rest > 0 else "")

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from batchyard.errors import list_names
 from batchyard.messages import Stage
 from batchyard.policy.faults import Diagnosis, ModelActivity, find_fault, severity
 from batchyard.telemetry.overview import (
@@ -64,7 +65,7 @@ def write_summary(
         if name:
             headline, detail = f"{name} {_LINKS[diagnosis.reason]} {stage}", _explain(diagnosis)
         else:
-            headline = f"Another model keeps {_list(diagnosis.victims)} waiting in {stage}"
+            headline = f"Another model keeps {list_names(diagnosis.victims)} waiting in {stage}"
             detail = f"It shares the pool {culprit.pool}, and needs another key."
     detail = " ".join([detail, *_pending_updates(models)])
     return Summary(headline, detail, fault, problems, _rank(models, activity, fault))
@@ -91,11 +92,11 @@ def _explain(diagnosis: Diagnosis) -> str:
             if before.next_stage is stage and each.held_up
         ]
     if diagnosis.victims and diagnosis.reason == "running":
-        sentences.append(f"It keeps {_list(diagnosis.victims)} waiting.")
+        sentences.append(f"It keeps {list_names(diagnosis.victims)} waiting.")
     elif diagnosis.victims:
         sentences.append(
             f"It takes {diagnosis.share:.0%} of the time that {stage} works, "
-            f"and keeps {_list(diagnosis.victims)} waiting."
+            f"and keeps {list_names(diagnosis.victims)} waiting."
         )
     return " ".join(sentences)
 
@@ -105,7 +106,7 @@ def _pending_updates(models: Sequence[ModelOverview]) -> Iterator[str]:
     for state, words in (("waiting", "waiting"), ("testing", "being tested")):
         if names := [model.name for model in models if _rollout_state(model) == state]:
             subject = "The updates of {} are" if names[1:] else "The update of {} is"
-            yield f"{subject.format(_list(names))} {words}."
+            yield f"{subject.format(list_names(names))} {words}."
 
 
 def _rollout_state(model: ModelOverview) -> str | None:
@@ -125,7 +126,7 @@ def _without_fault(
     working = [model.name for model in models if model.traffic.running or model.traffic.queued]
     detail = f"No model has answered in the last {WINDOW_SECONDS} seconds."
     if working:
-        detail = f"Requests are in progress for {_list(working)}."
+        detail = f"Requests are in progress for {list_names(working)}."
     if any(model.rejection for model in models) and not _failed_loads(models):
         return "An update was rejected", detail
     if headline := next((_HEADLINES[each.kind] for each in problems if each.kind in _HEADLINES), None):
@@ -157,11 +158,11 @@ def _problems(
     for stage in Stage:
         if unserved := [pool.name for pool in pools if _waits_for_replica(pool, stage)]:
             yield Problem(
-                "no_replica", f"Items wait for {stage}, which has no ready replica: {_list(unserved)}."
+                "no_replica", f"Items wait for {stage}, which has no ready replica: {list_names(unserved)}."
             )
     if erring := [model for model in models if model.traffic.errors_per_second]:
         rate = _number(sum(model.traffic.errors_per_second for model in erring))
-        yield Problem("errors", f"Errors, {rate} a second: {_list([model.name for model in erring])}.")
+        yield Problem("errors", f"Errors, {rate} a second: {list_names([model.name for model in erring])}.")
 
 
 def _failed_loads(models: Sequence[ModelOverview]) -> list[tuple[str, str]]:
@@ -185,9 +186,9 @@ def _by_cause(kind: ProblemKind, title: str, causes: Sequence[tuple[str, str]]) 
     for name, cause in causes:
         names_by_cause[cause].append(name)
     for cause in list(names_by_cause)[:MAX_NAMED]:
-        yield Problem(kind, f"{title}: {_list(names_by_cause.pop(cause))}. Cause: {_shorten(cause)}")
+        yield Problem(kind, f"{title}: {list_names(names_by_cause.pop(cause))}. Cause: {_shorten(cause)}")
     if rest := [name for names in names_by_cause.values() for name in names]:
-        yield Problem(kind, f"{title}, for other causes: {_list(rest)}.")
+        yield Problem(kind, f"{title}, for other causes: {list_names(rest)}.")
 
 
 def _waits_for_replica(pool: PoolOverview, stage: Stage) -> bool:
@@ -222,11 +223,6 @@ def _rank(
         each for each in models if each.name in severities or each.error or each.breakers or each.rollout
     ]
     return [model.name for model in sorted(urgent, key=urgency, reverse=True) if any(urgency(model))]
-
-
-def _list(names: Sequence[str]) -> str:
-    rest = len(names) - MAX_NAMED
-    return ", ".join(names[:MAX_NAMED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _shorten(text: str) -> str:

@@ -12,6 +12,7 @@ from batchyard.errors import (
     MalformedRequest,
     Unauthorized,
     UnknownModel,
+    list_names,
 )
 from batchyard.gateway.models.info import ModelInfo, model_info
 from batchyard.gateway.models.keys import GlobalKeys
@@ -160,10 +161,12 @@ class ModelResolver:
         unknown = [model.name for model in models if model.revision is None]
         if len(suitable) > 1:
             raise MalformedRequest(
-                f"several models {verb} {noun}: {advice} with one of {_first_few(suitable)}"
+                f"several models {verb} {noun}: {advice} with one of {list_names(suitable, 5)}"
             )
         if not suitable and len(unknown) > 1:
-            raise LoadError(f"{_first_few(unknown)} are not loaded yet: {advice} to say which {verb}s {noun}")
+            raise LoadError(
+                f"{list_names(unknown, 5)} are not loaded yet: {advice} to say which {verb}s {noun}"
+            )
         if not suitable + unknown:
             if caller.key_digest is None and registry.any_model_has_keys:
                 raise Unauthorized(f"no open model {verb}s {noun}: send the header Authorization: Bearer KEY")
@@ -192,7 +195,3 @@ async def pause_for_revision(model: ServedModel, deadline: Deadline) -> None:
     if not deadline.remaining():
         raise deadline.no_answer_error(UNRESOLVED)
     await asyncio.sleep(min(0.1, deadline.remaining()))
-
-
-def _first_few(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
