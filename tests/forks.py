@@ -3,8 +3,12 @@
 Imports are most of what a process costs in a short test. A fork is a real process all the same, with its own
 environment, signals and exit code. It has every role's modules, however, and ignores the variables that are
 read at start-up, such as `PYTHONPATH`. A test that depends on either must start the installed program.
+
+A second fork server has also imported torch and transformers, which take seconds in each stage that serves a
+checkpoint. Its forks likewise ignore the variables that those libraries read on import, such as `HF_HOME`.
 """
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -12,17 +16,26 @@ import signal
 import subprocess
 import sys
 import tempfile
+from multiprocessing import forkserver
 from types import SimpleNamespace
+from unittest import mock
 
 from setproctitle import setproctitle
 
 from batchyard import cli
 
+_ROLES = ["batchyard.cli", "batchyard.local.stack"]
+_ROLES += [f"batchyard.{role}.program" for role in ("gateway", "workers", "infer")]
+_MODEL_LIBRARIES = [
+    "transformers.models.bert.modeling_bert",
+    "transformers.models.auto.processing_auto",
+    "transformers.pipelines",
+]
+
 _FORK_SERVER = multiprocessing.get_context("forkserver")
-_FORK_SERVER.set_forkserver_preload(
-    ["batchyard.cli", "batchyard.local.stack"]
-    + [f"batchyard.{role}.program" for role in ("gateway", "workers", "infer")]
-)
+_FORK_SERVER.set_forkserver_preload(_ROLES)
+_TORCH_SERVER = forkserver.ForkServer()
+_TORCH_SERVER.set_forkserver_preload(_ROLES + _MODEL_LIBRARIES)
 
 
 class Fork:
@@ -51,12 +64,17 @@ def fork_role(role, env):
     return Fork(_FORK_SERVER.Process(target=_run, args=([role], env)))
 
 
-def fork_serve(arguments, env, cwd, log, machine):
+def fork_serve(arguments, env, cwd, log, machine, preload_torch):
     """Start `batchyard serve` with its output in the file `log`. It forks its roles from itself in turn.
 
     It scales its workers by the cores and bytes of memory in `machine`, whatever machine runs the tests.
     """
-    return Fork(_FORK_SERVER.Process(target=_run_serve, args=(arguments, env, cwd, log, machine)))
+    process = _FORK_SERVER.Process(target=_run_serve, args=(arguments, env, cwd, log, machine))
+    if not preload_torch:
+        return Fork(process)
+    # multiprocessing has no way to choose among fork servers.
+    with mock.patch.object(forkserver, "connect_to_new_process", _TORCH_SERVER.connect_to_new_process):
+        return Fork(process)
 
 
 def _run(arguments, env):
@@ -66,6 +84,7 @@ def _run(arguments, env):
     os.environ.clear()
     os.environ.update(env)
     tempfile.tempdir = None  # It would otherwise remember the parent's TMPDIR.
+    gc.freeze()  # A collection would otherwise copy every page that holds an imported object.
     cli.main()
 
 

@@ -164,12 +164,15 @@ class Stack(Client):
 
 
 @contextmanager
-def serving(*arguments, env=None, program=None, cwd=None, cores=2, memory=2**40):
+def serving(*arguments, env=None, program=None, cwd=None, cores=2, memory=2**40, preload_torch=False):
     """Run `batchyard serve` with an empty downloads folder, and yield its `Stack` once it listens.
 
     Its processes are forks, unless `program` names an installed `batchyard` to start as a user does. A fork
     scales as on a machine with these `cores` and this `memory`. On two cores no stage gains workers, so a
     test can count processes, or block a stage's only worker, on any machine.
+
+    With `preload_torch`, the forks have already imported torch and transformers, which saves seconds in a
+    stack that serves a checkpoint.
     """
     port = free_port()
     # The path of pytest's own temporary folder may be too long for a Unix socket.
@@ -188,7 +191,8 @@ def serving(*arguments, env=None, program=None, cwd=None, cores=2, memory=2**40)
                 command = [program, "serve", *arguments]
                 started = running(command, env=env, cwd=cwd, stdout=log, stderr=subprocess.STDOUT)
             else:
-                started = stopped_at_exit(fork_serve(arguments, env, cwd, folder / "log", (cores, memory)))
+                fork = fork_serve(arguments, env, cwd, folder / "log", (cores, memory), preload_torch)
+                started = stopped_at_exit(fork)
             process = exits.enter_context(started)
             stack = exits.enter_context(Stack(port, process, folder))
             try:

@@ -32,7 +32,7 @@ def test_pictures_are_found_by_words(tmp_path):
     pictures = [tmp_path / f"{name}.jpg" for name in ("coffee", "chelsea", "rocket")]
     for each in pictures:
         each.write_bytes(photo(each.stem))
-    with serving(EXAMPLES / "picture-search") as stack:
+    with serving(EXAMPLES / "picture-search", preload_torch=True) as stack:
         stack.wait_until_loaded("siglip")
         best = [search("picture-search", stack, words, *pictures)[0] for words in ("a cat", "a rocket")]
     assert best == list(map(str, pictures[1:]))
@@ -43,7 +43,7 @@ def test_the_reranker_puts_the_answer_before_what_only_sounds_like_the_question(
         "How long should I boil an egg for a soft yolk?",
         EXAMPLES / "embed-then-rerank/passages.txt",
     )
-    with serving(EXAMPLES / "embed-then-rerank") as stack:
+    with serving(EXAMPLES / "embed-then-rerank", preload_torch=True) as stack:
         found = search("embed-then-rerank", stack, question, passages)
     assert len(found) == 3 and found[0].startswith("A soft yolk takes six minutes")
 
@@ -92,7 +92,7 @@ def test_eight_streams_of_a_language_model_each_get_the_text_that_transformers_g
         with stack.stream("POST", "/v2/models/storyteller/generate_stream", json=body) as response:
             return "".join(data["text_output"] for _, data in events(response))
 
-    with serving(EXAMPLES / "storyteller") as stack:
+    with serving(EXAMPLES / "storyteller", preload_torch=True) as stack:
         stack.wait_until_loaded("storyteller")
         found = list(callers.map(streamed, prompts))
         with streaming(stack, "Once upon a time", "storyteller") as stream:

@@ -36,7 +36,8 @@ def stack(folders, tmp_path_factory):
     sources = {task: f"file://{folder}" for task, folder in folders.items()}
     sources["fill-mask"] = published.pinned(MASKED)
     models = [resource(task, source=source, task=task, pool="shared") for task, source in sources.items()]
-    with serving(save(tmp_path_factory.mktemp("stack") / "models.yaml", model_pool(), *models)) as running:
+    file = save(tmp_path_factory.mktemp("stack") / "models.yaml", model_pool(), *models)
+    with serving(file, preload_torch=True) as running:
         yield running
 
 

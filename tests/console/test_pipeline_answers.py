@@ -19,7 +19,7 @@ def test_labels_tokens_masks_and_depth_are_drawn(page, tmp_path):
     }
     models = [resource(task, source=f"file://{at}", task=task, pool="shared") for task, at in folders.items()]
     upload = {"name": "cat.jpg", "mimeType": "image/jpeg", "buffer": photo()}
-    with serving(save(tmp_path / "models.yaml", model_pool(), *models)) as stack:
+    with serving(save(tmp_path / "models.yaml", model_pool(), *models), preload_torch=True) as stack:
         visit(page, stack)
         button(page, "Try zero-shot-classification").click()
         page.get_by_role("textbox", name="Text", exact=True).fill("the [MASK] sat on a [MASK]")

@@ -11,7 +11,7 @@ from tests.stacks import resource, save, serving
 
 def test_a_question_is_asked_and_its_answer_is_marked_in_the_context(page, tmp_path):
     model = resource("squad", source=pinned(SQUAD), engine="torch")
-    with serving(save(tmp_path / "models.yaml", model)) as stack:
+    with serving(save(tmp_path / "models.yaml", model), preload_torch=True) as stack:
         stack.wait_until_loaded("squad")
         visit(page, stack)
         expect(page.get_by_role("radio", name="Question and context")).to_be_checked()

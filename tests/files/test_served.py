@@ -58,7 +58,7 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def stack(models):
     files = [resource(each.stem, source=f"file://{each}", pool="shared") for each in models.folder.iterdir()]
-    with serving(save(models.folder / "models.yaml", model_pool(), *files)) as stack:
+    with serving(save(models.folder / "models.yaml", model_pool(), *files), preload_torch=True) as stack:
         yield stack
 
 

@@ -81,7 +81,7 @@ class Models:
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     save(folder / "pool.yaml", model_pool())
-    with serving(folder, env={"BATCHYARD_REPLAY": "false"}) as stack:
+    with serving(folder, env={"BATCHYARD_REPLAY": "false"}, preload_torch=True) as stack:
         yield Models(stack, folder)
 
 

@@ -21,7 +21,7 @@ def test_every_text_gets_its_own_vector_and_a_bad_one_is_named(tmp_path, callers
             [each["embedding"] for each in data], np.take(expected, order, 0), atol=1e-5
         )
 
-    with serving(save(tmp_path / "model.yaml", model)) as stack:
+    with serving(save(tmp_path / "model.yaml", model), preload_torch=True) as stack:
         check(orders[0])
         assert len(list(callers.map(check, orders))) == 60
         assert refusal(stack.ask(["a"] * 5 + [3, "a", "a"], "tiny"))[2].startswith("inputs[5]: ")

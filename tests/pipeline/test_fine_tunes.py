@@ -74,7 +74,8 @@ def batch_size(response):
 def test_one_batch_serves_every_fine_tune_and_the_base_in_one_place_of_the_cache(family, tmp_path, callers):
     names = ["base", *NAMES]
     models = [family.resource(name, batching={"maxWaitMilliseconds": 3000}) for name in names]
-    with serving(save(tmp_path / "m.yaml", model_pool(cache={"maxModels": 1}), *models)) as stack:
+    file = save(tmp_path / "m.yaml", model_pool(cache={"maxModels": 1}), *models)
+    with serving(file, preload_torch=True) as stack:
         eventually(lambda: all(stack.info(name).get("task") for name in names))
         list(callers.map(lambda name: ask(stack, name), names))
         responses = list(callers.map(lambda at: ask(stack, names[at], at % 3), range(7)))
@@ -101,7 +102,8 @@ def test_adding_changing_damaging_and_removing_one_disturbs_no_other(family, tmp
         return found
 
     kept = [model_pool(), *map(family.resource, steady)]
-    with serving(save(file, *kept, family.resource(changing), family.resource(removed))) as stack:
+    file = save(file, *kept, family.resource(changing), family.resource(removed))
+    with serving(file, preload_torch=True) as stack:
         assert [family.answered_by(ask(stack, name)) for name in NAMES[:5]] == NAMES[:5]
         asking = [callers.submit(keep_asking, name) for name in (*steady, changing)]
         try:
@@ -128,7 +130,7 @@ def test_adding_changing_damaging_and_removing_one_disturbs_no_other(family, tmp
 def test_a_base_that_was_loaded_first_joins_its_fine_tunes(family, tmp_path, callers):
     file, waiting = tmp_path / "m.yaml", {"batching": {"maxWaitMilliseconds": 500}}
     base = [model_pool(), family.resource("base", pinned=True, **waiting)]
-    with serving(save(file, *base)) as stack:
+    with serving(save(file, *base), preload_torch=True) as stack:
         assert family.answered_by(ask(stack, "base")) == "base"
         save(file, *base, family.resource(NAMES[0], **waiting))
         eventually(lambda: stack.info(NAMES[0]).get("task"))

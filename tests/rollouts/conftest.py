@@ -8,7 +8,7 @@ from tests.servers import eventually
 
 @pytest.fixture(scope="package")
 def _declare(tmp_path_factory):
-    with updating(tmp_path_factory.mktemp("models")) as declare:
+    with updating(tmp_path_factory.mktemp("models"), preload_torch=True) as declare:
         yield declare
 
 

@@ -41,12 +41,12 @@ class RestartableRedis:
 
 
 @contextmanager
-def updating(folder, **pool):
+def updating(folder, preload_torch=False, **pool):
     """Run a stack with one pool, and yield a function that declares a model in it."""
     save(folder / "pool.yaml", model_pool(**pool))
     with ExitStack() as exits:
         server = RestartableRedis(exits)
-        stack = exits.enter_context(serving(folder, "--redis-url", server.url))
+        stack = exits.enter_context(serving(folder, "--redis-url", server.url, preload_torch=preload_torch))
         names = (f"model-{number}" for number in itertools.count())
         yield lambda **spec: UpdatedModel(stack, server, folder, next(names), spec)
 

@@ -112,7 +112,7 @@ def tiny(tiny_folder, settings):
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
     model = resource("squad", source=pinned(SQUAD), engine="torch")
-    with serving(save(tmp_path_factory.mktemp("squad") / "models.yaml", model)) as stack:
+    with serving(save(tmp_path_factory.mktemp("squad") / "models.yaml", model), preload_torch=True) as stack:
         yield stack
 
 

@@ -31,7 +31,8 @@ def folders(tmp_path_factory):
 def stack(folders, tmp_path_factory):
     models = [resource(name, source=f"file://{folder}") for name, folder in folders.items()]
     models[0]["spec"]["prompts"] = PROMPTS
-    with serving(save(tmp_path_factory.mktemp("stack") / "models.yaml", *models)) as running:
+    file = save(tmp_path_factory.mktemp("stack") / "models.yaml", *models)
+    with serving(file, preload_torch=True) as running:
         yield running
 
 

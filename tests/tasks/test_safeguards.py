@@ -76,7 +76,7 @@ def stack(tmp_path_factory):
     models = [
         resource(each.name, source=f"file://{each}", engine="torch", pool="shared") for each in checkpoints
     ]
-    with serving(save(root / "models.yaml", model_pool(), *models)) as stack:
+    with serving(save(root / "models.yaml", model_pool(), *models), preload_torch=True) as stack:
         yield stack
 
 
