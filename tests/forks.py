@@ -26,6 +26,8 @@ from batchyard import cli
 
 _ROLES = ["batchyard.cli", "batchyard.local.stack"]
 _ROLES += [f"batchyard.{role}.program" for role in ("gateway", "workers", "infer")]
+# A role would import these as it starts.
+_ROLES += ["pydantic.v1", "uvloop", "billiard.pool", "kombu.pidbox", "celery.backends.base"]
 _MODEL_LIBRARIES = [
     "transformers.models.bert.modeling_bert",
     "transformers.models.auto.processing_auto",

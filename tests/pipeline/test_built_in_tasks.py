@@ -41,14 +41,19 @@ def opened(jpeg):
 def test_callers_get_the_reference_vectors_while_the_engine_is_being_chosen(models, callers):
     from sentence_transformers import SentenceTransformer
 
-    expected = SentenceTransformer(MINILM, device="cpu").encode(TEXTS * 8)
-    optimizing = True
-    while optimizing:
-        optimizing = models.info("minilm")["optimizing"]
-        found = list(callers.map(lambda text: models.answer(text, "minilm"), TEXTS * 8))
-        assert least_cosine(found, expected) >= 0.9999
-        # The export runs at low priority, and constant requests would starve it.
-        time.sleep(0.5 * optimizing)
+    expected = SentenceTransformer(MINILM, device="cpu").encode(TEXTS)
+
+    def check(rows):
+        found = list(callers.map(lambda row: models.answer(TEXTS[row], "minilm"), rows))
+        assert least_cosine(found, expected[rows]) >= 0.9999
+
+    crowd = [*range(len(TEXTS))] * 8
+    check(crowd)
+    while models.info("minilm")["optimizing"]:
+        # The export runs at low priority, and long texts or constant requests would starve it.
+        check([0, 1, 2])
+        time.sleep(0.2)
+    check(crowd)
     assert models.info("minilm")["task"] == "feature-extraction"
 
 

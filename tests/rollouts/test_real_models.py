@@ -13,6 +13,8 @@ from tests.files.helpers import save_onnx
 from tests.rollouts.updates import revision_of
 
 ENDLESS = {"minRequests": 1_000_000}
+# A busy pool gives shadow copies a fortieth of its time, which is slow for a model of real size.
+LIGHT_LOAD = {"callers": 1, "pause": 0.3}
 REVIEWS = {"A wonderful film.": "POSITIVE", "A dull, awful mess.": "NEGATIVE", "I loved it.": "POSITIVE"}
 
 
@@ -37,12 +39,12 @@ def test_swapped_labels_are_rejected_and_another_engine_is_promoted(declare, tmp
         return revision_of(response)
 
     swapped = with_swapped_labels(published.folder(published.SENTIMENT), tmp_path)
-    model.update("shadow", {"minRequests": 12}, source=swapped)
-    why, answers = model.load_until_rejected(send=classify, callers=2)
+    model.update("shadow", {"minRequests": 6}, source=swapped)
+    why, answers = model.load_until_rejected(send=classify, **LIGHT_LOAD)
     assert "(0.0%) agreed" in why and answers.keys() == {model.old}
 
-    model.update("shadow", {"minRequests": 12}, source=published.pinned(published.SENTIMENT), engine="onnx")
-    model.load_until(lambda: model.revision == model.new, classify, callers=2)
+    model.update("shadow", {"minRequests": 6}, source=published.pinned(published.SENTIMENT), engine="onnx")
+    model.load_until(lambda: model.revision == model.new, classify, **LIGHT_LOAD)
     assert classify() == model.new
 
 

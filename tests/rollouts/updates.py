@@ -124,13 +124,16 @@ class UpdatedModel:
                     on_chunk()
         return revision_of(response), numbers, event
 
-    def load_until(self, condition, send=None, callers=8):
-        """Call `send` from several threads until the condition holds. Count what the calls return."""
+    def load_until(self, condition, send=None, callers=8, pause=0):
+        """Call `send` from several threads until the condition holds. Count what the calls return.
+
+        Each thread waits for `pause` seconds between its calls.
+        """
         stop = threading.Event()
 
         def call():
             results = Counter()
-            while not stop.is_set():
+            while not stop.wait(pause):
                 results[(send or self.echo)()] += 1
             return results
 

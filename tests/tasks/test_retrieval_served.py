@@ -8,7 +8,7 @@ import pytest
 from sentence_transformers import CrossEncoder, MultiVectorEncoder, SentenceTransformer, SparseEncoder
 
 from tests.checkpoints import picture
-from tests.stacks import refusal, resource, save, serving
+from tests.stacks import model_pool, refusal, resource, save, serving
 from tests.tasks import retrievers
 from tests.tasks.retrievers import densified, encode
 
@@ -29,9 +29,11 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stack(folders, tmp_path_factory):
-    models = [resource(name, source=f"file://{folder}") for name, folder in folders.items()]
+    models = [resource(name, source=f"file://{folder}", pool="shared") for name, folder in folders.items()]
+    for model in models[1:]:
+        model["spec"]["engine"] = "torch"  # This spares each an export in the background.
     models[0]["spec"]["prompts"] = PROMPTS
-    file = save(tmp_path_factory.mktemp("stack") / "models.yaml", *models)
+    file = save(tmp_path_factory.mktemp("stack") / "models.yaml", model_pool(), *models)
     with serving(file, preload_torch=True) as running:
         yield running
 
