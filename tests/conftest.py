@@ -55,6 +55,11 @@ LONGEST_FILES = (
     "tasks/test_image_limits.py",
     "tasks/test_loading.py",
     "tasks/test_remote_code.py",
+    "clients/test_tei.py",
+    "tools/test_predict_tables.py",
+    "clients/test_kserve.py",
+    "gateway/test_openapi.py",
+    "gateway/test_grpc.py",
 )
 
 # `--fast` leaves out each file that imports one of these names, each test that uses one as a fixture, and
@@ -63,6 +68,7 @@ SLOW_NAMES = {
     *("torch", "transformers", "checkpoints", "published", "toy"),  # These mean a checkpoint.
     "sklearn",  # This means a model file.
     *("playwright", "browser"),  # These mean a browser.
+    "external_client",  # This means a client library in an environment of its own.
     *("serving", "reading", "BATCHYARD", "stack", "pool", "backend"),  # These mean a running stack.
 }
 

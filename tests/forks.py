@@ -79,15 +79,32 @@ def fork_serve(arguments, env, cwd, log, machine, preload_torch):
         return Fork(process)
 
 
-def _run(arguments, env):
-    sys.argv = ["batchyard", *map(str, arguments)]
+def fork_script(script, arguments, env, stdout, stderr):
+    """Run Python code as `python -c` would, with its output in the files `stdout` and `stderr`."""
+    return Fork(_FORK_SERVER.Process(target=_run_script, args=(script, arguments, env, stdout, stderr)))
+
+
+def _become(argv, env):
+    sys.argv = list(map(str, argv))
     # Tests find a role by its command line, which cannot be set once the environment has been replaced.
     setproctitle(" ".join(sys.argv))
     os.environ.clear()
     os.environ.update(env)
     tempfile.tempdir = None  # It would otherwise remember the parent's TMPDIR.
     gc.freeze()  # A collection would otherwise copy every page that holds an imported object.
+
+
+def _run(arguments, env):
+    _become(["batchyard", *arguments], env)
     cli.main()
+
+
+def _run_script(script, arguments, env, stdout, stderr):
+    for path, stream in ((stdout, sys.stdout), (stderr, sys.stderr)):
+        with path.open("w") as file:
+            os.dup2(file.fileno(), stream.fileno())
+    _become(["-c", *arguments], env)
+    exec(script, {"__name__": "__main__"})
 
 
 def _run_serve(arguments, env, cwd, log, machine):

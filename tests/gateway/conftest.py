@@ -6,9 +6,9 @@ import pytest
 
 from batchyard.broker.control_client import ControlClient
 from batchyard.messages import Stage
+from tests.forks import fork_role
 from tests.gateway.harness import echo, embedder, environment, running_gateway
-from tests.servers import running, running_redis
-from tests.stacks import BATCHYARD
+from tests.servers import running_redis, stopped_at_exit
 
 MODELS = [
     echo(aliases=["org/Echo"]),
@@ -40,7 +40,7 @@ def backend(tmp_path_factory):
         backend.publish()
         env = environment(redis_url=backend.url, pool="shared", shm_dir=folder, cache_dir=folder / "cache")
         for stage in Stage:
-            exits.enter_context(running([BATCHYARD, stage], env=env))
+            exits.enter_context(stopped_at_exit(fork_role(stage.value, env)))
         yield backend
 
 

@@ -3,15 +3,15 @@
 import hashlib
 import json
 import os
-import subprocess
-import sys
+import tempfile
 import threading
 from pathlib import Path
 
 import pytest
 
 from tests.checkpoints import some_weights
-from tests.servers import eventually
+from tests.forks import fork_script
+from tests.servers import eventually, stopped_at_exit
 from tests.sources.helpers import BERT, Handler, contents, listening, write
 
 MAIN, TAGGED, NESTED = (start + "0" * 34 for start in ("c0ffee", "decade", "facade"))
@@ -33,6 +33,7 @@ REFS = {"": MAIN, "main": MAIN, "v1": TAGGED, "nested": NESTED}
 # Each step runs in a new process, because the client reads its settings when it is imported.
 SCRIPT = """
 import logging, sys
+assert "huggingface_hub" not in sys.modules
 from batchyard import errors, messages
 from batchyard.settings import Settings
 from batchyard.tasks import loading
@@ -108,14 +109,17 @@ def hub(tmp_path, monkeypatch):
 
 
 def start_step(step, *sources, **variables):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(
-        [sys.executable, "-c", SCRIPT, step, *sources], env=os.environ | variables, **pipes
-    )
+    folder = tempfile.TemporaryDirectory()
+    files = [Path(folder.name, name) for name in ("stdout", "stderr")]
+    process = fork_script(SCRIPT, [step, *sources], os.environ | variables, *files)
+    process.folder, process.files = folder, files
+    return process
 
 
 def finish(process):
-    printed, process.log = process.communicate()
+    with process.folder:
+        process.wait()
+        printed, process.log = (file.read_text() for file in process.files)
     assert process.returncode == 0, process.log
     return printed.splitlines()
 
@@ -226,7 +230,8 @@ def test_part_of_a_model_in_the_shared_cache_is_used_and_left_as_it_was(hub, tmp
 
 def test_a_killed_download_is_done_again_once_by_those_that_wait_for_it(hub, tmp_path):
     hub.may_send_weights.clear()
-    with start_step("model", "hf://org/model") as killed:
+    killed = start_step("model", "hf://org/model")
+    with killed.folder, stopped_at_exit(killed):
         eventually(lambda: "model.safetensors" in downloaded(hub))
         waiting = [start_step("model", "hf://org/model") for _ in range(2)]
         # A processor does not wait for the weights.
