@@ -71,7 +71,7 @@ def stack(tmp_path_factory, clients, churn, grpc_port):
         custom("affine", "tensors:Affine", aliases=["org/affine"]),
         custom("echo", "echo:Same", "echo:Echo", source=f"file://{ECHO}"),
     )
-    with serving(file, "--grpc-port", grpc_port) as stack:
+    with serving(file, "--grpc-port", grpc_port, preload_torch=True) as stack:
         yield stack
 
 

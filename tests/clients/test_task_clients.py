@@ -50,7 +50,8 @@ def stack(tmp_path_factory):
         )
         for name, repo in MODELS.items()
     ]
-    with serving(save(tmp_path_factory.mktemp("models") / "models.yaml", model_pool(), *models)) as stack:
+    file = save(tmp_path_factory.mktemp("models") / "models.yaml", model_pool(), *models)
+    with serving(file, preload_torch=True) as stack:
         stack.url = str(stack.base_url).rstrip("/")
         yield stack
 

@@ -75,7 +75,8 @@ def stack(folders, frameworks, tmp_path_factory):
     specs["broken"] = specs["static"] | {"source": f"file://{tmp_path_factory.mktemp('empty')}"}
     documents = [resource(name, **spec) for name, spec in specs.items()]
     documents += [secret("keys", stringData={"one": "right"}), resource("shared") | {"kind": "ModelPool"}]
-    with serving(save(tmp_path_factory.mktemp("stack") / "models.yaml", *documents)) as running:
+    file = save(tmp_path_factory.mktemp("stack") / "models.yaml", *documents)
+    with serving(file, preload_torch=True) as running:
         for name in specs.keys() - {"broken"}:  # The root can choose only once it knows every task.
             assert running.get(f"/tei/{name}/info", headers=KEY).status_code == 200
         yield running

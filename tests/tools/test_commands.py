@@ -33,7 +33,7 @@ def stack(tmp_path_factory):
         counter(),
     ]
     file = save(tmp_path_factory.mktemp("tools") / "models.yaml", model_pool(), *loaded, *others)
-    with serving(file, env={"BATCHYARD_API_KEYS": KEY}) as stack:
+    with serving(file, env={"BATCHYARD_API_KEYS": KEY}, preload_torch=True) as stack:
         stack.headers["Authorization"] = f"Bearer {KEY}"
         stack.wait_until_loaded("probe", "held", *STAGES)
         yield stack

@@ -39,7 +39,7 @@ def stack(tmp_path_factory, churn):
     labels = tiny_encoder(folder / "labels", "BertForSequenceClassification")
     models.append(resource("labels", source=f"file://{labels}", engine="torch", pool="shared"))
     models += [probe(pool="shared"), probe("narrow", pool="shared", maxQueued=3)]
-    with serving(save(folder / "models.yaml", model_pool(), *models)) as stack:
+    with serving(save(folder / "models.yaml", model_pool(), *models), preload_torch=True) as stack:
         yield stack
 
 
