@@ -24,6 +24,7 @@ class Refusal(NamedTuple):
     code: str
     message: str
     says_when_to_retry: bool
+    revision: str | None
     status: int | str | None
     """The HTTP or gRPC status. An error in the middle of a gRPC stream has none."""
 
@@ -70,13 +71,12 @@ class GrpcProtocol(NamedTuple):
 def _from_http(response):
     body = response.json()
     error = body["error"] if isinstance(body["error"], dict) else body | {"message": body["error"]}
-    return Refusal(error["code"], error["message"], "retry-after" in response.headers, response.status_code)
+    return _refusal(error["code"], error["message"], response.headers, response.status_code)
 
 
 def _from_status(error):
     fields = dict(error.trailing_metadata())
-    code = fields["batchyard-error-code"]
-    return Refusal(code, error.details(), "retry-after" in fields, error.code().name)
+    return _refusal(fields["batchyard-error-code"], error.details(), fields, error.code().name)
 
 
 def _from_stream(call):
@@ -84,9 +84,12 @@ def _from_stream(call):
         response = next(call)
     except grpc.RpcError as error:
         return _from_status(error)
-    fields = response.infer_response.parameters
-    code = fields["batchyard-error-code"].string_param
-    return Refusal(code, response.error_message, "retry-after" in fields, None)
+    fields = {name: each.string_param for name, each in response.infer_response.parameters.items()}
+    return _refusal(fields["batchyard-error-code"], response.error_message, fields, None)
+
+
+def _refusal(code, message, headers, status):
+    return Refusal(code, message, "retry-after" in headers, headers.get("batchyard-revision"), status)
 
 
 def _tensor(text):

@@ -73,6 +73,8 @@ def assert_refused(gateway, protocol, headers, status, code, words, text="a"):
     assert (refusal.code, refusal.says_when_to_retry) == (code, status == 429), refusal
     assert words in refusal.message
     assert refusal.status in (status, GRPC_STATUSES[status], None)
+    was_sent = code == "deadline_exceeded"
+    assert refusal.revision == (model(protocol.task).revision_name if was_sent else None)
 
 
 @every_protocol

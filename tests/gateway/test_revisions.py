@@ -11,6 +11,7 @@ from batchyard.broker.control_client import ControlClient
 from batchyard.messages import RolloutPhase
 from batchyard.registry.keys import digest
 from tests.gateway.harness import echo, running_gateway
+from tests.gateway.protocols import PROTOCOLS
 from tests.gateway.test_protocols import KINDS, ROUTES, post
 from tests.monitoring.candidates import CAUSE, add_evidence, rejected, with_candidate
 from tests.monitoring.prometheus import total
@@ -55,7 +56,9 @@ def test_every_route_that_runs_a_model_names_the_revision(gateway, publish):
         for operation in operations.values()
         if "Batchyard-Revision" in operation["responses"]["200"]["headers"]
     }
-    assert documented == responses.keys()
+    # test_every_protocol.py checks the header on the routes of its table.
+    in_table = {each.path.replace("{name}", "{}") for each in PROTOCOLS if each.path.startswith("/")}
+    assert documented == responses.keys() | in_table
 
 
 def test_an_error_names_a_revision_only_if_the_request_was_sent_to_one(gateway, publish):

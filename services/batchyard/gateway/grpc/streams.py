@@ -166,7 +166,9 @@ class RequestStream:
             await self._wait_for_turn(place)
             raise error
         message = _Response(error_message=error_text(error), infer_response={"id": call.id})
-        tensors.write_parameters(message.infer_response, {FINAL: True, **error_fields(error)})
+        tensors.write_parameters(
+            message.infer_response, {FINAL: True, **error_fields(error), **_revision(call)}
+        )
         await self._write(message.SerializeToString(), place)
 
     async def _write(self, encoded: bytes, place: asyncio.Event | None = None) -> None:
@@ -191,6 +193,10 @@ async def _encode_answer(call: GrpcCall, result: InferenceResult, response: Tens
 async def _encode(call: GrpcCall, response: TensorResponse, parameters: Mapping[str, Scalar]) -> bytes:
     """Encode a response. What a unary call says in its metadata goes in the parameters."""
     message = _Response()
-    revision = {"batchyard-revision": name} if (name := call.context.telemetry.revision) else {}
-    tensors.write_parameters(message.infer_response, {**parameters, **revision})
+    tensors.write_parameters(message.infer_response, {**parameters, **_revision(call)})
     return await call.encode(message, message.infer_response, response)
+
+
+def _revision(call: GrpcCall) -> dict[str, str]:
+    """Return the parameter that names the revision, if the request was sent to one."""
+    return {"batchyard-revision": name} if (name := call.context.telemetry.revision) else {}
