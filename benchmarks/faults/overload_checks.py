@@ -18,7 +18,8 @@ NORMAL_SECONDS = 3
 """How many seconds in a row must be normal for the model to count as recovered."""
 
 
-@dataclass(frozen=True)
+# Python 3.11's asyncio takes the repr of a task's result, which would take minutes for this one.
+@dataclass(frozen=True, repr=False)
 class OverloadRecord:
     """The outcomes of the requests before, during and after an overload."""
 
