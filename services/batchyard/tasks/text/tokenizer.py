@@ -15,6 +15,7 @@ from batchyard.tasks.checkpoints.parts import load_part
 from batchyard.tasks.checkpoints.remote_code import own_classes
 from batchyard.tasks.checkpoints.sentence_architectures import UNSTATED_LIMIT
 from batchyard.tasks.checkpoints.shared_parts import shared_part
+from batchyard.tasks.text.long_pairs import shorten_pair
 
 MAX_CHARACTERS = 1_000_000
 """The most characters that are tokenised to fill one model input. Each costs hundreds of bytes."""
@@ -25,7 +26,6 @@ _CHARACTERS_PER_TOKEN = 16
 """This is generous, so that the first slice of a long text nearly always has enough tokens."""
 _TEXTS_PER_CALL = 32
 """This bounds the memory of one call to the library, however many texts an input has."""
-_SPARE_TOKENS = 16
 _LONGEST_WORD = 20_000
 _SPACE = re.compile(r"\s")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -124,7 +124,8 @@ class Tokenizer:
             if not truncate:
                 raise self._too_long()
             if parts[1:] and self.library.is_fast:
-                parts = self._shorten_pair(texts, parts, keep_end)
+                offsets = list(map(self._offsets, parts))
+                parts = shorten_pair(texts, parts, offsets, self.limit, keep_end=keep_end)
             encoding = self.encode(parts, truncation=True, max_length=self.limit, **options)
         self.refuse_unknown(encoding["input_ids"][0], *encoding.get("token_type_ids", ()))
         record_tokens(request, len(encoding["input_ids"][0]), was_truncated)
@@ -169,22 +170,6 @@ class Tokenizer:
     def enough_of(self, text: str) -> str:
         """Return the text, or if it is huge, a part from its start that has more tokens than fit."""
         return self._encode_enough(text, False)[0]
-
-    def _shorten_pair(self, pair: Sequence[str], parts: Sequence[str], keep_end: bool) -> list[str]:
-        """Shorten each text of a pair to a little over the limit, and keep the longer one longer.
-
-        When the library truncates a pair, it combines every piece that it drops from one text with every
-        piece of the other. For long texts, that takes a great deal of time and memory.
-        """
-        offsets = list(map(self._offsets, parts))
-        lengths = [len(offsets[at]) * len(pair[at]) / max(len(parts[at]), 1) for at in (0, 1)]
-        shortened = []
-        for part, spans, length in zip(parts, offsets, lengths, strict=True):
-            maximum = self.limit + _SPARE_TOKENS * (1 + (length > min(lengths)))
-            if len(spans) > maximum:
-                part = part[spans[-maximum][0] :] if keep_end else part[: spans[maximum - 1][1]]
-            shortened.append(part)
-        return shortened
 
     def _offsets(self, text: str) -> Any:
         return self.encode([text], add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"][0]

@@ -7,10 +7,10 @@ from typing import Any
 import tokenizers
 
 from batchyard.errors import InvalidInput
+from batchyard.tasks.text.long_pairs import shorten_pair
 from batchyard.tasks.text.tokenizer import MAX_CHARACTERS
 
 _CHARACTERS_PER_TOKEN = 16
-_SPARE_TOKENS = 16
 
 
 class TextCutter:
@@ -37,22 +37,16 @@ class TextCutter:
 
     def shorten(self, texts: Sequence[str], prompt: str) -> list[str]:
         """Return a text or a pair, with little more than can fit. The prompt will go before the first."""
-        parts = [self._enough_of(text, self._side == "left") for text in texts]
+        keep_end = self._side == "left"
+        parts = [self._enough_of(text, keep_end) for text in texts]
         if len(parts) == 1 or not (self._limit and self._has_offsets) or max(map(len, parts)) <= self._limit:
             return parts
-        # To truncate a pair, the tokenizer combines every piece that it drops from one text with every piece
-        # of the other. So cut both to just over the limit, and keep the longer one longer.
         offsets = list(map(self._offsets, parts))
         # The prompt is counted in place, since its last word and the text's first may be one.
         prompt_tokens = self.count(prompt + parts[0]) - len(offsets[0]) if prompt else 0
-        lengths = [len(offsets[at]) * len(texts[at]) / max(len(parts[at]), 1) for at in (0, 1)]
-        lengths[0] += prompt_tokens
-        for at, spans in enumerate(offsets):
-            most = self._limit + _SPARE_TOKENS * (1 + (lengths[at] > min(lengths))) + at * prompt_tokens
-            if len(spans) > most:
-                start, end = (spans[-most][0], None) if self._side == "left" else (0, spans[most - 1][1])
-                parts[at] = parts[at][start:end]
-        return parts
+        return shorten_pair(
+            texts, parts, offsets, self._limit, keep_end=keep_end, prompt_tokens=prompt_tokens
+        )
 
     def first_tokens(self, text: str, tokens: int) -> str:
         """Return the start of the text, up to that number of tokens."""
