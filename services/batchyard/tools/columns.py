@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from batchyard.errors import SetupError
+from batchyard.errors import SetupError, list_names
 from batchyard.messages import TABULAR, TENSOR, DeclaredTensor
 from batchyard.tasks import catalog
 from batchyard.tasks.descriptor import FormField, Task
@@ -284,5 +284,4 @@ def _refuse(problem: str, names: Sequence[str]) -> NoReturn:
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = f", and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
-    return ", ".join(repr(name[:60]) for name in names[:_MAX_LISTED]) + more
+    return list_names([repr(name[:60]) for name in names], _MAX_LISTED)
