@@ -26,6 +26,8 @@ LONGEST_FILES = (
     "rollouts/test_real_models.py",
     "recovery/test_replay.py",
     "differential/test_random_checkpoints.py",
+    "rollouts/test_canary.py",
+    "tasks/test_whisper.py",
     "engines/test_selection.py",
     "faults/test_runs.py",
     "faults/test_bad_neighbour.py",
@@ -60,6 +62,8 @@ LONGEST_FILES = (
     "clients/test_kserve.py",
     "gateway/test_openapi.py",
     "gateway/test_grpc.py",
+    "test_pod_network.py",
+    "test_release.py",
 )
 
 # `--fast` leaves out each file that imports one of these names, each test that uses one as a fixture, and
