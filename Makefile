@@ -3,7 +3,7 @@ INSTALLED := .venv/.installed
 # The tests start hundreds of processes, which must be allowed to share their bytecode.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest
 
-.PHONY: help install run test test-fast lint format e2e e2e-no-nodes e2e-image bench cuda cuda-bundle bench-pools differential chaos overload small-shm image kind-up crds redis
+.PHONY: help install run test test-fast test-tools lint lint-then-test-tools format e2e e2e-no-nodes e2e-image bench cuda cuda-bundle bench-pools differential chaos overload small-shm image kind-up crds redis
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -13,14 +13,7 @@ install: $(INSTALLED) redis ## Install Batchyard into .venv, and Redis if it is 
 run: install ## Serve an example on this machine (ARGS='--port 8080')
 	@$(BIN)/batchyard serve examples/minilm.yaml $(ARGS)
 
-test: $(INSTALLED) redis ## Run the tests (ARGS go to pytest)
-	@scripts/install-source-servers
-	@scripts/install-prometheus
-	@scripts/install-browser
-	@scripts/install-compiler
-	@scripts/install-clients
-	@scripts/install-cluster-tools helm || echo "The chart's tests will be skipped." >&2
-	@scripts/install-release-tools || echo "The tests of scripts/release will be skipped." >&2
+test: test-tools ## Run the tests (ARGS go to pytest)
 	$(PYTEST) --numprocesses=4 $(ARGS)
 
 test-fast: ## Run the tests that need no checkpoint, browser or running stack (after make install)
@@ -79,6 +72,19 @@ crds: $(INSTALLED) ## Generate the CRDs from the typed specs, and the task catal
 	$(BIN)/python -m batchyard.tasks.catalog
 	$(BIN)/python -m batchyard.tasks.checkpoints.known_keys
 	$(BIN)/python -m batchyard.resources.crd crds charts/batchyard/crds
+
+test-tools: $(INSTALLED) redis
+	@scripts/install-source-servers
+	@scripts/install-prometheus
+	@scripts/install-browser
+	@scripts/install-compiler
+	@scripts/install-clients
+	@scripts/install-cluster-tools helm || echo "The chart's tests will be skipped." >&2
+	@scripts/install-release-tools || echo "The tests of scripts/release will be skipped." >&2
+
+# These two must not overlap, because the package managers take one caller at a time.
+lint-then-test-tools: lint
+	@$(MAKE) test-tools
 
 e2e-image:
 	scripts/e2e --image
