@@ -21,6 +21,7 @@ from aiohttp import web
 from batchyard.authoring import Item, Model, Request
 from batchyard.local.documents import DeclaredModel, DeclaredPool, from_yaml
 from batchyard.settings import Settings
+from batchyard.stage.json_values import encode_vector, to_json
 from batchyard.tasks import loading
 from benchmarks import direct
 
@@ -59,7 +60,9 @@ class FifoServer:
         self._queue.append(queued := QueuedItem(name, item, asyncio.get_running_loop().create_future()))
         self._arrival.set()
         answer = self._processors[name].postprocess(request, await queued.outputs)
-        return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
+        return web.Response(
+            body=to_json(encode_vector(answer), "the answer"), content_type="application/json"
+        )
 
     async def describe(self, _: web.Request) -> web.Response:
         return web.json_response({"models": [{"name": n, "loads": self._loads[n]} for n in self._fetched]})
