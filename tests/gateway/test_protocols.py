@@ -1,4 +1,4 @@
-"""Priorities, full queues and the budget for bodies hold on the routes of other servers' protocols."""
+"""Keys, limits and deadlines hold on every protocol's routes."""
 
 import json
 
@@ -54,8 +54,9 @@ def code(response):
 
 
 @routes
-def test_high_priority_needs_a_key_for_all_models(gateway, route):
+def test_a_key_is_needed_and_high_priority_needs_one_for_all(gateway, route):
     eventually(lambda: post(gateway, route, "locked", KEY).status_code == 200)
+    assert code(post(gateway, route, "locked")) == (401, "unauthorized")
     assert code(post(gateway, route, "locked", KEY | {"Batchyard-Priority": "high"})) == (401, "unauthorized")
     if "{}" in route:
         statuses = [
@@ -65,9 +66,10 @@ def test_high_priority_needs_a_key_for_all_models(gateway, route):
 
 
 @routes
-def test_a_full_queue_refuses(gateway, route):
+def test_a_deadline_passes_and_a_full_queue_refuses(gateway, route):
+    assert code(post(gateway, route, "stuck", {"Batchyard-Timeout": "0.2"})) == (504, "deadline_exceeded")
     name = f"stuck-{ROUTES[route][0]}"
-    eventually(lambda: gateway.info(name).get("queued") == 0)
+    eventually(lambda: gateway.info(name)["queued"] == 0)
     with gateway.connect(head(f"/models/{name}", 1) + b"a"):
         eventually(lambda: gateway.info(name)["queued"] == 1)
         full = post(gateway, route, "stuck")
@@ -75,9 +77,10 @@ def test_a_full_queue_refuses(gateway, route):
     eventually(lambda: gateway.info(name)["queued"] == 0)
 
 
-def test_a_body_counts_until_its_answer_and_is_not_read_without_a_key(backend):
+def test_a_body_is_bounded_and_counts_until_its_answer_and_is_not_read_without_a_key(backend):
     with backend.start_gateway(max_body_bytes=2**20, max_queued_bytes=2**21, api_keys="sesame") as gateway:
         for route in ROUTES:
+            assert code(post(gateway, route, "locked", KEY, id="x" * 2**20)) == (413, "too_large")
             with gateway.connect(head(route.format("locked-vectors"), 100)) as caller:
                 assert caller.response().status_code == 401
         documents = [{"text": "b", "notes": "x" * 900_000}]
