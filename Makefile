@@ -82,7 +82,7 @@ test-tools: $(INSTALLED) redis
 	@scripts/install-cluster-tools helm || echo "The chart's tests will be skipped." >&2
 	@scripts/install-release-tools || echo "The tests of scripts/release will be skipped." >&2
 
-# These two must not overlap, because the package managers take one caller at a time.
+# lint also installs tools, and the package managers take one caller at a time, so test-tools follows it.
 lint-then-test-tools: lint
 	@$(MAKE) test-tools
 
