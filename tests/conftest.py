@@ -61,7 +61,7 @@ LONGEST_FILES = (
     "tools/test_predict_tables.py",
     "clients/test_kserve.py",
     "gateway/test_openapi.py",
-    "gateway/test_grpc.py",
+    "gateway/over_grpc/test_calls.py",
     "test_pod_network.py",
     "test_release.py",
 )

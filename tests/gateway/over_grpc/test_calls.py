@@ -1,60 +1,19 @@
 """The Open Inference Protocol over gRPC, with Triton's and KServe's clients and with hand-made messages."""
 
 import json
-import socket
 import subprocess
-import threading
-from contextlib import ExitStack
 from pathlib import Path
 
-import grpc
 import pytest
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from batchyard.gateway.grpc.messages import SERVICE, message_class
+from batchyard.gateway.grpc.messages import message_class
 from batchyard.gateway.grpc.streams import FINAL, MAX_IN_FLIGHT
-from batchyard.registry.keys import digest
 from tests.clients.external import ExternalClientError, external_client
-from tests.gateway.grpc_client import GrpcClient, failure, raw_request, text_request
-from tests.gateway.harness import echo, environment
-from tests.monitoring.prometheus import total
-from tests.servers import eventually, free_port
-from tests.stacks import BATCHYARD, resource, served
+from tests.gateway.grpc_client import failure, text_request
+from tests.gateway.over_grpc.conftest import MIB, metric
+from tests.servers import eventually
 
-ROOT = Path(__file__).parents[2]
-MIB = 2**20
-MAX_BODY = 8 * MIB
-
-
-def custom(name, folder, model, processor=None, **fields):
-    classes = {"model": f"{folder}:{model}"} | ({"processor": f"{folder}:{processor}"} if processor else {})
-    source = f"file://{Path(__file__).parent / folder}"
-    return served(resource(name, source=source, custom=classes, pool="shared"), **fields)
-
-
-@pytest.fixture(scope="module")
-def gateway(backend):
-    backend.publish(
-        custom("mirror", "typed", "Mirror"),
-        custom("spell", "typed", "Spell"),
-        custom("twice", "bulky", "Twice", "Orders"),
-        echo("locked", keys=(digest(b"sesame"),)),
-        echo("narrow", pool="nobody", max_queued=1),
-    )
-    limits, monitor_port = {"max_body_bytes": MAX_BODY, "max_queued_bytes": 4 * MAX_BODY}, free_port()
-    with backend.start_gateway(grpc=True, monitor_port=monitor_port, **limits) as gateway:
-        gateway.metrics_url = f"http://127.0.0.1:{monitor_port}/metrics"  # This one needs no key.
-        yield gateway
-        assert "Traceback" not in gateway.log()
-    backend.publish()
-
-
-@pytest.fixture
-def client(gateway):
-    with GrpcClient(gateway.grpc_address) as client:
-        yield client
-    eventually(lambda: metric(gateway, "gateway_held_bytes") == 0, 30)
+ROOT = Path(__file__).parents[3]
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +22,6 @@ def triton(gateway):
         yield lambda name, *arguments, **options: process.call(
             name, gateway.grpc_address, *arguments, **options
         )
-
-
-def metric(gateway, name, **labels):
-    return total(gateway.get(gateway.metrics_url).text, name, **labels)
 
 
 def texts(*values):
@@ -240,97 +195,6 @@ def test_what_mlservers_codecs_send_is_fitted_to_a_streaming_model(client):
     assert found == [("", b"a"), ("", b"b")]
 
 
-def test_a_message_may_be_as_large_as_a_body_and_no_larger(client):
-    assert len(client.infer(raw_request("mirror", MAX_BODY - 100)).raw_output_contents[0]) == MAX_BODY - 100
-    status, code, details = failure(client.infer, raw_request("mirror", MAX_BODY))
-    assert (status, code, str(MAX_BODY) in details) == ("RESOURCE_EXHAUSTED", "too_large", True)
-    assert failure(client.infer, raw_request("mirror", 2 * MAX_BODY))[0] == "RESOURCE_EXHAUSTED"
-
-
-def test_a_message_that_would_swell_is_refused_before_it_does(client, gateway):
-    empty_inputs = b"\x2a\x00" * (MAX_BODY // 2)
-    zeros = {"name": "x", "contents": {"int64_contents": bytes(2 * MIB)}}
-    with gateway.resource_cap(mebibytes=80, cpu_seconds=10):
-        for request in (empty_inputs, message_class("ModelInferRequest")(inputs=[zeros])):
-            assert "send tensors in raw_input_contents" in failure(client.infer, request)[2]
-        packed = failure(client.infer, bytes(100 * MIB), compression=grpc.Compression.Gzip)
-        assert packed[0] == "RESOURCE_EXHAUSTED"
-
-
-def test_a_flood_of_large_messages_stays_within_the_budget_and_is_told_when_to_retry(client, gateway):
-    request = raw_request("unserved", 0)
-    request.inputs[0].datatype, request.inputs[0].shape[:] = "BYTES", [1]
-    request.raw_input_contents[0] = (6 * MIB).to_bytes(4, "little") + b"\xff" * 6 * MIB
-    data = request.SerializeToString()
-    with gateway.resource_cap(mebibytes=200, cpu_seconds=30), ExitStack() as exits:
-        clients = [exits.enter_context(GrpcClient(gateway.grpc_address)) for _ in range(10)]
-        calls = [each.infer.future(data) for each in clients * 6]
-        eventually(lambda: sum(not call.done() for call in calls) <= 2)
-        refused = [call for call in calls if call.done()]
-    assert {failure(call.result)[:2] for call in refused} == {("RESOURCE_EXHAUSTED", "queue_full")}
-    trailers = dict(refused[0].trailing_metadata())
-    assert (trailers["retry-after"], trailers["grpc-retry-pushback-ms"]) == ("1", "1000")
-
-
-def test_every_call_of_a_burst_is_answered(client):
-    calls = [client.infer.future(text_request("absent", "a")) for _ in range(1500)]
-    # Calls that wait for their turn count against the small budget, so some may find it full.
-    assert {failure(call.result)[1] for call in calls} - {"queue_full"} == {"unknown_model"}
-
-
-def test_one_key_cannot_take_every_stream(client, gateway):
-    def open_stream(key):
-        send, responses = exits.enter_context(client.stream(metadata=[("authorization", f"Bearer {key}")]))
-        send(text_request("absent", "a"))
-        return next(responses).error_message
-
-    refused = metric(gateway, "requests_total", outcome="queue_full")
-    with ExitStack() as exits:
-        assert all("absent" in open_stream("greedy") for _ in range(192))
-        assert failure(open_stream, "greedy")[:2] == ("RESOURCE_EXHAUSTED", "queue_full")
-        assert "absent" in open_stream("other")
-    eventually(lambda: metric(gateway, "requests_total", outcome="queue_full") == refused + 1, 30)
-
-
-def test_one_key_cannot_stall_every_upload(client, gateway):
-    never, key = threading.Event(), [("authorization", "Bearer greedy")]
-    with ExitStack() as exits:
-        exits.callback(never.set)
-        stalled = []
-        for _ in range(4):  # The budget has room for four messages at their largest.
-            channel = exits.enter_context(GrpcClient(gateway.grpc_address)).channel
-            unsent = channel.stream_unary(f"/{SERVICE}/ModelInfer")
-            stalled.append(unsent.future(iter(never.wait, True), metadata=key))
-        eventually(lambda: metric(gateway, "gateway_held_bytes"), 20)  # The last one waits for its turn.
-        assert failure(client.infer, text_request("absent", "a"))[0] == "NOT_FOUND"
-        assert not any(call.done() for call in stalled)
-
-
-@pytest.mark.parametrize("is_stream", [False, True], ids=["unary", "stream"])
-def test_a_deadline_or_a_cancellation_withdraws_the_items(client, gateway, is_stream):
-    request = raw_request("narrow", 1)
-
-    def count(outcome):
-        return metric(gateway, "requests_total", model="narrow", outcome=outcome)
-
-    left, missed = count("caller_left"), count("deadline_exceeded")
-    with client.stream() as (send, stream):
-        call = stream if is_stream else client.infer.future(request)
-        if is_stream:
-            send(request)
-        eventually(lambda: metric(gateway, "gateway_held_bytes"))
-        call.cancel()
-    eventually(lambda: count("caller_left") == left + 1, 30)
-
-    def misses_its_deadline():
-        # The model has room for one item, so this would be refused if the first were still there.
-        status = failure(client.infer, request, timeout=1)[0]
-        return status == "DEADLINE_EXCEEDED" and count("deadline_exceeded") > missed
-
-    if not is_stream:
-        eventually(misses_its_deadline, 30)  # A call that reaches a busy gateway late looks like a hang-up.
-
-
 def test_a_refusal_on_a_stream_waits_for_the_answers_before_it_and_names_its_request(client, gate):
     with client.stream() as (send, responses):
         send(text_request("mirror", "a", id="first", gate=gate.path))
@@ -351,76 +215,3 @@ def test_a_stream_ends_at_its_first_error_if_it_asks_to(client):
         send(text_request("absent", "b"))
         assert answer_of(next(responses).infer_response)["sent"] == "a"
         assert failure(next, responses)[:2] == ("NOT_FOUND", "unknown_model")
-
-
-def test_health_checks_know_the_server_and_its_one_service(client):
-    check = HealthStub(client.channel).Check
-    assert {check(HealthCheckRequest(service=each)).status for each in ("", SERVICE)} == {
-        HealthCheckResponse.SERVING
-    }
-    assert failure(check, HealthCheckRequest(service="other"))[0] == "NOT_FOUND"
-
-
-def test_keys_stalled_callers_and_the_drain(backend, gateway, gate):
-    """These share one gateway, because it has settings of its own and is stopped."""
-    key, never = [("authorization", "Bearer root")], threading.Event()
-    with (
-        backend.start_gateway(grpc=True, api_keys="root", stuck_seconds=2, lame_duck_seconds=4) as keyed,
-        GrpcClient(keyed.grpc_address) as client,
-    ):
-        # Without a key, the refusal does not wait for the message.
-        unsent = client.channel.stream_unary(f"/{SERVICE}/ModelInfer")
-        assert failure(unsent, iter(never.wait, True))[:2] == ("UNAUTHENTICATED", "unauthorized")
-        assert failure(unsent, iter(never.wait, True), metadata=key)[:2] == (
-            "DEADLINE_EXCEEDED",
-            "request_timeout",
-        )
-        never.set()
-        assert failure(client.call, "RepositoryIndex")[0] == "UNAUTHENTICATED"
-        for method, state in (("RepositoryModelLoad", "loaded"), ("RepositoryModelUnload", "cold")):
-            client.call(method, key, model_name="terse")
-            assert gateway.info("terse")["state"] == state
-
-        watch = HealthStub(client.channel).Watch(HealthCheckRequest())
-        assert next(watch).status == HealthCheckResponse.SERVING
-        with client.stream(metadata=key) as (send, busy), client.stream(metadata=key) as (_, idle):
-            send(text_request("mirror", "streamed", gate=gate.path))
-            gate.reached()
-            unary = client.infer.future(text_request("mirror", "unary"), metadata=key)
-            keyed.process.terminate()
-            assert next(watch).status == HealthCheckResponse.NOT_SERVING
-            assert not client.call("ServerReady").ready  # Calls are still taken during the lame duck period.
-            for stream in (idle, watch):
-                assert failure(next, stream)[:2] == ("UNAVAILABLE", "gateway_stopping")
-            assert failure(client.call, "ServerLive")[0] == "UNAVAILABLE"
-            gate.open()
-            assert unary.result().raw_output_contents[0].endswith(b"unary")
-            assert next(busy).infer_response.raw_output_contents[0].endswith(b"streamed")
-            assert failure(next, busy)[:2] == ("UNAVAILABLE", "gateway_stopping")
-        keyed.process.wait(20)  # This is less than the drain may take.
-        assert "Traceback" not in keyed.log()
-
-
-@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="it needs IPv6")
-def test_a_gateway_on_every_ipv4_address_serves_no_caller_over_ipv6(backend):
-    with (
-        backend.start_gateway(grpc=True, host="0.0.0.0", api_keys="root") as wide,
-        GrpcClient(wide.grpc_address) as over_ipv4,
-        GrpcClient(f"[::1]:{wide.grpc_port}") as over_ipv6,
-    ):
-        assert over_ipv4.call("ServerLive").live
-        # A machine whose loopback has no IPv6 address cannot even connect.
-        status, _, details = failure(over_ipv6.call, "ServerLive")
-        assert status == "UNAVAILABLE" or "serves only IPv4" in details
-
-
-def test_a_port_that_is_taken_is_named_and_not_shared(backend):
-    with socket.create_server(("127.0.0.1", taken := free_port()), reuse_port=True):
-        command = [BATCHYARD, "gateway", "--port", str(free_port()), "--grpc-port", str(taken)]
-        ended = subprocess.run(
-            command, env=environment(redis_url=backend.url), capture_output=True, text=True
-        )
-    assert ended.returncode == 1
-    assert (
-        ended.stderr == f"batchyard: port {taken} is in use on 127.0.0.1: choose another with --grpc-port\n"
-    )
