@@ -21,6 +21,7 @@ from benchmarks.scenario import ScenarioOptions, Target, print_row
 CALLERS, BATCH = 128, 32
 MILLISECONDS = 5, 50, 200
 WARM_SECONDS = 3
+NETWORK = Path(__file__).with_name("custom") / "flat_encoder.py"
 COSINE = 0.999
 """How close an answer must be to the reference. This allows for half precision on a GPU."""
 
@@ -35,7 +36,7 @@ def run(_: ScenarioOptions) -> list[Target]:
         models = [_model(Path(root, f"flat-{each}"), each) for each in MILLISECONDS]
         with stack.serving(stack.pool(), *models) as server:
             for milliseconds in MILLISECONDS:
-                server.load(name := f"flat-{milliseconds}")
+                server.wait_for_engine(name := f"flat-{milliseconds}")
                 requests = [
                     checked_requests.of_text(name, *each, COSINE) for each in zip(texts, vectors, strict=True)
                 ]
@@ -67,6 +68,8 @@ def _measure(server: stack.Stack, requests: Iterator[load.CheckedRequest], milli
 
 def _model(folder: Path, milliseconds: int) -> stack.Document:
     shutil.copytree(stand_ins.small_encoder(), folder)
-    stand_ins.use_network(folder, "AutoModel", "FlatEncoder", milliseconds=milliseconds)
+    shutil.copy(NETWORK, folder)
+    (folder / "milliseconds.txt").write_text(str(milliseconds))
+    stand_ins.update_json(folder / "config.json", auto_map={"AutoModel": f"{NETWORK.stem}.FlatEncoder"})
     spec = {"engine": "torch", "trustRemoteCode": True, "batching": {"maxSize": BATCH}}
     return stack.model(folder.name, f"file://{folder}", parameters={"normalize": True}, **spec)

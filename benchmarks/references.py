@@ -55,17 +55,10 @@ def _silence_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def _is_ours(folder: str) -> bool:
-    """Return whether the benchmarks built a checkpoint, so that its own code may run."""
-    return Path(folder).is_relative_to(BUILD_DIR)
-
-
 def _embed(folders: list[str], texts: list[str]) -> object:
     from sentence_transformers import SentenceTransformer
 
-    models = (
-        SentenceTransformer(folder, device="cpu", trust_remote_code=_is_ours(folder)) for folder in folders
-    )
+    models = (SentenceTransformer(folder, device="cpu") for folder in folders)
     return [model.encode(texts, batch_size=8, normalize_embeddings=True).tolist() for model in models]
 
 
@@ -107,7 +100,5 @@ def _classify(folder: str, images: list[bytes]) -> object:
     import transformers
     from PIL import Image
 
-    classify = transformers.pipeline(
-        "image-classification", folder, device="cpu", trust_remote_code=_is_ours(folder)
-    )
+    classify = transformers.pipeline("image-classification", folder, device="cpu")
     return [classify(Image.open(io.BytesIO(image)))[0] for image in images]

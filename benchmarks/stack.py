@@ -119,13 +119,19 @@ class Stack(Endpoint):
         return time.perf_counter() - started
 
     def wait_for_engine(self, name: str) -> str:
-        """Load a model, wait until its final engine has been chosen, and return that engine's name."""
+        """Load a model, wait until its final engine has been chosen, and return that engine's name.
+
+        Raises BenchmarkError if the model is on the library path, which no benchmark means to measure.
+        """
         self.load(name)
         self.program.wait(
             lambda: (info := self.info(name))["state"] == "loaded" and not info["optimizing"],
             f"the engine of {name}",
         )
-        return str(self.info(name)["engine"] or "its own code")
+        info = self.info(name)
+        if info["engine"] == "library":
+            raise BenchmarkError(f"{name} has left the fast path: {info['engine_reason']}")
+        return str(info["engine"] or "its own code")
 
     def add(self, file: str, *models: Document) -> None:
         """Declare more models in a new file, and wait until their sources have been resolved."""

@@ -1,6 +1,7 @@
 """Builds checkpoints whose networks cost almost nothing, so that only the host's work is left to measure.
 
-Batchyard serves them as it would any other checkpoint, and their answers still depend on the input.
+They are very small cases of stock architectures, because a network with code of its own is batched
+differently. Their answers still depend on the input.
 """
 
 import inspect
@@ -16,7 +17,6 @@ from benchmarks import hub
 from benchmarks.checkpoints import MINILM, RESNET
 from benchmarks.paths import BUILD_DIR
 
-NETWORKS = Path(__file__).with_name("custom") / "networks.py"
 ONE_THREAD = {"BATCHYARD_THREADS": "1"}
 """The setting for a network that costs nothing. Its threads would otherwise busy-wait for each other."""
 TOKEN_WIDTH = 8
@@ -25,17 +25,17 @@ WORDS = [f"w{number}" for number in range(100)]
 
 
 def free_embedder() -> Path:
-    """Return MiniLM with `FreeEncoder`. Tokens are 8 numbers wide, and their mean is projected to 384."""
+    """Return MiniLM with no layers. Tokens are 8 numbers wide, and their mean is projected to 384."""
     return built(_free_embedder)
 
 
 def free_classifier() -> Path:
-    """Return ResNet-50's processor and labels, with `FreeClassifier` as the network."""
+    """Return ResNet-50's processor and labels, with a ViT of one narrow layer as the network."""
     return built(_free_classifier)
 
 
 def small_encoder() -> Path:
-    """Return `FreeEncoder` with a vocabulary of `WORDS`. Building it needs no download."""
+    """Return a BERT with no layers, and a vocabulary of `WORDS`. Building it needs no download."""
     return built(_small_encoder)
 
 
@@ -44,15 +44,9 @@ def tiny_bert() -> Path:
     return built(_tiny_bert)
 
 
-def use_network(folder: Path, auto_class: str, network: str, **config: object) -> None:
-    """Make a checkpoint load a class of `custom/networks.py`, and add fields to its config."""
-    shutil.copy(NETWORKS, folder)
-    _update_json(folder / "config.json", auto_map={auto_class: f"{NETWORKS.stem}.{network}"}, **config)
-
-
 def built(builder: Callable[..., None], *arguments: object) -> Path:
     """Return a builder's folder, which is kept until its code changes. It is built in another process."""
-    code = Path(inspect.getfile(builder)).read_bytes() + NETWORKS.read_bytes()
+    code = Path(inspect.getfile(builder)).read_bytes()
     version = sha256(code + repr(arguments).encode()).hexdigest()[:8]
     folder = BUILD_DIR / "stand-ins" / f"{builder.__name__.strip('_')}-{version}"
     if not folder.exists():
@@ -80,7 +74,7 @@ def _free_embedder(folder: Path) -> None:
     shutil.copytree(hub.folder(MINILM), folder, ignore=shutil.ignore_patterns("*.safetensors"))
     real = json.loads((folder / "config.json").read_text())
     _save_free_encoder(folder, real["vocab_size"])
-    _update_json(folder / "1_Pooling/config.json", word_embedding_dimension=TOKEN_WIDTH)
+    update_json(folder / "1_Pooling/config.json", word_embedding_dimension=TOKEN_WIDTH)
 
     (dense := folder / "2_Dense").mkdir()
     shape = {"in_features": TOKEN_WIDTH, "out_features": real["hidden_size"], "bias": False}
@@ -100,12 +94,13 @@ def _free_embedder(folder: Path) -> None:
 def _free_classifier(folder: Path) -> None:
     import transformers
 
-    from benchmarks.custom.networks import FreeClassifier
-
-    FreeClassifier(transformers.ResNetConfig.from_pretrained(hub.folder(RESNET))).save_pretrained(folder)
+    labels = transformers.AutoConfig.from_pretrained(hub.folder(RESNET)).id2label
+    sizes = {"hidden_size": TOKEN_WIDTH, "intermediate_size": TOKEN_WIDTH, "patch_size": 32}
+    config = transformers.ViTConfig(
+        id2label=labels, num_hidden_layers=1, num_attention_heads=1, initializer_range=0.5, **sizes
+    )
+    transformers.ViTForImageClassification(config).save_pretrained(folder)
     shutil.copy(hub.folder(RESNET) / "preprocessor_config.json", folder)
-    architectures = ["ResNetForImageClassification"]
-    use_network(folder, "AutoModelForImageClassification", "FreeClassifier", architectures=architectures)
 
 
 def _small_encoder(folder: Path) -> None:
@@ -137,8 +132,7 @@ def _save_free_encoder(folder: Path, vocabulary_size: int) -> None:
         vocab_size=vocabulary_size, hidden_size=TOKEN_WIDTH, num_hidden_layers=0, num_attention_heads=1
     )
     transformers.BertModel(config).save_pretrained(folder)
-    use_network(folder, "AutoModel", "FreeEncoder")
 
 
-def _update_json(file: Path, **fields: object) -> None:
+def update_json(file: Path, **fields: object) -> None:
     file.write_text(json.dumps(json.loads(file.read_text()) | fields))

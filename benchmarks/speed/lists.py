@@ -32,7 +32,7 @@ def run(options: comparison.ComparisonOptions) -> list[Target]:
         checked_requests.of_openai_list("lists", texts[each], vectors[each], workloads.USUAL_COSINE)
         for each in spans
     ]
-    resource = workloads.without_pool(stack.model("lists", f"file://{folder}", trustRemoteCode=True))
+    resource = workloads.without_pool(stack.model("lists", f"file://{folder}"))
     workload = workloads.Workload("lists", CALLERS, requests, resource, env=stand_ins.ONE_THREAD)
     release = [contestants.start_commit(workload, RELEASE, RELEASE)] if options.includes("release") else []
     with (

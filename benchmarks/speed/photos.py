@@ -23,7 +23,7 @@ PILLOW = "Pillow, decoding and resizing"
 def run(options: comparison.ComparisonOptions) -> list[Target]:
     folder = stand_ins.free_classifier()
     requests = checked_requests.large_photos("photos", folder)
-    resource = workloads.without_pool(stack.model("photos", f"file://{folder}", trustRemoteCode=True))
+    resource = workloads.without_pool(stack.model("photos", f"file://{folder}"))
     workload = workloads.Workload("photos", CALLERS, requests, resource, env=stand_ins.ONE_THREAD)
     baselines = {PILLOW: partial(_decode_and_resize, [each.body for each in requests])}
     with comparison.start_all(contestants.start_batchyard(workload)) as started:
