@@ -1,7 +1,7 @@
 """Builds checkpoints whose networks cost almost nothing, so that only the host's work is left to measure.
 
-They are very small cases of stock architectures. A classifier with code of its own would take the library
-path, and such an encoder would never be padded. Their answers still depend on the input.
+Their answers still depend on the input. They are very small cases of stock architectures, because a
+classifier with code of its own would take the library path, and such an encoder would never be padded.
 """
 
 import inspect
