@@ -67,6 +67,7 @@ CASES = {
     "hangs in close()": Misbehaviour(_bad("HangsInClose", timeout=5), BadTraffic(unloads=True)),
     "huge answers": Misbehaviour(_bad("Identity", "HugeAnswer"), BadTraffic(16, answer_bytes=32 * MIB)),
     "large bodies": Misbehaviour(_bad("Identity", "BodyLength"), BadTraffic(16, body_bytes=32 * MIB)),
+    "large lists": Misbehaviour(_bad("Identity", "BodyLength"), BadTraffic(16, 32 * MIB, texts=32)),
 }
 
 

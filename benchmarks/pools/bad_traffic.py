@@ -28,6 +28,8 @@ class BadTraffic:
     callers: int = 0
     """This many callers send back to back instead. Half read slowly, and all ignore `Retry-After`."""
     body_bytes: int = 0
+    texts: int = 0
+    """If this is set, a body is a JSON list of this many texts. Otherwise it is raw bytes."""
     answer_bytes: int = 0
     unloads: bool = False
     """Whether the model is unloaded after each answer, which calls its `close`."""
@@ -50,16 +52,22 @@ def send(port: int, traffic: BadTraffic, seconds: float) -> BadTrafficRecord:
     return uvloop.run(_send(port, traffic, seconds))
 
 
+def _large_body(traffic: BadTraffic) -> bytes:
+    if not traffic.texts:
+        return bytes(traffic.body_bytes)
+    text = "x" * (traffic.body_bytes // traffic.texts - 16)  # The rest is for the JSON around the texts.
+    return json.dumps({"inputs": [text] * traffic.texts}).encode()
+
+
 async def _send(port: int, traffic: BadTraffic, seconds: float) -> BadTrafficRecord:
-    record, numbers, body = (
-        BadTrafficRecord(time.perf_counter()),
-        itertools.count(),
-        bytes(traffic.body_bytes),
-    )
+    body, numbers = _large_body(traffic), itertools.count()
+    headers = {
+        "content-type": "application/octet-stream" if body and not traffic.texts else "application/json"
+    }
+    record = BadTrafficRecord(time.perf_counter())
 
     async def once(is_slow: bool = False) -> int:
         data = body or json.dumps({"inputs": traffic.answer_bytes or next(numbers)}).encode()
-        headers = {"content-type": "application/octet-stream" if body else "application/json"}
         try:
             async with session.post(
                 f"/models/{MODEL}", data=aiohttp.BytesPayload(data), headers=headers

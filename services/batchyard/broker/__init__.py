@@ -5,7 +5,7 @@ Each kind of program has its own client: `GatewayClient`, `StageClient`, `Superv
 `scripts/` makes each change of state atomically. `scripts/parts/` holds the code that they share, and
 `keys.lua` there describes the keys.
 
-`submission` holds what a gateway submits, and `stored_answers` carries a large answer in pieces.
+`submission` holds what a gateway submits. `large_bodies` and `stored_answers` carry large data in pieces.
 Gateways share the circuit breakers through `breaker_client`, and the evidence about candidates through
 `rollout_client`. `file_errors` tells them of the mistakes in the files of `batchyard serve`.
 

@@ -1,7 +1,6 @@
 """The Redis client of a gateway."""
 
 import asyncio
-import contextlib
 import itertools
 import secrets
 from collections import Counter
@@ -14,10 +13,11 @@ from batchyard.broker import connection, encoding
 from batchyard.broker.connection_group import ConnectionGroup
 from batchyard.broker.encoding import PublishedRegistry, StoredRegistry
 from batchyard.broker.file_errors import FILE_ERRORS, decode_file_errors
+from batchyard.broker.large_bodies import BodyWriter, is_large
 from batchyard.broker.raw_connections import AsyncRawConnections
 from batchyard.broker.stored_answers import AnswerReader
-from batchyard.broker.submission import Receipt, Submission, decode_receipts, large_bodies, script_arguments
-from batchyard.errors import BrokerFull, BrokerUnavailable
+from batchyard.broker.submission import Receipt, Submission, decode_receipts, script_arguments
+from batchyard.errors import BrokerUnavailable
 from batchyard.messages import (
     GatewayStats,
     LoadCommand,
@@ -63,6 +63,7 @@ class GatewayClient:
         self._redis = self.connections.async_client()
         self._raw = AsyncRawConnections(self.connections, self._redis)
         self.answers = AnswerReader(self.connections, self._raw)
+        self._bodies = BodyWriter(self.connections, self._redis)
         self._id = secrets.token_hex(6)
         self._item_numbers = itertools.count()
         self._query_limit = asyncio.Semaphore(MAX_CONCURRENT_QUERIES)
@@ -80,20 +81,14 @@ class GatewayClient:
 
         After `BrokerFull`, none was admitted. After any other error, the caller cannot know which were.
         """
-        arguments = script_arguments(submissions)
-        for item, at in large_bodies(arguments):
-            with contextlib.suppress(BrokerFull):  # The script then gets the body, and decides about it.
-                await self._write_body(item, arguments[at])
-                arguments[at] = b""
-        return decode_receipts(await self._run("submit", *arguments))
-
-    async def _write_body(self, item: str, body: object) -> None:
-        """Write a large body to its item's key, which expires unless the item is then queued."""
-        key = connection.ITEM.format(id=item)
-        with self.connections.guard():
-            await self._raw.execute("HSET", key, "body", "")
-            await self._raw.execute("EXPIRE", key, connection.TIMEOUT_SECONDS)
-            await self._raw.execute("HSET", key, "body", body)
+        written = set[str]()
+        for each in submissions:
+            # If Redis has no room for the bodies, the script gets them, and decides about them.
+            if is_large(each.items.values()) and await self._bodies.write(
+                each.items, may_store=each.may_store
+            ):
+                written.update(each.items)
+        return decode_receipts(await self._run("submit", *script_arguments(submissions, written)))
 
     async def pop_replies(self) -> list[Reply]:
         """Take the replies that have arrived. If there are none, wait some seconds for the first."""

@@ -17,6 +17,7 @@ from batchyard.broker.encoding import (
     encode_entry,
     encode_queue,
 )
+from batchyard.broker.large_bodies import BodyReader
 from batchyard.broker.raw_connections import RawConnections
 from batchyard.broker.stored_answers import AnswerWriter
 from batchyard.errors import BrokerUnavailable, LoadError
@@ -130,6 +131,7 @@ class StageClient:
         self._raw = RawConnections(self.connections, self._redis)
         self.pool, self.stage, self.shm_domain, self.process = pool, stage, shm_domain, process
         self.answers = AnswerWriter(self.connections, self._raw, (pool, stage, shm_domain, process))
+        self.bodies = BodyReader(self.connections, self._raw, process)
         self.wakeup_queue = connection.WAKEUP_QUEUE.format(process=process)
         """The list on which this process is notified of new work. A Celery worker uses it as its queue."""
         self._next_stage = stage.next_stage or ""
@@ -221,15 +223,9 @@ class StageClient:
         items = []
         for id, body, waited_ms, local_receivers in claimed:
             item = id.decode()
-            if body := body or self._read_large_body(item):
+            if body := body or self.bodies.read_body(item):
                 items.append(ClaimedItem(item, _payload_decoder.decode(body), waited_ms, local_receivers))
         return items
-
-    def _read_large_body(self, item: str) -> bytes | None:
-        with self.connections.guard():
-            holder, body = self._raw.execute("HMGET", connection.ITEM.format(id=item), "holder", "body")
-        # After a failover, the key may hold the body that an earlier stage got.
-        return body if holder == self.process.encode() else None
 
     def commit(self, outcomes: Sequence[ForwardedItem | Reply]) -> list[str]:
         """Pass claimed items on to the next stage, or finish them with a reply.

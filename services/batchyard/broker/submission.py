@@ -1,7 +1,7 @@
 """What a gateway asks of `submit.lua` for each request, and what it gets back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from enum import IntEnum
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -13,8 +13,6 @@ from batchyard.messages import Payload, Priority, Queue, Quota, count_items, ten
 
 EXPIRY_GRACE_MS = 1000
 """How long an item's key outlives its deadline, so that its gateway can still ask which stage it was in."""
-LARGE_BODY_BYTES = 2**21
-"""A larger body is written by a plain command, which blocks Redis for under half as long as a script."""
 
 
 class Submission(NamedTuple):
@@ -43,6 +41,8 @@ class Submission(NamedTuple):
     """The time in an earlier receipt from this revision, which replayed items keep."""
     positions: Sequence[int] | None = None
     """The position of each entry's first item in the request's inputs. By default, `items` has them all."""
+    may_store: bool = True
+    """Whether a large input may be stored in pieces, which a stage of release 0.1.0 cannot read."""
 
 
 class SubmitResult(IntEnum):
@@ -87,24 +87,18 @@ class SubmissionHeader(Struct, omit_defaults=True):
     virtual_time: float | None = None
 
 
-def script_arguments(submissions: Sequence[Submission]) -> list[object]:
-    """Return the arguments of `submit.lua`. Each submission must have at least one item."""
+def script_arguments(submissions: Sequence[Submission], written: Container[str] = ()) -> list[object]:
+    """Return the arguments of `submit.lua`. Each submission must have at least one item.
+
+    Redis has the bodies of the `written` items already.
+    """
     arguments: list[object] = [EXPIRY_GRACE_MS]
     for each in submissions:
         arguments.append(encoding.encode(_header(each)))
         positions = each.positions or accumulate(map(count_items, each.items), initial=0)
         for (item, payload), position in zip(each.items.items(), positions, strict=False):
-            arguments += [item, position, encoding.encode(payload)]
+            arguments += [item, position, b"" if item in written else encoding.encode(payload)]
     return arguments
-
-
-def large_bodies(arguments: Sequence[Any]) -> list[tuple[str, int]]:
-    """Return the id of each item with a large body, and the index of that body in the script's arguments."""
-    return [
-        (arguments[at - 2], at)
-        for at, each in enumerate(arguments)
-        if type(each) is bytes and len(each) > LARGE_BODY_BYTES
-    ]
 
 
 def decode_receipts(results: list[Any]) -> list[Receipt]:

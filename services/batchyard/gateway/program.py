@@ -14,6 +14,7 @@ from batchyard.gateway import allocator
 from batchyard.gateway.app import OtherServer, create_app
 from batchyard.gateway.connections import ConnectionLimiter, LimitedHttpProtocol
 from batchyard.settings import Settings
+from batchyard.system import gil
 from batchyard.system.listening import check_port
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ def run(settings: Settings, listener: socket.socket) -> None:
         timeout_graceful_shutdown=settings.drain_seconds,
     )
     allocator.configure()
+    gil.shorten_switch_interval()
     gc.freeze()
     gc.set_threshold(GC_THRESHOLD)
     with contextlib.suppress(KeyboardInterrupt):

@@ -21,6 +21,7 @@ from batchyard.messages.items import (
     Payload,
     Reply,
     StageTiming,
+    StoredInput,
     chunk_id,
     read_chunk_id,
 )
@@ -137,6 +138,7 @@ __all__ = [
     "Stage",
     "StageTiming",
     "StageTotals",
+    "StoredInput",
     "Strike",
     "TensorLayout",
     "TensorRef",

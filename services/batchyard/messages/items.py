@@ -67,6 +67,18 @@ class Block(Struct, omit_defaults=True):
     """Whether a stage was keeping this model's turns short, because a quiet model was active."""
 
 
+class StoredInput(Struct):
+    """What a payload holds in place of a large input, which Redis keeps in pieces beside it.
+
+    As with a `Block`, the payload's own `parameters` are empty, so a stage of release 0.1.0 fails the item
+    before it calls any model code. The gateway then sends it again with the input in the payload.
+    """
+
+    parameters: bytes
+    pieces: int
+    is_json: bool
+
+
 class Payload(Struct, tag="payload.1", omit_defaults=True):
     """The data that an item carries from stage to stage. `parameters`, `json` and `state` are JSON text.
 
@@ -97,6 +109,8 @@ class Payload(Struct, tag="payload.1", omit_defaults=True):
     """The share of the device's busy time that the item, block or chunk has used. Infer sets it."""
     max_answer_bytes: int = 0
     """The largest answer that the gateway takes. If it is 0, that gateway cannot fetch a stored answer."""
+    stored: StoredInput | None = None
+    """This is set in place of `json` or `media`, until preprocess has read the input's pieces."""
 
 
 class Failure(Struct, frozen=True):
@@ -134,7 +148,7 @@ class Reply(Struct, tag="reply.1", omit_defaults=True):
     answers: list["Reply"] = field(default_factory=list)
     """The answer to each item of a block, in order."""
     failed_at: int | None = None
-    """The index of the item that a block's `failure` belongs to. Without it, the gateway splits the block."""
+    """The index of the item that `failure` belongs to. Without it, a block or stored input is sent again."""
     fatal_call: FatalCall | None = None
     """A supervisor's notice to the circuit breakers. Its reply names no `item`, so 0.1.0 ignores it."""
     device_seconds: float = 0

@@ -113,6 +113,19 @@ class QueueConsumer:
                 jobs.append(self._build_job(item, entry, part.head.queue, grant.shm_budget, part.revision))
         return jobs
 
+    def read_inputs(self, jobs: Sequence[Job]) -> list[Job]:
+        """Read the jobs' stored inputs, and return the jobs that can run.
+
+        A job whose input cannot be read is left out. Unless it was cancelled, it is found lost and replayed.
+        """
+        with contextlib.suppress(BrokerUnavailable):
+            for job in jobs:
+                if job.stored_input and (
+                    data := self._client.bodies.read_input(job.item_id, job.stored_input)
+                ):
+                    job.restore_input(data)
+        return [job for job in jobs if not job.stored_input]
+
     def requeue_lone(self, lone: LoneClaim) -> None:
         """Return an entry that a snapshot has claimed to its queue, and close the claim."""
         try:

@@ -25,6 +25,7 @@ from batchyard.messages import (
     Revision,
     Stage,
     StageTiming,
+    StoredInput,
     WireTensor,
     chunk_id,
     count_items,
@@ -99,6 +100,17 @@ class Job:
     @property
     def overrun_seconds(self) -> float:
         return overrun_seconds(self._payload.timings, self.count)
+
+    @property
+    def stored_input(self) -> StoredInput | None:
+        """The input that must be read from Redis, and given to `restore_input`, before the job can run."""
+        return self._payload.stored
+
+    def restore_input(self, data: bytes) -> None:
+        payload, stored = self._payload, self._payload.stored
+        assert stored
+        payload.parameters, payload.stored = stored.parameters, None
+        payload.json, payload.media = (data, None) if stored.is_json else (None, data)
 
     def inputs(self, at: int) -> Any:
         """Return the input of the item with this index."""
@@ -198,7 +210,7 @@ class Job:
         logs.request_id.reset(token)
         self._trace(timings[-1], None if is_refusal else failure.code)
         self._transport.discard(self.item_id, self._stage)
-        failed_at = at if self.count > 1 and not is_refusal else None
+        failed_at = None if is_refusal else min(at, self.count - 1)
         used = self._payload.device_seconds
         return Reply(self.item_id, failure=failure, timings=timings, failed_at=failed_at, device_seconds=used)
 

@@ -1,6 +1,5 @@
 """Builds the parts of a stage process and connects them."""
 
-import sys
 from collections.abc import Callable
 from typing import Generic, Self
 
@@ -16,16 +15,10 @@ from batchyard.stage.models.manager import ModelManager
 from batchyard.stage.scheduler import StageScheduler
 from batchyard.stage.state import PoolRevisions, SharedState
 from batchyard.stage.supervisor.activity import ActivityRecorder
+from batchyard.system import gil
 from batchyard.tasks.loading import FetchedRevision
 from batchyard.tensors.shm import ShmFolder
 from batchyard.tensors.transport import TensorTransport
-
-GIL_SWITCH_SECONDS = 0.0002
-"""How soon a thread must give up the GIL to one that waits for it.
-
-A batch releases the GIL at every tensor operation. With Python's default, a model that is loading on another
-thread would then keep it for 5 ms each time.
-"""
 
 
 class StageRuntime(Generic[M]):
@@ -63,7 +56,7 @@ class StageRuntime(Generic[M]):
         self._failover_detector = FailoverDetector(client.connections)
 
     def __enter__(self) -> Self:
-        sys.setswitchinterval(GIL_SWITCH_SECONDS)
+        gil.shorten_switch_interval()
         self._failover_detector.start()
         self._heartbeat.start()
         return self

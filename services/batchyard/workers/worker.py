@@ -16,8 +16,8 @@ from batchyard.stage.runtime import StageRuntime
 from batchyard.stage.scheduler import RETRY_SECONDS
 from batchyard.stage.state import PoolRevisions
 from batchyard.stage.supervisor.activity import ActivityRecorder
-from batchyard.workers.committer import GroupCommitter
 from batchyard.workers.processor import LoadedProcessor
+from batchyard.workers.transfers import ClaimedGroup, GroupTransfers
 
 MAX_UNPINNED_PROCESSORS = 64
 """How many processors a worker caches beside the pinned ones, unless the pool sets its own limit.
@@ -52,13 +52,16 @@ class Worker:
         self._client, self._scheduler, self._consumer = runtime.client, runtime.scheduler, runtime.consumer
         self._stage, self._state, self._activity = stage, runtime.state, activity
         self._history = runtime.scheduler.history
-        self._committer = GroupCommitter(runtime.consumer, runtime.client)
+        self._transfers = GroupTransfers(runtime.consumer, runtime.client)
 
     def run_until_idle(self, stopping: threading.Event) -> None:
         """Run one group after another, until no work has come for a while or `stopping` is set."""
-        while not stopping.is_set():
-            if not self._step() and not self._client.wait_for_wakeup(IDLE_SECONDS):
-                return
+        try:
+            while not stopping.is_set():
+                if not self._step() and not self._client.wait_for_wakeup(IDLE_SECONDS):
+                    return
+        finally:
+            self._finish_transfer()
 
     def drain(self) -> None:
         """After SIGTERM, finish the items whose tensors are in this node's shared memory."""
@@ -69,28 +72,38 @@ class Worker:
                     time.sleep(RETRY_SECONDS)
 
     def _is_drained(self) -> bool:
-        self._committer.wait()  # A commit may still return unstarted items to this node's queue.
+        self._finish_transfer()  # A commit may still return unstarted items to this node's queue.
         return self._scheduler.is_drained()
+
+    def _finish_transfer(self) -> None:
+        if group := self._transfers.collect():
+            self._run(group)
 
     def _step(self) -> bool:
         """Schedule, execute and commit one group. Return whether to take another snapshot at once."""
-        busy = self._committer.busy_revision()
+        if self._transfers.has_ended:
+            self._finish_transfer()
+        busy = self._transfers.busy_revision
         grant = self._scheduler.choose(is_idle=not busy, may_start=lambda head: head.queue.revision != busy)
-        if not grant:  # If the commit has ended meanwhile, the snapshot may have cleared its notification.
-            return busy != self._committer.busy_revision()
-        is_short = self._history.has_quiet_neighbour(grant.head.queue)
-        group_seconds = turns.SHORT_TURN_SECONDS if is_short else batches.GROUP_SECONDS
-        jobs = self._claim_group(grant, group_seconds)
-        for job in jobs:
-            job.short_turn |= is_short
-        outcomes = self._execute(grant, jobs, group_seconds)
-        self._committer.commit(grant.revision.id, grant.claim, outcomes, unstarted=jobs[len(outcomes) :])
+        if not grant:  # If the transfer has ended meanwhile, the snapshot may have cleared its notification.
+            return self._transfers.has_ended
+        if group := self._transfers.read(self._claim_group(grant)):
+            self._run(group)
         return not grant.lone
 
-    def _claim_group(self, grant: BatchGrant[LoadedProcessor], group_seconds: float) -> list[Job]:
-        length = batches.group_length(self._history.item_seconds(grant.head.queue), group_seconds)
+    def _claim_group(self, grant: BatchGrant[LoadedProcessor]) -> ClaimedGroup:
+        is_short = self._history.has_quiet_neighbour(grant.head.queue)
+        seconds = turns.SHORT_TURN_SECONDS if is_short else batches.GROUP_SECONDS
+        length = batches.group_length(self._history.item_seconds(grant.head.queue), seconds)
         entries = batches.first_items(self._consumer.peek(grant, length), length)
-        return self._scheduler.claim(grant, batches.select_group(entries))
+        jobs = self._scheduler.claim(grant, batches.select_group(entries))
+        for job in jobs:
+            job.short_turn |= is_short
+        return ClaimedGroup(grant, jobs, seconds)
+
+    def _run(self, group: ClaimedGroup) -> None:
+        grant, outcomes = group.grant, self._execute(*group)
+        self._transfers.commit(grant.revision.id, grant.claim, outcomes, group.jobs[len(outcomes) :])
 
     def _execute(
         self, grant: BatchGrant[LoadedProcessor], jobs: list[Job], group_seconds: float

@@ -27,10 +27,16 @@ local function reserve_unread(id, bytes)
   return redis.call('RPUSH', totals, string.format('%d', total))
 end
 
+local function delete_pieces(id, pieces)
+  for number = 1, pieces do redis.call('HDEL', item_key(id), 'piece:' .. number) end
+  redis.call('HDEL', item_key(id), 'pieces')
+end
+
 run_even_if_full()
 for i = 6, #ARGV, 5 do
   local id, name, size, bytes, body = unpack(ARGV, i, i + 4)
-  local holder, terms, score = unpack(redis.call('HMGET', item_key(id), 'holder', 'terms', 'score'))
+  local holder, terms, score, pieces =
+    unpack(redis.call('HMGET', item_key(id), 'holder', 'terms', 'score', 'pieces'))
   if not holder then
     abandoned[#abandoned + 1] = id
   elseif holder == ARGV[4] then
@@ -41,6 +47,7 @@ for i = 6, #ARGV, 5 do
       redis.call('DEL', item_key(id))
       send_reply(id, body)
     else
+      if pieces then delete_pieces(id, pieces) end
       enqueue(downstream, ARGV[5], name, id, size, bytes, body, terms, score)
       added_bytes[name] = (added_bytes[name] or 0) + bytes
     end

@@ -2,15 +2,21 @@
 -- parts/limits.lua and parts/fair_queueing.lua, which go by what parts/waiting.lua measures.
 --
 -- ARGV: the milliseconds by which an item's key outlives its deadline; then for each request: a
---   `SubmissionHeader` in MessagePack; and for each of its items and blocks: id, position, body. A large
---   body is '' here, and the gateway has written it to the item's key.
+--   `SubmissionHeader` in MessagePack; and for each of its items and blocks: id, position, body. The bodies
+--   of a large request are '' here, and the gateway has written them to the items' keys.
 -- Returns, for each request: a `SubmitResult`; and its virtual time if it was accepted, or else the
 --   milliseconds to wait, or 0 if those are not known.
 
 local ITEM_OVERHEAD_BYTES = 512 -- This is about what Redis needs for an entry, besides its body.
 
 local function body_bytes(id, body)
-  return body == '' and redis.call('HSTRLEN', item_key(id), 'body') or #body
+  if body ~= '' then return #body end
+  local bytes = redis.call('HSTRLEN', item_key(id), 'body')
+  if bytes == 0 then return 0 end
+  for number = 1, redis.call('HGET', item_key(id), 'pieces') or 0 do
+    bytes = bytes + redis.call('HSTRLEN', item_key(id), 'piece:' .. number)
+  end
+  return bytes
 end
 
 -- Returns the request whose header is ARGV[at]. Its entries are in ARGV from `first` to `last`.

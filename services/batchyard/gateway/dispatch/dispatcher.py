@@ -9,7 +9,8 @@ from collections.abc import Callable, Set
 from typing import TYPE_CHECKING
 
 from batchyard.broker.gateway_client import GatewayClient
-from batchyard.broker.submission import LARGE_BODY_BYTES, Submission, SubmitResult
+from batchyard.broker.large_bodies import LARGE_BODY_BYTES
+from batchyard.broker.submission import Submission, SubmitResult
 from batchyard.errors import BrokerFull, BrokerUnavailable, ItemLost, Overloaded, describe
 from batchyard.gateway.budget import MemoryReservation
 from batchyard.gateway.dispatch.fetcher import AnswerFetcher

@@ -288,6 +288,7 @@ class InflightRequest:
             is_replay=self._is_accepted,
             virtual_time=self._virtual_times.get(model.revision.id),
             positions=[self.items.sent[attempt][0] for attempt in payloads],
+            may_store=self.items.may_store,
         )
 
     def refuse(self, error: BatchyardError) -> None:

@@ -15,11 +15,12 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from batchyard.broker.large_bodies import LARGE_BODY_BYTES
 from batchyard.errors import ItemLost
 from batchyard.gateway.dispatch.admitted import AdmittedRequest
 from batchyard.gateway.dispatch.chunks import ReorderBuffer
 from batchyard.gateway.dispatch.payloads import build_payload
-from batchyard.messages import Blame, Failure, Payload, Reply, ServedModel, block_id, read_chunk_id
+from batchyard.messages import Blame, Failure, Payload, Reply, ServedModel, Stage, block_id, read_chunk_id
 from batchyard.policy.admission import Flow
 from batchyard.policy.blocks import BlockPlanner
 from batchyard.policy.poison import AttemptHistory, blame_for_each
@@ -54,6 +55,10 @@ class ItemTracker:
         """The lost attempts for which a supervisor may yet report a crash, in the same form as `sent`."""
         self.is_trial = False
         """Whether the request is a circuit breaker's trial, which is not replayed after a crash."""
+        self.may_store = True
+        """Whether large inputs travel in pieces. It turns false when a stage of release 0.1.0 fails one."""
+        self._sent_whole: set[str] = set()
+        """The attempts that were started after that."""
 
         self._may_form_blocks = len(self._inputs) > 1 and (admitted.request.is_packed or not self._has_media)
         """This turns false once an attempt has failed, so that what is sent again goes singly."""
@@ -103,6 +108,8 @@ class ItemTracker:
             self.sent[attempt], history = positions, self._histories.get(positions[0])
             payloads[attempt] = build_payload(self._admitted, positions, parameters, model.timeout, history)
         self.unsent = []
+        if not self.may_store:
+            self._sent_whole.update(payloads)
         return payloads
 
     def reset(self) -> None:
@@ -160,9 +167,19 @@ class ItemTracker:
         elif len(positions) > 1 and reply.failed_at is None:
             self._planner.record_refusal(time.monotonic())
             self._resend(positions)
+        elif self._is_unread_input(positions[0], reply):
+            self.may_store = False
+            self._resend(positions)
         else:
             self._fail(positions[reply.failed_at or 0], failure)
         self._changed.set()
+
+    def _is_unread_input(self, position: int, reply: Reply) -> bool:
+        """Return whether a failure is that of a stored input in preprocess of release 0.1.0."""
+        is_stored = len(self._inputs[position]) > LARGE_BODY_BYTES and reply.item not in self._sent_whole
+        return (
+            is_stored and reply.failed_at is None and [t.stage for t in reply.timings] == [Stage.PREPROCESS]
+        )
 
     def _record_answers(self, positions: Sequence[int], reply: Reply) -> None:
         now, waited = time.monotonic(), sum(each.wait for each in reply.timings) / 1000

@@ -35,6 +35,7 @@ local CRASH_RECORDS = PREFIX .. 'breakers'
 --   terms                "priority:deadline", which stays the same in every stage
 --   since                when it reached this stage
 --   holder, claim        the process that has claimed it ('' while it is queued), and the claim's number
+--   pieces, piece:N      the number of a stored input's pieces, and each piece; preprocess deletes them
 --   chunks               how many chunks it has emitted; only a stream has this field
 local function item_key(id) return PREFIX .. 'item:' .. id end
 

@@ -1,0 +1,105 @@
+"""Carries the bodies of a large request through Redis with plain commands, about 1 MiB at a time.
+
+A script that received them would block Redis for as long as it took to copy them all. So the gateway first
+writes each body to its item's hash, and `submit.lua` then only queues the items. An input of over
+`LARGE_BODY_BYTES` is *stored*: it is taken out of its body, and written in pieces to further fields of that
+hash. The pieces expire, and are deleted, with the item.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import redis.asyncio
+from msgspec.structs import replace
+
+from batchyard.broker import connection, encoding
+from batchyard.broker.connection_group import ConnectionGroup
+from batchyard.broker.raw_connections import RawConnections
+from batchyard.broker.stored_answers import PIECE_BYTES
+from batchyard.errors import BrokerFull
+from batchyard.messages import Payload, StoredInput
+
+LARGE_BODY_BYTES = 2**21
+"""A request whose bodies have more than this is large, and an input that has more is stored in pieces."""
+
+
+def is_large(payloads: Iterable[Payload]) -> bool:
+    return sum([_carried_bytes(each) for each in payloads]) > LARGE_BODY_BYTES
+
+
+def _carried_bytes(payload: Payload) -> int:
+    if block := payload.block:
+        return len(block.parameters) + sum(map(len, block.inputs))
+    return len(payload.parameters) + len(payload.media or payload.json or b"")
+
+
+def _hash_fields(payload: Payload, *, may_store: bool) -> Iterator[tuple[str, Any]]:
+    """Yield the fields of an item's hash. The body is first, so a hash that was lost midway has none."""
+    data = memoryview(payload.media or payload.json or b"")
+    if not may_store or len(data) <= LARGE_BODY_BYTES:
+        yield "body", encoding.encode(payload)
+        return
+    starts = range(0, len(data), PIECE_BYTES)
+    stored = StoredInput(payload.parameters, len(starts), is_json=payload.json is not None)
+    yield "body", encoding.encode(replace(payload, parameters=b"", json=None, media=None, stored=stored))
+    for number, start in enumerate(starts, 1):
+        yield f"piece:{number}", data[start : start + PIECE_BYTES]
+    yield "pieces", b"%d" % len(starts)
+
+
+class BodyWriter:
+    """Writes the bodies of one gateway's large requests. They expire unless their items are then queued."""
+
+    def __init__(self, group: ConnectionGroup, client: redis.asyncio.Redis) -> None:
+        self._group, self._redis = group, client
+
+    async def write(self, items: Mapping[str, Payload], *, may_store: bool) -> bool:
+        """Write the items' bodies. Return False, and leave none of them, if Redis has no room."""
+        try:
+            with self._group.guard():
+                await self._write(items, may_store)
+        except BrokerFull:
+            with self._group.guard():
+                await self._redis.unlink(*(connection.ITEM.format(id=item) for item in items))
+            return False
+        return True
+
+    async def _write(self, items: Mapping[str, Payload], may_store: bool) -> None:
+        async with self._redis.pipeline(transaction=False) as pipeline:
+            unsent_bytes = 0
+            for item, payload in items.items():
+                key = connection.ITEM.format(id=item)
+                for field, value in _hash_fields(payload, may_store=may_store):
+                    pipeline.hset(key, field, value)
+                    pipeline.expire(key, connection.TIMEOUT_SECONDS)
+                    if (unsent_bytes := unsent_bytes + len(value)) >= PIECE_BYTES:
+                        await pipeline.execute()
+                        unsent_bytes = 0
+            await pipeline.execute()
+
+
+class BodyReader:
+    """Reads what was too large to come with a claim, for one stage process. Any thread may call it.
+
+    A method returns None if the process no longer holds the item. The item may have been cancelled, or after
+    a failover its key may hold what an earlier stage got.
+    """
+
+    def __init__(self, group: ConnectionGroup, raw: RawConnections, process: str) -> None:
+        self._group, self._raw, self._process = group, raw, process.encode()
+
+    def read_body(self, item: str) -> bytes | None:
+        return self._read_field(item, "body")
+
+    def read_input(self, item: str, stored: StoredInput) -> bytes | None:
+        pieces = []
+        for number in range(1, stored.pieces + 1):
+            if (piece := self._read_field(item, f"piece:{number}")) is None:
+                return None
+            pieces.append(piece)
+        return b"".join(pieces)
+
+    def _read_field(self, item: str, field: str) -> bytes | None:
+        with self._group.guard():
+            holder, value = self._raw.execute("HMGET", connection.ITEM.format(id=item), "holder", field)
+        return value if holder == self._process else None
