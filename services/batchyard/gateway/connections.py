@@ -193,6 +193,13 @@ class LimitedHttpProtocol(HttpToolsProtocol):
         if not self._is_draining:
             self._unparsed = memoryview(bytes(self._unparsed) + data if self._unparsed else data)
             self._parse()
+        if len(data) > _SLICE and (self._is_draining or (self._in_body and not self._running)):
+            self._yield_to_other_connections()
+
+    def _yield_to_other_connections(self) -> None:
+        """Read no more in this pass of the event loop, which would otherwise discard megabytes at once."""
+        self.flow.pause_reading()
+        self.loop.call_soon(lambda: self.transport.is_closing() or self.flow.resume_reading())
 
     def _parse(self) -> None:
         """Feed the parser in slices, and stop as soon as a pipelined request is waiting for its turn."""

@@ -113,10 +113,7 @@ def _from_json(body: bytes, charset: str, settings: Settings) -> ParsedBody:
     text = _json_as_utf8(body, charset, settings)
     fields = json_text.decode(_bodies, text, "the body")
     inputs, parameters = memoryview(fields.inputs), bytes(fields.parameters)
-    # Counting quotes is a cheap way to learn whether the body has other fields than these two.
-    keys = 2 if parameters else 1
-    quotes = json_scan.count(text, b'"') - json_scan.count(inputs, b'"') - parameters.count(b'"') - 2 * keys
-    if quotes:
+    if quotes := _count_other_quotes(text, inputs, parameters):
         parameters = _merge_top_level_parameters(text, fields, quotes)
     is_list = inputs[0] == ord("[")
     if is_list and fields.stream:
@@ -128,6 +125,15 @@ def _from_json(body: bytes, charset: str, settings: Settings) -> ParsedBody:
     is_mostly_inputs = len(text) - sum(map(len, views)) <= _MAX_UNCOUNTED_BYTES * len(views) + len(text) // 64
     kept: list[ItemInput] = [*views] if is_mostly_inputs else [each.copy() for each in views]
     return ParsedBody(build_request(kept, is_list, parameters, settings), bool(fields.stream))
+
+
+def _count_other_quotes(text: bytes, inputs: memoryview, parameters: bytes) -> int:
+    """Count the quotes of the fields besides these two, which is a cheap way to learn whether there are any."""
+    frame = b'{"inputs":,"parameters":}' if parameters else b'{"inputs":}'
+    if len(text) - len(inputs) - len(parameters) - len(frame) < len(b',"inputs":0'):  # No field is shorter.
+        return 0
+    known = json_scan.count(inputs, b'"') + parameters.count(b'"') + frame.count(b'"')
+    return json_scan.count(text, b'"') - known
 
 
 def _merge_top_level_parameters(text: bytes, fields: _NativeBody, quotes: int) -> bytes:
