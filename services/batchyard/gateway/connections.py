@@ -199,7 +199,11 @@ class LimitedHttpProtocol(HttpToolsProtocol):
     def _yield_to_other_connections(self) -> None:
         """Read no more in this pass of the event loop, which would otherwise discard megabytes at once."""
         self.flow.pause_reading()
-        self.loop.call_soon(lambda: self.transport.is_closing() or self.flow.resume_reading())
+        self.loop.call_soon(self._resume_reading)
+
+    def _resume_reading(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def _parse(self) -> None:
         """Feed the parser in slices, and stop as soon as a pipelined request is waiting for its turn."""

@@ -90,6 +90,7 @@ def activity_after_crash(
         culprits=remember(dead.culprits, {guilty.revision_id: now} if guilty else {}),
         hung_loads=dead.hung_loads,
         has_several_models=dead.has_several_models,  # A load may take the GIL before the registry is read.
+        working_set=dead.working_set,
         close_strikes=remember(dead.close_strikes, closes),
     )
 

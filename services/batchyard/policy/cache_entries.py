@@ -68,6 +68,9 @@ class CacheEntry:
     base_id: str | None = None
     """If the revision is loaded alone, the id under which its fine-tunes would hold the same weights."""
     load_seconds: float = 0
+    """How long the last load took, in this process or the one before. It is 0 if that is not known."""
+    is_restored: bool = False
+    """Whether the revision was in the last process's working set, and has yet to be loaded in this one."""
     users: int = 0
     """The number of batches that are using the model."""
     streams: int = 0

@@ -1,10 +1,11 @@
 """Decides which models a process fetches, loads and evicts.
 
 `plan` makes the decisions, and the stage's `ModelCache` carries them out. A revision is wanted either because
-items are queued for it, or as a *preload*: it is pinned, it is an update's successor, or `/load` asked for
-it.
+items are queued for it, or as a *preload*: it is pinned, it is an update's successor, `/load` asked for
+it, or it was in the *working set* of the process that this one replaces.
 """
 
+import heapq
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -32,6 +33,11 @@ OVERTAKE_SECONDS = 10.0
 
 Loads normally run one at a time, because libraries patch global state while they load.
 """
+SHORT_LOAD_SHARE = 1 / 4
+"""A load waits for the loads that are known to take under this share of its time, and for at most as long."""
+WORKING_SET_SECONDS = 10.0
+"""A model that has been used this recently is loaded again as soon as its process has been replaced."""
+MAX_WORKING_SET = 32
 MAX_FETCHES = 16
 MAX_PRELOADS = 4
 MAX_ABANDONED = 8
@@ -87,7 +93,7 @@ def plan(entries: Collection[CacheEntry], demands: Demands, limits: CacheLimits,
             result.refuse[entry] = why
         elif stalled and not limits.fits({*stalled, *pinned_others(entry, present), entry}):
             continue  # It needs the memory of a load that may never end, so smaller models go past it.
-        elif may_start_load:
+        elif may_start_load and not _waits_for_shorter_load(entry, wanted, now):
             victims = evictions.victims(entry, demand.may_preempt)
             if victims is None and not demand.may_preempt:
                 continue
@@ -137,6 +143,22 @@ def urgency(demand: Demand, now: float) -> tuple[float, float]:
     """
     waited = max(now - demand.since, 0)
     return (waited if waited >= OVERDUE_SECONDS else 0), demand.items * (waited + 1)
+
+
+def working_set(entries: Iterable[CacheEntry], now: float) -> dict[str, float]:
+    """Return how long each revision took to load, for those that a replacement process should load at once."""
+    in_use = [
+        entry
+        for entry in entries
+        if entry.is_restored
+        or (
+            entry.phase is CachePhase.LOADED
+            and not entry.draining
+            and now - entry.used_at < WORKING_SET_SECONDS
+        )
+    ]
+    latest = heapq.nlargest(MAX_WORKING_SET, in_use, key=lambda entry: entry.used_at)
+    return {entry.revision.id: entry.load_seconds for entry in latest}
 
 
 def load_limit(entry: CacheEntry, limits: CacheLimits) -> float:
@@ -190,6 +212,15 @@ def why_cannot_fit(entry: CacheEntry, present: Iterable[CacheEntry], limits: Cac
     return (
         f"it needs {needed}, and the cache holds {format_bytes(int(limits.nbytes))}{pins}:"
         " raise cache.maxMemory"
+    )
+
+
+def _waits_for_shorter_load(entry: CacheEntry, wanted: Iterable[CacheEntry], now: float) -> bool:
+    """Return whether a far shorter load goes first. A fine-tune's need not, since it runs beside others."""
+    short = SHORT_LOAD_SHARE * entry.load_seconds
+    pending = CachePhase.COLD, CachePhase.FETCHING, CachePhase.FETCHED
+    return now - entry.phase_since < short and any(
+        each.phase in pending and 0 < each.load_seconds < short and not each.base for each in wanted
     )
 
 

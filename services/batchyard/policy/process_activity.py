@@ -164,6 +164,8 @@ class ProcessActivity(Struct, tag="notes.1"):
     """The revisions whose `close()` is running, each with the name of its model."""
     close_strikes: dict[str, int] = field(default_factory=dict)
     """The evidence against each revision's `close()`, which is skipped at `CLOSE_STRIKES`."""
+    working_set: dict[str, float] = field(default_factory=dict)
+    """The revisions that are in use, each with the seconds that its load took. The next process loads them."""
     crashed_after: float = 0
     """How long the oldest call had run when the last process crashed. It is 0 after any other death."""
     calls_started: int = 0

@@ -138,6 +138,17 @@ class ModelCache(Generic[M]):
                 self._on_change()
             self._reconcile()
 
+    def restore(self, working_set: Iterable[tuple[Revision, float]]) -> None:
+        """Preload the revisions that the last process was using. Each comes with the seconds of its load."""
+        with self._lock:
+            for revision, seconds in working_set:
+                entry = self._entry(revision)
+                entry.is_restored, entry.load_seconds = True, seconds
+
+    def working_set(self) -> dict[str, float]:
+        with self._lock:
+            return cache_policy.working_set(self._entries.values(), self._clock())
+
     def evict_unshared_copies(self, sources: Container[str]) -> None:
         """Evict the models of these sources that were loaded alone, once fine-tunes hold the same weights.
 
@@ -155,7 +166,7 @@ class ModelCache(Generic[M]):
             entry, now = self._entry(revision), self._clock()
             entry.load_requested = load and entry.phase is not CachePhase.LOADED and now >= entry.retry_at
             entry.unload_requested = not load and entry.is_present
-            entry.used_at = now
+            entry.used_at, entry.is_restored = now, False
             self._reconcile()
 
     def acquire(self, id: str) -> M | None:

@@ -22,11 +22,7 @@ class DemandTracker:
         preloads = [entry for entry in entries if entry.needs_preload and entry.retry_at <= now]
         since = now if self._preloads_waiting_since is None else self._preloads_waiting_since
         self._preloads_waiting_since = since if preloads else None
-        # An update that has already failed is not worth evicting a model that is in use.
-        demands = {
-            each.revision.id: Demand(since, may_preempt=not (each.is_successor and each.error))
-            for each in preloads
-        }
+        demands = {each.revision.id: Demand(since, may_preempt=each.preload_may_preempt) for each in preloads}
         return demands | dict(self.queued)
 
     def record_preload_start(self) -> None:

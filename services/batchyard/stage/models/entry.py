@@ -76,7 +76,18 @@ class CachedModel(CacheEntry, Generic[M]):
         """Whether the model should be loaded even if no item is waiting for it."""
         # No items are sent to an update whose last load failed, so only a preload can try it again.
         is_awaited_update = self.is_successor and (not self.loads or self.error is not None)
-        return not self.is_present and (self.pinned or self.load_requested or is_awaited_update)
+        is_wanted = self.pinned or self.load_requested or self.is_restored or is_awaited_update
+        return is_wanted and not self.is_present
+
+    @property
+    def preload_may_preempt(self) -> bool:
+        """Whether a preload is worth evicting a model that is in use.
+
+        It is not if it is an update that has already failed, or if the model is only being restored.
+        """
+        if self.is_successor:
+            return not self.error
+        return self.pinned or self.load_requested
 
     def record_download(self, files: FetchedRevision, available_bytes: float) -> None:
         """Keep the downloaded files, and estimate the model's memory from them."""
@@ -103,7 +114,7 @@ class CachedModel(CacheEntry, Generic[M]):
         else:
             self.kept_until = now + evictions.min_residency(self.load_seconds)
         self.error, self.backoff = None, 0
-        self.served = self.load_requested = self.caused_eviction = False
+        self.served = self.load_requested = self.is_restored = self.caused_eviction = False
 
     def record_failure(self, why: str, error: BaseException | None, now: float) -> None:
         """Remember why a download or a load failed, and double the wait before the next attempt."""
@@ -112,7 +123,7 @@ class CachedModel(CacheEntry, Generic[M]):
             extra = logs.of_revision(self.revision.id)
             log.error("cannot load %s: %s", self.revision.model, why, exc_info=trace, extra=extra)
         metrics.of(self.revision.model).failed_loads.inc()
-        self.error, self.load_requested = why, False
+        self.error, self.load_requested, self.is_restored = why, False, False
         self.is_measured = False  # The growth that was measured may have been another model's.
         self.backoff = min(max(1, 2 * self.backoff), MAX_BACKOFF_SECONDS)
         self.retry_at = now + self.backoff * (EVICTION_BACKOFF_FACTOR if self.caused_eviction else 1)
@@ -120,13 +131,13 @@ class CachedModel(CacheEntry, Generic[M]):
     def record_removal(self) -> None:
         """Drop a waiting `/load`, and the back-off, so that a model that is created again starts afresh."""
         self.error, self.backoff, self.retry_at = None, 0, -math.inf
-        self.caused_eviction = self.load_requested = False
+        self.caused_eviction = self.load_requested = self.is_restored = False
 
     def cold_copy(self, now: float) -> Self:
         """Return a copy of the history, to replace this entry when its load or its close is abandoned."""
         copy = dataclasses.replace(self, files=None, model=None, load_thread=None)
         copy.phase, copy.phase_since = CachePhase.COLD, now
-        copy.is_stalled = copy.draining = copy.unload_requested = False
+        copy.is_stalled = copy.draining = copy.unload_requested = copy.is_restored = False
         return copy
 
     def close_model(self, supervise: Callable[[Revision, Callable[[], None]], None]) -> None:

@@ -51,7 +51,7 @@ class ModelManager(Generic[M]):
     others with `sync`. Neither call waits for a download or a load.
 
     Any thread may call the remaining methods, because the cache and the resolver have their own locks. The
-    manager's only other state is its copy of the peers' reports, which belongs to the main thread.
+    copy of the peers' reports belongs to the main thread.
     """
 
     def __init__(
@@ -68,6 +68,8 @@ class ModelManager(Generic[M]):
         self._load_model, self._cache_limits, self._wake_loop = load, cache_limits, wake_loop
         self._synced = state.revisions
         """The registry that the heartbeat thread last followed."""
+        self._to_restore = activity.inherited_working_set
+        """The last process's working set, until the first `sync` has passed it to the cache."""
         limits = self._limits(state.revisions)
         self._cache = ModelCache(
             self._fetch,
@@ -88,6 +90,8 @@ class ModelManager(Generic[M]):
 
     def load_for(self, snapshot: QueueSnapshot, usage: FairShareUsage) -> ServableQueues:
         """Start the loads that the waiting items need, and return the queues that can be acted on now."""
+        if self._to_restore:  # A slow load that started now would hold up the quick ones.
+            return ServableQueues([], [])
         process, now = self._client.process, snapshot.now
         wanted, unloadable, demands = [], [], dict[str, Demand]()
         for head in snapshot.queues:
@@ -125,9 +129,13 @@ class ModelManager(Generic[M]):
             self._activity.record_registry(removed, revisions.has_several_models)
         self._cache.set_limits(self._limits(revisions))
         self._cache.evict_unshared_copies(revisions.bases)
-        self._cache.set_registry(revisions.loadable, revisions.pinned, revisions.successors)
+        loadable = revisions.loadable
+        self._cache.restore((loadable[id], took) for id, took in self._to_restore.items() if id in loadable)
+        self._to_restore = {}
+        self._cache.set_registry(loadable, revisions.pinned, revisions.successors)
+        self._activity.record_working_set(self._cache.working_set())
         for command in commands:
-            if revision := revisions.loadable.get(command.revision):
+            if revision := loadable.get(command.revision):
                 self._cache.apply_command(revision, load=command.load)
 
     def acquire(self, id: str) -> tuple[Revision, M] | None:

@@ -49,14 +49,14 @@ class ActivityRecorder(CacheSupervision):
     recovered from.
 
     Any thread may call it, and one lock guards the record and the file. The exceptions are the count of
-    polls and the starved revisions, which only the main thread changes.
+    polls, the starved revisions and the working set, each of which only one thread changes.
     """
 
     def __init__(self, state_file: CrashStateFile, activity: ProcessActivity) -> None:
         self._state_file, self._activity = state_file, activity
         self._updating = _LockedUpdate(state_file, activity)
         self.process, self.last_death = activity.process, activity.last_death
-        self.crashed_after = activity.crashed_after
+        self.crashed_after, self.inherited_working_set = activity.crashed_after, activity.working_set
         self._loads: dict[str, object] = {}
         """A token for each revision's current load, by which an abandoned load knows that it was."""
         self._load_keys: dict[str, str] = {}
@@ -83,6 +83,10 @@ class ActivityRecorder(CacheSupervision):
     def record_starved(self, revisions: Iterable[str]) -> None:
         """Note which revisions have waited long to be served. This too is written with the next update."""
         self._activity.starved = list(itertools.islice(revisions, 2))
+
+    def record_working_set(self, load_seconds: dict[str, float]) -> None:
+        """Note which revisions the next process should load. This too is written with the next update."""
+        self._activity.working_set = load_seconds
 
     def record_registry(self, removed: Collection[str], has_several_models: bool) -> None:
         """Forget the crashes and hangs of the revisions that have left the registry."""
