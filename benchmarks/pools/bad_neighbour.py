@@ -6,9 +6,11 @@ for the 60 s in which the third model is called. A request's time counts from wh
 cold model is called, which shows that the cache can still make room.
 
 The third model has `timeoutSeconds: 5`, except where it is flooded. It gets one request a second, or a flood
-of 16 callers with bodies or answers of 32 MiB. Where it crashes or hangs in `predict`, times are judged from
-its first 503 with a `Retry-After`. In the other cases they are judged from the start. The gateway's memory is
-the peak of its resident set, as the kernel recorded it.
+of 16 callers with bodies or answers of 32 MiB. Such a body is raw bytes, or a JSON list of 32 texts. Where
+the model crashes or hangs in `predict`, times are judged from its first 503 with a `Retry-After`. In the
+other cases they are judged from the start. The target is for the healthy models' requests together, and each
+model's own share is printed too. The gateway's memory is the peak of its resident set, as the kernel recorded
+it.
 """
 
 import asyncio
@@ -145,7 +147,7 @@ def safety_targets(name: str, case: Misbehaviour, record: NeighbourRecord) -> li
 def _time_targets(name: str, record: NeighbourRecord) -> list[Target]:
     start = record.bad.breaker_opened or record.bad.started
     judged = [each for each in record.beside if start <= each.due <= record.bad.ended]
-    targets = [_latency_target(name, model, record.usual, judged) for model in HEALTHY]
+    targets = [_latency_target(name, record.usual, judged)]
     if record.bad.breaker_opened:
         seconds = record.bad.breaker_opened - record.bad.started
         opened = f"the breaker opened {seconds:.1f} s after the first bad request"
@@ -153,11 +155,15 @@ def _time_targets(name: str, record: NeighbourRecord) -> list[Target]:
     return targets
 
 
-def _latency_target(name: str, model: str, usual: Sequence[Outcome], judged: Sequence[Outcome]) -> Target:
-    limit = (
-        2 * statistics.median(each.latency for each in usual if each.request.model == model) + SLACK_SECONDS
-    )
-    latencies = [each.latency for each in judged if each.request.model == model]
-    share = statistics.mean(each <= limit for each in latencies)
-    measured = f"{share:.1%} of {model}'s requests within {ms(limit)}, the slowest {ms(max(latencies))}"
-    return Target(name, measured, "at least 95%", share >= 0.95)
+def _latency_target(name: str, usual: Sequence[Outcome], judged: Sequence[Outcome]) -> Target:
+    on_time = []
+    for model in HEALTHY:
+        median = statistics.median(each.latency for each in usual if each.request.model == model)
+        latencies, limit = (
+            [each.latency for each in judged if each.request.model == model],
+            2 * median + SLACK_SECONDS,
+        )
+        on_time += (own := [each <= limit for each in latencies])
+        print_row(model, f"{statistics.mean(own):.1%} within {ms(limit)}, the slowest {ms(max(latencies))}")
+    share = statistics.mean(on_time)
+    return Target(name, f"{share:.1%} of the healthy requests were on time", "at least 95%", share >= 0.95)

@@ -117,7 +117,7 @@ def struct_types(value):
 def test_the_samples_cover_every_struct_that_is_encoded():
     structs = {each for each in vars(messages).values() if isinstance(each, msgspec.StructMeta)}
     never_encoded = {"ItemCounts", "OtherDomains", "Queue", "QueueEntry", "QueueHead"}
-    never_encoded |= {"Block", "Quota"}  # These are newer than the release, and have their own tests.
+    never_encoded |= {"Block", "Quota", "StoredInput"}  # These are newer, and have their own tests.
     never_encoded |= {"Breaker", "CrashRecord", "FatalCall", "SharedBase", "Strike"}
     never_encoded |= {"Example", "RolloutCandidate", "RolloutPolicy"}
     never_encoded |= {"RolloutCounts", "RolloutEvidence"}

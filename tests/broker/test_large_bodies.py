@@ -5,13 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from batchyard.broker.stage_client import ForwardedItem
 from batchyard.broker.submission import Submission, SubmitResult
 from batchyard.gateway.dispatch.dispatcher import Dispatcher
-from batchyard.messages import Payload
+from batchyard.messages import Payload, Stage
 from tests.broker.clients import PAYLOAD, QUEUE, Broker
 from tests.servers import eventually, running_redis
 
-LARGE = Payload(b"{}", media=bytes(range(256)) * 2**14)
+LARGE = Payload(b"{}", media=bytes(range(256)) * 2**14 + b"end")
+LARGE_JSON = Payload(b'{"k": 1}', json=b'"%b"' % (b"abc" * 2**20))
+MEDIUM = Payload(b"{}", media=bytes(range(256)) * 2**12)
 
 
 def submission(broker, *payloads, **options):
@@ -23,20 +26,80 @@ def item_keys(broker):
     return broker.redis().keys("batchyard:item:*")
 
 
-def test_large_and_small_bodies_arrive_whole_and_in_order(broker):
-    assert broker.results([submission(broker, LARGE, PAYLOAD, LARGE)]) == [SubmitResult.ACCEPTED]
-    assert all(broker.redis().ttl(key) > 400 for key in item_keys(broker))
-    worker = broker.stage_client()
+def stored_values(broker):
+    return [value for key in item_keys(broker) for value in broker.redis().hvals(key)]
+
+
+def claim_all(worker):
     (head,) = worker.snapshot().queues
-    entries = worker.peek(head, 3)
-    assert [each.size > len(LARGE.media) for each in entries] == [True, False, True]
-    claimed = worker.claim(worker.open_claim(), QUEUE, entries)
-    assert [each.payload for each in claimed] == [LARGE, PAYLOAD, LARGE]
+    entries = worker.peek(head, 100)
+    return entries, worker.claim(worker.open_claim(), QUEUE, entries)
+
+
+def contents(payload):
+    return payload.parameters, payload.media or payload.json, payload.json is not None
+
+
+def read_contents(worker, claimed):
+    if stored := claimed.payload.stored:
+        return stored.parameters, worker.bodies.read_input(claimed.item, stored), stored.is_json
+    return contents(claimed.payload)
+
+
+@pytest.mark.parametrize("may_store", [True, False])
+def test_large_and_small_bodies_arrive_whole_and_in_order(broker, may_store):
+    sent = LARGE, PAYLOAD, LARGE_JSON, MEDIUM
+    assert broker.results([submission(broker, *sent, may_store=may_store)]) == [SubmitResult.ACCEPTED]
+    assert all(broker.redis().ttl(key) > 400 for key in item_keys(broker))
+    entries, claimed = claim_all(worker := broker.stage_client())
+    assert all(
+        0 < entry.size - len(contents(each)[1]) < 200 for entry, each in zip(entries, sent, strict=True)
+    )
+    assert [each.payload.stored is not None for each in claimed] == [may_store, False, may_store, False]
+    assert [read_contents(worker, each) for each in claimed] == list(map(contents, sent))
+
+
+def test_no_value_of_a_stored_input_is_over_a_mebibyte(broker):
+    broker.results([submission(broker, LARGE)])
+    assert 2**19 < max(map(len, stored_values(broker))) <= 2**20
+
+
+def test_the_script_gets_no_body_of_a_large_list(broker, monkeypatch):
+    run, lengths = broker.gateway._run, []
+
+    def measure_and_run(script, *arguments):
+        lengths.extend(len(each) for each in arguments if isinstance(each, bytes))
+        return run(script, *arguments)
+
+    monkeypatch.setattr(broker.gateway, "_run", measure_and_run)
+    assert broker.results([submission(broker, *[MEDIUM] * 3)]) == [SubmitResult.ACCEPTED]
+    assert 0 < sum(lengths) < 1000
 
 
 def test_a_snapshot_claims_a_lone_large_body(broker):
     broker.results([submission(broker, LARGE)])
-    assert broker.stage_client().snapshot([QUEUE.revision]).lone.item.payload == LARGE
+    worker = broker.stage_client()
+    assert read_contents(worker, worker.snapshot([QUEUE.revision]).lone.item) == contents(LARGE)
+
+
+def test_the_pieces_survive_a_requeue_and_are_deleted_by_a_commit(broker):
+    broker.results([submission(broker, LARGE)])
+    first, second = broker.stage_client(), broker.stage_client()
+    _, (claimed,) = claim_all(first)
+    first.requeue([claimed.item])
+    assert first.bodies.read_input(claimed.item, claimed.payload.stored) is None
+    (entry,), (claimed,) = claim_all(second)
+    assert read_contents(second, claimed) == contents(LARGE)
+    second.commit([ForwardedItem(entry, QUEUE, PAYLOAD)])
+    assert broker.counts(Stage.INFER).waiting == 1
+    assert sum(map(len, stored_values(broker))) < 1000
+
+
+def test_an_input_that_lacks_a_piece_is_not_read(broker):
+    broker.results([submission(broker, LARGE)])
+    _, (claimed,) = claim_all(worker := broker.stage_client())
+    assert broker.redis().hdel(*item_keys(broker), "piece:3") == 1
+    assert worker.bodies.read_input(claimed.item, claimed.payload.stored) is None
 
 
 def test_a_refused_body_is_removed(broker):
@@ -45,13 +108,13 @@ def test_a_refused_body_is_removed(broker):
 
 
 def test_a_request_whose_body_is_lost_before_it_is_queued_is_returned(broker, monkeypatch):
-    write = broker.gateway._write_body
+    write = broker.gateway._bodies.write
 
-    async def write_and_lose(item, body):
-        await write(item, body)
-        broker.redis().delete(*item_keys(broker))
+    async def write_and_lose(items, **options):
+        await write(items, **options)
+        return broker.redis().delete(max(item_keys(broker))) == 1
 
-    monkeypatch.setattr(broker.gateway, "_write_body", write_and_lose)
+    monkeypatch.setattr(broker.gateway._bodies, "write", write_and_lose)
     assert broker.results([submission(broker, PAYLOAD, LARGE)]) == [SubmitResult.STALE_REGISTRY]
     assert item_keys(broker) == []
 
@@ -66,7 +129,7 @@ def test_a_full_redis_takes_only_a_replay(run, is_replay, result):
         while client.info("memory")["used_memory"] < 37 * 2**20:
             client.rpush("filler", bytes(2**19))
         assert broker.results([submission(broker, LARGE, is_replay=is_replay)]) == [result]
-        held = sum(client.hstrlen(key, "body") for key in item_keys(broker))
+        held = sum(map(len, stored_values(broker)))
         assert held > len(LARGE.media) if is_replay else held == 0
         run(broker.gateway.close())
 
@@ -88,12 +151,12 @@ class Sender:
 
 
 def test_a_small_request_and_a_cancellation_overtake_a_large_request(broker, monkeypatch):
-    write, is_writing, may_write = broker.gateway._write_body, asyncio.Event(), asyncio.Event()
+    write, is_writing, may_write = broker.gateway._bodies.write, asyncio.Event(), asyncio.Event()
 
-    async def write_later(item, body):
+    async def write_later(items, **options):
         is_writing.set()
         await may_write.wait()
-        await write(item, body)
+        return await write(items, **options)
 
     async def check(dispatcher):
         dispatcher.send(large := Sender(broker, LARGE))
@@ -114,5 +177,5 @@ def test_a_small_request_and_a_cancellation_overtake_a_large_request(broker, mon
         finally:
             task.cancel()
 
-    monkeypatch.setattr(broker.gateway, "_write_body", write_later)
+    monkeypatch.setattr(broker.gateway._bodies, "write", write_later)
     broker.run(check_while_running())

@@ -109,6 +109,7 @@ def test_an_upload_arrives_unchanged(gateway, case):
         "a surrogate pair": (json.dumps({"inputs": ["\ud83d and more words", "b" * 50]}).encode(),),
         "middle of an emoji": (json.dumps({"inputs": "\ude00"}).encode(),),
         "key 'inputs' twice": (b'{"inputs": "a", "\\u0069nputs": "b"}',),
+        "the key 'inputs' twice": (b'{"inputs":0,"inputs":1}',),
         "key 'k' twice": (b'{"inputs": "a", "parameters": {"k": 1, "k": 2}}',),
         "'inputs' or 'parameters' twice": (b'{"inputs": 1, "inputs": "%b"}' % (b"a" * 2**20),),
         "send one object": (b'{"inputs": "a"}\n{"inputs": "b"}\n',),

@@ -113,6 +113,27 @@ def test_deleting_a_model_ends_its_hung_first_call(pool, callers, bad, journal):
     assert [each.endswith("in one call (its model was deleted)") for each in deaths] == [True, True]
 
 
+@pytest.mark.parametrize("pinned", [False, True])
+def test_the_next_process_reloads_the_models_in_use_and_the_quick_one_first(pool, pinned):
+    pool.control.publish([*GOOD, served(probe("slow", {"load": 4.0}, pool="shared"), pinned=pinned)])
+    infer, *_ = pool.start("infer", "preprocess", "postprocess", "gateway")
+    pool.answer(1, "slow")
+    pool.answer(1, "good")
+
+    def loaded(*, is_replacement):
+        reports = [each for each in pool.control.pool_snapshot("shared").reports if each.stage is Stage.INFER]
+        states = [each.models for each in reports if bool(each.last_death) == is_replacement]
+        return {id for each in states for id, state in each.items() if state.state == "loaded"}
+
+    eventually(lambda: len(loaded(is_replacement=False)) == 2)
+    time.sleep(0.2)  # The working set is noted just after the report, and written with the next call.
+    pool.answer(1, "good")
+    worker_of(infer).kill()
+    assert eventually(lambda: loaded(is_replacement=True)) == {GOOD[0].revision.id}
+    eventually(lambda: len(loaded(is_replacement=True)) == 2)
+    assert GOOD[1].revision.id not in loaded(is_replacement=True)
+
+
 def test_a_stream_of_killing_items_is_never_blamed_on_a_neighbours_slow_load(pool, callers):
     pool.publish(killer={}, slow={"load": 2.0})
     pool.start("gateway", *Stage)

@@ -226,3 +226,45 @@ def test_a_model_with_an_open_stream_is_evicted_last_though_it_was_used_first():
         world.use("b")
     world.use("c")
     assert world.loaded() == {"a", "c"}
+
+
+def restore(world, *names):
+    world.cache.restore((world.toys[name].revision, world.toys[name].load_seconds) for name in names)
+
+
+def test_a_working_set_holds_the_loaded_models_that_were_used_lately():
+    world = World(Toy("old"), Toy("a", load_seconds=2), Toy("unloaded"), Toy("broken", breaks="load"))
+    world.use("old")
+    world.run(cache_policy.WORKING_SET_SECONDS)
+    world.use("a", "unloaded", "broken")
+    world.cache.apply_command(world.toys["unloaded"].revision, load=False)
+    assert world.cache.working_set() == {"a": pytest.approx(2)}
+
+
+def test_a_restored_model_stays_in_the_working_set_until_it_has_loaded_or_failed():
+    world = World(Toy("slow", load_seconds=30), Toy("broken", breaks="fetch"))
+    restore(world, "slow", "broken")
+    world.run(20)
+    assert world.cache.working_set() == {"slow": 30}
+
+
+def test_a_far_shorter_load_goes_first_even_if_only_the_long_one_has_callers():
+    world = World(Toy("slow", load_seconds=3), Toy("quick", load_seconds=0.1, fetch_seconds=0.2))
+    restore(world, "slow", "quick")
+    assert world.use("slow").seconds < 3.5
+    assert world.loads == ["quick", "slow"]
+
+
+def test_a_load_waits_for_a_shorter_one_for_only_a_quarter_of_its_own_time():
+    world = World(Toy("slow", load_seconds=8), Toy("far", load_seconds=0.1, fetch_seconds=1e6))
+    restore(world, "slow", "far")
+    assert 10 <= world.use("slow").seconds < 10.2
+
+
+def test_a_restored_model_evicts_none_that_is_in_use():
+    world = World(*toys("ab"), models=1)
+    world.use("a")
+    world.send("a", 2000)
+    restore(world, "b")
+    world.run(8)
+    assert world.loads == ["a"]

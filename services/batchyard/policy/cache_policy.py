@@ -146,7 +146,7 @@ def urgency(demand: Demand, now: float) -> tuple[float, float]:
 
 
 def working_set(entries: Iterable[CacheEntry], now: float) -> dict[str, float]:
-    """Return how long each revision took to load, for those that a replacement process should load at once."""
+    """Return the revisions that a replacement process should load at once, with their load times."""
     in_use = [
         entry
         for entry in entries

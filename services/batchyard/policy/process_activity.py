@@ -165,7 +165,7 @@ class ProcessActivity(Struct, tag="notes.1"):
     close_strikes: dict[str, int] = field(default_factory=dict)
     """The evidence against each revision's `close()`, which is skipped at `CLOSE_STRIKES`."""
     working_set: dict[str, float] = field(default_factory=dict)
-    """The revisions that are in use, each with the seconds that its load took. The next process loads them."""
+    """The revisions that are in use, which the next process loads at once, and the seconds of their loads."""
     crashed_after: float = 0
     """How long the oldest call had run when the last process crashed. It is 0 after any other death."""
     calls_started: int = 0

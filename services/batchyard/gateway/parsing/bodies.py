@@ -128,7 +128,7 @@ def _from_json(body: bytes, charset: str, settings: Settings) -> ParsedBody:
 
 
 def _count_other_quotes(text: bytes, inputs: memoryview, parameters: bytes) -> int:
-    """Count the quotes of the fields besides these two, which is a cheap way to learn whether there are any."""
+    """Count the quotes of the body's other fields, which is a cheap way to learn whether it has any."""
     frame = b'{"inputs":,"parameters":}' if parameters else b'{"inputs":}'
     if len(text) - len(inputs) - len(parameters) - len(frame) < len(b',"inputs":0'):  # No field is shorter.
         return 0
