@@ -2,6 +2,8 @@
 
 import tracemalloc
 
+import pytest
+import redis
 import uvloop
 
 from batchyard.broker.connection_group import ConnectionGroup
@@ -34,3 +36,15 @@ def test_a_gateway_does_not_copy_a_body(broker):
 
     assert peak_of(lambda: uvloop.run(send())) < len(BODY) / 4
     assert broker.redis().get("body") == BODY
+
+
+def test_an_error_among_several_writes_leaves_no_response_unread(broker):
+    async def send():
+        group = ConnectionGroup(broker.url, None)
+        async with group.async_client() as client:
+            raw = AsyncRawConnections(group, client)
+            with pytest.raises(redis.ResponseError, match=r"^WRONGTYPE"):
+                await raw.execute_all([("SET", "a", "1"), ("HSET", "a", "b", "secret"), ("SET", "c", "2")])
+            return await raw.execute("GET", "c")
+
+    assert uvloop.run(send()) == b"2"

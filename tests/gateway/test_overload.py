@@ -91,6 +91,13 @@ def test_a_refusal_reaches_clients_that_are_still_uploading(flooded, tmp_path):
         assert b"queue_full" in subprocess.check_output(command, cwd=tmp_path)
 
 
+def test_a_connection_serves_its_next_request_after_a_refused_body_has_been_discarded(flooded):
+    with flooded.connect(
+        request(bytes(4 * MIB), "/models/unserved") + request(SMALL, "/models/terse")
+    ) as caller:
+        assert [caller.response().status_code for _ in range(2)] == [429, 200]
+
+
 def test_every_end_of_a_request_releases_its_memory(small):
     for _ in range(3):
         assert small.post("/models/terse", content=b"{" * 3 * MIB).status_code == 400

@@ -52,9 +52,7 @@ def test_a_large_input_that_fails_in_preprocess_runs_once(pool):
     response = pool.ask({"preprocess": "refuse", "say": TEXT})
     assert refusal(response) == (422, "invalid_input", "preprocess cannot take this")
     with pool.redis_client() as client:
-        assert (
-            client.info("commandstats")["cmdstat_expire"]["calls"] == 7
-        )  # It has five pieces, written once.
+        assert len(TEXT) < client.info("stats")["total_net_input_bytes"] < 2 * len(TEXT)
 
 
 def test_an_input_that_has_lost_a_piece_is_sent_again(pool, callers):

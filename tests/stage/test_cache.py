@@ -238,6 +238,7 @@ def test_a_working_set_holds_the_loaded_models_that_were_used_lately():
     world.run(cache_policy.WORKING_SET_SECONDS)
     world.use("a", "unloaded", "broken")
     world.cache.apply_command(world.toys["unloaded"].revision, load=False)
+    world.run(100)  # A hang keeps every model from running, and must not empty the set.
     assert world.cache.working_set() == {"a": pytest.approx(2)}
 
 
@@ -268,3 +269,38 @@ def test_a_restored_model_evicts_none_that_is_in_use():
     restore(world, "b")
     world.run(8)
     assert world.loads == ["a"]
+
+
+def test_no_other_long_load_takes_the_place_of_one_that_waits_for_a_shorter_one():
+    slow, quick = Toy("slow", load_seconds=8), Toy("quick", load_seconds=1, fetch_seconds=0.5)
+    world = World(slow, quick, Toy("idle", load_seconds=3, fetch_seconds=0.2))
+    restore(world, "slow", "quick", "idle")
+    world.use("slow")
+    assert world.loads[:2] == ["quick", "slow"]
+
+
+def test_a_restored_model_is_cold_until_its_load_begins_and_is_given_up_after_a_while():
+    world = World(*toys("abc", load_seconds=8))
+    restore(world, *"abc")
+    world.run(5)
+    assert [each.state for each in world.cache.states().values()] == ["loading", "cold", "cold"]
+    world.run(60)
+    assert world.loads == ["a", "b"]
+
+
+def test_restored_models_leave_room_for_a_callers_download_and_go_after_pinned_ones():
+    names = [f"m{number}" for number in range(cache_policy.MAX_WORKING_SET)]
+    world = World(*toys(names, fetch_seconds=1e6), Toy("called"), Toy("pinned"))
+    restore(world, *names)
+    world.pinned.append("pinned")
+    world.run(8)
+    assert world.use("called").seconds < 0.5
+    assert world.loaded() == {"called", "pinned"}
+
+
+def test_a_restored_model_that_is_never_called_gives_way_at_once():
+    world = World(Toy("restored", load_seconds=5), Toy("called"), models=1)
+    restore(world, "restored")
+    world.run(6.5)
+    assert world.loaded() == {"restored"}
+    assert world.use("called").seconds < 0.5

@@ -63,7 +63,7 @@ class GatewayClient:
         self._redis = self.connections.async_client()
         self._raw = AsyncRawConnections(self.connections, self._redis)
         self.answers = AnswerReader(self.connections, self._raw)
-        self._bodies = BodyWriter(self.connections, self._redis)
+        self._bodies = BodyWriter(self.connections, self._raw)
         self._id = secrets.token_hex(6)
         self._item_numbers = itertools.count()
         self._query_limit = asyncio.Semaphore(MAX_CONCURRENT_QUERIES)

@@ -9,12 +9,11 @@ hash. The pieces expire, and are deleted, with the item.
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import redis.asyncio
 from msgspec.structs import replace
 
 from batchyard.broker import connection, encoding
 from batchyard.broker.connection_group import ConnectionGroup
-from batchyard.broker.raw_connections import RawConnections
+from batchyard.broker.raw_connections import AsyncRawConnections, RawConnections
 from batchyard.broker.stored_answers import PIECE_BYTES
 from batchyard.errors import BrokerFull
 from batchyard.messages import Payload, StoredInput
@@ -50,8 +49,8 @@ def _hash_fields(payload: Payload, *, may_store: bool) -> Iterator[tuple[str, An
 class BodyWriter:
     """Writes the bodies of one gateway's large requests. They expire unless their items are then queued."""
 
-    def __init__(self, group: ConnectionGroup, client: redis.asyncio.Redis) -> None:
-        self._group, self._redis = group, client
+    def __init__(self, group: ConnectionGroup, raw: AsyncRawConnections) -> None:
+        self._group, self._raw = group, raw
 
     async def write(self, items: Mapping[str, Payload], *, may_store: bool) -> bool:
         """Write the items' bodies. Return False, and leave none of them, if Redis has no room."""
@@ -60,22 +59,21 @@ class BodyWriter:
                 await self._write(items, may_store)
         except BrokerFull:
             with self._group.guard():
-                await self._redis.unlink(*(connection.ITEM.format(id=item) for item in items))
+                await self._raw.execute("UNLINK", *(connection.ITEM.format(id=item) for item in items))
             return False
         return True
 
     async def _write(self, items: Mapping[str, Payload], may_store: bool) -> None:
-        async with self._redis.pipeline(transaction=False) as pipeline:
-            unsent_bytes = 0
-            for item, payload in items.items():
-                key = connection.ITEM.format(id=item)
-                for field, value in _hash_fields(payload, may_store=may_store):
-                    pipeline.hset(key, field, value)
-                    pipeline.expire(key, connection.TIMEOUT_SECONDS)
-                    if (unsent_bytes := unsent_bytes + len(value)) >= PIECE_BYTES:
-                        await pipeline.execute()
-                        unsent_bytes = 0
-            await pipeline.execute()
+        commands, unsent_bytes = list[tuple[Any, ...]](), 0
+        for item, payload in items.items():
+            key = connection.ITEM.format(id=item)
+            for field, value in _hash_fields(payload, may_store=may_store):
+                commands += [("HSET", key, field, value), ("EXPIRE", key, connection.TIMEOUT_SECONDS)]
+                if (unsent_bytes := unsent_bytes + len(value)) >= PIECE_BYTES:
+                    await self._raw.execute_all(commands)
+                    commands, unsent_bytes = [], 0
+        if commands:
+            await self._raw.execute_all(commands)
 
 
 class BodyReader:

@@ -5,6 +5,7 @@ scripts.
 """
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -96,6 +97,24 @@ class AsyncRawConnections:
         finally:
             self._awaited.pop(connection, None)
             self._idle.append(connection)
+
+    async def execute_all(self, commands: Sequence[tuple[Any, ...]]) -> None:
+        """Send writes in one round trip, without copying their values. Raise the first error of any."""
+        connection, errors = await self._take_connection(), []
+        try:
+            packed = [piece for each in commands for piece in _pack(each, connection, is_large=True)]
+            await connection.send_packed_command(packed, check_health=False)
+            self._awaited[connection] = 0
+            for _ in commands:
+                try:
+                    await connection.read_response()
+                except redis.ResponseError as error:  # After any other, redis-py has closed the connection.
+                    errors.append(error)
+        finally:
+            self._awaited.pop(connection, None)
+            self._idle.append(connection)
+        if errors:
+            raise errors[0]
 
     async def _take_connection(self) -> Any:
         if not self._idle:

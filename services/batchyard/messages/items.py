@@ -148,7 +148,7 @@ class Reply(Struct, tag="reply.1", omit_defaults=True):
     answers: list["Reply"] = field(default_factory=list)
     """The answer to each item of a block, in order."""
     failed_at: int | None = None
-    """The index of the item that `failure` belongs to. Without it, a block or stored input is sent again."""
+    """The index of the item that `failure` belongs to. Without it, the gateway splits a block."""
     fatal_call: FatalCall | None = None
     """A supervisor's notice to the circuit breakers. Its reply names no `item`, so 0.1.0 ignores it."""
     device_seconds: float = 0

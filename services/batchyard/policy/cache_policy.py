@@ -34,9 +34,12 @@ OVERTAKE_SECONDS = 10.0
 Loads normally run one at a time, because libraries patch global state while they load.
 """
 SHORT_LOAD_SHARE = 1 / 4
-"""A load waits for the loads that are known to take under this share of its time, and for at most as long."""
+"""With this share, a model that last took 8 s to load waits up to 2 s for models that load in under 2 s."""
 WORKING_SET_SECONDS = 10.0
-"""A model that has been used this recently is loaded again as soon as its process has been replaced."""
+"""The working set holds the models that were used within this time of the last one that was.
+
+The next process tries to load them for as long. By then, those that are still in use have items waiting.
+"""
 MAX_WORKING_SET = 32
 MAX_FETCHES = 16
 MAX_PRELOADS = 4
@@ -81,7 +84,8 @@ def plan(entries: Collection[CacheEntry], demands: Demands, limits: CacheLimits,
         if entry.phase is CachePhase.LOADING and now - entry.phase_since < OVERTAKE_SECONDS
     }
     stalled = [entry for entry in present if entry.is_stalled]
-    is_room_awaited = False
+    upcoming = result.fetch + [e for e in wanted if e.phase in (CachePhase.FETCHING, CachePhase.FETCHED)]
+    is_room_awaited, longest_load = False, math.inf
     for entry in (entry for entry in wanted if entry.phase is CachePhase.FETCHED):
         demand, is_quick = demands[entry.revision.id], entry.place in bases
         may_start_load = is_quick not in running_loads
@@ -89,11 +93,15 @@ def plan(entries: Collection[CacheEntry], demands: Demands, limits: CacheLimits,
             continue
         if is_room_awaited and entry.place not in evictions.resident_bases:
             continue
+        if not is_quick and (entry.load_seconds or math.inf) > longest_load:
+            continue
         if why := why_cannot_fit(entry, present, limits):
             result.refuse[entry] = why
         elif stalled and not limits.fits({*stalled, *pinned_others(entry, present), entry}):
             continue  # It needs the memory of a load that may never end, so smaller models go past it.
-        elif may_start_load and not _waits_for_shorter_load(entry, wanted, now):
+        elif _waits_for_shorter_load(entry, upcoming, now):
+            longest_load = SHORT_LOAD_SHARE * entry.load_seconds  # No longer load may take its place.
+        elif may_start_load:
             victims = evictions.victims(entry, demand.may_preempt)
             if victims is None and not demand.may_preempt:
                 continue
@@ -135,28 +143,25 @@ def without_settled(entries: Collection[E], limits: CacheLimits) -> list[E]:
     return kept if usage.fits(limits) else list(entries)
 
 
-def urgency(demand: Demand, now: float) -> tuple[float, float]:
+def urgency(demand: Demand, now: float) -> tuple[float, float, bool]:
     """Return a sort key by which the greatest demand loads first.
 
     Overdue revisions go in the order of their waits. The others go by queued items times waiting time, so
-    that each load serves many callers.
+    that each load serves many callers. Among preloads, those that may evict a model in use go first.
     """
     waited = max(now - demand.since, 0)
-    return (waited if waited >= OVERDUE_SECONDS else 0), demand.items * (waited + 1)
+    return (waited if waited >= OVERDUE_SECONDS else 0), demand.items * (waited + 1), demand.may_preempt
 
 
-def working_set(entries: Iterable[CacheEntry], now: float) -> dict[str, float]:
-    """Return the revisions that a replacement process should load at once, with their load times."""
-    in_use = [
-        entry
-        for entry in entries
-        if entry.is_restored
-        or (
-            entry.phase is CachePhase.LOADED
-            and not entry.draining
-            and now - entry.used_at < WORKING_SET_SECONDS
-        )
-    ]
+def working_set(entries: Collection[CacheEntry]) -> dict[str, float]:
+    """Return the revisions that a replacement process should load at once, with their load times.
+
+    Recent use is counted back from the last use of any model, because a hang keeps every model from running.
+    """
+    loaded = [entry for entry in entries if entry.phase is CachePhase.LOADED and not entry.draining]
+    since = max((entry.used_at for entry in loaded), default=0) - WORKING_SET_SECONDS
+    in_use = [entry for entry in loaded if entry.users or entry.used_at > since]
+    in_use += [entry for entry in entries if entry.is_restored]
     latest = heapq.nlargest(MAX_WORKING_SET, in_use, key=lambda entry: entry.used_at)
     return {entry.revision.id: entry.load_seconds for entry in latest}
 
@@ -215,12 +220,11 @@ def why_cannot_fit(entry: CacheEntry, present: Iterable[CacheEntry], limits: Cac
     )
 
 
-def _waits_for_shorter_load(entry: CacheEntry, wanted: Iterable[CacheEntry], now: float) -> bool:
-    """Return whether a far shorter load goes first. A fine-tune's need not, since it runs beside others."""
+def _waits_for_shorter_load(entry: CacheEntry, upcoming: Iterable[CacheEntry], now: float) -> bool:
+    """Return whether a far shorter load goes first. No load waits for a fine-tune, which loads beside it."""
     short = SHORT_LOAD_SHARE * entry.load_seconds
-    pending = CachePhase.COLD, CachePhase.FETCHING, CachePhase.FETCHED
     return now - entry.phase_since < short and any(
-        each.phase in pending and 0 < each.load_seconds < short and not each.base for each in wanted
+        0 < each.load_seconds < short and not each.base for each in upcoming
     )
 
 
@@ -238,8 +242,10 @@ def _choose_fetches(wanted: list[CacheEntry], demands: Demands) -> list[CacheEnt
     cold = [entry for entry in wanted if entry.phase is CachePhase.COLD]
     started = [entry for entry in wanted if entry.phase in (CachePhase.FETCHING, CachePhase.FETCHED)]
     free_fetches = MAX_FETCHES - sum(entry.phase is CachePhase.FETCHING for entry in started)
-    started_demands = (demands[entry.revision.id] for entry in started)
-    free_preloads = MAX_PRELOADS - sum(not each.items and each.may_preempt for each in started_demands)
+    started_preloads = (entry for entry in started if not demands[entry.revision.id].items)
+    free_preloads = MAX_PRELOADS - sum(
+        entry.is_restored or demands[entry.revision.id].may_preempt for entry in started_preloads
+    )
     with_items = [entry for entry in cold if demands[entry.revision.id].items]
     preloads = [entry for entry in cold if not demands[entry.revision.id].items]
     return with_items[: max(free_fetches, 0)] + preloads[: max(free_preloads, 0)]

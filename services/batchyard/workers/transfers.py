@@ -47,7 +47,7 @@ class GroupTransfers:
         return self._running is not None and self._running[1].done()
 
     def read(self, group: ClaimedGroup) -> ClaimedGroup | None:
-        """Return the group with its inputs, or None if `collect` will."""
+        """Return the group with its inputs. If the other thread reads them, `collect` returns it instead."""
         if not any(job.stored_input for job in group.jobs):
             return group
         return self._run(

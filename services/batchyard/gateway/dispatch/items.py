@@ -58,7 +58,7 @@ class ItemTracker:
         self.may_store = True
         """Whether large inputs travel in pieces. It turns false when a stage of release 0.1.0 fails one."""
         self._sent_whole: set[str] = set()
-        """The attempts that were started after that."""
+        """The attempts that were started while `may_store` was false."""
 
         self._may_form_blocks = len(self._inputs) > 1 and (admitted.request.is_packed or not self._has_media)
         """This turns false once an attempt has failed, so that what is sent again goes singly."""

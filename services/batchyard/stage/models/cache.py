@@ -129,6 +129,8 @@ class ModelCache(Generic[M]):
                     entry in pins,
                     entry in updates,
                 )
+                if entry.is_restored and not entry.is_present:
+                    entry.is_restored = self._clock() - entry.used_at < cache_policy.WORKING_SET_SECONDS
                 is_wanted = entry.in_registry or id in self._demand.queued
                 is_old = self._clock() - entry.used_at >= evictions.RETIRE_SECONDS
                 if entry.phase is CachePhase.COLD and is_old and not is_wanted:
@@ -141,13 +143,13 @@ class ModelCache(Generic[M]):
     def restore(self, working_set: Iterable[tuple[Revision, float]]) -> None:
         """Preload the revisions that the last process was using. Each comes with the seconds of its load."""
         with self._lock:
-            for revision, seconds in working_set:
+            for revision, seconds in sorted(working_set, key=lambda each: each[1]):
                 entry = self._entry(revision)
                 entry.is_restored, entry.load_seconds = True, seconds
 
     def working_set(self) -> dict[str, float]:
         with self._lock:
-            return cache_policy.working_set(self._entries.values(), self._clock())
+            return cache_policy.working_set(self._entries.values())
 
     def evict_unshared_copies(self, sources: Container[str]) -> None:
         """Evict the models of these sources that were loaded alone, once fine-tunes hold the same weights.

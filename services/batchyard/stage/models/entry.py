@@ -111,7 +111,7 @@ class CachedModel(CacheEntry, Generic[M]):
         metrics.of(self.revision.model).record_load(self.load_seconds)
         if self.load_requested:
             self.kept_until = now + cache_policy.FIRST_USE_SECONDS
-        else:
+        elif not self.is_restored:
             self.kept_until = now + evictions.min_residency(self.load_seconds)
         self.error, self.backoff = None, 0
         self.served = self.load_requested = self.is_restored = self.caused_eviction = False
@@ -159,5 +159,8 @@ class CachedModel(CacheEntry, Generic[M]):
             return replace(self.model.state(), loads=self.loads)
         if self.error:  # The error is reported during a retry too, so that a status does not flicker.
             return ModelState("failed", self.error, backing_off=now < self.retry_at, loads=self.loads)
-        is_cold = self.phase in (CachePhase.COLD, CachePhase.CLOSING)
+        # A restored model may have long to wait for its turn, and no other replica should wait with it.
+        is_cold = (
+            not self.is_present if self.is_restored else self.phase in (CachePhase.COLD, CachePhase.CLOSING)
+        )
         return ModelState("cold" if is_cold else "loading", loads=self.loads)

@@ -46,9 +46,10 @@ class ServableQueues(NamedTuple):
 class ModelManager(Generic[M]):
     """Tells the model cache what to hold, and lends its models to batches.
 
-    A model is wanted when items wait for it, when the registry pins it or lists it as an update, or when a
-    user has called `/load`. The main thread reports the first with `load_for`, and the heartbeat thread the
-    others with `sync`. Neither call waits for a download or a load.
+    A model is wanted when items wait for it, when the registry pins it or lists it as an update, when a user
+    has called `/load`, or when the process that this one replaces was using it. The main thread reports the
+    first with `load_for`, and the heartbeat thread the others with `sync`. Neither call waits for a download
+    or a load.
 
     Any thread may call the remaining methods, because the cache and the resolver have their own locks. The
     copy of the peers' reports belongs to the main thread.
