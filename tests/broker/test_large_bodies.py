@@ -64,7 +64,8 @@ def test_no_value_of_a_stored_input_is_over_a_mebibyte(broker):
     assert 2**19 < max(map(len, stored_values(broker))) <= 2**20
 
 
-def test_the_script_gets_no_body_of_a_large_list(broker, monkeypatch):
+@pytest.mark.parametrize(("count", "nbytes"), [(1, 2**17), (3, 2**20), (80, 2**15)])
+def test_the_script_gets_no_large_body_and_none_of_a_large_list(broker, monkeypatch, count, nbytes):
     run, lengths = broker.gateway._run, []
 
     def measure_and_run(script, *arguments):
@@ -72,8 +73,10 @@ def test_the_script_gets_no_body_of_a_large_list(broker, monkeypatch):
         return run(script, *arguments)
 
     monkeypatch.setattr(broker.gateway, "_run", measure_and_run)
-    assert broker.results([submission(broker, *[MEDIUM] * 3)]) == [SubmitResult.ACCEPTED]
+    sent = [Payload(b"{}", media=bytes([number]) * nbytes) for number in range(count)]
+    assert broker.results([submission(broker, *sent)]) == [SubmitResult.ACCEPTED]
     assert 0 < sum(lengths) < 1000
+    assert [each.payload for each in claim_all(broker.stage_client())[1]] == sent
 
 
 def test_a_snapshot_claims_a_lone_large_body(broker):

@@ -13,7 +13,7 @@ from batchyard.broker import connection, encoding
 from batchyard.broker.connection_group import ConnectionGroup
 from batchyard.broker.encoding import PublishedRegistry, StoredRegistry
 from batchyard.broker.file_errors import FILE_ERRORS, decode_file_errors
-from batchyard.broker.large_bodies import BodyWriter, is_large
+from batchyard.broker.large_bodies import BodyWriter, select_large
 from batchyard.broker.raw_connections import AsyncRawConnections
 from batchyard.broker.stored_answers import AnswerReader
 from batchyard.broker.submission import Receipt, Submission, decode_receipts, script_arguments
@@ -84,10 +84,10 @@ class GatewayClient:
         written = set[str]()
         for each in submissions:
             # If Redis has no room for the bodies, the script gets them, and decides about them.
-            if is_large(each.items.values()) and await self._bodies.write(
-                each.items, may_store=each.may_store
+            if (large := select_large(each.items)) and await self._bodies.write(
+                large, may_store=each.may_store
             ):
-                written.update(each.items)
+                written.update(large)
         return decode_receipts(await self._run("submit", *script_arguments(submissions, written)))
 
     async def pop_replies(self) -> list[Reply]:

@@ -1,12 +1,12 @@
-"""Carries the bodies of a large request through Redis with plain commands, about 1 MiB at a time.
+"""Carries large bodies through Redis with plain commands, about 1 MiB at a time.
 
-A script that received them would block Redis for as long as it took to copy them all. So the gateway first
-writes each body to its item's hash, and `submit.lua` then only queues the items. An input of over
+A script copies and hashes every string that it touches, and blocks Redis meanwhile. So the gateway first
+writes such a body to its item's hash, and `submit.lua` then only queues the item. An input of over
 `LARGE_BODY_BYTES` is *stored*: it is taken out of its body, and written in pieces to further fields of that
 hash. The pieces expire, and are deleted, with the item.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,10 +20,16 @@ from batchyard.messages import Payload, StoredInput
 
 LARGE_BODY_BYTES = 2**21
 """A request whose bodies have more than this is large, and an input that has more is stored in pieces."""
+MAX_SCRIPT_BODY_BYTES = 2**16
+"""A larger body costs a script more than a round trip of its own. `items.lua` has the same value."""
 
 
-def is_large(payloads: Iterable[Payload]) -> bool:
-    return sum([_carried_bytes(each) for each in payloads]) > LARGE_BODY_BYTES
+def select_large(items: Mapping[str, Payload]) -> Mapping[str, Payload]:
+    """Return the items whose bodies no script should get: the large ones, or all of a large request's."""
+    sizes = [_carried_bytes(each) for each in items.values()]
+    if sum(sizes) > LARGE_BODY_BYTES:
+        return items
+    return {id: items[id] for id, size in zip(items, sizes, strict=True) if size > MAX_SCRIPT_BODY_BYTES}
 
 
 def _carried_bytes(payload: Payload) -> int:
@@ -47,7 +53,7 @@ def _hash_fields(payload: Payload, *, may_store: bool) -> Iterator[tuple[str, An
 
 
 class BodyWriter:
-    """Writes the bodies of one gateway's large requests. They expire unless their items are then queued."""
+    """Writes the large bodies of one gateway. They expire unless their items are then queued."""
 
     def __init__(self, group: ConnectionGroup, raw: AsyncRawConnections) -> None:
         self._group, self._raw = group, raw

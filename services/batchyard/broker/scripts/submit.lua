@@ -2,8 +2,8 @@
 -- parts/limits.lua and parts/fair_queueing.lua, which go by what parts/waiting.lua measures.
 --
 -- ARGV: the milliseconds by which an item's key outlives its deadline; then for each request: a
---   `SubmissionHeader` in MessagePack; and for each of its items and blocks: id, position, body. The bodies
---   of a large request are '' here, and the gateway has written them to the items' keys.
+--   `SubmissionHeader` in MessagePack; and for each of its items and blocks: id, position, body. A large
+--   body is '' here, and the gateway has written it to the item's key.
 -- Returns, for each request: a `SubmitResult`; and its virtual time if it was accepted, or else the
 --   milliseconds to wait, or 0 if those are not known.
 

@@ -1,6 +1,6 @@
 -- This part of every script claims and deletes items, and replies to their gateways.
 
-local LARGE_BODY = 2 ^ 18
+local LARGE_BODY = 2 ^ 16 -- `MAX_SCRIPT_BODY_BYTES` in large_bodies.py has the same value.
 
 -- Returns an item's body and when it was queued. A large body is '' here, and its process reads it itself:
 -- passing it through a script would block Redis four times as long.
