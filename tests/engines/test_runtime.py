@@ -1,5 +1,4 @@
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -11,17 +10,12 @@ from tests.servers import eventually
 MIB = 2**20
 
 
-def test_calls_count_as_crowded_while_they_overlap_and_for_a_while_after(monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 100.0)
-    monkeypatch.setattr(runtime, "time", clock)
+def test_a_call_overlaps_only_if_another_is_running_as_it_begins():
     traffic = runtime.CallOverlap()
     with traffic.call() as first, traffic.call() as second:
         assert (first, second) == (False, True)
-    with traffic.call() as soon_after:
-        assert soon_after
-    clock.monotonic = lambda: 100.1 + runtime.OVERLAP_SECONDS
-    with traffic.call() as later:
-        assert not later
+    with traffic.call() as next_one:
+        assert not next_one
 
 
 def test_a_second_copy_is_kept_only_of_a_small_network_in_a_large_cache():
@@ -40,9 +34,9 @@ def test_the_session_that_suits_is_opened_first_and_the_other_once_when_it_is_wa
     onnx.save(onnx.parser.parse_model(text), graph := tmp_path / "graph.onnx")
     opened, session = [], runtime.new_session
 
-    def counted(graph, threads, spin):
+    def counted(graph, threads):
         opened.append(threads)
-        return session(graph, threads, spin)
+        return session(graph, threads)
 
     def run_some():
         for number in range(100):

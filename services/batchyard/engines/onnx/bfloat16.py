@@ -62,7 +62,7 @@ class _Session:
     compiled again for the next call.
     """
 
-    def __init__(self, graph: Path, threads: int, spin: bool, *, cores: int) -> None:
+    def __init__(self, graph: Path, threads: int, *, cores: int) -> None:
         options = {
             "INFERENCE_PRECISION_HINT": "bf16",
             "INFERENCE_NUM_THREADS": cores,

@@ -1,6 +1,7 @@
 """Runs exported graphs with ONNX Runtime on a CPU.
 
 Calls that overlap get one thread each, because no core then waits for another. A lone call gets every core.
+Its threads do not spin while they wait for each other, since another call may begin at any moment.
 """
 
 import threading
@@ -14,15 +15,13 @@ import onnxruntime
 from batchyard.engines.interface import Tensors
 from batchyard.sources.local_files import folder_size
 
-OVERLAP_SECONDS = 0.5
-"""The time after an overlap during which new calls are expected to overlap too."""
 SECOND_COPY_BYTES = 256 * 2**20
 """The largest network that gets a second session, which holds its own copy of the weights."""
 SECOND_COPY_SHARE = 0.25
 """The largest share of the model cache that both copies together may take."""
 
-OpenSession = Callable[[Path, int, bool], onnxruntime.InferenceSession]
-"""Opens a graph, given the number of threads for each call, and whether they may spin."""
+OpenSession = Callable[[Path, int], onnxruntime.InferenceSession]
+"""Opens a graph, given the number of threads for each call."""
 
 
 class OnnxEngine:
@@ -63,25 +62,22 @@ def count_copies(sizes: Mapping[str, int], threads: int, max_memory: int | None)
 
 
 class CallOverlap:
-    """Tracks whether calls have overlapped recently. Any thread may use it."""
+    """Tells each call whether another is running as it begins. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running = 0
-        self._overlapping_until = 0.0
 
     @contextmanager
     def call(self) -> Iterator[bool]:
         with self._lock:
             self._running += 1
-            overlapping = self._running > 1 or time.monotonic() < self._overlapping_until
+            overlapping = self._running > 1
         try:
             yield overlapping
         finally:
             with self._lock:
                 self._running -= 1
-                if self._running:
-                    self._overlapping_until = time.monotonic() + OVERLAP_SECONDS
 
 
 CALL_OVERLAP = CallOverlap()
@@ -100,7 +96,7 @@ class _Network:
         started = time.perf_counter()
         self._graph, self._threads, self._open_session = graph, threads, open_session
         with CALL_OVERLAP.call() as overlapping:
-            self._first = self._open(overlapping) if two_sessions else open_session(graph, threads, False)
+            self._first = self._open(overlapping) if two_sessions else open_session(graph, threads)
         self._sessions = (
             {overlapping: self._first} if two_sessions else dict.fromkeys((False, True), self._first)
         )
@@ -122,7 +118,7 @@ class _Network:
         return dict(zip(self._outputs, outputs, strict=True))
 
     def _open(self, overlapping: bool) -> onnxruntime.InferenceSession:
-        return self._open_session(self._graph, 1 if overlapping else self._threads, not overlapping)
+        return self._open_session(self._graph, 1 if overlapping else self._threads)
 
     def _open_second(self, overlapping: bool) -> None:
         # If the graph has been deleted, the first session keeps serving every call.
@@ -130,7 +126,7 @@ class _Network:
             self._sessions[overlapping] = self._open(overlapping)
 
 
-def new_session(graph: Path, threads: int, spin: bool) -> onnxruntime.InferenceSession:
+def new_session(graph: Path, threads: int, *, spin: bool = False) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Errors are raised, so they need not be logged too.

@@ -40,7 +40,7 @@ class OnnxWeights(torch.nn.Module):
             (stated.get("max_position_embeddings") or 0) - (count_positions(stated) or 0), 0
         )
         with as_load_error(graph.name):
-            self._session = new_session(graph, min(torch.get_num_threads(), hardware.usable_cpus()), False)
+            self._session = new_session(graph, min(torch.get_num_threads(), hardware.usable_cpus()))
         self._inputs = {each.name: _DTYPES.get(each.type) for each in self._session.get_inputs()}
         # sentence-transformers' exports have a name of their own for the encoder's output.
         self._outputs = {
