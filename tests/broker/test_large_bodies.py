@@ -2,11 +2,13 @@
 
 import asyncio
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from batchyard.broker.stage_client import ForwardedItem
 from batchyard.broker.submission import Submission, SubmitResult
+from batchyard.errors import BrokerFull
 from batchyard.gateway.dispatch.dispatcher import Dispatcher
 from batchyard.messages import Payload, Stage
 from tests.broker.clients import PAYLOAD, QUEUE, Broker
@@ -77,6 +79,21 @@ def test_the_script_gets_no_large_body_and_none_of_a_large_list(broker, monkeypa
     assert broker.results([submission(broker, *sent)]) == [SubmitResult.ACCEPTED]
     assert 0 < sum(lengths) < 1000
     assert [each.payload for each in claim_all(broker.stage_client())[1]] == sent
+
+
+def test_requests_that_are_submitted_together_mix_written_and_inline_bodies(broker):
+    first, second = (Payload(b"{}", media=bytes([number]) * 2**17) for number in (1, 2))
+    requests = [submission(broker, first, PAYLOAD), submission(broker, PAYLOAD, second)]
+    assert broker.results(requests) == [SubmitResult.ACCEPTED] * 2
+    sent = {id: payload for each in requests for id, payload in each.items.items()}
+    assert {each.item: each.payload for each in claim_all(broker.stage_client())[1]} == sent
+
+
+def test_the_written_bodies_are_removed_if_redis_refuses_the_whole_submit(broker, monkeypatch):
+    monkeypatch.setattr(broker.gateway, "_run", mock.AsyncMock(side_effect=BrokerFull("full")))
+    with pytest.raises(BrokerFull):
+        broker.results([submission(broker, MEDIUM)])
+    assert item_keys(broker) == []
 
 
 def test_a_snapshot_claims_a_lone_large_body(broker):

@@ -43,8 +43,10 @@ def test_an_error_among_several_writes_leaves_no_response_unread(broker):
         group = ConnectionGroup(broker.url, None)
         async with group.async_client() as client:
             raw = AsyncRawConnections(group, client)
+            before = await raw.execute("CLIENT", "ID")
             with pytest.raises(redis.ResponseError, match=r"^WRONGTYPE"):
                 await raw.execute_all([("SET", "a", "1"), ("HSET", "a", "b", "secret"), ("SET", "c", "2")])
-            return await raw.execute("GET", "c")
+            assert await raw.execute("CLIENT", "ID") == before  # An unread response would end the connection.
+            assert await raw.execute("GET", "c") == b"2"
 
-    assert uvloop.run(send()) == b"2"
+    uvloop.run(send())

@@ -125,8 +125,9 @@ def test_the_next_process_reloads_a_quick_model_in_use_before_a_slow_pinned_one(
         return {id for each in states for id, state in each.items() if state.state == "loaded"}
 
     eventually(lambda: len(loaded(is_replacement=False)) == 2)
-    time.sleep(0.2)  # The working set is noted just after the report, and written with the next call.
-    pool.answer(1, "good")
+    for _ in range(10):  # The working set is noted at each heartbeat, and written with the next call.
+        time.sleep(0.2)
+        pool.answer(1, "good")
     worker_of(infer).kill()
     assert eventually(lambda: loaded(is_replacement=True)) == {GOOD[0].revision.id}
 

@@ -3,6 +3,7 @@
 import pytest
 
 from batchyard.policy import cache_policy, evictions
+from batchyard.policy.process_activity import RecentUse
 from tests.simulation import Toy, World
 
 pytestmark = pytest.mark.usefixtures("simulated")
@@ -229,24 +230,40 @@ def test_a_model_with_an_open_stream_is_evicted_last_though_it_was_used_first():
 
 
 def restore(world, *names):
-    world.cache.restore((world.toys[name].revision, world.toys[name].load_seconds) for name in names)
+    toys = (world.toys[name] for name in names)
+    world.cache.restore((toy.revision, RecentUse(toy.load_seconds, world.now)) for toy in toys)
 
 
-def test_a_working_set_holds_the_loaded_models_that_were_used_lately():
+def working_set(world):
+    return {id: use.load_seconds for id, use in world.cache.working_set().items()}
+
+
+def test_a_working_set_holds_the_loaded_models_that_have_run_lately():
     world = World(Toy("old"), Toy("a", load_seconds=2), Toy("unloaded"), Toy("broken", breaks="load"))
     world.use("old")
     world.run(cache_policy.WORKING_SET_SECONDS)
     world.use("a", "unloaded", "broken")
     world.cache.apply_command(world.toys["unloaded"].revision, load=False)
-    world.run(100)  # A hang keeps every model from running, and must not empty the set.
-    assert world.cache.working_set() == {"a": pytest.approx(2)}
+    assert working_set(world) == {"a": pytest.approx(2)}
+    world.run(cache_policy.WORKING_SET_SECONDS)
+    assert working_set(world) == {}
 
 
-def test_a_restored_model_stays_in_the_working_set_until_it_has_loaded_or_failed():
-    world = World(Toy("slow", load_seconds=30), Toy("broken", breaks="fetch"))
-    restore(world, "slow", "broken")
-    world.run(20)
-    assert world.cache.working_set() == {"slow": 30}
+def test_a_hung_batch_does_not_empty_the_working_set():
+    world = World(Toy("a"), Toy("hung", item_seconds=1e6))
+    world.use("a")
+    world.send("hung")
+    world.run(100)
+    assert working_set(world).keys() == {"a", "hung"}
+
+
+def test_a_reload_passes_a_model_on_but_does_not_count_as_a_use():
+    world = World(Toy("a", load_seconds=8), Toy("broken", breaks="fetch"))
+    restore(world, "a", "broken")
+    world.run(5)
+    assert working_set(world) == {"a": 8}
+    world.run(6)
+    assert (world.loaded(), working_set(world)) == ({"a"}, {})
 
 
 def test_a_far_shorter_load_goes_first_even_if_only_the_long_one_has_callers():
@@ -256,10 +273,11 @@ def test_a_far_shorter_load_goes_first_even_if_only_the_long_one_has_callers():
     assert world.loads == ["quick", "slow"]
 
 
-def test_a_load_waits_for_a_shorter_one_for_only_a_quarter_of_its_own_time():
-    world = World(Toy("slow", load_seconds=8), Toy("far", load_seconds=0.1, fetch_seconds=1e6))
+@pytest.mark.parametrize(("seconds", "wait"), [(8, 2), (120, cache_policy.OVERDUE_SECONDS)])
+def test_a_load_waits_for_a_shorter_one_for_only_a_part_of_its_own_time(seconds, wait):
+    world = World(Toy("slow", load_seconds=seconds), Toy("far", load_seconds=0.1, fetch_seconds=1e6))
     restore(world, "slow", "far")
-    assert 10 <= world.use("slow").seconds < 10.2
+    assert wait <= world.use("slow").seconds - seconds < wait + 0.2
 
 
 def test_a_restored_model_evicts_none_that_is_in_use():

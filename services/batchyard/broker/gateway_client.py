@@ -17,7 +17,7 @@ from batchyard.broker.large_bodies import BodyWriter, select_large
 from batchyard.broker.raw_connections import AsyncRawConnections
 from batchyard.broker.stored_answers import AnswerReader
 from batchyard.broker.submission import Receipt, Submission, decode_receipts, script_arguments
-from batchyard.errors import BrokerUnavailable
+from batchyard.errors import BrokerFull, BrokerUnavailable
 from batchyard.messages import (
     GatewayStats,
     LoadCommand,
@@ -81,14 +81,16 @@ class GatewayClient:
 
         After `BrokerFull`, none was admitted. After any other error, the caller cannot know which were.
         """
-        written = set[str]()
-        for each in submissions:
-            # If Redis has no room for the bodies, the script gets them, and decides about them.
-            if (large := select_large(each.items)) and await self._bodies.write(
-                large, may_store=each.may_store
-            ):
-                written.update(large)
-        return decode_receipts(await self._run("submit", *script_arguments(submissions, written)))
+        large = {id: payload for each in submissions for id, payload in select_large(each.items).items()}
+        if large and not await self._bodies.write(
+            large, may_store=all(each.may_store for each in submissions)
+        ):
+            large = {}  # Redis has no room for the bodies, so the script gets them, and decides about them.
+        try:
+            return decode_receipts(await self._run("submit", *script_arguments(submissions, large)))
+        except BrokerFull:
+            await self._bodies.discard(large)
+            raise
 
     async def pop_replies(self) -> list[Reply]:
         """Take the replies that have arrived. If there are none, wait some seconds for the first."""

@@ -6,7 +6,7 @@ writes such a body to its item's hash, and `submit.lua` then only queues the ite
 hash. The pieces expire, and are deleted, with the item.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,7 +21,7 @@ from batchyard.messages import Payload, StoredInput
 LARGE_BODY_BYTES = 2**21
 """A request whose bodies have more than this is large, and an input that has more is stored in pieces."""
 MAX_SCRIPT_BODY_BYTES = 2**16
-"""A larger body costs a script more than a round trip of its own. `items.lua` has the same value."""
+"""A larger body costs a script more than a round trip of its own. `items.lua` has it too."""
 
 
 def select_large(items: Mapping[str, Payload]) -> Mapping[str, Payload]:
@@ -64,10 +64,14 @@ class BodyWriter:
             with self._group.guard():
                 await self._write(items, may_store)
         except BrokerFull:
-            with self._group.guard():
-                await self._raw.execute("UNLINK", *(connection.ITEM.format(id=item) for item in items))
+            await self.discard(items)
             return False
         return True
+
+    async def discard(self, items: Collection[str]) -> None:
+        if items:
+            with self._group.guard():
+                await self._raw.execute("UNLINK", *(connection.ITEM.format(id=item) for item in items))
 
     async def _write(self, items: Mapping[str, Payload], may_store: bool) -> None:
         commands, unsent_bytes = list[tuple[Any, ...]](), 0

@@ -77,6 +77,8 @@ class CacheEntry:
     """How many of those batches are streams, which may run for a long time."""
     served: bool = False
     """Whether the model has run since it was last loaded."""
+    served_at: float = -math.inf
+    """When the model's last batch began, in this process or an earlier one."""
     kept_until: float = 0
     """Until when a newly loaded model is kept for its first use, even if no item is queued for it."""
     draining: bool = False

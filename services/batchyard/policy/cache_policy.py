@@ -22,6 +22,7 @@ from batchyard.policy.cache_entries import (
     pinned_others,
 )
 from batchyard.policy.evictions import EvictionPlanner
+from batchyard.policy.process_activity import RecentUse
 from batchyard.resources.quantities import format_bytes
 
 OVERDUE_SECONDS = 5.0
@@ -34,12 +35,9 @@ OVERTAKE_SECONDS = 10.0
 Loads normally run one at a time, because libraries patch global state while they load.
 """
 SHORT_LOAD_SHARE = 1 / 4
-"""With this share, a model that last took 8 s to load waits up to 2 s for models that load in under 2 s."""
+"""A model that last took 8 s to load waits up to 2 s for loads of under 2 s. No such wait exceeds 5 s."""
 WORKING_SET_SECONDS = 10.0
-"""The working set holds the models that were used within this time of the last one that was.
-
-The next process tries to load them for as long. By then, those that are still in use have items waiting.
-"""
+"""A model that has run this recently is in the working set. A new process has as long to begin its load."""
 MAX_WORKING_SET = 32
 MAX_FETCHES = 16
 MAX_PRELOADS = 4
@@ -100,7 +98,7 @@ def plan(entries: Collection[CacheEntry], demands: Demands, limits: CacheLimits,
         elif stalled and not limits.fits({*stalled, *pinned_others(entry, present), entry}):
             continue  # It needs the memory of a load that may never end, so smaller models go past it.
         elif _waits_for_shorter_load(entry, upcoming, now):
-            longest_load = SHORT_LOAD_SHARE * entry.load_seconds  # No longer load may take its place.
+            longest_load = SHORT_LOAD_SHARE * entry.load_seconds  # Only those short loads may start.
         elif may_start_load:
             victims = evictions.victims(entry, demand.may_preempt)
             if victims is None and not demand.may_preempt:
@@ -153,17 +151,16 @@ def urgency(demand: Demand, now: float) -> tuple[float, float, bool]:
     return (waited if waited >= OVERDUE_SECONDS else 0), demand.items * (waited + 1), demand.may_preempt
 
 
-def working_set(entries: Collection[CacheEntry]) -> dict[str, float]:
-    """Return the revisions that a replacement process should load at once, with their load times.
+def working_set(entries: Iterable[CacheEntry], now: float) -> dict[str, RecentUse]:
+    """Return the revisions that a replacement process should load at once.
 
-    Recent use is counted back from the last use of any model, because a hang keeps every model from running.
+    Recent use is counted back from the start of a running batch, which may have hung and be keeping every
+    model from running. A reload is no use, so a model that kills its process unasked soon leaves the set.
     """
-    loaded = [entry for entry in entries if entry.phase is CachePhase.LOADED and not entry.draining]
-    since = max((entry.used_at for entry in loaded), default=0) - WORKING_SET_SECONDS
-    in_use = [entry for entry in loaded if entry.users or entry.used_at > since]
-    in_use += [entry for entry in entries if entry.is_restored]
-    latest = heapq.nlargest(MAX_WORKING_SET, in_use, key=lambda entry: entry.used_at)
-    return {entry.revision.id: entry.load_seconds for entry in latest}
+    held = [e for e in entries if e.is_restored or (e.phase is CachePhase.LOADED and not e.draining)]
+    since = min((entry.served_at for entry in held if entry.users), default=now) - WORKING_SET_SECONDS
+    latest = heapq.nlargest(MAX_WORKING_SET, held, key=lambda entry: entry.served_at)
+    return {e.revision.id: RecentUse(e.load_seconds, e.served_at) for e in latest if e.served_at > since}
 
 
 def load_limit(entry: CacheEntry, limits: CacheLimits) -> float:
@@ -223,7 +220,7 @@ def why_cannot_fit(entry: CacheEntry, present: Iterable[CacheEntry], limits: Cac
 def _waits_for_shorter_load(entry: CacheEntry, upcoming: Iterable[CacheEntry], now: float) -> bool:
     """Return whether a far shorter load goes first. No load waits for a fine-tune, which loads beside it."""
     short = SHORT_LOAD_SHARE * entry.load_seconds
-    return now - entry.phase_since < short and any(
+    return now - entry.phase_since < min(short, OVERDUE_SECONDS) and any(
         0 < each.load_seconds < short and not each.base for each in upcoming
     )
 

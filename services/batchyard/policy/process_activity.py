@@ -133,6 +133,13 @@ class LoadHangs(Struct, frozen=True, array_like=True):
     retry_at: float
 
 
+class RecentUse(Struct, frozen=True, array_like=True):
+    """How long a revision took to load, and when it last ran, on the host's monotonic clock."""
+
+    load_seconds: float
+    served_at: float
+
+
 class ProcessActivity(Struct, tag="notes.1"):
     """What a stage process is doing. The process writes it, and its supervisor reads it."""
 
@@ -164,8 +171,8 @@ class ProcessActivity(Struct, tag="notes.1"):
     """The revisions whose `close()` is running, each with the name of its model."""
     close_strikes: dict[str, int] = field(default_factory=dict)
     """The evidence against each revision's `close()`, which is skipped at `CLOSE_STRIKES`."""
-    working_set: dict[str, float] = field(default_factory=dict)
-    """The revisions that are in use, which the next process loads at once, and the seconds of their loads."""
+    working_set: dict[str, RecentUse] = field(default_factory=dict)
+    """The revisions that have run lately, which the next process loads at once."""
     crashed_after: float = 0
     """How long the oldest call had run when the last process crashed. It is 0 after any other death."""
     calls_started: int = 0

@@ -12,6 +12,7 @@ from batchyard.errors import AUTHOR_ERRORS, BrokerUnavailable, DownloadsFull, de
 from batchyard.messages import TENSOR, ModelState, Revision, SharedBase
 from batchyard.policy import cache_entries, cache_policy, evictions
 from batchyard.policy.cache_entries import CacheLimits, CachePhase, CacheUsage, Demands
+from batchyard.policy.process_activity import RecentUse
 from batchyard.stage import metrics
 from batchyard.stage.models import memory
 from batchyard.stage.models.demand import DemandTracker
@@ -140,16 +141,16 @@ class ModelCache(Generic[M]):
                 self._on_change()
             self._reconcile()
 
-    def restore(self, working_set: Iterable[tuple[Revision, float]]) -> None:
-        """Preload the revisions that the last process was using. Each comes with the seconds of its load."""
+    def restore(self, working_set: Iterable[tuple[Revision, RecentUse]]) -> None:
+        """Preload the revisions that the last process was using, the quickest first."""
         with self._lock:
-            for revision, seconds in sorted(working_set, key=lambda each: each[1]):
+            for revision, use in sorted(working_set, key=lambda each: each[1].load_seconds):
                 entry = self._entry(revision)
-                entry.is_restored, entry.load_seconds = True, seconds
+                entry.is_restored, entry.load_seconds, entry.served_at = True, use.load_seconds, use.served_at
 
-    def working_set(self) -> dict[str, float]:
+    def working_set(self) -> dict[str, RecentUse]:
         with self._lock:
-            return cache_policy.working_set(self._entries.values())
+            return cache_policy.working_set(self._entries.values(), self._clock())
 
     def evict_unshared_copies(self, sources: Container[str]) -> None:
         """Evict the models of these sources that were loaded alone, once fine-tunes hold the same weights.
@@ -178,7 +179,8 @@ class ModelCache(Generic[M]):
                 return None
             entry = self._entries[id]
             entry.users += 1
-            entry.served, entry.used_at = True, self._clock()
+            entry.served = True
+            entry.served_at = entry.used_at = self._clock()
             return entry.model
 
     def count_streams(self, id: str, change: int) -> None:

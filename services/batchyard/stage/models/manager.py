@@ -131,7 +131,7 @@ class ModelManager(Generic[M]):
         self._cache.set_limits(self._limits(revisions))
         self._cache.evict_unshared_copies(revisions.bases)
         loadable = revisions.loadable
-        self._cache.restore((loadable[id], took) for id, took in self._to_restore.items() if id in loadable)
+        self._cache.restore((loadable[id], use) for id, use in self._to_restore.items() if id in loadable)
         self._to_restore = {}
         self._cache.set_registry(loadable, revisions.pinned, revisions.successors)
         self._activity.record_working_set(self._cache.working_set())

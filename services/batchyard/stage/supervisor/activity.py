@@ -23,6 +23,7 @@ from batchyard.policy.process_activity import (
     LATER_STEP_SUFFIX,
     CallPace,
     ProcessActivity,
+    RecentUse,
     RecordedCall,
 )
 from batchyard.stage.jobs import Job
@@ -84,9 +85,9 @@ class ActivityRecorder(CacheSupervision):
         """Note which revisions have waited long to be served. This too is written with the next update."""
         self._activity.starved = list(itertools.islice(revisions, 2))
 
-    def record_working_set(self, load_seconds: dict[str, float]) -> None:
+    def record_working_set(self, working_set: dict[str, RecentUse]) -> None:
         """Note which revisions the next process should load. This too is written with the next update."""
-        self._activity.working_set = load_seconds
+        self._activity.working_set = working_set
 
     def record_registry(self, removed: Collection[str], has_several_models: bool) -> None:
         """Forget the crashes and hangs of the revisions that have left the registry."""

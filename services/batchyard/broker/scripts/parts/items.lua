@@ -1,11 +1,12 @@
 -- This part of every script claims and deletes items, and replies to their gateways.
 
-local LARGE_BODY = 2 ^ 16 -- `MAX_SCRIPT_BODY_BYTES` in large_bodies.py has the same value.
+local MAX_SCRIPT_BODY_BYTES = 2 ^ 16 -- large_bodies.py has it too.
 
 -- Returns an item's body and when it was queued. A large body is '' here, and its process reads it itself:
 -- passing it through a script would block Redis four times as long.
 local function read_item(id, bytes)
-  if tonumber(bytes) <= LARGE_BODY or redis.call('HSTRLEN', item_key(id), 'body') <= LARGE_BODY then
+  local limit = MAX_SCRIPT_BODY_BYTES
+  if tonumber(bytes) <= limit or redis.call('HSTRLEN', item_key(id), 'body') <= limit then
     return redis.call('HMGET', item_key(id), 'body', 'since')
   end
   return {'', redis.call('HGET', item_key(id), 'since')}
