@@ -164,7 +164,7 @@ def test_a_failed_call_leaves_the_engine_working(tmp_path, shape, error):
 def test_a_session_keeps_to_its_cores(tmp_path, cores, threads, streams):
     if len(os.sched_getaffinity(0)) < cores:
         pytest.skip("there are too few cores")
-    model = bfloat16._Session(product(tmp_path, np.eye(4))["g"], threads, False, cores=cores)._model
+    model = bfloat16._Session(product(tmp_path, np.eye(4))["g"], threads, cores=cores)._model
     names = "INFERENCE_NUM_THREADS", "NUM_STREAMS", "ENABLE_CPU_PINNING"
     assert [model.get_property(name) for name in names] == [cores, streams, False]
 
