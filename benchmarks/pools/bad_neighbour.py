@@ -159,11 +159,10 @@ def _latency_target(name: str, usual: Sequence[Outcome], judged: Sequence[Outcom
     on_time = []
     for model in HEALTHY:
         median = statistics.median(each.latency for each in usual if each.request.model == model)
-        latencies, limit = (
-            [each.latency for each in judged if each.request.model == model],
-            2 * median + SLACK_SECONDS,
-        )
-        on_time += (own := [each <= limit for each in latencies])
+        limit = 2 * median + SLACK_SECONDS
+        latencies = [each.latency for each in judged if each.request.model == model]
+        own = [each <= limit for each in latencies]
+        on_time += own
         print_row(model, f"{statistics.mean(own):.1%} within {ms(limit)}, the slowest {ms(max(latencies))}")
     share = statistics.mean(on_time)
     return Target(name, f"{share:.1%} of the healthy requests were on time", "at least 95%", share >= 0.95)

@@ -155,7 +155,8 @@ def working_set(entries: Iterable[CacheEntry], now: float) -> dict[str, RecentUs
     """Return the revisions that a replacement process should load at once.
 
     Recent use is counted back from the start of a running batch, which may have hung and be keeping every
-    model from running. A reload is no use, so a model that kills its process unasked soon leaves the set.
+    model from running. A reload does not count as a use, so a model that crashes its process without being
+    called soon leaves the set.
     """
     held = [e for e in entries if e.is_restored or (e.phase is CachePhase.LOADED and not e.draining)]
     since = min((entry.served_at for entry in held if entry.users), default=now) - WORKING_SET_SECONDS

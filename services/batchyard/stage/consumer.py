@@ -120,9 +120,8 @@ class QueueConsumer:
         """
         with contextlib.suppress(BrokerUnavailable):
             for job in jobs:
-                if job.stored_input and (
-                    data := self._client.bodies.read_input(job.item_id, job.stored_input)
-                ):
+                stored = job.stored_input
+                if stored and (data := self._client.bodies.read_input(job.item_id, stored)):
                     job.restore_input(data)
         return [job for job in jobs if not job.stored_input]
 
