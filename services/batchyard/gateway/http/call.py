@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive
 
 from batchyard.errors import BatchyardError
-from batchyard.gateway.calls import ModelCall, offload
+from batchyard.gateway.calls import INLINE_BYTES, ModelCall, offload
 from batchyard.gateway.http.headers import read_caller, read_options, read_query, truncation_header
 from batchyard.gateway.http.pieces import Piece, take
 from batchyard.gateway.http.responses import AnswerResponse, EventFormat, EventStreamResponse
@@ -61,11 +61,18 @@ class HttpCall(ModelCall):
         """Return the query parameters, and refuse any that is not `known`."""
         return read_query(self._request.scope["query_string"], *known)
 
-    async def read(self, parse: Callable[[bytes, str, Settings], T]) -> T:
-        """Read the body, and call `parse` with it, its Content-Type and the settings."""
+    async def read(
+        self, parse: Callable[[bytes, str, Settings], T], is_opaque: Callable[[str], bool] = lambda _: False
+    ) -> T:
+        """Read the body, and call `parse` with it, its Content-Type and the settings.
+
+        A large body is parsed on a thread, unless `is_opaque` says that `parse` does not look into a body
+        of that Content-Type. Such a body does not wait for the threads behind other requests.
+        """
         body = await read_body(self._request, self.context.reservation, self._settings)
         self._body_bytes, content_type = len(body), self._request.headers.get("content-type", "")
-        return await offload(len(body), parse, body, content_type, self._settings)
+        parsed_bytes = 0 if len(body) > INLINE_BYTES and is_opaque(content_type) else len(body)
+        return await offload(parsed_bytes, parse, body, content_type, self._settings)
 
     async def render(self, result: InferenceResult, pieces: Iterator[Piece]) -> list[Piece]:
         """Run a generator that writes the answers in another form, and reserve memory as its output grows.

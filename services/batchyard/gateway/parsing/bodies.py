@@ -76,6 +76,12 @@ def parse(body: bytes, content_type: str, settings: Settings) -> ParsedBody:
     return ParsedBody(build_request([body], False, b"", settings))
 
 
+def is_media(content_type: str) -> bool:
+    """Return whether `parse` takes a body of this Content-Type as one file, without looking into it."""
+    kind, _ = forms.parse_header(content_type.encode("latin-1"))
+    return kind.startswith(_MEDIA) and not kind.endswith("json")
+
+
 def _starts_as_json(body: bytes) -> bool:
     encoding = json.detect_encoding(body)
     start = body[:1024].decode(encoding, errors="replace")

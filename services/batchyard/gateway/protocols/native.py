@@ -53,7 +53,7 @@ async def run_model(service: InferenceService, name: str, request: Request) -> R
     with HttpCall(service, request, name) as call:
         call.query()
         await call.context.precheck()
-        inference, wants_stream = await call.read(bodies.parse)
+        inference, wants_stream = await call.read(bodies.parse, is_opaque=bodies.is_media)
         if wants_stream:
             return await call.stream(inference, _EVENTS)
         result = await call.infer(inference)
@@ -80,7 +80,7 @@ async def run_embed_text(service: InferenceService, request: Request) -> Respons
 async def run_embed_image(service: InferenceService, request: Request) -> Response:
     with HttpCall(service, request) as call:
         await _choose_embedder(service, call, "image", call.query("model").get("model"))
-        inference, _ = await call.read(bodies.parse)
+        inference, _ = await call.read(bodies.parse, is_opaque=bodies.is_media)
         if inference.is_list or not isinstance(inference.inputs[0], bytes):
             raise MalformedRequest("send one image: with curl, write -F file=@PATH")
         return await _embed(call, inference)
