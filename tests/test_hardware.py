@@ -5,7 +5,13 @@ import os
 import psutil
 import pytest
 
-from batchyard.system.hardware import has_x86_bfloat16, memory_kills, usable_cpus, usable_memory
+from batchyard.system.hardware import (
+    has_int8_dot_product,
+    has_x86_bfloat16,
+    memory_kills,
+    usable_cpus,
+    usable_memory,
+)
 
 
 @pytest.mark.parametrize(
@@ -65,3 +71,20 @@ def test_bfloat16_is_found_among_an_x86_cpus_flags(tmp_path, cpuinfo, expected):
     if cpuinfo:
         (tmp_path / "cpuinfo").write_text(cpuinfo)
     assert has_x86_bfloat16(tmp_path / "cpuinfo") is expected
+
+
+@pytest.mark.parametrize(
+    ("cpuinfo", "expected"),
+    [
+        ("model name\t: AMD EPYC\nflags\t\t: fpu avx512f avx512_vnni clzero\n", True),
+        ("flags\t\t: fpu avx2 avx_vnni\n", True),
+        ("flags\t\t: fpu avx2 avx512f\n", False),
+        ("processor\t: 0\nFeatures\t: fp asimd asimddp\n", True),
+        ("Features\t: fp asimd\n", False),
+        (None, False),
+    ],
+)
+def test_the_int8_dot_product_is_found_on_x86_and_on_arm(tmp_path, cpuinfo, expected):
+    if cpuinfo:
+        (tmp_path / "cpuinfo").write_text(cpuinfo)
+    assert has_int8_dot_product(tmp_path / "cpuinfo") is expected

@@ -14,6 +14,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 from batchyard.engines.onnx.dispatch import is_bfloat16_fast
+from batchyard.system.hardware import has_int8_dot_product
 from batchyard.tools.client import ApiClient
 from tests.checkpoints import tiny_encoder
 from tests.files.helpers import CHURNED, PEOPLE, X, churn_pipeline, save_skops
@@ -38,6 +39,7 @@ def stack(tmp_path_factory, churn):
     models = [resource(each.stem, source=f"file://{each}", pool="shared") for each in files]
     labels = tiny_encoder(folder / "labels", "BertForSequenceClassification")
     models.append(resource("labels", source=f"file://{labels}", engine="torch", pool="shared"))
+    models.append(resource("half", source=f"file://{labels}", precision="float16", pool="shared"))
     models += [probe(pool="shared"), probe("narrow", pool="shared", maxQueued=3)]
     with serving(save(folder / "models.yaml", model_pool(), *models), preload_torch=True) as stack:
         yield stack
@@ -200,10 +202,9 @@ def test_earlier_results_and_inputs_are_never_destroyed(batchyard, output):
 
 
 def test_bench_reads_a_table_and_learns_from_the_server_which_precisions_would_pay(batchyard):
-    code, out, _ = batchyard(
-        "bench", "labels", write("t.csv", CLEAN), "--callers", 1, "--seconds", 1, "--json"
-    )
-    report, expected = json.loads(out), ["bfloat16", "int8"] if is_bfloat16_fast() else ["int8"]
+    code, out, _ = batchyard("bench", "half", write("t.csv", CLEAN), "--callers", 1, "--seconds", 1, "--json")
+    pays = {"float32": True, "bfloat16": is_bfloat16_fast(), "int8": has_int8_dot_product()}
+    report, expected = json.loads(out), [precision for precision in pays if pays[precision]]
     assert (code, report["setup"]["faster_precisions"]) == (0, expected)
     assert report["levels"][0]["answered"]
 

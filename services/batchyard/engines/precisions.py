@@ -20,6 +20,6 @@ def faster_precisions(config: EngineConfig, weights: Path, is_exportable: bool) 
     pays = {
         "float32": config.dtype != "float32",
         "bfloat16": is_exportable and is_bfloat16_fast(),
-        "int8": is_exportable and not footprint.is_convolutional(weights),
+        "int8": is_exportable and hardware.has_int8_dot_product() and not footprint.is_convolutional(weights),
     }
     return tuple(precision for precision in pays if pays[precision])

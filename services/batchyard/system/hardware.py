@@ -41,10 +41,18 @@ def memory_kills(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 def has_x86_bfloat16(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:
     """Return whether the CPU has AVX512-BF16 or AMX-BF16, without the cost of importing torch."""
+    return not _cpu_flags(cpuinfo).isdisjoint({"avx512_bf16", "amx_bf16"})
+
+
+def has_int8_dot_product(cpuinfo: Path = Path("/proc/cpuinfo")) -> bool:
+    """Return whether the CPU multiplies and adds int8 in one instruction: VNNI, AMX or Arm's dot product."""
+    return not _cpu_flags(cpuinfo).isdisjoint({"avx512_vnni", "avx_vnni", "amx_int8", "asimddp"})
+
+
+def _cpu_flags(cpuinfo: Path) -> set[str]:
     with contextlib.suppress(OSError), cpuinfo.open() as lines:
-        flags = next((line for line in lines if line.startswith("flags")), "")
-        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(flags.split())
-    return False
+        return set(next((line for line in lines if line.startswith(("flags", "Features"))), "").split())
+    return set()
 
 
 def has_cuda_driver() -> bool:
