@@ -1,7 +1,7 @@
 """Packs the GPU check for an x86-64 Linux host that has no network.
 
-The host must have Python 3.12, torch and the usual scientific packages. The bundle brings Batchyard, the
-locked versions of its other dependencies, and this machine's Redis.
+The host must have Python 3.12 and the packages in `ON_THE_HOST`. The bundle brings Batchyard, the locked
+versions of its other dependencies, and this machine's Redis.
 """
 
 import platform
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Container, Iterable
 from importlib import metadata
 from pathlib import Path
 
@@ -24,11 +25,14 @@ MOST_BYTES = 64 * 2**20
 PYTHON = "3.12"
 PLATFORMS = [f"manylinux{tag}_x86_64" for tag in ("_2_28", "_2_27", "_2_17", "2014", "1")]
 
-NEEDED = ("batchyard", "httpx", "psutil")
-ON_THE_HOST = {"torch", "numpy", "scipy", "scikit-learn"}
+NEEDED = ("batchyard", "httpx", "peft", "psutil")
+ON_THE_HOST = {"torch", "numpy", "scipy", "scikit-learn", "scikit-image"}
 UNUSED = {"onnx", "onnxruntime", "boto3", "hf-xet", "obstore", "skops", "uv", "zstandard"}
 UNUSED |= {"grpcio", "grpcio-health-checking"}
-"""These serve CPU engines, model files, remote sources and gRPC. The check uses none, and they do not fit."""
+"""These serve CPU engines, tabular files, remote sources, a pool's packages and gRPC.
+
+The check uses none of those, and they do not fit.
+"""
 
 REDIS_LAUNCHER = """#!/bin/sh
 lib=$(dirname "$0")/../lib
@@ -36,26 +40,30 @@ exec "$lib/ld-linux-x86-64.so.2" --library-path "$lib" "$lib/redis-server" "$@"
 """
 
 
-def dependencies() -> list[str]:
-    """Return the packages that `NEEDED` requires, directly or not, less those that the bundle leaves out."""
+def bundled_packages() -> set[str]:
+    return with_dependencies(NEEDED, ON_THE_HOST | UNUSED)
+
+
+def with_dependencies(packages: Iterable[str], left_out: Container[str] = ()) -> set[str]:
+    """Return the packages and all that they require, except `left_out` and what only those require."""
     seen: set[tuple[str, str]] = set()
-    waiting = [(name, "") for name in NEEDED]
+    waiting = [(name, "") for name in packages]
     while waiting:
         name, extra = entry = waiting.pop()
-        if entry in seen or name in ON_THE_HOST | UNUSED:
+        if entry in seen or name in left_out:
             continue
         seen.add(entry)
         for each in map(Requirement, metadata.requires(name) or ()):
             if not each.marker or each.marker.evaluate({"python_version": PYTHON, "extra": extra}):
                 waiting += [(canonicalize_name(each.name), wanted) for wanted in ("", *each.extras)]
-    return sorted({name for name, _ in seen} - {"batchyard"})
+    return {name for name, _ in seen}
 
 
 def add_packages(folder: Path) -> None:
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
     pip += ["--target", str(folder), "--constraint", str(ROOT / "requirements.lock")]
     pip += ["--only-binary=:all:", f"--python-version={PYTHON}", *(f"--platform={p}" for p in PLATFORMS)]
-    subprocess.run([*pip, str(ROOT), *dependencies()], check=True)
+    subprocess.run([*pip, str(ROOT), *sorted(bundled_packages() - {"batchyard"})], check=True)
 
 
 def add_redis(folder: Path) -> None:

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import uv
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -70,6 +69,8 @@ def _already_has(distributions: Sequence[InstalledDistribution]) -> str:
 
 def _run_uv(folder: Path, lists: Mapping[str, Sequence[str]], variables: Mapping[str, str]) -> str | None:
     """Run `uv pip install` with a file for each of the options in `lists`. Return why it failed, if so."""
+    import uv  # Only a pool with packages needs it, and the bundle of the GPU check has no room for it.
+
     cache = folder / ".uv-cache"  # On the same disk, uv can link the files and need not copy them.
     command = [uv.find_uv_bin(), "pip", "install", "--no-config", "--quiet", "--color=never"]
     command += [f"--python={sys.executable}", f"--target={folder}", f"--cache-dir={cache}"]
