@@ -1,7 +1,7 @@
 """Finds, signals and measures a server's processes, any of which may exit at any moment."""
 
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -15,11 +15,16 @@ def process_tree(pid: int) -> list[psutil.Process]:
 
 def children_running(parent: psutil.Process, role: str) -> list[psutil.Process]:
     """Return the children whose command line ends with `role`."""
+    return children_matching(parent, lambda command: command[-1:] == [role])
+
+
+def children_matching(parent: psutil.Process, is_wanted: Callable[[list[str]], bool]) -> list[psutil.Process]:
+    """Return the live children whose command line is wanted."""
     found = []
     with suppress(psutil.NoSuchProcess):
         for each in parent.children():
             with suppress(psutil.NoSuchProcess):
-                if each.cmdline()[-1:] == [role]:
+                if is_wanted(each.cmdline()):
                     found.append(each)
     return found
 

@@ -20,7 +20,7 @@ from batchyard.resources import specs
 from benchmarks import load, servers
 from benchmarks.load import BenchmarkError, CheckedRequest, Sample
 from benchmarks.paths import BUILD_DIR
-from benchmarks.processes import children_running, cpu_seconds, frozen, process_tree
+from benchmarks.processes import children_matching, children_running, cpu_seconds, frozen, process_tree
 
 POOL = "shared"
 ENV = {"BATCHYARD_CACHE_DIR": str(BUILD_DIR / "cache")}
@@ -175,8 +175,12 @@ class Stack(Endpoint):
 
 
 def redis_servers(pid: int) -> list[psutil.Process]:
-    """Return the Redis that a `batchyard serve` has started, if it has."""
-    return [each for each in psutil.Process(pid).children() if each.name().startswith(("redis", "valkey"))]
+    """Return the Redis that a `batchyard serve` has started, if it has.
+
+    It is found by its command, because in the GPU check's bundle the process has the name of the loader.
+    """
+    program = re.compile(r"(redis|valkey)-server")
+    return children_matching(psutil.Process(pid), lambda command: any(map(program.search, command)))
 
 
 def processes_by_role(pid: int) -> dict[str, list[psutil.Process]]:

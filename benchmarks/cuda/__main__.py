@@ -8,9 +8,16 @@ from argparse import ArgumentParser
 from importlib.metadata import version
 
 from benchmarks import flat_cost, isolation, scenario
-from benchmarks.cuda import answers, checkpoints, faults, host, speech, speed
+from benchmarks.cuda import answers, checkpoints, faults, host, other_models, speech, speed
 
-SCENARIOS = {"answers": answers, "speech": speech, "faults": faults, "flat-cost": flat_cost, "speed": speed}
+SCENARIOS = {
+    "answers": answers,
+    "speech": speech,
+    "faults": faults,
+    "flat-cost": flat_cost,
+    "speed": speed,
+    "other-models": other_models,
+}
 
 
 def main() -> None:

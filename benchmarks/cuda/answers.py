@@ -46,7 +46,7 @@ def first_calls(server: Stack, options: ScenarioOptions) -> list[Target]:
     ]
 
 
-def _embeds(
+def embeds(
     server: Stack, options: ScenarioOptions, model: str, checkpoint: str, least: float = 0.999
 ) -> Target:
     (wanted,) = references.vectors([checkpoints.folder(checkpoint, options)], texts())
@@ -54,15 +54,15 @@ def _embeds(
 
 
 def bert(server: Stack, options: ScenarioOptions) -> list[Target]:
-    return [_embeds(server, options, model, "bert") for model in ("bert", "bert-bfloat16")]
+    return [embeds(server, options, model, "bert") for model in ("bert", "bert-bfloat16")]
 
 
-def resnet(server: Stack, options: ScenarioOptions) -> list[Target]:
+def resnet(server: Stack, options: ScenarioOptions, name: str = "resnet") -> list[Target]:
     photos = checkpoints.photos()
-    wanted = expected.log_scores(checkpoints.folder("resnet", options), photos)
-    by_label = [{e["label"]: e["score"] for e in each} for each in client.answers(server, "resnet", photos)]
+    wanted = expected.log_scores(checkpoints.folder(name, options), photos)
+    by_label = [{e["label"]: e["score"] for e in each} for each in client.answers(server, name, photos)]
     found = np.log([[scores[f"LABEL_{at}"] for at in range(1000)] for scores in by_label])
-    return [expected.compare("resnet", *(each - each.mean(1, keepdims=True) for each in (found, wanted)))]
+    return [expected.compare(name, *(each - each.mean(1, keepdims=True) for each in (found, wanted)))]
 
 
 def clip(server: Stack, options: ScenarioOptions) -> list[Target]:
@@ -78,13 +78,13 @@ def overflow(server: Stack, options: ScenarioOptions) -> list[Target]:
     reply = client.post(server, "overflowing-float16", "Hello")
     is_refused = reply.is_server_error and "precision" in reply.text
     return [
-        _embeds(server, options, "overflowing", "overflowing"),
+        embeds(server, options, "overflowing", "overflowing"),
         Target("an overflow in float16", client.describe(reply), "an error that names the cause", is_refused),
     ]
 
 
 def t5(server: Stack, options: ScenarioOptions) -> list[Target]:
-    return [_embeds(server, options, "t5", "t5")]
+    return [embeds(server, options, "t5", "t5")]
 
 
 def unknown_token(server: Stack, options: ScenarioOptions) -> list[Target]:

@@ -20,6 +20,9 @@ UNKNOWN_TOKEN = "[ADDED]"
 WHISPER_NGRAM = 8
 """No run of this many tokens occurs twice. Random weights would loop, and the server ends a loop early."""
 
+Builder = Callable[[Any, ScenarioOptions], list[Any]]
+"""Given the module `transformers`, returns the parts of a checkpoint."""
+
 
 def whisper_tokens(options: ScenarioOptions) -> int:
     """Return the length of each transcript. The full one is about what 30 s of fast speech gives."""
@@ -148,15 +151,28 @@ def _whisper(transformers: Any, options: ScenarioOptions) -> list[Any]:
     return [model, tokenizer, transformers.WhisperFeatureExtractor(feature_size=128)]
 
 
+def _for_the_library(builder: Builder) -> Builder:
+    """Return a builder of the same model with few layers, and a setting that the fast path does not know."""
+
+    def build(transformers: Any, _: ScenarioOptions) -> list[Any]:
+        model, *parts = builder(transformers, ScenarioOptions(quick=True))
+        model.config.temperature_scale = 1.5
+        return [model, *parts]
+
+    return build
+
+
 def photos() -> list[bytes]:
     return checked_requests.photos((256, 256), quality=90, subjects=checked_requests.SUBJECTS[:4])
 
 
-BUILDERS: dict[str, Callable[[Any, ScenarioOptions], list[Any]]] = {
+BUILDERS: dict[str, Builder] = {
     "whisper": _whisper,  # the slowest starts first
     "clip": _clip,
     "bert": _bert,
     "resnet": _resnet,
     "overflowing": _overflowing,
     "t5": _t5,
+    "library-bert": _for_the_library(_bert),
+    "library-resnet": _for_the_library(_resnet),
 }
