@@ -178,7 +178,7 @@ class World:
 
     def _build(self, files):
         toy = self.toys[files.revision.id]
-        while toy.breaks == "memory" and self.cache.evict_for(toy.id):
+        while toy.breaks == "memory" and self.cache.evict_for(toy.id, self.now):
             pass
         if toy.breaks:
             self.held.remove(toy.id)

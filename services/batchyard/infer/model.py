@@ -50,9 +50,13 @@ class LoadedModel:
         settings: Settings,
         fetched: loading.FetchedRevision,
         activity: ActivityRecorder,
-        free_memory: Callable[[], bool],
+        free_memory: Callable[[float], bool],
     ) -> None:
-        """Load the model. `free_memory` waits for other calls or evicts a model, and says if it could."""
+        """Load the model.
+
+        `free_memory` is given the time at which a failed call or load began. It waits for other calls or
+        evicts a model, and says if it could.
+        """
         started = time.monotonic()
         self.revision, self._activity, self._free_memory = fetched.revision, activity, free_memory
         self._base, self._costs = fetched.base, costs_for(fetched.base)
@@ -149,11 +153,11 @@ class LoadedModel:
             return memory.in_use(device) if self.revision.custom else 0
 
         while True:
-            before = in_use()
+            before, tried_at = in_use(), time.monotonic()
             try:
                 return factory(), in_use() - before
             except AUTHOR_ERRORS as error:
-                if not memory.is_out_of_memory(error) or not self._free_memory():
+                if not memory.is_out_of_memory(error) or not self._free_memory(tried_at):
                     raise
             memory.release_unused(collect=True)
 
@@ -190,12 +194,13 @@ class LoadedModel:
 
     def _predict_or_split(self, batch: _Batch, outcomes: dict[Job, Outcome]) -> list[_Batch]:
         """Make one call of the model. If it raises, return the batches to run in its place."""
+        tried_at = time.monotonic()
         try:
             with self._activity.calling([job for job, _ in batch], base=self._base):
                 self._predict(batch, outcomes)
             return []
         except AUTHOR_ERRORS as error:
-            if not (memory.is_out_of_memory(error) and self._recover_memory(len(batch))):
+            if not (memory.is_out_of_memory(error) and self._recover_memory(len(batch), tried_at)):
                 if len(batch) == 1:
                     outcomes[batch[0][0]] = batch[0][0].fail(error)
                     return []
@@ -227,11 +232,11 @@ class LoadedModel:
             extra = logs.of_revision(self.revision.id) | logs.QUOTES_INPUT
             log.warning(message, self.revision.model, exc_info=error, extra=extra)
 
-    def _recover_memory(self, batch_size: int) -> bool:
+    def _recover_memory(self, batch_size: int, tried_at: float) -> bool:
         """Halve the batch size, or else free some memory. Return False if neither is possible."""
         if batch_size > 1 and not self.revision.fixed_size:
             self._costs.reduce_to(batch_size // 2)
-        elif not self._free_memory():
+        elif not self._free_memory(tried_at):
             return False
         log.warning("%s ran out of memory in a batch of %d", self.revision.model, batch_size)
         return True

@@ -249,8 +249,8 @@ class InferLoop:
     # The cache's background threads load.
 
     def _load(self, fetched: loading.FetchedRevision) -> LoadedModel:
-        def free_memory() -> bool:
-            return self._slots.wait_to_run_alone() or self._models.evict_for(fetched.revision.id)
+        def free_memory(tried_at: float) -> bool:
+            return self._slots.wait_to_run_alone() or self._models.evict_for(fetched.revision.id, tried_at)
 
         return LoadedModel(self._settings, fetched, self._activity, free_memory)
 

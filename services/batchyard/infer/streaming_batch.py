@@ -108,11 +108,12 @@ class StreamingBatch:
         activity: ActivityRecorder,
         batch: Sequence[tuple[Job, Item]],
         rejected: list[Outcome],
-        recover_memory: Callable[[int], bool],
+        recover_memory: Callable[[int, float], bool],
     ) -> None:
         """`rejected` are the outcomes of the jobs with invalid inputs, which the first step returns.
 
-        `recover_memory` is given the size of a call that ran out of memory, and returns whether to retry it.
+        `recover_memory` is given the size of a call that ran out of memory, and the time at which its step
+        began. It returns whether to retry the call.
         """
         self._model, self._activity, self._recover_memory = model, activity, recover_memory
         self._ran_out_of_memory = False
@@ -153,12 +154,13 @@ class StreamingBatch:
 
     def _advance(self, call: _PredictCall) -> bool:
         """Run one step of a call. Return False if the call has ended or raised."""
+        tried_at = time.monotonic()
         try:
             with self._activity.calling([each.job for each in call.members], is_later_step=call.has_stepped):
                 outputs = call.advance()
                 self._handle_step(call, outputs)  # Reading an output may run the author's code too.
         except AUTHOR_ERRORS as error:
-            self._retry_singly(call, error)
+            self._retry_singly(call, error, tried_at)
             return False
         return outputs is not None
 
@@ -193,10 +195,10 @@ class StreamingBatch:
         elif regenerated.count == member.sent.count:
             self._end_stream(member)
 
-    def _retry_singly(self, call: _PredictCall, error: BaseException) -> None:
+    def _retry_singly(self, call: _PredictCall, error: BaseException, tried_at: float) -> None:
         """Give each item of a failed call a call of its own, or fail the item if it already had one."""
         is_out_of_memory = memory.is_out_of_memory(error)
-        has_recovered = is_out_of_memory and self._recover_memory(len(call.members))
+        has_recovered = is_out_of_memory and self._recover_memory(len(call.members), tried_at)
         self._ran_out_of_memory |= is_out_of_memory
         if len(call.members) == 1 and not has_recovered:
             self._finish(call.members[0], call.members[0].job.fail(error))

@@ -24,7 +24,7 @@ from batchyard.tasks.loading import FetchedRevision
 log = logging.getLogger(__name__)
 
 EVICTION_WAIT_SECONDS = 5
-"""How long a batch that ran out of memory waits for the batch of the model that it is evicting.
+"""How long a batch that ran out of memory waits for another eviction, or for its victim's batch.
 
 The wait is bounded, because that other batch may be waiting for the first one's execution slot.
 """
@@ -69,6 +69,8 @@ class ModelCache(Generic[M]):
         self._clock, self._start, self._supervision = clock, start, supervision or CacheSupervision()
         self._entries: dict[str, CachedModel[M]] = {}
         self._demand, self._overruns = DemandTracker(), OverrunTracker(self._entries, self._supervision)
+        self._freeing_memory, self._memory_freed_at = 0, -math.inf
+        """How many calls of `evict_for` are evicting now, and when one last did."""
         self._lock = threading.Condition()
 
     def revision(self, id: str) -> Revision | None:
@@ -197,35 +199,41 @@ class ModelCache(Generic[M]):
                 self._lock.notify_all()
                 self._reconcile()
 
-    def evict_for(self, id: str) -> bool:
+    def evict_for(self, id: str, tried_at: float) -> bool:
         """Evict one model or one base for a revision that has run out of memory. Return False if none can go.
+
+        `tried_at` is when the failed call or load began. Several can run out together, so if another has
+        caused an eviction since then, this one is only told to try again.
 
         Unlike the other methods, this one blocks: it waits for the victim's batches, and closes the victim.
         """
         with self._lock:
-            requester, present = self._entries.get(id), self._present()
+            requester = self._entries.get(id)
             if not requester or not (requester.is_present or requester.users):  # Its load was abandoned.
                 return False
+            self._lock.wait_for(  # If the requester is itself a victim, that eviction is waiting for it.
+                lambda: not self._freeing_memory or requester.phase is CachePhase.CLOSING,
+                EVICTION_WAIT_SECONDS,
+            )
+            if self._memory_freed_at > tried_at:
+                return True
             if self._clock() < requester.may_evict_at:
                 return False
-            if not (victims := evictions.victims_for_memory(requester, present)):
-                requester.may_evict_at = self._clock() + FUTILE_EVICTION_SECONDS
+            if not (victims := evictions.victims_for_memory(requester, self._present())):
+                if not self._freeing_memory:
+                    requester.may_evict_at = self._clock() + FUTILE_EVICTION_SECONDS
                 return False
-            is_loading = requester.phase is CachePhase.LOADING
-            loaded_since = [each.phase_since for each in victims]
-            for victim in victims:
-                victim.phase, victim.phase_since = CachePhase.CLOSING, math.inf  # Its close has yet to begin.
-            requester.caused_eviction |= is_loading
-            if not self._lock.wait_for(
-                lambda: not any(each.users for each in victims), None if is_loading else EVICTION_WAIT_SECONDS
-            ):
-                for victim, since in zip(victims, loaded_since, strict=True):
-                    victim.phase, victim.phase_since = CachePhase.LOADED, since
-                return False
-            for victim in victims:
-                victim.phase_since = self._clock()
-        run_for_at_most(self._limits.close_seconds, self._evictions(victims))
-        return True
+            self._freeing_memory += 1
+            may_close = self._withdraw(victims, requester)
+        try:
+            if may_close:
+                run_for_at_most(self._limits.close_seconds, self._evictions(victims))
+            return may_close
+        finally:
+            with self._lock:
+                self._freeing_memory -= 1
+                self._memory_freed_at = self._clock() if may_close else self._memory_freed_at
+                self._lock.notify_all()
 
     def states(self) -> dict[str, ModelState]:
         with self._lock:
@@ -350,6 +358,23 @@ class ModelCache(Generic[M]):
                 self._on_change()
         for eviction in self._evictions(closing):
             self._start(eviction)
+
+    def _withdraw(self, victims: Sequence[CachedModel[M]], requester: CachedModel[M]) -> bool:
+        """Take victims out of service, and wait for their batches. If that times out, put them back."""
+        is_loading = requester.phase is CachePhase.LOADING
+        loaded_since = [each.phase_since for each in victims]
+        for victim in victims:
+            victim.phase, victim.phase_since = CachePhase.CLOSING, math.inf  # Its close has yet to begin.
+        requester.caused_eviction |= is_loading
+        if not self._lock.wait_for(
+            lambda: not any(each.users for each in victims), None if is_loading else EVICTION_WAIT_SECONDS
+        ):
+            for victim, since in zip(victims, loaded_since, strict=True):
+                victim.phase, victim.phase_since = CachePhase.LOADED, since
+            return False
+        for victim in victims:
+            victim.phase_since = self._clock()
+        return True
 
     def _is_under_way(self, id: str) -> bool:
         """Return whether a revision is being fetched or loaded. The end of either makes a new plan."""

@@ -158,9 +158,9 @@ class ModelManager(Generic[M]):
         """Add `change` to a revision's number of open streams. A model with open streams is evicted last."""
         self._cache.count_streams(id, change)
 
-    def evict_for(self, id: str) -> bool:
+    def evict_for(self, id: str, tried_at: float) -> bool:
         """Evict another model for a revision that has run out of memory. Return False if none can go."""
-        return self._cache.evict_for(id)
+        return self._cache.evict_for(id, tried_at)
 
     def states(self) -> dict[str, ModelState]:
         return self._cache.states()

@@ -1,0 +1,81 @@
+"""Calls that run out of memory together, as a GPU's two execution slots do, share one eviction."""
+
+import threading
+import time
+from concurrent.futures import wait
+from types import SimpleNamespace
+
+import pytest
+
+from batchyard.policy.cache_entries import CacheLimits
+from batchyard.stage.models import cache as cache_module
+from batchyard.stage.models.cache import ModelCache
+from tests.servers import eventually
+from tests.simulation import Toy
+
+
+class Models:
+    """A cache of loaded models on real threads. The `close` of each blocks until `may_close` is set."""
+
+    def __init__(self):
+        self.closed, self.may_close = [], threading.Event()
+        self.cache = ModelCache(self._fetch, self._build, CacheLimits(), lambda: None)
+
+    def load(self, *ids):
+        for id in ids:
+            self.cache.apply_command(Toy(id).revision, load=True)
+            eventually(lambda id=id: self.cache.acquire(id))
+            self.cache.release(id)
+
+    def _fetch(self, revision):
+        return SimpleNamespace(
+            revision=revision, memory_bytes=0, base=None, base_id=None, release=lambda: None
+        )
+
+    def _build(self, files):
+        def close():
+            self.closed.append(files.revision.id)
+            self.may_close.wait()
+
+        return SimpleNamespace(memory_bytes=0, base=None, close=close)
+
+
+@pytest.fixture
+def models(monkeypatch):
+    monkeypatch.setattr(cache_module, "EVICTION_WAIT_SECONDS", 60)
+    yield (models := Models())
+    models.may_close.set()
+
+
+@pytest.mark.parametrize("others", [[], ["newer"]], ids=["the only victim", "one of two"])
+def test_a_call_waits_for_the_eviction_that_another_has_begun(models, callers, others):
+    models.load("oldest", *others, "busy")
+    tried_at = time.monotonic()
+    first = callers.submit(models.cache.evict_for, "busy", tried_at)
+    eventually(lambda: models.closed)
+    second = callers.submit(models.cache.evict_for, "busy", tried_at)
+    assert not wait([second], 0.2).done
+    models.may_close.set()
+    assert (first.result(), second.result(), models.closed) == (True, True, ["oldest"])
+
+
+def test_a_call_that_began_before_an_eviction_is_retried_even_after_another_has_given_up(models):
+    models.load("oldest", "busy")
+    models.may_close.set()
+    tried_at = time.monotonic()
+    assert models.cache.evict_for("busy", tried_at)
+    assert not models.cache.evict_for("busy", time.monotonic())
+    assert models.cache.evict_for("busy", tried_at)
+    assert models.closed == ["oldest"]
+
+
+def test_a_victims_own_call_does_not_wait_for_the_eviction_that_is_waiting_for_it(models, callers):
+    models.load("victim", "pinned")
+    models.cache.set_registry(["victim", "pinned"], [Toy("pinned").revision], ())
+    models.may_close.set()
+    models.cache.acquire("victim")
+    eviction = callers.submit(models.cache.evict_for, "pinned", time.monotonic())
+    eventually(lambda: not models.cache.is_ready("victim"))
+    assert not models.cache.evict_for("victim", time.monotonic())
+    models.cache.release("victim")
+    assert (eviction.result(), models.closed) == (True, ["victim"])
