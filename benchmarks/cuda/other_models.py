@@ -2,12 +2,13 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks import adapters, references, stack, stand_ins
+from benchmarks import adapters, checked_requests, load, references, stack, stand_ins
 from benchmarks.adapters import Lora
 from benchmarks.cuda import answers, checkpoints, client, expected
 from benchmarks.scenario import ScenarioOptions, Target
@@ -20,7 +21,11 @@ WIDTH = 64
 
 
 def run(options: ScenarioOptions) -> list[Target]:
-    spec = {"base": checkpoints.source("bert", options), "engine": "torch"}
+    spec = {
+        "base": checkpoints.source("bert", options),
+        "engine": "torch",
+        "batching": {"maxWaitMilliseconds": 200},
+    }
     models = [stack.model(name, f"file://{folder}", **spec) for name, folder in _adapters(options).items()]
     models += [
         stack.model("library-bert", checkpoints.source("library-bert", options)),
@@ -40,19 +45,20 @@ def _adapters(options: ScenarioOptions) -> dict[str, Path]:
 
 
 def fine_tunes(server: Stack, options: ScenarioOptions) -> list[Target]:
-    """Send each text to every adapter at once, so that siblings share calls."""
-    folders, texts = _adapters(options), answers.texts()[:8]
+    """Send one text at a time to all the adapters, so that any batch of several texts mixes adapters."""
+    folders, texts = _adapters(options), checked_requests.short_texts()[:8]
     wanted = references.fine_tune_answers(checkpoints.folder("bert", options), list(folders.values()), texts)
     for name in folders:
         server.load(name)
-    sharing = sum(bool(server.info(name)["base_memory_bytes"]) for name in folders)
     with ThreadPoolExecutor(len(folders)) as callers:
-        found = list(callers.map(lambda name: client.answers(server, name, texts), folders))
+        by_text = [list(callers.map(partial(client.post, server, inputs=text), folders)) for text in texts]
+    replies = [each.raise_for_status() for row in zip(*by_text, strict=True) for each in row]
+    mixed = sum(load.batch_size(each.headers["server-timing"], "infer") > 1 for each in replies)
     return [
         Target(
-            "adapters that share their base", f"{sharing} of {len(folders)}", "all", sharing == len(folders)
+            "answers from mixed batches", f"{mixed} of {len(replies)}", "over half", 2 * mixed > len(replies)
         ),
-        expected.compare("fine-tunes", [*itertools.chain(*found)], [*itertools.chain(*wanted)]),
+        expected.compare("fine-tunes", [each.json() for each in replies], [*itertools.chain(*wanted)]),
     ]
 
 

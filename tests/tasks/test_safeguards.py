@@ -10,10 +10,14 @@ import transformers
 
 from batchyard import InvalidInput, Item, Request
 from batchyard.engines.device_choice import choose_device
+from batchyard.engines.interface import Recipe
+from batchyard.engines.pytorch.warmup import warm_engine
 from batchyard.errors import LoadError, ModelError
 from batchyard.system import hardware
 from batchyard.tasks.audio import whisper
+from batchyard.tasks.audio.ctc import CtcModel
 from batchyard.tasks.base.batching import CALL_LIMITS
+from batchyard.tasks.text.embedding_model import PerTokenModel
 from tests.checkpoints import TEXTS, Pipeline, assert_same, least_cosine, tiny_encoder, write_json
 from tests.published import SHORT_SPEECH, WHISPER, folder
 from tests.stacks import model_pool, refusal, resource, save, serving
@@ -187,6 +191,16 @@ def test_whisper_takes_only_as_many_windows_as_its_cache_allows(
     tensors = pipeline.before.preprocess(Request(SHORT_SPEECH.read_bytes(), {"num_beams": beams}))
     assert len(pipeline.model.predict([Item(tensors) for _ in range(5)])) == 5
     assert calls == sizes
+
+
+@pytest.mark.parametrize(
+    ("model", "build"),
+    [(whisper.WhisperModel, tiny_whisper), (CtcModel, tiny_ctc), (PerTokenModel, tiny_encoder)],
+)
+def test_a_network_that_is_never_exported_can_be_warmed_up_in_float16(model, build, tmp_path):
+    """Only a GPU's warm-up runs the samples of such a network."""
+    engine = warm_engine("model", Recipe(model.networks, build(tmp_path)), "cpu", "auto", 1)
+    assert {each.dtype for each in engine.networks.parameters()} == {torch.float16}
 
 
 def test_the_cache_of_whisper_large_would_overflow_a_24_gb_card_without_the_cap():
