@@ -18,8 +18,11 @@ class Models:
     """A cache of loaded models on real threads. The `close` of each blocks until `may_close` is set."""
 
     def __init__(self):
-        self.closed, self.may_close = [], threading.Event()
-        self.cache = ModelCache(self._fetch, self._build, CacheLimits(), lambda: None)
+        self.closed, self.may_close, self.skipped_seconds = [], threading.Event(), 0
+        self.cache = ModelCache(self._fetch, self._build, CacheLimits(), lambda: None, self.now)
+
+    def now(self):
+        return time.monotonic() + self.skipped_seconds
 
     def load(self, *ids):
         for id in ids:
@@ -41,7 +44,7 @@ class Models:
 
 
 @pytest.fixture
-def models(monkeypatch):
+def models(monkeypatch, callers):  # It ends before `callers`, which would wait for a blocked `close`.
     monkeypatch.setattr(cache_module, "EVICTION_WAIT_SECONDS", 60)
     yield (models := Models())
     models.may_close.set()
@@ -56,7 +59,7 @@ def test_a_call_waits_for_the_eviction_that_another_has_begun(models, callers, o
     second = callers.submit(models.cache.evict_for, "busy", tried_at)
     assert not wait([second], 0.2).done
     models.may_close.set()
-    assert (first.result(), second.result(), models.closed) == (True, True, ["oldest"])
+    assert (first.result(10), second.result(10), models.closed) == (True, True, ["oldest"])
 
 
 def test_a_call_that_began_before_an_eviction_is_retried_even_after_another_has_given_up(models):
@@ -69,13 +72,25 @@ def test_a_call_that_began_before_an_eviction_is_retried_even_after_another_has_
     assert models.closed == ["oldest"]
 
 
-def test_a_victims_own_call_does_not_wait_for_the_eviction_that_is_waiting_for_it(models, callers):
-    models.load("victim", "pinned")
-    models.cache.set_registry(["victim", "pinned"], [Toy("pinned").revision], ())
+def test_two_models_that_run_out_together_do_not_wait_for_each_other(models, callers):
+    models.load("victim", "other")
     models.may_close.set()
     models.cache.acquire("victim")
-    eviction = callers.submit(models.cache.evict_for, "pinned", time.monotonic())
+    models.cache.acquire("other")
+    eviction = callers.submit(models.cache.evict_for, "other", time.monotonic())
     eventually(lambda: not models.cache.is_ready("victim"))
-    assert not models.cache.evict_for("victim", time.monotonic())
+    assert not callers.submit(models.cache.evict_for, "victim", time.monotonic()).result(10)
     models.cache.release("victim")
-    assert (eviction.result(), models.closed) == (True, ["victim"])
+    assert (eviction.result(10), models.closed) == (True, ["victim"])
+
+
+def test_an_eviction_that_drags_on_neither_delays_later_calls_nor_bars_their_evictions(models, callers):
+    models.load("slow", "busy")
+    first = callers.submit(models.cache.evict_for, "busy", time.monotonic())
+    eventually(lambda: models.closed)
+    models.skipped_seconds = 60
+    assert not callers.submit(models.cache.evict_for, "busy", models.now()).result(10)
+    models.may_close.set()
+    assert first.result(10)
+    models.load("next")
+    assert (models.cache.evict_for("busy", models.now()), models.closed) == (True, ["slow", "next"])

@@ -69,8 +69,10 @@ class ModelCache(Generic[M]):
         self._clock, self._start, self._supervision = clock, start, supervision or CacheSupervision()
         self._entries: dict[str, CachedModel[M]] = {}
         self._demand, self._overruns = DemandTracker(), OverrunTracker(self._entries, self._supervision)
-        self._freeing_memory, self._memory_freed_at = 0, -math.inf
-        """How many calls of `evict_for` are evicting now, and when one last did."""
+        self._evicting: list[CachedModel[M]] = []
+        """The models for which `evict_for` is evicting another now."""
+        self._eviction_began_at = self._memory_freed_at = -math.inf
+        """When `evict_for` last chose a victim, and when it last finished closing one."""
         self._lock = threading.Condition()
 
     def revision(self, id: str) -> Revision | None:
@@ -208,22 +210,22 @@ class ModelCache(Generic[M]):
         Unlike the other methods, this one blocks: it waits for the victim's batches, and closes the victim.
         """
         with self._lock:
+            self._wait_for_other_evictions(id)
             requester = self._entries.get(id)
             if not requester or not (requester.is_present or requester.users):  # Its load was abandoned.
                 return False
-            self._lock.wait_for(  # If the requester is itself a victim, that eviction is waiting for it.
-                lambda: not self._freeing_memory or requester.phase is CachePhase.CLOSING,
-                EVICTION_WAIT_SECONDS,
-            )
             if self._memory_freed_at > tried_at:
                 return True
             if self._clock() < requester.may_evict_at:
                 return False
-            if not (victims := evictions.victims_for_memory(requester, self._present())):
-                if not self._freeing_memory:
+            victims = evictions.victims_for_memory(requester, self._present())
+            # A model that is evicting may be waiting for this very call, so it cannot be the victim.
+            if not victims or any(each in self._evicting for each in victims):
+                if not self._evicting:
                     requester.may_evict_at = self._clock() + FUTILE_EVICTION_SECONDS
                 return False
-            self._freeing_memory += 1
+            self._evicting.append(requester)
+            self._eviction_began_at = self._clock()
             may_close = self._withdraw(victims, requester)
         try:
             if may_close:
@@ -231,7 +233,7 @@ class ModelCache(Generic[M]):
             return may_close
         finally:
             with self._lock:
-                self._freeing_memory -= 1
+                self._evicting.remove(requester)
                 self._memory_freed_at = self._clock() if may_close else self._memory_freed_at
                 self._lock.notify_all()
 
@@ -358,6 +360,14 @@ class ModelCache(Generic[M]):
                 self._on_change()
         for eviction in self._evictions(closing):
             self._start(eviction)
+
+    def _wait_for_other_evictions(self, id: str) -> None:
+        """Wait for what `evict_for` has recently begun, unless that is waiting for this model's own batch."""
+        entry = self._entries.get(id)
+        self._lock.wait_for(
+            lambda: not self._evicting or not entry or entry.phase is CachePhase.CLOSING,
+            max(self._eviction_began_at + EVICTION_WAIT_SECONDS - self._clock(), 0),
+        )
 
     def _withdraw(self, victims: Sequence[CachedModel[M]], requester: CachedModel[M]) -> bool:
         """Take victims out of service, and wait for their batches. If that times out, put them back."""
