@@ -70,6 +70,11 @@ class Request:
         return self.ended - self.sent
 
 
+def fetch_nothing(revision):
+    """Stand in for the download of a model that has no files and no base."""
+    return SimpleNamespace(revision=revision, memory_bytes=0, base=None, base_id=None, release=lambda: None)
+
+
 class World:
     """A discrete-event simulation of one infer process, which records its requests, loads and evictions.
 

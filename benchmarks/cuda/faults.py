@@ -2,10 +2,10 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
-from benchmarks import references, stack
-from benchmarks.cuda import checkpoints, client, expected, host
-from benchmarks.cuda.answers import texts
+from benchmarks import stack
+from benchmarks.cuda import answers, checkpoints, client, host
 from benchmarks.scenario import ScenarioOptions, Target
 from benchmarks.stack import Stack
 
@@ -25,8 +25,7 @@ def run(options: ScenarioOptions) -> list[Target]:
 
 
 def _bert_answers(server: Stack, options: ScenarioOptions, when: str) -> Target:
-    (wanted,) = references.vectors([checkpoints.folder("bert", options)], texts())
-    return expected.compare(f"bert {when}", client.answers(server, "bert", texts()), wanted)
+    return replace(answers.embeds(server, options, "bert", "bert"), subject=f"bert {when}")
 
 
 def _infer_pid(server: Stack) -> int:

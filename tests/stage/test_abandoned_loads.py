@@ -17,7 +17,7 @@ from batchyard.stage.supervisor.activity import ActivityRecorder
 from batchyard.stage.supervisor.cache_events import CacheSupervision
 from batchyard.stage.supervisor.state_file import CrashStateFile
 from tests.servers import eventually
-from tests.simulation import Toy, World
+from tests.simulation import Toy, World, fetch_nothing
 
 pytestmark = pytest.mark.usefixtures("simulated")
 
@@ -161,13 +161,8 @@ class ThreadedCache:
     """A cache whose loads run `build` on real threads, while the test moves its clock."""
 
     def __init__(self, build, load_seconds):
-        def fetch(revision):
-            return SimpleNamespace(
-                revision=revision, memory_bytes=0, base=None, base_id=None, release=lambda: None
-            )
-
         self.now, limits = 0, CacheLimits(load_seconds=load_seconds)
-        self.cache = ModelCache(fetch, build, limits, lambda: None, lambda: self.now)
+        self.cache = ModelCache(fetch_nothing, build, limits, lambda: None, lambda: self.now)
 
     def pin(self, *ids, after=0):
         self.now += after

@@ -11,7 +11,7 @@ from batchyard.policy.cache_entries import CacheLimits
 from batchyard.stage.models import cache as cache_module
 from batchyard.stage.models.cache import ModelCache
 from tests.servers import eventually
-from tests.simulation import Toy
+from tests.simulation import Toy, fetch_nothing
 
 
 class Models:
@@ -19,7 +19,7 @@ class Models:
 
     def __init__(self):
         self.closed, self.may_close, self.skipped_seconds = [], threading.Event(), 0
-        self.cache = ModelCache(self._fetch, self._build, CacheLimits(), lambda: None, self.now)
+        self.cache = ModelCache(fetch_nothing, self._build, CacheLimits(), lambda: None, self.now)
 
     def now(self):
         return time.monotonic() + self.skipped_seconds
@@ -29,11 +29,6 @@ class Models:
             self.cache.apply_command(Toy(id).revision, load=True)
             eventually(lambda id=id: self.cache.acquire(id))
             self.cache.release(id)
-
-    def _fetch(self, revision):
-        return SimpleNamespace(
-            revision=revision, memory_bytes=0, base=None, base_id=None, release=lambda: None
-        )
 
     def _build(self, files):
         def close():

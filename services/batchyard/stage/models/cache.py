@@ -234,7 +234,8 @@ class ModelCache(Generic[M]):
         finally:
             with self._lock:
                 self._evicting.remove(requester)
-                self._memory_freed_at = self._clock() if may_close else self._memory_freed_at
+                if may_close:
+                    self._memory_freed_at = self._clock()
                 self._lock.notify_all()
 
     def states(self) -> dict[str, ModelState]:
