@@ -3,6 +3,9 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+
+from prometheus_client.mmap_dict import MmapedDict
 
 from batchyard.telemetry import metric_files
 from batchyard.telemetry.prometheus import render_stage_metrics
@@ -98,3 +101,17 @@ def test_a_pools_files_go_without_those_of_a_pool_with_a_similar_name(tmp_path):
     run(tmp_path, COUNT, "a")
     metric_files.remove_stage(tmp_path, "a", "infer")
     assert set(tmp_path.iterdir()) == others
+
+
+def test_a_scrape_succeeds_while_a_pools_files_are_deleted_one_by_one(tmp_path, monkeypatch):
+    run(tmp_path, COUNT)
+    run(tmp_path, COUNT, "gone")
+    read = MmapedDict.read_all_values_from_file
+
+    def delete_and_read(file):
+        if Path(file).name.startswith("counter_gone-"):
+            Path(file).unlink()
+        return read(file)
+
+    monkeypatch.setattr(MmapedDict, "read_all_values_from_file", delete_and_read)
+    assert batches(tmp_path) == {("pool", "kept"): 1, ("pool", "deleted"): 1}

@@ -7,7 +7,7 @@ also works in the stages' memory-mapped files, and a scrape converts that counte
 
 import collections
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
@@ -74,20 +74,30 @@ class _StageCollector:
     """Reads the files in which the stage processes count."""
 
     def __init__(self, folder: Path) -> None:
-        self._files = MultiProcessCollector(None, str(folder))  # type: ignore[no-untyped-call]
+        self._folder = folder
 
     def collect(self) -> Iterator[Metric]:
-        for metric in self._files.collect():  # type: ignore[no-untyped-call]
+        for metric in self._merge_files():
             yield _as_histogram(metric) if metric.name.endswith(BUCKET_SUFFIX) else metric
+
+    def _merge_files(self) -> Iterable[Metric]:
+        """Sum the files, and skip those of a pool that is being deleted.
+
+        A file that is deleted just before it is opened makes the sum start again. The folder is listed only
+        once, so every new start has one file fewer, and the loop ends.
+        """
+        files = list(self._folder.glob("*_*.db"))
+        while True:
+            with suppress(FileNotFoundError):
+                remaining = (str(file) for file in files if file.exists())
+                merged: Iterable[Metric] = MultiProcessCollector.merge(remaining)  # type: ignore[no-untyped-call]
+                return merged
 
 
 def render_stage_metrics(folder: Path | None) -> bytes:
     """Return, in Prometheus's text format, the sum of what live and dead stages have counted in a folder."""
     if not folder or not folder.is_dir():
         return b""
-    for _ in range(3):
-        with suppress(FileNotFoundError):  # A deleted pool's files went between the listing and the reading.
-            return generate_latest(_StageCollector(folder))
     return generate_latest(_StageCollector(folder))
 
 
