@@ -8,7 +8,7 @@ import redis
 
 from batchyard.broker.control_client import ControlClient
 from tests.forks import fork_role
-from tests.servers import eventually, free_port, is_listening, running_redis, stopped_at_exit
+from tests.servers import eventually, find, free_port, is_listening, running_redis, stopped_at_exit
 from tests.stacks import Client, probe, served
 
 PASSWORD = "p@ss/word"
@@ -70,7 +70,7 @@ class Pool(Client):
         return redis.Redis.from_url(self.url, password=PASSWORD)
 
     def tensor_files(self):
-        return list(self._folder.rglob("*.tensors"))
+        return find(self._folder, "*.tensors")
 
 
 def worker_of(supervisor):

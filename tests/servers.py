@@ -7,7 +7,9 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatch
 from functools import cache
+from pathlib import Path
 
 import psutil
 
@@ -20,6 +22,19 @@ def eventually(condition, seconds=120):
         assert waited < seconds, f"still false after {seconds} s"
         time.sleep(0.02 if waited < 2 else 0.1)  # Fast polling would slow down a long load.
     return value
+
+
+def find(folder, pattern):
+    """Return the files and folders below `folder` whose names match, while a server may be deleting some.
+
+    On Python 3.11, `Path.rglob` raises if a folder is deleted during the search.
+    """
+    return [
+        Path(parent, name)
+        for parent, folders, files in os.walk(folder)
+        for name in (*folders, *files)
+        if fnmatch(name, pattern)
+    ]
 
 
 def has_ended(process):

@@ -18,7 +18,7 @@ from batchyard.messages import ServedModel
 from batchyard.registry.revisions import revision_of
 from batchyard.resources.specs import parse_model
 from tests.forks import fork_serve
-from tests.servers import eventually, free_port, is_listening, running, stopped_at_exit
+from tests.servers import eventually, find, free_port, is_listening, running, stopped_at_exit
 
 BATCHYARD = Path(sys.executable).with_name("batchyard")
 PROBE = Path(__file__).parent / "probe"
@@ -160,7 +160,7 @@ class Stack(Client):
         return [worker for supervisor in self.children(role) for worker in supervisor.children()]
 
     def tensor_files(self):
-        return list(self.shm.rglob("*.tensors"))
+        return find(self.shm, "*.tensors")
 
 
 @contextmanager

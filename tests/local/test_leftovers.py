@@ -8,7 +8,7 @@ import redis
 from batchyard.local import folders
 from batchyard.local.folders import temporary_folder
 from batchyard.telemetry.prometheus import render_stage_metrics
-from tests.servers import eventually, has_ended
+from tests.servers import eventually, find, has_ended
 from tests.stacks import model_pool, probe, save, served, serving
 
 
@@ -62,7 +62,7 @@ def test_deleted_models_leave_no_metric_file_or_lasting_key(tmp_path):
         save(file, *kept)
         (folder,) = stack.tmp.glob("*/metrics")
         eventually(lambda: b"gone-" not in render_stage_metrics(folder))
-        eventually(lambda: not [*stack.shm.rglob("*gone-*"), *stack.tmp.rglob("*gone-*")])
+        eventually(lambda: not [*find(stack.shm, "*gone-*"), *find(stack.tmp, "*gone-*")])
         assert b'model="kept"' in render_stage_metrics(folder)
         with redis.Redis(unix_socket_path=str(folder.with_name("redis.sock"))) as client:
             lasting = [key.decode() for key in client.scan_iter() if client.ttl(key) == -1]

@@ -97,16 +97,16 @@ def test_a_worker_that_cannot_load_leaves_the_items_to_one_that_can(pool):
     assert pool.info()["state"] == "loaded"
 
 
-def test_removing_a_model_answers_its_callers_and_frees_its_memory(pool, gate, callers, tmp_path):
+def test_removing_a_model_answers_its_callers_and_frees_its_memory(pool, gate, callers):
     pool.publish(probe={"load": gate.path})
     _, preprocess, _ = pool.start("gateway", "preprocess", "infer")
     pool.wait_for_processes(2)
     waiting = callers.submit(pool.ask, [{"size": LARGE}] * 3)
-    eventually(lambda: len(list(tmp_path.rglob("*.tensors"))) == 3)
+    eventually(lambda: len(pool.tensor_files()) == 3)
     pool.publish()
     preprocess.terminate()
     preprocess.wait(30)
-    assert list(tmp_path.rglob("*.tensors")) == []
+    assert pool.tensor_files() == []
     assert refusal(waiting.result()) == (
         404,
         "unknown_model",
