@@ -69,7 +69,7 @@ def parse(body: bytes, content_type: str, settings: Settings) -> ParsedBody:
     if kind == "multipart/form-data":
         parts = forms.split(body, options.get(b"boundary", b""), settings.max_items + SPARE_PARTS)
         return ParsedBody(_from_form(parts, settings))
-    if kind.endswith("json") or (not kind.startswith(_MEDIA) and _starts_as_json(body)):
+    if kind.endswith("json") or (not _is_media_type(kind) and _starts_as_json(body)):
         return _from_json(body, options.get(b"charset", b"").decode("latin-1"), settings)
     if kind == "application/x-www-form-urlencoded" and _URL_ENCODED.match(body[:100]):
         raise MalformedRequest(f"the body is URL-encoded: {USAGE} as JSON. In Python, write json= for data=")
@@ -79,6 +79,10 @@ def parse(body: bytes, content_type: str, settings: Settings) -> ParsedBody:
 def is_media(content_type: str) -> bool:
     """Return whether `parse` takes a body of this Content-Type as one file, without looking into it."""
     kind, _ = forms.parse_header(content_type.encode("latin-1"))
+    return _is_media_type(kind)
+
+
+def _is_media_type(kind: str) -> bool:
     return kind.startswith(_MEDIA) and not kind.endswith("json")
 
 
