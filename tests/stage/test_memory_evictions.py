@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from batchyard.policy.cache_entries import CacheLimits
-from batchyard.stage.models import cache as cache_module
+from batchyard.stage.models import out_of_memory
 from batchyard.stage.models.cache import ModelCache
 from tests.servers import eventually
 from tests.simulation import Toy, fetch_nothing
@@ -40,7 +40,7 @@ class Models:
 
 @pytest.fixture
 def models(monkeypatch, callers):  # It ends before `callers`, which would wait for a blocked `close`.
-    monkeypatch.setattr(cache_module, "EVICTION_WAIT_SECONDS", 60)
+    monkeypatch.setattr(out_of_memory, "EVICTION_WAIT_SECONDS", 60)
     yield (models := Models())
     models.may_close.set()
 

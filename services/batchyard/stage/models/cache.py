@@ -1,7 +1,6 @@
 """The cache of loaded models. It carries out the plans of `policy.cache_policy` in the background."""
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
@@ -17,19 +16,13 @@ from batchyard.stage import metrics
 from batchyard.stage.models import memory
 from batchyard.stage.models.demand import DemandTracker
 from batchyard.stage.models.entry import CachedModel, M
+from batchyard.stage.models.out_of_memory import MemoryEvictor
 from batchyard.stage.models.overruns import OverrunTracker, run_for_at_most
 from batchyard.stage.supervisor.cache_events import CacheSupervision
 from batchyard.tasks.loading import FetchedRevision
 
 log = logging.getLogger(__name__)
 
-EVICTION_WAIT_SECONDS = 5
-"""How long a batch that ran out of memory waits for another eviction, or for its victim's batch.
-
-The wait is bounded, because that other batch may be waiting for the first one's execution slot.
-"""
-FUTILE_EVICTION_SECONDS = 300
-"""How long nothing is evicted for a model that ran out of memory even with no other model left to evict."""
 DISK_WAIT_SECONDS = 10
 """How long a download waits for disk space that no load in this process is about to free."""
 
@@ -69,11 +62,8 @@ class ModelCache(Generic[M]):
         self._clock, self._start, self._supervision = clock, start, supervision or CacheSupervision()
         self._entries: dict[str, CachedModel[M]] = {}
         self._demand, self._overruns = DemandTracker(), OverrunTracker(self._entries, self._supervision)
-        self._evicting: list[CachedModel[M]] = []
-        """The models for which `evict_for` is evicting another now."""
-        self._eviction_began_at = self._memory_freed_at = -math.inf
-        """When `evict_for` last chose a victim, and when it last finished closing one."""
         self._lock = threading.Condition()
+        self._evictor = MemoryEvictor(self._entries, self._lock, clock, self._evict_and_wait)
 
     def revision(self, id: str) -> Revision | None:
         entry = self._entries.get(id)
@@ -202,41 +192,11 @@ class ModelCache(Generic[M]):
                 self._reconcile()
 
     def evict_for(self, id: str, tried_at: float) -> bool:
-        """Evict one model or one base for a revision that has run out of memory. Return False if none can go.
+        """Evict for a revision that has run out of memory, and return whether it should try again.
 
-        `tried_at` is when the failed call or load began. Several can run out together, so if another has
-        caused an eviction since then, this one is only told to try again.
-
-        Unlike the other methods, this one blocks: it waits for the victim's batches, and closes the victim.
+        Unlike the other methods, this one blocks. See `MemoryEvictor.evict_for`.
         """
-        with self._lock:
-            self._wait_for_other_evictions(id)
-            requester = self._entries.get(id)
-            if not requester or not (requester.is_present or requester.users):  # Its load was abandoned.
-                return False
-            if self._memory_freed_at > tried_at:
-                return True
-            if self._clock() < requester.may_evict_at:
-                return False
-            victims = evictions.victims_for_memory(requester, self._present())
-            # A model that is evicting may be waiting for this very call, so it cannot be the victim.
-            if not victims or any(each in self._evicting for each in victims):
-                if not self._evicting:
-                    requester.may_evict_at = self._clock() + FUTILE_EVICTION_SECONDS
-                return False
-            self._evicting.append(requester)
-            self._eviction_began_at = self._clock()
-            may_close = self._withdraw(victims, requester)
-        try:
-            if may_close:
-                run_for_at_most(self._limits.close_seconds, self._evictions(victims))
-            return may_close
-        finally:
-            with self._lock:
-                self._evicting.remove(requester)
-                if may_close:
-                    self._memory_freed_at = self._clock()
-                self._lock.notify_all()
+        return self._evictor.evict_for(id, tried_at)
 
     def states(self) -> dict[str, ModelState]:
         with self._lock:
@@ -309,6 +269,9 @@ class ModelCache(Generic[M]):
             else:
                 self._make_cold(entry)
 
+    def _evict_and_wait(self, entries: Sequence[CachedModel[M]]) -> None:
+        run_for_at_most(self._limits.close_seconds, self._evictions(entries))
+
     def _evictions(self, entries: Sequence[CachedModel[M]]) -> list[Callable[[], None]]:
         """Return the work for each thread. Fine-tunes go on one, since there may be a thousand of them."""
         groups = [[each] for each in entries if not each.base] + [[each for each in entries if each.base]]
@@ -362,31 +325,6 @@ class ModelCache(Generic[M]):
         for eviction in self._evictions(closing):
             self._start(eviction)
 
-    def _wait_for_other_evictions(self, id: str) -> None:
-        """Wait for what `evict_for` has recently begun, unless that is waiting for this model's own batch."""
-        entry = self._entries.get(id)
-        self._lock.wait_for(
-            lambda: not self._evicting or not entry or entry.phase is CachePhase.CLOSING,
-            max(self._eviction_began_at + EVICTION_WAIT_SECONDS - self._clock(), 0),
-        )
-
-    def _withdraw(self, victims: Sequence[CachedModel[M]], requester: CachedModel[M]) -> bool:
-        """Take victims out of service, and wait for their batches. If that times out, put them back."""
-        is_loading = requester.phase is CachePhase.LOADING
-        loaded_since = [each.phase_since for each in victims]
-        for victim in victims:
-            victim.phase, victim.phase_since = CachePhase.CLOSING, math.inf  # Its close has yet to begin.
-        requester.caused_eviction |= is_loading
-        if not self._lock.wait_for(
-            lambda: not any(each.users for each in victims), None if is_loading else EVICTION_WAIT_SECONDS
-        ):
-            for victim, since in zip(victims, loaded_since, strict=True):
-                victim.phase, victim.phase_since = CachePhase.LOADED, since
-            return False
-        for victim in victims:
-            victim.phase_since = self._clock()
-        return True
-
     def _is_under_way(self, id: str) -> bool:
         """Return whether a revision is being fetched or loaded. The end of either makes a new plan."""
         entry = self._entries.get(id)
@@ -427,9 +365,6 @@ class ModelCache(Generic[M]):
         if revision.id not in self._entries:
             self._entries[revision.id] = CachedModel(revision, self._clock())
         return self._entries[revision.id]
-
-    def _present(self) -> list[CachedModel[M]]:
-        return [each for each in self._entries.values() if each.is_present]
 
     def _pinned(self) -> list[CachedModel[M]]:
         return [each for each in self._entries.values() if each.pinned and each.is_present]
