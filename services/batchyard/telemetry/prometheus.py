@@ -86,7 +86,9 @@ class _StageCollector:
         A file that is deleted just before it is opened makes the sum start again. The folder is listed only
         once, so every new start has one file fewer, and the loop ends.
         """
-        files = list(self._folder.glob("*_*.db"))
+        files: list[Path] = []
+        with suppress(FileNotFoundError):  # A supervisor deletes its whole folder as it exits.
+            files = list(self._folder.glob("*_*.db"))
         while True:
             with suppress(FileNotFoundError):
                 remaining = (str(file) for file in files if file.exists())
