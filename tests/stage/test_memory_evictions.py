@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from batchyard.policy.cache_entries import CacheLimits
+from batchyard.policy.cache_entries import CacheLimits, CachePhase
 from batchyard.stage.models import out_of_memory
 from batchyard.stage.models.cache import ModelCache
 from tests.servers import eventually
@@ -29,6 +29,13 @@ class Models:
             self.cache.apply_command(Toy(id).revision, load=True)
             eventually(lambda id=id: self.cache.acquire(id))
             self.cache.release(id)
+
+    def unload(self, id):
+        self.cache.apply_command(Toy(id).revision, load=False)
+        eventually(lambda: id in self.closed)
+
+    def has_closed(self, id):
+        return self.cache._entries[id].phase is CachePhase.COLD
 
     def _build(self, files):
         def close():
@@ -89,3 +96,42 @@ def test_an_eviction_that_drags_on_neither_delays_later_calls_nor_bars_their_evi
     assert first.result(10)
     models.load("next")
     assert (models.cache.evict_for("busy", models.now()), models.closed) == (True, ["slow", "next"])
+
+
+def test_a_call_waits_for_a_model_that_is_being_unloaded(models, callers):
+    models.load("unloaded", "busy")
+    tried_at = models.now()
+    models.unload("unloaded")
+    call = callers.submit(models.cache.evict_for, "busy", tried_at)
+    assert not wait([call], 0.2).done
+    models.may_close.set()
+    assert call.result(10)
+
+
+def test_a_call_is_retried_once_for_an_unload_that_ended_while_it_ran(models):
+    models.load("unloaded", "busy")
+    tried_at = models.now()
+    models.may_close.set()
+    models.unload("unloaded")
+    eventually(lambda: models.has_closed("unloaded"))
+    assert models.cache.evict_for("busy", tried_at)
+    assert not models.cache.evict_for("busy", models.now())
+
+
+def test_an_unload_that_drags_on_neither_delays_a_call_nor_bars_its_later_evictions(models, callers):
+    models.load("slow", "busy")
+    models.unload("slow")
+    models.skipped_seconds = 60
+    assert not callers.submit(models.cache.evict_for, "busy", models.now()).result(10)
+    models.may_close.set()
+    models.load("next")
+    assert (models.cache.evict_for("busy", models.now()), models.closed) == (True, ["slow", "next"])
+
+
+def test_other_models_unloads_do_not_put_off_an_eviction(models):
+    models.load("unloaded", "idle", "busy")
+    tried_at = models.now()
+    models.may_close.set()
+    models.unload("unloaded")
+    eventually(lambda: models.has_closed("unloaded"))
+    assert (models.cache.evict_for("busy", tried_at), models.closed) == (True, ["unloaded", "idle"])

@@ -55,7 +55,7 @@ class LoadedModel:
         """Load the model.
 
         `free_memory` is given the time at which a failed call or load began. It waits for other calls or
-        evicts a model, and says if it could.
+        evicts a model, and returns whether to try again.
         """
         started = time.monotonic()
         self.revision, self._activity, self._free_memory = fetched.revision, activity, free_memory

@@ -289,6 +289,7 @@ class ModelCache(Generic[M]):
         with self._lock:
             for entry in entries:
                 self._make_cold(entry)
+            self._evictor.record_close()
             self._reconcile()
 
     # The methods below are called with the lock held.

@@ -159,7 +159,7 @@ class ModelManager(Generic[M]):
         self._cache.count_streams(id, change)
 
     def evict_for(self, id: str, tried_at: float) -> bool:
-        """Evict another model for a revision that has run out of memory. Return False if none can go."""
+        """Evict for a revision that has run out of memory, and return whether it should try again."""
         return self._cache.evict_for(id, tried_at)
 
     def states(self) -> dict[str, ModelState]:

@@ -36,9 +36,15 @@ class MemoryEvictor(Generic[M]):
         """The models for which `evict_for` is evicting another now."""
         self._eviction_began_at = self._memory_freed_at = -math.inf
         """When `evict_for` last chose a victim, and when it last finished closing one."""
+        self._any_closed_at = -math.inf
+
+    def record_close(self) -> None:
+        """Record that the cache has closed a model, for whatever reason. The caller holds the lock."""
+        self._any_closed_at = self._clock()
+        self._lock.notify_all()
 
     def evict_for(self, id: str, tried_at: float) -> bool:
-        """Evict one model or one base for a revision that has run out of memory. Return False if none can go.
+        """Evict a model or a base for a revision that ran out of memory. Return whether it should try again.
 
         `tried_at` is when the failed call or load began. Several can run out together, so if another has
         caused an eviction since then, this one is only told to try again.
@@ -58,9 +64,7 @@ class MemoryEvictor(Generic[M]):
             victims = evictions.victims_for_memory(requester, present)
             # A model that is evicting may be waiting for this very call, so it cannot be the victim.
             if not victims or any(each in self._evicting for each in victims):
-                if not self._evicting:
-                    requester.may_evict_at = self._clock() + FUTILE_EVICTION_SECONDS
-                return False
+                return not self._evicting and self._wait_for_other_closes(requester, tried_at)
             self._evicting.append(requester)
             self._eviction_began_at = self._clock()
             may_close = self._withdraw(victims, requester)
@@ -76,12 +80,30 @@ class MemoryEvictor(Generic[M]):
                 self._lock.notify_all()
 
     def _wait_for_other_evictions(self, id: str) -> None:
-        """Wait for what `evict_for` has recently begun, unless that is waiting for this model's own batch."""
+        """Wait for other calls' evictions, until `EVICTION_WAIT_SECONDS` after the latest one began.
+
+        A victim does not wait, since the eviction is waiting for its batch.
+        """
         entry = self._entries.get(id)
         self._lock.wait_for(
             lambda: not self._evicting or not entry or entry.phase is CachePhase.CLOSING,
             max(self._eviction_began_at + EVICTION_WAIT_SECONDS - self._clock(), 0),
         )
+
+    def _wait_for_other_closes(self, requester: CachedModel[M], tried_at: float) -> bool:
+        """Wait for the models that the cache is closing anyway, and return whether to try again.
+
+        Only a call with no victim does this. Otherwise, a steady flow of small evictions would have it retry
+        without end. If no memory was or will be freed, evictions on its behalf are futile for a while.
+        """
+        closing = [e for e in self._entries.values() if e.phase is CachePhase.CLOSING and e is not requester]
+        began_at = max((each.phase_since for each in closing), default=-math.inf)
+        seconds = max(began_at + EVICTION_WAIT_SECONDS - self._clock(), 0)
+        if self._lock.wait_for(lambda: self._any_closed_at > tried_at, seconds):
+            return True
+        if not closing:
+            requester.may_evict_at = self._clock() + FUTILE_EVICTION_SECONDS
+        return False
 
     def _withdraw(self, victims: Sequence[CachedModel[M]], requester: CachedModel[M]) -> bool:
         """Take victims out of service, and wait for their batches. If that times out, put them back."""
