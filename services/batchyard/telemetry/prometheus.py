@@ -98,9 +98,7 @@ class _StageCollector:
 
 def render_stage_metrics(folder: Path | None) -> bytes:
     """Return, in Prometheus's text format, the sum of what live and dead stages have counted in a folder."""
-    if not folder or not folder.is_dir():
-        return b""
-    return generate_latest(_StageCollector(folder))
+    return generate_latest(_StageCollector(folder)) if folder else b""
 
 
 def _as_histogram(counter: Metric) -> Metric:

@@ -10,7 +10,7 @@ from batchyard.policy.cache_entries import CachePhase
 from batchyard.stage.models.entry import CachedModel, M
 
 EVICTION_WAIT_SECONDS = 5
-"""How long a batch that ran out of memory waits for another eviction, or for its victim's batch.
+"""How long a batch that ran out of memory waits for another eviction or close, or for its victim's batch.
 
 The wait is bounded, because that other batch may be waiting for the first one's execution slot.
 """
@@ -34,9 +34,10 @@ class MemoryEvictor(Generic[M]):
         self._entries, self._lock, self._clock, self._close = entries, lock, clock, close
         self._evicting: list[CachedModel[M]] = []
         """The models for which `evict_for` is evicting another now."""
-        self._eviction_began_at = self._memory_freed_at = -math.inf
+        self._eviction_began_at = self._eviction_ended_at = -math.inf
         """When `evict_for` last chose a victim, and when it last finished closing one."""
         self._any_closed_at = -math.inf
+        """When the cache last closed a model for any reason, such as an unload."""
 
     def record_close(self) -> None:
         """Record that the cache has closed a model, for whatever reason. The caller holds the lock."""
@@ -56,15 +57,17 @@ class MemoryEvictor(Generic[M]):
             requester = self._entries.get(id)
             if not requester or not (requester.is_present or requester.users):  # Its load was abandoned.
                 return False
-            if self._memory_freed_at > tried_at:
+            if self._eviction_ended_at > tried_at:
                 return True
             if self._clock() < requester.may_evict_at:
                 return False
             present = [each for each in self._entries.values() if each.is_present]
             victims = evictions.victims_for_memory(requester, present)
+            if not victims and not self._evicting:
+                return self._wait_for_other_closes(requester, tried_at)
             # A model that is evicting may be waiting for this very call, so it cannot be the victim.
             if not victims or any(each in self._evicting for each in victims):
-                return not self._evicting and self._wait_for_other_closes(requester, tried_at)
+                return False
             self._evicting.append(requester)
             self._eviction_began_at = self._clock()
             may_close = self._withdraw(victims, requester)
@@ -76,7 +79,7 @@ class MemoryEvictor(Generic[M]):
             with self._lock:
                 self._evicting.remove(requester)
                 if may_close:
-                    self._memory_freed_at = self._clock()
+                    self._eviction_ended_at = self._clock()
                 self._lock.notify_all()
 
     def _wait_for_other_evictions(self, id: str) -> None:
